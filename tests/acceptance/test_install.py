@@ -23,7 +23,8 @@ def test_a_wheel_diagnoses_a_job_outside_the_checkout(tmp_path):
 
 def test_the_public_interface():
     """A name may be added here, and never taken away."""
-    model = "Action Alternative Coverage Diagnosis Evidence Finding Gpu InputError Origin RuleError Symptom Workload"
+    model = "Action Alternative Coverage Diagnosis Evidence Finding Gpu InputError Observation Origin RuleError Symptom Workload"
     for_rules = "Event Phase Progress Ruling Timeline derived doubtful downstream located noted rule unrelated upheld"
     assert set(engine.__all__) == {*model.split(), *for_rules.split()}
-    assert blueprint.__all__ == ["diagnose"]
+    connectors = "Attempt BackendError Collector Output Request Scheduler"
+    assert set(blueprint.__all__) == {"diagnose", *connectors.split()}

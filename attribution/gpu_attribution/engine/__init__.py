@@ -14,6 +14,7 @@ from gpu_attribution.engine.diagnosis import (
 )
 from gpu_attribution.engine.errors import InputError, RuleError
 from gpu_attribution.engine.events import Event, Progress
+from gpu_attribution.engine.inputs import Observation
 from gpu_attribution.engine.rulings import (
     Phase,
     Ruling,
@@ -38,6 +39,7 @@ __all__ = [
     "Finding",
     "Gpu",
     "InputError",
+    "Observation",
     "Origin",
     "Phase",
     "Progress",

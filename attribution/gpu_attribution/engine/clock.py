@@ -3,13 +3,31 @@
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from gpu_attribution.engine.errors import InputError
 
 _MONTHS = {name: number for number, name in enumerate(b"Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split(), 1)}
 _OFFSET = re.compile(rb"([+-])(\d\d):?(\d\d)?")
+_NAMED_OFFSET = re.compile(r"(?:UTC)?([+-])([01]?\d)(?::?([0-5]\d))?")
 
 # Until a year is known, times without one are put in this (leap) year, which no GPU job ran in.
 _PLACEHOLDER_YEAR = 1972
 _YEARLESS_BELOW = datetime(1980, 1, 1, tzinfo=UTC).timestamp()
+
+
+def parse_zone(name: str) -> tzinfo:
+    if name.upper() in ("UTC", "Z"):
+        return UTC
+    if offset := _NAMED_OFFSET.fullmatch(name):
+        shift = timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0))
+        return timezone(-shift if offset[1] == "-" else shift)
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError) as error:
+        raise InputError(
+            f"unknown time zone {name!r}; use a name such as Europe/Paris, or an offset such as +02:00"
+        ) from error
 
 
 def is_yearless(time: float) -> bool:

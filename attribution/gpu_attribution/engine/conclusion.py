@@ -19,6 +19,7 @@ from gpu_attribution.engine.diagnosis import (
     Workload,
 )
 from gpu_attribution.engine.events import Event, Occurrence, Source
+from gpu_attribution.engine.masking import mask
 from gpu_attribution.engine.ruleset import WEIGHT_ORDER, Cause, Ruleset
 from gpu_attribution.engine.timeline import Timeline
 from gpu_attribution.engine.wording import listed, name_ranks, natural_order, printable, shorten, to_ranges
@@ -88,6 +89,8 @@ def conclude(
 
 def headline(workload: Workload, state: TerminalState, cause: Cause, nodes: Sequence[str], ranks: Sequence[int]) -> str:
     subject = f"Job {workload.id}" if workload.id else "The job"
+    if cause.id == "none" and (workload.state or "").upper() == "PENDING":
+        return f"{subject} has not started"
     if cause.id == "none":
         return f"{subject} {_OUTCOMES[state]}" + (", and shows no failure" if state == "running" else "")
     place = f" on {listed(nodes)}" if nodes else f" on {name_ranks(to_ranges(ranks))}" if ranks else ""
@@ -155,6 +158,7 @@ def _describe(job: Timeline) -> Workload:
     return replace(
         workload,
         id=workload.id or (ids.pop() if len(ids) == 1 else None),
+        name=workload.name and mask(workload.name),
         gpu_count=workload.gpu_count or job.placement.stated_world_size,
         gpu_model=workload.gpu_model or stated.get("gpu_model"),
         driver_version=workload.driver_version or stated.get("driver_version"),

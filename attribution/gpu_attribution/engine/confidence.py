@@ -32,6 +32,8 @@ def judge(
             reasons.append("a node fault can produce this, and the node's kernel log was not read")
     if any(entry.error and entry.status in ("error", "partial") for entry in coverage):
         reasons.append("some evidence could not be read")
+    elif not job.has_job_log and cause != "none" and any(entry.collector == "job_files" for entry in coverage):
+        reasons.append("the job's own log was not read")
     return _LEVELS[min(len(reasons) + steps, 2)], tuple(reasons)
 
 

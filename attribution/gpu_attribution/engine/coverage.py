@@ -1,6 +1,7 @@
 """Says what was read, and what was not."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gpu_attribution.engine.diagnosis import Coverage, CoverageStatus
 from gpu_attribution.engine.events import Source
@@ -28,8 +29,20 @@ def cover(job: Timeline) -> tuple[Coverage, ...]:
         _entry("job_logs", [source for source in job.sources if source.log_class == "job"]),
         _entry("kernel_logs", kernel, tuple(node for node in job.workload.nodes if node not in heard)),
         *(_entry(name, [source for source in job.sources if source.format == name]) for name in others),
-        *sorted((*job.scope.coverage, *broken), key=lambda entry: (entry.collector == "files", entry.source or "")),
+        *sorted(
+            (*(_with_amounts(entry, job.sources) for entry in job.scope.coverage), *broken),
+            key=lambda entry: (entry.collector == "files", entry.collector, entry.source or ""),
+        ),
     )
+
+
+def _with_amounts(entry: Coverage, sources: Sequence[Source]) -> Coverage:
+    """A collector hands over streams, so only now is it known how much they held."""
+    own = [source for source in sources if source.collector == entry.collector] if entry.source is None else []
+    if not own:
+        return entry
+    read = _entry(entry.collector, own)
+    return replace(entry, sources_read=read.sources_read, bytes_read=read.bytes_read, lines_read=read.lines_read)
 
 
 def _entry(collector: str, sources: Sequence[Source], missing: tuple[str, ...] = ()) -> Coverage:

@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from gpu_attribution.engine.clock import to_datetime
+from gpu_attribution.engine.masking import mask
 from gpu_attribution.engine.ruleset import LogClass, Signature
 
 
@@ -19,7 +20,11 @@ class Source:
     depth: int = 1
     format: str = "job"
     log_class: LogClass = "job"
+    collector: str | None = None
+    first_line: int | None = 1
     node: str | None = None
+    # What the collector said of the node, which outranks a guess from the path.
+    stated_node: str | None = None
     # The hosts that the start of a node log names.
     hosts: frozenset[str] = frozenset()
     bytes_read: int = 0
@@ -27,6 +32,10 @@ class Source:
     first_time: float | None = None
     last_time: float | None = None
     error: str | None = None
+
+    def line_number(self, line: int) -> int | None:
+        """Where a line of what was read stands in the whole log."""
+        return line + self.first_line - 1 if line and self.first_line else None
 
 
 class Occurrence(NamedTuple):
@@ -85,7 +94,7 @@ class Event:
 
     @property
     def summary(self) -> str:
-        return " ".join(self.signature.summary.format_map(_Blank(self.fields)).split()).rstrip(":,")
+        return mask(" ".join(self.signature.summary.format_map(_Blank(self.fields)).split()).rstrip(":,"))
 
     @property
     def from_job(self) -> bool:
@@ -112,7 +121,10 @@ class Progress(NamedTuple):
     @property
     def when(self) -> str:
         """The time or the place of the line, for a sentence."""
-        return f"{self.time:%H:%M:%S}" if self.time else f"{self.source.name}:{self.at.line}"
+        if self.time:
+            return f"{self.time:%H:%M:%S}"
+        line = self.source.line_number(self.at.line)
+        return f"{self.source.name}:{line}" if line else f"a later line of {self.source.name}"
 
 
 class _Blank(dict[str, str]):

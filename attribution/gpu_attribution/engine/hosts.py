@@ -58,7 +58,9 @@ class Hosts:
         series = Counter(_masked(source.log) for source in {source.log: source for source in sources}.values())
         folders = {PurePosixPath(source.log).parent for source in sources}
         return {
-            source: _known_in(source, known) or self._guess(source, series[_masked(source.log)] > 1, len(folders) > 1)
+            source: (source.stated_node and self.spell(source.stated_node))
+            or _known_in(source, known)
+            or self._guess(source, series[_masked(source.log)] > 1, len(folders) > 1)
             for source in sources
         }
 

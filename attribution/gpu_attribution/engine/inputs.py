@@ -3,12 +3,14 @@
 from dataclasses import dataclass, field
 from datetime import UTC, tzinfo
 from functools import cached_property
-from typing import Protocol
+from typing import Literal, Protocol
 
 from gpu_attribution.engine.diagnosis import Coverage, Evidence, TerminalState, Workload
 
 # A node may log a job's last errors a little after the scheduler has closed it.
 WINDOW_GRACE_SECONDS = 60
+
+Kind = Literal["log", "series", "artifact", "fact"]
 
 
 class Readable(Protocol):
@@ -17,10 +19,19 @@ class Readable(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Observation:
-    """One log, which is read once."""
+    """One piece of evidence, which is read once. docs/api.md gives the form of each kind."""
 
     source: str
     stream: Readable
+    kind: Kind = "log"
+    # The collector that found it by the job's id. Without one, it is a file that a person pointed at.
+    collector: str | None = None
+    # Where and how the lines were written, for those that do not say so themselves.
+    node: str | None = None
+    rank: int | None = None
+    timezone: str | None = None
+    # The number of the first line; None where lines have no number that a person could look up.
+    first_line: int | None = 1
     # Rotated files share one `log`; `part` rises from the oldest to the newest.
     log: str | None = None
     part: int = 0

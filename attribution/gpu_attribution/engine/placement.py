@@ -78,7 +78,7 @@ def place(
             # A container, or a host whose own name is not the scheduler's, calls itself something else.
             renamed = source.hosts == {node} and source.node and allocated(source.node)
             node = None if event.from_job or renamed else node
-        by_path = whole_job and source.log_class == "job" and node is None
+        by_path = whole_job and source.log_class == "job" and node is None and not source.stated_node
         if by_path and (event.rank is not None or event.task is not None):
             event.node = None
         else:

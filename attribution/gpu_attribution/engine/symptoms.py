@@ -16,7 +16,10 @@ _UNKNOWN_LINES = 8
 
 def quote(source: Source, at: Occurrence) -> Evidence:
     return Evidence(
-        source=printable(source.name), line=at.line or None, time=to_datetime(at.time), text=printable(at.text)
+        source=printable(source.name),
+        line=source.line_number(at.line),
+        time=to_datetime(at.time),
+        text=printable(at.text),
     )
 
 

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from gpu_attribution.engine.masking import mask
+
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Text from a log or a file name, unable to steer a terminal."""
-    return _UNPRINTABLE.sub("\ufffd", text)
+    """Text from a log or a file name, without its secrets and unable to steer a terminal."""
+    return _UNPRINTABLE.sub("\ufffd", mask(text))
 
 
 def shorten(text: str, limit: int) -> str:

@@ -9,9 +9,9 @@ from gpu_attribution.blueprint.files.collector import observations
 from gpu_attribution.blueprint.files.selection import select
 from gpu_attribution.blueprint.files.survey import not_read, survey
 from gpu_attribution.blueprint.files.walk import Paths
-from gpu_attribution.blueprint.job_file import parse_zone
 from gpu_attribution.engine import Diagnosis, InputError
 from gpu_attribution.engine.analysis import Analysis, analyse
+from gpu_attribution.engine.clock import parse_zone
 from gpu_attribution.engine.extract.scanner import Tuning
 from gpu_attribution.engine.ruleset import Ruleset
 from gpu_attribution.rules.catalog import load_ruleset

@@ -1,31 +1,14 @@
 """job.toml: what a person or a script knows about a job. Every key is optional."""
 
-import re
 import tomllib
-from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from datetime import UTC, datetime, timezone, tzinfo
 from typing import Annotated, Self
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from gpu_attribution.engine import hostlist
+from gpu_attribution.engine.clock import parse_zone
 from gpu_attribution.engine.errors import InputError
-
-_OFFSET = re.compile(r"(?:UTC)?([+-])([01]?\d)(?::?([0-5]\d))?")
-
-
-def parse_zone(name: str) -> tzinfo:
-    if name.upper() in ("UTC", "Z"):
-        return UTC
-    if offset := _OFFSET.fullmatch(name):
-        shift = timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0))
-        return timezone(-shift if offset[1] == "-" else shift)
-    try:
-        return ZoneInfo(name)
-    except (ZoneInfoNotFoundError, ValueError, OSError) as error:
-        raise InputError(
-            f"unknown time zone {name!r}; use a name such as Europe/Paris, or an offset such as +02:00"
-        ) from error
 
 
 class JobFile(BaseModel):

@@ -63,9 +63,9 @@ def diagnose(
 ) -> None:
     """Diagnose a job from the files that it left."""
     from gpu_attribution.blueprint.from_files import analyse_files
-    from gpu_attribution.blueprint.job_file import parse_zone
     from gpu_attribution.cli import report, terminal
     from gpu_attribution.engine import InputError, explanation
+    from gpu_attribution.engine.clock import parse_zone
     from gpu_attribution.engine.diagnosis import to_json
     from gpu_attribution.engine.errors import WrongCall
     from gpu_attribution.rules.catalog import load_ruleset

@@ -108,6 +108,7 @@ FORMATS = (
             _SLURM_DAEMON, r"Job(?:Id|ID)=|slurmctld|_slurm_rpc|sched: |update_node|Nodes? \S+ (?:no[tw]|unexp)"
         ),
     ),
+    LogFormat(name="node_events", log="controller", share=0, pattern=r" *NodeName[ |]+TimeStart\b"),
     LogFormat(
         name="health_check",
         log="node",

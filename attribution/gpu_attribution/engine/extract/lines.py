@@ -7,7 +7,7 @@ from operator import itemgetter
 
 from gpu_attribution.engine.clock import Clock
 from gpu_attribution.engine.events import Event, Occurrence, Source
-from gpu_attribution.engine.extract.matcher import Matcher, compiled, match_line
+from gpu_attribution.engine.extract.matcher import compiled, match_line, matcher_for
 from gpu_attribution.engine.extract.prefix import MASK_DIGITS, MOST_REMEMBERED, Layout, Prefixes
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.ruleset import Ruleset, Signature
@@ -35,7 +35,7 @@ class Plan:
 
 class LineReader:
     def __init__(self, ruleset: Ruleset, clock: Clock) -> None:
-        self.matcher = Matcher(ruleset)
+        self.matcher = matcher_for(ruleset)
         self.prefixes = Prefixes(ruleset, clock)
         self.plans: dict[bytes, Plan] = {}
         self._decoders = ruleset.decoders

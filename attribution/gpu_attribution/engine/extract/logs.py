@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
-from gpu_attribution.engine.clock import Clock
+from gpu_attribution.engine.clock import Clock, parse_zone
 from gpu_attribution.engine.events import Event, Occurrence, Progress, Source
 from gpu_attribution.engine.extract import text
 from gpu_attribution.engine.extract.lines import LONGEST_QUOTE, LineReader
 from gpu_attribution.engine.extract.matcher import compiled, match_line
-from gpu_attribution.engine.extract.prefix import MASK_DIGITS
+from gpu_attribution.engine.extract.prefix import MASK_DIGITS, Prefixes
 from gpu_attribution.engine.extract.scanner import Scanner, Tuning
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.inputs import Observation, Scope
@@ -33,7 +33,8 @@ class Extraction:
 class Extractor:
     def __init__(self, ruleset: Ruleset, scope: Scope, tuning: Tuning | None = None) -> None:
         bounds = [time.timestamp() for time in (scope.workload.start, scope.workload.end) if time]
-        self._reader = LineReader(ruleset, Clock(scope.timezone, sum(bounds) / len(bounds) if bounds else None))
+        self._near = sum(bounds) / len(bounds) if bounds else None
+        self._readers: dict[str | None, LineReader] = {}
         self._ruleset = ruleset
         self._scope = scope
         self._tuning = tuning or Tuning()
@@ -54,16 +55,31 @@ class Extractor:
             log=printable(observation.log or observation.source),
             part=observation.part,
             depth=observation.depth,
+            collector=observation.collector,
+            first_line=observation.first_line,
+            stated_node=observation.node,
         )
-        blocks = self._identify(source, text.read_blocks(observation.stream, source, self._tuning.chunk_bytes))
-        scanner = Scanner(source, self._reader, self._scope, self._tuning)
+        reader = self._reader_in(observation.timezone)
+        blocks = text.read_blocks(observation.stream, source, self._tuning.chunk_bytes)
+        blocks = self._identify(source, blocks, reader.prefixes)
+        scanner = Scanner(source, reader, self._scope, self._tuning)
         scanner.scan(text.chunks(blocks))
         tail = scanner.tail[-text.CONTEXT_BYTES :]
-        source.last_time = Surroundings(tail, self._reader.prefixes).time_before(len(tail))
-        unknown = [(source, line) for line in self._unknown_lines(tail, source.lines_read)]
-        return Extraction([source], *scanner.finish(), unknown)
+        source.last_time = Surroundings(tail, reader.prefixes).time_before(len(tail))
+        unknown = [(source, line) for line in self._unknown_lines(tail, source.lines_read, reader)]
+        events, progress = scanner.finish()
+        if observation.rank is not None:
+            for event in (event for event in events if event.rank is None and event.signature.log == "job"):
+                event.rank = observation.rank
+        return Extraction([source], events, progress, unknown)
 
-    def _identify(self, source: Source, blocks: Iterator[bytes]) -> Iterator[bytes]:
+    def _reader_in(self, zone: str | None) -> LineReader:
+        if zone not in self._readers:
+            clock = Clock(parse_zone(zone) if zone else self._scope.timezone, self._near)
+            self._readers[zone] = LineReader(self._ruleset, clock)
+        return self._readers[zone]
+
+    def _identify(self, source: Source, blocks: Iterator[bytes], prefixes: Prefixes) -> Iterator[bytes]:
         head, blocks = text.with_head(blocks)
         lines = _first_lines(head)
         if log_format := next((each for each in self._ruleset.formats if _fits(each, head, lines)), None):
@@ -72,7 +88,6 @@ class Extractor:
                 plain = text.join_lines(log_format.unwrap(text.split_lines(blocks)), self._tuning.chunk_bytes)
                 head, blocks = text.with_head(plain)
                 lines = _first_lines(head)
-        prefixes = self._reader.prefixes
         source.first_time = Surroundings(head, prefixes).time_after(0)
         if source.log_class == "node":
             hosts = [line[span] for line in lines if (span := prefixes.layout(line).speaker.get("node"))]
@@ -80,20 +95,20 @@ class Extractor:
                 source.hosts = frozenset(host.decode(errors="replace") for host in hosts)
         return blocks
 
-    def _unknown_lines(self, tail: bytes, last_line: int) -> list[Occurrence]:
+    def _unknown_lines(self, tail: bytes, last_line: int, reader: LineReader) -> list[Occurrence]:
         hits = [hit.start() for hit in compiled(self._ruleset.error_like).finditer(tail.lower())]
         unknown: dict[bytes, tuple[int, int]] = {}
         for position in reversed(hits[-_MOST_ERROR_LINES_TRIED:]):
             start, end = text.line_at(tail, position)
             line = tail[start:end]
             routine = compiled(self._ruleset.not_an_error).search(line[:LONGEST_QUOTE])
-            if not routine and not match_line(self._reader.matcher.triggered(line), line):
+            if not routine and not match_line(reader.matcher.triggered(line), line):
                 unknown.setdefault(line[:LONGEST_QUOTE].translate(MASK_DIGITS, b"0"), (start, end))
             if len(unknown) == _UNKNOWN_LINES_KEPT:
                 break
-        around = Surroundings(tail, self._reader.prefixes)
+        around = Surroundings(tail, reader.prefixes)
         return [
-            self._reader.locate(tail[start:end], last_line + 1 - tail.count(b"\n", start), (start, end), around)
+            reader.locate(tail[start:end], last_line + 1 - tail.count(b"\n", start), (start, end), around)
             for start, end in sorted(unknown.values())
         ]
 

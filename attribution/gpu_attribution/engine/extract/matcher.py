@@ -3,6 +3,7 @@
 import copy
 import platform
 import re
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -17,6 +18,7 @@ Hit = tuple[Signature, re.Match[bytes]]
 
 _ROLE_ORDER = {"cause": 0, "downstream": 1, "context": 2}
 _NAMED_GROUP = re.compile(r"\(\?P<\w+>")
+_kept = threading.local()
 
 
 @cache
@@ -82,6 +84,14 @@ class Matcher:
             if match := compiled(signature.pattern).search(line):
                 return signature, b"/".join(group for group in match.groups() if group).decode(errors="replace")
         return None
+
+
+def matcher_for(ruleset: Ruleset) -> Matcher:
+    """This thread's own, which is kept from one job to the next."""
+    if getattr(_kept, "ruleset", None) is not ruleset:
+        _kept.matcher, _kept.ruleset = Matcher(ruleset), ruleset
+    matcher: Matcher = _kept.matcher
+    return matcher
 
 
 def match_line(signatures: Sequence[Signature], line: bytes) -> list[Hit]:

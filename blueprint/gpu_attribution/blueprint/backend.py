@@ -1,0 +1,84 @@
+"""What all backends have in common: their settings, and the result of checking one."""
+
+import ssl
+from base64 import b64encode
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr
+
+from gpu_attribution.blueprint.connectors import BackendError
+
+
+@dataclass(frozen=True)
+class Check:
+    """One line of `attribution check`."""
+
+    subject: str
+    status: Literal["ok", "warning", "failed"]
+    summary: str
+    fix: str | None = None
+
+
+class Section(BaseModel):
+    """A table of the configuration file."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+class Patience(Section):
+    # Seconds for all of one job's calls, retries included.
+    timeout: Annotated[float, Field(gt=0, le=86400)] = 60
+    retries: Annotated[int, Field(ge=0, le=20)] = 2
+
+
+def _base_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query:
+        raise ValueError("should be an address such as http://host:port")
+    if parts.username:
+        raise ValueError("should hold no credentials; use `username` and `password`")
+    return url.rstrip("/")
+
+
+class HttpBackend(Patience):
+    url: Annotated[str, AfterValidator(_base_url)]
+    tenant: str | None = None
+    token: SecretStr | None = None
+    token_file: Path | None = None
+    username: str | None = None
+    password: SecretStr | None = None
+    ca_file: Path | None = None
+    cert_file: Path | None = None
+    key_file: Path | None = None
+    verify: bool = True
+
+    def headers(self) -> dict[str, str]:
+        """Call it for each request: a token's file may be renewed."""
+        headers = {"X-Scope-OrgID": self.tenant} if self.tenant else {}
+        try:
+            token = self.token_file.read_text() if self.token_file else self.token and self.token.get_secret_value()
+        except (OSError, UnicodeDecodeError) as error:
+            raise BackendError(f"cannot read token_file {self.token_file}: {error}") from error
+        if token:
+            headers["Authorization"] = f"Bearer {str(token).strip()}"
+        elif self.username:
+            pair = f"{self.username}:{self.password.get_secret_value() if self.password else ''}"
+            headers["Authorization"] = f"Basic {b64encode(pair.encode()).decode()}"
+        if not all(value.isascii() and value.isprintable() for value in headers.values()):
+            raise BackendError("the token or the tenant holds a line break, or a character that is not ASCII")
+        return headers
+
+    def tls(self) -> ssl.SSLContext:
+        try:
+            context = ssl.create_default_context(cafile=self.ca_file)
+            if self.cert_file:
+                context.load_cert_chain(self.cert_file, self.key_file)
+        except OSError as error:
+            files = ", ".join(str(file) for file in (self.ca_file, self.cert_file, self.key_file) if file)
+            raise BackendError(f"cannot load {files}: {error}") from error
+        if not self.verify:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context

@@ -1,0 +1,1 @@
+"""Sources of evidence for a job that is named by its id."""

@@ -1,0 +1,117 @@
+"""Runs collectors side by side, so that one that fails or hangs costs only its own evidence."""
+
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime, timedelta
+from functools import partial
+
+from gpu_attribution.blueprint.backend import Patience
+from gpu_attribution.blueprint.collectors.spool import Rereadable, Spool
+from gpu_attribution.blueprint.connectors import Attempt, BackendError, Collector, Request
+from gpu_attribution.engine import Coverage, Observation
+from gpu_attribution.engine.diagnosis import CoverageStatus
+from gpu_attribution.engine.inputs import WINDOW_GRACE_SECONDS
+from gpu_attribution.engine.wording import printable, shorten
+
+# A collector that keeps to its deadline needs a moment more to hand over what it has.
+_HANDOVER_SECONDS = 2
+_SEVERITY: tuple[CoverageStatus, ...] = ("ok", "empty", "partial", "error")
+
+Collectors = Mapping[str, tuple[Collector, Patience]]
+
+
+@dataclass
+class Collected:
+    # Their streams are all Rereadable.
+    observations: list[Observation] = field(default_factory=list)
+    coverage: list[Coverage] = field(default_factory=list)
+
+
+def collect(collectors: Collectors, attempt: Attempt, timezone: str) -> Collected:
+    """Each collector gets one coverage entry under its name, after which come its notes on single sources."""
+    workload, collected = attempt.workload, Collected()
+    if workload.start is None:
+        return collected
+    bounds = (datetime.now(UTC), workload.end and workload.end + timedelta(seconds=WINDOW_GRACE_SECONDS))
+    end = max(workload.start, min(filter(None, (*bounds, attempt.next_start))))
+    runs = []
+    for name, (collector, patience) in collectors.items():
+        deadline = time.monotonic() + patience.timeout
+        request = Request(
+            attempt=attempt,
+            start=workload.start,
+            end=end,
+            timezone=timezone,
+            deadline=deadline,
+            retries=patience.retries,
+        )
+        runs.append(_Run(name, collector, request, patience.timeout))
+    for run in runs:
+        observations, coverage = run.result()
+        collected.observations += observations
+        collected.coverage += coverage
+    return collected
+
+
+class _Run:
+    def __init__(self, name: str, collector: Collector, request: Request, timeout: float) -> None:
+        self._name, self._collector, self._request, self._timeout = name, collector, request, timeout
+        self._items: list[Observation | Coverage] = []
+        self._error: str | None = None
+        # A daemon, because nothing can end a call that is stuck on a dead mount.
+        self._thread = threading.Thread(target=self._collect, name=f"collect-{name}", daemon=True)
+        self._thread.start()
+
+    def result(self) -> tuple[list[Observation], list[Coverage]]:
+        self._thread.join(max(0, self._request.deadline - time.monotonic()) + min(_HANDOVER_SECONDS, self._timeout))
+        error = f"timed out after {self._timeout:g} s" if self._thread.is_alive() else self._error
+        items = list(self._items)
+        observations = [item for item in items if isinstance(item, Observation)]
+        notes = [item for item in items if isinstance(item, Coverage)]
+        if error:
+            notes.append(Coverage(collector=self._name, status="error", error=error))
+        general = [note for note in notes if note.source is None]
+        statuses = [note.status for note in notes if note.status != "empty"]
+        summary = Coverage(
+            collector=self._name,
+            status=max(["ok" if observations else "empty", *statuses], key=_SEVERITY.index),
+            missing_nodes=tuple(dict.fromkeys(node for note in general for node in note.missing_nodes)),
+            error="; ".join(dict.fromkeys(note.error for note in general if note.error)) or None,
+        )
+        entries = [summary, *(note for note in notes if note.source is not None)]
+        return observations, [self._as_shown(entry) for entry in entries]
+
+    def _as_shown(self, entry: Coverage) -> Coverage:
+        source, error = (text and shorten(printable(text), 1000) for text in (entry.source, entry.error))
+        return replace(entry, collector=self._name, source=source, error=error)
+
+    def _collect(self) -> None:
+        try:
+            self._request.retry(self._try_once)
+        except BackendError as error:
+            self._error = str(error)
+        except Exception as error:  # a site's collector may raise anything
+            self._error = f"{type(error).__name__}: {error}"
+
+    def _try_once(self) -> None:
+        items: list[Observation | Coverage] = []
+        spool = Spool()
+        try:
+            for item in self._collector.collect(self._request):
+                items.append(self._held(item, spool))
+                if len(items) >= len(self._items):  # a retry that gets less far loses nothing
+                    self._items = items
+        except OSError as error:
+            raise BackendError(str(error), transient=True) from error
+
+    def _held(self, item: Observation | Coverage, spool: Spool) -> Observation | Coverage:
+        if isinstance(item, Coverage):
+            return item
+        if not isinstance(item, Observation):
+            raise BackendError(f"it gave a {type(item).__name__}, not an Observation or a Coverage")
+        stream = item.stream
+        if not isinstance(stream, Rereadable):
+            stream = spool.stream(map(spool.add, iter(partial(stream.read, 2**20), b"")))
+        return replace(item, stream=stream, collector=self._name)

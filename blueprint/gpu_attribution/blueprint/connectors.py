@@ -1,0 +1,99 @@
+"""What a site implements to add a scheduler, a source of evidence or an output. See docs/connectors.md."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Protocol, TypeVar
+
+from gpu_attribution.engine import Coverage, Observation, Workload
+
+T = TypeVar("T")
+
+
+class BackendError(Exception):
+    """A backend did not give what was asked. The message names the cause, and what to fix if that is known."""
+
+    def __init__(self, message: str, *, transient: bool = False) -> None:
+        super().__init__(message)
+        # Whether the same call may succeed a moment later.
+        self.transient = transient
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """One run of a job, as its scheduler knows it. `workload.start` is None if it never started."""
+
+    workload: Workload
+    submitted: datetime | None = None
+    # When the job ran again, if it did.
+    next_start: datetime | None = None
+    # Other ids that the job goes by in logs and labels.
+    aliases: frozenset[str] = frozenset()
+    uid: int | None = None
+    # Path templates of the job's own output, and the values of placeholders beyond the workload's.
+    logs: tuple[str, ...] = ()
+    placeholders: Mapping[str, str] = field(default_factory=dict)
+    # The scheduler's own text, by the name to quote it under.
+    records: Mapping[str, str] = field(default_factory=dict)
+    # What the scheduler could not tell.
+    coverage: tuple[Coverage, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What to collect: the evidence of an attempt, from `start` to `end`."""
+
+    attempt: Attempt
+    start: datetime
+    # A minute after the attempt ended, short of the next one; or now, if that is sooner.
+    end: datetime
+    # The zone of times that state none.
+    timezone: str
+    # On the clock of `time.monotonic`.
+    deadline: float
+    retries: int = 0
+
+    @property
+    def workload(self) -> Workload:
+        return self.attempt.workload
+
+    def seconds_left(self) -> float:
+        """Raises BackendError once there are none."""
+        if (left := self.deadline - time.monotonic()) <= 0:
+            raise BackendError("timed out")
+        return left
+
+    def retry(self, call: Callable[[], T]) -> T:
+        """Make one call to a backend, again after each transient BackendError while there are retries and time."""
+        from tenacity import Retrying, retry_if_exception, stop_after_attempt, stop_before_delay, wait_exponential
+
+        retrying = Retrying(
+            retry=retry_if_exception(lambda error: isinstance(error, BackendError) and error.transient),
+            stop=stop_after_attempt(self.retries + 1) | stop_before_delay(self.seconds_left()),
+            wait=wait_exponential(multiplier=0.25, max=5),
+            reraise=True,
+        )
+        try:
+            return retrying(call)
+        except BackendError as error:
+            error.transient = False  # or the whole collection would be tried again on top
+            raise
+
+
+class Scheduler(Protocol):
+    def attempts(self, job_id: str, cluster: str | None) -> Sequence[Attempt]:
+        """Every attempt of a job, oldest first; none if the scheduler does not know the job."""
+
+    def ended(self, since: datetime, until: datetime, wanted: Callable[[Workload], bool]) -> Iterable[Attempt]:
+        """The attempts that ended in a period. `wanted` tells from a cluster, id and start if one is still needed."""
+
+
+class Collector(Protocol):
+    def collect(self, request: Request) -> Iterable[Observation | Coverage]:
+        """The evidence, and a Coverage for whatever is missing. What is yielded before an exception is kept."""
+
+
+class Output(Protocol):
+    def publish(self, records: Sequence[Mapping[str, Any]]) -> None:
+        """Pass on stored diagnoses, or raise. After a crash, the last of them may be offered a second time."""

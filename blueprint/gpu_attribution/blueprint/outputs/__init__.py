@@ -1,0 +1,1 @@
+"""Where stored diagnoses are also sent."""
