@@ -1,0 +1,69 @@
+"""The little LogQL that is needed: reading a selector, and writing text so that it stays text."""
+
+import json
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+LABEL_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
+
+_STRING = r'`[^`]*`|"(?:[^"\\\n]|\\[abfnrtv\\"]|\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4})*"'
+_MATCHER = re.compile(rf"\s*({LABEL_NAME})\s*(=~|!~|!=|=)\s*({_STRING})\s*(?:,|$)")
+# Quoted text, escapes and classes come first, because nothing inside them is syntax.
+_REGEX_TOKEN = re.compile(
+    r"\\Q.*?(?:\\E|$)|\\.|\[\^?\]?(?:\[:\^?\w+:\]|\\.|[^\]\\])*\]|\(\?<?[=!]|\.\*|.",
+    re.DOTALL,
+)
+_NOT_RE2 = re.compile(r"\(\?<?[=!]|\\[1-9]")
+
+
+class Matcher(NamedTuple):
+    label: str
+    operator: str
+    # With its quotes.
+    literal: str
+
+    def __str__(self) -> str:
+        return "".join(self)
+
+    @property
+    def narrows(self) -> bool:
+        """Loki refuses a selector unless one of its matchers needs a value."""
+        return self.operator in ("=", "=~") and self.literal[1:-1] not in ("", ".*")
+
+
+def parse_selector(selector: str) -> list[Matcher]:
+    text = selector.strip()
+    rest, matchers = text[1:-1].strip(), []
+    while rest and (match := _MATCHER.match(rest)):
+        matchers.append(Matcher(*match.groups()))
+        rest = rest[match.end() :]
+    if rest or not (text.startswith("{") and text.endswith("}")):
+        raise ValueError(
+            'should be label matchers in braces, such as {job="syslog"}; '
+            "put a regex with backslashes in backticks, and a line filter in `line_regex`"
+        )
+    return matchers
+
+
+def quote(text: str) -> str:
+    return f"`{text}`" if text.isprintable() and "`" not in text else json.dumps(text, ensure_ascii=False)
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """An RE2 group that matches exactly these texts."""
+    return "(?:" + "|".join(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text) for text in sorted(set(texts))) + ")"
+
+
+def check_line_regex(regex: str) -> str:
+    tokens = _REGEX_TOKEN.findall(regex)
+    if foreign := next(filter(_NOT_RE2.fullmatch, tokens), None):
+        raise ValueError(f"holds {foreign}, but Loki's regexes (RE2) have no lookaround and no backreferences")
+    if tokens.count("(") != tokens.count(")") or "[" in tokens or "\\" in tokens:
+        raise ValueError("has an unmatched bracket, or ends in a backslash")
+    return regex
+
+
+def line_filter(regex: str) -> str:
+    """Loki rewrites `text.*(a|b)` into a filter that misses lines, but leaves `[^\\n]*` alone."""
+    return "|~ " + quote("".join(r"[^\n]*" if token == ".*" else token for token in _REGEX_TOKEN.findall(regex)))

@@ -1,0 +1,123 @@
+"""The `[loki]` and `[outputs.loki]` tables."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from gpu_attribution.blueprint.backend import HttpBackend, Section
+from gpu_attribution.blueprint.collectors.loki import logql
+
+# Labels that the output sets from each diagnosis.
+DIAGNOSIS_LABELS = ("cluster", "sub_domain", "cause")
+
+
+def _label_name(name: str) -> str:
+    if not re.fullmatch(logql.LABEL_NAME, name):
+        raise ValueError("should be a label's name: letters, digits and underscores, not starting with a digit")
+    return name
+
+
+def _one_or_many(value: object) -> object:
+    return (value,) if isinstance(value, str) else value
+
+
+Label = Annotated[str, AfterValidator(_label_name)]
+Labels = Annotated[tuple[Label, ...], BeforeValidator(_one_or_many)]
+# Each is a query of its own, and repeats the node list of those before it.
+Alternatives = Annotated[Labels, Field(max_length=4)]
+
+
+class Stream(Section):
+    """One `[[loki.streams]]` entry."""
+
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]
+    kind: Literal["node", "job", "slurmctld"]
+    selector: str = "{}"
+    node_label: Alternatives = ()
+    job_label: Alternatives = ()
+    rank_label: Label | None = None
+    cluster_label: Label | None = None
+    namespace_label: Label | None = None
+    # Their values tell one log from another on the same node.
+    log_labels: Labels = ("filename", "pod", "container")
+    program_label: Labels = ("syslog_identifier", "app_name", "appname", "unit", "transport")
+    structured_metadata: Labels = ()
+    line_regex: Annotated[str, Field(min_length=1), AfterValidator(logql.check_line_regex)] | None = None
+    message_keys: Annotated[tuple[str, ...], BeforeValidator(_one_or_many)] = (
+        *("log", "message", "MESSAGE", "msg", "_entry"),
+        *("error", "exception", "exc_info"),
+    )
+
+    @property
+    def matchers(self) -> list[logql.Matcher]:
+        return logql.parse_selector(self.selector)
+
+    @property
+    def tying_labels(self) -> tuple[str, ...]:
+        """The labels, any one of which ties a line to a job."""
+        return {"node": self.node_label, "job": self.job_label, "slurmctld": ()}[self.kind]
+
+    @field_validator("selector")
+    @classmethod
+    def _is_a_selector(cls, selector: str) -> str:
+        logql.parse_selector(selector)
+        return selector
+
+    @model_validator(mode="after")
+    def _can_be_queried(self) -> Self:
+        if self.kind != "slurmctld" and not self.tying_labels:
+            raise ValueError(
+                f"a {self.kind} stream needs `{self.kind}_label`, or it would read every {self.kind}'s log"
+            )
+        for setting in ("job_label", "rank_label", "namespace_label"):
+            if self.kind != "job" and getattr(self, setting):
+                raise ValueError(f'`{setting}` applies only where kind = "job"')
+        if self.kind == "slurmctld" and self.node_label:
+            raise ValueError('`node_label` does not apply where kind = "slurmctld"')
+        if misplaced := [each.label for each in self.matchers if each.label in self.structured_metadata]:
+            raise ValueError(f"{misplaced[0]} is structured metadata, which matches nothing in `selector`")
+        indexed = self.tying_labels and set(self.tying_labels).isdisjoint(self.structured_metadata)
+        if not indexed and not any(each.narrows for each in self.matchers):
+            raise ValueError('`selector` needs a matcher on an indexed label, such as {job="slurm"}')
+        return self
+
+
+DEFAULT_STREAMS = (
+    Stream(
+        name="syslog",
+        kind="node",
+        selector='{job=~".*(syslog|journal|varlogs|messages|kern|dmesg|fabricmanager).*"}',
+        node_label=("host", "hostname", "node"),
+    ),
+    # No node label: the host that ships a job's file is not where all of its ranks ran.
+    Stream(name="job", kind="job", job_label=("job_id", "slurm_job_id", "jobid"), rank_label="rank"),
+)
+
+
+class LokiSettings(HttpBackend):
+    streams: Annotated[tuple[Stream, ...], Field(min_length=1)] = DEFAULT_STREAMS
+    # For each stream of one job, so that a talkative job cannot crowd out its nodes' logs.
+    max_lines: Annotated[int, Field(ge=1)] = 500_000
+
+    @field_validator("streams")
+    @classmethod
+    def _are_named_apart(cls, streams: tuple[Stream, ...]) -> tuple[Stream, ...]:
+        names = [stream.name.lower() for stream in streams]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"two streams are named {twice}")
+        return streams
+
+
+class LokiOutputSettings(HttpBackend):
+    # Added to job="attribution", which they may replace.
+    labels: dict[Label, Annotated[str, Field(min_length=1, max_length=1024)]] = Field(default={}, max_length=8)
+    # Loki's own default is 256 KB.
+    max_line_bytes: Annotated[int, Field(ge=4096)] = 65_536
+
+    @field_validator("labels")
+    @classmethod
+    def _are_not_taken(cls, labels: dict[str, str]) -> dict[str, str]:
+        if taken := [name for name in labels if name in DIAGNOSIS_LABELS or name.startswith("__")]:
+            raise ValueError(f"{taken[0]} is reserved; {', '.join(DIAGNOSIS_LABELS)} come from each diagnosis")
+        return labels
