@@ -1,0 +1,123 @@
+"""Finds out why a stream would be empty. Loki answers a wrong tenant or label with a success."""
+
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from gpu_attribution.blueprint.backend import Check
+from gpu_attribution.blueprint.collectors.loki.client import Entry, LokiClient, Refused, own_request
+from gpu_attribution.blueprint.collectors.loki.logql import Matcher
+from gpu_attribution.blueprint.collectors.loki.queries import JobQueries, build
+from gpu_attribution.blueprint.collectors.loki.settings import DEFAULT_STREAMS, LokiSettings, Stream
+from gpu_attribution.blueprint.collectors.loki.times import HOUR, SECOND, nanoseconds
+from gpu_attribution.blueprint.connectors import Attempt, BackendError
+from gpu_attribution.engine.inputs import WINDOW_GRACE_SECONDS
+from gpu_attribution.engine.wording import listed, printable, shorten
+
+_HOURS_BACK = 24
+_SAMPLE_LINES = 200
+_JOBS_TRIED = 5
+
+
+def check_streams(settings: LokiSettings, client: LokiClient, recent: Sequence[Attempt]) -> Iterator[Check]:
+    now = time.time_ns()
+    try:
+        client.query(own_request(settings), '{job="attribution-check"}', now - 60 * SECOND, now, limit=1)
+    except BackendError as error:
+        yield Check("loki", "failed", str(error))
+        return
+    yield Check("loki", "ok", f"{settings.url} answers queries" + (f" as {settings.tenant}" if settings.tenant else ""))
+    for stream in settings.streams:
+        examination = _Examination(settings, client, stream)
+        try:
+            yield from examination.run(recent)
+        except BackendError as error:
+            bad_query = isinstance(error, Refused) and "parse error" in error.text
+            yield examination.result("failed", str(error), "correct `selector` or `line_regex`" if bad_query else None)
+
+
+class _Examination:
+    def __init__(self, settings: LokiSettings, client: LokiClient, stream: Stream) -> None:
+        self._settings, self._stream = settings, stream
+        self._query = partial(client.query, own_request(settings), direction="backward", limit=_SAMPLE_LINES)
+        self.result = partial(Check, f"loki stream {stream.name}")
+
+    def run(self, recent: Sequence[Attempt]) -> Iterator[Check]:
+        stream = self._stream
+        tied = [entry for label in stream.tying_labels for entry in self._sample(label)]
+        sample = tied or self._sample()
+        if not sample:
+            wanted = stream.selector if stream.matchers else f"the label {' or '.join(stream.tying_labels)}"
+            fix = f"check `tenant` (now {self._settings.tenant or 'unset'}), since a wrong one looks empty"
+            fix += "; then the stream's `selector`, its labels and `structured_metadata`"
+            yield self.result("warning", f"no lines with {wanted} in the last {_HOURS_BACK} hours", fix)
+        elif stream.tying_labels and not tied:
+            yield self.result("failed", *self._why_absent(f"{stream.kind}_label", stream.tying_labels, sample))
+        else:
+            yield from self._other_labels(sample)
+            yield self._match([attempt for attempt in recent if any(JobQueries(stream, attempt))], sample)
+
+    def _sample(self, *labels: str) -> list[Entry]:
+        """The latest lines that have all of these labels where the settings say they are."""
+        conditions = [Matcher(label, "=~", "`.+`") for label in labels]
+        indexed = [each for each in conditions if each.label not in self._stream.structured_metadata]
+        if not any(each.narrows for each in (*self._stream.matchers, *indexed)):
+            return []
+        now, query = time.time_ns(), build(self._stream, conditions, filtered=False)
+        return self._query(query, now - _HOURS_BACK * HOUR, now).entries
+
+    def _other_labels(self, sample: list[Entry]) -> Iterator[Check]:
+        stream = self._stream
+        tie = [label for label in stream.tying_labels if sample[0].get(label)][:1]
+        for setting in ("cluster_label", "namespace_label"):
+            if (label := getattr(stream, setting)) and not self._sample(*tie, label):
+                yield self.result("failed", *self._why_absent(setting, [label], sample))
+        hints = {"rank_label": [stream.rank_label] if stream.rank_label else [], "node_label": stream.node_label}
+        for setting, labels in hints.items():
+            if labels and not _values(sample, labels) and stream not in DEFAULT_STREAMS:
+                summary, fix = self._why_absent(setting, labels, sample)
+                yield self.result("warning", summary, f"{fix}, or leave it out")
+        if not stream.cluster_label and len(clusters := _values(sample, ["cluster"])) > 1:
+            summary = f"lines come from several clusters ({listed(clusters)}), whose node names and job ids may repeat"
+            yield self.result("warning", summary, 'set cluster_label = "cluster"')
+
+    def _why_absent(self, setting: str, labels: Sequence[str], sample: list[Entry]) -> tuple[str, str]:
+        for label in labels:
+            if any(label in entry.metadata for entry in sample):
+                return f"{label} is structured metadata, not an indexed label", "add it to `structured_metadata`"
+        present = sorted({printable(name) for entry in sample for name in (*entry.labels, *entry.metadata)})
+        return f"recent lines have no label {' or '.join(labels)}", f"set `{setting}` to one of: {listed(present, 20)}"
+
+    def _match(self, attempts: list[Attempt], sample: list[Entry]) -> Check:
+        stream, tried = self._stream, attempts[:_JOBS_TRIED]
+        if not tried:
+            return self.result("ok", "has recent lines; there is no recent job to try its labels on")
+        if found := next(filter(self._has_lines, tried), None):
+            return self.result(
+                "ok", f"has lines for {'the nodes of ' * (stream.kind == 'node')}job {found.workload.id}"
+            )
+        workload = tried[0].workload
+        if stream.cluster_label and workload.cluster:
+            clusters = _values(sample, [stream.cluster_label])
+            if clusters and workload.cluster not in clusters:
+                summary = f"{stream.cluster_label} is {listed(clusters)}, but the scheduler says {workload.cluster}"
+                return self.result("warning", summary, "leave out `cluster_label`, and name the cluster in `selector`")
+        summary = f"has recent lines, but none for job {listed([str(attempt.workload.id) for attempt in tried])}"
+        fixes = ["check that `line_regex` is not too narrow"] if stream.line_regex else []
+        if stream.tying_labels:
+            wanted = listed(workload.nodes) if stream.kind == "node" else workload.id
+            summary += f": Loki has {listed(_values(sample, stream.tying_labels))}, the scheduler {wanted}"
+            fixes.insert(0, f"set `{stream.kind}_label` to a label that is spelled as the scheduler does")
+        return self.result("warning", summary, "; ".join(fixes) or None)
+
+    def _has_lines(self, attempt: Attempt) -> bool:
+        job, end = JobQueries(self._stream, attempt), time.time_ns()
+        # A job's output ends with it, while a node may be quiet for all of a short job.
+        if self._stream.kind == "job" and attempt.workload.end:
+            end = nanoseconds(attempt.workload.end) + WINDOW_GRACE_SECONDS * SECOND
+        return any(any(map(job.owns, self._query(query, end - _HOURS_BACK * HOUR, end).entries)) for query in job)
+
+
+def _values(sample: list[Entry], labels: Sequence[str]) -> list[str]:
+    values = {value for entry in sample for label in labels if (value := entry.get(label))}
+    return sorted(shorten(printable(value), 80) for value in values)

@@ -1,0 +1,107 @@
+"""Sorts one stream's entries into logs, which are written to a spool from their ends."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from gpu_attribution.blueprint.collectors.loki import node_lines
+from gpu_attribution.blueprint.collectors.loki.client import Entry
+from gpu_attribution.blueprint.collectors.loki.job_lines import JobLines
+from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
+from gpu_attribution.blueprint.collectors.loki.settings import Stream
+from gpu_attribution.blueprint.collectors.loki.unwrap import Message, unwrap
+from gpu_attribution.blueprint.collectors.spool import Segment, Spool
+from gpu_attribution.engine import Observation
+from gpu_attribution.engine.clock import parse_zone
+
+_MOST_HELD = 4 * 2**20
+_LONGEST_NAME = 160
+
+
+class _Key(NamedTuple):
+    node: str | None
+    rank: int | None
+    # The values of the stream's `log_labels`.
+    names: tuple[str, ...]
+    daemon: node_lines.Daemon | None = None
+
+
+@dataclass
+class _Log:
+    # Both newest first.
+    held: list[str] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
+    job_lines: JobLines = field(default_factory=JobLines)
+
+
+class Logs:
+    def __init__(self, stream: Stream, job: JobQueries, timezone: str, spool: Spool) -> None:
+        self._stream, self._job, self._timezone, self._spool = stream, job, timezone, spool
+        self._zone = parse_zone(timezone)
+        self._logs: defaultdict[_Key, _Log] = defaultdict(_Log)
+        self._daemons: dict[_Key, node_lines.Daemon] = {}
+        self._held = 0
+
+    def prepend(self, entry: Entry) -> None:
+        stream = self._stream
+        names = tuple(filter(None, map(entry.get, stream.log_labels)))
+        key = _Key(self._job.node_of(entry), _as_rank(entry.get(stream.rank_label)), names)
+        message = unwrap(entry.line, stream.message_keys)
+        if stream.kind == "job":
+            log = self._logs[key]
+            text = log.job_lines.render(entry.time, message.text)
+        elif daemon := self._daemon(key, message):
+            log = self._logs[key._replace(daemon=daemon)]
+            text = node_lines.as_daemon_log(entry.time, daemon, message, self._zone)
+        else:
+            log = self._logs[key]
+            program = message.program or next(filter(None, map(entry.get, stream.program_label)), None)
+            text = node_lines.as_syslog(entry.time, key.node or "", Message(message.text, program), self._job.hosts)
+        log.held.append(text)
+        self._held += len(text)
+        if self._held > _MOST_HELD:
+            self._flush()
+
+    def finish(self) -> Iterator[Observation]:
+        self._flush()
+        namesakes: defaultdict[str, int] = defaultdict(int)
+        for name, _, key in sorted((self._name(key), repr(key), key) for key in self._logs):
+            namesakes[name.lower()] += 1
+            number = namesakes[name.lower()]
+            yield Observation(
+                source=f"loki/{self._stream.name}/{name}" + (f"+{number}" if number > 1 else ""),
+                stream=self._spool.stream(reversed(self._logs[key].segments)),
+                node=key.node,
+                rank=key.rank,
+                timezone=self._timezone if key.daemon else None,
+                first_line=None,
+            )
+
+    def _daemon(self, key: _Key, message: Message) -> node_lines.Daemon | None:
+        if self._stream.kind == "slurmctld":
+            return "slurm"
+        daemon = node_lines.daemon_of(message.text)
+        # A file is one daemon's throughout, so its lines without a prefix belong with the others.
+        if daemon and key.names:
+            self._daemons[key] = daemon
+        return daemon or self._daemons.get(key)
+
+    def _name(self, key: _Key) -> str:
+        rank = None if key.rank is None else f"rank{key.rank}"
+        names = [PurePosixPath(name).name for name in key.names] or [key.daemon or ""]
+        name = "_".join(filter(None, (key.node, rank, *names)))
+        return re.sub(r"[^A-Za-z0-9_.-]", "_", name)[:_LONGEST_NAME].strip(".") or "output"
+
+    def _flush(self) -> None:
+        for log in self._logs.values():
+            if text := "".join(reversed(log.held)):
+                log.segments.append(self._spool.add(text.encode(errors="replace")))
+            log.held.clear()
+        self._held = 0
+
+
+def _as_rank(value: str | None) -> int | None:
+    return int(value) if value and value.isdecimal() and len(value) < 10 else None

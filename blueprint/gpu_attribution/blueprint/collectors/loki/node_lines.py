@@ -1,0 +1,61 @@
+"""Writes a system log's entries in the forms that the engine knows, at Loki's times."""
+
+import re
+from datetime import tzinfo
+from typing import Literal
+
+from gpu_attribution.blueprint.collectors.loki.times import moment_of, rfc3339
+from gpu_attribution.blueprint.collectors.loki.unwrap import Message
+from gpu_attribution.engine.hosts import Hosts
+from gpu_attribution.rules.prefixes import SYSLOG_PREFIX
+
+# Fabric Manager and IMEX share one form, slurmd and slurmctld another. The engine tells them by it.
+Daemon = Literal["nvidia", "slurm"]
+
+_SYSLOG = re.compile(SYSLOG_PREFIX)
+_RFC_5424 = re.compile(r"<\d+>\d \S+ (?P<node>\S+) (?P<program>\S+) \S+ \S+ (?:-|(?:\[(?:\\.|[^\]\\])*\])+) ?")
+_DAEMON_STAMPS: dict[Daemon, re.Pattern[str]] = {
+    "nvidia": re.compile(r"\[[A-Z][a-z]{2} \d\d \d{4} [\d:]{8}\] (?=\[[A-Z]+\] \[tid )"),
+    "slurm": re.compile(r"\[\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-][\d:]+)?\] "),
+}
+_PROGRAM = re.compile(r"[a-z][\w./@-]*|[\w./@()-]+\[\d+\]")
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+
+
+def daemon_of(text: str) -> Daemon | None:
+    return next((daemon for daemon, stamp in _DAEMON_STAMPS.items() if stamp.match(text)), None)
+
+
+def as_syslog(time: int, node: str, message: Message, hosts: Hosts) -> str:
+    host, program, text = _split(message.text)
+    # A relay's log holds other nodes' lines, and their faults are not the relay's.
+    if host and hosts.is_named_like_a_node(host):
+        node = hosts.spell(host) or node
+    program = program or message.program or ""
+    if not _PROGRAM.fullmatch(program):
+        program = re.sub(r"^[^a-z]+|[^\w./@-]", "", program.lower()) or "unknown"
+    return _prefixed(f"{rfc3339(time, '+00:00')} {node} {program}: ", text)
+
+
+def as_daemon_log(time: int, daemon: Daemon, message: Message, zone: tzinfo) -> str:
+    """These forms have no room for an offset, so the time is in the zone that the engine is told."""
+    text = _split(message.text)[2]
+    if own := _DAEMON_STAMPS[daemon].match(text):
+        text = text[own.end() :]
+    local = moment_of(time).astimezone(zone).replace(tzinfo=None)
+    if daemon == "slurm":
+        return _prefixed(f"[{local.isoformat(timespec='milliseconds')}] ", text)
+    return _prefixed(f"[{_MONTHS[local.month - 1]} {local:%d %Y %H:%M:%S}] ", text)
+
+
+def _split(text: str) -> tuple[str | None, str | None, str]:
+    """The host and program in a line's own prefix, and the rest."""
+    if prefix := _SYSLOG.match(text):
+        return prefix["node"], prefix[0].split()[-1].removesuffix(":"), text[prefix.end() :]
+    if prefix := _RFC_5424.match(text):
+        return prefix["node"], prefix["program"], text[prefix.end() :]
+    return None, None, text
+
+
+def _prefixed(prefix: str, text: str) -> str:
+    return prefix + text.replace("\n", "\n" + prefix) + "\n"

@@ -1,0 +1,106 @@
+"""Reads all that some queries match, newest first, so that whatever stops the read leaves the end of the window."""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from operator import itemgetter
+from typing import NamedTuple
+
+from gpu_attribution.blueprint.collectors.loki.client import Entry, LokiClient, Refused
+from gpu_attribution.blueprint.collectors.loki.times import HOUR
+from gpu_attribution.blueprint.connectors import BackendError, Request
+
+_FIRST_SLICE = HOUR // 4
+_SLICE_GROWTH = 8
+_LONGEST_SLICE = 168 * HOUR
+_RANGE_TOO_LONG = "query time range exceeds the limit"
+
+
+class Span(NamedTuple):
+    start: int
+    # Not included.
+    end: int
+
+    def halves(self) -> list["Span"]:
+        middle = (self.start + self.end) // 2
+        return [Span(self.start, middle), Span(middle, self.end)] if middle > self.start else [self]
+
+
+class Reading:
+    """One pass over a window. A failure ends it early but is not raised, so that what was fetched is still given."""
+
+    def __init__(self, client: LokiClient, request: Request, window: Span) -> None:
+        self._client, self._request, self._window = client, request, window
+        self._longest = _LONGEST_SLICE
+        self.failure: BackendError | None = None
+        # After a failure: nothing is missing from this time on.
+        self.complete_from = window.start
+        # Timestamps that hold more entries than Loki will give.
+        self.overfull: list[int] = []
+
+    def newest_first(self, queries: Iterable[str]) -> Iterator[Entry]:
+        merged = heapq.merge(*map(self._read, queries), key=itemgetter(0), reverse=True)
+        return (entry for _, entry in merged if entry)
+
+    def _read(self, query: str) -> Iterator[tuple[int, Entry | None]]:
+        for piece in self._slices():
+            stack: list[Span | list[Entry]] = [piece]
+            while stack:
+                part = stack.pop()
+                if isinstance(part, list):
+                    yield from ((entry.time, entry) for entry in reversed(part))
+                    continue
+                # This holds the call back until every other query has been read this far.
+                yield part.end, None
+                if self.failure is None:
+                    try:
+                        stack += self._fetch(query, part)
+                    except BackendError as error:
+                        self.failure, self.complete_from = error, part.end
+
+    def _slices(self) -> Iterator[Span]:
+        end, length = self._window.end, _FIRST_SLICE
+        while end > self._window.start and self.failure is None:
+            start = max(self._window.start, end - min(length, self._longest))
+            yield Span(start, end)
+            end, length = start, length * _SLICE_GROWTH
+
+    def _fetch(self, query: str, span: Span) -> Iterable[Span | list[Entry]]:
+        """A span's first page and what is left of the span, oldest first."""
+        if span.end - span.start > self._longest:
+            return span.halves()
+        try:
+            entries, full = self._client.query(self._request, query, *span)
+        except Refused as refusal:
+            if _RANGE_TOO_LONG not in refusal.text or span.end - span.start < HOUR // 60:
+                raise
+            self._longest = (span.end - span.start + 1) // 2
+            return span.halves()
+        if not full:
+            return [entries]
+        first, last = entries[0].time, entries[-1].time
+        if not span.start <= first <= last < span.end:
+            raise BackendError("Loki answered with entries outside the period that was asked for")
+        if first == last:
+            entries, rest = self._all_at_once(query, entries), Span(last + 1, span.end)
+        else:
+            # The page may end amid the entries of one timestamp, so the next page takes them all.
+            entries, rest = [entry for entry in entries if entry.time < last], Span(last, span.end)
+        if rest.start == rest.end:
+            return [entries]
+        # Where several more pages are likely, those of the newer half come first.
+        return [entries, *(rest.halves() if rest.end - rest.start > 2 * (last - first) else [rest])]
+
+    def _all_at_once(self, query: str, first: list[Entry]) -> list[Entry]:
+        """No cursor leads through one timestamp, but a second page can be had from its other end."""
+        time = first[0].time
+        last, full = self._client.query(self._request, query, time, time + 1, direction="backward")
+        known = set(map(_identity, first))
+        more = [entry for entry in reversed(last) if _identity(entry) not in known]
+        # Loki promises no order among ties, so even two pages that overlap may have left some out.
+        if full:
+            self.overfull.append(time)
+        return first + more
+
+
+def _identity(entry: Entry) -> object:
+    return entry.line, frozenset(entry.labels.items()), frozenset(entry.metadata.items())

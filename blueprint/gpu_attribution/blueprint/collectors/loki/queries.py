@@ -1,0 +1,98 @@
+"""Writes the queries for one stream of one job, and tells whose the answers are."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+from gpu_attribution.blueprint.collectors.loki import logql
+from gpu_attribution.blueprint.collectors.loki.client import Entry
+from gpu_attribution.blueprint.collectors.loki.logql import Matcher
+from gpu_attribution.blueprint.collectors.loki.settings import Stream
+from gpu_attribution.blueprint.connectors import Attempt
+from gpu_attribution.engine.hosts import Hosts, short_name
+
+# Loki takes 128 KiB, and a query may hold its list once for each of four labels.
+_BATCH_BYTES = 12_000
+_DOMAIN_OR_PORT = "(?:[.:].+)?"
+
+
+def build(stream: Stream, conditions: Sequence[Matcher], *, filtered: bool = True) -> str:
+    indexed = [each for each in conditions if each.label not in stream.structured_metadata]
+    stages = [f"| {each}" for each in conditions if each.label in stream.structured_metadata]
+    if filtered and stream.line_regex:
+        stages.append(logql.line_filter(stream.line_regex))
+    return " ".join(["{" + ", ".join(map(str, [*stream.matchers, *indexed])) + "}", *stages])
+
+
+class JobQueries:
+    def __init__(self, stream: Stream, attempt: Attempt) -> None:
+        self._stream, self._workload = stream, attempt.workload
+        self._ids = set(filter(None, (attempt.workload.id, *attempt.aliases)))
+        self._namespace, _, name = (attempt.workload.id or "").rpartition("/")
+        if stream.namespace_label and self._namespace:
+            self._ids.add(name)
+        self._nodes = {node.lower(): node for node in attempt.workload.nodes}
+        self.hosts = Hosts(attempt.workload.nodes)
+        self._allocated = cache(self._find_node)
+
+    def __iter__(self) -> Iterator[str]:
+        stream = self._stream
+        fixed = [
+            Matcher(label, "=", logql.quote(value))
+            for label, value in (
+                (stream.cluster_label, self._workload.cluster),
+                (stream.namespace_label, self._namespace),
+            )
+            if label and value
+        ]
+        if not stream.tying_labels:
+            yield build(stream, fixed)
+        for regex in self._regexes():
+            taken: list[Matcher] = []
+            for label in stream.tying_labels:
+                # In a pipeline, Loki lets some regexes match a part of the value.
+                literal = logql.quote(f"^{regex}$" if label in stream.structured_metadata else regex)
+                yield build(stream, [*fixed, Matcher(label, "=~", literal), *taken])
+                # A line with two of the labels must come only once.
+                taken.append(Matcher(label, "!~", literal))
+
+    def owns(self, entry: Entry) -> bool:
+        if self._stream.kind == "job":
+            return any(entry.get(label) in self._ids for label in self._stream.job_label)
+        return self._stream.kind != "node" or self.node_of(entry) is not None
+
+    def node_of(self, entry: Entry) -> str | None:
+        """In the scheduler's spelling; None unless it is one of the job's."""
+        for label in self._stream.node_label:
+            if (host := entry.get(label)) and (node := self._allocated(host)):
+                return node
+        return None
+
+    def _find_node(self, host: str) -> str | None:
+        name = (host.partition(":")[0] if host.count(":") == 1 else host).lower().rstrip(".")
+        if name in self._nodes:
+            return self._nodes[name]
+        node = self.hosts.allocated(name)
+        if node is None or name == short_name(name) or node == short_name(node):
+            return node
+        # Two full names are one host only if the shorter begins the longer.
+        return node if name.startswith(f"{node.lower()}.") or node.lower().startswith(f"{name}.") else None
+
+    def _regexes(self) -> Iterator[str]:
+        if self._stream.kind == "job":
+            yield from map(logql.any_of, _batches(self._ids))
+        else:
+            short = set(map(short_name, self._workload.nodes))
+            yield from (logql.any_of(names) + _DOMAIN_OR_PORT for names in _batches(short | set(map(str.lower, short))))
+
+
+def _batches(names: set[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    size = 0
+    for name in sorted(names):
+        if batch and size > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append(name)
+        size += len(name.encode()) + 1
+    if batch:
+        yield batch

@@ -1,0 +1,20 @@
+"""Loki counts in nanoseconds, which a float cannot hold."""
+
+from datetime import UTC, datetime, timedelta
+
+SECOND = 10**9
+HOUR = 3600 * SECOND
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+def nanoseconds(moment: datetime) -> int:
+    return (moment - _EPOCH) // timedelta(microseconds=1) * 1000
+
+
+def moment_of(time: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=time // 1000)
+
+
+def rfc3339(time: int, zone: str = "Z") -> str:
+    return moment_of(time).isoformat(timespec="microseconds").removesuffix("+00:00") + zone

@@ -1,0 +1,135 @@
+"""Publishes each diagnosis to Loki as one line of JSON. See docs/loki.md."""
+
+import json
+import logging
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+import httpx
+from logging_loki.emitter import LokiEmitterV1
+
+from gpu_attribution.blueprint.backend import Check
+from gpu_attribution.blueprint.collectors.loki.client import PUSH_PATH, LokiClient, Refused, own_request
+from gpu_attribution.blueprint.collectors.loki.logql import quote
+from gpu_attribution.blueprint.collectors.loki.paging import Reading, Span
+from gpu_attribution.blueprint.collectors.loki.settings import LokiOutputSettings
+from gpu_attribution.blueprint.collectors.loki.times import SECOND, nanoseconds
+from gpu_attribution.blueprint.connectors import BackendError
+
+_TOO_LATE = re.compile("timestamp too old|too far behind|out of order")
+_LATE_STEP = 600 * SECOND
+# The most items in a list and characters in a text, tried in turn until a line fits.
+_CUTS = ((1000, 2000), (200, 2000), (50, 1000), (20, 500), (8, 300), (3, 300), (1, 200), (0, 100))
+_NOT_LOKI = "the answer to a push is not Loki's: check that `url` is not a login page or Grafana"
+
+
+class _Session:
+    """Takes the place of the library's own, which knows no tenant, token, timeout or private CA."""
+
+    def __init__(self, settings: LokiOutputSettings, client: LokiClient) -> None:
+        self._settings, self._client = settings, client
+
+    def post(self, url: str, json: Mapping[str, Any]) -> httpx.Response:
+        answer = self._client.post(own_request(self._settings), url, json=json)
+        if answer.status_code != httpx.codes.NO_CONTENT:
+            raise BackendError(_NOT_LOKI)
+        return answer
+
+
+class _Emitter(LokiEmitterV1):  # type: ignore[misc]
+    """Version "1": Loki accepts the library's default format and then drops the line.
+
+    It is called directly, because the library's logging handler swallows failures.
+    """
+
+    def __init__(self, session: _Session) -> None:
+        super().__init__(PUSH_PATH)
+        self._session = session
+
+    def build_tags(self, record: logging.LogRecord) -> dict[str, str]:
+        return dict(vars(record)["tags"])
+
+    def build_payload(self, record: logging.LogRecord, line: str) -> dict[str, Any]:
+        payload: dict[str, Any] = super().build_payload(record, line)
+        payload["streams"][0]["values"] = [[str(vars(record)["stamp"]), line]]  # the library stamps the time of sending
+        return payload
+
+
+class LokiOutput:
+    def __init__(self, settings: LokiOutputSettings) -> None:
+        self._settings = settings
+        self._client = LokiClient(settings)
+        self._session = _Session(settings, self._client)
+        self._emit = _Emitter(self._session)
+
+    def publish(self, records: Sequence[Mapping[str, Any]]) -> None:
+        """Loki keeps one of the entries with the same labels, time and line, so a record may be offered again."""
+        for record in sorted(records, key=_created):
+            labels, line = self._labels(record), _line(record, self._settings.max_line_bytes)
+            try:
+                self._push(labels, _created(record), line)
+            except Refused as refusal:
+                if not _TOO_LATE.search(refusal.text):
+                    raise
+                if not self._is_there(record, labels):
+                    # Rounded, so that repeats still collapse where the credentials may not query.
+                    self._push(labels, time.time_ns() // _LATE_STEP * _LATE_STEP, line)
+
+    def check(self) -> Iterator[Check]:
+        try:
+            self._session.post(PUSH_PATH, json={"streams": []})
+        except BackendError as error:
+            # Newer versions refuse a push of nothing, but only once it has passed authentication.
+            if not (isinstance(error, Refused) and "at least one valid stream" in error.text):
+                yield Check("loki output", "failed", str(error))
+                return
+        yield Check("loki output", "ok", f"{self._settings.url} takes pushes")
+
+    def _labels(self, record: Mapping[str, Any]) -> dict[str, str]:
+        cluster = (record.get("workload") or {}).get("cluster")
+        own = {"cluster": cluster, "sub_domain": record.get("sub_domain"), "cause": record.get("cause")}
+        return {"job": "attribution", **self._settings.labels, **{name: value for name, value in own.items() if value}}
+
+    def _push(self, labels: Mapping[str, str], stamp: int, line: str) -> None:
+        self._emit(logging.makeLogRecord({"tags": labels, "stamp": stamp}), line)
+
+    def _is_there(self, record: Mapping[str, Any], labels: Mapping[str, str]) -> bool:
+        selector = ", ".join(f"{name}={quote(value)}" for name, value in labels.items())
+        opening = _dumps({"id": record["id"]}).removesuffix("}") + ","
+        reading = Reading(self._client, own_request(self._settings), Span(_created(record), time.time_ns()))
+        entries = reading.newest_first([f"{{{selector}}} |= {quote(opening)}"])
+        return any(entry.line.startswith(opening) for entry in entries)
+
+
+def _created(record: Mapping[str, Any]) -> int:
+    return nanoseconds(datetime.fromisoformat(record["created_at"]))
+
+
+def _line(record: Mapping[str, Any], most_bytes: int) -> str:
+    """Where it must be cut, `truncated` names the fields that were."""
+    whole = json.loads(json.dumps(record, sort_keys=True))
+    line = _dumps({"id": record["id"], **whole})
+    for items, characters in _CUTS:
+        if len(line) <= most_bytes:
+            break
+        kept = {name: _cut(value, items, characters) for name, value in whole.items() if name != "id"}
+        truncated = [name for name in kept if kept[name] != whole[name]]
+        line = _dumps({"id": record["id"], **kept, "truncated": truncated})
+    return line
+
+
+def _cut(value: object, items: int, characters: int) -> object:
+    if isinstance(value, dict):
+        return {name: _cut(each, items, characters) for name, each in value.items()}
+    if isinstance(value, list):
+        # A range of ranks is a pair.
+        is_range = len(value) == 2 and all(isinstance(each, int) for each in value)
+        return value if is_range else [_cut(each, items, characters) for each in value[:items]]
+    return value[:characters] if isinstance(value, str) else value
+
+
+def _dumps(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
