@@ -135,8 +135,9 @@ def _ranks(job: Timeline, roots: Sequence[Event]) -> tuple[int, ...]:
 def _origin(job: Timeline, event: Event) -> Origin:
     status, fields = job.status(event), event.fields
     gpu = None
-    if event.device and "gpu" in event.tags:
-        known = _merged([fact for fact in job.facts if (fact.node, fact.device) == (event.node, event.device)])
+    if (event.device or "gpu_uuid" in fields) and "gpu" in event.tags:
+        same_gpu = (fact for fact in job.facts if (fact.node, fact.device) == (event.node, event.device))
+        known = _merged([*(same_gpu if event.device else ()), event])
         gpu = Gpu(pci_address=event.device, uuid=known.get("gpu_uuid"), serial=known.get("gpu_serial"))
     link = event.number("link")
     return Origin(

@@ -21,7 +21,9 @@ def judge(
     if roots:
         lead, status = roots[0], job.status(roots[0])
         reasons += [ruling.reason for ruling in status.rulings if ruling.doubt]
-        if status.weight == "vague" and not (lead.from_job and job.causes[cause].sub_domain == "application"):
+        if all(root.from_metrics for root in roots):
+            reasons.append("only metrics show the fault, and no log line confirms it")
+        elif status.weight == "vague" and not (lead.from_job and job.causes[cause].sub_domain == "application"):
             reasons.append("the root line can be the echo of a deeper fault")
         if status.weight == "weak":
             reasons.append("jobs often survive the root line, and nothing firmer was found")

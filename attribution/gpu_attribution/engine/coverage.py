@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpu_attribution.engine.diagnosis import Coverage, CoverageStatus
-from gpu_attribution.engine.events import Source
+from gpu_attribution.engine.events import METRICS, Source
 from gpu_attribution.engine.timeline import Timeline
 
 KERNEL_FORMATS = frozenset({"syslog", "dmesg", "journal"})
@@ -17,7 +17,7 @@ def cover(job: Timeline) -> tuple[Coverage, ...]:
     heard |= {event.node for event in job.events if event.source.format in KERNEL_FORMATS}
     if len(job.workload.nodes) == 1 and any(source.node is None and not source.hosts for source in kernel):
         heard.update(job.workload.nodes)
-    others = sorted({source.format for source in job.sources if source.log_class != "job"} - KERNEL_FORMATS)
+    others = sorted({source.format for source in job.sources if source.log_class != "job"} - {*KERNEL_FORMATS, METRICS})
     broken = [
         Coverage(
             collector="files", status="partial" if each.bytes_read else "error", source=each.name, error=each.error
@@ -29,11 +29,22 @@ def cover(job: Timeline) -> tuple[Coverage, ...]:
         _entry("job_logs", [source for source in job.sources if source.log_class == "job"]),
         _entry("kernel_logs", kernel, tuple(node for node in job.workload.nodes if node not in heard)),
         *(_entry(name, [source for source in job.sources if source.format == name]) for name in others),
+        *_metrics(job),
         *sorted(
             (*(_with_amounts(entry, job.sources) for entry in job.scope.coverage), *broken),
             key=lambda entry: (entry.collector == "files", entry.collector, entry.source or ""),
         ),
     )
+
+
+def _metrics(job: Timeline) -> list[Coverage]:
+    sources = [source for source in job.sources if source.format == METRICS]
+    heard = {node for source in sources for node in source.hosts - source.silent_hosts}
+    heard |= {source.node or "" for source in sources if source.lines_read and not source.silent_hosts}
+    if len(job.workload.nodes) == 1 and any(source.lines_read and not source.hosts for source in sources):
+        heard.update(job.workload.nodes)
+    missing = tuple(node for node in job.workload.nodes if node not in heard)
+    return [_entry(METRICS, sources, missing)] if sources else []
 
 
 def _with_amounts(entry: Coverage, sources: Sequence[Source]) -> Coverage:

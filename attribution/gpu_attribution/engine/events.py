@@ -9,10 +9,13 @@ from gpu_attribution.engine.clock import to_datetime
 from gpu_attribution.engine.masking import mask
 from gpu_attribution.engine.ruleset import LogClass, Signature
 
+# The format of a source that holds series. Its `lines_read` counts samples.
+METRICS = "metrics"
+
 
 @dataclass(eq=False, kw_only=True)
 class Source:
-    """One log that was read."""
+    """One log, or one set of series, that was read."""
 
     name: str
     log: str
@@ -25,8 +28,10 @@ class Source:
     node: str | None = None
     # What the collector said of the node, which outranks a guess from the path.
     stated_node: str | None = None
-    # The hosts that the start of a node log names.
+    # The hosts that the start of a node log, or the labels of series, name.
     hosts: frozenset[str] = frozenset()
+    # Those of them whose series have no sample during the attempt.
+    silent_hosts: frozenset[str] = frozenset()
     bytes_read: int = 0
     lines_read: int = 0
     first_time: float | None = None
@@ -100,6 +105,11 @@ class Event:
     def from_job(self) -> bool:
         """Whether the job's own processes or its scheduler printed this, and not a node's system."""
         return self.source.log_class == "job" and self.signature.log == "job"
+
+    @property
+    def from_metrics(self) -> bool:
+        """Whether a series shows this, between two samples, and not a line of a log."""
+        return self.source.format == METRICS
 
     def number(self, name: str) -> int | None:
         """A captured field as an integer, if it is one."""

@@ -15,8 +15,10 @@ SignatureRole = Literal["cause", "downstream", "context", "fact", "progress", "n
 Weight = Literal["firm", "vague", "weak"]
 LogClass = Literal["job", "node", "controller"]
 Reach = Literal["gpu", "process", "node", "job"]
+MetricKind = Literal["counter", "code", "flag", "start_time", "heartbeat"]
 
 WEIGHT_ORDER: Mapping[Weight, int] = {"firm": 0, "vague": 1, "weak": 2}
+NODE_LABELS = ("Hostname", "hostname", "node", "instance")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +74,41 @@ class Signature:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Metric:
+    """A series that an exporter offers, and what it means when it moves. See docs/writing-rules.md."""
+
+    id: str
+    names: tuple[str, ...]
+    kind: MetricKind
+    role: Literal["cause", "context"] = "context"
+    summary: str = ""
+    cause: str | None = None
+    weight: Weight = "firm"
+    tags: tuple[str, ...] = ()
+    blames_node: bool | None = None
+    drain: bool | None = None
+    finding: str | None = None
+    decoder: str | None = None
+    node_labels: tuple[str, ...] = NODE_LABELS
+    # Each field is the first of its templates whose labels the series has.
+    fields: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # The fields that tell one device of a node from another.
+    key: tuple[str, ...] = ()
+    # Seconds by which a sample may be older than its scrape.
+    delay: float = 0
+    # Inclusive ranges of values that stand for "no reading".
+    blanks: tuple[tuple[float, float], ...] = ()
+    bits: int = 0
+    unless_bits: int = 0
+    at_least: float = 0
+    heartbeat: str | None = None
+    matches: tuple[str, ...] = ()
+    ignores: tuple[str, ...] = ()
+    file: str = ""
+    line: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class PrefixReader:
     """Reads who printed a line, or when, from its head. Patterns treat all digits alike."""
 
@@ -113,4 +150,5 @@ class Ruleset:
     error_like: str
     not_an_error: str
     advisor: Advisor
+    metrics: tuple[Metric, ...] = ()
     cache_folder: Path | None = None

@@ -9,7 +9,7 @@ from itertools import groupby
 from pathlib import Path
 
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.ruleset import Cause, Ruleset, Signature
+from gpu_attribution.engine.ruleset import Cause, Metric, Ruleset, Signature
 from gpu_attribution.engine.wording import shorten
 from gpu_attribution.rules.decoders.tables import by_code
 
@@ -25,6 +25,8 @@ def as_text(ruleset: Ruleset) -> Iterator[str]:
     yield "\nSignatures"
     for signature in ruleset.signatures:
         yield f"  {signature.id:<37} {_meaning(signature):<32} {Path(signature.file).name}"
+    yield "\nMetrics"
+    yield from (f"  {each.id:<37} {_meaning(each):<32} {Path(each.file).name}" for each in ruleset.metrics)
 
 
 def as_markdown(ruleset: Ruleset) -> Iterator[str]:
@@ -37,6 +39,9 @@ def as_markdown(ruleset: Ruleset) -> Iterator[str]:
         )
     yield "\n## Rules\n\nIn the order in which they run.\n\n| Rule | Phase | What it holds |\n|---|---|---|"
     yield from (_row(f"`{rule.name}`", rule.phase.name.lower(), rule.description) for rule in ruleset.rules)
+    yield "\n## Metrics\n\n| Metric | Kind | Meaning | Series |\n|---|---|---|---|"
+    for metric in ruleset.metrics:
+        yield _row(f"`{metric.id}`", metric.kind, _meaning(metric), ", ".join(f"`{name}`" for name in metric.names))
     yield "\n## Signatures"
     for file, signatures in groupby(ruleset.signatures, key=lambda signature: Path(signature.file).name):
         yield f"\n### {file}\n\n| Signature | Meaning | Example |\n|---|---|---|"
@@ -54,6 +59,7 @@ def as_markdown(ruleset: Ruleset) -> Iterator[str]:
 def describe(ruleset: Ruleset, name: str) -> Iterator[str]:
     rules = {rule.name: rule for rule in ruleset.rules}
     signatures = {signature.id: signature for signature in ruleset.signatures}
+    metrics = {metric.id: metric for metric in ruleset.metrics}
     code = re.fullmatch(r"(s?xid)[- ]?(\d{1,6})", name.lower())
     if rule := rules.get(name):
         source = rule.function.__code__
@@ -62,6 +68,10 @@ def describe(ruleset: Ruleset, name: str) -> Iterator[str]:
     elif signature := signatures.get(name):
         yield f"Signature {name} ({signature.file}:{signature.line})"
         yield from _settings(signature)
+    elif found := [metric for metric in ruleset.metrics if name in (metric.id, *metric.names)]:
+        for metric in found:
+            yield f"Metric {metric.id} ({metric.file}:{metric.line})"
+            yield from _settings(metric)
     elif cause := ruleset.causes.get(name):
         yield f"Cause {name}"
         yield from _settings(cause)
@@ -70,19 +80,21 @@ def describe(ruleset: Ruleset, name: str) -> Iterator[str]:
             ", ".join(each.id for each in ruleset.signatures if each.cause == name)
             or "none; a rule or a decoder gives it",
         )
+        if shown_by := [metric.id for metric in ruleset.metrics if metric.cause == name]:
+            yield _setting("metrics", ", ".join(shown_by))
     elif code and (row := by_code(code[1]).get(int(code[2]))):
         yield f"{code[1].replace('s', 'S').replace('x', 'X')} {code[2]}"
         yield from (_setting(column, value) for column, value in row.items() if value and column != "code")
     else:
-        near = difflib.get_close_matches(name, [*rules, *signatures, *ruleset.causes], n=3)
+        near = difflib.get_close_matches(name, [*rules, *signatures, *metrics, *ruleset.causes], n=3)
         raise WrongCall(
             f"nothing is named {name!r}; "
             + (f"did you mean {' or '.join(near)}?" if near else "see `attribution rules list`")
         )
 
 
-def _meaning(signature: Signature) -> str:
-    if signature.role == "context" and signature.decoder:
+def _meaning(signature: Signature | Metric) -> str:
+    if signature.role == "context" and signature.decoder not in (None, "gpu-labels"):
         return "by its code"
     return (signature.cause or signature.role) + ("" if signature.weight == "firm" else f" ({signature.weight})")
 
@@ -91,7 +103,7 @@ def _row(*cells: str) -> str:
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
-def _settings(definition: Signature | Cause) -> Iterator[str]:
+def _settings(definition: Signature | Metric | Cause) -> Iterator[str]:
     for each in fields(definition):
         value = getattr(definition, each.name)
         if each.name in _INTERNAL or (each.default is not MISSING and value == each.default):
@@ -100,7 +112,7 @@ def _settings(definition: Signature | Cause) -> Iterator[str]:
             yield from (_setting(f"{each.name}.{key}", ", ".join(items)) for key, items in value.items())
         else:
             separator = "\n" if each.name in ("matches", "ignores") else ", "
-            yield _setting(each.name, separator.join(value) if isinstance(value, tuple) else str(value))
+            yield _setting(each.name, separator.join(map(str, value)) if isinstance(value, tuple) else str(value))
 
 
 def _setting(name: str, value: str) -> str:

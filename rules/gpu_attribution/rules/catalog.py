@@ -7,14 +7,14 @@ import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import platformdirs
 
 from gpu_attribution import engine
 from gpu_attribution.engine import cache
 from gpu_attribution.engine.errors import RuleError
-from gpu_attribution.engine.ruleset import Cause, Ruleset, Signature
+from gpu_attribution.engine.ruleset import Cause, Metric, Ruleset, Signature
 from gpu_attribution.engine.rulings import Rule
 from gpu_attribution.rules.advice import advise
 from gpu_attribution.rules.decoders import DECODERS
@@ -25,6 +25,7 @@ from gpu_attribution.rules.prefixes import SPEAKER_READERS, TIME_READERS
 BUILT_IN = Path(__file__).parent
 
 Files = list[tuple[Path, bytes]]
+T = TypeVar("T", Signature, Metric)
 
 
 def load_ruleset(site_folders: Sequence[str | os.PathLike[str]] = ()) -> Ruleset:
@@ -35,15 +36,19 @@ def load_ruleset(site_folders: Sequence[str | os.PathLike[str]] = ()) -> Ruleset
     folder = Path(os.environ.get("ATTRIBUTION_CACHE_DIR") or platformdirs.user_cache_dir("gpu-attribution"))
 
     toml = [(path, content) for path, content in own + site if path.suffix == ".toml"]
-    signatures, causes, disabled = _definitions(toml, digest, folder)
+    signatures, metrics, causes, disabled = _definitions(toml, digest, folder)
     site_rules = [rule for path, content in site if path.suffix == ".py" for rule in _import_rules(path, content)]
     rules = {rule.name: rule for rule in (*RULES, *site_rules)}
     for name, file in disabled.items():
-        if signatures.pop(name, None) is None and rules.pop(name, None) is None:
+        if not (signatures.pop(name, None) or metrics.pop(name, None) or rules.pop(name, None)):
             hint = "; all codes come from one signature, so use a rule" if "xid-" in name else ""
             raise RuleError(f"{file}: cannot disable {name!r}: no signature or rule has that name{hint}")
     for signature in signatures.values():
         _check_references(signature, causes)
+    for metric in metrics.values():
+        _check_references(metric, causes)
+        if metric.heartbeat and metric.heartbeat not in (*metrics, *disabled):
+            raise RuleError(f"{metric.file}:{metric.line}: metric {metric.id}: unknown heartbeat {metric.heartbeat!r}")
     return Ruleset(
         digest=digest,
         causes=causes,
@@ -56,6 +61,7 @@ def load_ruleset(site_folders: Sequence[str | os.PathLike[str]] = ()) -> Ruleset
         error_like=ERROR_LIKE,
         not_an_error=NOT_AN_ERROR,
         advisor=advise,
+        metrics=tuple(metrics.values()),
         cache_folder=folder,
     )
 
@@ -77,39 +83,45 @@ def _read(paths: Iterable[Path], *suffixes: str) -> Files:
 
 def _definitions(
     files: Files, digest: str, folder: Path
-) -> tuple[dict[str, Signature], dict[str, Cause], dict[str, str]]:
+) -> tuple[dict[str, Signature], dict[str, Metric], dict[str, Cause], dict[str, str]]:
     name = cache.digest(digest.encode(), *(os.fsencode(path) for path, _ in files)) + ".json"
     stored = cache.load(folder, name)
     if stored is None:
         stored = json.dumps(_parse(files), default=vars).encode()
         cache.store(folder, name, stored)
-    signatures, causes, disabled = json.loads(stored, object_hook=_with_tuples)
+    signatures, metrics, causes, disabled = json.loads(stored, object_hook=_with_tuples)
     return (
         {values["id"]: Signature(**values) for values in signatures},
+        {values["id"]: Metric(**values) for values in metrics},
         {values["id"]: Cause(**values) for values in causes},
         disabled,
     )
 
 
-def _parse(files: Files) -> tuple[list[Signature], list[Cause], dict[str, str]]:
+def _parse(files: Files) -> tuple[list[Signature], list[Metric], list[Cause], dict[str, str]]:
     from gpu_attribution.rules.definitions import read_definitions  # slow to import, and not needed with a warm cache
 
     signatures: dict[str, Signature] = {}
+    metrics: dict[str, Metric] = {}
     causes: list[Cause] = []
     disabled: dict[str, str] = {}
     for path, content in files:
         found = read_definitions(path, content)
-        for signature in found.signatures:
-            # A site may replace a built-in signature; any other repeat is a slip.
-            earlier = signatures.get(signature.id)
-            if earlier and (BUILT_IN in path.parents or BUILT_IN not in Path(earlier.file).parents):
-                raise RuleError(
-                    f"{path}:{signature.line}: signature {signature.id} is also at {earlier.file}:{earlier.line}"
-                )
-            signatures[signature.id] = signature
+        _add(signatures, found.signatures, path)
+        _add(metrics, found.metrics, path)
         causes += found.causes
         disabled |= dict.fromkeys(found.disabled, str(path))
-    return list(signatures.values()), causes, disabled
+    return list(signatures.values()), list(metrics.values()), causes, disabled
+
+
+def _add(known: dict[str, T], definitions: list[T], path: Path) -> None:
+    """A site may replace what is built in; any other repeat is a slip."""
+    for new in definitions:
+        earlier = known.get(new.id)
+        if earlier and (BUILT_IN in path.parents or BUILT_IN not in Path(earlier.file).parents):
+            kind = type(new).__name__.lower()
+            raise RuleError(f"{path}:{new.line}: {kind} {new.id} is also at {earlier.file}:{earlier.line}")
+        known[new.id] = new
 
 
 def _with_tuples(values: dict[str, Any]) -> dict[str, Any]:
@@ -129,9 +141,9 @@ def _import_rules(path: Path, source: bytes) -> list[Rule]:
     return [value for value in vars(module).values() if isinstance(value, Rule)]
 
 
-def _check_references(signature: Signature, causes: dict[str, Cause]) -> None:
-    subject = f"{signature.file}:{signature.line}: signature {signature.id}"
-    if signature.cause and signature.cause not in causes:
-        raise RuleError(f"{subject}: unknown cause {signature.cause!r}; `attribution rules list` shows them all")
-    if signature.decoder and signature.decoder not in DECODERS:
-        raise RuleError(f"{subject}: unknown decoder {signature.decoder!r}")
+def _check_references(definition: Signature | Metric, causes: dict[str, Cause]) -> None:
+    subject = f"{definition.file}:{definition.line}: {type(definition).__name__.lower()} {definition.id}"
+    if definition.cause and definition.cause not in causes:
+        raise RuleError(f"{subject}: unknown cause {definition.cause!r}; `attribution rules list` shows them all")
+    if definition.decoder and definition.decoder not in DECODERS:
+        raise RuleError(f"{subject}: unknown decoder {definition.decoder!r}")

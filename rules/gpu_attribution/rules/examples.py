@@ -1,6 +1,7 @@
-"""Runs every signature's own examples through the real scanner, beside all the other signatures."""
+"""Runs the examples of every signature and metric through the real extraction, beside all the others."""
 
 import io
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,9 +9,12 @@ from gpu_attribution.engine.extract.logs import Extractor
 from gpu_attribution.engine.extract.matcher import Matcher, match_line
 from gpu_attribution.engine.extract.text import decode
 from gpu_attribution.engine.inputs import Observation, Scope
-from gpu_attribution.engine.ruleset import Ruleset, Signature
+from gpu_attribution.engine.ruleset import Metric, Ruleset, Signature
 from gpu_attribution.engine.wording import shorten
 from gpu_attribution.rules.definitions import line_of
+
+# A metric's example is its values, scraped at this interval from this time on.
+_FIRST_SCRAPE, _INTERVAL = 1_800_000_000, 30
 
 
 def check_examples(ruleset: Ruleset) -> Iterator[str]:
@@ -37,13 +41,29 @@ def check_examples(ruleset: Ruleset) -> Iterator[str]:
         for example in signature.ignores:
             if signature.id in found_in(example, signature):
                 yield _report(signature, "should ignore, but matches", example)
+    for metric in ruleset.metrics:
+        if not metric.matches and metric.kind != "heartbeat":
+            yield f"{metric.file}:{metric.line}: {metric.id}: has no example in `matches`"
+        for example in metric.matches:
+            if not _moves(extractor, metric, example):
+                yield _report(metric, "does not match", example)
+        for example in metric.ignores:
+            if _moves(extractor, metric, example):
+                yield _report(metric, "should ignore, but matches", example)
 
 
-def _place(signature: Signature) -> tuple[str, int]:
+def _moves(extractor: Extractor, metric: Metric, example: str) -> bool:
+    values = [[_FIRST_SCRAPE + _INTERVAL * index, value] for index, value in enumerate(example.split())]
+    stream = io.BytesIO(json.dumps([{"metric": {"__name__": metric.names[0]}, "values": values}]).encode())
+    events = extractor.extract([Observation(source="example", stream=stream, kind="series")]).events
+    return any(_place(event.signature) == _place(metric) for event in events)
+
+
+def _place(signature: Signature | Metric) -> tuple[str, int]:
     return signature.file, signature.line
 
 
-def _report(signature: Signature, problem: str, example: str) -> str:
+def _report(signature: Signature | Metric, problem: str, example: str) -> str:
     text = decode(Path(signature.file).read_bytes())
     last = example.strip().split("\n")[-1]
     examples_start = line_of(text, "ignores" if "ignore" in problem else "matches", signature.line)

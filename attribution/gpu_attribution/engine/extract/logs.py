@@ -9,6 +9,7 @@ from gpu_attribution.engine.events import Event, Occurrence, Progress, Source
 from gpu_attribution.engine.extract import text
 from gpu_attribution.engine.extract.lines import LONGEST_QUOTE, LineReader
 from gpu_attribution.engine.extract.matcher import compiled, match_line
+from gpu_attribution.engine.extract.metrics import MetricReader
 from gpu_attribution.engine.extract.prefix import MASK_DIGITS, Prefixes
 from gpu_attribution.engine.extract.scanner import Scanner, Tuning
 from gpu_attribution.engine.extract.surroundings import Surroundings
@@ -41,15 +42,16 @@ class Extractor:
 
     def extract(self, observations: Iterable[Observation]) -> Extraction:
         """The result does not depend on the order of the observations."""
-        logs = sorted(map(self._read, observations), key=lambda log: _place(log.sources[0]))
+        metrics = MetricReader(self._ruleset, self._scope)
+        logs = sorted((self._read(each, metrics) for each in observations), key=lambda log: _place(log.sources[0]))
         return Extraction(
             [source for log in logs for source in log.sources],
-            [event for log in logs for event in log.events],
+            [*(event for log in logs for event in log.events), *metrics.events()],
             [mark for log in logs for mark in log.progress],
             [line for log in logs for line in log.unknown_lines],
         )
 
-    def _read(self, observation: Observation) -> Extraction:
+    def _read(self, observation: Observation, metrics: MetricReader) -> Extraction:
         source = Source(
             name=printable(observation.source),
             log=printable(observation.log or observation.source),
@@ -59,6 +61,9 @@ class Extractor:
             first_line=observation.first_line,
             stated_node=observation.node,
         )
+        if observation.kind == "series":
+            metrics.read(observation.stream, source)
+            return Extraction([source])
         reader = self._reader_in(observation.timezone)
         blocks = text.read_blocks(observation.stream, source, self._tuning.chunk_bytes)
         blocks = self._identify(source, blocks, reader.prefixes)

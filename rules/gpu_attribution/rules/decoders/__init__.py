@@ -2,13 +2,16 @@
 
 from gpu_attribution.engine.ruleset import Decoder
 from gpu_attribution.rules.decoders.exits import decode_exit
+from gpu_attribution.rules.decoders.gauges import decode_gpu_labels, decode_xid_gauge
 from gpu_attribution.rules.decoders.pci import decode_address
 from gpu_attribution.rules.decoders.sxid import decode_sxid
 from gpu_attribution.rules.decoders.xid import decode_xid
 
 DECODERS: dict[str, Decoder] = {
     "exit": decode_exit,
+    "gpu-labels": decode_gpu_labels,
     "pci-address": decode_address,
     "sxid": decode_sxid,
     "xid": decode_xid,
+    "xid-gauge": decode_xid_gauge,
 }

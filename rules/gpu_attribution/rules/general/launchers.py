@@ -84,7 +84,8 @@ def abort_after_an_error(job: Timeline) -> Iterator[Ruling]:
 @rule(Phase.DOWNSTREAM)
 def worker_left_without_a_word(job: Timeline) -> Iterator[Ruling]:
     """When other ranks lose a peer and just one worker ended by itself, the failure began there, whatever it was."""
-    if job.candidates or not any(event.rank is not None for event in job.tagged("peer")):
+    explained = any(not event.from_metrics or job.weight(event) != "weak" for event in job.candidates)
+    if explained or not any(event.rank is not None for event in job.tagged("peer")):
         return
     failed = [event for event in failed_workers(job) if not follows_kill(job, event)]
     if len(ranks := {rank_of(job, event) for event in failed}) == 1 and (rank := ranks.pop()) is not None:

@@ -10,10 +10,10 @@ from gpu_attribution.engine.wording import duration
 from gpu_attribution.rules.general.signs import follows_kill, is_uncaught, set_aside, standing_kills
 
 NOT_THE_CAUSE = "fault.not_the_cause"
+SIGNAL_BEFORE_NOTICE = 30
 
 _SHORTEST_STALL = 60
 _MISSED_REPORTS = 3
-_SIGNAL_BEFORE_NOTICE = 30
 _MOST_COMPARED = 200
 _PROGRAM_BUGS = (
     "KeyError",
@@ -33,7 +33,7 @@ def stalled_before_the_kill(job: Timeline) -> Iterator[Ruling]:
     if not kills:
         return
     kill = kills[0]
-    stall = _stall_before(job, kill)
+    stall = stall_before(job, kill)
     signs = [event for event in job.tagged("timeout", "exit") if _failed_before(job, event, kill)]
     others = job.in_order(event for event in job.candidates if "kill" not in event.tags)
     faults = [event for event in others if _stalled_it(job, event, kill, stall, bool(signs))]
@@ -48,7 +48,7 @@ def stalled_before_the_kill(job: Timeline) -> Iterator[Ruling]:
         yield noted(kill, sentence, finding="job.stalled")
 
 
-def _stall_before(job: Timeline, kill: Event) -> float | None:
+def stall_before(job: Timeline, kill: Event) -> float | None:
     """For how long progress had stopped: 0 if it went on until the kill, None if the logs cannot tell."""
     marks = [mark for mark in job.progress if mark.at.time is not None]
     if marks and kill.first.time is not None:
@@ -65,7 +65,7 @@ def _failed_before(job: Timeline, event: Event, kill: Event) -> bool:
     if follows_kill(job, event) or not job.precedes(event, kill):
         return False
     # The signal can reach the workers before the scheduler's notice reaches the log.
-    long_before = (job.gap(event, kill) or 0) > _SIGNAL_BEFORE_NOTICE and kill.cause != "scheduler.preempted"
+    long_before = (job.gap(event, kill) or 0) > SIGNAL_BEFORE_NOTICE and kill.cause != "scheduler.preempted"
     return "timeout" in event.tags or long_before
 
 
@@ -121,7 +121,7 @@ def _break_tie(job: Timeline, tied: list[Event]) -> list[Event]:
         undated = not event.from_job and "record" not in event.tags and event.last.estimate is None
         return (
             undated and job.has_job_log,
-            0 if _is_a_bug(job, event) else WEIGHT_ORDER[job.weight(event)],
+            0 if is_a_bug(job, event) else WEIGHT_ORDER[job.weight(event)],
             event.cause == "unknown",
         )
 
@@ -134,13 +134,13 @@ def _break_tie(job: Timeline, tied: list[Event]) -> list[Event]:
     if len(nodes) <= 1 and all(map(job.is_node_fault, tied)):
         return [min(tied, key=lambda event: event.from_job)]
     if all(event.from_job for event in tied):
-        tied = [event for event in tied if not _is_a_bug(job, event)] or tied
+        tied = [event for event in tied if not is_a_bug(job, event)] or tied
     if all(event.from_job for event in tied) and len({event.source.log for event in tied}) == 1:
         return [min(tied, key=lambda event: job.onset(event).line)]
-    return [event for event in tied if event.cause != "app.exception" or _is_a_bug(job, event)] or tied
+    return [event for event in tied if event.cause != "app.exception" or is_a_bug(job, event)] or tied
 
 
-def _is_a_bug(job: Timeline, event: Event) -> bool:
+def is_a_bug(job: Timeline, event: Event) -> bool:
     """No fault of a node raises these, so they are as firm as any other cause."""
     return job.weight(event) == "vague" and event.fields.get("exception", "").rstrip(": ") in _PROGRAM_BUGS
 

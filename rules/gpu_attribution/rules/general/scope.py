@@ -108,7 +108,7 @@ def left_by_an_earlier_attempt(job: Timeline) -> Iterator[Ruling]:
         return
     between = [event for event in job.related if event.last.earliest is not None and event.last.earliest < opens]
     certain = [event for event in set(job.candidates).difference(between) if job.weight(event) != "weak"]
-    for event in between:
+    for event in (event for event in between if not event.from_metrics):
         if event.cause and not certain and not job.is_node_fault(event):
             yield doubtful(event, "the root line is undated, and may belong to the attempt before")
         elif event.cause or event.last.latest is not None:

@@ -30,6 +30,11 @@ def follows_kill(job: Timeline, event: Event) -> bool:
     return bool(ruling and ruling.follows and "kill" in ruling.follows.tags)
 
 
+def is_open(job: Timeline, event: Event) -> bool:
+    """Whether the event is a candidate, or context on which no rule has decided."""
+    return job.status(event).standing == "candidate" or job.status(event).decided_by is None
+
+
 def set_aside(job: Timeline, event: Event, reason: str, finding: str, *, alternative: bool = False) -> Ruling:
     """Rule an event unrelated. A node's fault that did not end this job is still worth knowing."""
     worth_knowing = job.is_node_fault(event) or job.status(event).drain
