@@ -6,13 +6,14 @@ from typing import Annotated
 from pydantic import Field
 
 from gpu_attribution.blueprint.backend import HttpBackend
+from gpu_attribution.engine.ruleset import NODE_LABELS
 
 LabelName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 
 class PrometheusSettings(HttpBackend):
     # The labels that may hold a node's name, with or without a domain and a port. The first that names one counts.
-    node_labels: Annotated[tuple[LabelName, ...], Field(min_length=1)] = ("Hostname", "hostname", "node", "instance")
+    node_labels: Annotated[tuple[LabelName, ...], Field(min_length=1)] = NODE_LABELS
     # Labels that every series must have, with these very values.
     matchers: dict[LabelName, str] = Field(default_factory=dict)
     # The label that holds the job's cluster, on a server where node names repeat across clusters.

@@ -1,0 +1,109 @@
+"""What `attribution check` says of the server: whether it answers, what it lacks, and whether its labels fit."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from gpu_attribution.blueprint.backend import Check
+from gpu_attribution.blueprint.collectors.prometheus import promql
+from gpu_attribution.blueprint.collectors.prometheus.client import Client, Refused
+from gpu_attribution.blueprint.collectors.prometheus.queries import Query
+from gpu_attribution.blueprint.collectors.prometheus.search import Census, search_for
+from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
+from gpu_attribution.blueprint.connectors import Attempt, BackendError, Request
+from gpu_attribution.engine import Workload
+from gpu_attribution.engine.wording import listed, plural
+
+_RECENT = 86400
+_JOBS_TRIED, _NODES_TRIED = 3, 64
+
+
+def check_server(settings: PrometheusSettings, queries: Sequence[Query], recent: Sequence[Attempt]) -> Iterator[Check]:
+    try:
+        with closing(Client(settings)) as client:
+            answer = client.query("vector(1)", time.time(), lambda: settings.timeout)
+            yield Check("prometheus", "ok", f"{settings.url} answers queries")
+            yield from (Check("prometheus", "warning", f"the server warns: {text}") for text in answer.warnings)
+            yield from _check_syntax(client, settings, queries)
+            present = set(client.label_values("__name__", _any_series(settings, queries), _RECENT))
+            served = [query for query in queries if not present.isdisjoint(query.names)]
+            yield from _check_metrics(queries, served)
+            yield from _check_nodes(client, settings, served, recent) if served else ()
+    except BackendError as error:
+        yield Check("prometheus", "failed", str(error), "check the [prometheus] table, and that the server is up")
+
+
+def _check_syntax(client: Client, settings: PrometheusSettings, queries: Sequence[Query]) -> Iterator[Check]:
+    """Only the server can parse PromQL, so each query runs once, for a node that does not exist."""
+    workload = Workload(cluster="none", nodes=("no-such-node",))
+    search = search_for(client, settings, _request(settings, Attempt(workload=workload)))
+    for query in queries if settings.queries else ():
+        census = Census(set(), {query.metrics[0]: {settings.node_labels[0]}})
+        try:
+            search.movers(workload.nodes, [query], census)
+        except Refused as error:
+            yield Check(f"prometheus query {query.id}", "failed", str(error), f"correct `moved` in {settings.queries}")
+
+
+def _check_metrics(queries: Sequence[Query], served: Sequence[Query]) -> Iterator[Check]:
+    if not served:
+        fix = "scrape dcgm-exporter and node_exporter, and check `tenant` and `matchers`"
+        yield Check("prometheus metrics", "warning", "none of the metrics was seen in the last day", fix)
+        return
+    yield Check("prometheus metrics", "ok", f"{len(served)} of {len(queries)} queries have data")
+    for query in (query for query in queries if query not in served):
+        summary = f"no series of {listed(query.metrics, 2)} in the last day"
+        yield Check(f"prometheus query {query.id}", "warning", summary, query.enable)
+
+
+def _check_nodes(
+    client: Client, settings: PrometheusSettings, queries: Sequence[Query], recent: Sequence[Attempt]
+) -> Iterator[Check]:
+    subject = "prometheus nodes"
+    ran = [attempt for attempt in recent if attempt.workload.start and attempt.workload.nodes]
+    if not ran:
+        yield Check(subject, "warning", "no recent job to compare the node labels with", "check again after a job")
+        return
+    asked: set[str] = set()
+    heard: set[str] = set()
+    answering: set[str] = set()
+    for attempt in sorted(ran, key=lambda each: each.workload.start or datetime.now(UTC))[-_JOBS_TRIED:]:
+        workload = replace(attempt.workload, nodes=attempt.workload.nodes[:_NODES_TRIED])
+        search = search_for(client, settings, _request(settings, replace(attempt, workload=workload)))
+        census = search.census(workload.nodes, queries)
+        asked.update(workload.nodes)
+        heard |= census.nodes
+        answering.update(census.labels)
+    missing = sorted(asked - heard)
+    # One exporter's labels may fit while the other's hold only an address.
+    unmatched = [query for query in queries if answering.isdisjoint(query.names)]
+    fix = "set `node_labels` to the labels that hold the scheduler's node names; check `cluster_label` and `matchers`"
+    if missing:
+        summary = f"no series names {listed(missing)}{_examples(client, settings, queries)}"
+        yield Check(subject, "warning" if heard else "failed", summary, fix)
+    elif unmatched:
+        names = listed([query.id for query in unmatched])
+        summary = f"the series of {names} name no node of recent jobs{_examples(client, settings, unmatched)}"
+        yield Check(subject, "warning", summary, fix)
+    else:
+        yield Check(subject, "ok", f"series name all {plural(len(asked), 'node')} of recent jobs")
+
+
+def _examples(client: Client, settings: PrometheusSettings, queries: Sequence[Query]) -> str:
+    selector = _any_series(settings, queries)
+    values = {label: client.label_values(label, selector, _RECENT) for label in settings.node_labels}
+    pairs = [f"{label}={promql.literal(found[0])}" for label, found in values.items() if found]
+    return f"; the labels look like {', '.join(pairs)}" if pairs else ""
+
+
+def _any_series(settings: PrometheusSettings, queries: Sequence[Query]) -> str:
+    names = promql.one_of("__name__", (name for query in queries for name in query.names))
+    return f"{{{','.join((names, *promql.equal_to(settings.matchers)))}}}"
+
+
+def _request(settings: PrometheusSettings, attempt: Attempt) -> Request:
+    now, deadline = datetime.now(UTC), time.monotonic() + settings.timeout
+    start, end = attempt.workload.start or now, attempt.workload.end or now
+    return Request(attempt=attempt, start=start, end=end, timezone="UTC", deadline=deadline)

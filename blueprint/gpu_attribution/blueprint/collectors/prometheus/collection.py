@@ -1,0 +1,89 @@
+"""Runs one job's search in a bounded number of calls, and keeps whatever was read when some of them fail."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from gpu_attribution.blueprint.collectors.prometheus.client import Refused
+from gpu_attribution.blueprint.collectors.prometheus.queries import Query
+from gpu_attribution.blueprint.collectors.prometheus.search import Census, Mover, Search
+from gpu_attribution.blueprint.collectors.prometheus.thinning import thin
+from gpu_attribution.blueprint.connectors import BackendError
+from gpu_attribution.engine.diagnosis import CoverageStatus
+from gpu_attribution.engine.extract.series import Series
+from gpu_attribution.engine.wording import duration
+
+# What one call may ask the server to scan.
+MOST_NODES, MOST_NODE_SECONDS = 1024, 40_000 * 3600
+# What one query may fetch. Samples are reckoned at one in 30 s.
+MOST_MOVERS, MOST_SERIES_SECONDS = 500, 500_000 * 30
+
+_CALLS_AT_ONCE = 4
+
+
+class Collection:
+    def __init__(self, search: Search, queries: Sequence[Query]) -> None:
+        self._search, self._queries = search, queries
+        # The nodes whose metrics were searched.
+        self.read: set[str] = set()
+        self.series: defaultdict[str, list[Series]] = defaultdict(list)
+        self.problems: set[tuple[CoverageStatus, str]] = set()
+
+    def run(self, nodes: Sequence[str]) -> None:
+        seconds = max(map(self._search.seconds, self._queries))
+        size = min(MOST_NODES, math.ceil(MOST_NODE_SECONDS / seconds))
+        batches = [nodes[start : start + size] for start in range(0, len(nodes), size)]
+        with ThreadPoolExecutor(_CALLS_AT_ONCE, "prometheus") as pool:
+            movers = [mover for found in pool.map(self._scan, batches) for mover in found]
+            moved = [[mover for mover in movers if mover.query == query.id] for query in self._queries]
+            for found in pool.map(self._fetch, self._queries, moved):
+                for node, series in found.items():
+                    self.series[node] += series
+        self.read.update(self.series)
+        self.problems.update(("partial", f"the server warns: {warning}") for warning in self._search.warnings)
+
+    def _scan(self, nodes: Sequence[str]) -> list[Mover]:
+        try:
+            census = self._search.census(nodes, self._queries)
+            try:
+                movers = self._search.movers(nodes, self._queries, census)
+            except Refused:
+                movers = self._scan_one_by_one(nodes, census)
+        except BackendError as error:
+            self._note(error)
+            return []
+        self.read.update(census.nodes)
+        return movers
+
+    def _scan_one_by_one(self, nodes: Sequence[str], census: Census) -> list[Mover]:
+        """One query that is wrong or too costly must not take the others with it."""
+        movers = []
+        for query in self._queries:
+            try:
+                movers += self._search.movers(nodes, [query], census)
+            except BackendError as error:
+                self._note(error, query)
+        return movers
+
+    def _fetch(self, query: Query, movers: list[Mover]) -> dict[str, list[Series]]:
+        if not movers:
+            return {}
+        if len(movers) > MOST_MOVERS:
+            self.problems.add(("partial", f"query {query.id}: read {MOST_MOVERS} of {len(movers):,} series that moved"))
+            movers = sorted(movers, key=lambda mover: (-mover.value, sorted(mover.labels.items())))[:MOST_MOVERS]
+        seconds = min(self._search.seconds(query), MOST_SERIES_SECONDS / len(movers))
+        if seconds < self._search.seconds(query):
+            self.problems.add(("empty", f"query {query.id}: so much moved that its last {duration(seconds)} were read"))
+        try:
+            found = self._search.samples(query, movers, seconds)
+        except BackendError as error:
+            self._note(error, query)
+            return {}
+        return {node: thin(series, query.heartbeats) for node, series in found.items()}
+
+    def _note(self, error: BackendError, query: Query | None = None) -> None:
+        if isinstance(error, Refused):
+            self.problems.add(("partial", f"query {query.id}: {error}" if query else str(error)))
+        else:
+            self.problems.add(("error", str(error)))

@@ -1,0 +1,134 @@
+"""One job's search, in three steps: which nodes have metrics, which series moved, and the samples of those."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from string import Template
+from typing import Any, NamedTuple
+
+from gpu_attribution.blueprint.collectors.prometheus import promql
+from gpu_attribution.blueprint.collectors.prometheus.client import Client
+from gpu_attribution.blueprint.collectors.prometheus.queries import Query
+from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
+from gpu_attribution.blueprint.connectors import BackendError, Request
+from gpu_attribution.engine.extract.series import Series, node_named, to_series
+from gpu_attribution.engine.hosts import Hosts
+
+BASELINE = 900
+QUERY_TAG, METRIC_TAG, LABEL_TAG = "attribution_query", "attribution_metric", "attribution_label"
+
+# The census only asks who is there, so for a large job its last hour serves.
+_CENSUS_NODE_SECONDS, _SHORTEST_CENSUS = 2000 * 3600, 3600
+
+
+class Census(NamedTuple):
+    nodes: set[str]
+    # For each metric that was seen, the labels that named the node.
+    labels: dict[str, set[str]]
+
+
+class Mover(NamedTuple):
+    query: str
+    metric: str
+    node_label: str
+    labels: Mapping[str, str]
+    value: float
+
+
+class Search:
+    """Its steps may run side by side."""
+
+    def __init__(self, client: Client, request: Request, node_labels: Sequence[str], matchers: Sequence[str]) -> None:
+        self._client, self._request, self._node_labels, self._matchers = client, request, node_labels, matchers
+        self._hosts = Hosts(request.workload.nodes)
+        self._start, self._end = request.start.timestamp(), request.end.timestamp()
+        self.warnings: set[str] = set()
+
+    def seconds(self, query: Query) -> float:
+        """From the baseline to as far past the window as the query looks."""
+        return BASELINE + self._end - self._start + query.after
+
+    def node_of(self, labels: Mapping[str, str]) -> str | None:
+        name = node_named(labels, self._node_labels, self._hosts)
+        return self._hosts.allocated(name) if name else None
+
+    def census(self, nodes: Sequence[str], queries: Iterable[Query]) -> Census:
+        names = promql.one_of("__name__", (name for query in queries for name in query.names))
+        longest = max(_SHORTEST_CENSUS, _CENSUS_NODE_SECONDS / len(self._request.workload.nodes))
+        seconds, pattern = min(self._end - self._start + BASELINE, longest), promql.any_node(nodes)
+        parts = []
+        for index, label in enumerate(self._node_labels):
+            not_earlier = (f"{earlier}!~{pattern}" for earlier in self._node_labels[:index])
+            samples = promql.selector((names, *self._matchers, f"{label}=~{pattern}", *not_earlier), seconds)
+            series = f'label_replace(last_over_time({samples}), "{METRIC_TAG}", "$1", "__name__", "(.+)")'
+            parts.append(f"count by ({','.join(self._node_labels)}) ({series})")
+            parts.append(promql.tagged(f"count by ({METRIC_TAG}) ({series})", {LABEL_TAG: label}))
+        found = Census(set(), {})
+        for labels in (entry["metric"] for entry in self._ask(" or ".join(parts), self._end)):
+            if METRIC_TAG in labels and labels.get(LABEL_TAG) in self._node_labels:
+                found.labels.setdefault(labels[METRIC_TAG], set()).add(labels[LABEL_TAG])
+            elif node := self.node_of(labels):
+                found.nodes.add(node)
+        return found
+
+    def movers(self, nodes: Sequence[str], queries: Sequence[Query], census: Census) -> list[Mover]:
+        furthest = max(query.after for query in queries)
+        pattern, parts = promql.any_node(nodes), []
+        for query in queries:
+            node_labels = sorted({label for name in query.names for label in census.labels.get(name, ())})
+            for metric, label in ((metric, label) for metric in query.metrics for label in node_labels):
+                matchers = (f'__name__="{metric}"', *self._matchers, f"{label}=~{pattern}")
+                expression = Template(query.moved).substitute(
+                    window=promql.selector(matchers, self.seconds(query), furthest - query.after),
+                    before=promql.selector(matchers, BASELINE, self._end + furthest - self._start),
+                    by=",".join(dict.fromkeys((label, *query.by))),
+                )
+                parts.append(promql.tagged(expression, {QUERY_TAG: query.id, METRIC_TAG: metric, LABEL_TAG: label}))
+        return list(map(_as_mover, self._ask(" or ".join(parts), self._end + furthest))) if parts else []
+
+    def samples(self, query: Query, movers: Sequence[Mover], seconds: float) -> dict[str, list[Series]]:
+        """By node. An instant query for a range gives the true times, where query_range would make them up."""
+        found: defaultdict[str, list[Series]] = defaultdict(list)
+        for label in sorted({mover.node_label for mover in movers}):
+            own = [mover for mover in movers if mover.node_label == label]
+            # A series that seems to appear may only have been renamed, and its old name then holds the baseline.
+            matchers = [promql.one_of("__name__", query.names if query.heartbeats else (each.metric for each in own))]
+            matchers += [
+                promql.one_of(each, (mover.labels.get(each, "") for mover in own)) for each in (label, *query.by)
+            ]
+            for entry in self._ask(promql.selector((*matchers, *self._matchers), seconds), self._end + query.after):
+                try:
+                    series = to_series(entry)
+                except ValueError as error:
+                    raise BackendError(f"a series in the answer is not readable: {error}") from error
+                if series.samples and (node := self.node_of(series.labels)):
+                    found[node].append(series)
+        return found
+
+    def _ask(self, expression: str, at: float) -> list[dict[str, Any]]:
+        answer = self._request.retry(lambda: self._client.query(expression, at, self._request.seconds_left))
+        self.warnings.update(answer.warnings)
+        return answer.result
+
+
+def _as_mover(entry: Mapping[str, Any]) -> Mover:
+    labels = entry["metric"]
+    try:
+        value = float(entry["value"][1])
+        tags = labels[QUERY_TAG], labels[METRIC_TAG], labels[LABEL_TAG]
+    except (LookupError, TypeError, ValueError) as error:
+        raise BackendError("the answer is not to the query that was asked") from error
+    # A move as large as a blank reading is one, and is the first to be left out.
+    return Mover(*tags, labels, value if math.isfinite(value) and value < 1e18 else 0)
+
+
+def search_for(client: Client, settings: PrometheusSettings, request: Request) -> Search:
+    """Raises BackendError if the job's nodes could not be told from another cluster's."""
+    wanted, label = dict(settings.matchers), settings.cluster_label
+    if label and label not in wanted:
+        if not request.workload.cluster:
+            raise BackendError(
+                f"the job's cluster is not known, so `cluster_label` cannot select it; set matchers.{label}"
+            )
+        wanted[label] = request.workload.cluster
+    return Search(client, request, settings.node_labels, promql.equal_to(wanted))
