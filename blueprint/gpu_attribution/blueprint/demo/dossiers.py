@@ -1,0 +1,59 @@
+"""A fictional job's evidence, as the collectors would hand it over: its output from a file, and syslog from Loki."""
+
+from gpu_attribution.blueprint.demo import job_faults
+from gpu_attribution.blueprint.demo.clusters import GPUS_PER_TRAY
+from gpu_attribution.blueprint.demo.jobs import Job
+from gpu_attribution.blueprint.demo.logs import Logs
+from gpu_attribution.blueprint.dossier import Dossier, Piece
+from gpu_attribution.blueprint.job_file import JobFile
+from gpu_attribution.blueprint.manifest import Header
+from gpu_attribution.engine import Coverage
+
+_NOT_READ = Coverage(collector="job_files", status="empty", error="skipped: the job succeeded")
+_LOKI_DOWN = Coverage(collector="loki", status="error", error="503 Service Unavailable: too many unhealthy instances")
+
+
+def dossier_of(job: Job) -> Dossier:
+    # The sweep reads no logs of a success. One with an aside stands for a job that somebody asked about.
+    if job.scenario is job_faults.SUCCESS and not job.aside:
+        return Dossier(_record(job), (), (_NOT_READ,))
+    logs = Logs(job)
+    logs.begin()
+    if job.aside:
+        job.aside.write(logs)
+    job.scenario.write(logs)
+
+    pieces, coverage = [], []
+    path = f"/lustre/logs/{job.user}/slurm-{job.id}.out"
+    if job.scenario is job_faults.NO_LOG:
+        coverage.append(Coverage(collector="job_files", status="empty", error=f"no log at {path}"))
+    else:
+        pieces.append(Piece.of_text(Header(source=path, collector="job_files"), logs.output_text()))
+        coverage.append(Coverage(collector="job_files", status="ok"))
+    if job.loki_down:
+        coverage.append(_LOKI_DOWN)
+    else:
+        for node, text in logs.syslog_texts().items():
+            header = Header(source=f"loki/syslog/{node}", node=node, first_line=None, collector="loki")
+            pieces.append(Piece.of_text(header, text))
+        coverage.append(Coverage(collector="loki", status="ok", missing_nodes=tuple(sorted(job.unheard))))
+    return Dossier(_record(job), pieces, coverage)
+
+
+def _record(job: Job) -> JobFile:
+    return JobFile(
+        id=str(job.id),
+        attempt=job.attempt,
+        cluster=job.project.cluster.name,
+        scheduler="slurm",
+        name=job.name,
+        user=job.user,
+        account=job.project.account,
+        partition=job.project.partition,
+        state=job.scenario.state,
+        exit_code=int(job.scenario.state == "FAILED"),
+        start=job.start,
+        end=job.end,
+        nodes=job.nodes,
+        gpus_per_node=GPUS_PER_TRAY,
+    )

@@ -1,0 +1,85 @@
+"""The job of examples/nvlink-signal-integrity, moved to yesterday. A wheel has no examples, so it is written anew."""
+
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+
+from gpu_attribution.blueprint.demo.clusters import GPUS_PER_TRAY
+from gpu_attribution.blueprint.demo.logs import c10_time, syslog_time
+from gpu_attribution.blueprint.demo.projects import DEVELOPMENT
+from gpu_attribution.blueprint.dossier import Dossier, Piece
+from gpu_attribution.blueprint.job_file import JobFile
+from gpu_attribution.blueprint.manifest import Header
+
+JOB_ID = 75641
+NODES = ("node-01", "node-02", "node-03")
+BROKEN_NODE = "node-02"
+
+_FAULT = timedelta(hours=2)
+_UPTIME_AT_START = 900000
+
+
+def window(now: datetime) -> tuple[datetime, datetime]:
+    start = (now - timedelta(days=1)).replace(hour=10, minute=0, second=0, microsecond=0)
+    return start, start + _FAULT + timedelta(minutes=11)
+
+
+def dossier(now: datetime) -> Dossier:
+    start, end = window(now)
+    described = JobFile(
+        id=str(JOB_ID),
+        attempt=1,
+        cluster=DEVELOPMENT.cluster.name,
+        scheduler="slurm",
+        name="lora-8b",
+        user="tuning-05",
+        account=DEVELOPMENT.account,
+        partition=DEVELOPMENT.partition,
+        state="FAILED",
+        exit_code=1,
+        start=start,
+        end=end,
+        nodes=NODES,
+        gpus_per_node=GPUS_PER_TRAY,
+    )
+    files = {f"{node}/syslog": _syslog(node, start) for node in NODES} | {f"slurm-{JOB_ID}.out": _output(start)}
+    pieces = [Piece.of_text(Header(source=name), "\n".join(lines) + "\n") for name, lines in files.items()]
+    return Dossier(described, pieces)
+
+
+def _syslog(node: str, start: datetime) -> Iterator[str]:
+    def line(seconds: float, text: str) -> str:
+        time = syslog_time(start + timedelta(seconds=seconds))
+        return f"{time} {node} kernel: [{_UPTIME_AT_START + seconds:.6f}] {text}"
+
+    yield line(20, "nvidia-uvm: Loaded the UVM driver, major device number 510.")
+    if node == BROKEN_NODE:
+        xid, fault = "NVRM: Xid (PCI:0009:01:00):", _FAULT.total_seconds()
+        yield line(fault, f"{xid} 149, NETIR_LINK_EVT  Fatal   XC0 i0 Link 08 (0x00400011{' 0x00000000' * 5})")
+        yield line(fault + 1, f"{xid} 154, GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)")
+
+
+def _output(start: datetime) -> Iterator[str]:
+    for minute in range(5, 120, 10):
+        step = minute * 30
+        yield (
+            f"2:  [{start + timedelta(minutes=minute):%Y-%m-%d %H:%M:%S}] iteration {step:8}/  100000 | elapsed time "
+            f"per iteration (ms): 2001.3 | lm loss: {3 - step / 4500:E} | number of nan iterations:   0 |"
+        )
+    yield (
+        f"1: [{start + _FAULT + timedelta(seconds=2):%Y-%m-%d %H:%M:%S}] node-02:52028:52328 [0] enqueue.cc:1556 "
+        "NCCL WARN Cuda failure 'unspecified launch failure'"
+    )
+    for speaker, error in (
+        ("1: [rank6]:", "unhandled cuda error (run with NCCL_DEBUG=INFO for details)"),
+        ("0: [rank0]:", "remote process exited or there was a network error"),
+    ):
+        yield f"{speaker} Traceback (most recent call last):"
+        yield f'{speaker}   File "/home/user/train/main.py", line 212, in step'
+        yield f"{speaker} torch.distributed.DistBackendError: NCCL error: {error}, NCCL version 2.27.3"
+    time = c10_time(start + _FAULT + timedelta(minutes=10))
+    for rank, digits in ((10, "105995719"), (11, "340405704"), (8, "703981590"), (9, "077001535")):
+        yield (
+            f"2: [rank{rank}]:[E{time}.{digits} ProcessGroupNCCL.cpp:632] [Rank {rank}] Watchdog caught collective "
+            "operation timeout: WorkNCCL(SeqNum=43211, OpType=ALLREDUCE, NumelIn=4096, NumelOut=4096, "
+            "Timeout(ms)=600000) ran for 600021 milliseconds before timing out."
+        )

@@ -1,0 +1,27 @@
+"""Fills a store with a month of the fictional fleet. Every verdict in it is the engine's own."""
+
+from datetime import UTC, datetime
+
+from gpu_attribution.blueprint.demo import example, schedule
+from gpu_attribution.blueprint.demo.dossiers import dossier_of
+from gpu_attribution.blueprint.dossier import Dossier
+from gpu_attribution.blueprint.from_files import analyse_dossier
+from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.diagnoses import Diagnoses
+from gpu_attribution.blueprint.store.records import Record
+from gpu_attribution.engine.ruleset import Ruleset
+
+
+def fill(database: Database, ruleset: Ruleset, now: datetime) -> Record:
+    """Diagnose and store the 30 days before `now`, and return the NVLink example. One `now` gives one fleet."""
+    now = now.astimezone(UTC).replace(microsecond=0)
+    store = Diagnoses(database)
+
+    def diagnose(dossier: Dossier) -> Record:
+        failed = [entry.collector for entry in dossier.coverage if entry.status == "error"]
+        provisional = f"{', '.join(failed)} failed" if failed else None
+        return store.save(analyse_dossier(dossier, ruleset).diagnosis, provisional=provisional)[0]
+
+    for job in sorted(schedule.month(now), key=lambda job: job.end):
+        diagnose(dossier_of(job))
+    return diagnose(example.dossier(now))
