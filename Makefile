@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint format docs benchmark pins
+.PHONY: install demo test test-live servers lint format docs benchmark benchmark-sweep pins
 
 install: $(INSTALLED)
 
@@ -19,6 +19,13 @@ demo: install
 test: install
 	$(BIN)/pytest
 
+# Needs root on Debian 12. It starts each server on loopback, and stops it again.
+test-live: install servers
+	$(BIN)/pytest -m live
+
+servers:
+	tests/live/install-servers
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -34,6 +41,9 @@ docs: install
 
 benchmark: install
 	$(BIN)/python benchmarks/speed.py
+
+benchmark-sweep: install servers
+	$(BIN)/python benchmarks/sweep.py
 
 # Needs uv.
 pins:

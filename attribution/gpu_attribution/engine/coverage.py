@@ -12,7 +12,7 @@ KERNEL_FORMATS = frozenset({"syslog", "dmesg", "journal"})
 
 def cover(job: Timeline) -> tuple[Coverage, ...]:
     kernel = [source for source in job.sources if source.format in KERNEL_FORMATS]
-    heard = {node for source in kernel if source.lines_read for node in (source.node, *source.hosts)}
+    heard = {node for source in kernel if source.lines_read for node in (source.node, *source.hosts, *source.heard)}
     heard |= {event.node for event in job.events if event.signature.log == "node" and event.source.log_class == "job"}
     heard |= {event.node for event in job.events if event.source.format in KERNEL_FORMATS}
     if len(job.workload.nodes) == 1 and any(source.node is None and not source.hosts for source in kernel):

@@ -143,8 +143,8 @@ class Diagnosis:
         return to_json(self)
 
 
-def to_json(value: object) -> str:
-    return json.dumps(value, indent=2, default=_encode)
+def to_json(value: object, indent: int | None = 2) -> str:
+    return json.dumps(value, indent=indent, default=_encode)
 
 
 def _encode(value: object) -> object:

@@ -30,6 +30,8 @@ class Source:
     stated_node: str | None = None
     # The hosts that the start of a node log, or the labels of series, name.
     hosts: frozenset[str] = frozenset()
+    # The job's nodes that have a line anywhere in a log of several hosts.
+    heard: frozenset[str] = frozenset()
     # Those of them whose series have no sample during the attempt.
     silent_hosts: frozenset[str] = frozenset()
     bytes_read: int = 0

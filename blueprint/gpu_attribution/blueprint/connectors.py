@@ -28,6 +28,9 @@ class Attempt:
     submitted: datetime | None = None
     # When the job ran again, if it did.
     next_start: datetime | None = None
+    # When each of the job's attempts started, and whether each adds to the log instead of emptying it.
+    all_starts: tuple[datetime, ...] = ()
+    appends: bool = False
     # Other ids that the job goes by in logs and labels.
     aliases: frozenset[str] = frozenset()
     uid: int | None = None
@@ -66,19 +69,23 @@ class Request:
 
     def retry(self, call: Callable[[], T]) -> T:
         """Make one call to a backend, again after each transient BackendError while there are retries and time."""
-        from tenacity import Retrying, retry_if_exception, stop_after_attempt, stop_before_delay, wait_exponential
+        return retrying(call, self.retries, self.seconds_left())
 
-        retrying = Retrying(
-            retry=retry_if_exception(lambda error: isinstance(error, BackendError) and error.transient),
-            stop=stop_after_attempt(self.retries + 1) | stop_before_delay(self.seconds_left()),
-            wait=wait_exponential(multiplier=0.25, max=5),
-            reraise=True,
-        )
-        try:
-            return retrying(call)
-        except BackendError as error:
-            error.transient = False  # or the whole collection would be tried again on top
-            raise
+
+def retrying(call: Callable[[], T], retries: int, seconds: float) -> T:
+    from tenacity import Retrying, retry_if_exception, stop_after_attempt, stop_before_delay, wait_exponential
+
+    again = Retrying(
+        retry=retry_if_exception(lambda error: isinstance(error, BackendError) and error.transient),
+        stop=stop_after_attempt(retries + 1) | stop_before_delay(seconds),
+        wait=wait_exponential(multiplier=0.25, max=5),
+        reraise=True,
+    )
+    try:
+        return again(call)
+    except BackendError as error:
+        error.transient = False  # or the caller would try it all again on top
+        raise
 
 
 class Scheduler(Protocol):

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
+from gpu_attribution.blueprint.dossier import Dossier
 from gpu_attribution.blueprint.files.collector import observations
-from gpu_attribution.blueprint.files.selection import select
-from gpu_attribution.blueprint.files.survey import not_read, survey
-from gpu_attribution.blueprint.files.walk import Paths
+from gpu_attribution.blueprint.files.selection import Selection, select
+from gpu_attribution.blueprint.files.survey import Survey, not_read, survey
+from gpu_attribution.blueprint.files.walk import Paths, Walkable
+from gpu_attribution.blueprint.job_file import JobFile
 from gpu_attribution.engine import Diagnosis, InputError
 from gpu_attribution.engine.analysis import Analysis, analyse
 from gpu_attribution.engine.clock import parse_zone
@@ -53,9 +55,28 @@ def analyse_files(
         found = survey(files)
         if not (found.logs or found.sacct or found.job_files or found.not_read):
             raise InputError(f"{', '.join(names) or 'no path was given'}: there are no files to read")
-        chosen = select(found, job, attempt, zone)
-        left_out = [not_read(name, skipped=f"belongs to {other}") for name, other in chosen.left_out.items()]
-        scope = replace(chosen.scope, coverage=(*chosen.scope.coverage, *found.not_read, *left_out))
-        logs = set(found.logs).difference(chosen.left_out)
         on_read = watcher(files.bytes_on_disk) if watcher else None
-        return analyse(scope, observations(files, logs, on_read), ruleset, tuning=tuning)
+        return _analyse(files, found, select(found, job, attempt, zone), ruleset, on_read, tuning)
+
+
+def analyse_dossier(dossier: Dossier, ruleset: Ruleset) -> Analysis:
+    """The same way as files go, so that evidence means the same however it arrives."""
+    found = survey(dossier)
+    if dossier.described != JobFile():
+        found.job_files["."] = dossier.described
+    found.not_read += dossier.coverage
+    return _analyse(dossier, found, select(found, None, None, None), ruleset)
+
+
+def _analyse(
+    files: Walkable,
+    found: Survey,
+    chosen: Selection,
+    ruleset: Ruleset,
+    on_read: Callable[[int], None] | None = None,
+    tuning: Tuning | None = None,
+) -> Analysis:
+    left_out = [not_read(name, skipped=f"belongs to {other}") for name, other in chosen.left_out.items()]
+    scope = replace(chosen.scope, coverage=(*chosen.scope.coverage, *found.not_read, *left_out))
+    names = {*found.logs, *found.collected}.difference(chosen.left_out)
+    return analyse(scope, observations(files, names, found.headers, on_read), ruleset, tuning=tuning)

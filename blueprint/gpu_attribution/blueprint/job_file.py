@@ -4,11 +4,23 @@ import tomllib
 from datetime import UTC, datetime, timezone, tzinfo
 from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from gpu_attribution.blueprint.errors import first_problem
 from gpu_attribution.engine import hostlist
 from gpu_attribution.engine.clock import parse_zone
 from gpu_attribution.engine.errors import InputError
+
+
+def _known_zone(name: str) -> str:
+    try:
+        parse_zone(name or "UTC")
+    except InputError as error:
+        raise ValueError(str(error)) from error
+    return name
+
+
+ZoneName = Annotated[str, AfterValidator(_known_zone)]
 
 
 class JobFile(BaseModel):
@@ -28,9 +40,9 @@ class JobFile(BaseModel):
     end: datetime | None = None
     nodes: tuple[str, ...] = ()
     gpus_per_node: Annotated[int, Field(ge=0, le=1024)] | None = None
-    timezone: str | None = None
+    timezone: ZoneName | None = None
 
-    @field_validator("nodes", mode="before")
+    @field_validator("nodes", mode="before", json_schema_input_type=list[str] | str)
     @classmethod
     def _expand(cls, nodes: object) -> tuple[str, ...]:
         names = [nodes] if isinstance(nodes, str) else nodes
@@ -48,14 +60,12 @@ class JobFile(BaseModel):
             raise ValueError(f"the year {time.year} is out of range")
         return time
 
-    @field_validator("timezone")
-    @classmethod
-    def _known_zone(cls, name: str | None) -> str | None:
-        try:
-            parse_zone(name or "UTC")
-        except InputError as error:
-            raise ValueError(str(error)) from error
-        return name
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        start, end = self.window(self.zone())
+        if start and end and end < start:
+            raise ValueError(f"end ({end:%Y-%m-%d %H:%M:%S} UTC) is before start ({start:%Y-%m-%d %H:%M:%S} UTC)")
+        return self
 
     def zone(self) -> tzinfo:
         if self.timezone:
@@ -77,17 +87,11 @@ class JobFile(BaseModel):
 
 def parse_job_file(name: str, text: str) -> JobFile:
     try:
-        described = JobFile.model_validate(tomllib.loads(text))
+        return JobFile.model_validate(tomllib.loads(text))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{name}: not valid TOML: {error}") from error
     except ValidationError as error:
-        first = error.errors()[0]
-        key = first["loc"][0]
-        if first["type"] == "extra_forbidden":
-            raise InputError(f"{name}: unknown key {key!r}; the keys are {', '.join(JobFile.model_fields)}") from error
-        problem = first["msg"].removeprefix("Value error, ").replace("Input should", "should")
-        raise InputError(f"{name}: {key}: {problem}") from error
-    start, end = described.window(described.zone())
-    if start and end and end < start:
-        raise InputError(f"{name}: end ({end:%Y-%m-%d %H:%M:%S} UTC) is before start ({start:%Y-%m-%d %H:%M:%S} UTC)")
-    return described
+        if (first := error.errors()[0])["type"] == "extra_forbidden":
+            keys = ", ".join(JobFile.model_fields)
+            raise InputError(f"{name}: unknown key {first['loc'][0]!r}; the keys are {keys}") from error
+        raise InputError(f"{name}: {first_problem(error)}") from error

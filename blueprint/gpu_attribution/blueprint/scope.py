@@ -59,7 +59,13 @@ def build_scope(
     last_step = _last_step(run, zone) if run else None
     state = terminal_state(workload.state)
     step_failed = last_step is not None and terminal_state(last_step.state) == "fail"
-    if state in ("pass", "unknown") and (workload.exit_code or step_failed):
+    failed_parts = [part for part in (run.components if run else ()) if terminal_state(part.state) == "fail"]
+    # The steps of a job that is requeued fail of being killed.
+    if (
+        state in ("pass", "unknown")
+        and workload.state != "REQUEUED"
+        and (workload.exit_code or step_failed or failed_parts)
+    ):
         state = "fail"
 
     records = []
@@ -74,7 +80,9 @@ def build_scope(
     if run and state != "pass":
         steps = [step for step in run.steps if step is last_step or not _is_numbered(step)]
         records += [
-            _record(step, read_time(step.get("end"), zone)) for step in steps if terminal_state(step.state) == "fail"
+            _record(step, read_time(step.get("end"), zone))
+            for step in (*failed_parts, *steps)
+            if terminal_state(step.state) == "fail"
         ]
     return Scope(
         workload=workload,

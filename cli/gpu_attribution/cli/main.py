@@ -1,14 +1,15 @@
 """The commands. Each imports what it needs when it runs, so that all of them start quickly."""
 
-import gc
 import io
 import os
 import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from gpu_attribution.cli import diagnose, operate
+from gpu_attribution.cli.options import AsJson, ConfigFile, RuleFolders
 
 app = typer.Typer(
     help="Find the root cause of a failed distributed GPU job.",
@@ -19,17 +20,6 @@ app = typer.Typer(
 )
 rules_app = typer.Typer(help="List, show and check signatures and rules.", no_args_is_help=True, rich_markup_mode=None)
 app.add_typer(rules_app, name="rules")
-
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-RuleFolders = Annotated[
-    list[Path] | None, typer.Option("--rules", metavar="DIR", help="A folder of your own signatures and rules.")
-]
-
-
-def _tune_for_one_run() -> None:
-    gc.disable()  # millions of objects, and no cycles to speak of
-    # Once glibc has freed a block this large it keeps freed memory, and no longer faults in every chunk anew.
-    bytes(30 * 2**20)
 
 
 def _print_version(wanted: bool) -> None:
@@ -42,52 +32,15 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
+    config: ConfigFile = None,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    pass
+    context.obj = config
 
 
-@app.command()
-def diagnose(
-    paths: Annotated[
-        list[str] | None, typer.Argument(metavar="PATH", help="Files, folders or archives; - reads standard input.")
-    ] = None,
-    job: Annotated[str | None, typer.Option(metavar="ID", help="The job to pick, if the files hold several.")] = None,
-    attempt: Annotated[int | None, typer.Option(min=1, metavar="N", help="The attempt to pick, from 1.")] = None,
-    as_json: AsJson = False,
-    explain: Annotated[
-        bool, typer.Option("--explain", help="Show each event, and the rule that gave it its role.")
-    ] = False,
-    timezone: Annotated[str | None, typer.Option(metavar="ZONE", help="The zone of times that state none.")] = None,
-    rules: RuleFolders = None,
-) -> None:
-    """Diagnose a job from the files that it left."""
-    from gpu_attribution.blueprint.from_files import analyse_files
-    from gpu_attribution.cli import report, terminal
-    from gpu_attribution.engine import InputError, explanation
-    from gpu_attribution.engine.clock import parse_zone
-    from gpu_attribution.engine.diagnosis import to_json
-    from gpu_attribution.engine.errors import WrongCall
-    from gpu_attribution.rules.catalog import load_ruleset
-
-    if not paths:
-        raise WrongCall(
-            "name the job's files, or - for standard input" + ("; --job only picks among them" if job else "")
-        )
-    try:
-        parse_zone(timezone or "UTC")
-    except InputError as error:
-        raise WrongCall(f"--timezone: {error}") from error
-    _tune_for_one_run()
-    with redirect_stdout(sys.stderr), terminal.progress_bar() as watcher:  # a site's rule may print
-        ruleset = load_ruleset(rules or [])
-        analysis = analyse_files(paths, ruleset, job=job, attempt=attempt, timezone=timezone, watcher=watcher)
-    events = explanation.explain(analysis.timeline) if explain else None
-    if as_json:
-        print(to_json(analysis.diagnosis if events is None else {**vars(analysis.diagnosis), "events": events}))
-    else:
-        lines = report.render(analysis.diagnosis, ruleset.causes, terminal.width())
-        terminal.show(lines if events is None else [*lines, *report.render_explanation(events, terminal.width())])
+for command in (diagnose.diagnose, operate.sweep, operate.serve, operate.check, diagnose.bundle):
+    app.command()(command)
 
 
 @app.command("eval")
@@ -177,13 +130,15 @@ def check_rules(
     problems = list(check_examples(ruleset))
     for problem in problems:
         print(printable(problem))
-    examples = sum(len(signature.matches) + len(signature.ignores) for signature in ruleset.signatures)
+    examples = sum(len(each.matches + each.ignores) for each in ruleset.signatures)
+    examples += sum(len(each.matches + each.ignores) for each in ruleset.metrics)
     counts = (len(ruleset.signatures), "signature"), (examples, "example"), (len(problems), "problem")
     print(", ".join(plural(*count) for count in counts))
     raise typer.Exit(int(bool(problems)))
 
 
 def main() -> None:
+    from gpu_attribution.blueprint import BackendError
     from gpu_attribution.engine.errors import InputError, RuleError, WrongCall
     from gpu_attribution.engine.wording import printable
 
@@ -198,6 +153,6 @@ def main() -> None:
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python tries the failed write again as it exits
         sys.exit(1 if isinstance(error, BrokenPipeError) else f"attribution: {error}")
-    except (InputError, RuleError) as error:
+    except (InputError, RuleError, BackendError) as error:
         print(f"attribution: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, WrongCall) else 1)

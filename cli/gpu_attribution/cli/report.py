@@ -10,9 +10,13 @@ from gpu_attribution.engine.conclusion import headline
 from gpu_attribution.engine.explanation import ExplainedEvent
 from gpu_attribution.engine.ruleset import Cause
 from gpu_attribution.engine.wording import duration, listed, name_ranks, plural, printable, shorten
+from gpu_attribution.rules.formats import FORMATS
 
 _MARGIN = 13
 _MOST_ROWS = 8
+_AS_NAMED = {"sacct": "sacct", "node_events": "node events", "store": "evidence kept from an earlier diagnosis"}
+# The other entries of coverage name the collectors that brought these.
+_KINDS_OF_LOG = {"job_logs", "kernel_logs", *(each.name for each in FORMATS)}
 _COLOURS = {"hardware": "red", "system_software": "magenta", "application": "yellow", "none": "green"}
 # The time, the node and what the error words mean are in the row above a quote.
 _ERROR_WORDS = re.compile(r"(?<=[Ff]atal) +XC\d i\d Link .*")
@@ -21,7 +25,7 @@ _LOG_PREFIX = re.compile(
 )
 
 
-def render(diagnosis: Diagnosis, causes: Mapping[str, Cause], width: int) -> list[Line]:
+def render(diagnosis: Diagnosis, causes: Mapping[str, Cause], width: int, provisional: str | None = None) -> list[Line]:
     cause, room = causes[diagnosis.cause], width - _MARGIN
     title = printable(
         headline(
@@ -57,7 +61,9 @@ def render(diagnosis: Diagnosis, causes: Mapping[str, Cause], width: int) -> lis
         "Next": list(_next_steps(diagnosis, room)),
         "Less sure": _wrapped(diagnosis.confidence_reasons if cause.id not in ("unknown", "ambiguous") else (), room),
         "Read": _wrapped([_what_was_read(diagnosis)], room),
-        "Files": _wrapped((f"{each.source}: {each.error}" for each in _unread(diagnosis)), room, most=5),
+        "Not read": _wrapped((f"{e.source or e.collector}: {e.error}" for e in _unread(diagnosis, files=False)), room),
+        "Files": _wrapped((f"{e.source}: {e.error}" for e in _unread(diagnosis, files=True)), room, most=5),
+        "Provisional": _wrapped([f"It may still change: {provisional}."] if provisional else (), room),
     }
     for label, rows in sections.items():
         lines += [[(("" if index else label).ljust(_MARGIN), "bold"), *row] for index, row in enumerate(rows)]
@@ -160,21 +166,25 @@ def _next_steps(diagnosis: Diagnosis, room: int) -> Iterator[Line]:
                 yield [("  " + printable(action.command), "bold")]
 
 
-def _unread(diagnosis: Diagnosis) -> list[Coverage]:
-    """Errors before files that were left out on purpose."""
-    return sorted((entry for entry in diagnosis.coverage if entry.error), key=lambda entry: entry.status == "empty")
+def _unread(diagnosis: Diagnosis, *, files: bool) -> list[Coverage]:
+    """Errors before what was left out on purpose."""
+    entries = (entry for entry in diagnosis.coverage if entry.error and (entry.collector == "files") == files)
+    return sorted(entries, key=lambda entry: entry.status == "empty")
 
 
 def _what_was_read(diagnosis: Diagnosis) -> str:
-    parts = []
+    parts, metrics = [], "no metrics"
     nodes = len(diagnosis.workload.nodes)
     for entry in diagnosis.coverage:
         name = entry.collector.replace("_", " ").removesuffix(" logs")
-        if entry.collector == "kernel_logs" and entry.sources_read and nodes:
-            missing = f" (not {listed(entry.missing_nodes)})" if entry.missing_nodes else ""
-            parts.append(f"kernel logs of {nodes - len(entry.missing_nodes):,}/{nodes:,} nodes{missing}")
-        elif entry.collector == "sacct":
-            parts.append("sacct")
-        elif entry.collector != "files":
+        missing = f" (not {listed(entry.missing_nodes)})" if entry.missing_nodes else ""
+        heard = f" of {nodes - len(entry.missing_nodes):,}/{nodes:,} nodes{missing}" if nodes else ""
+        if entry.collector == "metrics":
+            metrics = f"metrics{heard}" if entry.status != "empty" else metrics
+        elif entry.collector == "kernel_logs" and entry.sources_read and nodes:
+            parts.append(f"kernel logs{heard}")
+        elif entry.collector in _AS_NAMED:
+            parts.append(_AS_NAMED[entry.collector])
+        elif entry.collector in _KINDS_OF_LOG:
             parts.append(plural(entry.sources_read, f"{name} log") if entry.sources_read else f"no {name} log")
-    return ", ".join([*parts, "no metrics"])
+    return ", ".join([*parts, metrics])

@@ -13,6 +13,7 @@ from gpu_attribution.engine.extract.metrics import MetricReader
 from gpu_attribution.engine.extract.prefix import MASK_DIGITS, Prefixes
 from gpu_attribution.engine.extract.scanner import Scanner, Tuning
 from gpu_attribution.engine.extract.surroundings import Surroundings
+from gpu_attribution.engine.hosts import Hosts
 from gpu_attribution.engine.inputs import Observation, Scope
 from gpu_attribution.engine.ruleset import LogFormat, Ruleset
 from gpu_attribution.engine.wording import printable
@@ -98,7 +99,19 @@ class Extractor:
             hosts = [line[span] for line in lines if (span := prefixes.layout(line).speaker.get("node"))]
             if 2 * len(hosts) >= len(lines):
                 source.hosts = frozenset(host.decode(errors="replace") for host in hosts)
-        return blocks
+        return self._noting_hosts(source, blocks, head) if len(source.hosts) > 1 else blocks
+
+    def _noting_hosts(self, source: Source, blocks: Iterator[bytes], head: bytes) -> Iterator[bytes]:
+        """A central log's first lines name only a few of its hosts. The search ends when all the job's are found."""
+        readers = (compiled(each.pattern) for each in self._ruleset.speaker_readers if "<node>" in each.pattern)
+        reader = max(readers, key=lambda pattern: len(pattern.findall(head)))
+        allocation, unheard = Hosts(self._scope.workload.nodes), set(self._scope.workload.nodes)
+        for block in blocks:
+            names = {match["node"] for match in reader.finditer(block)} if unheard else ()
+            found = unheard.intersection(allocation.allocated(name.decode(errors="replace")) for name in names if name)
+            unheard -= found
+            source.heard |= found
+            yield block
 
     def _unknown_lines(self, tail: bytes, last_line: int, reader: LineReader) -> list[Occurrence]:
         hits = [hit.start() for hit in compiled(self._ruleset.error_like).finditer(tail.lower())]

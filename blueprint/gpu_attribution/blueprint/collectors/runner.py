@@ -10,6 +10,8 @@ from functools import partial
 from gpu_attribution.blueprint.backend import Patience
 from gpu_attribution.blueprint.collectors.spool import Rereadable, Spool
 from gpu_attribution.blueprint.connectors import Attempt, BackendError, Collector, Request
+from gpu_attribution.blueprint.dossier import Piece
+from gpu_attribution.blueprint.manifest import Header
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.diagnosis import CoverageStatus
 from gpu_attribution.engine.inputs import WINDOW_GRACE_SECONDS
@@ -24,9 +26,12 @@ Collectors = Mapping[str, tuple[Collector, Patience]]
 
 @dataclass
 class Collected:
-    # Their streams are all Rereadable.
-    observations: list[Observation] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
+
+    @property
+    def observations(self) -> list[Observation]:
+        return [piece.header.with_stream(piece.content.again()) for piece in self.pieces]
 
 
 def collect(collectors: Collectors, attempt: Attempt, timezone: str) -> Collected:
@@ -49,8 +54,8 @@ def collect(collectors: Collectors, attempt: Attempt, timezone: str) -> Collecte
         )
         runs.append(_Run(name, collector, request, patience.timeout))
     for run in runs:
-        observations, coverage = run.result()
-        collected.observations += observations
+        pieces, coverage = run.result()
+        collected.pieces += pieces
         collected.coverage += coverage
     return collected
 
@@ -58,17 +63,17 @@ def collect(collectors: Collectors, attempt: Attempt, timezone: str) -> Collecte
 class _Run:
     def __init__(self, name: str, collector: Collector, request: Request, timeout: float) -> None:
         self._name, self._collector, self._request, self._timeout = name, collector, request, timeout
-        self._items: list[Observation | Coverage] = []
+        self._items: list[Piece | Coverage] = []
         self._error: str | None = None
         # A daemon, because nothing can end a call that is stuck on a dead mount.
         self._thread = threading.Thread(target=self._collect, name=f"collect-{name}", daemon=True)
         self._thread.start()
 
-    def result(self) -> tuple[list[Observation], list[Coverage]]:
+    def result(self) -> tuple[list[Piece], list[Coverage]]:
         self._thread.join(max(0, self._request.deadline - time.monotonic()) + min(_HANDOVER_SECONDS, self._timeout))
         error = f"timed out after {self._timeout:g} s" if self._thread.is_alive() else self._error
         items = list(self._items)
-        observations = [item for item in items if isinstance(item, Observation)]
+        pieces = [item for item in items if isinstance(item, Piece)]
         notes = [item for item in items if isinstance(item, Coverage)]
         if error:
             notes.append(Coverage(collector=self._name, status="error", error=error))
@@ -76,12 +81,12 @@ class _Run:
         statuses = [note.status for note in notes if note.status != "empty"]
         summary = Coverage(
             collector=self._name,
-            status=max(["ok" if observations else "empty", *statuses], key=_SEVERITY.index),
+            status=max(["ok" if pieces else "empty", *statuses], key=_SEVERITY.index),
             missing_nodes=tuple(dict.fromkeys(node for note in general for node in note.missing_nodes)),
             error="; ".join(dict.fromkeys(note.error for note in general if note.error)) or None,
         )
         entries = [summary, *(note for note in notes if note.source is not None)]
-        return observations, [self._as_shown(entry) for entry in entries]
+        return pieces, [self._as_shown(entry) for entry in entries]
 
     def _as_shown(self, entry: Coverage) -> Coverage:
         source, error = (text and shorten(printable(text), 1000) for text in (entry.source, entry.error))
@@ -96,7 +101,7 @@ class _Run:
             self._error = f"{type(error).__name__}: {error}"
 
     def _try_once(self) -> None:
-        items: list[Observation | Coverage] = []
+        items: list[Piece | Coverage] = []
         spool = Spool()
         try:
             for item in self._collector.collect(self._request):
@@ -106,7 +111,7 @@ class _Run:
         except OSError as error:
             raise BackendError(str(error), transient=True) from error
 
-    def _held(self, item: Observation | Coverage, spool: Spool) -> Observation | Coverage:
+    def _held(self, item: Observation | Coverage, spool: Spool) -> Piece | Coverage:
         if isinstance(item, Coverage):
             return item
         if not isinstance(item, Observation):
@@ -114,4 +119,4 @@ class _Run:
         stream = item.stream
         if not isinstance(stream, Rereadable):
             stream = spool.stream(map(spool.add, iter(partial(stream.read, 2**20), b"")))
-        return replace(item, stream=stream, collector=self._name)
+        return Piece(Header.of(replace(item, collector=self._name)), stream)

@@ -1,5 +1,6 @@
 """Holds collected bytes, so that they can be read more than once without staying in memory."""
 
+import io
 import tempfile
 import threading
 import weakref
@@ -43,6 +44,11 @@ class Spool:
 
     def stream(self, segments: Iterable[Segment]) -> "Spooled":
         return Spooled(self, tuple(segments))
+
+
+class InMemory(io.BytesIO):
+    def again(self) -> "InMemory":
+        return InMemory(self.getvalue())
 
 
 class Spooled:

@@ -5,7 +5,7 @@ from datetime import tzinfo
 from pathlib import PurePosixPath
 
 from gpu_attribution.blueprint.files.job_names import earlier_restarts, jobs_in_names, named_alike, same_job
-from gpu_attribution.blueprint.files.survey import Survey, not_read
+from gpu_attribution.blueprint.files.survey import Survey, apply_manifests, not_read
 from gpu_attribution.blueprint.job_file import JobFile
 from gpu_attribution.blueprint.schedulers.sacct import Attempt, attempts_by_job
 from gpu_attribution.blueprint.scope import build_scope
@@ -27,8 +27,10 @@ class Selection:
 def select(found: Survey, job: str | None, attempt: int | None, zone: tzinfo | None) -> Selection:
     folder, described = _pick_job_file(found.job_files, job)
     zone = zone or described.zone()
-    folders = {name: _job_folder(name, found.job_files) for name in (*found.logs, *{row.source for row in found.sacct})}
+    names = (*found.logs, *found.manifests, *{row.source for row in found.sacct})
+    folders = {name: _job_folder(name, found.job_files) for name in names}
     elsewhere = {name: f"the job in {other}" for name, other in folders.items() if other not in (None, folder)}
+    bundled = apply_manifests(found, elsewhere)
     logs = [name for name in found.logs if name not in elsewhere]
     recorded = attempts_by_job([row for row in found.sacct if row.source not in elsewhere], zone)
 
@@ -45,8 +47,10 @@ def select(found: Survey, job: str | None, attempt: int | None, zone: tzinfo | N
     if run and described.start and run is not _matching(runs, described, zone):
         described = described.without_outcome()
     scope = build_scope(job, described, run, runs[runs.index(run) + 1 :] if run else [], attempt, zone)
-    restarts = {name: f"an earlier restart ({each})" for name, each in earlier_restarts(logs).items()}
-    return Selection(replace(scope, coverage=(*scope.coverage, *warnings)), restarts | of_others | elsewhere)
+    restarts = {
+        name: f"an earlier restart ({each})" for name, each in earlier_restarts([*logs, *found.collected]).items()
+    }
+    return Selection(replace(scope, coverage=(*scope.coverage, *warnings, *bundled)), restarts | of_others | elsewhere)
 
 
 def _logs_of_other_jobs(

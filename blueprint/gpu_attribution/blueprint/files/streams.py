@@ -14,9 +14,9 @@ from typing import Any
 from gpu_attribution.engine.inputs import Readable
 
 if sys.version_info >= (3, 14):
-    from compression import zstd
+    from compression import zstd as zstd
 else:
-    from backports import zstd
+    from backports import zstd as zstd
 
 HEAD_BYTES = 4096
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, zipfile.BadZipFile)
@@ -64,6 +64,10 @@ def describe(error: BaseException) -> str:
     if isinstance(error, EOFError):
         return "the compressed data is cut short"
     return getattr(error, "strerror", None) or str(error)
+
+
+def is_packed(head: bytes) -> bool:
+    return any(map(head.startswith, _UNPACKERS))
 
 
 def unpacked(stream: Stream) -> Stream:

@@ -1,14 +1,17 @@
 """A first look at every file: which are logs, which describe the job, and which are neither."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from gpu_attribution.blueprint.files.streams import describe, read_all
-from gpu_attribution.blueprint.files.walk import Entry, Paths
+from gpu_attribution.blueprint.files.walk import Entry, Walkable
 from gpu_attribution.blueprint.job_file import JobFile, parse_job_file
+from gpu_attribution.blueprint.manifest import MANIFEST, Header, Manifest, parse_manifest
 from gpu_attribution.blueprint.schedulers.sacct import Row, is_sacct, parse_sacct
 from gpu_attribution.engine.diagnosis import Coverage
+from gpu_attribution.engine.extract.series import is_series
 from gpu_attribution.engine.extract.text import decode, is_binary
 from gpu_attribution.engine.wording import printable
 
@@ -23,7 +26,11 @@ _SOURCE_SUFFIXES = {
 
 @dataclass
 class Survey:
+    # Those whose names have yet to show whose they are, and those that are read whatever their names.
     logs: list[str] = field(default_factory=list)
+    collected: list[str] = field(default_factory=list)
+    headers: dict[str, Header] = field(default_factory=dict)
+    manifests: dict[str, Manifest] = field(default_factory=dict)
     # By the folder that each is in.
     job_files: dict[str, JobFile] = field(default_factory=dict)
     sacct: list[Row] = field(default_factory=list)
@@ -39,7 +46,7 @@ def not_read(name: str, *, error: str | None = None, skipped: str | None = None)
     return Coverage(collector="files", status="error" if error else "empty", source=printable(name), error=reason)
 
 
-def survey(paths: Paths) -> Survey:
+def survey(paths: Walkable) -> Survey:
     found = Survey()
     for entry in paths.walk():
         try:
@@ -47,6 +54,24 @@ def survey(paths: Paths) -> Survey:
         except OSError as error:
             found.not_read.append(not_read(entry.name, error=describe(error)))
     return found
+
+
+def apply_manifests(found: Survey, elsewhere: Collection[str]) -> list[Coverage]:
+    """A bundle's manifest outranks what its files look like. Returns the coverage that the bundle was made with."""
+    coverage: list[Coverage] = []
+    for name, manifest in found.manifests.items():
+        if name in elsewhere:
+            continue
+        folder = PurePosixPath(name).parent
+        headers = {str(folder / path): header for path, header in manifest.files.items()}
+        found.headers |= headers
+        trusted = {path for path, header in headers.items() if header.collector}
+        found.logs = [path for path in found.logs if path not in trusted]
+        found.sacct = [row for row in found.sacct if row.source not in trusted]
+        found.not_read = [each for each in found.not_read if each.source not in trusted or each.status == "error"]
+        found.collected += trusted
+        coverage += manifest.coverage
+    return coverage
 
 
 def _is_source(path: PurePosixPath, head: bytes) -> bool:
@@ -58,6 +83,10 @@ def _classify(entry: Entry, found: Survey) -> None:
     path = PurePosixPath(without_compression(entry.name))
     if entry.stream is None:
         found.not_read.append(not_read(entry.name, error=entry.error, skipped=entry.skipped))
+    elif entry.header and (entry.header.collector or entry.header.kind == "series"):
+        found.collected.append(entry.name)
+    elif path.name == MANIFEST:
+        found.manifests[entry.name] = parse_manifest(entry.name, decode(read_all(entry.stream, _LARGEST_RECORD)))
     elif path.name == "job.toml":
         text = decode(read_all(entry.stream, _LARGEST_RECORD))
         found.job_files[str(path.parent)] = parse_job_file(entry.name, text)
@@ -71,6 +100,9 @@ def _classify(entry: Entry, found: Survey) -> None:
             found.not_read.append(not_read(entry.name, error=f"line {unread[0]} does not fit the sacct header"))
         elif not rows:
             found.not_read.append(not_read(entry.name, skipped="sacct output without rows"))
+    elif is_series(entry.stream.head):
+        found.logs.append(entry.name)
+        found.headers[entry.name] = Header(source=entry.name[-4096:], kind="series", first_line=None)
     elif entry.depth and _is_source(path, entry.stream.head):
         found.not_read.append(not_read(entry.name, skipped="source code or notes"))
     else:

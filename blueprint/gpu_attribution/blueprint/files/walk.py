@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, cast
+from typing import IO, Any, Protocol, cast
 
 from gpu_attribution.blueprint.files.streams import READ_ERRORS, Stream, describe, is_tar, unpacked
+from gpu_attribution.blueprint.manifest import Header
 from gpu_attribution.engine.errors import InputError, WrongCall
 
 STDIN = "-"
@@ -32,6 +33,11 @@ class Entry:
     stream: Stream | None = None
     error: str | None = None
     skipped: str | None = None
+    header: Header | None = None
+
+
+class Walkable(Protocol):
+    def walk(self, on_read: Callable[[int], None] | None = None) -> Iterator[Entry]: ...
 
 
 class Paths:

@@ -154,10 +154,23 @@ def attempts_by_job(rows: Sequence[Row], zone: tzinfo) -> dict[str, list[Attempt
             latest[job] = jobs[job][start] = Attempt(row, start, read_time(row.get("end"), zone))
     found = {}
     for job, by_start in jobs.items():
-        found[job] = [by_start[start] for start in sorted(filter(None, by_start))] or [by_start[None]]
+        found[job] = _without_resizes([by_start[start] for start in sorted(filter(None, by_start))]) or [by_start[None]]
         for number, attempt in enumerate(found[job], 1):
             attempt.number = number
     return found
+
+
+def _without_resizes(runs: list[Attempt]) -> list[Attempt]:
+    """A job that shrinks gets a new record, but runs on. It keeps its first start, and all the nodes that it had."""
+    merged: list[Attempt] = []
+    for run in runs:
+        if merged and merged[-1].state == "RESIZING":
+            first = merged.pop()
+            kept = {name: value for name, value in first.row.values.items() if name in ("start", "nodelist")}
+            run.row = run.row._replace(values={**run.row.values, **kept})
+            run.start, run.steps = first.start, first.steps + run.steps
+        merged.append(run)
+    return merged
 
 
 def _attempt_at(by_start: Mapping[datetime | None, Attempt], time: datetime | None) -> Attempt | None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, doubtful, noted, rule, unrelated, upheld
+from gpu_attribution.engine.ruleset import Weight
 from gpu_attribution.engine.timeline import in_window
 from gpu_attribution.engine.wording import duration
 from gpu_attribution.rules.general.signs import set_aside, signal_of
@@ -17,6 +18,7 @@ _CAUSE_OF_STATE = {
     "PREEMPTED": "scheduler.preempted",
     "CANCELLED": "scheduler.cancelled",
     "CANCELED": "scheduler.cancelled",
+    "REQUEUED": "scheduler.cancelled",
     "EVICTED": "scheduler.evicted",
     "OUT_OF_MEMORY": "app.host_oom",
     "OUT_OF_ME": "app.host_oom",
@@ -46,14 +48,15 @@ def scheduler_record(job: Timeline) -> Iterator[Ruling]:
                 name="scheduler-state",
                 cause=cause,
                 summary=f"the scheduler closed the job as {state}",
-                weight="vague" if cause == "host.down" and node is None else "firm",
+                weight="vague" if word == "REQUEUED" or (cause == "host.down" and node is None) else "firm",
                 node=node,
                 tags=("kill", "record") if cause.startswith("scheduler.") else ("record",),
                 lag=_LAGS.get(cause, 0),
             )
         elif guess := _meaning_of_exit(record):
             cause, summary = guess
-            yield derived(record, "the job's exit code", name="exit-code", cause=cause, summary=summary, weight="weak")
+            weight: Weight = "firm" if signal_of(record) == _OUTPUT_UNWRITABLE and not job.has_job_log else "weak"
+            yield derived(record, "the job's exit code", name="exit-code", cause=cause, summary=summary, weight=weight)
 
 
 def _meaning_of_exit(record: Event) -> tuple[str, str] | None:
@@ -82,6 +85,15 @@ def outside_the_window(job: Timeline) -> Iterator[Ruling]:
         if event.from_job and first and last and (last < opens or first > closes):
             hint = f"All of {event.source.name} is dated outside the job's window: check --timezone and the attempt."
             yield noted(event, hint, finding="scope.log_outside_window")
+
+
+@rule(Phase.SCOPE)
+def taken_out_after_the_job(job: Timeline) -> Iterator[Ruling]:
+    """An epilog or an operator may take a node out of service once a job has ended for reasons of its own."""
+    end, closed_for_a_node = job.workload.end, (job.workload.state or "").upper().startswith(("NODE_FAIL", "BOOT_FAIL"))
+    for event in job.tagged("taken-out") if end and not closed_for_a_node else ():
+        if end and event.first.time is not None and event.first.time >= end.timestamp():
+            yield set_aside(job, event, "the job had already ended", OUT_OF_SCOPE)
 
 
 @rule(Phase.SCOPE)

@@ -24,7 +24,7 @@ def check_streams(settings: LokiSettings, client: LokiClient, recent: Sequence[A
     try:
         client.query(own_request(settings), '{job="attribution-check"}', now - 60 * SECOND, now, limit=1)
     except BackendError as error:
-        yield Check("loki", "failed", str(error))
+        yield Check("loki", "failed", str(error), "check `url`, `tenant` and the credentials under [loki]")
         return
     yield Check("loki", "ok", f"{settings.url} answers queries" + (f" as {settings.tenant}" if settings.tenant else ""))
     for stream in settings.streams:

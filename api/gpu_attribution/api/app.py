@@ -1,0 +1,60 @@
+"""Puts the service together."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from anyio import CapacityLimiter, to_thread
+from fastapi import FastAPI
+from pydantic.json_schema import models_json_schema
+
+from gpu_attribution.api import problems
+from gpu_attribution.api.context import Context
+from gpu_attribution.api.dispatcher import Dispatcher
+from gpu_attribution.api.guards import Guards
+from gpu_attribution.api.metrics import Metrics
+from gpu_attribution.api.routes import attributions, diagnoses, knowledge, probes
+from gpu_attribution.api.schemas import AttributionRequest
+from gpu_attribution.blueprint.service import Service
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """With the schema of the one body that is not read by FastAPI."""
+        document = super().openapi()
+        schemas = document["components"]["schemas"]
+        if "AttributionRequest" not in schemas:
+            _, own = models_json_schema(
+                [(AttributionRequest, "validation")], ref_template="#/components/schemas/{model}"
+            )
+            schemas |= own["$defs"] | schemas
+        return document
+
+
+def create_app(service: Service) -> FastAPI:
+    metrics = Metrics(service)
+    dispatcher = Dispatcher(service, metrics)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        app.state.context = Context(service, dispatcher, metrics, CapacityLimiter(service.config.server.parallel))
+        dispatcher.start()
+        yield
+        await to_thread.run_sync(dispatcher.stop)
+
+    app = _App(
+        title="Attribution",
+        summary="Finds the root cause of a failed distributed GPU job.",
+        description="Fields may be added, and enumerations may grow.",
+        version="1",
+        lifespan=lifespan,
+        generate_unique_id_function=lambda route: route.name,
+        # Both pages load scripts from other hosts.
+        docs_url=None,
+        redoc_url=None,
+    )
+    for routes in (diagnoses, attributions, knowledge, probes):
+        app.include_router(routes.router)
+    problems.install(app)
+    app.add_middleware(Guards, settings=service.config.server)
+    return app

@@ -1,0 +1,46 @@
+"""The engine alone: evidence in, a diagnosis out."""
+
+from anyio import to_thread
+from fastapi import APIRouter, Depends, Request, Response
+
+from gpu_attribution.api.context import Here, may_write
+from gpu_attribution.api.problems import documented
+from gpu_attribution.api.uploads import read_dossier
+from gpu_attribution.blueprint.from_files import analyse_dossier
+from gpu_attribution.engine import Diagnosis
+
+router = APIRouter()
+
+_MANIFEST = {"$ref": "#/components/schemas/AttributionRequest"}
+_STREAMS = {"type": "array", "items": {"type": "string", "format": "binary"}}
+_BODY = {
+    "required": True,
+    "content": {
+        "application/json": {"schema": _MANIFEST},
+        "multipart/form-data": {
+            "schema": {
+                "type": "object",
+                "required": ["manifest"],
+                "properties": {"manifest": _MANIFEST, "stream": _STREAMS},
+            },
+            "encoding": {"manifest": {"contentType": "application/json"}},
+        },
+    },
+}
+
+
+@router.post(
+    "/v1/attributions",
+    dependencies=[Depends(may_write)],
+    response_model=Diagnosis,
+    responses=documented(400, 401, 403, 413, 415, 422),
+    openapi_extra={"requestBody": _BODY},
+)
+async def attribute(request: Request, here: Here) -> Response:
+    """Diagnose the evidence in the request. Nothing is collected, and nothing is stored."""
+    dossier = await read_dossier(request, here.service.config.server)
+
+    def scan() -> str:
+        return analyse_dossier(dossier, here.service.pipeline.ruleset).diagnosis.to_json()
+
+    return Response(await to_thread.run_sync(scan, limiter=here.scans), media_type="application/json")

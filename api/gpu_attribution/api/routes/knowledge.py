@@ -1,0 +1,56 @@
+"""The rules, and what is known of a node."""
+
+from dataclasses import asdict
+from datetime import UTC, datetime
+
+from fastapi import APIRouter, Depends, HTTPException, Response
+
+from gpu_attribution.api import schemas
+from gpu_attribution.api.context import Here, may_read
+from gpu_attribution.api.problems import documented
+from gpu_attribution.api.routes.diagnoses import as_json
+from gpu_attribution.blueprint.store.nodes import node_history
+from gpu_attribution.blueprint.store.search import Filters, Search
+
+router = APIRouter(prefix="/v1", dependencies=[Depends(may_read)], responses=documented(401, 403))
+
+_DIAGNOSES_OF_A_NODE = 10
+
+
+@router.get("/rules")
+def get_rules(here: Here) -> schemas.Catalog:
+    """Every cause, rule, signature and metric, a site's own included."""
+    ruleset = here.service.pipeline.ruleset
+    return schemas.Catalog(
+        ruleset=ruleset.digest,
+        causes=[schemas.CauseEntry(**vars(cause)) for cause in ruleset.causes.values()],
+        rules=[
+            schemas.RuleEntry(name=rule.name, phase=rule.phase.name.lower(), description=rule.description)
+            for rule in ruleset.rules
+        ],
+        signatures=[schemas.SignatureEntry(**vars(signature)) for signature in ruleset.signatures],
+        metrics=[schemas.SignatureEntry(**vars(metric)) for metric in ruleset.metrics],
+    )
+
+
+@router.get("/nodes/{name}", response_model=schemas.Node, responses=documented(404, 422, 503))
+def get_node(name: str, here: Here) -> Response:
+    """The stored jobs that ran on a node, and those that it failed."""
+    history = node_history(here.service.database, name) if name.isprintable() else None
+    if history is None:
+        raise HTTPException(404, "no stored job ran on a node of this name")
+    search = Search(here.service.database)
+    latest = search.records_of(search.page(Filters(node=name, responsible=True), _DIAGNOSES_OF_A_NODE))
+    counts = {key: value for key, value in asdict(history).items() if key in schemas.Node.model_fields}
+    faults = [
+        {"cause": each.cause, "gpu": each.gpu, "jobs": each.jobs, "last_time": _stamp(each.last)}
+        for each in history.faults
+    ]
+    times = {"first_time": _stamp(history.first), "last_time": _stamp(history.last)}
+    return as_json(
+        {"name": name, **counts, **times, "faults": faults, "diagnoses": [each.as_dict() for each in latest]}
+    )
+
+
+def _stamp(seconds: int) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"

@@ -1,0 +1,101 @@
+"""The bodies of requests and responses, beyond the diagnosis itself."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from gpu_attribution.api.problems import Problem
+from gpu_attribution.blueprint.job_file import JobFile
+from gpu_attribution.blueprint.manifest import Header
+from gpu_attribution.engine import Coverage, Diagnosis
+from gpu_attribution.engine.wording import printable
+
+MOST_OBSERVATIONS = 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredDiagnosis(Diagnosis):
+    id: str
+    created_at: datetime
+    provisional: bool
+    provisional_reason: str | None
+    supersedes: str | None
+
+
+class DiagnosisPage(BaseModel):
+    items: list[StoredDiagnosis]
+    next: str | None
+
+
+class RequestStatus(BaseModel):
+    id: str
+    state: Literal["pending", "done", "failed"]
+    diagnosis: StoredDiagnosis | None
+    error: Problem | None
+
+
+class Observation(Header):
+    text: Annotated[str | None, Field(description="Left out where the content follows as a part of its own.")] = None
+
+
+def _as_shown(entry: Coverage) -> Coverage:
+    return replace(entry, source=entry.source and printable(entry.source), error=entry.error and printable(entry.error))
+
+
+class AttributionRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    workload: JobFile = JobFile()
+    observations: Annotated[list[Observation], Field(max_length=MOST_OBSERVATIONS)] = []
+    coverage: Annotated[list[Annotated[Coverage, AfterValidator(_as_shown)]], Field(max_length=10_000)] = []
+
+
+class NodeFault(BaseModel):
+    cause: str
+    gpu: str | None
+    jobs: int
+    last_time: datetime
+
+
+class Node(BaseModel):
+    name: str
+    jobs: Annotated[int, Field(description="Attempts that ran on it.")]
+    failed: int
+    affected: Annotated[int, Field(description="Those in which it showed a symptom, but was not at fault.")]
+    responsible: int
+    first_time: datetime
+    last_time: datetime
+    faults: list[NodeFault]
+    diagnoses: Annotated[list[StoredDiagnosis], Field(description="The latest in which it was at fault.")]
+
+
+class CauseEntry(BaseModel):
+    id: str
+    title: str
+    sub_domain: str
+    restart: str
+    advice: str
+    drain: bool
+
+
+class RuleEntry(BaseModel):
+    name: str
+    phase: str
+    description: str
+
+
+class SignatureEntry(BaseModel):
+    id: str
+    role: str
+    cause: str | None
+    summary: str
+
+
+class Catalog(BaseModel):
+    ruleset: str
+    causes: list[CauseEntry]
+    rules: list[RuleEntry]
+    signatures: list[SignatureEntry]
+    metrics: list[SignatureEntry]

@@ -1,0 +1,1 @@
+"""Logs on this machine's file systems, found by path templates."""

@@ -1,0 +1,154 @@
+"""The configuration: one TOML file, under ATTRIBUTION_* variables. docs/configuration.md lists every key."""
+
+import os
+import tomllib
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any
+
+import platformdirs
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
+
+from gpu_attribution.blueprint.backend import HttpBackend, Patience, Section
+from gpu_attribution.blueprint.collectors.local.collectors import FileSettings
+from gpu_attribution.blueprint.collectors.loki.settings import LokiOutputSettings, LokiSettings
+from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
+from gpu_attribution.blueprint.durations import Duration
+from gpu_attribution.blueprint.errors import ConfigError, first_problem
+from gpu_attribution.blueprint.job_file import ZoneName
+from gpu_attribution.blueprint.schedulers.slurm.commands import SlurmSettings
+from gpu_attribution.engine.extract.text import decode
+
+_SHORTEST_TOKEN = 16
+
+
+def _as_list(value: object) -> object:
+    """In a variable, a list is JSON, or words between commas."""
+    if not isinstance(value, str):
+        return value
+    return tomllib.loads(f"list = {value}")["list"] if value.startswith("[") else value.replace(",", " ").split()
+
+
+def _usable_token(token: SecretStr) -> SecretStr:
+    text = token.get_secret_value()
+    if len(text) < _SHORTEST_TOKEN or not all("!" <= character <= "~" for character in text):
+        raise ValueError(f"should be {_SHORTEST_TOKEN} or more ASCII characters, as from `openssl rand -hex 24`")
+    return token
+
+
+Tokens = Annotated[tuple[Annotated[SecretStr, AfterValidator(_usable_token)], ...], NoDecode, BeforeValidator(_as_list)]
+
+
+class ServerSettings(Section):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    read_tokens: Tokens = ()
+    write_tokens: Tokens = ()
+    allow_unauthenticated: bool = False
+    max_json_mib: Annotated[int, Field(ge=1)] = 32
+    max_upload_mib: Annotated[int, Field(ge=1)] = 4096
+    # Jobs that are diagnosed at one time, and that may wait for their turn.
+    parallel: Annotated[int, Field(ge=1, le=256)] = 8
+    max_waiting: Annotated[int, Field(ge=1)] = 1000
+
+    @property
+    def has_tokens(self) -> bool:
+        return bool(self.read_tokens or self.write_tokens)
+
+
+class SweepSettings(Section):
+    late_records: Duration = timedelta(hours=24)
+    interval: Duration = timedelta(seconds=60)
+    parallel: Annotated[int, Field(ge=1, le=256)] = 4
+
+
+class EngineSettings(HttpBackend):
+    timeout: Annotated[float, Field(gt=0, le=86400)] = 600
+
+
+class JsonLinesSettings(Section):
+    path: Path
+
+
+class OutputSettings(Section):
+    """Any other table here is for a site's own output."""
+
+    model_config = ConfigDict(extra="allow")
+
+    successes: bool = False
+    jsonl: JsonLinesSettings | None = None
+    loki: LokiOutputSettings | None = None
+
+
+class CollectorSettings(Patience):
+    """Any other key here is for the site's own collector."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class Config(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="ATTRIBUTION_", env_nested_delimiter="__", env_ignore_empty=True, extra="forbid", frozen=True
+    )
+
+    database_url: SecretStr | None = None
+    timezone: ZoneName | None = None
+    rules: Annotated[tuple[Path, ...], NoDecode, BeforeValidator(_as_list)] = ()
+    # How long after a job's end its logs may still grow.
+    settle: Duration = timedelta(minutes=2)
+    scheduler: str = "slurm"
+    slurm: SlurmSettings = SlurmSettings()
+    files: FileSettings = FileSettings()
+    loki: LokiSettings | None = None
+    prometheus: PrometheusSettings | None = None
+    engine: EngineSettings | None = None
+    server: ServerSettings = ServerSettings()
+    sweep: SweepSettings = SweepSettings()
+    outputs: OutputSettings = OutputSettings()
+    schedulers: dict[str, dict[str, Any]] = {}
+    collectors: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")], CollectorSettings] = {}
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return env_settings, init_settings
+
+    def database(self) -> str:
+        default = platformdirs.user_data_path("gpu-attribution") / "attribution.db"
+        return self.database_url.get_secret_value() if self.database_url else f"sqlite:///{default}"
+
+    def zone(self) -> str:
+        """A cluster's nodes mostly keep the same time as its login and service hosts."""
+        if self.timezone:
+            return self.timezone
+        import tzlocal
+
+        try:
+            return tzlocal.get_localzone_name() or "UTC"
+        except (LookupError, ValueError, OSError):
+            return "UTC"
+
+
+def load_config(path: Path | None = None) -> Config:
+    named = path or os.environ.get("ATTRIBUTION_CONFIG")
+    try:
+        values = tomllib.loads(decode(Path(named).read_bytes())) if named else {}
+        if private := next((key for key in values if key.startswith("_")), None):  # BaseSettings' own arguments
+            raise ConfigError(f"{named}: {private}: unknown key")
+        return Config(**values)
+    except OSError as error:
+        raise ConfigError(f"{named}: {error.strerror}") from error
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{named}: not valid TOML: {error}") from error
+    except (ValidationError, SettingsError) as error:
+        problem = first_problem(error) if isinstance(error, ValidationError) else str(error)
+        section = f"ATTRIBUTION_{error.errors()[0]['loc'][0]}" if isinstance(error, ValidationError) else "ATTRIBUTION_"
+        variables = [name for name in os.environ if name.upper().startswith(section.upper())]
+        raise ConfigError(f"{' or '.join(map(str, filter(None, (named, *variables))))}: {problem}") from None

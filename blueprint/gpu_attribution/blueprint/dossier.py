@@ -1,0 +1,37 @@
+"""All the evidence of one attempt, in the one form that is diagnosed, sent to a remote engine, or bundled."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpu_attribution.blueprint.collectors.spool import InMemory, Rereadable
+from gpu_attribution.blueprint.files.streams import Stream, unpacked
+from gpu_attribution.blueprint.files.walk import Entry
+from gpu_attribution.blueprint.job_file import JobFile
+from gpu_attribution.blueprint.manifest import Header
+from gpu_attribution.engine import Coverage
+
+
+class Piece(NamedTuple):
+    header: Header
+    content: Rereadable
+
+    @classmethod
+    def of_text(cls, header: Header, text: str) -> "Piece":
+        return cls(header, InMemory(text.encode(errors="replace")))
+
+    def open(self, on_read: Callable[[int], None] | None = None) -> Stream:
+        return unpacked(Stream(self.content.again().read, on_read))
+
+
+@dataclass(frozen=True)
+class Dossier:
+    described: JobFile
+    pieces: Sequence[Piece]
+    coverage: Sequence[Coverage] = ()
+
+    def walk(self, on_read: Callable[[int], None] | None = None) -> Iterator[Entry]:
+        """As if the pieces were files in a folder."""
+        for piece in self.pieces:
+            source = piece.header.source
+            yield Entry(source, source.count("/") + 1, piece.open(on_read), header=piece.header)

@@ -1,0 +1,82 @@
+"""The evidence that is stored with a diagnosis, and how it stands in for a log that was emptied or rotated away."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from gpu_attribution.blueprint import excerpts
+from gpu_attribution.blueprint.collectors.spool import InMemory
+from gpu_attribution.blueprint.dossier import Dossier, Piece
+from gpu_attribution.blueprint.manifest import Header
+from gpu_attribution.engine import Coverage, Diagnosis, Evidence
+
+STORE = "store"
+
+_MOST_UNQUOTED_LOGS = 8
+
+
+@dataclass(frozen=True)
+class Keepsake:
+    header: Header
+    # The symptoms and findings that quoted it, and the lines that they quoted.
+    shows: frozenset[str]
+    quotes: tuple[str, ...]
+    # Masked, and packed with zstd.
+    content: bytes
+
+
+def keep(dossier: Dossier, diagnosis: Diagnosis) -> list[Keepsake]:
+    """Every source that is quoted, and the job's own logs."""
+    if diagnosis.cause == "none" and diagnosis.terminal_state == "pass":
+        return []
+    quoted = _quoted(diagnosis)
+    own = [piece.header.source for piece in dossier.pieces if piece.header.collector == "job_files"]
+    kept = []
+    for piece in dossier.pieces:
+        header, quotes = piece.header, quoted.get(piece.header.source, [])
+        # The scheduler keeps its own records.
+        if header.collector and (quotes or header.source in own[:_MOST_UNQUOTED_LOGS]):
+            evidence = [each for _, each in quotes]
+            if content := excerpts.packed(piece, evidence, with_ends=header.collector != "node_files"):
+                shows = frozenset(name for name, _ in quotes)
+                kept.append(Keepsake(header, shows, tuple(each.text for each in evidence), content))
+    return kept
+
+
+def restore(dossier: Dossier, diagnosis: Diagnosis, kept: Sequence[Keepsake]) -> Dossier | None:
+    """The dossier with what it has lost since the last diagnosis; None if it has lost nothing."""
+    fresh = {piece.header.source: piece for piece in dossier.pieces}
+    quoted = _quoted(diagnosis)
+    shown = {name for quotes in quoted.values() for name, _ in quotes}
+    restored = False
+    for keepsake in kept:
+        source = keepsake.header.source
+        piece = fresh.get(source)
+        # A rotated log shows the same under another name, and a log may hold lines that are no longer quoted.
+        if (keepsake.shows and keepsake.shows <= shown) or (piece and _still_holds(piece, keepsake)):
+            continue
+        if any(name not in keepsake.shows for name, _ in quoted.get(source, ())):
+            source = f"{source[:4000]} (kept)"
+        header = keepsake.header.model_copy(update={"source": source, "collector": STORE})
+        fresh[source], restored = Piece(header, InMemory(keepsake.content)), True
+    coverage = (*dossier.coverage, Coverage(collector=STORE, status="ok"))
+    return replace(dossier, pieces=list(fresh.values()), coverage=coverage) if restored else None
+
+
+def _still_holds(piece: Piece, keepsake: Keepsake) -> bool:
+    """What is quoted of a series is worded from its samples, and is not in it."""
+    return piece.header.kind == "series" or excerpts.holds(piece, keepsake.quotes)
+
+
+def _quoted(diagnosis: Diagnosis) -> dict[str, list[tuple[str, Evidence]]]:
+    by_source = defaultdict(list)
+    for name, evidence in _quotes(diagnosis):
+        by_source[evidence.source].append((name, evidence))
+    return by_source
+
+
+def _quotes(diagnosis: Diagnosis) -> Iterator[tuple[str, Evidence]]:
+    for symptom in diagnosis.symptoms:
+        yield from ((f"{symptom.name}: {each.text}", each) for each in symptom.evidence)
+    for finding in diagnosis.findings:
+        yield from ((f"{finding.id}: {each.text}", each) for each in finding.evidence)

@@ -1,0 +1,123 @@
+"""From a job's id to its diagnosis: scope, collect, and run the engine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from gpu_attribution.blueprint import keepsakes, wiring
+from gpu_attribution.blueprint.collectors.local.templates import literal
+from gpu_attribution.blueprint.collectors.runner import Collectors, collect
+from gpu_attribution.blueprint.config import Config
+from gpu_attribution.blueprint.connectors import Attempt, BackendError
+from gpu_attribution.blueprint.dossier import Dossier, Piece
+from gpu_attribution.blueprint.errors import UnknownJob
+from gpu_attribution.blueprint.from_files import analyse_dossier
+from gpu_attribution.blueprint.job_file import JobFile
+from gpu_attribution.blueprint.keepsakes import Keepsake
+from gpu_attribution.blueprint.lookup import Lookup
+from gpu_attribution.blueprint.manifest import Header
+from gpu_attribution.blueprint.scope import terminal_state
+from gpu_attribution.engine import Coverage, Diagnosis, Timeline
+from gpu_attribution.engine.wording import listed, shorten
+from gpu_attribution.rules.catalog import load_ruleset
+
+if TYPE_CHECKING:
+    from gpu_attribution.blueprint.remote import RemoteEngine
+
+_NOT_READ = Coverage(collector="job_files", status="empty", error="skipped: the job succeeded")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    attempt: Attempt
+    diagnosis: Diagnosis
+    dossier: Dossier
+    # Why it may still change; None if it is final.
+    provisional: str | None = None
+    # None if the engine ran elsewhere.
+    timeline: Timeline | None = None
+
+
+class Pipeline:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.ruleset = load_ruleset(config.rules)
+        self.scheduler = wiring.scheduler_of(config)
+        self.collectors: Collectors = wiring.collectors_of(config, self.ruleset)
+        self._zone = config.zone()
+
+    @cached_property
+    def remote(self) -> "RemoteEngine | None":
+        if not self.config.engine:
+            return None
+        from gpu_attribution.blueprint.remote import RemoteEngine
+
+        return RemoteEngine(self.config.engine)
+
+    def find(self, lookup: Lookup) -> Attempt:
+        if static := lookup.static_attempt(self._zone):
+            return static
+        attempts = self.scheduler.attempts(lookup.job_id, lookup.cluster)
+        if not attempts:
+            place = f" on {lookup.cluster}" if lookup.cluster else ""
+            raise UnknownJob(f"the scheduler knows no job {shorten(lookup.job_id, 80)}{place}, or hides it from us")
+        if lookup.attempt and lookup.attempt > len(attempts):
+            states = listed([f"{number} ({each.workload.state})" for number, each in enumerate(attempts, 1)], 20)
+            raise UnknownJob(f"job {lookup.job_id} has no attempt {lookup.attempt}, but: {states}")
+        return attempts[(lookup.attempt or 0) - 1]
+
+    def diagnose(
+        self, attempt: Attempt, kept: Sequence[Keepsake] = (), collectors: Collectors | None = None
+    ) -> Outcome:
+        began = datetime.now(UTC)
+        # Slurm may have forgotten a path that an earlier diagnosis knew.
+        known = [literal(each.header.source) for each in kept if each.header.collector == "job_files"]
+        widened = replace(attempt, logs=tuple(dict.fromkeys((*attempt.logs, *known))))
+        collected = collect(collectors or self.collectors, widened, self._zone)
+        outcome = self._run(attempt, self._dossier(attempt, collected.pieces, collected.coverage))
+        if fuller := keepsakes.restore(outcome.dossier, outcome.diagnosis, kept):
+            outcome = self._run(attempt, fuller)
+        return replace(outcome, provisional=self._why_provisional(outcome, began))
+
+    def success(self, attempt: Attempt) -> Outcome | None:
+        """From the scheduler's record alone, if that shows the attempt succeeded."""
+        if terminal_state(attempt.workload.state) != "pass":
+            return None
+        dossier = self._dossier(replace(attempt, coverage=()), (), (_NOT_READ,))
+        diagnosis = analyse_dossier(dossier, self.ruleset).diagnosis
+        return Outcome(attempt, diagnosis, dossier) if diagnosis.cause == "none" else None
+
+    def _dossier(self, attempt: Attempt, pieces: Sequence[Piece], coverage: Sequence[Coverage]) -> Dossier:
+        described = {name: value for name, value in vars(attempt.workload).items() if name in JobFile.model_fields}
+        records = [
+            Piece.of_text(Header(source=name, kind="fact", timezone="UTC"), text)
+            for name, text in attempt.records.items()
+        ]
+        return Dossier(JobFile(**described, timezone=self._zone), [*records, *pieces], [*attempt.coverage, *coverage])
+
+    def _run(self, attempt: Attempt, dossier: Dossier) -> Outcome:
+        try:
+            if self.remote:
+                return Outcome(attempt, self.remote.diagnose(dossier), dossier)
+        except BackendError as error:
+            fallback = Coverage(collector="engine", status="error", error=f"diagnosed here instead: {error}")
+            dossier = replace(dossier, coverage=(*dossier.coverage, fallback))
+        analysis = analyse_dossier(dossier, self.ruleset)
+        return Outcome(attempt, analysis.diagnosis, dossier, timeline=analysis.timeline)
+
+    def _why_provisional(self, outcome: Outcome, began: datetime) -> str | None:
+        workload = outcome.attempt.workload
+        if workload.end is None or terminal_state(workload.state) == "running":
+            return "the job has not ended"
+        # A file that broke off while it was read has an entry of its own, under "files".
+        failed = {each.collector for each in outcome.diagnosis.coverage if each.status == "error"}
+        failed |= {
+            each.collector
+            for each in outcome.diagnosis.coverage
+            if each.collector == "files" and each.status == "partial"
+        }
+        if failed:
+            return f"{listed(sorted(failed), 8)} failed"
+        return "its logs may still grow" if workload.start and began < workload.end + self.config.settle else None

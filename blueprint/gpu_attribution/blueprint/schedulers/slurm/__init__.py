@@ -1,0 +1,1 @@
+"""A live Slurm, through its own commands."""

@@ -1,0 +1,97 @@
+"""Asks Slurm's accounting about many jobs at a time. Never as JSON, which reports a failed job's exit code as 0."""
+
+import re
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import NamedTuple
+
+from gpu_attribution.blueprint.connectors import BackendError
+from gpu_attribution.blueprint.schedulers.sacct import Row, read_time
+from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, as_argument
+
+_LISTED = ("JobID", "JobIDRaw", "Cluster", "State", "Submit", "Start", "End", "NodeList")
+_DETAILED = (*_LISTED, "JobName", "User", "UID", "Account", "Partition", "ExitCode", "AllocTRES", "WorkDir")
+# One field that a release lacks fails the whole call.
+_OPTIONAL = ("SubmitLine", "FailedNode", "StdOut", "StdErr", "SLUID", "Restarts")
+_ENDED = "BF,CA,CD,DL,F,NF,OOM,PR,RQ,TO"
+_SCRIPT_HEADING = re.compile(r"^Batch Script for (\S+)\n-{20,}\n", re.MULTILINE)
+
+
+class NodeEvent(NamedTuple):
+    node: str
+    start: datetime
+    end: datetime | None
+    state: str
+    reason: str
+
+
+class Accounting:
+    def __init__(self, commands: Commands) -> None:
+        self._commands = commands
+
+    @cached_property
+    def optional_fields(self) -> tuple[str, ...]:
+        offered = self._commands.run("sacct", "--helpformat").lower().split()
+        return tuple(name for name in _OPTIONAL if name.lower() in offered)
+
+    def ended(self, since: datetime, until: datetime, clusters: Sequence[str]) -> list[Row]:
+        """One row for each allocation, without its steps."""
+        period = (f"--starttime={as_argument(since)}", f"--endtime={as_argument(until)}")
+        return self._rows(_LISTED, clusters, "--allocations", f"--state={_ENDED}", *period)
+
+    def jobs(self, ids: Sequence[str], clusters: Sequence[str]) -> list[Row]:
+        return self._rows((*_DETAILED, *self.optional_fields), clusters, f"--jobs={','.join(ids)}")
+
+    def scripts(self, ids: Sequence[str], clusters: Sequence[str]) -> dict[str, str]:
+        """Kept only with AccountingStoreFlags=job_script."""
+        output = self._commands.run_once("sacct", "--batch-script", f"--jobs={','.join(ids)}", *_on(clusters))
+        _, *parts = _SCRIPT_HEADING.split(output)
+        # A script can hold another job's heading.
+        seen = Counter(parts[::2])
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        return {job: script for job, script in pairs if seen[job] == 1 and script.startswith("#!")}
+
+    def node_events(self, since: datetime, until: datetime, cluster: str) -> list[NodeEvent]:
+        output = self._commands.run(
+            "sacctmgr",
+            *("--parsable2", "--noheader", "show", "event", "event=node", f"clusters={cluster}"),
+            *(f"start={as_argument(since)}", f"end={as_argument(until)}"),
+            "format=NodeName,TimeStart,TimeEnd,State,Reason",
+        )
+        rows = [values for line in output.split("\n") if len(values := line.split("|", 4)) == len(NodeEvent._fields)]
+        return [
+            NodeEvent(node, began, read_time(end, UTC), state, reason)
+            for node, start, end, state, reason in rows
+            if (began := read_time(start, UTC))
+        ]
+
+    def _rows(self, fields: Sequence[str], clusters: Sequence[str], *selection: str) -> list[Row]:
+        # Names and paths are printed as they are, so a delimiter that a job's owner could know lets them forge rows.
+        delimiter = f"\x1f{secrets.token_hex(6)}"
+        output = self._commands.run(
+            "sacct",
+            *("--allusers", "--duplicates", "--noheader", "--parsable", f"--delimiter={delimiter}"),
+            f"--format={','.join(fields)}",
+            *selection,
+            *_on(clusters),
+        )
+        *values, rest = output.split(delimiter)
+        if rest.strip() or len(values) % len(fields):
+            raise BackendError("sacct's output is cut short, or is not in the format that was asked for")
+        names = [name.lower() for name in fields]
+        rows: list[Row] = []
+        for first in range(0, len(values), len(fields)):
+            row = dict(zip(names, values[first : first + len(fields)], strict=True))
+            row["jobid"] = row["jobid"].strip()
+            if row["nodelist"].startswith("None"):  # some releases give a job that never ran its end as its start
+                row["start"] = "None"
+            if row["state"] != "REVOKED":  # a federated job's copy on a cluster where it did not run
+                rows.append(Row("sacct", len(rows) + 1, row))
+        return rows
+
+
+def _on(clusters: Sequence[str]) -> list[str]:
+    return [f"--clusters={','.join(clusters)}"] if clusters else []

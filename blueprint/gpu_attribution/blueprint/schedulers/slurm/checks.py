@@ -1,0 +1,89 @@
+"""What `attribution check` asks of Slurm."""
+
+import contextlib
+import os
+import pwd
+import re
+from collections.abc import Iterator, Mapping
+
+from gpu_attribution.blueprint.backend import Check
+from gpu_attribution.blueprint.connectors import BackendError
+from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
+from gpu_attribution.engine.wording import listed
+
+_OLDEST = (22, 5)
+
+
+def check_slurm(slurm: Slurm) -> Iterator[Check]:
+    try:
+        version = slurm.commands.run_once("sacct", "--version").strip()
+        known = slurm.commands.run_once("sacctmgr", "--noheader", "--parsable2", "show", "cluster", "format=Cluster")
+    except BackendError as error:
+        yield Check("slurm", "failed", str(error), "Run this where `sacct` works, or set slurm.bin_folder.")
+        return
+    if (number := re.search(r"(\d+)\.(\d+)", version)) and (int(number[1]), int(number[2])) < _OLDEST:
+        yield Check("slurm", "warning", f"{version} is older than 22.05, the oldest that is tested")
+    elif unknown := sorted(set(slurm.clusters).difference(known.split())):
+        fix = f"Correct slurm.clusters; accounting knows {listed(known.split(), 20)}."
+        yield Check("slurm", "failed", f"there is no cluster {listed(unknown)}", fix)
+    else:
+        yield Check("slurm", "ok", f"{version}, accounting for {listed(slurm.clusters or known.split(), 8)}")
+    yield _visibility(slurm)
+    for cluster in slurm.clusters or (None,):
+        subject = f"slurm {cluster}" if cluster else "slurm"
+        try:
+            yield from _logs(subject, slurm.controller.settings(cluster), "StdOut" in slurm.accounting.optional_fields)
+        except BackendError as error:
+            yield Check(subject, "warning", str(error), "Without the controller, some jobs' log paths stay unknown.")
+
+
+def _visibility(slurm: Slurm) -> Check:
+    user, private = _user_name(), set()
+    with contextlib.suppress(BackendError):
+        private |= _words(slurm.controller.settings(None).get("PrivateData", ""))
+    try:
+        settings = slurm.commands.run_once("sacctmgr", "show", "config")
+        level = slurm.commands.run_once("sacctmgr", "-nP", "show", "user", f"name={user}", "format=AdminLevel")
+    except BackendError as error:
+        return Check("slurm visibility", "warning", str(error), "PrivateData could not be read; ask Slurm's admin.")
+    private |= _words(",".join(re.findall(r"^PrivateData *= *(.*)", settings, re.MULTILINE)))
+    hidden = sorted(private & {"jobs", "events"})
+    owners = re.findall(r"^SlurmUser(?:Id)? *= *([^\s(]+)", settings, re.MULTILINE)
+    if not hidden or os.geteuid() == 0 or user in owners or {"Operator", "Administrator"} & set(level.split()):
+        return Check("slurm visibility", "ok", f"{user} sees every user's jobs")
+    what = " and ".join({"jobs": "other users' jobs", "events": "node events"}[name] for name in hidden)
+    return Check(
+        "slurm visibility",
+        "failed" if "jobs" in hidden else "warning",
+        f"PrivateData={','.join(hidden)} hides {what} from {user}",
+        f"Make this user an operator: sacctmgr modify user {user} set AdminLevel=Operator",
+    )
+
+
+def _logs(subject: str, settings: Mapping[str, str], has_stdout: bool) -> Iterator[Check]:
+    flags = _words(settings.get("AccountingStoreFlags", ""))
+    if (not has_stdout or "no_stdio" in flags) and "job_script" not in flags:
+        yield Check(
+            subject,
+            "warning",
+            f"a log's path is certain only for {settings.get('MinJobAge', 'MinJobAge')} after the job's end",
+            "Add job_script to AccountingStoreFlags, or run `attribution sweep --watch`, or set files.job_logs.",
+        )
+    if settings.get("JobFileAppend") not in ("1", "yes"):
+        yield Check(
+            subject,
+            "warning",
+            "a requeue empties the job's log, and with it the evidence of the attempt before",
+            "Set JobFileAppend=1 in slurm.conf, or run `attribution sweep --watch`, which keeps the evidence.",
+        )
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.lower()))
+
+
+def _user_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return str(os.geteuid())

@@ -1,0 +1,63 @@
+"""Runs Slurm's commands: with no shell, a timeout, and times that do not depend on the caller's zone."""
+
+import os
+import subprocess
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from gpu_attribution.blueprint.backend import Patience
+from gpu_attribution.blueprint.connectors import BackendError, retrying
+from gpu_attribution.engine.wording import shorten
+
+ClusterName = Annotated[str, Field(pattern=r"^\w[\w.-]{0,63}$")]
+
+_ENVIRONMENT = {"TZ": "UTC", "SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0", "LC_ALL": "C"}
+# Variables that would change which jobs are listed.
+_IGNORED = ("SACCT_", "SCONTROL_", "SLURM_CLUSTERS")
+
+
+class SlurmSettings(Patience):
+    # None: the one that the commands reach by themselves.
+    clusters: tuple[ClusterName, ...] = ()
+    bin_folder: Path | None = None
+
+
+class Commands:
+    def __init__(self, settings: SlurmSettings) -> None:
+        self._settings = settings
+
+    def run(self, program: str, *arguments: str, **environment: str) -> str:
+        settings = self._settings
+        return retrying(lambda: self.run_once(program, *arguments, **environment), settings.retries, settings.timeout)
+
+    def run_once(self, program: str, *arguments: str, **environment: str) -> str:
+        folder, timeout = self._settings.bin_folder, self._settings.timeout
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_IGNORED)}
+        try:
+            done = subprocess.run(
+                [folder / program if folder else program, *arguments],
+                env=inherited | _ENVIRONMENT | environment,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=timeout,
+            )
+        except FileNotFoundError as error:
+            place = f"in {folder}" if folder else "on PATH"
+            raise BackendError(f"{program} is not {place}; run this where Slurm's commands are installed") from error
+        except OSError as error:
+            raise BackendError(f"cannot run {program}: {error.strerror}") from error
+        except subprocess.TimeoutExpired as error:
+            raise BackendError(f"{program} gave no answer in {timeout:g} s (slurm.timeout)") from error
+        complaint = " ".join(done.stderr.decode(errors="replace").split())
+        # sacct exits 0 after some errors, which would pass for a period in which no job ended.
+        if done.returncode or ("error:" in complaint and not done.stdout.strip()):
+            problem = shorten(complaint, 400) or f"exit code {done.returncode}"
+            raise BackendError(f"{program} failed: {problem}", transient="Invalid" not in complaint)
+        return os.fsdecode(done.stdout)
+
+
+def as_argument(time: datetime) -> str:
+    return f"{time.astimezone(UTC):%Y-%m-%dT%H:%M:%S}"

@@ -1,0 +1,128 @@
+"""Works out where Slurm wrote a job's output."""
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import PurePosixPath
+
+from gpu_attribution.blueprint.collectors.local.templates import literal
+from gpu_attribution.blueprint.schedulers.sacct import Attempt, Row
+
+_SYMBOL = re.compile(r"%(?P<width>\d{0,3})(?P<letter>[%AabJjNnrSstux])")
+_OPTION = re.compile(r"(?:--(?P<long>out(?:put)?|err(?:or)?)(?:=|$)|-(?P<short>[oe]))(?P<value>.*)", re.DOTALL)
+_DIRECTIVE = re.compile(r"#SBATCH[ \t]+(.*)")
+_END_OF_OPTIONS = re.compile(r"\s(?:--wrap\b|:\s|[^\s-]\S*\.(?:sh|bash|sbatch|slurm|sub|job)\s)")
+_APPEND = re.compile(r"--open-mode[= ]a")
+_STREAMS = ("stdout", "stderr")
+_NO_ARRAY_TASK = "4294967294"
+_MOST_WORDS_IN_A_PATH = 4
+_MOST_PATHS = 64
+
+
+def output_templates(run: Attempt, remembered: Mapping[str, str], script: str | None) -> list[str]:
+    """Path templates, from the best source that there is: the controller, accounting, or the submission."""
+    row = run.row
+    found = []
+    if batch := next((step for step in run.steps if step.id.endswith(".batch")), None):
+        stated = [remembered.get("StdOut"), remembered.get("StdErr")] if remembered else [*map(row.get, _STREAMS)]
+        patterns = list(filter(None, stated)) if stated[0] else _from_submission(row, script)
+        values = _values(row) | {"J": _raw(row), "s": "batch", "t": "0", "n": "0", "N": batch.get("nodelist") or ""}
+        found += [_template(pattern, row, values) for pattern in patterns]
+    for step in run.steps:
+        number = step.id.partition(".")[2].partition("+")[0]
+        if number.isdecimal():
+            owner = next((each for each in run.components if _raw(each) == _raw(step)), row)
+            values = _values(owner) | {"J": f"{_raw(step)}.{number}", "s": number}
+            patterns = list(filter(None, map(step.get, _STREAMS))) or _in_command(step.get("submitline"))
+            found += [_template(pattern, owner, values) for pattern in patterns]
+    paths = list(dict.fromkeys(found))
+    return paths if len(paths) <= _MOST_PATHS else paths[:2] + paths[2 - _MOST_PATHS :]
+
+
+def script_paths(row: Row) -> list[str]:
+    """The words of the submission that may be the batch script's file."""
+    words = (row.get("submitline") or "").split()[1:]
+    folder = PurePosixPath(row.get("workdir") or "/")
+    return [] if any(word.startswith("--wrap") for word in words) else [str(folder / w) for w in words if w[0] != "-"]
+
+
+def appends(row: Row, script: str | None) -> bool:
+    return bool(_APPEND.search(" ".join((row.get("submitline") or "", *_directives(script)))))
+
+
+def _from_submission(row: Row, script: str | None) -> list[str]:
+    """The command line outranks the script. It has lost its quotes, so each reading of it is tried."""
+    in_script = {stream: [words[0]] for stream, words in _options(_directives(script))}
+    line = _END_OF_OPTIONS.split(row.get("submitline") or "")[0]
+    in_line = {stream: list(_readings(words)) for stream, words in reversed(list(_options(line.split())))}
+    default = ["slurm-%A_%a.out" if "_" in row.id else "slurm-%j.out"]
+    # An option after the script's name is the script's own, so what the script or the default says may still hold.
+    outputs = [*in_line.get("o", ()), *in_script.get("o", default)]
+    return [*outputs, *in_line.get("e", ()), *in_script.get("e", ())]
+
+
+def _in_command(line: str | None) -> list[str]:
+    """srun's options cannot be told from its program's, so only a path with one of Slurm's symbols, or a log's name."""
+    readings = (reading for _, words in _options((line or "").split()) for reading in _readings(words))
+    return [path for path in readings if _SYMBOL.search(path) or path.endswith((".out", ".err", ".log"))]
+
+
+def _directives(script: str | None) -> list[str]:
+    words: list[str] = []
+    for line in (script or "").split("\n"):
+        if directive := _DIRECTIVE.match(line):
+            if directive[1].split()[:1] in (["hetjob"], ["packjob"]):
+                break
+            try:
+                words += shlex.split(directive[1], comments=True)
+            except ValueError:
+                words += directive[1].split()
+        elif line.strip() and not line.lstrip().startswith("#"):  # sbatch reads no further than the first command
+            break
+    return words
+
+
+def _options(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+    """Each output option, as "o" or "e", with its value and the words after it."""
+    for index, word in enumerate(words):
+        if option := _OPTION.fullmatch(word):
+            rest = list(filter(None, (option["value"], *words[index + 1 : index + 1 + _MOST_WORDS_IN_A_PATH])))
+            if rest:
+                yield (option["long"] or option["short"])[0], rest[:_MOST_WORDS_IN_A_PATH]
+
+
+def _readings(words: Iterable[str]) -> Iterator[str]:
+    path = ""
+    for word in words:
+        if path and word.startswith("-"):
+            return
+        path = f"{path} {word}" if path else word
+        yield path
+
+
+def _raw(row: Row) -> str:
+    return (row.get("jobidraw") or row.id).partition(".")[0]
+
+
+def _values(row: Row) -> dict[str, str]:
+    array, _, task = row.id.partition("_")
+    values = {"j": _raw(row), "A": array if task else _raw(row), "a": task or _NO_ARRAY_TASK, "%": "%"}
+    values |= {"b": values["a"][-1], "u": row.get("user") or "", "x": row.get("jobname") or ""}
+    return values | {letter: value for letter, name in (("S", "sluid"), ("r", "restarts")) if (value := row.get(name))}
+
+
+def _template(pattern: str, row: Row, values: Mapping[str, str]) -> str:
+    folder = "" if pattern.startswith("/") else literal((row.get("workdir") or "").rstrip("/") + "/")
+    if "\\" in pattern:  # a backslash turns every symbol off
+        return folder + literal(pattern.replace("\\", ""))
+    parts, position = [], 0
+    for symbol in _SYMBOL.finditer(pattern):
+        letter, width = symbol["letter"], min(int(symbol["width"] or 0), 10)
+        if letter in values:
+            number, dot, rest = values[letter].partition(".")
+            value = literal(number.zfill(width) + dot + rest if letter in "AaJjnst" else values[letter])
+        else:
+            value = {"N": "{short_node}", "S": "*"}.get(letter, "{number}")
+        parts += [literal(pattern[position : symbol.start()]), value]
+        position = symbol.end()
+    return folder + "".join(parts) + literal(pattern[position:])

@@ -1,0 +1,145 @@
+"""Finds Slurm jobs: a few commands for a batch of them, whatever its size."""
+
+import contextlib
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+from gpu_attribution.blueprint.connectors import Attempt, BackendError
+from gpu_attribution.blueprint.errors import UnknownJob
+from gpu_attribution.blueprint.schedulers import sacct
+from gpu_attribution.blueprint.schedulers.slurm import output_paths
+from gpu_attribution.blueprint.schedulers.slurm.accounting import Accounting, NodeEvent
+from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, SlurmSettings
+from gpu_attribution.blueprint.schedulers.slurm.controller import Controller
+from gpu_attribution.blueprint.schedulers.slurm.finding import find_jobs
+from gpu_attribution.blueprint.schedulers.slurm.records import Job, as_attempt, events_table, jobs_in
+from gpu_attribution.blueprint.schedulers.slurm.scripts import script_on_disk
+from gpu_attribution.engine import Coverage, Workload
+from gpu_attribution.engine.errors import WrongCall
+from gpu_attribution.engine.wording import listed, natural_order, shorten
+
+# sacct takes 0, and a number that overflows, for "every job".
+_JOB_ID = re.compile(r"(?P<job>[1-9][0-9]{0,8})(?:_[0-9]{1,9}|\+[0-9]{1,3})?")
+_CLUSTER = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
+_BATCH = 500
+# Slurm marks a silent node down only after SlurmdTimeout.
+_EVENTS_AFTER_THE_END = timedelta(minutes=10)
+_MOST_LISTED = 20
+
+Run = tuple[Job, sacct.Attempt]
+
+
+class Slurm:
+    def __init__(self, settings: SlurmSettings) -> None:
+        self.clusters = settings.clusters
+        self.commands = Commands(settings)
+        self.accounting = Accounting(self.commands)
+        self.controller = Controller(self.commands)
+
+    def attempts(self, job_id: str, cluster: str | None) -> Sequence[Attempt]:
+        if not _JOB_ID.fullmatch(job_id):
+            raise UnknownJob(f"{shorten(job_id, 80)!r} is not a Slurm job id, such as 4711, 4711_2 or 4711+1")
+        if cluster and not (cluster in self.clusters if self.clusters else _CLUSTER.fullmatch(cluster)):
+            raise UnknownJob(
+                f"no cluster {shorten(cluster, 80)!r}" + (f", but {listed(self.clusters, 8)}" * bool(self.clusters))
+            )
+        jobs = find_jobs(self.accounting, self.controller, job_id, [cluster] if cluster else self.clusters)
+        if len(names := sorted({job.cluster for job in jobs})) > 1:
+            raise WrongCall(f"there is a job {job_id} on {listed(names, _MOST_LISTED)}; name its cluster")
+        if len(jobs) > 1:
+            jobs.sort(key=lambda job: (job.runs[-1].state == "COMPLETED", natural_order(job.id)))
+            tasks = listed([f"{job.id} ({job.runs[-1].state})" for job in jobs], _MOST_LISTED)
+            raise WrongCall(f"job {job_id} is an array; name one of its tasks: {tasks}")
+        return [attempt for job in jobs for attempt in self._completed([(job, run) for run in job.runs], job.cluster)]
+
+    def ended(self, since: datetime, until: datetime, wanted: Callable[[Workload], bool]) -> Iterator[Attempt]:
+        needed: defaultdict[str, dict[str, set[tuple[str, datetime | None]]]] = defaultdict(dict)
+        for row in self.accounting.ended(since, until, self.clusters):
+            name, _, component = row.id.partition("+")
+            start, end = (sacct.read_time(row.get(column), UTC) for column in ("start", "end"))
+            cluster = row.get("cluster") or ""
+            if not component.strip("0") and wanted(Workload(id=name, cluster=cluster, start=start, end=end)):
+                asked = row.get("jobidraw") or name if "[" in name else name
+                needed[cluster].setdefault(asked, set()).add((name, end))
+        for cluster, by_id in needed.items():
+            ids = list(by_id)
+            for batch in (ids[first : first + _BATCH] for first in range(0, len(ids), _BATCH)):
+                keys = set().union(*(by_id[asked] for asked in batch))
+                jobs = jobs_in(self.accounting.jobs(batch, [cluster]))
+                runs = [(job, run) for job in jobs for run in job.runs if (job.id, run.end) in keys]
+                yield from self._completed(runs, cluster)
+
+    def _completed(self, runs: Sequence[Run], cluster: str) -> list[Attempt]:
+        """With what accounting's rows do not hold: the paths of the logs, and the nodes' events."""
+        attempts = [as_attempt(*run) for run in runs]
+        started = [(job, run) for job, run in runs if run.start]
+        if not started:
+            return attempts
+        remembered, always_appends = self._ask_controller(started, cluster)
+        scripts = self._scripts(started, cluster)
+        events, note = self._node_events([run for _, run in started], cluster)
+
+        def completed(attempt: Attempt, job: Job, run: sacct.Attempt) -> Attempt:
+            known = remembered.get(run.row.get("jobidraw") or "", {})
+            script = scripts.get(run.row.id)
+            if not (script or known or run.row.get("stdout")):
+                script = script_on_disk(output_paths.script_paths(run.row), attempt.uid)
+            own = [event for node in attempt.workload.nodes for event in events.get(node, ()) if _during(run, event)]
+            return replace(
+                attempt,
+                logs=tuple(output_paths.output_templates(run, known, script)),
+                appends=always_appends or output_paths.appends(run.row, script),
+                records={**attempt.records, **({"sacctmgr-events": events_table(own)} if own else {})},
+                coverage=note,
+            )
+
+        return [completed(each, *run) if run[1].start else each for each, run in zip(attempts, runs, strict=True)]
+
+    def _ask_controller(self, runs: Sequence[Run], cluster: str) -> tuple[Mapping[str, Mapping[str, str]], bool]:
+        """Without it, accounting still tells where most logs are."""
+        try:
+            settings = self.controller.settings(self._remote(cluster))
+            kept_for = int(re.sub(r"\D", "", settings.get("MinJobAge", "")) or 0) or 10**9
+            # The controller purges once a minute.
+            oldest = datetime.now(UTC) - timedelta(seconds=kept_for + 120)
+            recent = [run for job, run in runs if (job.runs[-1].end or oldest) >= oldest or "REQUEUE" in run.state]
+            ids = sorted({raw for run in recent if (raw := run.row.get("jobidraw"))})
+            remembered = self.controller.jobs(ids, self._remote(cluster))
+        except BackendError:
+            return {}, False
+        return remembered, settings.get("JobFileAppend") in ("1", "yes")
+
+    def _remote(self, cluster: str) -> str | None:
+        """Naming a cluster makes scontrol ask the database first, which the local one does not need."""
+        with contextlib.suppress(BackendError):
+            if self.controller.settings(None).get("ClusterName") == cluster:
+                return None
+        return cluster
+
+    def _scripts(self, runs: Sequence[Run], cluster: str) -> dict[str, str]:
+        ids = sorted({job.id for job, run in runs if len(job.runs) > 1 or not run.row.get("stdout")})
+        with contextlib.suppress(BackendError):
+            return self.accounting.scripts(ids, [cluster]) if ids else {}
+        return {}
+
+    def _node_events(
+        self, runs: Sequence[sacct.Attempt], cluster: str
+    ) -> tuple[Mapping[str, list[NodeEvent]], tuple[Coverage, ...]]:
+        now = datetime.now(UTC)
+        since, until = min(run.start or now for run in runs), max(run.end or now for run in runs)
+        by_node = defaultdict(list)
+        try:
+            for event in self.accounting.node_events(since, until + _EVENTS_AFTER_THE_END, cluster):
+                by_node[event.node].append(event)
+        except BackendError as error:
+            return {}, (Coverage(collector="sacctmgr", status="error", error=str(error)),)
+        return by_node, ()
+
+
+def _during(run: sacct.Attempt, event: NodeEvent) -> bool:
+    ends = run.end + _EVENTS_AFTER_THE_END if run.end else event.start
+    # The event that ended the attempt before may still be open.
+    return run.start is not None and run.start <= event.start <= ends

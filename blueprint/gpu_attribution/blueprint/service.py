@@ -1,0 +1,75 @@
+"""Diagnoses jobs and keeps the diagnoses: the one path of the command, the API and the sweep."""
+
+import time
+from dataclasses import dataclass
+
+from gpu_attribution.blueprint import keepsakes, wiring
+from gpu_attribution.blueprint.collectors.runner import Collectors
+from gpu_attribution.blueprint.connectors import Attempt
+from gpu_attribution.blueprint.lookup import STATIC
+from gpu_attribution.blueprint.pipeline import Outcome, Pipeline
+from gpu_attribution.blueprint.store import outbox
+from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.diagnoses import Diagnoses
+from gpu_attribution.blueprint.store.records import Record, key_of
+
+
+@dataclass(frozen=True)
+class Answer:
+    record: Record
+    # Whether it was stored just now.
+    is_new: bool
+    # None if nothing had to be diagnosed.
+    outcome: Outcome | None = None
+
+
+class Service:
+    def __init__(self, pipeline: Pipeline, database: Database) -> None:
+        self.pipeline, self.config, self.database = pipeline, pipeline.config, database
+        self.diagnoses = Diagnoses(database)
+        self.outputs = wiring.outputs_of(self.config)
+
+    def answer(self, attempt: Attempt, *, refresh: bool = False) -> Answer:
+        """The final diagnosis if one is stored; else, or with `refresh`, a new one."""
+        key = key_of(attempt.workload)
+        stored = self.diagnoses.current(key)
+        if stored and stored.provisional is None and not refresh and _same_question(stored, attempt):
+            return Answer(stored, is_new=False)
+        outcome = self.pipeline.diagnose(attempt, self.diagnoses.kept(key) if stored else ())
+        return self._save(outcome, over_final=refresh or bool(stored and stored.provisional is None), if_same=True)
+
+    def sweep(self, attempt: Attempt, collectors: Collectors) -> Answer:
+        """Reads no log of a success, and adds nothing that says what is stored already."""
+        outcome = self.pipeline.success(attempt) or self.pipeline.diagnose(
+            attempt, self.diagnoses.kept(key_of(attempt.workload)), collectors
+        )
+        return self._save(outcome, over_final=False, if_same=False)
+
+    def deliver(self) -> list[str]:
+        return outbox.deliver(self.database, self.outputs)
+
+    def _save(self, outcome: Outcome, *, over_final: bool, if_same: bool) -> Answer:
+        attempt, diagnosis = outcome.attempt, outcome.diagnosis
+        end, retry_at = attempt.workload.end, None
+        if outcome.provisional and end and attempt.workload.scheduler != STATIC:
+            retry_at = max(time.time(), (end + self.config.settle).timestamp() + 1)
+        record, is_new = self.diagnoses.save(
+            diagnosis,
+            provisional=outcome.provisional,
+            kept=keepsakes.keep(outcome.dossier, diagnosis),
+            submitted=attempt.submitted.timestamp() if attempt.submitted else None,
+            retry_at=retry_at,
+            outputs=self.outputs if diagnosis.cause != "none" or self.config.outputs.successes else (),
+            over_final=over_final,
+            if_same=if_same,
+        )
+        return Answer(record, is_new, outcome)
+
+
+def _same_question(stored: Record, attempt: Attempt) -> bool:
+    """With no scheduler to ask, a caller may describe the same job differently the next time."""
+    asked = attempt.workload
+    if asked.scheduler != STATIC:
+        return True
+    answered = stored.diagnosis.workload
+    return (answered.end, answered.nodes, answered.state) == (asked.end, asked.nodes, asked.state)

@@ -1,0 +1,1 @@
+"""All SQL. SQLite and PostgreSQL behave alike."""

@@ -1,0 +1,155 @@
+"""Stores diagnoses. None is ever changed: a new one becomes its attempt's current one."""
+
+import time
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Select, and_, bindparam, delete, insert, select, update
+
+from gpu_attribution.blueprint.keepsakes import Keepsake
+from gpu_attribution.blueprint.manifest import Header
+from gpu_attribution.blueprint.store import digest, tables
+from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.records import Key, Record, key_of, pack
+from gpu_attribution.blueprint.store.tables import attempt_nodes, attempts, diagnoses, evidence, outbox, retries, totals
+from gpu_attribution.engine import Diagnosis, cache
+
+_TOTALLED_BY = ("cluster", "sub_domain", "cause", "gaps")
+
+
+def records() -> Select[*tuple[Any, ...]]:
+    """Columns in the order of Record's fields."""
+    current = (attempts.c.diagnosis_id == diagnoses.c.id).label("current")
+    return select(diagnoses, current).join_from(diagnoses, attempts, diagnoses.c.attempt_id == attempts.c.id)
+
+
+def has_key(table: Any) -> ColumnElement[bool]:
+    """To be executed with `bound(key)`."""
+    return and_(*(table.c[name] == bindparam(f"key_{name}") for name in Key._fields))
+
+
+def bound(key: Key) -> dict[str, Any]:
+    return {f"key_{name}": value for name, value in key._asdict().items()}
+
+
+class Diagnoses:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        # Building a statement costs more than running it.
+        self._current = records().where(has_key(attempts), attempts.c.diagnosis_id == diagnoses.c.id)
+        self._locked = select(attempts).where(has_key(attempts)).with_for_update()
+        self._new_attempt = database.insert(attempts).on_conflict_do_nothing().returning(attempts.c.id)
+        self._change_attempt = update(attempts).where(attempts.c.id == bindparam("attempt"))
+        self._new_diagnosis = insert(diagnoses).returning(diagnoses.c.id)
+        self._settled = delete(retries).where(has_key(retries))
+        self._kept = select(evidence).join(attempts).where(has_key(attempts)).order_by(evidence.c.source_key)
+        adding = database.insert(totals)
+        self._add_totals = adding.on_conflict_do_update(
+            index_elements=list(totals.primary_key),
+            set_={name: totals.c[name] + adding.excluded[name] for name in ("jobs", "gpu_seconds")},
+        )
+        keeping = database.insert(evidence)
+        self._keep = keeping.on_conflict_do_update(
+            index_elements=list(evidence.primary_key),
+            set_={name: keeping.excluded[name] for name in ("about", "content")},
+        )
+        self._retry = database.insert(retries).on_conflict_do_nothing()
+
+    def get(self, diagnosis_id: int) -> Record | None:
+        with self._database.reading() as connection:
+            row = connection.execute(records().where(diagnoses.c.id == diagnosis_id)).first()
+        return Record(*row) if row else None
+
+    def current(self, key: Key) -> Record | None:
+        with self._database.reading() as connection:
+            row = connection.execute(self._current, bound(key)).first()
+        return Record(*row) if row else None
+
+    def kept(self, key: Key) -> list[Keepsake]:
+        with self._database.reading() as connection:
+            rows = connection.execute(self._kept, bound(key)).all()
+        return [
+            Keepsake(
+                Header(**row.about["header"]), frozenset(row.about["shows"]), tuple(row.about["quotes"]), row.content
+            )
+            for row in rows
+        ]
+
+    def save(
+        self,
+        diagnosis: Diagnosis,
+        *,
+        provisional: str | None = None,
+        kept: Sequence[Keepsake] = (),
+        submitted: float | None = None,
+        retry_at: float | None = None,
+        outputs: Collection[str] = (),
+        over_final: bool = True,
+        if_same: bool = True,
+    ) -> tuple[Record, bool]:
+        """The attempt's current diagnosis, and whether it is this one. All is stored, or nothing."""
+        key, body, now = key_of(diagnosis.workload), pack(diagnosis), int(time.time())
+        values = digest.attempt_values(diagnosis, provisional is not None, submitted) | key._asdict()
+        with self._database.writing() as connection:
+            attempt_id, before = self._claim(connection, key, values)
+            if before:
+                earlier = Record(*connection.execute(records().where(diagnoses.c.id == before["diagnosis_id"])).one())
+                same = (earlier.body, earlier.provisional) == (body, provisional)
+                if (earlier.provisional is None and not over_final) or (same and not if_same):
+                    return earlier, False
+                connection.execute(delete(attempt_nodes).where(attempt_nodes.c.attempt_id == attempt_id))
+            supersedes = before["diagnosis_id"] if before else None
+            new: dict[str, Any] = {
+                "attempt_id": attempt_id,
+                "supersedes": supersedes,
+                "created": now,
+                "provisional": provisional,
+            }
+            record = Record(id=connection.scalar(self._new_diagnosis, new | {"body": body}), body=body, **new)
+            changes = {"attempt": attempt_id, "diagnosis_id": record.id, **(values if before else {})}
+            connection.execute(self._change_attempt, changes)
+            for statement, rows in (
+                (attempt_nodes.insert(), digest.node_values(diagnosis, values["time"])),
+                (self._keep, list({row["source_key"]: row for row in map(_as_row, kept)}.values())),
+            ):
+                if rows:
+                    connection.execute(statement, [row | {"attempt_id": attempt_id} for row in rows])
+            if outputs:
+                connection.execute(insert(outbox), [{"output": name, "diagnosis_id": record.id} for name in outputs])
+            if retry_at is not None:
+                retry = {"ended": values["time"], "tries": 0, "due": int(retry_at), "reason": provisional}
+                connection.execute(self._retry, key._asdict() | retry)
+            else:
+                connection.execute(self._settled, bound(key))
+            connection.execute(self._add_totals, _changes_to_totals(before, values))
+        return record, True
+
+    def _claim(
+        self, connection: Connection, key: Key, values: Mapping[str, Any]
+    ) -> tuple[int, Mapping[Any, Any] | None]:
+        """The attempt's id, locked until the transaction ends, and its row if it had one."""
+        # What was said of a job while it waited is superseded by the first word on how it ran.
+        for candidate in (key, key._replace(started=0)):
+            if row := connection.execute(self._locked, bound(candidate)).mappings().first():
+                return row["id"], row
+        if attempt_id := connection.scalar(self._new_attempt, values):
+            return attempt_id, None
+        row = connection.execute(self._locked, bound(key)).mappings().one()  # another process was quicker
+        return row["id"], row
+
+
+def _as_row(keepsake: Keepsake) -> dict[str, Any]:
+    about = {"header": keepsake.header.model_dump(), "shows": sorted(keepsake.shows), "quotes": keepsake.quotes}
+    return {"source_key": cache.digest(keepsake.header.source.encode()), "about": about, "content": keepsake.content}
+
+
+def _changes_to_totals(before: Mapping[Any, Any] | None, after: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """In one order for all writers, so that two cannot each hold a row that the other needs."""
+    changes = [
+        {"span": span, "time": row["time"] - row["time"] % span, **{name: row[name] for name in _TOTALLED_BY}}
+        | {"jobs": sign, "gpu_seconds": sign * row["gpu_seconds"]}
+        for row, sign in ((before, -1), (after, 1))
+        if row
+        for span in (tables.HOUR, tables.DAY)
+    ]
+    return sorted(changes, key=lambda change: tuple(change.values()))

@@ -1,0 +1,55 @@
+"""Hands stored diagnoses to the outputs. One stays listed until its output has taken it, so none is lost."""
+
+import logging
+from collections.abc import Mapping
+
+from sqlalchemy import delete, func, select
+
+from gpu_attribution.blueprint.connectors import Output
+from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.diagnoses import records
+from gpu_attribution.blueprint.store.records import Record
+from gpu_attribution.blueprint.store.tables import diagnoses, outbox
+
+_BATCH = 100
+
+log = logging.getLogger(__name__)
+
+
+def deliver(database: Database, outputs: Mapping[str, Output]) -> list[str]:
+    """Returns the outputs that failed; their diagnoses are offered again next time."""
+    failed: list[str] = []
+    for name, output in outputs.items():
+        # Whoever holds the lock looks again once it has let go, so what is added meanwhile is not left behind.
+        while name not in failed and _next(database, name, 1):
+            with database.lock("outputs") as held:
+                if not held:
+                    return failed
+                if not _deliver_all(database, name, output):
+                    failed.append(name)
+    return failed
+
+
+def undelivered(database: Database) -> dict[str, int]:
+    query = select(outbox.c.output, func.count().label("waiting")).group_by(outbox.c.output)
+    with database.reading() as connection:
+        return {row.output: row.waiting for row in connection.execute(query)}
+
+
+def _deliver_all(database: Database, name: str, output: Output) -> bool:
+    while batch := _next(database, name, _BATCH):
+        try:
+            output.publish([record.as_dict() for record in batch])
+        except Exception as error:  # a site's output may raise anything
+            log.warning("output %s failed, and will be offered its diagnoses again: %s", name, error)
+            return False
+        taken = outbox.c.diagnosis_id.in_([record.id for record in batch])
+        with database.writing() as connection:
+            connection.execute(delete(outbox).where(outbox.c.output == name, taken))
+    return True
+
+
+def _next(database: Database, name: str, limit: int) -> list[Record]:
+    waiting = records().join(outbox, outbox.c.diagnosis_id == diagnoses.c.id).where(outbox.c.output == name)
+    with database.reading() as connection:
+        return [Record(*row) for row in connection.execute(waiting.order_by(outbox.c.diagnosis_id).limit(limit))]

@@ -1,0 +1,52 @@
+"""Requests that outlasted their caller's wait. They are stored, so that they outlast a restart too."""
+
+import secrets
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import delete, insert, select, update
+
+from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.tables import requests
+
+PENDING, DONE, FAILED = "pending", "done", "failed"
+
+_KEPT_SECONDS = 7 * 86400
+
+
+@dataclass(frozen=True)
+class StoredRequest:
+    id: str
+    created: int
+    lookup: dict[str, Any]
+    state: str
+    diagnosis_id: int | None
+    error: dict[str, Any] | None
+
+
+class Requests:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def add(self, lookup: dict[str, Any]) -> StoredRequest:
+        request = StoredRequest(secrets.token_hex(16), int(time.time()), lookup, PENDING, None, None)
+        with self._database.writing() as connection:
+            connection.execute(delete(requests).where(requests.c.created < request.created - _KEPT_SECONDS))
+            connection.execute(insert(requests), vars(request))
+        return request
+
+    def finish(self, request_id: str, diagnosis_id: int | None, error: dict[str, Any] | None) -> None:
+        values = {"state": FAILED if error else DONE, "diagnosis_id": diagnosis_id, "error": error}
+        with self._database.writing() as connection:
+            connection.execute(update(requests).where(requests.c.id == request_id), values)
+
+    def get(self, request_id: str) -> StoredRequest | None:
+        with self._database.reading() as connection:
+            row = connection.execute(select(requests).where(requests.c.id == request_id)).first()
+        return StoredRequest(*row) if row else None
+
+    def pending(self) -> list[StoredRequest]:
+        query = select(requests).where(requests.c.state == PENDING).order_by(requests.c.created)
+        with self._database.reading() as connection:
+            return [StoredRequest(*row) for row in connection.execute(query)]

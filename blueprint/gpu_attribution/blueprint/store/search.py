@@ -1,0 +1,85 @@
+"""Lists the current diagnoses, newest first, a page at a time."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import Row, Select, select, tuple_
+
+from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.diagnoses import records
+from gpu_attribution.blueprint.store.records import Record
+from gpu_attribution.blueprint.store.tables import RESPONSIBLE, attempt_nodes, attempts, diagnoses
+from gpu_attribution.engine.errors import WrongCall
+
+CURSOR = r"^[0-9]{1,12}-[0-9]{1,18}$"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filters:
+    job_id: str | None = None
+    cluster: str | None = None
+    user: str | None = None
+    cause: str | None = None
+    sub_domain: str | None = None
+    state: str | None = None
+    # Jobs that ran on the node; with `responsible`, only those that it is blamed for or is to be drained for.
+    node: str | None = None
+    responsible: bool = False
+    # By the attempt's end, or its start while it runs. `until` is exclusive.
+    since: datetime | None = None
+    until: datetime | None = None
+
+
+@dataclass(frozen=True)
+class Page:
+    # Rows of `attempts`.
+    rows: Sequence[Row[*tuple[Any, ...]]]
+    next: str | None
+
+
+class Search:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def page(self, filters: Filters, limit: int, cursor: str | None = None) -> Page:
+        with self._database.reading() as connection:
+            rows = connection.execute(_query(filters, cursor).limit(limit + 1)).all()
+        last = rows[limit - 1] if len(rows) > limit else None
+        return Page(rows[:limit], f"{last.time}-{last.id}" if last else None)
+
+    def records_of(self, page: Page) -> list[Record]:
+        ids = [row.diagnosis_id for row in page.rows]
+        with self._database.reading() as connection:
+            found = {row.id: Record(*row) for row in connection.execute(records().where(diagnoses.c.id.in_(ids)))}
+        return [found[each] for each in ids if each in found]
+
+
+def _query(filters: Filters, cursor: str | None) -> Select[*tuple[Any, ...]]:
+    query = select(attempts)
+    time, number = attempts.c.time, attempts.c.id
+    if filters.node is not None:
+        query = query.join(attempt_nodes).where(attempt_nodes.c.node == filters.node)
+        query = query.where(attempt_nodes.c.role == RESPONSIBLE) if filters.responsible else query
+        time, number = attempt_nodes.c.time, attempt_nodes.c.attempt_id
+    for name in ("cluster", "user", "cause", "sub_domain", "state"):
+        if (value := getattr(filters, name)) is not None:
+            query = query.where(attempts.c["user_name" if name == "user" else name] == value)
+    if filters.job_id is not None:
+        query = query.where(attempts.c.job_id == filters.job_id)
+    if filters.since:
+        query = query.where(time >= _seconds(filters.since))
+    if filters.until:
+        query = query.where(time < _seconds(filters.until))
+    if cursor:
+        if not re.fullmatch(CURSOR, cursor):
+            raise WrongCall("the cursor is not one that a page gave as `next`")
+        query = query.where(tuple_(time, number) < tuple(map(int, cursor.split("-"))))
+    return query.order_by(time.desc(), number.desc())
+
+
+def _seconds(time: datetime) -> int:
+    """Rounded up, as stored times are whole."""
+    return -int((datetime.fromtimestamp(0, UTC) - time.replace(tzinfo=time.tzinfo or UTC)).total_seconds() // 1)

@@ -1,0 +1,73 @@
+"""What a sweep remembers: how far it has come, and what it is to try again."""
+
+import time
+from collections.abc import Collection
+from typing import NamedTuple
+
+from sqlalchemy import case, func, select, update
+
+from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.diagnoses import bound, has_key
+from gpu_attribution.blueprint.store.records import Key
+from gpu_attribution.blueprint.store.tables import attempts, cursors, retries
+
+# Seconds from each try to the next. After the last, the diagnosis stays provisional until someone asks for it.
+BACKOFF = (0, 0, 300, 900, 3600, 6 * 3600, 86400, 3 * 86400)
+
+
+class Cursor(NamedTuple):
+    swept_from: int
+    swept_until: int
+
+
+class Sweeps:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def cursor(self, name: str) -> Cursor | None:
+        query = select(cursors.c.swept_from, cursors.c.swept_until).where(cursors.c.name == name)
+        with self._database.reading() as connection:
+            row = connection.execute(query).first()
+        return Cursor(*row) if row else None
+
+    def move(self, name: str, cursor: Cursor) -> None:
+        statement = self._database.insert(cursors).values(name=name, **cursor._asdict())
+        with self._database.writing() as connection:
+            connection.execute(statement.on_conflict_do_update(index_elements=["name"], set_=cursor._asdict()))
+
+    def seen(self, since: int, until: int) -> set[Key]:
+        """The attempts that ended in a period and have a diagnosis, or a turn to come."""
+        stored = select(*(attempts.c[name] for name in Key._fields)).where(attempts.c.time.between(since, until))
+        waiting = select(*(retries.c[name] for name in Key._fields)).where(retries.c.ended.between(since, until))
+        with self._database.reading() as connection:
+            rows = connection.execute(stored.where(~attempts.c.provisional).union_all(waiting))
+            return {Key(*row) for row in rows}
+
+    def due(self) -> dict[Key, int]:
+        """Each with its end."""
+        query = select(retries.c.ended, *(retries.c[name] for name in Key._fields)).where(retries.c.due <= time.time())
+        with self._database.reading() as connection:
+            return {Key(*key): ended for ended, *key in connection.execute(query)}
+
+    def postpone(self, keys: Collection[Key]) -> None:
+        """After a try; those that it settled are gone already."""
+        now = int(time.time())
+        due = case({tries: now + seconds for tries, seconds in enumerate(BACKOFF)}, value=retries.c.tries)
+        statement = update(retries).where(has_key(retries)).values(tries=retries.c.tries + 1, due=due)
+        if keys:
+            with self._database.writing() as connection:
+                connection.execute(statement, list(map(bound, keys)))
+
+    def failed(self, key: Key, ended: int, reason: str) -> None:
+        """No diagnosis could be made. The attempt waits here, so that the cursor may pass it."""
+        values = key._asdict() | {"ended": ended, "tries": 0, "due": int(time.time()), "reason": reason}
+        statement = self._database.insert(retries).values(values)
+        with self._database.writing() as connection:
+            connection.execute(statement.on_conflict_do_update(index_elements=Key._fields, set_={"reason": reason}))
+
+    def backlog(self) -> tuple[int, int]:
+        """How many attempts wait for another try, and how many were given up."""
+        query = select(func.count(retries.c.due), func.count() - func.count(retries.c.due))
+        with self._database.reading() as connection:
+            waiting, given_up = connection.execute(query).one()
+        return waiting, given_up

@@ -1,0 +1,165 @@
+"""The schema. A change here needs a migration. Times are whole seconds since the epoch."""
+
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Float,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    SmallInteger,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_N_name)s",
+        "ix": "ix_%(table_name)s_%(column_0_N_name)s",
+    }
+)
+
+# SQLite numbers a key by itself only if its type is INTEGER.
+Id = BigInteger().with_variant(Integer, "sqlite")
+
+# The part that a node had in an attempt.
+QUIET, AFFECTED, RESPONSIBLE = 0, 1, 2
+HOUR, DAY = 3600, 86400
+
+
+def _attempt_key(*, primary: bool) -> list[Column[Any]]:
+    """`cluster` is empty where there is none, and `started` is 0 or less for a job that never ran: see `key_of`."""
+    types: dict[str, Any] = {"cluster": Text(), "job_id": Text(), "started": BigInteger()}
+    return [Column(name, kind, nullable=False, primary_key=primary) for name, kind in types.items()]
+
+
+# One row an attempt, with what lists and counts need of its current diagnosis.
+attempts = Table(
+    "attempts",
+    metadata,
+    Column("id", Id, primary_key=True),
+    *_attempt_key(primary=False),
+    Column("diagnosis_id", Id),
+    # Its end, else its start, else its submission.
+    Column("time", BigInteger, nullable=False),
+    Column("number", Integer),
+    Column("name", Text),
+    Column("user_name", Text),
+    Column("account", Text),
+    Column("partition_name", Text),
+    Column("state", Text, nullable=False),
+    Column("cause", Text, nullable=False),
+    Column("sub_domain", Text, nullable=False),
+    Column("confidence", Text, nullable=False),
+    Column("summary", Text, nullable=False),
+    Column("provisional", Boolean, nullable=False),
+    Column("node_count", Integer, nullable=False),
+    Column("gpu_count", Integer),
+    Column("gpu_seconds", Float, nullable=False),
+    Column("responsible_nodes", Text, nullable=False),
+    # For an unknown cause, the collectors that failed or found nothing, between commas.
+    Column("gaps", Text, nullable=False),
+    UniqueConstraint("job_id", "cluster", "started"),
+    Index(None, "time", "id"),
+    *(Index(None, name, "time", "id") for name in ("cluster", "user_name", "state", "cause", "sub_domain")),
+)
+
+diagnoses = Table(
+    "diagnoses",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("attempt_id", Id, ForeignKey("attempts.id", ondelete="CASCADE"), nullable=False, index=True),
+    Column("supersedes", Id),
+    Column("created", BigInteger, nullable=False),
+    # Why it may still change; null if it is final.
+    Column("provisional", Text),
+    # The diagnosis as JSON, packed with zstd.
+    Column("body", LargeBinary, nullable=False),
+    sqlite_autoincrement=True,
+)
+
+attempt_nodes = Table(
+    "attempt_nodes",
+    metadata,
+    Column("attempt_id", Id, ForeignKey("attempts.id", ondelete="CASCADE"), primary_key=True),
+    Column("node", Text, primary_key=True),
+    Column("time", BigInteger, nullable=False),
+    Column("role", SmallInteger, nullable=False),
+    Column("drain", Boolean, nullable=False),
+    Column("cause", Text, nullable=False),
+    Column("gpu", Text),
+    Index(None, "node", "time", "attempt_id", "role", "cause"),
+    Index(None, "role", "time"),
+    sqlite_with_rowid=False,
+)
+
+evidence = Table(
+    "evidence",
+    metadata,
+    Column("attempt_id", Id, ForeignKey("attempts.id", ondelete="CASCADE"), primary_key=True),
+    # A digest: a source's name may be too long for an index.
+    Column("source_key", Text, primary_key=True),
+    Column("about", JSON, nullable=False),
+    Column("content", LargeBinary, nullable=False),
+)
+
+# Sums over `attempts` by hour and by day, changed in the same transaction as they are.
+totals = Table(
+    "totals",
+    metadata,
+    Column("span", Integer, primary_key=True),
+    Column("time", BigInteger, primary_key=True),
+    *(Column(name, Text, primary_key=True) for name in ("cluster", "sub_domain", "cause", "gaps")),
+    Column("jobs", BigInteger, nullable=False),
+    Column("gpu_seconds", Float, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+# Attempts that a sweep is to diagnose again.
+retries = Table(
+    "retries",
+    metadata,
+    *_attempt_key(primary=True),
+    Column("ended", BigInteger, nullable=False),
+    Column("tries", Integer, nullable=False),
+    # Null once it has been given up.
+    Column("due", BigInteger, index=True),
+    Column("reason", Text, nullable=False),
+)
+
+cursors = Table(
+    "cursors",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("swept_from", BigInteger, nullable=False),
+    Column("swept_until", BigInteger, nullable=False),
+)
+
+# Diagnoses that an output has yet to take.
+outbox = Table(
+    "outbox",
+    metadata,
+    Column("output", Text, primary_key=True),
+    Column("diagnosis_id", Id, ForeignKey("diagnoses.id", ondelete="CASCADE"), primary_key=True),
+)
+
+# Requests that were answered 202.
+requests = Table(
+    "requests",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("created", BigInteger, nullable=False, index=True),
+    Column("lookup", JSON, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("diagnosis_id", Id),
+    Column("error", JSON),
+)

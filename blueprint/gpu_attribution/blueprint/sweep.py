@@ -1,0 +1,174 @@
+"""Diagnoses every job that has ended since the last sweep.
+
+It can be killed at any moment. Each job is stored in one transaction, the cursor moves only past periods that are
+done, and a job that is listed twice is known by its key.
+"""
+
+import logging
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+
+from gpu_attribution.blueprint.collectors.breaker import Breaker
+from gpu_attribution.blueprint.config import Config
+from gpu_attribution.blueprint.connectors import Attempt, BackendError
+from gpu_attribution.blueprint.errors import StoreError
+from gpu_attribution.blueprint.service import Answer, Service
+from gpu_attribution.blueprint.store.records import Key, key_of
+from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
+from gpu_attribution.blueprint.store.tables import DAY, HOUR
+from gpu_attribution.engine import Workload
+from gpu_attribution.engine.wording import printable
+
+FIRST_SWEEP = timedelta(hours=24)
+
+# While watching, most rounds look back only this far for late records.
+_SHORT_LOOK_BACK = timedelta(minutes=15)
+_LONGEST_LISTING = DAY
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Report:
+    # By `sub_domain`, of the diagnoses that were stored.
+    stored: Counter[str] = field(default_factory=Counter)
+    provisional: int = 0
+    not_diagnosed: int = 0
+    collector_errors: Counter[str] = field(default_factory=Counter)
+
+
+class Sweep:
+    def __init__(self, service: Service, on_answer: Callable[[Answer], None] = lambda _: None) -> None:
+        self._service, self._on_answer = service, on_answer
+        self._settings = service.config.sweep
+        self._memory = Sweeps(service.database)
+        self._collectors = {
+            # One user's dead mount says nothing of the next user's log.
+            name: (collector if name == "job_files" else Breaker(collector), patience)
+            for name, (collector, patience) in service.pipeline.collectors.items()
+        }
+        self.stop = threading.Event()
+
+    def run(self, since: timedelta | None = None, look_back: timedelta | None = None) -> Report | None:
+        """None if another sweep is under way, which will do the work."""
+        with self._service.database.lock("sweep") as held, ThreadPoolExecutor(self._settings.parallel) as pool:
+            if not held:
+                return None
+            report, due = Report(), self._memory.due()
+            try:
+                self._catch_up(since, look_back or self._settings.late_records, pool, report)
+                self._retry(due, pool, report)
+            finally:
+                self._service.deliver()
+            return report
+
+    def watch(self, since: timedelta | None, on_report: Callable[[Report | None], None]) -> None:
+        """Until `stop` is set. A backend that is down costs a round, not the watch."""
+        looked_far = -float("inf")
+        while not self.stop.is_set():
+            far = time.monotonic() - looked_far > HOUR
+            try:
+                report = self.run(since, None if far else min(_SHORT_LOOK_BACK, self._settings.late_records))
+            except (BackendError, StoreError) as error:
+                log.warning("this round failed, and the next will make up for it: %s", error)
+            else:
+                on_report(report)
+                if report and far:
+                    since, looked_far = None, time.monotonic()
+            self.stop.wait(self._settings.interval.total_seconds())
+
+    def _catch_up(
+        self, since: timedelta | None, look_back: timedelta, pool: ThreadPoolExecutor, report: Report
+    ) -> None:
+        name, now = cursor_name(self._service.config), int(time.time())
+        asked = now - int((FIRST_SWEEP if since is None else since).total_seconds())
+        cursor = self._memory.cursor(name) or Cursor(asked, asked)
+        begin = max(cursor.swept_from, min(cursor.swept_until, now) - int(look_back.total_seconds()))
+        begin = begin if since is None else min(begin, asked)
+        # Stored first, so that the next run begins here even if this one does not finish a period.
+        cursor = Cursor(
+            min(cursor.swept_from, begin), min(cursor.swept_until, now) if begin >= cursor.swept_from else begin
+        )
+        self._memory.move(name, cursor)
+        for start in range(begin, now + 1, _LONGEST_LISTING):
+            end = min(start + _LONGEST_LISTING, now)
+            self._diagnose(self._unseen(start, end), pool, report)
+            if self.stop.is_set():
+                return
+            cursor = cursor._replace(swept_until=max(cursor.swept_until, end))
+            self._memory.move(name, cursor)
+
+    def _retry(self, due: dict[Key, int], pool: ThreadPoolExecutor, report: Report) -> None:
+        for start, end in _periods(due.values()):
+            keys = {key for key, ended in due.items() if start <= ended <= end}
+            self._diagnose(self._ended(start, end, keys.__contains__), pool, report)
+            if self.stop.is_set():
+                return
+            self._memory.postpone(keys)
+
+    def _unseen(self, start: int, end: int) -> Iterator[Attempt]:
+        seen = self._memory.seen(start - 1, end + HOUR)
+        return self._ended(start, end, lambda key: key not in seen)
+
+    def _ended(self, start: int, end: int, wanted: Callable[[Key], bool]) -> Iterator[Attempt]:
+        def is_wanted(workload: Workload) -> bool:
+            return wanted(key_of(workload))
+
+        # A second wider, whether or not the scheduler's bounds are inclusive.
+        since, until = datetime.fromtimestamp(start - 1, UTC), datetime.fromtimestamp(end + 1, UTC)
+        listed = self._service.pipeline.scheduler.ended(since, until, is_wanted)
+        return (attempt for attempt in listed if is_wanted(attempt.workload))
+
+    def _diagnose(self, attempts: Iterable[Attempt], pool: ThreadPoolExecutor, report: Report) -> None:
+        under_way: deque[tuple[Attempt, Future[Answer]]] = deque()
+        try:
+            for attempt in attempts:
+                if self.stop.is_set():
+                    break
+                under_way.append((attempt, pool.submit(self._service.sweep, attempt, self._collectors)))
+                if len(under_way) >= 4 * self._settings.parallel:
+                    self._count(*under_way.popleft(), report)
+        finally:
+            while under_way:
+                self._count(*under_way.popleft(), report)
+
+    def _count(self, attempt: Attempt, result: Future[Answer], report: Report) -> None:
+        workload = attempt.workload
+        try:
+            answer = result.result()
+        except StoreError:
+            raise
+        except Exception as error:  # one job, or a site's rule that it trips, must not hold up all later ones
+            reason = printable(f"{type(error).__name__}: {error}")
+            log.error("job %s was not diagnosed, and will be tried again: %s", workload.id, reason)
+            self._memory.failed(key_of(workload), int((workload.end or datetime.now(UTC)).timestamp()), reason)
+            report.not_diagnosed += 1
+            return
+        coverage = answer.outcome.diagnosis.coverage if answer.outcome else ()
+        report.collector_errors.update({entry.collector for entry in coverage if entry.status == "error"})
+        if answer.is_new and answer.outcome:
+            report.stored[answer.outcome.diagnosis.sub_domain] += 1
+            report.provisional += answer.record.provisional is not None
+            self._on_answer(answer)
+
+
+def cursor_name(config: Config) -> str:
+    """A cluster that is added to the list starts a new cursor, and so gets its own first sweep."""
+    return " ".join((config.scheduler, *sorted(config.slurm.clusters)))
+
+
+def _periods(times: Iterable[int]) -> Iterator[tuple[int, int]]:
+    """A few short periods that hold all the times."""
+    start = end = None
+    for each in sorted(times):
+        if start is not None and end is not None and (each - end > HOUR or each - start > _LONGEST_LISTING):
+            yield start, end
+            start = None
+        start, end = each if start is None else start, each
+    if start is not None and end is not None:
+        yield start, end

@@ -1,0 +1,146 @@
+"""`sweep`, `serve` and `check`: the commands of whoever runs the service."""
+
+import logging
+import signal
+import sys
+import textwrap
+from contextlib import redirect_stdout
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gpu_attribution.cli import options
+
+if TYPE_CHECKING:
+    from gpu_attribution.blueprint.config import Config
+    from gpu_attribution.blueprint.service import Answer, Service
+    from gpu_attribution.blueprint.sweep import Report
+
+log = logging.getLogger(__name__)
+
+
+def sweep(
+    context: typer.Context,
+    since: Annotated[
+        str | None, typer.Option(metavar="24h", help="Reach back at least this far. A first sweep takes 24h.")
+    ] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep sweeping, until interrupted.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print each new diagnosis as a line of JSON.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Print only problems, as suits cron.")] = False,
+    rules: options.RuleFolders = None,
+    config: options.ConfigFile = None,
+) -> None:
+    """Diagnose and store every job that has ended since the last sweep.
+
+    Exits 1 if the scheduler or the database failed, or if a job could not be diagnosed.
+    """
+    import json
+
+    from gpu_attribution.blueprint.durations import parse_duration
+    from gpu_attribution.blueprint.sweep import Sweep
+    from gpu_attribution.engine.errors import WrongCall
+
+    try:
+        reach = None if since is None else parse_duration(since)
+    except ValueError as error:
+        raise WrongCall(f"--since: {error}") from error
+    options.start_logging(dated=watch)
+    if quiet:
+        logging.getLogger("gpu_attribution").setLevel(logging.WARNING)
+    results = sys.stdout
+
+    def show(answer: "Answer") -> None:
+        if as_json:
+            print(json.dumps(answer.record.as_dict()), file=results, flush=True)
+        elif answer.outcome and answer.outcome.diagnosis.cause != "none" and not quiet:
+            print(answer.outcome.diagnosis.summary, file=results, flush=True)
+
+    with redirect_stdout(sys.stderr):  # a site's rule may print
+        sweeper = Sweep(_service(options.configuration(context, config, rules)), show)
+        if not watch:
+            report = sweeper.run(reach)
+            _tell(report)
+            raise typer.Exit(int(bool(report and report.not_diagnosed)))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: sweeper.stop.set())
+        sweeper.watch(reach, lambda report: _tell(report) if report and report.stored else None)
+
+
+def serve(
+    context: typer.Context,
+    host: Annotated[
+        str | None, typer.Option(metavar="H", help="The address to listen on; by default 127.0.0.1.")
+    ] = None,
+    port: Annotated[int | None, typer.Option(metavar="P", min=0, max=65535, help="By default 8000.")] = None,
+    allow_unauthenticated: Annotated[
+        bool, typer.Option("--allow-unauthenticated", help="Listen beyond loopback although no tokens are set.")
+    ] = False,
+    rules: options.RuleFolders = None,
+    config: options.ConfigFile = None,
+) -> None:
+    """Serve the REST API."""
+    from gpu_attribution.api import server
+    from gpu_attribution.api.app import create_app
+
+    options.start_logging(dated=True)
+    settings = options.configuration(context, config, rules)
+    flags = {"host": host, "port": port, "allow_unauthenticated": allow_unauthenticated or None}
+    own = settings.server.model_copy(update={name: value for name, value in flags.items() if value is not None})
+    with server.listen(own) as listener:
+        server.serve(create_app(_service(settings.model_copy(update={"server": own}))), listener)
+
+
+def check(
+    context: typer.Context,
+    as_json: options.AsJson = False,
+    rules: options.RuleFolders = None,
+    config: options.ConfigFile = None,
+) -> None:
+    """Test each configured backend, and say what to fix. Exits 1 if any check failed."""
+    from gpu_attribution.blueprint.checks import run_checks
+    from gpu_attribution.blueprint.pipeline import Pipeline
+    from gpu_attribution.cli import terminal
+    from gpu_attribution.engine.diagnosis import to_json
+    from gpu_attribution.engine.wording import printable
+
+    checks = []
+    for each in run_checks(Pipeline(options.configuration(context, config, rules))):
+        checks.append(each)
+        if not as_json:
+            colour = {"ok": "green", "warning": "yellow", "failed": "bold red"}[each.status]
+            texts = filter(None, (f"{each.subject}: {each.summary}", each.fix and f"Fix: {each.fix}"))
+            rows = [
+                row
+                for text in texts
+                for row in textwrap.wrap(
+                    printable(text), terminal.width() - 9, break_long_words=False, break_on_hyphens=False
+                )
+            ]
+            terminal.show(
+                [(("" if index else each.status).ljust(9), colour), (row, "")] for index, row in enumerate(rows)
+            )
+    if as_json:
+        print(to_json({"checks": checks}))
+    raise typer.Exit(int(any(each.status == "failed" for each in checks)))
+
+
+def _service(config: "Config") -> "Service":
+    from gpu_attribution.blueprint.pipeline import Pipeline
+    from gpu_attribution.blueprint.service import Service
+    from gpu_attribution.blueprint.store.database import Database
+
+    return Service(Pipeline(config), Database(config.database()))
+
+
+def _tell(report: "Report | None") -> None:
+    if report is None:
+        log.info("another sweep is under way, and is left to finish")
+        return
+    owners = {"none": "succeeded", "unattributed": "unknown"}
+    counts = ", ".join(
+        f"{count:,} {owners.get(name, name.replace('_', ' '))}" for name, count in report.stored.most_common()
+    )
+    later = f"; {report.provisional:,} provisional, for a later sweep" if report.provisional else ""
+    log.info("stored %s%s", f"{report.stored.total():,}: {counts}" if counts else "nothing new", later)
+    for collector, count in report.collector_errors.items():
+        log.warning("%s failed for %d of the jobs; `attribution check` says why", collector, count)

@@ -1,0 +1,75 @@
+"""The options that several commands take, and the configuration that they add up to."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from gpu_attribution.blueprint.config import Config
+    from gpu_attribution.blueprint.lookup import Lookup
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+RuleFolders = Annotated[
+    list[Path] | None, typer.Option("--rules", metavar="DIR", help="A folder of your own signatures and rules.")
+]
+ConfigFile = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE", help="The configuration; by default $ATTRIBUTION_CONFIG.")
+]
+AttemptNumber = Annotated[int | None, typer.Option("--attempt", min=1, metavar="N", help="The attempt, from 1.")]
+Zone = Annotated[str | None, typer.Option("--timezone", metavar="ZONE", help="The zone of times that state none.")]
+Cluster = Annotated[str | None, typer.Option("--cluster", metavar="NAME", help="The job's cluster.")]
+Nodes = Annotated[
+    str | None, typer.Option("--nodes", metavar="HOSTLIST", help="With --start: ask no scheduler, and look here.")
+]
+Start = Annotated[str | None, typer.Option("--start", metavar="TIME", help="With --nodes: when the job started.")]
+End = Annotated[str | None, typer.Option("--end", metavar="TIME", help="With --nodes: when it ended.")]
+
+
+def config_path(context: typer.Context, given: Path | None) -> Path | None:
+    """--config may stand before the command or after it."""
+    path: Path | None = given or context.find_root().obj
+    return path
+
+
+def configuration(
+    context: typer.Context, path: Path | None, rules: list[Path] | None = None, timezone: str | None = None
+) -> "Config":
+    from gpu_attribution.blueprint.config import load_config
+
+    config = load_config(config_path(context, path))
+    changes = {"rules": (*config.rules, *(rules or ())), "timezone": checked_zone(timezone) or config.timezone}
+    return config.model_copy(update=changes)
+
+
+def checked_zone(name: str | None) -> str | None:
+    from gpu_attribution.engine.clock import parse_zone
+    from gpu_attribution.engine.errors import InputError, WrongCall
+
+    try:
+        parse_zone(name or "UTC")
+    except InputError as error:
+        raise WrongCall(f"--timezone: {error}") from error
+    return name
+
+
+def lookup_of(job: str | None, **more: Any) -> "Lookup":
+    from pydantic import ValidationError
+
+    from gpu_attribution.blueprint.errors import first_problem
+    from gpu_attribution.blueprint.lookup import STATIC, Lookup
+    from gpu_attribution.engine.errors import WrongCall
+
+    if job is None and not any(more.get(name) for name in ("nodes", "start", "end")):
+        raise WrongCall("name a job with --job ID, or a window with --nodes and --start")
+    try:
+        return Lookup(job_id=STATIC if job is None else job, **more)
+    except ValidationError as error:
+        raise WrongCall(first_problem(error).replace("job_id", "--job")) from error
+
+
+def start_logging(*, dated: bool = False) -> None:
+    logging.basicConfig(level=logging.WARNING, format=("%(asctime)s " if dated else "") + "attribution: %(message)s")
+    for name in ("gpu_attribution", "uvicorn.access"):
+        logging.getLogger(name).setLevel(logging.INFO)

@@ -1,0 +1,102 @@
+"""A site to test the service on: a configuration, a store, and the ways to call them."""
+
+import json
+import os
+import shutil
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import tomli_w
+from fastapi.testclient import TestClient
+
+from gpu_attribution.api.app import create_app
+from gpu_attribution.blueprint.config import load_config
+from gpu_attribution.blueprint.lookup import Lookup
+from gpu_attribution.blueprint.pipeline import Pipeline
+from gpu_attribution.blueprint.service import Service
+from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.search import Filters, Search
+from gpu_attribution.blueprint.sweep import Sweep
+from servers import free_port, running
+from support import attribution
+
+PROGRAM = shutil.which("attribution", path=Path(sys.executable).parent)
+OUT_OF_MEMORY = "[rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 8.00 GiB."
+NO_MODULE = "ModuleNotFoundError: No module named 'apex'"
+
+
+class Site:
+    def __init__(self, folder, database_url=None, **settings):
+        folder.mkdir(exist_ok=True)
+        self.folder, self.path = folder, folder / "attribution.toml"
+        self.settings = {"database_url": database_url or f"sqlite:///{folder}/store.db", "timezone": "UTC"}
+        self._database = None
+        self.configure(**settings)
+
+    def configure(self, **settings):
+        self.settings = {name: value for name, value in (self.settings | settings).items() if value is not None}
+        self.path.write_text(tomli_w.dumps(json.loads(json.dumps(self.settings, default=str))))
+        return self
+
+    @property
+    def database(self):
+        self._database = self._database or Database(self.settings["database_url"])
+        return self._database
+
+    def service(self):
+        return Service(Pipeline(load_config(self.path)), self.database)
+
+    def answer(self, job, **lookup):
+        service = self.service()
+        return service.answer(service.pipeline.find(Lookup(job_id=job, **lookup)), refresh=lookup.get("refresh", False))
+
+    def diagnose(self, job, **lookup):
+        return self.answer(job, **lookup).record.diagnosis
+
+    def sweep(self, **options):
+        return Sweep(self.service()).run(**options)
+
+    def stored(self, **filters):
+        search = Search(self.database)
+        return search.records_of(search.page(Filters(**filters), 10_000))
+
+    def run(self, *arguments, **environment):
+        return attribution(*arguments, env=self.environment() | environment)
+
+    def environment(self):
+        return os.environ | {"ATTRIBUTION_CONFIG": str(self.path)}
+
+    def client(self, **options):
+        return TestClient(create_app(self.service()), base_url="http://localhost", **options)
+
+    @contextmanager
+    def serving(self):
+        """The real command, on a real port."""
+        port = free_port()
+        with (
+            running(
+                [PROGRAM, "serve", "--port", port], port, self.folder / "serve.log", env=self.environment()
+            ) as process,
+            httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as client,
+        ):
+            client.process = process
+            yield client
+
+    def close(self):
+        if self._database:
+            self._database.close()
+
+
+def coverage(diagnosis, collector):
+    """The collector's own entry."""
+    return next(entry for entry in diagnosis.coverage if entry.collector == collector and entry.source is None)
+
+
+def errors(diagnosis):
+    return " ".join(entry.error for entry in diagnosis.coverage if entry.error)
+
+
+def quoted(diagnosis):
+    return " ".join(each.text for symptom in diagnosis.symptoms for each in symptom.evidence)
