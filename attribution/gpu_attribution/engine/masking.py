@@ -38,15 +38,17 @@ _FORMS: dict[tuple[str, ...], str] = {
     ("wandb login",): r"wandb login (?:--\S+ )*(?P<secret>[\w-]{20,})",
     ("private key-----",): r"-----BEGIN [A-Z ]*PRIVATE KEY-----(?P<secret>(?:[A-Za-z0-9+/= ]|\\n){16,})",
 }
+_ANY_WORD = re.compile("|".join(re.escape(word) for words in _FORMS for word in words))
+_ONE_SEARCH_IS_QUICKER = 1000
 _KEY_BLOCK = re.compile(r"-----(BEGIN|END) [A-Z ]*PRIVATE KEY-----")
 _KEY_LINE = re.compile(r"[A-Za-z0-9+/]{20,}={0,2}[ \r]*$")
 _LONGEST_KEY = 200
 
 
 def mask(text: str) -> str:
-    if len(text) < 8:
-        return text
     lowered = text.lower()
+    if len(text) < _ONE_SEARCH_IS_QUICKER and not _ANY_WORD.search(lowered):
+        return text
     for words, pattern in _FORMS.items():
         if any(word in lowered for word in words):
             text = _compiled(pattern).sub(_hidden, text)

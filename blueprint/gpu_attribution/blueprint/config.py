@@ -60,7 +60,8 @@ class ServerSettings(Section):
 class SweepSettings(Section):
     late_records: Duration = timedelta(hours=24)
     interval: Duration = timedelta(seconds=60)
-    parallel: Annotated[int, Field(ge=1, le=256)] = 4
+    parallel: Annotated[int, Field(ge=1, le=256)] | None = None
+    processes: Annotated[int, Field(ge=1, le=256)] | None = None
 
 
 class EngineSettings(HttpBackend):

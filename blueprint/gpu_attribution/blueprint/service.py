@@ -2,9 +2,11 @@
 
 import time
 from dataclasses import dataclass
+from typing import Self
 
 from gpu_attribution.blueprint import keepsakes, wiring
 from gpu_attribution.blueprint.collectors.runner import Collectors
+from gpu_attribution.blueprint.config import Config
 from gpu_attribution.blueprint.connectors import Attempt
 from gpu_attribution.blueprint.lookup import STATIC
 from gpu_attribution.blueprint.pipeline import Outcome, Pipeline
@@ -28,6 +30,10 @@ class Service:
         self.pipeline, self.config, self.database = pipeline, pipeline.config, database
         self.diagnoses = Diagnoses(database)
         self.outputs = wiring.outputs_of(self.config)
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        return cls(Pipeline(config), Database(config.database()))
 
     def answer(self, attempt: Attempt, *, refresh: bool = False) -> Answer:
         """The final diagnosis if one is stored; else, or with `refresh`, a new one."""

@@ -7,22 +7,21 @@ done, and a job that is listed twice is known by its key.
 import logging
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from itertools import takewhile
 
-from gpu_attribution.blueprint.collectors.breaker import Breaker
 from gpu_attribution.blueprint.config import Config
 from gpu_attribution.blueprint.connectors import Attempt, BackendError
+from gpu_attribution.blueprint.crew import Crew
 from gpu_attribution.blueprint.errors import StoreError
 from gpu_attribution.blueprint.service import Answer, Service
 from gpu_attribution.blueprint.store.records import Key, key_of
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
 from gpu_attribution.blueprint.store.tables import DAY, HOUR
 from gpu_attribution.engine import Workload
-from gpu_attribution.engine.wording import printable
 
 FIRST_SWEEP = timedelta(hours=24)
 
@@ -47,22 +46,18 @@ class Sweep:
         self._service, self._on_answer = service, on_answer
         self._settings = service.config.sweep
         self._memory = Sweeps(service.database)
-        self._collectors = {
-            # One user's dead mount says nothing of the next user's log.
-            name: (collector if name == "job_files" else Breaker(collector), patience)
-            for name, (collector, patience) in service.pipeline.collectors.items()
-        }
+        self._crew = Crew(service)
         self.stop = threading.Event()
 
     def run(self, since: timedelta | None = None, look_back: timedelta | None = None) -> Report | None:
         """None if another sweep is under way, which will do the work."""
-        with self._service.database.lock("sweep") as held, ThreadPoolExecutor(self._settings.parallel) as pool:
+        with self._service.database.lock("sweep") as held:
             if not held:
                 return None
             report, due = Report(), self._memory.due()
             try:
-                self._catch_up(since, look_back or self._settings.late_records, pool, report)
-                self._retry(due, pool, report)
+                self._catch_up(since, look_back or self._settings.late_records, report)
+                self._retry(due, report)
             finally:
                 self._service.deliver()
             return report
@@ -82,9 +77,7 @@ class Sweep:
                     since, looked_far = None, time.monotonic()
             self.stop.wait(self._settings.interval.total_seconds())
 
-    def _catch_up(
-        self, since: timedelta | None, look_back: timedelta, pool: ThreadPoolExecutor, report: Report
-    ) -> None:
+    def _catch_up(self, since: timedelta | None, look_back: timedelta, report: Report) -> None:
         name, now = cursor_name(self._service.config), int(time.time())
         asked = now - int((FIRST_SWEEP if since is None else since).total_seconds())
         cursor = self._memory.cursor(name) or Cursor(asked, asked)
@@ -97,16 +90,16 @@ class Sweep:
         self._memory.move(name, cursor)
         for start in range(begin, now + 1, _LONGEST_LISTING):
             end = min(start + _LONGEST_LISTING, now)
-            self._diagnose(self._unseen(start, end), pool, report)
+            self._diagnose(self._unseen(start, end), report)
             if self.stop.is_set():
                 return
             cursor = cursor._replace(swept_until=max(cursor.swept_until, end))
             self._memory.move(name, cursor)
 
-    def _retry(self, due: dict[Key, int], pool: ThreadPoolExecutor, report: Report) -> None:
+    def _retry(self, due: dict[Key, int], report: Report) -> None:
         for start, end in _periods(due.values()):
             keys = {key for key, ended in due.items() if start <= ended <= end}
-            self._diagnose(self._ended(start, end, keys.__contains__), pool, report)
+            self._diagnose(self._ended(start, end, keys.__contains__), report)
             if self.stop.is_set():
                 return
             self._memory.postpone(keys)
@@ -124,37 +117,20 @@ class Sweep:
         listed = self._service.pipeline.scheduler.ended(since, until, is_wanted)
         return (attempt for attempt in listed if is_wanted(attempt.workload))
 
-    def _diagnose(self, attempts: Iterable[Attempt], pool: ThreadPoolExecutor, report: Report) -> None:
-        under_way: deque[tuple[Attempt, Future[Answer]]] = deque()
-        try:
-            for attempt in attempts:
-                if self.stop.is_set():
-                    break
-                under_way.append((attempt, pool.submit(self._service.sweep, attempt, self._collectors)))
-                if len(under_way) >= 4 * self._settings.parallel:
-                    self._count(*under_way.popleft(), report)
-        finally:
-            while under_way:
-                self._count(*under_way.popleft(), report)
-
-    def _count(self, attempt: Attempt, result: Future[Answer], report: Report) -> None:
-        workload = attempt.workload
-        try:
-            answer = result.result()
-        except StoreError:
-            raise
-        except Exception as error:  # one job, or a site's rule that it trips, must not hold up all later ones
-            reason = printable(f"{type(error).__name__}: {error}")
-            log.error("job %s was not diagnosed, and will be tried again: %s", workload.id, reason)
-            self._memory.failed(key_of(workload), int((workload.end or datetime.now(UTC)).timestamp()), reason)
-            report.not_diagnosed += 1
-            return
-        coverage = answer.outcome.diagnosis.coverage if answer.outcome else ()
-        report.collector_errors.update({entry.collector for entry in coverage if entry.status == "error"})
-        if answer.is_new and answer.outcome:
-            report.stored[answer.outcome.diagnosis.sub_domain] += 1
-            report.provisional += answer.record.provisional is not None
-            self._on_answer(answer)
+    def _diagnose(self, attempts: Iterable[Attempt], report: Report) -> None:
+        for attempt, answer in self._crew.diagnose(takewhile(lambda _: not self.stop.is_set(), attempts)):
+            if isinstance(answer, str):
+                workload = attempt.workload
+                log.error("job %s was not diagnosed, and will be tried again: %s", workload.id, answer)
+                self._memory.failed(key_of(workload), int((workload.end or datetime.now(UTC)).timestamp()), answer)
+                report.not_diagnosed += 1
+                continue
+            diagnosis = answer.record.diagnosis
+            report.collector_errors.update({entry.collector for entry in diagnosis.coverage if entry.status == "error"})
+            if answer.is_new:
+                report.stored[diagnosis.sub_domain] += 1
+                report.provisional += answer.record.provisional is not None
+                self._on_answer(answer)
 
 
 def cursor_name(config: Config) -> str:

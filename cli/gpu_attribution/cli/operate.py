@@ -12,8 +12,7 @@ import typer
 from gpu_attribution.cli import options
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.config import Config
-    from gpu_attribution.blueprint.service import Answer, Service
+    from gpu_attribution.blueprint.service import Answer
     from gpu_attribution.blueprint.sweep import Report
 
 log = logging.getLogger(__name__)
@@ -37,6 +36,7 @@ def sweep(
     import json
 
     from gpu_attribution.blueprint.durations import parse_duration
+    from gpu_attribution.blueprint.service import Service
     from gpu_attribution.blueprint.sweep import Sweep
     from gpu_attribution.engine.errors import WrongCall
 
@@ -52,11 +52,11 @@ def sweep(
     def show(answer: "Answer") -> None:
         if as_json:
             print(json.dumps(answer.record.as_dict()), file=results, flush=True)
-        elif answer.outcome and answer.outcome.diagnosis.cause != "none" and not quiet:
-            print(answer.outcome.diagnosis.summary, file=results, flush=True)
+        elif answer.record.diagnosis.cause != "none" and not quiet:
+            print(answer.record.diagnosis.summary, file=results, flush=True)
 
     with redirect_stdout(sys.stderr):  # a site's rule may print
-        sweeper = Sweep(_service(options.configuration(context, config, rules)), show)
+        sweeper = Sweep(Service.of(options.configuration(context, config, rules)), show)
         if not watch:
             report = sweeper.run(reach)
             _tell(report)
@@ -81,13 +81,14 @@ def serve(
     """Serve the REST API."""
     from gpu_attribution.api import server
     from gpu_attribution.api.app import create_app
+    from gpu_attribution.blueprint.service import Service
 
     options.start_logging(dated=True)
     settings = options.configuration(context, config, rules)
     flags = {"host": host, "port": port, "allow_unauthenticated": allow_unauthenticated or None}
     own = settings.server.model_copy(update={name: value for name, value in flags.items() if value is not None})
     with server.listen(own) as listener:
-        server.serve(create_app(_service(settings.model_copy(update={"server": own}))), listener)
+        server.serve(create_app(Service.of(settings.model_copy(update={"server": own}))), listener)
 
 
 def check(
@@ -122,14 +123,6 @@ def check(
     if as_json:
         print(to_json({"checks": checks}))
     raise typer.Exit(int(any(each.status == "failed" for each in checks)))
-
-
-def _service(config: "Config") -> "Service":
-    from gpu_attribution.blueprint.pipeline import Pipeline
-    from gpu_attribution.blueprint.service import Service
-    from gpu_attribution.blueprint.store.database import Database
-
-    return Service(Pipeline(config), Database(config.database()))
 
 
 def _tell(report: "Report | None") -> None:

@@ -4,11 +4,12 @@ Readers are blind to digits, so they run once for each shape of line, and what t
 """
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from gpu_attribution.engine.clock import Clock
 from gpu_attribution.engine.extract.matcher import compiled
-from gpu_attribution.engine.ruleset import Ruleset
+from gpu_attribution.engine.ruleset import PrefixReader, Ruleset
 
 MASK_DIGITS = bytes.maketrans(b"123456789", b"000000000")
 HEAD_LENGTH = 192
@@ -33,7 +34,7 @@ class Prefixes:
     def __init__(self, ruleset: Ruleset, clock: Clock) -> None:
         self._ruleset = ruleset
         self._clock = clock
-        self._layouts: dict[bytes, Layout] = {}
+        self._layouts = _layouts_of(ruleset.speaker_readers, ruleset.time_readers)
         self._seconds: dict[bytes, float | None] = {}
 
     def layout(self, line: bytes) -> Layout:
@@ -80,6 +81,12 @@ class Prefixes:
         fraction = parts.get("fraction")
         second = slice(stamp.start, fraction.start) if stamp and fraction else stamp
         return Layout(speaker, spans.get("tag"), stamp, second, parts, fraction, spans.get("uptime"))
+
+
+@lru_cache(maxsize=4)
+def _layouts_of(*readers: tuple[PrefixReader, ...]) -> dict[bytes, Layout]:
+    """A layout depends on nothing but the readers, so what one job teaches serves the next."""
+    return {}
 
 
 def _spans(match: re.Match[bytes]) -> dict[str, slice]:
