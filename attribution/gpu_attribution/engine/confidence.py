@@ -7,6 +7,7 @@ from gpu_attribution.engine.events import Event
 from gpu_attribution.engine.timeline import Timeline
 
 _LEVELS: tuple[Confidence, ...] = ("high", "medium", "low")
+_OWN_LOGS = ("job_files", "pod_logs")
 
 
 def judge(
@@ -34,7 +35,7 @@ def judge(
             reasons.append("a node fault can produce this, and the node's kernel log was not read")
     if any(entry.error and entry.status in ("error", "partial") for entry in coverage):
         reasons.append("some evidence could not be read")
-    elif not job.has_job_log and cause != "none" and any(entry.collector == "job_files" for entry in coverage):
+    elif not job.has_job_log and cause != "none" and any(entry.collector in _OWN_LOGS for entry in coverage):
         reasons.append("the job's own log was not read")
     return _LEVELS[min(len(reasons) + steps, 2)], tuple(reasons)
 

@@ -29,7 +29,8 @@ class Placement:
         if self.world_size and max((event.rank or 0 for event in seen), default=0) >= self.world_size:
             self.world_size = None
         per_node, spare = divmod(self.world_size or 0, len(self._nodes) or 1)
-        self._per_node = per_node if self._nodes and not spare else 0
+        # Kubernetes places pods in no order.
+        self._per_node = per_node if self._nodes and not spare and workload.scheduler != "kueue" else 0
         if any(self._by_block(rank) != node for rank, node in self._rank_nodes.items()):
             self._per_node = 0
         pairs = self._rank_tasks.items()

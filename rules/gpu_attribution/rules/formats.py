@@ -71,6 +71,7 @@ _KERNEL_LINE = (
 
 # The first that fits is used.
 FORMATS = (
+    LogFormat(name="kubernetes", log="controller", share=0, pattern=r"Kubernetes record of Workload/"),
     LogFormat(
         name="journal",
         log="node",
