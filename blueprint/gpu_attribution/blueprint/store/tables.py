@@ -163,3 +163,22 @@ requests = Table(
     Column("diagnosis_id", Id),
     Column("error", JSON),
 )
+
+# Kueue's admissions, as last seen. An eviction deletes the pods, and with them all word of where they ran.
+admissions = Table(
+    "admissions",
+    metadata,
+    Column("cluster", Text, primary_key=True),
+    Column("workload_uid", Text, primary_key=True),
+    # Its end negated, if its start is not known.
+    Column("started", BigInteger, primary_key=True),
+    *(Column(name, Text, nullable=False) for name in ("namespace", "workload", "job", "job_uid")),
+    Column("ended", BigInteger, index=True),
+    Column("seen", BigInteger, nullable=False),
+    # The Workload's resourceVersion then, and whether nothing more is to be learnt unless that changes.
+    Column("version", Text, nullable=False),
+    Column("settled", Boolean, nullable=False, index=True),
+    # JSON, packed with zstd.
+    Column("body", LargeBinary, nullable=False),
+    *(Index(None, name) for name in ("workload", "job", "job_uid")),
+)
