@@ -11,9 +11,11 @@ from itertools import islice
 from gpu_attribution.blueprint import wiring
 from gpu_attribution.blueprint.backend import Check
 from gpu_attribution.blueprint.collectors.runner import Collected, collect
-from gpu_attribution.blueprint.connectors import Attempt, BackendError
+from gpu_attribution.blueprint.connectors import Attempt, BackendError, Scheduler
 from gpu_attribution.blueprint.errors import ConfigError, StoreError
 from gpu_attribution.blueprint.pipeline import Pipeline
+from gpu_attribution.blueprint.schedulers.kueue.checks import check_kueue
+from gpu_attribution.blueprint.schedulers.kueue.settings import KUEUE
 from gpu_attribution.blueprint.schedulers.slurm.checks import check_slurm
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.blueprint.store.database import Database
@@ -31,6 +33,8 @@ _STALE_SWEEP = 3 * 3600
 _FIXES = {
     "Permission denied": "Run as a user who may read them, or give the service CAP_DAC_READ_SEARCH.",
     "refused": "If those files are safe for any job's owner to see, add their folder to files.roots.",
+    "no Loki stream": "Ship pods' logs to Loki, and run `attribution sweep --watch`: a deleted pod's log is gone.",
+    "pods/log": "Grant `get` on pods/log.",
     "no log at": "Mount the users' file systems on this host, or add templates to files.job_logs.",
 }
 
@@ -39,13 +43,12 @@ def run_checks(pipeline: Pipeline) -> Iterator[Check]:
     config = pipeline.config
     yield Check("rules", "ok", f"{plural(len(pipeline.ruleset.signatures), 'signature')}; times are in {config.zone()}")
     yield from _guarded("store", lambda: _store(pipeline))
-    of_scheduler = list(check_slurm(pipeline.scheduler)) if isinstance(pipeline.scheduler, Slurm) else []
-    yield from of_scheduler
-    recent: list[Attempt] = []
-    if not (of_scheduler and of_scheduler[0].status == "failed"):
-        yield from _guarded("recent jobs", lambda: _find_recent(pipeline, recent))
+    of_all: list[Attempt] = []
+    for scheduler in pipeline.scheduler.swept:
+        yield from _scheduler(pipeline, scheduler, of_all)
     for name, (collector, _) in pipeline.collectors.items():
         own = getattr(collector, "check", None)
+        recent = [each for each in of_all if wiring.serves(name, each.workload.scheduler, config)]
         yield from _guarded(name, lambda: own(recent) if own else _tried(pipeline, name, recent))  # noqa: B023
     if not (config.files.node_logs or config.loki or config.collectors):
         fix = "Set files.node_logs or [loki]: without kernel logs, most hardware faults cannot be named."
@@ -62,6 +65,16 @@ def _guarded(subject: str, checks: Callable[[], Iterable[Check]]) -> Iterator[Ch
         yield Check(subject, "failed", str(error), fix)
     except Exception as error:  # a site's connector may raise anything
         yield Check(subject, "failed", f"{type(error).__name__}: {error}")
+
+
+def _scheduler(pipeline: Pipeline, name: str, of_all: list[Attempt]) -> Iterator[Check]:
+    scheduler, recent = pipeline.scheduler[name], list[Attempt]()
+    own = list(check_slurm(scheduler)) if isinstance(scheduler, Slurm) else []
+    own += _guarded(name, lambda: check_kueue(pipeline.scheduler.kueue.api)) if name == KUEUE else ()
+    yield from own
+    if not (own and own[0].status == "failed"):
+        yield from _guarded("recent jobs", lambda: _find_recent(scheduler, recent))
+    of_all += recent
 
 
 def _store(pipeline: Pipeline) -> Iterator[Check]:
@@ -82,7 +95,7 @@ def _store(pipeline: Pipeline) -> Iterator[Check]:
         )
 
 
-def _find_recent(pipeline: Pipeline, recent: list[Attempt]) -> Iterator[Check]:
+def _find_recent(scheduler: Scheduler, recent: list[Attempt]) -> Iterator[Check]:
     now, chosen = datetime.now(UTC), set[tuple[object, ...]]()
 
     def wanted(workload: Workload) -> bool:
@@ -93,7 +106,7 @@ def _find_recent(pipeline: Pipeline, recent: list[Attempt]) -> Iterator[Check]:
     for look_back in _LOOK_BACKS:
         chosen.clear()
         recent[:] = islice(
-            (each for each in pipeline.scheduler.ended(now - look_back, now, wanted) if wanted(each.workload)), SAMPLE
+            (each for each in scheduler.ended(now - look_back, now, wanted) if wanted(each.workload)), SAMPLE
         )
         if len(recent) == SAMPLE:
             break
@@ -119,7 +132,7 @@ def _tried(pipeline: Pipeline, name: str, recent: Sequence[Attempt]) -> Iterator
     with ThreadPoolExecutor(len(recent)) as pool:
         results = list(pool.map(collected, recent))
     read = sum(bool(result.pieces) for result in results)
-    what = {"job_files": "logs", "node_files": "node logs"}.get(name, "evidence")
+    what = {"job_files": "logs", "pod_logs": "pod logs", "node_files": "node logs"}.get(name, "evidence")
     summary = f"can read the {what} of {read} of {plural(len(recent), 'recent job')} ({read / len(recent):.0%})"
     problems = [next(filter(lambda entry: entry.error, each.coverage), None) for each in results if not each.pieces]
     kinds = Counter(
@@ -137,7 +150,7 @@ def _tried(pipeline: Pipeline, name: str, recent: Sequence[Attempt]) -> Iterator
         summary += f"; nothing for {listed(missing)}"
         fixes += ["See that files.node_logs fits where these nodes' logs are."] * (name == "node_files")
     # Job logs may be in Loki instead.
-    useless = not read and not (name == "job_files" and pipeline.config.loki)
+    useless = not read and not (name in ("job_files", "pod_logs") and pipeline.config.loki)
     yield Check(name, "failed" if useless else "warning", summary, " ".join(fixes) or None)
 
 

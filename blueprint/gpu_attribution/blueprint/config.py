@@ -17,6 +17,7 @@ from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusS
 from gpu_attribution.blueprint.durations import Duration
 from gpu_attribution.blueprint.errors import ConfigError, first_problem
 from gpu_attribution.blueprint.job_file import ZoneName
+from gpu_attribution.blueprint.schedulers.kueue.settings import KueueSettings
 from gpu_attribution.blueprint.schedulers.slurm.commands import SlurmSettings
 from gpu_attribution.engine.extract.text import decode
 
@@ -100,6 +101,7 @@ class Config(BaseSettings):
     settle: Duration = timedelta(minutes=2)
     scheduler: str = "slurm"
     slurm: SlurmSettings = SlurmSettings()
+    kueue: KueueSettings | None = None
     files: FileSettings = FileSettings()
     loki: LokiSettings | None = None
     prometheus: PrometheusSettings | None = None

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from gpu_attribution.engine import Coverage, Observation, Workload
 
@@ -18,6 +18,24 @@ class BackendError(Exception):
         super().__init__(message)
         # Whether the same call may succeed a moment later.
         self.transient = transient
+
+
+class PodLog(NamedTuple):
+    container: str
+    # Whether it is of the instance before the container's last restart.
+    previous: bool
+    started: datetime | None
+
+
+class Pod(NamedTuple):
+    name: str
+    node: str
+    began: datetime
+    # None unless the pod is exactly one rank.
+    rank: int | None
+    logs: tuple[PodLog, ...]
+    # Why its kubelet cannot give its logs, if it cannot.
+    missing: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +59,8 @@ class Attempt:
     records: Mapping[str, str] = field(default_factory=dict)
     # What the scheduler could not tell.
     coverage: tuple[Coverage, ...] = ()
+    # On Kubernetes; those that failed first come first.
+    pods: tuple[Pod, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,6 +16,7 @@ from gpu_attribution.blueprint.collectors.breaker import Breaker
 from gpu_attribution.blueprint.config import Config
 from gpu_attribution.blueprint.connectors import Attempt
 from gpu_attribution.blueprint.errors import StoreError
+from gpu_attribution.blueprint.schedulers.routing import swept
 from gpu_attribution.blueprint.service import Answer, Service
 from gpu_attribution.engine.wording import printable
 
@@ -32,11 +33,11 @@ class Crew:
         self._service = service
         config = service.config
         # Threads only help while they wait for a network.
-        waits = config.loki or config.prometheus or config.engine or config.collectors
+        waits = config.loki or config.prometheus or config.engine or config.collectors or "kueue" in swept(config)
         self._parallel = config.sweep.parallel or (8 if waits else 1)
         self._collectors = {
-            # One user's dead mount says nothing of the next user's log.
-            name: (collector if name == "job_files" else Breaker(collector), patience)
+            # One user's dead mount, or one node's dead kubelet, says nothing of the next job's log.
+            name: (collector if name in ("job_files", "pod_logs") else Breaker(collector), patience)
             for name, (collector, patience) in service.pipeline.collectors.items()
         }
         self._threads = ThreadPoolExecutor(self._parallel, "sweep")

@@ -40,6 +40,7 @@ class JobFile(BaseModel):
     end: datetime | None = None
     nodes: tuple[str, ...] = ()
     gpus_per_node: Annotated[int, Field(ge=0, le=1024)] | None = None
+    gpu_count: Annotated[int, Field(ge=0)] | None = None
     timezone: ZoneName | None = None
 
     @field_validator("nodes", mode="before", json_schema_input_type=list[str] | str)

@@ -30,7 +30,7 @@ def keep(dossier: Dossier, diagnosis: Diagnosis) -> list[Keepsake]:
     if diagnosis.cause == "none" and diagnosis.terminal_state == "pass":
         return []
     quoted = _quoted(diagnosis)
-    own = [piece.header.source for piece in dossier.pieces if piece.header.collector == "job_files"]
+    own = [piece.header.source for piece in dossier.pieces if piece.header.collector in ("job_files", "pod_logs")]
     kept = []
     for piece in dossier.pieces:
         header, quotes = piece.header, quoted.get(piece.header.source, [])

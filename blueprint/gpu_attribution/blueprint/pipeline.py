@@ -75,7 +75,9 @@ class Pipeline:
         # Slurm may have forgotten a path that an earlier diagnosis knew.
         known = [literal(each.header.source) for each in kept if each.header.collector == "job_files"]
         widened = replace(attempt, logs=tuple(dict.fromkeys((*attempt.logs, *known))))
-        collected = collect(collectors or self.collectors, widened, self._zone)
+        offered, scheduler = collectors or self.collectors, attempt.workload.scheduler
+        serving = {name: each for name, each in offered.items() if wiring.serves(name, scheduler, self.config)}
+        collected = collect(serving, widened, self._zone)
         outcome = self._run(attempt, self._dossier(attempt, collected.pieces, collected.coverage))
         if fuller := keepsakes.restore(outcome.dossier, outcome.diagnosis, kept):
             outcome = self._run(attempt, fuller)

@@ -35,7 +35,7 @@ def build_scope(
     row = run.row if run else Row("", 0, {})
     start, end = described.window(zone)
     nodes = described.nodes or (run.nodes if run else ())
-    gpus = (described.gpus_per_node or 0) * len(nodes) or (run.gpu_count if run else None)
+    gpus = described.gpu_count or (described.gpus_per_node or 0) * len(nodes) or (run.gpu_count if run else None)
     model = re.search(r"gres/gpu:([\w.-]+)=", row.get("alloctres") or "")
     workload = Workload(
         id=job,

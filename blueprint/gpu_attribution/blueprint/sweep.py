@@ -17,6 +17,8 @@ from gpu_attribution.blueprint.config import Config
 from gpu_attribution.blueprint.connectors import Attempt, BackendError
 from gpu_attribution.blueprint.crew import Crew
 from gpu_attribution.blueprint.errors import StoreError
+from gpu_attribution.blueprint.schedulers.kueue.settings import KUEUE, KueueSettings
+from gpu_attribution.blueprint.schedulers.routing import swept
 from gpu_attribution.blueprint.service import Answer, Service
 from gpu_attribution.blueprint.store.records import Key, key_of
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
@@ -48,6 +50,8 @@ class Sweep:
         self._memory = Sweeps(service.database)
         self._crew = Crew(service)
         self.stop = threading.Event()
+        # The scheduler whose turn it is.
+        self._scheduler = service.pipeline.scheduler.swept[0]
 
     def run(self, since: timedelta | None = None, look_back: timedelta | None = None) -> Report | None:
         """None if another sweep is under way, which will do the work."""
@@ -56,8 +60,7 @@ class Sweep:
                 return None
             report, due = Report(), self._memory.due()
             try:
-                self._catch_up(since, look_back or self._settings.late_records, report)
-                self._retry(due, report)
+                self._take_turns(since, look_back or self._settings.late_records, due, report)
             finally:
                 self._service.deliver()
             return report
@@ -77,8 +80,21 @@ class Sweep:
                     since, looked_far = None, time.monotonic()
             self.stop.wait(self._settings.interval.total_seconds())
 
+    def _take_turns(self, since: timedelta | None, look_back: timedelta, due: dict[Key, int], report: Report) -> None:
+        """Each scheduler has its own cursor, so that one that is down does not hold up another."""
+        schedulers, failures = self._service.pipeline.scheduler, []
+        for name in takewhile(lambda _: not self.stop.is_set(), schedulers.swept):
+            self._scheduler = name
+            try:
+                self._catch_up(since, look_back, report)
+                self._retry({key: end for key, end in due.items() if schedulers.name_for(key.job_id) == name}, report)
+            except BackendError as error:
+                failures.append(str(error))
+        if failures:
+            raise BackendError("; ".join(failures))
+
     def _catch_up(self, since: timedelta | None, look_back: timedelta, report: Report) -> None:
-        name, now = cursor_name(self._service.config), int(time.time())
+        name, now = cursor_name(self._service.config, self._scheduler), int(time.time())
         asked = now - int((FIRST_SWEEP if since is None else since).total_seconds())
         cursor = self._memory.cursor(name) or Cursor(asked, asked)
         begin = max(cursor.swept_from, min(cursor.swept_until, now) - int(look_back.total_seconds()))
@@ -114,7 +130,7 @@ class Sweep:
 
         # A second wider, whether or not the scheduler's bounds are inclusive.
         since, until = datetime.fromtimestamp(start - 1, UTC), datetime.fromtimestamp(end + 1, UTC)
-        listed = self._service.pipeline.scheduler.ended(since, until, is_wanted)
+        listed = self._service.pipeline.scheduler[self._scheduler].ended(since, until, is_wanted)
         return (attempt for attempt in listed if is_wanted(attempt.workload))
 
     def _diagnose(self, attempts: Iterable[Attempt], report: Report) -> None:
@@ -133,9 +149,12 @@ class Sweep:
                 self._on_answer(answer)
 
 
-def cursor_name(config: Config) -> str:
+def cursor_name(config: Config, scheduler: str | None = None) -> str:
     """A cluster that is added to the list starts a new cursor, and so gets its own first sweep."""
-    return " ".join((config.scheduler, *sorted(config.slurm.clusters)))
+    if (scheduler := scheduler or swept(config)[-1]) == KUEUE:
+        kueue = config.kueue or KueueSettings()
+        return " ".join((KUEUE, kueue.cluster or kueue.context or "", *sorted(kueue.namespaces))).strip()
+    return " ".join((scheduler, *sorted(config.slurm.clusters)))
 
 
 def _periods(times: Iterable[int]) -> Iterator[tuple[int, int]]:

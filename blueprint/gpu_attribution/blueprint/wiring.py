@@ -6,34 +6,43 @@ from typing import Any
 
 from gpu_attribution.blueprint.backend import Patience
 from gpu_attribution.blueprint.collectors.local.collectors import JobFiles, NodeFiles
+from gpu_attribution.blueprint.collectors.pod_logs.collector import POD_LOGS, PodLogs
 from gpu_attribution.blueprint.collectors.runner import Collectors
 from gpu_attribution.blueprint.config import Config
 from gpu_attribution.blueprint.connectors import Collector, Output, Scheduler
 from gpu_attribution.blueprint.errors import ConfigError
 from gpu_attribution.blueprint.outputs.jsonl import JsonLines
+from gpu_attribution.blueprint.schedulers.kueue.settings import KUEUE, KueueSettings
+from gpu_attribution.blueprint.schedulers.routing import Schedulers, may_use_kueue, swept
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.engine.ruleset import Ruleset
 
 # Names that coverage already uses.
 _TAKEN = (
     *("job_files", "node_files", "loki", "prometheus", "store", "engine"),
-    *("job_logs", "kernel_logs", "metrics", "files", "sacct", "sacctmgr"),
+    *("job_logs", "kernel_logs", "metrics", "files", "sacct", "sacctmgr", "kubernetes", KUEUE, POD_LOGS),
 )
 
 
-def scheduler_of(config: Config) -> Scheduler:
-    if config.scheduler == "slurm":
-        return Slurm(config.slurm)
+def scheduler_of(config: Config) -> Schedulers:
+    if config.scheduler == "slurm" or "slurm" in swept(config):
+        return Schedulers(config, Slurm(config.slurm))
+    if config.scheduler == KUEUE:
+        return Schedulers(config, None)
     scheduler: Scheduler = _from_entry_point(
         "schedulers", config.scheduler, config.schedulers.get(config.scheduler, {})
     )
-    return scheduler
+    return Schedulers(config, scheduler)
 
 
 def collectors_of(config: Config, ruleset: Ruleset) -> Collectors:
     found: dict[str, tuple[Collector, Patience]] = {"job_files": (JobFiles(config.files, ruleset), config.files)}
     if config.files.node_logs:
         found["node_files"] = NodeFiles(config.files, ruleset), config.files
+    if may_use_kueue(config):
+        kueue = config.kueue or KueueSettings()
+        in_loki = bool(config.loki and any(stream.pod_label for stream in config.loki.streams))
+        found[POD_LOGS] = PodLogs(kueue, loki_has_pods=in_loki), kueue
     if config.loki:
         from gpu_attribution.blueprint.collectors.loki.collector import LokiCollector
 
@@ -47,6 +56,13 @@ def collectors_of(config: Config, ruleset: Ruleset) -> Collectors:
             raise ConfigError(f"collectors.{name}: that name is taken; built-in collectors have tables of their own")
         found[name] = _from_entry_point("collectors", name, settings.model_extra or {}), settings
     return found
+
+
+def serves(collector: str, scheduler: str | None, config: Config) -> bool:
+    """Whether a collector has anything to look for in a scheduler's jobs."""
+    if scheduler == KUEUE:
+        return collector != "job_files" or bool(config.files.job_logs)
+    return collector != POD_LOGS
 
 
 def outputs_of(config: Config) -> dict[str, Output]:

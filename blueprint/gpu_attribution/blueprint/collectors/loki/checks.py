@@ -28,6 +28,8 @@ def check_streams(settings: LokiSettings, client: LokiClient, recent: Sequence[A
         return
     yield Check("loki", "ok", f"{settings.url} answers queries" + (f" as {settings.tenant}" if settings.tenant else ""))
     for stream in settings.streams:
+        if stream.pod_label and stream in DEFAULT_STREAMS and not any(attempt.pods for attempt in recent):
+            continue
         examination = _Examination(settings, client, stream)
         try:
             yield from examination.run(recent)

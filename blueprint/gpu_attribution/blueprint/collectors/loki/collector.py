@@ -28,7 +28,8 @@ class LokiCollector:
         self._client = LokiClient(settings)
 
     def collect(self, request: Request) -> Iterator[Observation | Coverage]:
-        streams = self._settings.streams
+        has_missing_pods = any(pod.missing for pod in request.attempt.pods)
+        streams = [stream for stream in self._settings.streams if has_missing_pods or not stream.pod_label]
         # Side by side, so that a slow stream does not use up the time of those after it.
         with ThreadPoolExecutor(_MOST_STREAMS_AT_ONCE, "loki") as pool:
             results = list(pool.map(partial(self._read, request, Spool()), streams))

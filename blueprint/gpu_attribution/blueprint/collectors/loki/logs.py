@@ -48,7 +48,8 @@ class Logs:
     def prepend(self, entry: Entry) -> None:
         stream = self._stream
         names = tuple(filter(None, map(entry.get, stream.log_labels)))
-        key = _Key(self._job.node_of(entry), _as_rank(entry.get(stream.rank_label)), names)
+        pod, rank = self._job.pod_of(entry), _as_rank(entry.get(stream.rank_label))
+        key = _Key(self._job.node_of(entry), pod.rank if pod and rank is None else rank, names)
         message = unwrap(entry.line, stream.message_keys)
         if stream.kind == "job":
             log = self._logs[key]
@@ -76,7 +77,7 @@ class Logs:
                 stream=self._spool.stream(reversed(self._logs[key].segments)),
                 node=key.node,
                 rank=key.rank,
-                timezone=self._timezone if key.daemon else None,
+                timezone=self._timezone if key.daemon else "UTC" if self._stream.pod_label else None,
                 first_line=None,
             )
 

@@ -1,5 +1,6 @@
 """Writes the queries for one stream of one job, and tells whose the answers are."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 
@@ -7,12 +8,14 @@ from gpu_attribution.blueprint.collectors.loki import logql
 from gpu_attribution.blueprint.collectors.loki.client import Entry
 from gpu_attribution.blueprint.collectors.loki.logql import Matcher
 from gpu_attribution.blueprint.collectors.loki.settings import Stream
-from gpu_attribution.blueprint.connectors import Attempt
+from gpu_attribution.blueprint.collectors.loki.times import SECOND, nanoseconds
+from gpu_attribution.blueprint.connectors import Attempt, Pod
 from gpu_attribution.engine.hosts import Hosts, short_name
 
 # Loki takes 128 KiB, and a query may hold its list once for each of four labels.
 _BATCH_BYTES = 12_000
 _DOMAIN_OR_PORT = "(?:[.:].+)?"
+_CLOCK_SLACK = 2 * SECOND
 
 
 def build(stream: Stream, conditions: Sequence[Matcher], *, filtered: bool = True) -> str:
@@ -30,6 +33,12 @@ class JobQueries:
         self._namespace, _, name = (attempt.workload.id or "").rpartition("/")
         if stream.namespace_label and self._namespace:
             self._ids.add(name)
+        self._pods: defaultdict[str | None, list[Pod]] = defaultdict(list)
+        for pod in sorted(attempt.pods, key=lambda pod: pod.began) if stream.pod_label else ():
+            self._pods[pod.name].append(pod)
+        if stream.pod_label:
+            # The others come from their kubelets, and would be counted twice.
+            self._ids = {pod.name for pod in attempt.pods if pod.missing}
         self._nodes = {node.lower(): node for node in attempt.workload.nodes}
         self.hosts = Hosts(attempt.workload.nodes)
         self._allocated = cache(self._find_node)
@@ -56,12 +65,21 @@ class JobQueries:
                 taken.append(Matcher(label, "!~", literal))
 
     def owns(self, entry: Entry) -> bool:
+        if self._stream.pod_label:
+            return bool((pod := self.pod_of(entry)) and pod.missing)
         if self._stream.kind == "job":
             return any(entry.get(label) in self._ids for label in self._stream.job_label)
         return self._stream.kind != "node" or self.node_of(entry) is not None
 
+    def pod_of(self, entry: Entry) -> Pod | None:
+        """A pod may be made again under the same name, on another node."""
+        namesakes = self._pods.get(entry.get(self._stream.pod_label), ())
+        return next((pod for pod in reversed(namesakes) if nanoseconds(pod.began) - _CLOCK_SLACK <= entry.time), None)
+
     def node_of(self, entry: Entry) -> str | None:
         """In the scheduler's spelling; None unless it is one of the job's."""
+        if pod := self.pod_of(entry):
+            return pod.node
         for label in self._stream.node_label:
             if (host := entry.get(label)) and (node := self._allocated(host)):
                 return node

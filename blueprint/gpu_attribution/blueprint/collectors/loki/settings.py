@@ -36,6 +36,7 @@ class Stream(Section):
     selector: str = "{}"
     node_label: Alternatives = ()
     job_label: Alternatives = ()
+    pod_label: Label | None = None
     rank_label: Label | None = None
     cluster_label: Label | None = None
     namespace_label: Label | None = None
@@ -56,7 +57,8 @@ class Stream(Section):
     @property
     def tying_labels(self) -> tuple[str, ...]:
         """The labels, any one of which ties a line to a job."""
-        return {"node": self.node_label, "job": self.job_label, "slurmctld": ()}[self.kind]
+        of_job = (self.pod_label,) if self.pod_label else self.job_label
+        return {"node": self.node_label, "job": of_job, "slurmctld": ()}[self.kind]
 
     @field_validator("selector")
     @classmethod
@@ -70,9 +72,13 @@ class Stream(Section):
             raise ValueError(
                 f"a {self.kind} stream needs `{self.kind}_label`, or it would read every {self.kind}'s log"
             )
-        for setting in ("job_label", "rank_label", "namespace_label"):
+        for setting in ("job_label", "pod_label", "rank_label", "namespace_label"):
             if self.kind != "job" and getattr(self, setting):
                 raise ValueError(f'`{setting}` applies only where kind = "job"')
+        if self.pod_label and (self.job_label or not self.namespace_label):
+            raise ValueError(
+                "`pod_label` takes the place of `job_label`, and needs `namespace_label`: pods' names repeat"
+            )
         if self.kind == "slurmctld" and self.node_label:
             raise ValueError('`node_label` does not apply where kind = "slurmctld"')
         if misplaced := [each.label for each in self.matchers if each.label in self.structured_metadata]:
@@ -92,6 +98,7 @@ DEFAULT_STREAMS = (
     ),
     # No node label: the host that ships a job's file is not where all of its ranks ran.
     Stream(name="job", kind="job", job_label=("job_id", "slurm_job_id", "jobid"), rank_label="rank"),
+    Stream(name="pods", kind="job", pod_label="pod", namespace_label="namespace"),
 )
 
 

@@ -1,0 +1,1 @@
+"""The collector `pod_logs`."""

@@ -1,0 +1,1 @@
+"""Kueue on Kubernetes. Each admission of a Workload is an attempt."""

@@ -1,0 +1,160 @@
+"""Reads from the Kubernetes API. The official client signs each request, and is imported only for the first."""
+
+import json
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+from typing import TYPE_CHECKING, Any
+
+from gpu_attribution.blueprint.connectors import BackendError, retrying
+from gpu_attribution.blueprint.schedulers.kueue.objects import Object
+from gpu_attribution.blueprint.schedulers.kueue.settings import KueueSettings
+from gpu_attribution.engine.wording import printable, shorten
+
+if TYPE_CHECKING:
+    from kubernetes.client import ApiClient
+
+PAGE = 500
+NO_CREDENTIALS = "there is no kubeconfig ($KUBECONFIG or ~/.kube/config), and this is not a pod of a cluster"
+
+_IN_CLUSTER = "kubernetes"
+_CONNECT_SECONDS = 10.0
+_CHUNK = 2**18
+_LONGEST_REFUSAL = 2**16
+
+
+class Refused(BackendError):
+    def __init__(self, status: int, path: str, body: bytes) -> None:
+        text = body.decode(errors="replace")
+        try:
+            text = str(json.loads(text)["message"])
+        except (ValueError, KeyError, TypeError):
+            text = text.strip()  # an absent CRD or version is refused in plain text
+        super().__init__(
+            f"Kubernetes answered {status} for {path}: {shorten(printable(text), 300)}",
+            transient=status == HTTPStatus.TOO_MANY_REQUESTS or status >= HTTPStatus.INTERNAL_SERVER_ERROR,
+        )
+        self.status = status
+
+
+class Api:
+    def __init__(self, settings: KueueSettings) -> None:
+        self.settings = settings
+        self._lock = threading.Lock()
+        self._connection: tuple[ApiClient, str] | None = None
+
+    @property
+    def cluster(self) -> str:
+        return self.settings.cluster or self._connected()[1]
+
+    @property
+    def address(self) -> str:
+        return str(self._connected()[0].configuration.host)
+
+    def get(self, path: str, **query: str | int) -> Object:
+        def once() -> bytes:
+            return b"".join(self.stream(path, time.monotonic() + self.settings.timeout, **query))
+
+        body = retrying(once, self.settings.retries, self.settings.timeout)
+        try:
+            answer = json.loads(body.decode(errors="replace"))
+        except ValueError:
+            answer = None
+        if not isinstance(answer, dict):
+            raise BackendError(f"{self.address} did not answer {path} as a Kubernetes API server does")
+        return answer
+
+    def find(self, path: str) -> Object | None:
+        try:
+            return self.get(path)
+        except Refused as refusal:
+            if refusal.status == HTTPStatus.NOT_FOUND:
+                return None
+            raise
+
+    def items(self, path: str, **query: str) -> Iterator[Object]:
+        """With no resourceVersion: given 0, the server ignores `limit`."""
+        while True:
+            page = self.get(path, limit=PAGE, **query)
+            yield from page.get("items") or ()
+            if not (token := (page.get("metadata") or {}).get("continue")):
+                return
+            query["continue"] = token
+
+    def stream(self, path: str, deadline: float, **query: str | int) -> Iterator[bytes]:
+        """Bytes, since a log may be cut in the middle of a character. `deadline` is on `time.monotonic`."""
+        client, _ = self._connected()
+        with self._errors():
+            # A request for text/plain is refused, even for a log.
+            method, url, headers, *_ = client.param_serialize(
+                "GET", path, None, list(query.items()), {"Accept": "*/*"}, auth_settings=["BearerToken"]
+            )
+            seconds = _left(deadline)
+            timeouts = (min(_CONNECT_SECONDS, seconds), seconds)
+            response: Any = client.call_api(method, url, headers, _request_timeout=timeouts).response
+            try:
+                if response.status >= HTTPStatus.MULTIPLE_CHOICES:
+                    raise Refused(response.status, path, response.read(_LONGEST_REFUSAL))
+                for chunk in response.stream(_CHUNK):
+                    yield chunk
+                    _left(deadline)
+            finally:
+                response.close()  # one that was read to its end is back in the pool already
+                response.release_conn()
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        from kubernetes.client.exceptions import ApiException
+        from kubernetes.config.config_exception import ConfigException
+        from urllib3.exceptions import HTTPError
+
+        try:
+            yield
+        except (ApiException, ConfigException, HTTPError, OSError) as error:
+            cause = " ".join(str(error.reason if isinstance(error, ApiException) else error).split())
+            raise BackendError(f"cannot reach Kubernetes at {self.address}: {cause}", transient=True) from error
+
+    def _connected(self) -> "tuple[ApiClient, str]":
+        with self._lock:
+            self._connection = self._connection or _connect(self.settings)
+            return self._connection
+
+
+def _left(deadline: float) -> float:
+    if (seconds := deadline - time.monotonic()) <= 0:
+        raise BackendError("Kubernetes did not answer within kueue.timeout")
+    return seconds
+
+
+def _connect(settings: KueueSettings) -> "tuple[ApiClient, str]":
+    if not settings.has_credentials():
+        raise BackendError(NO_CREDENTIALS)
+    from kubernetes.client import ApiClient, Configuration
+    from kubernetes.config.incluster_config import load_incluster_config
+    from kubernetes.config.kube_config import load_kube_config
+
+    configuration, cluster = Configuration(), _IN_CLUSTER
+    files = os.pathsep.join(map(str, settings.kubeconfigs()))
+    try:
+        if files:
+            load_kube_config(files, settings.context, configuration)
+            cluster = _cluster_of(files, settings.context)
+        else:
+            load_incluster_config(configuration)
+        configuration.retries = False
+        configuration.connection_pool_maxsize = 4 * settings.parallel
+        return ApiClient(configuration), cluster
+    except Exception as error:  # a damaged file or a credential plugin may raise anything
+        # A YAML error goes on to quote the file, which holds secrets.
+        cause = printable(str(error).partition("\n")[0])
+        raise BackendError(f"cannot use {files or 'the service account of this pod'}: {cause}") from None
+
+
+def _cluster_of(files: str, context: str | None) -> str:
+    from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
+
+    loader = KubeConfigLoader(KubeConfigMerger(files).config, context, config_base_path=None)
+    return str(loader.current_context["context"]["cluster"])

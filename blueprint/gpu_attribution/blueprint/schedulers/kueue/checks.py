@@ -1,0 +1,51 @@
+"""What `attribution check` asks of Kubernetes."""
+
+from collections.abc import Iterator
+from http import HTTPStatus
+
+from gpu_attribution.blueprint.backend import Check
+from gpu_attribution.blueprint.connectors import BackendError
+from gpu_attribution.blueprint.schedulers.kueue import owners
+from gpu_attribution.blueprint.schedulers.kueue.api import Api, Refused
+from gpu_attribution.blueprint.schedulers.kueue.finding import Workloads
+from gpu_attribution.engine.wording import listed
+
+_GRANT = "Bind the ClusterRole in deploy/kubernetes/rbac.yaml to this user."
+# A role is checked before a name is looked up, so any name shows whether it may be read.
+_ANY = "attribution-check"
+
+
+def check_kueue(api: Api) -> Iterator[Check]:
+    settings = api.settings
+    try:
+        workloads = Workloads(api)
+        for namespace in settings.namespaces or (None,):
+            api.get(workloads.path(namespace), limit=1)
+    except BackendError as error:
+        denied = isinstance(error, Refused) and error.status == HTTPStatus.FORBIDDEN
+        fix = f"{_GRANT} Or set kueue.namespaces." if denied else "Check kueue.kubeconfig and kueue.context."
+        yield Check("kueue", "failed", str(error), fix)
+        return
+    scope = listed(settings.namespaces, 8) or "all namespaces"
+    yield Check("kueue", "ok", f"{workloads.version} at {api.address}, as the cluster {api.cluster}, in {scope}")
+
+    probes = [("nodes", "/api/v1/nodes"), ("events of nodes", "/api/v1/events")]
+    for namespace in settings.namespaces or ("default",):
+        base = f"/api/v1/namespaces/{namespace}"
+        probes += [("pods", f"{base}/pods"), ("events", f"{base}/events")]
+        probes += [("pods/log", f"{base}/pods/{_ANY}/log")] * settings.pod_logs
+        probes += [(kind.plural, owners.path_of(name, namespace, _ANY)) for name, kind in owners.KINDS.items()]
+    if hidden := list(dict.fromkeys(what for what, path in probes if _is_forbidden(api, path))):
+        yield Check(
+            "kueue access", "failed" if "pods" in hidden else "warning", f"may not read {listed(hidden, 20)}", _GRANT
+        )
+    else:
+        yield Check("kueue access", "ok", "may read pods, Events, nodes and every kind of job")
+
+
+def _is_forbidden(api: Api, path: str) -> bool:
+    try:
+        api.get(path, limit=1)
+    except Refused as refusal:
+        return refusal.status == HTTPStatus.FORBIDDEN
+    return False

@@ -1,0 +1,125 @@
+"""What is remembered of an admission, since Kubernetes forgets it. Stored as JSON: a new field needs a default."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+# With these reasons, the kubelet says only that it found the container gone.
+_UNWITNESSED = ("Unknown", "ContainerStatusUnknown")
+
+
+class Note(NamedTuple):
+    """A condition or an Event."""
+
+    time: int
+    # Kind/name.
+    subject: str
+    # An Event's type, or a condition's type and status, such as Ready=Unknown.
+    what: str
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Run:
+    """One instance of a container."""
+
+    container: str
+    # "container", "init" or "sidecar".
+    role: str
+    # How often the container had been restarted before.
+    number: int
+    started: int | None
+    finished: int | None = None
+    exit_code: int | None = None
+    reason: str = ""
+    message: str = ""
+
+    @property
+    def witnessed_end(self) -> int | None:
+        return None if self.reason in _UNWITNESSED else self.finished
+
+
+@dataclass
+class Pod:
+    name: str
+    uid: str
+    node: str | None
+    # When it was scheduled, or else created.
+    began: int
+    gpus: int = 0
+    index: int | None = None
+    rank: int | None = None
+    runs: list[Run] = field(default_factory=list)
+    # The containers that have a log, and whether the instance before has one too.
+    logs: dict[str, bool] = field(default_factory=dict)
+    # What its status said last, and what has happened to it.
+    waiting: list[Note] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    # When its deletion was asked for, and when the kubelet last started and stopped a container, by its Events.
+    deleted: int | None = None
+    started: int | None = None
+    stopped: int | None = None
+    # For a pod that is gone: the last look that found it, and the first that did not.
+    gone: tuple[int, int] | None = None
+
+    @property
+    def finished(self) -> int | None:
+        """When the kubelet saw the last of its work end."""
+        latest = {run.container: run for run in self.runs if run.role == "container"}
+        ends = [run.witnessed_end for run in latest.values()]
+        return max(filter(None, ends)) if ends and all(ends) else None
+
+
+@dataclass(frozen=True)
+class Owner:
+    kind: str
+    name: str
+    uid: str
+
+
+@dataclass(frozen=True)
+class Ending:
+    time: int
+    # "Finished", "Evicted", or "Vanished" for a Workload that was deleted first.
+    what: str
+    reason: str
+    message: str = ""
+    # False if `time` is only when it was last seen running.
+    exact: bool = True
+
+
+@dataclass
+class Admission:
+    namespace: str
+    workload: str
+    workload_uid: str
+    # For a group of pods, or a Workload with no owner, the Workload stands in.
+    owner: Owner
+    start: int | None
+    ending: Ending | None = None
+    queue: str | None = None
+    priority_class: str | None = None
+    gpus: int = 0
+    evictions: int = 0
+    # The nodes that Kueue itself named.
+    assigned: list[str] = field(default_factory=list)
+    pods: dict[str, Pod] = field(default_factory=dict)
+    notes: list[Note] = field(default_factory=list)
+    # At the latest look: the nodes that could serve no log, and what could not be read, each with whether it may pass.
+    unreachable: list[str] = field(default_factory=list)
+    gaps: dict[str, bool] = field(default_factory=dict)
+    first_seen: int = 0
+    seen: int = 0
+
+    @property
+    def end(self) -> int | None:
+        return self.ending.time if self.ending else None
+
+    @property
+    def time(self) -> int:
+        return self.start or self.end or 0
+
+    @property
+    def nodes(self) -> list[str]:
+        pods = sorted(self.pods.values(), key=lambda pod: (pod.index is None, pod.index, pod.name, pod.began))
+        return list(dict.fromkeys([*(pod.node for pod in pods if pod.node), *self.assigned]))

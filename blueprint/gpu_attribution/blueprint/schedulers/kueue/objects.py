@@ -1,0 +1,57 @@
+"""Reads the parts that all Kubernetes objects share. Times are whole seconds since the epoch."""
+
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from gpu_attribution.engine.wording import printable, shorten
+
+Object = dict[str, Any]
+
+_LONGEST_MESSAGE = 600
+
+
+class Condition(NamedTuple):
+    type: str
+    status: str
+    reason: str
+    message: str
+    time: int
+
+    @property
+    def holds(self) -> bool:
+        return self.status == "True"
+
+
+def dig(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def seconds(stamp: str | None) -> int | None:
+    """None also for the zero time, which a container that never ran may have."""
+    time = int(datetime.fromisoformat(stamp).timestamp()) if stamp else 0
+    return time if time > 0 else None
+
+
+def word(text: object) -> str:
+    """Anyone who may write a status chooses its words, and none may pass for another field of a record."""
+    return "".join(each for each in str(text or "")[:253] if each.isascii() and (each.isalnum() or each in "._-"))
+
+
+def sentence(text: object) -> str:
+    return shorten(printable(" ".join(str(text or "").split())), _LONGEST_MESSAGE)
+
+
+def conditions_of(thing: Object) -> dict[str, Condition]:
+    found = (
+        Condition(word(each["type"]), word(each["status"]), word(each.get("reason")), sentence(each.get("message")), at)
+        for each in dig(thing, "status", "conditions") or ()
+        if (at := seconds(each.get("lastTransitionTime")))
+    )
+    return {each.type: each for each in found}
+
+
+def gpus_of(container: Object) -> int:
+    limits = (dig(container, "resources", "requests") or {}) | (dig(container, "resources", "limits") or {})
+    return sum(int(count) for name, count in limits.items() if name.endswith("/gpu") and str(count).isdecimal())

@@ -1,0 +1,81 @@
+"""The kinds of job that own Workloads, and how each one's pods are told from all others."""
+
+from typing import NamedTuple
+
+from gpu_attribution.blueprint.schedulers.kueue.model import Note, Owner
+from gpu_attribution.blueprint.schedulers.kueue.objects import Object, conditions_of, dig, seconds, sentence, word
+from gpu_attribution.blueprint.schedulers.kueue.workloads import POD_GROUP
+
+JOB_NAME = "batch.kubernetes.io/job-name"
+JOBSET_NAME = "jobset.sigs.k8s.io/jobset-name"
+GROUP_NAME = "kueue.x-k8s.io/pod-group-name"
+KUBEFLOW_NAME = "training.kubeflow.org/job-name"
+RAY_CLUSTER = "ray.io/cluster"
+# A field, where the others are labels.
+POD_NAME = "metadata.name"
+
+
+class Kind(NamedTuple):
+    api: str
+    plural: str
+
+
+class Selector(NamedTuple):
+    key: str
+    value: str
+
+
+KINDS = {
+    "Job": Kind("/apis/batch/v1", "jobs"),
+    "JobSet": Kind("/apis/jobset.x-k8s.io/v1alpha2", "jobsets"),
+    "TrainJob": Kind("/apis/trainer.kubeflow.org/v1alpha1", "trainjobs"),
+    "PyTorchJob": Kind("/apis/kubeflow.org/v1", "pytorchjobs"),
+    "RayJob": Kind("/apis/ray.io/v1", "rayjobs"),
+    "Pod": Kind("/api/v1", "pods"),
+}
+POD_KEYS = {
+    "Job": JOB_NAME,
+    "JobSet": JOBSET_NAME,
+    "TrainJob": JOBSET_NAME,
+    "PyTorchJob": KUBEFLOW_NAME,
+    # The Job that submits it has its name, and prints the driver's output.
+    "RayJob": JOB_NAME,
+    "Pod": POD_NAME,
+    POD_GROUP: GROUP_NAME,
+}
+
+_LONGEST_LABEL = 63
+
+
+def path_of(kind: str, namespace: str, name: str) -> str:
+    return f"{KINDS[kind].api}/namespaces/{namespace}/{KINDS[kind].plural}/{name}"
+
+
+def selectors_of(owner: Owner, thing: Object | None) -> list[Selector]:
+    found = [Selector(POD_KEYS[owner.kind], owner.name)] if owner.kind in POD_KEYS else []
+    if owner.kind == "RayJob" and (cluster := word(dig(thing, "status", "rayClusterName"))):
+        found.append(Selector(RAY_CLUSTER, cluster))
+    return [each for each in found if each.key == POD_NAME or len(each.value) <= _LONGEST_LABEL]
+
+
+def may_own(owner: Owner, pod: Object) -> bool:
+    """Names get reused. Where a pod does not carry its job's UID, only the time that it began can tell."""
+    metadata = pod["metadata"]
+    if owner.kind == "Pod":
+        return bool(metadata["uid"] == owner.uid)
+    if owner.kind == "JobSet":
+        return dig(metadata, "labels", "jobset.sigs.k8s.io/jobset-uid") in (None, owner.uid)
+    parents = [each["uid"] for each in metadata.get("ownerReferences") or () if each["kind"] == owner.kind]
+    return not parents or owner.uid in parents
+
+
+def notes_of(owner: Owner, thing: Object) -> list[Note]:
+    subject = f"{owner.kind}/{owner.name}"
+    held = (each for each in conditions_of(thing).values() if each.holds)
+    notes = [Note(each.time, subject, f"{each.type}=True", each.reason, each.message) for each in held]
+    status = thing.get("status") or {}
+    if owner.kind == "RayJob" and (end := seconds(status.get("endTime"))):  # it has no conditions
+        failed = "FAILED" in (word(status.get("jobStatus")), word(status.get("jobDeploymentStatus")).upper())
+        what = "Failed=True" if failed else "Complete=True"
+        notes.append(Note(end, subject, what, word(status.get("reason")), sentence(status.get("message"))))
+    return notes

@@ -1,0 +1,72 @@
+"""A sweep's round: records every admission that is new, running or only just over."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from gpu_attribution.blueprint.connectors import BackendError
+from gpu_attribution.blueprint.schedulers.kueue.api import Api
+from gpu_attribution.blueprint.schedulers.kueue.finding import Workloads
+from gpu_attribution.blueprint.schedulers.kueue.memory import as_rows, from_rows
+from gpu_attribution.blueprint.schedulers.kueue.objects import dig
+from gpu_attribution.blueprint.schedulers.kueue.survey import Survey
+from gpu_attribution.blueprint.schedulers.kueue.tracking import track
+from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, read_workload
+from gpu_attribution.blueprint.store.admissions import Admissions, Row
+
+_BATCH = 200
+
+log = logging.getLogger(__name__)
+
+
+def record(api: Api, store: Admissions, since: int) -> None:
+    """Workloads that have been idle from before `since` are left out."""
+    # Before the list: what another process records meanwhile would look as if its Workload had gone.
+    unsettled = store.unsettled(api.settings.namespaces)
+    listed, present = _listed(api, since, set(unsettled))
+    versions = store.versions([each.uid for each in listed])
+    due: defaultdict[str, dict[str, KueueWorkload | None]] = defaultdict(dict)
+    for workload in listed:
+        if workload.uid in unsettled or versions.get(workload.uid) != workload.version:
+            due[workload.namespace][workload.uid] = workload
+    for uid, namespace in unsettled.items():
+        if uid not in present:
+            due[namespace][uid] = None
+
+    survey = Survey(api)
+    for namespace, workloads in due.items():
+        survey.enter(namespace, len(workloads))
+        for uids in batches(list(workloads)):
+            recorded: defaultdict[str, list[Row]] = defaultdict(list)
+            for row in store.of_workloads(uids):
+                recorded[row.workload_uid].append(row)
+            rows = []
+            for uid in uids:
+                current = workloads[uid]
+                found = track(survey, current, from_rows(recorded[uid]), int(time.time()), asked=False)
+                rows += as_rows(found, current.version if current else "")
+            store.save(rows)
+
+
+def batches(items: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (items[first : first + _BATCH] for first in range(0, len(items), _BATCH))
+
+
+def _listed(api: Api, since: int, unsettled: set[str]) -> tuple[list[KueueWorkload], set[str]]:
+    """Those that may have news, and the UIDs of all."""
+    listed, present = [], set()
+    for thing in Workloads(api).every():
+        present.add(dig(thing, "metadata", "uid"))
+        try:
+            workload = read_workload(thing)
+        except BackendError as error:
+            log.warning("%s", error)  # one must not hold up all the others
+            continue
+        finished = workload.holding("Finished")
+        running = workload.holding("Admitted") and not finished
+        changed = any(each.time >= since for each in workload.conditions.values())
+        has_run = finished or workload.past_seconds is not None or workload.evictions
+        if running or (changed and has_run) or workload.uid in unsettled:
+            listed.append(workload)
+    return listed, present

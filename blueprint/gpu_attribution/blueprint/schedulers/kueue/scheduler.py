@@ -1,0 +1,137 @@
+"""Finds Kueue jobs, by what the cluster shows and by what was recorded of them."""
+
+import logging
+import re
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
+from functools import cached_property
+
+from gpu_attribution.blueprint.connectors import Attempt
+from gpu_attribution.blueprint.errors import StoreError, UnknownJob
+from gpu_attribution.blueprint.schedulers.kueue.api import Api
+from gpu_attribution.blueprint.schedulers.kueue.attempts import as_attempt
+from gpu_attribution.blueprint.schedulers.kueue.finding import Workloads
+from gpu_attribution.blueprint.schedulers.kueue.memory import as_rows, from_rows
+from gpu_attribution.blueprint.schedulers.kueue.model import Admission
+from gpu_attribution.blueprint.schedulers.kueue.recorder import batches, record
+from gpu_attribution.blueprint.schedulers.kueue.settings import NAMESPACE, KueueSettings
+from gpu_attribution.blueprint.schedulers.kueue.survey import Survey
+from gpu_attribution.blueprint.schedulers.kueue.tracking import track
+from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload
+from gpu_attribution.blueprint.store.admissions import Admissions, Row
+from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.engine import Workload
+from gpu_attribution.engine.errors import WrongCall
+from gpu_attribution.engine.wording import listed, shorten
+
+# Both parts go into paths and selectors.
+_JOB_ID = re.compile(rf"(?P<namespace>{NAMESPACE})/(?P<name>[a-z0-9](?:[a-z0-9.-]{{0,251}}[a-z0-9])?)")
+
+log = logging.getLogger(__name__)
+
+
+class Kueue:
+    def __init__(self, settings: KueueSettings, database_url: str) -> None:
+        self.api, self._settings, self._database_url = Api(settings), settings, database_url
+        # The period that the latest round recorded.
+        self._recorded = (0.0, 0.0)
+
+    @cached_property
+    def _store(self) -> Admissions:
+        return Admissions(Database(self._database_url), self.api.cluster)
+
+    def attempts(self, job_id: str, cluster: str | None) -> Sequence[Attempt]:
+        namespace, name = self._parsed(job_id, cluster)
+        workloads = Workloads(self.api)
+        live = _of_one_job(job_id, self._live(workloads, namespace, name))
+        rows, problem = self._recalled(namespace, name, live)
+        if not (live or rows):
+            live = _of_one_job(job_id, workloads.referring_to(namespace, name))
+            rows, problem = self._recalled(namespace, name, live)
+        current: dict[str, KueueWorkload | None] = {each.uid: each for each in live}
+        for row in rows:
+            if row.workload_uid not in current:
+                namesake = workloads.named(namespace, row.workload)
+                current[row.workload_uid] = namesake if namesake and namesake.uid == row.workload_uid else None
+
+        survey, found = Survey(self.api), []
+        survey.enter(namespace, 1)
+        for uid, workload in current.items():
+            recorded = from_rows(row for row in rows if row.workload_uid == uid)
+            tracked = track(survey, workload, recorded, int(time.time()), asked=True)
+            if not problem:  # or this look would overwrite what the earlier ones saw
+                self._save(as_rows(tracked, workload.version if workload else ""))
+            found += tracked
+        if not found and live:
+            waiting = live[-1]
+            found = [Admission(namespace, waiting.name, waiting.uid, waiting.owner, None, queue=waiting.queue)]
+        for admission in found if problem else ():
+            admission.gaps[f"what was recorded of it could not be used: {problem}"] = True
+        found.sort(key=lambda admission: admission.time)
+        return [self._attempt(found, index) for index in range(len(found))]
+
+    def ended(self, since: datetime, until: datetime, wanted: Callable[[Workload], bool]) -> Iterator[Attempt]:
+        """Also records the jobs that are running. A sweep asks for several periods, which share one such round."""
+        first, last = int(since.timestamp()), int(until.timestamp())
+        if not (self._recorded[0] <= first and last <= self._recorded[1] + 1):
+            began = time.time()
+            record(self.api, self._store, first)
+            self._recorded = (first, began)
+        needed: defaultdict[str, set[tuple[str, int]]] = defaultdict(set)
+        for row in self._store.ended(first, last, self._settings.namespaces):
+            if wanted(_identity(row, self.api.cluster)):
+                needed[row.job_uid].add((row.workload_uid, row.started))
+        for job_uids in batches(list(needed)):
+            by_job: defaultdict[str, list[Row]] = defaultdict(list)
+            for row in self._store.of_jobs(job_uids):
+                by_job[row.job_uid].append(row)
+            for job_uid, rows in by_job.items():
+                found = from_rows(rows)
+                for index, each in enumerate(found):
+                    if (each.workload_uid, each.start or -each.time) in needed[job_uid]:
+                        yield self._attempt(found, index)
+
+    def _attempt(self, admissions: Sequence[Admission], index: int) -> Attempt:
+        return as_attempt(admissions, index, self.api.cluster, ask_kubelets=self._settings.pod_logs)
+
+    def _parsed(self, job_id: str, cluster: str | None) -> tuple[str, str]:
+        if not (match := _JOB_ID.fullmatch(job_id)):
+            raise UnknownJob(f"{shorten(job_id, 80)!r} is not a Kueue job's namespace/name, such as ml/train")
+        if self._settings.namespaces and match["namespace"] not in self._settings.namespaces:
+            raise UnknownJob(f"{match['namespace']} is not among kueue.namespaces: {listed(self._settings.namespaces)}")
+        if cluster and cluster != self.api.cluster:
+            raise UnknownJob(f"no cluster {shorten(cluster, 80)!r}, but {self.api.cluster}")
+        return match["namespace"], match["name"]
+
+    def _live(self, workloads: Workloads, namespace: str, name: str) -> list[KueueWorkload]:
+        workload = workloads.named(namespace, name)
+        return [workload] if workload else workloads.of_owner(namespace, name)
+
+    def _recalled(self, namespace: str, name: str, live: Sequence[KueueWorkload]) -> tuple[list[Row], str | None]:
+        """Of the job that is there, or else of the latest that had the name; or why the store cannot tell."""
+        try:
+            job_uid = live[0].owner.uid if live else self._store.latest_job(namespace, name)
+            return self._store.of_jobs([job_uid]) if job_uid else [], None
+        except StoreError as error:
+            log.warning("%s", error)
+            return [], "the database does not answer"  # its address is not for everyone
+
+    def _save(self, rows: Sequence[Row]) -> None:
+        try:
+            self._store.save(rows)
+        except StoreError as error:
+            log.warning("the job's placement is not recorded: %s", error)
+
+
+def _of_one_job(job_id: str, workloads: list[KueueWorkload]) -> list[KueueWorkload]:
+    if len({each.owner.uid for each in workloads}) > 1:
+        choices = sorted(f"{each.namespace}/{each.name} ({each.owner.kind})" for each in workloads)
+        raise WrongCall(f"several jobs are named {job_id}; name the Workload of one: {listed(choices, 20)}")
+    return workloads
+
+
+def _identity(row: Row, cluster: str) -> Workload:
+    start, end = (datetime.fromtimestamp(time, UTC) if time and time > 0 else None for time in (row.started, row.ended))
+    return Workload(id=f"{row.namespace}/{row.job}", cluster=cluster, start=start, end=end)

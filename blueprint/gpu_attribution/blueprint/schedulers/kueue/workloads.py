@@ -1,0 +1,109 @@
+"""Reads a Workload, in either version of the API."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gpu_attribution.blueprint.connectors import BackendError
+from gpu_attribution.blueprint.schedulers.kueue.model import Owner
+from gpu_attribution.blueprint.schedulers.kueue.objects import Condition, Object, conditions_of, dig, gpus_of, word
+
+POD_GROUP = "PodGroup"
+NO_OWNER = "Workload"
+
+_HOSTNAME = "kubernetes.io/hostname"
+_UNHEALTHY = re.compile(r"(?:unhealthy node\(s\)|node failures, including): ([\w., -]+)", re.ASCII)
+
+
+@dataclass(frozen=True)
+class KueueWorkload:
+    namespace: str
+    name: str
+    uid: str
+    version: str
+    owner: Owner
+    conditions: dict[str, Condition]
+    queue: str | None
+    priority_class: str | None
+    # For each pod set, how many pods, and how many GPUs each has.
+    pod_sets: tuple[tuple[int, int], ...]
+    nodes: tuple[str, ...]
+    # The seconds that earlier admissions lasted, all together.
+    past_seconds: int | None
+    # How many, by reason.
+    evictions: dict[str, int]
+
+    def holding(self, name: str) -> Condition | None:
+        condition = self.conditions.get(name)
+        return condition if condition and condition.holds else None
+
+
+def read_workload(thing: Object) -> KueueWorkload:
+    try:
+        return _read(thing)
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        name = "/".join(word(dig(thing, "metadata", key)) for key in ("namespace", "name"))
+        raise BackendError(f"the Workload {name} is not as Kueue writes one ({error!r})") from error
+
+
+def named_unhealthy(message: str) -> list[str]:
+    """The nodes in the message of an eviction for NodeFailures."""
+    match = _UNHEALTHY.search(message)
+    return re.findall(r"[a-z0-9][a-z0-9.-]*", match[1]) if match else []
+
+
+def _read(thing: Object) -> KueueWorkload:
+    metadata, spec, status = thing["metadata"], thing.get("spec") or {}, thing.get("status") or {}
+    assignments = dig(status, "admission", "podSetAssignments") or ()
+    admitted = {each.get("name"): each["count"] for each in assignments if "count" in each}
+    past = status.get("accumulatedPastExecutionTimeSeconds", status.get("accumulatedPastExexcutionTimeSeconds"))
+    evictions: dict[str, int] = {}
+    for each in dig(status, "schedulingStats", "evictions") or ():
+        cause = word(each.get("underlyingCause")) if each["reason"] == "Deactivated" else ""
+        reason = word(each["reason"]) + (f"DueTo{cause}" if cause else "")
+        evictions[reason] = evictions.get(reason, 0) + int(each["count"])
+    return KueueWorkload(
+        namespace=metadata["namespace"],
+        name=metadata["name"],
+        uid=metadata["uid"],
+        version=metadata["resourceVersion"],
+        owner=_owner(metadata),
+        conditions=conditions_of(thing),
+        queue=word(spec.get("queueName")) or None,
+        priority_class=word(dig(spec, "priorityClassRef", "name") or spec.get("priorityClassName")) or None,
+        pod_sets=tuple(
+            (
+                int(admitted.get(each.get("name"), each.get("count", 1))),
+                sum(map(gpus_of, dig(each, "template", "spec", "containers") or ())),
+            )
+            for each in spec.get("podSets") or ()
+        ),
+        nodes=tuple(word(node) for each in assignments for node in _hosts(each.get("topologyAssignment") or {})),
+        past_seconds=None if past is None else int(past),
+        evictions=evictions,
+    )
+
+
+def _owner(metadata: Object) -> Owner:
+    references = metadata.get("ownerReferences") or ()
+    is_group = dig(metadata, "annotations", "kueue.x-k8s.io/is-group-workload") == "true"
+    if is_group or (len(references) > 1 and all(each["kind"] == "Pod" for each in references)):
+        return Owner(POD_GROUP, metadata["name"], metadata["uid"])
+    if not references:
+        return Owner(NO_OWNER, metadata["name"], metadata["uid"])
+    first = next((each for each in references if each.get("controller")), references[0])
+    return Owner(word(first["kind"]), word(first["name"]), word(first["uid"]))
+
+
+def _hosts(assignment: Object) -> Iterator[str]:
+    """The other levels name racks or blocks."""
+    if _HOSTNAME not in (levels := assignment.get("levels") or []):
+        return
+    level = levels.index(_HOSTNAME)
+    yield from (domain["values"][level] for domain in assignment.get("domains") or ())
+    for part in assignment.get("slices") or ():
+        values = part["valuesPerLevel"][level]
+        if each := values.get("individual"):
+            yield from (each.get("prefix", "") + root + each.get("suffix", "") for root in each["roots"])
+        else:
+            yield values["universal"]
