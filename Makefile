@@ -19,7 +19,7 @@ demo: install
 test: install
 	$(BIN)/pytest
 
-# Needs root on Debian 12. It starts each server on loopback, and stops it again.
+# Needs root on Debian 12, and micromamba. It starts each server on loopback, and stops it again.
 test-live: install servers
 	$(BIN)/pytest -m live
 

@@ -4,6 +4,9 @@ import pytest
 from hypothesis import settings
 
 from fake_slurm import FakeSlurm
+from kube_jobs import Cluster
+from kube_lab import kube_lab
+from kube_stand_in import KubeStandIn
 from postgres_lab import postgres
 from sites import Site
 
@@ -17,6 +20,8 @@ def private_settings(tmp_path_factory):
         del os.environ[name]
     os.environ["ATTRIBUTION_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+    os.environ["KUBECONFIG"] = str(tmp_path_factory.mktemp("kube") / "missing")
+    os.environ.pop("KUBERNETES_SERVICE_HOST", None)
 
 
 @pytest.fixture(scope="session")
@@ -43,3 +48,31 @@ def any_site(request, site):
     if request.param == "postgresql":
         site.configure(database_url=request.getfixturevalue("postgres_server").new_database())
     return site
+
+
+@pytest.fixture(scope="session")
+def kube_server():
+    with kube_lab() as lab:
+        yield lab
+
+
+@pytest.fixture
+def kube_stand_in(tmp_path):
+    with KubeStandIn(tmp_path / "kubeconfig") as server:
+        yield Cluster(server)
+
+
+@pytest.fixture(params=["stand-in", pytest.param("apiserver", marks=pytest.mark.live)])
+def kube(request):
+    """Once with the stand-in, and once with a real API server and only the shipped role."""
+    if request.param == "stand-in":
+        return request.getfixturevalue("kube_stand_in")
+    return Cluster(request.getfixturevalue("kube_server").emptied())
+
+
+@pytest.fixture
+def kueue_site(tmp_path, request):
+    cluster = request.getfixturevalue("kube" if "kube" in request.fixturenames else "kube_stand_in")
+    made = Site(tmp_path / "site", scheduler="kueue", settle="0s", kueue=cluster.settings())
+    yield made
+    made.close()
