@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-live servers lint format docs benchmark benchmark-sweep pins
+.PHONY: install demo test test-live servers lint format docs benchmark benchmark-dashboard benchmark-sweep pins
 
 install: $(INSTALLED)
 
@@ -14,7 +14,7 @@ $(INSTALLED): pyproject.toml requirements.txt
 	touch $@
 
 demo: install
-	$(BIN)/attribution diagnose examples/nvlink-signal-integrity
+	$(BIN)/attribution demo
 
 test: install
 	$(BIN)/pytest
@@ -41,6 +41,9 @@ docs: install
 
 benchmark: install
 	$(BIN)/python benchmarks/speed.py
+
+benchmark-dashboard: install
+	$(BIN)/python benchmarks/dashboard.py
 
 benchmark-sweep: install servers
 	$(BIN)/python benchmarks/sweep.py

@@ -152,4 +152,5 @@ if __name__ == "__main__":
     if program in known["broken"]:
         sys.exit(f"{program}: error: slurm_persist_conn_open_without_init: failed to open persistent connection")
     assert (os.environ["TZ"], os.environ["SLURM_TIME_FORMAT"]) == ("UTC", "%s")
+    sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     sys.stdout.write({"sacct": _sacct, "scontrol": _scontrol, "sacctmgr": _sacctmgr}[program](known, arguments))

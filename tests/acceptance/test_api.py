@@ -254,6 +254,12 @@ MULTIPART = {"content-type": "multipart/form-data; boundary=b"}
             413,
             "unpacks to more",
         ),
+        (
+            "attributions",
+            {"files": [("manifest", (None, "{}")), ("s", ("a.zip", b"PK\x03\x04"))]},
+            422,
+            "a.zip is an archive",
+        ),
         ("nowhere", {}, 404, "Not Found"),
         ("rules", {}, 405, "Not Allowed"),
     ],

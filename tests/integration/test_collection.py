@@ -15,6 +15,7 @@ from gpu_attribution.blueprint.collectors.runner import collect
 from gpu_attribution.blueprint.errors import ConfigError
 from gpu_attribution.blueprint.lookup import Lookup
 from gpu_attribution.engine import Observation, Workload
+from gpu_attribution.engine.errors import WrongCall
 from sites import NO_MODULE, OUT_OF_MEMORY, coverage, errors, quoted
 from support import OFF_THE_BUS, kernel, verdict
 
@@ -228,3 +229,55 @@ def test_a_central_log_covers_every_node_that_has_a_line_in_it(site, slurm):
         "a", **WINDOW | {"nodes": "gpu-[1-500]"}
     )
     assert coverage(diagnosis, "kernel_logs").missing_nodes == ("gpu-500",)
+
+
+def test_a_sparse_log_costs_only_what_it_holds(site, slurm):
+    slurm.add("1", "REQUEUED", end=NOW - 2000, SubmitLine="sbatch --open-mode=append a.sh")
+    slurm.add("1", log=["starting"], SubmitLine="sbatch --open-mode=append a.sh")
+    with (slurm.work / "slurm-1.out").open("r+") as log:
+        log.seek(200 * 2**30)
+        log.write(f"{OUT_OF_MEMORY}\n")
+    diagnosis = site.diagnose("1")
+    assert diagnosis.cause == "app.gpu_oom" and coverage(diagnosis, "job_logs").bytes_read < 2**24
+
+
+def test_a_log_beyond_the_limits_is_read_in_part_and_says_so(site, slurm):
+    slurm.add("1", "TIMEOUT", log=[*["x" * 99] * 50_000, OUT_OF_MEMORY])
+    diagnosis = site.configure(files={"max_log_mib": 2}).diagnose("1")
+    assert (diagnosis.cause, coverage(diagnosis, "job_logs").bytes_read) == ("app.gpu_oom", 2**21)
+    assert "files.max_log_mib" in errors(diagnosis)
+    slurm.add("2", log=[OUT_OF_MEMORY])
+    assert "scan_timeout" in errors(site.configure(scan_timeout="0s").diagnose("2"))
+
+
+def test_a_folder_that_is_not_mounted_is_tried_again(site, slurm):
+    slurm.add("1", log=[OUT_OF_MEMORY])
+    away = slurm.work.rename(slurm.work.with_name("away"))
+    site.configure(files={"node_logs": [f"{slurm.work}/{{node}}/syslog"]})
+    assert site.answer("1").record.provisional == "job_files, node_files failed"
+    away.rename(slurm.work)
+    site.sweep()
+    assert [(each.diagnosis.cause, each.provisional) for each in site.stored()] == [("app.gpu_oom", None)]
+
+
+def test_a_folder_that_cannot_be_listed_is_not_taken_for_an_empty_one(site, slurm):
+    slurm.add("1")
+    (slurm.work / "logs").symlink_to("logs")
+    assert "symbolic links" in errors(site.configure(files={"job_logs": ["{work_dir}/logs/r{rank}"]}).diagnose("1"))
+
+
+@pytest.mark.parametrize("folder", ["caf\udce9", "100%j", "two\nlines", "a[1]*"])
+def test_a_folder_may_have_any_name(site, slurm, folder):
+    slurm.add("1", WorkDir=f"{slurm.work}/{folder}", steps={"batch": {}, "0": {"SubmitLine": "srun -o r-%j-%t.out a"}})
+    slurm.set(remembered={"1": {"StdOut": f"{slurm.work}/{folder}/slurm-1.out"}})
+    slurm.write(f"{folder}/slurm-1.out", [OUT_OF_MEMORY])
+    slurm.write(f"{folder}/r-1-0.out", ["starting"])
+    diagnosis = site.diagnose("1")
+    assert (diagnosis.cause, coverage(diagnosis, "job_files").sources_read) == ("app.gpu_oom", 2)
+
+
+def test_a_window_does_not_replace_what_the_scheduler_said(site, slurm):
+    slurm.add("1", start=NOW - 900)
+    site.diagnose("1")
+    with pytest.raises(WrongCall, match="as its scheduler knows it"):
+        site.diagnose("1", cluster="lab", start=NOW - 900, nodes="gpu-1")

@@ -118,3 +118,60 @@ def test_a_log_that_is_still_there_is_read_and_not_its_copy(site, slurm):
     slurm.set(rows=[])
     slurm.add("1", **FIRST, log=["error: something odd", OUT_OF_MEMORY])
     assert "store" not in {entry.collector for entry in site.diagnose("1").coverage}
+
+
+ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
+
+
+@pytest.mark.parametrize(
+    ("job", "name", "raw"),
+    [("4711", "train.log", "4711"), ("4711_0", "arr-4711.log", "4712"), ("4711_1", "arr-4711.log", "4711")],
+)
+def test_the_next_job_to_use_a_path_changes_no_verdict(site, slurm, job, name, raw):
+    slurm.add(job, **FIRST, JobIDRaw=raw, NodeList="gpu-1", SubmitLine=f"sbatch -o {name} train.sh")
+    slurm.write(name, [NO_MODULE], modified=FIRST["end"])
+    assert site.diagnose(job).cause == "app.environment"
+    slurm.write(name, [f"[{stamp(FIRST['end'] + 6)}] starting", ECC], modified=FIRST["end"] + 7)
+    assert verdict(site.diagnose(job, refresh=True)) == ("app.environment", [], [], [])
+
+
+@pytest.mark.parametrize(("ending", "cause"), [([], "unknown"), ([NO_MODULE], "app.environment")])
+def test_no_node_is_blamed_for_a_line_that_may_be_the_attempt_befores(site, slurm, ending, cause):
+    slurm.add("1", "NODE_FAIL", **FIRST, **APPEND, NodeList="gpu-1")
+    slurm.add("1", **SECOND, **APPEND, NodeList="gpu-2", log=["from scratch", ECC, "resuming", *ending])
+    diagnosis = site.diagnose("1")
+    assert verdict(diagnosis) == (cause, [], [], []) and diagnosis.confidence != "high"
+    assert [each.cause for each in diagnosis.alternatives] == ["gpu.memory"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["srun python3 a.py --output other.log", "srun -l ./train -o other.log", "srun -N 2 --mpi=pmix train -e other.log"],
+)
+def test_a_programs_own_output_option_names_no_log(site, slurm, command):
+    slurm.add(
+        "1",
+        **FIRST,
+        NodeList="gpu-1",
+        steps={"batch": {}, "0": {"SubmitLine": command}},
+        SubmitLine="sbatch job -o other.log",
+    )
+    slurm.write("other.log", [ECC], modified=FIRST["end"])
+    assert site.diagnose("1").cause == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("cluster", "log"), [("Asia/Tokyo", 0), ("America/Los_Angeles", 0), ("UTC", 19800), ("Asia/Tokyo", -18000)]
+)
+def test_a_job_may_keep_another_zone_than_its_cluster(site, slurm, cluster, log):
+    slurm.add(
+        "2", **SECOND, log=[*steps({"start": SECOND["start"] + log}), f"[{stamp(SECOND['end'] + log)}] {OUT_OF_MEMORY}"]
+    )
+    diagnosis = site.configure(timezone=cluster).diagnose("2")
+    assert (diagnosis.cause, diagnosis.origin.time.timestamp()) == ("app.gpu_oom", SECOND["end"])
+
+
+def test_dates_in_another_zone_do_not_pass_a_reruns_log_off_as_the_attempt_befores(site, slurm):
+    slurm.add("1", "PREEMPTED", start=NOW - 100_000, end=NOW - 6100)
+    slurm.add("1", **SECOND, log=[*steps(SECOND), OUT_OF_MEMORY])
+    assert "emptied" in errors(site.configure(timezone="Asia/Tokyo").diagnose("1", attempt=1))

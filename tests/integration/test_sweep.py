@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import time
@@ -188,3 +189,15 @@ def test_watch_outlasts_an_outage_and_stops_when_asked(site, slurm):
         assert process.wait(60) == 0
     finally:
         process.kill()
+
+
+def test_a_misspelt_cluster_or_variable_is_pointed_out(site):
+    code, _, err = site.run(
+        "sweep",
+        ATTRIBUTION_SLURM__CLUSTERS='["labb"]',
+        ATTRIBUTION_SERVER_READ_TOKENS="x",
+        ATTRIBUTION_SETLE="1m",
+        ATTRIBUTION_PORT="1",
+    )
+    assert code == 1 and "accounting has no labb, but lab, other" in err
+    assert re.findall(r"did you mean (\w+)", err) == ["ATTRIBUTION_SERVER__READ_TOKENS", "ATTRIBUTION_SETTLE"]

@@ -28,6 +28,9 @@ OPAQUE = "Zx81" + "qW7e" * 8
         "eyJhbGciOiJIUzI1NiJ9.{0}.{0}",
         "NGC_API_KEY is nvapi-{}",
         "password={}",
+        "DB_PASS={}",
+        "Command '['run', '--api-key', '{}']' returned non-zero exit status 1.",
+        '["run","--db-password","{}"]',
         '"private_key": "-----BEGIN PRIVATE KEY-----\\n{}\\n-----END PRIVATE KEY-----"',
     ],
 )
@@ -53,6 +56,10 @@ def test_a_secret_is_hidden_and_stays_so(line):
 )
 def test_ordinary_text_is_left(line):
     assert mask(line) == line
+
+
+def test_a_password_of_plain_letters_is_hidden():
+    assert mask("password: correcthorse\nnext") == "password: [masked]\nnext"
 
 
 def test_a_key_over_several_lines_is_hidden_and_lines_keep_their_numbers():

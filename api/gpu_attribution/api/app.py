@@ -16,6 +16,8 @@ from gpu_attribution.api.metrics import Metrics
 from gpu_attribution.api.routes import attributions, diagnoses, knowledge, probes
 from gpu_attribution.api.schemas import AttributionRequest
 from gpu_attribution.blueprint.service import Service
+from gpu_attribution.dashboard.mounting import mount
+from gpu_attribution.dashboard.site import Site
 
 
 class _App(FastAPI):
@@ -31,7 +33,7 @@ class _App(FastAPI):
         return document
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service, *, demo: bool = False) -> FastAPI:
     metrics = Metrics(service)
     dispatcher = Dispatcher(service, metrics)
 
@@ -55,6 +57,7 @@ def create_app(service: Service) -> FastAPI:
     )
     for routes in (diagnoses, attributions, knowledge, probes):
         app.include_router(routes.router)
+    mount(app, Site(service.database, service.pipeline.ruleset, service.config.server, demo))
     problems.install(app)
     app.add_middleware(Guards, settings=service.config.server)
     return app

@@ -1,4 +1,4 @@
-"""Every error, as application/problem+json (RFC 9457)."""
+"""Every error, as application/problem+json (RFC 9457), or as a page for a browser."""
 
 import logging
 from collections.abc import Mapping
@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 
 from gpu_attribution.blueprint import BackendError
 from gpu_attribution.blueprint.errors import ConfigError, StoreError, UnknownJob, describe_problem
+from gpu_attribution.dashboard.site import site_of
 from gpu_attribution.engine import InputError, RuleError
 from gpu_attribution.engine.wording import printable, shorten
 
@@ -62,8 +63,12 @@ def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
 
 
 def install(app: FastAPI) -> None:
-    async def handle(_: Request, error: Exception) -> Response:
-        return respond(error)
+    async def handle(request: Request, error: Exception) -> Response:
+        response, problem = respond(error), problem_of(error)
+        in_a_browser = "text/html" in request.headers.get("accept", "") and not request.url.path.startswith("/v1/")
+        if in_a_browser and problem.status >= HTTPStatus.BAD_REQUEST:
+            return (await site_of(request)).error_page(problem.status, problem.detail)
+        return response
 
     for kind in (HTTPException, RequestValidationError, ClientDisconnect, *_STATUSES, Exception):
         app.add_exception_handler(kind, handle)

@@ -61,6 +61,7 @@ class NodeFault(BaseModel):
 
 class Node(BaseModel):
     name: str
+    clusters: Annotated[list[str], Field(description="Those that have a node of this name; pick one with `cluster`.")]
     jobs: Annotated[int, Field(description="Attempts that ran on it.")]
     failed: int
     affected: Annotated[int, Field(description="Those in which it showed a symptom, but was not at fault.")]
@@ -74,6 +75,7 @@ class Node(BaseModel):
 class CauseEntry(BaseModel):
     id: str
     title: str
+    meaning: str
     sub_domain: str
     restart: str
     advice: str

@@ -40,11 +40,9 @@ def url_of(listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def serve(app: FastAPI, listener: socket.socket, *, access_log: bool = True) -> None:
+def serve(app: FastAPI, listener: socket.socket) -> None:
     # A request takes the interpreter's lock many times, and waits this long for it each time while a scan runs.
     sys.setswitchinterval(0.0005)
     log.info("listening on %s", url_of(listener))
-    config = uvicorn.Config(
-        app, log_config=None, access_log=access_log, server_header=False, timeout_graceful_shutdown=_SECONDS_TO_FINISH
-    )
+    config = uvicorn.Config(app, log_config=None, server_header=False, timeout_graceful_shutdown=_SECONDS_TO_FINISH)
     uvicorn.Server(config).run([listener])

@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.collectors.spool import Segment, Spool
 from gpu_attribution.blueprint.config import ServerSettings
 from gpu_attribution.blueprint.dossier import Dossier, Piece
 from gpu_attribution.blueprint.errors import first_problem
-from gpu_attribution.blueprint.files.streams import is_packed
+from gpu_attribution.blueprint.files.streams import is_packed, is_tar
 from gpu_attribution.blueprint.manifest import Header
 
 _LONGEST_HEADERS = 16 * 1024
@@ -77,6 +77,9 @@ class _Form:
     def dossier(self) -> Dossier:
         assert self.manifest is not None
         dossier = _assemble(self.manifest, self._parts)
+        for piece in dossier.pieces:
+            if is_tar(head := piece.open().head) or head.startswith(b"PK\x03\x04"):
+                raise HTTPException(422, f"{piece.header.source} is an archive; send each of its files as a part")
         room = self._settings.max_upload_mib * MIB
         for piece in (piece for piece in dossier.pieces if is_packed(piece.content.again().read(16))):
             stream = piece.open()

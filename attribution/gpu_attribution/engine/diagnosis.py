@@ -77,6 +77,8 @@ class Symptom:
     rule: str
     reason: str
     evidence: tuple[Evidence, ...]
+    # When each of `nodes` first showed it.
+    node_times: tuple[datetime | None, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

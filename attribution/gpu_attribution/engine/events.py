@@ -25,6 +25,7 @@ class Source:
     log_class: LogClass = "job"
     collector: str | None = None
     first_line: int | None = 1
+    uncertain: bool = False
     node: str | None = None
     # What the collector said of the node, which outranks a guess from the path.
     stated_node: str | None = None

@@ -1,10 +1,12 @@
-"""Expands Slurm hostlists such as `node-[01-03,07],login`."""
+"""Expands and folds Slurm hostlists such as `node-[01-03,07],login`."""
 
 import math
 import re
+from collections import defaultdict
+from collections.abc import Sequence
 
 from gpu_attribution.engine.errors import InputError
-from gpu_attribution.engine.wording import shorten
+from gpu_attribution.engine.wording import natural_order, shorten, to_ranges
 
 MOST_NODES = 200_000
 
@@ -29,6 +31,19 @@ def expand(hostlist: str) -> tuple[str, ...]:
         return tuple(dict.fromkeys(node for group in groups for node in NodeSet(group, resolver=RESOLVER_NOGROUP)))
     except NodeSetException as error:
         raise InputError(f"{shown} is not a hostlist: {error}") from error
+
+
+def fold(nodes: Sequence[str]) -> str:
+    """The reverse of `expand`, in sorted order. Only a name's last number becomes a range, which is quick."""
+    series: defaultdict[tuple[str, int], list[int]] = defaultdict(list)
+    for node in nodes:
+        stem = node.rstrip("0123456789")
+        series[stem, len(node) - len(stem)].append(int(node[len(stem) :] or 0))
+    groups = []
+    for (stem, width), numbers in sorted(series.items(), key=lambda item: (natural_order(item[0][0]), item[0][1])):
+        ranges = ["-".join(f"{each:0{width}}" for each in dict.fromkeys(pair)) for pair in to_ranges(numbers)]
+        groups.append(stem if not width else stem + ranges[0] if len(numbers) == 1 else f"{stem}[{','.join(ranges)}]")
+    return ",".join(groups)
 
 
 def _size(group: str) -> float:

@@ -32,6 +32,8 @@ class Observation:
     timezone: str | None = None
     # The number of the first line; None where lines have no number that a person could look up.
     first_line: int | None = 1
+    # Whether the lines above its first date may have been left by an earlier run.
+    uncertain: bool = False
     # Rotated files share one `log`; `part` rises from the oldest to the newest.
     log: str | None = None
     part: int = 0

@@ -7,6 +7,8 @@ from functools import cache
 MASK = "[masked]"
 
 _SEPARATOR = r"""\\?["']?[ \t]{0,4}(?:=|:(?!:))[ \t]{0,4}(?:b?\\?["'])?"""
+# Between an option and its value, on a command line or in a printed list of arguments.
+_NEXT_ARGUMENT = r"""(?: |\\?["'], ?\\?["'])"""
 _NOT_YET_MASKED = r"(?!\[masked\])"
 _OPAQUE = r"(?=[\w+/.~=-]*[A-Za-z])(?=[\w+/.~=-]*\d)[\w+/.~=-]{12,}"
 # Each form, after the lower-cased words of which it needs one. The group `secret` is what gets hidden.
@@ -28,12 +30,15 @@ _FORMS: dict[tuple[str, ...], str] = {
     ("passw", "secret"): (
         rf"(?i:passw(?:or)?d|secret)(?:{_SEPARATOR}(?<=[\"'])(?P<quoted>{_NOT_YET_MASKED}[^\"'\n\\]{{1,200}})"
         rf"|=(?P<secret>{_NOT_YET_MASKED}(?!None\b)[^\s\"'\\]+)"
-        rf"|: (?P<spaced>{_NOT_YET_MASKED}(?=\S*[\d!@#$%])\S{{4,}}))"
+        rf"|: (?P<spaced>{_NOT_YET_MASKED}(?=\S*[\d!@#$%]|\S+\s*(?m:$))(?!None\b)\S{{4,}}))"
     ),
-    ("--passw",): rf"--passw(?:or)?d (?P<secret>{_NOT_YET_MASKED}[^\s-]\S*)",
+    ("-passw", "-secret"): (
+        rf"(?<![\w-])--(?:[a-z-]*-)?(?:passw(?:or)?d|secret){_NEXT_ARGUMENT}(?P<secret>{_NOT_YET_MASKED}[^\s'\"-][^\s'\"\\]*)"
+    ),
+    ("_pass=",): rf"[A-Z]_PASS=[\"']?(?P<secret>{_NOT_YET_MASKED}(?![01]\b)[^\s\"']+)",
     ("token", "key", "credential", "jwt"): (
         r"(?i:token|jwt|credentials?|(?:api|access|secret|private|account|auth|license|wandb)[_-]?key)"
-        rf"(?:{_SEPARATOR}| )(?P<secret>(?!/){_OPAQUE})"
+        rf"(?:{_SEPARATOR}|{_NEXT_ARGUMENT})(?P<secret>(?!/){_OPAQUE})"
     ),
     ("wandb login",): r"wandb login (?:--\S+ )*(?P<secret>[\w-]{20,})",
     ("private key-----",): r"-----BEGIN [A-Z ]*PRIVATE KEY-----(?P<secret>(?:[A-Za-z0-9+/= ]|\\n){16,})",

@@ -29,6 +29,7 @@ class Cause:
     restart: Restart
     action: str
     advice: str
+    meaning: str = ""
     blames_node: bool = False
     drain: bool = False
     terminal_state: TerminalState = "fail"

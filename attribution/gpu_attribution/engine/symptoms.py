@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 
 from gpu_attribution.engine.clock import to_datetime
 from gpu_attribution.engine.diagnosis import Evidence, Finding, Role, Symptom
@@ -65,12 +66,13 @@ def unrecognised(job: Timeline, lines: Sequence[tuple[Source, Occurrence]]) -> l
     distinct = {at.text: (source, at) for source, at in sorted(lines, key=lambda line: line[0].last_time or 0)}
     last = list(distinct.values())[-_UNKNOWN_LINES:]
     times = [time for _, at in last if (time := to_datetime(at.time))]
+    nodes = _nodes(source.node for source, _ in last)
     symptom = Symptom(
         name="unrecognised-error",
         role="unrelated",
         summary="error-like lines that no signature knows",
         count=len(last),
-        nodes=_nodes(source.node for source, _ in last),
+        nodes=nodes,
         ranks=(),
         first_time=min(times, default=None),
         last_time=max(times, default=None),
@@ -78,6 +80,7 @@ def unrecognised(job: Timeline, lines: Sequence[tuple[Source, Occurrence]]) -> l
         rule="signature",
         reason="no signature matched; one of these may hold the cause",
         evidence=tuple(quote(source, at) for source, at in last),
+        node_times=(None,) * len(nodes),
     )
     return [symptom] if last else []
 
@@ -113,19 +116,26 @@ def _symptom(job: Timeline, role: Role, events: list[Event], began: float | None
     if len(quoted) < _QUOTES and lead.count > 1 and lead.last.line != onset.line:
         quoted.append((lead.source, lead.last))
     rule, reason = decision(job, lead)
+    firsts = {job.status(event).node: event for event in reversed(events)}
+    nodes = _nodes(firsts)
+
+    def first_time(event: Event) -> datetime | None:
+        return to_datetime(time_of_root(job, event) if role == "root" and event is lead else time_of(job.onset(event)))
+
     return Symptom(
         name=lead.name,
         role=role,
         summary=printable(lead.summary),
         count=sum(event.count for event in events),
-        nodes=_nodes(job.status(event).node for event in events),
+        nodes=nodes,
         ranks=to_ranges(rank for event in events for rank in job.status(event).ranks),
-        first_time=to_datetime(time_of_root(job, lead) if role == "root" else time_of(onset)),
+        first_time=first_time(lead),
         last_time=to_datetime(max(filter(None, (time_of(event.last) for event in events)), default=None)),
         time_estimated=onset.time is None and onset.estimate is not None,
         rule=rule,
         reason=printable(reason),
         evidence=tuple(quote(source, at) for source, at in quoted),
+        node_times=tuple(first_time(firsts[node]) for node in nodes),
     )
 
 

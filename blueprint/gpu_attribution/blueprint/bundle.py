@@ -68,7 +68,7 @@ def _names(header: Header) -> Iterator[str]:
 
 def _copy(piece: Piece, path: Path) -> None:
     source = Source(name="", log="")
-    chunks = text.chunks(text.read_blocks(piece.open(), source, 2**20))
+    chunks = text.chunks(text.read_blocks(piece._replace(deadline=None).open(), source, 2**20))
     path.parent.mkdir(exist_ok=True)
     with path.open("wb") as file:
         file.writelines(mask_blocks(chunk.buffer[chunk.start : chunk.end] for chunk in chunks))

@@ -31,7 +31,8 @@ _STALE_SWEEP = 3 * 3600
 _FIXES = {
     "Permission denied": "Run as a user who may read them, or give the service CAP_DAC_READ_SEARCH.",
     "refused": "If those files are safe for any job's owner to see, add their folder to files.roots.",
-    "no log at": "Mount the users' file systems on this host, or add templates to files.job_logs.",
+    "is it mounted": "Mount the file systems that hold the logs on this host.",
+    "no log at": "If the logs are kept elsewhere, add templates to files.job_logs.",
 }
 
 

@@ -1,5 +1,7 @@
 """The configuration: one TOML file, under ATTRIBUTION_* variables. docs/configuration.md lists every key."""
 
+import difflib
+import logging
 import os
 import tomllib
 from datetime import timedelta
@@ -21,6 +23,8 @@ from gpu_attribution.blueprint.schedulers.slurm.commands import SlurmSettings
 from gpu_attribution.engine.extract.text import decode
 
 _SHORTEST_TOKEN = 16
+
+log = logging.getLogger(__name__)
 
 
 def _as_list(value: object) -> object:
@@ -98,6 +102,7 @@ class Config(BaseSettings):
     rules: Annotated[tuple[Path, ...], NoDecode, BeforeValidator(_as_list)] = ()
     # How long after a job's end its logs may still grow.
     settle: Duration = timedelta(minutes=2)
+    scan_timeout: Duration = timedelta(minutes=5)
     scheduler: str = "slurm"
     slurm: SlurmSettings = SlurmSettings()
     files: FileSettings = FileSettings()
@@ -138,6 +143,7 @@ class Config(BaseSettings):
 
 
 def load_config(path: Path | None = None) -> Config:
+    _warn_of_misspelt_variables()
     named = path or os.environ.get("ATTRIBUTION_CONFIG")
     try:
         values = tomllib.loads(decode(Path(named).read_bytes())) if named else {}
@@ -153,3 +159,13 @@ def load_config(path: Path | None = None) -> Config:
         section = f"ATTRIBUTION_{error.errors()[0]['loc'][0]}" if isinstance(error, ValidationError) else "ATTRIBUTION_"
         variables = [name for name in os.environ if name.upper().startswith(section.upper())]
         raise ConfigError(f"{' or '.join(map(str, filter(None, (named, *variables))))}: {problem}") from None
+
+
+def _warn_of_misspelt_variables() -> None:
+    """Not an error, as Kubernetes sets variables such as ATTRIBUTION_PORT for a service of that name."""
+    known = [*map(str.upper, Config.model_fields), "CONFIG", "CACHE_DIR"]
+    for name in (name.removeprefix("ATTRIBUTION_") for name in os.environ if name.startswith("ATTRIBUTION_")):
+        table = name.partition("__")[0]
+        meant = [f"{key}_{name[len(key) :]}" for key in known if name.startswith(f"{key}_")]
+        if table not in known and (meant := meant or difflib.get_close_matches(table, known, 1, 0.8)):
+            log.warning("ATTRIBUTION_%s is not a setting; did you mean ATTRIBUTION_%s?", name, meant[0])

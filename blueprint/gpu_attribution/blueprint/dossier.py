@@ -1,5 +1,6 @@
 """All the evidence of one attempt, in the one form that is diagnosed, sent to a remote engine, or bundled."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,13 +16,22 @@ from gpu_attribution.engine import Coverage
 class Piece(NamedTuple):
     header: Header
     content: Rereadable
+    # When reading must stop, on the clock of `time.monotonic`. A scan takes as long as it is given lines.
+    deadline: float | None = None
 
     @classmethod
     def of_text(cls, header: Header, text: str) -> "Piece":
         return cls(header, InMemory(text.encode(errors="replace")))
 
     def open(self, on_read: Callable[[int], None] | None = None) -> Stream:
-        return unpacked(Stream(self.content.again().read, on_read))
+        stream = unpacked(Stream(self.content.again().read, on_read))
+
+        def read(size: int) -> bytes:
+            if self.deadline is not None and time.monotonic() > self.deadline:
+                raise OSError("the rest was not read in time (scan_timeout)")
+            return stream.read(size)
+
+        return stream if self.deadline is None else Stream(read)
 
 
 @dataclass(frozen=True)

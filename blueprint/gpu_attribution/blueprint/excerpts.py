@@ -21,7 +21,7 @@ def packed(piece: Piece, quotes: Sequence[Evidence], *, with_ends: bool) -> byte
     """Lines that are left out stay as empty lines, so that the rest keep their numbers. None if it cannot be read."""
     source = Source(name="", log="")
     if piece.header.kind == "series":
-        content = piece.open().read(_LARGEST_SERIES + 1)
+        content = piece._replace(deadline=None).open().read(_LARGEST_SERIES + 1)
         return zstd.compress(b"".join(mask_blocks([content]))) if len(content) <= _LARGEST_SERIES else None
     packer = zstd.ZstdCompressor()
     parts = [packer.compress(block) for block in mask_blocks(_excerpt(piece, source, quotes, with_ends))]

@@ -24,11 +24,13 @@ class Header(BaseModel):
     rank: Annotated[int, Field(ge=0, lt=10**9)] | None = None
     timezone: ZoneName | None = None
     first_line: Annotated[int, Field(ge=1, lt=10**15)] | None = 1
+    uncertain: bool = False
     collector: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")] | None = None
 
     @classmethod
     def of(cls, observation: Observation) -> "Header":
-        return cls(**{name: getattr(observation, name) for name in cls.model_fields})
+        values = {name: getattr(observation, name) for name in cls.model_fields}
+        return cls.model_validate(values | {"source": printable(observation.source)})  # a path need not be UTF-8
 
     def with_stream(self, stream: Readable) -> Observation:
         return Observation(stream=stream, **{name: getattr(self, name) for name in Header.model_fields})

@@ -1,5 +1,6 @@
 """From a job's id to its diagnosis: scope, collect, and run the engine."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -76,7 +77,11 @@ class Pipeline:
         known = [literal(each.header.source) for each in kept if each.header.collector == "job_files"]
         widened = replace(attempt, logs=tuple(dict.fromkeys((*attempt.logs, *known))))
         collected = collect(collectors or self.collectors, widened, self._zone)
-        outcome = self._run(attempt, self._dossier(attempt, collected.pieces, collected.coverage))
+        deadline = time.monotonic() + self.config.scan_timeout.total_seconds()
+        # Files last, as only their size is in the hands of the job's owner alone.
+        pieces = sorted(collected.pieces, key=lambda piece: piece.header.collector == "job_files")
+        pieces = [piece._replace(deadline=deadline) for piece in pieces]
+        outcome = self._run(attempt, self._dossier(attempt, pieces, collected.coverage))
         if fuller := keepsakes.restore(outcome.dossier, outcome.diagnosis, kept):
             outcome = self._run(attempt, fuller)
         return replace(outcome, provisional=self._why_provisional(outcome, began))

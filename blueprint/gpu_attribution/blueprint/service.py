@@ -14,6 +14,7 @@ from gpu_attribution.blueprint.store import outbox
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.records import Record, key_of
+from gpu_attribution.engine.errors import WrongCall
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Service:
         """The final diagnosis if one is stored; else, or with `refresh`, a new one."""
         key = key_of(attempt.workload)
         stored = self.diagnoses.current(key)
+        if stored and attempt.workload.scheduler == STATIC != stored.diagnosis.workload.scheduler:
+            raise WrongCall(f"job {key.job_id} is stored as its scheduler knows it; leave out `start` and `nodes`")
         if stored and stored.provisional is None and not refresh and _same_question(stored, attempt):
             return Answer(stored, is_new=False)
         outcome = self.pipeline.diagnose(attempt, self.diagnoses.kept(key) if stored else ())
@@ -74,8 +77,7 @@ class Service:
 
 def _same_question(stored: Record, attempt: Attempt) -> bool:
     """With no scheduler to ask, a caller may describe the same job differently the next time."""
-    asked = attempt.workload
-    if asked.scheduler != STATIC:
+    asked, answered = attempt.workload, stored.diagnosis.workload
+    if answered.scheduler != STATIC:
         return True
-    answered = stored.diagnosis.workload
-    return (answered.end, answered.nodes, answered.state) == (asked.end, asked.nodes, asked.state)
+    return all(getattr(answered, name) == getattr(asked, name) for name in ("scheduler", "end", "nodes", "state"))

@@ -43,6 +43,7 @@ def diagnose(
     end: options.End = None,
     refresh: Annotated[bool, typer.Option("--refresh", help="Diagnose again, although the job is stored.")] = False,
     as_json: options.AsJson = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the job's page, as one file.")] = None,
     explain: Annotated[
         bool, typer.Option("--explain", help="Show each event, and the rule that gave it its role.")
     ] = False,
@@ -69,6 +70,8 @@ def diagnose(
             lookup = options.lookup_of(job, attempt=attempt, **by_id)
             result = _by_id(options.configuration(context, config, rules, timezone), lookup, explain)
     _show(result, as_json, explain)
+    if html:
+        _write_page(result, html)
 
 
 def bundle(
@@ -166,3 +169,17 @@ def _show(result: _Result, as_json: bool, explain: bool) -> None:
     width = terminal.width()
     lines = report.render(result.diagnosis, result.ruleset.causes, width, result.more.get("provisional_reason"))
     terminal.show(lines if events is None else [*lines, *report.render_explanation(events, width)])
+
+
+def _write_page(result: _Result, path: Path) -> None:
+    from gpu_attribution.dashboard.job_page import standalone_page
+    from gpu_attribution.engine import InputError
+
+    page = standalone_page(result.diagnosis, result.ruleset.causes, result.more.get("provisional_reason"))
+    try:
+        # A forgotten file name would otherwise cost the log that stands after the flag.
+        if path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm"):
+            raise InputError(f"--html: {path} exists and is not named .html, so it is left as it is")
+        path.write_text(page, "utf-8", "replace")
+    except OSError as error:
+        raise InputError(f"--html: cannot write {path}: {error.strerror}") from error

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from gpu_attribution.cli import diagnose, operate
+from gpu_attribution.cli import demo, diagnose, operate
 from gpu_attribution.cli.options import AsJson, ConfigFile, RuleFolders
 
 app = typer.Typer(
@@ -39,7 +39,7 @@ def _options(
     context.obj = config
 
 
-for command in (diagnose.diagnose, operate.sweep, operate.serve, operate.check, diagnose.bundle):
+for command in (diagnose.diagnose, operate.sweep, operate.serve, operate.check, diagnose.bundle, demo.demo):
     app.command()(command)
 
 

@@ -44,9 +44,7 @@ def sweep(
         reach = None if since is None else parse_duration(since)
     except ValueError as error:
         raise WrongCall(f"--since: {error}") from error
-    options.start_logging(dated=watch)
-    if quiet:
-        logging.getLogger("gpu_attribution").setLevel(logging.WARNING)
+    options.start_logging(dated=watch, quiet=quiet)
     results = sys.stdout
 
     def show(answer: "Answer") -> None:
@@ -78,7 +76,7 @@ def serve(
     rules: options.RuleFolders = None,
     config: options.ConfigFile = None,
 ) -> None:
-    """Serve the REST API."""
+    """Serve the REST API and the dashboard."""
     from gpu_attribution.api import server
     from gpu_attribution.api.app import create_app
     from gpu_attribution.blueprint.service import Service

@@ -69,7 +69,7 @@ def lookup_of(job: str | None, **more: Any) -> "Lookup":
         raise WrongCall(first_problem(error).replace("job_id", "--job")) from error
 
 
-def start_logging(*, dated: bool = False) -> None:
+def start_logging(*, dated: bool = False, quiet: bool = False) -> None:
     logging.basicConfig(level=logging.WARNING, format=("%(asctime)s " if dated else "") + "attribution: %(message)s")
     for name in ("gpu_attribution", "uvicorn.access"):
-        logging.getLogger(name).setLevel(logging.INFO)
+        logging.getLogger(name).setLevel(logging.WARNING if quiet else logging.INFO)

@@ -9,6 +9,7 @@ from gpu_attribution.api import schemas
 from gpu_attribution.api.context import Here, may_read
 from gpu_attribution.api.problems import documented
 from gpu_attribution.api.routes.diagnoses import as_json
+from gpu_attribution.blueprint.lookup import Name
 from gpu_attribution.blueprint.store.nodes import node_history
 from gpu_attribution.blueprint.store.search import Filters, Search
 
@@ -34,13 +35,13 @@ def get_rules(here: Here) -> schemas.Catalog:
 
 
 @router.get("/nodes/{name}", response_model=schemas.Node, responses=documented(404, 422, 503))
-def get_node(name: str, here: Here) -> Response:
+def get_node(name: str, here: Here, cluster: Name | None = None) -> Response:
     """The stored jobs that ran on a node, and those that it failed."""
-    history = node_history(here.service.database, name) if name.isprintable() else None
+    history = node_history(here.service.database, name, cluster) if name.isprintable() else None
     if history is None:
         raise HTTPException(404, "no stored job ran on a node of this name")
     search = Search(here.service.database)
-    latest = search.records_of(search.page(Filters(node=name, responsible=True), _DIAGNOSES_OF_A_NODE))
+    latest = search.records_of(search.page(Filters(node=name, cluster=cluster, responsible=True), _DIAGNOSES_OF_A_NODE))
     counts = {key: value for key, value in asdict(history).items() if key in schemas.Node.model_fields}
     faults = [
         {"cause": each.cause, "gpu": each.gpu, "jobs": each.jobs, "last_time": _stamp(each.last)}

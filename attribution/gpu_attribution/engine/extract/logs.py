@@ -61,6 +61,7 @@ class Extractor:
             collector=observation.collector,
             first_line=observation.first_line,
             stated_node=observation.node,
+            uncertain=observation.uncertain,
         )
         if observation.kind == "series":
             metrics.read(observation.stream, source)

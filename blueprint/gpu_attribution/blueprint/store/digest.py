@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from gpu_attribution.blueprint.gaps import gaps_in
 from gpu_attribution.blueprint.store.tables import AFFECTED, QUIET, RESPONSIBLE
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.wording import printable, shorten
@@ -34,17 +35,6 @@ def attempt_values(diagnosis: Diagnosis, provisional: bool, submitted: float | N
     }
 
 
-def gaps_in(diagnosis: Diagnosis) -> list[str]:
-    """The collectors that failed, and the kinds of log that were not there for every node."""
-    return sorted(
-        {
-            entry.collector
-            for entry in diagnosis.coverage
-            if entry.status in ("error", "partial") or (entry.status == "empty" and entry.collector.endswith("_logs"))
-        }
-    )
-
-
 def node_values(diagnosis: Diagnosis, when: int) -> list[Values]:
     drained = {action.node for action in diagnosis.actions if action.kind == "drain_node" and action.node}
     # Each candidate of an ambiguous verdict is to be drained, though none is named as responsible.
@@ -58,6 +48,7 @@ def node_values(diagnosis: Diagnosis, when: int) -> list[Values]:
     return [
         {
             "node": node,
+            "cluster": diagnosis.workload.cluster or "",
             "time": when,
             "role": role,
             "drain": node in drained,

@@ -6,25 +6,29 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import Row, Select, select, tuple_
+from sqlalchemy import Row, Select, select, tuple_, union_all
 
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import records
 from gpu_attribution.blueprint.store.records import Record
-from gpu_attribution.blueprint.store.tables import RESPONSIBLE, attempt_nodes, attempts, diagnoses
+from gpu_attribution.blueprint.store.tables import AT_FAULT, attempt_nodes, attempts, diagnoses
 from gpu_attribution.engine.errors import WrongCall
 
 CURSOR = r"^[0-9]{1,12}-[0-9]{1,18}$"
+_LONGEST_HISTORY = 20
 
 
 @dataclass(frozen=True, kw_only=True)
 class Filters:
     job_id: str | None = None
+    # A job's id, or that of an array, which stands for all its tasks.
+    job_or_array: str | None = None
     cluster: str | None = None
     user: str | None = None
     cause: str | None = None
     sub_domain: str | None = None
     state: str | None = None
+    without_successes: bool = False
     # Jobs that ran on the node; with `responsible`, only those that it is blamed for or is to be drained for.
     node: str | None = None
     responsible: bool = False
@@ -50,6 +54,13 @@ class Search:
         last = rows[limit - 1] if len(rows) > limit else None
         return Page(rows[:limit], f"{last.time}-{last.id}" if last else None)
 
+    def history(self, attempt_id: int) -> list[Row[*tuple[Any, ...]]]:
+        """The latest diagnoses of one attempt, without their bodies."""
+        query = select(diagnoses.c.id, diagnoses.c.created, diagnoses.c.provisional)
+        query = query.where(diagnoses.c.attempt_id == attempt_id).order_by(diagnoses.c.id.desc())
+        with self._database.reading() as connection:
+            return list(connection.execute(query.limit(_LONGEST_HISTORY)))
+
     def records_of(self, page: Page) -> list[Record]:
         ids = [row.diagnosis_id for row in page.rows]
         with self._database.reading() as connection:
@@ -62,13 +73,20 @@ def _query(filters: Filters, cursor: str | None) -> Select[*tuple[Any, ...]]:
     time, number = attempts.c.time, attempts.c.id
     if filters.node is not None:
         query = query.join(attempt_nodes).where(attempt_nodes.c.node == filters.node)
-        query = query.where(attempt_nodes.c.role == RESPONSIBLE) if filters.responsible else query
+        query = query.where(AT_FAULT) if filters.responsible else query
         time, number = attempt_nodes.c.time, attempt_nodes.c.attempt_id
     for name in ("cluster", "user", "cause", "sub_domain", "state"):
         if (value := getattr(filters, name)) is not None:
             query = query.where(attempts.c["user_name" if name == "user" else name] == value)
     if filters.job_id is not None:
         query = query.where(attempts.c.job_id == filters.job_id)
+    if (job := filters.job_or_array) is not None:
+        # As a subquery, or SQLite would rather walk all jobs in order of time than sort these few.
+        tasks = (attempts.c.job_id > f"{job}_") & (attempts.c.job_id < f"{job}_~")
+        ids = union_all(*(select(attempts.c.id).where(test) for test in (attempts.c.job_id == job, tasks)))
+        query = query.where(attempts.c.id.in_(ids))
+    if filters.without_successes:
+        query = query.where(attempts.c.cause != "none")
     if filters.since:
         query = query.where(time >= _seconds(filters.since))
     if filters.until:

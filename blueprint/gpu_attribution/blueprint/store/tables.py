@@ -17,6 +17,7 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    text,
 )
 
 metadata = MetaData(
@@ -30,15 +31,20 @@ metadata = MetaData(
 
 # SQLite numbers a key by itself only if its type is INTEGER.
 Id = BigInteger().with_variant(Integer, "sqlite")
+_InByteOrder = Text().with_variant(Text(collation="C"), "postgresql")
 
 # The part that a node had in an attempt.
 QUIET, AFFECTED, RESPONSIBLE = 0, 1, 2
+# As text: with a parameter for the number, a database does not see that the indexes of faults apply.
+AT_FAULT = text(f"role = {RESPONSIBLE}")
+_ONLY_FAULTS: dict[str, Any] = {"sqlite_where": AT_FAULT, "postgresql_where": AT_FAULT}
+
 HOUR, DAY = 3600, 86400
 
 
 def _attempt_key(*, primary: bool) -> list[Column[Any]]:
     """`cluster` is empty where there is none, and `started` is 0 or less for a job that never ran: see `key_of`."""
-    types: dict[str, Any] = {"cluster": Text(), "job_id": Text(), "started": BigInteger()}
+    types: dict[str, Any] = {"cluster": Text(), "job_id": _InByteOrder, "started": BigInteger()}
     return [Column(name, kind, nullable=False, primary_key=primary) for name, kind in types.items()]
 
 
@@ -69,8 +75,10 @@ attempts = Table(
     # For an unknown cause, the collectors that failed or found nothing, between commas.
     Column("gaps", Text, nullable=False),
     UniqueConstraint("job_id", "cluster", "started"),
-    Index(None, "time", "id"),
-    *(Index(None, name, "time", "id") for name in ("cluster", "user_name", "state", "cause", "sub_domain")),
+    # Each holds every column that lists filter by, so that no mix of filters has to visit rows that it leaves out.
+    Index("ix_attempts_time", "time", "id", "cluster", "state", "sub_domain", "cause"),
+    Index("ix_attempts_cause", "cause", "time", "id", "cluster", "state", "sub_domain", "user_name"),
+    Index("ix_attempts_user", "user_name", "time", "id", "cluster", "state", "sub_domain", "cause"),
 )
 
 diagnoses = Table(
@@ -92,13 +100,16 @@ attempt_nodes = Table(
     metadata,
     Column("attempt_id", Id, ForeignKey("attempts.id", ondelete="CASCADE"), primary_key=True),
     Column("node", Text, primary_key=True),
+    # Node names repeat across clusters.
+    Column("cluster", Text, nullable=False),
     Column("time", BigInteger, nullable=False),
     Column("role", SmallInteger, nullable=False),
     Column("drain", Boolean, nullable=False),
     Column("cause", Text, nullable=False),
     Column("gpu", Text),
-    Index(None, "node", "time", "attempt_id", "role", "cause"),
-    Index(None, "role", "time"),
+    Index("ix_attempt_nodes_node", "node", "time", "attempt_id", "cluster", "role", "cause"),
+    Index("ix_faults_time", "time", "cluster", **_ONLY_FAULTS),
+    Index("ix_faults_node", "node", "time", "attempt_id", "cluster", "role", "cause", "gpu", **_ONLY_FAULTS),
     sqlite_with_rowid=False,
 )
 

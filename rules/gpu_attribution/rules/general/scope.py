@@ -114,15 +114,24 @@ def far_from_the_jobs_log(job: Timeline) -> Iterator[Ruling]:
 def left_by_an_earlier_attempt(job: Timeline) -> Iterator[Ruling]:
     """An undated line between two attempts counts only if this attempt shows nothing else, and never against a node."""
     opens = job.scope.window[0]
-    if (job.workload.attempt or 1) == 1 and not any(
+    requeued = (job.workload.attempt or 1) > 1 or any(
         "ends-attempt" in event.tags and not in_window(event.first, job.scope) for event in job.events
-    ):
-        return
-    between = [event for event in job.related if event.last.earliest is not None and event.last.earliest < opens]
+    )
+    between = [
+        event
+        for event in job.related
+        if (event.source.uncertain if event.last.earliest is None else requeued and event.last.earliest < opens)
+    ]
+    # Where nothing marks this attempt's beginning, what the log ends with is the likeliest to be its own.
+    unmarked = [event for event in between if event.last.earliest is None and event.cause]
+    latest = max(unmarked, key=lambda event: event.last.line, default=None)
     certain = [event for event in set(job.candidates).difference(between) if job.weight(event) != "weak"]
     for event in (event for event in between if not event.from_metrics):
-        if event.cause and not certain and not job.is_node_fault(event):
+        last_word = event not in unmarked or (latest is not None and event.cause == latest.cause)
+        if event.cause and last_word and not certain and not job.is_node_fault(event):
             yield doubtful(event, "the root line is undated, and may belong to the attempt before")
+        elif event in unmarked:
+            yield unrelated(event, "nothing shows that it is this attempt's, and not an earlier run's", alternative=True)
         elif event.cause or event.last.latest is not None:
             yield unrelated(event, "it follows the lines of an earlier attempt, and none of this one")
 

@@ -8,6 +8,7 @@ from gpu_attribution.blueprint.collectors.local.dating import DatedLog, Gap
 from gpu_attribution.engine.extract.prefix import MASK_DIGITS
 
 _SLURMS_OWN_LINES = re.compile(rb"(?:(?: *\d+: )?(?:srun|slurmstepd)\b.*\n)*")
+_NOTICE_OF_A_REQUEUE = re.compile(rb"CANCELLED AT \S+ DUE TO (?:NODE FAILURE|PREEMPTION|JOB REQUEUE)")
 _LONGEST_TEARDOWN = 2**20
 _LONGEST_FIRST_LINE = 400
 
@@ -17,21 +18,24 @@ class Seam(NamedTuple):
 
     end: int
     start: int
+    # Whether nothing in the log marks the place, so that the next run is given lines of this one unawares.
+    uncertain: bool = False
 
 
 def seam_at(log: DatedLog, time: float, starts: Sequence[float], appends: bool) -> Seam:
     """Between what was written before a moment and after it. `starts` are those of all the job's attempts."""
     gap = log.gap_at(time)
-    if gap.before is None and not appends:  # the later run emptied the log
-        return Seam(0, 0)
     low = gap.before.end if gap.before else 0
+    # Dates may be in another zone, so only Slurm's notice of the earlier run's end shows that the log was not emptied.
+    if not appends and not _NOTICE_OF_A_REQUEUE.search(log.read(max(0, low - _LONGEST_TEARDOWN), low)):
+        return Seam(0, 0)
     # A batch script begins each run with the same line.
     restarts = _repeats_of_first_line(log, low, gap.after.end if gap.after else log.size, len(starts))
     due = [start for start in starts[1:] if _holds(gap, start)]
     if len(restarts) == len(due) and time in due:
         return Seam(restarts[due.index(time)], restarts[due.index(time)])
     if gap.before is None:
-        return Seam(0, 0)
+        return Seam(0, 0, uncertain=gap.after is None or gap.after.start > 0)
     # The lines in between may be either run's. Given the dated line above them, the engine takes them with doubt.
     teardown = _SLURMS_OWN_LINES.match(
         log.read(low, min(low + _LONGEST_TEARDOWN, gap.after.start if gap.after else log.size))

@@ -1,10 +1,14 @@
 """Finds where in a log a moment falls, without reading all of it."""
 
+import errno
 import io
 import os
 import re
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import NamedTuple
+
+from gpu_attribution.blueprint.files.streams import is_packed
 
 _BLOCK = 64 * 1024
 _MAY_BE_DATED = re.compile(rb":\d\d:\d\d")
@@ -30,15 +34,35 @@ class Gap(NamedTuple):
 
 
 class DatedLog:
-    def __init__(self, file: io.FileIO, size: int, time_of: TimeReader) -> None:
-        self._file, self.size, self._time_of = file, size, time_of
+    def __init__(self, file: io.FileIO, size: int, reader_in: Callable[[str], TimeReader], zone: str) -> None:
+        self._file, self.size, self._reader_in, self._time_of = file, size, reader_in, reader_in(zone)
+
+    def in_zone(self, zone: str) -> "DatedLog":
+        return DatedLog(self._file, self.size, self._reader_in, zone)
+
+    @property
+    def is_packed(self) -> bool:
+        return is_packed(self.read(0, 16))
+
+    def first_and_last_time(self) -> tuple[float | None, float | None]:
+        """Of the program's own lines near either end; Slurm's notices are in the node's zone."""
+
+        def time_in(block: bytes, step: int) -> float | None:
+            lines = (line for line in block.split(b"\n")[::step] if _MAY_BE_DATED.search(line, 0, _HEAD))
+            tried = islice((line[:_HEAD] for line in lines if _SLURM_NOTICE not in line), _MOST_TRIED_IN_A_BLOCK)
+            return next(filter(None, map(self._time_of, tried)), None)
+
+        first = time_in(self.read(0, _BLOCK), 1)
+        return first, first and max(first, time_in(self.read(max(0, self.size - _BLOCK), self.size), -1) or first)
 
     def read(self, start: int, end: int) -> bytes:
         return os.pread(self._file.fileno(), max(0, min(end, self.size) - start), start)
 
     def blocks(self, start: int, end: int, size: int = _BLOCK) -> Iterator[tuple[int, bytes]]:
         """Each with its offset, and cut after a line's end if it holds one."""
-        while start < end and (block := self.read(start, min(start + size, end))):
+        while (start := after_hole(self._file, start, end)) < end and (
+            block := self.read(start, min(start + size, end))
+        ):
             if start + len(block) < end:
                 block = block[: block.rfind(b"\n") + 1] or block
             yield start, block
@@ -74,6 +98,14 @@ class DatedLog:
                     return Dated(offset + first, offset + last, time)
             begins_a_line = block.endswith(b"\n")
         return None
+
+
+def after_hole(file: io.FileIO, offset: int, end: int) -> int:
+    """A sparse file's holes cost its owner nothing, and hold nothing to read."""
+    try:
+        return min(os.lseek(file.fileno(), offset, os.SEEK_DATA), end)
+    except OSError as error:
+        return end if error.errno == errno.ENXIO else offset
 
 
 def _candidates(block: bytes, position: int) -> Iterator[tuple[int, int]]:

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
 from gpu_attribution.blueprint.collectors.local.access import Access
+from gpu_attribution.blueprint.collectors.local.dating import after_hole
 
 
 @dataclass
@@ -24,25 +25,26 @@ class Region:
         size = min(size, self.end - self.start - self.position)
         if size <= 0:
             return b""
-        result: Future[bytes] = Future()
+        result: Future[tuple[int, bytes]] = Future()
         # Nothing can end a read that is stuck on a dead mount, so it is left to a thread of its own.
         threading.Thread(target=self._read, args=(self.start + self.position, size, result), daemon=True).start()
         try:
-            data = result.result(self.timeout)
+            offset, data = result.result(self.timeout)
         except TimeoutError as error:
             raise OSError(errno.ETIMEDOUT, f"a read took more than {self.timeout:g} s") from error
-        self.position += len(data)
+        self.position = offset + len(data) - self.start
         return data
 
     def again(self) -> "Region":
         return replace(self, position=0)
 
-    def _read(self, offset: int, size: int, result: Future[bytes]) -> None:
+    def _read(self, offset: int, size: int, result: Future[tuple[int, bytes]]) -> None:
         try:
             with self.access.open(self.path) as file:
                 status = os.fstat(file.fileno())
                 if status.st_ino != self.inode or status.st_size < self.end:
                     raise OSError(errno.ESTALE, "it was emptied or replaced while it was being read")
-                result.set_result(os.pread(file.fileno(), size, offset))
+                offset = after_hole(file, offset, self.end)
+                result.set_result((offset, os.pread(file.fileno(), min(size, self.end - offset), offset)))
         except OSError as error:
             result.set_exception(error)

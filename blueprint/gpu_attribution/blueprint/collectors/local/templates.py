@@ -23,6 +23,8 @@ class Match(NamedTuple):
     path: str
     node: str | None
     rank: int | None
+    # Why the folder at `path` could not be searched.
+    error: OSError | None = None
 
 
 def literal(text: str) -> str:
@@ -66,6 +68,13 @@ def expand(template: str, values: Mapping[str, str], nodes: Sequence[str]) -> It
             value = known.get(name or "", "")
             wildcard += "*".join(map(glob.escape, text.split("*"))) + ("*" if name in _NUMBERS else glob.escape(value))
             pattern += "[^/]*".join(map(re.escape, text.split("*"))) + _NUMBERS.get(name or "", re.escape(value))
+        folder = re.split(r"(?<!\[)\*", wildcard)[0].rpartition("/")[0]
+        try:
+            os.scandir(re.sub(r"\[(.)\]", r"\1", folder) or "/").close()
+        except (OSError, ValueError) as error:  # glob would take it for an empty folder
+            if isinstance(error, OSError):
+                yield Match(error.filename, node, None, error)
+            continue
         for path in sorted(glob.iglob(_tidy(wildcard))):  # noqa: PTH207
             if match := re.fullmatch(_tidy(pattern), path):
                 yield Match(path, node, int(match[1]) if "rank" in names else None)

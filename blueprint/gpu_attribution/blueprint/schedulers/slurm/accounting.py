@@ -37,6 +37,10 @@ class Accounting:
         offered = self._commands.run("sacct", "--helpformat").lower().split()
         return tuple(name for name in _OPTIONAL if name.lower() in offered)
 
+    @cached_property
+    def clusters(self) -> list[str]:
+        return self._commands.run("sacctmgr", "--noheader", "--parsable2", "show", "cluster", "format=Cluster").split()
+
     def ended(self, since: datetime, until: datetime, clusters: Sequence[str]) -> list[Row]:
         """One row for each allocation, without its steps."""
         period = (f"--starttime={as_argument(since)}", f"--endtime={as_argument(until)}")

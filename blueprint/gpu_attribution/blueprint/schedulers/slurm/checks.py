@@ -17,17 +17,17 @@ _OLDEST = (22, 5)
 def check_slurm(slurm: Slurm) -> Iterator[Check]:
     try:
         version = slurm.commands.run_once("sacct", "--version").strip()
-        known = slurm.commands.run_once("sacctmgr", "--noheader", "--parsable2", "show", "cluster", "format=Cluster")
+        known = slurm.accounting.clusters
     except BackendError as error:
         yield Check("slurm", "failed", str(error), "Run this where `sacct` works, or set slurm.bin_folder.")
         return
     if (number := re.search(r"(\d+)\.(\d+)", version)) and (int(number[1]), int(number[2])) < _OLDEST:
         yield Check("slurm", "warning", f"{version} is older than 22.05, the oldest that is tested")
-    elif unknown := sorted(set(slurm.clusters).difference(known.split())):
-        fix = f"Correct slurm.clusters; accounting knows {listed(known.split(), 20)}."
+    elif unknown := sorted(set(slurm.clusters).difference(known)):
+        fix = f"Correct slurm.clusters; accounting knows {listed(known, 20)}."
         yield Check("slurm", "failed", f"there is no cluster {listed(unknown)}", fix)
     else:
-        yield Check("slurm", "ok", f"{version}, accounting for {listed(slurm.clusters or known.split(), 8)}")
+        yield Check("slurm", "ok", f"{version}, accounting for {listed(slurm.clusters or known, 8)}")
     yield _visibility(slurm)
     for cluster in slurm.clusters or (None,):
         subject = f"slurm {cluster}" if cluster else "slurm"

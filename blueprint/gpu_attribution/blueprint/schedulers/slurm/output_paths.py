@@ -11,7 +11,14 @@ from gpu_attribution.blueprint.schedulers.sacct import Attempt, Row
 _SYMBOL = re.compile(r"%(?P<width>\d{0,3})(?P<letter>[%AabJjNnrSstux])")
 _OPTION = re.compile(r"(?:--(?P<long>out(?:put)?|err(?:or)?)(?:=|$)|-(?P<short>[oe]))(?P<value>.*)", re.DOTALL)
 _DIRECTIVE = re.compile(r"#SBATCH[ \t]+(.*)")
-_END_OF_OPTIONS = re.compile(r"\s(?:--wrap\b|:\s|[^\s-]\S*\.(?:sh|bash|sbatch|slurm|sub|job)\s)")
+_JOB_SYMBOL = re.compile(r"%\d*[AJjS]")
+# The usual options of sbatch and srun that take no value after a space.
+_FLAGS = {
+    *("-E", "-H", "-I", "-K", "-O", "-Q", "-W", "-X", "-Z", "-k", "-l", "-s", "-u", "-v", "--contiguous", "--exact"),
+    *("--exclusive", "--hold", "--kill-on-bad-exit", "--label", "--no-kill", "--no-requeue", "--overcommit"),
+    *("--overlap", "--oversubscribe", "--parsable", "--pty", "--quiet", "--requeue", "--unbuffered", "--verbose"),
+    *("--wait", "--container-remap-root", "--container-writable", "--no-container-mount-home"),
+}
 _APPEND = re.compile(r"--open-mode[= ]a")
 _STREAMS = ("stdout", "stderr")
 _NO_ARRAY_TASK = "4294967294"
@@ -25,7 +32,9 @@ def output_templates(run: Attempt, remembered: Mapping[str, str], script: str | 
     found = []
     if batch := next((step for step in run.steps if step.id.endswith(".batch")), None):
         stated = [remembered.get("StdOut"), remembered.get("StdErr")] if remembered else [*map(row.get, _STREAMS)]
-        patterns = list(filter(None, stated)) if stated[0] else _from_submission(row, script)
+        # scontrol cuts a path at a line break, and expands symbols in the folder's name too.
+        garbled = "\n" in f"{row.get('jobname')}{row.get('workdir')}" or "%" in f"{row.get('workdir')}"
+        patterns = [*filter(None, stated), *(_from_submission(row, script) if garbled or not stated[0] else ())]
         values = _values(row) | {"J": _raw(row), "s": "batch", "t": "0", "n": "0", "N": batch.get("nodelist") or ""}
         found += [_template(pattern, row, values) for pattern in patterns]
     for step in run.steps:
@@ -33,7 +42,8 @@ def output_templates(run: Attempt, remembered: Mapping[str, str], script: str | 
         if number.isdecimal():
             owner = next((each for each in run.components if _raw(each) == _raw(step)), row)
             values = _values(owner) | {"J": f"{_raw(step)}.{number}", "s": number}
-            patterns = list(filter(None, map(step.get, _STREAMS))) or _in_command(step.get("submitline"))
+            in_line = [path for _, paths in _in_command(step.get("submitline")) for path in paths]
+            patterns = list(filter(None, map(step.get, _STREAMS))) or in_line
             found += [_template(pattern, owner, values) for pattern in patterns]
     paths = list(dict.fromkeys(found))
     return paths if len(paths) <= _MOST_PATHS else paths[:2] + paths[2 - _MOST_PATHS :]
@@ -51,20 +61,31 @@ def appends(row: Row, script: str | None) -> bool:
 
 
 def _from_submission(row: Row, script: str | None) -> list[str]:
-    """The command line outranks the script. It has lost its quotes, so each reading of it is tried."""
-    in_script = {stream: [words[0]] for stream, words in _options(_directives(script))}
-    line = _END_OF_OPTIONS.split(row.get("submitline") or "")[0]
-    in_line = {stream: list(_readings(words)) for stream, words in reversed(list(_options(line.split())))}
+    """The command line outranks the script, but may be misread, so both are tried."""
+    in_script = {stream: [words[0]] for _, stream, words in _options(_directives(script))}
+    in_line = dict(_in_command(re.split(r"\s(?:--wrap\b|:\s)", row.get("submitline") or "")[0]))
     default = ["slurm-%A_%a.out" if "_" in row.id else "slurm-%j.out"]
-    # An option after the script's name is the script's own, so what the script or the default says may still hold.
-    outputs = [*in_line.get("o", ()), *in_script.get("o", default)]
-    return [*outputs, *in_line.get("e", ()), *in_script.get("e", ())]
+    paths = [*in_line.get("o", ()), *in_script.get("o", default), *in_line.get("e", ()), *in_script.get("e", ())]
+    # One that was overridden and has no job id in it may be in use by another job.
+    overridden = [path for stream in in_line for path in in_script.get(stream, ()) if not _JOB_SYMBOL.search(path)]
+    return [path for path in paths if path not in overridden or any(path in own for own in in_line.values())]
 
 
-def _in_command(line: str | None) -> list[str]:
-    """srun's options cannot be told from its program's, so only a path with one of Slurm's symbols, or a log's name."""
-    readings = (reading for _, words in _options((line or "").split()) for reading in _readings(words))
-    return [path for path in readings if _SYMBOL.search(path) or path.endswith((".out", ".err", ".log"))]
+def _in_command(line: str | None) -> Iterator[tuple[str, list[str]]]:
+    """The line has lost its quotes, so each reading is given. Past the command's own options, a program's begin."""
+    words = (line or "").split()
+    operands = (
+        index for index in range(1, len(words)) if words[index][0] != "-" and not _takes_value(words[index - 1])
+    )
+    first_operand = next(operands, len(words))
+    for index, stream, rest in _options(words):
+        if readings := [path for path in _readings(rest) if index < first_operand or _JOB_SYMBOL.search(path)]:
+            yield stream, readings
+
+
+def _takes_value(word: str) -> bool:
+    long = word.startswith("--") and "=" not in word
+    return (long or (len(word) == 2 and word[0] == "-")) and word not in _FLAGS
 
 
 def _directives(script: str | None) -> list[str]:
@@ -82,13 +103,13 @@ def _directives(script: str | None) -> list[str]:
     return words
 
 
-def _options(words: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """Each output option, as "o" or "e", with its value and the words after it."""
+def _options(words: Sequence[str]) -> Iterator[tuple[int, str, list[str]]]:
+    """Each output option: its place, its stream as "o" or "e", and its value with the words after it."""
     for index, word in enumerate(words):
         if option := _OPTION.fullmatch(word):
             rest = list(filter(None, (option["value"], *words[index + 1 : index + 1 + _MOST_WORDS_IN_A_PATH])))
             if rest:
-                yield (option["long"] or option["short"])[0], rest[:_MOST_WORDS_IN_A_PATH]
+                yield index, (option["long"] or option["short"])[0], rest[:_MOST_WORDS_IN_A_PATH]
 
 
 def _readings(words: Iterable[str]) -> Iterator[str]:

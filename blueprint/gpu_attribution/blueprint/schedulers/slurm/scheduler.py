@@ -56,6 +56,11 @@ class Slurm:
         return [attempt for job in jobs for attempt in self._completed([(job, run) for run in job.runs], job.cluster)]
 
     def ended(self, since: datetime, until: datetime, wanted: Callable[[Workload], bool]) -> Iterator[Attempt]:
+        if self.clusters and (unknown := sorted(set(self.clusters).difference(self.accounting.clusters))):
+            # sacct would list no job for it, and the cursor would move on.
+            raise BackendError(
+                f"slurm.clusters: accounting has no {listed(unknown)}, but {listed(self.accounting.clusters, 20)}"
+            )
         needed: defaultdict[str, dict[str, set[tuple[str, datetime | None]]]] = defaultdict(dict)
         for row in self.accounting.ended(since, until, self.clusters):
             name, _, component = row.id.partition("+")

@@ -14,7 +14,7 @@ def upgrade() -> None:
         "attempts",
         sa.Column("id", Id, nullable=False),
         sa.Column("cluster", sa.Text(), nullable=False),
-        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("job_id", sa.Text().with_variant(sa.Text(collation="C"), "postgresql"), nullable=False),
         sa.Column("started", sa.BigInteger(), nullable=False),
         sa.Column("diagnosis_id", Id),
         sa.Column("time", sa.BigInteger(), nullable=False),
@@ -37,12 +37,13 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name="pk_attempts"),
         sa.UniqueConstraint("job_id", "cluster", "started", name="uq_attempts_job_id_cluster_started"),
     )
-    op.create_index("ix_attempts_cause_time_id", "attempts", ["cause", "time", "id"])
-    op.create_index("ix_attempts_cluster_time_id", "attempts", ["cluster", "time", "id"])
-    op.create_index("ix_attempts_state_time_id", "attempts", ["state", "time", "id"])
-    op.create_index("ix_attempts_sub_domain_time_id", "attempts", ["sub_domain", "time", "id"])
-    op.create_index("ix_attempts_time_id", "attempts", ["time", "id"])
-    op.create_index("ix_attempts_user_name_time_id", "attempts", ["user_name", "time", "id"])
+    op.create_index(
+        "ix_attempts_cause", "attempts", ["cause", "time", "id", "cluster", "state", "sub_domain", "user_name"]
+    )
+    op.create_index("ix_attempts_time", "attempts", ["time", "id", "cluster", "state", "sub_domain", "cause"])
+    op.create_index(
+        "ix_attempts_user", "attempts", ["user_name", "time", "id", "cluster", "state", "sub_domain", "cause"]
+    )
     op.create_table(
         "cursors",
         sa.Column("name", sa.Text(), nullable=False),
@@ -64,7 +65,7 @@ def upgrade() -> None:
     op.create_table(
         "retries",
         sa.Column("cluster", sa.Text(), nullable=False),
-        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("job_id", sa.Text().with_variant(sa.Text(collation="C"), "postgresql"), nullable=False),
         sa.Column("started", sa.BigInteger(), nullable=False),
         sa.Column("ended", sa.BigInteger(), nullable=False),
         sa.Column("tries", sa.Integer(), nullable=False),
@@ -90,6 +91,7 @@ def upgrade() -> None:
         "attempt_nodes",
         sa.Column("attempt_id", Id, nullable=False),
         sa.Column("node", sa.Text(), nullable=False),
+        sa.Column("cluster", sa.Text(), nullable=False),
         sa.Column("time", sa.BigInteger(), nullable=False),
         sa.Column("role", sa.SmallInteger(), nullable=False),
         sa.Column("drain", sa.Boolean(), nullable=False),
@@ -102,11 +104,22 @@ def upgrade() -> None:
         sqlite_with_rowid=False,
     )
     op.create_index(
-        "ix_attempt_nodes_node_time_attempt_id_role_cause",
-        "attempt_nodes",
-        ["node", "time", "attempt_id", "role", "cause"],
+        "ix_attempt_nodes_node", "attempt_nodes", ["node", "time", "attempt_id", "cluster", "role", "cause"]
     )
-    op.create_index("ix_attempt_nodes_role_time", "attempt_nodes", ["role", "time"])
+    op.create_index(
+        "ix_faults_node",
+        "attempt_nodes",
+        ["node", "time", "attempt_id", "cluster", "role", "cause", "gpu"],
+        sqlite_where=sa.text("role = 2"),
+        postgresql_where=sa.text("role = 2"),
+    )
+    op.create_index(
+        "ix_faults_time",
+        "attempt_nodes",
+        ["time", "cluster"],
+        sqlite_where=sa.text("role = 2"),
+        postgresql_where=sa.text("role = 2"),
+    )
     op.create_table(
         "diagnoses",
         sa.Column("id", Id, nullable=False),

@@ -1,0 +1,96 @@
+"""Fills templates. Everything that goes into one is escaped."""
+
+import shlex
+import time
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import jinja2
+
+from gpu_attribution.engine import cache as digests
+from gpu_attribution.engine import hostlist, wording
+
+STATIC = Path(__file__).with_name("static")
+OWNERS = {
+    "hardware": "Hardware",
+    "system_software": "System software",
+    "application": "Application",
+    "scheduler": "Scheduler",
+    "ambiguous": "Ambiguous",
+    "unattributed": "Unknown",
+    "none": "No failure",
+}
+STATES = {
+    "fail": "failed",
+    "timeout": "timed out",
+    "cancelled": "cancelled",
+    "preempted": "preempted",
+    "running": "not ended",
+    "pass": "succeeded",
+    "unknown": "not known",
+}
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
+
+
+def url(path: str, **query: object) -> str:
+    given = {name: value for name, value in query.items() if value not in (None, "", False)}
+    return quote(path) + (f"?{urlencode(given)}" if given else "")
+
+
+def as_time(moment: datetime | float) -> datetime:
+    return moment.astimezone(UTC) if isinstance(moment, datetime) else datetime.fromtimestamp(moment, UTC)
+
+
+def ago(moment: datetime | float) -> str:
+    seconds = time.time() - as_time(moment).timestamp()
+    return "just now" if seconds < 60 else f"{wording.duration(seconds)} ago"
+
+
+def amount(number: float) -> str:
+    """Three figures or so: 0.4, 87, 9,120, 48.2k, 1.3M."""
+    for limit, size, unit in ((10**6, 10**6, "M"), (10**4, 10**3, "k")):
+        if number >= limit:
+            return f"{number / size:,.{int(number < 100 * size)}f}".removesuffix(".0") + unit
+    return f"{number:,.{int(number < 10)}f}".removesuffix(".0")
+
+
+def share(part: float, whole: float) -> str:
+    fraction = part / whole if whole else 0
+    return "<1%" if 0 < fraction < 0.005 else f"{fraction:.0%}"
+
+
+def sentence(text: str) -> str:
+    """With a capital, unless it begins with a name such as node-02 or mlx5_0."""
+    word = text.partition(" ")[0].rstrip(":,")
+    return text[0].upper() + text[1:] if word.replace("-", "").isalpha() and word.islower() else text
+
+
+def length(seconds: float) -> str:
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m" if seconds >= 120 else f"{seconds:.0f}s"
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.filters |= {"time": as_time, "ago": ago, "amount": amount, "length_of_time": length}
+    environment.filters |= {"fold": hostlist.fold, "ranks": wording.name_ranks, "ranges": wording.to_ranges}
+    environment.filters |= {"plural": wording.plural, "listed": wording.listed, "shorten": wording.shorten}
+    environment.filters |= {"shell": shlex.quote, "sentence": sentence}
+    environment.globals |= {"url": url, "share": share, "OWNERS": OWNERS, "STATES": STATES}
+    # Part of each asset's address, so that a browser may keep it for good.
+    environment.globals["assets"] = digests.digest(*(path.read_bytes() for path in sorted(STATIC.iterdir())))
+    return environment

@@ -1,0 +1,152 @@
+"""The dashboard in Debian's Chromium."""
+
+import csv
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from dashboard_data import FORMULA, MARKUP, nvlink, stored, success, with_markup
+from servers import program
+from sites import Site
+from support import EXAMPLE, attribution
+
+pytestmark = pytest.mark.live
+
+TOKEN = "r" * 16
+DRAIN = "scontrol update NodeName=node-02 State=DRAIN Reason='Xid 149, job 75641'"
+PAGES = ("/", "/jobs", "/diagnoses/1", "/diagnoses/2", "/nodes/node-01", "/rules")
+# The contrast of each piece of text with the nearest background behind it, where it is below WCAG's 4.5.
+FAINT_TEXT = """() => {
+  const light = colour => {
+    const [r, g, b] = colour.match(/[\\d.]+/g).map(v => (v /= 255) <= 0.04045 ? v / 12.92 : ((v + 0.055) / 1.055) ** 2.4);
+    return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+  };
+  const behind = e => (c => c.startsWith("rgba") ? behind(e.parentElement) : c)(getComputedStyle(e).backgroundColor);
+  return [...document.body.querySelectorAll("*")]
+    .filter(e => e.checkVisibility() && [...e.childNodes].some(n => n.nodeType == 3 && n.data.trim()))
+    .filter(e => (ratio => Math.max(ratio, 1 / ratio) < 4.5)(light(getComputedStyle(e).color) / light(behind(e))))
+    .map(e => e.outerHTML);
+}"""
+
+
+@pytest.fixture(scope="module")
+def address(tmp_path_factory):
+    site = Site(tmp_path_factory.mktemp("dashboard"), server={"read_tokens": [TOKEN]})
+    stored(site, nvlink(), user="ml")
+    stored(site, with_markup(), 2, id=MARKUP, name=FORMULA, user=MARKUP, cluster=MARKUP, account="x" * 300)
+    stored(site, success(), 3, user="ops")
+    with site.serving() as client:
+        yield str(client.base_url)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"), args=quiet)
+
+
+@contextmanager
+def watched(browser, address, **options):
+    """A page that must log no error, open no dialog and ask nothing of any other address."""
+    faults = []
+
+    def route(route):
+        if route.request.url.startswith(address):
+            route.continue_()
+        else:
+            faults.append(route.request.url)
+            route.abort()
+
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options) as context:
+        context.route("**/*", route)
+        page = context.new_page()
+        page.on("console", lambda message: faults.append(message.text))
+        page.on("pageerror", lambda error: faults.append(error.message))
+        page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+        page.goto(address)
+        if address.startswith("http"):
+            page.get_by_label("Token").fill(TOKEN)
+            page.keyboard.press("Enter")
+            page.wait_for_url(f"{address}/")
+        yield page
+    assert faults == []
+
+
+def tab_to(page, text):
+    for _ in range(80):
+        page.keyboard.press("Tab")
+        if page.evaluate("document.activeElement.textContent").strip() == text:
+            assert page.evaluate("getComputedStyle(document.activeElement).outlineStyle") == "solid"
+            return page.keyboard.press("Enter")
+    pytest.fail(f"the keyboard does not reach {text}")
+
+
+def test_from_the_overview_to_a_job_to_its_node_by_keyboard(browser, address):
+    with watched(browser, address) as page:
+        tab_to(page, "75641")
+        expect(page.locator("h1")).to_have_text("Job 75641 failed: NVLink signal integrity on node-02")
+        page.wait_for_load_state()
+        expect(page.locator(".spread tbody .lane")).to_have_text(["node-02", "node-01", "node-03", "Scheduler"])
+        tab_to(page, "Copy")
+        expect(page.get_by_role("status")).to_have_text("Copied")
+        assert page.evaluate("navigator.clipboard.readText()") == DRAIN
+        tab_to(page, "node-02")
+        expect(page.locator("h1")).to_have_text("Node node-02")
+        expect(page.get_by_role("row", name="0009:01:00")).to_contain_text("NVLink signal integrity")
+
+
+@pytest.mark.parametrize("scripts", [True, False])
+def test_filter_and_export(browser, address, scripts):
+    with watched(browser, address, java_script_enabled=scripts) as page:
+        page.get_by_role("link", name="Jobs", exact=True).click()
+        page.get_by_label("State").select_option("Did not succeed")
+        page.get_by_label("Node", exact=True).fill("node-01")
+        page.get_by_label("Ended from").fill("2020-01-01T00:00")
+        page.get_by_role("button", name="Apply").click()
+        page.wait_for_url("**/jobs?*node=node-01*")
+        page.reload()
+        expect(page.locator(".jobs tbody tr")).to_have_count(2)
+        expect(page.get_by_label("Ended from")).to_have_value("2020-01-01T00:00")
+        with page.expect_download() as download:
+            page.get_by_role("link", name="Export CSV").click()
+        with download.value.path().open(encoding="utf-8-sig", newline="") as file:
+            assert [(row["user"], row["name"]) for row in csv.DictReader(file)] == [("ml", ""), (MARKUP, f"'{FORMULA}")]
+
+
+def test_markup_stays_text(browser, address):
+    with watched(browser, address) as page:
+        for path in (
+            "/",
+            "/jobs",
+            "/diagnoses/2",
+            "/nodes/node-01",
+            "/jobs?" + "&".join(f"{name}={MARKUP}" for name in ("job", "user", "cause")),
+        ):
+            page.goto(address + path)
+            assert page.locator("main img, main script, main b").count() == 0
+            expect(page.locator("main")).to_contain_text("<img src=x")
+        page.goto(f"{address}/diagnoses/2")
+        expect(page.locator(".quote pre")).to_have_text(f"[rank1]: ValueError: {MARKUP}")
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+@pytest.mark.parametrize("width", [360, 800, 1280])
+def test_every_page_fits_its_window_and_can_be_read(browser, address, scheme, width):
+    with watched(browser, address, color_scheme=scheme, viewport={"width": width, "height": 800}) as page:
+        for path in PAGES:
+            page.goto(address + path)
+            assert (path, page.evaluate("document.documentElement.scrollWidth"), page.evaluate(FAINT_TEXT)) == (
+                path,
+                width,
+                [],
+            )
+
+
+def test_the_page_as_one_file_works_by_itself(browser, tmp_path):
+    assert attribution("diagnose", EXAMPLE, "--html", tmp_path / "job.html")[0] == 0
+    with watched(browser, (tmp_path / "job.html").as_uri()) as page:
+        expect(page.locator(".card.verdict")).to_have_css("border-top-width", "4px")
+        page.get_by_role("button", name="Copy the command").click()
+        expect(page.get_by_role("status")).to_have_text("Copied")
