@@ -35,7 +35,8 @@ _FIXES = {
     "refused": "If those files are safe for any job's owner to see, add their folder to files.roots.",
     "no Loki stream": "Ship pods' logs to Loki, and run `attribution sweep --watch`: a deleted pod's log is gone.",
     "pods/log": "Grant `get` on pods/log.",
-    "no log at": "Mount the users' file systems on this host, or add templates to files.job_logs.",
+    "is it mounted": "Mount the file systems that hold the logs on this host.",
+    "no log at": "If the logs are kept elsewhere, add templates to files.job_logs.",
 }
 
 
