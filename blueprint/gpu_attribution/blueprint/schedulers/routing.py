@@ -12,6 +12,7 @@ from gpu_attribution.blueprint.errors import UnknownJob
 from gpu_attribution.blueprint.schedulers.kueue.api import NO_CREDENTIALS
 from gpu_attribution.blueprint.schedulers.kueue.settings import KUEUE, KueueSettings
 from gpu_attribution.engine import Workload
+from gpu_attribution.engine.wording import shorten
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.schedulers.kueue.scheduler import Kueue
@@ -56,7 +57,7 @@ class Schedulers:
     def attempts(self, job_id: str, cluster: str | None) -> Sequence[Attempt]:
         name = self.name_for(job_id)
         if name == KUEUE and KUEUE not in self.swept and not KueueSettings().has_credentials():
-            raise UnknownJob(f"an id written namespace/name is a Kueue job's, but {NO_CREDENTIALS}")
+            raise UnknownJob(f"{shorten(job_id, 80)!r} is not a Slurm job id, and for Kueue {NO_CREDENTIALS}")
         return self[name].attempts(job_id, cluster)
 
     def ended(self, since: datetime, until: datetime, wanted: Callable[[Workload], bool]) -> Iterator[Attempt]:
