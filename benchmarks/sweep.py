@@ -21,16 +21,15 @@ logs=("$@")
 sed -E "s/20[0-9]{2}-[0-9]{2}-[0-9]{2}/$(date +%F)/; s/([IWE])[0-9]{4} /\1$(date +%m%d) /
   s/[0-9]{2}:[0-9]{2}:[0-9]{2}/$(date +%T)/; s/(JOB|STEP|job) 4[0-9]{3}/\1 $SLURM_JOB_ID/; s/pid=[0-9]+/pid=$$/" \
   "${logs[SLURM_ARRAY_TASK_ID % $#]}"
-exit 1
 """
 
 
-def run_jobs(folder: Path, jobs: int) -> None:
-    (folder / "job.sh").write_text(SCRIPT)
+def run_jobs(folder: Path, jobs: int, exit_code: int = 1) -> None:
+    (folder / "job.sh").write_text(f"{SCRIPT}exit {exit_code}\n")
     for first in range(0, jobs, 1000):
         array = f"--array=0-{min(1000, jobs - first) - 1}"
         subprocess.run(["sbatch", "--quiet", array, "--mem=10M", "job.sh", *LOGS], cwd=folder, check=True)
-    while subprocess.check_output(["sacct", "-Xn", "--state=F", "-S", "now-1day", "-E", "now"]).count(b"\n") < jobs:
+    while subprocess.check_output(["sacct", "-Xn", "--state=F,CD", "-S", "now-1day", "-E", "now"]).count(b"\n") < jobs:
         time.sleep(2)
 
 

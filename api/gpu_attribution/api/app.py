@@ -12,7 +12,7 @@ from gpu_attribution.api import problems
 from gpu_attribution.api.context import Context
 from gpu_attribution.api.dispatcher import Dispatcher
 from gpu_attribution.api.guards import Guards
-from gpu_attribution.api.metrics import Metrics
+from gpu_attribution.api.metrics import registry_of
 from gpu_attribution.api.routes import attributions, diagnoses, knowledge, probes
 from gpu_attribution.api.schemas import AttributionRequest
 from gpu_attribution.blueprint.service import Service
@@ -34,8 +34,8 @@ class _App(FastAPI):
 
 
 def create_app(service: Service, *, demo: bool = False) -> FastAPI:
-    metrics = Metrics(service)
-    dispatcher = Dispatcher(service, metrics)
+    dispatcher = Dispatcher(service)
+    metrics = registry_of(service, dispatcher.handoff.queue if dispatcher.handoff else None)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:

@@ -6,9 +6,9 @@ from typing import Annotated
 from anyio import CapacityLimiter
 from fastapi import Depends, HTTPException, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from prometheus_client import CollectorRegistry
 
 from gpu_attribution.api.dispatcher import Dispatcher
-from gpu_attribution.api.metrics import Metrics
 from gpu_attribution.blueprint.service import Service
 from gpu_attribution.blueprint.tokens import Scope, scope_of
 
@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.tokens import Scope, scope_of
 class Context:
     service: Service
     dispatcher: Dispatcher
-    metrics: Metrics
+    metrics: CollectorRegistry
     # Scans get threads of their own, so that reads never queue behind them.
     scans: CapacityLimiter
 

@@ -1,40 +1,48 @@
-"""Diagnoses jobs in the background, each once however many ask at the same time."""
+"""Answers requests in the background, here or through the workers, each once however many ask at the same time."""
 
 import logging
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from typing import TYPE_CHECKING
 
 from fastapi import HTTPException
 
-from gpu_attribution.api.metrics import Metrics
 from gpu_attribution.api.problems import problem_of
 from gpu_attribution.blueprint.errors import StoreError
 from gpu_attribution.blueprint.lookup import Lookup
 from gpu_attribution.blueprint.service import Answer, Service
 from gpu_attribution.blueprint.store.requests import Requests, StoredRequest
 
-_SECONDS_BETWEEN_DELIVERIES = 30
+if TYPE_CHECKING:
+    from gpu_attribution.blueprint.workers.handoff import Handoff
+
+_SECONDS_BETWEEN_ROUNDS = 5
+# After this long, a request that is still pending may be that of another instance, which has died.
+_ABANDONED_AFTER = 900
 
 log = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    def __init__(self, service: Service, metrics: Metrics) -> None:
-        self._service, self._metrics = service, metrics
-        self._settings = service.config.server
+    def __init__(self, service: Service) -> None:
+        self._service, self._settings = service, service.config.server
         self.requests = Requests(service.database)
+        self.handoff: Handoff | None = None
+        if service.config.workers.enabled:
+            from gpu_attribution.blueprint.workers import handoff
+
+            self.handoff = handoff.Handoff(service)
         self._pool = ThreadPoolExecutor(self._settings.parallel, "diagnose")
         self._under_way: dict[str, Future[Answer]] = {}
+        self._followed: set[str] = set()
         self._lock = threading.Lock()
         self._news, self._stopped = threading.Event(), False
 
     def start(self) -> None:
-        for request in self.requests.pending():
-            self._submit(Lookup(**request.lookup)).add_done_callback(partial(self._finish, request.id))
-        if self._service.outputs:
-            threading.Thread(target=self._deliver, name="outputs", daemon=True).start()
+        self._resume(time.time())
+        threading.Thread(target=self._keep_up, name="upkeep", daemon=True).start()
 
     def stop(self) -> None:
         """Requests that have not begun stay pending, for the next start."""
@@ -50,42 +58,65 @@ class Dispatcher:
     def follow(self, lookup: Lookup, result: Future[Answer]) -> StoredRequest:
         """For a caller who has stopped waiting."""
         request = self.requests.add(lookup.model_dump(mode="json", exclude_defaults=True))
-        result.add_done_callback(partial(self._finish, request.id))
+        self._follow(request.id, result)
         return request
 
     def _submit(self, lookup: Lookup) -> Future[Answer]:
         key = lookup.model_dump_json()
         with self._lock:
-            if key not in self._under_way:
-                self._under_way[key] = self._pool.submit(self._answer, key, lookup)
-            return self._under_way[key]
+            if (result := self._under_way.get(key)) is None:
+                result = self._under_way[key] = Future()
+                result.add_done_callback(partial(self._forget, key))
+                self._pool.submit(self._answer, lookup, result)
+        return result
 
-    def _answer(self, key: str, lookup: Lookup) -> Answer:
-        began = time.monotonic()
+    def _answer(self, lookup: Lookup, result: Future[Answer]) -> None:
         try:
-            answer = self._service.answer(self._service.pipeline.find(lookup), refresh=lookup.refresh)
-        finally:
-            with self._lock:
-                del self._under_way[key]
-        self._metrics.observe(answer, time.monotonic() - began)
+            attempt = self._service.pipeline.find(lookup)
+            if self.handoff:
+                self.handoff.answer(attempt, result, refresh=lookup.refresh)
+            else:
+                answer = self._service.answer(attempt, refresh=lookup.refresh)
+                result.set_result(Answer(answer.record, answer.is_new))  # without the evidence, which may be large
+        except Exception as error:
+            result.set_exception(error)
+
+    def _forget(self, key: str, _: Future[Answer]) -> None:
+        with self._lock:
+            del self._under_way[key]
         self._news.set()
-        return Answer(answer.record, answer.is_new)  # without the evidence, which may be large
+
+    def _follow(self, request_id: str, result: Future[Answer]) -> None:
+        self._followed.add(request_id)
+        result.add_done_callback(partial(self._finish, request_id))
 
     def _finish(self, request_id: str, result: Future[Answer]) -> None:
-        if result.cancelled():
-            return
-        if error := result.exception():
-            problem = problem_of(error)
+        error = result.exception()
+        problem = problem_of(error) if error else None
+        if problem:
             log.warning("request %s failed: %s", request_id, error, exc_info=error if problem.status == 500 else None)
-            self.requests.finish(request_id, None, problem.model_dump())
-        else:
-            self.requests.finish(request_id, result.result().record.id, None)
+        try:
+            self.requests.finish(
+                request_id, None if error else result.result().record.id, problem.model_dump() if problem else None
+            )
+        except StoreError as failure:
+            log.warning("request %s stays pending, and is taken up again: %s", request_id, failure)
+        self._followed.discard(request_id)
 
-    def _deliver(self) -> None:
+    def _resume(self, made_before: float) -> None:
+        followed = set(self._followed)
+        for request in self.requests.pending():
+            if request.created <= made_before and request.id not in followed:
+                self._follow(request.id, self._submit(Lookup(**request.lookup)))
+
+    def _keep_up(self) -> None:
+        failed_at = -float("inf")
         while not self._stopped:
             self._news.clear()
             try:
-                self._service.deliver()
-            except StoreError as error:
+                self._resume(time.time() - _ABANDONED_AFTER)
+                if time.monotonic() - failed_at > 6 * _SECONDS_BETWEEN_ROUNDS and self._service.deliver():
+                    failed_at = time.monotonic()
+            except (StoreError, RuntimeError) as error:  # the latter if the pool has been shut down meanwhile
                 log.warning("%s", error)
-            self._news.wait(_SECONDS_BETWEEN_DELIVERIES)
+            self._news.wait(_SECONDS_BETWEEN_ROUNDS)

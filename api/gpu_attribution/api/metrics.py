@@ -1,66 +1,86 @@
-"""The service's own metrics, for Prometheus."""
+"""Metrics for Prometheus. All but the process's own come from the database, so they cover sweeps and workers too."""
 
-import contextlib
+import time
 from collections.abc import Iterator
+from itertools import accumulate
+from typing import TYPE_CHECKING
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from gpu_attribution.blueprint.errors import StoreError
-from gpu_attribution.blueprint.service import Answer, Service
+from gpu_attribution.blueprint.service import Service
+from gpu_attribution.blueprint.store import counters
 from gpu_attribution.blueprint.store.outbox import undelivered
 from gpu_attribution.blueprint.store.sweeps import Sweeps
 from gpu_attribution.blueprint.sweep import cursor_name
 
-_SECONDS = (0.05, 0.25, 1, 5, 15, 60, 300)
+if TYPE_CHECKING:
+    from gpu_attribution.blueprint.store.queue import Queue
 
 
-class Metrics:
-    def __init__(self, service: Service) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        registry.register(_FromTheStore(service))
-        self._verdicts = Counter(
-            "attribution_diagnoses", "Diagnoses that requests made.", ["sub_domain", "cause"], registry=registry
-        )
-        self._errors = Counter(
-            "attribution_collector_errors", "Collectors that failed.", ["collector"], registry=registry
-        )
-        self._duration = Histogram(
-            "attribution_diagnosis_seconds", "From looking a job up to storing it.", buckets=_SECONDS, registry=registry
-        )
-
-    def observe(self, answer: Answer, seconds: float) -> None:
-        if answer.outcome:
-            diagnosis = answer.outcome.diagnosis
-            self._verdicts.labels(diagnosis.sub_domain, diagnosis.cause).inc()
-            self._duration.observe(seconds)
-            for collector in {entry.collector for entry in diagnosis.coverage if entry.status == "error"}:
-                self._errors.labels(collector).inc()
+def registry_of(service: Service, queue: "Queue | None") -> CollectorRegistry:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    registry.register(_FromTheStore(service, queue))
+    return registry
 
 
 class _FromTheStore(Collector):
-    """The sweep is another process, so what is known of it is in the database."""
+    def __init__(self, service: Service, queue: "Queue | None") -> None:
+        self._service, self._queue = service, queue
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def collect(self) -> Iterator[Metric]:
+        try:
+            found = [*self._diagnoses(), *self._backlog(), *self._workers()]
+        except StoreError:
+            found = []
+        yield GaugeMetricFamily("attribution_store_up", "Whether the database answers.", int(bool(found)))
+        yield from found
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        gauges = []
-        with contextlib.suppress(StoreError):
-            sweeps = Sweeps(self._service.database)
-            waiting, given_up = sweeps.backlog()
-            behind = GaugeMetricFamily("attribution_output_backlog", "Diagnoses yet to be sent.", labels=["output"])
-            for name, count in (dict.fromkeys(self._service.outputs, 0) | undelivered(self._service.database)).items():
-                behind.add_metric([name], count)
-            gauges += [
-                behind,
-                GaugeMetricFamily("attribution_retries_waiting", "Attempts that a sweep will try again.", waiting),
-                GaugeMetricFamily("attribution_retries_given_up", "Attempts that no sweep will try again.", given_up),
-            ]
-            if cursor := sweeps.cursor(cursor_name(self._service.config)):
-                name = "attribution_swept_until_timestamp_seconds"
-                gauges.append(GaugeMetricFamily(name, "How far the sweep has come.", cursor.swept_until))
-        yield GaugeMetricFamily("attribution_store_up", "Whether the database answers.", int(bool(gauges)))
-        yield from gauges
+    def _diagnoses(self) -> Iterator[Metric]:
+        counts = counters.read_counts(self._service.database)
+        verdicts = CounterMetricFamily("attribution_diagnoses", "Diagnoses stored.", labels=["sub_domain", "cause"])
+        for label, count in counts[counters.VERDICTS].items():
+            verdicts.add_metric(label.split(" ", 1), count)
+        errors = CounterMetricFamily(
+            "attribution_collector_errors", "Diagnoses that it failed in.", labels=["collector"]
+        )
+        for name, count in (
+            dict.fromkeys(self._service.pipeline.collectors, 0.0) | counts[counters.COLLECTOR_ERRORS]
+        ).items():
+            errors.add_metric([name], count)
+        within = accumulate(counts[counters.DURATIONS].get(bucket, 0) for bucket in counters.BUCKETS)
+        yield from (verdicts, errors)
+        yield HistogramMetricFamily(
+            "attribution_diagnosis_seconds",
+            "Time to collect and diagnose; a swept success is not counted.",
+            list(zip(counters.BUCKETS, within, strict=True)),
+            counts[counters.SECONDS].get("", 0),
+        )
+
+    def _backlog(self) -> Iterator[Metric]:
+        database = self._service.database
+        behind = GaugeMetricFamily("attribution_output_backlog", "Diagnoses yet to be sent.", labels=["output"])
+        for name, count in (dict.fromkeys(self._service.outputs, 0) | undelivered(database)).items():
+            behind.add_metric([name], count)
+        yield behind
+        sweeps = Sweeps(database)
+        waiting, parked = sweeps.backlog()
+        yield GaugeMetricFamily("attribution_retries_waiting", "Attempts that a sweep will try again.", waiting)
+        yield GaugeMetricFamily("attribution_parked_jobs", "Attempts that failed every try.", parked)
+        if cursor := sweeps.cursor(cursor_name(self._service.config)):
+            lag = max(0, time.time() - cursor.swept_until)
+            yield GaugeMetricFamily("attribution_sweep_lag_seconds", "How far the sweep is behind.", lag)
+
+    def _workers(self) -> Iterator[Metric]:
+        if self._queue is None:
+            return
+        state = self._queue.state(self._service.config.workers.stalled_after.total_seconds())
+        depth = GaugeMetricFamily("attribution_queue_depth", "Jobs in the workers' queue.", labels=["state"])
+        for name in ("asked", "swept", "running"):
+            depth.add_metric([name], getattr(state, name))
+        yield depth
+        yield GaugeMetricFamily("attribution_queue_lag_seconds", "How long the oldest has waited.", state.lag)
+        yield GaugeMetricFamily("attribution_workers", "Workers that are alive.", state.workers)

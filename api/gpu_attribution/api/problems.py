@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from gpu_attribution.blueprint import BackendError
-from gpu_attribution.blueprint.errors import ConfigError, StoreError, UnknownJob, describe_problem
+from gpu_attribution.blueprint.errors import ConfigError, Parked, StoreError, UnknownJob, describe_problem
 from gpu_attribution.dashboard.site import site_of
 from gpu_attribution.engine import InputError, RuleError
 from gpu_attribution.engine.wording import printable, shorten
@@ -20,7 +20,15 @@ from gpu_attribution.engine.wording import printable, shorten
 MEDIA_TYPE = "application/problem+json"
 
 # The first that fits.
-_STATUSES = {UnknownJob: 404, StoreError: 503, BackendError: 503, ConfigError: 500, RuleError: 500, InputError: 422}
+_STATUSES = {
+    UnknownJob: 404,
+    StoreError: 503,
+    BackendError: 503,
+    Parked: 500,
+    ConfigError: 500,
+    RuleError: 500,
+    InputError: 422,
+}
 
 log = logging.getLogger(__name__)
 

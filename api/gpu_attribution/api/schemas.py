@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from gpu_attribution.api.problems import Problem
 from gpu_attribution.blueprint.job_file import JobFile
 from gpu_attribution.blueprint.manifest import Header
+from gpu_attribution.blueprint.store.sweeps import ParkedJob
 from gpu_attribution.engine import Coverage, Diagnosis
 from gpu_attribution.engine.wording import printable
 
@@ -27,6 +28,10 @@ class StoredDiagnosis(Diagnosis):
 class DiagnosisPage(BaseModel):
     items: list[StoredDiagnosis]
     next: str | None
+
+
+class ParkedJobs(BaseModel):
+    items: list[ParkedJob]
 
 
 class RequestStatus(BaseModel):

@@ -70,12 +70,24 @@ def _store(pipeline: Pipeline) -> Iterator[Check]:
     database.probe_writing()
     yield Check("store", "ok", database.name)
     sweeps = Sweeps(database)
+    waiting, parked = sweeps.backlog()
     if cursor := sweeps.cursor(cursor_name(pipeline.config)):
-        behind, (waiting, given_up) = time.time() - cursor.swept_until, sweeps.backlog()
-        summary = f"{duration(behind)} behind; {waiting:,} to try again, {given_up:,} given up"
-        stale = behind > _STALE_SWEEP
-        yield Check(
-            "sweep", "warning" if stale else "ok", summary, "See that its cron job or unit runs." if stale else None
+        behind = time.time() - cursor.swept_until
+        fix = "See that its cron job or unit runs." if behind > _STALE_SWEEP else None
+        yield Check("sweep", "warning" if fix else "ok", f"{duration(behind)} behind; {waiting:,} to try again", fix)
+    if parked:
+        yield Check("parked", "warning", f"{plural(parked, 'job')} failed every try", "`attribution parked` says why.")
+    if pipeline.config.workers.enabled:
+        from gpu_attribution.blueprint.store.queue import Queue
+
+        state = Queue(database).state(pipeline.config.workers.stalled_after.total_seconds())
+        summary = (
+            f"{state.workers} alive; {state.asked + state.swept:,} jobs wait, the oldest for {duration(state.lag)}"
+        )
+        yield (
+            Check("workers", "ok", summary)
+            if state.workers
+            else Check("workers", "failed", summary, "Start `attribution worker`.")
         )
     for name, count in undelivered(database).items():
         yield Check(

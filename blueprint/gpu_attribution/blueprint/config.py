@@ -68,6 +68,19 @@ class SweepSettings(Section):
     processes: Annotated[int, Field(ge=1, le=256)] | None = None
 
 
+class WorkerSettings(Section):
+    enabled: bool = False
+    parallel: Annotated[int, Field(ge=1, le=256)] = 4
+    tries: Annotated[int, Field(ge=1, le=20)] = 5
+    stalled_after: Annotated[Duration, Field(ge=timedelta(seconds=1))] = timedelta(seconds=30)
+
+
+class RetentionSettings(Section):
+    jobs: Duration | None = None
+    evidence: Duration | None = None
+    superseded: Duration | None = None
+
+
 class EngineSettings(HttpBackend):
     timeout: Annotated[float, Field(gt=0, le=86400)] = 600
 
@@ -84,6 +97,10 @@ class OutputSettings(Section):
     successes: bool = False
     jsonl: JsonLinesSettings | None = None
     loki: LokiOutputSettings | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, table in self if name != "successes" and table is not None]
 
 
 class CollectorSettings(Patience):
@@ -111,6 +128,8 @@ class Config(BaseSettings):
     engine: EngineSettings | None = None
     server: ServerSettings = ServerSettings()
     sweep: SweepSettings = SweepSettings()
+    workers: WorkerSettings = WorkerSettings()
+    retention: RetentionSettings = RetentionSettings()
     outputs: OutputSettings = OutputSettings()
     schedulers: dict[str, dict[str, Any]] = {}
     collectors: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")], CollectorSettings] = {}

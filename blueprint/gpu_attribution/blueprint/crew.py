@@ -12,7 +12,7 @@ from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
 
-from gpu_attribution.blueprint.collectors.breaker import Breaker
+from gpu_attribution.blueprint.collectors.breaker import with_breakers
 from gpu_attribution.blueprint.config import Config
 from gpu_attribution.blueprint.connectors import Attempt
 from gpu_attribution.blueprint.errors import StoreError
@@ -34,11 +34,7 @@ class Crew:
         # Threads only help while they wait for a network.
         waits = config.loki or config.prometheus or config.engine or config.collectors
         self._parallel = config.sweep.parallel or (8 if waits else 1)
-        self._collectors = {
-            # One user's dead mount says nothing of the next user's log.
-            name: (collector if name == "job_files" else Breaker(collector), patience)
-            for name, (collector, patience) in service.pipeline.collectors.items()
-        }
+        self._collectors = with_breakers(service.pipeline.collectors)
         self._threads = ThreadPoolExecutor(self._parallel, "sweep")
 
     def diagnose(self, attempts: Iterable[Attempt]) -> Iterator[Result]:
@@ -46,7 +42,7 @@ class Crew:
         rest = iter(attempts)
         first = list(islice(rest, _WORTH_PROCESSES))
         processes = self._service.config.sweep.processes or min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
-        batches = _batches(chain(first, rest), max(16, 4 * self._parallel))
+        batches = in_batches(chain(first, rest), max(16, 4 * self._parallel))
         if len(first) < _WORTH_PROCESSES or processes == 1:
             return chain.from_iterable(map(self.here, batches))
         return _in_processes(self._service.config, processes, batches)
@@ -64,7 +60,7 @@ class Crew:
         return Answer(answer.record, answer.is_new)
 
 
-def _batches(attempts: Iterator[Attempt], size: int) -> Iterator[list[Attempt]]:
+def in_batches(attempts: Iterator[Attempt], size: int) -> Iterator[list[Attempt]]:
     return iter(lambda: list(islice(attempts, size)), [])
 
 

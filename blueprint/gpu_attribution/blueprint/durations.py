@@ -6,15 +6,15 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "": 1}
-_PART = r"([0-9]{1,9}(?:\.[0-9]{1,6})?)([smhdw]|$)"
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_PART = r"([0-9]{1,9}(?:\.[0-9]{1,6})?)([smhdw])"
 _LONGEST = timedelta(days=3660)
 
 
 def parse_duration(value: object) -> timedelta:
     if isinstance(value, timedelta):
         return value
-    text = str(value).replace(" ", "").lower()
+    text = "0s" if str(value) == "0" else str(value).replace(" ", "").lower()
     if not re.fullmatch(f"(?:{_PART}){{1,5}}", text):
         raise ValueError("should be a length of time, such as 90s, 15m, 24h or 7d")
     seconds = sum(float(number) * _UNITS[unit] for number, unit in re.findall(_PART, text))

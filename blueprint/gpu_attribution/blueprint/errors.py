@@ -12,6 +12,10 @@ class UnknownJob(WrongCall):
     """The scheduler has no such job, or the job no such attempt."""
 
 
+class Parked(InputError):
+    """The workers failed at every try to diagnose a job."""
+
+
 class ConfigError(InputError):
     """The configuration cannot be used."""
 

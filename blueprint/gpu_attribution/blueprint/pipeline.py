@@ -39,6 +39,8 @@ class Outcome:
     provisional: str | None = None
     # None if the engine ran elsewhere.
     timeline: Timeline | None = None
+    # How long it took; None if nothing was collected.
+    seconds: float | None = None
 
 
 class Pipeline:
@@ -84,7 +86,8 @@ class Pipeline:
         outcome = self._run(attempt, self._dossier(attempt, pieces, collected.coverage))
         if fuller := keepsakes.restore(outcome.dossier, outcome.diagnosis, kept):
             outcome = self._run(attempt, fuller)
-        return replace(outcome, provisional=self._why_provisional(outcome, began))
+        seconds = (datetime.now(UTC) - began).total_seconds()
+        return replace(outcome, provisional=self._why_provisional(outcome, began), seconds=seconds)
 
     def success(self, attempt: Attempt) -> Outcome | None:
         """From the scheduler's record alone, if that shows the attempt succeeded."""

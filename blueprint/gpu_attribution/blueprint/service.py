@@ -36,16 +36,24 @@ class Service:
     def of(cls, config: Config) -> Self:
         return cls(Pipeline(config), Database(config.database()))
 
+    def settled(self, attempt: Attempt, *, refresh: bool = False) -> Record | None:
+        """The stored diagnosis, if it is final and there is no call to make another."""
+        stored = self.diagnoses.current(key_of(attempt.workload))
+        if stored and attempt.workload.scheduler == STATIC != stored.diagnosis.workload.scheduler:
+            raise WrongCall(
+                f"job {attempt.workload.id} is stored as its scheduler knows it; leave out `start` and `nodes`"
+            )
+        return stored if stored and not (stored.provisional or refresh) and _same_question(stored, attempt) else None
+
     def answer(self, attempt: Attempt, *, refresh: bool = False) -> Answer:
         """The final diagnosis if one is stored; else, or with `refresh`, a new one."""
         key = key_of(attempt.workload)
-        stored = self.diagnoses.current(key)
-        if stored and attempt.workload.scheduler == STATIC != stored.diagnosis.workload.scheduler:
-            raise WrongCall(f"job {key.job_id} is stored as its scheduler knows it; leave out `start` and `nodes`")
-        if stored and stored.provisional is None and not refresh and _same_question(stored, attempt):
+        before = self.diagnoses.current(key)
+        if stored := self.settled(attempt, refresh=refresh):
             return Answer(stored, is_new=False)
-        outcome = self.pipeline.diagnose(attempt, self.diagnoses.kept(key) if stored else ())
-        return self._save(outcome, over_final=refresh or bool(stored and stored.provisional is None), if_same=True)
+        outcome = self.pipeline.diagnose(attempt, self.diagnoses.kept(key) if before else ())
+        # A final one that someone else stores meanwhile is as good as this.
+        return self._save(outcome, over_final=refresh or bool(before and not before.provisional), if_same=True)
 
     def sweep(self, attempt: Attempt, collectors: Collectors) -> Answer:
         """Reads no log of a success, and adds nothing that says what is stored already."""
@@ -68,6 +76,7 @@ class Service:
             kept=keepsakes.keep(outcome.dossier, diagnosis),
             submitted=attempt.submitted.timestamp() if attempt.submitted else None,
             retry_at=retry_at,
+            seconds=outcome.seconds,
             outputs=self.outputs if diagnosis.cause != "none" or self.config.outputs.successes else (),
             over_final=over_final,
             if_same=if_same,

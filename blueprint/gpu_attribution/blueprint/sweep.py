@@ -12,22 +12,28 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from itertools import takewhile
+from typing import TYPE_CHECKING
 
 from gpu_attribution.blueprint.config import Config
 from gpu_attribution.blueprint.connectors import Attempt, BackendError
-from gpu_attribution.blueprint.crew import Crew
+from gpu_attribution.blueprint.crew import Crew, in_batches
 from gpu_attribution.blueprint.errors import StoreError
 from gpu_attribution.blueprint.service import Answer, Service
 from gpu_attribution.blueprint.store.records import Key, key_of
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
 from gpu_attribution.blueprint.store.tables import DAY, HOUR
+from gpu_attribution.blueprint.workers.tickets import ticket_of
 from gpu_attribution.engine import Workload
+
+if TYPE_CHECKING:
+    from gpu_attribution.blueprint.store.queue import Queue
 
 FIRST_SWEEP = timedelta(hours=24)
 
 # While watching, most rounds look back only this far for late records.
 _SHORT_LOOK_BACK = timedelta(minutes=15)
 _LONGEST_LISTING = DAY
+_QUEUED_AT_A_TIME = 200
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +43,8 @@ class Report:
     # By `sub_domain`, of the diagnoses that were stored.
     stored: Counter[str] = field(default_factory=Counter)
     provisional: int = 0
+    # Handed to the workers.
+    queued: int = 0
     not_diagnosed: int = 0
     collector_errors: Counter[str] = field(default_factory=Counter)
 
@@ -47,6 +55,11 @@ class Sweep:
         self._settings = service.config.sweep
         self._memory = Sweeps(service.database)
         self._crew = Crew(service)
+        self._queue: Queue | None = None
+        if service.config.workers.enabled:
+            from gpu_attribution.blueprint.store import queue
+
+            self._queue = queue.Queue(service.database)
         self.stop = threading.Event()
 
     def run(self, since: timedelta | None = None, look_back: timedelta | None = None) -> Report | None:
@@ -54,7 +67,8 @@ class Sweep:
         with self._service.database.lock("sweep") as held:
             if not held:
                 return None
-            report, due = Report(), self._memory.due()
+            report, queued = Report(), self._queued()
+            due = {key: ended for key, ended in self._memory.due().items() if key not in queued}
             try:
                 self._catch_up(since, look_back or self._settings.late_records, report)
                 self._retry(due, report)
@@ -105,8 +119,12 @@ class Sweep:
             self._memory.postpone(keys)
 
     def _unseen(self, start: int, end: int) -> Iterator[Attempt]:
-        seen = self._memory.seen(start - 1, end + HOUR)
+        # In this order, as a job leaves the queue only once it is stored.
+        seen = self._queued() | self._memory.seen(start - 1, end + HOUR)
         return self._ended(start, end, lambda key: key not in seen)
+
+    def _queued(self) -> set[Key]:
+        return self._queue.live() if self._queue else set()
 
     def _ended(self, start: int, end: int, wanted: Callable[[Key], bool]) -> Iterator[Attempt]:
         def is_wanted(workload: Workload) -> bool:
@@ -118,7 +136,12 @@ class Sweep:
         return (attempt for attempt in listed if is_wanted(attempt.workload))
 
     def _diagnose(self, attempts: Iterable[Attempt], report: Report) -> None:
-        for attempt, answer in self._crew.diagnose(takewhile(lambda _: not self.stop.is_set(), attempts)):
+        attempts = takewhile(lambda _: not self.stop.is_set(), attempts)
+        if self._queue:
+            for batch in in_batches(attempts, _QUEUED_AT_A_TIME):
+                report.queued += self._queue.add_swept({key_of(each.workload): ticket_of(each) for each in batch})
+            return
+        for attempt, answer in self._crew.diagnose(attempts):
             if isinstance(answer, str):
                 workload = attempt.workload
                 log.error("job %s was not diagnosed, and will be tried again: %s", workload.id, answer)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from gpu_attribution.cli import demo, diagnose, operate
+from gpu_attribution.cli import demo, diagnose, operate, upkeep
 from gpu_attribution.cli.options import AsJson, ConfigFile, RuleFolders
 
 app = typer.Typer(
@@ -39,8 +39,10 @@ def _options(
     context.obj = config
 
 
-for command in (diagnose.diagnose, operate.sweep, operate.serve, operate.check, diagnose.bundle, demo.demo):
+for command in (diagnose.diagnose, demo.demo, operate.sweep, operate.serve, operate.check, diagnose.bundle):
     app.command()(command)
+for upkeep_command in (upkeep.worker, upkeep.parked, upkeep.prune):
+    app.command()(upkeep_command)
 
 
 @app.command("eval")

@@ -35,15 +35,10 @@ def sweep(
     """
     import json
 
-    from gpu_attribution.blueprint.durations import parse_duration
     from gpu_attribution.blueprint.service import Service
     from gpu_attribution.blueprint.sweep import Sweep
-    from gpu_attribution.engine.errors import WrongCall
 
-    try:
-        reach = None if since is None else parse_duration(since)
-    except ValueError as error:
-        raise WrongCall(f"--since: {error}") from error
+    reach = options.checked_duration("--since", since)
     options.start_logging(dated=watch, quiet=quiet)
     results = sys.stdout
 
@@ -61,7 +56,7 @@ def sweep(
             raise typer.Exit(int(bool(report and report.not_diagnosed)))
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: sweeper.stop.set())
-        sweeper.watch(reach, lambda report: _tell(report) if report and report.stored else None)
+        sweeper.watch(reach, lambda report: _tell(report) if report and (report.stored or report.queued) else None)
 
 
 def serve(
@@ -126,6 +121,9 @@ def check(
 def _tell(report: "Report | None") -> None:
     if report is None:
         log.info("another sweep is under way, and is left to finish")
+        return
+    if report.queued:
+        log.info("queued %s for the workers", f"{report.queued:,}")
         return
     owners = {"none": "succeeded", "unattributed": "unknown"}
     counts = ", ".join(

@@ -1,6 +1,7 @@
 """The options that several commands take, and the configuration that they add up to."""
 
 import logging
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -52,6 +53,16 @@ def checked_zone(name: str | None) -> str | None:
     except InputError as error:
         raise WrongCall(f"--timezone: {error}") from error
     return name
+
+
+def checked_duration(flag: str, text: str | None) -> timedelta | None:
+    from gpu_attribution.blueprint.durations import parse_duration
+    from gpu_attribution.engine.errors import WrongCall
+
+    try:
+        return None if text is None else parse_duration(text)
+    except ValueError as error:
+        raise WrongCall(f"{flag}: {error}") from error
 
 
 def lookup_of(job: str | None, **more: Any) -> "Lookup":

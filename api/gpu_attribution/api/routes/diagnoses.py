@@ -12,11 +12,12 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from gpu_attribution.api.context import Here, may_read, may_write
 from gpu_attribution.api.problems import documented
-from gpu_attribution.api.schemas import DiagnosisPage, RequestStatus, StoredDiagnosis
+from gpu_attribution.api.schemas import DiagnosisPage, ParkedJobs, RequestStatus, StoredDiagnosis
 from gpu_attribution.blueprint.lookup import Lookup, Name
 from gpu_attribution.blueprint.store.records import Record
 from gpu_attribution.blueprint.store.requests import PENDING, StoredRequest
 from gpu_attribution.blueprint.store.search import CURSOR, Filters, Search
+from gpu_attribution.blueprint.store.sweeps import Sweeps
 
 router = APIRouter(prefix="/v1", dependencies=[Depends(may_read)], responses=documented(401, 403, 422, 503))
 
@@ -93,6 +94,12 @@ def get_request(id: str, here: Here) -> Response:
     if request is None:
         raise HTTPException(404, "no request of the last week has this id")
     return _status(request, here.service.diagnoses.get(request.diagnosis_id) if request.diagnosis_id else None)
+
+
+@router.get("/parked")
+def list_parked(here: Here) -> ParkedJobs:
+    """The latest 1,000 attempts that failed every try. Posting one tries it again."""
+    return ParkedJobs(items=Sweeps(here.service.database).parked(1000))
 
 
 def _status(request: StoredRequest, record: Record | None) -> Response:

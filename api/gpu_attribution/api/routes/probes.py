@@ -31,4 +31,4 @@ def health(here: Here) -> dict[str, str]:
 )
 def metrics(here: Here) -> Response:
     """In Prometheus's text format."""
-    return Response(generate_latest(here.metrics.registry), media_type="text/plain; version=0.0.4; charset=utf-8")
+    return Response(generate_latest(here.metrics), media_type="text/plain; version=0.0.4; charset=utf-8")

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 
+from gpu_attribution.blueprint.collectors.runner import Collectors
 from gpu_attribution.blueprint.connectors import BackendError, Collector, Request
 from gpu_attribution.engine import Coverage, Observation
 
@@ -43,3 +44,11 @@ class Breaker:
             self._failures = self._failures + 1 if error and not gave else 0
             if error and self._failures >= _FAILURES_IN_A_ROW:
                 self._error, self._rests_until = error, time.monotonic() + _REST_SECONDS
+
+
+def with_breakers(collectors: Collectors) -> Collectors:
+    """But not for job logs: one user's dead mount, or one node's kubelet, says nothing of the next job's."""
+    return {
+        name: (collector if name in ("job_files", "pod_logs") else Breaker(collector), patience)
+        for name, (collector, patience) in collectors.items()
+    }

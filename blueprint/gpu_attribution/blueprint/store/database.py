@@ -38,6 +38,7 @@ class Database:
         if backend == "sqlite" and parsed.database in (None, "", ":memory:"):
             raise ConfigError("database_url: SQLite needs a file, as in sqlite:////var/lib/attribution/attribution.db")
         self.name = parsed.set(query={}).render_as_string(hide_password=True)
+        self.conninfo = parsed.set(drivername="postgresql").render_as_string(hide_password=False)
         self._file = Path(parsed.database or "") if backend == "sqlite" else None
         # SQLite's own waiting is by sleeps, which starve a thread among busy ones.
         self._one_writer = threading.Lock()

@@ -4,11 +4,23 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Select, and_, bindparam, delete, insert, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Executable,
+    Select,
+    Table,
+    and_,
+    bindparam,
+    delete,
+    insert,
+    select,
+    update,
+)
 
 from gpu_attribution.blueprint.keepsakes import Keepsake
 from gpu_attribution.blueprint.manifest import Header
-from gpu_attribution.blueprint.store import digest, tables
+from gpu_attribution.blueprint.store import counters, digest, tables
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.records import Key, Record, key_of, pack
 from gpu_attribution.blueprint.store.tables import attempt_nodes, attempts, diagnoses, evidence, outbox, retries, totals
@@ -32,6 +44,13 @@ def bound(key: Key) -> dict[str, Any]:
     return {f"key_{name}": value for name, value in key._asdict().items()}
 
 
+def add_to(database: Database, table: Table) -> Executable:
+    """Adds a row's numbers to those of the row with its key."""
+    adding = database.insert(table)
+    sums = {column.name: column + adding.excluded[column.name] for column in table.c if not column.primary_key}
+    return adding.on_conflict_do_update(index_elements=list(table.primary_key), set_=sums)
+
+
 class Diagnoses:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -43,17 +62,19 @@ class Diagnoses:
         self._new_diagnosis = insert(diagnoses).returning(diagnoses.c.id)
         self._settled = delete(retries).where(has_key(retries))
         self._kept = select(evidence).join(attempts).where(has_key(attempts)).order_by(evidence.c.source_key)
-        adding = database.insert(totals)
-        self._add_totals = adding.on_conflict_do_update(
-            index_elements=list(totals.primary_key),
-            set_={name: totals.c[name] + adding.excluded[name] for name in ("jobs", "gpu_seconds")},
-        )
+        self._add_totals, self._count = add_to(database, totals), add_to(database, tables.counters)
         keeping = database.insert(evidence)
         self._keep = keeping.on_conflict_do_update(
             index_elements=list(evidence.primary_key),
             set_={name: keeping.excluded[name] for name in ("about", "content")},
         )
-        self._retry = database.insert(retries).on_conflict_do_nothing()
+        # One that is waiting keeps its turn; one that was parked starts afresh.
+        retrying = database.insert(retries)
+        self._retry = retrying.on_conflict_do_update(
+            index_elements=Key._fields,
+            set_={name: retrying.excluded[name] for name in ("ended", "tries", "due", "reason")},
+            where=retries.c.due.is_(None),
+        )
 
     def get(self, diagnosis_id: int) -> Record | None:
         with self._database.reading() as connection:
@@ -83,6 +104,7 @@ class Diagnoses:
         kept: Sequence[Keepsake] = (),
         submitted: float | None = None,
         retry_at: float | None = None,
+        seconds: float | None = None,
         outputs: Collection[str] = (),
         over_final: bool = True,
         if_same: bool = True,
@@ -121,7 +143,8 @@ class Diagnoses:
                 connection.execute(self._retry, key._asdict() | retry)
             else:
                 connection.execute(self._settled, bound(key))
-            connection.execute(self._add_totals, _changes_to_totals(before, values))
+            connection.execute(self._add_totals, changes_to_totals(before, values))
+            connection.execute(self._count, counters.counts_of(diagnosis, seconds))
         return record, True
 
     def _claim(
@@ -143,7 +166,7 @@ def _as_row(keepsake: Keepsake) -> dict[str, Any]:
     return {"source_key": cache.digest(keepsake.header.source.encode()), "about": about, "content": keepsake.content}
 
 
-def _changes_to_totals(before: Mapping[Any, Any] | None, after: Mapping[str, Any]) -> list[dict[str, Any]]:
+def changes_to_totals(before: Mapping[Any, Any] | None, after: Mapping[Any, Any] | None) -> list[dict[str, Any]]:
     """In one order for all writers, so that two cannot each hold a row that the other needs."""
     changes = [
         {"span": span, "time": row["time"] - row["time"] % span, **{name: row[name] for name in _TOTALLED_BY}}

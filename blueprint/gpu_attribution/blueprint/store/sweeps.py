@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from sqlalchemy import case, func, select, update
@@ -11,13 +13,23 @@ from gpu_attribution.blueprint.store.diagnoses import bound, has_key
 from gpu_attribution.blueprint.store.records import Key
 from gpu_attribution.blueprint.store.tables import attempts, cursors, retries
 
-# Seconds from each try to the next. After the last, the diagnosis stays provisional until someone asks for it.
+# Seconds from each try to the next. After the last, the attempt is parked until someone asks for it.
 BACKOFF = (0, 0, 300, 900, 3600, 6 * 3600, 86400, 3 * 86400)
+_PARKED = retries.c.due.is_(None)
 
 
 class Cursor(NamedTuple):
     swept_from: int
     swept_until: int
+
+
+@dataclass(frozen=True)
+class ParkedJob:
+    cluster: str | None
+    job_id: str
+    end: datetime
+    tries: int
+    reason: str
 
 
 class Sweeps:
@@ -53,7 +65,7 @@ class Sweeps:
         """After a try; those that it settled are gone already."""
         now = int(time.time())
         due = case({tries: now + seconds for tries, seconds in enumerate(BACKOFF)}, value=retries.c.tries)
-        statement = update(retries).where(has_key(retries)).values(tries=retries.c.tries + 1, due=due)
+        statement = update(retries).where(has_key(retries), ~_PARKED).values(tries=retries.c.tries + 1, due=due)
         if keys:
             with self._database.writing() as connection:
                 connection.execute(statement, list(map(bound, keys)))
@@ -65,9 +77,35 @@ class Sweeps:
         with self._database.writing() as connection:
             connection.execute(statement.on_conflict_do_update(index_elements=Key._fields, set_={"reason": reason}))
 
+    def park(self, key: Key, ended: int, tries: int, reason: str) -> None:
+        values = {"ended": ended, "tries": tries, "due": None, "reason": reason}
+        statement = self._database.insert(retries).values(key._asdict() | values)
+        with self._database.writing() as connection:
+            connection.execute(statement.on_conflict_do_update(index_elements=Key._fields, set_=values))
+
+    def why_parked(self, key: Key) -> str | None:
+        with self._database.reading() as connection:
+            reason: str | None = connection.scalar(
+                select(retries.c.reason).where(has_key(retries), _PARKED), bound(key)
+            )
+        return reason
+
+    def parked(self, most: int | None = None) -> list[ParkedJob]:
+        """The latest first."""
+        with self._database.reading() as connection:
+            rows = connection.execute(select(retries).where(_PARKED).order_by(retries.c.ended.desc()).limit(most)).all()
+        return [
+            ParkedJob(row.cluster or None, row.job_id, datetime.fromtimestamp(row.ended, UTC), row.tries, row.reason)
+            for row in rows
+        ]
+
+    def release(self) -> int:
+        with self._database.writing() as connection:
+            return connection.execute(update(retries).where(_PARKED).values(tries=0, due=int(time.time()))).rowcount
+
     def backlog(self) -> tuple[int, int]:
-        """How many attempts wait for another try, and how many were given up."""
+        """How many attempts wait for another try, and how many are parked."""
         query = select(func.count(retries.c.due), func.count() - func.count(retries.c.due))
         with self._database.reading() as connection:
-            waiting, given_up = connection.execute(query).one()
-        return waiting, given_up
+            waiting, parked = connection.execute(query).one()
+        return waiting, parked

@@ -135,6 +135,14 @@ totals = Table(
     sqlite_with_rowid=False,
 )
 
+counters = Table(
+    "counters",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("label", Text, primary_key=True),
+    Column("value", Float, nullable=False),
+)
+
 # Attempts that a sweep is to diagnose again.
 retries = Table(
     "retries",
@@ -142,7 +150,7 @@ retries = Table(
     *_attempt_key(primary=True),
     Column("ended", BigInteger, nullable=False),
     Column("tries", Integer, nullable=False),
-    # Null once it has been given up.
+    # Null once it is parked.
     Column("due", BigInteger, index=True),
     Column("reason", Text, nullable=False),
 )

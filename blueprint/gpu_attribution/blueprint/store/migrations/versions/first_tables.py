@@ -45,6 +45,13 @@ def upgrade() -> None:
         "ix_attempts_user", "attempts", ["user_name", "time", "id", "cluster", "state", "sub_domain", "cause"]
     )
     op.create_table(
+        "counters",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("label", sa.Text(), nullable=False),
+        sa.Column("value", sa.Float(), nullable=False),
+        sa.PrimaryKeyConstraint("name", "label", name="pk_counters"),
+    )
+    op.create_table(
         "cursors",
         sa.Column("name", sa.Text(), nullable=False),
         sa.Column("swept_from", sa.BigInteger(), nullable=False),

@@ -1,0 +1,1 @@
+"""Diagnoses on any number of hosts, through Procrastinate."""

@@ -1,0 +1,54 @@
+"""Has the workers answer a request, and tells when they have."""
+
+import contextlib
+import threading
+import time
+from concurrent.futures import Future
+
+from gpu_attribution.blueprint.connectors import Attempt
+from gpu_attribution.blueprint.errors import Parked, StoreError
+from gpu_attribution.blueprint.service import Answer, Service
+from gpu_attribution.blueprint.store.queue import Queue
+from gpu_attribution.blueprint.store.records import Key, key_of
+from gpu_attribution.blueprint.store.sweeps import Sweeps
+from gpu_attribution.blueprint.workers.tickets import ticket_of
+
+_SECONDS_BETWEEN_LOOKS = 0.1
+
+
+class Handoff:
+    def __init__(self, service: Service) -> None:
+        self._service, self.queue = service, Queue(service.database)
+        self._sweeps = Sweeps(service.database)
+        self._awaited: dict[Future[Answer], Key] = {}
+        self._news = threading.Event()
+        threading.Thread(target=self._watch, name="handoff", daemon=True).start()
+
+    def answer(self, attempt: Attempt, result: Future[Answer], *, refresh: bool) -> None:
+        """Sets `result`, now or later."""
+        if stored := self._service.settled(attempt, refresh=refresh):
+            result.set_result(Answer(stored, is_new=False))
+            return
+        key = key_of(attempt.workload)
+        self.queue.add_asked(key, ticket_of(attempt), refresh=refresh)
+        self._awaited[result] = key
+        self._news.set()
+
+    def _watch(self) -> None:
+        while self._news.wait():
+            self._news.clear()
+            while awaited := dict(self._awaited):
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+                with contextlib.suppress(StoreError):
+                    live = self.queue.live(set(awaited.values()))
+                    for result, key in awaited.items():
+                        if key not in live:
+                            self._conclude(result, key)
+
+    def _conclude(self, result: Future[Answer], key: Key) -> None:
+        reason, record = self._sweeps.why_parked(key), self._service.diagnoses.current(key)
+        del self._awaited[result]
+        if record and not reason:
+            result.set_result(Answer(record, is_new=True))
+        else:
+            result.set_exception(Parked(f"job {key.job_id} is parked: {reason or 'it left the queue undiagnosed'}"))

@@ -1,0 +1,155 @@
+"""Takes attempts from the queue and diagnoses them, and takes over those of workers that have died."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import signal
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import Any
+
+import procrastinate
+import psycopg
+from procrastinate.exceptions import ConnectorException
+from procrastinate.jobs import Job, Status
+from procrastinate.manager import JobManager
+
+from gpu_attribution.blueprint.collectors.breaker import with_breakers
+from gpu_attribution.blueprint.errors import StoreError
+from gpu_attribution.blueprint.service import Service
+from gpu_attribution.blueprint.store.queue import TASK, Queue, key_named
+from gpu_attribution.blueprint.store.sweeps import Sweeps
+from gpu_attribution.blueprint.workers.tickets import attempt_of
+from gpu_attribution.engine.wording import printable
+
+# A database that is down is not the job's fault, but one that refuses this job's rows may be.
+_TRIES_WITHOUT_A_STORE = 50
+_SECONDS_TO_RECONNECT = 2
+
+log = logging.getLogger(__name__)
+
+
+class Worker:
+    def __init__(self, service: Service) -> None:
+        self._service, self._settings = service, service.config.workers
+        Queue(service.database)  # sets up its tables
+        self._sweeps = Sweeps(service.database)
+        self._collectors = with_breakers(service.pipeline.collectors)
+        self._threads = ThreadPoolExecutor(self._settings.parallel, "diagnose")
+
+    async def run(self) -> None:
+        """Until SIGINT or SIGTERM, after which the jobs in hand are finished. It outlasts a database that is down."""
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        log.info("taking up to %d jobs at a time from %s", self._settings.parallel, self._service.database.name)
+        while not stop.is_set():
+            working, stopping = asyncio.create_task(self._work()), asyncio.create_task(stop.wait())
+            await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
+            working.cancel()
+            try:
+                await working
+            except asyncio.CancelledError:
+                pass
+            except (ConnectorException, psycopg.Error) as error:
+                log.warning("the database is not answering, and is tried again: %s", error.__cause__ or error)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(stopping, _SECONDS_TO_RECONNECT)
+
+    async def _work(self) -> None:
+        connector = procrastinate.PsycopgConnector(
+            conninfo=self._service.database.conninfo, min_size=1, max_size=4, timeout=_SECONDS_TO_RECONNECT * 2
+        )
+        app = procrastinate.App(connector=connector)
+        app.job_manager = _Persistent(connector)
+        app.task(name=TASK, pass_context=True, retry=_Retry())(self._task)
+        stalled_after = self._settings.stalled_after.total_seconds()
+        async with app.open_async():
+            taking_over = asyncio.create_task(self._take_over(app.job_manager, stalled_after))
+            try:
+                await app.run_worker_async(
+                    concurrency=self._settings.parallel,
+                    delete_jobs="always",
+                    install_signal_handlers=False,
+                    fetch_job_polling_interval=1,
+                    update_heartbeat_interval=stalled_after / 5,
+                    stalled_worker_timeout=stalled_after,
+                )
+            finally:
+                taking_over.cancel()
+
+    async def _task(
+        self, context: procrastinate.JobContext, /, ticket: str, asked: bool, refresh: bool, **_: Any
+    ) -> None:
+        work = partial(self._diagnose, context.job, ticket, asked, refresh)
+        await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+    def _diagnose(self, job: Job, ticket: str, asked: bool, refresh: bool) -> None:
+        try:
+            if asked:
+                self._service.answer(attempt_of(ticket), refresh=refresh)
+            else:
+                self._service.sweep(attempt_of(ticket), self._collectors)
+        except Exception as error:  # a site's rule may raise anything
+            reason = printable(f"{type(error).__name__}: {error}")
+            if job.attempts + 1 < (_TRIES_WITHOUT_A_STORE if isinstance(error, StoreError) else self._settings.tries):
+                log.warning("job %s will be tried again: %s", key_named(job.queueing_lock or "").job_id, reason)
+                raise
+            self._park(job, reason)
+
+    def _park(self, job: Job, reason: str) -> None:
+        key, ended = key_named(job.queueing_lock or ""), None
+        with contextlib.suppress(ValueError):
+            ended = attempt_of(str(job.task_kwargs["ticket"])).workload.end
+        self._sweeps.park(key, int((ended or datetime.now(UTC)).timestamp()), job.attempts + 1, reason)
+        log.error("job %s is parked after %d tries: %s", key.job_id, job.attempts + 1, reason)
+
+    async def _take_over(self, manager: JobManager, stalled_after: float) -> None:
+        while True:
+            await asyncio.sleep(stalled_after / 3)
+            with contextlib.suppress(StoreError, ConnectorException), contextlib.ExitStack() as held:
+                stalled = partial(manager.get_stalled_jobs, seconds_since_heartbeat=stalled_after)
+                # Alone, or a job that one worker has just handed on could be taken from its new owner by another.
+                if await stalled() and held.enter_context(self._service.database.lock("take-over")):
+                    for job in await stalled():
+                        await self._hand_on(manager, job)
+
+    async def _hand_on(self, manager: JobManager, job: Job) -> None:
+        if job.attempts + 1 >= self._settings.tries:
+            await asyncio.to_thread(self._park, job, "its worker died, as it would from lack of memory")
+            await manager.finish_job(job, Status.FAILED, delete_job=True)
+            return
+        log.warning("job %s is taken over from a worker that died", key_named(job.queueing_lock or "").job_id)
+        # Apart, so that a job which kills its worker does not take the same others along each time.
+        await manager.retry_job(job, datetime.now(UTC) + timedelta(seconds=random.uniform(0, 2 * job.attempts)))
+
+
+class _Retry(procrastinate.BaseRetryStrategy):
+    """The task itself decides when to give up."""
+
+    def get_retry_decision(self, *, exception: BaseException, job: Job) -> procrastinate.RetryDecision:
+        return procrastinate.RetryDecision(retry_in={"seconds": min(2**job.attempts, 30)})
+
+
+class _Persistent(JobManager):
+    """A job whose end could not be recorded would stay with a worker that lives, where no other takes it over."""
+
+    async def finish_job(self, *arguments: Any, **keywords: Any) -> None:
+        await _once_connected(partial(super().finish_job, *arguments, **keywords))
+
+    async def retry_job(self, *arguments: Any, **keywords: Any) -> None:
+        await _once_connected(partial(super().retry_job, *arguments, **keywords))
+
+
+async def _once_connected(call: Callable[[], Awaitable[None]]) -> None:
+    for _ in range(_TRIES_WITHOUT_A_STORE):
+        try:
+            return await call()
+        except ConnectorException as error:
+            if not isinstance(error.__cause__, psycopg.OperationalError):  # another worker has finished it
+                return None
+            await asyncio.sleep(_SECONDS_TO_RECONNECT)
+    return None
