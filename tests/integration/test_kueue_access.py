@@ -13,6 +13,7 @@ from gpu_attribution.blueprint.config import Config
 from gpu_attribution.blueprint.errors import UnknownJob
 from gpu_attribution.blueprint.schedulers.kueue import api
 from gpu_attribution.blueprint.schedulers.routing import swept
+from gpu_attribution.blueprint.workers.tickets import attempt_of, ticket_of
 from servers import free_port
 from sites import coverage, errors
 
@@ -46,6 +47,11 @@ def test_attempts_reach_the_sweeps_other_processes(kube_stand_in, kueue_site, mo
     oom_killed(kube_stand_in)
     kueue_site.configure(sweep={"processes": 2}).sweep()
     assert [coverage(each.diagnosis, "pod_logs").sources_read for each in kueue_site.stored()] == [2]
+
+
+def test_attempts_reach_workers_with_their_pods(kube_stand_in, kueue_site):
+    [attempt] = kueue_site.service().pipeline.scheduler.attempts(oom_killed(kube_stand_in).id, None)
+    assert attempt_of(ticket_of(attempt)) == attempt and attempt.pods[0].logs
 
 
 def test_one_damaged_workload_does_not_hold_up_a_sweep(kube, kueue_site):
