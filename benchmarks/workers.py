@@ -36,7 +36,7 @@ def one_round(config: Path, url: str, jobs: int) -> tuple[float, float, float]:
         subprocess.run([PROGRAM, "sweep", "--quiet", "--config", config], env=environment, check=True)
         queued = time.perf_counter()
         worker = subprocess.Popen([PROGRAM, "worker", "--config", config], env=environment, stderr=subprocess.DEVNULL)
-        while worker.poll() is None and sum(queue.state(60)[:3]):
+        while worker.poll() is None and any(queue.state(60)[:3]):
             time.sleep(0.2)
         done = time.perf_counter()
         worker.terminate()

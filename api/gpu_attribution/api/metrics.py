@@ -10,11 +10,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from gpu_attribution.blueprint.errors import StoreError
+from gpu_attribution.blueprint.schedulers.routing import cursor_name
 from gpu_attribution.blueprint.service import Service
 from gpu_attribution.blueprint.store import counters
 from gpu_attribution.blueprint.store.outbox import undelivered
 from gpu_attribution.blueprint.store.sweeps import Sweeps
-from gpu_attribution.blueprint.sweep import cursor_name
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.store.queue import Queue
@@ -70,9 +70,11 @@ class _FromTheStore(Collector):
         waiting, parked = sweeps.backlog()
         yield GaugeMetricFamily("attribution_retries_waiting", "Attempts that a sweep will try again.", waiting)
         yield GaugeMetricFamily("attribution_parked_jobs", "Attempts that failed every try.", parked)
-        if cursor := sweeps.cursor(cursor_name(self._service.config)):
-            lag = max(0, time.time() - cursor.swept_until)
-            yield GaugeMetricFamily("attribution_sweep_lag_seconds", "How far the sweep is behind.", lag)
+        lag = GaugeMetricFamily("attribution_sweep_lag_seconds", "How far the sweep is behind.", labels=["scheduler"])
+        for name in self._service.pipeline.scheduler.swept:
+            if cursor := sweeps.cursor(cursor_name(self._service.config, name)):
+                lag.add_metric([name], max(0, time.time() - cursor.swept_until))
+        yield lag
 
     def _workers(self) -> Iterator[Metric]:
         if self._queue is None:

@@ -16,12 +16,12 @@ from gpu_attribution.blueprint.errors import ConfigError, StoreError
 from gpu_attribution.blueprint.pipeline import Pipeline
 from gpu_attribution.blueprint.schedulers.kueue.checks import check_kueue
 from gpu_attribution.blueprint.schedulers.kueue.settings import KUEUE
+from gpu_attribution.blueprint.schedulers.routing import cursor_name
 from gpu_attribution.blueprint.schedulers.slurm.checks import check_slurm
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.outbox import undelivered
 from gpu_attribution.blueprint.store.sweeps import Sweeps
-from gpu_attribution.blueprint.sweep import cursor_name
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.wording import duration, listed, plural
 
@@ -84,10 +84,12 @@ def _store(pipeline: Pipeline) -> Iterator[Check]:
     yield Check("store", "ok", database.name)
     sweeps = Sweeps(database)
     waiting, parked = sweeps.backlog()
-    if cursor := sweeps.cursor(cursor_name(pipeline.config)):
-        behind = time.time() - cursor.swept_until
-        fix = "See that its cron job or unit runs." if behind > _STALE_SWEEP else None
-        yield Check("sweep", "warning" if fix else "ok", f"{duration(behind)} behind; {waiting:,} to try again", fix)
+    for name in pipeline.scheduler.swept:
+        if cursor := sweeps.cursor(cursor_name(pipeline.config, name)):
+            behind = time.time() - cursor.swept_until
+            fix = "See that its cron job or unit runs." if behind > _STALE_SWEEP else None
+            summary = f"{name} is {duration(behind)} behind; {waiting:,} to try again"
+            yield Check("sweep", "warning" if fix else "ok", summary, fix)
     if parked:
         yield Check("parked", "warning", f"{plural(parked, 'job')} failed every try", "`attribution parked` says why.")
     if pipeline.config.workers.enabled:

@@ -14,12 +14,10 @@ from datetime import UTC, datetime, timedelta
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
-from gpu_attribution.blueprint.config import Config
 from gpu_attribution.blueprint.connectors import Attempt, BackendError
 from gpu_attribution.blueprint.crew import Crew, in_batches
 from gpu_attribution.blueprint.errors import StoreError
-from gpu_attribution.blueprint.schedulers.kueue.settings import KUEUE, KueueSettings
-from gpu_attribution.blueprint.schedulers.routing import swept
+from gpu_attribution.blueprint.schedulers.routing import cursor_name
 from gpu_attribution.blueprint.service import Answer, Service
 from gpu_attribution.blueprint.store.records import Key, key_of
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
@@ -170,14 +168,6 @@ class Sweep:
                 report.stored[diagnosis.sub_domain] += 1
                 report.provisional += answer.record.provisional is not None
                 self._on_answer(answer)
-
-
-def cursor_name(config: Config, scheduler: str | None = None) -> str:
-    """A cluster that is added to the list starts a new cursor, and so gets its own first sweep."""
-    if (scheduler := scheduler or swept(config)[-1]) == KUEUE:
-        kueue = config.kueue or KueueSettings()
-        return " ".join((KUEUE, kueue.cluster or kueue.context or "", *sorted(kueue.namespaces))).strip()
-    return " ".join((scheduler, *sorted(config.slurm.clusters)))
 
 
 def _periods(times: Iterable[int]) -> Iterator[tuple[int, int]]:

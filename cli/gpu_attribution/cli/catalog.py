@@ -35,7 +35,12 @@ def as_markdown(ruleset: Ruleset) -> Iterator[str]:
     yield "\n## Causes\n\n| Cause | Meaning | Owner | Drains | Restart | What to do |\n|---|---|---|---|---|---|"
     for cause in ruleset.causes.values():
         yield _row(
-            f"`{cause.id}`", cause.meaning or cause.title, cause.sub_domain, "yes" if cause.drain else "no", cause.restart, cause.advice
+            f"`{cause.id}`",
+            cause.meaning or cause.title,
+            cause.sub_domain,
+            "yes" if cause.drain else "no",
+            cause.restart,
+            cause.advice,
         )
     yield "\n## Rules\n\nIn the order in which they run.\n\n| Rule | Phase | What it holds |\n|---|---|---|"
     yield from (_row(f"`{rule.name}`", rule.phase.name.lower(), rule.description) for rule in ruleset.rules)

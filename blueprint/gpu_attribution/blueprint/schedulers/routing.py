@@ -63,3 +63,11 @@ class Schedulers:
     def ended(self, since: datetime, until: datetime, wanted: Callable[[Workload], bool]) -> Iterator[Attempt]:
         for name in self.swept:
             yield from self[name].ended(since, until, wanted)
+
+
+def cursor_name(config: Config, scheduler: str) -> str:
+    """A cluster that is added to the list starts a new cursor, and so gets its own first sweep."""
+    if scheduler == KUEUE:
+        kueue = config.kueue or KueueSettings()
+        return " ".join((KUEUE, kueue.cluster or kueue.context or "", *sorted(kueue.namespaces))).strip()
+    return " ".join((scheduler, *sorted(config.slurm.clusters)))

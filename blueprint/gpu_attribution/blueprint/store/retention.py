@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Select, delete, exists, func, select, update
 
+from gpu_attribution.blueprint.store.admissions import forget_admissions
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import add_to, changes_to_totals
 from gpu_attribution.blueprint.store.tables import attempts, cursors, diagnoses, evidence, outbox, retries, totals
@@ -31,6 +32,7 @@ class Retention:
                 connection.execute(delete(retries).where(retries.c.ended < before))
         count = self._in_batches(old, self._delete_attempts)
         if not self._dry_run:
+            forget_admissions(self._database, before)
             with self._database.writing() as connection:
                 connection.execute(delete(totals).where(totals.c.jobs == 0, totals.c.time < before))
         return count

@@ -113,7 +113,7 @@ class Worker:
             with contextlib.suppress(StoreError, ConnectorException), contextlib.ExitStack() as held:
                 stalled = partial(manager.get_stalled_jobs, seconds_since_heartbeat=stalled_after)
                 # Alone, or a job that one worker has just handed on could be taken from its new owner by another.
-                if await stalled() and held.enter_context(self._service.database.lock("take-over")):
+                if any(await stalled()) and held.enter_context(self._service.database.lock("take-over")):
                     for job in await stalled():
                         await self._hand_on(manager, job)
 

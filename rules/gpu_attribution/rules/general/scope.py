@@ -131,7 +131,9 @@ def left_by_an_earlier_attempt(job: Timeline) -> Iterator[Ruling]:
         if event.cause and last_word and not certain and not job.is_node_fault(event):
             yield doubtful(event, "the root line is undated, and may belong to the attempt before")
         elif event in unmarked:
-            yield unrelated(event, "nothing shows that it is this attempt's, and not an earlier run's", alternative=True)
+            yield unrelated(
+                event, "nothing shows that it is this attempt's, and not an earlier run's", alternative=True
+            )
         elif event.cause or event.last.latest is not None:
             yield unrelated(event, "it follows the lines of an earlier attempt, and none of this one")
 
