@@ -31,6 +31,7 @@ def run_jobs(folder: Path, jobs: int, exit_code: int = 1) -> None:
         subprocess.run(["sbatch", "--quiet", array, "--mem=10M", "job.sh", *LOGS], cwd=folder, check=True)
     while subprocess.check_output(["sacct", "-Xn", "--state=F,CD", "-S", "now-1day", "-E", "now"]).count(b"\n") < jobs:
         time.sleep(2)
+    time.sleep(10)  # until the last records are whole
 
 
 def configure(folder: Path) -> Path:

@@ -7,11 +7,13 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 from sqlalchemy import func, select, update
 
 from gpu_attribution.blueprint import BackendError
+from gpu_attribution.blueprint.schedulers.slurm import accounting, finding
 from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.sweeps import BACKOFF, Sweeps
 from servers import wait_for
@@ -201,3 +203,23 @@ def test_a_misspelt_cluster_or_variable_is_pointed_out(site):
     )
     assert code == 1 and "accounting has no labb, but lab, other" in err
     assert re.findall(r"did you mean (\w+)", err) == ["ATTRIBUTION_SERVER__READ_TOKENS", "ATTRIBUTION_SETTLE"]
+
+
+@pytest.mark.parametrize("filled_in_time", [True, False])
+def test_a_record_that_is_still_a_stub_is_waited_for_and_never_stored(site, slurm, monkeypatch, filled_in_time):
+    ended = int(time.time()) - 5
+
+    def fill(_=None):
+        slurm.set(rows=[])
+        slurm.add("50_1", JobIDRaw="51", end=ended, log=[OUT_OF_MEMORY])
+
+    slurm.add("51", end=ended, JobName="allocation", WorkDir="", SubmitLine="")
+    monkeypatch.setattr(accounting, "time", SimpleNamespace(sleep=fill if filled_in_time else bool))
+    monkeypatch.setattr(finding, "time", SimpleNamespace(sleep=bool))
+    with pytest.raises(BackendError, match="ask again"):
+        site.diagnose("51")
+    site.sweep()
+    assert len(site.stored()) == filled_in_time
+    fill()
+    site.sweep()
+    assert causes(site) == {"50_1": "app.gpu_oom"}

@@ -154,6 +154,16 @@ def test_a_job_is_found_the_moment_it_is_submitted_and_the_moment_it_ends(lab, t
     assert len(site.stored()) == 1
 
 
+def test_jobs_that_end_before_accounting_knows_them_are_swept_once(lab, tmp_path):
+    site, slurm = Site(tmp_path), lab.cluster
+    site.sweep()
+    before, array = len(site.stored()), slurm.submit(NO_MODULE, "--array=0-39", "--mem=100M")
+    wait_for(lambda: not slurm.run("squeue", "--noheader"), "their end")
+    wait_for(lambda: site.sweep() and len(site.stored()) >= before + 40, "their records")
+    assert len(site.stored()) == before + 40
+    assert {each.diagnosis.cause for each in site.stored(job_or_array=array)} == {"app.environment"}
+
+
 def test_evidence_outlasts_a_requeue_that_empties_the_log(lab, tmp_path):
     site, slurm = Site(tmp_path), lab.cluster
     job = slurm.submit(f'[ "${{SLURM_RESTART_COUNT:-0}}" = 0 ] && {{ {NO_MODULE}; sleep 600; }}; echo fine')

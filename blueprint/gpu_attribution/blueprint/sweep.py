@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 FIRST_SWEEP = timedelta(hours=24)
 
-# While watching, most rounds look back only this far for late records.
+# Every sweep looks back at least this far for late records; while watching, most look no further.
 _SHORT_LOOK_BACK = timedelta(minutes=15)
 _LONGEST_LISTING = DAY
 _QUEUED_AT_A_TIME = 200
@@ -83,7 +83,7 @@ class Sweep:
         while not self.stop.is_set():
             far = time.monotonic() - looked_far > HOUR
             try:
-                report = self.run(since, None if far else min(_SHORT_LOOK_BACK, self._settings.late_records))
+                report = self.run(since, None if far else _SHORT_LOOK_BACK)
             except (BackendError, StoreError) as error:
                 log.warning("this round failed, and the next will make up for it: %s", error)
             else:
@@ -109,6 +109,7 @@ class Sweep:
         name, now = cursor_name(self._service.config, self._scheduler), int(time.time())
         asked = now - int((FIRST_SWEEP if since is None else since).total_seconds())
         cursor = self._memory.cursor(name) or Cursor(asked, asked)
+        look_back = max(look_back, _SHORT_LOOK_BACK)
         begin = max(cursor.swept_from, min(cursor.swept_until, now) - int(look_back.total_seconds()))
         begin = begin if since is None else min(begin, asked)
         # Stored first, so that the next run begins here even if this one does not finish a period.

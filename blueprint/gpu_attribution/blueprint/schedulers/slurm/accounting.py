@@ -2,9 +2,10 @@
 
 import re
 import secrets
+import time
 from collections import Counter
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,11 +13,13 @@ from gpu_attribution.blueprint.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.sacct import Row, read_time
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, as_argument
 
-_LISTED = ("JobID", "JobIDRaw", "Cluster", "State", "Submit", "Start", "End", "NodeList")
-_DETAILED = (*_LISTED, "JobName", "User", "UID", "Account", "Partition", "ExitCode", "AllocTRES", "WorkDir")
+_LISTED = ("JobID", "JobIDRaw", "Cluster", "State", "Submit", "Start", "End", "NodeList", "JobName", "WorkDir")
+_DETAILED = (*_LISTED, "User", "UID", "Account", "Partition", "ExitCode", "AllocTRES")
 # One field that a release lacks fails the whole call.
 _OPTIONAL = ("SubmitLine", "FailedNode", "StdOut", "StdErr", "SLUID", "Restarts")
 _ENDED = "BF,CA,CD,DL,F,NF,OOM,PR,RQ,TO"
+_SECONDS_TO_FILL_A_STUB = 6
+_LONGEST_STUB = timedelta(minutes=10)
 _SCRIPT_HEADING = re.compile(r"^Batch Script for (\S+)\n-{20,}\n", re.MULTILINE)
 
 
@@ -42,7 +45,15 @@ class Accounting:
         return self._commands.run("sacctmgr", "--noheader", "--parsable2", "show", "cluster", "format=Cluster").split()
 
     def ended(self, since: datetime, until: datetime, clusters: Sequence[str]) -> list[Row]:
-        """One row for each allocation, without its steps."""
+        """One row for each allocation, without its steps. Stubs are waited for once, and else left to a later sweep."""
+        rows = self._ended(since, until, clusters)
+        if stubs := list(filter(is_stub, rows)):
+            time.sleep(_SECONDS_TO_FILL_A_STUB)
+            first = min(read_time(row.get("end"), UTC) or since for row in stubs)
+            rows += self._ended(max(since, first - timedelta(seconds=1)), until, clusters)
+        return [row for row in rows if not is_stub(row)]
+
+    def _ended(self, since: datetime, until: datetime, clusters: Sequence[str]) -> list[Row]:
         period = (f"--starttime={as_argument(since)}", f"--endtime={as_argument(until)}")
         return self._rows(_LISTED, clusters, "--allocations", f"--state={_ENDED}", *period)
 
@@ -95,6 +106,13 @@ class Accounting:
             if row["state"] != "REVOKED":  # a federated job's copy on a cluster where it did not run
                 rows.append(Row("sacct", len(rows) + 1, row))
         return rows
+
+
+def is_stub(row: Row) -> bool:
+    """A job's end can reach accounting before its start. For some seconds it then has no name, folder or array id."""
+    end = read_time(row.get("end"), UTC)
+    nameless = "." not in row.id and row.get("jobname") == "allocation" and not row.get("workdir")
+    return nameless and (end is None or datetime.now(UTC) - end < _LONGEST_STUB)
 
 
 def _on(clusters: Sequence[str]) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpu_attribution.blueprint.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.sacct import Row
-from gpu_attribution.blueprint.schedulers.slurm.accounting import Accounting
+from gpu_attribution.blueprint.schedulers.slurm.accounting import Accounting, is_stub
 from gpu_attribution.blueprint.schedulers.slurm.controller import Controller
 from gpu_attribution.blueprint.schedulers.slurm.records import Job, jobs_in
 from gpu_attribution.blueprint.scope import terminal_state
@@ -19,13 +19,15 @@ _TASKS = re.compile(r"(\d+)(?:-(\d+)(?::(\d+))?)?")
 def find_jobs(accounting: Accounting, controller: Controller, job_id: str, clusters: Sequence[str]) -> list[Job]:
     """Of the jobs that had the same id on a cluster, the latest."""
     for pause in (*_PAUSES, None):
-        jobs = list({(job.cluster, job.id): job for job in jobs_in(_rows(accounting, job_id, clusters))}.values())
-        if len(jobs) > 1 or not _is_behind(controller, job_id, jobs, clusters):
+        rows = _rows(accounting, job_id, clusters)
+        jobs = list({(job.cluster, job.id): job for job in jobs_in(rows)}.values())
+        stub = any(map(is_stub, rows))
+        if not stub and (len(jobs) > 1 or not _is_behind(controller, job_id, jobs, clusters)):
             break
         if pause:
             time.sleep(pause)
-        elif not jobs:
-            raise BackendError(f"Slurm's controller knows job {job_id}, but its accounting does not yet")
+        elif stub or not jobs:
+            raise BackendError(f"Slurm's accounting does not have all of job {job_id} yet; ask again in a moment")
     return jobs
 
 
