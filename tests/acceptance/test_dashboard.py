@@ -109,6 +109,7 @@ def test_the_export_keeps_formulas_as_text(site):
 
 
 def test_a_jobs_page_links_its_other_attempts_and_says_when_it_is_superseded(any_site):
+    stored(any_site, nvlink(), 900, attempt=1)
     first = stored(any_site, nvlink(), 9, attempt=1)
     second = stored(any_site, success(), 1, id="75641", attempt=2)
     again = any_site.service().diagnoses.save(first.diagnosis)[0]
@@ -116,6 +117,7 @@ def test_a_jobs_page_links_its_other_attempts_and_says_when_it_is_superseded(any
         pages = [client.get(f"/diagnoses/{each.id}") for each in (first, second, again)]
     assert ["was superseded" in words(page) for page in pages] == [True, False, False]
     assert f'href="/diagnoses/{again.id}">Attempt 1<' in pages[1].text and "Attempt 2 (this one)" in words(pages[1])
+    assert "All 2 attempts" in words(pages[1])
 
 
 def test_every_case_has_a_page_with_its_verdict_rules_and_quotes():

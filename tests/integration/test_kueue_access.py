@@ -177,3 +177,13 @@ def test_a_site_with_both_sweeps_one_while_the_other_is_down(kube_stand_in, site
 def test_the_client_is_imported_only_when_a_cluster_is_asked():
     program = "import sys; from gpu_attribution.blueprint import checks, config, pipeline; pipeline.Pipeline(config.Config(kueue={})); print('kubernetes' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "False\n"
+
+
+def test_a_namespace_or_an_object_that_cannot_be_read_holds_up_no_other(kube_stand_in, kueue_site):
+    kube_stand_in.started().exit(0, -900, 137, "OOMKilled").finish(-890)
+    odd = kube_stand_in.started("PyTorchJob", name="odd").finish(-800)
+    odd.owner["status"] = {"conditions": [{"type": "Failed", "status": "True", "lastTransitionTime": "yesterday"}]}
+    kube_stand_in.server.put(odd.owner)
+    kube_stand_in.server.refuse = {"/namespaces/old/": 403}
+    kueue_site.configure(kueue=kube_stand_in.settings(namespaces=["old", "ml"])).sweep()
+    assert [each.diagnosis.cause for each in kueue_site.stored(job_id="ml/train")] == ["app.host_oom"]

@@ -117,8 +117,8 @@ def test_attempts_outlive_their_workload_until_they_are_pruned(kube, kueue_site,
     assert verdict(kueue_site.diagnose(job.id, refresh=True)) == ("app.host_oom", [], [0], [])
     assert [forget_admissions(kueue_site.database, int(moment(at).timestamp())) for at in (-2500, -1000, 0)] == [
         0,
-        1,
-        1,
+        0,
+        2,
     ]
     with pytest.raises(UnknownJob):
         kueue_site.diagnose(job.id)
@@ -218,3 +218,13 @@ def test_pods_that_cannot_be_listed_are_not_taken_for_gone(kube_stand_in, kueue_
     kube_stand_in.server.refuse.clear()
     kueue_site.sweep()
     assert [(each.provisional, each.diagnosis.cause) for each in kueue_site.stored()] == [(None, "app.host_oom")]
+
+
+def test_attempts_keep_their_numbers_when_the_first_is_old_and_a_workloads_name_finds_their_page(
+    kube_stand_in, kueue_site
+):
+    job = preempted_and_failed(kube_stand_in, kueue_site.sweep)
+    kueue_site.sweep()
+    assert forget_admissions(kueue_site.database, int(moment(-1700).timestamp())) == 0
+    with kueue_site.client() as client:
+        assert "Attempt 2 (this one)" in client.get("/find", params={"q": job.workload_id}).text

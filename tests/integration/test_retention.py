@@ -30,12 +30,16 @@ def test_prune_deletes_only_what_it_is_told_and_a_sweep_does_not_bring_it_back(a
     any_site.answer("3", refresh=True)
     with any_site.database.writing() as connection:
         connection.execute(update(tables.diagnoses).values(created=NOW - HOUR))
-    assert [any_site.run("prune", *flags)[0] for flags in ((), ("--older-than", "30"))] == [2, 2]
+    assert [any_site.run("prune", *flags)[0] for flags in ((), ("--older-than", "30"), ("--older-than", "6m"))] == [
+        2,
+        2,
+        2,
+    ]
     assert any_site.run("prune", "--older-than", "15h", "--dry-run")[1] == "Jobs that would be deleted: 1\n"
     assert counts(any_site) == [3, 4, 3, 6, 3]
     any_site.configure(retention={"jobs": "15h", "evidence": "5h", "superseded": "30m"})
     assert (
-        any_site.run("prune")[1]
+        any_site.run("prune", "--force")[1]
         == "Jobs deleted: 1\nJobs with their kept logs deleted: 1\nSuperseded diagnoses deleted: 1\n"
     )
     any_site.sweep()
@@ -46,8 +50,8 @@ def test_prune_deletes_only_what_it_is_told_and_a_sweep_does_not_bring_it_back(a
 def test_prune_spares_what_an_output_has_yet_to_take(any_site, slurm, tmp_path):
     slurm.add("1", log=[OUT_OF_MEMORY])
     any_site.configure(outputs={"jsonl": {"path": tmp_path / "down" / "out.jsonl"}}).sweep()
-    assert any_site.run("prune", "--older-than", "1m")[1] == "Jobs deleted: 0\n"
-    assert any_site.configure(outputs=None).run("prune", "--older-than", "1m")[1] == "Jobs deleted: 1\n"
+    assert any_site.run("prune", "--older-than", "1m", "--force")[1] == "Jobs deleted: 0\n"
+    assert any_site.configure(outputs=None).run("prune", "--older-than", "1m", "--force")[1] == "Jobs deleted: 1\n"
 
 
 def test_workers_need_postgresql(site):

@@ -180,3 +180,40 @@ def test_a_queue_from_an_earlier_procrastinate_is_upgraded(site, slurm):
         connection.execute(text(f"COMMENT ON TABLE procrastinate_jobs IS '{earlier[-1].name}'"))
     failed_jobs(slurm, 2)
     assert site.sweep().queued == 2
+
+
+def test_a_verdict_on_what_the_scheduler_said_too_soon_is_not_final(site, slurm, start_worker):
+    slurm.add("1", end=int(time.time()), log=[OUT_OF_MEMORY])
+    site.sweep()
+    settled = int(time.time()) + 2
+    site.configure(settle=f"{settled - slurm.state['rows'][0]['End']}s")
+    wait_for(lambda: time.time() > settled, "the logs to settle")
+    start_worker()
+    assert wait_for(site.stored, "the diagnosis")[0].provisional == "its logs may still grow"
+
+
+def test_a_worker_that_is_finishing_keeps_its_job(site, slurm, start_worker):
+    failed_jobs(slurm, 2)
+    site.sweep()
+    began = site.folder / "began"
+    first = start_worker(*fragile_rules(site, f"import time; open('{began}', 'w'); time.sleep(9)"))
+    wait_for(began.exists, "the slow job")
+    start_worker()
+    first.terminate()
+    assert (first.wait(60), len(site.stored())) == (0, 2) and "taken over" not in (
+        site.folder / "workers.log"
+    ).read_text()
+
+
+def test_a_failed_refresh_and_a_failed_window_do_not_stay_in_the_way(site, slurm, start_worker):
+    failed_jobs(slurm, 2)
+    site.configure(workers=site.settings["workers"] | {"tries": 1}).diagnose("2")
+    start_worker(*fragile_rules(site, "raise KeyError('x')"))
+    with site.client() as client:
+        bodies = [{"refresh": True}, {}, {"start": "2026-03-04T10:00:00Z", "nodes": "a"}]
+        assert [client.post("/v1/diagnoses?wait=120", json={"job_id": "2", **body}).status_code for body in bodies] == [
+            500,
+            200,
+            500,
+        ]
+    assert (Sweeps(site.database).release(), [each.cluster for each in Sweeps(site.database).parked()]) == (0, [None])

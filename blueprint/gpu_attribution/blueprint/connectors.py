@@ -57,6 +57,8 @@ class Attempt:
     placeholders: Mapping[str, str] = field(default_factory=dict)
     # The scheduler's own text, by the name to quote it under.
     records: Mapping[str, str] = field(default_factory=dict)
+    # When the scheduler said all this, if that may have been a while ago.
+    as_of: datetime | None = field(default=None, compare=False)
     # What the scheduler could not tell.
     coverage: tuple[Coverage, ...] = ()
     # On Kubernetes; those that failed first come first.

@@ -89,7 +89,7 @@ class Pipeline:
         if fuller := keepsakes.restore(outcome.dossier, outcome.diagnosis, kept):
             outcome = self._run(attempt, fuller)
         seconds = (datetime.now(UTC) - began).total_seconds()
-        return replace(outcome, provisional=self._why_provisional(outcome, began), seconds=seconds)
+        return replace(outcome, provisional=self._why_provisional(outcome, attempt.as_of or began), seconds=seconds)
 
     def success(self, attempt: Attempt) -> Outcome | None:
         """From the scheduler's record alone, if that shows the attempt succeeded."""

@@ -69,6 +69,7 @@ def prune(
         str | None, typer.Option(metavar="7d", help="Delete diagnoses that were replaced this long ago.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Take an age of less than a day.")] = False,
     config: options.ConfigFile = None,
 ) -> None:
     """Delete what is old from the store. Without flags, by [retention] in the configuration."""
@@ -83,6 +84,8 @@ def prune(
         ages = [settings.retention.jobs, settings.retention.evidence, settings.retention.superseded]
     if all(age is None for age in ages):
         raise WrongCall(f"say what is old, with {', '.join(flags)} or [retention]; by default everything is kept")
+    if not (force or dry_run) and any(age is not None and age.days < 1 for age in ages):
+        raise WrongCall("an age of less than a day deletes nearly everything (m is minutes); --force does it")
     retention = Retention(Database(settings.database()), settings.outputs.names, dry_run=dry_run)
     nouns = ("Jobs", "Jobs with their kept logs", "Superseded diagnoses")
     for noun, delete, age in zip(

@@ -10,6 +10,7 @@ from fastapi import APIRouter, Depends, HTTPException, Response
 from fastapi.responses import RedirectResponse, StreamingResponse
 
 from gpu_attribution.blueprint.store import nodes, totals
+from gpu_attribution.blueprint.store.admissions import job_of_workload
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.search import Filters, Search
 from gpu_attribution.dashboard import job_list
@@ -24,7 +25,6 @@ router = APIRouter(dependencies=[Depends(require_sign_in)])
 
 _PAGE = 50
 _ON_THE_OVERVIEW = 8
-_MOST_ATTEMPTS = 200
 _Query = Annotated[Query, fastapi.Query()]
 
 
@@ -66,7 +66,10 @@ def export(site: Here, query: _Query) -> Response:
 @router.get("/find")
 def find(site: Here, q: OptionalName = None) -> Response:
     """To the job, else to the node, of that name."""
-    rows = Search(site.database).page(Filters(job_or_array=q), _PAGE).rows if q else []
+    search = Search(site.database)
+    rows = search.page(Filters(job_or_array=q), _PAGE).rows if q else []
+    if q and not rows and (owner := job_of_workload(site.database, q)):
+        rows = search.page(Filters(job_id=owner), _PAGE).rows
     if len({(row.cluster, row.job_id) for row in rows}) == 1:
         return RedirectResponse(f"/diagnoses/{rows[0].diagnosis_id}", 303)
     if q and not rows and nodes.node_history(site.database, q):
@@ -80,11 +83,10 @@ def job(site: Here, id: str) -> Response:
     if record is None:
         raise HTTPException(404, "No diagnosis has this id. Search for the job by its own id.")
     search, workload = Search(site.database), record.diagnosis.workload
-    same_job = Filters(job_id=workload.id or "", cluster=workload.cluster or "", user=workload.user)
     return site.page(
         "job.html",
         record=record,
-        attempts=search.page(same_job, _MOST_ATTEMPTS).rows[::-1],
+        attempts=search.attempts_of(workload, record.attempt_id),
         history=search.history(record.attempt_id),
         **job_values(record.diagnosis, site.ruleset.causes, record.provisional),
     )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, delete, literal, or_, select, true
+from sqlalchemy import ColumnElement, delete, func, literal, or_, select, true
 
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.tables import admissions
@@ -85,10 +85,20 @@ class Admissions:
 
 
 def forget_admissions(database: Database, before: int) -> int:
-    """Deletes those that ended, or with no known end were last seen, before a time. Returns how many."""
-    old = or_(admissions.c.ended < before, admissions.c.ended.is_(None) & (admissions.c.seen < before))
+    """Deletes those of jobs that were last seen before a time; a job's attempts are numbered by all of them."""
+    each = admissions.alias()
+    recent = select(each.c.job_uid).where(func.coalesce(each.c.ended, each.c.seen) >= before)
     with database.writing() as connection:
-        return connection.execute(delete(admissions).where(old)).rowcount
+        return connection.execute(delete(admissions).where(admissions.c.job_uid.not_in(recent))).rowcount
+
+
+def job_of_workload(database: Database, workload_id: str) -> str | None:
+    """The id under which a Workload's attempts are stored, which is its owner's."""
+    namespace, _, name = workload_id.partition("/")
+    query = select(admissions.c.job).where(admissions.c.namespace == namespace, admissions.c.workload == name)
+    with database.reading() as connection:
+        job = connection.scalar(query.limit(1)) if name else None
+    return job and f"{namespace}/{job}"
 
 
 def _in(namespaces: Sequence[str]) -> ColumnElement[bool]:

@@ -118,6 +118,8 @@ class Diagnoses:
                 earlier = Record(*connection.execute(records().where(diagnoses.c.id == before["diagnosis_id"])).one())
                 same = (earlier.body, earlier.provisional) == (body, provisional)
                 if (earlier.provisional is None and not over_final) or (same and not if_same):
+                    if earlier.provisional is None:
+                        connection.execute(self._settled, bound(key))
                     return earlier, False
                 connection.execute(delete(attempt_nodes).where(attempt_nodes.c.attempt_id == attempt_id))
             supersedes = before["diagnosis_id"] if before else None

@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 import procrastinate
 import psycopg
 from procrastinate.schema import SchemaManager
-from sqlalchemy import Connection, delete, func, select, text
+from sqlalchemy import Connection, func, select, text
 
 from gpu_attribution.blueprint.errors import ConfigError, StoreError
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.diagnoses import bound, has_key
 from gpu_attribution.blueprint.store.records import Key
-from gpu_attribution.blueprint.store.tables import retries
 
 TASK = "diagnose"
 # A person's request goes ahead of the sweep's backlog.
@@ -69,10 +67,9 @@ class Queue:
         return len(new)
 
     def add_asked(self, key: Key, ticket: str, *, refresh: bool) -> None:
-        """One that waits is moved ahead, one that is being diagnosed is left to finish, and a parked one is freed."""
+        """One that waits is moved ahead, and one that is being diagnosed is left to finish."""
         with self._database.writing() as connection:
             connection.execute(_ONE_AT_A_TIME)
-            connection.execute(delete(retries).where(has_key(retries), retries.c.due.is_(None)), bound(key))
             if self._live(connection, [key]):
                 connection.execute(
                     _PROMOTE, {"priority": ASKED, "ticket": ticket, "refresh": refresh, "name": _name(key)}

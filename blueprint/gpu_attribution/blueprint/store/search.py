@@ -12,10 +12,12 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import records
 from gpu_attribution.blueprint.store.records import Record
 from gpu_attribution.blueprint.store.tables import AT_FAULT, attempt_nodes, attempts, diagnoses
+from gpu_attribution.engine import Workload
 from gpu_attribution.engine.errors import WrongCall
 
 CURSOR = r"^[0-9]{1,12}-[0-9]{1,18}$"
 _LONGEST_HISTORY = 20
+_MOST_ATTEMPTS = 500
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,16 @@ class Search:
             rows = connection.execute(_query(filters, cursor).limit(limit + 1)).all()
         last = rows[limit - 1] if len(rows) > limit else None
         return Page(rows[:limit], f"{last.time}-{last.id}" if last else None)
+
+    def attempts_of(self, workload: Workload, attempt_id: int) -> list[Row[*tuple[Any, ...]]]:
+        """Oldest first. Ids and names are used again, and another job begins where the numbers start over."""
+        same_id = Filters(job_id=workload.id or "", cluster=workload.cluster or "", user=workload.user)
+        jobs: list[list[Row[*tuple[Any, ...]]]] = []
+        for row in reversed(self.page(same_id, _MOST_ATTEMPTS).rows):
+            if not jobs or (row.number or 1) <= (jobs[-1][-1].number or 1):
+                jobs.append([])
+            jobs[-1].append(row)
+        return next((rows for rows in jobs if any(row.id == attempt_id for row in rows)), [])
 
     def history(self, attempt_id: int) -> list[Row[*tuple[Any, ...]]]:
         """The latest diagnoses of one attempt, without their bodies."""

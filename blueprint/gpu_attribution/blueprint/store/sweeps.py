@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from sqlalchemy import case, func, select, update
+from sqlalchemy import case, delete, func, select, update
 
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import bound, has_key
@@ -77,11 +77,15 @@ class Sweeps:
         with self._database.writing() as connection:
             connection.execute(statement.on_conflict_do_update(index_elements=Key._fields, set_={"reason": reason}))
 
-    def park(self, key: Key, ended: int, tries: int, reason: str) -> None:
-        values = {"ended": ended, "tries": tries, "due": None, "reason": reason}
+    def park(self, key: Key, ended: int, tries: int, reason: str, *, sweepable: bool) -> None:
+        values = {"ended": ended, "tries": tries, "due": None, "reason": reason, "sweepable": sweepable}
         statement = self._database.insert(retries).values(key._asdict() | values)
         with self._database.writing() as connection:
             connection.execute(statement.on_conflict_do_update(index_elements=Key._fields, set_=values))
+
+    def unpark(self, key: Key) -> None:
+        with self._database.writing() as connection:
+            connection.execute(delete(retries).where(has_key(retries), _PARKED), bound(key))
 
     def why_parked(self, key: Key) -> str | None:
         with self._database.reading() as connection:
@@ -101,7 +105,9 @@ class Sweeps:
 
     def release(self) -> int:
         with self._database.writing() as connection:
-            return connection.execute(update(retries).where(_PARKED).values(tries=0, due=int(time.time()))).rowcount
+            return connection.execute(
+                update(retries).where(_PARKED, retries.c.sweepable).values(tries=0, due=int(time.time()))
+            ).rowcount
 
     def backlog(self) -> tuple[int, int]:
         """How many attempts wait for another try, and how many are parked."""

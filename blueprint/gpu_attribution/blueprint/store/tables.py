@@ -153,6 +153,8 @@ retries = Table(
     # Null once it is parked.
     Column("due", BigInteger, index=True),
     Column("reason", Text, nullable=False),
+    # False for a window and a node list, which no scheduler lists.
+    Column("sweepable", Boolean, nullable=False, default=True),
 )
 
 cursors = Table(

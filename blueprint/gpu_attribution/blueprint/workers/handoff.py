@@ -26,10 +26,11 @@ class Handoff:
 
     def answer(self, attempt: Attempt, result: Future[Answer], *, refresh: bool) -> None:
         """Sets `result`, now or later."""
+        key = key_of(attempt.workload)
+        self._sweeps.unpark(key)
         if stored := self._service.settled(attempt, refresh=refresh):
             result.set_result(Answer(stored, is_new=False))
             return
-        key = key_of(attempt.workload)
         self.queue.add_asked(key, ticket_of(attempt), refresh=refresh)
         self._awaited[result] = key
         self._news.set()

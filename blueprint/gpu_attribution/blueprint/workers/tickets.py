@@ -2,8 +2,8 @@
 
 import json
 from base64 import b64decode, b64encode
-from dataclasses import is_dataclass
-from datetime import datetime
+from dataclasses import is_dataclass, replace
+from datetime import UTC, datetime
 
 from pydantic import TypeAdapter
 
@@ -15,7 +15,9 @@ _ATTEMPT = TypeAdapter(Attempt)
 
 def ticket_of(attempt: Attempt) -> str:
     """Packed, also because PostgreSQL's JSON cannot hold every path."""
-    return b64encode(zstd.compress(json.dumps(attempt, default=_plain).encode())).decode()
+    return b64encode(
+        zstd.compress(json.dumps(replace(attempt, as_of=datetime.now(UTC)), default=_plain).encode())
+    ).decode()
 
 
 def attempt_of(ticket: str) -> Attempt:

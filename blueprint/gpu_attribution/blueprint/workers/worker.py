@@ -19,10 +19,12 @@ from procrastinate.manager import JobManager
 
 from gpu_attribution.blueprint.collectors.breaker import with_breakers
 from gpu_attribution.blueprint.errors import StoreError
+from gpu_attribution.blueprint.lookup import STATIC
 from gpu_attribution.blueprint.service import Service
 from gpu_attribution.blueprint.store.queue import TASK, Queue, key_named
 from gpu_attribution.blueprint.store.sweeps import Sweeps
 from gpu_attribution.blueprint.workers.tickets import attempt_of
+from gpu_attribution.engine import Workload
 from gpu_attribution.engine.wording import printable
 
 # A database that is down is not the job's fault, but one that refuses this job's rows may be.
@@ -39,6 +41,7 @@ class Worker:
         self._sweeps = Sweeps(service.database)
         self._collectors = with_breakers(service.pipeline.collectors)
         self._threads = ThreadPoolExecutor(self._settings.parallel, "diagnose")
+        self._in_hand: list[Job] = []
 
     async def run(self) -> None:
         """Until SIGINT or SIGTERM, after which the jobs in hand are finished. It outlasts a database that is down."""
@@ -85,7 +88,11 @@ class Worker:
         self, context: procrastinate.JobContext, /, ticket: str, asked: bool, refresh: bool, **_: Any
     ) -> None:
         work = partial(self._diagnose, context.job, ticket, asked, refresh)
-        await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        self._in_hand.append(context.job)
+        try:
+            await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        finally:
+            self._in_hand.remove(context.job)
 
     def _diagnose(self, job: Job, ticket: str, asked: bool, refresh: bool) -> None:
         try:
@@ -101,16 +108,20 @@ class Worker:
             self._park(job, reason)
 
     def _park(self, job: Job, reason: str) -> None:
-        key, ended = key_named(job.queueing_lock or ""), None
+        key, workload = key_named(job.queueing_lock or ""), Workload()
         with contextlib.suppress(ValueError):
-            ended = attempt_of(str(job.task_kwargs["ticket"])).workload.end
-        self._sweeps.park(key, int((ended or datetime.now(UTC)).timestamp()), job.attempts + 1, reason)
+            workload = attempt_of(str(job.task_kwargs["ticket"])).workload
+        ended = int((workload.end or datetime.now(UTC)).timestamp())
+        self._sweeps.park(key, ended, job.attempts + 1, reason, sweepable=workload.scheduler != STATIC)
         log.error("job %s is parked after %d tries: %s", key.job_id, job.attempts + 1, reason)
 
     async def _take_over(self, manager: JobManager, stalled_after: float) -> None:
         while True:
             await asyncio.sleep(stalled_after / 3)
             with contextlib.suppress(StoreError, ConnectorException), contextlib.ExitStack() as held:
+                # Procrastinate's own heartbeat ends as soon as it is told to stop, while these still run.
+                for worker_id in {job.worker_id for job in self._in_hand if job.worker_id}:
+                    await manager.update_heartbeat(worker_id)
                 stalled = partial(manager.get_stalled_jobs, seconds_since_heartbeat=stalled_after)
                 # Alone, or a job that one worker has just handed on could be taken from its new owner by another.
                 if any(await stalled()) and held.enter_context(self._service.database.lock("take-over")):

@@ -1,5 +1,6 @@
 """Finds Workloads: all of them, or those that a name stands for."""
 
+import logging
 from collections.abc import Iterator
 from http import HTTPStatus
 
@@ -13,6 +14,8 @@ from gpu_attribution.engine.wording import listed
 GROUP = "kueue.x-k8s.io"
 
 _VERSIONS = ("v1beta2", "v1beta1")
+
+log = logging.getLogger(__name__)
 
 
 class Workloads:
@@ -28,9 +31,17 @@ class Workloads:
     def path(self, namespace: str | None) -> str:
         return f"/apis/{GROUP}/{self.version}" + (f"/namespaces/{namespace}" if namespace else "") + "/workloads"
 
-    def every(self) -> Iterator[Object]:
-        for namespace in self._api.settings.namespaces or (None,):
-            yield from self._api.items(self.path(namespace))
+    def every(self, refused: set[str | None] | None = None) -> Iterator[Object]:
+        """Given `refused`, a namespace whose role is gone is added to it and passed over, unless all are."""
+        namespaces = self._api.settings.namespaces or (None,)
+        for namespace in namespaces:
+            try:
+                yield from self._api.items(self.path(namespace))
+            except Refused as refusal:
+                if refused is None or refusal.status != HTTPStatus.FORBIDDEN or {*refused, namespace} == {*namespaces}:
+                    raise
+                log.warning("namespace %s is not swept: %s", namespace, refusal)
+                refused.add(namespace)
 
     def named(self, namespace: str, name: str) -> KueueWorkload | None:
         thing = self._api.find(f"{self.path(namespace)}/{name}")

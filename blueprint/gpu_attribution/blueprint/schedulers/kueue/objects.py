@@ -30,7 +30,7 @@ def dig(value: Any, *keys: str) -> Any:
 
 def seconds(stamp: str | None) -> int | None:
     """None also for the zero time, which a container that never ran may have."""
-    time = int(datetime.fromisoformat(stamp).timestamp()) if stamp else 0
+    time = int(datetime.fromisoformat(stamp.upper()).timestamp()) if stamp else 0
     return time if time > 0 else None
 
 

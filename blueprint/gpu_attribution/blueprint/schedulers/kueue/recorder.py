@@ -24,14 +24,15 @@ def record(api: Api, store: Admissions, since: int) -> None:
     """Workloads that have been idle from before `since` are left out."""
     # Before the list: what another process records meanwhile would look as if its Workload had gone.
     unsettled = store.unsettled(api.settings.namespaces)
-    listed, present = _listed(api, since, set(unsettled))
+    refused: set[str | None] = set()
+    listed, present = _listed(api, since, set(unsettled), refused)
     versions = store.versions([each.uid for each in listed])
     due: defaultdict[str, dict[str, KueueWorkload | None]] = defaultdict(dict)
     for workload in listed:
         if workload.uid in unsettled or versions.get(workload.uid) != workload.version:
             due[workload.namespace][workload.uid] = workload
     for uid, namespace in unsettled.items():
-        if uid not in present:
+        if uid not in present and namespace not in refused:
             due[namespace][uid] = None
 
     survey = Survey(api)
@@ -44,7 +45,11 @@ def record(api: Api, store: Admissions, since: int) -> None:
             rows = []
             for uid in uids:
                 current = workloads[uid]
-                found = track(survey, current, from_rows(recorded[uid]), int(time.time()), asked=False)
+                try:
+                    found = track(survey, current, from_rows(recorded[uid]), int(time.time()), asked=False)
+                except (ValueError, TypeError, LookupError, AttributeError) as error:  # its owner may write anything
+                    log.warning("the Workload %s in %s could not be read: %r", uid, namespace, error)
+                    continue
                 rows += as_rows(found, current.version if current else "")
             store.save(rows)
 
@@ -53,10 +58,12 @@ def batches(items: Sequence[str]) -> Iterator[Sequence[str]]:
     return (items[first : first + _BATCH] for first in range(0, len(items), _BATCH))
 
 
-def _listed(api: Api, since: int, unsettled: set[str]) -> tuple[list[KueueWorkload], set[str]]:
+def _listed(
+    api: Api, since: int, unsettled: set[str], refused: set[str | None]
+) -> tuple[list[KueueWorkload], set[str]]:
     """Those that may have news, and the UIDs of all."""
     listed, present = [], set()
-    for thing in Workloads(api).every():
+    for thing in Workloads(api).every(refused):
         present.add(dig(thing, "metadata", "uid"))
         try:
             workload = read_workload(thing)

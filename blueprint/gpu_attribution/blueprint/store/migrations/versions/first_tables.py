@@ -78,6 +78,7 @@ def upgrade() -> None:
         sa.Column("tries", sa.Integer(), nullable=False),
         sa.Column("due", sa.BigInteger()),
         sa.Column("reason", sa.Text(), nullable=False),
+        sa.Column("sweepable", sa.Boolean(), nullable=False),
         sa.PrimaryKeyConstraint("cluster", "job_id", "started", name="pk_retries"),
     )
     op.create_index("ix_retries_due", "retries", ["due"])
