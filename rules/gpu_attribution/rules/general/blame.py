@@ -1,12 +1,16 @@
 """Once the root cause stands: which ranks it began on, and whether its nodes are themselves at fault."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from gpu_attribution.engine import Phase, Ruling, Timeline, doubtful, located, rule, upheld
+from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, located, rule, upheld
+from gpu_attribution.engine.timeline import REPORTING_DELAY
 from gpu_attribution.rules.general.launchers import failed_workers, rank_of
+from gpu_attribution.rules.general.signs import is_recorded, recorded, times_of
 
 # From this many nodes at once, a lost link or a power brake is the switch's or the rack's.
 _TOO_MANY_FOR_CHANCE = 3
+# Kubernetes may report one change of a node in lines that are this far apart.
+_SAME_CHANGE = 60
 
 
 @rule(Phase.ORDER)
@@ -25,6 +29,40 @@ def fault_of_something_shared(job: Timeline) -> Iterator[Ruling]:
             else:
                 continue
             yield upheld(event, reason, blames_node=False, drain=False)
+
+
+@rule(Phase.ORDER)
+def node_left_for_no_fault_of_its_own(job: Timeline) -> Iterator[Ruling]:
+    """A node that Kubernetes lost is not at fault if it was removed, announced its shutdown, or went with many others."""
+    losses = [e for e in job.candidates if e.cause == "host.down" and (is_recorded(e) or e.from_metrics)]
+    if not losses:
+        return
+    returns, removals = recorded(job, "node-ready"), recorded(job, "removed")
+    shutdowns, crowds = recorded(job, "shutting-down"), recorded(job, "silent-together")
+    for loss in (event for event in losses if job.status(event).blames_node):
+        node, back = loss.node, times_of(returns[loss.node])
+        together = max((e.number("count") or 0 for e in crowds[node] if _began_with(loss, e, back)), default=0)
+        if any(_in_one_absence(loss, time, back) for time in times_of(removals[node])):
+            reason = "the node was removed from the cluster, and nothing is left to drain"
+        elif any(_began_with(loss, shutdown, back) for shutdown in shutdowns[node]):
+            reason = "the node had announced its shutdown"
+        elif together >= _TOO_MANY_FOR_CHANCE:
+            reason = f"{together} of the cluster's nodes went silent together, which points at what they share"
+        else:
+            continue
+        yield upheld(loss, reason, blames_node=False, drain=False)
+
+
+def _began_with(loss: Event, sign: Event, returns: Sequence[float]) -> bool:
+    """A node that is shut down because it had failed is still at fault."""
+    latest = (loss.last.estimate or 0) + _SAME_CHANGE
+    return any(time <= latest and _in_one_absence(loss, time, returns) for time in times_of([sign]))
+
+
+def _in_one_absence(loss: Event, time: float, returns: Sequence[float]) -> bool:
+    first, last = sorted((loss.last.time or loss.last.estimate or time, time))
+    # A reboot is reported as the node returns.
+    return not any(first < back < last - REPORTING_DELAY for back in returns)
 
 
 @rule(Phase.ORDER)

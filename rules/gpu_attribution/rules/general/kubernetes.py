@@ -1,29 +1,74 @@
-"""Recovery and teardown on Kubernetes, whose record can show them when the job's own logs are gone."""
+"""Scope, recovery and teardown on Kubernetes, whose record can show them when the job's own logs are gone."""
 
-from collections import defaultdict
 from collections.abc import Iterator
+from datetime import datetime
+from math import inf
 
-from gpu_attribution.engine import Event, Phase, Ruling, Timeline, downstream, rule
+from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, downstream, rule, unrelated, upheld
 from gpu_attribution.engine.wording import duration
 from gpu_attribution.rules.general.recovery import SURVIVED
-from gpu_attribution.rules.general.signs import set_aside, standing_kills
+from gpu_attribution.rules.general.scope import OUT_OF_SCOPE
+from gpu_attribution.rules.general.signs import KUBERNETES, recorded, set_aside, standing_kills, times_of
 
 # A restart that fails sooner may have failed for what brought it about.
 _SURELY_RESTARTED = 600
 # A kubelet that is restarted is back within this.
 _SHORT_SILENCE = 120
+# A node may log a fault this long after the pod that it ended.
+_AFTER_A_POD = 60
+_CLOCK_SLACK = 5
+
+
+@rule(Phase.SCOPE)
+def printed_by_a_pod(job: Timeline) -> Iterator[Ruling]:
+    """A pod may print anything about a node. Where there is Kubernetes' own record, only that says a node was lost."""
+    if not any(source.format == KUBERNETES for source in job.sources):
+        return
+    for event in job.related:
+        about_a_node = not {"node-status", "not-ready", "disrupted"}.isdisjoint(event.tags)
+        if about_a_node and event.cause == "host.down" and event.source.log_class == "job":
+            yield unrelated(event, "the job printed it, and only Kubernetes' own record tells a node's state")
+
+
+@rule(Phase.SCOPE)
+def while_no_pod_was_there(job: Timeline) -> Iterator[Ruling]:
+    """A node's logs and metrics count only for the time that the job had a pod there."""
+    stays, unknown = recorded(job, "stay"), recorded(job, "stay-unknown")
+    for event in job.related if stays else ():
+        if event.source.log_class != "node" and not event.from_metrics:
+            continue
+        if event.node in stays and not any(_during(stay, event) for stay in stays[event.node]):
+            yield set_aside(job, event, f"the job had no pod on {event.node} then", OUT_OF_SCOPE)
+        elif event.node in unknown and job.status(event).standing == "candidate":
+            reason = f"nothing shows that the job still had a pod on {event.node}"
+            yield upheld(event, reason, blames_node=False, drain=False)
+            yield doubtful(event, reason, weight="weak")
+
+
+def _during(stay: Event, event: Event) -> bool:
+    until = stay.fields.get("until")
+    opens = _time(stay) - _CLOCK_SLACK
+    closes = datetime.fromisoformat(until).timestamp() + _AFTER_A_POD + event.signature.lag if until else inf
+    return any((at.latest or inf) >= opens and (at.earliest or 0) <= closes for at in event.occurrences)
 
 
 @rule(Phase.RECOVERY)
 def node_came_back(job: Timeline) -> Iterator[Ruling]:
     """Containers run on while their kubelet is silent. A node that is ready again, with its pods, ended nothing."""
     end = job.workload.end.timestamp() if job.workload.end else float("inf")
-    returns, disruptions = _times_by_node(job, "node-ready"), _times_by_node(job, "disrupted")
+    returns, disruptions = recorded(job, "node-ready"), recorded(job, "disrupted")
     for event in job.tagged("not-ready"):
         left = _time(event)
-        back = any(left <= time < max(end, left + _SHORT_SILENCE) for time in returns[event.node])
-        if back and not any(time >= left for time in disruptions[event.node]):
+        back = min((time for time in times_of(returns[event.node]) if time >= left), default=inf)
+        lost_a_pod = any(_came_of_the_absence(each, left, back) for each in disruptions[event.node])
+        if back < max(end, left + _SHORT_SILENCE) and not lost_a_pod:
             yield set_aside(job, event, "the node was ready again, and had kept its pods", SURVIVED, alternative=True)
+
+
+def _came_of_the_absence(disruption: Event, left: float, back: float) -> bool:
+    """A pod is evicted while its node is away; what the kubelet lost, it finds soon after its return."""
+    closes = back + (_CLOCK_SLACK if "kill" in disruption.tags else _SHORT_SILENCE)
+    return any(left <= time <= closes for time in times_of([disruption]))
 
 
 @rule(Phase.RECOVERY)
@@ -47,15 +92,6 @@ def out_of_memory_while_stopping(job: Timeline) -> Iterator[Ruling]:
         for event in job.tagged("oom-killed"):
             if job.precedes(kill, event):
                 yield downstream(event, f"it came after the kill: {kill.summary}", of=kill)
-
-
-def _times_by_node(job: Timeline, tag: str) -> defaultdict[str | None, list[float]]:
-    """Also those after the job's window."""
-    times: defaultdict[str | None, list[float]] = defaultdict(list)
-    for event in job.events:
-        if tag in event.tags:
-            times[event.node].append(_time(event))
-    return times
 
 
 def _time(event: Event) -> float:

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, rule, unrelated
 from gpu_attribution.engine.wording import listed
+from gpu_attribution.rules.general.order import failed_before, stall_before
 from gpu_attribution.rules.general.scope import OUT_OF_SCOPE
-from gpu_attribution.rules.general.signs import SIGKILL, set_aside, signal_of
+from gpu_attribution.rules.general.signs import SIGKILL, recorded, set_aside, signal_of, standing_kills
 
 
 @rule(Phase.SCOPE)
@@ -26,6 +27,20 @@ def names_another_job(job: Timeline) -> Iterator[Ruling]:
 def _jobs_named(event: Event) -> set[str]:
     names = {name for field in ("job", "raw_job") if (name := event.fields.get(field))}
     return names | {name.partition("_")[0] for name in names}
+
+
+@rule(Phase.SCOPE)
+def names_another_pod(job: Timeline) -> Iterator[Ruling]:
+    """An OOM kill in the cgroup of a pod that is none of the job's on that node is a neighbour's."""
+    stays = recorded(job, "stay")
+    for event in job.candidates:
+        if (pod := _pod_of(event)) and event.node in stays and pod not in map(_pod_of, stays[event.node]):
+            yield unrelated(event, "it happened in a pod that is not the job's")
+
+
+def _pod_of(event: Event) -> str:
+    """systemd's cgroups spell a UID with underscores."""
+    return event.fields.get("pod", "").replace("_", "-")
 
 
 @rule(Phase.SCOPE)
@@ -63,9 +78,33 @@ def another_process(job: Timeline) -> Iterator[Ruling]:
 
     A different pid proves nothing alone, because containers number their processes anew.
     """
-    faults = [event for event in job.candidates if "per-process" in event.tags]
-    if not faults or not job.has_job_log:
+    for fault, pids_are_known in _untied(job) if job.has_job_log else ():
+        if fault.pid and fault.node and pids_are_known:
+            yield set_aside(job, fault, f"pid {fault.pid} is not one of the job's processes there", OUT_OF_SCOPE)
+        elif not job.is_node_fault(fault):
+            yield doubtful(fault, "the job's log does not show this process failing", weight="weak")
+
+
+@rule(Phase.TEARDOWN)
+def another_process_before_a_kill(job: Timeline) -> Iterator[Ruling]:
+    """A fault that ends one process, which nothing ties to the job, does not outweigh a scheduler's kill."""
+    kill = next((kill for kill in standing_kills(job) if "step" not in kill.tags), None)
+    if kill is None or stall_before(job, kill):
         return
+    if any(failed_before(job, event, kill) for event in job.tagged("timeout", "exit")):
+        return
+    for fault, _ in _untied(job):
+        if not job.precedes(kill, fault):
+            reason = "nothing ties its process to the job, which the scheduler stopped"
+            yield set_aside(job, fault, reason, OUT_OF_SCOPE)
+
+
+def _untied(job: Timeline) -> Iterator[tuple[Event, bool]]:
+    """The faults of one process that nothing shows to be the job's, and whether any of its pids there are known."""
+    faults = [event for event in job.candidates if "per-process" in event.tags]
+    if not faults:
+        return
+    pods = {_pod_of(stay) for stays in recorded(job, "stay").values() for stay in stays}
     pids: defaultdict[str | None, set[int]] = defaultdict(set)
     signs: defaultdict[str, set[str | None]] = defaultdict(set)
     for event in (*job.related, *job.facts):
@@ -78,10 +117,9 @@ def another_process(job: Timeline) -> Iterator[Ruling]:
         shown_on = signs["gpu" if "gpu" in fault.tags else fault.cause or ""]
         if fault.pid in here | pids[None] or {fault.node, None} & shown_on or (fault.node is None and shown_on):
             continue
-        if fault.pid and fault.node and here:
-            yield set_aside(job, fault, f"pid {fault.pid} is not one of the job's processes there", OUT_OF_SCOPE)
-        elif not job.is_node_fault(fault):
-            yield doubtful(fault, "the job's log does not show this process failing", weight="weak")
+        # Where there is a log, it tells whether the job missed the process, which may have been a sidecar's.
+        if job.has_job_log or _pod_of(fault) not in pods:
+            yield fault, bool(here)
 
 
 def _kinds_shown(event: Event) -> Iterator[str]:

@@ -34,7 +34,7 @@ def stalled_before_the_kill(job: Timeline) -> Iterator[Ruling]:
         return
     kill = kills[0]
     stall = stall_before(job, kill)
-    signs = [event for event in job.tagged("timeout", "exit") if _failed_before(job, event, kill)]
+    signs = [event for event in job.tagged("timeout", "exit") if failed_before(job, event, kill)]
     others = job.in_order(event for event in job.candidates if "kill" not in event.tags)
     faults = [event for event in others if _stalled_it(job, event, kill, stall, bool(signs))]
     if first := next(iter(faults + signs), None):
@@ -61,7 +61,7 @@ def stall_before(job: Timeline, kill: Event) -> float | None:
     return None
 
 
-def _failed_before(job: Timeline, event: Event, kill: Event) -> bool:
+def failed_before(job: Timeline, event: Event, kill: Event) -> bool:
     if follows_kill(job, event) or not job.precedes(event, kill):
         return False
     # The signal can reach the workers before the scheduler's notice reaches the log.

@@ -1,8 +1,13 @@
 """Questions that several rules ask of a timeline."""
 
+from collections import defaultdict
+from collections.abc import Iterable
+
 from gpu_attribution.engine import Event, Ruling, Timeline, unrelated
 
 SIGKILL = 9
+# The format of the record that is made of a Kueue job.
+KUBERNETES = "kubernetes"
 
 
 def signal_of(event: Event) -> int | None:
@@ -23,6 +28,24 @@ def is_uncaught(event: Event) -> bool:
 
 def standing_kills(job: Timeline) -> list[Event]:
     return job.in_order(event for event in job.candidates if "kill" in event.tags)
+
+
+def is_recorded(event: Event) -> bool:
+    """Whether Kubernetes' own record says this, and not a log that imitates it."""
+    return event.source.format == KUBERNETES
+
+
+def recorded(job: Timeline, tag: str) -> defaultdict[str | None, list[Event]]:
+    """What Kubernetes' record says of each node, also after the job's window."""
+    found: defaultdict[str | None, list[Event]] = defaultdict(list)
+    for event in (*job.events, *job.facts):
+        if tag in event.tags and is_recorded(event):
+            found[event.node].append(event)
+    return found
+
+
+def times_of(events: Iterable[Event]) -> list[float]:
+    return [at.time for event in events for at in event.occurrences if at.time is not None]
 
 
 def follows_kill(job: Timeline, event: Event) -> bool:

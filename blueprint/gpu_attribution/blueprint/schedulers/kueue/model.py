@@ -61,13 +61,26 @@ class Pod:
     stopped: int | None = None
     # For a pod that is gone: the last look that found it, and the first that did not.
     gone: tuple[int, int] | None = None
+    # For a pod that its own kubelet failed: the latest time in its status.
+    failed: int | None = None
 
     @property
     def finished(self) -> int | None:
         """When the kubelet saw the last of its work end."""
         latest = {run.container: run for run in self.runs if run.role == "container"}
         ends = [run.witnessed_end for run in latest.values()]
-        return max(filter(None, ends)) if ends and all(ends) else None
+        if ends and all(ends):
+            return max(filter(None, ends))
+        return self._failed_to_start()
+
+    def _failed_to_start(self) -> int | None:
+        if self.failed is None or any(run.started for run in self.runs if run.role == "container"):
+            return None
+        inits = {run.container: run for run in self.runs if run.role == "init"}
+        if ends := [end for run in inits.values() if run.exit_code and (end := run.witnessed_end)]:
+            return max(ends)
+        # After a reboot, a kubelet may also reject a pod that had been running.
+        return None if self.runs or self.started else self.failed
 
 
 @dataclass(frozen=True)

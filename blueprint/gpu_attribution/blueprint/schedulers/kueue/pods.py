@@ -19,6 +19,8 @@ _MOST_RUNS = 40
 _MOST_NOTES = 40
 _ROUTINE_WAITS = ("", "ContainerCreating", "PodInitializing")
 _NOTABLE_EVENTS = ("Preempted", "Preempting", "Evicted", "TaintManagerEviction")
+# With these, the control plane failed the pod because its kubelet no longer could.
+_FAILED_FROM_AFAR = ("DeletionByPodGC", "NodeLost")
 
 
 def read_pod(thing: Object, kind: str, pod_sets: Sequence[tuple[int, int]]) -> Pod:
@@ -49,9 +51,11 @@ def read_pod(thing: Object, kind: str, pod_sets: Sequence[tuple[int, int]]) -> P
     pod.waiting = [Note(latest, subject, "Waiting", *wait) for wait in waits]
     if (disrupted := conditions.get("DisruptionTarget")) and disrupted.holds:
         pod.notes.append(Note(disrupted.time, subject, "DisruptionTarget=True", disrupted.reason, disrupted.message))
+    time = max([latest, *(each.time for each in conditions.values())])
     if reason := word(status.get("reason")):
-        time = max([latest, *(each.time for each in conditions.values())])
         pod.notes.append(Note(time, subject, "Status", reason, sentence(status.get("message"))))
+    if status.get("phase") == "Failed" and not any(note.reason in _FAILED_FROM_AFAR for note in pod.notes):
+        pod.failed = time
     return pod
 
 

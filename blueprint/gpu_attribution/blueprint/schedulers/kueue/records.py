@@ -1,6 +1,7 @@
 """Writes an admission as the text that the engine is given, a dated line for each thing that happened.
 
-    TIME kubernetes KIND/NAME [node=N] [rank=R] [job=present|absent] [then=started] WHAT REASON: MESSAGE
+    TIME kubernetes KIND/NAME [node=N] [rank=R] [job=present|absent|unknown] [then=started] WHAT REASON: MESSAGE
+    TIME kubernetes Pod/NAME node=N uid=UID [until=TIME] Placed -:
 
 What a line means is for the signatures in the rules' kueue.toml to say. Only MESSAGE is free text.
 """
@@ -10,6 +11,8 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission, Note, Pod, Run
+from gpu_attribution.blueprint.schedulers.kueue.objects import word
+from gpu_attribution.blueprint.schedulers.kueue.workloads import named_unhealthy
 
 # A container's start and the Event that tells of it may be dated a moment apart.
 _SAME_MOMENT = 2
@@ -23,13 +26,16 @@ def record_of(admission: Admission) -> str:
     on_node = defaultdict(list)
     for pod in admission.pods.values():
         on_node[pod.node].append(pod)
-        notes += _of_pod(admission, pod)
+        notes += (*_stay(admission, pod), *_of_pod(admission, pod))
+    unknown = _without_a_known_pod(admission)
     for note in admission.notes:
         kind, _, node = note.subject.partition("/")
         if kind == "Node":
             job = "present" if _was_there(admission, on_node[node], note.time) else "absent"
+            job = "unknown" if job == "present" and node in unknown else job
             note = note._replace(subject=f"{note.subject} node={node} job={job}")
         notes.append(note)
+    notes += (Note(admission.time, f"Node/{node} node={node} job=unknown", "Assigned", "", "") for node in unknown)
     owner = admission.owner
     about = f"Kubernetes record of {subject} ({admission.workload_uid}) for {owner.kind}/{owner.name}"
     about += f", priority class {admission.priority_class}" if admission.priority_class else ""
@@ -37,8 +43,30 @@ def record_of(admission: Admission) -> str:
 
 
 def _line(note: Note) -> str:
-    time = f"{datetime.fromtimestamp(note.time, UTC):%Y-%m-%dT%H:%M:%SZ}"
-    return f"{time} kubernetes {note.subject} {note.what} {note.reason or '-'}: {note.message}".rstrip()
+    return f"{_stamp(note.time)} kubernetes {note.subject} {note.what} {note.reason or '-'}: {note.message}".rstrip()
+
+
+def _stamp(time: int) -> str:
+    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def _stay(admission: Admission, pod: Pod) -> Iterator[Note]:
+    if pod.node:
+        left = pod.finished or _last_stop(pod) or (pod.gone and pod.gone[1])
+        subject = f"Pod/{pod.name} node={pod.node} uid={word(pod.uid)}" + (f" until={_stamp(left)}" if left else "")
+        yield Note(max(pod.began, admission.time), subject, "Placed", "", "")
+
+
+def _last_stop(pod: Pod) -> int | None:
+    return pod.stopped if pod.stopped and pod.stopped >= (pod.started or 0) else None
+
+
+def _without_a_known_pod(admission: Admission) -> set[str]:
+    """Where other pods are known, a node's own left before them, at a time that nothing tells."""
+    known, ending = {pod.node for pod in admission.pods.values() if pod.node}, admission.ending
+    # Kueue evicts only for a node that the job still needed.
+    needed = named_unhealthy(ending.message) if ending and ending.reason == "NodeFailures" else ()
+    return set(admission.assigned).difference(known, needed) if known else set()
 
 
 def _of_pod(admission: Admission, pod: Pod) -> Iterator[Note]:
@@ -69,8 +97,7 @@ def _was_there(admission: Admission, pods: Sequence[Pod], time: int) -> bool:
         return not ended
     for pod in pods:
         # A kubelet that stopped a pod, or saw it end, was alive until the pod was done with it.
-        stopped = pod.stopped if pod.stopped and pod.stopped >= (pod.started or 0) else None
-        done = min(filter(None, (pod.finished, stopped)), default=None)
+        done = min(filter(None, (pod.finished, _last_stop(pod))), default=None)
         last_seen, missed = pod.gone or (time, time)
         if pod.began <= time <= (last_seen if ended else missed) and (done is None or done > time):
             return True

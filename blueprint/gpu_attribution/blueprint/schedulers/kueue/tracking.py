@@ -1,6 +1,7 @@
 """Brings the record of a Workload's admissions up to date with what the cluster shows now."""
 
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
 
 from gpu_attribution.blueprint.schedulers.kueue import owners
@@ -17,7 +18,10 @@ from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, 
 _AFTERMATH = 600
 _CLOCK_SLACK = 2
 _MOST_NOTES = 10_000
-_NODE_EVENTS = ("NodeNotReady", "NodeReady", "NodeNotSchedulable", "RemovingNode", "DeletingNode")
+_LEAVING = ("Shutdown", "RemovingNode", "DeletingNode")
+_NODE_EVENTS = ("NodeNotReady", "NodeReady", "NodeNotSchedulable", *_LEAVING)
+# Kubelets report every 10 seconds and are checked every 5, so one outage is noticed over about this long.
+_TOGETHER = 20
 
 
 def track(
@@ -111,6 +115,7 @@ def _node_notes(survey: Survey, admission: Admission, *, with_conditions: bool) 
         return []
     events = survey.node_events()
     notes = [e for node in nodes for e in events.get(node, ()) if e.what == "Warning" or e.reason in _NODE_EVENTS]
+    notes += list(_silent_together(notes, events))
     if not with_conditions:
         return notes
     admission.unreachable = []
@@ -120,6 +125,18 @@ def _node_notes(survey: Survey, admission: Admission, *, with_conditions: bool) 
         for each in filter(_is_notable, (conditions or {}).values()):
             notes.append(Note(each.time, f"Node/{node}", f"{each.type}={each.status}", each.reason, each.message))
     return notes
+
+
+def _silent_together(own: Sequence[Note], events: Mapping[str, Sequence[Note]]) -> Iterator[Note]:
+    """How many of the cluster's nodes went with each of the job's. An autoscaler's leave in batches, and do not count."""
+    if not (losses := [note for note in own if note.reason == "NodeNotReady"]):
+        return
+    staying = (notes for notes in events.values() if not any(note.reason in _LEAVING for note in notes))
+    silences = sorted((note.time, note.subject) for notes in staying for note in notes if note.reason == "NodeNotReady")
+    for loss in losses:
+        first, last = (bisect_left(silences, (time,)) for time in (loss.time - _TOGETHER, loss.time + _TOGETHER + 1))
+        if (count := len({loss.subject, *(node for _, node in silences[first:last])})) > 1:
+            yield Note(loss.time, loss.subject, "Silent", "Together", f"{count} of the cluster's nodes")
 
 
 def _is_notable(condition: Condition) -> bool:
