@@ -33,7 +33,7 @@ def fault_of_something_shared(job: Timeline) -> Iterator[Ruling]:
 
 @rule(Phase.ORDER)
 def node_left_for_no_fault_of_its_own(job: Timeline) -> Iterator[Ruling]:
-    """A node that Kubernetes lost is not at fault if it was removed, announced its shutdown, or went with many others."""
+    """A lost node is not at fault if it was removed, announced its shutdown, or went with many others."""
     losses = [e for e in job.candidates if e.cause == "host.down" and (is_recorded(e) or e.from_metrics)]
     if not losses:
         return

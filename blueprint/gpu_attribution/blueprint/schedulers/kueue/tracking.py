@@ -128,7 +128,7 @@ def _node_notes(survey: Survey, admission: Admission, *, with_conditions: bool) 
 
 
 def _silent_together(own: Sequence[Note], events: Mapping[str, Sequence[Note]]) -> Iterator[Note]:
-    """How many of the cluster's nodes went with each of the job's. An autoscaler's leave in batches, and do not count."""
+    """How many of the cluster's nodes went with each of the job's. Those that an autoscaler took do not count."""
     if not (losses := [note for note in own if note.reason == "NodeNotReady"]):
         return
     staying = (notes for notes in events.values() if not any(note.reason in _LEAVING for note in notes))
