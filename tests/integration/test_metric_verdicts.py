@@ -1,5 +1,7 @@
 """What metrics may conclude, alone and beside logs. The job runs from 10:00 to 12:11, and fails at noon."""
 
+from datetime import UTC, datetime
+
 import pytest
 
 from prometheus_lab import gpu, response, seconds, series, xid_gauge
@@ -289,3 +291,13 @@ def test_a_torn_answer_shows_in_coverage():
     assert [(entry.source, entry.error[:22]) for entry in diagnosis.coverage if entry.error] == [
         ("torn.json", "not readable as series")
     ]
+
+
+@pytest.mark.parametrize(("left", "expected"), [("11:00:00", NOTHING), ("12:00:20", blamed("gpu.memory"))])
+def test_a_metric_counts_only_while_the_job_had_a_pod_on_its_node(left, expected):
+    placed, until = (f"{datetime.fromtimestamp(seconds(at), UTC):%Y-%m-%dT%H:%M:%SZ}" for at in ("10:00:05", left))
+    record = [
+        "Kubernetes record of Workload/job-train-1a2b3 (0a) for Job/train",
+        f"{placed} kubernetes Pod/train-1 node=gpu-2 uid=0b until={until} Placed -:",
+    ]
+    assert verdict(judged(moved(ECC, 1), files={"record.log": record})) == expected
