@@ -16,7 +16,7 @@ def demo(
         int | None, typer.Option(metavar="P", min=0, max=65535, help="By default 8000, or any free one.")
     ] = None,
 ) -> None:
-    """Diagnose a month of a fictional fleet into a scratch store, and serve its dashboard."""
+    """Serve the dashboard on a month of a fictional fleet."""
     from pydantic import SecretStr
 
     from gpu_attribution.api import server

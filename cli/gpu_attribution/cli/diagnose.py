@@ -87,7 +87,7 @@ def bundle(
     rules: options.RuleFolders = None,
     config: options.ConfigFile = None,
 ) -> None:
-    """Save a job's evidence as a case folder, which gives the same verdict offline."""
+    """Save a job's evidence as a case folder. It gives the same verdict offline."""
     from gpu_attribution.blueprint.bundle import require_unused, write_bundle
     from gpu_attribution.blueprint.errors import StoreError
     from gpu_attribution.blueprint.pipeline import Pipeline

@@ -29,7 +29,7 @@ def sweep(
     rules: options.RuleFolders = None,
     config: options.ConfigFile = None,
 ) -> None:
-    """Diagnose and store every job that has ended since the last sweep.
+    """Diagnose and store the jobs that have ended. Resumes from the last sweep.
 
     Exits 1 if the scheduler or the database failed, or if a job could not be diagnosed.
     """
