@@ -175,3 +175,13 @@ def test_dates_in_another_zone_do_not_pass_a_reruns_log_off_as_the_attempt_befor
     slurm.add("1", "PREEMPTED", start=NOW - 100_000, end=NOW - 6100)
     slurm.add("1", **SECOND, log=[*steps(SECOND), OUT_OF_MEMORY])
     assert "emptied" in errors(site.configure(timezone="Asia/Tokyo").diagnose("1", attempt=1))
+
+
+def test_a_packed_log_of_several_attempts_blames_no_node_for_an_undated_line(site, slurm):
+    site.configure(files={"job_logs": ["{work_dir}/{job_id}.log.gz"]})
+    slurm.add("1", "PREEMPTED", **FIRST, NodeList="gpu-1")
+    slurm.add("1", **SECOND, NodeList="gpu-2")
+    slurm.add("2", **SECOND, NodeList="gpu-2")
+    for job in "12":
+        (slurm.work / f"{job}.log.gz").write_bytes(gzip.compress(ECC.encode()))
+    assert [site.diagnose(job, attempt=1).responsible_nodes for job in "12"] == [(), ("gpu-2",)]

@@ -31,9 +31,9 @@ def own_part(request: Request, path: str, log: DatedLog, modified: float, append
     began, starts = request.start.timestamp(), [start.timestamp() for start in attempt.all_starts]
     if modified < began - _CLOCK_SLACK:
         return "last written before this attempt began"
-    if not log.size or log.is_packed:
-        return Part(0, log.size)
     shared = not _names_the_job(attempt, path)
+    if not log.size or log.is_packed:  # a packed log cannot be divided
+        return Part(0, log.size, uncertain=shared or len(starts) > 1)
     zone = None if shared else _other_zone(log, starts or [began], modified, appends)
     log = log.in_zone(zone) if zone else log
 
