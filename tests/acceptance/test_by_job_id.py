@@ -3,8 +3,10 @@
 import json
 import os
 import sqlite3
+import time
 from datetime import UTC, datetime
 
+import httpx
 import pytest
 
 from fake_slurm import FakeSlurm
@@ -22,8 +24,8 @@ NODES = ("node-01", "node-02", "node-03")
 TOKEN = "hf_" + "aB3" * 11
 
 
-def at(time):
-    return datetime.fromisoformat(f"{DAY}T{time}").replace(tzinfo=UTC)
+def at(clock):
+    return datetime.fromisoformat(f"{DAY}T{clock}").replace(tzinfo=UTC)
 
 
 @pytest.fixture
@@ -99,6 +101,18 @@ def test_with_loki_down_it_says_so_blames_no_node_and_is_made_good_by_a_sweep(si
     site.configure(loki=loki).sweep()
     one, other = same_verdict(site.stored()[0].diagnosis, diagnose_paths(EXAMPLE))
     assert one == other
+
+
+def test_a_sweep_publishes_to_loki_once(site, slurm):
+    slurm.add("1", log=[OUT_OF_MEMORY])
+    with LokiStandIn() as server:
+        site.configure(outputs={"loki": {"url": server.url, "tenant": "ops"}})
+        assert [site.run("sweep")[0] for _ in range(2)] == [0, 0]
+        now = time.time_ns()
+        query = {"query": '{job="attribution"}', "start": now - 3600 * 10**9, "end": now + 10**9, "limit": 10}
+        answer = httpx.get(f"{server.url}/loki/api/v1/query_range", params=query, headers={"X-Scope-OrgID": "ops"})
+    [stream] = answer.json()["data"]["result"]
+    assert [json.loads(line) for _, line in stream["values"]] == [each.as_dict() for each in site.stored()]
 
 
 def test_what_loki_has_since_dropped_is_kept(site, example, loki):
