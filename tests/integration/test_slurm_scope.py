@@ -93,11 +93,25 @@ def test_a_node_taken_out_after_the_job_failed_is_not_blamed(site, slurm, state,
     assert verdict(site.diagnose("1")) == ("app.exception", [], [], [])
 
 
-@pytest.mark.parametrize(("state", "reason"), [("DOWN", "epilog: leftover processes"), ("DRAIN", "NHC: leftover processes")])
+@pytest.mark.parametrize(
+    ("state", "reason"), [("DOWN", "epilog: leftover processes"), ("DRAIN", "NHC: leftover processes")]
+)
 def test_a_node_taken_out_after_another_was_lost_is_not_blamed_with_it(site, slurm, state, reason):
     slurm.add("1", "NODE_FAIL", end=NOW - 600, log=["step 5 loss 2.0"])
-    slurm.set(events=[["gpu-2", NOW - 600, "Unknown", "DOWN*", "Not responding"], ["gpu-1", NOW - 580, "Unknown", state, reason]])
+    slurm.set(
+        events=[
+            ["gpu-2", NOW - 600, "Unknown", "DOWN*", "Not responding"],
+            ["gpu-1", NOW - 580, "Unknown", state, reason],
+        ]
+    )
     assert verdict(site.diagnose("1")) == ("host.down", ["gpu-2"], [], ["gpu-2"])
+
+
+@pytest.mark.parametrize(("later", "blamed"), [(0, ["gpu-1"]), (20, [])])
+def test_of_a_job_that_lost_a_node_only_one_set_down_at_its_end_is_blamed(site, slurm, later, blamed):
+    slurm.add("1", "NODE_FAIL", end=NOW - 600, log=["step 5 loss 2.0"])
+    slurm.set(events=[["gpu-1", NOW - 600 + later, "Unknown", "DOWN", "set by a script"]])
+    assert verdict(site.diagnose("1"))[:2] == ("host.down", blamed)
 
 
 def test_failing_node_events_cost_only_confidence(site, slurm):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, doubtful, noted, rule, unrelated, upheld
 from gpu_attribution.engine.ruleset import Weight
-from gpu_attribution.engine.timeline import in_window
+from gpu_attribution.engine.timeline import REPORTING_DELAY, in_window
 from gpu_attribution.engine.wording import duration
 from gpu_attribution.rules.general.signs import set_aside, signal_of
 
@@ -90,9 +90,13 @@ def outside_the_window(job: Timeline) -> Iterator[Ruling]:
 @rule(Phase.SCOPE)
 def taken_out_after_the_job(job: Timeline) -> Iterator[Ruling]:
     """An epilog or an operator may take a node out of service once a job has ended for reasons of its own."""
-    end, closed_for_a_node = job.workload.end, (job.workload.state or "").upper().startswith(("NODE_FAIL", "BOOT_FAIL"))
-    for event in job.tagged("taken-out") if end and not closed_for_a_node else ():
-        if end and event.first.time is not None and event.first.time >= end.timestamp():
+    if job.workload.end is None:
+        return
+    # Slurm sets a lost node down and closes its jobs in one go.
+    closed_for_a_node = (job.workload.state or "").upper().startswith(("NODE_FAIL", "BOOT_FAIL"))
+    too_late = job.workload.end.timestamp() + (REPORTING_DELAY if closed_for_a_node else 0)
+    for event in job.tagged("taken-out"):
+        if event.first.time is not None and event.first.time >= too_late:
             yield set_aside(job, event, "the job had already ended", OUT_OF_SCOPE)
 
 
