@@ -12,7 +12,7 @@ import pytest
 
 from gpu_attribution.blueprint.from_files import analyse_files
 from gpu_attribution.engine.extract.logs import Extractor
-from gpu_attribution.engine.inputs import Observation, Scope
+from gpu_attribution.engine.model.inputs import Observation, Scope
 from gpu_attribution.rules.catalog import load_ruleset
 
 ROOT = Path(__file__).parent.parent

@@ -9,7 +9,7 @@ import pytest
 
 from gpu_attribution.api.app import create_app
 from gpu_attribution.blueprint.backend import Patience
-from gpu_attribution.engine.diagnosis import to_json
+from gpu_attribution.engine.model.diagnosis import to_json
 from servers import wait_for
 from sites import OUT_OF_MEMORY, local_client
 from support import CASES, EXAMPLE, OFF_THE_BUS, ROOT, diagnose_paths, job, read

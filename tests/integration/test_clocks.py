@@ -33,7 +33,7 @@ from clock_jobs import (
 from gpu_attribution.engine import Observation, Workload
 from gpu_attribution.engine.analysis import analyse
 from gpu_attribution.engine.extract.scanner import Tuning
-from gpu_attribution.engine.inputs import Scope
+from gpu_attribution.engine.model.inputs import Scope
 from support import (
     BAD_ADDRESS,
     EXAMPLE,

@@ -15,8 +15,8 @@ from gpu_attribution.blueprint.store.records import Key
 from gpu_attribution.blueprint.store.reliability.tables import fleet_sums
 from gpu_attribution.blueprint.store.retention import Retention
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
-from gpu_attribution.engine.diagnosis import Finding
-from gpu_attribution.engine.sections.training import Training
+from gpu_attribution.engine.model.diagnosis import Finding
+from gpu_attribution.engine.model.sections.training import Training
 from sites import OUT_OF_MEMORY, Site
 from support import progress
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dump_jobs import data_parallel
-from gpu_attribution.engine.events import Source
+from gpu_attribution.engine.model.events import Source
 from gpu_attribution.rules.dumps.plain_pickle import load_plain
 from gpu_attribution.rules.dumps.reader import is_dump, rank_in, read_dump
 from support import diagnose, verdict, write

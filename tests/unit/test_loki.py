@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.collectors.loki.unwrap import Message, unwrap
 from gpu_attribution.blueprint.collectors.spool import Spool
 from gpu_attribution.blueprint.connectors import Attempt
 from gpu_attribution.engine import Workload
-from gpu_attribution.engine.hosts import Hosts
+from gpu_attribution.engine.model.hosts import Hosts
 
 URL = "http://loki.invalid"
 JOB = {"name": "job", "kind": "job", "job_label": "job_id"}

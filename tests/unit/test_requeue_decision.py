@@ -9,9 +9,9 @@ from gpu_attribution.blueprint.requeue.decision import Component, Job, decide
 from gpu_attribution.blueprint.requeue.failures import Failure, identical
 from gpu_attribution.blueprint.requeue.notes import with_note
 from gpu_attribution.blueprint.requeue.settings import HookSettings
-from gpu_attribution.engine.diagnosis import Action, Diagnosis, Workload
-from gpu_attribution.engine.sections.performance import Performance
-from gpu_attribution.engine.sections.training import Training
+from gpu_attribution.engine.model.diagnosis import Action, Diagnosis, Workload
+from gpu_attribution.engine.model.sections.performance import Performance
+from gpu_attribution.engine.model.sections.training import Training
 
 START = datetime(2026, 1, 5, 12, tzinfo=UTC)
 PART = Component(id="7", partition="batch", size=2, eligible=frozenset(["n1", "n2", "n3", "n4"]))

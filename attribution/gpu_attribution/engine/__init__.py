@@ -1,6 +1,7 @@
 """The model of a diagnosis, and what a rule needs. Names outside `__all__` are private."""
 
-from gpu_attribution.engine.diagnosis import (
+from gpu_attribution.engine.errors import InputError, RuleError
+from gpu_attribution.engine.model.diagnosis import (
     Action,
     Alternative,
     Coverage,
@@ -12,9 +13,8 @@ from gpu_attribution.engine.diagnosis import (
     Symptom,
     Workload,
 )
-from gpu_attribution.engine.errors import InputError, RuleError
-from gpu_attribution.engine.events import Event, Progress
-from gpu_attribution.engine.inputs import Observation
+from gpu_attribution.engine.model.events import Event, Progress
+from gpu_attribution.engine.model.inputs import Observation
 from gpu_attribution.engine.rulings import (
     Phase,
     Ruling,

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from math import inf
 
-from gpu_attribution.engine.events import Event, Occurrence, Progress, Source
+from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
 
 # A step that was under way when a fault struck may still be logged, and clocks differ.
 STEP_IN_FLIGHT = 20

@@ -13,15 +13,15 @@ from gpu_attribution.engine.dating.skew import find_skews, without_skews
 from gpu_attribution.engine.dating.skewed_ranks import find_skewed_ranks, with_ranks_on_time
 from gpu_attribution.engine.dating.uptime import dated_by_uptime
 from gpu_attribution.engine.dating.verdicts import blamed, depends_on_a_clock, inferred_zones, with_open_question
-from gpu_attribution.engine.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.errors import RuleError
-from gpu_attribution.engine.events import Event, Occurrence, Source
 from gpu_attribution.engine.extract.logs import Extraction, Extractor
 from gpu_attribution.engine.extract.prefix import Prefixes
 from gpu_attribution.engine.extract.scanner import Tuning
-from gpu_attribution.engine.inputs import Observation, SchedulerRecord, Scope
+from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
+from gpu_attribution.engine.model.events import Event, Occurrence, Source
+from gpu_attribution.engine.model.inputs import Observation, SchedulerRecord, Scope
+from gpu_attribution.engine.model.ruleset import Ruleset, Signature
 from gpu_attribution.engine.placement import place, place_artifacts
-from gpu_attribution.engine.ruleset import Ruleset, Signature
 from gpu_attribution.engine.rulings import Rule, Ruling
 from gpu_attribution.engine.scoping import leave_out_other_jobs, narrow_to_attempt, read_controller_log
 from gpu_attribution.engine.timeline import Timeline, in_window

@@ -7,7 +7,9 @@ from gpu_attribution.engine import symptoms
 from gpu_attribution.engine.clock import to_datetime
 from gpu_attribution.engine.confidence import judge
 from gpu_attribution.engine.coverage import cover
-from gpu_attribution.engine.diagnosis import (
+from gpu_attribution.engine.extract.reports import MENTION
+from gpu_attribution.engine.masking import mask
+from gpu_attribution.engine.model.diagnosis import (
     Action,
     Alternative,
     Confidence,
@@ -18,10 +20,8 @@ from gpu_attribution.engine.diagnosis import (
     TerminalState,
     Workload,
 )
-from gpu_attribution.engine.events import Event, Occurrence, Source
-from gpu_attribution.engine.extract.reports import MENTION
-from gpu_attribution.engine.masking import mask
-from gpu_attribution.engine.ruleset import WEIGHT_ORDER, Cause, Ruleset
+from gpu_attribution.engine.model.events import Event, Occurrence, Source
+from gpu_attribution.engine.model.ruleset import WEIGHT_ORDER, Cause, Ruleset
 from gpu_attribution.engine.timeline import Timeline
 from gpu_attribution.engine.wording import listed, name_ranks, natural_order, printable, shorten, to_ranges
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from gpu_attribution.engine.coverage import has_kernel_log
-from gpu_attribution.engine.diagnosis import Confidence, Coverage
-from gpu_attribution.engine.events import Event
+from gpu_attribution.engine.model.diagnosis import Confidence, Coverage
+from gpu_attribution.engine.model.events import Event
 from gpu_attribution.engine.rulings import DoubtKind
 from gpu_attribution.engine.timeline import Timeline
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from math import inf
 
-from gpu_attribution.engine.diagnosis import Coverage, CoverageStatus
-from gpu_attribution.engine.events import METRICS, Event, Source
+from gpu_attribution.engine.model.diagnosis import Coverage, CoverageStatus
+from gpu_attribution.engine.model.events import METRICS, Event, Source
 from gpu_attribution.engine.timeline import Timeline
 from gpu_attribution.engine.wording import listed, natural_order
 

@@ -8,10 +8,10 @@ from itertools import combinations, starmap
 from operator import attrgetter
 from typing import TypeVar
 
-from gpu_attribution.engine.artifacts import Artifact
-from gpu_attribution.engine.diagnosis import Workload
-from gpu_attribution.engine.events import Event, Source
-from gpu_attribution.engine.hosts import Hosts, is_named_like_a_machine, may_be_one_host, short_name
+from gpu_attribution.engine.model.artifacts import Artifact
+from gpu_attribution.engine.model.diagnosis import Workload
+from gpu_attribution.engine.model.events import Event, Source
+from gpu_attribution.engine.model.hosts import Hosts, is_named_like_a_machine, may_be_one_host, short_name
 
 V = TypeVar("V")
 # A line with this tag is about some other node than the one that printed it.

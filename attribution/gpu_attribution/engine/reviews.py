@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import wraps
 
-from gpu_attribution.engine.diagnosis import Diagnosis, Finding
+from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.timeline import Timeline
 
 ReviewFunction = Callable[[Timeline, Diagnosis], Diagnosis]

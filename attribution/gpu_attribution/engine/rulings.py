@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import TYPE_CHECKING, Literal
 
-from gpu_attribution.engine.events import Event
-from gpu_attribution.engine.ruleset import Signature, Weight
+from gpu_attribution.engine.model.events import Event
+from gpu_attribution.engine.model.ruleset import Signature, Weight
 
 if TYPE_CHECKING:
     from gpu_attribution.engine.timeline import Timeline

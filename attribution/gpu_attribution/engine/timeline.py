@@ -8,12 +8,12 @@ from itertools import chain
 from typing import NamedTuple, TypeVar
 
 from gpu_attribution.engine.advance import REPORTING_SLACK, Advance, outlives
-from gpu_attribution.engine.artifacts import Artifact
-from gpu_attribution.engine.events import Event, Occurrence, Progress, Source
-from gpu_attribution.engine.hosts import Hosts
-from gpu_attribution.engine.inputs import Scope
+from gpu_attribution.engine.model.artifacts import Artifact
+from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
+from gpu_attribution.engine.model.hosts import Hosts
+from gpu_attribution.engine.model.inputs import Scope
+from gpu_attribution.engine.model.ruleset import Cause, Reach, Signature, Weight
 from gpu_attribution.engine.placement import Placement
-from gpu_attribution.engine.ruleset import Cause, Reach, Signature, Weight
 from gpu_attribution.engine.rulings import Ruling, Standing
 
 # Clocks of two nodes, and timestamps cut to the second, cannot order events that are closer than this.

@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.dossier import Dossier, Piece
 from gpu_attribution.blueprint.files.streams import zstd
 from gpu_attribution.blueprint.manifest import Header
 from gpu_attribution.engine import Coverage, Diagnosis, Evidence
-from gpu_attribution.engine.events import Source
+from gpu_attribution.engine.model.events import Source
 
 STORE = "store"
 # The collector of the one keepsake that is no evidence itself, but says how to put the others together again.

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from gpu_attribution.blueprint.errors import first_problem
 from gpu_attribution.blueprint.job_file import ZoneName
 from gpu_attribution.engine import Coverage, InputError, Observation
-from gpu_attribution.engine.inputs import Kind, Readable
+from gpu_attribution.engine.model.inputs import Kind, Readable
 from gpu_attribution.engine.wording import printable
 
 

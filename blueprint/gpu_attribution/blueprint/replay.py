@@ -15,8 +15,8 @@ from gpu_attribution.blueprint.job_file import JobFile
 from gpu_attribution.blueprint.keepsakes import RECIPE, Keepsake
 from gpu_attribution.blueprint.manifest import Header
 from gpu_attribution.engine import Coverage, Diagnosis, InputError, RuleError
-from gpu_attribution.engine.events import Source
-from gpu_attribution.engine.ruleset import Ruleset
+from gpu_attribution.engine.model.events import Source
+from gpu_attribution.engine.model.ruleset import Ruleset
 
 _HEADER = Header(source="attribution: how to replay", kind="fact", collector=RECIPE)
 _LARGEST_FACT = 8 * 2**20

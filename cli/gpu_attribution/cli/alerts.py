@@ -34,8 +34,8 @@ def list_alerts(
     from gpu_attribution.blueprint.store.alerts.deliveries import STATES, Deliveries
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli import tables, terminal
-    from gpu_attribution.engine.diagnosis import to_json
     from gpu_attribution.engine.errors import WrongCall
+    from gpu_attribution.engine.model.diagnosis import to_json
 
     if state and state not in STATES:
         raise WrongCall(f"--state: should be one of {', '.join(STATES)}")

@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.access.client import Client, own_token
 from gpu_attribution.blueprint.dossier import Piece
 from gpu_attribution.blueprint.lookup import Lookup
 from gpu_attribution.engine import Diagnosis, InputError
-from gpu_attribution.engine.ruleset import Ruleset
+from gpu_attribution.engine.model.ruleset import Ruleset
 from gpu_attribution.engine.wording import listed, plural, printable
 
 log = logging.getLogger(__name__)

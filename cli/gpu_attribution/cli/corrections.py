@@ -91,7 +91,7 @@ def list_entries(
     from gpu_attribution.blueprint.store.corrections import Corrections
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli import correction_report, terminal
-    from gpu_attribution.engine.diagnosis import to_json
+    from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.wording import printable
 
     store = Corrections(Database(options.configuration(context, config).database()))
@@ -234,7 +234,7 @@ def _record(
 
 def _tell(database: "Database", made: "Correction", as_json: bool) -> None:
     from gpu_attribution.blueprint.corrections.recording import stored_diagnosis
-    from gpu_attribution.engine.diagnosis import to_json
+    from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.wording import printable
 
     if as_json:

@@ -28,7 +28,7 @@ def racks(
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli import rack_tables, terminal
     from gpu_attribution.engine import InputError
-    from gpu_attribution.engine.diagnosis import to_json
+    from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.rules.racks import state_file
 
     settings = options.configuration(context, config)

@@ -42,8 +42,8 @@ def report(
     from gpu_attribution.blueprint.fleet.reliability.settings import FleetSettings
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli import reliability_report, terminal
-    from gpu_attribution.engine.diagnosis import to_json
     from gpu_attribution.engine.errors import WrongCall
+    from gpu_attribution.engine.model.diagnosis import to_json
 
     period = None if since is None and until is None else fleet_options.checked_period(since, until)
     settings = options.configuration(context, config)
@@ -98,8 +98,8 @@ def import_outages(
     from gpu_attribution.blueprint.written_dates import DateOrder
     from gpu_attribution.cli import reliability_report, terminal
     from gpu_attribution.engine.clock import parse_zone
-    from gpu_attribution.engine.diagnosis import to_json
     from gpu_attribution.engine.errors import WrongCall
+    from gpu_attribution.engine.model.diagnosis import to_json
 
     def moment(flag: str, text: str | None) -> int | None:
         return None if text is None else moment_of(flag, text, time.time())

@@ -36,8 +36,8 @@ def suspects(
     from gpu_attribution.blueprint.store import totals
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli import suspects_report, terminal
-    from gpu_attribution.engine.diagnosis import to_json
     from gpu_attribution.engine.errors import WrongCall
+    from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.wording import listed, printable
 
     options.start_logging()
@@ -90,7 +90,7 @@ def repaired(
     from gpu_attribution.blueprint.fleet.periods import moment_of
     from gpu_attribution.blueprint.fleet.suspects.mending import record_repair
     from gpu_attribution.blueprint.store.database import Database
-    from gpu_attribution.engine.diagnosis import to_json
+    from gpu_attribution.engine.model.diagnosis import to_json
 
     settings, moment = (
         options.configuration(context, config),
@@ -116,8 +116,8 @@ def repairs(
     from gpu_attribution.blueprint.fleet.suspects.mending import recorded_repairs, undo_repair
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli import suspects_report, terminal
-    from gpu_attribution.engine.diagnosis import to_json
     from gpu_attribution.engine.errors import WrongCall
+    from gpu_attribution.engine.model.diagnosis import to_json
 
     database = Database(options.configuration(context, config).database())
     if undo is not None:
@@ -142,8 +142,8 @@ def gpu(
     from gpu_attribution.blueprint.fleet.suspects.export import gpu_history
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli import suspects_report, terminal
-    from gpu_attribution.engine.diagnosis import to_json
     from gpu_attribution.engine.errors import WrongCall
+    from gpu_attribution.engine.model.diagnosis import to_json
 
     found = gpu_history(Database(options.configuration(context, config).database()), uuid)
     if found is None:

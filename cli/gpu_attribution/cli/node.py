@@ -16,7 +16,7 @@ from gpu_attribution.cli import options, report, terminal
 from gpu_attribution.cli.sections import steps
 from gpu_attribution.cli.terminal import Line
 from gpu_attribution.engine import Workload
-from gpu_attribution.engine.diagnosis import to_json
+from gpu_attribution.engine.model.diagnosis import to_json
 from gpu_attribution.engine.wording import plural, shorten
 
 _COLOURS = {"faulty": "red", "doubtful": "yellow", "out_of_service": "yellow", "healthy": "green"}

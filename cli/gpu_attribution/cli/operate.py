@@ -106,7 +106,7 @@ def check(
     from gpu_attribution.blueprint.checks import run_checks
     from gpu_attribution.blueprint.pipeline import Pipeline
     from gpu_attribution.cli import terminal
-    from gpu_attribution.engine.diagnosis import to_json
+    from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.wording import printable
 
     checks = []

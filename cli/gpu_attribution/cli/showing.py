@@ -6,7 +6,7 @@ from gpu_attribution.cli import ways
 def show(result: ways.Result, as_json: bool, explain: bool) -> None:
     from gpu_attribution.cli import correction_report, report, terminal
     from gpu_attribution.engine import explanation
-    from gpu_attribution.engine.diagnosis import to_json
+    from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.wording import printable
 
     events = explanation.explain(result.timeline) if explain and result.timeline else None

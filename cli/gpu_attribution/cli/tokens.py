@@ -53,7 +53,7 @@ def list_tokens(
 ) -> None:
     """List tokens, without their secrets."""
     from gpu_attribution.cli import tables, terminal
-    from gpu_attribution.engine.diagnosis import to_json
+    from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.wording import printable
 
     tokens = _store(options.configuration(context, config)).of(user and printable(user))

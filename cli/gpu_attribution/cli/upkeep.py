@@ -39,7 +39,7 @@ def parked(
     """List the jobs that failed every try, and why."""
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.blueprint.store.sweeps import Sweeps
-    from gpu_attribution.engine.diagnosis import to_json
+    from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.wording import plural, printable
 
     sweeps = Sweeps(Database(options.configuration(context, config).database()))

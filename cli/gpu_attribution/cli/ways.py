@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from gpu_attribution.blueprint.config import Config
     from gpu_attribution.blueprint.lookup import Lookup
     from gpu_attribution.engine import Diagnosis, Timeline
-    from gpu_attribution.engine.ruleset import Cause
+    from gpu_attribution.engine.model.ruleset import Cause
 
 log = logging.getLogger(__name__)
 

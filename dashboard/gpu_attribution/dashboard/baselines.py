@@ -6,7 +6,7 @@ from gpu_attribution.blueprint.store.records import Record
 from gpu_attribution.blueprint.store.search import Filters
 from gpu_attribution.dashboard.site import Site
 from gpu_attribution.engine import Diagnosis
-from gpu_attribution.engine.sections.performance import Comparison
+from gpu_attribution.engine.model.sections.performance import Comparison
 from gpu_attribution.rules.speed.baseline import compare
 
 

@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.lookup import Name
 from gpu_attribution.blueprint.store.search import CURSOR, Filters, Page
 from gpu_attribution.dashboard.rendering import STATES, as_time, sentence
 from gpu_attribution.dashboard.site import Site
-from gpu_attribution.engine.ruleset import Cause
+from gpu_attribution.engine.model.ruleset import Cause
 
 NOT_SUCCEEDED = "not-succeeded"
 

@@ -14,7 +14,7 @@ from gpu_attribution.dashboard.spread import Spread, offset
 from gpu_attribution.dashboard.steps import Steps
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.conclusion import headline
-from gpu_attribution.engine.ruleset import Cause
+from gpu_attribution.engine.model.ruleset import Cause
 from gpu_attribution.engine.wording import printable
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.records import Record
 from gpu_attribution.blueprint.store.search import Search
 from gpu_attribution.dashboard.rendering import render
-from gpu_attribution.engine.ruleset import Ruleset
+from gpu_attribution.engine.model.ruleset import Ruleset
 
 COOKIE = "attribution_session"
 HEADERS = {

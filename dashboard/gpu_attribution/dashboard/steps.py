@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gpu_attribution.engine import Diagnosis
-from gpu_attribution.engine.diagnosis import Action
+from gpu_attribution.engine.model.diagnosis import Action
 from gpu_attribution.rules.advice import safe_command
 from gpu_attribution.rules.remedies import BRIEFLY
 

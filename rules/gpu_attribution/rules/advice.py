@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
-from gpu_attribution.engine.diagnosis import Action, Confidence, Workload
+from gpu_attribution.engine.model.diagnosis import Action, Confidence, Workload
 
 KUBERNETES = ("kueue", "kubernetes")
 

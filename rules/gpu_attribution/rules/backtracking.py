@@ -6,7 +6,7 @@ from re import _compiler, _parser  # type: ignore[attr-defined]
 from typing import Any
 
 from gpu_attribution.engine.extract.searching import search
-from gpu_attribution.engine.ruleset import Signature
+from gpu_attribution.engine.model.ruleset import Signature
 
 # An ordinary line. Only a pattern whose time grows very steeply is slow on one.
 SHORT_LINE = 200

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from gpu_attribution.engine.ruleset import KERNEL, LogFormat
+from gpu_attribution.engine.model.ruleset import KERNEL, LogFormat
 from gpu_attribution.rules.prefixes import (
     DMESG_FACILITY,
     DMESG_PREFIX,

@@ -5,7 +5,7 @@ line; further in, a later and more general part skips it.
 """
 
 from gpu_attribution.engine.extract.prefix import Prefix, PrefixParser
-from gpu_attribution.engine.ruleset import PrefixPart
+from gpu_attribution.engine.model.ruleset import PrefixPart
 
 _LEVELS = (
     "TRACE|DEBUG|INFO|NOTICE|WARNING|WARN|ERROR|ERR|SEVERE|CRITICAL|CRIT|FATAL|"

@@ -16,8 +16,8 @@ from gpu_attribution.blueprint.durations import parse_duration
 from gpu_attribution.blueprint.lookup import Name
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.engine import Diagnosis
-from gpu_attribution.engine.diagnosis import to_json
 from gpu_attribution.engine.errors import WrongCall
+from gpu_attribution.engine.model.diagnosis import to_json
 
 router = APIRouter(prefix="/v1", dependencies=[Depends(may_read)], responses=documented(401, 403, 422, 503))
 

@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.fleet.periods import period_of
 from gpu_attribution.blueprint.fleet.reliability.model import Nodes, Report
 from gpu_attribution.blueprint.fleet.reliability.report import DIMENSIONS, Dimension, report_on
 from gpu_attribution.blueprint.lookup import Name
-from gpu_attribution.engine.diagnosis import to_json
+from gpu_attribution.engine.model.diagnosis import to_json
 
 router = APIRouter(prefix="/v1/fleet", dependencies=[Depends(may_read)], responses=documented(401, 403, 422, 503))
 

@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.fleet.suspects.node_record import NodeRecord, nod
 from gpu_attribution.blueprint.lookup import Name
 from gpu_attribution.blueprint.store.nodes import node_history
 from gpu_attribution.blueprint.store.search import Filters, Search
-from gpu_attribution.engine.diagnosis import to_json
+from gpu_attribution.engine.model.diagnosis import to_json
 
 router = APIRouter(prefix="/v1", dependencies=[Depends(may_read)], responses=documented(401, 403))
 

@@ -4,7 +4,7 @@ import re
 
 from gpu_attribution.engine.coverage import KERNEL_FORMATS
 from gpu_attribution.engine.dating.correction import moved_event
-from gpu_attribution.engine.events import Event, Occurrence
+from gpu_attribution.engine.model.events import Event, Occurrence
 
 # The journal indents a message's further lines, and `dmesg -H` counts from the line above until the minute changes.
 _CONTINUES = re.compile(rb"[ \t]|\[ *\+")

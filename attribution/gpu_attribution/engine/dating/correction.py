@@ -6,18 +6,18 @@ from dataclasses import replace
 from datetime import datetime
 from itertools import groupby
 
-from gpu_attribution.engine.artifacts import Artifact
 from gpu_attribution.engine.clock import in_nearest_year, is_yearless
 from gpu_attribution.engine.dating.readings import Reading, SourceClock
 from gpu_attribution.engine.dating.repeated_hour import ALL_FIRST
 from gpu_attribution.engine.dating.years import YEAR
-from gpu_attribution.engine.events import Event, Occurrence, Source
 from gpu_attribution.engine.extract.folding import Folds
 from gpu_attribution.engine.extract.logs import Extraction
 from gpu_attribution.engine.extract.prefix import Prefixes
 from gpu_attribution.engine.extract.stamps import stamp_of
-from gpu_attribution.engine.inputs import Scope
-from gpu_attribution.engine.printouts import Printout
+from gpu_attribution.engine.model.artifacts import Artifact
+from gpu_attribution.engine.model.events import Event, Occurrence, Source
+from gpu_attribution.engine.model.inputs import Scope
+from gpu_attribution.engine.model.printouts import Printout
 
 Move = Callable[[Occurrence], Occurrence]
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 from math import inf
 
 from gpu_attribution.engine.clock import HOUR, in_nearest_year
-from gpu_attribution.engine.events import Source
+from gpu_attribution.engine.model.events import Source
 
 # The line from which a log is in the second pass.
 ALL_FIRST, ALL_SECOND = inf, 0.0

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 
 from gpu_attribution.engine.advance import REPORTING_SLACK, STEP_IN_FLIGHT
 from gpu_attribution.engine.dating import skew
-from gpu_attribution.engine.events import Event, Occurrence
 from gpu_attribution.engine.extract.lines import ENDS_ATTEMPT
+from gpu_attribution.engine.model.events import Event, Occurrence
 from gpu_attribution.engine.timeline import Timeline, in_window
 
 _MOST_COMPARED = 64

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from gpu_attribution.engine.artifacts import Artifact, ArtifactReader
-from gpu_attribution.engine.events import Source
-from gpu_attribution.engine.inputs import Readable
+from gpu_attribution.engine.model.artifacts import Artifact, ArtifactReader
+from gpu_attribution.engine.model.events import Source
+from gpu_attribution.engine.model.inputs import Readable
 from gpu_attribution.engine.wording import printable, shorten
 
 HEAD_BYTES = 4096

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-from gpu_attribution.engine.events import Event, Occurrence
 from gpu_attribution.engine.extract.lines import Found
-from gpu_attribution.engine.inputs import Scope
+from gpu_attribution.engine.model.events import Event, Occurrence
+from gpu_attribution.engine.model.inputs import Scope
 
 # A repeat after this much silence may be a new incident, so its time is kept.
 PAUSE_SECONDS = 30

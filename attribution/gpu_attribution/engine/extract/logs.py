@@ -7,9 +7,7 @@ from functools import partial
 from itertools import islice
 from math import ceil
 
-from gpu_attribution.engine.artifacts import Artifact
 from gpu_attribution.engine.clock import Clock, parse_zone
-from gpu_attribution.engine.events import Event, Occurrence, Progress, Source
 from gpu_attribution.engine.extract import text
 from gpu_attribution.engine.extract.artifacts import ArtifactReading, Peeked
 from gpu_attribution.engine.extract.helpers import in_a_helper
@@ -24,9 +22,11 @@ from gpu_attribution.engine.extract.searching import compiled
 from gpu_attribution.engine.extract.stamps import stamps_of_a_job_log
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.extract.text import MASK_DIGITS
-from gpu_attribution.engine.hosts import Hosts
-from gpu_attribution.engine.inputs import Observation, Scope
-from gpu_attribution.engine.ruleset import LogFormat, Ruleset
+from gpu_attribution.engine.model.artifacts import Artifact
+from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
+from gpu_attribution.engine.model.hosts import Hosts
+from gpu_attribution.engine.model.inputs import Observation, Scope
+from gpu_attribution.engine.model.ruleset import LogFormat, Ruleset
 from gpu_attribution.engine.wording import printable
 
 _LINES_SNIFFED = 20

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from gpu_attribution.engine.events import METRICS, Event, Occurrence, Source
 from gpu_attribution.engine.extract.folding import MOST_RESUMPTIONS
 from gpu_attribution.engine.extract.readings import as_text, describe, fields_of
 from gpu_attribution.engine.extract.series import Series, node_named, read_series
 from gpu_attribution.engine.extract.tracks import Piece, Sighting, follow
-from gpu_attribution.engine.hosts import Hosts
-from gpu_attribution.engine.inputs import Readable, Scope
-from gpu_attribution.engine.ruleset import NODE_LABELS, Metric, Ruleset, Signature
+from gpu_attribution.engine.model.events import METRICS, Event, Occurrence, Source
+from gpu_attribution.engine.model.hosts import Hosts
+from gpu_attribution.engine.model.inputs import Readable, Scope
+from gpu_attribution.engine.model.ruleset import NODE_LABELS, Metric, Ruleset, Signature
 from gpu_attribution.engine.wording import printable
 
 T = TypeVar("T")

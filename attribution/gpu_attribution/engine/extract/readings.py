@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from gpu_attribution.engine.extract.tracks import Sighting
-from gpu_attribution.engine.ruleset import Metric
+from gpu_attribution.engine.model.ruleset import Metric
 from gpu_attribution.engine.wording import shorten
 
 LABEL_IN_TEMPLATE = re.compile(r"\{(\w+)\}")

@@ -12,11 +12,11 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Literal, NamedTuple
 
-from gpu_attribution.engine.events import Event, Occurrence, Source
 from gpu_attribution.engine.extract.lead_in import LeadIn, Message
 from gpu_attribution.engine.extract.prefix import Prefix, Prefixes
 from gpu_attribution.engine.extract.searching import compiled, search_line
-from gpu_attribution.engine.ruleset import KERNEL, Ruleset, Signature
+from gpu_attribution.engine.model.events import Event, Occurrence, Source
+from gpu_attribution.engine.model.ruleset import KERNEL, Ruleset, Signature
 
 Form = Literal["report", "unclear", "mention"]
 

@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from gpu_attribution.engine.events import Sample
 from gpu_attribution.engine.extract.probing import Page, Probe
+from gpu_attribution.engine.model.events import Sample
 
 _ROUNDS_KEPT = 8
 _MOST_LINES = 4096

@@ -14,9 +14,9 @@ from operator import attrgetter
 from statistics import median
 from typing import NamedTuple
 
-from gpu_attribution.engine.events import Sample, Source
 from gpu_attribution.engine.extract.probing import Page, Probe
 from gpu_attribution.engine.extract.rounds import Rounds
+from gpu_attribution.engine.model.events import Sample, Source
 
 # A step that takes this much longer than usual is a pause.
 _SHORTEST_PAUSE = 20

@@ -6,7 +6,6 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, NamedTuple
 
-from gpu_attribution.engine.events import Event, Progress, Source
 from gpu_attribution.engine.extract.folding import Folds
 from gpu_attribution.engine.extract.lines import CROWDED, ENDS_ATTEMPT, LineReader
 from gpu_attribution.engine.extract.matcher import Finder
@@ -22,7 +21,8 @@ from gpu_attribution.engine.extract.scouting import Scouts, Sighting
 from gpu_attribution.engine.extract.stamps import StampSampler
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.extract.text import Chunk, line_at
-from gpu_attribution.engine.inputs import Scope
+from gpu_attribution.engine.model.events import Event, Progress, Source
+from gpu_attribution.engine.model.inputs import Scope
 
 if TYPE_CHECKING:
     from gpu_attribution.engine.extract.shapes import Shapes

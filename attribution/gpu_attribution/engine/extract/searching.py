@@ -7,7 +7,7 @@ from typing import Any
 
 from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.extract.triggers import required_texts
-from gpu_attribution.engine.ruleset import Signature
+from gpu_attribution.engine.model.ruleset import Signature
 
 # A longer line is searched in windows of this size, because many a pattern's time grows with the square of the length.
 WINDOW = 4096

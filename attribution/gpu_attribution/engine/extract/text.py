@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from gpu_attribution.engine.events import Source
-from gpu_attribution.engine.inputs import Readable
+from gpu_attribution.engine.model.events import Source
+from gpu_attribution.engine.model.inputs import Readable
 
 # How far a line's traceback and dated neighbours are looked for.
 CONTEXT_BYTES = 64 * 1024

@@ -4,10 +4,10 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gpu_attribution.engine.events import Source
 from gpu_attribution.engine.extract.moves import GLITCH, LOOKBACK, SCRAPE_INTERVAL, Move, find_moves
 from gpu_attribution.engine.extract.series import Sample
-from gpu_attribution.engine.ruleset import Metric
+from gpu_attribution.engine.model.events import Source
+from gpu_attribution.engine.model.ruleset import Metric
 
 # No device has more series side by side; the bound keeps hostile input from taking quadratic time.
 _MOST_LANES_TRIED = 64

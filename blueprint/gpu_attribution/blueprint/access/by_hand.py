@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.files.streams import Stream, describe, zstd
 from gpu_attribution.blueprint.files.survey import not_read, survey
 from gpu_attribution.blueprint.files.walk import Paths
 from gpu_attribution.blueprint.manifest import Header
-from gpu_attribution.engine.ruleset import Ruleset
+from gpu_attribution.engine.model.ruleset import Ruleset
 
 
 def gather(paths: Sequence[str], job_id: str | None, ruleset: Ruleset) -> Collected:

@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.dossier import Piece
 from gpu_attribution.blueprint.files.streams import zstd
 from gpu_attribution.blueprint.keepsakes import Keepsake
 from gpu_attribution.engine import Coverage, Diagnosis, Evidence
-from gpu_attribution.engine.events import Source
+from gpu_attribution.engine.model.events import Source
 
 SUPPLIED = "supplied"
 # No collector's source begins so, and whatever is uploaded does.

@@ -13,9 +13,9 @@ from gpu_attribution.blueprint.access.supplies import SUPPLIED, is_supplied
 from gpu_attribution.blueprint.config import Config
 from gpu_attribution.blueprint.store.records import Record, pack
 from gpu_attribution.engine import Coverage, Diagnosis, Evidence
-from gpu_attribution.engine.diagnosis import Alternative, Finding, Symptom
-from gpu_attribution.engine.inputs import Scope
-from gpu_attribution.engine.ruleset import Ruleset
+from gpu_attribution.engine.model.diagnosis import Alternative, Finding, Symptom
+from gpu_attribution.engine.model.inputs import Scope
+from gpu_attribution.engine.model.ruleset import Ruleset
 from gpu_attribution.engine.wording import shorten
 from gpu_attribution.rules.general.reports import MENTIONED
 from gpu_attribution.rules.general.scope import OUT_OF_SCOPE

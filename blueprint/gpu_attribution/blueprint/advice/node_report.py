@@ -32,9 +32,9 @@ from gpu_attribution.engine import (
     rule,
     unrelated,
 )
-from gpu_attribution.engine.diagnosis import Action
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.inputs import Scope
+from gpu_attribution.engine.model.diagnosis import Action
+from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.rulings import Rule
 from gpu_attribution.engine.wording import printable, shorten
 from gpu_attribution.rules.repairs import SET_DOWN

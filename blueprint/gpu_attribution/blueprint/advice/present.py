@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.fleet.racks.atlas import ClusterRacks, RackSource
 from gpu_attribution.blueprint.fleet.racks.from_kubernetes import KubernetesRacks
 from gpu_attribution.blueprint.fleet.racks.from_slurm import SlurmRacks
 from gpu_attribution.blueprint.schedulers.kueue.settings import KUEUE, KueueSettings
-from gpu_attribution.engine.node_state import NodeState, State
+from gpu_attribution.engine.model.node_state import NodeState, State
 
 # Seconds. Only the first to ask waits at all.
 FOR_A_PAGE = 0.5

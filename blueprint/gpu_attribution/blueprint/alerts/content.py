@@ -10,7 +10,7 @@ from typing import Any
 from gpu_attribution.blueprint.config import Config
 from gpu_attribution.blueprint.store.records import Record
 from gpu_attribution.engine import cache
-from gpu_attribution.engine.diagnosis import to_json
+from gpu_attribution.engine.model.diagnosis import to_json
 from gpu_attribution.engine.wording import printable, shorten
 
 Content = dict[str, Any]

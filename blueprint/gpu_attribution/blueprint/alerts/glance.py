@@ -23,7 +23,7 @@ from gpu_attribution.blueprint.from_files import analyse_dossier
 from gpu_attribution.blueprint.job_file import JobFile
 from gpu_attribution.blueprint.schedulers.kueue.settings import KueueSettings
 from gpu_attribution.engine import Observation, Progress
-from gpu_attribution.engine.ruleset import Ruleset
+from gpu_attribution.engine.model.ruleset import Ruleset
 
 _MOST_LOGS = 16
 _TAIL_BYTES = 256 * 2**10

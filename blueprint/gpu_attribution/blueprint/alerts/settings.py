@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field, SecretStr, model_validator
 from gpu_attribution.blueprint.backend import Section
 from gpu_attribution.blueprint.durations import Duration
 from gpu_attribution.engine import Diagnosis, Workload
-from gpu_attribution.engine.diagnosis import Confidence, SubDomain
+from gpu_attribution.engine.model.diagnosis import Confidence, SubDomain
 
 _CONFIDENCES = ("low", "medium", "high")
 

@@ -15,8 +15,8 @@ from gpu_attribution.blueprint.connectors import Attempt, BackendError, Collecto
 from gpu_attribution.blueprint.dossier import Piece
 from gpu_attribution.blueprint.manifest import Header
 from gpu_attribution.engine import Coverage, Observation
-from gpu_attribution.engine.diagnosis import CoverageStatus
-from gpu_attribution.engine.inputs import WINDOW_GRACE_SECONDS
+from gpu_attribution.engine.model.diagnosis import CoverageStatus
+from gpu_attribution.engine.model.inputs import WINDOW_GRACE_SECONDS
 from gpu_attribution.engine.wording import printable, shorten
 
 # A collector that keeps to its deadline needs a moment more to hand over what it has.

@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.pipeline import Outcome, Pipeline
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.records import key_of
 from gpu_attribution.engine import Coverage, Diagnosis, InputError
-from gpu_attribution.engine.ruleset import Ruleset
+from gpu_attribution.engine.model.ruleset import Ruleset
 
 _FROM_THE_STORE = Coverage(collector=STORE, status="ok")
 # The states of nodes change by the minute, and decide no verdict.

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gpu_attribution.blueprint.corrections.model import Correction, Verdict
 from gpu_attribution.engine import Diagnosis, Symptom
-from gpu_attribution.engine.diagnosis import Alternative, Origin
+from gpu_attribution.engine.model.diagnosis import Alternative, Origin
 from gpu_attribution.engine.wording import shorten
 
 

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Literal, Self
 
 from gpu_attribution.engine import Diagnosis
-from gpu_attribution.engine.diagnosis import Action, Confidence, Restart, SubDomain, TerminalState
+from gpu_attribution.engine.model.diagnosis import Action, Confidence, Restart, SubDomain, TerminalState
 from gpu_attribution.engine.wording import listed, name_ranks, natural_order, to_ranges
 
 Kind = Literal["confirmed", "corrected", "withdrawn"]

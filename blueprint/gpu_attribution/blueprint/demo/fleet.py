@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.from_files import analyse_dossier
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.records import Record
-from gpu_attribution.engine.ruleset import Ruleset
+from gpu_attribution.engine.model.ruleset import Ruleset
 
 
 def fill(database: Database, ruleset: Ruleset, now: datetime) -> Record:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from gpu_attribution.blueprint.files.survey import without_compression
 from gpu_attribution.blueprint.files.walk import Entry
-from gpu_attribution.engine.inputs import Observation
+from gpu_attribution.engine.model.inputs import Observation
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.manifest import Header

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from gpu_attribution.blueprint.files.allowance import Exceeded, Meter
 from gpu_attribution.blueprint.files.unpackers import unpacker_for
 from gpu_attribution.blueprint.files.unpackers import zstd as zstd
-from gpu_attribution.engine.inputs import Readable
+from gpu_attribution.engine.model.inputs import Readable
 
 HEAD_BYTES = 4096
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, zipfile.BadZipFile)

@@ -11,11 +11,11 @@ from gpu_attribution.blueprint.description import Description, parse_job_file, r
 from gpu_attribution.blueprint.files.streams import describe, read_all
 from gpu_attribution.blueprint.files.walk import Entry, PlainFile, Walkable
 from gpu_attribution.blueprint.schedulers.sacct import Row, is_sacct, parse_sacct
-from gpu_attribution.engine.artifacts import ArtifactReader
-from gpu_attribution.engine.diagnosis import Coverage
 from gpu_attribution.engine.errors import InputError
 from gpu_attribution.engine.extract.series import is_series
 from gpu_attribution.engine.extract.text import decode, is_binary
+from gpu_attribution.engine.model.artifacts import ArtifactReader
+from gpu_attribution.engine.model.diagnosis import Coverage
 from gpu_attribution.engine.wording import printable
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from gpu_attribution.blueprint.files.allowance import Exceeded, Read
-from gpu_attribution.engine.inputs import Readable
+from gpu_attribution.engine.model.inputs import Readable
 
 if sys.version_info >= (3, 14):
     from compression import zstd as zstd

@@ -13,8 +13,8 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses, records
 from gpu_attribution.blueprint.store.records import Record, read_correction
 from gpu_attribution.blueprint.store.tables import attempts, corrections, diagnoses
-from gpu_attribution.engine.diagnosis import to_json
 from gpu_attribution.engine.errors import WrongCall
+from gpu_attribution.engine.model.diagnosis import to_json
 
 _MOST_OF_AN_ATTEMPT = 200
 _later = corrections.alias()

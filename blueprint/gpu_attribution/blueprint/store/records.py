@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.corrections.governing import governed
 from gpu_attribution.blueprint.corrections.model import Correction, EngineVerdict
 from gpu_attribution.blueprint.files.streams import zstd
 from gpu_attribution.engine import Diagnosis, Workload
-from gpu_attribution.engine.diagnosis import to_json
+from gpu_attribution.engine.model.diagnosis import to_json
 
 
 class Key(NamedTuple):

@@ -14,7 +14,7 @@ from gpu_attribution.dashboard.job_list import OptionalName
 from gpu_attribution.dashboard.sign_in import require_sign_in
 from gpu_attribution.dashboard.site import HEADERS, Here
 from gpu_attribution.dashboard.suspects import charts
-from gpu_attribution.engine.diagnosis import to_json
+from gpu_attribution.engine.model.diagnosis import to_json
 
 router = APIRouter(prefix="/fleet", dependencies=[Depends(require_sign_in)])
 

@@ -1,6 +1,6 @@
 """Decoders refine a signature by what its line holds: a code, an error word, an address."""
 
-from gpu_attribution.engine.ruleset import Decoder
+from gpu_attribution.engine.model.ruleset import Decoder
 from gpu_attribution.rules.decoders.exits import decode_exit
 from gpu_attribution.rules.decoders.gauges import decode_gpu_labels, decode_xid_gauge
 from gpu_attribution.rules.decoders.pci import decode_address

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from gpu_attribution.engine.ruleset import Signature
+from gpu_attribution.engine.model.ruleset import Signature
 
 
 def with_address(fields: Mapping[str, str]) -> dict[str, str]:

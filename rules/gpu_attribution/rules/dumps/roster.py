@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from gpu_attribution.engine.artifacts import Artifact
+from gpu_attribution.engine.model.artifacts import Artifact
 from gpu_attribution.rules.dumps.model import Dump, Group
 
 _DEFAULT_GROUP = "0"

@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary
 
 from gpu_attribution.engine import Diagnosis, Event, Finding, Phase, Ruling, Timeline, derived, doubtful, rule
 from gpu_attribution.engine.advance import REPORTING_SLACK
-from gpu_attribution.engine.events import Occurrence
+from gpu_attribution.engine.model.events import Occurrence
+from gpu_attribution.engine.model.ruleset import Signature, Weight
 from gpu_attribution.engine.reviews import check
-from gpu_attribution.engine.ruleset import Signature, Weight
 from gpu_attribution.engine.timeline import in_window
 from gpu_attribution.engine.wording import listed, plural, printable
 from gpu_attribution.rules.dumps import sentences

@@ -6,7 +6,7 @@ from gpu_attribution.engine import Event, Timeline
 from gpu_attribution.engine.clock import DAY
 from gpu_attribution.engine.dating.uptime import boot_time, last_uptime
 from gpu_attribution.engine.dating.years import BOOT
-from gpu_attribution.engine.events import Occurrence
+from gpu_attribution.engine.model.events import Occurrence
 
 GPU_RESET = "gpu-reset"
 # For how long a fault is taken to last. The kernel logs no reset, and only a GPU that is on the bus can have one.

@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from gpu_attribution.engine.artifacts import ArtifactReader
-from gpu_attribution.engine.diagnosis import to_json
-from gpu_attribution.engine.events import Source
+from gpu_attribution.engine.model.artifacts import ArtifactReader
+from gpu_attribution.engine.model.diagnosis import to_json
+from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.wording import printable, shorten
 
 _START = re.compile(rb'\s*\{\s*"attribution_history"\s*:')

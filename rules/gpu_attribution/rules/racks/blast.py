@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from gpu_attribution.engine import Diagnosis, Event, Phase, Ruling, Timeline, downstream, rule
+from gpu_attribution.engine.model.sections.racks import BlastRadius, Racks
 from gpu_attribution.engine.reviews import review
-from gpu_attribution.engine.sections.racks import BlastRadius, Racks
 from gpu_attribution.engine.timeline import REPORTING_DELAY
 from gpu_attribution.engine.wording import listed, plural
 from gpu_attribution.rules.general.bursts import BURST_SILENCE

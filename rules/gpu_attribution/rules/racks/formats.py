@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_attribution.engine import InputError
-from gpu_attribution.engine.artifacts import ArtifactReader
-from gpu_attribution.engine.events import Source
 from gpu_attribution.engine.extract.text import decode
 from gpu_attribution.engine.hostlist import expand, in_one_file
+from gpu_attribution.engine.model.artifacts import ArtifactReader
+from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.tables import NoHeader, csv_rows
 from gpu_attribution.rules.racks.topology import Topology, grouped
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from datetime import UTC
 
-from gpu_attribution.engine.sections.racks import BlastRadius, Replacement
+from gpu_attribution.engine.model.sections.racks import BlastRadius, Replacement
 from gpu_attribution.engine.wording import listed, plural
 from gpu_attribution.rules.racks.topology import Topology
 

@@ -3,8 +3,8 @@
 import json
 from typing import Any, NamedTuple
 
-from gpu_attribution.engine.artifacts import ArtifactReader
-from gpu_attribution.engine.events import Source
+from gpu_attribution.engine.model.artifacts import ArtifactReader
+from gpu_attribution.engine.model.events import Source
 
 _KEY = "last_write_to_a_log"
 _YEAR_2200 = 7.25e9

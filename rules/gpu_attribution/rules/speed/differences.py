@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from gpu_attribution.engine import hostlist
-from gpu_attribution.engine.diagnosis import Diagnosis
-from gpu_attribution.engine.sections.performance import Aspect, Difference, NcclSetup, Performance
+from gpu_attribution.engine.model.diagnosis import Diagnosis
+from gpu_attribution.engine.model.sections.performance import Aspect, Difference, NcclSetup, Performance
 from gpu_attribution.engine.wording import shorten
 
 

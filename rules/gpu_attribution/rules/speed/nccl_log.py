@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from gpu_attribution.engine.diagnosis import Evidence
-from gpu_attribution.engine.events import Note, Occurrence, Source
 from gpu_attribution.engine.extract.lines import ENDS_ATTEMPT
+from gpu_attribution.engine.model.diagnosis import Evidence
+from gpu_attribution.engine.model.events import Note, Occurrence, Source
 from gpu_attribution.engine.symptoms import quote
 from gpu_attribution.engine.timeline import Timeline, in_window
 from gpu_attribution.engine.wording import natural_order

@@ -1,7 +1,7 @@
 """Sums up how NCCL was set up over all of a job's nodes."""
 
-from gpu_attribution.engine.diagnosis import Evidence
-from gpu_attribution.engine.sections.performance import NcclSetup, Setting
+from gpu_attribution.engine.model.diagnosis import Evidence
+from gpu_attribution.engine.model.sections.performance import NcclSetup, Setting
 from gpu_attribution.engine.timeline import Timeline
 from gpu_attribution.engine.wording import natural_order, printable, shorten
 from gpu_attribution.rules.speed.nccl_log import Notes, notes_of

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from gpu_attribution.engine.diagnosis import Diagnosis, Evidence, Finding
+from gpu_attribution.engine.model.diagnosis import Diagnosis, Evidence, Finding
+from gpu_attribution.engine.model.sections.performance import NcclSetup
 from gpu_attribution.engine.reviews import check
-from gpu_attribution.engine.sections.performance import NcclSetup
 from gpu_attribution.engine.timeline import Timeline
 from gpu_attribution.engine.wording import printable
 from gpu_attribution.rules.speed.equipment import Equipment, Fabric

@@ -7,8 +7,8 @@ from itertools import groupby, pairwise
 from statistics import median, quantiles
 
 from gpu_attribution.engine.clock import to_datetime
-from gpu_attribution.engine.diagnosis import Diagnosis, Finding
-from gpu_attribution.engine.events import Event, Occurrence
+from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
+from gpu_attribution.engine.model.events import Event, Occurrence
 from gpu_attribution.engine.reviews import check
 from gpu_attribution.engine.symptoms import quote
 from gpu_attribution.engine.timeline import Timeline

@@ -6,8 +6,8 @@ from itertools import groupby, pairwise
 from statistics import median
 
 from gpu_attribution.engine.advance import REPORTING_SLACK
-from gpu_attribution.engine.diagnosis import Evidence
-from gpu_attribution.engine.events import Occurrence, Sample, Source, position_of
+from gpu_attribution.engine.model.diagnosis import Evidence
+from gpu_attribution.engine.model.events import Occurrence, Sample, Source, position_of
 from gpu_attribution.engine.symptoms import quote
 from gpu_attribution.engine.timeline import Timeline, in_window
 from gpu_attribution.rules.speed import stated

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from statistics import median_high
 
-from gpu_attribution.engine.diagnosis import Diagnosis, Finding
+from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.reviews import check
 from gpu_attribution.engine.timeline import Timeline
 from gpu_attribution.engine.wording import listed, natural_order

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from gpu_attribution.engine.diagnosis import Diagnosis, Evidence, Finding
+from gpu_attribution.engine.model.diagnosis import Diagnosis, Evidence, Finding
 from gpu_attribution.engine.reviews import check
 from gpu_attribution.engine.timeline import Timeline
 from gpu_attribution.engine.wording import listed, name_ranks, natural_order, printable, to_ranges

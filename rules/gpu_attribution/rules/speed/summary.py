@@ -7,9 +7,9 @@ from statistics import median, mode
 
 from gpu_attribution.engine import hostlist
 from gpu_attribution.engine.clock import to_datetime
-from gpu_attribution.engine.diagnosis import Diagnosis
+from gpu_attribution.engine.model.diagnosis import Diagnosis
+from gpu_attribution.engine.model.sections.performance import Bandwidth, Pace, Performance
 from gpu_attribution.engine.reviews import review
-from gpu_attribution.engine.sections.performance import Bandwidth, Pace, Performance
 from gpu_attribution.engine.timeline import Timeline
 from gpu_attribution.engine.wording import natural_order, printable, shorten
 from gpu_attribution.rules.speed import stated

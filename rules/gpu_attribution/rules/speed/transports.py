@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from gpu_attribution.engine.diagnosis import Diagnosis, Evidence, Finding
+from gpu_attribution.engine.model.diagnosis import Diagnosis, Evidence, Finding
 from gpu_attribution.engine.reviews import check
 from gpu_attribution.engine.timeline import Timeline
 from gpu_attribution.engine.wording import printable

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from gpu_attribution.engine import Diagnosis, Finding, Timeline
-from gpu_attribution.engine.printouts import Line
+from gpu_attribution.engine.model.printouts import Line
 from gpu_attribution.engine.reviews import check
 from gpu_attribution.engine.symptoms import quote
 from gpu_attribution.engine.wording import duration

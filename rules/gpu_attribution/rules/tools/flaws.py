@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpu_attribution.engine import Diagnosis, Event, Evidence, Finding, Timeline
-from gpu_attribution.engine.printouts import Line
+from gpu_attribution.engine.model.printouts import Line
 from gpu_attribution.engine.symptoms import quote
 from gpu_attribution.engine.wording import duration, listed, natural_order, printable, shorten
 from gpu_attribution.rules.general.scope import OUT_OF_SCOPE

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from gpu_attribution.engine import Timeline
-from gpu_attribution.engine.events import Source
-from gpu_attribution.engine.hosts import Hosts
-from gpu_attribution.engine.printouts import Printout
+from gpu_attribution.engine.model.events import Source
+from gpu_attribution.engine.model.hosts import Hosts
+from gpu_attribution.engine.model.printouts import Printout
 from gpu_attribution.engine.timeline import in_window
 
 _TOOL_WORD = re.compile(

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 
 from gpu_attribution.blueprint.collectors.clusters import Origin, domain_of
 from gpu_attribution.engine.extract.prefix import HEAD_LENGTH, Prefixes
-from gpu_attribution.engine.hosts import Hosts, short_name
+from gpu_attribution.engine.model.hosts import Hosts, short_name
 
 # A host's name also stands in other hosts' messages.
 _MOST_TRIED_IN_A_BLOCK = 50

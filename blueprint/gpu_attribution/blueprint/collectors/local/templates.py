@@ -8,7 +8,7 @@ from string import Formatter
 from typing import NamedTuple
 
 from gpu_attribution.blueprint.connectors import Attempt
-from gpu_attribution.engine.hosts import short_name
+from gpu_attribution.engine.model.hosts import short_name
 
 NODE_FIELDS = ("node", "short_node", "cluster")
 JOB_FIELDS = (

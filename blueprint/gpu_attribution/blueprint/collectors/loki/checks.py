@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.collectors.loki.queries import JobQueries, build
 from gpu_attribution.blueprint.collectors.loki.settings import DEFAULT_STREAMS, LokiSettings, Stream
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, SECOND, nanoseconds
 from gpu_attribution.blueprint.connectors import Attempt, BackendError
-from gpu_attribution.engine.inputs import WINDOW_GRACE_SECONDS
+from gpu_attribution.engine.model.inputs import WINDOW_GRACE_SECONDS
 from gpu_attribution.engine.wording import listed, printable, shorten
 
 _HOURS_BACK = 24

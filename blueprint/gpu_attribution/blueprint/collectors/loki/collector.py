@@ -27,7 +27,7 @@ from gpu_attribution.blueprint.connectors import PARTIAL_ANSWER, Attempt, Questi
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.clock import Clock, parse_zone
 from gpu_attribution.engine.extract.prefix import Prefixes
-from gpu_attribution.engine.ruleset import Ruleset
+from gpu_attribution.engine.model.ruleset import Ruleset
 from gpu_attribution.engine.wording import listed, plural
 
 _MOST_STREAMS_AT_ONCE = 8

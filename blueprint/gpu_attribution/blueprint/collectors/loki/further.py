@@ -15,7 +15,7 @@ from gpu_attribution.blueprint.collectors.loki.settings import Stream
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, SECOND
 from gpu_attribution.blueprint.connectors import Request
 from gpu_attribution.engine.extract.matcher import match_line
-from gpu_attribution.engine.ruleset import Ruleset
+from gpu_attribution.engine.model.ruleset import Ruleset
 
 # The latest are kept, so no fault is ever given without the boot that ended it.
 _MOST_EARLIER_LINES = 5000

@@ -11,8 +11,8 @@ from gpu_attribution.blueprint.collectors.prometheus.queries import Query
 from gpu_attribution.blueprint.collectors.prometheus.search import Census, Mover, Search
 from gpu_attribution.blueprint.collectors.prometheus.thinning import thin
 from gpu_attribution.blueprint.connectors import PARTIAL_ANSWER, BackendError
-from gpu_attribution.engine.diagnosis import CoverageStatus
 from gpu_attribution.engine.extract.series import Series
+from gpu_attribution.engine.model.diagnosis import CoverageStatus
 from gpu_attribution.engine.wording import duration
 
 # What one call may ask the server to scan.

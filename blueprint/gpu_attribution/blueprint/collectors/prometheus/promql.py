@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from gpu_attribution.engine.hosts import short_name
+from gpu_attribution.engine.model.hosts import short_name
 
 _SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$]")
 _LISTED_IN_FULL = 64

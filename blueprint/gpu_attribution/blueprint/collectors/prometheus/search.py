@@ -22,7 +22,7 @@ from gpu_attribution.blueprint.collectors.prometheus.queries import Query
 from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
 from gpu_attribution.blueprint.connectors import BackendError, Request
 from gpu_attribution.engine.extract.series import Series, node_named, to_series
-from gpu_attribution.engine.hosts import Hosts
+from gpu_attribution.engine.model.hosts import Hosts
 
 BASELINE = 900
 QUERY_TAG, METRIC_TAG, LABEL_TAG = "attribution_query", "attribution_metric", "attribution_label"

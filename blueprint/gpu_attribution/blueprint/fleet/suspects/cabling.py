@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gpu_attribution.blueprint.fleet.suspects.identity import port_name
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.extract.text import decode
-from gpu_attribution.engine.hosts import Hosts
+from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.tables import NoHeader, csv_rows
 from gpu_attribution.engine.wording import printable
 

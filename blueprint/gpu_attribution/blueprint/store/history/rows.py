@@ -7,7 +7,7 @@ from typing import Any
 
 from gpu_attribution.blueprint.store.tables import DAY
 from gpu_attribution.engine import Diagnosis
-from gpu_attribution.engine.sections.devices import DeviceEvent
+from gpu_attribution.engine.model.sections.devices import DeviceEvent
 
 Row = dict[str, Any]
 Key = tuple[int, str, str, str]

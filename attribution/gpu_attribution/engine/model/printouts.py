@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpu_attribution.engine.events import Occurrence, Source
+from gpu_attribution.engine.model.events import Occurrence, Source
 
 
 class Line(NamedTuple):

@@ -5,12 +5,11 @@ from dataclasses import dataclass, is_dataclass
 from datetime import UTC, datetime
 from typing import Literal
 
-from gpu_attribution.engine.sections.devices import DeviceEvent
-from gpu_attribution.engine.sections.evidence import Evidence as Evidence
-from gpu_attribution.engine.sections.evidence import Gpu as Gpu
-from gpu_attribution.engine.sections.performance import Comparison, Performance
-from gpu_attribution.engine.sections.racks import Racks
-from gpu_attribution.engine.sections.training import Training
+from gpu_attribution.engine.model.sections.devices import DeviceEvent
+from gpu_attribution.engine.model.sections.evidence import Evidence, Gpu
+from gpu_attribution.engine.model.sections.performance import Comparison, Performance
+from gpu_attribution.engine.model.sections.racks import Racks
+from gpu_attribution.engine.model.sections.training import Training
 
 TerminalState = Literal["pass", "fail", "cancelled", "timeout", "preempted", "running", "unknown"]
 SubDomain = Literal["hardware", "system_software", "application", "scheduler", "ambiguous", "unattributed", "none"]

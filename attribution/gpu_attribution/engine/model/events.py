@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gpu_attribution.engine.clock import to_datetime
 from gpu_attribution.engine.masking import mask
-from gpu_attribution.engine.ruleset import LogClass, Signature
+from gpu_attribution.engine.model.ruleset import LogClass, Signature
 
 # The format of a source that holds series. Its `lines_read` counts samples.
 METRICS = "metrics"

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import PurePosixPath
 
-from gpu_attribution.engine.events import Source
+from gpu_attribution.engine.model.events import Source
 
 _DIGITS = re.compile(r"\d+")
 _ADDRESS = re.compile(r"[\d.]+|.*:.*")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from gpu_attribution.engine.events import Source
+from gpu_attribution.engine.model.events import Source
 
 T_co = TypeVar("T_co", covariant=True)
 

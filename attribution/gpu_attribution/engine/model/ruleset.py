@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from gpu_attribution.engine.diagnosis import Action, Confidence, Restart, SubDomain, TerminalState, Workload
+from gpu_attribution.engine.model.diagnosis import Action, Confidence, Restart, SubDomain, TerminalState, Workload
 
 if TYPE_CHECKING:
-    from gpu_attribution.engine.artifacts import ArtifactReader
-    from gpu_attribution.engine.printouts import PrintoutReader
+    from gpu_attribution.engine.model.artifacts import ArtifactReader
+    from gpu_attribution.engine.model.printouts import PrintoutReader
     from gpu_attribution.engine.reviews import Review
     from gpu_attribution.engine.rulings import Rule
 
