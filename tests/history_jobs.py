@@ -11,7 +11,8 @@ from gpu_attribution.blueprint.connectors import Attempt
 from gpu_attribution.blueprint.fleet.periods import period_of
 from gpu_attribution.blueprint.fleet.suspects.mending import record_repair
 from gpu_attribution.blueprint.fleet.suspects.survey import survey_with
-from gpu_attribution.engine import Observation, Workload, hostlist
+from gpu_attribution.engine import Observation, Workload
+from gpu_attribution.engine.text import hostlist
 from support import BAD_ADDRESS, xid
 
 NOW = datetime.fromtimestamp(int(time.time()), UTC)

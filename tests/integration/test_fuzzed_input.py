@@ -32,10 +32,11 @@ from gpu_attribution.blueprint.schedulers.slurm import nodes, output_paths, reco
 from gpu_attribution.blueprint.schedulers.slurm.controller import Controller
 from gpu_attribution.cli import report
 from gpu_attribution.dashboard.job_page import standalone_page
-from gpu_attribution.engine import InputError, explanation, hostlist
+from gpu_attribution.engine import InputError, explanation
 from gpu_attribution.engine.extract.text import decode
 from gpu_attribution.engine.model.diagnosis import to_json
-from gpu_attribution.engine.wording import harmless
+from gpu_attribution.engine.text import hostlist
+from gpu_attribution.engine.text.wording import harmless
 from mutation import chances, fuzzing, mutate, mutate_file, mutate_value
 from support import CASES, DAY, OFF_THE_BUS, ROOT, job, kernel, progress, read, ruleset, timeouts
 

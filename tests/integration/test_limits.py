@@ -13,10 +13,11 @@ import pytest
 
 from gpu_attribution.blueprint.files import allowance
 from gpu_attribution.blueprint.files.streams import zstd
-from gpu_attribution.engine import InputError, hostlist
+from gpu_attribution.engine import InputError
 from gpu_attribution.engine.extract import metrics, scanner, series
 from gpu_attribution.engine.extract.scanner import Tuning
 from gpu_attribution.engine.extract.text import LONGEST_LINE
+from gpu_attribution.engine.text import hostlist
 from support import BAD_ADDRESS, OFF_THE_BUS, diagnose, diagnose_paths, events_in, job, kernel, write
 
 OOM = b"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 8.00 GiB.\n"

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from gpu_attribution.engine.masking import mask, mask_blocks
+from gpu_attribution.engine.text.masking import mask, mask_blocks
 from support import CASES, ruleset
 
 # Built here, so that no scanner takes this file for a leak.

@@ -13,13 +13,13 @@ from dataclasses import fields
 
 import pytest
 
-from gpu_attribution.engine import masking
 from gpu_attribution.engine.extract.artifacts import HEAD_BYTES as FILE_HEAD
 from gpu_attribution.engine.extract.lead_in import LONGEST_LEAD_IN
 from gpu_attribution.engine.extract.prefix import HEAD_LENGTH, LONGEST_PREFIX
 from gpu_attribution.engine.extract.searching import WINDOW, compiled
 from gpu_attribution.engine.extract.text import HEAD_BYTES
-from gpu_attribution.engine.secrets import commands, named, tokens, values
+from gpu_attribution.engine.text import masking
+from gpu_attribution.engine.text.secrets import commands, named, tokens, values
 from gpu_attribution.rules.backtracking import hostile_lines
 from support import ruleset
 

@@ -18,7 +18,7 @@ from gpu_attribution.blueprint.errors import ConfigError, Parked, StoreError, Un
 from gpu_attribution.dashboard.admission import admitted
 from gpu_attribution.dashboard.site import site_of
 from gpu_attribution.engine import InputError, RuleError
-from gpu_attribution.engine.wording import printable, shorten
+from gpu_attribution.engine.text.wording import printable, shorten
 
 MEDIA_TYPE = "application/problem+json"
 

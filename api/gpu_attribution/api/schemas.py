@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.job_file import JobFile
 from gpu_attribution.blueprint.manifest import Header
 from gpu_attribution.blueprint.store.sweeps import ParkedJob
 from gpu_attribution.engine import Coverage, Diagnosis
-from gpu_attribution.engine.wording import printable
+from gpu_attribution.engine.text.wording import printable
 
 MOST_OBSERVATIONS = 100_000
 

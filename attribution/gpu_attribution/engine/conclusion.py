@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpu_attribution.engine import symptoms
-from gpu_attribution.engine.clock import to_datetime
 from gpu_attribution.engine.confidence import judge
 from gpu_attribution.engine.coverage import cover
 from gpu_attribution.engine.extract.reports import MENTION
-from gpu_attribution.engine.masking import mask
 from gpu_attribution.engine.model.diagnosis import (
     Action,
     Alternative,
@@ -22,8 +20,10 @@ from gpu_attribution.engine.model.diagnosis import (
 )
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.ruleset import WEIGHT_ORDER, Cause, Ruleset
+from gpu_attribution.engine.text.clock import to_datetime
+from gpu_attribution.engine.text.masking import mask
+from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, printable, shorten, to_ranges
 from gpu_attribution.engine.timeline import Timeline
-from gpu_attribution.engine.wording import listed, name_ranks, natural_order, printable, shorten, to_ranges
 
 _MOST_ALTERNATIVES = 8
 _OUTCOMES: dict[TerminalState, str] = {

@@ -7,8 +7,8 @@ from math import inf
 
 from gpu_attribution.engine.model.diagnosis import Coverage, CoverageStatus
 from gpu_attribution.engine.model.events import METRICS, Event, Source
+from gpu_attribution.engine.text.wording import listed, natural_order
 from gpu_attribution.engine.timeline import Timeline
-from gpu_attribution.engine.wording import listed, natural_order
 
 KERNEL_FORMATS = frozenset({"syslog", "dmesg", "journal"})
 

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from gpu_attribution.engine import hostlist
-from gpu_attribution.engine.clock import to_datetime
 from gpu_attribution.engine.errors import InputError, WrongCall
 from gpu_attribution.engine.extract.lines import ENDS_ATTEMPT
 from gpu_attribution.engine.extract.logs import Extraction
 from gpu_attribution.engine.model.diagnosis import Coverage, Finding
 from gpu_attribution.engine.model.events import Event, Progress, Source
 from gpu_attribution.engine.model.inputs import Scope
-from gpu_attribution.engine.wording import listed, natural_order
+from gpu_attribution.engine.text import hostlist
+from gpu_attribution.engine.text.clock import to_datetime
+from gpu_attribution.engine.text.wording import listed, natural_order
 
 # A killed job may go on for this long while it saves its state.
 _LONGEST_SHUTDOWN = 300

@@ -18,8 +18,8 @@ from gpu_attribution.blueprint.manifest import Header, Manifest
 from gpu_attribution.blueprint.pipeline import Outcome
 from gpu_attribution.engine import Diagnosis, InputError
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.masking import mask
 from gpu_attribution.engine.model.events import Source
+from gpu_attribution.engine.text.masking import mask
 
 _LONGEST_NAME = 120
 

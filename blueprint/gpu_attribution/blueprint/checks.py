@@ -27,7 +27,7 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.outbox import undelivered
 from gpu_attribution.blueprint.store.sweeps import Sweeps
 from gpu_attribution.engine import Workload
-from gpu_attribution.engine.wording import duration, listed, plural
+from gpu_attribution.engine.text.wording import duration, listed, plural
 
 SAMPLE = 50
 

@@ -13,10 +13,10 @@ from gpu_attribution.blueprint.collectors.conditions import launch_pattern
 from gpu_attribution.blueprint.collectors.runner import collect
 from gpu_attribution.blueprint.connectors import Attempt, Request
 from gpu_attribution.blueprint.pipeline import Pipeline
-from gpu_attribution.engine.clock import Clock, parse_zone
 from gpu_attribution.engine.extract.prefix import Prefixes
 from gpu_attribution.engine.model.events import Source
-from gpu_attribution.engine.wording import duration, listed, natural_order, plural, printable
+from gpu_attribution.engine.text.clock import Clock, parse_zone
+from gpu_attribution.engine.text.wording import duration, listed, natural_order, plural, printable
 
 _JOBS_TRIED, _MOST_NODES = 5, 256
 # Seconds. A line takes a moment to reach a log on another host.

@@ -19,7 +19,7 @@ from gpu_attribution.blueprint.connectors import Attempt
 from gpu_attribution.blueprint.errors import StoreError
 from gpu_attribution.blueprint.schedulers.routing import swept
 from gpu_attribution.blueprint.service import Answer, Service
-from gpu_attribution.engine.wording import printable
+from gpu_attribution.engine.text.wording import printable
 
 # A process takes a second to start.
 _WORTH_PROCESSES = 200

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, time, timezone, tzinfo
 from typing import Any, Self
 
-from gpu_attribution.engine import hostlist
-from gpu_attribution.engine.clock import parse_zone
 from gpu_attribution.engine.errors import InputError
-from gpu_attribution.engine.wording import printable, shorten
+from gpu_attribution.engine.text import hostlist
+from gpu_attribution.engine.text.clock import parse_zone
+from gpu_attribution.engine.text.wording import printable, shorten
 
 MOST_GPUS_PER_NODE = 1024
 # What a date without a time stands for, as `start` and as `end`.

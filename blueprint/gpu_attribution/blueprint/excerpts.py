@@ -7,8 +7,8 @@ from gpu_attribution.blueprint.dossier import Piece
 from gpu_attribution.blueprint.files.streams import zstd
 from gpu_attribution.engine import Evidence
 from gpu_attribution.engine.extract import text
-from gpu_attribution.engine.masking import MASK, mask_blocks
 from gpu_attribution.engine.model.events import Source
+from gpu_attribution.engine.text.masking import MASK, mask_blocks
 
 _BLOCK = 2**20
 _HEAD, _TAIL, _AROUND = 32 * 1024, 256 * 1024, 16 * 1024

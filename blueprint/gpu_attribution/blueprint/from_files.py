@@ -14,9 +14,9 @@ from gpu_attribution.blueprint.files.survey import Survey, not_read, survey
 from gpu_attribution.blueprint.files.walk import Entry, Paths
 from gpu_attribution.engine import Diagnosis, InputError
 from gpu_attribution.engine.analysis import Analysis, analyse
-from gpu_attribution.engine.clock import parse_zone
 from gpu_attribution.engine.extract.scanner import Tuning
 from gpu_attribution.engine.model.ruleset import Ruleset
+from gpu_attribution.engine.text.clock import parse_zone
 from gpu_attribution.rules.catalog import load_ruleset
 
 if TYPE_CHECKING:

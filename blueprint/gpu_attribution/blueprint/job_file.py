@@ -27,8 +27,8 @@ from gpu_attribution.blueprint.description import (
 )
 from gpu_attribution.blueprint.errors import first_problem
 from gpu_attribution.blueprint.written_dates import AmbiguousDate, may_begin_with_its_year, order_of, read_date
-from gpu_attribution.engine.clock import parse_zone
 from gpu_attribution.engine.errors import InputError
+from gpu_attribution.engine.text.clock import parse_zone
 
 _CODE_AND_SIGNAL = r"^([0-9]{1,3}):([0-9]{1,3})$"
 _EXIT_CODE = {"anyOf": [{"type": "integer"}, {"type": "string", "pattern": _CODE_AND_SIGNAL}, {"type": "null"}]}

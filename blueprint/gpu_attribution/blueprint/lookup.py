@@ -9,8 +9,8 @@ from gpu_attribution.blueprint.connectors import Attempt
 from gpu_attribution.blueprint.errors import first_problem
 from gpu_attribution.blueprint.job_file import JobFile
 from gpu_attribution.engine import Workload
-from gpu_attribution.engine.clock import parse_zone
 from gpu_attribution.engine.errors import WrongCall
+from gpu_attribution.engine.text.clock import parse_zone
 
 STATIC = "static"
 

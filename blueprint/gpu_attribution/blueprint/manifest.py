@@ -8,7 +8,7 @@ from gpu_attribution.blueprint.errors import first_problem
 from gpu_attribution.blueprint.job_file import ZoneName
 from gpu_attribution.engine import Coverage, InputError, Observation
 from gpu_attribution.engine.model.inputs import Kind, Readable
-from gpu_attribution.engine.wording import printable
+from gpu_attribution.engine.text.wording import printable
 
 
 class Header(BaseModel):

@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.connectors import BackendError, retrying
 from gpu_attribution.blueprint.dossier import Dossier
 from gpu_attribution.blueprint.job_file import JobFile
 from gpu_attribution.engine import Diagnosis
-from gpu_attribution.engine.wording import shorten
+from gpu_attribution.engine.text.wording import shorten
 
 _DIAGNOSIS = TypeAdapter(Diagnosis)
 _CONNECT_SECONDS = 10

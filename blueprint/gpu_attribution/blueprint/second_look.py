@@ -9,7 +9,7 @@ from gpu_attribution.engine import Coverage, Diagnosis, Timeline
 from gpu_attribution.engine.coverage import late_nodes
 from gpu_attribution.engine.model.diagnosis import Symptom
 from gpu_attribution.engine.model.ruleset import Ruleset
-from gpu_attribution.engine.wording import listed
+from gpu_attribution.engine.text.wording import listed
 from gpu_attribution.rules.general.lost_gpus import lacked_gpus
 from gpu_attribution.rules.general.reprints import UNCONFIRMED
 

@@ -4,7 +4,7 @@ import io
 import sys
 from typing import TextIO
 
-from gpu_attribution.engine.wording import harmless
+from gpu_attribution.engine.text.wording import harmless
 
 
 class _Guarded(io.TextIOWrapper):

@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.dossier import Piece
 from gpu_attribution.blueprint.lookup import Lookup
 from gpu_attribution.engine import Diagnosis, InputError
 from gpu_attribution.engine.model.ruleset import Ruleset
-from gpu_attribution.engine.wording import listed, plural, printable
+from gpu_attribution.engine.text.wording import listed, plural, printable
 
 log = logging.getLogger(__name__)
 

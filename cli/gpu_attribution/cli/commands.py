@@ -78,7 +78,7 @@ def evaluate(
     """
     from gpu_attribution.blueprint.evaluation import by_confidence, find_cases, score_case
     from gpu_attribution.engine.model.diagnosis import to_json
-    from gpu_attribution.engine.wording import plural, printable
+    from gpu_attribution.engine.text.wording import plural, printable
     from gpu_attribution.rules.catalog import load_ruleset
 
     ruleset = load_ruleset(rules or [])
@@ -148,7 +148,7 @@ def check_rules(
     rules: RuleFolders = None,
 ) -> None:
     """Run every signature's own examples."""
-    from gpu_attribution.engine.wording import plural, printable
+    from gpu_attribution.engine.text.wording import plural, printable
     from gpu_attribution.rules.catalog import load_ruleset
     from gpu_attribution.rules.examples import check_examples
 

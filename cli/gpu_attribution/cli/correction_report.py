@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpu_attribution.cli import tables
 from gpu_attribution.cli.terminal import Line
-from gpu_attribution.engine.wording import plural, printable, shorten
+from gpu_attribution.engine.text.wording import plural, printable, shorten
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.corrections.model import Entry

@@ -92,7 +92,7 @@ def list_entries(
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli import correction_report, terminal
     from gpu_attribution.engine.model.diagnosis import to_json
-    from gpu_attribution.engine.wording import printable
+    from gpu_attribution.engine.text.wording import printable
 
     store = Corrections(Database(options.configuration(context, config).database()))
     found = store.entries(limit, job_id=job and printable(job), cluster=cluster and printable(cluster))
@@ -144,7 +144,7 @@ def export(
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.blueprint.store.diagnoses import Diagnoses
     from gpu_attribution.engine.errors import InputError, WrongCall
-    from gpu_attribution.engine.wording import printable
+    from gpu_attribution.engine.text.wording import printable
 
     require_unused(folder)
     options.start_logging()
@@ -235,7 +235,7 @@ def _record(
 def _tell(database: "Database", made: "Correction", as_json: bool) -> None:
     from gpu_attribution.blueprint.corrections.recording import stored_diagnosis
     from gpu_attribution.engine.model.diagnosis import to_json
-    from gpu_attribution.engine.wording import printable
+    from gpu_attribution.engine.text.wording import printable
 
     if as_json:
         print(to_json(made))

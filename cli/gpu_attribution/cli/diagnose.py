@@ -140,7 +140,7 @@ def bundle(
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.blueprint.store.diagnoses import Diagnoses
     from gpu_attribution.blueprint.store.records import key_of
-    from gpu_attribution.engine.wording import printable
+    from gpu_attribution.engine.text.wording import printable
 
     options.start_logging()
     lookup = options.lookup_of(job, attempt=attempt, cluster=cluster, nodes=nodes, start=start, end=end)

@@ -97,9 +97,9 @@ def import_outages(
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.blueprint.written_dates import DateOrder
     from gpu_attribution.cli import reliability_report, terminal
-    from gpu_attribution.engine.clock import parse_zone
     from gpu_attribution.engine.errors import WrongCall
     from gpu_attribution.engine.model.diagnosis import to_json
+    from gpu_attribution.engine.text.clock import parse_zone
 
     def moment(flag: str, text: str | None) -> int | None:
         return None if text is None else moment_of(flag, text, time.time())

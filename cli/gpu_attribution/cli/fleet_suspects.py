@@ -38,7 +38,7 @@ def suspects(
     from gpu_attribution.cli import suspects_report, terminal
     from gpu_attribution.engine.errors import WrongCall
     from gpu_attribution.engine.model.diagnosis import to_json
-    from gpu_attribution.engine.wording import listed, printable
+    from gpu_attribution.engine.text.wording import listed, printable
 
     options.start_logging()
     if as_json and exclude:

@@ -7,7 +7,7 @@ import sys
 def main() -> None:
     from gpu_attribution.blueprint import BackendError, standard_streams
     from gpu_attribution.engine.errors import InputError, RuleError, WrongCall
-    from gpu_attribution.engine.wording import printable
+    from gpu_attribution.engine.text.wording import printable
 
     standard_streams.guard()
     try:

@@ -17,7 +17,7 @@ from gpu_attribution.cli.sections import steps
 from gpu_attribution.cli.terminal import Line
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.model.diagnosis import to_json
-from gpu_attribution.engine.wording import plural, shorten
+from gpu_attribution.engine.text.wording import plural, shorten
 
 _COLOURS = {"faulty": "red", "doubtful": "yellow", "out_of_service": "yellow", "healthy": "green"}
 _WHERE_TO_LOOK = "Set files.node_logs, [loki] or [prometheus], and try `attribution check`; or widen --since."

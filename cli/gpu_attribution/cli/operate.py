@@ -107,7 +107,7 @@ def check(
     from gpu_attribution.blueprint.pipeline import Pipeline
     from gpu_attribution.cli import terminal
     from gpu_attribution.engine.model.diagnosis import to_json
-    from gpu_attribution.engine.wording import printable
+    from gpu_attribution.engine.text.wording import printable
 
     checks = []
     for each in run_checks(Pipeline(options.configuration(context, config, rules))):

@@ -52,8 +52,8 @@ def configuration(
 
 
 def checked_zone(name: str | None) -> str | None:
-    from gpu_attribution.engine.clock import parse_zone
     from gpu_attribution.engine.errors import InputError, WrongCall
+    from gpu_attribution.engine.text.clock import parse_zone
 
     try:
         parse_zone(name or "UTC")

@@ -89,8 +89,8 @@ def place(
     from gpu_attribution.blueprint.fleet.racks.atlas import atlas_of, read_file
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli import rack_tables, terminal
-    from gpu_attribution.engine.hostlist import expand
     from gpu_attribution.engine.model.diagnosis import to_json
+    from gpu_attribution.engine.text.hostlist import expand
 
     settings = options.configuration(context, config)
     if state:

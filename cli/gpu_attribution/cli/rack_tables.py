@@ -9,8 +9,8 @@ from gpu_attribution.blueprint.fleet.racks.requests import Advice
 from gpu_attribution.blueprint.fleet.racks.slices import SlicePlan
 from gpu_attribution.cli.tables import heading, note, table
 from gpu_attribution.cli.terminal import Line
-from gpu_attribution.engine.hostlist import fold
-from gpu_attribution.engine.wording import plural, printable, shorten
+from gpu_attribution.engine.text.hostlist import fold
+from gpu_attribution.engine.text.wording import plural, printable, shorten
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.fleet.racks.survey import RackSurvey

@@ -14,7 +14,7 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.cli.correction_report import job_name
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.diagnosis import to_json
-from gpu_attribution.engine.wording import listed, plural, printable
+from gpu_attribution.engine.text.wording import listed, plural, printable
 
 _BY_DEFAULT = timedelta(days=7)
 

@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.fleet.reliability.model import Group, Report
 from gpu_attribution.blueprint.fleet.reliability.wording import number, percent, value, with_interval
 from gpu_attribution.cli.tables import heading, note, table
 from gpu_attribution.cli.terminal import Line
-from gpu_attribution.engine.wording import listed, plural, shorten
+from gpu_attribution.engine.text.wording import listed, plural, shorten
 
 _MOST_ROWS = 10
 

@@ -11,7 +11,7 @@ from gpu_attribution.engine import Coverage, Diagnosis, Evidence, Finding, Sympt
 from gpu_attribution.engine.conclusion import headline
 from gpu_attribution.engine.explanation import ExplainedEvent
 from gpu_attribution.engine.model.ruleset import Cause
-from gpu_attribution.engine.wording import duration, listed, name_ranks, plural, printable, shorten
+from gpu_attribution.engine.text.wording import duration, listed, name_ranks, plural, printable, shorten
 from gpu_attribution.rules.formats import FORMATS
 from gpu_attribution.rules.prefixes import split_system_prefix
 

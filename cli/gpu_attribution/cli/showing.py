@@ -7,7 +7,7 @@ def show(result: ways.Result, as_json: bool, explain: bool) -> None:
     from gpu_attribution.cli import correction_report, report, terminal
     from gpu_attribution.engine import explanation
     from gpu_attribution.engine.model.diagnosis import to_json
-    from gpu_attribution.engine.wording import printable
+    from gpu_attribution.engine.text.wording import printable
 
     events = explanation.explain(result.timeline) if explain and result.timeline else None
     if as_json:

@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.fleet.suspects.mending import RecordedRepair
 from gpu_attribution.blueprint.fleet.suspects.model import KINDS, Incident, Survey, Suspect
 from gpu_attribution.cli.tables import heading, note, table
 from gpu_attribution.cli.terminal import Line, width
-from gpu_attribution.engine.wording import plural, printable
+from gpu_attribution.engine.text.wording import plural, printable
 
 _JOBS_NAMED = 6
 _MINUTE = "%Y-%m-%d %H:%M"

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 from gpu_attribution.blueprint.from_files import Watcher
 from gpu_attribution.blueprint.standard_streams import unguarded
-from gpu_attribution.engine.wording import harmless
+from gpu_attribution.engine.text.wording import harmless
 
 # Pieces of text, each with a Rich style.
 Line = list[tuple[str, str]]

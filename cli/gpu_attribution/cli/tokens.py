@@ -32,7 +32,7 @@ def create(
     """Print a new token for a user. It is shown only this once."""
     from gpu_attribution.blueprint.access.settings import USER_NAME
     from gpu_attribution.engine.errors import WrongCall
-    from gpu_attribution.engine.wording import printable, shorten
+    from gpu_attribution.engine.text.wording import printable, shorten
 
     life, settings = options.checked_duration("--expires", expires), options.configuration(context, config)
     if not re.fullmatch(USER_NAME, user):
@@ -54,7 +54,7 @@ def list_tokens(
     """List tokens, without their secrets."""
     from gpu_attribution.cli import tables, terminal
     from gpu_attribution.engine.model.diagnosis import to_json
-    from gpu_attribution.engine.wording import printable
+    from gpu_attribution.engine.text.wording import printable
 
     tokens = _store(options.configuration(context, config)).of(user and printable(user))
     if as_json:
@@ -82,7 +82,7 @@ def revoke(
 ) -> None:
     """End a token at once, and the browser sessions that it began."""
     from gpu_attribution.engine.errors import WrongCall
-    from gpu_attribution.engine.wording import printable
+    from gpu_attribution.engine.text.wording import printable
 
     if (token_id is None) == (user is None):
         raise WrongCall("name one token by its id, or all of a user's with --user")

@@ -23,7 +23,7 @@ def unrecognised(
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli import correction_report, terminal
     from gpu_attribution.engine.model.diagnosis import to_json
-    from gpu_attribution.engine.wording import plural, printable
+    from gpu_attribution.engine.text.wording import plural, printable
 
     reach = options.checked_duration("--since", since)
     start = time.time() - (reach.total_seconds() if reach else 0)

@@ -40,7 +40,7 @@ def parked(
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.blueprint.store.sweeps import Sweeps
     from gpu_attribution.engine.model.diagnosis import to_json
-    from gpu_attribution.engine.wording import plural, printable
+    from gpu_attribution.engine.text.wording import plural, printable
 
     sweeps = Sweeps(Database(options.configuration(context, config).database()))
     found = sweeps.parked()

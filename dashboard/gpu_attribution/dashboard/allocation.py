@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpu_attribution.engine import Diagnosis
-from gpu_attribution.engine.wording import natural_order
+from gpu_attribution.engine.text.wording import natural_order
 
 PARTS = {"responsible": "Responsible", "affected": "Affected", "quiet": "Quiet", "unheard": "Not heard from"}
 

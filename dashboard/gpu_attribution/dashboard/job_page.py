@@ -15,7 +15,7 @@ from gpu_attribution.dashboard.steps import Steps
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.conclusion import headline
 from gpu_attribution.engine.model.ruleset import Cause
-from gpu_attribution.engine.wording import printable
+from gpu_attribution.engine.text.wording import printable
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.advice.current import CurrentAdvice

@@ -11,7 +11,7 @@ from urllib.parse import quote, urlencode
 import jinja2
 
 from gpu_attribution.engine import cache as digests
-from gpu_attribution.engine import hostlist, wording
+from gpu_attribution.engine.text import hostlist, wording
 
 STATIC = Path(__file__).with_name("static")
 OWNERS = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import copysign, inf, log1p
 
 from gpu_attribution.engine import Diagnosis, Symptom
-from gpu_attribution.engine.wording import duration
+from gpu_attribution.engine.text.wording import duration
 
 # Up to here each node has a lane of its own. Beyond, nodes with the same symptoms share one.
 _MOST_SINGLE_NODES = 8

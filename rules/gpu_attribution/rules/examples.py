@@ -12,7 +12,7 @@ from gpu_attribution.engine.extract.searching import WINDOW
 from gpu_attribution.engine.extract.text import decode
 from gpu_attribution.engine.model.inputs import Observation, Scope
 from gpu_attribution.engine.model.ruleset import Metric, Ruleset, Signature
-from gpu_attribution.engine.wording import shorten
+from gpu_attribution.engine.text.wording import shorten
 from gpu_attribution.rules.backtracking import try_patterns
 from gpu_attribution.rules.definitions import line_of
 

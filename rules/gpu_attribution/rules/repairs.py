@@ -6,8 +6,8 @@ from dataclasses import replace
 from gpu_attribution.engine import Diagnosis, Event, Timeline
 from gpu_attribution.engine.model.diagnosis import Action, Workload
 from gpu_attribution.engine.reviews import review
+from gpu_attribution.engine.text.wording import plural, printable
 from gpu_attribution.engine.timeline import in_window
-from gpu_attribution.engine.wording import plural, printable
 from gpu_attribution.rules import advice
 from gpu_attribution.rules.remedies import Step, steps_for, steps_of
 

@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.fleet.suspects.survey import survey
 from gpu_attribution.blueprint.lookup import Name
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.diagnosis import to_json
-from gpu_attribution.engine.wording import listed
+from gpu_attribution.engine.text.wording import listed
 
 router = APIRouter(prefix="/v1/fleet", dependencies=[Depends(may_read)], responses=documented(401, 403, 422, 503))
 

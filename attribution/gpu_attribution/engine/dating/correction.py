@@ -6,7 +6,6 @@ from dataclasses import replace
 from datetime import datetime
 from itertools import groupby
 
-from gpu_attribution.engine.clock import in_nearest_year, is_yearless
 from gpu_attribution.engine.dating.readings import Reading, SourceClock
 from gpu_attribution.engine.dating.repeated_hour import ALL_FIRST
 from gpu_attribution.engine.dating.years import YEAR
@@ -18,6 +17,7 @@ from gpu_attribution.engine.model.artifacts import Artifact
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.model.printouts import Printout
+from gpu_attribution.engine.text.clock import in_nearest_year, is_yearless
 
 Move = Callable[[Occurrence], Occurrence]
 

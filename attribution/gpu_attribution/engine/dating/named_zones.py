@@ -7,10 +7,10 @@ from functools import cache
 from itertools import pairwise
 from zoneinfo import ZoneInfo, available_timezones
 
-from gpu_attribution.engine.clock import DAY, fixed_zone, in_nearest_year, offset_at
 from gpu_attribution.engine.dating.repeated_hour import is_repeated, steps_back
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.model.inputs import Scope
+from gpu_attribution.engine.text.clock import DAY, fixed_zone, in_nearest_year, offset_at
 
 # Times, each with a zone's offset then.
 _Offsets = Sequence[tuple[float, int | None]]

@@ -7,13 +7,13 @@ from datetime import UTC, datetime, timezone, tzinfo
 from itertools import islice, product
 from typing import Literal, NamedTuple
 
-from gpu_attribution.engine.clock import HOUR, offset_at
 from gpu_attribution.engine.dating.repeated_hour import ALL_FIRST, ALL_SECOND, second_pass_from
 from gpu_attribution.engine.dating.years import BOOT, Years, plausible_years, reference_time
 from gpu_attribution.engine.dating.zones import Zones, plausible_zones
 from gpu_attribution.engine.extract.logs import Extraction
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.model.inputs import Scope
+from gpu_attribution.engine.text.clock import HOUR, offset_at
 
 # What the evidence may leave open.
 Question = Literal["zone", "year", "hour"]

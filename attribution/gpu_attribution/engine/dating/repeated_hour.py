@@ -5,8 +5,8 @@ from datetime import datetime, tzinfo
 from itertools import pairwise
 from math import inf
 
-from gpu_attribution.engine.clock import HOUR, in_nearest_year
 from gpu_attribution.engine.model.events import Source
+from gpu_attribution.engine.text.clock import HOUR, in_nearest_year
 
 # The line from which a log is in the second pass.
 ALL_FIRST, ALL_SECOND = inf, 0.0

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
-from gpu_attribution.engine.clock import HOUR
 from gpu_attribution.engine.dating.correction import moved_event, split_at_the_window
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Scope
+from gpu_attribution.engine.text.clock import HOUR
 
 # The kernel's uptime is not corrected by NTP. It drifts by up to this share, and its lines reach a log a little late.
 _DRIFT, _DELAY = 1e-4, 2

@@ -4,10 +4,10 @@ from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from gpu_attribution.engine.clock import DAY, HOUR, is_yearless
 from gpu_attribution.engine.extract.stamps import JUMP
 from gpu_attribution.engine.model.events import Event, Progress, Source, Stretch
 from gpu_attribution.engine.model.inputs import Scope
+from gpu_attribution.engine.text.clock import DAY, HOUR, is_yearless
 
 # A fact with this tag shows that a node booted.
 BOOT = "boot"

@@ -6,11 +6,11 @@ from functools import partial
 from math import inf
 from typing import NamedTuple
 
-from gpu_attribution.engine.clock import HOUR, fixed_zone, offset_at
 from gpu_attribution.engine.dating.named_zones import NamedZones
 from gpu_attribution.engine.extract.lines import ENDS_ATTEMPT
 from gpu_attribution.engine.model.events import Event, Source
 from gpu_attribution.engine.model.inputs import Scope
+from gpu_attribution.engine.text.clock import HOUR, fixed_zone, offset_at
 
 # A fact with this tag is a node's record that it started the job named in the field `job`.
 JOB_LAUNCHED = "job-launched"

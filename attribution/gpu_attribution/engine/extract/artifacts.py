@@ -7,7 +7,7 @@ from typing import Any
 from gpu_attribution.engine.model.artifacts import Artifact, ArtifactReader
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.model.inputs import Readable
-from gpu_attribution.engine.wording import printable, shorten
+from gpu_attribution.engine.text.wording import printable, shorten
 
 HEAD_BYTES = 4096
 _BLOCK_BYTES = 2**20

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpu_attribution.engine.clock import Clock
 from gpu_attribution.engine.extract.matcher import MOST_REMEMBERED, match_line, matcher_for
 from gpu_attribution.engine.extract.prefix import Layout, Prefixes
 from gpu_attribution.engine.extract.reports import Form, Reports, Wording, as_mention, as_unclear, is_continuation
@@ -15,7 +14,8 @@ from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.extract.text import MASK_DIGITS
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.ruleset import Ruleset, Signature
-from gpu_attribution.engine.wording import to_ranges
+from gpu_attribution.engine.text.clock import Clock
+from gpu_attribution.engine.text.wording import to_ranges
 
 # A signature with this tag closes an attempt: what follows it in the log never folds with what came before.
 ENDS_ATTEMPT = "ends-attempt"

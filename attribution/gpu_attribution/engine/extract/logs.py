@@ -7,7 +7,6 @@ from functools import partial
 from itertools import islice
 from math import ceil
 
-from gpu_attribution.engine.clock import Clock, parse_zone
 from gpu_attribution.engine.extract import text
 from gpu_attribution.engine.extract.artifacts import ArtifactReading, Peeked
 from gpu_attribution.engine.extract.helpers import in_a_helper
@@ -27,7 +26,8 @@ from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Sou
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Observation, Scope
 from gpu_attribution.engine.model.ruleset import LogFormat, Ruleset
-from gpu_attribution.engine.wording import printable
+from gpu_attribution.engine.text.clock import Clock, parse_zone
+from gpu_attribution.engine.text.wording import printable
 
 _LINES_SNIFFED = 20
 _UNKNOWN_LINES_KEPT = 5

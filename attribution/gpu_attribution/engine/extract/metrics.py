@@ -14,7 +14,7 @@ from gpu_attribution.engine.model.events import METRICS, Event, Occurrence, Sour
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Readable, Scope
 from gpu_attribution.engine.model.ruleset import NODE_LABELS, Metric, Ruleset, Signature
-from gpu_attribution.engine.wording import printable
+from gpu_attribution.engine.text.wording import printable
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from gpu_attribution.engine.extract.tracks import Sighting
 from gpu_attribution.engine.model.ruleset import Metric
-from gpu_attribution.engine.wording import shorten
+from gpu_attribution.engine.text.wording import shorten
 
 LABEL_IN_TEMPLATE = re.compile(r"\{(\w+)\}")
 _LONGEST_LABEL = 100

@@ -11,7 +11,7 @@ from gpu_attribution.engine.extract.text import as_utf8, read_raw
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Readable
-from gpu_attribution.engine.wording import plural, printable, shorten
+from gpu_attribution.engine.text.wording import plural, printable, shorten
 
 LARGEST_SOURCE = 256 * 2**20
 # JSON takes twenty times its size to parse, so a larger source is parsed a series at a time.

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, tzinfo
 from typing import NamedTuple
 
-from gpu_attribution.engine.clock import to_datetime
-from gpu_attribution.engine.masking import mask
 from gpu_attribution.engine.model.ruleset import LogClass, Signature
+from gpu_attribution.engine.text.clock import to_datetime
+from gpu_attribution.engine.text.masking import mask
 
 # The format of a source that holds series. Its `lines_read` counts samples.
 METRICS = "metrics"

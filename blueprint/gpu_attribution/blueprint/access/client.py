@@ -20,7 +20,7 @@ from gpu_attribution.blueprint.errors import first_problem
 from gpu_attribution.blueprint.lookup import Lookup
 from gpu_attribution.engine import Diagnosis, InputError
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.wording import shorten
+from gpu_attribution.engine.text.wording import shorten
 
 T = TypeVar("T")
 

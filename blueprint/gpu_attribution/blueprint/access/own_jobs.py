@@ -14,7 +14,7 @@ from gpu_attribution.blueprint.service import Answer, Service
 from gpu_attribution.blueprint.store.records import key_of
 from gpu_attribution.blueprint.store.supplies import replace_supply
 from gpu_attribution.engine.errors import InputError, WrongCall
-from gpu_attribution.engine.wording import shorten
+from gpu_attribution.engine.text.wording import shorten
 
 # Any other field of a lookup makes the service read nodes or paths that the caller chose.
 FIELDS_FOR_USERS = frozenset({"job_id", "cluster", "attempt", "refresh"})

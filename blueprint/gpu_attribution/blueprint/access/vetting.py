@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.store.history.rows import may_be_shared
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.diagnosis import Alternative, Finding, Gpu, Origin, Symptom
 from gpu_attribution.engine.model.ruleset import Cause
-from gpu_attribution.engine.wording import listed
+from gpu_attribution.engine.text.wording import listed
 
 UNCONFIRMED = "supplied.unconfirmed"
 CHANGED_VERDICT = "supplied.changed_verdict"

@@ -16,7 +16,7 @@ from gpu_attribution.engine import Coverage, Diagnosis, Evidence
 from gpu_attribution.engine.model.diagnosis import Alternative, Finding, Symptom
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.model.ruleset import Ruleset
-from gpu_attribution.engine.wording import shorten
+from gpu_attribution.engine.text.wording import shorten
 from gpu_attribution.rules.general.reports import MENTIONED
 from gpu_attribution.rules.general.scope import OUT_OF_SCOPE
 

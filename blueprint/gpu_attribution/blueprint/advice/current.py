@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.store.history import repairs
 from gpu_attribution.blueprint.store.records import Record
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.diagnosis import Action, to_json
-from gpu_attribution.engine.wording import duration
+from gpu_attribution.engine.text.wording import duration
 from gpu_attribution.rules import advice
 from gpu_attribution.rules.repairs import SET_DOWN, SHARED_CAUSES, why_too_many
 

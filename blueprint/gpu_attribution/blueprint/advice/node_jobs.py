@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.store.records import Record, key_of
 from gpu_attribution.blueprint.store.search import Filters, Search
 from gpu_attribution.engine import Diagnosis, InputError, Workload
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.wording import printable
+from gpu_attribution.engine.text.wording import printable
 
 MOST_JOBS = 200
 _MOST_DIAGNOSED = 5

@@ -36,7 +36,7 @@ from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.diagnosis import Action
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.rulings import Rule
-from gpu_attribution.engine.wording import printable, shorten
+from gpu_attribution.engine.text.wording import printable, shorten
 from gpu_attribution.rules.repairs import SET_DOWN
 
 Health = Literal["faulty", "doubtful", "out_of_service", "healthy", "unknown"]

@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.fleet.racks.atlas import atlas_of
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import repairs
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.wording import listed, shorten
+from gpu_attribution.engine.text.wording import listed, shorten
 
 # It goes into paths, queries and commands.
 _NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)

@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.backend import Check
 from gpu_attribution.blueprint.pipeline import Pipeline
 from gpu_attribution.blueprint.store.alerts.deliveries import EXPIRED, PENDING, REJECTED, Deliveries
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.engine.wording import duration, plural
+from gpu_attribution.engine.text.wording import duration, plural
 
 
 def check_alerts(pipeline: Pipeline) -> Iterator[Check]:

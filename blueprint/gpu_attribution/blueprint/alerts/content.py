@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.config import Config
 from gpu_attribution.blueprint.store.records import Record
 from gpu_attribution.engine import cache
 from gpu_attribution.engine.model.diagnosis import to_json
-from gpu_attribution.engine.wording import printable, shorten
+from gpu_attribution.engine.text.wording import printable, shorten
 
 Content = dict[str, Any]
 

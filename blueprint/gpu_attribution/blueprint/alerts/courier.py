@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.engine.model.diagnosis import to_json
 from gpu_attribution.engine.model.ruleset import Cause
-from gpu_attribution.engine.wording import duration, plural
+from gpu_attribution.engine.text.wording import duration, plural
 
 _FIRST_WAIT, _LONGEST_WAIT = 5, 300
 # After this many, the alert itself is suspected.

@@ -8,7 +8,7 @@ from gpu_attribution.blueprint.store.alerts.incidents import CAUSE, NODE, Casual
 from gpu_attribution.blueprint.store.records import Record, key_of
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.ruleset import Cause
-from gpu_attribution.engine.wording import listed, natural_order
+from gpu_attribution.engine.text.wording import listed, natural_order
 
 STALL = "stall"
 

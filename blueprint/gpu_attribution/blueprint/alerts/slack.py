@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from gpu_attribution.blueprint.alerts.content import Content
-from gpu_attribution.engine.wording import plural, printable
+from gpu_attribution.engine.text.wording import plural, printable
 
 # Slack advises no more than this, and splits what is longer.
 MOST_CHARACTERS = 4000

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpu_attribution.engine import Coverage, Workload
-from gpu_attribution.engine.wording import listed, printable, shorten
+from gpu_attribution.engine.text.wording import listed, printable, shorten
 
 CLUSTER_LABELS = ("cluster", "cluster_name", "cluster_id", "slurm_cluster", "k8s_cluster", "k8s_cluster_name")
 # Some of one cluster's sources may well lack these, so only two different values show two clusters.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
 
-from gpu_attribution.engine.wording import printable, shorten
+from gpu_attribution.engine.text.wording import printable, shorten
 
 # These come among the warnings, and say nothing of missing data: PromQL's remarks on a query, and Loki's on itself.
 _REMARKS = ("PromQL info", "PromQL warning", "Query was executed using the new experimental query engine")

@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.manifest import Header
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.model.diagnosis import CoverageStatus
 from gpu_attribution.engine.model.inputs import WINDOW_GRACE_SECONDS
-from gpu_attribution.engine.wording import printable, shorten
+from gpu_attribution.engine.text.wording import printable, shorten
 
 # A collector that keeps to its deadline needs a moment more to hand over what it has.
 _HANDOVER_SECONDS = 2

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.diagnosis import Action, Confidence, Restart, SubDomain, TerminalState
-from gpu_attribution.engine.wording import listed, name_ranks, natural_order, to_ranges
+from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, to_ranges
 
 Kind = Literal["confirmed", "corrected", "withdrawn"]
 # Nodes that are too many to drain are escalated, and are no less at fault for that.

@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.store.records import Record
 from gpu_attribution.blueprint.store.search import Filters, Search
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.ruleset import Ruleset
-from gpu_attribution.engine.wording import listed, shorten
+from gpu_attribution.engine.text.wording import listed, shorten
 
 _MOST_ATTEMPTS = 500
 

@@ -10,12 +10,13 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from gpu_attribution.blueprint.corrections.governing import family_of
 from gpu_attribution.blueprint.corrections.model import Ruling, Verdict
 from gpu_attribution.blueprint.scope import terminal_state
-from gpu_attribution.engine import Diagnosis, InputError, Workload, hostlist
+from gpu_attribution.engine import Diagnosis, InputError, Workload
 from gpu_attribution.engine.conclusion import headline
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.diagnosis import Action, TerminalState
 from gpu_attribution.engine.model.ruleset import Cause, Ruleset
-from gpu_attribution.engine.wording import listed, natural_order, printable, shorten
+from gpu_attribution.engine.text import hostlist
+from gpu_attribution.engine.text.wording import listed, natural_order, printable, shorten
 from gpu_attribution.rules import advice
 from gpu_attribution.rules.repairs import way_back_after, why_too_many
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 from gpu_attribution.blueprint.files.allowance import Exceeded, Meter, Read
 from gpu_attribution.blueprint.files.streams import READ_ERRORS, Stream, describe
 from gpu_attribution.blueprint.files.unpackers import Lzma
-from gpu_attribution.engine.wording import shorten
+from gpu_attribution.engine.text.wording import shorten
 
 _BLOCK = 2**16
 _LONGEST_HEADER, _LONGEST_PADDING = 2**18, 2**24

@@ -9,12 +9,12 @@ from gpu_attribution.blueprint.files.job_names import earlier_restarts, jobs_in_
 from gpu_attribution.blueprint.files.survey import Survey, apply_manifests, not_read
 from gpu_attribution.blueprint.schedulers.sacct import Attempt, Row, attempts_by_job
 from gpu_attribution.blueprint.scope import build_scope, is_zoneless
-from gpu_attribution.engine.clock import fixed_zone, offset_at
 from gpu_attribution.engine.dating.zones import OFFSETS
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.diagnosis import Coverage
 from gpu_attribution.engine.model.inputs import Scope
-from gpu_attribution.engine.wording import listed, natural_order
+from gpu_attribution.engine.text.clock import fixed_zone, offset_at
+from gpu_attribution.engine.text.wording import listed, natural_order
 
 _MOST_LISTED = 20
 

@@ -16,7 +16,7 @@ from gpu_attribution.engine.extract.series import is_series
 from gpu_attribution.engine.extract.text import decode, is_binary
 from gpu_attribution.engine.model.artifacts import ArtifactReader
 from gpu_attribution.engine.model.diagnosis import Coverage
-from gpu_attribution.engine.wording import printable
+from gpu_attribution.engine.text.wording import printable
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.manifest import Header, Manifest

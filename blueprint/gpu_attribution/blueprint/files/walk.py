@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.files.allowance import Allowance, Exceeded, Meter
 from gpu_attribution.blueprint.files.archives import Member, tar_members, zip_members
 from gpu_attribution.blueprint.files.streams import READ_ERRORS, Stream, describe, is_tar, unpacked
 from gpu_attribution.engine.errors import InputError, WrongCall
-from gpu_attribution.engine.wording import shorten
+from gpu_attribution.engine.text.wording import shorten
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.manifest import Header

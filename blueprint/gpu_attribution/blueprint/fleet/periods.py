@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpu_attribution.blueprint.durations import parse_duration
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.wording import shorten
+from gpu_attribution.engine.text.wording import shorten
 
 USUAL_LENGTH = timedelta(days=30)
 FIRST_YEAR, LAST_YEAR = 1990, 2199

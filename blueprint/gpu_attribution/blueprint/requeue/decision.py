@@ -7,8 +7,8 @@ from typing import Literal
 from gpu_attribution.blueprint.requeue.failures import TIME_LIMIT, Failure, identical
 from gpu_attribution.blueprint.requeue.settings import HookSettings
 from gpu_attribution.engine import Diagnosis, Workload
-from gpu_attribution.engine.hostlist import fold
-from gpu_attribution.engine.wording import plural
+from gpu_attribution.engine.text.hostlist import fold
+from gpu_attribution.engine.text.wording import plural
 
 # requeue: the hook does. steer: Slurm has, and the hook adds exclusions. stop: the hook undoes Slurm's requeue.
 Step = Literal["leave", "requeue", "steer", "stop"]

@@ -8,7 +8,7 @@ from gpu_attribution.blueprint.backend import HttpBackend
 from gpu_attribution.blueprint.config import Config
 from gpu_attribution.blueprint.connectors import Attempt, BackendError, retrying
 from gpu_attribution.engine import Diagnosis, Workload
-from gpu_attribution.engine.wording import shorten
+from gpu_attribution.engine.text.wording import shorten
 
 _POLL_SECONDS = 0.5
 _LONGEST_WAIT = 20

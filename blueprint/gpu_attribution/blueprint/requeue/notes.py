@@ -4,7 +4,7 @@ import re
 
 from gpu_attribution.blueprint.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands
-from gpu_attribution.engine.wording import shorten
+from gpu_attribution.engine.text.wording import shorten
 
 _MARK = "attribution: "
 _OURS = re.compile(rf"(?:^|; ){_MARK}[^;]*")

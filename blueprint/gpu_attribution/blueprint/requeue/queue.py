@@ -11,8 +11,8 @@ from gpu_attribution.blueprint.requeue.decision import Component, Decision, Job
 from gpu_attribution.blueprint.schedulers.sacct import read_time
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.hostlist import expand, fold
-from gpu_attribution.engine.wording import shorten
+from gpu_attribution.engine.text.hostlist import expand, fold
+from gpu_attribution.engine.text.wording import shorten
 
 _JOB_ID = re.compile(r"[1-9][0-9]{0,8}(?:_[0-9]{1,9})?")
 # scontrol would list the job's name and comment too, which can imitate any field. A constraint may hold "|".

@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.errors import UnknownJob
 from gpu_attribution.blueprint.schedulers.kueue.api import NO_CREDENTIALS
 from gpu_attribution.blueprint.schedulers.kueue.settings import KUEUE, KueueSettings
 from gpu_attribution.engine import Workload
-from gpu_attribution.engine.wording import shorten
+from gpu_attribution.engine.text.wording import shorten
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.schedulers.kueue.scheduler import Kueue

@@ -9,8 +9,8 @@ from datetime import UTC, datetime, tzinfo
 from typing import NamedTuple
 
 from gpu_attribution.blueprint.schedulers import sacct_forms
-from gpu_attribution.engine import hostlist
 from gpu_attribution.engine.errors import InputError
+from gpu_attribution.engine.text import hostlist
 
 _HEADER = re.compile(
     r"^(?=.*\bJob[ _]?ID(?:[ _]?Raw)?\b)(?=.*\b(?:State|Exit[ _]?Code)\b)[\w |\x1f,;\t\"]+$",

@@ -15,7 +15,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 
 from gpu_attribution.blueprint.errors import ConfigError, StoreError
-from gpu_attribution.engine.wording import shorten
+from gpu_attribution.engine.text.wording import shorten
 
 # The latest migration. Knowing it spares every command the import of Alembic.
 HEAD = "0008"

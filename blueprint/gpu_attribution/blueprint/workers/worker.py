@@ -25,7 +25,7 @@ from gpu_attribution.blueprint.store.queue import TASK, Queue, key_named
 from gpu_attribution.blueprint.store.sweeps import Sweeps
 from gpu_attribution.blueprint.workers.tickets import attempt_of
 from gpu_attribution.engine import Workload
-from gpu_attribution.engine.wording import printable
+from gpu_attribution.engine.text.wording import printable
 
 # A database that is down is not the job's fault, but one that refuses this job's rows may be.
 _TRIES_WITHOUT_A_STORE = 50

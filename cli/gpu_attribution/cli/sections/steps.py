@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from gpu_attribution.cli.terminal import Line
 from gpu_attribution.engine import Workload
-from gpu_attribution.engine.hostlist import fold
 from gpu_attribution.engine.model.diagnosis import Action
-from gpu_attribution.engine.wording import listed, printable
+from gpu_attribution.engine.text.hostlist import fold
+from gpu_attribution.engine.text.wording import listed, printable
 from gpu_attribution.rules.advice import safe_command
 from gpu_attribution.rules.remedies import BRIEFLY
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from gpu_attribution.engine.wording import name_ranks, to_ranges
+from gpu_attribution.engine.text.wording import name_ranks, to_ranges
 from gpu_attribution.rules.dumps.model import Call, Dump
 from gpu_attribution.rules.dumps.roster import Roster
 from gpu_attribution.rules.dumps.waits import End

@@ -3,10 +3,10 @@
 from math import inf
 
 from gpu_attribution.engine import Event, Timeline
-from gpu_attribution.engine.clock import DAY
 from gpu_attribution.engine.dating.uptime import boot_time, last_uptime
 from gpu_attribution.engine.dating.years import BOOT
 from gpu_attribution.engine.model.events import Occurrence
+from gpu_attribution.engine.text.clock import DAY
 
 GPU_RESET = "gpu-reset"
 # For how long a fault is taken to last. The kernel logs no reset, and only a GPU that is on the bus can have one.

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, doubtful, downstream, noted, rule, upheld
-from gpu_attribution.engine.wording import name_ranks, to_ranges
+from gpu_attribution.engine.text.wording import name_ranks, to_ranges
 from gpu_attribution.rules.general.signs import AWAITED, FROM_DUMPS, follows_kill
 from gpu_attribution.rules.general.work_counts import counts_by_group, fell_behind, never_entered
 

@@ -5,7 +5,7 @@ from datetime import datetime
 from math import inf
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, downstream, rule, unrelated, upheld
-from gpu_attribution.engine.wording import duration
+from gpu_attribution.engine.text.wording import duration
 from gpu_attribution.rules.general.recovery import SURVIVED
 from gpu_attribution.rules.general.scope import OUT_OF_SCOPE
 from gpu_attribution.rules.general.signs import KUBERNETES, recorded, set_aside, standing_kills, times_of

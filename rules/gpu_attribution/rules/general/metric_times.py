@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, rule, unrelated
 from gpu_attribution.engine.model.events import METRICS
-from gpu_attribution.engine.wording import duration
+from gpu_attribution.engine.text.wording import duration
 from gpu_attribution.rules.general.failure import Span, failure_signs, failure_span
 from gpu_attribution.rules.general.recovery import SURVIVED
 from gpu_attribution.rules.general.scope import OUT_OF_SCOPE

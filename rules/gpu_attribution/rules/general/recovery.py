@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from math import inf
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, rule, unrelated
-from gpu_attribution.engine.wording import duration
+from gpu_attribution.engine.text.wording import duration
 from gpu_attribution.rules.general.signs import is_uncaught, set_aside, standing_kills, timeout_of
 
 SURVIVED = "fault.survived"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, downstream, noted, rule
 from gpu_attribution.engine.advance import REPORTING_SLACK
-from gpu_attribution.engine.wording import duration
+from gpu_attribution.engine.text.wording import duration
 from gpu_attribution.rules.general.signs import set_aside, standing_kills, timeout_of
 
 AFTER_THE_FAILURE = "fault.after_failure"

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from gpu_attribution.engine.model.artifacts import ArtifactReader
 from gpu_attribution.engine.model.diagnosis import to_json
 from gpu_attribution.engine.model.events import Source
-from gpu_attribution.engine.wording import printable, shorten
+from gpu_attribution.engine.text.wording import printable, shorten
 
 _START = re.compile(rb'\s*\{\s*"attribution_history"\s*:')
 _LAST_SECOND = 2**33

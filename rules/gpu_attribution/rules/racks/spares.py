@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import UTC
 
 from gpu_attribution.engine.model.sections.racks import BlastRadius, Replacement
-from gpu_attribution.engine.wording import listed, plural
+from gpu_attribution.engine.text.wording import listed, plural
 from gpu_attribution.rules.racks.topology import Topology
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from gpu_attribution.engine import Diagnosis, Finding, Timeline
 from gpu_attribution.engine.model.sections.racks import Domain, Racks
 from gpu_attribution.engine.reviews import check, review
-from gpu_attribution.engine.wording import listed, plural
+from gpu_attribution.engine.text.wording import listed, plural
 from gpu_attribution.rules.racks.topology import Topology
 
 

@@ -8,10 +8,10 @@ from typing import Annotated
 from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from gpu_attribution.engine import InputError
-from gpu_attribution.engine.hostlist import expand
 from gpu_attribution.engine.model.diagnosis import to_json
 from gpu_attribution.engine.model.node_state import NodeState, State
-from gpu_attribution.engine.wording import printable
+from gpu_attribution.engine.text.hostlist import expand
+from gpu_attribution.engine.text.wording import printable
 from gpu_attribution.rules.racks.topology import JobKind, RunningJob, Topology, grouped
 
 

@@ -9,7 +9,7 @@ from typing import Literal
 
 from gpu_attribution.engine.model.hosts import short_name
 from gpu_attribution.engine.model.node_state import NodeState
-from gpu_attribution.engine.wording import natural_order, printable, shorten
+from gpu_attribution.engine.text.wording import natural_order, printable, shorten
 
 JobKind = Literal["checkpointing", "interactive", "other"]
 

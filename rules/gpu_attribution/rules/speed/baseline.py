@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.model.sections.performance import Bandwidth, Comparison, Gap, NcclSetup, Performance
-from gpu_attribution.engine.wording import printable
+from gpu_attribution.engine.text.wording import printable
 from gpu_attribution.rules.speed import queue_pairs, topology_file
 from gpu_attribution.rules.speed.differences import differences, setup_in
 from gpu_attribution.rules.speed.figures import bandwidth, name_of_test, seconds

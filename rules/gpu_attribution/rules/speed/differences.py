@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from gpu_attribution.engine import hostlist
 from gpu_attribution.engine.model.diagnosis import Diagnosis
 from gpu_attribution.engine.model.sections.performance import Aspect, Difference, NcclSetup, Performance
-from gpu_attribution.engine.wording import shorten
+from gpu_attribution.engine.text import hostlist
+from gpu_attribution.engine.text.wording import shorten
 
 
 def setup_in(diagnosis: Diagnosis) -> NcclSetup:

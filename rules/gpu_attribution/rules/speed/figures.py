@@ -1,6 +1,6 @@
 """Times, sizes and bandwidths, as the sentences on speed spell them."""
 
-from gpu_attribution.engine.wording import plural
+from gpu_attribution.engine.text.wording import plural
 
 
 def rounded(number: float) -> float:

@@ -6,8 +6,8 @@ from statistics import median_high
 
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.reviews import check
+from gpu_attribution.engine.text.wording import listed, natural_order
 from gpu_attribution.engine.timeline import Timeline
-from gpu_attribution.engine.wording import listed, natural_order
 from gpu_attribution.rules.speed.figures import bandwidth, name_of_test
 from gpu_attribution.rules.speed.nccl_tests import Run, runs_of
 from gpu_attribution.rules.speed.stragglers import FEWEST_PEERS, are_few, straggler

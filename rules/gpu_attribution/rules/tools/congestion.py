@@ -11,7 +11,7 @@ from gpu_attribution.engine import Diagnosis, Finding, Timeline
 from gpu_attribution.engine.model.printouts import Line
 from gpu_attribution.engine.reviews import check
 from gpu_attribution.engine.symptoms import quote
-from gpu_attribution.engine.wording import duration
+from gpu_attribution.engine.text.wording import duration
 from gpu_attribution.rules.tools.flaws import Flaw, flaw, gathered
 from gpu_attribution.rules.tools.port_counters import SIGNS, PortCounters, Sign
 from gpu_attribution.rules.tools.readings import Reading, readings

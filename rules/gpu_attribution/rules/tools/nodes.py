@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from gpu_attribution.engine import Diagnosis, Evidence, Timeline
 from gpu_attribution.engine.reviews import review
-from gpu_attribution.engine.wording import natural_order, printable
+from gpu_attribution.engine.text.wording import natural_order, printable
 from gpu_attribution.rules.tools.capture import Capture
 from gpu_attribution.rules.tools.gpu_query import GpuQuery
 from gpu_attribution.rules.tools.ibstat import Port, Ports

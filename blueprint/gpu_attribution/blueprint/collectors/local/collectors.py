@@ -25,7 +25,7 @@ from gpu_attribution.blueprint.connectors import Attempt, Question, Request
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.coverage import not_reaching
 from gpu_attribution.engine.model.ruleset import Ruleset
-from gpu_attribution.engine.wording import listed
+from gpu_attribution.engine.text.wording import listed
 from gpu_attribution.rules.running import last_writes
 
 _TAIL = 2**18

@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.collectors.loki.settings import DEFAULT_STREAMS, 
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, SECOND, nanoseconds
 from gpu_attribution.blueprint.connectors import Attempt, BackendError
 from gpu_attribution.engine.model.inputs import WINDOW_GRACE_SECONDS
-from gpu_attribution.engine.wording import listed, printable, shorten
+from gpu_attribution.engine.text.wording import listed, printable, shorten
 
 _HOURS_BACK = 24
 _SAMPLE_LINES = 200

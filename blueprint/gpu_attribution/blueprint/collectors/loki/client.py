@@ -18,7 +18,7 @@ from gpu_attribution.blueprint.backend import HttpBackend
 from gpu_attribution.blueprint.collectors.partial import signs_of_a_partial_answer
 from gpu_attribution.blueprint.connectors import Attempt, BackendError, Request
 from gpu_attribution.engine import Workload
-from gpu_attribution.engine.wording import printable, shorten
+from gpu_attribution.engine.text.wording import printable, shorten
 
 QUERY_PATH = "/loki/api/v1/query_range"
 PUSH_PATH = "/loki/api/v1/push"

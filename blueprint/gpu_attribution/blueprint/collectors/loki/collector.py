@@ -25,10 +25,10 @@ from gpu_attribution.blueprint.collectors.loki.times import SECOND, nanoseconds,
 from gpu_attribution.blueprint.collectors.spool import Spool
 from gpu_attribution.blueprint.connectors import PARTIAL_ANSWER, Attempt, Question, Request
 from gpu_attribution.engine import Coverage, Observation
-from gpu_attribution.engine.clock import Clock, parse_zone
 from gpu_attribution.engine.extract.prefix import Prefixes
 from gpu_attribution.engine.model.ruleset import Ruleset
-from gpu_attribution.engine.wording import listed, plural
+from gpu_attribution.engine.text.clock import Clock, parse_zone
+from gpu_attribution.engine.text.wording import listed, plural
 
 _MOST_STREAMS_AT_ONCE = 8
 # A shipper stamps a node's lines by that node's clock.

@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.collectors.loki.settings import Stream
 from gpu_attribution.blueprint.collectors.loki.unwrap import Message, journal_program, unwrap
 from gpu_attribution.blueprint.collectors.spool import Segment, Spool
 from gpu_attribution.engine import Observation
-from gpu_attribution.engine.clock import parse_zone
+from gpu_attribution.engine.text.clock import parse_zone
 
 _MOST_HELD = 4 * 2**20
 _LONGEST_NAME = 160

@@ -15,7 +15,7 @@ from gpu_attribution.blueprint.schedulers.kueue.api import Api, Refused
 from gpu_attribution.blueprint.schedulers.kueue.settings import KueueSettings
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.model.diagnosis import CoverageStatus
-from gpu_attribution.engine.wording import listed, plural
+from gpu_attribution.engine.text.wording import listed, plural
 
 POD_LOGS = "pod_logs"
 

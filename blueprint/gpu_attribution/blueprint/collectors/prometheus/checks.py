@@ -14,7 +14,7 @@ from gpu_attribution.blueprint.collectors.prometheus.search import Census, searc
 from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
 from gpu_attribution.blueprint.connectors import Attempt, BackendError, Request
 from gpu_attribution.engine import Workload
-from gpu_attribution.engine.wording import listed, plural
+from gpu_attribution.engine.text.wording import listed, plural
 
 _RECENT = 86400
 _JOBS_TRIED, _NODES_TRIED = 3, 64

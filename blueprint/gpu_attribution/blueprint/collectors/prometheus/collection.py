@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.collectors.prometheus.thinning import thin
 from gpu_attribution.blueprint.connectors import PARTIAL_ANSWER, BackendError
 from gpu_attribution.engine.extract.series import Series
 from gpu_attribution.engine.model.diagnosis import CoverageStatus
-from gpu_attribution.engine.wording import duration
+from gpu_attribution.engine.text.wording import duration
 
 # What one call may ask the server to scan.
 MOST_NODES, MOST_NODE_SECONDS = 1024, 40_000 * 3600

@@ -6,7 +6,7 @@ from gpu_attribution.blueprint.backend import Check
 from gpu_attribution.blueprint.config import Config
 from gpu_attribution.blueprint.fleet.racks.atlas import ClusterRacks, atlas_of
 from gpu_attribution.blueprint.fleet.racks.survey import HOW_TO_GIVE_DOMAINS
-from gpu_attribution.engine.wording import listed, plural
+from gpu_attribution.engine.text.wording import listed, plural
 
 
 def check_racks(config: Config) -> Iterator[Check]:

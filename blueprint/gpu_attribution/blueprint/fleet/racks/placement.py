@@ -7,7 +7,7 @@ from datetime import datetime
 
 from gpu_attribution.blueprint.fleet.racks.preemption import Room, cheapest
 from gpu_attribution.engine.errors import InputError, WrongCall
-from gpu_attribution.engine.wording import listed, natural_order, plural, shorten
+from gpu_attribution.engine.text.wording import listed, natural_order, plural, shorten
 from gpu_attribution.rules.racks.spread import largest_slice
 from gpu_attribution.rules.racks.topology import RunningJob, Topology
 

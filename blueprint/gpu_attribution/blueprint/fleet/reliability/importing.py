@@ -15,7 +15,7 @@ from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, N
 from gpu_attribution.blueprint.store.tables import DAY
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.wording import listed
+from gpu_attribution.engine.text.wording import listed
 
 # Where nothing is stored, any day will do for a trace's day 0.
 _ANY_DAY = 946684800

@@ -24,7 +24,7 @@ from gpu_attribution.blueprint.store.reliability.node_events import NodeEvents
 from gpu_attribution.blueprint.store.reliability.sums import Measures, Sums
 from gpu_attribution.blueprint.store.tables import DAY
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.wording import listed, shorten
+from gpu_attribution.engine.text.wording import listed, shorten
 
 Dimension = Literal["cluster", "account", "partition", "gpu_model", "size"]
 DIMENSIONS: tuple[Dimension, ...] = ("cluster", "account", "partition", "gpu_model", "size")

@@ -7,7 +7,7 @@ from gpu_attribution.blueprint.fleet.reliability.availability import Availabilit
 from gpu_attribution.blueprint.fleet.reliability.figures import Assumptions
 from gpu_attribution.blueprint.fleet.reliability.model import Report
 from gpu_attribution.blueprint.fleet.reliability.rates import Estimate
-from gpu_attribution.engine.wording import plural
+from gpu_attribution.engine.text.wording import plural
 
 HEADINGS = {
     "cluster": "Cluster",

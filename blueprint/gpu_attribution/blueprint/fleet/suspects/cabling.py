@@ -12,8 +12,8 @@ from gpu_attribution.blueprint.fleet.suspects.identity import port_name
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.extract.text import decode
 from gpu_attribution.engine.model.hosts import Hosts
-from gpu_attribution.engine.tables import NoHeader, csv_rows
-from gpu_attribution.engine.wording import printable
+from gpu_attribution.engine.text.csv_tables import NoHeader, csv_rows
+from gpu_attribution.engine.text.wording import printable
 
 _LARGEST = 256 * 2**20
 _DEVICE = re.compile(r'(Switch|Ca|Rt)\s+\d+\s+"[SHR]-([0-9a-f]+)"(?:\s*#\s*"(.*)")?')

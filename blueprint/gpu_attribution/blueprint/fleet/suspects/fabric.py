@@ -15,7 +15,7 @@ from gpu_attribution.blueprint.fleet.suspects.rates import NamedRates, exposure_
 from gpu_attribution.blueprint.fleet.suspects.records import Records
 from gpu_attribution.blueprint.fleet.suspects.troubles import End, Trouble, troubles_in
 from gpu_attribution.blueprint.store.history.reading import Use
-from gpu_attribution.engine.wording import listed, natural_order
+from gpu_attribution.engine.text.wording import listed, natural_order
 
 # A switch is dearer to take out than a node, and a few chance errors add up on one.
 _CAUTION_FOR_SWITCHES = 10

@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.fleet.suspects.rates import NamedRates, exposure_
 from gpu_attribution.blueprint.fleet.suspects.records import Records
 from gpu_attribution.blueprint.store.history.reading import Reported, Use
 from gpu_attribution.engine import Gpu
-from gpu_attribution.engine.wording import listed
+from gpu_attribution.engine.text.wording import listed
 from gpu_attribution.rules.history.chance import too_many_users
 from gpu_attribution.rules.history.citing import label_of
 

@@ -9,8 +9,8 @@ from gpu_attribution.blueprint.fleet.periods import as_datetime
 from gpu_attribution.blueprint.fleet.suspects.model import Incident, IncidentKind
 from gpu_attribution.blueprint.fleet.suspects.records import Records
 from gpu_attribution.blueprint.store.history.reading import Failure
-from gpu_attribution.engine import hostlist
-from gpu_attribution.engine.wording import duration, plural, shorten
+from gpu_attribution.engine.text import hostlist
+from gpu_attribution.engine.text.wording import duration, plural, shorten
 from gpu_attribution.rules.history.chance import poisson_tail
 from gpu_attribution.rules.history.citing import UNEXPLAINED
 

@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.fleet.suspects.identity import Repairs, Slots
 from gpu_attribution.blueprint.fleet.suspects.model import Found, LinkReading, Suspect
 from gpu_attribution.blueprint.store.history.links import STRETCH, Count, Link
 from gpu_attribution.engine import Gpu
-from gpu_attribution.engine.wording import duration
+from gpu_attribution.engine.text.wording import duration
 from gpu_attribution.rules.history.chance import poisson_tail
 
 FEWEST_READINGS = 4

@@ -14,7 +14,7 @@ from gpu_attribution.blueprint.store import totals
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import repairs
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.wording import listed, printable, shorten
+from gpu_attribution.engine.text.wording import listed, printable, shorten
 
 _ADDRESS = re.compile(r"(?:[0-9a-f]{4})?([0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2})(?:\.\d)?")
 _LONGEST_NAME, _LONGEST_NOTE = 200, 1000

@@ -25,7 +25,8 @@ from gpu_attribution.blueprint.fleet.suspects.stored_links import weak_links_in
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import reading, repairs
 from gpu_attribution.blueprint.store.tables import corrections
-from gpu_attribution.engine import InputError, hostlist
+from gpu_attribution.engine import InputError
+from gpu_attribution.engine.text import hostlist
 
 MOST_INCIDENTS = 100
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from gpu_attribution.blueprint.fleet.periods import as_datetime
 from gpu_attribution.blueprint.fleet.suspects.odds import Sign, Standout
-from gpu_attribution.engine.wording import plural
+from gpu_attribution.engine.text.wording import plural
 
 
 def figures(found: Standout, expected: float) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from gpu_attribution.blueprint.connectors import BackendError, retrying
 from gpu_attribution.blueprint.schedulers.kueue.objects import Object
 from gpu_attribution.blueprint.schedulers.kueue.settings import KueueSettings
-from gpu_attribution.engine.wording import printable, shorten
+from gpu_attribution.engine.text.wording import printable, shorten
 
 if TYPE_CHECKING:
     from kubernetes.client import ApiClient

@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.schedulers.kueue.owners import POD_KEYS
 from gpu_attribution.blueprint.schedulers.kueue.records import record_of
 from gpu_attribution.blueprint.schedulers.kueue.settings import KUEUE
 from gpu_attribution.engine import Coverage, Workload
-from gpu_attribution.engine.wording import plural
+from gpu_attribution.engine.text.wording import plural
 
 RECORD = "kubernetes"
 

@@ -8,7 +8,7 @@ from gpu_attribution.blueprint.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.kueue import owners
 from gpu_attribution.blueprint.schedulers.kueue.api import Api, Refused
 from gpu_attribution.blueprint.schedulers.kueue.finding import Workloads
-from gpu_attribution.engine.wording import listed
+from gpu_attribution.engine.text.wording import listed
 
 _GRANT = "Bind the ClusterRole in deploy/kubernetes/rbac.yaml to this user."
 # A role is checked before a name is looked up, so any name shows whether it may be read.

@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.schedulers.kueue import owners
 from gpu_attribution.blueprint.schedulers.kueue.api import Api, Refused
 from gpu_attribution.blueprint.schedulers.kueue.objects import Object, dig
 from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, read_workload
-from gpu_attribution.engine.wording import listed
+from gpu_attribution.engine.text.wording import listed
 
 GROUP = "kueue.x-k8s.io"
 

@@ -24,7 +24,7 @@ from gpu_attribution.blueprint.store.admissions import Admissions, Row
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.wording import listed, shorten
+from gpu_attribution.engine.text.wording import listed, shorten
 
 # Both parts go into paths and selectors.
 _JOB_ID = re.compile(rf"(?P<namespace>{NAMESPACE})/(?P<name>[a-z0-9](?:[a-z0-9.-]{{0,251}}[a-z0-9])?)")

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from gpu_attribution.blueprint.backend import Check
 from gpu_attribution.blueprint.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
-from gpu_attribution.engine.wording import listed
+from gpu_attribution.engine.text.wording import listed
 
 _OLDEST = (22, 5)
 

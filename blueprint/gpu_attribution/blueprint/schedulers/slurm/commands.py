@@ -10,7 +10,7 @@ from pydantic import Field
 
 from gpu_attribution.blueprint.backend import Patience
 from gpu_attribution.blueprint.connectors import BackendError, retrying
-from gpu_attribution.engine.wording import shorten
+from gpu_attribution.engine.text.wording import shorten
 
 ClusterName = Annotated[str, Field(pattern=r"^\w[\w.-]{0,63}$")]
 

@@ -8,7 +8,8 @@ from gpu_attribution.blueprint.schedulers.sacct import read_time
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, as_argument
 from gpu_attribution.blueprint.store.reliability.entries import as_label
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, Watch
-from gpu_attribution.engine import InputError, hostlist
+from gpu_attribution.engine import InputError
+from gpu_attribution.engine.text import hostlist
 
 # The reason comes last, since it may hold the delimiter.
 _FIELDS = ("Cluster", "NodeName", "ClusterNodes", "TimeStart", "TimeEnd", "State", "Reason")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands
 from gpu_attribution.engine.model.node_state import NodeState, State
-from gpu_attribution.engine.wording import printable, shorten
+from gpu_attribution.engine.text.wording import printable, shorten
 
 _FORMAT = "NodeList:0|,PartitionName:0|,StateComplete:0|,Reason:0"
 # A state is a base and any flags, such as idle+drain. The first row with one of its words decides.

@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.description import Description
 from gpu_attribution.blueprint.schedulers.sacct import Attempt, Row, attempts_by_job, read_time
 from gpu_attribution.blueprint.schedulers.slurm.accounting import NodeEvent
 from gpu_attribution.blueprint.scope import build_scope
-from gpu_attribution.engine.wording import printable
+from gpu_attribution.engine.text.wording import printable
 
 _SHOWN = "JobID JobIDRaw Cluster JobName User Account Partition State ExitCode Start End NodeList AllocTRES FailedNode"
 # A requeue submits a job anew at once. A later record with its id is another job's: ids wrap.

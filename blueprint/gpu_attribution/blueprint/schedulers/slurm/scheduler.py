@@ -19,7 +19,7 @@ from gpu_attribution.blueprint.schedulers.slurm.records import Job, as_attempt, 
 from gpu_attribution.blueprint.schedulers.slurm.scripts import script_on_disk
 from gpu_attribution.engine import Coverage, Workload
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.wording import listed, natural_order, shorten
+from gpu_attribution.engine.text.wording import listed, natural_order, shorten
 
 # sacct takes 0, and a number that overflows, for "every job".
 _JOB_ID = re.compile(r"(?P<job>[1-9][0-9]{0,8})(?:_[0-9]{1,9}|\+[0-9]{1,3})?")

@@ -13,9 +13,10 @@ from gpu_attribution.blueprint.store.reliability.entries import as_label
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, Watch, distinct
 from gpu_attribution.blueprint.store.tables import DAY
 from gpu_attribution.blueprint.written_dates import DateOrder
-from gpu_attribution.engine import InputError, hostlist
+from gpu_attribution.engine import InputError
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.wording import listed, shorten
+from gpu_attribution.engine.text import hostlist
+from gpu_attribution.engine.text.wording import listed, shorten
 
 _STILL_OUT = re.compile(r"|-+|\u2013|\u2014|#?n/?a|nan|nat|null|none|unknown|open|ongoing|\\N", re.IGNORECASE)
 _BEGINS, _ENDS = ("fault_start", "start", "down"), ("fault_end", "end", "up")

@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.fleet.periods import FIRST_YEAR, LAST_YEAR
 from gpu_attribution.blueprint.store.tables import DAY
 from gpu_attribution.blueprint.written_dates import AmbiguousDate, DateOrder, order_of, read_date
 from gpu_attribution.engine import InputError
-from gpu_attribution.engine.wording import shorten
+from gpu_attribution.engine.text.wording import shorten
 
 _NUMBER = re.compile(r"[0-9]{1,16}(?:[.,][0-9]+)?")
 _GROUPED = re.compile(r"[0-9]{1,3}(?:[,.' ][0-9]{3}){3}")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from gpu_attribution.engine.secrets.values import (
+from gpu_attribution.engine.text.secrets.values import (
     NEXT_ARGUMENT,
     QUOTE,
     Span,

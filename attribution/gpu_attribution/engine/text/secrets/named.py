@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from gpu_attribution.engine.masking import NAME_SUFFIX, SECRET_NAME
-from gpu_attribution.engine.secrets.values import (
+from gpu_attribution.engine.text.masking import NAME_SUFFIX, SECRET_NAME
+from gpu_attribution.engine.text.secrets.values import (
     LINE_BREAK,
     NEXT_ARGUMENT,
     QUOTE,

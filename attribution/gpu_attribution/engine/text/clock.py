@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from gpu_attribution.engine.errors import InputError
-from gpu_attribution.engine.months import month_number
+from gpu_attribution.engine.text.months import month_number
 
 HOUR, DAY = 3600, 86400
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from gpu_attribution.engine.masking import mask
+from gpu_attribution.engine.text.masking import mask
 
 # Controls but for tab and newline; what sets the direction of text or breaks a line; invisible tags; surrogates.
 _STEERING = (

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from gpu_attribution.engine.errors import InputError
-from gpu_attribution.engine.wording import natural_order, shorten, to_ranges
+from gpu_attribution.engine.text.wording import natural_order, shorten, to_ranges
 
 MOST_NODES = 200_000
 MOST_NAMES_IN_A_FILE = 1_000_000

@@ -93,7 +93,7 @@ def _without_keys(text: str, key_lines_left: int) -> tuple[str, int]:
 @cache
 def _finders() -> Sequence[Callable[[str], Iterable[tuple[int, int]]]]:
     """In the order of `_CUES`. Most diagnoses need none, and so do not wait for their patterns to compile."""
-    from gpu_attribution.engine.secrets import commands, named, tokens
+    from gpu_attribution.engine.text.secrets import commands, named, tokens
 
     return (
         named.settings,
