@@ -1,5 +1,18 @@
 """The model of a diagnosis, and what a rule needs. Names outside `__all__` are private."""
 
+from gpu_attribution.engine.correlate.rulings import (
+    Phase,
+    Ruling,
+    derived,
+    doubtful,
+    downstream,
+    located,
+    noted,
+    rule,
+    unrelated,
+    upheld,
+)
+from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.errors import InputError, RuleError
 from gpu_attribution.engine.model.diagnosis import (
     Action,
@@ -15,19 +28,6 @@ from gpu_attribution.engine.model.diagnosis import (
 )
 from gpu_attribution.engine.model.events import Event, Progress
 from gpu_attribution.engine.model.inputs import Observation
-from gpu_attribution.engine.rulings import (
-    Phase,
-    Ruling,
-    derived,
-    doubtful,
-    downstream,
-    located,
-    noted,
-    rule,
-    unrelated,
-    upheld,
-)
-from gpu_attribution.engine.timeline import Timeline
 
 __all__ = [
     "Action",

@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from datetime import UTC
 
 from gpu_attribution.engine.conclusion import conclude
+from gpu_attribution.engine.correlate.placement import place, place_artifacts
+from gpu_attribution.engine.correlate.rulings import Rule, Ruling
+from gpu_attribution.engine.correlate.scoping import leave_out_other_jobs, narrow_to_attempt, read_controller_log
+from gpu_attribution.engine.correlate.timeline import Timeline, in_window
 from gpu_attribution.engine.dating.continuations import with_continuations_dated
 from gpu_attribution.engine.dating.correction import corrected
 from gpu_attribution.engine.dating.readings import Reading, plausible_readings
@@ -20,11 +24,7 @@ from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.inputs import Observation, SchedulerRecord, Scope
 from gpu_attribution.engine.model.ruleset import Ruleset, Signature
-from gpu_attribution.engine.placement import place, place_artifacts
-from gpu_attribution.engine.rulings import Rule, Ruling
-from gpu_attribution.engine.scoping import leave_out_other_jobs, narrow_to_attempt, read_controller_log
 from gpu_attribution.engine.text.clock import Clock
-from gpu_attribution.engine.timeline import Timeline, in_window
 
 SCHEDULER_RECORD = Signature(id="scheduler-record", pattern="", role="fact", tags=("record",))
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gpu_attribution.engine import symptoms
 from gpu_attribution.engine.confidence import judge
+from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.coverage import cover
 from gpu_attribution.engine.extract.reports import MENTION
 from gpu_attribution.engine.model.diagnosis import (
@@ -23,7 +24,6 @@ from gpu_attribution.engine.model.ruleset import WEIGHT_ORDER, Cause, Ruleset
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.masking import mask
 from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, printable, shorten, to_ranges
-from gpu_attribution.engine.timeline import Timeline
 
 _MOST_ALTERNATIVES = 8
 _OUTCOMES: dict[TerminalState, str] = {

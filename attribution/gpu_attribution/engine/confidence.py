@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpu_attribution.engine.correlate.rulings import DoubtKind
+from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.coverage import has_kernel_log
 from gpu_attribution.engine.model.diagnosis import Confidence, Coverage
 from gpu_attribution.engine.model.events import Event
-from gpu_attribution.engine.rulings import DoubtKind
-from gpu_attribution.engine.timeline import Timeline
 
 _LEVELS: tuple[Confidence, ...] = ("high", "medium", "low")
 _OWN_LOGS = ("job_files", "pod_logs")

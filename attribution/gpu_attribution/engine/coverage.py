@@ -5,10 +5,10 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from math import inf
 
+from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Coverage, CoverageStatus
 from gpu_attribution.engine.model.events import METRICS, Event, Source
 from gpu_attribution.engine.text.wording import listed, natural_order
-from gpu_attribution.engine.timeline import Timeline
 
 KERNEL_FORMATS = frozenset({"syslog", "dmesg", "journal"})
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Evidence, Role
 from gpu_attribution.engine.symptoms import ROLES, decision, quote
 from gpu_attribution.engine.text.wording import printable
-from gpu_attribution.engine.timeline import Timeline
 
 
 @dataclass(frozen=True, kw_only=True)

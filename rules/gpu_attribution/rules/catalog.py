@@ -13,12 +13,12 @@ import platformdirs
 
 from gpu_attribution import engine
 from gpu_attribution.engine import cache
+from gpu_attribution.engine.correlate.reviews import Review
+from gpu_attribution.engine.correlate.rulings import Rule
 from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.model.artifacts import ArtifactReader
 from gpu_attribution.engine.model.printouts import PrintoutReader
 from gpu_attribution.engine.model.ruleset import Cause, Metric, Ruleset, Signature
-from gpu_attribution.engine.reviews import Review
-from gpu_attribution.engine.rulings import Rule
 from gpu_attribution.rules import dumps, history, racks, repairs, running, speed, tools, training
 from gpu_attribution.rules.advice import advise
 from gpu_attribution.rules.decoders import DECODERS

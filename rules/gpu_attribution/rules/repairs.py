@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from gpu_attribution.engine import Diagnosis, Event, Timeline
+from gpu_attribution.engine.correlate.reviews import review
+from gpu_attribution.engine.correlate.timeline import in_window
 from gpu_attribution.engine.model.diagnosis import Action, Workload
-from gpu_attribution.engine.reviews import review
 from gpu_attribution.engine.text.wording import plural, printable
-from gpu_attribution.engine.timeline import in_window
 from gpu_attribution.rules import advice
 from gpu_attribution.rules.remedies import Step, steps_for, steps_of
 

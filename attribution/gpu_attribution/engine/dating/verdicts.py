@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from gpu_attribution.engine.correlate.rulings import Phase, Ruling, rule, unrelated
+from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.dating.readings import Question, Reading
 from gpu_attribution.engine.model.diagnosis import Action, Alternative, Diagnosis, Finding
 from gpu_attribution.engine.model.inputs import Scope
-from gpu_attribution.engine.rulings import Phase, Ruling, rule, unrelated
 from gpu_attribution.engine.text.clock import fixed_zone, offset_at
 from gpu_attribution.engine.text.wording import listed, natural_order, printable
-from gpu_attribution.engine.timeline import Timeline
 
 UNDECIDED = "clock.undecided"
 

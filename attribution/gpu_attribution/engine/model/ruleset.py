@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Literal
 from gpu_attribution.engine.model.diagnosis import Action, Confidence, Restart, SubDomain, TerminalState, Workload
 
 if TYPE_CHECKING:
+    from gpu_attribution.engine.correlate.reviews import Review
+    from gpu_attribution.engine.correlate.rulings import Rule
     from gpu_attribution.engine.model.artifacts import ArtifactReader
     from gpu_attribution.engine.model.printouts import PrintoutReader
-    from gpu_attribution.engine.reviews import Review
-    from gpu_attribution.engine.rulings import Rule
 
 SignatureRole = Literal["cause", "downstream", "context", "fact", "progress", "note", "noise"]
 # firm: ends a job and says why. vague: ends a job, but may echo a deeper fault. weak: jobs often survive it.

@@ -32,10 +32,10 @@ from gpu_attribution.engine import (
     rule,
     unrelated,
 )
+from gpu_attribution.engine.correlate.rulings import Rule
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.diagnosis import Action
 from gpu_attribution.engine.model.inputs import Scope
-from gpu_attribution.engine.rulings import Rule
 from gpu_attribution.engine.text.wording import printable, shorten
 from gpu_attribution.rules.repairs import SET_DOWN
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, downstream, noted, rule, upheld
+from gpu_attribution.engine.correlate.timeline import in_window
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.engine.timeline import in_window
 from gpu_attribution.rules.general.conditions import is_still_lost, node_of
 from gpu_attribution.rules.general.launchers import failed_workers
 from gpu_attribution.rules.general.order import is_a_bug

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, doubtful, noted, rule, unrelated, upheld
+from gpu_attribution.engine.correlate.timeline import REPORTING_DELAY, in_window
 from gpu_attribution.engine.model.ruleset import Weight
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.engine.timeline import REPORTING_DELAY, in_window
 from gpu_attribution.rules.general.conditions import is_still_lost
 from gpu_attribution.rules.general.signs import set_aside, signal_of
 

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from gpu_attribution.engine import Diagnosis, Evidence, Finding, Phase, Ruling, Timeline, derived, doubtful, rule
+from gpu_attribution.engine.correlate.reviews import check
 from gpu_attribution.engine.model.artifacts import Artifact
 from gpu_attribution.engine.model.sections.devices import DeviceEvent
-from gpu_attribution.engine.reviews import check
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import listed, plural
 from gpu_attribution.rules.history.chance import too_many_users

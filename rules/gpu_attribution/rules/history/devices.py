@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpu_attribution.engine import Diagnosis, Event, Gpu, Timeline
+from gpu_attribution.engine.correlate.reviews import review
+from gpu_attribution.engine.correlate.timeline import in_window
 from gpu_attribution.engine.model.sections.devices import DeviceEvent, DeviceEventKind
-from gpu_attribution.engine.reviews import review
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import printable, shorten
-from gpu_attribution.engine.timeline import in_window
 from gpu_attribution.rules.general import scope
 
 MOST_OF_A_KIND = 32

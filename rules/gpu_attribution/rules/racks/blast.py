@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from gpu_attribution.engine import Diagnosis, Event, Phase, Ruling, Timeline, downstream, rule
+from gpu_attribution.engine.correlate.reviews import review
+from gpu_attribution.engine.correlate.timeline import REPORTING_DELAY
 from gpu_attribution.engine.model.sections.racks import BlastRadius, Racks
-from gpu_attribution.engine.reviews import review
 from gpu_attribution.engine.text.wording import listed, plural
-from gpu_attribution.engine.timeline import REPORTING_DELAY
 from gpu_attribution.rules.general.bursts import BURST_SILENCE
 from gpu_attribution.rules.racks.spares import replacement
 from gpu_attribution.rules.racks.spread import slices_of, topology_of

@@ -4,8 +4,8 @@ import re
 from statistics import median
 from typing import NamedTuple
 
+from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Evidence
-from gpu_attribution.engine.timeline import Timeline
 from gpu_attribution.rules.speed.nccl_log import notes_of
 from gpu_attribution.rules.tools.nodes import NodeFacts, described_nodes
 

@@ -5,7 +5,7 @@ from functools import wraps
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
-from gpu_attribution.engine.timeline import Timeline
+from gpu_attribution.engine.correlate.timeline import Timeline
 
 T = TypeVar("T")
 

@@ -1,9 +1,9 @@
 """Sums up how NCCL was set up over all of a job's nodes."""
 
+from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Evidence
 from gpu_attribution.engine.model.sections.performance import NcclSetup, Setting
 from gpu_attribution.engine.text.wording import natural_order, printable, shorten
-from gpu_attribution.engine.timeline import Timeline
 from gpu_attribution.rules.speed.nccl_log import Notes, notes_of
 from gpu_attribution.rules.speed.nccl_tests import runs_of
 from gpu_attribution.rules.speed.transports import uses_multi_node_nvlink

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from gpu_attribution.engine.correlate.reviews import check
+from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Evidence, Finding
 from gpu_attribution.engine.model.sections.performance import NcclSetup
-from gpu_attribution.engine.reviews import check
 from gpu_attribution.engine.text.wording import printable
-from gpu_attribution.engine.timeline import Timeline
 from gpu_attribution.rules.speed.equipment import Equipment, Fabric
 from gpu_attribution.rules.speed.figures import bandwidth, name_of_test
 from gpu_attribution.rules.speed.nccl_log import quotes

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from itertools import groupby, pairwise
 from statistics import median, quantiles
 
+from gpu_attribution.engine.correlate.reviews import check
+from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.model.events import Event, Occurrence
-from gpu_attribution.engine.reviews import check
 from gpu_attribution.engine.symptoms import quote
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import listed, natural_order, printable, shorten
-from gpu_attribution.engine.timeline import Timeline
 from gpu_attribution.rules.speed import stated
 from gpu_attribution.rules.speed.figures import seconds
 from gpu_attribution.rules.speed.series import Step, paces, steps_of

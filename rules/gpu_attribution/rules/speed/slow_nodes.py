@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from statistics import median_high
 
+from gpu_attribution.engine.correlate.reviews import check
+from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
-from gpu_attribution.engine.reviews import check
 from gpu_attribution.engine.text.wording import listed, natural_order
-from gpu_attribution.engine.timeline import Timeline
 from gpu_attribution.rules.speed.figures import bandwidth, name_of_test
 from gpu_attribution.rules.speed.nccl_tests import Run, runs_of
 from gpu_attribution.rules.speed.stragglers import FEWEST_PEERS, are_few, straggler

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
+from gpu_attribution.engine.correlate.reviews import check
+from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Evidence, Finding
-from gpu_attribution.engine.reviews import check
 from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, printable, to_ranges
-from gpu_attribution.engine.timeline import Timeline
 from gpu_attribution.rules.speed import stated
 from gpu_attribution.rules.speed.figures import seconds
 from gpu_attribution.rules.speed.nccl_log import notes_of, quotes

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median, mode
 
+from gpu_attribution.engine.correlate.reviews import review
+from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis
 from gpu_attribution.engine.model.sections.performance import Bandwidth, Pace, Performance
-from gpu_attribution.engine.reviews import review
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import natural_order, printable, shorten
-from gpu_attribution.engine.timeline import Timeline
 from gpu_attribution.rules.speed import stated
 from gpu_attribution.rules.speed.figures import rounded
 from gpu_attribution.rules.speed.nccl_log import nodes_in, notes_of

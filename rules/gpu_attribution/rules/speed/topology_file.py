@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpu_attribution.engine.correlate.reviews import check
+from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Evidence, Finding
-from gpu_attribution.engine.reviews import check
 from gpu_attribution.engine.text.wording import listed, natural_order, printable
-from gpu_attribution.engine.timeline import Timeline
 from gpu_attribution.rules.speed.nccl_log import nodes_in, notes_of, quotes
 from gpu_attribution.rules.tools.nodes import NodeFacts, described_nodes
 

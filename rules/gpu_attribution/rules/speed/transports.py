@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpu_attribution.engine.correlate.reviews import check
+from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Evidence, Finding
-from gpu_attribution.engine.reviews import check
 from gpu_attribution.engine.text.wording import printable
-from gpu_attribution.engine.timeline import Timeline
 from gpu_attribution.rules.racks.spread import slices_of, topology_of
 from gpu_attribution.rules.speed.equipment import Equipment
 from gpu_attribution.rules.speed.nccl_log import Notes, Said, nodes_in, notes_of, quotes

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gpu_attribution.engine import Diagnosis, Finding, Timeline
-from gpu_attribution.engine.reviews import check
+from gpu_attribution.engine.correlate.reviews import check
 from gpu_attribution.rules.tools.flaws import Flaw, flaw, gathered
 from gpu_attribution.rules.tools.gpu_query import GpuQuery, GpuState
 from gpu_attribution.rules.tools.readings import readings

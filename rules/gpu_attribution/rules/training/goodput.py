@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpu_attribution.engine import Diagnosis, Timeline
+from gpu_attribution.engine.correlate.reviews import review
 from gpu_attribution.engine.model.diagnosis import Finding
 from gpu_attribution.engine.model.sections.training import Training, is_cut_short
-from gpu_attribution.engine.reviews import review
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import duration, plural
 from gpu_attribution.rules.speed.series import Step, steps_of, typical_seconds

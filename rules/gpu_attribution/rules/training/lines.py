@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpu_attribution.engine import Event, Timeline
+from gpu_attribution.engine.correlate.timeline import in_window
 from gpu_attribution.engine.extract.folding import PAUSE_SECONDS
 from gpu_attribution.engine.model.events import Occurrence
-from gpu_attribution.engine.timeline import in_window
 from gpu_attribution.rules.speed.series import Step
 
 

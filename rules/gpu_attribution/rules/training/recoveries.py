@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from gpu_attribution.engine import Timeline
-from gpu_attribution.engine.advance import REPORTING_SLACK
+from gpu_attribution.engine.correlate.progress_index import REPORTING_SLACK
 from gpu_attribution.engine.model.sections.training import Recovery
 from gpu_attribution.engine.symptoms import quote
 from gpu_attribution.engine.text.clock import to_datetime

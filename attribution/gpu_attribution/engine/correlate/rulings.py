@@ -9,7 +9,7 @@ from gpu_attribution.engine.model.events import Event
 from gpu_attribution.engine.model.ruleset import Signature, Weight
 
 if TYPE_CHECKING:
-    from gpu_attribution.engine.timeline import Timeline
+    from gpu_attribution.engine.correlate.timeline import Timeline
 
 Standing = Literal["candidate", "downstream", "unrelated"]
 # What a doubt is about: when the fault happened, where, whether it ended the job, or what was not read.

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import wraps
 
+from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
-from gpu_attribution.engine.timeline import Timeline
 
 ReviewFunction = Callable[[Timeline, Diagnosis], Diagnosis]
 

@@ -7,14 +7,14 @@ from functools import cached_property
 from itertools import chain
 from typing import NamedTuple, TypeVar
 
-from gpu_attribution.engine.advance import REPORTING_SLACK, Advance, outlives
+from gpu_attribution.engine.correlate.placement import Placement
+from gpu_attribution.engine.correlate.progress_index import REPORTING_SLACK, Advance, outlives
+from gpu_attribution.engine.correlate.rulings import Ruling, Standing
 from gpu_attribution.engine.model.artifacts import Artifact
 from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.model.ruleset import Cause, Reach, Signature, Weight
-from gpu_attribution.engine.placement import Placement
-from gpu_attribution.engine.rulings import Ruling, Standing
 
 # Clocks of two nodes, and timestamps cut to the second, cannot order events that are closer than this.
 CLOCK_SKEW = 1.5
