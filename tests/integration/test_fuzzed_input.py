@@ -32,7 +32,8 @@ from gpu_attribution.blueprint.schedulers.slurm import nodes, output_paths, reco
 from gpu_attribution.blueprint.schedulers.slurm.controller import Controller
 from gpu_attribution.cli import report
 from gpu_attribution.dashboard.job_page import standalone_page
-from gpu_attribution.engine import InputError, explanation
+from gpu_attribution.engine import InputError
+from gpu_attribution.engine.conclude import explanation
 from gpu_attribution.engine.extract.text import decode
 from gpu_attribution.engine.model.diagnosis import to_json
 from gpu_attribution.engine.text import hostlist

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC
 
-from gpu_attribution.engine.conclusion import conclude
+from gpu_attribution.engine.conclude.verdict import conclude
 from gpu_attribution.engine.correlate.placement import place, place_artifacts
 from gpu_attribution.engine.correlate.rulings import Rule, Ruling
 from gpu_attribution.engine.correlate.scoping import leave_out_other_jobs, narrow_to_attempt, read_controller_log

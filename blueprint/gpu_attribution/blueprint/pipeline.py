@@ -29,7 +29,7 @@ from gpu_attribution.blueprint.manifest import Header
 from gpu_attribution.blueprint.schedulers.kueue.settings import KUEUE
 from gpu_attribution.blueprint.scope import terminal_state
 from gpu_attribution.engine import Coverage, Diagnosis, Timeline
-from gpu_attribution.engine.coverage import late_nodes
+from gpu_attribution.engine.conclude.coverage import late_nodes
 from gpu_attribution.engine.text.clock import fixed_zone, offset_at, parse_zone
 from gpu_attribution.engine.text.wording import listed, shorten
 from gpu_attribution.rules.catalog import load_ruleset

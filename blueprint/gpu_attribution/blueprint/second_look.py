@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from gpu_attribution.blueprint.connectors import Question
 from gpu_attribution.engine import Coverage, Diagnosis, Timeline
-from gpu_attribution.engine.coverage import late_nodes
+from gpu_attribution.engine.conclude.coverage import late_nodes
 from gpu_attribution.engine.model.diagnosis import Symptom
 from gpu_attribution.engine.model.ruleset import Ruleset
 from gpu_attribution.engine.text.wording import listed

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from gpu_attribution.cli.sections import performance, racks, steps
 from gpu_attribution.cli.terminal import Line
 from gpu_attribution.engine import Coverage, Diagnosis, Evidence, Finding, Symptom
-from gpu_attribution.engine.conclusion import headline
-from gpu_attribution.engine.explanation import ExplainedEvent
+from gpu_attribution.engine.conclude.explanation import ExplainedEvent
+from gpu_attribution.engine.conclude.verdict import headline
 from gpu_attribution.engine.model.ruleset import Cause
 from gpu_attribution.engine.text.wording import duration, listed, name_ranks, plural, printable, shorten
 from gpu_attribution.rules.formats import FORMATS

@@ -5,7 +5,7 @@ from gpu_attribution.cli import ways
 
 def show(result: ways.Result, as_json: bool, explain: bool) -> None:
     from gpu_attribution.cli import correction_report, report, terminal
-    from gpu_attribution.engine import explanation
+    from gpu_attribution.engine.conclude import explanation
     from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.text.wording import printable
 

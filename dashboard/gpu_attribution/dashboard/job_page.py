@@ -13,7 +13,7 @@ from gpu_attribution.dashboard.rendering import STATIC, render
 from gpu_attribution.dashboard.spread import Spread, offset
 from gpu_attribution.dashboard.steps import Steps
 from gpu_attribution.engine import Diagnosis
-from gpu_attribution.engine.conclusion import headline
+from gpu_attribution.engine.conclude.verdict import headline
 from gpu_attribution.engine.model.ruleset import Cause
 from gpu_attribution.engine.text.wording import printable
 

@@ -2,7 +2,7 @@
 
 import re
 
-from gpu_attribution.engine.coverage import KERNEL_FORMATS
+from gpu_attribution.engine.conclude.coverage import KERNEL_FORMATS
 from gpu_attribution.engine.dating.correction import moved_event
 from gpu_attribution.engine.model.events import Event, Occurrence
 

@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.corrections.governing import family_of
 from gpu_attribution.blueprint.corrections.model import Ruling, Verdict
 from gpu_attribution.blueprint.scope import terminal_state
 from gpu_attribution.engine import Diagnosis, InputError, Workload
-from gpu_attribution.engine.conclusion import headline
+from gpu_attribution.engine.conclude.verdict import headline
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.diagnosis import Action, TerminalState
 from gpu_attribution.engine.model.ruleset import Cause, Ruleset

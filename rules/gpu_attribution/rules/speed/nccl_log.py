@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.timeline import Timeline, in_window
 from gpu_attribution.engine.extract.lines import ENDS_ATTEMPT
 from gpu_attribution.engine.model.diagnosis import Evidence
 from gpu_attribution.engine.model.events import Note, Occurrence, Source
-from gpu_attribution.engine.symptoms import quote
 from gpu_attribution.engine.text.wording import natural_order
 from gpu_attribution.rules.speed.memory import once_a_job
 from gpu_attribution.rules.speed.series import node_of

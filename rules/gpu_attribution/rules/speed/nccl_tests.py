@@ -5,11 +5,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.timeline import Timeline, in_window
 from gpu_attribution.engine.model.diagnosis import Evidence
 from gpu_attribution.engine.model.events import Occurrence
 from gpu_attribution.engine.model.printouts import Line, Printout, PrintoutReader
-from gpu_attribution.engine.symptoms import quote
 from gpu_attribution.rules.speed.memory import once_a_job
 from gpu_attribution.rules.speed.series import node_of
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from statistics import median
 
+from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.progress_index import REPORTING_SLACK
 from gpu_attribution.engine.correlate.timeline import Timeline, in_window
 from gpu_attribution.engine.model.diagnosis import Evidence
 from gpu_attribution.engine.model.events import Occurrence, Sample, Source, position_of
-from gpu_attribution.engine.symptoms import quote
 from gpu_attribution.rules.speed import stated
 from gpu_attribution.rules.speed.memory import once_a_job
 

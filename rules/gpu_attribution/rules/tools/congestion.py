@@ -8,9 +8,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from gpu_attribution.engine import Diagnosis, Finding, Timeline
+from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.reviews import check
 from gpu_attribution.engine.model.printouts import Line
-from gpu_attribution.engine.symptoms import quote
 from gpu_attribution.engine.text.wording import duration
 from gpu_attribution.rules.tools.flaws import Flaw, flaw, gathered
 from gpu_attribution.rules.tools.port_counters import SIGNS, PortCounters, Sign

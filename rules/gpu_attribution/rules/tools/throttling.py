@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gpu_attribution.engine import Diagnosis, Event, Timeline
+from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.reviews import review
 from gpu_attribution.engine.correlate.timeline import in_window
-from gpu_attribution.engine.symptoms import quote
 from gpu_attribution.rules.tools.flaws import Flaw, findings_without, flaw, gathered, name_gpus
 from gpu_attribution.rules.tools.gpu_query import GpuQuery, GpuState
 from gpu_attribution.rules.tools.readings import readings

@@ -4,9 +4,9 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from gpu_attribution.engine import Timeline
+from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.progress_index import REPORTING_SLACK
 from gpu_attribution.engine.model.sections.training import Recovery
-from gpu_attribution.engine.symptoms import quote
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.rules.speed.series import Step, typical_seconds
 from gpu_attribution.rules.training.lines import Line, lines_of, tagged

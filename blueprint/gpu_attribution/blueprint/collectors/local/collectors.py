@@ -23,7 +23,7 @@ from gpu_attribution.blueprint.collectors.local.reading import FileSettings, Rea
 from gpu_attribution.blueprint.collectors.local.rotation import with_rotated
 from gpu_attribution.blueprint.connectors import Attempt, Question, Request
 from gpu_attribution.engine import Coverage, Observation
-from gpu_attribution.engine.coverage import not_reaching
+from gpu_attribution.engine.conclude.coverage import not_reaching
 from gpu_attribution.engine.model.ruleset import Ruleset
 from gpu_attribution.engine.text.wording import listed
 from gpu_attribution.rules.running import last_writes

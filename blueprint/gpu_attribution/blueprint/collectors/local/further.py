@@ -19,7 +19,7 @@ from gpu_attribution.blueprint.collectors.spool import Segment, Spool
 from gpu_attribution.blueprint.connectors import Question, Request
 from gpu_attribution.blueprint.files.streams import describe
 from gpu_attribution.engine import Coverage, Observation
-from gpu_attribution.engine.coverage import not_reaching
+from gpu_attribution.engine.conclude.coverage import not_reaching
 
 _LARGEST_BLOCK, _SMALLEST_BLOCK = 2**19, 2**16
 _BLOCKS_IN_A_FILE = 64

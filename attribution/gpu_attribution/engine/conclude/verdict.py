@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gpu_attribution.engine import symptoms
-from gpu_attribution.engine.confidence import judge
+from gpu_attribution.engine.conclude import symptoms
+from gpu_attribution.engine.conclude.confidence import judge
+from gpu_attribution.engine.conclude.coverage import cover
 from gpu_attribution.engine.correlate.timeline import Timeline
-from gpu_attribution.engine.coverage import cover
 from gpu_attribution.engine.extract.reports import MENTION
 from gpu_attribution.engine.model.diagnosis import (
     Action,

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from gpu_attribution.engine.conclude.symptoms import ROLES, decision, quote
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Evidence, Role
-from gpu_attribution.engine.symptoms import ROLES, decision, quote
 from gpu_attribution.engine.text.wording import printable
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpu_attribution.engine.conclude.coverage import has_kernel_log
 from gpu_attribution.engine.correlate.rulings import DoubtKind
 from gpu_attribution.engine.correlate.timeline import Timeline
-from gpu_attribution.engine.coverage import has_kernel_log
 from gpu_attribution.engine.model.diagnosis import Confidence, Coverage
 from gpu_attribution.engine.model.events import Event
 
