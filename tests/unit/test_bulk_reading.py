@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from gpu_attribution.engine.extract.columns import Columns
+from gpu_attribution.engine.extract.bulk.columns import Columns
 from gpu_attribution.engine.extract.scanner import Tuning
 from support import DAY, events_in, ruleset, timeouts
 

@@ -25,8 +25,8 @@ from gpu_attribution.engine.model.events import Event, Progress, Source
 from gpu_attribution.engine.model.inputs import Scope
 
 if TYPE_CHECKING:
-    from gpu_attribution.engine.extract.shapes import Shapes
-    from gpu_attribution.engine.extract.storms import Storm
+    from gpu_attribution.engine.extract.bulk.shapes import Shapes
+    from gpu_attribution.engine.extract.bulk.storms import Storm
 
 # Of one log. Memory and time follow these, and not its size.
 MOST_SPEAKERS, MOST_CROWDED_LINES = 400_000, 200
@@ -115,7 +115,7 @@ class Scanner:
         self.tail = chunk.buffer
 
     def _absorb(self, part: Chunk, shapes: "Shapes", first_line: int, around: Surroundings) -> bool:
-        from gpu_attribution.engine.extract.storms import Storm
+        from gpu_attribution.engine.extract.bulk.storms import Storm
 
         self._storm = self._storm or Storm(self._reader, self._source, self._folds)
         return self._storm.absorb(part, shapes, first_line, around)

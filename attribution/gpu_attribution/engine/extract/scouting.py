@@ -12,7 +12,7 @@ from gpu_attribution.engine.extract.numbering import Numbering
 from gpu_attribution.engine.extract.text import Chunk
 
 if TYPE_CHECKING:
-    from gpu_attribution.engine.extract.shapes import Shapes
+    from gpu_attribution.engine.extract.bulk.shapes import Shapes
 
 _WORTH_A_THREAD = 256 * 1024
 
@@ -77,6 +77,8 @@ class Scouts:
 
 
 def _shapes_of(chunk: Chunk, matcher: Matcher) -> "Shapes | None":
-    from gpu_attribution.engine.extract.shapes import sort_by_shape  # NumPy is slow to import, and most logs are small
+    from gpu_attribution.engine.extract.bulk.shapes import (
+        sort_by_shape,  # NumPy is slow to import, and most logs are small
+    )
 
     return sort_by_shape(chunk, matcher.events)

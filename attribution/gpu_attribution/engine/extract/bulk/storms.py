@@ -13,10 +13,18 @@ from operator import itemgetter
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_attribution.engine.extract.columns import Columns, texts_in
+from gpu_attribution.engine.extract.bulk.columns import Columns, texts_in
+from gpu_attribution.engine.extract.bulk.shapes import (
+    FEWEST_IN_BULK,
+    Alike,
+    Numbers,
+    Rows,
+    Shapes,
+    are_alike,
+    numbers_in,
+)
 from gpu_attribution.engine.extract.folding import PAUSE_SECONDS, Fold, Folds
 from gpu_attribution.engine.extract.lines import LONGEST_QUOTE, Found, LineReader, Plan
-from gpu_attribution.engine.extract.shapes import FEWEST_IN_BULK, Alike, Numbers, Rows, Shapes, are_alike, numbers_in
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.extract.text import CONTEXT_BYTES, Chunk
 from gpu_attribution.engine.model.events import Occurrence, Source

@@ -6,9 +6,9 @@ from itertools import repeat
 
 import numpy as np
 
+from gpu_attribution.engine.extract.bulk.shapes import Alike, Numbers, Rows, Shapes, are_alike
 from gpu_attribution.engine.extract.lines import LONGEST_QUOTE, Found, LineReader, Match, Plan, decoded, variant_of
 from gpu_attribution.engine.extract.reports import is_continuation
-from gpu_attribution.engine.extract.shapes import Alike, Numbers, Rows, Shapes, are_alike
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.extract.text import CONTEXT_BYTES
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
