@@ -15,7 +15,7 @@ from gpu_attribution.engine.extract.matcher import match_line
 from gpu_attribution.engine.extract.metrics import MetricReader
 from gpu_attribution.engine.extract.prefix import Prefixes
 from gpu_attribution.engine.extract.printouts import Picker
-from gpu_attribution.engine.extract.sampling import SeriesBudget
+from gpu_attribution.engine.extract.progress.sampling import SeriesBudget
 from gpu_attribution.engine.extract.scanner import Scanner, Tuning
 from gpu_attribution.engine.extract.searching import compiled
 from gpu_attribution.engine.extract.stamps import stamps_of_a_job_log

@@ -2,7 +2,7 @@
 
 from gpu_attribution.engine.extract.lines import LineReader
 from gpu_attribution.engine.extract.numbering import Numbering
-from gpu_attribution.engine.extract.progress import LONGEST_PROGRESS_LINE, Mark
+from gpu_attribution.engine.extract.progress.last_steps import LONGEST_PROGRESS_LINE, Mark
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.extract.text import Chunk, line_at, line_end
 from gpu_attribution.engine.model.events import Occurrence, Sample, position_of

@@ -14,8 +14,8 @@ from operator import attrgetter
 from statistics import median
 from typing import NamedTuple
 
-from gpu_attribution.engine.extract.probing import Page, Probe
-from gpu_attribution.engine.extract.rounds import Rounds
+from gpu_attribution.engine.extract.progress.rank_samples import Rounds
+from gpu_attribution.engine.extract.progress.seek import Page, Probe
 from gpu_attribution.engine.model.events import Sample, Source
 
 # A step that takes this much longer than usual is a pause.

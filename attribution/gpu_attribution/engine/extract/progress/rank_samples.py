@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from gpu_attribution.engine.extract.probing import Page, Probe
+from gpu_attribution.engine.extract.progress.seek import Page, Probe
 from gpu_attribution.engine.model.events import Sample
 
 _ROUNDS_KEPT = 8
