@@ -14,7 +14,9 @@ import pytest
 from gpu_attribution.blueprint.files import allowance
 from gpu_attribution.blueprint.files.streams import zstd
 from gpu_attribution.engine import InputError
-from gpu_attribution.engine.extract import metrics, scanner, series
+from gpu_attribution.engine.extract import scanner
+from gpu_attribution.engine.extract.metrics import events as tmp_events
+from gpu_attribution.engine.extract.metrics import series
 from gpu_attribution.engine.extract.scanner import Tuning
 from gpu_attribution.engine.extract.text import LONGEST_LINE
 from gpu_attribution.engine.text import hostlist
@@ -286,7 +288,7 @@ def test_large_metrics_are_read_a_series_at_a_time(monkeypatch):
     [
         (series, "LARGEST_SERIES", 100, "a series is damaged, or larger than the limit"),
         (series, "MOST_SERIES", 3, "limit of 3 series"),
-        (metrics, "MOST_SAMPLES_HELD", 10, "limit of 10 samples"),
+        (tmp_events, "MOST_SAMPLES_HELD", 10, "limit of 10 samples"),
     ],
 )
 def test_metrics_beyond_a_limit(module, limit, value, said, monkeypatch):

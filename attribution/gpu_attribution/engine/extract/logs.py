@@ -12,7 +12,7 @@ from gpu_attribution.engine.extract.artifacts import ArtifactReading, Peeked
 from gpu_attribution.engine.extract.helpers import in_a_helper
 from gpu_attribution.engine.extract.lines import LONGEST_QUOTE, LineReader
 from gpu_attribution.engine.extract.matcher import match_line
-from gpu_attribution.engine.extract.metrics import MetricReader
+from gpu_attribution.engine.extract.metrics.events import MetricReader
 from gpu_attribution.engine.extract.prefix import Prefixes
 from gpu_attribution.engine.extract.printouts import Picker
 from gpu_attribution.engine.extract.progress.sampling import SeriesBudget

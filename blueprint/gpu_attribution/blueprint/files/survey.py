@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.files.streams import describe, read_all
 from gpu_attribution.blueprint.files.walk import Entry, PlainFile, Walkable
 from gpu_attribution.blueprint.schedulers.sacct import Row, is_sacct, parse_sacct
 from gpu_attribution.engine.errors import InputError
-from gpu_attribution.engine.extract.series import is_series
+from gpu_attribution.engine.extract.metrics.series import is_series
 from gpu_attribution.engine.extract.text import decode, is_binary
 from gpu_attribution.engine.model.artifacts import ArtifactReader
 from gpu_attribution.engine.model.diagnosis import Coverage

@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.collectors.prometheus.search import search_for
 from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
 from gpu_attribution.blueprint.connectors import Attempt, BackendError, Request
 from gpu_attribution.engine import Coverage, Observation
-from gpu_attribution.engine.extract.series import Sample, Series
+from gpu_attribution.engine.extract.metrics.series import Sample, Series
 
 NAME = "prometheus"
 # A series of ours, one for each node that was searched, because a healthy node leaves no other.

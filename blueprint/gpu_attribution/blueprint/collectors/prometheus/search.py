@@ -21,7 +21,7 @@ from gpu_attribution.blueprint.collectors.prometheus.origins import SETTING, Ori
 from gpu_attribution.blueprint.collectors.prometheus.queries import Query
 from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
 from gpu_attribution.blueprint.connectors import BackendError, Request
-from gpu_attribution.engine.extract.series import Series, node_named, to_series
+from gpu_attribution.engine.extract.metrics.series import Series, node_named, to_series
 from gpu_attribution.engine.model.hosts import Hosts
 
 BASELINE = 900

@@ -4,8 +4,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gpu_attribution.engine.extract.moves import GLITCH, LOOKBACK, SCRAPE_INTERVAL, Move, find_moves
-from gpu_attribution.engine.extract.series import Sample
+from gpu_attribution.engine.extract.metrics.changes import GLITCH, LOOKBACK, SCRAPE_INTERVAL, Move, find_moves
+from gpu_attribution.engine.extract.metrics.series import Sample
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.model.ruleset import Metric
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import TypeVar
 
 from gpu_attribution.engine.extract.folding import MOST_RESUMPTIONS
-from gpu_attribution.engine.extract.readings import as_text, describe, fields_of
-from gpu_attribution.engine.extract.series import Series, node_named, read_series
-from gpu_attribution.engine.extract.tracks import Piece, Sighting, follow
+from gpu_attribution.engine.extract.metrics.device_series import Piece, Sighting, follow
+from gpu_attribution.engine.extract.metrics.series import Series, node_named, read_series
+from gpu_attribution.engine.extract.metrics.wording import as_text, describe, fields_of
 from gpu_attribution.engine.model.events import METRICS, Event, Occurrence, Source
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Readable, Scope

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
-from gpu_attribution.engine.extract.tracks import Sighting
+from gpu_attribution.engine.extract.metrics.device_series import Sighting
 from gpu_attribution.engine.model.ruleset import Metric
 from gpu_attribution.engine.text.wording import shorten
 
