@@ -11,13 +11,13 @@ from gpu_attribution.engine.extract.lines import CROWDED, ENDS_ATTEMPT, LineRead
 from gpu_attribution.engine.extract.matcher import Finder
 from gpu_attribution.engine.extract.notes import NoteTaker
 from gpu_attribution.engine.extract.numbering import Numbering
+from gpu_attribution.engine.extract.prefetch import Scouts, Sighting
 from gpu_attribution.engine.extract.printouts import Picker
 from gpu_attribution.engine.extract.progress.last_steps import PROGRESS_KEPT, Mark, last_progress
 from gpu_attribution.engine.extract.progress.rank_samples import Rounds
 from gpu_attribution.engine.extract.progress.sampling import Sampler
 from gpu_attribution.engine.extract.progress.seek import Page, Probe
 from gpu_attribution.engine.extract.reprints import ReprintSigns
-from gpu_attribution.engine.extract.scouting import Scouts, Sighting
 from gpu_attribution.engine.extract.stamps import StampSampler
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.extract.text import Chunk, line_at
