@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.files.walk import PlainFile
 from gpu_attribution.blueprint.from_files import analyse_files
 from gpu_attribution.engine import RuleError
 from gpu_attribution.engine.extract import logs
-from gpu_attribution.engine.extract.helpers import in_a_helper
+from gpu_attribution.engine.extract.fork import in_a_helper
 from printouts import BRAKE, query
 from prometheus_lab import gpu, response, xid_gauge
 from speed_logs import megatron

@@ -29,7 +29,7 @@ def from_files(
 ) -> Result:
     from gpu_attribution.blueprint.from_files import analyse_files
     from gpu_attribution.cli import terminal
-    from gpu_attribution.engine.extract.helpers import cores
+    from gpu_attribution.engine.extract.fork import cores
     from gpu_attribution.rules.catalog import load_ruleset
 
     gc.disable()  # millions of objects, and no cycles to speak of

@@ -9,7 +9,7 @@ from math import ceil
 
 from gpu_attribution.engine.extract import text
 from gpu_attribution.engine.extract.artifacts import ArtifactReading, Peeked
-from gpu_attribution.engine.extract.helpers import in_a_helper
+from gpu_attribution.engine.extract.fork import in_a_helper
 from gpu_attribution.engine.extract.lines import LONGEST_QUOTE, LineReader
 from gpu_attribution.engine.extract.matcher import match_line
 from gpu_attribution.engine.extract.metrics.events import MetricReader

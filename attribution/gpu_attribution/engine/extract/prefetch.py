@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
 
-from gpu_attribution.engine.extract.helpers import cores
+from gpu_attribution.engine.extract.fork import cores
 from gpu_attribution.engine.extract.matcher import Found, Matcher
 from gpu_attribution.engine.extract.notes import Hits, NoteTaker
 from gpu_attribution.engine.extract.numbering import Numbering
