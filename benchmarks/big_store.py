@@ -14,7 +14,7 @@ from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.reliability.entries import Entry
 from gpu_attribution.blueprint.store.reliability.tables import fleet_entries
-from gpu_attribution.rules.catalog import load_ruleset
+from gpu_attribution.rules.loading.catalog import load_ruleset
 
 DAYS = 90
 # A third of the jobs share 16 nodes, and a third are one user's: the hardest cases for an index.

@@ -13,7 +13,7 @@ import pytest
 from gpu_attribution.blueprint.from_files import analyse_files
 from gpu_attribution.engine.extract.logs import Extractor
 from gpu_attribution.engine.model.inputs import Observation, Scope
-from gpu_attribution.rules.catalog import load_ruleset
+from gpu_attribution.rules.loading.catalog import load_ruleset
 
 ROOT = Path(__file__).parent.parent
 CASES = sorted(label.parent for label in (ROOT / "tests" / "cases").rglob("expected.toml"))

@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.lookup import Lookup
 from gpu_attribution.blueprint.manifest import Header
 from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.rules.catalog import load_ruleset
+from gpu_attribution.rules.loading.catalog import load_ruleset
 from sites import NO_MODULE, OUT_OF_MEMORY
 from support import OFF_THE_BUS, read, ruleset, write
 

@@ -20,7 +20,7 @@ from gpu_attribution.engine.extract.searching import WINDOW, compiled
 from gpu_attribution.engine.extract.text import HEAD_BYTES
 from gpu_attribution.engine.text import masking
 from gpu_attribution.engine.text.secrets import commands, named, tokens, values
-from gpu_attribution.rules.backtracking import hostile_lines
+from gpu_attribution.rules.loading.backtracking import hostile_lines
 from support import ruleset
 
 GUARD_SECONDS = 2

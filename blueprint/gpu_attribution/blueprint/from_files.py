@@ -17,7 +17,7 @@ from gpu_attribution.engine.analysis import Analysis, analyse
 from gpu_attribution.engine.extract.scanner import Tuning
 from gpu_attribution.engine.model.ruleset import Ruleset
 from gpu_attribution.engine.text.clock import parse_zone
-from gpu_attribution.rules.catalog import load_ruleset
+from gpu_attribution.rules.loading.catalog import load_ruleset
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.dossier import Dossier

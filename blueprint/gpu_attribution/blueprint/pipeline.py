@@ -32,7 +32,7 @@ from gpu_attribution.engine import Coverage, Diagnosis, Timeline
 from gpu_attribution.engine.conclude.coverage import late_nodes
 from gpu_attribution.engine.text.clock import fixed_zone, offset_at, parse_zone
 from gpu_attribution.engine.text.wording import listed, shorten
-from gpu_attribution.rules.catalog import load_ruleset
+from gpu_attribution.rules.loading.catalog import load_ruleset
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.collectors.loki.settings import LokiSettings

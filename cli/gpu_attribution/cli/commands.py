@@ -79,7 +79,7 @@ def evaluate(
     from gpu_attribution.blueprint.evaluation import by_confidence, find_cases, score_case
     from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.text.wording import plural, printable
-    from gpu_attribution.rules.catalog import load_ruleset
+    from gpu_attribution.rules.loading.catalog import load_ruleset
 
     ruleset = load_ruleset(rules or [])
     scores = [
@@ -123,7 +123,7 @@ def list_rules(
 ) -> None:
     """List every rule, cause and signature."""
     from gpu_attribution.cli import catalog
-    from gpu_attribution.rules.catalog import load_ruleset
+    from gpu_attribution.rules.loading.catalog import load_ruleset
 
     print("\n".join((catalog.as_markdown if markdown else catalog.as_text)(load_ruleset(rules or []))))
 
@@ -137,7 +137,7 @@ def show_rule(
 ) -> None:
     """Show one rule, cause, signature or Xid."""
     from gpu_attribution.cli import catalog
-    from gpu_attribution.rules.catalog import load_ruleset
+    from gpu_attribution.rules.loading.catalog import load_ruleset
 
     print("\n".join(catalog.describe(load_ruleset(rules or []), name)))
 
@@ -149,8 +149,8 @@ def check_rules(
 ) -> None:
     """Run every signature's own examples."""
     from gpu_attribution.engine.text.wording import plural, printable
-    from gpu_attribution.rules.catalog import load_ruleset
-    from gpu_attribution.rules.examples import check_examples
+    from gpu_attribution.rules.loading.catalog import load_ruleset
+    from gpu_attribution.rules.loading.examples import check_examples
 
     ruleset = load_ruleset([*(folders or []), *(rules or [])])
     problems = list(check_examples(ruleset))

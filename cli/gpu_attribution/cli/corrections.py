@@ -223,7 +223,7 @@ def _record(
 ) -> None:
     from gpu_attribution.blueprint.corrections.recording import record_statement
     from gpu_attribution.blueprint.store.database import Database
-    from gpu_attribution.rules.catalog import load_ruleset
+    from gpu_attribution.rules.loading.catalog import load_ruleset
 
     database = Database(config.database())
     with redirect_stdout(sys.stderr):  # a site's rule may print

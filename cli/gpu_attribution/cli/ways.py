@@ -30,7 +30,7 @@ def from_files(
     from gpu_attribution.blueprint.from_files import analyse_files
     from gpu_attribution.cli import terminal
     from gpu_attribution.engine.extract.fork import cores
-    from gpu_attribution.rules.catalog import load_ruleset
+    from gpu_attribution.rules.loading.catalog import load_ruleset
 
     gc.disable()  # millions of objects, and no cycles to speak of
     # Once glibc has freed a block this large it keeps freed memory, and no longer faults in every chunk anew.
@@ -94,7 +94,7 @@ def by_id(config: "Config", lookup: "Lookup", *, trial: bool) -> Result:
 def at_server(url: str, lookup: "Lookup", paths: Sequence[str] = (), replace: bool = False) -> Result:
     from gpu_attribution.cli import options
     from gpu_attribution.cli.at_server import diagnose_at
-    from gpu_attribution.rules.catalog import load_ruleset
+    from gpu_attribution.rules.loading.catalog import load_ruleset
 
     options.start_logging()
     ruleset = load_ruleset([])

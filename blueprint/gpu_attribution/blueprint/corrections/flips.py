@@ -25,7 +25,7 @@ from gpu_attribution.blueprint.store.records import Record
 from gpu_attribution.blueprint.store.search import Filters, Search
 from gpu_attribution.engine import Diagnosis, InputError
 from gpu_attribution.engine.model.sections.devices import DeviceEvent
-from gpu_attribution.rules.catalog import load_ruleset
+from gpu_attribution.rules.loading.catalog import load_ruleset
 
 _AT_A_TIME = 100
 _GONE = "its logs have changed or are gone, and no evidence is kept"

@@ -13,8 +13,8 @@ from gpu_attribution.engine.extract.text import decode
 from gpu_attribution.engine.model.inputs import Observation, Scope
 from gpu_attribution.engine.model.ruleset import Metric, Ruleset, Signature
 from gpu_attribution.engine.text.wording import shorten
-from gpu_attribution.rules.backtracking import try_patterns
-from gpu_attribution.rules.definitions import line_of
+from gpu_attribution.rules.loading.backtracking import try_patterns
+from gpu_attribution.rules.loading.definitions import line_of
 
 # A metric's example is its values, scraped at this interval from this time on.
 _FIRST_SCRAPE, _INTERVAL = 1_800_000_000, 30

@@ -122,7 +122,9 @@ def _definitions(
 
 
 def _parse(files: Files) -> tuple[list[Signature], list[Metric], list[Cause], dict[str, str]]:
-    from gpu_attribution.rules.definitions import read_definitions  # slow to import, and not needed with a warm cache
+    from gpu_attribution.rules.loading.definitions import (
+        read_definitions,  # slow to import, and not needed with a warm cache
+    )
 
     signatures: dict[str, Signature] = {}
     metrics: dict[str, Metric] = {}
