@@ -2,8 +2,8 @@ from fnmatch import fnmatchcase
 
 import pytest
 
-from gpu_attribution.rules.decoders.nvlink import decode_nvlink5, decode_xid_74
-from gpu_attribution.rules.decoders.tables import rows
+from gpu_attribution.rules.parsers.decoders.nvlink import decode_nvlink5, decode_xid_74
+from gpu_attribution.rules.parsers.decoders.tables import rows
 from support import events_in, ruleset, xid
 
 

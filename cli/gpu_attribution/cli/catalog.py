@@ -11,7 +11,7 @@ from pathlib import Path
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.ruleset import Cause, Metric, Ruleset, Signature
 from gpu_attribution.engine.text.wording import shorten
-from gpu_attribution.rules.decoders.tables import by_code
+from gpu_attribution.rules.parsers.decoders.tables import by_code
 
 _INTERNAL = ("id", "file", "line", "triggers", "tests_digits")
 

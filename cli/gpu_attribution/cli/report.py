@@ -12,8 +12,8 @@ from gpu_attribution.engine.conclude.explanation import ExplainedEvent
 from gpu_attribution.engine.conclude.verdict import headline
 from gpu_attribution.engine.model.ruleset import Cause
 from gpu_attribution.engine.text.wording import duration, listed, name_ranks, plural, printable, shorten
-from gpu_attribution.rules.formats import FORMATS
-from gpu_attribution.rules.prefixes import split_system_prefix
+from gpu_attribution.rules.parsers.formats import FORMATS
+from gpu_attribution.rules.parsers.prefixes import split_system_prefix
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.advice.current import CurrentAdvice

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gpu_attribution.engine import Event
-from gpu_attribution.rules.decoders.tables import by_code
+from gpu_attribution.rules.parsers.decoders.tables import by_code
 
 
 class Step(NamedTuple):

@@ -9,7 +9,7 @@ import tomli_w
 from gpu_attribution.engine import cache
 from gpu_attribution.engine.extract.triggers import SHORTEST_TRIGGER
 from gpu_attribution.engine.text.masking import MASK
-from gpu_attribution.rules.prefixes import split_prefix
+from gpu_attribution.rules.parsers.prefixes import split_prefix
 
 ANY = "<*>"
 NO_CAUSE_YET = "FILL-IN"

@@ -21,12 +21,12 @@ from gpu_attribution.engine.model.printouts import PrintoutReader
 from gpu_attribution.engine.model.ruleset import Cause, Metric, Ruleset, Signature
 from gpu_attribution.rules import dumps, history, racks, repairs, running, speed, tools, training
 from gpu_attribution.rules.advice import advise
-from gpu_attribution.rules.decoders import DECODERS
-from gpu_attribution.rules.formats import ERROR_LIKE, FORMATS, NOT_AN_ERROR
 from gpu_attribution.rules.general import RULES, reports
-from gpu_attribution.rules.prefixes import PREFIX_PARTS
-from gpu_attribution.rules.report_forms import REPORT_FORMS
-from gpu_attribution.rules.timestamps import TIME_READERS
+from gpu_attribution.rules.parsers.decoders import DECODERS
+from gpu_attribution.rules.parsers.formats import ERROR_LIKE, FORMATS, NOT_AN_ERROR
+from gpu_attribution.rules.parsers.prefixes import PREFIX_PARTS
+from gpu_attribution.rules.parsers.report_forms import REPORT_FORMS
+from gpu_attribution.rules.parsers.timestamps import TIME_READERS
 
 BUILT_IN = Path(__file__).parent
 _PARTS = (

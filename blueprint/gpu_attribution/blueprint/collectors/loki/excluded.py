@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.settings import LokiSettings, Stream
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, nanoseconds
 from gpu_attribution.blueprint.connectors import Attempt
-from gpu_attribution.rules.prefixes import split_system_prefix
+from gpu_attribution.rules.parsers.prefixes import split_system_prefix
 
 _WORDS_COMPARED = 12
 # A shipper stamps a line by its node's clock, which may be wrong.

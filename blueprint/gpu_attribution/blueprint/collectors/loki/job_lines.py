@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.collectors.loki.times import SECOND, rfc3339
 from gpu_attribution.engine.extract.prefix import HEAD_LENGTH
 from gpu_attribution.engine.extract.searching import compiled
 from gpu_attribution.engine.extract.text import MASK_DIGITS
-from gpu_attribution.rules.timestamps import TIME_READERS
+from gpu_attribution.rules.parsers.timestamps import TIME_READERS
 
 # Long enough that no time comes between a process's last error and what it flushes on exit.
 _INTERVAL = 30 * SECOND

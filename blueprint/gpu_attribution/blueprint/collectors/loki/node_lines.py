@@ -7,7 +7,7 @@ from typing import Literal
 from gpu_attribution.blueprint.collectors.loki.times import moment_of, rfc3339
 from gpu_attribution.blueprint.collectors.loki.unwrap import Message
 from gpu_attribution.engine.model.hosts import Hosts
-from gpu_attribution.rules.prefixes import NVIDIA_DAEMON_PREFIX, SLURM_DAEMON_PREFIX, split_system_prefix
+from gpu_attribution.rules.parsers.prefixes import NVIDIA_DAEMON_PREFIX, SLURM_DAEMON_PREFIX, split_system_prefix
 
 # Fabric Manager and IMEX share one form, slurmd and slurmctld another. The engine tells them by it.
 Daemon = Literal["nvidia", "slurm"]

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gpu_attribution.rules.formats import journal_sender
+from gpu_attribution.rules.parsers.formats import journal_sender
 
 # A logger's JSON inside a container runtime's, inside a shipper's.
 _DEEPEST = 3

@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any
 
 from gpu_attribution.engine.model.ruleset import KERNEL, LogFormat
-from gpu_attribution.rules.prefixes import (
+from gpu_attribution.rules.parsers.prefixes import (
     DMESG_FACILITY,
     DMESG_PREFIX,
     NVIDIA_DAEMON_PREFIX,

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from gpu_attribution.engine.model.ruleset import Signature
-from gpu_attribution.rules.decoders.pci import with_address
-from gpu_attribution.rules.decoders.tables import by_code
+from gpu_attribution.rules.parsers.decoders.pci import with_address
+from gpu_attribution.rules.parsers.decoders.tables import by_code
 
 # Classed as non-fatal, yet it stalls traffic.
 _INVALID_ACL = 11004

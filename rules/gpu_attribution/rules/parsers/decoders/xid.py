@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import lru_cache
 
 from gpu_attribution.engine.model.ruleset import Signature
-from gpu_attribution.rules.decoders.nvlink import LinkError, decode_nvlink5, decode_xid_74
-from gpu_attribution.rules.decoders.pci import with_address
-from gpu_attribution.rules.decoders.tables import Row, by_code
+from gpu_attribution.rules.parsers.decoders.nvlink import LinkError, decode_nvlink5, decode_xid_74
+from gpu_attribution.rules.parsers.decoders.pci import with_address
+from gpu_attribution.rules.parsers.decoders.tables import Row, by_code
 
 _NVLINK5_CODES = range(144, 151)
 _RECOVERY_ACTION = 154

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from gpu_attribution.rules.decoders.tables import Row, rows
+from gpu_attribution.rules.parsers.decoders.tables import Row, rows
 
 
 class LinkError(NamedTuple):

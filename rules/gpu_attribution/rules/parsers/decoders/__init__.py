@@ -1,11 +1,11 @@
 """Decoders refine a signature by what its line holds: a code, an error word, an address."""
 
 from gpu_attribution.engine.model.ruleset import Decoder
-from gpu_attribution.rules.decoders.exits import decode_exit
-from gpu_attribution.rules.decoders.gauges import decode_gpu_labels, decode_xid_gauge
-from gpu_attribution.rules.decoders.pci import decode_address
-from gpu_attribution.rules.decoders.sxid import decode_sxid
-from gpu_attribution.rules.decoders.xid import decode_xid
+from gpu_attribution.rules.parsers.decoders.exits import decode_exit
+from gpu_attribution.rules.parsers.decoders.gauges import decode_gpu_labels, decode_xid_gauge
+from gpu_attribution.rules.parsers.decoders.pci import decode_address
+from gpu_attribution.rules.parsers.decoders.sxid import decode_sxid
+from gpu_attribution.rules.parsers.decoders.xid import decode_xid
 
 DECODERS: dict[str, Decoder] = {
     "exit": decode_exit,

@@ -1,7 +1,7 @@
 """The ways in which a message states a fault. engine/extract/reports.py says how they are used."""
 
 from gpu_attribution.engine.model.ruleset import ReportForms
-from gpu_attribution.rules.formats import ERROR_LIKE
+from gpu_attribution.rules.parsers.formats import ERROR_LIKE
 
 _EXCEPTION_NAMES = (
     r"(?:\w{1,40}\.){0,10}(?:_?[A-Z]\w{0,60})?(?:Error|Exception)(?:_\w{1,40})?",
