@@ -7,7 +7,7 @@ import pytest
 
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.model.diagnosis import Action
-from gpu_attribution.rules import advice
+from gpu_attribution.rules.advice import commands as advice
 from scenarios import ECC, PHYSICAL, STALL, run
 from support import LINK_DOWN, OFF_THE_BUS, diagnose, drained, job, link_event, raised, verdict, xid
 

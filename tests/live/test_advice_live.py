@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 from gpu_attribution.engine import Workload
-from gpu_attribution.rules import advice
+from gpu_attribution.rules.advice import commands
 from servers import wait_for
 from sites import Site
 from slurm_lab import cluster
@@ -52,12 +52,12 @@ def running(lab, node):
 
 @pytest.mark.parametrize("workload", [LAB, Workload()])
 def test_an_idle_node_is_drained_and_only_its_own_reason_is_resumed(lab, workload):
-    guarded = advice.once_out_of_service("node-01", "true", workload).replace("ssh -- node-01", "")
+    guarded = commands.once_out_of_service("node-01", "true", workload).replace("ssh -- node-01", "")
     assert paste(guarded).returncode == 1
-    assert paste(advice.drain("node-01", OURS, workload)).returncode == 0
-    assert paste(advice.resume("node-01", ["Xid 79, job 77", "Xid 79"], workload)).returncode == 1
+    assert paste(commands.drain("node-01", OURS, workload)).returncode == 0
+    assert paste(commands.resume("node-01", ["Xid 79, job 77", "Xid 79"], workload)).returncode == 1
     assert (state(lab, "node-01"), paste(guarded).returncode) == (f"drained|{OURS}", 0)
-    assert paste(advice.resume("node-01", [OURS], workload)).returncode == 0
+    assert paste(commands.resume("node-01", [OURS], workload)).returncode == 0
     assert state(lab, "node-01") == "idle|none"
 
 
@@ -68,7 +68,7 @@ def test_an_idle_node_is_drained_and_only_its_own_reason_is_resumed(lab, workloa
 def test_a_reason_is_never_overwritten(lab, change, reason, shown):
     job = running(lab, "node-02") if shown == "draining" else None
     lab.run("scontrol", "update", "NodeName=node-02", f"State={change}", f"Reason={reason}")
-    assert paste(advice.drain("node-02", OURS, LAB)).returncode == 1
+    assert paste(commands.drain("node-02", OURS, LAB)).returncode == 1
     assert state(lab, "node-02") == f"{shown}|{reason}"
     lab.run("scontrol", "update", "NodeName=node-02", "State=RESUME")
     if job:
@@ -76,10 +76,10 @@ def test_a_reason_is_never_overwritten(lab, change, reason, shown):
 
 
 def test_a_node_that_cannot_be_read_is_not_updated_and_the_shell_says_why(lab, tmp_path):
-    only_reading = advice.drain("node-01", OURS, Workload()).partition("&&")[0]
+    only_reading = commands.drain("node-01", OURS, Workload()).partition("&&")[0]
     unread = paste(only_reading, SLURM_CONF=str(write(tmp_path, {"empty.conf": ""}) / "empty.conf"))
-    elsewhere = paste(advice.drain("node-01", OURS, Workload(cluster="other")))
-    misspelt = paste(advice.drain("node-1", OURS, LAB))
+    elsewhere = paste(commands.drain("node-01", OURS, Workload(cluster="other")))
+    misspelt = paste(commands.drain("node-1", OURS, LAB))
     assert all(done.returncode and done.stderr for done in (unread, elsewhere, misspelt))
     assert state(lab, "node-01") == "idle|none"
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.diagnosis import Action
-from gpu_attribution.rules.advice import safe_command
-from gpu_attribution.rules.remedies import BRIEFLY
+from gpu_attribution.rules.advice.commands import safe_command
+from gpu_attribution.rules.advice.remedies import BRIEFLY
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.advice.current import CurrentAdvice

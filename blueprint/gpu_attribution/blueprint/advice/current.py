@@ -18,8 +18,8 @@ from gpu_attribution.blueprint.store.records import Record
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.diagnosis import Action, to_json
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules import advice
-from gpu_attribution.rules.repairs import SET_DOWN, SHARED_CAUSES, why_too_many
+from gpu_attribution.rules.advice import commands
+from gpu_attribution.rules.advice.repairs import SET_DOWN, SHARED_CAUSES, why_too_many
 
 Status = Literal["drain", "out_of_service", "repaired", "returned", "escalate"]
 
@@ -64,7 +64,7 @@ def current_advice(
     for node, action in actions.items():
         present = roster.of(node)
         status, summary = _judged(config, diagnosis, action, present, since)
-        command = advice.safe_command(action, workload) if status == "drain" else None
+        command = commands.safe_command(action, workload) if status == "drain" else None
         found.append(CurrentAdvice(node=node, status=status, summary=summary, command=command, present=present))
     return found
 
@@ -104,7 +104,7 @@ def _judged(
 
 
 def _stays_out(present: Present, diagnosis: Diagnosis) -> bool:
-    if diagnosis.workload.scheduler in advice.KUBERNETES:
+    if diagnosis.workload.scheduler in commands.KUBERNETES:
         return present.reason == "cordoned"
     return present.reason not in _PASSING
 

@@ -37,7 +37,7 @@ from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.diagnosis import Action
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.text.wording import printable, shorten
-from gpu_attribution.rules.repairs import SET_DOWN
+from gpu_attribution.rules.advice.repairs import SET_DOWN
 
 Health = Literal["faulty", "doubtful", "out_of_service", "healthy", "unknown"]
 

@@ -17,8 +17,8 @@ from gpu_attribution.engine.model.diagnosis import Action, TerminalState
 from gpu_attribution.engine.model.ruleset import Cause, Ruleset
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.wording import listed, natural_order, printable, shorten
-from gpu_attribution.rules import advice
-from gpu_attribution.rules.repairs import way_back_after, why_too_many
+from gpu_attribution.rules.advice import commands
+from gpu_attribution.rules.advice.repairs import way_back_after, why_too_many
 
 MOST_RANKS = 100_000
 
@@ -99,7 +99,7 @@ def _actions(
     drains = tuple(ruleset.advisor("drain_node", node, reason, cause.title, "high", workload) for node in nodes)
     rest = () if cause.id == "none" else (ruleset.advisor(cause.action, None, cause.advice, "", "high", workload),)
     if too_many := why_too_many(replace(diagnosis, actions=drains), most_drains):
-        looks = (replace(each, command=advice.show(each.node or "", workload)) for each in drains)
+        looks = (replace(each, command=commands.show(each.node or "", workload)) for each in drains)
         return (*(replace(each, kind="escalate", reason=too_many) for each in looks), *rest)
     # Where only other nodes were cleared, the engine's steps for a node still hold, its way back into service too.
     drained = {each.node for each in diagnosis.actions if each.kind == "drain_node" and cause.id == diagnosis.cause}

@@ -8,8 +8,8 @@ from gpu_attribution.engine.correlate.reviews import review
 from gpu_attribution.engine.correlate.timeline import in_window
 from gpu_attribution.engine.model.diagnosis import Action, Workload
 from gpu_attribution.engine.text.wording import plural, printable
-from gpu_attribution.rules import advice
-from gpu_attribution.rules.remedies import Step, steps_for, steps_of
+from gpu_attribution.rules.advice import commands
+from gpu_attribution.rules.advice.remedies import Step, steps_for, steps_of
 
 # Under half of an NVL72 rack, so that the failure of a rack escalates.
 MAX_DRAIN_NODES = 8
@@ -34,7 +34,7 @@ def too_many_to_drain(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
         return diagnosis
     drains = [action for action in diagnosis.actions if action.kind == "drain_node"]
     escalations = [
-        replace(each, kind="escalate", reason=reason, command=advice.show(each.node or "", diagnosis.workload))
+        replace(each, kind="escalate", reason=reason, command=commands.show(each.node or "", diagnosis.workload))
         for each in drains
     ]
     others = [action for action in diagnosis.actions if action.kind != "drain_node"]
@@ -61,7 +61,7 @@ def way_back_into_service(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
 
 def _ask_who_set_it_down(drain: Action, event: Event, workload: Workload) -> Action:
     reason = f"{drain.node} was set down ({event.fields['message']}), and may be healthy: ask whoever did that."
-    command = drain.node and advice.show(drain.node, workload)
+    command = drain.node and commands.show(drain.node, workload)
     return replace(drain, kind="collect_evidence", reason=printable(reason), command=command)
 
 
@@ -86,11 +86,11 @@ def _as_actions(
         command, plain = None, step.command.format(gpu=gpu)
         if node:
             command = (
-                advice.once_out_of_service(node, plain, workload) if step.disrupts else advice.on_node(node, plain)
+                commands.once_out_of_service(node, plain, workload) if step.disrupts else commands.on_node(node, plain)
             )
         yield replace(drain, kind=step.kind, reason=step.reason, command=command)
-    reasons = (advice.drain_reason(drain) or "", *(_SLURMS_OWN_REASONS if cause == "host.down" else ()))
-    yield replace(drain, kind="return_node", reason=_RETURN, command=node and advice.resume(node, reasons, workload))
+    reasons = (commands.drain_reason(drain) or "", *(_SLURMS_OWN_REASONS if cause == "host.down" else ()))
+    yield replace(drain, kind="return_node", reason=_RETURN, command=node and commands.resume(node, reasons, workload))
 
 
 PARTS = (too_many_to_drain, way_back_into_service)
