@@ -17,8 +17,8 @@ from gpu_attribution.engine.model.diagnosis import Alternative, Finding, Symptom
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.model.ruleset import Ruleset
 from gpu_attribution.engine.text.wording import shorten
-from gpu_attribution.rules.general.reports import MENTIONED
-from gpu_attribution.rules.general.scope import OUT_OF_SCOPE
+from gpu_attribution.rules.correlation.reports import MENTIONED
+from gpu_attribution.rules.correlation.scope import OUT_OF_SCOPE
 
 _OWN_COLLECTORS = ("job_files", "pod_logs", SUPPLIED)
 _PROGRAMS_ERROR = "a program on the node logged an error"

@@ -2,7 +2,7 @@
 
 from gpu_attribution.blueprint.connectors import Attempt
 from gpu_attribution.engine.model.ruleset import Ruleset, Signature
-from gpu_attribution.rules.general.lost_gpus import CONDITION_SIGNATURES
+from gpu_attribution.rules.correlation.lost_gpus import CONDITION_SIGNATURES
 
 # How far before a job a fault that lasts until a boot is looked for.
 LOOK_BACK_SECONDS = 30 * 86400

@@ -12,7 +12,7 @@ from gpu_attribution.engine.correlate.timeline import in_window
 from gpu_attribution.engine.model.sections.devices import DeviceEvent, DeviceEventKind
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import printable, shorten
-from gpu_attribution.rules.general import scope
+from gpu_attribution.rules.correlation import scope
 
 MOST_OF_A_KIND = 32
 PROGRAM_XIDS = ("xid-13", "xid-31")

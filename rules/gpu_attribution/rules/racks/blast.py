@@ -8,7 +8,7 @@ from gpu_attribution.engine.correlate.reviews import review
 from gpu_attribution.engine.correlate.timeline import REPORTING_DELAY
 from gpu_attribution.engine.model.sections.racks import BlastRadius, Racks
 from gpu_attribution.engine.text.wording import listed, plural
-from gpu_attribution.rules.general.bursts import BURST_SILENCE
+from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
 from gpu_attribution.rules.racks.spares import replacement
 from gpu_attribution.rules.racks.spread import slices_of, topology_of
 from gpu_attribution.rules.racks.topology import Topology

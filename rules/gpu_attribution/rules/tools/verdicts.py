@@ -9,7 +9,7 @@ from gpu_attribution.engine.correlate.reviews import review
 from gpu_attribution.engine.extract.printouts import CAPTURES
 from gpu_attribution.engine.model.printouts import Line
 from gpu_attribution.engine.model.ruleset import Signature
-from gpu_attribution.rules.general.failure import Span, failure_signs, failure_span
+from gpu_attribution.rules.correlation.failure import Span, failure_signs, failure_span
 from gpu_attribution.rules.tools.flaws import NEAR_THE_JOB, away_from_job, findings_without
 from gpu_attribution.rules.tools.gpu_query import GpuQuery, GpuState
 from gpu_attribution.rules.tools.ports import weak_ports

@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.fleet.suspects.model import LinkReading
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import gpu, reading, repairs
 from gpu_attribution.blueprint.store.tables import DAY
-from gpu_attribution.rules.general.bursts import BURST_SILENCE
+from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
 
 MOST_EVENTS = 2000
 

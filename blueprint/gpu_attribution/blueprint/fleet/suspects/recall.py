@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.store.history.reading import Reported, Use
 from gpu_attribution.blueprint.store.history.rows import NODE
 from gpu_attribution.blueprint.store.tables import DAY
 from gpu_attribution.engine import Diagnosis
-from gpu_attribution.rules.general.bursts import BURST_SILENCE
+from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
 from gpu_attribution.rules.history.citing import UNEXPLAINED
 from gpu_attribution.rules.history.record import Earlier, GpuRecord, History, NodeRecord
 

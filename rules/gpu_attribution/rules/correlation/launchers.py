@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, downstream, rule, upheld
-from gpu_attribution.rules.general.signs import SIGABRT, SIGKILL, follows_kill, signal_of
+from gpu_attribution.rules.correlation.signs import SIGABRT, SIGKILL, follows_kill, signal_of
 
 _CRASH_SIGNALS = (4, 7, 8, 11)
 _SENT_BY_LAUNCHERS = (1, 2, 9, 15)

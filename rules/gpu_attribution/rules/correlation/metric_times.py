@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, rule, unrelated
 from gpu_attribution.engine.model.events import METRICS
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules.general.failure import Span, failure_signs, failure_span
-from gpu_attribution.rules.general.recovery import SURVIVED
-from gpu_attribution.rules.general.scope import OUT_OF_SCOPE
-from gpu_attribution.rules.general.signs import is_open, set_aside
-from gpu_attribution.rules.general.teardown import AFTER_THE_FAILURE
+from gpu_attribution.rules.correlation.failure import Span, failure_signs, failure_span
+from gpu_attribution.rules.correlation.recovery import SURVIVED
+from gpu_attribution.rules.correlation.scope import OUT_OF_SCOPE
+from gpu_attribution.rules.correlation.signs import is_open, set_aside
+from gpu_attribution.rules.correlation.teardown import AFTER_THE_FAILURE
 
 # Samples further apart than this do not date a move.
 _WIDEST_GAP = 600

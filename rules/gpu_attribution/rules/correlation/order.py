@@ -7,7 +7,7 @@ from statistics import median
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, downstream, noted, rule, upheld
 from gpu_attribution.engine.model.ruleset import WEIGHT_ORDER
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules.general.signs import follows_kill, is_uncaught, set_aside, standing_kills
+from gpu_attribution.rules.correlation.signs import follows_kill, is_uncaught, set_aside, standing_kills
 
 NOT_THE_CAUSE = "fault.not_the_cause"
 SIGNAL_BEFORE_NOTICE = 30

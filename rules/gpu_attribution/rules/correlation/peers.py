@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, downstream, noted, rule
 from gpu_attribution.engine.text.wording import listed, natural_order, plural
-from gpu_attribution.rules.general.signs import AWAITED, follows_kill
+from gpu_attribution.rules.correlation.signs import AWAITED, follows_kill
 
 LEAD = "lead.named_peer"
 

@@ -6,9 +6,9 @@ from math import inf
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, downstream, rule, unrelated, upheld
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules.general.recovery import SURVIVED
-from gpu_attribution.rules.general.scope import OUT_OF_SCOPE
-from gpu_attribution.rules.general.signs import KUBERNETES, recorded, set_aside, standing_kills, times_of
+from gpu_attribution.rules.correlation.recovery import SURVIVED
+from gpu_attribution.rules.correlation.scope import OUT_OF_SCOPE
+from gpu_attribution.rules.correlation.signs import KUBERNETES, recorded, set_aside, standing_kills, times_of
 
 # A restart that fails sooner may have failed for what brought it about.
 _SURELY_RESTARTED = 600

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from math import inf
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, rule, unrelated, upheld
-from gpu_attribution.rules.general.recovery import SURVIVED
-from gpu_attribution.rules.general.signs import set_aside
+from gpu_attribution.rules.correlation.recovery import SURVIVED
+from gpu_attribution.rules.correlation.signs import set_aside
 
 
 @rule(Phase.RECOVERY)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, doubtful, noted, rule, unrelated
 from gpu_attribution.engine.model.events import Source
-from gpu_attribution.rules.general.signs import SIGABRT, signal_of
+from gpu_attribution.rules.correlation.signs import SIGABRT, signal_of
 
 UNCONFIRMED = "lead.unconfirmed_fault"
 

@@ -12,11 +12,11 @@ from gpu_attribution.engine.dating.zones import OFFSETS
 from gpu_attribution.engine.extract.stamps import looks_dated
 from gpu_attribution.engine.text.clock import DAY, HOUR, fixed_zone, offset_at
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules.general.conditions import node_of, recoveries
-from gpu_attribution.rules.general.failure import failure_span
-from gpu_attribution.rules.general.lost_gpus import cannot_find_a_gpu
-from gpu_attribution.rules.general.scope import OUT_OF_SCOPE
-from gpu_attribution.rules.general.signs import set_aside, times_of
+from gpu_attribution.rules.correlation.conditions import node_of, recoveries
+from gpu_attribution.rules.correlation.failure import failure_span
+from gpu_attribution.rules.correlation.lost_gpus import cannot_find_a_gpu
+from gpu_attribution.rules.correlation.scope import OUT_OF_SCOPE
+from gpu_attribution.rules.correlation.signs import set_aside, times_of
 
 # A log is taken to be saved within this time of the job's end; within the longer one if the job's own error agrees.
 _SAVED_WITHIN, _SAVED_AT_LAST = HOUR, 3 * DAY

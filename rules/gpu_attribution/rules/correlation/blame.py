@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, located, noted, rule, upheld
 from gpu_attribution.engine.correlate.timeline import REPORTING_DELAY
-from gpu_attribution.rules.general.launchers import failed_workers, rank_of
-from gpu_attribution.rules.general.signs import AWAITED, FROM_DUMPS, is_recorded, recorded, times_of
+from gpu_attribution.rules.correlation.launchers import failed_workers, rank_of
+from gpu_attribution.rules.correlation.signs import AWAITED, FROM_DUMPS, is_recorded, recorded, times_of
 
 # From this many nodes at once, a lost link or a power brake is the switch's or the rack's.
 _TOO_MANY_FOR_CHANCE = 3

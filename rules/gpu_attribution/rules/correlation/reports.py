@@ -6,7 +6,7 @@ from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, dow
 from gpu_attribution.engine.correlate.timeline import in_window
 from gpu_attribution.engine.extract.reports import MENTION, UNCLEAR
 from gpu_attribution.engine.model.ruleset import Cause
-from gpu_attribution.rules.general.signs import is_uncaught
+from gpu_attribution.rules.correlation.signs import is_uncaught
 
 MENTIONED = "lead.mention"
 

@@ -7,8 +7,8 @@ from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, doub
 from gpu_attribution.engine.correlate.timeline import REPORTING_DELAY, in_window
 from gpu_attribution.engine.model.ruleset import Weight
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules.general.conditions import is_still_lost
-from gpu_attribution.rules.general.signs import set_aside, signal_of
+from gpu_attribution.rules.correlation.conditions import is_still_lost
+from gpu_attribution.rules.correlation.signs import set_aside, signal_of
 
 OUT_OF_SCOPE = "fault.out_of_scope"
 

@@ -7,7 +7,7 @@ from math import inf
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, rule, unrelated
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules.general.signs import is_uncaught, set_aside, standing_kills, timeout_of
+from gpu_attribution.rules.correlation.signs import is_uncaught, set_aside, standing_kills, timeout_of
 
 SURVIVED = "fault.survived"
 

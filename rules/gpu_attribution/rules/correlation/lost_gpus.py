@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, downstream, noted, rule, upheld
 from gpu_attribution.engine.correlate.timeline import in_window
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules.general.conditions import is_still_lost, node_of
-from gpu_attribution.rules.general.launchers import failed_workers
-from gpu_attribution.rules.general.order import is_a_bug
-from gpu_attribution.rules.general.scope import OUT_OF_SCOPE
-from gpu_attribution.rules.general.signs import signal_of
+from gpu_attribution.rules.correlation.conditions import is_still_lost, node_of
+from gpu_attribution.rules.correlation.launchers import failed_workers
+from gpu_attribution.rules.correlation.order import is_a_bug
+from gpu_attribution.rules.correlation.scope import OUT_OF_SCOPE
+from gpu_attribution.rules.correlation.signs import signal_of
 
 # The signatures whose lines begin such a condition, and those that end it. Collectors search older logs for these.
 CONDITION_SIGNATURES = (

@@ -1,7 +1,7 @@
 """The general rules. Within a phase they run in the order in which they are listed and written."""
 
 from gpu_attribution.engine.correlate.rulings import Rule
-from gpu_attribution.rules.general import (
+from gpu_attribution.rules.correlation import (
     awaited,
     blame,
     bursts,
