@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, doubtful, downstream, noted, rule, upheld
 from gpu_attribution.engine.text.wording import name_ranks, to_ranges
 from gpu_attribution.rules.correlation.signs import AWAITED, FROM_DUMPS, follows_kill
-from gpu_attribution.rules.correlation.work_counts import counts_by_group, fell_behind, never_entered
+from gpu_attribution.rules.domains.work_counts import counts_by_group, fell_behind, never_entered
 
 # "Nearly all": at most this share of the ranks is silent, or this larger share if they are all on one node.
 _FEW = 0.1

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gpu_attribution.rules.dumps.meetings import Meeting, meetings, operations_at, positions_in
-from gpu_attribution.rules.dumps.model import Call, Group, Operation
-from gpu_attribution.rules.dumps.roster import Roster
+from gpu_attribution.rules.domains.dumps.meetings import Meeting, meetings, operations_at, positions_in
+from gpu_attribution.rules.domains.dumps.model import Call, Group, Operation
+from gpu_attribution.rules.domains.dumps.roster import Roster
 
 Kind = Literal["absent", "frozen", "unfinished", "mismatch", "alone", "circle", "no_dump", "all_inside"]
 
