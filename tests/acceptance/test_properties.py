@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.extract import text
 from gpu_attribution.engine.extract.scanner import Tuning
-from gpu_attribution.rules.domains.dumps.reader import is_dump
+from gpu_attribution.rules.parsers.dumps.reader import is_dump
 from support import CASES, diagnose, job, read, ruleset, verdict
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

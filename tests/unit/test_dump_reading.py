@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from dump_jobs import data_parallel
 from gpu_attribution.engine.model.events import Source
-from gpu_attribution.rules.domains.dumps.plain_pickle import load_plain
-from gpu_attribution.rules.domains.dumps.reader import is_dump, rank_in, read_dump
+from gpu_attribution.rules.parsers.dumps.plain_pickle import load_plain
+from gpu_attribution.rules.parsers.dumps.reader import is_dump, rank_in, read_dump
 from support import diagnose, verdict, write
 
 WORLD = data_parallel(4, cpu_stops={2: 9}).run()

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from gpu_attribution.rules.domains.dumps.model import Call, Dump, Group, Operation, Position
 from gpu_attribution.rules.domains.dumps.roster import Roster
+from gpu_attribution.rules.parsers.dumps.model import Call, Dump, Group, Operation, Position
 
 
 @dataclass(eq=False)

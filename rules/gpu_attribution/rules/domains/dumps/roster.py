@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from gpu_attribution.engine.model.artifacts import Artifact
-from gpu_attribution.rules.domains.dumps.model import Dump, Group
+from gpu_attribution.rules.parsers.dumps.model import Dump, Group
 
 _DEFAULT_GROUP = "0"
 _USUAL_TIMEOUT = 1800

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from gpu_attribution.engine.text.wording import name_ranks, to_ranges
-from gpu_attribution.rules.domains.dumps.model import Call, Dump
 from gpu_attribution.rules.domains.dumps.roster import Roster
 from gpu_attribution.rules.domains.dumps.waits import End
+from gpu_attribution.rules.parsers.dumps.model import Call, Dump
 
 _PROBLEMS = {
     "absent": "{ranks} never entered {call}, in which {waiting} waited",

@@ -16,9 +16,9 @@ from gpu_attribution.engine.model.ruleset import Signature, Weight
 from gpu_attribution.engine.text.wording import listed, plural, printable
 from gpu_attribution.rules.correlation.signs import AWAITED, FROM_DUMPS
 from gpu_attribution.rules.domains.dumps import sentences
-from gpu_attribution.rules.domains.dumps.model import Dump
 from gpu_attribution.rules.domains.dumps.roster import Roster
 from gpu_attribution.rules.domains.dumps.waits import End, Waits
+from gpu_attribution.rules.parsers.dumps.model import Dump
 
 _USUAL_TIMEOUT = 1800
 # More missing dumps than this share, or than one node's, were more likely not collected.

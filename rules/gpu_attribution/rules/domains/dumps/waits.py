@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gpu_attribution.rules.domains.dumps.meetings import Meeting, meetings, operations_at, positions_in
-from gpu_attribution.rules.domains.dumps.model import Call, Group, Operation
 from gpu_attribution.rules.domains.dumps.roster import Roster
+from gpu_attribution.rules.parsers.dumps.model import Call, Group, Operation
 
 Kind = Literal["absent", "frozen", "unfinished", "mismatch", "alone", "circle", "no_dump", "all_inside"]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import Any, TypeVar
 
-from gpu_attribution.rules.domains.dumps.model import Call, Dump, Group, Operation, Position
+from gpu_attribution.rules.parsers.dumps.model import Call, Dump, Group, Operation, Position
 
 Entry = dict[str, Any]
 T = TypeVar("T")

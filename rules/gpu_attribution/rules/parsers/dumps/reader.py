@@ -8,7 +8,7 @@ from typing import Any
 from gpu_attribution.engine.extract.text import decode
 from gpu_attribution.engine.model.artifacts import ArtifactReader
 from gpu_attribution.engine.model.events import Source
-from gpu_attribution.rules.domains.dumps.model import Dump
+from gpu_attribution.rules.parsers.dumps.model import Dump
 
 _PICKLE = re.compile(rb"\x80[\x02-\x05](?:\x95.{8})?}", re.DOTALL)
 _JSON = re.compile(r'\s*\{\s*"(?:\w*version|entries|pg_config|pg_status|nccl_comm_state|rank|host_name)"\s*:')
@@ -30,8 +30,8 @@ def is_dump(head: bytes) -> bool:
 
 
 def read_dump(data: bytes, source: Source, shared: dict[Any, Any]) -> Dump:
-    from gpu_attribution.rules.domains.dumps.entries import summarise
-    from gpu_attribution.rules.domains.dumps.plain_pickle import load_plain
+    from gpu_attribution.rules.parsers.dumps.entries import summarise
+    from gpu_attribution.rules.parsers.dumps.plain_pickle import load_plain
 
     if len(data) > _MOST_CONTAINERS and data.count(b"}") + data.count(b"]") > _MOST_CONTAINERS:
         raise ValueError(f"refused: it holds more than the limit of {_MOST_CONTAINERS:,} lists and tables")
