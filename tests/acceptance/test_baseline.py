@@ -5,7 +5,7 @@ import json
 import pytest
 
 from dashboard_data import MARKUP
-from gpu_attribution.rules.speed.baseline import compare
+from gpu_attribution.rules.findings.speed.baseline import compare
 from speed_logs import nccl_start, nccl_test, on_speed, setting
 from support import attribution, diagnose, write
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpu_attribution.dashboard.job_page import standalone_page
-from gpu_attribution.rules.speed.baseline import compare
+from gpu_attribution.rules.findings.speed.baseline import compare
 from speed_logs import megatron, nccl_start, nccl_test, setting, stamp
 from support import diagnose, ruleset
 

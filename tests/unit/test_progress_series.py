@@ -5,8 +5,8 @@ from itertools import pairwise
 import pytest
 
 from gpu_attribution.engine.extract.scanner import Tuning
-from gpu_attribution.rules.speed import stated
-from gpu_attribution.rules.speed.series import steps_of
+from gpu_attribution.rules.findings.speed import stated
+from gpu_attribution.rules.findings.speed.series import steps_of
 from speed_logs import START, megatron, stamp, timeline
 from support import diagnose
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.errors import InputError, WrongCall
-from gpu_attribution.rules.speed.baseline import compare
+from gpu_attribution.rules.findings.speed.baseline import compare
 
 # Slurm's ids, and Kubernetes' namespace/name.
 _JOB_ID = re.compile(r"\d+(?:[_+]\d+)?|[a-z0-9-]+/[a-z0-9.-]+(?<!\.log)(?<!\.out)(?<!\.txt)")

@@ -29,7 +29,7 @@ def racks(
     from gpu_attribution.cli import rack_tables, terminal
     from gpu_attribution.engine import InputError
     from gpu_attribution.engine.model.diagnosis import to_json
-    from gpu_attribution.rules.racks import state_file
+    from gpu_attribution.rules.findings.racks import state_file
 
     settings = options.configuration(context, config)
     atlas, database = atlas_of(settings), Database(settings.database())

@@ -7,7 +7,7 @@ from gpu_attribution.blueprint.store.search import Filters
 from gpu_attribution.dashboard.site import Site
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.sections.performance import Comparison
-from gpu_attribution.rules.speed.baseline import compare
+from gpu_attribution.rules.findings.speed.baseline import compare
 
 
 def compared(site: Site, record: Record, job_id: str | None) -> Diagnosis:

@@ -20,7 +20,7 @@ from gpu_attribution.blueprint.store.records import Record
 from gpu_attribution.blueprint.store.requests import PENDING, StoredRequest
 from gpu_attribution.blueprint.store.search import CURSOR, Filters, Search
 from gpu_attribution.blueprint.store.sweeps import Sweeps
-from gpu_attribution.rules.speed.baseline import compare
+from gpu_attribution.rules.findings.speed.baseline import compare
 
 router = APIRouter(prefix="/v1", dependencies=[Depends(may_read)], responses=documented(401, 403, 422, 503))
 

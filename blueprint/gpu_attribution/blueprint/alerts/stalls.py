@@ -22,7 +22,7 @@ from gpu_attribution.blueprint.store.records import Key, key_of
 from gpu_attribution.blueprint.store.tables import DAY, HOUR
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.text.wording import duration, printable
-from gpu_attribution.rules.running.stalls import STALLED
+from gpu_attribution.rules.findings.running.stalls import STALLED
 
 # The jobs that a round has no time for come first in the next.
 _SECONDS_A_ROUND = 60

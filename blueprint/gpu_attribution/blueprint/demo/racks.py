@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.dossier import Dossier
 from gpu_attribution.blueprint.fleet.racks.atlas import ClusterRacks, atlas_of
 from gpu_attribution.blueprint.fleet.racks.observation import piece_of
 from gpu_attribution.engine.model.node_state import NodeState
-from gpu_attribution.rules.racks.topology import RunningJob, Topology
+from gpu_attribution.rules.findings.racks.topology import RunningJob, Topology
 
 _OUTAGES = (
     NodeState("drained", "Xid 79, awaiting a tray"),

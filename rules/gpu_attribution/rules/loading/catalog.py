@@ -19,11 +19,11 @@ from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.model.artifacts import ArtifactReader
 from gpu_attribution.engine.model.printouts import PrintoutReader
 from gpu_attribution.engine.model.ruleset import Cause, Metric, Ruleset, Signature
-from gpu_attribution.rules import history, racks, running, speed, tools, training
 from gpu_attribution.rules.advice import repairs
 from gpu_attribution.rules.advice.commands import advise
 from gpu_attribution.rules.correlation import RULES, reports
 from gpu_attribution.rules.domains import dumps
+from gpu_attribution.rules.findings import hardware, history, racks, running, speed, training
 from gpu_attribution.rules.parsers.decoders import DECODERS
 from gpu_attribution.rules.parsers.formats import ERROR_LIKE, FORMATS, NOT_AN_ERROR
 from gpu_attribution.rules.parsers.prefixes import PREFIX_PARTS
@@ -37,7 +37,7 @@ _PARTS = (
     reports.unclear_wording,
     reports.mentioned_fault,
     *running.PARTS,
-    *tools.PARTS,
+    *hardware.PARTS,
     *speed.PARTS,
     *training.PARTS,
     *history.PARTS,

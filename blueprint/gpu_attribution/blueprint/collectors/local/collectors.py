@@ -26,7 +26,7 @@ from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.conclude.coverage import not_reaching
 from gpu_attribution.engine.model.ruleset import Ruleset
 from gpu_attribution.engine.text.wording import listed
-from gpu_attribution.rules.running import last_writes
+from gpu_attribution.rules.findings.running import last_writes
 
 _TAIL = 2**18
 

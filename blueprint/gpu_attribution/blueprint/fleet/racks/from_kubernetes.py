@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.schedulers.kueue.nodes import gpu_pods, node_stat
 from gpu_attribution.blueprint.schedulers.kueue.objects import Object, dig, seconds, word
 from gpu_attribution.blueprint.schedulers.kueue.settings import KueueSettings
 from gpu_attribution.engine.model.node_state import NodeState
-from gpu_attribution.rules.racks.topology import JobKind, RunningJob, Topology, grouped
+from gpu_attribution.rules.findings.racks.topology import JobKind, RunningJob, Topology, grouped
 
 CHECKPOINT = "gpu-attribution/checkpoint"
 

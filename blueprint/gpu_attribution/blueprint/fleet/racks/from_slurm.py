@@ -18,8 +18,8 @@ from gpu_attribution.engine.extract.text import decode
 from gpu_attribution.engine.model.node_state import NodeState
 from gpu_attribution.engine.text.hostlist import expand
 from gpu_attribution.engine.text.wording import printable, shorten
-from gpu_attribution.rules.racks.formats import parse
-from gpu_attribution.rules.racks.topology import RunningJob, Topology
+from gpu_attribution.rules.findings.racks.formats import parse
+from gpu_attribution.rules.findings.racks.topology import RunningJob, Topology
 
 _FIELDS = (
     *("JobID", "NodeList", "State", "StartTime", "BatchFlag", "Requeue", "HetJobID"),

@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.dossier import Piece
 from gpu_attribution.blueprint.fleet.racks.atlas import atlas_of
 from gpu_attribution.blueprint.manifest import Header
 from gpu_attribution.blueprint.scope import terminal_state
-from gpu_attribution.rules.racks.topology import Topology
+from gpu_attribution.rules.findings.racks.topology import Topology
 
 _HEADER = Header(source="nvlink-domains.json", kind="fact", collector="topology", first_line=None)
 _OTHER_DOMAINS = 3
@@ -34,7 +34,7 @@ def rack_pieces(config: Config, attempt: Attempt, suspects: Callable[[], Collect
 
 def piece_of(whole: Topology, nodes: Collection[str], partition: str | None, segment: int | None) -> Piece:
     """Only the job's own domains, and a few with room."""
-    from gpu_attribution.rules.racks import state_file
+    from gpu_attribution.rules.findings.racks import state_file
 
     own = {domain for node in nodes if (domain := whole.domain_of(node))}
     own.update(_roomiest(whole, own, partition) if whole.states else ())

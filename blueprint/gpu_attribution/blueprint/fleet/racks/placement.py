@@ -8,8 +8,8 @@ from datetime import datetime
 from gpu_attribution.blueprint.fleet.racks.preemption import Room, cheapest
 from gpu_attribution.engine.errors import InputError, WrongCall
 from gpu_attribution.engine.text.wording import listed, natural_order, plural, shorten
-from gpu_attribution.rules.racks.spread import largest_slice
-from gpu_attribution.rules.racks.topology import RunningJob, Topology
+from gpu_attribution.rules.findings.racks.spread import largest_slice
+from gpu_attribution.rules.findings.racks.topology import RunningJob, Topology
 
 
 @dataclass(frozen=True)

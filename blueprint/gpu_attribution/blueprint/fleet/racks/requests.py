@@ -8,7 +8,7 @@ from typing import Any
 from gpu_attribution.blueprint.fleet.racks.placement import Placement
 from gpu_attribution.blueprint.schedulers.kueue.settings import KUEUE
 from gpu_attribution.engine.text.hostlist import fold
-from gpu_attribution.rules.racks.topology import Topology
+from gpu_attribution.rules.findings.racks.topology import Topology
 
 _KUEUE = "kueue.x-k8s.io"
 

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from gpu_attribution.blueprint.durations import parse_duration
 from gpu_attribution.blueprint.fleet.racks.settings import RackSettings
-from gpu_attribution.rules.racks.topology import JobKind
+from gpu_attribution.rules.findings.racks.topology import JobKind
 
 _INTERACTIVE = re.compile(r"interactive|jupyter|notebook|vs-?code|code-server|rstudio|sys/dashboard|tunnel|sshd", re.I)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.rules.racks.topology import Topology
+from gpu_attribution.rules.findings.racks.topology import Topology
 
 LARGEST_RACK = 576
 MOST_RACKS = 1_000_000

@@ -14,7 +14,7 @@ from gpu_attribution.blueprint.fleet.reliability.availability import measured_un
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.model.node_state import State
-from gpu_attribution.rules.racks.topology import Topology
+from gpu_attribution.rules.findings.racks.topology import Topology
 
 HOW_TO_GIVE_DOMAINS = (
     "They come from Slurm's block topology, the nvidia.com/gpu.clique node label, or the file named by racks.file."

@@ -1,0 +1,86 @@
+"""What captures say that each node has, for the checks that judge a job's settings."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from gpu_attribution.engine import Diagnosis, Evidence, Timeline
+from gpu_attribution.engine.correlate.reviews import review
+from gpu_attribution.engine.text.wording import natural_order, printable
+from gpu_attribution.rules.findings.hardware.capture import Capture
+from gpu_attribution.rules.findings.hardware.gpu_query import GpuQuery
+from gpu_attribution.rules.findings.hardware.ibstat import Port, Ports
+from gpu_attribution.rules.findings.hardware.nvlink_status import NvlinkStatus
+from gpu_attribution.rules.findings.hardware.readings import Reading, is_foreign, readings
+from gpu_attribution.rules.findings.hardware.topology import Topology
+
+
+@dataclass(frozen=True, kw_only=True)
+class NcclSettings:
+    variables: Mapping[str, str]
+    # None if NCCL_TOPO_FILE is not set.
+    topology_file_readable: bool | None
+    # Of the file that NCCL tries without that variable.
+    default_topology_readable: bool
+    evidence: Evidence
+
+
+@dataclass(kw_only=True)
+class NodeFacts:
+    """None stands for what no capture says."""
+
+    node: str | None
+    gpu_model: str | None = None
+    driver_version: str | None = None
+    has_nvlink: bool | None = None
+    nvlink_evidence: Evidence | None = None
+    # The active ones.
+    rdma_ports: tuple[Port, ...] | None = None
+    rdma_evidence: Evidence | None = None
+    host: NcclSettings | None = None
+    container: NcclSettings | None = None
+
+
+def described_nodes(job: Timeline) -> list[NodeFacts]:
+    """The job's nodes that have a capture, with the latest word on each. Captures of no known node count as one."""
+    nodes: dict[str | None, NodeFacts] = {}
+    for reading in sorted(readings(job, object), key=lambda each: each.time or 0):
+        if not is_foreign(job, reading):
+            _note(nodes.setdefault(reading.node, NodeFacts(node=reading.node)), reading)
+    return sorted(nodes.values(), key=lambda facts: natural_order(facts.node or ""))
+
+
+def _note(facts: NodeFacts, reading: Reading[object]) -> None:
+    match reading.content:
+        case GpuQuery(driver_version=driver, gpus=gpus):
+            facts.driver_version = driver or facts.driver_version
+            facts.gpu_model = gpus[-1].values.get("model") or facts.gpu_model
+        case NvlinkStatus(gpus=linked):
+            facts.gpu_model = facts.gpu_model or linked[0].model
+            active = next((gpu.slowest for gpu in linked if gpu.slowest), None)
+            facts.has_nvlink, facts.nvlink_evidence = active is not None, reading.quote(active or linked[0].line)
+        case Topology(links=links, rows=rows) if links:
+            facts.has_nvlink = any(links.values())
+            facts.nvlink_evidence = reading.quote(rows[max(links, key=lambda pair: links[pair])[0]])
+        case Ports(ports=ports):
+            facts.rdma_ports = tuple(port for port in ports if port.active)
+            facts.rdma_evidence = reading.quote(max(facts.rdma_ports or ports, key=lambda port: port.rate).lines[2])
+        case Capture(values=values, lines=lines) as capture if "topology_file" in values:
+            settings = NcclSettings(
+                variables=capture.variables,
+                topology_file_readable={"readable": True, "unreadable": False}.get(values["topology_file"]),
+                default_topology_readable=values.get("default_topology_file") == "readable",
+                evidence=reading.quote(lines.get("NCCL_TOPO_FILE") or lines["topology_file"]),
+            )
+            if values.get("place") == "container":
+                facts.container = settings
+            else:
+                facts.host = settings
+
+
+@review
+def gpu_model_from_captures(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
+    """Where nothing else names the job's GPUs, captures do, if they agree."""
+    models = {facts.gpu_model for facts in described_nodes(job) if facts.gpu_model}
+    if diagnosis.workload.gpu_model or len(models) != 1:
+        return diagnosis
+    return replace(diagnosis, workload=replace(diagnosis.workload, gpu_model=printable(models.pop())))

@@ -1,0 +1,138 @@
+"""How far a fault reaches in its NVLink domain."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from gpu_attribution.engine import Diagnosis, Event, Phase, Ruling, Timeline, downstream, rule
+from gpu_attribution.engine.correlate.reviews import review
+from gpu_attribution.engine.correlate.timeline import REPORTING_DELAY
+from gpu_attribution.engine.model.sections.racks import BlastRadius, Racks
+from gpu_attribution.engine.text.wording import listed, plural
+from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
+from gpu_attribution.rules.findings.racks.spares import replacement
+from gpu_attribution.rules.findings.racks.spread import slices_of, topology_of
+from gpu_attribution.rules.findings.racks.topology import Topology
+
+_MOST_DOMAINS = 16
+
+
+@rule(Phase.DEPTH)
+def rack_echoes(job: Timeline) -> Iterator[Ruling]:
+    """When a GPU fails, its peers in the NVLink domain log non-fatal link errors, which say nothing against them.
+
+    An error that gives a physical or local reason, came earlier, or is in another domain still stands.
+    """
+    faults = job.in_order(
+        event
+        for event in job.candidates
+        if event.node and (event.cause or "").startswith("gpu.") and job.weight(event) == "firm"
+    )
+    if not faults:
+        return
+    topology = topology_of(job) or Topology()
+    for event in job.candidates:
+        if "nvlink" not in event.tags or job.weight(event) != "weak":
+            continue
+        if event.fields.get("origin") in ("physical", "local"):
+            continue
+        if fault := next((each for each in faults if _could_echo(job, topology, each, event)), None):
+            yield downstream(event, f"it echoes the loss of a GPU on {fault.node}, across NVLink", of=fault)
+
+
+def _could_echo(job: Timeline, topology: Topology, fault: Event, event: Event) -> bool:
+    domains = {topology.domain_of(each.node or "") for each in (fault, event)} - {None}
+    after, before = job.gap(fault, event), job.gap(event, fault)
+    if event.node in (None, fault.node) or len(domains) > 1 or after is None or before is None:
+        return False
+    return after <= BURST_SILENCE and before <= REPORTING_DELAY
+
+
+@review
+def blast_radius(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
+    """A fault stops the job's slice of its NVLink domain, which needs a healthy idle spare there, or must move.
+
+    A fault in the shared fabric reaches the whole domain.
+    """
+    if not (topology := topology_of(job)):
+        return diagnosis
+    drained = [action.node for action in diagnosis.actions if action.kind == "drain_node"]
+    lost = _spelled(topology, (*diagnosis.responsible_nodes, *drained))
+    echoes = _spelled(topology, (event.node for event in _echoed(job))) - lost
+    struck = lost or _behind_a_failed_switch(job, diagnosis, topology)
+    domains = [name for name, nodes in topology.domains.items() if len(nodes) > 1 and not struck.isdisjoint(nodes)]
+    if not domains:
+        return diagnosis
+    slices, unfit = slices_of(job, topology), lost | _showed_a_fault(job, diagnosis, topology)
+    radii = []
+    for name in domains[:_MOST_DOMAINS]:
+        nodes, own = topology.domains[name], slices.get(name, ())
+        radius = BlastRadius(
+            domain=name,
+            scope="node" if lost else "domain",
+            failed=tuple(node for node in nodes if node in lost),
+            slice=own,
+            echoes=tuple(node for node in nodes if node in echoes),
+            neighbours=tuple(node for node in nodes if node not in own and node not in lost) if own else (),
+            summary="",
+        )
+        radii.append(replace(radius, summary=_described(radius, len(nodes), job, diagnosis)))
+    # With no list of the job's nodes, nothing tells a spare from one of its own.
+    elsewhere = [name for name in topology.domains if name not in slices and name not in domains]
+    replacements = []
+    for radius in (each for each in radii if each.slice):
+        replacements.append(found := replacement(radius, topology, unfit, elsewhere, job.workload.partition))
+        elsewhere = [name for name in elsewhere if name != found.move_to]
+    racks = diagnosis.racks or Racks(source=topology.source)
+    return replace(
+        diagnosis,
+        racks=replace(racks, blast_radius=tuple(radii), replacements=tuple(replacements)),
+        rules_fired=(*diagnosis.rules_fired, "blast_radius"),
+    )
+
+
+def _echoed(job: Timeline) -> set[Event]:
+    """The NVLink errors that a rule traced to a fault, and not merely to the job's end."""
+    errors = ((event, job.status(event).decided_by) for event in job.consequences if "nvlink" in event.tags)
+    return {event for event, ruling in errors if ruling and ruling.follows and job.is_node_fault(ruling.follows)}
+
+
+def _spelled(topology: Topology, nodes: Iterable[str | None]) -> set[str]:
+    return {name for node in nodes if node and (name := topology.spell(node))}
+
+
+def _behind_a_failed_switch(job: Timeline, diagnosis: Diagnosis, topology: Topology) -> set[str]:
+    """One switch serves one domain, so the nodes that lost the link must all be in the same."""
+    if diagnosis.cause != "nvlink.switch":
+        return set()
+    link = diagnosis.origin and diagnosis.origin.link
+    witnesses = [event.node for event in job.tagged("link-down") if event.number("link") == link]
+    nodes = _spelled(topology, witnesses or job.workload.nodes)
+    return nodes if len({topology.domain_of(node) for node in nodes}) == 1 else set()
+
+
+def _showed_a_fault(job: Timeline, diagnosis: Diagnosis, topology: Topology) -> set[str]:
+    """Whether or not it touched this job. An echo of another node's fault is none."""
+    echoes = _echoed(job)
+    faulty = [event.node for event in job.of_kind(job.is_node_fault) if event not in echoes]
+    return _spelled(topology, (*faulty, *(node for finding in diagnosis.findings for node in finding.nodes)))
+
+
+def _described(radius: BlastRadius, size: int, job: Timeline, diagnosis: Diagnosis) -> str:
+    if radius.scope == "domain":
+        others = f", {len(radius.neighbours)} of them outside this job" if radius.neighbours else ""
+        return f"All {size} nodes of {radius.domain} share the failed switch{others}."
+    place = f"{listed(radius.failed)} {'is' if len(radius.failed) == 1 else 'are'} in {radius.domain}"
+    if diagnosis.cause == "ambiguous":
+        place = f"{listed(radius.failed)}, which may be at fault, {place.removeprefix(listed(radius.failed)).strip()}"
+    if not radius.slice:
+        sentence = f"{place}, an NVLink domain of {size} nodes."
+    else:
+        gpus = job.workload.gpus_per_node
+        share = f"{len(radius.slice)} of {size} nodes" + (f" ({len(radius.slice) * gpus} GPUs)" if gpus else "")
+        rest = len(job.workload.nodes) - len(radius.slice)
+        sentence = f"{place}, where the job had {share}" + (
+            f"; {plural(rest, 'more node')} ran elsewhere." if rest else "."
+        )
+    if radius.echoes:
+        sentence += f" The NVLink errors on {listed(radius.echoes)} are its echoes, and no fault of theirs."
+    return sentence

@@ -1,0 +1,108 @@
+"""A topology as JSON: what `fleet racks --save` writes, and what a diagnosis is handed. See docs/racks.md."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from gpu_attribution.engine import InputError
+from gpu_attribution.engine.model.diagnosis import to_json
+from gpu_attribution.engine.model.node_state import NodeState, State
+from gpu_attribution.engine.text.hostlist import expand
+from gpu_attribution.engine.text.wording import printable
+from gpu_attribution.rules.findings.racks.topology import JobKind, RunningJob, Topology, grouped
+
+
+def _expanded(value: object) -> object:
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        value = ",".join(value)
+    try:
+        return (expand(value) if value else ()) if isinstance(value, str) else value
+    except InputError as error:
+        raise ValueError(str(error)) from error
+
+
+_Nodes = Annotated[tuple[str, ...], BeforeValidator(_expanded)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+
+class _States(_Table):
+    nodes: _Nodes
+    state: State
+    reason: str | None = None
+    partitions: tuple[str, ...] = ()
+
+
+class _Job(_Table):
+    id: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/+-]*$")]
+    nodes: _Nodes
+    kind: JobKind = "other"
+    cost: Annotated[float, Field(ge=0, le=1e12)] = 1.0
+    name: str | None = None
+    user: str | None = None
+
+
+class _File(_Table):
+    nvlink_domains: dict[str, _Nodes]
+    source: str | None = None
+    scheduler: str | None = None
+    enforced: bool = False
+    as_of: AwareDatetime | None = None
+    states: tuple[_States, ...] = ()
+    suspects: _Nodes = ()
+    jobs: tuple[_Job, ...] = ()
+    segment: Annotated[int, Field(ge=1)] | None = None
+
+
+def load(text: str) -> Topology:
+    """A later entry of `states` overrides an earlier one."""
+    try:
+        saved = _File.model_validate(json.loads(text))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"]))
+        raise ValueError(f"{place}: {problem['msg'].removeprefix('Value error, ')}") from None
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"not valid JSON: {error}") from None
+    if len({job.id for job in saved.jobs}) < len(saved.jobs):
+        raise ValueError("jobs: two of them have the same id")
+    return Topology(
+        domains=grouped((name, node) for name, nodes in saved.nvlink_domains.items() for node in nodes),
+        source=saved.source and printable(saved.source),
+        scheduler=saved.scheduler,
+        enforced=saved.enforced,
+        as_of=saved.as_of,
+        states={
+            node: NodeState(each.state, each.reason and printable(each.reason), each.partitions)
+            for each in saved.states
+            for node in each.nodes
+        },
+        suspects=frozenset(saved.suspects),
+        jobs=tuple(RunningJob(**vars(job)) for job in saved.jobs),
+        segment=saved.segment,
+    )
+
+
+def dump(topology: Topology) -> str:
+    alike: defaultdict[NodeState, list[str]] = defaultdict(list)
+    for node, state in sorted(topology.states.items()):
+        alike[state].append(node)
+    saved = {
+        # First, as a file is known by its start.
+        "nvlink_domains": {name: _joined(nodes) for name, nodes in topology.domains.items()},
+        **{name: getattr(topology, name) for name in ("source", "scheduler", "enforced", "as_of", "segment")},
+        "states": [{"nodes": _joined(nodes), **vars(state)} for state, nodes in alike.items()],
+        "suspects": _joined(sorted(topology.suspects)),
+        "jobs": [vars(job) | {"nodes": _joined(job.nodes)} for job in topology.jobs],
+    }
+    return to_json(saved) + "\n"
+
+
+def _joined(nodes: Sequence[str]) -> str:
+    """Not folded into ranges, which are slow to expand."""
+    return ",".join(nodes)
