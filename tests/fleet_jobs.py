@@ -4,8 +4,8 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import cache
 
-from gpu_attribution.blueprint.config import load_config
-from gpu_attribution.blueprint.fleet.periods import Period
+from gpu_attribution.blueprint.core.config import load_config
+from gpu_attribution.blueprint.core.periods import Period
 from gpu_attribution.blueprint.fleet.reliability.report import report_on
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.engine import Workload

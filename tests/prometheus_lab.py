@@ -10,7 +10,7 @@ import httpx
 
 from gpu_attribution.blueprint.collectors.prometheus.collector import PrometheusCollector
 from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
-from gpu_attribution.blueprint.connectors import Attempt, Request
+from gpu_attribution.blueprint.core.connectors import Attempt, Request
 from gpu_attribution.engine import Coverage, Workload
 from servers import free_port, program, running, wait_for
 from support import DAY

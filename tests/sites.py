@@ -13,7 +13,7 @@ from fastapi.testclient import TestClient
 from sqlalchemy import MetaData
 
 from gpu_attribution.api.app import create_app
-from gpu_attribution.blueprint.config import load_config
+from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.lookup import Lookup
 from gpu_attribution.blueprint.pipeline import Pipeline
 from gpu_attribution.blueprint.service import Service

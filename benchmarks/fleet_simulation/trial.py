@@ -19,8 +19,8 @@ from fleet_simulation.diagnoses import (
     switch_of,
 )
 from fleet_simulation.world import DAY, NODES_OF_A_LEAF, RAILS, World
-from gpu_attribution.blueprint.config import Config
-from gpu_attribution.blueprint.fleet.periods import Period
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.periods import Period
 from gpu_attribution.blueprint.fleet.suspects import links
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling, read_cables
 from gpu_attribution.blueprint.fleet.suspects.identity import Repairs, Slots

@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from sqlalchemy import select
 
-from gpu_attribution.blueprint.access.callers import Caller
+from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.personal_tokens import personal_tokens
 from gpu_attribution.blueprint.store.search import Filters, Search

@@ -8,7 +8,7 @@ import tomllib
 import pytest
 
 from gpu_attribution.api.app import create_app
-from gpu_attribution.blueprint.backend import Patience
+from gpu_attribution.blueprint.core.backend import Patience
 from gpu_attribution.engine.model.diagnosis import to_json
 from servers import wait_for
 from sites import OUT_OF_MEMORY, local_client

@@ -9,10 +9,10 @@ import pytest
 
 from fake_slurm import NOW
 from gpu_attribution.blueprint import Attempt, BackendError
-from gpu_attribution.blueprint.backend import Patience
 from gpu_attribution.blueprint.collectors.breaker import Breaker
 from gpu_attribution.blueprint.collectors.runner import collect
-from gpu_attribution.blueprint.errors import ConfigError
+from gpu_attribution.blueprint.core.backend import Patience
+from gpu_attribution.blueprint.core.errors import ConfigError
 from gpu_attribution.blueprint.lookup import Lookup
 from gpu_attribution.engine import Observation, Workload
 from gpu_attribution.engine.errors import WrongCall

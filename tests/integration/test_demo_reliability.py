@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from gpu_attribution.blueprint.config import Config
+from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.demo import schedule
 from gpu_attribution.blueprint.demo.dossiers import dossier_of
 from gpu_attribution.blueprint.demo.projects import PRETRAINING

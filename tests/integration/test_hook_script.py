@@ -12,8 +12,8 @@ from pathlib import Path
 import httpx
 import pytest
 
-from gpu_attribution.blueprint.backend import HttpBackend
-from gpu_attribution.blueprint.connectors import BackendError
+from gpu_attribution.blueprint.core.backend import HttpBackend
+from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.requeue.diagnosing import ask_service
 from gpu_attribution.blueprint.requeue.failures import Failure
 from gpu_attribution.blueprint.requeue.journal import Entry, Journal

@@ -9,8 +9,8 @@ import pytest
 
 from gpu_attribution.blueprint import BackendError, crew
 from gpu_attribution.blueprint.checks import run_checks
-from gpu_attribution.blueprint.config import Config
-from gpu_attribution.blueprint.errors import UnknownJob
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.schedulers.kueue import api
 from gpu_attribution.blueprint.schedulers.routing import swept
 from gpu_attribution.blueprint.workers.tickets import attempt_of, ticket_of

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from gpu_attribution.blueprint.errors import UnknownJob
+from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.store.admissions import forget_admissions
 from gpu_attribution.engine.errors import WrongCall
 from kube_jobs import START, moment, set_condition

@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpu_attribution.blueprint.config import load_config
-from gpu_attribution.blueprint.errors import ConfigError
+from gpu_attribution.blueprint.core.config import load_config
+from gpu_attribution.blueprint.core.errors import ConfigError
 from kube_jobs import START, container_status, ended, moment, running, stamp
 from loki_stand_in import LokiStandIn, push
 from sites import NO_MODULE, OUT_OF_MEMORY, coverage, errors, quoted

@@ -7,8 +7,8 @@ import time
 import pytest
 import yaml
 
-from gpu_attribution.blueprint.config import load_config
-from gpu_attribution.blueprint.connectors import BackendError
+from gpu_attribution.blueprint.core.config import load_config
+from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.fleet.racks.cached import Cached
 from gpu_attribution.blueprint.fleet.racks.from_slurm import SlurmRacks
 from support import attribution, diagnose_paths, findings

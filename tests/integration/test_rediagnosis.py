@@ -6,7 +6,7 @@ from sqlalchemy import delete
 from corrected_jobs import NO_SEAT, SEAT_RULE, current, lose_a_gpu, say
 from gpu_attribution.blueprint import replay
 from gpu_attribution.blueprint.access.own_jobs import answer_with
-from gpu_attribution.blueprint.config import load_config
+from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.corrections.cases import export_case
 from gpu_attribution.blueprint.corrections.flips import Rediagnosis
 from gpu_attribution.blueprint.dossier import Dossier, Piece

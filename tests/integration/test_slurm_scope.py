@@ -4,7 +4,7 @@ import pytest
 
 from fake_slurm import FIELDS_OF_22_05, NOW
 from gpu_attribution.blueprint import BackendError
-from gpu_attribution.blueprint.errors import UnknownJob
+from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.engine.errors import WrongCall
 from sites import NO_MODULE, OUT_OF_MEMORY, coverage, errors
 from support import verdict

@@ -3,8 +3,8 @@
 import pytest
 
 from fake_slurm import NOW
-from gpu_attribution.blueprint.config import load_config
-from gpu_attribution.blueprint.errors import ConfigError
+from gpu_attribution.blueprint.core.config import load_config
+from gpu_attribution.blueprint.core.errors import ConfigError
 from loki_stand_in import LokiStandIn, Refusal, push
 from node_logs import BLAMED, END, FAILED, HOUR, UNEXPLAINED, XID, add_job, at, blame, line
 from prometheus_lab import gpu, prometheus, series

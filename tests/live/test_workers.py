@@ -14,7 +14,7 @@ from procrastinate.schema import SchemaManager
 from sqlalchemy import func, select, text
 
 from fake_slurm import NOW
-from gpu_attribution.blueprint.errors import StoreError
+from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.queue import Queue
 from gpu_attribution.blueprint.store.sweeps import Sweeps

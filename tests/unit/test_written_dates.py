@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from gpu_attribution.blueprint.written_dates import AmbiguousDate, IncompleteDate, order_of, read_date
+from gpu_attribution.blueprint.core.written_dates import AmbiguousDate, IncompleteDate, order_of, read_date
 
 
 @pytest.mark.parametrize(

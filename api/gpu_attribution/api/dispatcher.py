@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from fastapi import HTTPException
 
 from gpu_attribution.api.problems import problem_of
-from gpu_attribution.blueprint.errors import StoreError
+from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.lookup import Lookup
 from gpu_attribution.blueprint.service import Answer, Service
 from gpu_attribution.blueprint.store.requests import Requests, StoredRequest

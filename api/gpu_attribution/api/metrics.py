@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from gpu_attribution.blueprint.errors import StoreError
+from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.schedulers.routing import cursor_name
 from gpu_attribution.blueprint.service import Service
 from gpu_attribution.blueprint.store import counters

@@ -13,8 +13,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from gpu_attribution.blueprint import BackendError
-from gpu_attribution.blueprint.access.callers import Caller
-from gpu_attribution.blueprint.errors import ConfigError, Parked, StoreError, UnknownJob, describe_problem
+from gpu_attribution.blueprint.core.callers import Caller
+from gpu_attribution.blueprint.core.errors import ConfigError, Parked, StoreError, UnknownJob, describe_problem
 from gpu_attribution.dashboard.admission import admitted
 from gpu_attribution.dashboard.site import site_of
 from gpu_attribution.engine import InputError, RuleError

@@ -11,11 +11,11 @@ from itertools import islice
 
 from gpu_attribution.blueprint import wiring
 from gpu_attribution.blueprint.alerts.checks import check_alerts
-from gpu_attribution.blueprint.backend import Check
 from gpu_attribution.blueprint.clock_checks import check_clocks
 from gpu_attribution.blueprint.collectors.runner import Collected, collect
-from gpu_attribution.blueprint.connectors import Attempt, BackendError, Scheduler
-from gpu_attribution.blueprint.errors import ConfigError, StoreError
+from gpu_attribution.blueprint.core.backend import Check
+from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Scheduler
+from gpu_attribution.blueprint.core.errors import ConfigError, StoreError
 from gpu_attribution.blueprint.fleet.racks.checks import check_racks
 from gpu_attribution.blueprint.pipeline import Pipeline
 from gpu_attribution.blueprint.schedulers.kueue.checks import check_kueue

@@ -12,11 +12,11 @@ from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
 
-from gpu_attribution.blueprint import standard_streams
 from gpu_attribution.blueprint.collectors.breaker import with_breakers
-from gpu_attribution.blueprint.config import Config
-from gpu_attribution.blueprint.connectors import Attempt
-from gpu_attribution.blueprint.errors import StoreError
+from gpu_attribution.blueprint.core import standard_streams
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.connectors import Attempt
+from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.schedulers.routing import swept
 from gpu_attribution.blueprint.service import Answer, Service
 from gpu_attribution.engine.text.wording import printable

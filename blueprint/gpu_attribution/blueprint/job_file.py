@@ -17,6 +17,8 @@ from pydantic import (
     model_validator,
 )
 
+from gpu_attribution.blueprint.core.errors import first_problem
+from gpu_attribution.blueprint.core.written_dates import AmbiguousDate, may_begin_with_its_year, order_of, read_date
 from gpu_attribution.blueprint.description import (
     DAY_BEGINS,
     DAY_ENDS,
@@ -25,8 +27,6 @@ from gpu_attribution.blueprint.description import (
     expanded,
     plausible,
 )
-from gpu_attribution.blueprint.errors import first_problem
-from gpu_attribution.blueprint.written_dates import AmbiguousDate, may_begin_with_its_year, order_of, read_date
 from gpu_attribution.engine.errors import InputError
 from gpu_attribution.engine.text.clock import parse_zone
 

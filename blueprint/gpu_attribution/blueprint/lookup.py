@@ -5,8 +5,8 @@ from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from gpu_attribution.blueprint.connectors import Attempt
-from gpu_attribution.blueprint.errors import first_problem
+from gpu_attribution.blueprint.core.connectors import Attempt
+from gpu_attribution.blueprint.core.errors import first_problem
 from gpu_attribution.blueprint.job_file import JobFile
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.errors import WrongCall

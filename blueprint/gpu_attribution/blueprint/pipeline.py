@@ -16,10 +16,10 @@ from gpu_attribution.blueprint.collectors.local.reading import DENIED
 from gpu_attribution.blueprint.collectors.local.sharing import with_shared_marked
 from gpu_attribution.blueprint.collectors.local.templates import literal
 from gpu_attribution.blueprint.collectors.runner import Collected, Collectors, collect, look_further
-from gpu_attribution.blueprint.config import Config
-from gpu_attribution.blueprint.connectors import PARTIAL_ANSWER, Attempt, BackendError
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, BackendError
+from gpu_attribution.blueprint.core.errors import StoreError, UnknownJob
 from gpu_attribution.blueprint.dossier import Dossier, Piece
-from gpu_attribution.blueprint.errors import StoreError, UnknownJob
 from gpu_attribution.blueprint.fleet.racks.observation import rack_pieces
 from gpu_attribution.blueprint.from_files import analyse_dossier
 from gpu_attribution.blueprint.job_file import JobFile

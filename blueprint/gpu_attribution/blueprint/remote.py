@@ -7,9 +7,9 @@ from typing import Any
 import httpx
 from pydantic import TypeAdapter, ValidationError
 
-from gpu_attribution.blueprint.backend import Check
-from gpu_attribution.blueprint.config import EngineSettings
-from gpu_attribution.blueprint.connectors import BackendError, retrying
+from gpu_attribution.blueprint.core.backend import Check
+from gpu_attribution.blueprint.core.config import EngineSettings
+from gpu_attribution.blueprint.core.connectors import BackendError, retrying
 from gpu_attribution.blueprint.dossier import Dossier
 from gpu_attribution.blueprint.job_file import JobFile
 from gpu_attribution.engine import Diagnosis

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from gpu_attribution.blueprint.connectors import Question
+from gpu_attribution.blueprint.core.connectors import Question
 from gpu_attribution.engine import Coverage, Diagnosis, Timeline
 from gpu_attribution.engine.conclude.coverage import late_nodes
 from gpu_attribution.engine.model.diagnosis import Symptom

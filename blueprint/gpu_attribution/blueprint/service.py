@@ -7,8 +7,8 @@ from typing import Self
 from gpu_attribution.blueprint import replay, wiring
 from gpu_attribution.blueprint.alerts.desk import Desk
 from gpu_attribution.blueprint.collectors.runner import Collectors
-from gpu_attribution.blueprint.config import Config
-from gpu_attribution.blueprint.connectors import Attempt
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.lookup import STATIC
 from gpu_attribution.blueprint.pipeline import Outcome, Pipeline
 from gpu_attribution.blueprint.store import outbox

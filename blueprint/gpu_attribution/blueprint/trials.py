@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from gpu_attribution.blueprint.backend import HttpBackend
-from gpu_attribution.blueprint.config import Config
-from gpu_attribution.blueprint.connectors import Attempt
+from gpu_attribution.blueprint.core.backend import HttpBackend
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.pipeline import Outcome, Pipeline
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses

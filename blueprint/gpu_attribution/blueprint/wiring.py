@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import Any
 
-from gpu_attribution.blueprint.backend import Patience
 from gpu_attribution.blueprint.collectors.local.collectors import JobFiles, NodeFiles
 from gpu_attribution.blueprint.collectors.pod_logs.collector import POD_LOGS, PodLogs
 from gpu_attribution.blueprint.collectors.runner import Collectors
-from gpu_attribution.blueprint.config import Config
-from gpu_attribution.blueprint.connectors import Collector, Output, Scheduler
-from gpu_attribution.blueprint.errors import ConfigError
+from gpu_attribution.blueprint.core.backend import Patience
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.connectors import Collector, Output, Scheduler
+from gpu_attribution.blueprint.core.errors import ConfigError
 from gpu_attribution.blueprint.outputs.jsonl import JsonLines
 from gpu_attribution.blueprint.schedulers.kueue.settings import KUEUE, KueueSettings
 from gpu_attribution.blueprint.schedulers.routing import Schedulers, may_use_kueue, swept

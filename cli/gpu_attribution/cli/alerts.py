@@ -9,7 +9,7 @@ import typer
 from gpu_attribution.cli import options
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.config import Config
+    from gpu_attribution.blueprint.core.config import Config
     from gpu_attribution.blueprint.store.alerts.deliveries import Alert, Deliveries
 
 app = typer.Typer(rich_markup_mode=None)

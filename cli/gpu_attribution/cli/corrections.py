@@ -14,7 +14,7 @@ from gpu_attribution.cli.options import AsJson, AttemptNumber, Cluster, ConfigFi
 from gpu_attribution.cli.unrecognised import unrecognised
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.config import Config
+    from gpu_attribution.blueprint.core.config import Config
     from gpu_attribution.blueprint.corrections.model import Correction
     from gpu_attribution.blueprint.corrections.statement import Statement
     from gpu_attribution.blueprint.store.database import Database
@@ -175,8 +175,8 @@ def _statement(author: str | None, **said: Any) -> "Statement":
 
     from pydantic import ValidationError
 
+    from gpu_attribution.blueprint.core.errors import first_problem
     from gpu_attribution.blueprint.corrections.statement import Statement
-    from gpu_attribution.blueprint.errors import first_problem
     from gpu_attribution.engine.errors import WrongCall
 
     try:

@@ -12,7 +12,7 @@ import typer
 from gpu_attribution.cli import options, showing, ways
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.config import Config
+    from gpu_attribution.blueprint.core.config import Config
     from gpu_attribution.blueprint.lookup import Lookup
 
 log = logging.getLogger(__name__)
@@ -135,7 +135,7 @@ def bundle(
 ) -> None:
     """Save a job's evidence as a case folder. It gives the same verdict offline."""
     from gpu_attribution.blueprint.bundle import require_unused, write_bundle
-    from gpu_attribution.blueprint.errors import StoreError
+    from gpu_attribution.blueprint.core.errors import StoreError
     from gpu_attribution.blueprint.pipeline import Pipeline
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.blueprint.store.diagnoses import Diagnoses
@@ -177,7 +177,7 @@ def _changes_to(
 
 
 def _write_page(result: ways.Result, path: Path) -> None:
-    from gpu_attribution.blueprint.private_files import private_opener
+    from gpu_attribution.blueprint.core.private_files import private_opener
     from gpu_attribution.dashboard.job_page import standalone_page
     from gpu_attribution.engine import InputError
 

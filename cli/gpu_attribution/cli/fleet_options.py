@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.fleet.periods import Period
+    from gpu_attribution.blueprint.core.periods import Period
 
 Since = Annotated[
     str | None, typer.Option("--since", metavar="WHEN", help="An age such as 30d, or a date such as 2026-03-01.")
@@ -16,7 +16,7 @@ OnlyCluster = Annotated[str | None, typer.Option("--cluster", metavar="NAME", he
 
 
 def checked_period(since: str | None, until: str | None, length: timedelta = timedelta(days=30)) -> "Period":
-    from gpu_attribution.blueprint.fleet.periods import period_of
+    from gpu_attribution.blueprint.core.periods import period_of
     from gpu_attribution.engine.errors import WrongCall
 
     try:

@@ -37,7 +37,7 @@ def report(
     """
     from pydantic import ValidationError
 
-    from gpu_attribution.blueprint.errors import first_problem
+    from gpu_attribution.blueprint.core.errors import first_problem
     from gpu_attribution.blueprint.fleet.reliability import report as reports
     from gpu_attribution.blueprint.fleet.reliability.settings import FleetSettings
     from gpu_attribution.blueprint.store.database import Database
@@ -91,11 +91,11 @@ def import_outages(
     config: options.ConfigFile = None,
 ) -> None:
     """Store node outages from a file with the columns node, start and end. Importing it again changes nothing."""
-    from gpu_attribution.blueprint.fleet.periods import moment_of
+    from gpu_attribution.blueprint.core.periods import moment_of
+    from gpu_attribution.blueprint.core.written_dates import DateOrder
     from gpu_attribution.blueprint.fleet.reliability.files.reading import Stated
     from gpu_attribution.blueprint.fleet.reliability.importing import import_file
     from gpu_attribution.blueprint.store.database import Database
-    from gpu_attribution.blueprint.written_dates import DateOrder
     from gpu_attribution.cli import reliability_report, terminal
     from gpu_attribution.engine.errors import WrongCall
     from gpu_attribution.engine.model.diagnosis import to_json

@@ -87,7 +87,7 @@ def repaired(
     config: ConfigFile = None,
 ) -> None:
     """Record a repair, so that what came before no longer counts."""
-    from gpu_attribution.blueprint.fleet.periods import moment_of
+    from gpu_attribution.blueprint.core.periods import moment_of
     from gpu_attribution.blueprint.fleet.suspects.mending import record_repair
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.engine.model.diagnosis import to_json

@@ -5,7 +5,8 @@ import sys
 
 
 def main() -> None:
-    from gpu_attribution.blueprint import BackendError, standard_streams
+    from gpu_attribution.blueprint import BackendError
+    from gpu_attribution.blueprint.core import standard_streams
     from gpu_attribution.engine.errors import InputError, RuleError, WrongCall
     from gpu_attribution.engine.text.wording import printable
 

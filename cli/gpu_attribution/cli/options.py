@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.config import Config
+    from gpu_attribution.blueprint.core.config import Config
     from gpu_attribution.blueprint.lookup import Lookup
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -44,7 +44,7 @@ def config_file(context: typer.Context, given: Path | None) -> Path | None:
 def configuration(
     context: typer.Context, path: Path | None, rules: list[Path] | None = None, timezone: str | None = None
 ) -> "Config":
-    from gpu_attribution.blueprint.config import load_config
+    from gpu_attribution.blueprint.core.config import load_config
 
     config = load_config(config_path(context, path))
     changes = {"rules": (*config.rules, *(rules or ())), "timezone": checked_zone(timezone) or config.timezone}
@@ -63,7 +63,7 @@ def checked_zone(name: str | None) -> str | None:
 
 
 def checked_duration(flag: str, text: str | None) -> timedelta | None:
-    from gpu_attribution.blueprint.durations import parse_duration
+    from gpu_attribution.blueprint.core.durations import parse_duration
     from gpu_attribution.engine.errors import WrongCall
 
     try:
@@ -75,7 +75,7 @@ def checked_duration(flag: str, text: str | None) -> timedelta | None:
 def lookup_of(job: str | None, **more: Any) -> "Lookup":
     from pydantic import ValidationError
 
-    from gpu_attribution.blueprint.errors import first_problem
+    from gpu_attribution.blueprint.core.errors import first_problem
     from gpu_attribution.blueprint.lookup import STATIC, Lookup
     from gpu_attribution.engine.errors import WrongCall
 

@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from gpu_attribution.blueprint.config import Config
+from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.corrections.flips import Flip, Flips, Rediagnosis
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.cli.correction_report import job_name

@@ -10,7 +10,7 @@ import typer
 from gpu_attribution.cli import options
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.config import Config
+    from gpu_attribution.blueprint.core.config import Config
     from gpu_attribution.blueprint.store.personal_tokens import PersonalTokens
 
 app = typer.Typer(rich_markup_mode=None)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.config import Config
+    from gpu_attribution.blueprint.core.config import Config
     from gpu_attribution.blueprint.lookup import Lookup
     from gpu_attribution.engine import Diagnosis, Timeline
     from gpu_attribution.engine.model.ruleset import Cause
@@ -55,7 +55,7 @@ def by_id(config: "Config", lookup: "Lookup", *, trial: bool) -> Result:
     from gpu_attribution.blueprint.advice.current import current_advice
     from gpu_attribution.blueprint.advice.present import FOR_A_COMMAND
     from gpu_attribution.blueprint.baselines import answer_in_full
-    from gpu_attribution.blueprint.errors import StoreError
+    from gpu_attribution.blueprint.core.errors import StoreError
     from gpu_attribution.blueprint.pipeline import Pipeline
     from gpu_attribution.blueprint.service import Service
     from gpu_attribution.blueprint.store.database import Database

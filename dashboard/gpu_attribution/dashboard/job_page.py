@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup
 
-from gpu_attribution.blueprint.gaps import gaps_in
+from gpu_attribution.blueprint.core.gaps import gaps_in
 from gpu_attribution.dashboard.allocation import PARTS, Allocation
 from gpu_attribution.dashboard.rendering import STATIC, render
 from gpu_attribution.dashboard.spread import Spread, offset

@@ -7,7 +7,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Form, HTTPException, Request, Response
 from fastapi.responses import RedirectResponse
 
-from gpu_attribution.blueprint.access.callers import Caller
+from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.dashboard.admission import admit, identify
 from gpu_attribution.dashboard.rendering import url
 from gpu_attribution.dashboard.site import COOKIE, Here, Site

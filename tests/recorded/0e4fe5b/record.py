@@ -25,7 +25,7 @@ from corrected_jobs import NO_SEAT, current, say, take_back
 from fake_slurm import FakeSlurm
 from gpu_attribution.blueprint.alerts.stalls import StallWatch
 from gpu_attribution.blueprint.bundle import write_bundle
-from gpu_attribution.blueprint.config import load_config
+from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.fleet.reliability.files.reading import Stated
 from gpu_attribution.blueprint.fleet.reliability.importing import import_file
 from gpu_attribution.blueprint.fleet.reliability.settings import FleetSettings

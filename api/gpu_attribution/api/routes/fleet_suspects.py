@@ -8,7 +8,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 from gpu_attribution.api.context import Here, may_read, may_write
 from gpu_attribution.api.problems import documented
-from gpu_attribution.blueprint.fleet.periods import period_of
+from gpu_attribution.blueprint.core.periods import period_of
 from gpu_attribution.blueprint.fleet.suspects import mending
 from gpu_attribution.blueprint.fleet.suspects.export import GpuHistory, gpu_history
 from gpu_attribution.blueprint.fleet.suspects.mending import RecordedRepair

@@ -10,7 +10,7 @@ from prometheus_client import generate_latest
 from gpu_attribution.api.context import Bearer, Here, may_read
 from gpu_attribution.api.metrics import WithoutVerdicts
 from gpu_attribution.api.problems import documented
-from gpu_attribution.blueprint.errors import StoreError
+from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.dashboard.admission import identify
 from gpu_attribution.dashboard.site import Site, site_of
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from gpu_attribution.blueprint.access import supplies
-from gpu_attribution.blueprint.access.callers import Caller
-from gpu_attribution.blueprint.connectors import Attempt
+from gpu_attribution.blueprint.core.callers import Caller
+from gpu_attribution.blueprint.core.connectors import Attempt
+from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.dossier import Piece
-from gpu_attribution.blueprint.errors import UnknownJob
 from gpu_attribution.blueprint.lookup import Lookup
 from gpu_attribution.blueprint.pipeline import Pipeline
 from gpu_attribution.blueprint.schedulers.kueue.settings import KUEUE

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, Field, IPvAnyNetwork, SecretStr
 from pydantic_settings import NoDecode
 
-from gpu_attribution.blueprint.backend import Section
+from gpu_attribution.blueprint.core.backend import Section
 from gpu_attribution.blueprint.schedulers.kueue.settings import NAMESPACE
 
 USER_NAME = r"[\w][\w.@+\\$-]{0,199}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from gpu_attribution.blueprint.collectors.local.collectors import JobFiles
 from gpu_attribution.blueprint.collectors.local.reading import FileSettings
 from gpu_attribution.blueprint.collectors.runner import Collected, collect
-from gpu_attribution.blueprint.connectors import Attempt
+from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.engine.model.ruleset import Ruleset
 
 _SECONDS_TO_FIND = 600

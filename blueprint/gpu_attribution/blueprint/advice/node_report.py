@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.advice.node_search import find_node
 from gpu_attribution.blueprint.advice.present import FOR_A_COMMAND, Present
 from gpu_attribution.blueprint.collectors.pod_logs.collector import POD_LOGS
 from gpu_attribution.blueprint.collectors.runner import collect, look_further
-from gpu_attribution.blueprint.connectors import Attempt, Question
+from gpu_attribution.blueprint.core.connectors import Attempt, Question
 from gpu_attribution.blueprint.dossier import Dossier
 from gpu_attribution.blueprint.fleet.suspects.node_record import NodeRecord, node_record
 from gpu_attribution.blueprint.from_files import analyse_dossier

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from gpu_attribution.blueprint.advice.current import CurrentAdvice, current_advice
 from gpu_attribution.blueprint.advice.present import FOR_A_PAGE, Present, roster_of
-from gpu_attribution.blueprint.config import Config
+from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.store import drains
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.config import Config
+from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.fleet.racks.atlas import ClusterRacks, RackSource, atlas_of
 from gpu_attribution.blueprint.fleet.racks.from_kubernetes import KubernetesRacks
 from gpu_attribution.blueprint.fleet.racks.from_slurm import SlurmRacks

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gpu_attribution.blueprint.backend import Section
-from gpu_attribution.blueprint.durations import Duration
+from gpu_attribution.blueprint.core.backend import Section
+from gpu_attribution.blueprint.core.durations import Duration
 
 
 class AdviceSettings(Section):

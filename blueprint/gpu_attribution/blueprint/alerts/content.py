@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from gpu_attribution.blueprint.config import Config
+from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.store.records import Record
 from gpu_attribution.engine import cache
 from gpu_attribution.engine.model.diagnosis import to_json

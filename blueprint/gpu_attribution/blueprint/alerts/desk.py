@@ -4,7 +4,7 @@ import time
 from fnmatch import filter as matching
 
 from gpu_attribution.blueprint.alerts.incidents import Triage, is_for_operators, suspects_of
-from gpu_attribution.blueprint.errors import ConfigError
+from gpu_attribution.blueprint.core.errors import ConfigError
 from gpu_attribution.blueprint.lookup import STATIC
 from gpu_attribution.blueprint.pipeline import Pipeline
 from gpu_attribution.blueprint.schedulers.routing import cursor_name

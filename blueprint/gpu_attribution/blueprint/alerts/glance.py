@@ -16,8 +16,8 @@ from gpu_attribution.blueprint.collectors.local import templates
 from gpu_attribution.blueprint.collectors.local.access import Access
 from gpu_attribution.blueprint.collectors.local.reading import MOST_FILES, FileSettings
 from gpu_attribution.blueprint.collectors.runner import collect
-from gpu_attribution.blueprint.config import Config
-from gpu_attribution.blueprint.connectors import Attempt, Request
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.connectors import Attempt, Request
 from gpu_attribution.blueprint.dossier import Dossier
 from gpu_attribution.blueprint.from_files import analyse_dossier
 from gpu_attribution.blueprint.job_file import JobFile

@@ -12,8 +12,8 @@ from gpu_attribution.blueprint.alerts.content import alert_id, content_of
 from gpu_attribution.blueprint.alerts.glance import Glance
 from gpu_attribution.blueprint.alerts.incidents import STALL, casualty_of
 from gpu_attribution.blueprint.collectors.breaker import with_breakers
-from gpu_attribution.blueprint.connectors import Attempt
-from gpu_attribution.blueprint.errors import StoreError
+from gpu_attribution.blueprint.core.connectors import Attempt
+from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.pipeline import Outcome
 from gpu_attribution.blueprint.service import Service
 from gpu_attribution.blueprint.store.alerts.incidents import Incidents

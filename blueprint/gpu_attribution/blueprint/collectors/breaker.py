@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from gpu_attribution.blueprint.collectors.runner import Collectors
-from gpu_attribution.blueprint.connectors import BackendError, Collector, Request
+from gpu_attribution.blueprint.core.connectors import BackendError, Collector, Request
 from gpu_attribution.engine import Coverage, Observation
 
 _FAILURES_IN_A_ROW = 3

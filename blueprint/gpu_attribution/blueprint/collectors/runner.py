@@ -8,10 +8,10 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
-from gpu_attribution.blueprint.backend import Patience
 from gpu_attribution.blueprint.collectors.local.reading import END_OF_A_LARGE_LOG
 from gpu_attribution.blueprint.collectors.spool import Rereadable, Spool
-from gpu_attribution.blueprint.connectors import Attempt, BackendError, Collector, Question, Request
+from gpu_attribution.blueprint.core.backend import Patience
+from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Collector, Question, Request
 from gpu_attribution.blueprint.dossier import Piece
 from gpu_attribution.blueprint.manifest import Header
 from gpu_attribution.engine import Coverage, Observation

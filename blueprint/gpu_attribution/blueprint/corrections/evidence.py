@@ -8,7 +8,7 @@ from gpu_attribution.blueprint import replay
 from gpu_attribution.blueprint.access import supplies
 from gpu_attribution.blueprint.access.vetting import vetted
 from gpu_attribution.blueprint.collectors.local.templates import literal
-from gpu_attribution.blueprint.connectors import Attempt, BackendError
+from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
 from gpu_attribution.blueprint.dossier import Dossier
 from gpu_attribution.blueprint.from_files import analyse_dossier
 from gpu_attribution.blueprint.keepsakes import STORE, Keepsake

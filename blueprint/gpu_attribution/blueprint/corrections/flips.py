@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from gpu_attribution.blueprint import replay, wiring
-from gpu_attribution.blueprint.config import Config
+from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.corrections.evidence import EvidenceOf
 from gpu_attribution.blueprint.corrections.model import Correction, Verdict
 from gpu_attribution.blueprint.dossier import Dossier

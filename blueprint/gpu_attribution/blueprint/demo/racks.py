@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 
-from gpu_attribution.blueprint.config import Config
+from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.demo.clusters import LARGE, SEGMENT, SMALL, Cluster
 from gpu_attribution.blueprint.demo.job_faults import SUCCESS
 from gpu_attribution.blueprint.demo.jobs import Job

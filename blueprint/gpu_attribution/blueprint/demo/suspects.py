@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from itertools import cycle
 from random import Random
 
-from gpu_attribution.blueprint.config import Config
+from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.demo import job_faults, node_faults, traffic
 from gpu_attribution.blueprint.demo.clusters import GPU_ADDRESSES, GPUS_PER_TRAY, LARGE, Calendar
 from gpu_attribution.blueprint.demo.dossiers import dossier_of

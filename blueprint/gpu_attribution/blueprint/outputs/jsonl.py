@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from gpu_attribution.blueprint.backend import Check
-from gpu_attribution.blueprint.connectors import BackendError
-from gpu_attribution.blueprint.private_files import private_opener
+from gpu_attribution.blueprint.core.backend import Check
+from gpu_attribution.blueprint.core.connectors import BackendError
+from gpu_attribution.blueprint.core.private_files import private_opener
 
 _START = b'{"id":"'
 _STAMP = re.compile(rb'\{"id":"\d+","created_at":"[^"]*"')

@@ -4,9 +4,9 @@ import time
 
 from pydantic import TypeAdapter
 
-from gpu_attribution.blueprint.backend import HttpBackend
-from gpu_attribution.blueprint.config import Config
-from gpu_attribution.blueprint.connectors import Attempt, BackendError, retrying
+from gpu_attribution.blueprint.core.backend import HttpBackend
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, retrying
 from gpu_attribution.engine import Diagnosis, Workload
 from gpu_attribution.engine.text.wording import shorten
 

@@ -5,8 +5,8 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gpu_attribution.blueprint.config import Config
-from gpu_attribution.blueprint.connectors import Attempt, BackendError
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
 from gpu_attribution.blueprint.requeue import notes
 from gpu_attribution.blueprint.requeue.decision import Decision, decide, objection
 from gpu_attribution.blueprint.requeue.diagnosing import diagnose_and_store

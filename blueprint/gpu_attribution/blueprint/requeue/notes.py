@@ -2,7 +2,7 @@
 
 import re
 
-from gpu_attribution.blueprint.connectors import BackendError
+from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands
 from gpu_attribution.engine.text.wording import shorten
 

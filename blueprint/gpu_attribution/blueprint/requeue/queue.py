@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-from gpu_attribution.blueprint.connectors import BackendError
-from gpu_attribution.blueprint.errors import UnknownJob
+from gpu_attribution.blueprint.core.connectors import BackendError
+from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.requeue.decision import Component, Decision, Job
 from gpu_attribution.blueprint.schedulers.sacct import read_time
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands

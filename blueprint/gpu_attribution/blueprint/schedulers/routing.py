@@ -6,9 +6,9 @@ from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from gpu_attribution.blueprint.config import Config
-from gpu_attribution.blueprint.connectors import Attempt, Scheduler
-from gpu_attribution.blueprint.errors import UnknownJob
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.connectors import Attempt, Scheduler
+from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.schedulers.kueue.api import NO_CREDENTIALS
 from gpu_attribution.blueprint.schedulers.kueue.settings import KUEUE, KueueSettings
 from gpu_attribution.engine import Workload

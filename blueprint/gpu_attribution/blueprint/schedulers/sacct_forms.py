@@ -63,7 +63,7 @@ def standard_times(texts: Collection[str]) -> tuple[dict[str, str], dict[str, st
     others = [text for text in texts if not _STANDARD.fullmatch(text)]
     if not others:
         return {}, {}
-    from gpu_attribution.blueprint import written_dates  # dateutil is slow to import
+    from gpu_attribution.blueprint.core import written_dates  # dateutil is slow to import
 
     order, read, refused = written_dates.order_of(others), {}, {}
     for text in others:

@@ -14,7 +14,7 @@ from sqlalchemy import Connection, Executable, Table, event, func, select, text
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 
-from gpu_attribution.blueprint.errors import ConfigError, StoreError
+from gpu_attribution.blueprint.core.errors import ConfigError, StoreError
 from gpu_attribution.engine.text.wording import shorten
 
 # The latest migration. Knowing it spares every command the import of Alembic.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from sqlalchemy import delete, func, select
 
-from gpu_attribution.blueprint.connectors import Output
+from gpu_attribution.blueprint.core.connectors import Output
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import records
 from gpu_attribution.blueprint.store.records import Record

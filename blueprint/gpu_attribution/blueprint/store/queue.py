@@ -12,7 +12,7 @@ import psycopg
 from procrastinate.schema import SchemaManager
 from sqlalchemy import Connection, func, select, text
 
-from gpu_attribution.blueprint.errors import ConfigError, StoreError
+from gpu_attribution.blueprint.core.errors import ConfigError, StoreError
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.records import Key
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Row, Select, false, select, tuple_, union_all
 
-from gpu_attribution.blueprint.access.callers import OPERATOR, Caller
+from gpu_attribution.blueprint.core.callers import OPERATOR, Caller
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import records
 from gpu_attribution.blueprint.store.records import Record

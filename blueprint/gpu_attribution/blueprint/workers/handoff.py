@@ -5,8 +5,8 @@ import threading
 import time
 from concurrent.futures import Future
 
-from gpu_attribution.blueprint.connectors import Attempt
-from gpu_attribution.blueprint.errors import Parked, StoreError
+from gpu_attribution.blueprint.core.connectors import Attempt
+from gpu_attribution.blueprint.core.errors import Parked, StoreError
 from gpu_attribution.blueprint.service import Answer, Service
 from gpu_attribution.blueprint.store.queue import Queue
 from gpu_attribution.blueprint.store.records import Key, key_of

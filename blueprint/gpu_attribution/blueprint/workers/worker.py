@@ -18,7 +18,7 @@ from procrastinate.jobs import Job, Status
 from procrastinate.manager import JobManager
 
 from gpu_attribution.blueprint.collectors.breaker import with_breakers
-from gpu_attribution.blueprint.errors import StoreError
+from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.lookup import STATIC
 from gpu_attribution.blueprint.service import Service
 from gpu_attribution.blueprint.store.queue import TASK, Queue, key_named

@@ -21,7 +21,7 @@ from gpu_attribution.blueprint.collectors.local.further import FurtherLook, days
 from gpu_attribution.blueprint.collectors.local.ownership import Part, own_part
 from gpu_attribution.blueprint.collectors.local.reading import FileSettings, Reading
 from gpu_attribution.blueprint.collectors.local.rotation import with_rotated
-from gpu_attribution.blueprint.connectors import Attempt, Question, Request
+from gpu_attribution.blueprint.core.connectors import Attempt, Question, Request
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.conclude.coverage import not_reaching
 from gpu_attribution.engine.model.ruleset import Ruleset

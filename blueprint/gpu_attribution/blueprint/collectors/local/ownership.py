@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpu_attribution.blueprint.collectors.local.attempt_part import seam_at
 from gpu_attribution.blueprint.collectors.local.dating import DatedLog
-from gpu_attribution.blueprint.connectors import Attempt, Request
+from gpu_attribution.blueprint.core.connectors import Attempt, Request
 
 # A file server's clock may differ from the scheduler's.
 _CLOCK_SLACK = 60

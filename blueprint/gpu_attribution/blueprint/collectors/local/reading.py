@@ -11,14 +11,14 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from gpu_attribution.blueprint.backend import Patience
 from gpu_attribution.blueprint.collectors.local import templates
 from gpu_attribution.blueprint.collectors.local.access import Access
 from gpu_attribution.blueprint.collectors.local.dating import DatedLog
 from gpu_attribution.blueprint.collectors.local.ownership import Part
 from gpu_attribution.blueprint.collectors.local.region import Region
 from gpu_attribution.blueprint.collectors.spool import Spool
-from gpu_attribution.blueprint.connectors import Request
+from gpu_attribution.blueprint.core.backend import Patience
+from gpu_attribution.blueprint.core.connectors import Request
 from gpu_attribution.blueprint.files.streams import describe
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.extract.prefix import Prefixes

@@ -10,7 +10,7 @@ from pathlib import Path
 from gpu_attribution.blueprint.collectors.local import templates
 from gpu_attribution.blueprint.collectors.local.ownership import names_the_job
 from gpu_attribution.blueprint.collectors.local.reading import END_OF_A_LARGE_LOG
-from gpu_attribution.blueprint.connectors import Attempt, BackendError, Scheduler
+from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Scheduler
 from gpu_attribution.blueprint.dossier import Piece
 
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from string import Formatter
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.connectors import Attempt
+from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.engine.model.hosts import short_name
 
 NODE_FIELDS = ("node", "short_node", "cluster")

@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.settings import Stream
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, SECOND, nanoseconds
 from gpu_attribution.blueprint.collectors.loki.unwrap import unwrap
-from gpu_attribution.blueprint.connectors import Request
+from gpu_attribution.blueprint.core.connectors import Request
 from gpu_attribution.engine.dating.zones import OFFSETS
 from gpu_attribution.engine.extract.prefix import Prefixes
 

@@ -10,7 +10,6 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.backend import Check
 from gpu_attribution.blueprint.collectors import clusters
 from gpu_attribution.blueprint.collectors.loki.checks import check_streams
 from gpu_attribution.blueprint.collectors.loki.client import LokiClient
@@ -23,7 +22,8 @@ from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.settings import LokiSettings, Stream
 from gpu_attribution.blueprint.collectors.loki.times import SECOND, nanoseconds, rfc3339
 from gpu_attribution.blueprint.collectors.spool import Spool
-from gpu_attribution.blueprint.connectors import PARTIAL_ANSWER, Attempt, Question, Request
+from gpu_attribution.blueprint.core.backend import Check
+from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, Question, Request
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.extract.prefix import Prefixes
 from gpu_attribution.engine.model.ruleset import Ruleset

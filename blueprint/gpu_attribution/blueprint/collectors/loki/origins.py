@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.collectors.loki.paging import Reading, Span
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries, build
 from gpu_attribution.blueprint.collectors.loki.settings import Stream
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, nanoseconds
-from gpu_attribution.blueprint.connectors import BackendError, Request
+from gpu_attribution.blueprint.core.connectors import BackendError, Request
 from gpu_attribution.engine.model.hosts import short_name
 
 SETTING = "each stream's `cluster_label`, or its `selector`"

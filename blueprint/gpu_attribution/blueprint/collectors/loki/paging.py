@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpu_attribution.blueprint.collectors.loki.client import DEFAULT_LIMIT, Entry, LokiClient, Page, Refused
 from gpu_attribution.blueprint.collectors.loki.times import HOUR
-from gpu_attribution.blueprint.connectors import BackendError, Request
+from gpu_attribution.blueprint.core.connectors import BackendError, Request
 
 FIRST_SLICE = HOUR // 4
 _SLICE_GROWTH = 8

@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from gpu_attribution.blueprint.backend import HttpBackend, Section
 from gpu_attribution.blueprint.collectors.loki import logql
+from gpu_attribution.blueprint.core.backend import HttpBackend, Section
 
 # Labels that the output sets from each diagnosis.
 DIAGNOSIS_LABELS = ("cluster", "sub_domain", "cause")

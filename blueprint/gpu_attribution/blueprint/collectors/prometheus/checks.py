@@ -6,13 +6,13 @@ from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from gpu_attribution.blueprint.backend import Check
 from gpu_attribution.blueprint.collectors.prometheus import promql
 from gpu_attribution.blueprint.collectors.prometheus.client import Client, Refused
 from gpu_attribution.blueprint.collectors.prometheus.queries import Query
 from gpu_attribution.blueprint.collectors.prometheus.search import Census, search_for
 from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
-from gpu_attribution.blueprint.connectors import Attempt, BackendError, Request
+from gpu_attribution.blueprint.core.backend import Check
+from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Request
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.text.wording import listed, plural
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from urllib.parse import quote
 
-from gpu_attribution.blueprint.backend import Check
 from gpu_attribution.blueprint.collectors.clusters import Domains, notes_on
 from gpu_attribution.blueprint.collectors.prometheus.checks import check_server
 from gpu_attribution.blueprint.collectors.prometheus.client import Client
@@ -14,7 +13,8 @@ from gpu_attribution.blueprint.collectors.prometheus.collection import Collectio
 from gpu_attribution.blueprint.collectors.prometheus.queries import load_queries
 from gpu_attribution.blueprint.collectors.prometheus.search import search_for
 from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
-from gpu_attribution.blueprint.connectors import Attempt, BackendError, Request
+from gpu_attribution.blueprint.core.backend import Check
+from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Request
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.extract.metrics.series import Sample, Series
 

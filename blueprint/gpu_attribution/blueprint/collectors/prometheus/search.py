@@ -20,7 +20,7 @@ from gpu_attribution.blueprint.collectors.prometheus.client import Client
 from gpu_attribution.blueprint.collectors.prometheus.origins import SETTING, Origins
 from gpu_attribution.blueprint.collectors.prometheus.queries import Query
 from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
-from gpu_attribution.blueprint.connectors import BackendError, Request
+from gpu_attribution.blueprint.core.connectors import BackendError, Request
 from gpu_attribution.engine.extract.metrics.series import Series, node_named, to_series
 from gpu_attribution.engine.model.hosts import Hosts
 

@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Protocol
 
-from gpu_attribution.blueprint.config import Config
-from gpu_attribution.blueprint.connectors import BackendError
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.fleet.racks.cached import Cached
 from gpu_attribution.blueprint.fleet.racks.from_kubernetes import KubernetesRacks
 from gpu_attribution.blueprint.fleet.racks.from_slurm import SlurmRacks

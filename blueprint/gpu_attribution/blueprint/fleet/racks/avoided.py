@@ -2,7 +2,7 @@
 
 import time
 
-from gpu_attribution.blueprint.config import Config
+from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.fleet.reliability.availability import returns_to_service
 from gpu_attribution.blueprint.store.blamed import unproven
 from gpu_attribution.blueprint.store.database import Database

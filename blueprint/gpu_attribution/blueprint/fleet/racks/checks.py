@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from gpu_attribution.blueprint.backend import Check
-from gpu_attribution.blueprint.config import Config
+from gpu_attribution.blueprint.core.backend import Check
+from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.fleet.racks.atlas import ClusterRacks, atlas_of
 from gpu_attribution.blueprint.fleet.racks.survey import HOW_TO_GIVE_DOMAINS
 from gpu_attribution.engine.text.wording import listed, plural

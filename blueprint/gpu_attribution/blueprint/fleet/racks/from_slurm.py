@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 
-from gpu_attribution.blueprint.connectors import BackendError
+from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.fleet.racks import running
 from gpu_attribution.blueprint.fleet.racks.settings import RackSettings
 from gpu_attribution.blueprint.schedulers.sacct import read_time

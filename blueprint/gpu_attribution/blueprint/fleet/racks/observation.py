@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from gpu_attribution.blueprint.config import Config
-from gpu_attribution.blueprint.connectors import Attempt
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.dossier import Piece
 from gpu_attribution.blueprint.fleet.racks.atlas import atlas_of
 from gpu_attribution.blueprint.manifest import Header

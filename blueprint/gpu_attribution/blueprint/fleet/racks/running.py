@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from datetime import timedelta
 
-from gpu_attribution.blueprint.durations import parse_duration
+from gpu_attribution.blueprint.core.durations import parse_duration
 from gpu_attribution.blueprint.fleet.racks.settings import RackSettings
 from gpu_attribution.rules.findings.racks.topology import JobKind
 

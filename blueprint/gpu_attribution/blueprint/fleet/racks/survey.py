@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from gpu_attribution.blueprint.config import Config
-from gpu_attribution.blueprint.connectors import BackendError
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.fleet.racks import slices
 from gpu_attribution.blueprint.fleet.racks.atlas import ClusterRacks
 from gpu_attribution.blueprint.fleet.racks.avoided import avoided_nodes

@@ -8,7 +8,7 @@ from datetime import datetime
 from math import inf
 from statistics import fmean, median
 
-from gpu_attribution.blueprint.fleet.periods import Period, as_datetime
+from gpu_attribution.blueprint.core.periods import Period, as_datetime
 from gpu_attribution.blueprint.fleet.reliability import rates
 from gpu_attribution.blueprint.fleet.reliability.outages import Outage, outages_in, without_overlaps
 from gpu_attribution.blueprint.fleet.reliability.settings import FleetSettings

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gpu_attribution.blueprint.fleet.periods import Period
+from gpu_attribution.blueprint.core.periods import Period
 from gpu_attribution.blueprint.fleet.reliability.availability import Availability, NodeRecord
 from gpu_attribution.blueprint.fleet.reliability.files.reading import Stated, read_events, watches_for
 from gpu_attribution.blueprint.fleet.reliability.report import clusters_in

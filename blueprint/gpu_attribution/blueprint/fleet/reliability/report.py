@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Literal
 
-from gpu_attribution.blueprint.config import Config
-from gpu_attribution.blueprint.fleet.periods import Period, as_datetime
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.periods import Period, as_datetime
 from gpu_attribution.blueprint.fleet.reliability.availability import NodeRecord
 from gpu_attribution.blueprint.fleet.reliability.figures import (
     Assumptions,

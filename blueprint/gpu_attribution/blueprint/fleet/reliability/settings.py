@@ -6,8 +6,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from gpu_attribution.blueprint.backend import Section
-from gpu_attribution.blueprint.durations import Duration
+from gpu_attribution.blueprint.core.backend import Section
+from gpu_attribution.blueprint.core.durations import Duration
 from gpu_attribution.engine import Workload
 
 # Not "unplanned maintenance", nor Slurm's "Node unexpectedly rebooted".

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
-from gpu_attribution.blueprint.config import Config
-from gpu_attribution.blueprint.fleet.periods import Period, as_datetime
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.periods import Period, as_datetime
 from gpu_attribution.blueprint.schedulers.routing import cursor_name, swept
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 from datetime import datetime
 
-from gpu_attribution.blueprint.fleet.periods import as_datetime
+from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.fleet.suspects.identity import Slots
 from gpu_attribution.blueprint.fleet.suspects.model import LinkReading
 from gpu_attribution.blueprint.store.database import Database

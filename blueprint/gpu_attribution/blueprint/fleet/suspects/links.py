@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.fleet.periods import as_datetime
+from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.fleet.suspects.gpus import LINK_ADVICE
 from gpu_attribution.blueprint.fleet.suspects.identity import Repairs, Slots
 from gpu_attribution.blueprint.fleet.suspects.model import Found, LinkReading, Suspect

@@ -7,8 +7,8 @@ from datetime import datetime
 
 from sqlalchemy import Connection
 
-from gpu_attribution.blueprint.config import Config
-from gpu_attribution.blueprint.fleet.periods import as_datetime
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.fleet.suspects.cabling import read_cables
 from gpu_attribution.blueprint.store import totals
 from gpu_attribution.blueprint.store.database import Database

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from gpu_attribution.blueprint.config import Config
-from gpu_attribution.blueprint.fleet.periods import as_datetime
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.fleet.reliability.availability import returns_to_service
 from gpu_attribution.blueprint.fleet.suspects.identity import Repairs, Slots
 from gpu_attribution.blueprint.fleet.suspects.mending import RecordedRepair, recorded_repairs

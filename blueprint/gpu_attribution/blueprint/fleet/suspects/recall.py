@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from sqlalchemy import Connection
 
-from gpu_attribution.blueprint.config import Config
+from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.dossier import Piece
 from gpu_attribution.blueprint.fleet.suspects import records
 from gpu_attribution.blueprint.fleet.suspects.identity import Repairs, Slots

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from sqlalchemy import Connection
 
-from gpu_attribution.blueprint.config import Config
+from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.fleet.suspects import links
 from gpu_attribution.blueprint.fleet.suspects.identity import Repairs, Slots
 from gpu_attribution.blueprint.fleet.suspects.model import MOST_JOBS_SHOWN, Found

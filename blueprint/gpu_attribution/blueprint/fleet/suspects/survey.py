@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection, func, select
 
-from gpu_attribution.blueprint.config import Config
-from gpu_attribution.blueprint.fleet.periods import Period, as_datetime, period_of
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.periods import Period, as_datetime, period_of
 from gpu_attribution.blueprint.fleet.racks.atlas import atlas_of
 from gpu_attribution.blueprint.fleet.suspects import records
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cable, Cabling, read_cables

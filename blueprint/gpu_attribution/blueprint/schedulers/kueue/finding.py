@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from http import HTTPStatus
 
-from gpu_attribution.blueprint.connectors import BackendError
+from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.kueue import owners
 from gpu_attribution.blueprint.schedulers.kueue.api import Api, Refused
 from gpu_attribution.blueprint.schedulers.kueue.objects import Object, dig

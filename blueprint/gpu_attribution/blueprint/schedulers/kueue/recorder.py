@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from gpu_attribution.blueprint.connectors import BackendError
+from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.kueue.api import Api
 from gpu_attribution.blueprint.schedulers.kueue.finding import Workloads
 from gpu_attribution.blueprint.schedulers.kueue.memory import as_rows, from_rows

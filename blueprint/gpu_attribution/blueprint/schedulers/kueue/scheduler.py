@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
 
-from gpu_attribution.blueprint.connectors import Attempt
-from gpu_attribution.blueprint.errors import StoreError, UnknownJob
+from gpu_attribution.blueprint.core.connectors import Attempt
+from gpu_attribution.blueprint.core.errors import StoreError, UnknownJob
 from gpu_attribution.blueprint.schedulers.kueue.api import Api
 from gpu_attribution.blueprint.schedulers.kueue.attempts import as_attempt
 from gpu_attribution.blueprint.schedulers.kueue.finding import Workloads

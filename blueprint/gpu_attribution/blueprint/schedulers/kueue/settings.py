@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gpu_attribution.blueprint.backend import Patience
+from gpu_attribution.blueprint.core.backend import Patience
 
 KUEUE = "kueue"
 NAMESPACE = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from http import HTTPStatus
 from typing import Any, TypeVar
 
-from gpu_attribution.blueprint.connectors import BackendError
+from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.kueue import owners
 from gpu_attribution.blueprint.schedulers.kueue.api import Api, Refused
 from gpu_attribution.blueprint.schedulers.kueue.model import Note, Owner

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gpu_attribution.blueprint.connectors import BackendError
+from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.kueue.model import Owner
 from gpu_attribution.blueprint.schedulers.kueue.objects import Condition, Object, conditions_of, dig, gpus_of, word
 

@@ -6,8 +6,8 @@ import pwd
 import re
 from collections.abc import Iterator, Mapping
 
-from gpu_attribution.blueprint.backend import Check
-from gpu_attribution.blueprint.connectors import BackendError
+from gpu_attribution.blueprint.core.backend import Check
+from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.engine.text.wording import listed
 

@@ -8,8 +8,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gpu_attribution.blueprint.backend import Patience
-from gpu_attribution.blueprint.connectors import BackendError, retrying
+from gpu_attribution.blueprint.core.backend import Patience
+from gpu_attribution.blueprint.core.connectors import BackendError, retrying
 from gpu_attribution.engine.text.wording import shorten
 
 ClusterName = Annotated[str, Field(pattern=r"^\w[\w.-]{0,63}$")]

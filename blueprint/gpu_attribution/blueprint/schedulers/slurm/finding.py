@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Sequence
 
-from gpu_attribution.blueprint.connectors import BackendError
+from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.sacct import Row
 from gpu_attribution.blueprint.schedulers.slurm.accounting import Accounting, is_stub
 from gpu_attribution.blueprint.schedulers.slurm.controller import Controller

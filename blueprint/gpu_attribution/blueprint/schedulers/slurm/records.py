@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from gpu_attribution.blueprint import connectors
+from gpu_attribution.blueprint.core import connectors
 from gpu_attribution.blueprint.description import Description
 from gpu_attribution.blueprint.schedulers.sacct import Attempt, Row, attempts_by_job, read_time
 from gpu_attribution.blueprint.schedulers.slurm.accounting import NodeEvent

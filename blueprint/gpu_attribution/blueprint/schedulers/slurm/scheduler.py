@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from gpu_attribution.blueprint.connectors import Attempt, BackendError
-from gpu_attribution.blueprint.errors import UnknownJob
+from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
+from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.schedulers import sacct
 from gpu_attribution.blueprint.schedulers.slurm import output_paths
 from gpu_attribution.blueprint.schedulers.slurm.accounting import Accounting, NodeEvent

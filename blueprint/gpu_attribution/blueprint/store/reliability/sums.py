@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import func, select
 
-from gpu_attribution.blueprint.fleet.periods import Period
+from gpu_attribution.blueprint.core.periods import Period
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.reliability.entries import MEASURES
 from gpu_attribution.blueprint.store.reliability.tables import fleet_sums

@@ -17,12 +17,12 @@ from gpu_attribution.blueprint.access.settings import ServerSettings as ServerSe
 from gpu_attribution.blueprint.access.settings import as_list
 from gpu_attribution.blueprint.advice.settings import AdviceSettings
 from gpu_attribution.blueprint.alerts.settings import AlertSettings
-from gpu_attribution.blueprint.backend import HttpBackend, Patience, Section
 from gpu_attribution.blueprint.collectors.local.reading import FileSettings
 from gpu_attribution.blueprint.collectors.loki.settings import LokiOutputSettings, LokiSettings
 from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
-from gpu_attribution.blueprint.durations import Duration
-from gpu_attribution.blueprint.errors import ConfigError, first_problem
+from gpu_attribution.blueprint.core.backend import HttpBackend, Patience, Section
+from gpu_attribution.blueprint.core.durations import Duration
+from gpu_attribution.blueprint.core.errors import ConfigError, first_problem
 from gpu_attribution.blueprint.fleet.racks.settings import RackSettings
 from gpu_attribution.blueprint.fleet.reliability.settings import FleetSettings
 from gpu_attribution.blueprint.fleet.suspects.settings import HistorySettings

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr
 
-from gpu_attribution.blueprint.connectors import BackendError
+from gpu_attribution.blueprint.core.connectors import BackendError
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import time
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.durations import parse_duration
+from gpu_attribution.blueprint.core.durations import parse_duration
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import shorten
 
