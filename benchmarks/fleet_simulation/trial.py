@@ -21,12 +21,12 @@ from fleet_simulation.diagnoses import (
 from fleet_simulation.world import DAY, NODES_OF_A_LEAF, RAILS, World
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.periods import Period
+from gpu_attribution.blueprint.core.settings.history import HistorySettings
 from gpu_attribution.blueprint.fleet.suspects import links
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling, read_cables
 from gpu_attribution.blueprint.fleet.suspects.identity import Repairs, Slots
 from gpu_attribution.blueprint.fleet.suspects.model import Suspect
 from gpu_attribution.blueprint.fleet.suspects.records import Records
-from gpu_attribution.blueprint.fleet.suspects.settings import HistorySettings
 from gpu_attribution.blueprint.fleet.suspects.survey import survey_with, weigh
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from gpu_attribution.blueprint.core.settings.kueue import KueueSettings
 from gpu_attribution.blueprint.schedulers.kueue.api import Api
 from gpu_attribution.blueprint.schedulers.kueue.nodes import node_states
-from gpu_attribution.blueprint.schedulers.kueue.settings import KueueSettings
 from support import findings
 
 CLIQUE = "nvidia.com/gpu.clique"

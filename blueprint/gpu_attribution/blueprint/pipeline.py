@@ -19,6 +19,7 @@ from gpu_attribution.blueprint.collectors.runner import Collected, Collectors, c
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, BackendError
 from gpu_attribution.blueprint.core.errors import StoreError, UnknownJob
+from gpu_attribution.blueprint.core.settings.kueue import KUEUE
 from gpu_attribution.blueprint.dossier import Dossier, Piece
 from gpu_attribution.blueprint.fleet.racks.observation import rack_pieces
 from gpu_attribution.blueprint.from_files import analyse_dossier
@@ -26,7 +27,6 @@ from gpu_attribution.blueprint.job_file import JobFile
 from gpu_attribution.blueprint.keepsakes import Keepsake
 from gpu_attribution.blueprint.lookup import STATIC, Lookup
 from gpu_attribution.blueprint.manifest import Header
-from gpu_attribution.blueprint.schedulers.kueue.settings import KUEUE
 from gpu_attribution.blueprint.scope import terminal_state
 from gpu_attribution.engine import Coverage, Diagnosis, Timeline
 from gpu_attribution.engine.conclude.coverage import late_nodes

@@ -38,8 +38,8 @@ def report(
     from pydantic import ValidationError
 
     from gpu_attribution.blueprint.core.errors import first_problem
+    from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
     from gpu_attribution.blueprint.fleet.reliability import report as reports
-    from gpu_attribution.blueprint.fleet.reliability.settings import FleetSettings
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli import reliability_report, terminal
     from gpu_attribution.engine.errors import WrongCall

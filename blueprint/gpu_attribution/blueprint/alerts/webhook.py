@@ -15,9 +15,9 @@ from http import HTTPStatus
 import httpx
 
 from gpu_attribution.blueprint.alerts.content import Content
-from gpu_attribution.blueprint.alerts.settings import WebhookSettings, checked_url
 from gpu_attribution.blueprint.alerts.slack import as_slack
 from gpu_attribution.blueprint.core.connectors import BackendError
+from gpu_attribution.blueprint.core.settings.alerts import WebhookSettings, checked_url
 
 _ITS_OWN_FAULT = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
 _LONGEST_RETRY_AFTER = 3600

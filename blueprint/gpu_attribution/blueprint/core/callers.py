@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from gpu_attribution.blueprint.access.settings import ServerSettings
-from gpu_attribution.blueprint.schedulers.kueue.settings import KUEUE
+from gpu_attribution.blueprint.core.settings.kueue import KUEUE
+from gpu_attribution.blueprint.core.settings.server import ServerSettings
 from gpu_attribution.engine import Workload
 
 

@@ -13,22 +13,21 @@ import platformdirs
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
-from gpu_attribution.blueprint.access.settings import ServerSettings as ServerSettings
-from gpu_attribution.blueprint.access.settings import as_list
-from gpu_attribution.blueprint.advice.settings import AdviceSettings
-from gpu_attribution.blueprint.alerts.settings import AlertSettings
 from gpu_attribution.blueprint.collectors.local.reading import FileSettings
 from gpu_attribution.blueprint.collectors.loki.settings import LokiOutputSettings, LokiSettings
 from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
 from gpu_attribution.blueprint.core.backend import HttpBackend, Patience, Section
 from gpu_attribution.blueprint.core.durations import Duration
 from gpu_attribution.blueprint.core.errors import ConfigError, first_problem
-from gpu_attribution.blueprint.fleet.racks.settings import RackSettings
-from gpu_attribution.blueprint.fleet.reliability.settings import FleetSettings
-from gpu_attribution.blueprint.fleet.suspects.settings import HistorySettings
+from gpu_attribution.blueprint.core.settings.advice import AdviceSettings
+from gpu_attribution.blueprint.core.settings.alerts import AlertSettings
+from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
+from gpu_attribution.blueprint.core.settings.history import HistorySettings
+from gpu_attribution.blueprint.core.settings.hook import HookSettings
+from gpu_attribution.blueprint.core.settings.kueue import KueueSettings
+from gpu_attribution.blueprint.core.settings.racks import RackSettings
+from gpu_attribution.blueprint.core.settings.server import ServerSettings, as_list
 from gpu_attribution.blueprint.job_file import ZoneName
-from gpu_attribution.blueprint.requeue.settings import HookSettings
-from gpu_attribution.blueprint.schedulers.kueue.settings import KueueSettings
 from gpu_attribution.blueprint.schedulers.slurm.commands import SlurmSettings
 from gpu_attribution.engine.extract.text import decode
 

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
+from gpu_attribution.blueprint.core.settings.kueue import KueueSettings
+from gpu_attribution.blueprint.core.settings.racks import RackSettings
 from gpu_attribution.blueprint.fleet.racks import running
-from gpu_attribution.blueprint.fleet.racks.settings import RackSettings
 from gpu_attribution.blueprint.schedulers.kueue.api import Api
 from gpu_attribution.blueprint.schedulers.kueue.nodes import gpu_pods, node_states, pod_gpus
 from gpu_attribution.blueprint.schedulers.kueue.objects import Object, dig, seconds, word
-from gpu_attribution.blueprint.schedulers.kueue.settings import KueueSettings
 from gpu_attribution.engine.model.node_state import NodeState
 from gpu_attribution.rules.findings.racks.topology import JobKind, RunningJob, Topology, grouped
 

@@ -5,8 +5,8 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpu_attribution.blueprint.core.settings.kueue import KUEUE
 from gpu_attribution.blueprint.fleet.racks.placement import Placement
-from gpu_attribution.blueprint.schedulers.kueue.settings import KUEUE
 from gpu_attribution.engine.text.hostlist import fold
 from gpu_attribution.rules.findings.racks.topology import Topology
 

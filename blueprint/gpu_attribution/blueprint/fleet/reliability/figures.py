@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
+from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.fleet.reliability import rates
 from gpu_attribution.blueprint.fleet.reliability.rates import Estimate, rounded, share
-from gpu_attribution.blueprint.fleet.reliability.settings import FleetSettings
 from gpu_attribution.blueprint.store.reliability.entries import LAST_SECONDS
 from gpu_attribution.blueprint.store.reliability.sums import Measures
 from gpu_attribution.blueprint.store.tables import DAY, HOUR

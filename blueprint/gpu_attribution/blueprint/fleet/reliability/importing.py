@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpu_attribution.blueprint.core.periods import Period
+from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.fleet.reliability.availability import Availability, NodeRecord
 from gpu_attribution.blueprint.fleet.reliability.files.reading import Stated, read_events, watches_for
 from gpu_attribution.blueprint.fleet.reliability.report import clusters_in
-from gpu_attribution.blueprint.fleet.reliability.settings import FleetSettings
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, NodeEvents, Watch
 from gpu_attribution.blueprint.store.tables import DAY

@@ -10,13 +10,13 @@ from functools import cached_property
 
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.errors import StoreError, UnknownJob
+from gpu_attribution.blueprint.core.settings.kueue import NAMESPACE, KueueSettings
 from gpu_attribution.blueprint.schedulers.kueue.api import Api
 from gpu_attribution.blueprint.schedulers.kueue.attempts import as_attempt
 from gpu_attribution.blueprint.schedulers.kueue.finding import Workloads
 from gpu_attribution.blueprint.schedulers.kueue.memory import as_rows, from_rows
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission
 from gpu_attribution.blueprint.schedulers.kueue.recorder import batches, record
-from gpu_attribution.blueprint.schedulers.kueue.settings import NAMESPACE, KueueSettings
 from gpu_attribution.blueprint.schedulers.kueue.survey import Survey
 from gpu_attribution.blueprint.schedulers.kueue.tracking import track
 from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload
