@@ -11,7 +11,7 @@ from typing import Any
 import tomli_w
 
 from gpu_attribution.blueprint import excerpts
-from gpu_attribution.blueprint.corrections.model import Correction
+from gpu_attribution.blueprint.core.corrections import Correction
 from gpu_attribution.blueprint.dossier import Dossier, Piece
 from gpu_attribution.blueprint.files.survey import MANIFEST, is_job_file, without_compression
 from gpu_attribution.blueprint.manifest import Header, Manifest

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from gpu_attribution.blueprint import excerpts, keepsakes
 from gpu_attribution.blueprint.access.supplies import is_supplied
 from gpu_attribution.blueprint.collectors.spool import InMemory
-from gpu_attribution.blueprint.corrections.model import Verdict
+from gpu_attribution.blueprint.core.corrections import Verdict
 from gpu_attribution.blueprint.dossier import Dossier, Piece
 from gpu_attribution.blueprint.files.streams import zstd
 from gpu_attribution.blueprint.from_files import analyse_dossier

@@ -9,7 +9,7 @@ from gpu_attribution.cli.terminal import Line
 from gpu_attribution.engine.text.wording import plural, printable, shorten
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.corrections.model import Entry
+    from gpu_attribution.blueprint.core.corrections import Entry
     from gpu_attribution.blueprint.corrections.unrecognised import Unrecognised
 
 _MARGIN = 13

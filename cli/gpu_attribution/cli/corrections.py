@@ -15,7 +15,7 @@ from gpu_attribution.cli.unrecognised import unrecognised
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.core.config import Config
-    from gpu_attribution.blueprint.corrections.model import Correction
+    from gpu_attribution.blueprint.core.corrections import Correction
     from gpu_attribution.blueprint.corrections.statement import Statement
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.blueprint.store.records import Record

@@ -8,9 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from gpu_attribution.api.context import Here, Who, may_read, may_write
 from gpu_attribution.api.problems import documented
+from gpu_attribution.blueprint.core.corrections import Correction, Entry
 from gpu_attribution.blueprint.core.durations import parse_duration
 from gpu_attribution.blueprint.corrections import recording
-from gpu_attribution.blueprint.corrections.model import Correction, Entry
 from gpu_attribution.blueprint.corrections.statement import Signed, Statement
 from gpu_attribution.blueprint.corrections.unrecognised import Unrecognised, unrecognised
 from gpu_attribution.blueprint.lookup import Name

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from gpu_attribution.blueprint.core.connectors import BackendError
+from gpu_attribution.blueprint.core.corrections import Verdict
 from gpu_attribution.blueprint.core.errors import StoreError
-from gpu_attribution.blueprint.corrections.model import Verdict
 from gpu_attribution.blueprint.pipeline import Pipeline
 from gpu_attribution.blueprint.schedulers.sacct import read_time
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, as_argument

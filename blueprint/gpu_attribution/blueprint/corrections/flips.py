@@ -12,8 +12,8 @@ from typing import Literal, NamedTuple
 
 from gpu_attribution.blueprint import replay, wiring
 from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.corrections import Correction, Verdict
 from gpu_attribution.blueprint.corrections.evidence import EvidenceOf
-from gpu_attribution.blueprint.corrections.model import Correction, Verdict
 from gpu_attribution.blueprint.dossier import Dossier
 from gpu_attribution.blueprint.keepsakes import Keepsake
 from gpu_attribution.blueprint.lookup import STATIC

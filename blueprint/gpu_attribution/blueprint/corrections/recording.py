@@ -1,7 +1,7 @@
 """Confirms, corrects and withdraws: the one path of the command and the API."""
 
+from gpu_attribution.blueprint.core.corrections import Correction, Kind, Ruling
 from gpu_attribution.blueprint.core.errors import UnknownJob
-from gpu_attribution.blueprint.corrections.model import Correction, Kind, Ruling
 from gpu_attribution.blueprint.corrections.statement import Signed, Statement, confirmation_of, correction_of
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.blueprint.store.database import Database

@@ -6,8 +6,8 @@ from typing import Any
 
 from sqlalchemy import Connection, Select, exists, insert, select
 
+from gpu_attribution.blueprint.core.corrections import Correction, Entry, Kind, Ruling, Verdict
 from gpu_attribution.blueprint.core.errors import UnknownJob
-from gpu_attribution.blueprint.corrections.model import Correction, Entry, Kind, Ruling, Verdict
 from gpu_attribution.blueprint.corrections.statement import Signed
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses, records

@@ -17,8 +17,8 @@ from sqlalchemy import (
     update,
 )
 
-from gpu_attribution.blueprint.corrections.governing import governed
-from gpu_attribution.blueprint.corrections.model import Correction
+from gpu_attribution.blueprint.core.corrections import Correction
+from gpu_attribution.blueprint.core.overrides import governed
 from gpu_attribution.blueprint.keepsakes import RECIPE, Keepsake
 from gpu_attribution.blueprint.manifest import Header
 from gpu_attribution.blueprint.store import counters, digest, tables

@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
+from gpu_attribution.blueprint.core.corrections import DRAINS, Correction
 from gpu_attribution.blueprint.core.gaps import gaps_in
-from gpu_attribution.blueprint.corrections.model import DRAINS, Correction
 from gpu_attribution.blueprint.store.tables import AFFECTED, QUIET, RESPONSIBLE
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.text.wording import printable, shorten

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gpu_attribution.blueprint.corrections.model import Correction, Verdict
+from gpu_attribution.blueprint.core.corrections import Correction, Verdict
 from gpu_attribution.engine import Diagnosis, Symptom
 from gpu_attribution.engine.model.diagnosis import Alternative, Origin
 from gpu_attribution.engine.text.wording import shorten
