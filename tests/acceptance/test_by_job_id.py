@@ -12,7 +12,7 @@ import pytest
 from fake_slurm import FakeSlurm
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.errors import ConfigError
-from gpu_attribution.blueprint.files.streams import zstd
+from gpu_attribution.blueprint.evidence.files.streams import zstd
 from loki_stand_in import LokiStandIn, push
 from prometheus_lab import gpu, prometheus, series, xid_gauge
 from servers import free_port

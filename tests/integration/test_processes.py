@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from gpu_attribution.blueprint.files import shares
-from gpu_attribution.blueprint.files.survey import Survey
-from gpu_attribution.blueprint.files.walk import PlainFile
+from gpu_attribution.blueprint.evidence.files import shares
+from gpu_attribution.blueprint.evidence.files.survey import Survey
+from gpu_attribution.blueprint.evidence.files.walk import PlainFile
 from gpu_attribution.blueprint.from_files import analyse_files
 from gpu_attribution.engine import RuleError
 from gpu_attribution.engine.extract import logs

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpu_attribution.blueprint.manifest import parse_manifest
+from gpu_attribution.blueprint.evidence.manifest import parse_manifest
 from node_logs import BLAMED, END, FAILED, XID, at, blame, line
 from sites import NO_MODULE, coverage
 from support import diagnose_paths

@@ -6,8 +6,8 @@ from itertools import product
 
 import pytest
 
-from gpu_attribution.blueprint.description import Description, parse_job_file
-from gpu_attribution.blueprint.job_file import JobFile, validated
+from gpu_attribution.blueprint.evidence.description import Description, parse_job_file
+from gpu_attribution.blueprint.evidence.job_file import JobFile, validated
 from gpu_attribution.engine import InputError
 
 VALUES = [

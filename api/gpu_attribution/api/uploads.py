@@ -13,12 +13,12 @@ from python_multipart.multipart import parse_options_header
 
 from gpu_attribution.api.guards import MIB
 from gpu_attribution.api.schemas import MOST_OBSERVATIONS, AttributionRequest
-from gpu_attribution.blueprint.collectors.spool import Segment, Spool
 from gpu_attribution.blueprint.core.config import ServerSettings
 from gpu_attribution.blueprint.core.errors import first_problem
-from gpu_attribution.blueprint.dossier import Dossier, Piece
-from gpu_attribution.blueprint.files.streams import is_packed, is_tar
-from gpu_attribution.blueprint.manifest import Header
+from gpu_attribution.blueprint.evidence.evidence_set import Dossier, Piece
+from gpu_attribution.blueprint.evidence.files.streams import is_packed, is_tar
+from gpu_attribution.blueprint.evidence.manifest import Header
+from gpu_attribution.blueprint.evidence.spool import Segment, Spool
 
 _LONGEST_HEADERS = 16 * 1024
 

@@ -6,12 +6,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from gpu_attribution.blueprint.description import Description
-from gpu_attribution.blueprint.files.collector import observations
-from gpu_attribution.blueprint.files.selection import Selection, select
-from gpu_attribution.blueprint.files.shares import share_out
-from gpu_attribution.blueprint.files.survey import Survey, not_read, survey
-from gpu_attribution.blueprint.files.walk import Entry, Paths
+from gpu_attribution.blueprint.evidence.description import Description
+from gpu_attribution.blueprint.evidence.files.collector import observations
+from gpu_attribution.blueprint.evidence.files.selection import Selection, select
+from gpu_attribution.blueprint.evidence.files.shares import share_out
+from gpu_attribution.blueprint.evidence.files.survey import Survey, not_read, survey
+from gpu_attribution.blueprint.evidence.files.walk import Entry, Paths
 from gpu_attribution.engine import Diagnosis, InputError
 from gpu_attribution.engine.analysis import Analysis, analyse
 from gpu_attribution.engine.extract.scanner import Tuning
@@ -20,7 +20,7 @@ from gpu_attribution.engine.text.clock import parse_zone
 from gpu_attribution.rules.loading.catalog import load_ruleset
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.dossier import Dossier
+    from gpu_attribution.blueprint.evidence.evidence_set import Dossier
 
 StrPath = str | os.PathLike[str]
 # Is told how many bytes there are to read, and returns what to tell of each read.

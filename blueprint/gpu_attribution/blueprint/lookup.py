@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.errors import first_problem
-from gpu_attribution.blueprint.job_file import JobFile
+from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.clock import parse_zone

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from gpu_attribution.blueprint import keepsakes, second_look, wiring
+from gpu_attribution.blueprint import second_look, wiring
 from gpu_attribution.blueprint.access import supplies
 from gpu_attribution.blueprint.access.supplies import Supply
 from gpu_attribution.blueprint.collectors.clusters import sources_with_refusals
@@ -20,14 +20,15 @@ from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, BackendError
 from gpu_attribution.blueprint.core.errors import StoreError, UnknownJob
 from gpu_attribution.blueprint.core.settings.kueue import KUEUE
-from gpu_attribution.blueprint.dossier import Dossier, Piece
+from gpu_attribution.blueprint.evidence import stored_evidence
+from gpu_attribution.blueprint.evidence.evidence_set import Dossier, Piece
+from gpu_attribution.blueprint.evidence.job_file import JobFile
+from gpu_attribution.blueprint.evidence.manifest import Header
+from gpu_attribution.blueprint.evidence.scope import terminal_state
+from gpu_attribution.blueprint.evidence.stored_evidence import Keepsake
 from gpu_attribution.blueprint.fleet.racks.observation import rack_pieces
 from gpu_attribution.blueprint.from_files import analyse_dossier
-from gpu_attribution.blueprint.job_file import JobFile
-from gpu_attribution.blueprint.keepsakes import Keepsake
 from gpu_attribution.blueprint.lookup import STATIC, Lookup
-from gpu_attribution.blueprint.manifest import Header
-from gpu_attribution.blueprint.scope import terminal_state
 from gpu_attribution.engine import Coverage, Diagnosis, Timeline
 from gpu_attribution.engine.conclude.coverage import late_nodes
 from gpu_attribution.engine.text.clock import fixed_zone, offset_at, parse_zone
@@ -124,7 +125,7 @@ class Pipeline:
         kept = [each for each in kept if not each.header.source.startswith(mixed)]
         if self.config.loki:
             kept = self._still_selected(kept, outcome, self.config.loki)
-        if fuller := keepsakes.restore(outcome.dossier, outcome.diagnosis, kept):
+        if fuller := stored_evidence.restore(outcome.dossier, outcome.diagnosis, kept):
             outcome = self._run(attempt, fuller)
         outcome = self._with_supply(self._with_history(outcome), supply)
         seconds = (datetime.now(UTC) - began).total_seconds()
@@ -149,7 +150,9 @@ class Pipeline:
         from gpu_attribution.blueprint.collectors.loki.excluded import is_excluded
 
         streams = {each.name for each in loki.streams}
-        return keepsakes.still_selected(kept, outcome.dossier, streams, partial(is_excluded, loki, outcome.attempt))
+        return stored_evidence.still_selected(
+            kept, outcome.dossier, streams, partial(is_excluded, loki, outcome.attempt)
+        )
 
     def _with_shared_marked(self, pieces: Sequence[Piece], attempt: Attempt, *, by_anyone: bool = False) -> list[Piece]:
         if attempt.workload.scheduler in (STATIC, KUEUE):

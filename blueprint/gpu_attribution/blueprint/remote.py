@@ -10,8 +10,8 @@ from pydantic import TypeAdapter, ValidationError
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.config import EngineSettings
 from gpu_attribution.blueprint.core.connectors import BackendError, retrying
-from gpu_attribution.blueprint.dossier import Dossier
-from gpu_attribution.blueprint.job_file import JobFile
+from gpu_attribution.blueprint.evidence.evidence_set import Dossier
+from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.text.wording import shorten
 

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
-from gpu_attribution.blueprint import excerpts, keepsakes
 from gpu_attribution.blueprint.access.supplies import is_supplied
-from gpu_attribution.blueprint.collectors.spool import InMemory
 from gpu_attribution.blueprint.core.corrections import Verdict
-from gpu_attribution.blueprint.dossier import Dossier, Piece
-from gpu_attribution.blueprint.files.streams import zstd
+from gpu_attribution.blueprint.evidence import excerpts, stored_evidence
+from gpu_attribution.blueprint.evidence.evidence_set import Dossier, Piece
+from gpu_attribution.blueprint.evidence.files.streams import zstd
+from gpu_attribution.blueprint.evidence.job_file import JobFile
+from gpu_attribution.blueprint.evidence.manifest import Header
+from gpu_attribution.blueprint.evidence.spool import InMemory
+from gpu_attribution.blueprint.evidence.stored_evidence import RECIPE, Keepsake
 from gpu_attribution.blueprint.from_files import analyse_dossier
-from gpu_attribution.blueprint.job_file import JobFile
-from gpu_attribution.blueprint.keepsakes import RECIPE, Keepsake
-from gpu_attribution.blueprint.manifest import Header
 from gpu_attribution.engine import Coverage, Diagnosis, InputError, RuleError
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.model.ruleset import Ruleset
@@ -52,7 +52,7 @@ def keep(dossier: Dossier, diagnosis: Diagnosis, ruleset: Ruleset) -> list[Keeps
     """The keepsakes of a diagnosis, and their recipe."""
     if diagnosis.cause == "none" and diagnosis.terminal_state == "pass":
         return []
-    kept = keepsakes.keep(dossier, diagnosis)
+    kept = stored_evidence.keep(dossier, diagnosis)
     sources = {each.header.source for each in kept}
     rest = [piece for piece in dossier.pieces if piece.header.source not in sources]
     facts = [(piece.header, text) for piece in rest if piece.header.kind == "fact" and (text := _text(piece))]

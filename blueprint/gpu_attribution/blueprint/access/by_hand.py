@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from gpu_attribution.blueprint.collectors.runner import Collected
-from gpu_attribution.blueprint.collectors.spool import Spool
-from gpu_attribution.blueprint.dossier import Piece
-from gpu_attribution.blueprint.files.selection import select
-from gpu_attribution.blueprint.files.streams import Stream, describe, zstd
-from gpu_attribution.blueprint.files.survey import not_read, survey
-from gpu_attribution.blueprint.files.walk import Paths
-from gpu_attribution.blueprint.manifest import Header
+from gpu_attribution.blueprint.evidence.evidence_set import Piece
+from gpu_attribution.blueprint.evidence.files.selection import select
+from gpu_attribution.blueprint.evidence.files.streams import Stream, describe, zstd
+from gpu_attribution.blueprint.evidence.files.survey import not_read, survey
+from gpu_attribution.blueprint.evidence.files.walk import Paths
+from gpu_attribution.blueprint.evidence.manifest import Header
+from gpu_attribution.blueprint.evidence.spool import Spool
 from gpu_attribution.engine.model.ruleset import Ruleset
 
 

@@ -7,7 +7,7 @@ from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.core.settings.kueue import KUEUE
-from gpu_attribution.blueprint.dossier import Piece
+from gpu_attribution.blueprint.evidence.evidence_set import Piece
 from gpu_attribution.blueprint.lookup import Lookup
 from gpu_attribution.blueprint.pipeline import Pipeline
 from gpu_attribution.blueprint.service import Answer, Service

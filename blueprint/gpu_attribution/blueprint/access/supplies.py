@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from gpu_attribution.blueprint import excerpts
-from gpu_attribution.blueprint.collectors.spool import InMemory
-from gpu_attribution.blueprint.dossier import Piece
-from gpu_attribution.blueprint.files.streams import zstd
-from gpu_attribution.blueprint.keepsakes import Keepsake
+from gpu_attribution.blueprint.evidence import excerpts
+from gpu_attribution.blueprint.evidence.evidence_set import Piece
+from gpu_attribution.blueprint.evidence.files.streams import zstd
+from gpu_attribution.blueprint.evidence.spool import InMemory
+from gpu_attribution.blueprint.evidence.stored_evidence import Keepsake
 from gpu_attribution.engine import Coverage, Diagnosis, Evidence
 from gpu_attribution.engine.model.events import Source
 

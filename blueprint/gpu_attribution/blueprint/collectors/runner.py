@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any
 
 from gpu_attribution.blueprint.collectors.local.reading import END_OF_A_LARGE_LOG
-from gpu_attribution.blueprint.collectors.spool import Rereadable, Spool
 from gpu_attribution.blueprint.core.backend import Patience
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Collector, Question, Request
-from gpu_attribution.blueprint.dossier import Piece
-from gpu_attribution.blueprint.manifest import Header
+from gpu_attribution.blueprint.evidence.evidence_set import Piece
+from gpu_attribution.blueprint.evidence.manifest import Header
+from gpu_attribution.blueprint.evidence.spool import Rereadable, Spool
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.model.diagnosis import CoverageStatus
 from gpu_attribution.engine.model.inputs import WINDOW_GRACE_SECONDS

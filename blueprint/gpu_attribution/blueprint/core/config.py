@@ -27,7 +27,7 @@ from gpu_attribution.blueprint.core.settings.hook import HookSettings
 from gpu_attribution.blueprint.core.settings.kueue import KueueSettings
 from gpu_attribution.blueprint.core.settings.racks import RackSettings
 from gpu_attribution.blueprint.core.settings.server import ServerSettings, as_list
-from gpu_attribution.blueprint.job_file import ZoneName
+from gpu_attribution.blueprint.evidence.job_file import ZoneName
 from gpu_attribution.blueprint.schedulers.slurm.commands import SlurmSettings
 from gpu_attribution.engine.extract.text import decode
 

@@ -9,9 +9,9 @@ from gpu_attribution.blueprint.access import supplies
 from gpu_attribution.blueprint.access.vetting import vetted
 from gpu_attribution.blueprint.collectors.local.templates import literal
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
-from gpu_attribution.blueprint.dossier import Dossier
+from gpu_attribution.blueprint.evidence.evidence_set import Dossier
+from gpu_attribution.blueprint.evidence.stored_evidence import STORE, Keepsake
 from gpu_attribution.blueprint.from_files import analyse_dossier
-from gpu_attribution.blueprint.keepsakes import STORE, Keepsake
 from gpu_attribution.blueprint.lookup import STATIC
 from gpu_attribution.blueprint.pipeline import Outcome, Pipeline
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses

@@ -14,8 +14,8 @@ from gpu_attribution.blueprint import replay, wiring
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.corrections import Correction, Verdict
 from gpu_attribution.blueprint.corrections.evidence import EvidenceOf
-from gpu_attribution.blueprint.dossier import Dossier
-from gpu_attribution.blueprint.keepsakes import Keepsake
+from gpu_attribution.blueprint.evidence.evidence_set import Dossier
+from gpu_attribution.blueprint.evidence.stored_evidence import Keepsake
 from gpu_attribution.blueprint.lookup import STATIC
 from gpu_attribution.blueprint.pipeline import Pipeline
 from gpu_attribution.blueprint.store import outbox

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from gpu_attribution.blueprint.core.corrections import Ruling, Verdict
 from gpu_attribution.blueprint.core.overrides import family_of
-from gpu_attribution.blueprint.scope import terminal_state
+from gpu_attribution.blueprint.evidence.scope import terminal_state
 from gpu_attribution.engine import Diagnosis, InputError, Workload
 from gpu_attribution.engine.conclude.verdict import headline
 from gpu_attribution.engine.errors import WrongCall

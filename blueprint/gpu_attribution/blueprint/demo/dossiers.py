@@ -4,9 +4,9 @@ from gpu_attribution.blueprint.demo import job_faults
 from gpu_attribution.blueprint.demo.clusters import GPUS_PER_TRAY
 from gpu_attribution.blueprint.demo.jobs import Job
 from gpu_attribution.blueprint.demo.logs import Logs
-from gpu_attribution.blueprint.dossier import Dossier, Piece
-from gpu_attribution.blueprint.job_file import JobFile
-from gpu_attribution.blueprint.manifest import Header
+from gpu_attribution.blueprint.evidence.evidence_set import Dossier, Piece
+from gpu_attribution.blueprint.evidence.job_file import JobFile
+from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.engine import Coverage
 
 _NOT_READ = Coverage(collector="job_files", status="empty", error="skipped: the job succeeded")

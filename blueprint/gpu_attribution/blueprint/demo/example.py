@@ -6,9 +6,9 @@ from datetime import datetime, timedelta
 from gpu_attribution.blueprint.demo.clusters import GPUS_PER_TRAY
 from gpu_attribution.blueprint.demo.logs import c10_time, syslog_time
 from gpu_attribution.blueprint.demo.projects import DEVELOPMENT
-from gpu_attribution.blueprint.dossier import Dossier, Piece
-from gpu_attribution.blueprint.job_file import JobFile
-from gpu_attribution.blueprint.manifest import Header
+from gpu_attribution.blueprint.evidence.evidence_set import Dossier, Piece
+from gpu_attribution.blueprint.evidence.job_file import JobFile
+from gpu_attribution.blueprint.evidence.manifest import Header
 
 JOB_ID = 75641
 NODES = ("node-01", "node-02", "node-03")

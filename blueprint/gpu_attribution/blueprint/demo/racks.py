@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.demo.clusters import LARGE, SEGMENT, SMALL, Cluster
 from gpu_attribution.blueprint.demo.job_faults import SUCCESS
 from gpu_attribution.blueprint.demo.jobs import Job
-from gpu_attribution.blueprint.dossier import Dossier
+from gpu_attribution.blueprint.evidence.evidence_set import Dossier
 from gpu_attribution.blueprint.fleet.racks.atlas import ClusterRacks, atlas_of
 from gpu_attribution.blueprint.fleet.racks.observation import piece_of
 from gpu_attribution.engine.model.node_state import NodeState

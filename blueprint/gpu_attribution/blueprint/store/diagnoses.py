@@ -19,8 +19,8 @@ from sqlalchemy import (
 
 from gpu_attribution.blueprint.core.corrections import Correction
 from gpu_attribution.blueprint.core.overrides import governed
-from gpu_attribution.blueprint.keepsakes import RECIPE, Keepsake
-from gpu_attribution.blueprint.manifest import Header
+from gpu_attribution.blueprint.evidence.manifest import Header
+from gpu_attribution.blueprint.evidence.stored_evidence import RECIPE, Keepsake
 from gpu_attribution.blueprint.store import counters, digest, tables
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history.ledger import DeviceLedger, HistoryLedger

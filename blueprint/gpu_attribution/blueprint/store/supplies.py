@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import delete, insert, select
 
-from gpu_attribution.blueprint.keepsakes import Keepsake
+from gpu_attribution.blueprint.evidence.stored_evidence import Keepsake
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import bound, has_key
 from gpu_attribution.blueprint.store.records import key_of

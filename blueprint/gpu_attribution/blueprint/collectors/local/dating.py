@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.files.allowance import Allowance, Meter
-from gpu_attribution.blueprint.files.streams import Stream, is_packed, unpacked
+from gpu_attribution.blueprint.evidence.files.allowance import Allowance, Meter
+from gpu_attribution.blueprint.evidence.files.streams import Stream, is_packed, unpacked
 
 _BLOCK = 64 * 1024
 _MAY_BE_DATED = re.compile(rb":\d\d:\d\d")

@@ -16,10 +16,10 @@ from gpu_attribution.blueprint.collectors.local.access import Access
 from gpu_attribution.blueprint.collectors.local.dating import DatedLog
 from gpu_attribution.blueprint.collectors.local.ownership import Part
 from gpu_attribution.blueprint.collectors.local.region import Region
-from gpu_attribution.blueprint.collectors.spool import Spool
 from gpu_attribution.blueprint.core.backend import Patience
 from gpu_attribution.blueprint.core.connectors import Request
-from gpu_attribution.blueprint.files.streams import describe
+from gpu_attribution.blueprint.evidence.files.streams import describe
+from gpu_attribution.blueprint.evidence.spool import Spool
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.extract.prefix import Prefixes
 from gpu_attribution.engine.model.diagnosis import CoverageStatus

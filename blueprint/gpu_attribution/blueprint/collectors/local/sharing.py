@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.collectors.local import templates
 from gpu_attribution.blueprint.collectors.local.ownership import names_the_job
 from gpu_attribution.blueprint.collectors.local.reading import END_OF_A_LARGE_LOG
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Scheduler
-from gpu_attribution.blueprint.dossier import Piece
+from gpu_attribution.blueprint.evidence.evidence_set import Piece
 
 
 def with_shared_marked(

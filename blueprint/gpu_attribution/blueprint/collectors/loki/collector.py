@@ -21,9 +21,9 @@ from gpu_attribution.blueprint.collectors.loki.paging import FIRST_SLICE, Readin
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.settings import LokiSettings, Stream
 from gpu_attribution.blueprint.collectors.loki.times import SECOND, nanoseconds, rfc3339
-from gpu_attribution.blueprint.collectors.spool import Spool
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, Question, Request
+from gpu_attribution.blueprint.evidence.spool import Spool
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.extract.prefix import Prefixes
 from gpu_attribution.engine.model.ruleset import Ruleset

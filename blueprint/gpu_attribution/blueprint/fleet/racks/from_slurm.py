@@ -9,8 +9,8 @@ from pathlib import Path
 
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.settings.racks import RackSettings
+from gpu_attribution.blueprint.evidence.sacct import read_time
 from gpu_attribution.blueprint.fleet.racks import running
-from gpu_attribution.blueprint.schedulers.sacct import read_time
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, SlurmSettings
 from gpu_attribution.blueprint.schedulers.slurm.controller import Controller
 from gpu_attribution.blueprint.schedulers.slurm.nodes import node_states

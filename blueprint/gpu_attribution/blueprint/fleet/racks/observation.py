@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt
-from gpu_attribution.blueprint.dossier import Piece
+from gpu_attribution.blueprint.evidence.evidence_set import Piece
+from gpu_attribution.blueprint.evidence.manifest import Header
+from gpu_attribution.blueprint.evidence.scope import terminal_state
 from gpu_attribution.blueprint.fleet.racks.atlas import atlas_of
-from gpu_attribution.blueprint.manifest import Header
-from gpu_attribution.blueprint.scope import terminal_state
 from gpu_attribution.rules.findings.racks.topology import Topology
 
 _HEADER = Header(source="nvlink-domains.json", kind="fact", collector="topology", first_line=None)

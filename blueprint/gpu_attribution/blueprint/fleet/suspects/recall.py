@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from sqlalchemy import Connection
 
 from gpu_attribution.blueprint.core.config import Config
-from gpu_attribution.blueprint.dossier import Piece
+from gpu_attribution.blueprint.evidence.evidence_set import Piece
+from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.fleet.suspects import records
 from gpu_attribution.blueprint.fleet.suspects.identity import Repairs, Slots
 from gpu_attribution.blueprint.fleet.suspects.program_faults import ProgramFaults, share_of, total_of
-from gpu_attribution.blueprint.manifest import Header
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import reading, repairs
 from gpu_attribution.blueprint.store.history.reading import Reported, Use

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gpu_attribution.blueprint.core.connectors import BackendError
-from gpu_attribution.blueprint.schedulers.sacct import Row, read_time
+from gpu_attribution.blueprint.evidence.sacct import Row, read_time
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, as_argument
 
 _LISTED = ("JobID", "JobIDRaw", "Cluster", "State", "Submit", "Start", "End", "NodeList", "JobName", "WorkDir")

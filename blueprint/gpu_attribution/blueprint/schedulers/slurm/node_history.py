@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from gpu_attribution.blueprint.schedulers.sacct import read_time
+from gpu_attribution.blueprint.evidence.sacct import read_time
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, as_argument
 from gpu_attribution.blueprint.store.reliability.entries import as_label
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, Watch

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 
 from gpu_attribution.blueprint.collectors.local.templates import literal
-from gpu_attribution.blueprint.schedulers.sacct import Attempt, Row
+from gpu_attribution.blueprint.evidence.sacct import Attempt, Row
 
 _SYMBOL = re.compile(r"%(?P<width>\d{0,3})(?P<letter>[%AabJjNnrSstux])")
 _OPTION = re.compile(r"(?:--(?P<long>out(?:put)?|err(?:or)?)(?:=|$)|-(?P<short>[oe]))(?P<value>.*)", re.DOTALL)

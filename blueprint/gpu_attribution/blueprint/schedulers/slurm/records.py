@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from gpu_attribution.blueprint.core import connectors
-from gpu_attribution.blueprint.description import Description
-from gpu_attribution.blueprint.schedulers.sacct import Attempt, Row, attempts_by_job, read_time
+from gpu_attribution.blueprint.evidence.description import Description
+from gpu_attribution.blueprint.evidence.sacct import Attempt, Row, attempts_by_job, read_time
+from gpu_attribution.blueprint.evidence.scope import build_scope
 from gpu_attribution.blueprint.schedulers.slurm.accounting import NodeEvent
-from gpu_attribution.blueprint.scope import build_scope
 from gpu_attribution.engine.text.wording import printable
 
 _SHOWN = "JobID JobIDRaw Cluster JobName User Account Partition State ExitCode Start End NodeList AllocTRES FailedNode"

@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
 from gpu_attribution.blueprint.core.errors import UnknownJob
-from gpu_attribution.blueprint.schedulers import sacct
+from gpu_attribution.blueprint.evidence import sacct
 from gpu_attribution.blueprint.schedulers.slurm import output_paths
 from gpu_attribution.blueprint.schedulers.slurm.accounting import Accounting, NodeEvent
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, SlurmSettings

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, tzinfo
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.schedulers import sacct_forms
+from gpu_attribution.blueprint.evidence import sacct_forms
 from gpu_attribution.engine.errors import InputError
 from gpu_attribution.engine.text import hostlist
 

@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from gpu_attribution.blueprint.files.survey import without_compression
-from gpu_attribution.blueprint.files.walk import Entry
+from gpu_attribution.blueprint.evidence.files.survey import without_compression
+from gpu_attribution.blueprint.evidence.files.walk import Entry
 from gpu_attribution.engine.model.inputs import Observation
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.manifest import Header
+    from gpu_attribution.blueprint.evidence.manifest import Header
 
 _ROTATED = re.compile(
     r"(?P<log>.*(?:\.(?:log|out|err|txt)|syslog|messages))(?:\.(?P<age>\d{1,3})|[-.](?P<date>20\d\d-?\d\d-?\d\d[-\d]{0,12}))"

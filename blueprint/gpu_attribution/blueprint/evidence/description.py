@@ -118,7 +118,7 @@ def parse_job_file(name: str, text: str) -> Description:
         raise InputError(f"{name}: not valid TOML: {error}{_line_at_fault(text, str(error))}") from error
     if described := _as_it_stands(document):
         return described
-    from gpu_attribution.blueprint.job_file import validated
+    from gpu_attribution.blueprint.evidence.job_file import validated
 
     return validated(name, document)
 

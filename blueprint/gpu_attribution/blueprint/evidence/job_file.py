@@ -19,7 +19,7 @@ from pydantic import (
 
 from gpu_attribution.blueprint.core.errors import first_problem
 from gpu_attribution.blueprint.core.written_dates import AmbiguousDate, may_begin_with_its_year, order_of, read_date
-from gpu_attribution.blueprint.description import (
+from gpu_attribution.blueprint.evidence.description import (
     DAY_BEGINS,
     DAY_ENDS,
     MOST_GPUS_PER_NODE,

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, cast
 
-from gpu_attribution.blueprint.files.allowance import Exceeded, Read
+from gpu_attribution.blueprint.evidence.files.allowance import Exceeded, Read
 from gpu_attribution.engine.model.inputs import Readable
 
 if sys.version_info >= (3, 14):

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from gpu_attribution.blueprint.files.survey import without_compression
+from gpu_attribution.blueprint.evidence.files.survey import without_compression
 
 _ID = r"(?P<id>[1-9]\d*(?:_\d+)?)"
 _CERTAIN = re.compile(rf"slurm[-_]{_ID}\b.*|(?P<submitit>\d+(?:_\d+)?)_\d+_log\.(?:out|err)|.*\.[oe](?P<pbs>\d{{3,}})")

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from gpu_attribution.blueprint import excerpts
-from gpu_attribution.blueprint.collectors.spool import InMemory
-from gpu_attribution.blueprint.dossier import Dossier, Piece
-from gpu_attribution.blueprint.files.streams import zstd
-from gpu_attribution.blueprint.manifest import Header
+from gpu_attribution.blueprint.evidence import excerpts
+from gpu_attribution.blueprint.evidence.evidence_set import Dossier, Piece
+from gpu_attribution.blueprint.evidence.files.streams import zstd
+from gpu_attribution.blueprint.evidence.manifest import Header
+from gpu_attribution.blueprint.evidence.spool import InMemory
 from gpu_attribution.engine import Coverage, Diagnosis, Evidence
 from gpu_attribution.engine.model.events import Source
 

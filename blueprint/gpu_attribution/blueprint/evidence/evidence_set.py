@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.collectors.spool import InMemory, Rereadable
-from gpu_attribution.blueprint.files.allowance import Allowance, Meter
-from gpu_attribution.blueprint.files.streams import Stream, unpacked
-from gpu_attribution.blueprint.files.walk import Entry
-from gpu_attribution.blueprint.job_file import JobFile
-from gpu_attribution.blueprint.manifest import Header
+from gpu_attribution.blueprint.evidence.files.allowance import Allowance, Meter
+from gpu_attribution.blueprint.evidence.files.streams import Stream, unpacked
+from gpu_attribution.blueprint.evidence.files.walk import Entry
+from gpu_attribution.blueprint.evidence.job_file import JobFile
+from gpu_attribution.blueprint.evidence.manifest import Header
+from gpu_attribution.blueprint.evidence.spool import InMemory, Rereadable
 from gpu_attribution.engine import Coverage
 
 

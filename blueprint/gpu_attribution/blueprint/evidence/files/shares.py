@@ -3,8 +3,8 @@
 import heapq
 from collections.abc import Collection
 
-from gpu_attribution.blueprint.files.survey import Survey
-from gpu_attribution.blueprint.files.walk import PlainFile
+from gpu_attribution.blueprint.evidence.files.survey import Survey
+from gpu_attribution.blueprint.evidence.files.walk import PlainFile
 
 # Each costs as much memory as the first.
 MOST_PROCESSES = 8

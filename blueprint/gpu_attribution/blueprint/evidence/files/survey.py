@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
-from gpu_attribution.blueprint.description import Description, parse_job_file, resembles_a_job_file
-from gpu_attribution.blueprint.files.streams import describe, read_all
-from gpu_attribution.blueprint.files.walk import Entry, PlainFile, Walkable
-from gpu_attribution.blueprint.schedulers.sacct import Row, is_sacct, parse_sacct
+from gpu_attribution.blueprint.evidence.description import Description, parse_job_file, resembles_a_job_file
+from gpu_attribution.blueprint.evidence.files.streams import describe, read_all
+from gpu_attribution.blueprint.evidence.files.walk import Entry, PlainFile, Walkable
+from gpu_attribution.blueprint.evidence.sacct import Row, is_sacct, parse_sacct
 from gpu_attribution.engine.errors import InputError
 from gpu_attribution.engine.extract.metrics.series import is_series
 from gpu_attribution.engine.extract.text import decode, is_binary
@@ -19,7 +19,7 @@ from gpu_attribution.engine.model.diagnosis import Coverage
 from gpu_attribution.engine.text.wording import printable
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.manifest import Header, Manifest
+    from gpu_attribution.blueprint.evidence.manifest import Header, Manifest
 
 MANIFEST = "attribution-manifest.json"
 _LARGEST_RECORD = 64 * 2**20
@@ -120,7 +120,7 @@ def _classify(entry: Entry, found: Survey, readers: Sequence[ArtifactReader]) ->
     elif entry.header and (entry.header.collector or entry.header.kind == "series"):
         found.collected.append(entry.name)
     elif name == MANIFEST:
-        from gpu_attribution.blueprint.manifest import parse_manifest  # most folders need no pydantic
+        from gpu_attribution.blueprint.evidence.manifest import parse_manifest  # most folders need no pydantic
 
         found.manifests[entry.name] = parse_manifest(entry.name, decode(read_all(entry.stream, _LARGEST_RECORD)))
     elif is_job_file(name):
@@ -146,7 +146,7 @@ def _classify(entry: Entry, found: Survey, readers: Sequence[ArtifactReader]) ->
         elif not rows:
             found.not_read.append(not_read(entry.name, skipped="sacct output without rows"))
     elif is_series(entry.stream.head):
-        from gpu_attribution.blueprint.manifest import Header
+        from gpu_attribution.blueprint.evidence.manifest import Header
 
         found.logs.append(entry.name)
         found.headers[entry.name] = Header(source=entry.name[-4096:], kind="series", first_line=None)

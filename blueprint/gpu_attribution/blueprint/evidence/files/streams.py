@@ -6,9 +6,8 @@ import zipfile
 import zlib
 from collections.abc import Callable
 
-from gpu_attribution.blueprint.files.allowance import Exceeded, Meter
-from gpu_attribution.blueprint.files.unpackers import unpacker_for
-from gpu_attribution.blueprint.files.unpackers import zstd as zstd
+from gpu_attribution.blueprint.evidence.files.allowance import Exceeded, Meter
+from gpu_attribution.blueprint.evidence.files.unpackers import unpacker_for, zstd
 from gpu_attribution.engine.model.inputs import Readable
 
 HEAD_BYTES = 4096

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from datetime import UTC, datetime, tzinfo
 
-from gpu_attribution.blueprint.description import Description
-from gpu_attribution.blueprint.schedulers.sacct import Attempt, Row, read_time
+from gpu_attribution.blueprint.evidence.description import Description
+from gpu_attribution.blueprint.evidence.sacct import Attempt, Row, read_time
 from gpu_attribution.engine.model.diagnosis import Coverage, Evidence, TerminalState, Workload
 from gpu_attribution.engine.model.inputs import SchedulerRecord, Scope
 from gpu_attribution.engine.text.clock import HOUR, fixed_zone

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 from datetime import UTC, tzinfo
 from pathlib import PurePosixPath
 
-from gpu_attribution.blueprint.description import Description
-from gpu_attribution.blueprint.files.job_names import earlier_restarts, jobs_in_names, named_alike, same_job
-from gpu_attribution.blueprint.files.survey import Survey, apply_manifests, not_read
-from gpu_attribution.blueprint.schedulers.sacct import Attempt, Row, attempts_by_job
-from gpu_attribution.blueprint.scope import build_scope, is_zoneless
+from gpu_attribution.blueprint.evidence.description import Description
+from gpu_attribution.blueprint.evidence.files.job_names import earlier_restarts, jobs_in_names, named_alike, same_job
+from gpu_attribution.blueprint.evidence.files.survey import Survey, apply_manifests, not_read
+from gpu_attribution.blueprint.evidence.sacct import Attempt, Row, attempts_by_job
+from gpu_attribution.blueprint.evidence.scope import build_scope, is_zoneless
 from gpu_attribution.engine.dating.zones import OFFSETS
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.diagnosis import Coverage
