@@ -14,8 +14,8 @@ from sqlalchemy import MetaData
 
 from gpu_attribution.api.app import create_app
 from gpu_attribution.blueprint.core.config import load_config
-from gpu_attribution.blueprint.lookup import Lookup
-from gpu_attribution.blueprint.pipeline import Pipeline
+from gpu_attribution.blueprint.diagnosis.lookup import Lookup
+from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.service import Service
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.search import Filters, Search

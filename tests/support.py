@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from gpu_attribution.blueprint.from_files import analyse_files
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
 from gpu_attribution.engine.extract.logs import Extractor
 from gpu_attribution.engine.model.inputs import Observation, Scope
 from gpu_attribution.rules.loading.catalog import load_ruleset

@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 
-from gpu_attribution.blueprint.evaluation import judge, read_label
+from gpu_attribution.blueprint.diagnosis.evaluation import judge, read_label
 from support import CASES, diagnose, read, ruleset
 
 

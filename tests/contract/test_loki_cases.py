@@ -12,7 +12,7 @@ import pytest
 from gpu_attribution.blueprint.collectors.loki.collector import LokiCollector
 from gpu_attribution.blueprint.collectors.loki.settings import LokiSettings
 from gpu_attribution.blueprint.core.connectors import Attempt, Request
-from gpu_attribution.blueprint.from_files import analyse_files
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
 from gpu_attribution.engine import Coverage, Observation, Workload
 from gpu_attribution.engine.analysis import analyse
 from gpu_attribution.engine.extract.prefix import Prefixes

@@ -12,7 +12,7 @@ import pytest
 from fake_slurm import NOW
 from gpu_attribution.blueprint.collectors.local.dating import DatedLog
 from gpu_attribution.blueprint.collectors.local.fault_search import merged, only
-from gpu_attribution.blueprint.from_files import analyse_files
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
 from loki_stand_in import LokiStandIn, push
 from node_logs import (
     BLAMED,

@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.collectors.breaker import Breaker
 from gpu_attribution.blueprint.collectors.runner import collect
 from gpu_attribution.blueprint.core.backend import Patience
 from gpu_attribution.blueprint.core.errors import ConfigError
-from gpu_attribution.blueprint.lookup import Lookup
+from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.engine import Observation, Workload
 from gpu_attribution.engine.errors import WrongCall
 from sites import NO_MODULE, OUT_OF_MEMORY, coverage, errors, quoted

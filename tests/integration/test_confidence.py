@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from gpu_attribution.blueprint.from_files import analyse_files
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
 from gpu_attribution.engine import Phase, doubtful, rule
 from support import OFF_THE_BUS, diagnose, drained, job, kernel, nccl, progress, raised, ruleset, timeouts, write
 

@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.demo import example, schedule, storyline
 from gpu_attribution.blueprint.demo.dossiers import dossier_of
 from gpu_attribution.blueprint.demo.fleet import fill
 from gpu_attribution.blueprint.demo.racks import with_racks
-from gpu_attribution.blueprint.from_files import analyse_dossier, analyse_files
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier, analyse_files
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.digest import gaps_in

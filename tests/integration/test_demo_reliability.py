@@ -7,8 +7,8 @@ from gpu_attribution.blueprint.demo import schedule
 from gpu_attribution.blueprint.demo.dossiers import dossier_of
 from gpu_attribution.blueprint.demo.projects import PRETRAINING
 from gpu_attribution.blueprint.demo.upkeep import record_models, record_upkeep
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.fleet.reliability.report import last_days, report_on
-from gpu_attribution.blueprint.from_files import analyse_dossier
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from support import ruleset
 

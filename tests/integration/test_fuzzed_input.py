@@ -19,6 +19,7 @@ from hypothesis import given
 import printouts
 import speed_logs
 from dump_jobs import data_parallel, three_dimensional
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier, analyse_files
 from gpu_attribution.blueprint.evidence.evidence_set import Dossier, Piece
 from gpu_attribution.blueprint.evidence.files.streams import zstd
 from gpu_attribution.blueprint.evidence.job_file import JobFile
@@ -27,7 +28,6 @@ from gpu_attribution.blueprint.evidence.sacct import parse_sacct
 from gpu_attribution.blueprint.evidence.spool import InMemory
 from gpu_attribution.blueprint.fleet.reliability.files.reading import Stated, read_events, watches_for
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling, read_cables
-from gpu_attribution.blueprint.from_files import analyse_dossier, analyse_files
 from gpu_attribution.blueprint.schedulers.slurm import nodes, output_paths, records
 from gpu_attribution.blueprint.schedulers.slurm.controller import Controller
 from gpu_attribution.cli import report

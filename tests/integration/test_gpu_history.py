@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpu_attribution.blueprint.bundle import write_bundle
+from gpu_attribution.blueprint.diagnosis.bundle import write_bundle
 from gpu_attribution.engine import Gpu
 from history_jobs import DOUBLE_BIT, MMU_FAULT, OTHER_UUID, UUID, Fleet, named, retries
 from sites import Site

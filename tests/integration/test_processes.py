@@ -6,10 +6,10 @@ import time
 
 import pytest
 
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
 from gpu_attribution.blueprint.evidence.files import shares
 from gpu_attribution.blueprint.evidence.files.survey import Survey
 from gpu_attribution.blueprint.evidence.files.walk import PlainFile
-from gpu_attribution.blueprint.from_files import analyse_files
 from gpu_attribution.engine import RuleError
 from gpu_attribution.engine.extract import logs
 from gpu_attribution.engine.extract.fork import in_a_helper

@@ -13,7 +13,7 @@ import sqlalchemy
 
 from corrected_jobs import current
 from gpu_attribution.blueprint.corrections.evidence import EvidenceOf
-from gpu_attribution.blueprint.evaluation import score_case
+from gpu_attribution.blueprint.diagnosis.evaluation import score_case
 from gpu_attribution.blueprint.evidence.files.unpackers import zstd
 from gpu_attribution.blueprint.store import outbox
 from gpu_attribution.blueprint.store.database import HEAD, MIGRATIONS

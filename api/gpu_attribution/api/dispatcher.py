@@ -11,7 +11,7 @@ from fastapi import HTTPException
 
 from gpu_attribution.api.problems import problem_of
 from gpu_attribution.blueprint.core.errors import StoreError
-from gpu_attribution.blueprint.lookup import Lookup
+from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.service import Answer, Service
 from gpu_attribution.blueprint.store.requests import Requests, StoredRequest
 

@@ -1,7 +1,7 @@
 """A job's diagnosis with its logs read, as judging its speed takes."""
 
 from gpu_attribution.blueprint.core.connectors import Attempt
-from gpu_attribution.blueprint.pipeline import NOT_READ
+from gpu_attribution.blueprint.diagnosis.pipeline import NOT_READ
 from gpu_attribution.blueprint.service import Answer, Service
 from gpu_attribution.engine import Diagnosis
 

@@ -11,8 +11,8 @@ from gpu_attribution.blueprint.collectors.conditions import launch_pattern
 from gpu_attribution.blueprint.collectors.runner import collect
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import Attempt, Request
+from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence import excerpts
-from gpu_attribution.blueprint.pipeline import Pipeline
 from gpu_attribution.engine.extract.prefix import Prefixes
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.text.clock import Clock, parse_zone

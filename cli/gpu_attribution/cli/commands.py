@@ -76,7 +76,7 @@ def evaluate(
 
     Exits 1 below --at-least, on any false blame, or if a case could not be diagnosed.
     """
-    from gpu_attribution.blueprint.evaluation import by_confidence, find_cases, score_case
+    from gpu_attribution.blueprint.diagnosis.evaluation import by_confidence, find_cases, score_case
     from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.text.wording import plural, printable
     from gpu_attribution.rules.loading.catalog import load_ruleset

@@ -137,9 +137,9 @@ def export(
 
     Exits 1 if one of them has no evidence left.
     """
-    from gpu_attribution.blueprint.bundle import require_unused
     from gpu_attribution.blueprint.corrections.cases import case_name, export_case
-    from gpu_attribution.blueprint.pipeline import Pipeline
+    from gpu_attribution.blueprint.diagnosis.bundle import require_unused
+    from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
     from gpu_attribution.blueprint.store.corrections import Corrections
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.blueprint.store.diagnoses import Diagnoses

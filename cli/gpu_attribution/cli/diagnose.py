@@ -13,7 +13,7 @@ from gpu_attribution.cli import options, showing, ways
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.core.config import Config
-    from gpu_attribution.blueprint.lookup import Lookup
+    from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 
 log = logging.getLogger(__name__)
 
@@ -134,9 +134,9 @@ def bundle(
     config: options.ConfigFile = None,
 ) -> None:
     """Save a job's evidence as a case folder. It gives the same verdict offline."""
-    from gpu_attribution.blueprint.bundle import require_unused, write_bundle
     from gpu_attribution.blueprint.core.errors import StoreError
-    from gpu_attribution.blueprint.pipeline import Pipeline
+    from gpu_attribution.blueprint.diagnosis.bundle import require_unused, write_bundle
+    from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.blueprint.store.diagnoses import Diagnoses
     from gpu_attribution.blueprint.store.records import key_of

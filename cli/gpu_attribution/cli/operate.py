@@ -104,7 +104,7 @@ def check(
 ) -> None:
     """Test each configured backend, and say what to fix. Exits 1 if any check failed."""
     from gpu_attribution.blueprint.checks import run_checks
-    from gpu_attribution.blueprint.pipeline import Pipeline
+    from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
     from gpu_attribution.cli import terminal
     from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.text.wording import printable

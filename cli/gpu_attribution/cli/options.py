@@ -10,7 +10,7 @@ import typer
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.core.config import Config
-    from gpu_attribution.blueprint.lookup import Lookup
+    from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 RuleFolders = Annotated[
@@ -76,7 +76,7 @@ def lookup_of(job: str | None, **more: Any) -> "Lookup":
     from pydantic import ValidationError
 
     from gpu_attribution.blueprint.core.errors import first_problem
-    from gpu_attribution.blueprint.lookup import STATIC, Lookup
+    from gpu_attribution.blueprint.diagnosis.lookup import STATIC, Lookup
     from gpu_attribution.engine.errors import WrongCall
 
     if job is None and not any(more.get(name) for name in ("nodes", "start", "end")):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from gpu_attribution.blueprint.core.standard_streams import unguarded
-from gpu_attribution.blueprint.from_files import Watcher
+from gpu_attribution.blueprint.diagnosis.from_files import Watcher
 from gpu_attribution.engine.text.wording import harmless
 
 # Pieces of text, each with a Rich style.

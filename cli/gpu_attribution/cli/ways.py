@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.core.config import Config
-    from gpu_attribution.blueprint.lookup import Lookup
+    from gpu_attribution.blueprint.diagnosis.lookup import Lookup
     from gpu_attribution.engine import Diagnosis, Timeline
     from gpu_attribution.engine.model.ruleset import Cause
 
@@ -27,7 +27,7 @@ class Result(NamedTuple):
 def from_files(
     paths: list[str], rules: list[Path], job: str | None, attempt: int | None, zone: str | None, most_drains: int | None
 ) -> Result:
-    from gpu_attribution.blueprint.from_files import analyse_files
+    from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
     from gpu_attribution.cli import terminal
     from gpu_attribution.engine.extract.fork import cores
     from gpu_attribution.rules.loading.catalog import load_ruleset
@@ -56,7 +56,7 @@ def by_id(config: "Config", lookup: "Lookup", *, trial: bool) -> Result:
     from gpu_attribution.blueprint.advice.present import FOR_A_COMMAND
     from gpu_attribution.blueprint.baselines import answer_in_full
     from gpu_attribution.blueprint.core.errors import StoreError
-    from gpu_attribution.blueprint.pipeline import Pipeline
+    from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
     from gpu_attribution.blueprint.service import Service
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.blueprint.store.records import status_fields

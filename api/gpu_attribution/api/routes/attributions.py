@@ -6,7 +6,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from gpu_attribution.api.context import Here, may_write
 from gpu_attribution.api.problems import documented
 from gpu_attribution.api.uploads import read_dossier
-from gpu_attribution.blueprint.from_files import analyse_dossier
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.engine import Diagnosis
 
 router = APIRouter()

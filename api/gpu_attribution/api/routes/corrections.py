@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.core.durations import parse_duration
 from gpu_attribution.blueprint.corrections import recording
 from gpu_attribution.blueprint.corrections.statement import Signed, Statement
 from gpu_attribution.blueprint.corrections.unrecognised import Unrecognised, unrecognised
-from gpu_attribution.blueprint.lookup import Name
+from gpu_attribution.blueprint.diagnosis.lookup import Name
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.errors import WrongCall

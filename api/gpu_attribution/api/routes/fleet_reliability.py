@@ -8,9 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from gpu_attribution.api.context import Here, may_read
 from gpu_attribution.api.problems import documented
 from gpu_attribution.blueprint.core.periods import period_of
+from gpu_attribution.blueprint.diagnosis.lookup import Name
 from gpu_attribution.blueprint.fleet.reliability.model import Nodes, Report
 from gpu_attribution.blueprint.fleet.reliability.report import DIMENSIONS, Dimension, report_on
-from gpu_attribution.blueprint.lookup import Name
 from gpu_attribution.engine.model.diagnosis import to_json
 
 router = APIRouter(prefix="/v1/fleet", dependencies=[Depends(may_read)], responses=documented(401, 403, 422, 503))

@@ -9,12 +9,12 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 from gpu_attribution.api.context import Here, may_read, may_write
 from gpu_attribution.api.problems import documented
 from gpu_attribution.blueprint.core.periods import period_of
+from gpu_attribution.blueprint.diagnosis.lookup import Name
 from gpu_attribution.blueprint.fleet.suspects import mending
 from gpu_attribution.blueprint.fleet.suspects.export import GpuHistory, gpu_history
 from gpu_attribution.blueprint.fleet.suspects.mending import RecordedRepair
 from gpu_attribution.blueprint.fleet.suspects.model import Survey
 from gpu_attribution.blueprint.fleet.suspects.survey import survey
-from gpu_attribution.blueprint.lookup import Name
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.diagnosis import to_json
 from gpu_attribution.engine.text.wording import listed

@@ -16,8 +16,8 @@ from gpu_attribution.blueprint.advice.current import CurrentAdvice
 from gpu_attribution.blueprint.core.backend import HttpBackend
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.errors import first_problem
+from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.evidence.evidence_set import Piece
-from gpu_attribution.blueprint.lookup import Lookup
 from gpu_attribution.engine import Diagnosis, InputError
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import shorten

@@ -7,9 +7,9 @@ from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.core.settings.kueue import KUEUE
+from gpu_attribution.blueprint.diagnosis.lookup import Lookup
+from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence.evidence_set import Piece
-from gpu_attribution.blueprint.lookup import Lookup
-from gpu_attribution.blueprint.pipeline import Pipeline
 from gpu_attribution.blueprint.service import Answer, Service
 from gpu_attribution.blueprint.store.records import key_of
 from gpu_attribution.blueprint.store.supplies import replace_supply

@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.corrections import Verdict
 from gpu_attribution.blueprint.core.errors import StoreError
+from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence.sacct import read_time
 from gpu_attribution.blueprint.evidence.scope import terminal_state
-from gpu_attribution.blueprint.pipeline import Pipeline
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, as_argument
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses

@@ -5,8 +5,8 @@ from fnmatch import filter as matching
 
 from gpu_attribution.blueprint.alerts.incidents import Triage, is_for_operators, suspects_of
 from gpu_attribution.blueprint.core.errors import ConfigError
-from gpu_attribution.blueprint.lookup import STATIC
-from gpu_attribution.blueprint.pipeline import Pipeline
+from gpu_attribution.blueprint.diagnosis.lookup import STATIC
+from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.schedulers.routing import cursor_name
 from gpu_attribution.blueprint.store.alerts.deliveries import Deliveries
 from gpu_attribution.blueprint.store.alerts.incidents import Incidents

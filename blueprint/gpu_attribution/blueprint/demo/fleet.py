@@ -7,8 +7,8 @@ from gpu_attribution.blueprint.demo.dossiers import dossier_of
 from gpu_attribution.blueprint.demo.racks import with_racks
 from gpu_attribution.blueprint.demo.suspects import add_suspects
 from gpu_attribution.blueprint.demo.upkeep import record_models, record_upkeep
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.evidence.evidence_set import Dossier
-from gpu_attribution.blueprint.from_files import analyse_dossier
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.records import Record

@@ -8,7 +8,7 @@ from typing import get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from gpu_attribution.blueprint.from_files import analyse_files
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
 from gpu_attribution.engine import Diagnosis, InputError
 from gpu_attribution.engine.extract.text import decode
 from gpu_attribution.engine.model.diagnosis import Confidence

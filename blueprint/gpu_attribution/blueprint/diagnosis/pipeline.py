@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from gpu_attribution.blueprint import second_look, wiring
+from gpu_attribution.blueprint import wiring
 from gpu_attribution.blueprint.access import supplies
 from gpu_attribution.blueprint.access.supplies import Supply
 from gpu_attribution.blueprint.collectors.clusters import sources_with_refusals
@@ -20,6 +20,9 @@ from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, BackendError
 from gpu_attribution.blueprint.core.errors import StoreError, UnknownJob
 from gpu_attribution.blueprint.core.settings.kueue import KUEUE
+from gpu_attribution.blueprint.diagnosis import second_look
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
+from gpu_attribution.blueprint.diagnosis.lookup import STATIC, Lookup
 from gpu_attribution.blueprint.evidence import stored_evidence
 from gpu_attribution.blueprint.evidence.evidence_set import Dossier, Piece
 from gpu_attribution.blueprint.evidence.job_file import JobFile
@@ -27,8 +30,6 @@ from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.scope import terminal_state
 from gpu_attribution.blueprint.evidence.stored_evidence import Keepsake
 from gpu_attribution.blueprint.fleet.racks.observation import rack_pieces
-from gpu_attribution.blueprint.from_files import analyse_dossier
-from gpu_attribution.blueprint.lookup import STATIC, Lookup
 from gpu_attribution.engine import Coverage, Diagnosis, Timeline
 from gpu_attribution.engine.conclude.coverage import late_nodes
 from gpu_attribution.engine.text.clock import fixed_zone, offset_at, parse_zone
@@ -37,8 +38,8 @@ from gpu_attribution.rules.loading.catalog import load_ruleset
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.collectors.loki.settings import LokiSettings
+    from gpu_attribution.blueprint.diagnosis.remote import RemoteEngine
     from gpu_attribution.blueprint.fleet.suspects.recall import Recall
-    from gpu_attribution.blueprint.remote import RemoteEngine
     from gpu_attribution.blueprint.store.database import Database
 
 NOT_READ = Coverage(collector="job_files", status="empty", error="skipped: the job succeeded")
@@ -81,7 +82,7 @@ class Pipeline:
     def remote(self) -> "RemoteEngine | None":
         if not self.config.engine:
             return None
-        from gpu_attribution.blueprint.remote import RemoteEngine
+        from gpu_attribution.blueprint.diagnosis.remote import RemoteEngine
 
         return RemoteEngine(self.config.engine)
 

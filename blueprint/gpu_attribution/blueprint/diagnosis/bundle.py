@@ -11,11 +11,11 @@ from typing import Any
 import tomli_w
 
 from gpu_attribution.blueprint.core.corrections import Correction
+from gpu_attribution.blueprint.diagnosis.pipeline import Outcome
 from gpu_attribution.blueprint.evidence import excerpts
 from gpu_attribution.blueprint.evidence.evidence_set import Dossier, Piece
 from gpu_attribution.blueprint.evidence.files.survey import MANIFEST, is_job_file, without_compression
 from gpu_attribution.blueprint.evidence.manifest import Header, Manifest
-from gpu_attribution.blueprint.pipeline import Outcome
 from gpu_attribution.engine import Diagnosis, InputError
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.events import Source

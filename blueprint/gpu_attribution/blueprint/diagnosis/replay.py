@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from gpu_attribution.blueprint.access.supplies import is_supplied
 from gpu_attribution.blueprint.core.corrections import Verdict
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.evidence import excerpts, stored_evidence
 from gpu_attribution.blueprint.evidence.evidence_set import Dossier, Piece
 from gpu_attribution.blueprint.evidence.files.streams import zstd
@@ -13,7 +14,6 @@ from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import InMemory
 from gpu_attribution.blueprint.evidence.stored_evidence import RECIPE, Keepsake
-from gpu_attribution.blueprint.from_files import analyse_dossier
 from gpu_attribution.engine import Coverage, Diagnosis, InputError, RuleError
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.model.ruleset import Ruleset
