@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from gpu_attribution.blueprint.access.peers import peer_uid
+from gpu_attribution.blueprint.features.access.peers import peer_uid
 
 
 def median_microseconds(work: Callable[[], object], repeats: int) -> float:

@@ -3,8 +3,8 @@
 import time
 from datetime import UTC, datetime
 
-from gpu_attribution.blueprint.corrections import recording
-from gpu_attribution.blueprint.corrections.statement import Signed, Statement
+from gpu_attribution.blueprint.features.corrections import recording
+from gpu_attribution.blueprint.features.corrections.statement import Signed, Statement
 from support import OFF_THE_BUS, ruleset
 
 NO_SEAT = "[rank{}]: vault-agent: fatal: no licence seat left on host lic{} after {} tries"

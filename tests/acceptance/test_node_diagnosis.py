@@ -7,9 +7,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from corrected_jobs import lose_a_gpu, say, take_back
-from gpu_attribution.blueprint.advice.node_report import report_on
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
+from gpu_attribution.blueprint.features.advice.node_report import report_on
 from gpu_attribution.engine.model.diagnosis import to_json
 from loki_stand_in import LokiStandIn, push
 from scenarios import ECC

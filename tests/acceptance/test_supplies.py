@@ -7,13 +7,13 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from gpu_attribution.blueprint.access import supplies
-from gpu_attribution.blueprint.access.own_jobs import answer_with
 from gpu_attribution.blueprint.collectors.local.access import Access
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.evidence.evidence_set import Piece
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import InMemory
+from gpu_attribution.blueprint.features.access import supplies
+from gpu_attribution.blueprint.features.access.own_jobs import answer_with
 from gpu_attribution.blueprint.store.history.tables import device_events, failures
 from gpu_attribution.blueprint.store.records import key_of
 from gpu_attribution.blueprint.store.tables import AT_FAULT, attempt_nodes, retries

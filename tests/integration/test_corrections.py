@@ -6,7 +6,7 @@ from sqlalchemy import func, select
 
 from corrected_jobs import current, lose_a_gpu, say, take_back
 from gpu_attribution.blueprint.core.config import load_config
-from gpu_attribution.blueprint.corrections.recording import stored_attempt
+from gpu_attribution.blueprint.features.corrections.recording import stored_attempt
 from gpu_attribution.blueprint.fleet.racks.avoided import avoided_nodes
 from gpu_attribution.blueprint.fleet.suspects.survey import latest_survey
 from gpu_attribution.blueprint.store import nodes, tables, totals

@@ -4,10 +4,7 @@ import pytest
 from sqlalchemy import delete
 
 from corrected_jobs import NO_SEAT, SEAT_RULE, current, lose_a_gpu, say
-from gpu_attribution.blueprint.access.own_jobs import answer_with
 from gpu_attribution.blueprint.core.config import load_config
-from gpu_attribution.blueprint.corrections.cases import export_case
-from gpu_attribution.blueprint.corrections.flips import Rediagnosis
 from gpu_attribution.blueprint.diagnosis import replay
 from gpu_attribution.blueprint.diagnosis.evaluation import score_case
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
@@ -15,6 +12,9 @@ from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.evidence.evidence_set import Dossier, Piece
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
+from gpu_attribution.blueprint.features.access.own_jobs import answer_with
+from gpu_attribution.blueprint.features.corrections.cases import export_case
+from gpu_attribution.blueprint.features.corrections.flips import Rediagnosis
 from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.rules.loading.catalog import load_ruleset

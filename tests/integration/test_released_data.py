@@ -12,9 +12,9 @@ import pytest
 import sqlalchemy
 
 from corrected_jobs import current
-from gpu_attribution.blueprint.corrections.evidence import EvidenceOf
 from gpu_attribution.blueprint.diagnosis.evaluation import score_case
 from gpu_attribution.blueprint.evidence.files.unpackers import zstd
+from gpu_attribution.blueprint.features.corrections.evidence import EvidenceOf
 from gpu_attribution.blueprint.store import outbox
 from gpu_attribution.blueprint.store.database import HEAD, MIGRATIONS
 from gpu_attribution.blueprint.store.queue import Queue

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from gpu_attribution.blueprint.alerts.stalls import StallWatch
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
+from gpu_attribution.blueprint.features.alerts.stalls import StallWatch
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.blueprint.sweep import Sweep
 from receivers import alerting, pass_time

@@ -1,8 +1,8 @@
 import pytest
 
 from corrected_jobs import NO_SEAT, current, say
-from gpu_attribution.blueprint.corrections.line_shapes import shape_of, signature_for
-from gpu_attribution.blueprint.corrections.unrecognised import unrecognised
+from gpu_attribution.blueprint.features.corrections.line_shapes import shape_of, signature_for
+from gpu_attribution.blueprint.features.corrections.unrecognised import unrecognised
 from gpu_attribution.rules.loading.catalog import load_ruleset
 from gpu_attribution.rules.loading.examples import check_examples
 from sites import NO_MODULE

@@ -7,8 +7,8 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from gpu_attribution.blueprint.alerts.stalls import StallWatch
 from gpu_attribution.blueprint.diagnosis import pipeline
+from gpu_attribution.blueprint.features.alerts.stalls import StallWatch
 from gpu_attribution.blueprint.store.alerts.deliveries import Deliveries
 from receivers import Receiver, alerting
 from servers import wait_for

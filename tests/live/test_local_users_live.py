@@ -15,7 +15,7 @@ import pytest
 
 from accounts import ANA, BO, SERVICE, Host, run_job
 from gpu_attribution.api.app import create_app
-from gpu_attribution.blueprint.access.peers import peer_uid
+from gpu_attribution.blueprint.features.access.peers import peer_uid
 from servers import free_port, program, running
 from sites import PROGRAM, Site, contents_of
 from slurm_lab import cluster

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from gpu_attribution.blueprint.access import peers
-from gpu_attribution.blueprint.access.peers import can_identify_peers, peer_uid
+from gpu_attribution.blueprint.features.access import peers
+from gpu_attribution.blueprint.features.access.peers import can_identify_peers, peer_uid
 
 
 @contextmanager

@@ -14,10 +14,10 @@ from datetime import UTC, datetime, timedelta
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
-from gpu_attribution.blueprint.alerts.stalls import StallWatch
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
 from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.crew import Crew, in_batches
+from gpu_attribution.blueprint.features.alerts.stalls import StallWatch
 from gpu_attribution.blueprint.fleet.reliability.intake import take_in
 from gpu_attribution.blueprint.schedulers.routing import cursor_name
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm

@@ -68,8 +68,8 @@ def send_test(
     config: options.ConfigFile = None,
 ) -> None:
     """Send a test alert now, past filters and queue. Exits 1 if a receiver did not take it."""
-    from gpu_attribution.blueprint.alerts.content import trial, with_links
-    from gpu_attribution.blueprint.alerts.webhook import NotDelivered, Webhook
+    from gpu_attribution.blueprint.features.alerts.content import trial, with_links
+    from gpu_attribution.blueprint.features.alerts.webhook import NotDelivered, Webhook
 
     settings, failed = options.configuration(context, config), False
     for each in _chosen(settings, name):
@@ -124,7 +124,7 @@ def _chosen(settings: "Config", name: str | None) -> list[str]:
 
 
 def _described(alert: "Alert", deliveries: "Deliveries", settings: "Config") -> dict[str, Any]:
-    from gpu_attribution.blueprint.alerts.content import with_links
+    from gpu_attribution.blueprint.features.alerts.content import with_links
     from gpu_attribution.blueprint.store.alerts.deliveries import PENDING
 
     due = deliveries.rest(alert.webhook)[1] if alert.state == PENDING else None

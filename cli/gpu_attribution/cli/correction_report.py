@@ -10,7 +10,7 @@ from gpu_attribution.engine.text.wording import plural, printable, shorten
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.core.corrections import Entry
-    from gpu_attribution.blueprint.corrections.unrecognised import Unrecognised
+    from gpu_attribution.blueprint.features.corrections.unrecognised import Unrecognised
 
 _MARGIN = 13
 

@@ -16,7 +16,7 @@ from gpu_attribution.cli.unrecognised import unrecognised
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.core.config import Config
     from gpu_attribution.blueprint.core.corrections import Correction
-    from gpu_attribution.blueprint.corrections.statement import Statement
+    from gpu_attribution.blueprint.features.corrections.statement import Statement
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.blueprint.store.records import Record
 
@@ -115,7 +115,7 @@ def withdraw(
     config: ConfigFile = None,
 ) -> None:
     """Take back a confirmation or a correction. The one before it governs again, or else the engine."""
-    from gpu_attribution.blueprint.corrections import recording
+    from gpu_attribution.blueprint.features.corrections import recording
     from gpu_attribution.blueprint.store.database import Database
 
     signed = _statement(author, reason=reason, ticket=ticket)
@@ -137,9 +137,9 @@ def export(
 
     Exits 1 if one of them has no evidence left.
     """
-    from gpu_attribution.blueprint.corrections.cases import case_name, export_case
     from gpu_attribution.blueprint.diagnosis.bundle import require_unused
     from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
+    from gpu_attribution.blueprint.features.corrections.cases import case_name, export_case
     from gpu_attribution.blueprint.store.corrections import Corrections
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.blueprint.store.diagnoses import Diagnoses
@@ -176,7 +176,7 @@ def _statement(author: str | None, **said: Any) -> "Statement":
     from pydantic import ValidationError
 
     from gpu_attribution.blueprint.core.errors import first_problem
-    from gpu_attribution.blueprint.corrections.statement import Statement
+    from gpu_attribution.blueprint.features.corrections.statement import Statement
     from gpu_attribution.engine.errors import WrongCall
 
     try:
@@ -189,7 +189,7 @@ def _statement(author: str | None, **said: Any) -> "Statement":
 
 
 def _ranks(text: str | None) -> list[int] | None:
-    from gpu_attribution.blueprint.corrections.statement import MOST_RANKS
+    from gpu_attribution.blueprint.features.corrections.statement import MOST_RANKS
     from gpu_attribution.engine.errors import WrongCall
 
     if text is None:
@@ -207,7 +207,7 @@ def _ranks(text: str | None) -> list[int] | None:
 def _stored(
     database: "Database", job: str | None, cluster: str | None, attempt: int | None, diagnosis: int | None
 ) -> "Record":
-    from gpu_attribution.blueprint.corrections import recording
+    from gpu_attribution.blueprint.features.corrections import recording
     from gpu_attribution.engine.errors import WrongCall
 
     if diagnosis is not None and (job, cluster, attempt) == (None, None, None):
@@ -221,7 +221,7 @@ def _stored(
 def _record(
     config: "Config", which: tuple[str | None, str | None, int | None, int | None], said: "Statement", as_json: bool
 ) -> None:
-    from gpu_attribution.blueprint.corrections.recording import record_statement
+    from gpu_attribution.blueprint.features.corrections.recording import record_statement
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.rules.loading.catalog import load_ruleset
 
@@ -233,7 +233,7 @@ def _record(
 
 
 def _tell(database: "Database", made: "Correction", as_json: bool) -> None:
-    from gpu_attribution.blueprint.corrections.recording import stored_diagnosis
+    from gpu_attribution.blueprint.features.corrections.recording import stored_diagnosis
     from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.text.wording import printable
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import redirect_stdout
 from datetime import timedelta
 
-from gpu_attribution.blueprint.advice.node_jobs import JobOnNode
-from gpu_attribution.blueprint.advice.node_report import NodeReport, report_on
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
+from gpu_attribution.blueprint.features.advice.node_jobs import JobOnNode
+from gpu_attribution.blueprint.features.advice.node_report import NodeReport, report_on
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.cli import options, report, terminal
 from gpu_attribution.cli.sections import steps

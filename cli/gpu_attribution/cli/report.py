@@ -16,7 +16,7 @@ from gpu_attribution.rules.parsers.formats import FORMATS
 from gpu_attribution.rules.parsers.prefixes import split_system_prefix
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.advice.current import CurrentAdvice
+    from gpu_attribution.blueprint.features.advice.current import CurrentAdvice
 
 MARGIN = 13
 _MOST_ROWS = 8

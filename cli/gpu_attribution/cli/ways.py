@@ -52,11 +52,11 @@ def from_files(
 
 def by_id(config: "Config", lookup: "Lookup", *, trial: bool) -> Result:
     """A trial is always computed, and leaves the store and the outputs as they are."""
-    from gpu_attribution.blueprint.advice.current import current_advice
-    from gpu_attribution.blueprint.advice.present import FOR_A_COMMAND
     from gpu_attribution.blueprint.baselines import answer_in_full
     from gpu_attribution.blueprint.core.errors import StoreError
     from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
+    from gpu_attribution.blueprint.features.advice.current import current_advice
+    from gpu_attribution.blueprint.features.advice.present import FOR_A_COMMAND
     from gpu_attribution.blueprint.service import Service
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.blueprint.store.records import status_fields

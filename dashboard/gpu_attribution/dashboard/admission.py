@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 from fastapi import HTTPException, Request
 
-from gpu_attribution.blueprint.access.peers import is_loopback
 from gpu_attribution.blueprint.core.callers import OPERATOR, Caller
+from gpu_attribution.blueprint.features.access.peers import is_loopback
 from gpu_attribution.dashboard.site import COOKIE, Site
 
 # The key in a request's state under which the server puts the uid behind its connection, if that is known.

@@ -18,7 +18,7 @@ from gpu_attribution.engine.model.ruleset import Cause
 from gpu_attribution.engine.text.wording import printable
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.advice.current import CurrentAdvice
+    from gpu_attribution.blueprint.features.advice.current import CurrentAdvice
 
 _RESTARTS = {
     "same_nodes": "Can be resubmitted as it is",

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 from fastapi import Depends, Request
 from fastapi.responses import HTMLResponse
 
-from gpu_attribution.blueprint.access.credentials import Credentials
-from gpu_attribution.blueprint.access.view import UserView
 from gpu_attribution.blueprint.core.callers import OPERATOR, Caller
 from gpu_attribution.blueprint.core.config import Config, ServerSettings
+from gpu_attribution.blueprint.features.access.credentials import Credentials
+from gpu_attribution.blueprint.features.access.view import UserView
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.records import Record

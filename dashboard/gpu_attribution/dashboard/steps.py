@@ -11,7 +11,7 @@ from gpu_attribution.rules.advice.commands import safe_command
 from gpu_attribution.rules.advice.remedies import BRIEFLY
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.advice.current import CurrentAdvice
+    from gpu_attribution.blueprint.features.advice.current import CurrentAdvice
 
 
 class Steps:

@@ -23,11 +23,11 @@ time.time = lambda: _real_time() + _ahead
 from alert_jobs import BAD_MEMORY, Fleet
 from corrected_jobs import NO_SEAT, current, say, take_back
 from fake_slurm import FakeSlurm
-from gpu_attribution.blueprint.alerts.stalls import StallWatch
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.diagnosis.bundle import write_bundle
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
+from gpu_attribution.blueprint.features.alerts.stalls import StallWatch
 from gpu_attribution.blueprint.fleet.reliability.files.reading import Stated
 from gpu_attribution.blueprint.fleet.reliability.importing import import_file
 from gpu_attribution.blueprint.fleet.suspects.mending import record_repair

@@ -13,9 +13,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from gpu_attribution.api.context import Context, Here, Who, as_served, for_users, may_read, may_write, visible_record
 from gpu_attribution.api.problems import Problem, as_told, documented
 from gpu_attribution.api.schemas import DiagnosisPage, ParkedJobs, RequestStatus, StoredDiagnosis
-from gpu_attribution.blueprint.access.own_jobs import FIELDS_FOR_USERS, find_for
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup, Name
+from gpu_attribution.blueprint.features.access.own_jobs import FIELDS_FOR_USERS, find_for
 from gpu_attribution.blueprint.store.records import Record
 from gpu_attribution.blueprint.store.requests import PENDING, StoredRequest
 from gpu_attribution.blueprint.store.search import CURSOR, Filters, Search

@@ -9,8 +9,6 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from gpu_attribution.blueprint import wiring
-from gpu_attribution.blueprint.access import supplies
-from gpu_attribution.blueprint.access.supplies import Supply
 from gpu_attribution.blueprint.collectors.clusters import sources_with_refusals
 from gpu_attribution.blueprint.collectors.local.reading import DENIED
 from gpu_attribution.blueprint.collectors.local.sharing import with_shared_marked
@@ -29,6 +27,8 @@ from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.scope import terminal_state
 from gpu_attribution.blueprint.evidence.stored_evidence import Keepsake
+from gpu_attribution.blueprint.features.access import supplies
+from gpu_attribution.blueprint.features.access.supplies import Supply
 from gpu_attribution.blueprint.fleet.racks.observation import rack_pieces
 from gpu_attribution.engine import Coverage, Diagnosis, Timeline
 from gpu_attribution.engine.conclude.coverage import late_nodes
@@ -218,7 +218,7 @@ class Pipeline:
         read = {supplies.PREFIX + piece.header.source for piece in own.dossier.pieces}
         if not (added := [piece for piece in supply.pieces if piece.header.source not in read]):
             return own
-        from gpu_attribution.blueprint.access.vetting import UNCONFIRMED, vetted
+        from gpu_attribution.blueprint.features.access.vetting import UNCONFIRMED, vetted
 
         pieces = self._timed_anew(own.dossier.pieces)
         dossier = Dossier(

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
-from gpu_attribution.blueprint.access.supplies import is_supplied
 from gpu_attribution.blueprint.core.corrections import Verdict
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.evidence import excerpts, stored_evidence
@@ -14,6 +13,7 @@ from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import InMemory
 from gpu_attribution.blueprint.evidence.stored_evidence import RECIPE, Keepsake
+from gpu_attribution.blueprint.features.access.supplies import is_supplied
 from gpu_attribution.engine import Coverage, Diagnosis, InputError, RuleError
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.model.ruleset import Ruleset

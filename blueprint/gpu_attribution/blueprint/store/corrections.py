@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Select, exists, insert, select
 
 from gpu_attribution.blueprint.core.corrections import Correction, Entry, Kind, Ruling, Verdict
 from gpu_attribution.blueprint.core.errors import UnknownJob
-from gpu_attribution.blueprint.corrections.statement import Signed
+from gpu_attribution.blueprint.features.corrections.statement import Signed
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses, records
 from gpu_attribution.blueprint.store.records import Record, read_correction

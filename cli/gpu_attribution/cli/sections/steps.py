@@ -13,7 +13,7 @@ from gpu_attribution.rules.advice.commands import safe_command
 from gpu_attribution.rules.advice.remedies import BRIEFLY
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.advice.current import CurrentAdvice
+    from gpu_attribution.blueprint.features.advice.current import CurrentAdvice
 
 Wrap = Callable[[str], list[Line]]
 

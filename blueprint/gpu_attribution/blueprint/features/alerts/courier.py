@@ -6,12 +6,12 @@ import math
 import time
 from collections.abc import Mapping
 
-from gpu_attribution.blueprint.advice.current import current_advice
-from gpu_attribution.blueprint.advice.present import FOR_A_COMMAND
-from gpu_attribution.blueprint.alerts.content import MOST_LISTED, Content, with_links
-from gpu_attribution.blueprint.alerts.incidents import STALL, restated
-from gpu_attribution.blueprint.alerts.webhook import NotDelivered, Webhook
 from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.features.advice.current import current_advice
+from gpu_attribution.blueprint.features.advice.present import FOR_A_COMMAND
+from gpu_attribution.blueprint.features.alerts.content import MOST_LISTED, Content, with_links
+from gpu_attribution.blueprint.features.alerts.incidents import STALL, restated
+from gpu_attribution.blueprint.features.alerts.webhook import NotDelivered, Webhook
 from gpu_attribution.blueprint.store.alerts.deliveries import PENDING, REJECTED, SENT, Alert, Deliveries
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses

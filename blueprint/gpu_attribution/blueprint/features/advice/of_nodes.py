@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 
-from gpu_attribution.blueprint.advice.current import CurrentAdvice, current_advice
-from gpu_attribution.blueprint.advice.present import FOR_A_PAGE, Present, roster_of
 from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.features.advice.current import CurrentAdvice, current_advice
+from gpu_attribution.blueprint.features.advice.present import FOR_A_PAGE, Present, roster_of
 from gpu_attribution.blueprint.store import drains
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses

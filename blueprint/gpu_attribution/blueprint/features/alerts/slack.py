@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from gpu_attribution.blueprint.alerts.content import Content
+from gpu_attribution.blueprint.features.alerts.content import Content
 from gpu_attribution.engine.text.wording import plural, printable
 
 # Slack advises no more than this, and splits what is longer.

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from gpu_attribution.blueprint.access import supplies
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.errors import UnknownJob
@@ -10,6 +9,7 @@ from gpu_attribution.blueprint.core.settings.kueue import KUEUE
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence.evidence_set import Piece
+from gpu_attribution.blueprint.features.access import supplies
 from gpu_attribution.blueprint.service import Answer, Service
 from gpu_attribution.blueprint.store.records import key_of
 from gpu_attribution.blueprint.store.supplies import replace_supply

@@ -5,10 +5,6 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from gpu_attribution.blueprint.advice.current import CurrentAdvice, current_advice
-from gpu_attribution.blueprint.advice.node_jobs import JobOnNode, jobs_on
-from gpu_attribution.blueprint.advice.node_search import find_node
-from gpu_attribution.blueprint.advice.present import FOR_A_COMMAND, Present
 from gpu_attribution.blueprint.collectors.pod_logs.collector import POD_LOGS
 from gpu_attribution.blueprint.collectors.runner import collect, look_further
 from gpu_attribution.blueprint.core.connectors import Attempt, Question
@@ -16,6 +12,10 @@ from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence.evidence_set import Dossier
 from gpu_attribution.blueprint.evidence.job_file import JobFile
+from gpu_attribution.blueprint.features.advice.current import CurrentAdvice, current_advice
+from gpu_attribution.blueprint.features.advice.node_jobs import JobOnNode, jobs_on
+from gpu_attribution.blueprint.features.advice.node_search import find_node
+from gpu_attribution.blueprint.features.advice.present import FOR_A_COMMAND, Present
 from gpu_attribution.blueprint.fleet.suspects.node_record import NodeRecord, node_record
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.records import Record

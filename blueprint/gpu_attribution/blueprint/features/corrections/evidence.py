@@ -4,8 +4,6 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from gpu_attribution.blueprint.access import supplies
-from gpu_attribution.blueprint.access.vetting import vetted
 from gpu_attribution.blueprint.collectors.local.templates import literal
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
 from gpu_attribution.blueprint.diagnosis import replay
@@ -14,6 +12,8 @@ from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import Outcome, Pipeline
 from gpu_attribution.blueprint.evidence.evidence_set import Dossier
 from gpu_attribution.blueprint.evidence.stored_evidence import STORE, Keepsake
+from gpu_attribution.blueprint.features.access import supplies
+from gpu_attribution.blueprint.features.access.vetting import vetted
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.records import key_of
 from gpu_attribution.engine import Coverage, Diagnosis, InputError

@@ -14,10 +14,10 @@ from http import HTTPStatus
 
 import httpx
 
-from gpu_attribution.blueprint.alerts.content import Content
-from gpu_attribution.blueprint.alerts.slack import as_slack
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.settings.alerts import WebhookSettings, checked_url
+from gpu_attribution.blueprint.features.alerts.content import Content
+from gpu_attribution.blueprint.features.alerts.slack import as_slack
 
 _ITS_OWN_FAULT = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
 _LONGEST_RETRY_AFTER = 3600

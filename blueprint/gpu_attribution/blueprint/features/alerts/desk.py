@@ -3,10 +3,10 @@
 import time
 from fnmatch import filter as matching
 
-from gpu_attribution.blueprint.alerts.incidents import Triage, is_for_operators, suspects_of
 from gpu_attribution.blueprint.core.errors import ConfigError
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
+from gpu_attribution.blueprint.features.alerts.incidents import Triage, is_for_operators, suspects_of
 from gpu_attribution.blueprint.schedulers.routing import cursor_name
 from gpu_attribution.blueprint.store.alerts.deliveries import Deliveries
 from gpu_attribution.blueprint.store.alerts.incidents import Incidents
@@ -59,7 +59,7 @@ class Desk:
                         break
                     self._triage(name)
                     if self._is_due(name):
-                        from gpu_attribution.blueprint.alerts.courier import Courier
+                        from gpu_attribution.blueprint.features.alerts.courier import Courier
 
                         Courier(self._config, self._database, name, self._causes).run()
                         if self._deliveries.first(name):

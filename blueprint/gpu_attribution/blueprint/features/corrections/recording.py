@@ -2,7 +2,7 @@
 
 from gpu_attribution.blueprint.core.corrections import Correction, Kind, Ruling
 from gpu_attribution.blueprint.core.errors import UnknownJob
-from gpu_attribution.blueprint.corrections.statement import Signed, Statement, confirmation_of, correction_of
+from gpu_attribution.blueprint.features.corrections.statement import Signed, Statement, confirmation_of, correction_of
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses

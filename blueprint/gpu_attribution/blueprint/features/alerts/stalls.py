@@ -8,13 +8,13 @@ import threading
 import time
 from collections.abc import Iterator
 
-from gpu_attribution.blueprint.alerts.content import alert_id, content_of
-from gpu_attribution.blueprint.alerts.glance import Glance
-from gpu_attribution.blueprint.alerts.incidents import STALL, casualty_of
 from gpu_attribution.blueprint.collectors.breaker import with_breakers
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.diagnosis.pipeline import Outcome
+from gpu_attribution.blueprint.features.alerts.content import alert_id, content_of
+from gpu_attribution.blueprint.features.alerts.glance import Glance
+from gpu_attribution.blueprint.features.alerts.incidents import STALL, casualty_of
 from gpu_attribution.blueprint.service import Service
 from gpu_attribution.blueprint.store.alerts.incidents import Incidents
 from gpu_attribution.blueprint.store.alerts.watched import Sighting, Watched

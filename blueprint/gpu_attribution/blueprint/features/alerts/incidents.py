@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from gpu_attribution.blueprint.alerts.content import Content, alert_id, content_of
 from gpu_attribution.blueprint.core.settings.alerts import AlertSettings
+from gpu_attribution.blueprint.features.alerts.content import Content, alert_id, content_of
 from gpu_attribution.blueprint.store.alerts.incidents import CAUSE, NODE, Casualty, Incidents, Told
 from gpu_attribution.blueprint.store.records import Record, key_of
 from gpu_attribution.engine import Diagnosis
