@@ -16,10 +16,10 @@ from gpu_attribution.api.app import create_app
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
-from gpu_attribution.blueprint.service import Service
+from gpu_attribution.blueprint.runtime.service import Service
+from gpu_attribution.blueprint.runtime.sweep import Sweep
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.search import Filters, Search
-from gpu_attribution.blueprint.sweep import Sweep
 from gpu_attribution.dashboard.admission import PEER_UID
 from servers import free_port, running
 from support import attribution

@@ -3,7 +3,7 @@
 import pytest
 
 from fake_slurm import NOW
-from gpu_attribution.blueprint.checks import run_checks
+from gpu_attribution.blueprint.runtime.checks import run_checks
 from loki_stand_in import LokiStandIn, push
 from node_logs import END, HOUR, add_job, at, classic, line
 

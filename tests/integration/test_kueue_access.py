@@ -7,13 +7,14 @@ import sys
 
 import pytest
 
-from gpu_attribution.blueprint import BackendError, crew
-from gpu_attribution.blueprint.checks import run_checks
+from gpu_attribution.blueprint import BackendError
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.errors import UnknownJob
+from gpu_attribution.blueprint.runtime import sweep_pool
+from gpu_attribution.blueprint.runtime.checks import run_checks
+from gpu_attribution.blueprint.runtime.workers.tickets import attempt_of, ticket_of
 from gpu_attribution.blueprint.schedulers.kueue import api
 from gpu_attribution.blueprint.schedulers.routing import swept
-from gpu_attribution.blueprint.workers.tickets import attempt_of, ticket_of
 from servers import free_port
 from sites import coverage, errors
 
@@ -43,7 +44,7 @@ def test_a_round_costs_a_few_requests_however_many_jobs_run_or_have_settled(kube
 
 
 def test_attempts_reach_the_sweeps_other_processes(kube_stand_in, kueue_site, monkeypatch):
-    monkeypatch.setattr(crew, "_WORTH_PROCESSES", 1)
+    monkeypatch.setattr(sweep_pool, "_WORTH_PROCESSES", 1)
     oom_killed(kube_stand_in)
     kueue_site.configure(sweep={"processes": 2}).sweep()
     assert [coverage(each.diagnosis, "pod_logs").sources_read for each in kueue_site.stored()] == [2]

@@ -7,8 +7,8 @@ import pytest
 
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.features.alerts.stalls import StallWatch
+from gpu_attribution.blueprint.runtime.sweep import Sweep
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
-from gpu_attribution.blueprint.sweep import Sweep
 from receivers import alerting, pass_time
 
 pytest_plugins = ["alert_jobs"]

@@ -7,8 +7,8 @@ import tomllib
 import pytest
 
 from gpu_attribution.blueprint import BackendError
-from gpu_attribution.blueprint.checks import run_checks
 from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.runtime.checks import run_checks
 from kube_jobs import START, Cluster, moment
 from servers import wait_for
 from sites import Site, coverage

@@ -25,7 +25,7 @@ from gpu_attribution.api.routes import (
     supplies,
 )
 from gpu_attribution.api.schemas import AttributionRequest
-from gpu_attribution.blueprint.service import Service
+from gpu_attribution.blueprint.runtime.service import Service
 from gpu_attribution.dashboard.mounting import mount
 from gpu_attribution.dashboard.site import Site
 

@@ -12,11 +12,11 @@ from fastapi import HTTPException
 from gpu_attribution.api.problems import problem_of
 from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
-from gpu_attribution.blueprint.service import Answer, Service
+from gpu_attribution.blueprint.runtime.service import Answer, Service
 from gpu_attribution.blueprint.store.requests import Requests, StoredRequest
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.workers.handoff import Handoff
+    from gpu_attribution.blueprint.runtime.workers.handoff import Handoff
 
 _SECONDS_BETWEEN_ROUNDS = 5
 # After this long, a request that is still pending may be that of another instance, which has died.
@@ -31,7 +31,7 @@ class Dispatcher:
         self.requests = Requests(service.database)
         self.handoff: Handoff | None = None
         if service.config.workers.enabled:
-            from gpu_attribution.blueprint.workers import handoff
+            from gpu_attribution.blueprint.runtime.workers import handoff
 
             self.handoff = handoff.Handoff(service)
         self._pool = ThreadPoolExecutor(self._settings.parallel, "diagnose")

@@ -10,8 +10,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from gpu_attribution.blueprint.core.errors import StoreError
+from gpu_attribution.blueprint.runtime.service import Service
 from gpu_attribution.blueprint.schedulers.routing import cursor_name
-from gpu_attribution.blueprint.service import Service
 from gpu_attribution.blueprint.store import counters
 from gpu_attribution.blueprint.store.alerts.deliveries import Deliveries
 from gpu_attribution.blueprint.store.outbox import undelivered

@@ -90,7 +90,7 @@ def retry(
     config: options.ConfigFile = None,
 ) -> None:
     """Send what is waiting now, and the named alerts that were given up. Exits 1 if any does not arrive."""
-    from gpu_attribution.blueprint.service import Service
+    from gpu_attribution.blueprint.runtime.service import Service
     from gpu_attribution.blueprint.store.alerts.deliveries import PENDING, Deliveries
     from gpu_attribution.engine.errors import WrongCall
 

@@ -23,7 +23,7 @@ def demo(
     from gpu_attribution.blueprint.core.config import Config, ServerSettings
     from gpu_attribution.blueprint.demo.fleet import fill
     from gpu_attribution.blueprint.demo.racks import stand_in_for_the_scheduler
-    from gpu_attribution.blueprint.service import Service
+    from gpu_attribution.blueprint.runtime.service import Service
     from gpu_attribution.cli import report, terminal
     from gpu_attribution.engine import InputError
 

@@ -170,7 +170,7 @@ def _changes_to(
     site: "Config", file: Path | None, rules: list[Path] | None, timezone: str | None, explain: bool
 ) -> list[str]:
     """The flags and variables by which this call may come to another verdict than the service would."""
-    from gpu_attribution.blueprint.trials import overriding_variables
+    from gpu_attribution.blueprint.runtime.trials import overriding_variables
 
     flags = {"--rules": rules, "--timezone": timezone, "--explain in place of [engine]": explain and site.engine}
     return [*(name for name, given in flags.items() if given), *overriding_variables(site, file)]

@@ -70,7 +70,7 @@ def hook(
 
     The script from `hook-script` runs it. Exits 1 if it failed, or missed its deadline.
     """
-    from gpu_attribution.blueprint.requeue.hook import Hook
+    from gpu_attribution.blueprint.runtime.requeue.hook import Hook
     from gpu_attribution.engine.text.wording import printable
 
     options.start_logging(quiet=True)

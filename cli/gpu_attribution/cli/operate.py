@@ -12,8 +12,8 @@ import typer
 from gpu_attribution.cli import options
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.service import Answer
-    from gpu_attribution.blueprint.sweep import Report
+    from gpu_attribution.blueprint.runtime.service import Answer
+    from gpu_attribution.blueprint.runtime.sweep import Report
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +42,8 @@ def sweep(
     """
     import json
 
-    from gpu_attribution.blueprint.service import Service
-    from gpu_attribution.blueprint.sweep import Sweep
+    from gpu_attribution.blueprint.runtime.service import Service
+    from gpu_attribution.blueprint.runtime.sweep import Sweep
 
     reach = options.checked_duration("--since", since)
     options.start_logging(dated=watch, quiet=quiet)
@@ -86,7 +86,7 @@ def serve(
 ) -> None:
     """Serve the REST API and the dashboard."""
     from gpu_attribution.api import server
-    from gpu_attribution.blueprint.service import Service
+    from gpu_attribution.blueprint.runtime.service import Service
 
     options.start_logging(dated=True)
     settings = options.configuration(context, config, rules)
@@ -103,8 +103,8 @@ def check(
     config: options.ConfigFile = None,
 ) -> None:
     """Test each configured backend, and say what to fix. Exits 1 if any check failed."""
-    from gpu_attribution.blueprint.checks import run_checks
     from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
+    from gpu_attribution.blueprint.runtime.checks import run_checks
     from gpu_attribution.cli import terminal
     from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.text.wording import printable

@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from gpu_attribution.blueprint import wiring
 from gpu_attribution.blueprint.collectors.clusters import sources_with_refusals
 from gpu_attribution.blueprint.collectors.local.reading import DENIED
 from gpu_attribution.blueprint.collectors.local.sharing import with_shared_marked
@@ -30,6 +29,7 @@ from gpu_attribution.blueprint.evidence.stored_evidence import Keepsake
 from gpu_attribution.blueprint.features.access import supplies
 from gpu_attribution.blueprint.features.access.supplies import Supply
 from gpu_attribution.blueprint.fleet.racks.observation import rack_pieces
+from gpu_attribution.blueprint.runtime import wiring
 from gpu_attribution.engine import Coverage, Diagnosis, Timeline
 from gpu_attribution.engine.conclude.coverage import late_nodes
 from gpu_attribution.engine.text.clock import fixed_zone, offset_at, parse_zone

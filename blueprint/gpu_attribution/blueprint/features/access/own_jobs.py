@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence.evidence_set import Piece
 from gpu_attribution.blueprint.features.access import supplies
-from gpu_attribution.blueprint.service import Answer, Service
+from gpu_attribution.blueprint.runtime.service import Answer, Service
 from gpu_attribution.blueprint.store.records import key_of
 from gpu_attribution.blueprint.store.supplies import replace_supply
 from gpu_attribution.engine.errors import InputError, WrongCall

@@ -10,7 +10,6 @@ from datetime import UTC, datetime
 from heapq import nlargest
 from itertools import chain, islice
 
-from gpu_attribution.blueprint import wiring
 from gpu_attribution.blueprint.collectors.breaker import with_breakers
 from gpu_attribution.blueprint.collectors.local import templates
 from gpu_attribution.blueprint.collectors.local.access import Access
@@ -22,6 +21,7 @@ from gpu_attribution.blueprint.core.settings.kueue import KueueSettings
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.evidence.evidence_set import Dossier
 from gpu_attribution.blueprint.evidence.job_file import JobFile
+from gpu_attribution.blueprint.runtime import wiring
 from gpu_attribution.engine import Observation, Progress
 from gpu_attribution.engine.model.ruleset import Ruleset
 

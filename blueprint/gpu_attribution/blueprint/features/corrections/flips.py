@@ -10,7 +10,6 @@ from datetime import datetime
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from gpu_attribution.blueprint import wiring
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.corrections import Correction, Verdict
 from gpu_attribution.blueprint.diagnosis import replay
@@ -19,6 +18,7 @@ from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence.evidence_set import Dossier
 from gpu_attribution.blueprint.evidence.stored_evidence import Keepsake
 from gpu_attribution.blueprint.features.corrections.evidence import EvidenceOf
+from gpu_attribution.blueprint.runtime import wiring
 from gpu_attribution.blueprint.store import outbox
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
-from gpu_attribution.blueprint.requeue import notes
-from gpu_attribution.blueprint.requeue.decision import Decision, decide, objection
-from gpu_attribution.blueprint.requeue.diagnosing import diagnose_and_store
-from gpu_attribution.blueprint.requeue.journal import Entry, Journal
-from gpu_attribution.blueprint.requeue.queue import Listing, Queue
+from gpu_attribution.blueprint.runtime.requeue import notes
+from gpu_attribution.blueprint.runtime.requeue.decision import Decision, decide, objection
+from gpu_attribution.blueprint.runtime.requeue.diagnosing import diagnose_and_store
+from gpu_attribution.blueprint.runtime.requeue.journal import Entry, Journal
+from gpu_attribution.blueprint.runtime.requeue.queue import Listing, Queue
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 
 _POLL_SECONDS = 1

@@ -17,8 +17,8 @@ from gpu_attribution.blueprint.core import standard_streams
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.errors import StoreError
+from gpu_attribution.blueprint.runtime.service import Answer, Service
 from gpu_attribution.blueprint.schedulers.routing import swept
-from gpu_attribution.blueprint.service import Answer, Service
 from gpu_attribution.engine.text.wording import printable
 
 # A process takes a second to start.

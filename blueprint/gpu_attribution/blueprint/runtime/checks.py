@@ -9,8 +9,6 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from itertools import islice
 
-from gpu_attribution.blueprint import wiring
-from gpu_attribution.blueprint.clock_checks import check_clocks
 from gpu_attribution.blueprint.collectors.runner import Collected, collect
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Scheduler
@@ -19,6 +17,8 @@ from gpu_attribution.blueprint.core.settings.kueue import KUEUE
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.features.alerts.checks import check_alerts
 from gpu_attribution.blueprint.fleet.racks.checks import check_racks
+from gpu_attribution.blueprint.runtime import wiring
+from gpu_attribution.blueprint.runtime.clock_checks import check_clocks
 from gpu_attribution.blueprint.schedulers.kueue.checks import check_kueue
 from gpu_attribution.blueprint.schedulers.routing import cursor_name
 from gpu_attribution.blueprint.schedulers.slurm.checks import check_slurm

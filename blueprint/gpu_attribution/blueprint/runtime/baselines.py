@@ -2,7 +2,7 @@
 
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.diagnosis.pipeline import NOT_READ
-from gpu_attribution.blueprint.service import Answer, Service
+from gpu_attribution.blueprint.runtime.service import Answer, Service
 from gpu_attribution.engine import Diagnosis
 
 

@@ -17,7 +17,7 @@ _LONGEST_WAIT = 20
 def diagnose_and_store(config: Config, attempt: Attempt) -> Diagnosis:
     if server := config.hook.server:
         return retrying(lambda: ask_service(server, attempt.workload), server.retries, server.timeout)
-    from gpu_attribution.blueprint.service import Service
+    from gpu_attribution.blueprint.runtime.service import Service
 
     return Service.of(config).answer(attempt).record.diagnosis
 

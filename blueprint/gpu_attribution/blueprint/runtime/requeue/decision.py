@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gpu_attribution.blueprint.core.settings.hook import HookSettings
-from gpu_attribution.blueprint.requeue.failures import TIME_LIMIT, Failure, identical
+from gpu_attribution.blueprint.runtime.requeue.failures import TIME_LIMIT, Failure, identical
 from gpu_attribution.engine import Diagnosis, Workload
 from gpu_attribution.engine.text.hostlist import fold
 from gpu_attribution.engine.text.wording import plural

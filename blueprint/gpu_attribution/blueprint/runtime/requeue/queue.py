@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.evidence.sacct import read_time
-from gpu_attribution.blueprint.requeue.decision import Component, Decision, Job
+from gpu_attribution.blueprint.runtime.requeue.decision import Component, Decision, Job
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.hostlist import expand, fold

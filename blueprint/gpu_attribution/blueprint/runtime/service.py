@@ -4,7 +4,6 @@ import time
 from dataclasses import dataclass
 from typing import Self
 
-from gpu_attribution.blueprint import wiring
 from gpu_attribution.blueprint.collectors.runner import Collectors
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt
@@ -12,6 +11,7 @@ from gpu_attribution.blueprint.diagnosis import replay
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import Outcome, Pipeline
 from gpu_attribution.blueprint.features.alerts.desk import Desk
+from gpu_attribution.blueprint.runtime import wiring
 from gpu_attribution.blueprint.store import outbox
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
