@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.diagnosis import replay
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import Outcome, Pipeline
-from gpu_attribution.blueprint.features.alerts.desk import Desk
+from gpu_attribution.blueprint.features.alerts.dispatcher import Desk
 from gpu_attribution.blueprint.runtime import wiring
 from gpu_attribution.blueprint.store import outbox
 from gpu_attribution.blueprint.store.database import Database

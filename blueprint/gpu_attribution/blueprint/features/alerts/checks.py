@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.features.alerts.content import dashboard_url
-from gpu_attribution.blueprint.features.alerts.desk import Desk
+from gpu_attribution.blueprint.features.alerts.dispatcher import Desk
 from gpu_attribution.blueprint.features.alerts.webhook import NotDelivered, Webhook
 from gpu_attribution.blueprint.store.alerts.deliveries import EXPIRED, PENDING, REJECTED, Deliveries
 from gpu_attribution.blueprint.store.database import Database
