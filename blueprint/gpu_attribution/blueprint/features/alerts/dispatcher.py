@@ -59,7 +59,7 @@ class Desk:
                         break
                     self._triage(name)
                     if self._is_due(name):
-                        from gpu_attribution.blueprint.features.alerts.courier import Courier
+                        from gpu_attribution.blueprint.features.alerts.delivery import Courier
 
                         Courier(self._config, self._database, name, self._causes).run()
                         if self._deliveries.first(name):
