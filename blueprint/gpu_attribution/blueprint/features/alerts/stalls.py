@@ -13,8 +13,8 @@ from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.diagnosis.pipeline import Outcome
 from gpu_attribution.blueprint.features.alerts.content import alert_id, content_of
-from gpu_attribution.blueprint.features.alerts.glance import Glance
 from gpu_attribution.blueprint.features.alerts.incidents import STALL, casualty_of
+from gpu_attribution.blueprint.features.alerts.latest_step import Glance
 from gpu_attribution.blueprint.runtime.service import Service
 from gpu_attribution.blueprint.store.alerts.incidents import Incidents
 from gpu_attribution.blueprint.store.alerts.watched import Sighting, Watched
