@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpu_attribution.blueprint.features.access.strangers import without_strangers
+from gpu_attribution.blueprint.features.access.redaction import without_strangers
 
 
 @pytest.mark.parametrize(
