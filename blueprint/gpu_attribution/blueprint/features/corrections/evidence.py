@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.diagnosis.pipeline import Outcome, Pipeline
 from gpu_attribution.blueprint.evidence.evidence_set import Dossier
 from gpu_attribution.blueprint.evidence.stored_evidence import STORE, Keepsake
 from gpu_attribution.blueprint.features.access import supplies
-from gpu_attribution.blueprint.features.access.vetting import vetted
+from gpu_attribution.blueprint.features.access.upload_trust import vetted
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.records import key_of
 from gpu_attribution.engine import Coverage, Diagnosis, InputError
