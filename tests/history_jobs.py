@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.core.backend import Patience
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.periods import period_of
-from gpu_attribution.blueprint.fleet.suspects.mending import record_repair
+from gpu_attribution.blueprint.fleet.suspects.repairs import record_repair
 from gpu_attribution.blueprint.fleet.suspects.survey import survey_with
 from gpu_attribution.engine import Observation, Workload
 from gpu_attribution.engine.text import hostlist

@@ -88,7 +88,7 @@ def repaired(
 ) -> None:
     """Record a repair, so that what came before no longer counts."""
     from gpu_attribution.blueprint.core.periods import moment_of
-    from gpu_attribution.blueprint.fleet.suspects.mending import record_repair
+    from gpu_attribution.blueprint.fleet.suspects.repairs import record_repair
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.engine.model.diagnosis import to_json
 
@@ -113,7 +113,7 @@ def repairs(
     config: ConfigFile = None,
 ) -> None:
     """List the repairs that were recorded."""
-    from gpu_attribution.blueprint.fleet.suspects.mending import recorded_repairs, undo_repair
+    from gpu_attribution.blueprint.fleet.suspects.repairs import recorded_repairs, undo_repair
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli import suspects_report, terminal
     from gpu_attribution.engine.errors import WrongCall

@@ -30,7 +30,7 @@ from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.features.alerts.stalls import StallWatch
 from gpu_attribution.blueprint.fleet.reliability.files.reading import Stated
 from gpu_attribution.blueprint.fleet.reliability.importing import import_file
-from gpu_attribution.blueprint.fleet.suspects.mending import record_repair
+from gpu_attribution.blueprint.fleet.suspects.repairs import record_repair
 from gpu_attribution.blueprint.store.history import links, reading
 from gpu_attribution.blueprint.store.personal_tokens import PersonalTokens
 from gpu_attribution.blueprint.store.records import Key

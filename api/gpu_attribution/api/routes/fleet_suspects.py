@@ -10,10 +10,10 @@ from gpu_attribution.api.context import Here, may_read, may_write
 from gpu_attribution.api.problems import documented
 from gpu_attribution.blueprint.core.periods import period_of
 from gpu_attribution.blueprint.diagnosis.lookup import Name
-from gpu_attribution.blueprint.fleet.suspects import mending
+from gpu_attribution.blueprint.fleet.suspects import repairs
 from gpu_attribution.blueprint.fleet.suspects.export import GpuHistory, gpu_history
-from gpu_attribution.blueprint.fleet.suspects.mending import RecordedRepair
 from gpu_attribution.blueprint.fleet.suspects.model import Survey
+from gpu_attribution.blueprint.fleet.suspects.repairs import RecordedRepair
 from gpu_attribution.blueprint.fleet.suspects.survey import survey
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.diagnosis import to_json
@@ -76,18 +76,18 @@ def get_gpu(uuid: str, here: Here) -> Response:
 @router.get("/repairs", response_model=RepairList)
 def list_repairs(here: Here, name: Name | None = None, cluster: Name | None = None) -> Response:
     """The repairs that were recorded, the latest first."""
-    return _json({"items": mending.recorded_repairs(here.service.database, name, cluster)})
+    return _json({"items": repairs.recorded_repairs(here.service.database, name, cluster)})
 
 
 @router.post("/repairs", dependencies=[Depends(may_write)], status_code=201, response_model=RecordedRepair)
 def record_repair(repair: NewRepair, here: Here) -> Response:
     """Record a repair, so that what came before no longer counts."""
     moment, named = repair.time.timestamp() if repair.time else None, repair.model_dump(exclude={"time"})
-    return _json(mending.record_repair(here.service.database, here.service.config, moment=moment, **named), 201)
+    return _json(repairs.record_repair(here.service.database, here.service.config, moment=moment, **named), 201)
 
 
 @router.delete("/repairs/{id}", dependencies=[Depends(may_write)], status_code=204, responses=documented(404))
 def undo_repair(id: str, here: Here) -> None:
     """Take back a repair that was recorded in error."""
-    if not mending.undo_repair(here.service.database, id):
+    if not repairs.undo_repair(here.service.database, id):
         raise HTTPException(404, "no repair has this id")

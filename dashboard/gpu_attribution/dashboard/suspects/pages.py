@@ -6,8 +6,8 @@ from typing import Literal
 from fastapi import APIRouter, Depends, HTTPException, Response
 
 from gpu_attribution.blueprint.fleet.suspects.export import gpu_history
-from gpu_attribution.blueprint.fleet.suspects.mending import recorded_repairs
 from gpu_attribution.blueprint.fleet.suspects.model import KINDS
+from gpu_attribution.blueprint.fleet.suspects.repairs import recorded_repairs
 from gpu_attribution.blueprint.fleet.suspects.survey import latest_survey
 from gpu_attribution.blueprint.store import totals
 from gpu_attribution.dashboard.job_list import OptionalName
