@@ -5,7 +5,7 @@ from scipy.stats import poisson
 
 from gpu_attribution.blueprint.fleet.suspects import links
 from gpu_attribution.blueprint.fleet.suspects.identity import Repairs, Slots
-from gpu_attribution.blueprint.fleet.suspects.odds import LATE, Sign, single_out
+from gpu_attribution.blueprint.fleet.suspects.outliers import LATE, Sign, single_out
 from gpu_attribution.blueprint.store.history.links import STRETCH, Count, Link
 from gpu_attribution.blueprint.store.history.reading import Sighting
 from gpu_attribution.blueprint.store.history.repairs import Repair

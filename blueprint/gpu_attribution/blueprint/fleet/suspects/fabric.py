@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.fleet.suspects import wording
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling
 from gpu_attribution.blueprint.fleet.suspects.model import Found, Suspect
 from gpu_attribution.blueprint.fleet.suspects.network_errors import End, Trouble, troubles_in
-from gpu_attribution.blueprint.fleet.suspects.odds import FIRST_MINUTES, NAMED, Sign, Standout, single_out
+from gpu_attribution.blueprint.fleet.suspects.outliers import FIRST_MINUTES, NAMED, Sign, Standout, single_out
 from gpu_attribution.blueprint.fleet.suspects.rates import NamedRates, exposure_of
 from gpu_attribution.blueprint.fleet.suspects.records import Records
 from gpu_attribution.blueprint.store.history.reading import Use

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpu_attribution.blueprint.fleet.suspects import wording
 from gpu_attribution.blueprint.fleet.suspects.model import Found, Suspect, SuspectKind
-from gpu_attribution.blueprint.fleet.suspects.odds import NAMED, Sign, Standout, single_out
+from gpu_attribution.blueprint.fleet.suspects.outliers import NAMED, Sign, Standout, single_out
 from gpu_attribution.blueprint.fleet.suspects.program_faults import ProgramFaults, share_of, total_of
 from gpu_attribution.blueprint.fleet.suspects.rates import NamedRates, exposure_of
 from gpu_attribution.blueprint.fleet.suspects.records import Records

@@ -5,7 +5,15 @@ from collections.abc import Iterator, Sequence
 
 from gpu_attribution.blueprint.fleet.suspects import wording
 from gpu_attribution.blueprint.fleet.suspects.model import Found, Suspect
-from gpu_attribution.blueprint.fleet.suspects.odds import EARLY, FIRST_MINUTES, LATE, NAMED, Sign, Standout, single_out
+from gpu_attribution.blueprint.fleet.suspects.outliers import (
+    EARLY,
+    FIRST_MINUTES,
+    LATE,
+    NAMED,
+    Sign,
+    Standout,
+    single_out,
+)
 from gpu_attribution.blueprint.fleet.suspects.rates import NamedRates, exposure_of
 from gpu_attribution.blueprint.fleet.suspects.records import Records
 from gpu_attribution.blueprint.store.history.reading import Failure, Use

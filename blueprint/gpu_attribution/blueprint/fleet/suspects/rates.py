@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from gpu_attribution.blueprint.fleet.suspects.odds import Exposure
+from gpu_attribution.blueprint.fleet.suspects.outliers import Exposure
 from gpu_attribution.blueprint.store.history.reading import Use
 from gpu_attribution.blueprint.store.tables import DAY
 

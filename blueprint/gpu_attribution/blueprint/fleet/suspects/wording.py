@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpu_attribution.blueprint.core.periods import as_datetime
-from gpu_attribution.blueprint.fleet.suspects.odds import Sign, Standout
+from gpu_attribution.blueprint.fleet.suspects.outliers import Sign, Standout
 from gpu_attribution.engine.text.wording import plural
 
 
