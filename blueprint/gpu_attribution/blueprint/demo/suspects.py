@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.demo.clusters import GPU_ADDRESSES, GPUS_PER_TRAY
 from gpu_attribution.blueprint.demo.dossiers import dossier_of
 from gpu_attribution.blueprint.demo.jobs import Job, Scenario
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
-from gpu_attribution.blueprint.fleet.suspects.recall import Recall
+from gpu_attribution.blueprint.fleet.suspects.history_lookup import Recall
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.history import links, repairs

@@ -39,7 +39,7 @@ from gpu_attribution.rules.loading.catalog import load_ruleset
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.collectors.loki.settings import LokiSettings
     from gpu_attribution.blueprint.diagnosis.remote import RemoteEngine
-    from gpu_attribution.blueprint.fleet.suspects.recall import Recall
+    from gpu_attribution.blueprint.fleet.suspects.history_lookup import Recall
     from gpu_attribution.blueprint.store.database import Database
 
 NOT_READ = Coverage(collector="job_files", status="empty", error="skipped: the job succeeded")
@@ -74,7 +74,7 @@ class Pipeline:
 
     def consult(self, database: "Database") -> None:
         """From now on, jobs are held against what this store knows of their GPUs and nodes."""
-        from gpu_attribution.blueprint.fleet.suspects.recall import Recall
+        from gpu_attribution.blueprint.fleet.suspects.history_lookup import Recall
 
         self._recall, self._database = Recall(database, self.config), database
 
