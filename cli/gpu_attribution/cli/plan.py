@@ -38,7 +38,7 @@ def slices(
     basis: Basis = "given"
     fleet = None
     if not (racks and nodes_per_rack):
-        from gpu_attribution.blueprint.fleet.racks.atlas import atlas_of
+        from gpu_attribution.blueprint.fleet.racks.topology_cache import atlas_of
 
         settings = options.configuration(context, config)
         fleet = atlas_of(settings).one(cluster).required(4 * settings.racks.timeout)
@@ -86,7 +86,7 @@ def place(
     from dataclasses import replace
 
     from gpu_attribution.blueprint.fleet.racks import placement, requests, survey
-    from gpu_attribution.blueprint.fleet.racks.atlas import atlas_of, read_file
+    from gpu_attribution.blueprint.fleet.racks.topology_cache import atlas_of, read_file
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli import rack_tables, terminal
     from gpu_attribution.engine.model.diagnosis import to_json

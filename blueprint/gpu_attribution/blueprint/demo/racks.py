@@ -10,8 +10,8 @@ from gpu_attribution.blueprint.demo.clusters import LARGE, SEGMENT, SMALL, Clust
 from gpu_attribution.blueprint.demo.job_faults import SUCCESS
 from gpu_attribution.blueprint.demo.jobs import Job
 from gpu_attribution.blueprint.evidence.evidence_set import Dossier
-from gpu_attribution.blueprint.fleet.racks.atlas import ClusterRacks, atlas_of
 from gpu_attribution.blueprint.fleet.racks.observation import piece_of
+from gpu_attribution.blueprint.fleet.racks.topology_cache import ClusterRacks, atlas_of
 from gpu_attribution.engine.model.node_state import NodeState
 from gpu_attribution.rules.findings.racks.topology import RunningJob, Topology
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.settings.kueue import KUEUE, KueueSettings
-from gpu_attribution.blueprint.fleet.racks.atlas import ClusterRacks, RackSource, atlas_of
 from gpu_attribution.blueprint.fleet.racks.from_kubernetes import KubernetesRacks
 from gpu_attribution.blueprint.fleet.racks.from_slurm import SlurmRacks
+from gpu_attribution.blueprint.fleet.racks.topology_cache import ClusterRacks, RackSource, atlas_of
 from gpu_attribution.engine.model.node_state import NodeState, State
 
 # Seconds. Only the first to ask waits at all.

@@ -13,7 +13,7 @@ from sqlalchemy import Connection, func, select
 
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.periods import Period, as_datetime, period_of
-from gpu_attribution.blueprint.fleet.racks.atlas import atlas_of
+from gpu_attribution.blueprint.fleet.racks.topology_cache import atlas_of
 from gpu_attribution.blueprint.fleet.suspects import records
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cable, Cabling, read_cables
 from gpu_attribution.blueprint.fleet.suspects.fabric import suspect_fabric_in
