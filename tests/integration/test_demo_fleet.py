@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 
 from gpu_attribution.blueprint.demo import example, schedule, storyline
-from gpu_attribution.blueprint.demo.dossiers import dossier_of
+from gpu_attribution.blueprint.demo.evidence import dossier_of
 from gpu_attribution.blueprint.demo.fleet import fill
 from gpu_attribution.blueprint.demo.racks import with_racks
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier, analyse_files

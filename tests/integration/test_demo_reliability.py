@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.demo import schedule
-from gpu_attribution.blueprint.demo.dossiers import dossier_of
+from gpu_attribution.blueprint.demo.evidence import dossier_of
 from gpu_attribution.blueprint.demo.projects import PRETRAINING
 from gpu_attribution.blueprint.demo.upkeep import record_models, record_upkeep
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from gpu_attribution.blueprint.demo import example, schedule
-from gpu_attribution.blueprint.demo.dossiers import dossier_of
+from gpu_attribution.blueprint.demo.evidence import dossier_of
 from gpu_attribution.blueprint.demo.racks import with_racks
 from gpu_attribution.blueprint.demo.suspects import add_suspects
 from gpu_attribution.blueprint.demo.upkeep import record_models, record_upkeep

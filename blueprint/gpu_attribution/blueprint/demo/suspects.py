@@ -9,7 +9,7 @@ from random import Random
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.demo import job_faults, node_faults, traffic
 from gpu_attribution.blueprint.demo.clusters import GPU_ADDRESSES, GPUS_PER_TRAY, LARGE, Calendar
-from gpu_attribution.blueprint.demo.dossiers import dossier_of
+from gpu_attribution.blueprint.demo.evidence import dossier_of
 from gpu_attribution.blueprint.demo.jobs import Job, Scenario
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.fleet.suspects.history_lookup import Recall
