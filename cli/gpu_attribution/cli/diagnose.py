@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpu_attribution.cli import options, showing, ways
+from gpu_attribution.cli import diagnosis_sources, options, showing
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.core.config import Config
@@ -79,27 +79,29 @@ def diagnose(
     if baseline is not None and (not baseline.strip() or (baseline == "-" and "-" in (paths or ()))):
         raise WrongCall("--baseline takes a path or a job's id; only one of the two runs can come from standard input")
 
-    def from_files(files: list[str], job: str | None = None, attempt: int | None = None) -> ways.Result:
+    def from_files(files: list[str], job: str | None = None, attempt: int | None = None) -> diagnosis_sources.Result:
         named = options.config_path(context, config)
         site = options.configuration(context, named, rules) if named else None
         folders, limit = (site.rules, site.advice.max_drain_nodes) if site else (rules or (), None)
-        return ways.from_files(files, list(folders), job, attempt, options.checked_zone(timezone), limit)
+        return diagnosis_sources.from_files(files, list(folders), job, attempt, options.checked_zone(timezone), limit)
 
-    def from_scheduler(lookup: "Lookup", explain: bool = False, store: bool = False) -> ways.Result:
+    def from_scheduler(lookup: "Lookup", explain: bool = False, store: bool = False) -> diagnosis_sources.Result:
         if server is not None:
-            return ways.at_server(server, lookup)
+            return diagnosis_sources.at_server(server, lookup)
         site = options.configuration(context, config, rules, timezone)
         changes = _changes_to(site, options.config_file(context, config), rules, timezone, explain)
         # A remote engine does not tell its events, and does not have these rules.
         site = site.model_copy(update={"engine": None}) if explain or rules else site
-        result = ways.by_id(site, lookup, trial=bool(changes) and not store)
+        result = diagnosis_sources.by_id(site, lookup, trial=bool(changes) and not store)
         if changes and not store:
             log.info("job %s: a trial with %s, so nothing is stored without --store", lookup.job_id, ", ".join(changes))
         return result
 
     with redirect_stdout(sys.stderr):  # a site's rule may print
         if server is not None:
-            result = ways.at_server(server, options.lookup_of(job, attempt=attempt, **by_id), paths or (), replace)
+            result = diagnosis_sources.at_server(
+                server, options.lookup_of(job, attempt=attempt, **by_id), paths or (), replace
+            )
         elif paths:
             result = from_files(paths, job, attempt)
         else:
@@ -176,7 +178,7 @@ def _changes_to(
     return [*(name for name, given in flags.items() if given), *overriding_variables(site, file)]
 
 
-def _write_page(result: ways.Result, path: Path) -> None:
+def _write_page(result: diagnosis_sources.Result, path: Path) -> None:
     from gpu_attribution.blueprint.core.private_files import private_opener
     from gpu_attribution.dashboard.job_page import standalone_page
     from gpu_attribution.engine import InputError

@@ -36,9 +36,9 @@ def _run(arguments: list[str]) -> None:
 
         app_for(arguments)()
         return
-    from gpu_attribution.cli import showing, ways
+    from gpu_attribution.cli import diagnosis_sources, showing
 
-    showing.show(ways.from_files(paths, [], None, None, None, None), "--json" in arguments, explain=False)
+    showing.show(diagnosis_sources.from_files(paths, [], None, None, None, None), "--json" in arguments, explain=False)
     sys.stdout.flush()
     # Nothing is open, and no site's code has run. Taking everything apart would only cost time.
     os._exit(0)

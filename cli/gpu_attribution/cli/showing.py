@@ -1,9 +1,9 @@
 """Prints one job's diagnosis, as a report or as JSON."""
 
-from gpu_attribution.cli import ways
+from gpu_attribution.cli import diagnosis_sources
 
 
-def show(result: ways.Result, as_json: bool, explain: bool) -> None:
+def show(result: diagnosis_sources.Result, as_json: bool, explain: bool) -> None:
     from gpu_attribution.cli import correction_report, report, terminal
     from gpu_attribution.engine.conclude import explanation
     from gpu_attribution.engine.model.diagnosis import to_json
