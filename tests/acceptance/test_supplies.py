@@ -9,7 +9,7 @@ import pytest
 
 from gpu_attribution.blueprint.collectors.local.access import Access
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
-from gpu_attribution.blueprint.evidence.evidence_set import Piece
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import InMemory
 from gpu_attribution.blueprint.features.access import supplies
@@ -32,7 +32,7 @@ def dated(seconds, text):
 def supply(site, files, job="1", replace=False, **header):
     service = site.service()
     contents = {name: text.encode() if isinstance(text, str) else text for name, text in files.items()}
-    pieces = [Piece(Header(source=name, **header), InMemory(content)) for name, content in contents.items()]
+    pieces = [EvidenceItem(Header(source=name, **header), InMemory(content)) for name, content in contents.items()]
     return answer_with(service, service.pipeline.find(Lookup(job_id=job)), pieces, replace=replace).record
 
 

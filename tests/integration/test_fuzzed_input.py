@@ -20,7 +20,7 @@ import printouts
 import speed_logs
 from dump_jobs import data_parallel, three_dimensional
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier, analyse_files
-from gpu_attribution.blueprint.evidence.evidence_set import Dossier, Piece
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.files.streams import zstd
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
@@ -92,8 +92,8 @@ def shown(analyse):
 
 
 def diagnosed(files):
-    pieces = [Piece(Header(source=name), InMemory(as_bytes(content))) for name, content in files.items()]
-    shown(partial(analyse_dossier, Dossier(JobFile(), pieces), ruleset()))
+    pieces = [EvidenceItem(Header(source=name), InMemory(as_bytes(content))) for name, content in files.items()]
+    shown(partial(analyse_dossier, EvidenceSet(JobFile(), pieces), ruleset()))
 
 
 def with_one_mutated(files, chance, among=None):

@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.diagnosis import replay
 from gpu_attribution.blueprint.diagnosis.evaluation import score_case
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
-from gpu_attribution.blueprint.evidence.evidence_set import Dossier, Piece
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.features.access.own_jobs import answer_with
@@ -96,7 +96,7 @@ def test_supplied_files_are_read_again_and_still_accuse_no_node(site, slurm, rul
     service = site.service()
     for job, line in {"1": NO_MODULE, "2": SEAT, "3": f"gpu-1 kernel: {OFF_THE_BUS}"}.items():
         slurm.add(job)
-        supplied = Piece.of_text(Header(source="job.log", node="gpu-1"), f"{line}\n")
+        supplied = EvidenceItem.of_text(Header(source="job.log", node="gpu-1"), f"{line}\n")
         answer_with(service, service.pipeline.find(Lookup(job_id=job)), [supplied], replace=False)
     if gone:
         forget_everything(slurm)
@@ -105,10 +105,10 @@ def test_supplied_files_are_read_again_and_still_accuse_no_node(site, slurm, rul
 
 
 def test_an_excerpt_that_never_gave_the_verdict_is_not_judged(site, slurm, rules):
-    log = Piece.of_text(Header(source="job.log", collector="job_files"), f"{NO_MODULE}\n")
-    dossier = Dossier(JobFile(id="1", scheduler="static", state="FAILED"), [log])
+    log = EvidenceItem.of_text(Header(source="job.log", collector="job_files"), f"{NO_MODULE}\n")
+    dossier = EvidenceSet(JobFile(id="1", scheduler="static", state="FAILED"), [log])
     # Only the evidence of a collector is kept.
-    whole = Dossier(dossier.described, [log._replace(header=Header(source="job.log"))])
+    whole = EvidenceSet(dossier.described, [log._replace(header=Header(source="job.log"))])
     diagnosis = analyse_dossier(whole, ruleset()).diagnosis
     Diagnoses(site.database).save(diagnosis, kept=replay.keep(whole, diagnosis, ruleset()))
     found = rediagnose(site.configure(rules=[rules]))

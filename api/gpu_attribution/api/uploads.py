@@ -15,7 +15,7 @@ from gpu_attribution.api.guards import MIB
 from gpu_attribution.api.schemas import MOST_OBSERVATIONS, AttributionRequest
 from gpu_attribution.blueprint.core.config import ServerSettings
 from gpu_attribution.blueprint.core.errors import first_problem
-from gpu_attribution.blueprint.evidence.evidence_set import Dossier, Piece
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.files.streams import is_packed, is_tar
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import Segment, Spool
@@ -23,14 +23,14 @@ from gpu_attribution.blueprint.evidence.spool import Segment, Spool
 _LONGEST_HEADERS = 16 * 1024
 
 
-async def read_dossier(request: Request, settings: ServerSettings, *, may_be_empty: bool = False) -> Dossier:
+async def read_dossier(request: Request, settings: ServerSettings, *, may_be_empty: bool = False) -> EvidenceSet:
     dossier = await _read(request, settings)
     if not (may_be_empty or dossier.pieces or dossier.described.model_fields_set):
         raise HTTPException(422, "there is nothing to diagnose: give `observations`, or a `workload` with its state")
     return dossier
 
 
-async def _read(request: Request, settings: ServerSettings) -> Dossier:
+async def _read(request: Request, settings: ServerSettings) -> EvidenceSet:
     """Whatever takes time is done in a thread, so that other requests are served meanwhile."""
     media_type, options = parse_options_header(request.headers.get("content-type", "").encode("latin-1"))
     if media_type.lower() == b"application/json":
@@ -56,8 +56,8 @@ class _Part:
     filename: str = ""
     segments: list[Segment] = field(default_factory=list)
 
-    def piece(self, header: Header) -> Piece:
-        return Piece(header, self.spool.stream(self.segments))
+    def piece(self, header: Header) -> EvidenceItem:
+        return EvidenceItem(header, self.spool.stream(self.segments))
 
 
 class _Form:
@@ -81,7 +81,7 @@ class _Form:
             },
         )
 
-    def dossier(self) -> Dossier:
+    def dossier(self) -> EvidenceSet:
         assert self.manifest is not None
         dossier = _assemble(self.manifest, self._parts)
         for piece in dossier.pieces:
@@ -138,7 +138,7 @@ def _manifest(body: bytes) -> AttributionRequest:
         ) from error
 
 
-def _assemble(manifest: AttributionRequest, parts: list[_Part]) -> Dossier:
+def _assemble(manifest: AttributionRequest, parts: list[_Part]) -> EvidenceSet:
     """A part goes to the observation that it is named for, else to the next without content, else stands alone."""
     waiting = {each.source for each in manifest.observations if each.text is None}
     by_source: defaultdict[str | None, deque[_Part]] = defaultdict(deque)
@@ -148,11 +148,11 @@ def _assemble(manifest: AttributionRequest, parts: list[_Part]) -> Dossier:
     for each in manifest.observations:
         header = Header.model_construct(**each.model_dump(exclude={"text"}))
         if each.text is not None:
-            pieces.append(Piece.of_text(header, each.text))
+            pieces.append(EvidenceItem.of_text(header, each.text))
         elif queue := by_source[each.source] or by_source[None]:
             pieces.append(queue.popleft().piece(header))
         else:
             raise HTTPException(422, f"the observation {each.source} has no `text`, and no part holds its content")
     for part in (part for queue in by_source.values() for part in queue):
         pieces.append(part.piece(Header(source=(part.filename or part.name or "stream")[-4096:])))
-    return Dossier(manifest.workload, pieces, manifest.coverage)
+    return EvidenceSet(manifest.workload, pieces, manifest.coverage)

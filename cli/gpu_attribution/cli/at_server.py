@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
-from gpu_attribution.blueprint.evidence.evidence_set import Piece
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.features.access.by_hand import gather
 from gpu_attribution.blueprint.features.access.client import Client, own_token
 from gpu_attribution.engine import Diagnosis, InputError
@@ -30,7 +30,7 @@ def diagnose_at(
     if paths and not by_hand.pieces:
         raise InputError(f"{', '.join(paths)}: there is no log, dump or capture to send")
     # A log that was found is cut to this attempt's part, so it outranks the same one named by hand.
-    pieces: dict[str, Piece] = {piece.header.source: piece for piece in (*by_hand.pieces, *found.pieces)}
+    pieces: dict[str, EvidenceItem] = {piece.header.source: piece for piece in (*by_hand.pieces, *found.pieces)}
     # The job may be requeued meanwhile.
     pinned = lookup.model_copy(update={"attempt": lookup.attempt or workload.attempt})
     if not (pieces or replace):

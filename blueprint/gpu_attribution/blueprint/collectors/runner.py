@@ -11,7 +11,7 @@ from typing import Any
 from gpu_attribution.blueprint.collectors.local.reading import END_OF_A_LARGE_LOG
 from gpu_attribution.blueprint.core.backend import Patience
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Collector, Question, Request
-from gpu_attribution.blueprint.evidence.evidence_set import Piece
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import Rereadable, Spool
 from gpu_attribution.engine import Coverage, Observation
@@ -28,7 +28,7 @@ Collectors = Mapping[str, tuple[Collector, Patience]]
 
 @dataclass
 class Collected:
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[EvidenceItem] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
 
     @property
@@ -98,17 +98,17 @@ class _Further:
 class _Run:
     def __init__(self, name: str, collector: Collector, request: Request, timeout: float) -> None:
         self._name, self._collector, self._request, self._timeout = name, collector, request, timeout
-        self._items: list[Piece | Coverage] = []
+        self._items: list[EvidenceItem | Coverage] = []
         self._error: str | None = None
         # A daemon, because nothing can end a call that is stuck on a dead mount.
         self._thread = threading.Thread(target=self._collect, name=f"collect-{name}", daemon=True)
         self._thread.start()
 
-    def result(self) -> tuple[list[Piece], list[Coverage]]:
+    def result(self) -> tuple[list[EvidenceItem], list[Coverage]]:
         self._thread.join(max(0, self._request.deadline - time.monotonic()) + min(_HANDOVER_SECONDS, self._timeout))
         error = f"timed out after {self._timeout:g} s" if self._thread.is_alive() else self._error
         items = list(self._items)
-        pieces = [item for item in items if isinstance(item, Piece)]
+        pieces = [item for item in items if isinstance(item, EvidenceItem)]
         notes = [item for item in items if isinstance(item, Coverage)]
         if error:
             notes.append(Coverage(collector=self._name, status="error", error=error))
@@ -136,7 +136,7 @@ class _Run:
             self._error = f"{type(error).__name__}: {error}"
 
     def _try_once(self) -> None:
-        items: list[Piece | Coverage] = []
+        items: list[EvidenceItem | Coverage] = []
         spool = Spool()
         try:
             for item in self._collector.collect(self._request):
@@ -146,7 +146,7 @@ class _Run:
         except OSError as error:
             raise BackendError(str(error), transient=True) from error
 
-    def _held(self, item: Observation | Coverage, spool: Spool) -> Piece | Coverage:
+    def _held(self, item: Observation | Coverage, spool: Spool) -> EvidenceItem | Coverage:
         if isinstance(item, Coverage):
             return item
         if not isinstance(item, Observation):
@@ -154,4 +154,4 @@ class _Run:
         stream = item.stream
         if not isinstance(stream, Rereadable):
             stream = spool.stream(map(spool.add, iter(partial(stream.read, 2**20), b"")))
-        return Piece(Header.of(replace(item, collector=self._name)), stream)
+        return EvidenceItem(Header.of(replace(item, collector=self._name)), stream)

@@ -4,7 +4,7 @@ from gpu_attribution.blueprint.demo import job_faults
 from gpu_attribution.blueprint.demo.clusters import GPUS_PER_TRAY
 from gpu_attribution.blueprint.demo.jobs import Job
 from gpu_attribution.blueprint.demo.logs import Logs
-from gpu_attribution.blueprint.evidence.evidence_set import Dossier, Piece
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.engine import Coverage
@@ -14,11 +14,11 @@ _LOKI_DOWN = Coverage(collector="loki", status="error", error="503 Service Unava
 _LARGE_JOB, _RESTARTED = 64, 0.2
 
 
-def dossier_of(job: Job) -> Dossier:
+def dossier_of(job: Job) -> EvidenceSet:
     # The sweep reads no logs of a small success. One with an aside stands for a job that somebody asked about.
     succeeds = job.scenario is job_faults.SUCCESS
     if succeeds and not job.aside and len(job.nodes) < _LARGE_JOB:
-        return Dossier(_record(job), (), (_NOT_READ,))
+        return EvidenceSet(_record(job), (), (_NOT_READ,))
     logs = Logs(job)
     logs.begin(restarts=succeeds and not job.aside and logs.random.random() < _RESTARTED)
     if job.aside:
@@ -30,16 +30,16 @@ def dossier_of(job: Job) -> Dossier:
     if job.scenario is job_faults.NO_LOG:
         coverage.append(Coverage(collector="job_files", status="empty", error=f"no log at {path}"))
     else:
-        pieces.append(Piece.of_text(Header(source=path, collector="job_files"), logs.output_text()))
+        pieces.append(EvidenceItem.of_text(Header(source=path, collector="job_files"), logs.output_text()))
         coverage.append(Coverage(collector="job_files", status="ok"))
     if job.loki_down:
         coverage.append(_LOKI_DOWN)
     else:
         for node, text in logs.syslog_texts().items():
             header = Header(source=f"loki/syslog/{node}", node=node, first_line=None, collector="loki")
-            pieces.append(Piece.of_text(header, text))
+            pieces.append(EvidenceItem.of_text(header, text))
         coverage.append(Coverage(collector="loki", status="ok", missing_nodes=tuple(sorted(job.unheard))))
-    return Dossier(_record(job), pieces, coverage)
+    return EvidenceSet(_record(job), pieces, coverage)
 
 
 def _record(job: Job) -> JobFile:

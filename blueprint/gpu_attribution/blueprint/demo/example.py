@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from gpu_attribution.blueprint.demo.clusters import GPUS_PER_TRAY
 from gpu_attribution.blueprint.demo.logs import c10_time, syslog_time
 from gpu_attribution.blueprint.demo.projects import DEVELOPMENT
-from gpu_attribution.blueprint.evidence.evidence_set import Dossier, Piece
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
 
@@ -23,7 +23,7 @@ def window(now: datetime) -> tuple[datetime, datetime]:
     return start, start + _FAULT + timedelta(minutes=11)
 
 
-def dossier(now: datetime) -> Dossier:
+def dossier(now: datetime) -> EvidenceSet:
     start, end = window(now)
     described = JobFile(
         id=str(JOB_ID),
@@ -42,8 +42,8 @@ def dossier(now: datetime) -> Dossier:
         gpus_per_node=GPUS_PER_TRAY,
     )
     files = {f"{node}/syslog": _syslog(node, start) for node in NODES} | {f"slurm-{JOB_ID}.out": _output(start)}
-    pieces = [Piece.of_text(Header(source=name), "\n".join(lines) + "\n") for name, lines in files.items()]
-    return Dossier(described, pieces)
+    pieces = [EvidenceItem.of_text(Header(source=name), "\n".join(lines) + "\n") for name, lines in files.items()]
+    return EvidenceSet(described, pieces)
 
 
 def _syslog(node: str, start: datetime) -> Iterator[str]:

@@ -8,7 +8,7 @@ from gpu_attribution.blueprint.demo.racks import with_racks
 from gpu_attribution.blueprint.demo.suspects import add_suspects
 from gpu_attribution.blueprint.demo.upkeep import record_models, record_upkeep
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
-from gpu_attribution.blueprint.evidence.evidence_set import Dossier
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.records import Record
@@ -20,7 +20,7 @@ def fill(database: Database, ruleset: Ruleset, now: datetime) -> Record:
     now = now.astimezone(UTC).replace(microsecond=0)
     store = Diagnoses(database)
 
-    def diagnose(dossier: Dossier) -> Record:
+    def diagnose(dossier: EvidenceSet) -> Record:
         failed = [entry.collector for entry in dossier.coverage if entry.status == "error"]
         provisional = f"{', '.join(failed)} failed" if failed else None
         return store.save(analyse_dossier(dossier, ruleset).diagnosis, provisional=provisional)[0]

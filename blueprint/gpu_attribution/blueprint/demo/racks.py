@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.demo.clusters import LARGE, SEGMENT, SMALL, Cluster
 from gpu_attribution.blueprint.demo.job_faults import SUCCESS
 from gpu_attribution.blueprint.demo.jobs import Job
-from gpu_attribution.blueprint.evidence.evidence_set import Dossier
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.fleet.racks.observation import piece_of
 from gpu_attribution.blueprint.fleet.racks.topology_cache import ClusterRacks, atlas_of
 from gpu_attribution.engine.model.node_state import NodeState
@@ -45,7 +45,7 @@ def stand_in_for_the_scheduler(config: Config) -> None:
     atlas_of(config).fix([ClusterRacks("slurm", each.name, FictionalRacks(each), None) for each in (LARGE, SMALL)])
 
 
-def with_racks(dossier: Dossier, job: Job) -> Dossier:
+def with_racks(dossier: EvidenceSet, job: Job) -> EvidenceSet:
     """With the state of the job's racks just after it failed."""
     if job.scenario is SUCCESS:
         return dossier

@@ -13,7 +13,7 @@ import tomli_w
 from gpu_attribution.blueprint.core.corrections import Correction
 from gpu_attribution.blueprint.diagnosis.pipeline import Outcome
 from gpu_attribution.blueprint.evidence import excerpts
-from gpu_attribution.blueprint.evidence.evidence_set import Dossier, Piece
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.files.survey import MANIFEST, is_job_file, without_compression
 from gpu_attribution.blueprint.evidence.manifest import Header, Manifest
 from gpu_attribution.engine import Diagnosis, InputError
@@ -56,7 +56,7 @@ def label_of(diagnosis: Diagnosis, correction: Correction | None) -> dict[str, A
     }
 
 
-def write_case(dossier: Dossier, label: Mapping[str, Any], folder: Path) -> int:
+def write_case(dossier: EvidenceSet, label: Mapping[str, Any], folder: Path) -> int:
     """All of it or nothing, readable by this user alone. Returns how many pieces of evidence it holds."""
     require_unused(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -78,7 +78,7 @@ def write_case(dossier: Dossier, label: Mapping[str, Any], folder: Path) -> int:
     return len(files)
 
 
-def _described(dossier: Dossier) -> dict[str, Any]:
+def _described(dossier: EvidenceSet) -> dict[str, Any]:
     values = dossier.described.model_dump(exclude_none=True)
     return values | ({"name": mask(values["name"])} if "name" in values else {})
 
@@ -93,7 +93,7 @@ def _names(header: Header) -> Iterator[str]:
     return (f"{folder}{number}-{name}" if number > 1 else folder + name for number in count(1))
 
 
-def _copy(piece: Piece, path: Path) -> None:
+def _copy(piece: EvidenceItem, path: Path) -> None:
     source = Source(name="", log="")
     path.parent.mkdir(exist_ok=True)
     with path.open("wb") as file:

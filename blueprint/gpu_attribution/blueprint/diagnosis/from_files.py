@@ -20,7 +20,7 @@ from gpu_attribution.engine.text.clock import parse_zone
 from gpu_attribution.rules.loading.catalog import load_ruleset
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.evidence.evidence_set import Dossier
+    from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 
 StrPath = str | os.PathLike[str]
 # Is told how many bytes there are to read, and returns what to tell of each read.
@@ -70,7 +70,7 @@ def analyse_files(
         return _analyse(files.walk(on_read), found, chosen, ruleset, tuning, list(map(files.set_apart, shares)))
 
 
-def analyse_dossier(dossier: "Dossier", ruleset: Ruleset) -> Analysis:
+def analyse_dossier(dossier: "EvidenceSet", ruleset: Ruleset) -> Analysis:
     """The same way as files go, so that evidence means the same however it arrives."""
     found = survey(dossier, ruleset.artifact_readers)
     if (described := dossier.described.plain()) != Description():

@@ -21,7 +21,7 @@ from gpu_attribution.blueprint.diagnosis import second_look
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC, Lookup
 from gpu_attribution.blueprint.evidence import stored_evidence
-from gpu_attribution.blueprint.evidence.evidence_set import Dossier, Piece
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.scope import terminal_state
@@ -51,7 +51,7 @@ log = logging.getLogger(__name__)
 class Outcome:
     attempt: Attempt
     diagnosis: Diagnosis
-    dossier: Dossier
+    dossier: EvidenceSet
     # Why it may still change; None if it is final.
     provisional: str | None = None
     # None if the engine ran elsewhere.
@@ -59,7 +59,7 @@ class Outcome:
     # How long it took; None if nothing was collected.
     seconds: float | None = None
     # The dossier with the files that were supplied, if the verdict rests on them.
-    joined: Dossier | None = None
+    joined: EvidenceSet | None = None
 
 
 class Pipeline:
@@ -140,11 +140,11 @@ class Pipeline:
         diagnosis = analyse_dossier(dossier, self.ruleset).diagnosis
         return Outcome(attempt, diagnosis, dossier) if diagnosis.cause == "none" else None
 
-    def _timed(self, pieces: Sequence[Piece]) -> list[Piece]:
+    def _timed(self, pieces: Sequence[EvidenceItem]) -> list[EvidenceItem]:
         deadline = time.monotonic() + self.config.scan_timeout.total_seconds()
         return [piece._replace(deadline=deadline) for piece in pieces]
 
-    def _timed_anew(self, pieces: Sequence[Piece]) -> list[Piece]:
+    def _timed_anew(self, pieces: Sequence[EvidenceItem]) -> list[EvidenceItem]:
         return [piece if piece.deadline is None else self._timed([piece])[0] for piece in pieces]
 
     def _still_selected(self, kept: Sequence[Keepsake], outcome: Outcome, loki: "LokiSettings") -> list[Keepsake]:
@@ -155,7 +155,9 @@ class Pipeline:
             kept, outcome.dossier, streams, partial(is_excluded, loki, outcome.attempt)
         )
 
-    def _with_shared_marked(self, pieces: Sequence[Piece], attempt: Attempt, *, by_anyone: bool = False) -> list[Piece]:
+    def _with_shared_marked(
+        self, pieces: Sequence[EvidenceItem], attempt: Attempt, *, by_anyone: bool = False
+    ) -> list[EvidenceItem]:
         if attempt.workload.scheduler in (STATIC, KUEUE):
             return list(pieces)
         scheduler = self.scheduler[self.scheduler.name_for(attempt.workload.id or "")]
@@ -221,7 +223,7 @@ class Pipeline:
         from gpu_attribution.blueprint.features.access.upload_trust import UNCONFIRMED, vetted
 
         pieces = self._timed_anew(own.dossier.pieces)
-        dossier = Dossier(
+        dossier = EvidenceSet(
             own.dossier.described, [*pieces, *self._timed(added)], [*own.dossier.coverage, supply.coverage]
         )
         joined = self._run(own.attempt, dossier)
@@ -232,10 +234,10 @@ class Pipeline:
             return outcome
         return replace(outcome, timeline=joined.timeline, joined=dossier)
 
-    def _dossier(self, attempt: Attempt, pieces: Sequence[Piece], coverage: Sequence[Coverage]) -> Dossier:
+    def _dossier(self, attempt: Attempt, pieces: Sequence[EvidenceItem], coverage: Sequence[Coverage]) -> EvidenceSet:
         described = {name: value for name, value in vars(attempt.workload).items() if name in JobFile.model_fields}
         records = [
-            Piece.of_text(Header(source=name, kind="fact", timezone="UTC"), text)
+            EvidenceItem.of_text(Header(source=name, kind="fact", timezone="UTC"), text)
             for name, text in attempt.records.items()
         ]
         as_of = None if attempt.workload.end else datetime.now(UTC).replace(microsecond=0)
@@ -244,12 +246,12 @@ class Pipeline:
             # This host's zone is only a guess at the logs'. As the offset of the job's times, evidence can overrule it.
             described |= {name: self._in_own_offset(time) for name in ("start", "end") if (time := described[name])}
         job = JobFile(**described, timezone=zone, as_of=as_of, max_drain_nodes=most_drains)
-        return Dossier(job, [*records, *pieces], [*attempt.coverage, *coverage])
+        return EvidenceSet(job, [*records, *pieces], [*attempt.coverage, *coverage])
 
     def _in_own_offset(self, time: datetime) -> datetime:
         return time.astimezone(fixed_zone(offset_at(parse_zone(self._zone), time.timestamp())))
 
-    def _run(self, attempt: Attempt, dossier: Dossier) -> Outcome:
+    def _run(self, attempt: Attempt, dossier: EvidenceSet) -> Outcome:
         try:
             if self.remote:
                 return Outcome(attempt, self.remote.diagnose(dossier), dossier)

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.config import EngineSettings
 from gpu_attribution.blueprint.core.connectors import BackendError, retrying
-from gpu_attribution.blueprint.evidence.evidence_set import Dossier
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.text.wording import shorten
@@ -25,12 +25,12 @@ class RemoteEngine:
         timeout = httpx.Timeout(settings.timeout, connect=min(_CONNECT_SECONDS, settings.timeout))
         self._client = httpx.Client(base_url=settings.url, verify=settings.tls(), timeout=timeout)
 
-    def diagnose(self, dossier: Dossier) -> Diagnosis:
+    def diagnose(self, dossier: EvidenceSet) -> Diagnosis:
         return retrying(lambda: self._post(dossier), self._settings.retries, self._settings.timeout)
 
     def check(self) -> Iterator[Check]:
         try:
-            rules = self._post(Dossier(JobFile(state="COMPLETED"), ())).ruleset
+            rules = self._post(EvidenceSet(JobFile(state="COMPLETED"), ())).ruleset
         except BackendError as error:
             yield Check(
                 "engine", "failed", str(error), "Check engine.url, and that engine.token is a write token there."
@@ -38,7 +38,7 @@ class RemoteEngine:
         else:
             yield Check("engine", "ok", f"{self._settings.url} diagnoses, with the rules {rules}")
 
-    def _post(self, dossier: Dossier) -> Diagnosis:
+    def _post(self, dossier: EvidenceSet) -> Diagnosis:
         manifest = {
             "workload": dossier.described.model_dump(mode="json", exclude_none=True),
             "observations": [piece.header.model_dump() for piece in dossier.pieces],

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from gpu_attribution.blueprint.core.corrections import Verdict
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.evidence import excerpts, stored_evidence
-from gpu_attribution.blueprint.evidence.evidence_set import Dossier, Piece
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.files.streams import zstd
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
@@ -39,16 +39,18 @@ class Recipe(BaseModel):
         """Whether nothing that the verdict rests on was left out."""
         return (self.ruleset, self.gave) == (diagnosis.ruleset, Verdict.of(diagnosis))
 
-    def dossier(self, kept: Sequence[Keepsake]) -> Dossier:
+    def dossier(self, kept: Sequence[Keepsake]) -> EvidenceSet:
         wanted = set(self.sources)
-        logs = [Piece(each.header, InMemory(each.content)) for each in kept if each.header.source in wanted]
-        return Dossier(self.described, [*(Piece.of_text(*fact) for fact in self.facts), *logs], self.coverage)
+        logs = [EvidenceItem(each.header, InMemory(each.content)) for each in kept if each.header.source in wanted]
+        return EvidenceSet(
+            self.described, [*(EvidenceItem.of_text(*fact) for fact in self.facts), *logs], self.coverage
+        )
 
     def as_keepsake(self) -> Keepsake:
         return Keepsake(_HEADER, frozenset(), (), zstd.compress(self.model_dump_json(exclude_defaults=True).encode()))
 
 
-def keep(dossier: Dossier, diagnosis: Diagnosis, ruleset: Ruleset) -> list[Keepsake]:
+def keep(dossier: EvidenceSet, diagnosis: Diagnosis, ruleset: Ruleset) -> list[Keepsake]:
     """The keepsakes of a diagnosis, and their recipe."""
     if diagnosis.cause == "none" and diagnosis.terminal_state == "pass":
         return []
@@ -86,7 +88,7 @@ def _are_whole(kept: Sequence[Keepsake], diagnosis: Diagnosis) -> bool:
     return small and not any(each.header.collector == "node_files" for each in kept)
 
 
-def _tried(dossier: Dossier, ruleset: Ruleset) -> Verdict | None:
+def _tried(dossier: EvidenceSet, ruleset: Ruleset) -> Verdict | None:
     """A failure here must not cost the diagnosis."""
     try:
         return Verdict.of(analyse_dossier(dossier, ruleset).diagnosis)
@@ -94,7 +96,7 @@ def _tried(dossier: Dossier, ruleset: Ruleset) -> Verdict | None:
         return None
 
 
-def _text(piece: Piece) -> str | None:
+def _text(piece: EvidenceItem) -> str | None:
     content = b""
     for block in excerpts.whole(piece, Source(name="", log="")):
         if len(content := content + block) > _LARGEST_FACT:

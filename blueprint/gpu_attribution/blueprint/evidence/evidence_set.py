@@ -14,14 +14,14 @@ from gpu_attribution.blueprint.evidence.spool import InMemory, Rereadable
 from gpu_attribution.engine import Coverage
 
 
-class Piece(NamedTuple):
+class EvidenceItem(NamedTuple):
     header: Header
     content: Rereadable
     # When reading must stop, on the clock of `time.monotonic`. A scan takes as long as it is given lines.
     deadline: float | None = None
 
     @classmethod
-    def of_text(cls, header: Header, text: str) -> "Piece":
+    def of_text(cls, header: Header, text: str) -> "EvidenceItem":
         return cls(header, InMemory(text.encode(errors="replace")))
 
     def open(self, on_read: Callable[[int], None] | None = None, allowance: Allowance | None = None) -> Stream:
@@ -38,9 +38,9 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Dossier:
+class EvidenceSet:
     described: JobFile
-    pieces: Sequence[Piece]
+    pieces: Sequence[EvidenceItem]
     coverage: Sequence[Coverage] = ()
 
     def walk(self, on_read: Callable[[int], None] | None = None) -> Iterator[Entry]:

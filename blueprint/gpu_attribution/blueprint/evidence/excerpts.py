@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from gpu_attribution.blueprint.evidence.evidence_set import Piece
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.files.streams import zstd
 from gpu_attribution.engine import Evidence
 from gpu_attribution.engine.extract import text
@@ -17,7 +17,7 @@ _LARGEST_SERIES = 8 * 2**20
 _CHANGED_IN_A_QUOTE = re.compile(rf"{re.escape(MASK)}|\ufffd")
 
 
-def packed(piece: Piece, quotes: Sequence[Evidence], *, with_ends: bool) -> bytes | None:
+def packed(piece: EvidenceItem, quotes: Sequence[Evidence], *, with_ends: bool) -> bytes | None:
     """Lines that are left out stay as empty lines, so that the rest keep their numbers. None if it cannot be read."""
     source = Source(name="", log="")
     if piece.header.kind == "series":
@@ -28,7 +28,7 @@ def packed(piece: Piece, quotes: Sequence[Evidence], *, with_ends: bool) -> byte
     return b"".join([*parts, packer.flush()]) if source.bytes_read else None
 
 
-def whole(piece: Piece, source: Source) -> Iterator[bytes]:
+def whole(piece: EvidenceItem, source: Source) -> Iterator[bytes]:
     """Text is cleaned and masked. A pickled dump would not survive that, and holds no output of the job."""
     piece = piece._replace(deadline=None)
     if piece.header.kind == "artifact" and (stream := piece.open()).head.startswith(b"\x80"):
@@ -36,7 +36,7 @@ def whole(piece: Piece, source: Source) -> Iterator[bytes]:
     return mask_blocks(_blocks(piece, source))
 
 
-def holds(piece: Piece, quotes: Sequence[str]) -> bool:
+def holds(piece: EvidenceItem, quotes: Sequence[str]) -> bool:
     missing, empty = set(map(_needle, quotes)), True
     for block in _blocks(piece, Source(name="", log="")):
         missing, empty = {needle for needle in missing if needle not in block}, False
@@ -49,12 +49,12 @@ def _needle(quote: str) -> bytes:
     return max(_CHANGED_IN_A_QUOTE.split(quote), key=len).encode()
 
 
-def _blocks(piece: Piece, source: Source) -> Iterator[bytes]:
+def _blocks(piece: EvidenceItem, source: Source) -> Iterator[bytes]:
     chunks = text.chunks(text.read_blocks(piece.open(), source, _BLOCK))
     return (chunk.buffer[chunk.start : chunk.end] for chunk in chunks)
 
 
-def _excerpt(piece: Piece, source: Source, quotes: Sequence[Evidence], with_ends: bool) -> Iterator[bytes]:
+def _excerpt(piece: EvidenceItem, source: Source, quotes: Sequence[Evidence], with_ends: bool) -> Iterator[bytes]:
     around = _AROUND if with_ends else _AROUND_IN_A_NODE_LOG
     numbers = {each.line for each in quotes if each.line}
     needles = {_needle(each.text) for each in quotes if not each.line}

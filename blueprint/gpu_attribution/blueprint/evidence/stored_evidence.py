@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpu_attribution.blueprint.evidence import excerpts
-from gpu_attribution.blueprint.evidence.evidence_set import Dossier, Piece
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.files.streams import zstd
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import InMemory
@@ -30,7 +30,7 @@ class Keepsake:
     content: bytes
 
 
-def keep(dossier: Dossier, diagnosis: Diagnosis) -> list[Keepsake]:
+def keep(dossier: EvidenceSet, diagnosis: Diagnosis) -> list[Keepsake]:
     """Every source that is quoted, and the job's own logs."""
     if diagnosis.cause == "none" and diagnosis.terminal_state == "pass":
         return []
@@ -57,7 +57,7 @@ def _is_left_by_the_job(header: Header) -> bool:
     return header.kind == "artifact" and header.collector in ("job_files", STORE)
 
 
-def _artifacts(pieces: Sequence[Piece], quoted: Mapping[str, list[tuple[str, Evidence]]]) -> list[Keepsake]:
+def _artifacts(pieces: Sequence[EvidenceItem], quoted: Mapping[str, list[tuple[str, Evidence]]]) -> list[Keepsake]:
     """A requeued job overwrites its dumps. They are kept whole, and all or none: a few would mean something else."""
     shows = frozenset(name for piece in pieces for name, _ in quoted.get(piece.header.source, ()))
     kept, room = [], _MOST_ARTIFACT_BYTES
@@ -71,7 +71,7 @@ def _artifacts(pieces: Sequence[Piece], quoted: Mapping[str, list[tuple[str, Evi
     return kept
 
 
-def restore(dossier: Dossier, diagnosis: Diagnosis, kept: Sequence[Keepsake]) -> Dossier | None:
+def restore(dossier: EvidenceSet, diagnosis: Diagnosis, kept: Sequence[Keepsake]) -> EvidenceSet | None:
     """The dossier with what it has lost since the last diagnosis; None if it has lost nothing."""
     fresh = {piece.header.source: piece for piece in dossier.pieces}
     quoted = _quoted(diagnosis)
@@ -86,13 +86,13 @@ def restore(dossier: Dossier, diagnosis: Diagnosis, kept: Sequence[Keepsake]) ->
         if any(name not in keepsake.shows for name, _ in quoted.get(source, ())):
             source = f"{source[:4000]} (kept)"
         header = keepsake.header.model_copy(update={"source": source, "collector": STORE})
-        fresh[source], restored = Piece(header, InMemory(keepsake.content)), True
+        fresh[source], restored = EvidenceItem(header, InMemory(keepsake.content)), True
     coverage = (*dossier.coverage, Coverage(collector=STORE, status="ok"))
     return replace(dossier, pieces=list(fresh.values()), coverage=coverage) if restored else None
 
 
 def still_selected(
-    kept: Sequence[Keepsake], dossier: Dossier, streams: set[str], is_excluded: Callable[[str, str], bool]
+    kept: Sequence[Keepsake], dossier: EvidenceSet, streams: set[str], is_excluded: Callable[[str, str], bool]
 ) -> list[Keepsake]:
     """Without the lines of Loki that the configuration has since excluded, such as another cluster's.
 
@@ -118,7 +118,7 @@ def still_selected(
     return list(filter(may_be_lost, kept))
 
 
-def _still_holds(piece: Piece, keepsake: Keepsake) -> bool:
+def _still_holds(piece: EvidenceItem, keepsake: Keepsake) -> bool:
     """What is quoted of a series or a dump is worded from its values, and is not in it."""
     return piece.header.kind in ("series", "artifact") or excerpts.holds(piece, keepsake.quotes)
 

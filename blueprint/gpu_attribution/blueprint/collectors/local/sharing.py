@@ -11,12 +11,12 @@ from gpu_attribution.blueprint.collectors.local import templates
 from gpu_attribution.blueprint.collectors.local.ownership import names_the_job
 from gpu_attribution.blueprint.collectors.local.reading import END_OF_A_LARGE_LOG
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Scheduler
-from gpu_attribution.blueprint.evidence.evidence_set import Piece
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 
 
 def with_shared_marked(
-    pieces: Sequence[Piece], attempt: Attempt, scheduler: Scheduler, job_logs: Sequence[str], *, by_anyone: bool
-) -> list[Piece]:
+    pieces: Sequence[EvidenceItem], attempt: Attempt, scheduler: Scheduler, job_logs: Sequence[str], *, by_anyone: bool
+) -> list[EvidenceItem]:
     """Nothing in a log need show a second writer, so the scheduler is asked where a path lacks the job's id.
 
     It is asked about the jobs of the same user; with `by_anyone`, about all jobs, if others can write to the file.

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from gpu_attribution.blueprint.collectors.runner import Collected
-from gpu_attribution.blueprint.evidence.evidence_set import Piece
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.files.selection import select
 from gpu_attribution.blueprint.evidence.files.streams import Stream, describe, zstd
 from gpu_attribution.blueprint.evidence.files.survey import not_read, survey
@@ -41,8 +41,8 @@ def gather(paths: Sequence[str], job_id: str | None, ruleset: Ruleset) -> Collec
     return gathered
 
 
-def _packed(header: Header, stream: Stream, spool: Spool) -> Piece:
+def _packed(header: Header, stream: Stream, spool: Spool) -> EvidenceItem:
     packer, segments = zstd.ZstdCompressor(1), []
     while block := stream.read(2**20):
         segments.append(spool.add(packer.compress(block)))
-    return Piece(header, spool.stream([*segments, spool.add(packer.flush())]))
+    return EvidenceItem(header, spool.stream([*segments, spool.add(packer.flush())]))

@@ -15,7 +15,7 @@ from gpu_attribution.blueprint.core.backend import HttpBackend
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.errors import first_problem
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
-from gpu_attribution.blueprint.evidence.evidence_set import Piece
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.features.access.log_locations import Whereabouts
 from gpu_attribution.blueprint.features.advice.current import CurrentAdvice
 from gpu_attribution.engine import Diagnosis, InputError
@@ -74,7 +74,9 @@ class Client:
             raise self._refusal(body["error"]["status"], body["error"]["detail"])
         return self._stored(body.get("diagnosis", body))
 
-    def supply(self, lookup: Lookup, pieces: Sequence[Piece], *, replace: bool) -> tuple[Diagnosis, dict[str, Any]]:
+    def supply(
+        self, lookup: Lookup, pieces: Sequence[EvidenceItem], *, replace: bool
+    ) -> tuple[Diagnosis, dict[str, Any]]:
         manifest = {"observations": [piece.header.model_dump(exclude_defaults=True) for piece in pieces]}
         parts: list[Any] = [("manifest", (None, json.dumps(manifest), "application/json"))]
         parts += [("stream", (None, piece.content.again(), "application/octet-stream")) for piece in pieces]

@@ -8,7 +8,7 @@ from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.core.settings.kueue import KUEUE
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
-from gpu_attribution.blueprint.evidence.evidence_set import Piece
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.features.access import supplies
 from gpu_attribution.blueprint.runtime.service import Answer, Service
 from gpu_attribution.blueprint.store.records import key_of
@@ -44,7 +44,7 @@ def find_for(caller: Caller, pipeline: Pipeline, lookup: Lookup) -> Attempt:
     return attempt
 
 
-def answer_with(service: Service, attempt: Attempt, pieces: Sequence[Piece], *, replace: bool) -> Answer:
+def answer_with(service: Service, attempt: Attempt, pieces: Sequence[EvidenceItem], *, replace: bool) -> Answer:
     """With `replace`, what was supplied earlier is dropped."""
     workload = attempt.workload
     if pieces and workload.start is None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from gpu_attribution.blueprint.evidence import excerpts
-from gpu_attribution.blueprint.evidence.evidence_set import Piece
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.files.streams import zstd
 from gpu_attribution.blueprint.evidence.spool import InMemory
 from gpu_attribution.blueprint.evidence.stored_evidence import Keepsake
@@ -24,7 +24,7 @@ _MOST_KEPT_BYTES = 64 * 2**20
 
 @dataclass(frozen=True)
 class Supply:
-    pieces: Sequence[Piece] = ()
+    pieces: Sequence[EvidenceItem] = ()
     # The sources that may lack their end, as the job was still running.
     unfinished: frozenset[str] = frozenset()
 
@@ -44,17 +44,17 @@ def is_supplied(source: str) -> bool:
 def from_kept(kept: Sequence[Keepsake]) -> Supply:
     own = [each for each in kept if is_supplied(each.header.source)]
     unfinished = frozenset(each.header.source for each in own if _UNFINISHED in each.shows)
-    return Supply([Piece(each.header, InMemory(each.content)) for each in own], unfinished)
+    return Supply([EvidenceItem(each.header, InMemory(each.content)) for each in own], unfinished)
 
 
-def from_upload(pieces: Sequence[Piece], earlier: Supply, *, running: bool) -> Supply:
+def from_upload(pieces: Sequence[EvidenceItem], earlier: Supply, *, running: bool) -> Supply:
     """Whatever its sender calls it, each is a job's log or dump. It takes the place of one of the same name."""
     fresh = {}
     for piece in pieces:
         source = PREFIX + piece.header.source[-4000:]
         kind = "artifact" if piece.header.kind == "artifact" else "log"
         header = piece.header.model_copy(update={"source": source, "kind": kind, "collector": SUPPLIED})
-        fresh[source] = Piece(header, piece.content)
+        fresh[source] = EvidenceItem(header, piece.content)
     unfinished = earlier.unfinished.union(fresh) if running else earlier.unfinished.difference(fresh)
     return Supply([*({each.header.source: each for each in earlier.pieces} | fresh).values()], unfinished)
 
@@ -80,7 +80,7 @@ def to_keep(supply: Supply, diagnosis: Diagnosis) -> Iterator[Keepsake]:
             yield Keepsake(piece.header, frozenset([_UNFINISHED] if source in supply.unfinished else ()), (), content)
 
 
-def _fit(pieces: Sequence[Piece], room: int) -> bool:
+def _fit(pieces: Sequence[EvidenceItem], room: int) -> bool:
     for piece in pieces:
         stream = piece.open()
         try:
@@ -91,7 +91,7 @@ def _fit(pieces: Sequence[Piece], room: int) -> bool:
     return room >= 0
 
 
-def _whole(piece: Piece, room: int) -> bytes | None:
+def _whole(piece: EvidenceItem, room: int) -> bytes | None:
     packer, packed = zstd.ZstdCompressor(), bytearray()
     for block in excerpts.whole(piece, Source(name="", log="")):
         packed += packer.compress(block)

@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.collectors.runner import collect, look_further
 from gpu_attribution.blueprint.core.connectors import Attempt, Question
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
-from gpu_attribution.blueprint.evidence.evidence_set import Dossier
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.features.advice.current import CurrentAdvice, current_advice
 from gpu_attribution.blueprint.features.advice.node_jobs import JobOnNode, jobs_on
@@ -150,7 +150,9 @@ def _from_its_evidence(pipeline: Pipeline, window: Workload, cleared: Sequence[R
     job = JobFile(**described, timezone=config.zone(), max_drain_nodes=config.advice.max_drain_nodes)
     added = (_as_operators_found(cleared), only_the_nodes_own_faults)
     rules = tuple(sorted((*added, *ruleset.rules), key=lambda each: each.phase))
-    return analyse_dossier(Dossier(job, collected.pieces, collected.coverage), replace(ruleset, rules=rules)).diagnosis
+    return analyse_dossier(
+        EvidenceSet(job, collected.pieces, collected.coverage), replace(ruleset, rules=rules)
+    ).diagnosis
 
 
 def _was_only_set_down(job: Diagnosis) -> bool:

@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.diagnosis import replay
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import Outcome, Pipeline
-from gpu_attribution.blueprint.evidence.evidence_set import Dossier
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.stored_evidence import STORE, Keepsake
 from gpu_attribution.blueprint.features.access import supplies
 from gpu_attribution.blueprint.features.access.upload_trust import vetted
@@ -40,7 +40,7 @@ class EvidenceOf:
         self.recipe = replay.recipe_in(self._kept, stored, pipeline.config.zone())
 
     @cached_property
-    def kept(self) -> Dossier | None:
+    def kept(self) -> EvidenceSet | None:
         if self.recipe is None:
             return None
         dossier = self.recipe.dossier(self._kept)
@@ -61,15 +61,15 @@ class EvidenceOf:
         comparable = _FROM_THE_STORE not in self._stored.coverage
         return Collected(outcome, comparable and then == now, comparable and then <= now)
 
-    def joined(self, dossier: Dossier) -> Dossier:
+    def joined(self, dossier: EvidenceSet) -> EvidenceSet:
         """With the files that the job's owner supplied; the very same, if they add nothing."""
         supply = supplies.from_kept(self._supplied)
         read = {supplies.PREFIX + piece.header.source for piece in dossier.pieces}
         if not (added := [piece for piece in supply.pieces if piece.header.source not in read]):
             return dossier
-        return Dossier(dossier.described, [*dossier.pieces, *added], [*dossier.coverage, supply.coverage])
+        return EvidenceSet(dossier.described, [*dossier.pieces, *added], [*dossier.coverage, supply.coverage])
 
-    def judged(self, dossier: Dossier, ruleset: Ruleset) -> Diagnosis:
+    def judged(self, dossier: EvidenceSet, ruleset: Ruleset) -> Diagnosis:
         """As the pipeline would: what was supplied may explain a failure, but accuses no node."""
         own = analyse_dossier(dossier, ruleset).diagnosis
         if (joined := self.joined(dossier)) is dossier:

@@ -15,7 +15,7 @@ from gpu_attribution.blueprint.core.corrections import Correction, Verdict
 from gpu_attribution.blueprint.diagnosis import replay
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
-from gpu_attribution.blueprint.evidence.evidence_set import Dossier
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.stored_evidence import Keepsake
 from gpu_attribution.blueprint.features.corrections.evidence import EvidenceOf
 from gpu_attribution.blueprint.runtime import wiring
@@ -141,7 +141,7 @@ class Rediagnosis:
         new = replace(new, **measured, device_events=_with_the_unkept(new, said))
         return _Judged(new, "kept", lambda: [recipe.as_keepsake()])
 
-    def _gives_the_same(self, said: Diagnosis, evidence: EvidenceOf, dossier: Dossier) -> bool:
+    def _gives_the_same(self, said: Diagnosis, evidence: EvidenceOf, dossier: EvidenceSet) -> bool:
         """Under the rules in force, without those that are being tried."""
         if self._in_force is self._rules:
             return False

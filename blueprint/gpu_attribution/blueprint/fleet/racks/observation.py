@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt
-from gpu_attribution.blueprint.evidence.evidence_set import Piece
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.scope import terminal_state
 from gpu_attribution.blueprint.fleet.racks.topology_cache import atlas_of
@@ -15,7 +15,9 @@ _HEADER = Header(source="nvlink-domains.json", kind="fact", collector="topology"
 _OTHER_DOMAINS = 3
 
 
-def rack_pieces(config: Config, attempt: Attempt, suspects: Callable[[], Collection[str]] = tuple) -> list[Piece]:
+def rack_pieces(
+    config: Config, attempt: Attempt, suspects: Callable[[], Collection[str]] = tuple
+) -> list[EvidenceItem]:
     """None where no domain is known: that is no gap in the evidence."""
     workload, patience = attempt.workload, config.racks.timeout
     if not workload.nodes:
@@ -32,7 +34,7 @@ def rack_pieces(config: Config, attempt: Attempt, suspects: Callable[[], Collect
     return [piece_of(whole, workload.nodes, workload.partition, attempt.segment)]
 
 
-def piece_of(whole: Topology, nodes: Collection[str], partition: str | None, segment: int | None) -> Piece:
+def piece_of(whole: Topology, nodes: Collection[str], partition: str | None, segment: int | None) -> EvidenceItem:
     """Only the job's own domains, and a few with room."""
     from gpu_attribution.rules.findings.racks import state_file
 
@@ -42,7 +44,7 @@ def piece_of(whole: Topology, nodes: Collection[str], partition: str | None, seg
     kept = {node for members in domains.values() for node in members}
     states = {node: whole.states[node] for node in kept & whole.states.keys()}
     part = replace(whole, domains=domains, states=states, suspects=whole.suspects & kept, segment=segment)
-    return Piece.of_text(_HEADER, state_file.dump(part))
+    return EvidenceItem.of_text(_HEADER, state_file.dump(part))
 
 
 def _roomiest(topology: Topology, own: Collection[str], partition: str | None) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from sqlalchemy import Connection
 
 from gpu_attribution.blueprint.core.config import Config
-from gpu_attribution.blueprint.evidence.evidence_set import Piece
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.fleet.suspects import records
 from gpu_attribution.blueprint.fleet.suspects.identity import Repairs, Slots
@@ -40,7 +40,7 @@ class Recall:
 
         return avoided_nodes(self._database, self._config, cluster)
 
-    def piece_for(self, diagnosis: Diagnosis) -> Piece | None:
+    def piece_for(self, diagnosis: Diagnosis) -> EvidenceItem | None:
         """For the GPUs that reported anything in it, and for its nodes if they may be at fault. None if it is empty."""
         workload = diagnosis.workload
         about_nodes = diagnosis.cause in UNEXPLAINED or diagnosis.responsible_nodes
@@ -54,7 +54,7 @@ class Recall:
             mended = Repairs(repairs.listed(connection, start - start % DAY, start + 1) if nodes else ())
         nodes = [each for each in nodes if not mended.last_of_any_part(cluster, each.node)]
         history = History(days=self._seconds // DAY, gpus=gpus, nodes=tuple(nodes))
-        return Piece.of_text(_HEADER, history.as_text()) if gpus or nodes else None
+        return EvidenceItem.of_text(_HEADER, history.as_text()) if gpus or nodes else None
 
     def _gpus(self, connection: Connection, diagnosis: Diagnosis, cluster: str, start: int) -> Iterator[GpuRecord]:
         events = sorted(diagnosis.device_events, key=lambda each: (not each.own, each.kind == "notice"))
