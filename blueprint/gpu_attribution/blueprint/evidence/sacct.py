@@ -55,7 +55,7 @@ class Row(NamedTuple):
 
 
 @dataclass(eq=False)
-class Attempt:
+class SacctRun:
     row: Row
     start: datetime | None
     end: datetime | None
@@ -193,10 +193,10 @@ def _aligned(lines: list[tuple[int, str]]) -> Iterator[tuple[int, list[str]]]:
         yield number, [line[span] for span in spans] if spans and len(words) != len(spans) else words
 
 
-def attempts_by_job(rows: Sequence[Row], zone: tzinfo) -> dict[str, list[Attempt]]:
+def attempts_by_job(rows: Sequence[Row], zone: tzinfo) -> dict[str, list[SacctRun]]:
     """Each job's attempts, oldest first. They share an id and step numbers, and differ in their start."""
-    jobs: defaultdict[str, dict[datetime | None, Attempt]] = defaultdict(dict)
-    latest: dict[str, Attempt] = {}
+    jobs: defaultdict[str, dict[datetime | None, SacctRun]] = defaultdict(dict)
+    latest: dict[str, SacctRun] = {}
     for row in rows:
         name, _, step = row.id.partition(".")
         job, _, component = name.partition("+")
@@ -205,7 +205,7 @@ def attempts_by_job(rows: Sequence[Row], zone: tzinfo) -> dict[str, list[Attempt
             if attempt := _attempt_at(jobs.get(job, {}), start) or latest.get(job):
                 (attempt.steps if step else attempt.components).append(row)
         else:
-            latest[job] = jobs[job][start] = Attempt(row, start, read_time(row.get("end"), zone))
+            latest[job] = jobs[job][start] = SacctRun(row, start, read_time(row.get("end"), zone))
     found = {}
     for job, by_start in jobs.items():
         found[job] = _without_resizes([by_start[start] for start in sorted(filter(None, by_start))]) or [by_start[None]]
@@ -214,9 +214,9 @@ def attempts_by_job(rows: Sequence[Row], zone: tzinfo) -> dict[str, list[Attempt
     return found
 
 
-def _without_resizes(runs: list[Attempt]) -> list[Attempt]:
+def _without_resizes(runs: list[SacctRun]) -> list[SacctRun]:
     """A job that shrinks gets a new record, but runs on. It keeps its first start, and all the nodes that it had."""
-    merged: list[Attempt] = []
+    merged: list[SacctRun] = []
     for run in runs:
         if merged and merged[-1].state == "RESIZING":
             first = merged.pop()
@@ -227,7 +227,7 @@ def _without_resizes(runs: list[Attempt]) -> list[Attempt]:
     return merged
 
 
-def _attempt_at(by_start: Mapping[datetime | None, Attempt], time: datetime | None) -> Attempt | None:
+def _attempt_at(by_start: Mapping[datetime | None, SacctRun], time: datetime | None) -> SacctRun | None:
     earlier = [start for start in by_start if start and time and start <= time]
     return by_start[max(earlier)] if earlier else None
 

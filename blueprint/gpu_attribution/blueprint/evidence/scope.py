@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, tzinfo
 
 from gpu_attribution.blueprint.evidence.description import Description
-from gpu_attribution.blueprint.evidence.sacct import Attempt, Row, read_time
+from gpu_attribution.blueprint.evidence.sacct import Row, SacctRun, read_time
 from gpu_attribution.engine.model.diagnosis import Coverage, Evidence, TerminalState, Workload
 from gpu_attribution.engine.model.inputs import SchedulerRecord, Scope
 from gpu_attribution.engine.text.clock import HOUR, fixed_zone
@@ -28,8 +28,8 @@ def terminal_state(word: str | None) -> TerminalState:
 def build_scope(
     job: str | None,
     described: Description,
-    run: Attempt | None,
-    later: Sequence[Attempt],
+    run: SacctRun | None,
+    later: Sequence[SacctRun],
     attempt: int | None,
     zone: tzinfo,
 ) -> Scope:
@@ -140,7 +140,7 @@ def _is_numbered(step: Row) -> bool:
     return step.id.partition(".")[2][:1].isdecimal()
 
 
-def _last_step(run: Attempt, zone: tzinfo) -> Row | None:
+def _last_step(run: SacctRun, zone: tzinfo) -> Row | None:
     """The step that ended last; among equals, the one listed last."""
 
     def end(step: Row) -> float:

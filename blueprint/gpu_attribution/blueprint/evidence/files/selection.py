@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from gpu_attribution.blueprint.evidence.description import Description
 from gpu_attribution.blueprint.evidence.files.job_names import earlier_restarts, jobs_in_names, named_alike, same_job
 from gpu_attribution.blueprint.evidence.files.survey import Survey, apply_manifests, not_read
-from gpu_attribution.blueprint.evidence.sacct import Attempt, Row, attempts_by_job
+from gpu_attribution.blueprint.evidence.sacct import Row, SacctRun, attempts_by_job
 from gpu_attribution.blueprint.evidence.scope import build_scope, is_zoneless
 from gpu_attribution.engine.dating.zones import OFFSETS
 from gpu_attribution.engine.errors import WrongCall
@@ -76,7 +76,7 @@ def _zone_of_the_record(rows: list[Row], job: str | None, described: Description
     return fixed_zone(min(offsets)) if len(offsets) == 1 and offsets.isdisjoint((usual, 0)) else None
 
 
-def _narrowed_by(runs: list[Attempt], described: Description, zone: tzinfo) -> Description:
+def _narrowed_by(runs: list[SacctRun], described: Description, zone: tzinfo) -> Description:
     """Where job.toml gives only days, sacct's attempt within them is more exact."""
     exact, (first, last) = described.without_whole_days(), described.window(zone)
     within = [
@@ -90,7 +90,7 @@ def _narrowed_by(runs: list[Attempt], described: Description, zone: tzinfo) -> D
 
 
 def _logs_of_other_jobs(
-    job: str | None, described: Description, recorded: dict[str, list[Attempt]], named: dict[str, str]
+    job: str | None, described: Description, recorded: dict[str, list[SacctRun]], named: dict[str, str]
 ) -> tuple[dict[str, str], list[Coverage]]:
     """The logs to leave out, and a warning for each that is read although it is named for another job."""
     own = {job or "", *(alias for run in recorded.get(job or "", []) for alias in run.aliases)}
@@ -131,7 +131,7 @@ def _pick_job_file(job_files: dict[str, Description], job: str | None) -> tuple[
 
 
 def _pick_job(
-    job: str | None, described: Description, recorded: dict[str, list[Attempt]], named: set[str], zone: tzinfo
+    job: str | None, described: Description, recorded: dict[str, list[SacctRun]], named: set[str], zone: tzinfo
 ) -> str | None:
     present = set(recorded) | {name for name in named if not any(same_job(name, other) for other in recorded)}
     if job is not None:
@@ -153,14 +153,14 @@ def _pick_job(
     return None
 
 
-def _listing(jobs: set[str], recorded: dict[str, list[Attempt]]) -> str:
+def _listing(jobs: set[str], recorded: dict[str, list[SacctRun]]) -> str:
     ordered = sorted(jobs, key=natural_order)
     return listed([f"{job} ({recorded[job][-1].state})" if job in recorded else job for job in ordered], _MOST_LISTED)
 
 
 def _pick_attempt(
-    job: str | None, runs: list[Attempt], number: int | None, described: Description, zone: tzinfo
-) -> Attempt | None:
+    job: str | None, runs: list[SacctRun], number: int | None, described: Description, zone: tzinfo
+) -> SacctRun | None:
     if not runs:
         return None
     listing = listed([run.describe() for run in runs], _MOST_LISTED)
@@ -177,7 +177,7 @@ def _pick_attempt(
     raise WrongCall(f"job {job} has several attempts: {listing}; pick one with --attempt N")
 
 
-def _matching(runs: list[Attempt], described: Description, zone: tzinfo) -> Attempt | None:
+def _matching(runs: list[SacctRun], described: Description, zone: tzinfo) -> SacctRun | None:
     """The attempt that starts, or else ends, nearest to where job.toml says, within a minute."""
     start, end = described.window(zone)
     pairs = [(run.start, start) if start else (run.end, end) for run in runs]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 
 from gpu_attribution.blueprint.collectors.local.templates import literal
-from gpu_attribution.blueprint.evidence.sacct import Attempt, Row
+from gpu_attribution.blueprint.evidence.sacct import Row, SacctRun
 
 _SYMBOL = re.compile(r"%(?P<width>\d{0,3})(?P<letter>[%AabJjNnrSstux])")
 _OPTION = re.compile(r"(?:--(?P<long>out(?:put)?|err(?:or)?)(?:=|$)|-(?P<short>[oe]))(?P<value>.*)", re.DOTALL)
@@ -27,7 +27,7 @@ _MOST_WORDS_IN_A_PATH = 4
 _MOST_PATHS = 64
 
 
-def output_templates(run: Attempt, remembered: Mapping[str, str], script: str | None) -> list[str]:
+def output_templates(run: SacctRun, remembered: Mapping[str, str], script: str | None) -> list[str]:
     """Path templates, from the best source that there is: the controller, accounting, or the submission."""
     row = run.row
     found = []

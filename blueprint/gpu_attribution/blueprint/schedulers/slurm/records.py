@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 from gpu_attribution.blueprint.core import connectors
 from gpu_attribution.blueprint.evidence.description import Description
-from gpu_attribution.blueprint.evidence.sacct import Attempt, Row, attempts_by_job, read_time
+from gpu_attribution.blueprint.evidence.sacct import Row, SacctRun, attempts_by_job, read_time
 from gpu_attribution.blueprint.evidence.scope import build_scope
 from gpu_attribution.blueprint.schedulers.slurm.accounting import NodeEvent
 from gpu_attribution.engine.text.wording import printable
@@ -22,7 +22,7 @@ _LONGEST_REQUEUE = timedelta(days=1)
 class Job:
     id: str
     cluster: str
-    runs: list[Attempt]
+    runs: list[SacctRun]
 
 
 def jobs_in(rows: Iterable[Row]) -> list[Job]:
@@ -38,12 +38,12 @@ def jobs_in(rows: Iterable[Row]) -> list[Job]:
     ]
 
 
-def as_attempt(job: Job, run: Attempt) -> connectors.Attempt:
+def as_attempt(job: Job, run: SacctRun) -> connectors.Attempt:
     row, later = run.row, job.runs[run.number :]
     array, _, task = job.id.partition("_")
     rows = [each.row for each in job.runs[: run.number]] + [*run.components, *run.steps] + [each.row for each in later]
     shown = [_cleaned(each) for each in rows]
-    described = Attempt(_cleaned(row), run.start, run.end, run.number, run.components)
+    described = SacctRun(_cleaned(row), run.start, run.end, run.number, run.components)
     return connectors.Attempt(
         workload=build_scope(job.id, Description(), described, (), None, UTC).workload,
         submitted=read_time(row.get("submit"), UTC),
@@ -65,8 +65,8 @@ def events_table(events: Sequence[NodeEvent]) -> str:
     return _table(["NodeName", "TimeStart", "TimeEnd", "State", "Reason"], rows)
 
 
-def _lineages(runs: Sequence[Attempt]) -> Iterator[list[Attempt]]:
-    lineage: list[Attempt] = []
+def _lineages(runs: Sequence[SacctRun]) -> Iterator[list[SacctRun]]:
+    lineage: list[SacctRun] = []
     for run in runs:
         if lineage and not _is_rerun(lineage[-1], run):
             yield lineage
@@ -76,7 +76,7 @@ def _lineages(runs: Sequence[Attempt]) -> Iterator[list[Attempt]]:
     yield lineage
 
 
-def _is_rerun(before: Attempt, run: Attempt) -> bool:
+def _is_rerun(before: SacctRun, run: SacctRun) -> bool:
     submitted = read_time(run.row.get("submit"), UTC)
     soon = not (submitted and before.end) or submitted - before.end < _LONGEST_REQUEUE
     return soon and before.row.get("user") == run.row.get("user")

@@ -29,7 +29,7 @@ _BATCH = 500
 _EVENTS_AFTER_THE_END = timedelta(minutes=10)
 _MOST_LISTED = 20
 
-Run = tuple[Job, sacct.Attempt]
+Run = tuple[Job, sacct.SacctRun]
 
 
 class Slurm:
@@ -94,7 +94,7 @@ class Slurm:
         now, cluster = datetime.now(UTC), workload.cluster or ""
         start, end = workload.start or now, workload.end or now
 
-        def overlaps(job: Job, run: sacct.Attempt) -> bool:
+        def overlaps(job: Job, run: sacct.SacctRun) -> bool:
             return job.id != workload.id and run.start is not None and run.start < end and start < (run.end or now)
 
         if workload.end:
@@ -115,7 +115,7 @@ class Slurm:
         scripts = self._scripts(started, cluster)
         events, note = self._node_events([run for _, run in started], cluster)
 
-        def completed(attempt: Attempt, job: Job, run: sacct.Attempt) -> Attempt:
+        def completed(attempt: Attempt, job: Job, run: sacct.SacctRun) -> Attempt:
             known = remembered.get(run.row.get("jobidraw") or "", {})
             script = scripts.get(run.row.id)
             if not (script or known or run.row.get("stdout")):
@@ -160,7 +160,7 @@ class Slurm:
         return {}
 
     def _node_events(
-        self, runs: Sequence[sacct.Attempt], cluster: str
+        self, runs: Sequence[sacct.SacctRun], cluster: str
     ) -> tuple[Mapping[str, list[NodeEvent]], tuple[Coverage, ...]]:
         now = datetime.now(UTC)
         since, until = min(run.start or now for run in runs), max(run.end or now for run in runs)
@@ -173,7 +173,7 @@ class Slurm:
         return by_node, ()
 
 
-def _during(run: sacct.Attempt, event: NodeEvent) -> bool:
+def _during(run: sacct.SacctRun, event: NodeEvent) -> bool:
     ends = run.end + _EVENTS_AFTER_THE_END if run.end else event.start
     # The event that ended the attempt before may still be open.
     return run.start is not None and run.start <= event.start <= ends
