@@ -42,7 +42,7 @@ class Verdict:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ruling:
+class OperatorVerdict:
     """A verdict with all that follows from it, as of the day it was given: reading it needs no ruleset."""
 
     verdict: Verdict
@@ -79,7 +79,7 @@ class Correction:
     diagnosis_id: str
     engine_said: Verdict
     # None in a withdrawal, which names the entry that it takes back instead.
-    ruling: Ruling | None
+    ruling: OperatorVerdict | None
     withdraws: str | None
 
     @property

@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Select, exists, insert, select
 
-from gpu_attribution.blueprint.core.corrections import Correction, Entry, Kind, Ruling, Verdict
+from gpu_attribution.blueprint.core.corrections import Correction, Entry, Kind, OperatorVerdict, Verdict
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.features.corrections.statement import Signed
 from gpu_attribution.blueprint.store.database import Database
@@ -25,7 +25,9 @@ class Corrections:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def add(self, diagnosis_id: int, signed: Signed, decide: Callable[[Record], tuple[Kind, Ruling]]) -> Correction:
+    def add(
+        self, diagnosis_id: int, signed: Signed, decide: Callable[[Record], tuple[Kind, OperatorVerdict]]
+    ) -> Correction:
         """`decide` sees the diagnosis while no one else can change what governs it."""
         with self._database.writing() as connection:
             attempt = _locked(connection, select(diagnoses.c.attempt_id).where(diagnoses.c.id == diagnosis_id))
@@ -83,7 +85,7 @@ class Corrections:
         signed: Signed,
         kind: Kind,
         *,
-        ruling: Ruling | None = None,
+        ruling: OperatorVerdict | None = None,
         withdraws: int | None = None,
     ) -> Correction:
         workload, own = seen.engine_diagnosis.workload, corrections.c

@@ -1,6 +1,6 @@
 """Confirms, corrects and withdraws: the one path of the command and the API."""
 
-from gpu_attribution.blueprint.core.corrections import Correction, Kind, Ruling
+from gpu_attribution.blueprint.core.corrections import Correction, Kind, OperatorVerdict
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.features.corrections.statement import Signed, Statement, confirmation_of, correction_of
 from gpu_attribution.blueprint.store.corrections import Corrections
@@ -40,7 +40,7 @@ def stored_diagnosis(database: Database, diagnosis_id: int) -> Record:
 def record_statement(
     database: Database, ruleset: Ruleset, diagnosis_id: int, statement: Statement, most_drains: int | None = None
 ) -> Correction:
-    def decide(record: Record) -> tuple[Kind, Ruling]:
+    def decide(record: Record) -> tuple[Kind, OperatorVerdict]:
         job = f"job {record.diagnosis.workload.id}"
         if record.engine_diagnosis.terminal_state == "running":
             raise WrongCall(f"{job} had not ended at this diagnosis; a word on it now would govern however it ends")

@@ -7,7 +7,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from gpu_attribution.blueprint.core.corrections import Ruling, Verdict
+from gpu_attribution.blueprint.core.corrections import OperatorVerdict, Verdict
 from gpu_attribution.blueprint.core.overrides import family_of
 from gpu_attribution.blueprint.evidence.scope import terminal_state
 from gpu_attribution.engine import Diagnosis, InputError, Workload
@@ -55,10 +55,10 @@ class Statement(Signed):
         return self.cause is None and self.nodes is None and self.ranks is None
 
 
-def confirmation_of(diagnosis: Diagnosis, ruleset: Ruleset) -> Ruling:
+def confirmation_of(diagnosis: Diagnosis, ruleset: Ruleset) -> OperatorVerdict:
     cause, verdict = ruleset.causes.get(diagnosis.cause), Verdict.of(diagnosis)
     title = cause and headline(diagnosis.workload, diagnosis.terminal_state, cause, verdict.nodes, verdict.ranks)
-    return Ruling(
+    return OperatorVerdict(
         verdict=verdict,
         ranks_stated=bool(verdict.ranks),
         terminal_state=diagnosis.terminal_state,
@@ -69,7 +69,9 @@ def confirmation_of(diagnosis: Diagnosis, ruleset: Ruleset) -> Ruling:
     )
 
 
-def correction_of(diagnosis: Diagnosis, statement: Statement, ruleset: Ruleset, most_drains: int | None) -> Ruling:
+def correction_of(
+    diagnosis: Diagnosis, statement: Statement, ruleset: Ruleset, most_drains: int | None
+) -> OperatorVerdict:
     """What the statement leaves out is taken from the diagnosis, as far as it still fits."""
     workload = diagnosis.workload
     cause = _cause(diagnosis.cause if statement.cause is None else statement.cause, ruleset)
@@ -81,7 +83,7 @@ def correction_of(diagnosis: Diagnosis, statement: Statement, ruleset: Ruleset, 
     else:
         ranks = ()
     drains, state = nodes if cause.drain else (), _state(diagnosis, cause)
-    return Ruling(
+    return OperatorVerdict(
         verdict=Verdict(cause=cause.id, nodes=nodes, ranks=ranks, drains=drains),
         ranks_stated=statement.ranks is not None,
         terminal_state=state,
