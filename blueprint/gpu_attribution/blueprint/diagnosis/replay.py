@@ -24,7 +24,7 @@ _LARGEST_FACT = 8 * 2**20
 _KEPT_WHOLE = 256 * 1024
 
 
-class Recipe(BaseModel):
+class ReplayManifest(BaseModel):
     described: JobFile
     coverage: list[Coverage]
     # What the scheduler, the topology and history said.
@@ -58,7 +58,7 @@ def keep(dossier: EvidenceSet, diagnosis: Diagnosis, ruleset: Ruleset) -> list[K
     sources = {each.header.source for each in kept}
     rest = [piece for piece in dossier.pieces if piece.header.source not in sources]
     facts = [(piece.header, text) for piece in rest if piece.header.kind == "fact" and (text := _text(piece))]
-    recipe = Recipe(
+    recipe = ReplayManifest(
         described=dossier.described.model_copy(update={"name": diagnosis.workload.name}),  # which is masked
         coverage=list(dossier.coverage),
         facts=facts,
@@ -72,15 +72,17 @@ def keep(dossier: EvidenceSet, diagnosis: Diagnosis, ruleset: Ruleset) -> list[K
     return [*kept, recipe.as_keepsake()]
 
 
-def recipe_in(kept: Sequence[Keepsake], diagnosis: Diagnosis, zone: str) -> Recipe | None:
+def recipe_in(kept: Sequence[Keepsake], diagnosis: Diagnosis, zone: str) -> ReplayManifest | None:
     """For evidence that was kept without one, as much of it as the diagnosis tells. None if nothing was kept."""
     if stored := next((each for each in kept if each.header.collector == RECIPE), None):
-        return Recipe.model_validate_json(zstd.decompress(stored.content))
+        return ReplayManifest.model_validate_json(zstd.decompress(stored.content))
     if not kept:
         return None
     described = {name: value for name, value in vars(diagnosis.workload).items() if name in JobFile.model_fields}
     sources = [each.header.source for each in kept if not is_supplied(each.header.source)]
-    return Recipe(described=JobFile(**described, timezone=zone), coverage=[], facts=[], sources=sources, ruleset="")
+    return ReplayManifest(
+        described=JobFile(**described, timezone=zone), coverage=[], facts=[], sources=sources, ruleset=""
+    )
 
 
 def _are_whole(kept: Sequence[Keepsake], diagnosis: Diagnosis) -> bool:
