@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from gpu_attribution.blueprint.core.backend import Patience
+from gpu_attribution.blueprint.core.backend import RetrySettings
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.periods import period_of
@@ -44,7 +44,7 @@ class Fleet:
 
     def reconfigure(self, **settings):
         self.service = self.site.configure(**settings).service()
-        self.service.pipeline.collectors = {"logs": (self, Patience())}
+        self.service.pipeline.collectors = {"logs": (self, RetrySettings())}
 
     def collect(self, request):
         for source, lines in self.logs[request.workload.id].items():

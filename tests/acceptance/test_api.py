@@ -8,7 +8,7 @@ import tomllib
 import pytest
 
 from gpu_attribution.api.app import create_app
-from gpu_attribution.blueprint.core.backend import Patience
+from gpu_attribution.blueprint.core.backend import RetrySettings
 from gpu_attribution.engine.model.diagnosis import to_json
 from servers import wait_for
 from sites import OUT_OF_MEMORY, local_client
@@ -42,7 +42,7 @@ class Gate:
 
     def client(self, site):
         service = site.service()
-        service.pipeline.collectors["gate"] = self, Patience(timeout=120)
+        service.pipeline.collectors["gate"] = self, RetrySettings(timeout=120)
         return local_client(service)
 
 

@@ -11,7 +11,7 @@ from fake_slurm import NOW
 from gpu_attribution.blueprint import Attempt, BackendError
 from gpu_attribution.blueprint.collectors.breaker import Breaker
 from gpu_attribution.blueprint.collectors.runner import collect
-from gpu_attribution.blueprint.core.backend import Patience
+from gpu_attribution.blueprint.core.backend import RetrySettings
 from gpu_attribution.blueprint.core.errors import ConfigError
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.engine import Observation, Workload
@@ -130,8 +130,8 @@ class Scripted:
 
 def test_collectors_run_side_by_side_and_one_that_hangs_is_left_behind():
     both, never = threading.Barrier(2), threading.Event()
-    collectors = {name: (Scripted(lambda: both.wait(60)), Patience()) for name in "ab"}
-    collected = collect(collectors | {"c": (Scripted(never.wait), Patience(timeout=0.1))}, ATTEMPT, "UTC")
+    collectors = {name: (Scripted(lambda: both.wait(60)), RetrySettings()) for name in "ab"}
+    collected = collect(collectors | {"c": (Scripted(never.wait), RetrySettings(timeout=0.1))}, ATTEMPT, "UTC")
     never.set()
     assert [(each.collector, each.status, each.error) for each in collected.coverage] == [
         ("a", "ok", None),
@@ -151,7 +151,7 @@ def test_collectors_run_side_by_side_and_one_that_hangs_is_left_behind():
 )
 def test_only_what_may_pass_is_retried_and_what_was_read_is_kept(endings, calls, error):
     collector = Scripted(*endings)
-    collected = collect({"bmc": (collector, Patience(retries=1))}, ATTEMPT, "UTC")
+    collected = collect({"bmc": (collector, RetrySettings(retries=1))}, ATTEMPT, "UTC")
     assert (collector.calls, collected.coverage[0].error, len(collected.pieces)) == (calls, error, 1)
 
 
@@ -163,7 +163,7 @@ def test_a_sweep_stops_asking_a_dead_backend():
             Dead.calls += 1
             raise BackendError("refused")
 
-    collectors = {"dead": (Breaker(Dead()), Patience())}
+    collectors = {"dead": (Breaker(Dead()), RetrySettings())}
     assert {collect(collectors, ATTEMPT, "UTC").coverage[0].error for _ in range(10)} == {"refused"}
     assert Dead.calls == 3
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from gpu_attribution.blueprint.collectors.local.reading import END_OF_A_LARGE_LOG
-from gpu_attribution.blueprint.core.backend import Patience
+from gpu_attribution.blueprint.core.backend import RetrySettings
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Collector, Question, Request
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.manifest import Header
@@ -23,7 +23,7 @@ from gpu_attribution.engine.text.wording import printable, shorten
 _HANDOVER_SECONDS = 2
 _SEVERITY: tuple[CoverageStatus, ...] = ("ok", "empty", "partial", "error")
 
-Collectors = Mapping[str, tuple[Collector, Patience]]
+Collectors = Mapping[str, tuple[Collector, RetrySettings]]
 
 
 @dataclass

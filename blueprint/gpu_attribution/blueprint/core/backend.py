@@ -28,7 +28,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
 
-class Patience(Section):
+class RetrySettings(Section):
     # Seconds for all of one job's calls, retries included.
     timeout: Annotated[float, Field(gt=0, le=86400)] = 60
     retries: Annotated[int, Field(ge=0, le=20)] = 2
@@ -43,7 +43,7 @@ def _base_url(url: str) -> str:
     return url.rstrip("/")
 
 
-class HttpBackend(Patience):
+class HttpBackend(RetrySettings):
     url: Annotated[str, AfterValidator(_base_url)]
     tenant: str | None = None
     token: SecretStr | None = None

@@ -16,7 +16,7 @@ from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource
 from gpu_attribution.blueprint.collectors.local.reading import FileSettings
 from gpu_attribution.blueprint.collectors.loki.settings import LokiOutputSettings, LokiSettings
 from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
-from gpu_attribution.blueprint.core.backend import HttpBackend, Patience, Section
+from gpu_attribution.blueprint.core.backend import HttpBackend, RetrySettings, Section
 from gpu_attribution.blueprint.core.durations import Duration
 from gpu_attribution.blueprint.core.errors import ConfigError, first_problem
 from gpu_attribution.blueprint.core.settings.advice import AdviceSettings
@@ -82,7 +82,7 @@ class OutputSettings(Section):
         return [name for name, table in self if name != "successes" and table is not None]
 
 
-class CollectorSettings(Patience):
+class CollectorSettings(RetrySettings):
     """Any other key here is for the site's own collector."""
 
     model_config = ConfigDict(extra="allow")

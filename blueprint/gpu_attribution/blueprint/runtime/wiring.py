@@ -7,7 +7,7 @@ from typing import Any
 from gpu_attribution.blueprint.collectors.local.collectors import JobFiles, NodeFiles
 from gpu_attribution.blueprint.collectors.pod_logs.collector import POD_LOGS, PodLogs
 from gpu_attribution.blueprint.collectors.runner import Collectors
-from gpu_attribution.blueprint.core.backend import Patience
+from gpu_attribution.blueprint.core.backend import RetrySettings
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Collector, Output, Scheduler
 from gpu_attribution.blueprint.core.errors import ConfigError
@@ -36,7 +36,7 @@ def scheduler_of(config: Config) -> Schedulers:
 
 
 def collectors_of(config: Config, ruleset: Ruleset) -> Collectors:
-    found: dict[str, tuple[Collector, Patience]] = {"job_files": (JobFiles(config.files, ruleset), config.files)}
+    found: dict[str, tuple[Collector, RetrySettings]] = {"job_files": (JobFiles(config.files, ruleset), config.files)}
     if config.files.node_logs:
         found["node_files"] = NodeFiles(config.files, ruleset, config.node_domains), config.files
     if may_use_kueue(config):

@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.collectors.local.access import Access
 from gpu_attribution.blueprint.collectors.local.dating import DatedLog
 from gpu_attribution.blueprint.collectors.local.ownership import Part
 from gpu_attribution.blueprint.collectors.local.region import Region
-from gpu_attribution.blueprint.core.backend import Patience
+from gpu_attribution.blueprint.core.backend import RetrySettings
 from gpu_attribution.blueprint.core.connectors import Request
 from gpu_attribution.blueprint.evidence.files.streams import describe
 from gpu_attribution.blueprint.evidence.spool import Spool
@@ -41,7 +41,7 @@ _MOST_NOTES = 20
 _Chooser = Callable[[templates.Match, DatedLog, float], Part | str]
 
 
-class FileSettings(Patience):
+class FileSettings(RetrySettings):
     job_logs: tuple[Annotated[str, AfterValidator(lambda t: templates.validated(t, templates.JOB_FIELDS))], ...] = ()
     artifacts: tuple[Annotated[str, AfterValidator(lambda t: templates.validated(t, templates.JOB_FIELDS))], ...] = ()
     node_logs: tuple[Annotated[str, AfterValidator(lambda t: templates.validated(t, templates.NODE_FIELDS))], ...] = ()

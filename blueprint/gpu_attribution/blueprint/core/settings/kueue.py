@@ -6,13 +6,13 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gpu_attribution.blueprint.core.backend import Patience
+from gpu_attribution.blueprint.core.backend import RetrySettings
 
 KUEUE = "kueue"
 NAMESPACE = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
 
 
-class KueueSettings(Patience):
+class KueueSettings(RetrySettings):
     kubeconfig: Path | None = None
     context: str | None = None
     # With none, all of them.

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gpu_attribution.blueprint.core.backend import Patience
+from gpu_attribution.blueprint.core.backend import RetrySettings
 from gpu_attribution.blueprint.core.connectors import BackendError, retrying
 from gpu_attribution.engine.text.wording import shorten
 
@@ -19,7 +19,7 @@ _ENVIRONMENT = {"TZ": "UTC", "SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0",
 _IGNORED = ("SACCT_", "SCONTROL_", "SINFO_", "SQUEUE_", "SLURM_CLUSTERS")
 
 
-class SlurmSettings(Patience):
+class SlurmSettings(RetrySettings):
     # None: the one that the commands reach by themselves.
     clusters: tuple[ClusterName, ...] = ()
     bin_folder: Path | None = None
