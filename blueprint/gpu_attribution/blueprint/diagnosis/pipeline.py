@@ -25,7 +25,7 @@ from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, Eviden
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.scope import terminal_state
-from gpu_attribution.blueprint.evidence.stored_evidence import Keepsake
+from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence
 from gpu_attribution.blueprint.features.access import supplies
 from gpu_attribution.blueprint.features.access.supplies import Supply
 from gpu_attribution.blueprint.fleet.racks.observation import rack_pieces
@@ -101,7 +101,7 @@ class Pipeline:
     def diagnose(
         self,
         attempt: Attempt,
-        kept: Sequence[Keepsake] = (),
+        kept: Sequence[StoredEvidence] = (),
         collectors: Collectors | None = None,
         supply: Supply | None = None,
     ) -> Outcome:
@@ -147,7 +147,9 @@ class Pipeline:
     def _timed_anew(self, pieces: Sequence[EvidenceItem]) -> list[EvidenceItem]:
         return [piece if piece.deadline is None else self._timed([piece])[0] for piece in pieces]
 
-    def _still_selected(self, kept: Sequence[Keepsake], outcome: Outcome, loki: "LokiSettings") -> list[Keepsake]:
+    def _still_selected(
+        self, kept: Sequence[StoredEvidence], outcome: Outcome, loki: "LokiSettings"
+    ) -> list[StoredEvidence]:
         from gpu_attribution.blueprint.collectors.loki.excluded import is_excluded
 
         streams = {each.name for each in loki.streams}

@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.evidence.files.streams import zstd
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import InMemory
-from gpu_attribution.blueprint.evidence.stored_evidence import RECIPE, Keepsake
+from gpu_attribution.blueprint.evidence.stored_evidence import RECIPE, StoredEvidence
 from gpu_attribution.blueprint.features.access.supplies import is_supplied
 from gpu_attribution.engine import Coverage, Diagnosis, InputError, RuleError
 from gpu_attribution.engine.model.events import Source
@@ -39,18 +39,20 @@ class ReplayManifest(BaseModel):
         """Whether nothing that the verdict rests on was left out."""
         return (self.ruleset, self.gave) == (diagnosis.ruleset, Verdict.of(diagnosis))
 
-    def dossier(self, kept: Sequence[Keepsake]) -> EvidenceSet:
+    def dossier(self, kept: Sequence[StoredEvidence]) -> EvidenceSet:
         wanted = set(self.sources)
         logs = [EvidenceItem(each.header, InMemory(each.content)) for each in kept if each.header.source in wanted]
         return EvidenceSet(
             self.described, [*(EvidenceItem.of_text(*fact) for fact in self.facts), *logs], self.coverage
         )
 
-    def as_keepsake(self) -> Keepsake:
-        return Keepsake(_HEADER, frozenset(), (), zstd.compress(self.model_dump_json(exclude_defaults=True).encode()))
+    def as_keepsake(self) -> StoredEvidence:
+        return StoredEvidence(
+            _HEADER, frozenset(), (), zstd.compress(self.model_dump_json(exclude_defaults=True).encode())
+        )
 
 
-def keep(dossier: EvidenceSet, diagnosis: Diagnosis, ruleset: Ruleset) -> list[Keepsake]:
+def keep(dossier: EvidenceSet, diagnosis: Diagnosis, ruleset: Ruleset) -> list[StoredEvidence]:
     """The keepsakes of a diagnosis, and their recipe."""
     if diagnosis.cause == "none" and diagnosis.terminal_state == "pass":
         return []
@@ -72,7 +74,7 @@ def keep(dossier: EvidenceSet, diagnosis: Diagnosis, ruleset: Ruleset) -> list[K
     return [*kept, recipe.as_keepsake()]
 
 
-def recipe_in(kept: Sequence[Keepsake], diagnosis: Diagnosis, zone: str) -> ReplayManifest | None:
+def recipe_in(kept: Sequence[StoredEvidence], diagnosis: Diagnosis, zone: str) -> ReplayManifest | None:
     """For evidence that was kept without one, as much of it as the diagnosis tells. None if nothing was kept."""
     if stored := next((each for each in kept if each.header.collector == RECIPE), None):
         return ReplayManifest.model_validate_json(zstd.decompress(stored.content))
@@ -85,7 +87,7 @@ def recipe_in(kept: Sequence[Keepsake], diagnosis: Diagnosis, zone: str) -> Repl
     )
 
 
-def _are_whole(kept: Sequence[Keepsake], diagnosis: Diagnosis) -> bool:
+def _are_whole(kept: Sequence[StoredEvidence], diagnosis: Diagnosis) -> bool:
     small = sum(entry.bytes_read for entry in diagnosis.coverage) <= _KEPT_WHOLE
     return small and not any(each.header.collector == "node_files" for each in kept)
 

@@ -21,7 +21,7 @@ _MOST_ARTIFACT_BYTES = 32 * 2**20
 
 
 @dataclass(frozen=True)
-class Keepsake:
+class StoredEvidence:
     header: Header
     # The symptoms and findings that quoted it, and the lines that they quoted.
     shows: frozenset[str]
@@ -30,7 +30,7 @@ class Keepsake:
     content: bytes
 
 
-def keep(dossier: EvidenceSet, diagnosis: Diagnosis) -> list[Keepsake]:
+def keep(dossier: EvidenceSet, diagnosis: Diagnosis) -> list[StoredEvidence]:
     """Every source that is quoted, and the job's own logs."""
     if diagnosis.cause == "none" and diagnosis.terminal_state == "pass":
         return []
@@ -45,7 +45,7 @@ def keep(dossier: EvidenceSet, diagnosis: Diagnosis) -> list[Keepsake]:
             evidence = [each for _, each in quotes]
             if content := excerpts.packed(piece, evidence, with_ends=header.collector != "node_files"):
                 shows = frozenset(name for name, _ in quotes)
-                kept.append(Keepsake(header, shows, tuple(each.text for each in evidence), content))
+                kept.append(StoredEvidence(header, shows, tuple(each.text for each in evidence), content))
     return kept
 
 
@@ -57,7 +57,9 @@ def _is_left_by_the_job(header: Header) -> bool:
     return header.kind == "artifact" and header.collector in ("job_files", STORE)
 
 
-def _artifacts(pieces: Sequence[EvidenceItem], quoted: Mapping[str, list[tuple[str, Evidence]]]) -> list[Keepsake]:
+def _artifacts(
+    pieces: Sequence[EvidenceItem], quoted: Mapping[str, list[tuple[str, Evidence]]]
+) -> list[StoredEvidence]:
     """A requeued job overwrites its dumps. They are kept whole, and all or none: a few would mean something else."""
     shows = frozenset(name for piece in pieces for name, _ in quoted.get(piece.header.source, ()))
     kept, room = [], _MOST_ARTIFACT_BYTES
@@ -67,11 +69,11 @@ def _artifacts(pieces: Sequence[EvidenceItem], quoted: Mapping[str, list[tuple[s
             if (room := room - len(block)) < 0:
                 return []
             parts.append(packer.compress(block))
-        kept.append(Keepsake(piece.header, shows, (), b"".join([*parts, packer.flush()])))
+        kept.append(StoredEvidence(piece.header, shows, (), b"".join([*parts, packer.flush()])))
     return kept
 
 
-def restore(dossier: EvidenceSet, diagnosis: Diagnosis, kept: Sequence[Keepsake]) -> EvidenceSet | None:
+def restore(dossier: EvidenceSet, diagnosis: Diagnosis, kept: Sequence[StoredEvidence]) -> EvidenceSet | None:
     """The dossier with what it has lost since the last diagnosis; None if it has lost nothing."""
     fresh = {piece.header.source: piece for piece in dossier.pieces}
     quoted = _quoted(diagnosis)
@@ -92,8 +94,8 @@ def restore(dossier: EvidenceSet, diagnosis: Diagnosis, kept: Sequence[Keepsake]
 
 
 def still_selected(
-    kept: Sequence[Keepsake], dossier: EvidenceSet, streams: set[str], is_excluded: Callable[[str, str], bool]
-) -> list[Keepsake]:
+    kept: Sequence[StoredEvidence], dossier: EvidenceSet, streams: set[str], is_excluded: Callable[[str, str], bool]
+) -> list[StoredEvidence]:
     """Without the lines of Loki that the configuration has since excluded, such as another cluster's.
 
     Loki drops lines by age alone. So while it still has the job's time, only a stream that now gives nothing may have
@@ -107,7 +109,7 @@ def still_selected(
     sources = (piece.header.source for piece in dossier.pieces)
     held = {stream_of(source) for source in sources if not source.endswith("+further")} - {None}
 
-    def may_be_lost(keepsake: Keepsake) -> bool:
+    def may_be_lost(keepsake: StoredEvidence) -> bool:
         stream, node = stream_of(keepsake.header.source), keepsake.header.node
         if failed or stream is None:
             return True
@@ -118,7 +120,7 @@ def still_selected(
     return list(filter(may_be_lost, kept))
 
 
-def _still_holds(piece: EvidenceItem, keepsake: Keepsake) -> bool:
+def _still_holds(piece: EvidenceItem, keepsake: StoredEvidence) -> bool:
     """What is quoted of a series or a dump is worded from its values, and is not in it."""
     return piece.header.kind in ("series", "artifact") or excerpts.holds(piece, keepsake.quotes)
 

@@ -20,7 +20,7 @@ from sqlalchemy import (
 from gpu_attribution.blueprint.core.corrections import Correction
 from gpu_attribution.blueprint.core.overrides import governed
 from gpu_attribution.blueprint.evidence.manifest import Header
-from gpu_attribution.blueprint.evidence.stored_evidence import RECIPE, Keepsake
+from gpu_attribution.blueprint.evidence.stored_evidence import RECIPE, StoredEvidence
 from gpu_attribution.blueprint.store import counters, digest, tables
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history.ledger import DeviceLedger, HistoryLedger
@@ -108,11 +108,11 @@ class Diagnoses:
         stored = self.current(key_of(diagnosis.workload))
         return governed(diagnosis, stored.correction if stored else None)
 
-    def kept(self, key: Key, *, with_recipe: bool = False) -> list[Keepsake]:
+    def kept(self, key: Key, *, with_recipe: bool = False) -> list[StoredEvidence]:
         with self._database.reading() as connection:
             rows = connection.execute(self._kept, bound(key)).all()
         return [
-            Keepsake(
+            StoredEvidence(
                 Header(**row.about["header"]), frozenset(row.about["shows"]), tuple(row.about["quotes"]), row.content
             )
             for row in rows
@@ -124,7 +124,7 @@ class Diagnoses:
         diagnosis: Diagnosis,
         *,
         provisional: str | None = None,
-        kept: Sequence[Keepsake] = (),
+        kept: Sequence[StoredEvidence] = (),
         submitted: float | None = None,
         retry_at: float | None = None,
         seconds: float | None = None,
@@ -224,7 +224,7 @@ class Diagnoses:
         return row["id"], row
 
 
-def _as_row(keepsake: Keepsake) -> dict[str, Any]:
+def _as_row(keepsake: StoredEvidence) -> dict[str, Any]:
     about = {"header": keepsake.header.model_dump(), "shows": sorted(keepsake.shows), "quotes": keepsake.quotes}
     return {"source_key": cache.digest(keepsake.header.source.encode()), "about": about, "content": keepsake.content}
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import delete, insert, select
 
-from gpu_attribution.blueprint.evidence.stored_evidence import Keepsake
+from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import bound, has_key
 from gpu_attribution.blueprint.store.records import key_of
@@ -22,7 +22,7 @@ def has_supply(database: Database, workload: Workload) -> bool:
         return connection.scalar(_ANY, bound(key_of(workload))) is not None
 
 
-def replace_supply(database: Database, attempt_id: int, kept: Sequence[Keepsake]) -> None:
+def replace_supply(database: Database, attempt_id: int, kept: Sequence[StoredEvidence]) -> None:
     rows = [
         {
             "attempt_id": attempt_id,

@@ -8,7 +8,7 @@ from gpu_attribution.blueprint.evidence import excerpts
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.files.streams import zstd
 from gpu_attribution.blueprint.evidence.spool import InMemory
-from gpu_attribution.blueprint.evidence.stored_evidence import Keepsake
+from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence
 from gpu_attribution.engine import Coverage, Diagnosis, Evidence
 from gpu_attribution.engine.model.events import Source
 
@@ -41,7 +41,7 @@ def is_supplied(source: str) -> bool:
     return source.startswith(PREFIX)
 
 
-def from_kept(kept: Sequence[Keepsake]) -> Supply:
+def from_kept(kept: Sequence[StoredEvidence]) -> Supply:
     own = [each for each in kept if is_supplied(each.header.source)]
     unfinished = frozenset(each.header.source for each in own if _UNFINISHED in each.shows)
     return Supply([EvidenceItem(each.header, InMemory(each.content)) for each in own], unfinished)
@@ -59,7 +59,7 @@ def from_upload(pieces: Sequence[EvidenceItem], earlier: Supply, *, running: boo
     return Supply([*({each.header.source: each for each in earlier.pieces} | fresh).values()], unfinished)
 
 
-def to_keep(supply: Supply, diagnosis: Diagnosis) -> Iterator[Keepsake]:
+def to_keep(supply: Supply, diagnosis: Diagnosis) -> Iterator[StoredEvidence]:
     """With secrets masked. If there is no room for all, what is quoted comes first."""
     quotes: defaultdict[str, list[Evidence]] = defaultdict(list)
     for symptom in diagnosis.symptoms:
@@ -77,7 +77,9 @@ def to_keep(supply: Supply, diagnosis: Diagnosis) -> Iterator[Keepsake]:
             content = excerpts.packed(piece, quotes.get(source, ()), with_ends=True)
         if content and len(content) <= room:
             room -= len(content)
-            yield Keepsake(piece.header, frozenset([_UNFINISHED] if source in supply.unfinished else ()), (), content)
+            yield StoredEvidence(
+                piece.header, frozenset([_UNFINISHED] if source in supply.unfinished else ()), (), content
+            )
 
 
 def _fit(pieces: Sequence[EvidenceItem], room: int) -> bool:

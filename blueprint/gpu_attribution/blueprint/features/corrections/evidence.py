@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import Outcome, Pipeline
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
-from gpu_attribution.blueprint.evidence.stored_evidence import STORE, Keepsake
+from gpu_attribution.blueprint.evidence.stored_evidence import STORE, StoredEvidence
 from gpu_attribution.blueprint.features.access import supplies
 from gpu_attribution.blueprint.features.access.upload_trust import vetted
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
@@ -35,7 +35,7 @@ class Collected:
 class EvidenceOf:
     def __init__(self, stored: Diagnosis, pipeline: Pipeline, store: Diagnoses) -> None:
         self._stored, self._pipeline = stored, pipeline
-        self._kept: list[Keepsake] = store.kept(key_of(stored.workload), with_recipe=True)
+        self._kept: list[StoredEvidence] = store.kept(key_of(stored.workload), with_recipe=True)
         self._supplied = [each for each in self._kept if supplies.is_supplied(each.header.source)]
         self.recipe = replay.recipe_in(self._kept, stored, pipeline.config.zone())
 

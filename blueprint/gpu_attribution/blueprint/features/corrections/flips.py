@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.diagnosis import replay
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
-from gpu_attribution.blueprint.evidence.stored_evidence import Keepsake
+from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence
 from gpu_attribution.blueprint.features.corrections.evidence import EvidenceOf
 from gpu_attribution.blueprint.runtime import wiring
 from gpu_attribution.blueprint.store import outbox
@@ -71,7 +71,7 @@ class Flips:
 class _Judged(NamedTuple):
     diagnosis: Diagnosis
     evidence: Literal["collected", "kept"]
-    to_keep: Callable[[], Sequence[Keepsake]]
+    to_keep: Callable[[], Sequence[StoredEvidence]]
 
 
 class Rediagnosis:
