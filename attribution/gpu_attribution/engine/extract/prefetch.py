@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _WORTH_A_THREAD = 256 * 1024
 
 
-class Sighting(NamedTuple):
+class ScannedChunk(NamedTuple):
     """What can be known of a chunk without those before it."""
 
     chunk: Chunk
@@ -30,27 +30,27 @@ class Sighting(NamedTuple):
     may_open_a_printout: bool = True
 
 
-class Scouts:
+class Prefetcher:
     def __init__(self, matcher: Matcher, notes: NoteTaker, storm_hits: int, most: int) -> None:
         self._matcher, self._notes, self._storm_hits, self._most = matcher, notes, storm_hits, most
         self._in_storm = False
 
-    def ahead_of(self, chunks: Iterator[Chunk]) -> Generator[Sighting, None, None]:
+    def ahead_of(self, chunks: Iterator[Chunk]) -> Generator[ScannedChunk, None, None]:
         for chunk in chunks:
             if self._most and chunk.end - chunk.start >= _WORTH_A_THREAD:
                 yield from self._in_threads(chunk, chunks)
                 return
             yield self._look(chunk)
 
-    def _in_threads(self, first: Chunk, rest: Iterator[Chunk]) -> Iterator[Sighting]:
+    def _in_threads(self, first: Chunk, rest: Iterator[Chunk]) -> Iterator[ScannedChunk]:
         count = min(cores(), self._most)
         scouts, reader = ThreadPoolExecutor(count, "scout"), ThreadPoolExecutor(1, "read")
 
-        def read() -> Future[Sighting] | None:
+        def read() -> Future[ScannedChunk] | None:
             return scouts.submit(self._look, chunk) if (chunk := next(rest, None)) else None
 
         try:
-            coming: Future[Sighting] | None = scouts.submit(self._look, first)
+            coming: Future[ScannedChunk] | None = scouts.submit(self._look, first)
             waiting = deque(reader.submit(read) for _ in range(count + 1))
             while coming:
                 yield coming.result()
@@ -60,7 +60,7 @@ class Scouts:
             for pool in (reader, scouts):
                 pool.shutdown(cancel_futures=True)
 
-    def _look(self, chunk: Chunk) -> Sighting:
+    def _look(self, chunk: Chunk) -> ScannedChunk:
         matcher, text = self._matcher, memoryview(chunk.buffer)[chunk.start : chunk.end]
         numbering = Numbering(chunk.buffer, chunk.start)
         unwanted = self._notes.unwanted
@@ -70,10 +70,10 @@ class Scouts:
             numbering.learn(chunk.end, int(shapes.numbers[-1]))
             notes = matcher.notes_in(text, unwanted) if matcher.notes_in(shapes.digest, unwanted) else []
             progress = matcher.progress_tests_digits or matcher.progress.finds(shapes.digest)
-            return Sighting(chunk, numbering, notes, None, shapes, progress, matcher.printouts.finds(shapes.digest))
+            return ScannedChunk(chunk, numbering, notes, None, shapes, progress, matcher.printouts.finds(shapes.digest))
         found = found or matcher.search(text, unwanted) or Found([], [])
         numbering.count_until(chunk.end)
-        return Sighting(chunk, numbering, found.notes, [chunk.start + hit for hit in found.hits])
+        return ScannedChunk(chunk, numbering, found.notes, [chunk.start + hit for hit in found.hits])
 
 
 def _shapes_of(chunk: Chunk, matcher: Matcher) -> "Shapes | None":

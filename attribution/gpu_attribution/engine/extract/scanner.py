@@ -11,7 +11,7 @@ from gpu_attribution.engine.extract.lines import CROWDED, ENDS_ATTEMPT, LineRead
 from gpu_attribution.engine.extract.matcher import Finder
 from gpu_attribution.engine.extract.notes import NoteTaker
 from gpu_attribution.engine.extract.numbering import Numbering
-from gpu_attribution.engine.extract.prefetch import Scouts, Sighting
+from gpu_attribution.engine.extract.prefetch import Prefetcher, ScannedChunk
 from gpu_attribution.engine.extract.printouts import Picker
 from gpu_attribution.engine.extract.progress.last_steps import PROGRESS_KEPT, Mark, last_progress
 from gpu_attribution.engine.extract.progress.rank_samples import Rounds
@@ -74,7 +74,7 @@ class Scanner:
 
     def scan(self, chunks: Iterator[Chunk]) -> None:
         self._reader.crowded_lines = 0
-        scouts = Scouts(self._reader.matcher, self._notes, self._tuning.storm_hits, self._tuning.most_scouts)
+        scouts = Prefetcher(self._reader.matcher, self._notes, self._tuning.storm_hits, self._tuning.most_scouts)
         with closing(scouts.ahead_of(chunks)) as sightings:
             for seen in sightings:
                 if excess := self._excess():
@@ -91,7 +91,7 @@ class Scanner:
             return f"{MOST_CROWDED_LINES} lines with over {CROWDED} error phrases each"
         return None
 
-    def _scan(self, seen: Sighting) -> None:
+    def _scan(self, seen: ScannedChunk) -> None:
         chunk, numbering = seen.chunk, seen.numbering
         around = Surroundings(chunk.buffer, self._reader.prefixes)
         numbering.first_line = self._source.lines_read + 1
