@@ -8,7 +8,11 @@ from gpu_attribution.blueprint.fleet.racks.placement import place
 from gpu_attribution.rules.findings.racks.topology import Topology
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from rack_fleets import MIXED, SCATTERED, busy_fleet  # type: ignore[import-not-found,unused-ignore]
+from helpers.builders.rack_fleets import (
+    MIXED,
+    SCATTERED,
+    busy_fleet,  # type: ignore[import-not-found,unused-ignore]
+)
 
 SEEDS = 3
 

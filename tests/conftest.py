@@ -3,12 +3,12 @@ import os
 import pytest
 from hypothesis import settings
 
-from fake_slurm import FakeSlurm
-from kube_jobs import Cluster
-from kube_lab import kube_lab
-from kube_stand_in import KubeStandIn
-from postgres_lab import postgres
-from sites import Site
+from helpers.builders.kube_jobs import Cluster
+from helpers.fakes.kubernetes import KubeStandIn
+from helpers.fakes.slurm import FakeSlurm
+from helpers.servers.kubernetes import kube_lab
+from helpers.servers.postgres import postgres
+from helpers.sites import Site
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -15,9 +15,9 @@ from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.personal_tokens import personal_tokens
 from gpu_attribution.blueprint.store.search import Filters, Search
 from gpu_attribution.engine import Workload
-from sites import NO_MODULE, OUT_OF_MEMORY
-from support import EXAMPLE, diagnose_paths
-from users import FOR_USERS, PUBLIC, assert_refused, bearer, filled, routes_of, token_for
+from helpers.sites import NO_MODULE, OUT_OF_MEMORY
+from helpers.support import EXAMPLE, diagnose_paths
+from helpers.users import FOR_USERS, PUBLIC, assert_refused, bearer, filled, routes_of, token_for
 
 READ, SECRET = "r" * 16, "s" * 16
 SERVER = {"operators": ["olga"], "read_tokens": [READ]}

@@ -10,9 +10,9 @@ import pytest
 from gpu_attribution.api.app import create_app
 from gpu_attribution.blueprint.core.backend import RetrySettings
 from gpu_attribution.engine.model.diagnosis import to_json
-from servers import wait_for
-from sites import OUT_OF_MEMORY, local_client
-from support import CASES, EXAMPLE, OFF_THE_BUS, ROOT, diagnose_paths, job, read
+from helpers.servers.processes import wait_for
+from helpers.sites import OUT_OF_MEMORY, local_client
+from helpers.support import CASES, EXAMPLE, OFF_THE_BUS, ROOT, diagnose_paths, job, read
 
 READ, WRITE = "r" * 16, "w" * 16
 PROBLEM = "application/problem+json"

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from dashboard_data import MARKUP
 from gpu_attribution.rules.findings.speed.baseline import compare
-from speed_logs import nccl_start, nccl_test, on_speed, setting
-from support import attribution, diagnose, write
+from helpers.builders.dashboard_data import MARKUP
+from helpers.builders.speed_logs import nccl_start, nccl_test, on_speed, setting
+from helpers.support import attribution, diagnose, write
 
 PAIR, OTHERS = ("gpu-1", "gpu-2"), ("gpu-3", "gpu-4")
 FOUR = setting("NCCL_IB_QPS_PER_CONNECTION", 4)

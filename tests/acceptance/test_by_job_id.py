@@ -9,15 +9,15 @@ from datetime import UTC, datetime
 import httpx
 import pytest
 
-from fake_slurm import FakeSlurm
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.errors import ConfigError
 from gpu_attribution.blueprint.evidence.files.streams import zstd
-from loki_stand_in import LokiStandIn, push
-from prometheus_lab import gpu, prometheus, series, xid_gauge
-from servers import free_port
-from sites import OUT_OF_MEMORY, Site, coverage, errors
-from support import EXAMPLE, ROOT, attribution, diagnose_paths, read, verdict
+from helpers.fakes.loki import LokiStandIn, push
+from helpers.fakes.slurm import FakeSlurm
+from helpers.servers.processes import free_port
+from helpers.servers.prometheus import gpu, prometheus, series, xid_gauge
+from helpers.sites import OUT_OF_MEMORY, Site, coverage, errors
+from helpers.support import EXAMPLE, ROOT, attribution, diagnose_paths, read, verdict
 
 DAY = "2026-07-25"
 NODES = ("node-01", "node-02", "node-03")

@@ -4,7 +4,7 @@ import pickle
 import pytest
 
 from gpu_attribution.blueprint.diagnosis.evaluation import judge, read_label
-from support import CASES, diagnose, read, ruleset
+from helpers.support import CASES, diagnose, read, ruleset
 
 
 def gzipped(files):

@@ -8,8 +8,21 @@ from zoneinfo import ZoneInfo, available_timezones
 
 import pytest
 
-from clock_jobs import BOOT, DAY, ECC, FORMS, HOUR, LOST, NO_GPU, ROUTINE, SPARED, Job, lost_at, outcome
-from support import CASES, diagnose, raised, read, verdict
+from helpers.builders.clock_jobs import (
+    BOOT,
+    DAY,
+    ECC,
+    FORMS,
+    HOUR,
+    LOST,
+    NO_GPU,
+    ROUTINE,
+    SPARED,
+    Job,
+    lost_at,
+    outcome,
+)
+from helpers.support import CASES, diagnose, raised, read, verdict
 
 ZONES = [ZoneInfo(name) for name in sorted(available_timezones()) if "/" in name]
 RECORDS = ("named", "named utc", "offset", "utc", "zoneless", "sacct", "none")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support import EXAMPLE, OFF_THE_BUS, ROOT, attribution, job, kernel, raised, write
+from helpers.support import EXAMPLE, OFF_THE_BUS, ROOT, attribution, job, kernel, raised, write
 
 SAMPLE = """\
 Job 75641 failed: NVLink signal integrity on node-02                 hardware, high confidence

@@ -3,7 +3,7 @@ import io
 import json
 import shutil
 
-from corrected_jobs import NO_SEAT, lose_a_gpu, say
+from helpers.builders.corrected_jobs import NO_SEAT, lose_a_gpu, say
 
 READ, WRITE = "r" * 16, "w" * 16
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import pytest
 
-from dashboard_data import nvlink, stored
 from gpu_attribution.blueprint.fleet.racks.from_slurm import SlurmRacks
-from servers import wait_for
-from support import diagnose_paths, drained
+from helpers.builders.dashboard_data import nvlink, stored
+from helpers.servers.processes import wait_for
+from helpers.support import diagnose_paths, drained
 
 SAFE = "scontrol show node gpu-2 -M lab | grep -qzv Reason= && scontrol update NodeName=gpu-2 State=DRAIN"
 

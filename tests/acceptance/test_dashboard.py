@@ -12,13 +12,24 @@ from itertools import takewhile
 import httpx
 import pytest
 
-from dashboard_data import FORMULA, MARKUP, nvlink, stored, success, with_markup
 from gpu_attribution.dashboard.allocation import Allocation
 from gpu_attribution.dashboard.job_page import standalone_page
 from gpu_attribution.dashboard.spread import Spread
 from gpu_attribution.engine.text import hostlist
-from sites import PROGRAM
-from support import CASES, EXAMPLE, OFF_THE_BUS, attribution, diagnose, diagnose_paths, job, kernel, nccl, ruleset
+from helpers.builders.dashboard_data import FORMULA, MARKUP, nvlink, stored, success, with_markup
+from helpers.sites import PROGRAM
+from helpers.support import (
+    CASES,
+    EXAMPLE,
+    OFF_THE_BUS,
+    attribution,
+    diagnose,
+    diagnose_paths,
+    job,
+    kernel,
+    nccl,
+    ruleset,
+)
 
 READ = "r" * 16
 BROWSER = {"accept": "text/html"}

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from dashboard_data import MARKUP, nvlink, stored, success
-from support import SHARED_DATA, needs_shared_data
+from helpers.builders.dashboard_data import MARKUP, nvlink, stored, success
+from helpers.support import SHARED_DATA, needs_shared_data
 
 TRACE = SHARED_DATA / "fleet" / "infinitehbd-fault-trace.json"
 

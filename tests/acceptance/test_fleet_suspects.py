@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from dashboard_data import MARKUP
-from history_jobs import UUID, Fleet, ago
+from helpers.builders.dashboard_data import MARKUP
+from helpers.builders.history_jobs import UUID, Fleet, ago
 
 READ, WRITE = "r" * 16, "w" * 16
 

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from dump_jobs import NOON, data_parallel
-from sites import Site, errors
-from support import diagnose_paths, timeouts, verdict, write
+from helpers.builders.dump_jobs import NOON, data_parallel
+from helpers.sites import Site, errors
+from helpers.support import diagnose_paths, timeouts, verdict, write
 
 HANG = ("app.hang", [], [6], [])
 END = int(NOON) + 660

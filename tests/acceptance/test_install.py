@@ -5,7 +5,7 @@ import sys
 import sysconfig
 
 from gpu_attribution import blueprint, engine
-from support import EXAMPLE, ROOT
+from helpers.support import EXAMPLE, ROOT
 
 
 def test_a_wheel_diagnoses_a_job_outside_the_checkout(tmp_path):

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from kube_jobs import START, moment
-from loki_stand_in import LokiStandIn, push
-from sites import OUT_OF_MEMORY, coverage, errors
-from support import OFF_THE_BUS, diagnose_paths, raised, verdict
+from helpers.builders.kube_jobs import START, moment
+from helpers.fakes.loki import LokiStandIn, push
+from helpers.sites import OUT_OF_MEMORY, coverage, errors
+from helpers.support import OFF_THE_BUS, diagnose_paths, raised, verdict
 
 PEER_LOST = "RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer [10.0.0.7]:4242"
 

@@ -12,10 +12,10 @@ import httpx
 import pytest
 
 from gpu_attribution.api import server
-from servers import free_port, is_listening, wait_for
-from sites import NO_MODULE, OUT_OF_MEMORY, PROGRAM, local_client
-from support import EXAMPLE
-from users import PUBLIC, assert_refused, bearer, filled, routes_of, token_for
+from helpers.servers.processes import free_port, is_listening, wait_for
+from helpers.sites import NO_MODULE, OUT_OF_MEMORY, PROGRAM, local_client
+from helpers.support import EXAMPLE
+from helpers.users import PUBLIC, assert_refused, bearer, filled, routes_of, token_for
 
 OTHER = next(each for each in pwd.getpwall() if each.pw_uid not in (0, os.geteuid()))
 NAMELESS = 3_999_999_999

@@ -6,15 +6,15 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from corrected_jobs import lose_a_gpu, say, take_back
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.features.advice.node_report import report_on
 from gpu_attribution.engine.model.diagnosis import to_json
-from loki_stand_in import LokiStandIn, push
-from scenarios import ECC
-from sites import NO_MODULE
-from support import LINK_DOWN, OFF_THE_BUS, write, xid
+from helpers.builders.corrected_jobs import lose_a_gpu, say, take_back
+from helpers.builders.scenarios import ECC
+from helpers.fakes.loki import LokiStandIn, push
+from helpers.sites import NO_MODULE
+from helpers.support import LINK_DOWN, OFF_THE_BUS, write, xid
 
 ROUTINE = (30, "usb 1-1: new high-speed USB device number 2")
 APPLICATION = xid(31, "pid=5, name=python, Ch 00000008, intr 00000000. MMU Fault: ENGINE GRAPHICS")

@@ -15,7 +15,7 @@ from gpu_attribution.engine import InputError
 from gpu_attribution.engine.extract import text
 from gpu_attribution.engine.extract.scanner import Tuning
 from gpu_attribution.rules.parsers.dumps.reader import is_dump
-from support import CASES, diagnose, job, read, ruleset, verdict
+from helpers.support import CASES, diagnose, job, read, ruleset, verdict
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 

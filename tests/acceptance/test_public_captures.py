@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import SHARED_DATA, diagnose, diagnose_paths, findings, needs_shared_data, verdict
+from helpers.support import SHARED_DATA, diagnose, diagnose_paths, findings, needs_shared_data, verdict
 
 pytestmark = needs_shared_data
 

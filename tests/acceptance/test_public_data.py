@@ -6,7 +6,7 @@ import json
 import pytest
 
 from gpu_attribution.rules.parsers.decoders.nvlink import decode_nvlink5
-from support import SHARED_DATA, diagnose_paths, drained, events_in, needs_shared_data, verdict
+from helpers.support import SHARED_DATA, diagnose_paths, drained, events_in, needs_shared_data, verdict
 
 pytestmark = needs_shared_data
 

@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from support import DAY, OFF_THE_BUS, diagnose, job, kernel, progress, raised, ruleset, timeouts, verdict
+from helpers.support import DAY, OFF_THE_BUS, diagnose, job, kernel, progress, raised, ruleset, timeouts, verdict
 
 PREFIXES = [
     "",

@@ -8,7 +8,7 @@ from sqlalchemy import select, update
 from gpu_attribution.blueprint.store.personal_tokens import PersonalTokens
 from gpu_attribution.blueprint.store.sessions import sessions
 from gpu_attribution.dashboard.site import COOKIE
-from users import token_for
+from helpers.users import token_for
 
 SHARED = "r" * 16
 

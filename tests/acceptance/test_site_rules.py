@@ -5,7 +5,7 @@ import pytest
 
 from gpu_attribution.blueprint import diagnose
 from gpu_attribution.engine import RuleError
-from support import EXAMPLE, OFF_THE_BUS, ROOT, attribution, ruleset, write
+from helpers.support import EXAMPLE, OFF_THE_BUS, ROOT, attribution, ruleset, write
 
 SITE = ROOT / "examples" / "site-rules"
 SIGNATURE = """\

@@ -17,9 +17,9 @@ from gpu_attribution.blueprint.features.access.own_jobs import answer_with
 from gpu_attribution.blueprint.store.history.tables import device_events, failures
 from gpu_attribution.blueprint.store.records import key_of
 from gpu_attribution.blueprint.store.tables import AT_FAULT, attempt_nodes, retries
-from sites import NO_MODULE, OUT_OF_MEMORY, errors
-from support import CASES, read
-from users import bearer, token_for
+from helpers.sites import NO_MODULE, OUT_OF_MEMORY, errors
+from helpers.support import CASES, read
+from helpers.users import bearer, token_for
 
 END = datetime.now(UTC).replace(microsecond=0) - timedelta(minutes=10)
 XID_79 = "NVRM: Xid (PCI:0000:3b:00): 79, pid=1, name=python, GPU has fallen off the bus."

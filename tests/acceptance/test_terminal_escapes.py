@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support import write
+from helpers.support import write
 
 # A title, a reset, a cleared screen in its one-character form, rubbing out, and reversed text.
 STEERING = "\x1b]0;title\x07\x1bc\x9b2J\x08\u202e"

@@ -5,9 +5,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from corrected_jobs import NO_SEAT, SEAT_RULE
-from sites import contents_of
-from support import write
+from helpers.builders.corrected_jobs import NO_SEAT, SEAT_RULE
+from helpers.sites import contents_of
+from helpers.support import write
 
 END = datetime.now(UTC).replace(microsecond=0) - timedelta(minutes=10)
 XID = "NVRM: Xid (PCI:0000:3b:00): 79, pid=7, name=python, GPU has fallen off the bus."

@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.collectors.runner import collect
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.outputs.loki import LokiOutput
 from gpu_attribution.engine import Workload
-from loki_stand_in import SECOND, LokiStandIn, nanoseconds, push_streams
+from helpers.fakes.loki import SECOND, LokiStandIn, nanoseconds, push_streams
 
 
 class Site:

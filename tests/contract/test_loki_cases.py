@@ -18,8 +18,8 @@ from gpu_attribution.engine.analysis import analyse
 from gpu_attribution.engine.extract.prefix import Prefixes
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.text.clock import Clock
-from loki_stand_in import SECOND, LokiStandIn, nanoseconds, push, push_streams
-from support import BAD_ADDRESS, CASES, OFF_THE_BUS, raised, ruleset, verdict
+from helpers.fakes.loki import SECOND, LokiStandIn, nanoseconds, push, push_streams
+from helpers.support import BAD_ADDRESS, CASES, OFF_THE_BUS, raised, ruleset, verdict
 
 START = datetime(2026, 3, 4, 10, tzinfo=UTC)
 WORKLOAD = Workload(id="77", nodes=("gpu-1", "gpu-2"), start=START, end=START + timedelta(hours=1))

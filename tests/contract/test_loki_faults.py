@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.collectors.runner import collect
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Request
 from gpu_attribution.blueprint.outputs.loki import LokiOutput
 from gpu_attribution.engine import Workload
-from loki_stand_in import LokiStandIn, Refusal, push
+from helpers.fakes.loki import LokiStandIn, Refusal, push
 
 END = datetime.now(UTC).replace(microsecond=0) - timedelta(minutes=5)
 JOB = Attempt(workload=Workload(id="77", nodes=("gpu-1", "gpu-2"), start=END - timedelta(hours=9), end=END))

@@ -6,8 +6,8 @@ from datetime import datetime
 import httpx
 import pytest
 
-from loki_stand_in import LokiStandIn, nanoseconds
-from support import ROOT
+from helpers.fakes.loki import LokiStandIn, nanoseconds
+from helpers.support import ROOT
 
 RECORDED = ROOT / "tests" / "recorded" / "loki"
 RECORDED_AT = nanoseconds(datetime.fromisoformat("2026-12-25T11:53:17Z"))

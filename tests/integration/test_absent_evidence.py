@@ -9,12 +9,10 @@ from itertools import pairwise
 
 import pytest
 
-from fake_slurm import NOW
 from gpu_attribution.blueprint.collectors.local.dating import DatedLog
 from gpu_attribution.blueprint.collectors.local.fault_search import merged, only
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
-from loki_stand_in import LokiStandIn, push
-from node_logs import (
+from helpers.builders.node_logs import (
     BLAMED,
     BOOT,
     DAY,
@@ -32,8 +30,10 @@ from node_logs import (
     packed,
     root_line,
 )
-from sites import NO_MODULE, coverage, errors
-from support import OFF_THE_BUS, diagnose_paths, ruleset
+from helpers.fakes.loki import LokiStandIn, push
+from helpers.fakes.slurm import NOW
+from helpers.sites import NO_MODULE, coverage, errors
+from helpers.support import OFF_THE_BUS, diagnose_paths, ruleset
 
 BEFORE = [line(END - HOUR), line(END - 100)]
 WITH_XID = [*BEFORE, line(FAILED - 1, XID), line(END + 30)]

@@ -7,12 +7,12 @@ from email.utils import formatdate
 
 import pytest
 
-from alert_jobs import HOUR
-from corrected_jobs import current, say
 from gpu_attribution.blueprint.store.alerts.deliveries import Deliveries
 from gpu_attribution.blueprint.store.alerts.tables import alert_jobs, alerts
 from gpu_attribution.blueprint.store.history import repairs
-from receivers import SECRET, Receiver, alerting, pass_time
+from helpers.builders.alert_jobs import HOUR
+from helpers.builders.corrected_jobs import current, say
+from helpers.fakes.webhook import SECRET, Receiver, alerting, pass_time
 
 pytest_plugins = ["alert_jobs"]
 

@@ -5,15 +5,15 @@ from datetime import timedelta
 
 import pytest
 
-from alert_jobs import BAD_MEMORY, HOUR, STALE_HANDLE, Fleet
-from corrected_jobs import current, say
 from gpu_attribution.blueprint.store.alerts.intake import Intake
 from gpu_attribution.blueprint.store.alerts.tables import first_sweeps
 from gpu_attribution.blueprint.store.history import repairs
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, NodeEvents
-from receivers import alerting, pass_time
-from sites import NO_MODULE
-from support import link_event
+from helpers.builders.alert_jobs import BAD_MEMORY, HOUR, STALE_HANDLE, Fleet
+from helpers.builders.corrected_jobs import current, say
+from helpers.fakes.webhook import alerting, pass_time
+from helpers.sites import NO_MODULE
+from helpers.support import link_event
 
 pytest_plugins = ["alert_jobs"]
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support import OFF_THE_BUS, diagnose, findings, job, kernel, link_event, progress, timeouts, verdict, xid
+from helpers.support import OFF_THE_BUS, diagnose, findings, job, kernel, link_event, progress, timeouts, verdict, xid
 
 RACKS = "BlockName=a Nodes=gpu-[1-8]\nBlockName=b Nodes=gpu-[9-16]\nBlockName=c Nodes=gpu-[17-24]\n"
 ECHO = xid(145, "RLW_SRC_TRACK Nonfatal XC0 i0 Link 03 (0x00000007 0x00000008 0x00000000 0x00000000)")

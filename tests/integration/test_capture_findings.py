@@ -2,7 +2,7 @@
 
 import pytest
 
-from printouts import (
+from helpers.builders.printouts import (
     BRAKE,
     HOT,
     ibstat,
@@ -16,7 +16,7 @@ from printouts import (
     topology,
     turbostat,
 )
-from support import verdict
+from helpers.support import verdict
 
 SMMU, ALL = "arm_smmu_cmdq_issue_cmdlist", [26.562] * 18
 UP, DOWN = port(), port(0)

@@ -11,7 +11,7 @@ from gpu_attribution.engine.extract import printouts as picking
 from gpu_attribution.engine.extract.scanner import Tuning
 from gpu_attribution.engine.model.inputs import Observation, Scope
 from gpu_attribution.rules.findings.hardware.nodes import described_nodes
-from printouts import (
+from helpers.builders.printouts import (
     BRAKE,
     H100,
     ibstat,
@@ -26,7 +26,7 @@ from printouts import (
     topology,
     turbostat,
 )
-from support import DAY, diagnose, findings, job, progress, raised, ruleset, timeouts, verdict
+from helpers.support import DAY, diagnose, findings, job, progress, raised, ruleset, timeouts, verdict
 
 UP, LINKS = port(), [25] * 12
 WELL = [*query({}, {}), *nvlink(LINKS, LINKS), *topology(), *ibstat(UP, UP, UP), *turbostat(deep=97)]

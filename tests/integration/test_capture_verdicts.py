@@ -2,8 +2,8 @@
 
 import pytest
 
-from printouts import BRAKE, HOT, ibstat, labelled, port, query, script_header, told
-from support import OFF_THE_BUS, cancelled, diagnose, findings, job, kernel, progress, raised, timeouts, verdict
+from helpers.builders.printouts import BRAKE, HOT, ibstat, labelled, port, query, script_header, told
+from helpers.support import OFF_THE_BUS, cancelled, diagnose, findings, job, kernel, progress, raised, timeouts, verdict
 
 STALLED = [progress(), timeouts(range(16))]
 NOTHING = ("unknown", [], [], [])

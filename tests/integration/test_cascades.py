@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from scenarios import ECC, EXCEPTION, KEY_ERROR, RETRIES, STALL, UNKNOWN, blames, run
-from support import (
+from helpers.builders.scenarios import ECC, EXCEPTION, KEY_ERROR, RETRIES, STALL, UNKNOWN, blames, run
+from helpers.support import (
     BAD_ADDRESS,
     LINK_DOWN,
     OFF_THE_BUS,

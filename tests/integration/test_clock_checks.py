@@ -2,10 +2,10 @@
 
 import pytest
 
-from fake_slurm import NOW
 from gpu_attribution.blueprint.runtime.checks import run_checks
-from loki_stand_in import LokiStandIn, push
-from node_logs import END, HOUR, add_job, at, classic, line
+from helpers.builders.node_logs import END, HOUR, add_job, at, classic, line
+from helpers.fakes.loki import LokiStandIn, push
+from helpers.fakes.slurm import NOW
 
 OFFSETS = pytest.mark.parametrize(
     ("offset", "status", "words"),

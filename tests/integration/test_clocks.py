@@ -7,7 +7,11 @@ from datetime import UTC, datetime
 
 import pytest
 
-from clock_jobs import (
+from gpu_attribution.engine import Observation, Workload
+from gpu_attribution.engine.analysis import analyse
+from gpu_attribution.engine.extract.scanner import Tuning
+from gpu_attribution.engine.model.inputs import Scope
+from helpers.builders.clock_jobs import (
     BOOT,
     DAY,
     ECC,
@@ -30,11 +34,7 @@ from clock_jobs import (
     lost_at,
     outcome,
 )
-from gpu_attribution.engine import Observation, Workload
-from gpu_attribution.engine.analysis import analyse
-from gpu_attribution.engine.extract.scanner import Tuning
-from gpu_attribution.engine.model.inputs import Scope
-from support import (
+from helpers.support import (
     BAD_ADDRESS,
     EXAMPLE,
     OFF_THE_BUS,

@@ -2,9 +2,7 @@
 
 import pytest
 
-from fake_slurm import NOW
-from loki_stand_in import LokiStandIn, push
-from node_logs import (
+from helpers.builders.node_logs import (
     BLAMED,
     BOOT,
     DAY,
@@ -20,8 +18,10 @@ from node_logs import (
     packed,
     root_line,
 )
-from sites import NO_MODULE
-from support import diagnose_paths
+from helpers.fakes.loki import LokiStandIn, push
+from helpers.fakes.slurm import NOW
+from helpers.sites import NO_MODULE
+from helpers.support import diagnose_paths
 
 END = NOW - 3 * DAY
 START, FAILED = END - 300, END - 20

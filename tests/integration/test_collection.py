@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 
 import pytest
 
-from fake_slurm import NOW
 from gpu_attribution.blueprint import Attempt, BackendError
 from gpu_attribution.blueprint.collectors.breaker import Breaker
 from gpu_attribution.blueprint.collectors.runner import collect
@@ -16,8 +15,9 @@ from gpu_attribution.blueprint.core.errors import ConfigError
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.engine import Observation, Workload
 from gpu_attribution.engine.errors import WrongCall
-from sites import NO_MODULE, OUT_OF_MEMORY, coverage, errors, quoted
-from support import OFF_THE_BUS, kernel, verdict
+from helpers.fakes.slurm import NOW
+from helpers.sites import NO_MODULE, OUT_OF_MEMORY, coverage, errors, quoted
+from helpers.support import OFF_THE_BUS, kernel, verdict
 
 SOMEONE_ELSE = os.getuid() + 1
 WINDOW = {"start": "2026-03-04T10:00:00Z", "end": "2026-03-04T12:01:00Z", "nodes": "gpu-[1-3]"}

@@ -6,7 +6,19 @@ import pytest
 
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
 from gpu_attribution.engine import Phase, doubtful, rule
-from support import OFF_THE_BUS, diagnose, drained, job, kernel, nccl, progress, raised, ruleset, timeouts, write
+from helpers.support import (
+    OFF_THE_BUS,
+    diagnose,
+    drained,
+    job,
+    kernel,
+    nccl,
+    progress,
+    raised,
+    ruleset,
+    timeouts,
+    write,
+)
 
 XID = {"gpu-2/syslog": [kernel("12:00:00", "gpu-2", OFF_THE_BUS)]}
 ECC = nccl("12:00:00", "gpu-2", "Cuda failure 'uncorrectable ECC error encountered'")

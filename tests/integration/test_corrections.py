@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from sqlalchemy import func, select
 
-from corrected_jobs import current, lose_a_gpu, say, take_back
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.features.corrections.recording import stored_attempt
 from gpu_attribution.blueprint.fleet.racks.avoided import avoided_nodes
@@ -17,9 +16,10 @@ from gpu_attribution.blueprint.store.records import key_of
 from gpu_attribution.blueprint.store.reliability.tables import fleet_sums
 from gpu_attribution.blueprint.store.retention import Retention
 from gpu_attribution.engine.errors import WrongCall
-from history_jobs import Fleet
-from sites import NO_MODULE, OUT_OF_MEMORY
-from support import drained
+from helpers.builders.corrected_jobs import current, lose_a_gpu, say, take_back
+from helpers.builders.history_jobs import Fleet
+from helpers.sites import NO_MODULE, OUT_OF_MEMORY
+from helpers.support import drained
 
 
 def figures(site):

@@ -20,7 +20,7 @@ from gpu_attribution.blueprint.store.records import Key
 from gpu_attribution.blueprint.store.search import Filters, Search
 from gpu_attribution.cli.report import render
 from gpu_attribution.rules.loading.catalog import load_ruleset
-from support import EXAMPLE
+from helpers.support import EXAMPLE
 
 # The month crosses a new year, which syslog and PyTorch leave out of their times.
 NOW = datetime(2027, 1, 14, 9, 41, 7, tzinfo=UTC)

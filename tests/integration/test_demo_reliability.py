@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.demo.upkeep import record_models, record_upkeep
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.fleet.reliability.report import last_days, report_on
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from support import ruleset
+from helpers.support import ruleset
 
 
 def test_every_part_of_the_report_is_filled(site):

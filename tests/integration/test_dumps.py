@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from dump_jobs import NOON, Call, data_parallel, three_dimensional
-from prometheus_lab import gpu, response, series
-from scenarios import ECC, UNKNOWN, blames
-from support import (
+from helpers.builders.dump_jobs import NOON, Call, data_parallel, three_dimensional
+from helpers.builders.scenarios import ECC, UNKNOWN, blames
+from helpers.servers.prometheus import gpu, response, series
+from helpers.support import (
     DAY,
     OFF_THE_BUS,
     cancelled,

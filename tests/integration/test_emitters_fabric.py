@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import (
+from helpers.support import (
     DAY,
     OFF_THE_BUS,
     cancelled,

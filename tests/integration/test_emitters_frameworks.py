@@ -2,7 +2,7 @@
 
 import pytest
 
-from framework_logs import (
+from helpers.builders.framework_logs import (
     ALARMING,
     CAUSED,
     HANDLING,
@@ -15,7 +15,7 @@ from framework_logs import (
     traceback,
     vllm,
 )
-from support import (
+from helpers.support import (
     BAD_ADDRESS,
     DAY,
     OFF_THE_BUS,

@@ -2,8 +2,8 @@
 
 import pytest
 
-from emitters import BUG, SURVIVABLE, just_before, kernel_log, under_a_stall
-from support import OFF_THE_BUS, diagnose, findings, job, progress, verdict
+from helpers.builders.emitters import BUG, SURVIVABLE, just_before, kernel_log, under_a_stall
+from helpers.support import OFF_THE_BUS, diagnose, findings, job, progress, verdict
 
 FREE_PAGE = [
     "EDAC MC0: 1 UE memory scrubbing error on CPU_SrcID#0_MC#0_Chan#1_DIMM#0 (channel:1 slot:0)",

@@ -2,8 +2,8 @@
 
 import pytest
 
-from emitters import BUG, assert_hides_nothing, kernel_log
-from support import diagnose, job, progress, verdict
+from helpers.builders.emitters import BUG, assert_hides_nothing, kernel_log
+from helpers.support import diagnose, job, progress, verdict
 
 RULE = "-" * 74
 HARMLESS = {

@@ -2,8 +2,8 @@
 
 import pytest
 
-from emitters import assert_hides_nothing
-from support import diagnose, job, verdict
+from helpers.builders.emitters import assert_hides_nothing
+from helpers.support import diagnose, job, verdict
 
 HARMLESS = {
     "containers": [

@@ -2,8 +2,8 @@
 
 import pytest
 
-from emitters import assert_hides_nothing
-from support import DAY, diagnose, job, raised, verdict
+from helpers.builders.emitters import assert_hides_nothing
+from helpers.support import DAY, diagnose, job, raised, verdict
 
 HARMLESS = {
     "slurm": [

@@ -2,8 +2,8 @@
 
 import pytest
 
-from emitters import STALL, SURVIVABLE, just_before, under_a_stall
-from support import DAY, diagnose, job, progress, raised, timeouts, verdict
+from helpers.builders.emitters import STALL, SURVIVABLE, just_before, under_a_stall
+from helpers.support import DAY, diagnose, job, progress, raised, timeouts, verdict
 
 # A job's log alone: the cause, and the ranks on which it began. None of these blames a node.
 JOB_LOGS = {

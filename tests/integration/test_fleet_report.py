@@ -8,7 +8,6 @@ import pytest
 from alembic import command, config
 from sqlalchemy import select, text
 
-from fleet_jobs import at, attempt, report, second, store
 from gpu_attribution.blueprint.fleet.reliability import rates, wording
 from gpu_attribution.blueprint.store.database import MIGRATIONS, Database
 from gpu_attribution.blueprint.store.records import Key
@@ -17,8 +16,9 @@ from gpu_attribution.blueprint.store.retention import Retention
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
 from gpu_attribution.engine.model.diagnosis import Finding
 from gpu_attribution.engine.model.sections.training import Training
-from sites import OUT_OF_MEMORY, Site
-from support import progress
+from helpers.builders.fleet_jobs import at, attempt, report, second, store
+from helpers.sites import OUT_OF_MEMORY, Site
+from helpers.support import progress
 
 approx = pytest.approx
 MIXED = (

@@ -13,12 +13,11 @@ from datetime import UTC
 from functools import cache, partial
 from types import SimpleNamespace
 
+import printouts
 import pytest
+import speed_logs
 from hypothesis import given
 
-import printouts
-import speed_logs
-from dump_jobs import data_parallel, three_dimensional
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier, analyse_files
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.files.streams import zstd
@@ -38,8 +37,9 @@ from gpu_attribution.engine.extract.text import decode
 from gpu_attribution.engine.model.diagnosis import to_json
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.wording import harmless
-from mutation import chances, fuzzing, mutate, mutate_file, mutate_value
-from support import CASES, DAY, OFF_THE_BUS, ROOT, job, kernel, progress, read, ruleset, timeouts
+from helpers.builders.dump_jobs import data_parallel, three_dimensional
+from helpers.builders.mutation import chances, fuzzing, mutate, mutate_file, mutate_value
+from helpers.support import CASES, DAY, OFF_THE_BUS, ROOT, job, kernel, progress, read, ruleset, timeouts
 
 PREFIXES = [
     *("", "", "12: ", "[rank3]: ", "[1,3]<stderr>:", "[default1]:", "gpu-2: ", "(Worker pid=77) ", "[pod/a-0/main] "),

@@ -2,17 +2,8 @@
 
 import pytest
 
-from scenarios import PEER, PHYSICAL, STALL, UNKNOWN, blames, run
-from support import (
-    BAD_ADDRESS,
-    drained,
-    findings,
-    link_event,
-    progress,
-    raised,
-    verdict,
-    xid,
-)
+from helpers.builders.scenarios import PEER, PHYSICAL, STALL, UNKNOWN, blames, run
+from helpers.support import BAD_ADDRESS, drained, findings, link_event, progress, raised, verdict, xid
 
 
 class TestBursts:

@@ -6,9 +6,9 @@ import pytest
 
 from gpu_attribution.blueprint.diagnosis.bundle import write_bundle
 from gpu_attribution.engine import Gpu
-from history_jobs import DOUBLE_BIT, MMU_FAULT, OTHER_UUID, UUID, Fleet, named, retries
-from sites import Site
-from support import BAD_ADDRESS, diagnose, diagnose_paths, findings, job, kernel, verdict, xid
+from helpers.builders.history_jobs import DOUBLE_BIT, MMU_FAULT, OTHER_UUID, UUID, Fleet, named, retries
+from helpers.sites import Site
+from helpers.support import BAD_ADDRESS, diagnose, diagnose_paths, findings, job, kernel, verdict, xid
 
 PROGRAMS, GPUS = ("app.cuda_error", [], [0], []), ("gpu.fault", ["gpu-1"], [0], ["gpu-1"])
 

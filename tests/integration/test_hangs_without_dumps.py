@@ -2,8 +2,20 @@
 
 import pytest
 
-from scenarios import UNKNOWN, blames, run
-from support import DAY, LINK_DOWN, OFF_THE_BUS, diagnose, findings, kernel, nccl, progress, raised, timeouts, verdict
+from helpers.builders.scenarios import UNKNOWN, blames, run
+from helpers.support import (
+    DAY,
+    LINK_DOWN,
+    OFF_THE_BUS,
+    diagnose,
+    findings,
+    kernel,
+    nccl,
+    progress,
+    raised,
+    timeouts,
+    verdict,
+)
 
 PORT_FLAP = LINK_DOWN, LINK_DOWN.replace("down", "up")
 

@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.store.database import MIGRATIONS
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.history import reading
 from gpu_attribution.blueprint.store.retention import Retention
-from history_jobs import UUID, Fleet, ago
+from helpers.builders.history_jobs import UUID, Fleet, ago
 
 
 @pytest.fixture

@@ -20,8 +20,8 @@ from gpu_attribution.blueprint.runtime.requeue.journal import Entry, Journal
 from gpu_attribution.blueprint.runtime.requeue.queue import Queue
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.errors import InputError, WrongCall
-from sites import PROGRAM
-from support import diagnose_paths
+from helpers.sites import PROGRAM
+from helpers.support import diagnose_paths
 
 ROOT = Path(__file__).parents[2]
 

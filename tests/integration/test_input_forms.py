@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from gpu_attribution.blueprint.evidence.files.streams import zstd
-from support import (
+from helpers.support import (
     EXAMPLE,
     OFF_THE_BUS,
     diagnose,

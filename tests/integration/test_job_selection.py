@@ -3,7 +3,7 @@
 import pytest
 
 from gpu_attribution.engine import InputError
-from support import OFF_THE_BUS, cancelled, diagnose, findings, job, progress, raised, verdict
+from helpers.support import OFF_THE_BUS, cancelled, diagnose, findings, job, progress, raised, verdict
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
 HEADER = "JobID|JobName|State|ExitCode|Start|End|NodeList"

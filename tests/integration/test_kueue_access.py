@@ -15,8 +15,8 @@ from gpu_attribution.blueprint.runtime.checks import run_checks
 from gpu_attribution.blueprint.runtime.workers.tickets import attempt_of, ticket_of
 from gpu_attribution.blueprint.schedulers.kueue import api
 from gpu_attribution.blueprint.schedulers.routing import swept
-from servers import free_port
-from sites import coverage, errors
+from helpers.servers.processes import free_port
+from helpers.sites import coverage, errors
 
 
 def oom_killed(kube, name="train"):

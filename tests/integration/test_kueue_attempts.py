@@ -7,9 +7,9 @@ import pytest
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.store.admissions import forget_admissions
 from gpu_attribution.engine.errors import WrongCall
-from kube_jobs import START, moment, set_condition
-from sites import coverage, errors
-from support import verdict
+from helpers.builders.kube_jobs import START, moment, set_condition
+from helpers.sites import coverage, errors
+from helpers.support import verdict
 
 LEVELS = ["example.com/rack", "kubernetes.io/hostname"]
 DOMAINS = {

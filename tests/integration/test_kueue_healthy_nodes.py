@@ -2,8 +2,8 @@
 
 import pytest
 
-from kube_jobs import START, container_status, ended, set_condition, stamp
-from support import raised, verdict
+from helpers.builders.kube_jobs import START, container_status, ended, set_condition, stamp
+from helpers.support import raised, verdict
 
 BUG = raised(None, "ValueError: bad batch")
 TAINT = ("DeletionByTaintManager", "Taint manager: deleting due to NoExecute taint")

@@ -2,9 +2,9 @@
 
 import pytest
 
-from kube_jobs import START, container_status, ended, running, set_condition
-from sites import quoted
-from support import findings, raised, verdict
+from helpers.builders.kube_jobs import START, container_status, ended, running, set_condition
+from helpers.sites import quoted
+from helpers.support import findings, raised, verdict
 
 BUG = raised(None, "ValueError: bad batch")
 TAINT = ("DeletionByTaintManager", "Taint manager: deleting due to NoExecute taint")

@@ -2,8 +2,8 @@
 
 import pytest
 
-from clock_jobs import BOOT, DAY, ECC, FORMS, HOUR, LOST, NO_GPU, ROUTINE, Job, lost_at, outcome
-from support import OFF_THE_BUS, diagnose, drained, findings, raised, xid
+from helpers.builders.clock_jobs import BOOT, DAY, ECC, FORMS, HOUR, LOST, NO_GPU, ROUTINE, Job, lost_at, outcome
+from helpers.support import OFF_THE_BUS, diagnose, drained, findings, raised, xid
 
 JOB = Job(began=-30, ended=10)
 NO_GPU_ON_GPU_2 = raised(9, NO_GPU)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support import (
+from helpers.support import (
     BAD_ADDRESS,
     DAY,
     OFF_THE_BUS,

@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 
 import pytest
 
-from prometheus_lab import gpu, response, seconds, series, xid_gauge
-from support import (
+from helpers.servers.prometheus import gpu, response, seconds, series, xid_gauge
+from helpers.support import (
     BAD_ADDRESS,
     EXAMPLE,
     OFF_THE_BUS,

@@ -3,8 +3,8 @@
 import pytest
 
 from gpu_attribution.engine.extract.scanner import Tuning
-from speed_logs import info, nccl_start, nccl_test, on_speed, setting, the_finding, timeline
-from support import SHARED_DATA, cancelled, diagnose, diagnose_paths, job, needs_shared_data
+from helpers.builders.speed_logs import info, nccl_start, nccl_test, on_speed, setting, the_finding, timeline
+from helpers.support import SHARED_DATA, cancelled, diagnose, diagnose_paths, job, needs_shared_data
 
 PAIR = ("gpu-1", "gpu-2")
 SOCKETS = {"network": "Socket", "between": "NET/Socket/0"}

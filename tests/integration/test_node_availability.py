@@ -5,13 +5,13 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from fleet_jobs import attempt, report, second, store
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.fleet.reliability.availability import measured_unavailability, returns_to_service
 from gpu_attribution.blueprint.fleet.reliability.files.reading import Stated, read_events
 from gpu_attribution.blueprint.fleet.reliability.importing import import_file
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEvents
 from gpu_attribution.engine import InputError
+from helpers.builders.fleet_jobs import attempt, report, second, store
 
 OUTAGES = """node,start,end,reason
 gpu-1,2026-03-01 00:00,2026-03-02 00:00,Xid 79

@@ -2,7 +2,19 @@
 
 import pytest
 
-from support import OFF_THE_BUS, diagnose, drained, findings, job, kernel, nccl, progress, raised, timeouts, verdict
+from helpers.support import (
+    OFF_THE_BUS,
+    diagnose,
+    drained,
+    findings,
+    job,
+    kernel,
+    nccl,
+    progress,
+    raised,
+    timeouts,
+    verdict,
+)
 
 ECC = "Cuda failure 'uncorrectable ECC error encountered'"
 PODS = [

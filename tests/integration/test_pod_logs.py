@@ -4,10 +4,10 @@ import pytest
 
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.errors import ConfigError
-from kube_jobs import START, container_status, ended, moment, running, stamp
-from loki_stand_in import LokiStandIn, push
-from sites import NO_MODULE, OUT_OF_MEMORY, coverage, errors, quoted
-from support import raised, verdict
+from helpers.builders.kube_jobs import START, container_status, ended, moment, running, stamp
+from helpers.fakes.loki import LokiStandIn, push
+from helpers.sites import NO_MODULE, OUT_OF_MEMORY, coverage, errors, quoted
+from helpers.support import raised, verdict
 
 
 def logs_of(answer):

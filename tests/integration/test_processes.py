@@ -13,10 +13,10 @@ from gpu_attribution.blueprint.evidence.files.walk import PlainFile
 from gpu_attribution.engine import RuleError
 from gpu_attribution.engine.extract import logs
 from gpu_attribution.engine.extract.fork import in_a_helper
-from printouts import BRAKE, query
-from prometheus_lab import gpu, response, xid_gauge
-from speed_logs import megatron
-from support import CASES, OFF_THE_BUS, attribution, diagnose_paths, job, kernel, ruleset, timeouts, write
+from helpers.builders.printouts import BRAKE, query
+from helpers.builders.speed_logs import megatron
+from helpers.servers.prometheus import gpu, response, xid_gauge
+from helpers.support import CASES, OFF_THE_BUS, attribution, diagnose_paths, job, kernel, ruleset, timeouts, write
 
 MIB = 2**20
 OF_SEVERAL_FILES = [case for case in CASES if sum(path.is_file() for path in (case / "input").rglob("*")) > 3]

@@ -18,8 +18,8 @@ from gpu_attribution.blueprint.collectors.prometheus.collector import Prometheus
 from gpu_attribution.blueprint.collectors.prometheus.queries import load_queries
 from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
 from gpu_attribution.engine import InputError
-from prometheus_lab import collect, gpu, series
-from support import ruleset, write
+from helpers.servers.prometheus import collect, gpu, series
+from helpers.support import ruleset, write
 
 ECC = "DCGM_FI_DEV_ECC_DBE_VOL_TOTAL"
 SEARCHED = "prometheus/nodes-searched.json"

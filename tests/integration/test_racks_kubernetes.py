@@ -7,7 +7,7 @@ import pytest
 from gpu_attribution.blueprint.core.settings.kueue import KueueSettings
 from gpu_attribution.blueprint.schedulers.kueue.api import Api
 from gpu_attribution.blueprint.schedulers.kueue.nodes import node_states
-from support import findings
+from helpers.support import findings
 
 CLIQUE = "nvidia.com/gpu.clique"
 # The same clique id under two cluster UUIDs is two domains.

@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.fleet.racks.cached import Cached
 from gpu_attribution.blueprint.fleet.racks.from_slurm import SlurmRacks
-from support import attribution, diagnose_paths, findings
+from helpers.support import attribution, diagnose_paths, findings
 
 BLOCKS = "BlockName=a BlockIndex=0 Nodes=gpu-[1-4] BlockSize=4\nBlockName=b BlockIndex=1 Nodes=gpu-[5-8] BlockSize=4\n"
 LOST = "srun: error: Node failure on gpu-2"

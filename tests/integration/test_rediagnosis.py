@@ -3,7 +3,6 @@ import shutil
 import pytest
 from sqlalchemy import delete
 
-from corrected_jobs import NO_SEAT, SEAT_RULE, current, lose_a_gpu, say
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.diagnosis import replay
 from gpu_attribution.blueprint.diagnosis.evaluation import score_case
@@ -18,8 +17,9 @@ from gpu_attribution.blueprint.features.corrections.flips import Rediagnosis
 from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.rules.loading.catalog import load_ruleset
-from sites import NO_MODULE, OUT_OF_MEMORY
-from support import OFF_THE_BUS, read, ruleset, write
+from helpers.builders.corrected_jobs import NO_SEAT, SEAT_RULE, current, lose_a_gpu, say
+from helpers.sites import NO_MODULE, OUT_OF_MEMORY
+from helpers.support import OFF_THE_BUS, read, ruleset, write
 
 SEAT = NO_SEAT.format(0, 1, 3)
 

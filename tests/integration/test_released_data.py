@@ -11,18 +11,18 @@ import psycopg
 import pytest
 import sqlalchemy
 
-from corrected_jobs import current
 from gpu_attribution.blueprint.diagnosis.evaluation import score_case
 from gpu_attribution.blueprint.evidence.files.unpackers import zstd
 from gpu_attribution.blueprint.features.corrections.evidence import EvidenceOf
 from gpu_attribution.blueprint.store import outbox
 from gpu_attribution.blueprint.store.database import HEAD, MIGRATIONS
 from gpu_attribution.blueprint.store.queue import Queue
-from history_jobs import UUID
-from servers import wait_for
-from sites import OUT_OF_MEMORY, PROGRAM
-from support import OFF_THE_BUS, ROOT, diagnose_paths, ruleset
-from users import bearer
+from helpers.builders.corrected_jobs import current
+from helpers.builders.history_jobs import UUID
+from helpers.servers.processes import wait_for
+from helpers.sites import OUT_OF_MEMORY, PROGRAM
+from helpers.support import OFF_THE_BUS, ROOT, diagnose_paths, ruleset
+from helpers.users import bearer
 
 RECORDED = ROOT / "tests/recorded/0e4fe5b"
 # The time of the recording.

@@ -8,8 +8,8 @@ import pytest
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.model.diagnosis import Action
 from gpu_attribution.rules.advice import commands as advice
-from scenarios import ECC, PHYSICAL, STALL, run
-from support import LINK_DOWN, OFF_THE_BUS, diagnose, drained, job, link_event, raised, verdict, xid
+from helpers.builders.scenarios import ECC, PHYSICAL, STALL, run
+from helpers.support import LINK_DOWN, OFF_THE_BUS, diagnose, drained, job, link_event, raised, verdict, xid
 
 TESTED = ["run_diagnostics", "test_links", "return_node"]
 NEEDS_A_REBOOT = xid(154, "GPU recovery action changed from 0x0 (None) to 0x2 (Node Reboot Required)")

@@ -3,7 +3,7 @@
 import pytest
 
 from gpu_attribution.engine.extract.scanner import Tuning
-from support import (
+from helpers.support import (
     BAD_ADDRESS,
     DAY,
     OFF_THE_BUS,

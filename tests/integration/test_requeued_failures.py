@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import BAD_ADDRESS, DAY, OFF_THE_BUS, diagnose, kernel
+from helpers.support import BAD_ADDRESS, DAY, OFF_THE_BUS, diagnose, kernel
 
 
 def attempt(exit_code, log, kernel_log=()):

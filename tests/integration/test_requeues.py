@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from fake_slurm import NOW
-from sites import NO_MODULE, OUT_OF_MEMORY, coverage, errors, quoted
-from support import OFF_THE_BUS, diagnose_paths, verdict
+from helpers.fakes.slurm import NOW
+from helpers.sites import NO_MODULE, OUT_OF_MEMORY, coverage, errors, quoted
+from helpers.support import OFF_THE_BUS, diagnose_paths, verdict
 
 FIRST, SECOND, THIRD = ({"start": NOW - ago, "end": NOW - ago + 1000} for ago in (9000, 6000, 3000))
 APPEND = {"SubmitLine": "sbatch --open-mode=append train.sh"}

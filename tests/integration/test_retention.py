@@ -1,10 +1,10 @@
 from sqlalchemy import func, select, update
 
-from fake_slurm import NOW
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.runtime.workers.tickets import attempt_of, ticket_of
 from gpu_attribution.blueprint.store import tables
-from sites import OUT_OF_MEMORY
+from helpers.fakes.slurm import NOW
+from helpers.sites import OUT_OF_MEMORY
 
 HOUR = 3600
 

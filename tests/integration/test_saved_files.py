@@ -5,7 +5,7 @@ from datetime import datetime
 import pytest
 
 from gpu_attribution.engine import InputError
-from support import DAY, OFF_THE_BUS, diagnose, job, kernel, progress, raised, timeouts, verdict
+from helpers.support import DAY, OFF_THE_BUS, diagnose, job, kernel, progress, raised, timeouts, verdict
 
 DEAD_GPU = ("gpu.off_bus", ["gpu-2"], [], ["gpu-2"])
 # The fault on gpu-1 is of another day.

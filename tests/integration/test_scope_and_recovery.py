@@ -2,8 +2,8 @@
 
 import pytest
 
-from scenarios import ECC, EXCEPTION, KEY_ERROR, RETRIES, STALL, UNKNOWN, blames, run
-from support import (
+from helpers.builders.scenarios import ECC, EXCEPTION, KEY_ERROR, RETRIES, STALL, UNKNOWN, blames, run
+from helpers.support import (
     LINK_DOWN,
     OFF_THE_BUS,
     cancelled,

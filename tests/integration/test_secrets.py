@@ -6,7 +6,7 @@ import pytest
 
 from gpu_attribution.blueprint.evidence.files.unpackers import zstd
 from gpu_attribution.blueprint.store import tables
-from support import diagnose_paths, read
+from helpers.support import diagnose_paths, read
 
 # Built here, so that no scanner takes this file for a leak.
 SECRET = "0a1b2c3d4e" * 4

@@ -3,9 +3,9 @@
 import pytest
 
 from gpu_attribution.blueprint.evidence.manifest import parse_manifest
-from node_logs import BLAMED, END, FAILED, XID, at, blame, line
-from sites import NO_MODULE, coverage
-from support import diagnose_paths
+from helpers.builders.node_logs import BLAMED, END, FAILED, XID, at, blame, line
+from helpers.sites import NO_MODULE, coverage
+from helpers.support import diagnose_paths
 
 ECC = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
 SAME_PATH = {"SubmitLine": "sbatch --open-mode=append -o train.log train.sh"}

@@ -2,8 +2,8 @@
 
 import pytest
 
-from framework_logs import differs, flat, rejected, rerun, torchrun_ends
-from support import DAY, diagnose, findings, job, kernel, progress, verdict, xid
+from helpers.builders.framework_logs import differs, flat, rejected, rerun, torchrun_ends
+from helpers.support import DAY, diagnose, findings, job, kernel, progress, verdict, xid
 
 REPEATED = [
     rejected(5, "nan"),

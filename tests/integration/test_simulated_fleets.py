@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from support import ROOT
+from helpers.support import ROOT
 
 sys.path.insert(0, str(ROOT / "benchmarks"))
 from fleet_simulation.trial import in_memory, planted, through_the_store

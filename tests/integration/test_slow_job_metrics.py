@@ -2,9 +2,9 @@
 
 import pytest
 
-from printouts import BRAKE, passed, query, told
-from prometheus_lab import climbing, gpu, response, series
-from support import DAY, verdict
+from helpers.builders.printouts import BRAKE, passed, query, told
+from helpers.servers.prometheus import climbing, gpu, response, series
+from helpers.support import DAY, verdict
 
 CLOCKS, CNP = "DCGM_FI_DEV_CLOCKS_EVENT_REASONS", "node_infiniband_rp_cnp_packets_handled_total"
 CONGESTED = [("perf.fabric_congestion", ["gpu-2"])]

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from speed_logs import START, megatron, nccl_test, on_speed, stamp, the_finding
-from support import LINK_DOWN, diagnose, job, kernel
+from helpers.builders.speed_logs import START, megatron, nccl_test, on_speed, stamp, the_finding
+from helpers.support import LINK_DOWN, diagnose, job, kernel
 
 NODES = [f"gpu-{number}" for number in range(1, 5)]
 PASSED = job("COMPLETED", end="23:00:00")

@@ -2,12 +2,12 @@
 
 import pytest
 
-from fake_slurm import FIELDS_OF_22_05, NOW
 from gpu_attribution.blueprint import BackendError
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.engine.errors import WrongCall
-from sites import NO_MODULE, OUT_OF_MEMORY, coverage, errors
-from support import verdict
+from helpers.fakes.slurm import FIELDS_OF_22_05, NOW
+from helpers.sites import NO_MODULE, OUT_OF_MEMORY, coverage, errors
+from helpers.support import verdict
 
 NEVER_RAN = {"NodeList": "None assigned", "steps": {}}
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from gpu_attribution.dashboard.job_page import standalone_page
 from gpu_attribution.rules.findings.speed.baseline import compare
-from speed_logs import megatron, nccl_start, nccl_test, setting, stamp
-from support import diagnose, ruleset
+from helpers.builders.speed_logs import megatron, nccl_start, nccl_test, setting, stamp
+from helpers.support import diagnose, ruleset
 
 PAIR = ("gpu-1", "gpu-2")
 LOGS = (

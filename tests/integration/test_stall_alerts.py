@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.features.alerts.stalls import StallWatch
 from gpu_attribution.blueprint.runtime.sweep import Sweep
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
-from receivers import alerting, pass_time
+from helpers.fakes.webhook import alerting, pass_time
 
 pytest_plugins = ["alert_jobs"]
 

@@ -13,8 +13,8 @@ from gpu_attribution.blueprint.outputs.jsonl import JsonLines
 from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.database import HEAD, MIGRATIONS, Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from sites import NO_MODULE, OUT_OF_MEMORY
-from support import CASES, EXAMPLE, diagnose_paths
+from helpers.sites import NO_MODULE, OUT_OF_MEMORY
+from helpers.support import CASES, EXAMPLE, diagnose_paths
 
 
 def test_the_migrations_make_the_schema(any_site):

@@ -7,10 +7,10 @@ import pytest
 import sqlalchemy
 from alembic import command, config
 
-from corrected_jobs import current, say, take_back
 from gpu_attribution.blueprint.store.database import HEAD, MIGRATIONS
 from gpu_attribution.blueprint.store.history.tables import device_events
-from support import ROOT
+from helpers.builders.corrected_jobs import current, say, take_back
+from helpers.support import ROOT
 
 PERIOD = {"since": "2026-03-01", "until": "2026-03-08"}
 

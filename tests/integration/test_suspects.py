@@ -6,9 +6,9 @@ from datetime import timedelta
 import pytest
 
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from history_jobs import OTHER_UUID, Fleet, ago, named, retries
-from prometheus_lab import gpu, response, series
-from support import LINK_DOWN, link_event, xid
+from helpers.builders.history_jobs import OTHER_UUID, Fleet, ago, named, retries
+from helpers.servers.prometheus import gpu, response, series
+from helpers.support import LINK_DOWN, link_event, xid
 
 USERS = [f"user-{number}" for number in range(10)]
 LUSTRE = "OSError: [Errno 5] Input/output error: '/lustre/data/shard.bin'"

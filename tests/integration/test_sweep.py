@@ -12,13 +12,13 @@ from types import SimpleNamespace
 import pytest
 from sqlalchemy import func, select, update
 
-from fake_slurm import NOW
 from gpu_attribution.blueprint import BackendError
 from gpu_attribution.blueprint.schedulers.slurm import accounting, finding
 from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.sweeps import BACKOFF, Sweeps
-from servers import wait_for
-from sites import NO_MODULE, OUT_OF_MEMORY, PROGRAM, coverage
+from helpers.fakes.slurm import NOW
+from helpers.servers.processes import wait_for
+from helpers.sites import NO_MODULE, OUT_OF_MEMORY, PROGRAM, coverage
 
 KEPT_OF_A_FAILURE = 2  # its log, and the scheduler's record
 HOUR = 3600

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from gpu_attribution.engine.extract.scanner import Tuning
-from support import DAY, diagnose, findings, job, raised
+from helpers.support import DAY, diagnose, findings, job, raised
 
 START = datetime.fromisoformat(f"{DAY}T10:00:00Z").astimezone(UTC)
 RESTART = "[default] Worker group FAILED. {}/3 attempts left; will restart worker group"

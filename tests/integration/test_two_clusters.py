@@ -2,13 +2,13 @@
 
 import pytest
 
-from fake_slurm import NOW
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.errors import ConfigError
-from loki_stand_in import LokiStandIn, Refusal, push
-from node_logs import BLAMED, END, FAILED, HOUR, UNEXPLAINED, XID, add_job, at, blame, line
-from prometheus_lab import gpu, prometheus, series
-from sites import NO_MODULE, errors
+from helpers.builders.node_logs import BLAMED, END, FAILED, HOUR, UNEXPLAINED, XID, add_job, at, blame, line
+from helpers.fakes.loki import LokiStandIn, Refusal, push
+from helpers.fakes.slurm import NOW
+from helpers.servers.prometheus import gpu, prometheus, series
+from helpers.sites import NO_MODULE, errors
 
 SECRET = "ValueError: the other user's secret"
 

@@ -1,11 +1,11 @@
 import pytest
 
-from corrected_jobs import NO_SEAT, current, say
 from gpu_attribution.blueprint.features.corrections.line_shapes import shape_of, signature_for
 from gpu_attribution.blueprint.features.corrections.unrecognised import unrecognised
 from gpu_attribution.rules.loading.catalog import load_ruleset
 from gpu_attribution.rules.loading.examples import check_examples
-from sites import NO_MODULE
+from helpers.builders.corrected_jobs import NO_SEAT, current, say
+from helpers.sites import NO_MODULE
 
 SHAPES = {
     "[rank3]: loader: cannot open shard /data/a/part-0007.tar": "loader: cannot open shard <*>",

@@ -10,12 +10,12 @@ import httpx
 import pytest
 import tomli_w
 
-from accounts import ANA, BO, SERVICE, Host, run_job
 from gpu_attribution.api.app import create_app
-from servers import free_port, running
-from sites import Site
-from slurm_lab import cluster
-from users import assert_refused, bearer, routes_of
+from helpers.servers.accounts import ANA, BO, SERVICE, Host, run_job
+from helpers.servers.processes import free_port, running
+from helpers.servers.slurm import cluster
+from helpers.sites import Site
+from helpers.users import assert_refused, bearer, routes_of
 
 pytestmark = pytest.mark.live
 

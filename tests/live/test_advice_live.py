@@ -9,10 +9,10 @@ import pytest
 
 from gpu_attribution.engine import Workload
 from gpu_attribution.rules.advice import commands
-from servers import wait_for
-from sites import Site
-from slurm_lab import cluster
-from support import OFF_THE_BUS, write
+from helpers.servers.processes import wait_for
+from helpers.servers.slurm import cluster
+from helpers.sites import Site
+from helpers.support import OFF_THE_BUS, write
 
 pytestmark = pytest.mark.live
 

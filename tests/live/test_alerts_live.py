@@ -10,10 +10,10 @@ import pytest
 from gpu_attribution.blueprint.diagnosis import pipeline
 from gpu_attribution.blueprint.features.alerts.stalls import StallWatch
 from gpu_attribution.blueprint.store.alerts.deliveries import Deliveries
-from receivers import Receiver, alerting
-from servers import wait_for
-from sites import PROGRAM, Site
-from slurm_lab import cluster
+from helpers.fakes.webhook import Receiver, alerting
+from helpers.servers.processes import wait_for
+from helpers.servers.slurm import cluster
+from helpers.sites import PROGRAM, Site
 
 pytestmark = pytest.mark.live
 

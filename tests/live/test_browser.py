@@ -6,10 +6,10 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from dashboard_data import FORMULA, MARKUP, nvlink, stored, success, with_markup
-from servers import program
-from sites import Site
-from support import EXAMPLE, attribution
+from helpers.builders.dashboard_data import FORMULA, MARKUP, nvlink, stored, success, with_markup
+from helpers.servers.processes import program
+from helpers.sites import Site
+from helpers.support import EXAMPLE, attribution
 
 pytestmark = pytest.mark.live
 

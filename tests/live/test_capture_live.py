@@ -5,9 +5,9 @@ from importlib.resources import files
 
 import pytest
 
-from printouts import ibstat, port, told
-from slurm_lab import cluster
-from support import diagnose_paths, write
+from helpers.builders.printouts import ibstat, port, told
+from helpers.servers.slurm import cluster
+from helpers.support import diagnose_paths, write
 
 pytestmark = pytest.mark.live
 

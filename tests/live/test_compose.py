@@ -11,9 +11,9 @@ import psycopg
 import pytest
 from sqlalchemy import make_url
 
-from servers import free_port, program, running, wait_for
-from sites import OUT_OF_MEMORY, PROGRAM
-from support import ROOT
+from helpers.servers.processes import free_port, program, running, wait_for
+from helpers.sites import OUT_OF_MEMORY, PROGRAM
+from helpers.support import ROOT
 
 pytestmark = pytest.mark.live
 

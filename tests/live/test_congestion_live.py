@@ -2,8 +2,8 @@
 
 import pytest
 
-from printouts import passed, told
-from prometheus_lab import climbing, collect, prometheus
+from helpers.builders.printouts import passed, told
+from helpers.servers.prometheus import climbing, collect, prometheus
 
 pytestmark = pytest.mark.live
 

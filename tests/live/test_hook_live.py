@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from servers import free_port, wait_for
-from sites import PROGRAM, Site, quoted
-from slurm_lab import cluster
+from helpers.servers.processes import free_port, wait_for
+from helpers.servers.slurm import cluster
+from helpers.sites import PROGRAM, Site, quoted
 
 pytestmark = pytest.mark.live
 

@@ -9,10 +9,10 @@ import pytest
 from gpu_attribution.blueprint import BackendError
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.runtime.checks import run_checks
-from kube_jobs import START, Cluster, moment
-from servers import wait_for
-from sites import Site, coverage
-from support import verdict
+from helpers.builders.kube_jobs import START, Cluster, moment
+from helpers.servers.processes import wait_for
+from helpers.sites import Site, coverage
+from helpers.support import verdict
 
 pytestmark = pytest.mark.live
 

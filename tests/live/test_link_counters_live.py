@@ -9,9 +9,9 @@ import pytest
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.fleet.suspects.link_watch import read_link_counters
 from gpu_attribution.blueprint.store.history import links
-from history_jobs import Fleet, ago
-from prometheus_lab import gpu, prometheus, series
-from servers import free_port
+from helpers.builders.history_jobs import Fleet, ago
+from helpers.servers.processes import free_port
+from helpers.servers.prometheus import gpu, prometheus, series
 
 pytestmark = pytest.mark.live
 

@@ -13,14 +13,14 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from accounts import ANA, BO, SERVICE, Host, run_job
 from gpu_attribution.api.app import create_app
 from gpu_attribution.blueprint.features.access.peers import peer_uid
-from servers import free_port, program, running
-from sites import PROGRAM, Site, contents_of
-from slurm_lab import cluster
-from support import write
-from users import assert_refused, routes_of
+from helpers.servers.accounts import ANA, BO, SERVICE, Host, run_job
+from helpers.servers.processes import free_port, program, running
+from helpers.servers.slurm import cluster
+from helpers.sites import PROGRAM, Site, contents_of
+from helpers.support import write
+from helpers.users import assert_refused, routes_of
 
 pytestmark = pytest.mark.live
 

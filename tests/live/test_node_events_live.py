@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from servers import wait_for
-from sites import Site
-from slurm_lab import cluster
+from helpers.servers.processes import wait_for
+from helpers.servers.slurm import cluster
+from helpers.sites import Site
 
 pytestmark = pytest.mark.live
 

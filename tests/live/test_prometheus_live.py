@@ -11,8 +11,8 @@ from gpu_attribution.blueprint.collectors.prometheus.collector import Prometheus
 from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.engine import Workload
-from prometheus_lab import collect, gpu, prometheus, seconds, series, xid_gauge
-from support import diagnose, job, progress, timeouts, verdict, write
+from helpers.servers.prometheus import collect, gpu, prometheus, seconds, series, xid_gauge
+from helpers.support import diagnose, job, progress, timeouts, verdict, write
 
 pytestmark = pytest.mark.live
 

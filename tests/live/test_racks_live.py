@@ -8,9 +8,9 @@ import pytest
 
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, SlurmSettings
 from gpu_attribution.blueprint.schedulers.slurm.nodes import node_states
-from servers import wait_for
-from sites import Site
-from slurm_lab import cluster
+from helpers.servers.processes import wait_for
+from helpers.servers.slurm import cluster
+from helpers.sites import Site
 
 pytestmark = pytest.mark.live
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from accounts import ANA, BO, Host
-from sites import Site
-from slurm_lab import cluster
-from support import verdict
+from helpers.servers.accounts import ANA, BO, Host
+from helpers.servers.slurm import cluster
+from helpers.sites import Site
+from helpers.support import verdict
 
 pytestmark = pytest.mark.live
 

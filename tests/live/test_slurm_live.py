@@ -7,11 +7,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from fuzzing import server_errors
-from servers import wait_for
-from sites import Site, errors
-from slurm_lab import cluster
-from support import diagnose_paths, verdict
+from helpers.fuzzing import server_errors
+from helpers.servers.processes import wait_for
+from helpers.servers.slurm import cluster
+from helpers.sites import Site, errors
+from helpers.support import diagnose_paths, verdict
 
 pytestmark = pytest.mark.live
 

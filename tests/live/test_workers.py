@@ -13,13 +13,13 @@ import pytest
 from procrastinate.schema import SchemaManager
 from sqlalchemy import func, select, text
 
-from fake_slurm import NOW
 from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.queue import Queue
 from gpu_attribution.blueprint.store.sweeps import Sweeps
-from servers import wait_for
-from sites import OUT_OF_MEMORY, PROGRAM
+from helpers.fakes.slurm import NOW
+from helpers.servers.processes import wait_for
+from helpers.sites import OUT_OF_MEMORY, PROGRAM
 
 pytestmark = pytest.mark.live
 

@@ -6,7 +6,7 @@ import pytest
 
 from gpu_attribution.engine.extract.bulk.columns import Columns
 from gpu_attribution.engine.extract.scanner import Tuning
-from support import DAY, events_in, ruleset, timeouts
+from helpers.support import DAY, events_in, ruleset, timeouts
 
 RANKS = range(100, 140)
 PREFIXES = {

@@ -4,7 +4,7 @@ import pytest
 
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling, read_cables
 from gpu_attribution.engine import InputError
-from support import ROOT
+from helpers.support import ROOT
 
 RECORDED = ROOT / "tests" / "recorded" / "ibnetdiscover"
 NODES = ["GPU-1", "gpu-2", "gpu-3"]

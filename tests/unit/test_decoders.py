@@ -4,7 +4,7 @@ import pytest
 
 from gpu_attribution.rules.parsers.decoders.nvlink import decode_nvlink5, decode_xid_74
 from gpu_attribution.rules.parsers.decoders.tables import rows
-from support import events_in, ruleset, xid
+from helpers.support import events_in, ruleset, xid
 
 
 @pytest.mark.parametrize("layout", ["intrinfo_before_r575", "intrinfo_from_r575"])

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dump_jobs import data_parallel
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.rules.parsers.dumps.plain_pickle import load_plain
 from gpu_attribution.rules.parsers.dumps.reader import is_dump, rank_in, read_dump
-from support import diagnose, verdict, write
+from helpers.builders.dump_jobs import data_parallel
+from helpers.support import diagnose, verdict, write
 
 WORLD = data_parallel(4, cpu_stops={2: 9}).run()
 HANG = ("app.hang", [], [2], [])

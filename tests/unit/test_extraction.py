@@ -6,7 +6,7 @@ import pytest
 from gpu_attribution.engine.extract import triggers
 from gpu_attribution.engine.extract.matcher import Matcher
 from gpu_attribution.engine.extract.scanner import Tuning
-from support import BAD_ADDRESS, diagnose, events_in, nccl, raised, ruleset, timeouts
+from helpers.support import BAD_ADDRESS, diagnose, events_in, nccl, raised, ruleset, timeouts
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from gpu_attribution.engine.text.masking import mask, mask_blocks
-from support import CASES, ruleset
+from helpers.support import CASES, ruleset
 
 # Built here, so that no scanner takes this file for a leak.
 OPAQUE = "Zx81" + "qW7e" * 8

@@ -12,8 +12,8 @@ from gpu_attribution.engine import Observation, Workload
 from gpu_attribution.engine.extract.logs import Extractor
 from gpu_attribution.engine.extract.metrics.series import is_series, to_series
 from gpu_attribution.engine.model.inputs import Scope
-from prometheus_lab import gpu, response, seconds, series, xid_gauge
-from support import ruleset
+from helpers.servers.prometheus import gpu, response, seconds, series, xid_gauge
+from helpers.support import ruleset
 
 ECC, XID, TEMP = "DCGM_FI_DEV_ECC_DBE_VOL_TOTAL", "DCGM_FI_DEV_XID_ERRORS", "DCGM_FI_DEV_GPU_TEMP"
 GPU = gpu("gpu-2")

@@ -21,7 +21,7 @@ from gpu_attribution.engine.extract.text import HEAD_BYTES
 from gpu_attribution.engine.text import masking
 from gpu_attribution.engine.text.secrets import commands, named, tokens, values
 from gpu_attribution.rules.loading.backtracking import hostile_lines
-from support import ruleset
+from helpers.support import ruleset
 
 GUARD_SECONDS = 2
 

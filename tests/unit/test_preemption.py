@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.fleet.racks.placement import place
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.node_state import NodeState
 from gpu_attribution.rules.findings.racks.topology import RunningJob, Topology
-from rack_fleets import busy_fleet, fleet_of, racks_of, small_fleet
+from helpers.builders.rack_fleets import busy_fleet, fleet_of, racks_of, small_fleet
 
 
 def usable_after(fleet, gone):

@@ -7,8 +7,8 @@ import pytest
 from gpu_attribution.engine.extract.scanner import Tuning
 from gpu_attribution.rules.findings.speed import stated
 from gpu_attribution.rules.findings.speed.series import steps_of
-from speed_logs import START, megatron, stamp, timeline
-from support import diagnose
+from helpers.builders.speed_logs import START, megatron, stamp, timeline
+from helpers.support import diagnose
 
 CHATTER = ["gpu-1:70:91 [0] NCCL INFO Trees [0] 1/-1/-1->0->-1"] * 4000
 # A pause after step 7,001, and a restart from step 11,900 after step 12,345.

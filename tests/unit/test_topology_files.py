@@ -5,7 +5,7 @@ import pytest
 from gpu_attribution.blueprint.schedulers.slurm.nodes import read_state
 from gpu_attribution.rules.findings.racks import state_file
 from gpu_attribution.rules.findings.racks.formats import READER, parse
-from rack_fleets import busy_fleet
+from helpers.builders.rack_fleets import busy_fleet
 
 SHOWN = """\
 BlockName=rack1 BlockIndex=0 Nodes=n[1-2] BlockSize=2

@@ -4,8 +4,8 @@ import gzip
 import os
 from datetime import UTC, datetime
 
-from fake_slurm import NOW
-from support import OFF_THE_BUS
+from helpers.fakes.slurm import NOW
+from helpers.support import OFF_THE_BUS
 
 END = NOW - 600
 FAILED = END - 20

@@ -11,10 +11,10 @@ from pathlib import Path
 import httpx
 import yaml
 
-from kube_jobs import NAMESPACE, PATHS, path_of
-from kube_stand_in import serve_kubelet
-from servers import program, wait_for
-from support import ROOT
+from helpers.builders.kube_jobs import NAMESPACE, PATHS, path_of
+from helpers.fakes.kubernetes import serve_kubelet
+from helpers.servers.processes import program, wait_for
+from helpers.support import ROOT
 
 SCRIPT = ROOT / "tests" / "live" / "kube-lab"
 MANIFESTS = ROOT / "deploy" / "kubernetes"

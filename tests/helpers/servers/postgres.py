@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psycopg
 
-from servers import free_port, program
+from helpers.servers.processes import free_port, program
 
 
 class Postgres:

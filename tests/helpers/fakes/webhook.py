@@ -5,7 +5,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from servers import free_port
+from helpers.servers.processes import free_port
 
 SECRET = "T000-s3cr3t"
 

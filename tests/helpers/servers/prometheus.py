@@ -12,8 +12,8 @@ from gpu_attribution.blueprint.collectors.prometheus.collector import Prometheus
 from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
 from gpu_attribution.blueprint.core.connectors import Attempt, Request
 from gpu_attribution.engine import Coverage, Workload
-from servers import free_port, program, running, wait_for
-from support import DAY
+from helpers.servers.processes import free_port, program, running, wait_for
+from helpers.support import DAY
 
 
 def seconds(time, day=DAY):

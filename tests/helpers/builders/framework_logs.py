@@ -1,6 +1,6 @@
 """Pieces of what training and serving frameworks print."""
 
-from support import DAY
+from helpers.support import DAY
 
 SITE = "/env/lib/python3.11/site-packages"
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of 79.19 GiB"

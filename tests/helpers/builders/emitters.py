@@ -1,6 +1,6 @@
 """What the tests of several emitters put their lines into."""
 
-from support import DAY, cancelled, diagnose, job, kernel, progress, raised, ruleset, timeouts, verdict
+from helpers.support import DAY, cancelled, diagnose, job, kernel, progress, raised, ruleset, timeouts, verdict
 
 BUG = raised(None, "KeyError: 'tokens'")
 STALL = timeouts(range(16))

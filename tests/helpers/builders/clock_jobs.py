@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo
 
-from support import OFF_THE_BUS, diagnose, raised, verdict, xid
+from helpers.support import OFF_THE_BUS, diagnose, raised, verdict, xid
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
 NEW_YORK, PARIS, TOKYO, KOLKATA = map(ZoneInfo, ("America/New_York", "Europe/Paris", "Asia/Tokyo", "Asia/Kolkata"))

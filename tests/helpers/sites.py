@@ -21,8 +21,8 @@ from gpu_attribution.blueprint.runtime.sweep import Sweep
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.search import Filters, Search
 from gpu_attribution.dashboard.admission import PEER_UID
-from servers import free_port, running
-from support import attribution
+from helpers.servers.processes import free_port, running
+from helpers.support import attribution
 
 PROGRAM = shutil.which("attribution", path=Path(sys.executable).parent)
 OUT_OF_MEMORY = "[rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 8.00 GiB."

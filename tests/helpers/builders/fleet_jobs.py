@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.core.periods import Period
 from gpu_attribution.blueprint.fleet.reliability.report import report_on
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.engine import Workload
-from support import OFF_THE_BUS, diagnose, job, kernel, raised
+from helpers.support import OFF_THE_BUS, diagnose, job, kernel, raised
 
 MARCH = datetime(2026, 3, 1, tzinfo=UTC)
 _FILES = {

@@ -7,7 +7,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from support import ROOT
+from helpers.support import ROOT
 
 # Accounts that every Debian has.
 ANA, BO, SERVICE = "nobody", "games", "daemon"

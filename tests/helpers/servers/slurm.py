@@ -7,7 +7,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from servers import is_listening, program, wait_for
+from helpers.servers.processes import is_listening, program, wait_for
 
 SCRIPT = Path(__file__).parent / "live" / "slurm-lab"
 

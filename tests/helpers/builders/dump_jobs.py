@@ -5,7 +5,7 @@ import pickle
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from support import DAY
+from helpers.support import DAY
 
 NOON = datetime.fromisoformat(f"{DAY}T12:00:00Z").timestamp()
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from support import EXAMPLE, diagnose, diagnose_paths
+from helpers.support import EXAMPLE, diagnose, diagnose_paths
 
 MARKUP = """"><img src=x onerror=alert(1)></script><script>alert(2)</script>{{7*7}}"""
 FORMULA = '=HYPERLINK("http://x.example";"y")'

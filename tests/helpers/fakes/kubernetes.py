@@ -13,7 +13,7 @@ import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
-from kube_jobs import path_of, stamp
+from helpers.builders.kube_jobs import path_of, stamp
 
 
 def serve_kubelet(logs, folder):

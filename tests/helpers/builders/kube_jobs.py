@@ -4,7 +4,7 @@ import itertools
 import time
 from datetime import UTC, datetime
 
-from servers import free_port
+from helpers.servers.processes import free_port
 
 NAMESPACE = "ml"
 PATHS = {

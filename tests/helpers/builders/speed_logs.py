@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 from gpu_attribution.engine.analysis import analyse
 from gpu_attribution.engine.model.inputs import Observation, Scope
-from support import ruleset
+from helpers.support import ruleset
 
 START = datetime(2026, 3, 4, 10, 0, tzinfo=UTC)
 

@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.fleet.suspects.repairs import record_repair
 from gpu_attribution.blueprint.fleet.suspects.survey import survey_with
 from gpu_attribution.engine import Observation, Workload
 from gpu_attribution.engine.text import hostlist
-from support import BAD_ADDRESS, xid
+from helpers.support import BAD_ADDRESS, xid
 
 NOW = datetime.fromtimestamp(int(time.time()), UTC)
 UUID, OTHER_UUID = "GPU-0a0b0c0d-1111-2222-3333-444455556666", "GPU-ffffffff-1111-2222-3333-444455556666"

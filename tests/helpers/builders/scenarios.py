@@ -1,6 +1,6 @@
 """The parts of the small job that rules are tried on: ranks 0-15 on gpu-1 to gpu-4, in trouble from 12:00."""
 
-from support import diagnose, job, kernel, nccl, progress, raised, timeouts, xid
+from helpers.support import diagnose, job, kernel, nccl, progress, raised, timeouts, xid
 
 STALL = [progress(), timeouts(range(16))]
 KEY_ERROR = [

@@ -1,6 +1,6 @@
 """Synthetic output of diagnostic tools, written from their documented line shapes."""
 
-from support import DAY, diagnose, job, progress
+from helpers.support import DAY, diagnose, job, progress
 
 BRAKE = {"HW Slowdown": "Active", "HW Power Brake Slowdown": "Active"}
 HOT = {"HW Slowdown": "Active", "HW Thermal Slowdown": "Active"}

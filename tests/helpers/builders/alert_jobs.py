@@ -8,8 +8,8 @@ import pytest
 
 from gpu_attribution.blueprint.store.alerts.tables import first_sweeps, webhooks
 from gpu_attribution.blueprint.store.tables import cursors
-from receivers import Receiver, alerting
-from support import xid
+from helpers.fakes.webhook import Receiver, alerting
+from helpers.support import xid
 
 OFF_THE_BUS = xid(79, "GPU has fallen off the bus.")
 BAD_MEMORY = xid(48, "An uncorrectable double bit error (DBE) has been detected on GPU")
