@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 from helpers.builders.kube_jobs import Cluster
-from helpers.fakes.kubernetes import KubeStandIn
+from helpers.fakes.kubernetes import FakeKubernetes
 from helpers.fakes.slurm import FakeSlurm
 from helpers.servers.kubernetes import kube_lab
 from helpers.servers.postgres import postgres
@@ -58,7 +58,7 @@ def kube_server():
 
 @pytest.fixture
 def kube_stand_in(tmp_path):
-    with KubeStandIn(tmp_path / "kubeconfig") as server:
+    with FakeKubernetes(tmp_path / "kubeconfig") as server:
         yield Cluster(server)
 
 

@@ -38,7 +38,7 @@ def container_log(logs, pod, container, query):
     return 200, body[: int(query.get("limitBytes", len(body)))]
 
 
-class KubeStandIn:
+class FakeKubernetes:
     """`refuse` maps a regex over paths to a status. `calls` lists each path with its query."""
 
     kubelet_port = 10250

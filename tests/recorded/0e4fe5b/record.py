@@ -37,7 +37,7 @@ from helpers.builders.alert_jobs import BAD_MEMORY, Fleet
 from helpers.builders.corrected_jobs import NO_SEAT, current, say, take_back
 from helpers.builders.history_jobs import UUID, named
 from helpers.builders.kube_jobs import Cluster
-from helpers.fakes.kubernetes import KubeStandIn
+from helpers.fakes.kubernetes import FakeKubernetes
 from helpers.fakes.slurm import FakeSlurm
 from helpers.fakes.webhook import Receiver
 from helpers.servers.postgres import postgres
@@ -78,7 +78,7 @@ def record_the_fleet(fleet):
 
 
 def see_a_kueue_job(url):
-    with KubeStandIn(FOLDER / "kubeconfig") as server:
+    with FakeKubernetes(FOLDER / "kubeconfig") as server:
         cluster = Cluster(server)
         cluster.started()
         site = Site(FOLDER / "kueue", url, scheduler="kueue", kueue=cluster.settings())
