@@ -15,7 +15,7 @@ from gpu_attribution.engine.extract.logs import Extractor
 from gpu_attribution.engine.model.inputs import Observation, Scope
 from gpu_attribution.rules.loading.catalog import load_ruleset
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 CASES = sorted(label.parent for label in (ROOT / "tests" / "cases").rglob("expected.toml"))
 EXAMPLE = ROOT / "examples" / "nvlink-signal-integrity"
 SHARED_DATA = ROOT.parent / "shared" / "data"

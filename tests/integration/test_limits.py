@@ -15,7 +15,7 @@ from gpu_attribution.blueprint.evidence.files import allowance
 from gpu_attribution.blueprint.evidence.files.streams import zstd
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.extract import scanner
-from gpu_attribution.engine.extract.metrics import events as tmp_events
+from gpu_attribution.engine.extract.metrics import events as metric_events
 from gpu_attribution.engine.extract.metrics import series
 from gpu_attribution.engine.extract.scanner import Tuning
 from gpu_attribution.engine.extract.text import LONGEST_LINE
@@ -288,7 +288,7 @@ def test_large_metrics_are_read_a_series_at_a_time(monkeypatch):
     [
         (series, "LARGEST_SERIES", 100, "a series is damaged, or larger than the limit"),
         (series, "MOST_SERIES", 3, "limit of 3 series"),
-        (tmp_events, "MOST_SAMPLES_HELD", 10, "limit of 10 samples"),
+        (metric_events, "MOST_SAMPLES_HELD", 10, "limit of 10 samples"),
     ],
 )
 def test_metrics_beyond_a_limit(module, limit, value, said, monkeypatch):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from helpers.servers.processes import is_listening, program, wait_for
 
-SCRIPT = Path(__file__).parent / "live" / "slurm-lab"
+SCRIPT = Path(__file__).parents[2] / "live" / "slurm-lab"
 
 
 class Cluster:

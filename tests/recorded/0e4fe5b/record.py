@@ -20,28 +20,28 @@ from pathlib import Path
 _real_time, _ahead = time.time, 1772625600 - time.time()
 time.time = lambda: _real_time() + _ahead
 
-from gpu_attribution.blueprint.core.config import load_config
-from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
-from gpu_attribution.blueprint.diagnosis.bundle import write_bundle
-from gpu_attribution.blueprint.diagnosis.lookup import Lookup
-from gpu_attribution.blueprint.features.alerts.stalls import StallWatch
+from alert_jobs import BAD_MEMORY, Fleet
+from corrected_jobs import NO_SEAT, current, say, take_back
+from fake_slurm import FakeSlurm
+from gpu_attribution.blueprint.alerts.stalls import StallWatch
+from gpu_attribution.blueprint.bundle import write_bundle
+from gpu_attribution.blueprint.config import load_config
 from gpu_attribution.blueprint.fleet.reliability.files.reading import Stated
 from gpu_attribution.blueprint.fleet.reliability.importing import import_file
-from gpu_attribution.blueprint.fleet.suspects.repairs import record_repair
+from gpu_attribution.blueprint.fleet.reliability.settings import FleetSettings
+from gpu_attribution.blueprint.fleet.suspects.mending import record_repair
+from gpu_attribution.blueprint.lookup import Lookup
 from gpu_attribution.blueprint.store.history import links, reading
 from gpu_attribution.blueprint.store.personal_tokens import PersonalTokens
 from gpu_attribution.blueprint.store.records import Key
 from gpu_attribution.blueprint.store.requests import Requests
 from gpu_attribution.blueprint.store.sweeps import Sweeps
-from helpers.builders.alert_jobs import BAD_MEMORY, Fleet
-from helpers.builders.corrected_jobs import NO_SEAT, current, say, take_back
-from helpers.builders.history_jobs import UUID, named
-from helpers.builders.kube_jobs import Cluster
-from helpers.fakes.kubernetes import FakeKubernetes
-from helpers.fakes.slurm import FakeSlurm
-from helpers.fakes.webhook import Receiver
-from helpers.servers.postgres import postgres
-from helpers.sites import NO_MODULE, OUT_OF_MEMORY, Site
+from history_jobs import UUID, named
+from kube_jobs import Cluster
+from kube_stand_in import KubeStandIn
+from postgres_lab import postgres
+from receivers import Receiver
+from sites import NO_MODULE, OUT_OF_MEMORY, Site
 
 HERE, FOLDER = Path(__file__).parent, Path("/tmp/attribution-0e4fe5b")
 CENTURY = 100 * 365 * 86400
@@ -78,7 +78,7 @@ def record_the_fleet(fleet):
 
 
 def see_a_kueue_job(url):
-    with FakeKubernetes(FOLDER / "kubeconfig") as server:
+    with KubeStandIn(FOLDER / "kubeconfig") as server:
         cluster = Cluster(server)
         cluster.started()
         site = Site(FOLDER / "kueue", url, scheduler="kueue", kueue=cluster.settings())

@@ -30,7 +30,7 @@ from gpu_attribution.rules.parsers.prefixes import PREFIX_PARTS
 from gpu_attribution.rules.parsers.report_forms import REPORT_FORMS
 from gpu_attribution.rules.parsers.timestamps import TIME_READERS
 
-BUILT_IN = Path(__file__).parent
+BUILT_IN = Path(__file__).parent.parent
 _PARTS = (
     *dumps.PARTS,
     *RULES,

@@ -10,7 +10,7 @@ Row = Mapping[str, str]
 
 @cache
 def rows(table: str) -> tuple[Row, ...]:
-    with (Path(__file__).parent.parent / "tables" / f"{table}.csv").open(encoding="utf-8", newline="") as file:
+    with (Path(__file__).parents[2] / "data" / "tables" / f"{table}.csv").open(encoding="utf-8", newline="") as file:
         return tuple(csv.DictReader(file))
 
 
