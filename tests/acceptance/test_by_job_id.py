@@ -12,7 +12,7 @@ import pytest
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.errors import ConfigError
 from gpu_attribution.blueprint.evidence.files.streams import zstd
-from helpers.fakes.loki import LokiStandIn, push
+from helpers.fakes.loki import FakeLoki, push
 from helpers.fakes.slurm import FakeSlurm
 from helpers.servers.processes import free_port
 from helpers.servers.prometheus import gpu, prometheus, series, xid_gauge
@@ -39,7 +39,7 @@ def example(slurm):
 
 @pytest.fixture
 def loki():
-    with LokiStandIn(backfill=True) as server:
+    with FakeLoki(backfill=True) as server:
         for node in NODES:
             lines = (EXAMPLE / node / "syslog").read_text().splitlines()
             push(
@@ -111,7 +111,7 @@ def test_with_loki_down_it_says_so_blames_no_node_and_is_made_good_by_a_sweep(si
 
 def test_a_sweep_publishes_to_loki_once(site, slurm):
     slurm.add("1", log=[OUT_OF_MEMORY])
-    with LokiStandIn() as server:
+    with FakeLoki() as server:
         site.configure(outputs={"loki": {"url": server.url, "tenant": "ops"}})
         assert [site.run("sweep")[0] for _ in range(2)] == [0, 0]
         now = time.time_ns()

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from helpers.builders.kube_jobs import START, moment
-from helpers.fakes.loki import LokiStandIn, push
+from helpers.fakes.loki import FakeLoki, push
 from helpers.sites import OUT_OF_MEMORY, coverage, errors
 from helpers.support import OFF_THE_BUS, diagnose_paths, raised, verdict
 
@@ -109,7 +109,7 @@ def test_a_deleted_pods_log_comes_from_loki_and_is_placed_by_the_record(kube, ku
     kueue_site.sweep()
     pod = job.pods[1]["metadata"]["name"]
     job.evict(-900)
-    with LokiStandIn(backfill=True, auth=False) as loki:
+    with FakeLoki(backfill=True, auth=False) as loki:
         for namespace, line in (("ml", OUT_OF_MEMORY.partition(" ")[2]), ("other", OFF_THE_BUS)):
             push(loki.url, None, {"namespace": namespace, "pod": pod, "container": "main"}, [(moment(-1500), line)])
         diagnosis = kueue_site.configure(loki={"url": loki.url}).diagnose(job.id)

@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.features.advice.node_report import report_on
 from gpu_attribution.engine.model.diagnosis import to_json
 from helpers.builders.corrected_jobs import lose_a_gpu, say, take_back
 from helpers.builders.scenarios import ECC
-from helpers.fakes.loki import LokiStandIn, push
+from helpers.fakes.loki import FakeLoki, push
 from helpers.sites import NO_MODULE
 from helpers.support import LINK_DOWN, OFF_THE_BUS, write, xid
 
@@ -129,7 +129,7 @@ def test_a_wrong_call_names_its_cause(site, logged, flags, problem):
 def test_a_kubernetes_node_is_read_from_loki_with_its_jobs(kube, kueue_site):
     kube.started().exit(1, -900, 137, "OOMKilled").exit(0, -898).finish(-890)
     kube.node("gpu-2")
-    with LokiStandIn(backfill=True, auth=False) as loki:
+    with FakeLoki(backfill=True, auth=False) as loki:
         push(loki.url, None, {"job": "syslog", "host": "gpu-2"}, [(time.time_ns() - 120 * 10**9, f"kernel: {ECC}")])
         found = report(kueue_site.configure(loki={"url": loki.url}))
     assert (found["cause"], found["current_advice"][0]["command"]) == ("gpu.memory", "kubectl cordon gpu-2")

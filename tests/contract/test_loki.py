@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.collectors.runner import collect
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.outputs.loki import LokiOutput
 from gpu_attribution.engine import Workload
-from helpers.fakes.loki import SECOND, LokiStandIn, nanoseconds, push_streams
+from helpers.fakes.loki import SECOND, FakeLoki, nanoseconds, push_streams
 
 
 class Site:
@@ -69,7 +69,7 @@ def url():
     if real := os.environ.get("LOKI_URL"):
         yield real.rstrip("/")
     else:
-        with LokiStandIn() as loki:
+        with FakeLoki() as loki:
             yield loki.url
 
 

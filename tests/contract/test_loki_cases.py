@@ -18,7 +18,7 @@ from gpu_attribution.engine.analysis import analyse
 from gpu_attribution.engine.extract.prefix import Prefixes
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.text.clock import Clock
-from helpers.fakes.loki import SECOND, LokiStandIn, nanoseconds, push, push_streams
+from helpers.fakes.loki import SECOND, FakeLoki, nanoseconds, push, push_streams
 from helpers.support import BAD_ADDRESS, CASES, OFF_THE_BUS, raised, ruleset, verdict
 
 START = datetime(2026, 3, 4, 10, tzinfo=UTC)
@@ -32,7 +32,7 @@ STREAMS = [
 
 @pytest.fixture(scope="module")
 def loki():
-    with LokiStandIn(backfill=True) as loki:
+    with FakeLoki(backfill=True) as loki:
         yield loki
 
 

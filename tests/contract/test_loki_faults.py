@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.collectors.runner import collect
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Request
 from gpu_attribution.blueprint.outputs.loki import LokiOutput
 from gpu_attribution.engine import Workload
-from helpers.fakes.loki import LokiStandIn, Refusal, push
+from helpers.fakes.loki import FakeLoki, Refusal, push
 
 END = datetime.now(UTC).replace(microsecond=0) - timedelta(minutes=5)
 JOB = Attempt(workload=Workload(id="77", nodes=("gpu-1", "gpu-2"), start=END - timedelta(hours=9), end=END))
@@ -27,7 +27,7 @@ STEPS = [f"step {number}" for number in range(300)]
 
 @pytest.fixture
 def loki():
-    with LokiStandIn(backfill=True) as loki:
+    with FakeLoki(backfill=True) as loki:
         push(loki.url, "lab", {"job_id": "77"}, [(END - timedelta(seconds=300 - n), STEPS[n]) for n in range(300)])
         loki.calls.clear()
         yield loki
@@ -53,7 +53,7 @@ def refuse(loki, status, text, when=lambda call: True):
 
 
 def test_the_url_alone_reads_usual_node_logs_and_only_this_jobs_output():
-    with LokiStandIn(auth=False) as loki:
+    with FakeLoki(auth=False) as loki:
         for labels in ({"job": "systemd-journal", "hostname": "gpu-1"}, {"slurm_job_id": "77"}):
             push(loki.url, None, labels, [(END, "ours")])
         for labels in ({"job": "slurm", "job_id": "78", "host": "gpu-1"}, {"job": "syslog", "host": "gpu-3"}):
@@ -79,7 +79,7 @@ def test_a_job_without_nodes_asks_for_no_nodes_logs(loki):
 
 
 def test_backfilled_lines_are_read_once_flushed():
-    with LokiStandIn() as loki:
+    with FakeLoki() as loki:
         push(loki.url, "lab", {"job_id": "77"}, [(END - timedelta(hours=5), "old")])
         assert read(loki)[1].status == "empty"
         loki.flush()
@@ -209,7 +209,7 @@ def test_a_renewed_token_is_used(loki, tmp_path):
 
 
 def test_late_diagnoses_are_published_where_the_credentials_may_not_query():
-    with LokiStandIn() as loki:
+    with FakeLoki() as loki:
         refuse(loki, 403, "write only", lambda call: call.params)
         output(loki).publish([RECORD | {"created_at": (END - timedelta(days=8)).isoformat()}])
         stamp = int(loki.calls[-1].body.partition('[["')[2].partition('"')[0])
@@ -227,7 +227,7 @@ def test_tls(tmp_path, mutual):
     authority.issue_cert("client.example").private_key_and_cert_chain_pem.write_to_path(tmp_path / "client.pem")
     trusting = {"ca_file": tmp_path / "ca.pem"}
     complete = trusting | ({"cert_file": tmp_path / "client.pem"} if mutual else {})
-    with LokiStandIn(tls=context) as loki:
+    with FakeLoki(tls=context) as loki:
         assert "set `ca_file`" in read(loki)[1].error
         with pytest.raises(BackendError, match="set `ca_file`"):
             output(loki).publish([RECORD])

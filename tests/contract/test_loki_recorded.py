@@ -6,7 +6,7 @@ from datetime import datetime
 import httpx
 import pytest
 
-from helpers.fakes.loki import LokiStandIn, nanoseconds
+from helpers.fakes.loki import FakeLoki, nanoseconds
 from helpers.support import ROOT
 
 RECORDED = ROOT / "tests" / "recorded" / "loki"
@@ -25,7 +25,7 @@ def replay():
         body = {"params": request.get("params"), "data": request.get("form"), "json": request.get("json")}
         return http.request(request["method"], request["path"], headers=request["headers"], **body)
 
-    with LokiStandIn(clock=lambda: RECORDED_AT) as loki, httpx.Client(base_url=loki.url) as http:
+    with FakeLoki(clock=lambda: RECORDED_AT) as loki, httpx.Client(base_url=loki.url) as http:
         send(EXCHANGES["seed-1"]["request"])
         yield send
 

@@ -30,7 +30,7 @@ from helpers.builders.node_logs import (
     packed,
     root_line,
 )
-from helpers.fakes.loki import LokiStandIn, push
+from helpers.fakes.loki import FakeLoki, push
 from helpers.fakes.slurm import NOW
 from helpers.sites import NO_MODULE, coverage, errors
 from helpers.support import OFF_THE_BUS, diagnose_paths, ruleset
@@ -46,7 +46,7 @@ def site(site, slurm):
 
 @pytest.fixture
 def loki(site):
-    with LokiStandIn(backfill=True, auth=False) as server:
+    with FakeLoki(backfill=True, auth=False) as server:
         site.configure(files=None, loki={"url": server.url})
         server.log = lambda *lines: push(
             server.url, None, {"job": "syslog", "host": "gpu-2"}, [(at(t), line(t, *text)) for t, *text in lines]

@@ -4,7 +4,7 @@ import pytest
 
 from gpu_attribution.blueprint.runtime.checks import run_checks
 from helpers.builders.node_logs import END, HOUR, add_job, at, classic, line
-from helpers.fakes.loki import LokiStandIn, push
+from helpers.fakes.loki import FakeLoki, push
 from helpers.fakes.slurm import NOW
 
 OFFSETS = pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_files(site, slurm, template, offset, status, words):
 @OFFSETS
 def test_loki(site, slurm, offset, status, words):
     add_job(slurm, nodes="gpu-[1-2]")
-    with LokiStandIn(backfill=True, auth=False) as loki:
+    with FakeLoki(backfill=True, auth=False) as loki:
         for host, shift in (("gpu-1", 0), ("gpu-2", offset)):
             push(loki.url, None, {"job": "syslog", "host": host}, [(at(END), classic(END + shift, host=host))])
         assert_says(site.configure(loki={"url": loki.url}), status, words)
@@ -48,7 +48,7 @@ def test_loki(site, slurm, offset, status, words):
 def test_a_shipper_that_shares_its_nodes_wrong_clock_is_found_by_a_jobs_launch(site, slurm, offset, words):
     add_job(slurm)
     launched = END - 300 + offset
-    with LokiStandIn(backfill=True, auth=False) as loki:
+    with FakeLoki(backfill=True, auth=False) as loki:
         text = line(launched, "slurmd[90]: Launching batch job 1 for UID 1000")
         push(loki.url, None, {"job": "syslog", "host": "gpu-2"}, [(at(launched), text)])
         assert_says(site.configure(loki={"url": loki.url}), "warning", [words])

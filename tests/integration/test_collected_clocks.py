@@ -18,7 +18,7 @@ from helpers.builders.node_logs import (
     packed,
     root_line,
 )
-from helpers.fakes.loki import LokiStandIn, push
+from helpers.fakes.loki import FakeLoki, push
 from helpers.fakes.slurm import NOW
 from helpers.sites import NO_MODULE
 from helpers.support import diagnose_paths
@@ -47,7 +47,7 @@ def node_log(request, site, slurm):
             slurm.write("logs/all" if central else "logs/gpu-2", [*others, *lines])
             site.configure(files={"node_logs": [f"{slurm.work}/logs/{'all' if central else '{node}'}"]})
 
-    with LokiStandIn(backfill=True, auth=False) as loki:
+    with FakeLoki(backfill=True, auth=False) as loki:
         write.loki = loki
         yield write
 
@@ -75,7 +75,7 @@ def test_a_shipper_that_reads_a_nodes_dates_in_the_wrong_zone(site, slurm, hours
     # In the other case, the fault is from another time, which Loki's stamps put at the job's end.
     entries = sorted([(START + 2, LAUNCH), (FAILED - 1 - (0 if faulty else shift), XID), (END + 5, ROUTINE)])
     entries += [] if faulty else [(FAILED + 60 - shift, BOOT)]
-    with LokiStandIn(backfill=True, auth=False) as loki:
+    with FakeLoki(backfill=True, auth=False) as loki:
         for time, text in entries:
             labels = {"job": "syslog", "host": "gpu-2", "filename": "kern.log" if "kernel" in text else "daemon.log"}
             push(loki.url, None, labels, [(at(time + shift), classic(time + shift, text))])
@@ -129,7 +129,7 @@ def test_a_loss_in_a_file_that_was_rotated_weeks_ago(site, slurm, booted):
 
 def test_a_boot_that_the_streams_filter_drops_still_ends_the_loss(site, slurm):
     add_job(slurm, end=END, error=NO_GPU)
-    with LokiStandIn(backfill=True, auth=False) as loki:
+    with FakeLoki(backfill=True, auth=False) as loki:
         entries = [(at(time), line(time, text)) for time, text in ((START - DAY, XID), (START - 200, BOOT))]
         push(loki.url, None, {"host": "gpu-2"}, entries)
         stream = {"name": "xids", "kind": "node", "node_label": "host", "line_regex": "Xid"}

@@ -5,7 +5,7 @@ import pytest
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.errors import ConfigError
 from helpers.builders.kube_jobs import START, container_status, ended, moment, running, stamp
-from helpers.fakes.loki import LokiStandIn, push
+from helpers.fakes.loki import FakeLoki, push
 from helpers.sites import NO_MODULE, OUT_OF_MEMORY, coverage, errors, quoted
 from helpers.support import raised, verdict
 
@@ -139,7 +139,7 @@ def test_loki_gives_only_what_the_kubelets_do_not(kube_stand_in, kueue_site, pod
     job = kube_stand_in.started("PyTorchJob", count=1)
     kueue_site.sweep()
     job.delete_pods().start_pods(-1000, first_node=5).finish(-890)
-    with LokiStandIn(backfill=True, auth=False) as loki:
+    with FakeLoki(backfill=True, auth=False) as loki:
         lines = [(moment(-1010), NO_MODULE), (moment(-1000), "starting")]
         push(loki.url, None, {"namespace": "ml", "pod": "train-worker-0"}, lines)
         kueue_site.configure(loki={"url": loki.url}, kueue=kube_stand_in.settings(pod_logs=pod_logs))

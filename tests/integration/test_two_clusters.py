@@ -5,7 +5,7 @@ import pytest
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.errors import ConfigError
 from helpers.builders.node_logs import BLAMED, END, FAILED, HOUR, UNEXPLAINED, XID, add_job, at, blame, line
-from helpers.fakes.loki import LokiStandIn, Refusal, push
+from helpers.fakes.loki import FakeLoki, Refusal, push
 from helpers.fakes.slurm import NOW
 from helpers.servers.prometheus import gpu, prometheus, series
 from helpers.sites import NO_MODULE, errors
@@ -15,7 +15,7 @@ SECRET = "ValueError: the other user's secret"
 
 @pytest.fixture
 def loki(site):
-    with LokiStandIn(backfill=True, auth=False) as server:
+    with FakeLoki(backfill=True, auth=False) as server:
         site.configure(loki={"url": server.url})
         yield server
 
@@ -163,7 +163,7 @@ def test_a_kept_line_that_loki_has_dropped_does_come_back(site, slurm, loki):
     add_job(slurm)
     ship(loki, {"host": "gpu-2"}, FAILED - 1, XID)
     assert blame(site.diagnose("1")) == BLAMED
-    with LokiStandIn(backfill=True, auth=False) as later:
+    with FakeLoki(backfill=True, auth=False) as later:
         ship(later, {"host": "gpu-2", "job": "kept-for-longer"}, FAILED)
         assert blame(site.configure(loki={"url": later.url}).diagnose("1", refresh=True)) == BLAMED
 

@@ -57,7 +57,7 @@ class Refusal(Exception):
     """Its arguments are a status and a text."""
 
 
-class LokiStandIn:
+class FakeLoki:
     """`intercept(call)` sees each call first, and may raise a Refusal. `calls` lists them all."""
 
     def __init__(self, *, backfill=False, auth=True, tls=None, clock=time.time_ns, max_entries=5000, max_hours=721):
