@@ -38,7 +38,7 @@ format: install
 	$(BIN)/ruff check --fix .
 
 docs: install
-	$(BIN)/attribution rules list --markdown > docs/rule-catalog.md
+	$(BIN)/attribution rules list --markdown > docs/reference/rule-catalog.md
 
 benchmark: install
 	$(BIN)/python benchmarks/speed.py

@@ -1,4 +1,4 @@
-# The service, the sweep, two workers and PostgreSQL. docs/deploy.md says how to give them a scheduler.
+# The service, the sweep, two workers and PostgreSQL. docs/how-to/deploy.md says how to give them a scheduler.
 name: attribution
 
 x-attribution: &attribution

@@ -1,4 +1,4 @@
-"""Runs the command on bad input, and on large jobs, under a cap on memory and time. See docs/limits.md."""
+"""Runs the command on bad input, and on large jobs, under a cap on memory and time. See docs/reference/limits.md."""
 
 import argparse
 import json

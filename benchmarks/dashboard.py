@@ -1,4 +1,4 @@
-"""Times every page of the dashboard over a million stored jobs. See docs/performance.md."""
+"""Times every page of the dashboard over a million stored jobs. See docs/internals/performance.md."""
 
 import argparse
 import os

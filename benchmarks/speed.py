@@ -1,4 +1,7 @@
-"""Times `attribution diagnose` beside grep on large jobs, and alone on a small one. See docs/performance.md."""
+"""Times `attribution diagnose` beside grep on large jobs, and alone on a small one.
+
+See docs/internals/performance.md.
+"""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Measures how well suspects are found on simulated fleets of 2,000 nodes. See docs/suspects.md."""
+"""Measures how well suspects are found on simulated fleets of 2,000 nodes. See docs/how-to/suspects.md."""
 
 import argparse
 import gc

@@ -1,4 +1,4 @@
-"""Times `attribution sweep` into SQLite, over small failed jobs on a real Slurm. See docs/performance.md."""
+"""Times `attribution sweep` into SQLite, over small failed jobs on a real Slurm. See docs/internals/performance.md."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""Times the sweep's queueing, and one worker, on a real Slurm and PostgreSQL. See docs/sizing.md."""
+"""Times the sweep's queueing, and one worker, on a real Slurm and PostgreSQL. See docs/how-to/sizing.md."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-# Create the Secret first; docs/kueue.md has the commands.
+# Create the Secret first; docs/how-to/kueue.md has the commands.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: attribution

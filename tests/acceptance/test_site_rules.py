@@ -48,7 +48,7 @@ def test_the_example_python_rule_decides_a_role(tmp_path):
 
 
 def test_the_manual_quotes_the_examples():
-    manual = (ROOT / "docs" / "writing-rules.md").read_text()
+    manual = (ROOT / "docs" / "how-to" / "writing-rules.md").read_text()
     assert all(path.read_text() in manual for path in SITE.glob("*.*"))
 
 
@@ -103,9 +103,9 @@ def test_list_and_show():
 
 
 def test_the_catalog_page_is_current():
-    assert attribution("rules", "list", "--markdown")[1] == (ROOT / "docs" / "rule-catalog.md").read_text(), (
-        "run `make docs`"
-    )
+    assert (
+        attribution("rules", "list", "--markdown")[1] == (ROOT / "docs" / "reference" / "rule-catalog.md").read_text()
+    ), "run `make docs`"
 
 
 def test_a_rule_in_a_subfolder_that_prints_leaves_the_json_whole(tmp_path):

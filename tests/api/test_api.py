@@ -318,7 +318,7 @@ def test_without_tokens_another_sites_page_is_refused(site, headers, status):
 
 def test_the_openapi_document_is_as_published(site):
     """Programs are written against it: add to it, and renew it with RENEW=1."""
-    path, document = ROOT / "docs" / "openapi.json", to_json(create_app(site.service()).openapi()) + "\n"
+    path, document = ROOT / "docs" / "reference" / "openapi.json", to_json(create_app(site.service()).openapi()) + "\n"
     if os.environ.get("RENEW"):
         path.write_text(document)
     assert path.read_text() == document

@@ -42,7 +42,7 @@ def lab(tmp_path_factory):
         made = SimpleNamespace(slurm=slurm, site=site, hook=hook, log=folder / "hook.log")
         made.log.touch()
         install(made)
-        # On a running cluster, as docs/requeue.md has it.
+        # On a running cluster, as docs/how-to/requeue.md has it.
         with Path(slurm.configuration).open("a") as settings:
             settings.write(f"EpilogSlurmctld={hook}\n")
         slurm.restart_controller()

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Attribution's requeue hook, for slurm.conf:  EpilogSlurmctld=/etc/slurm/attribution-hook
-# Slurm keeps a job COMPLETING while this runs, so no rerun can empty its log. See docs/requeue.md.
+# Slurm keeps a job COMPLETING while this runs, so no rerun can empty its log. See docs/how-to/requeue.md.
 
 # Slurm passes no environment but the job's ids. `attribution hook-script` fills these in.
 ATTRIBUTION=/opt/attribution/bin/attribution

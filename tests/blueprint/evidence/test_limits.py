@@ -1,4 +1,4 @@
-"""Each limit of docs/limits.md, met with a small input: it is named, and the job's other files are still read."""
+"""Each limit of docs/reference/limits.md, met with a small input: it is named, and the job's other files are still read."""
 
 import bz2
 import gzip

@@ -176,7 +176,7 @@ def test_a_site_with_both_sweeps_one_while_the_other_is_down(kube_stand_in, site
 
 
 def test_the_client_is_imported_only_when_a_cluster_is_asked():
-    program = "import sys; from gpu_attribution.blueprint import checks, config, pipeline; pipeline.Pipeline(config.Config(kueue={})); print('kubernetes' in sys.modules)"
+    program = "import sys; from gpu_attribution.blueprint.runtime import checks; from gpu_attribution.blueprint.core import config; from gpu_attribution.blueprint.diagnosis import pipeline; pipeline.Pipeline(config.Config(kueue={})); print('kubernetes' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "False\n"
 
 

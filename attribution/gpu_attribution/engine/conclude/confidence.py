@@ -1,4 +1,4 @@
-"""How sure a verdict is: it starts high, and each kind of doubt lowers it once. See docs/diagnosis.md."""
+"""How sure a verdict is: it starts high, and each kind of doubt lowers it once. See docs/reference/diagnosis.md."""
 
 from collections.abc import Iterator, Sequence
 

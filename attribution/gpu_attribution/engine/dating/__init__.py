@@ -1,1 +1,1 @@
-"""Works out each source's zone, year and skew from all the evidence, and corrects its times. See docs/clocks.md."""
+"""Works out the zone, year and skew of the times in the evidence. See docs/internals/clocks.md."""

@@ -1,4 +1,4 @@
-"""The diagnosis: the contract that scripts depend on. See docs/diagnosis.md."""
+"""The diagnosis: the contract that scripts depend on. See docs/reference/diagnosis.md."""
 
 import json
 from dataclasses import dataclass, is_dataclass

@@ -19,7 +19,7 @@ class Readable(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Observation:
-    """One piece of evidence, which is read once. docs/api.md gives the form of each kind."""
+    """One piece of evidence, which is read once. docs/reference/api.md gives the form of each kind."""
 
     source: str
     stream: Readable

@@ -44,7 +44,7 @@ class Cause:
 
 @dataclass(frozen=True, kw_only=True)
 class Signature:
-    """A line that an emitter prints, and what it means. See docs/writing-rules.md."""
+    """A line that an emitter prints, and what it means. See docs/how-to/writing-rules.md."""
 
     id: str
     pattern: str
@@ -92,7 +92,7 @@ class Signature:
 
 @dataclass(frozen=True, kw_only=True)
 class Metric:
-    """A series that an exporter offers, and what it means when it moves. See docs/writing-rules.md."""
+    """A series that an exporter offers, and what it means when it moves. See docs/how-to/writing-rules.md."""
 
     id: str
     names: tuple[str, ...]

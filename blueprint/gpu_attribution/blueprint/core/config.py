@@ -1,4 +1,4 @@
-"""The configuration: one TOML file, under ATTRIBUTION_* variables. docs/configuration.md lists every key."""
+"""The configuration: one TOML file, under ATTRIBUTION_* variables. docs/reference/configuration.md lists every key."""
 
 import difflib
 import logging

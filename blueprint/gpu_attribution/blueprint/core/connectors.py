@@ -1,4 +1,4 @@
-"""What a site implements to add a scheduler, a source of evidence or an output. See docs/connectors.md."""
+"""What a site implements to add a scheduler, a source of evidence or an output. See docs/how-to/connectors.md."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Scores diagnoses against labelled cases. The case format is in docs/evaluating.md."""
+"""Scores diagnoses against labelled cases. The case format is in docs/how-to/evaluating.md."""
 
 import tomllib
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Publishes each diagnosis to Loki as one line of JSON. See docs/loki.md."""
+"""Publishes each diagnosis to Loki as one line of JSON. See docs/how-to/loki.md."""
 
 import json
 import logging

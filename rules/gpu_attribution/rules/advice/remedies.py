@@ -1,4 +1,4 @@
-"""What a drained node needs before it serves again, by cause. docs/advice.md gives the sources."""
+"""What a drained node needs before it serves again, by cause. docs/reference/advice.md gives the sources."""
 
 from typing import NamedTuple
 

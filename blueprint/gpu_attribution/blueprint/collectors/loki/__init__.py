@@ -1,1 +1,1 @@
-"""Reads the logs of a job and of its nodes from Loki. See docs/loki.md."""
+"""Reads the logs of a job and of its nodes from Loki. See docs/how-to/loki.md."""

@@ -1,1 +1,1 @@
-"""Reads GPU and node metrics from a server that speaks PromQL. See docs/metrics.md."""
+"""Reads GPU and node metrics from a server that speaks PromQL. See docs/how-to/metrics.md."""

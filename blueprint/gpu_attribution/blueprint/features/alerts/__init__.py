@@ -1,1 +1,1 @@
-"""Tells people of incidents and stalls, once each. See docs/alerts.md."""
+"""Tells people of incidents and stalls, once each. See docs/how-to/alerts.md."""

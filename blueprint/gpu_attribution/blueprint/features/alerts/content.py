@@ -1,4 +1,4 @@
-"""What an alert says, as JSON. docs/alerts.md lists the fields."""
+"""What an alert says, as JSON. docs/how-to/alerts.md lists the fields."""
 
 import json
 import secrets

@@ -79,7 +79,7 @@ def place(
 def _require_states(fleet: Topology, partition: str | None) -> None:
     if not (fleet.domains and fleet.states):
         lacking = "which nodes are idle" if fleet.domains else "any NVLink domain"
-        raise InputError(f"{fleet.source} does not give {lacking}; see the state file in docs/racks.md")
+        raise InputError(f"{fleet.source} does not give {lacking}; see the state file in docs/how-to/racks.md")
     each_nodes = {own for node in fleet.node_domains if (own := frozenset(fleet.state_of(node).partitions))}
     offered = sorted(frozenset[str]().union(*each_nodes))
     if not partition and offered and not frozenset.intersection(*each_nodes):

@@ -1,4 +1,4 @@
-"""What the reliability report holds. docs/reliability.md defines its figures."""
+"""What the reliability report holds. docs/reference/reliability.md defines its figures."""
 
 from dataclasses import dataclass
 from datetime import datetime

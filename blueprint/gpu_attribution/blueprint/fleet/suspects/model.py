@@ -1,4 +1,4 @@
-"""What `fleet suspects` answers. Scripts depend on these names; see docs/suspects.md."""
+"""What `fleet suspects` answers. Scripts depend on these names; see docs/how-to/suspects.md."""
 
 from dataclasses import dataclass
 from datetime import datetime

@@ -2,7 +2,7 @@
 
 A unit's odds are how much likelier its record is if it has a fault than if it is healthy, averaged over faults of
 several sizes. A healthy unit reaches odds of x with a chance of at most 1/x, however units share jobs, and in practice
-far less often. So the odds must be as high as the units are many; docs/suspects.md has the rate of false alarms.
+far less often. So the odds must be as high as the units are many; docs/how-to/suspects.md has the rate of false alarms.
 """
 
 import math

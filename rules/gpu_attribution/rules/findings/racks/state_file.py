@@ -1,4 +1,4 @@
-"""A topology as JSON: what `fleet racks --save` writes, and what a diagnosis is handed. See docs/racks.md."""
+"""A topology as JSON: what `fleet racks --save` writes, and what a diagnosis is handed. See docs/how-to/racks.md."""
 
 import json
 from collections import defaultdict
