@@ -16,7 +16,7 @@ from typing import Literal
 
 import dumps
 
-from gpu_attribution.blueprint.evidence.files.streams import zstd
+from gpu_attribution.blueprint.evidence.files.unpackers import zstd
 
 Maker = Callable[[Path], list[str] | None]
 

@@ -11,7 +11,7 @@ import pytest
 
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.errors import ConfigError
-from gpu_attribution.blueprint.evidence.files.streams import zstd
+from gpu_attribution.blueprint.evidence.files.unpackers import zstd
 from helpers.fakes.loki import FakeLoki, push
 from helpers.fakes.slurm import FakeSlurm
 from helpers.servers.processes import free_port

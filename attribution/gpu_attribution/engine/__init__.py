@@ -19,15 +19,14 @@ from gpu_attribution.engine.model.diagnosis import (
     Alternative,
     Coverage,
     Diagnosis,
-    Evidence,
     Finding,
-    Gpu,
     Origin,
     Symptom,
     Workload,
 )
 from gpu_attribution.engine.model.events import Event, Progress
 from gpu_attribution.engine.model.inputs import Observation
+from gpu_attribution.engine.model.sections.evidence import Evidence, Gpu
 
 __all__ = [
     "Action",

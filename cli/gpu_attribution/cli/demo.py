@@ -20,7 +20,8 @@ def demo(
     from pydantic import SecretStr
 
     from gpu_attribution.api import server
-    from gpu_attribution.blueprint.core.config import Config, ServerSettings
+    from gpu_attribution.blueprint.core.config import Config
+    from gpu_attribution.blueprint.core.settings.server import ServerSettings
     from gpu_attribution.blueprint.demo.fleet import fill
     from gpu_attribution.blueprint.demo.racks import stand_in_for_the_scheduler
     from gpu_attribution.blueprint.runtime.service import Service

@@ -9,7 +9,8 @@ from fastapi import Depends, Request
 from fastapi.responses import HTMLResponse
 
 from gpu_attribution.blueprint.core.callers import OPERATOR, Caller
-from gpu_attribution.blueprint.core.config import Config, ServerSettings
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.settings.server import ServerSettings
 from gpu_attribution.blueprint.features.access.credentials import Credentials
 from gpu_attribution.blueprint.features.access.view import UserView
 from gpu_attribution.blueprint.store.database import Database

@@ -12,7 +12,7 @@ import zlib
 import pytest
 
 from gpu_attribution.blueprint.evidence.files import allowance
-from gpu_attribution.blueprint.evidence.files.streams import zstd
+from gpu_attribution.blueprint.evidence.files.unpackers import zstd
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.extract import scanner
 from gpu_attribution.engine.extract.metrics import events as metric_events

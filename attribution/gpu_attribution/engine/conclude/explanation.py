@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from gpu_attribution.engine.conclude.symptoms import ROLES, decision, quote
 from gpu_attribution.engine.correlate.timeline import Timeline
-from gpu_attribution.engine.model.diagnosis import Evidence, Role
+from gpu_attribution.engine.model.diagnosis import Role
+from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.engine.text.wording import printable
 
 

@@ -14,13 +14,13 @@ from gpu_attribution.engine.model.diagnosis import (
     Confidence,
     Diagnosis,
     Finding,
-    Gpu,
     Origin,
     TerminalState,
     Workload,
 )
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.ruleset import WEIGHT_ORDER, Cause, Ruleset
+from gpu_attribution.engine.model.sections.evidence import Gpu
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.masking import mask
 from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, printable, shorten, to_ranges

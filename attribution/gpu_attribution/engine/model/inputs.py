@@ -5,7 +5,8 @@ from datetime import UTC, tzinfo
 from functools import cached_property
 from typing import Literal, Protocol
 
-from gpu_attribution.engine.model.diagnosis import Coverage, Evidence, TerminalState, Workload
+from gpu_attribution.engine.model.diagnosis import Coverage, TerminalState, Workload
+from gpu_attribution.engine.model.sections.evidence import Evidence
 
 # A node may log a job's last errors a little after the scheduler has closed it.
 WINDOW_GRACE_SECONDS = 60

@@ -8,7 +8,7 @@ from gpu_attribution.blueprint.core.corrections import Verdict
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.evidence import excerpts, stored_evidence
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
-from gpu_attribution.blueprint.evidence.files.streams import zstd
+from gpu_attribution.blueprint.evidence.files.unpackers import zstd
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import InMemory

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
-from gpu_attribution.blueprint.evidence.files.streams import zstd
+from gpu_attribution.blueprint.evidence.files.unpackers import zstd
 from gpu_attribution.engine import Evidence
 from gpu_attribution.engine.extract import text
 from gpu_attribution.engine.model.events import Source

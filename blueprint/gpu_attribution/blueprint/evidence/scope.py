@@ -6,8 +6,9 @@ from datetime import UTC, datetime, tzinfo
 
 from gpu_attribution.blueprint.evidence.description import Description
 from gpu_attribution.blueprint.evidence.sacct import Row, SacctRun, read_time
-from gpu_attribution.engine.model.diagnosis import Coverage, Evidence, TerminalState, Workload
+from gpu_attribution.engine.model.diagnosis import Coverage, TerminalState, Workload
 from gpu_attribution.engine.model.inputs import SchedulerRecord, Scope
+from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.engine.text.clock import HOUR, fixed_zone
 
 _STATES: dict[TerminalState, str] = {

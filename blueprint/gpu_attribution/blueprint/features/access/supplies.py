@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gpu_attribution.blueprint.evidence import excerpts
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
-from gpu_attribution.blueprint.evidence.files.streams import zstd
+from gpu_attribution.blueprint.evidence.files.unpackers import zstd
 from gpu_attribution.blueprint.evidence.spool import InMemory
 from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence
 from gpu_attribution.engine import Coverage, Diagnosis, Evidence

@@ -5,7 +5,8 @@ from statistics import median
 from typing import NamedTuple
 
 from gpu_attribution.engine.correlate.timeline import Timeline
-from gpu_attribution.engine.model.diagnosis import Diagnosis, Evidence
+from gpu_attribution.engine.model.diagnosis import Diagnosis
+from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.rules.findings.hardware.nodes import NodeFacts, described_nodes
 from gpu_attribution.rules.findings.speed.nccl_log import notes_of
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.timeline import Timeline, in_window
 from gpu_attribution.engine.extract.lines import ENDS_ATTEMPT
-from gpu_attribution.engine.model.diagnosis import Evidence
 from gpu_attribution.engine.model.events import Note, Occurrence, Source
+from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.engine.text.wording import natural_order
 from gpu_attribution.rules.findings.speed.memory import once_a_job
 from gpu_attribution.rules.findings.speed.series import node_of

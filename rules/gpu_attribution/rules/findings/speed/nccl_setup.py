@@ -1,7 +1,7 @@
 """Sums up how NCCL was set up over all of a job's nodes."""
 
 from gpu_attribution.engine.correlate.timeline import Timeline
-from gpu_attribution.engine.model.diagnosis import Evidence
+from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.engine.model.sections.performance import NcclSetup, Setting
 from gpu_attribution.engine.text.wording import natural_order, printable, shorten
 from gpu_attribution.rules.findings.hardware.nodes import described_nodes

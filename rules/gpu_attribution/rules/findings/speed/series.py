@@ -8,8 +8,8 @@ from statistics import median
 from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.progress_index import REPORTING_SLACK
 from gpu_attribution.engine.correlate.timeline import Timeline, in_window
-from gpu_attribution.engine.model.diagnosis import Evidence
 from gpu_attribution.engine.model.events import Occurrence, Sample, Source, position_of
+from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.rules.findings.speed import stated
 from gpu_attribution.rules.findings.speed.memory import once_a_job
 

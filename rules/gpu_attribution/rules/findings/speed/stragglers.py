@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from gpu_attribution.engine.correlate.reviews import check
 from gpu_attribution.engine.correlate.timeline import Timeline
-from gpu_attribution.engine.model.diagnosis import Diagnosis, Evidence, Finding
+from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
+from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, printable, to_ranges
 from gpu_attribution.rules.findings.speed import stated
 from gpu_attribution.rules.findings.speed.figures import seconds
