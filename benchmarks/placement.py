@@ -8,11 +8,7 @@ from gpu_attribution.blueprint.fleet.racks.placement import place
 from gpu_attribution.rules.findings.racks.topology import Topology
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from helpers.builders.rack_fleets import (
-    MIXED,
-    SCATTERED,
-    busy_fleet,  # type: ignore[import-not-found,unused-ignore]
-)
+from helpers.builders import rack_fleets  # type: ignore[import-not-found]
 
 SEEDS = 3
 
@@ -30,5 +26,5 @@ def measure(fleets: list[Topology]) -> None:
 
 
 if __name__ == "__main__":
-    for shapes in (MIXED, SCATTERED):
-        measure([busy_fleet(seed, shapes=shapes) for seed in range(SEEDS)])
+    for shapes in (rack_fleets.MIXED, rack_fleets.SCATTERED):
+        measure([rack_fleets.busy_fleet(seed, shapes=shapes) for seed in range(SEEDS)])
