@@ -18,6 +18,10 @@ Restart = Literal["same_nodes", "other_nodes", "fix_first", "not_needed", "unkno
 Role = Literal["root", "downstream", "unrelated"]
 CoverageStatus = Literal["ok", "empty", "partial", "error"]
 
+# The kinds of action that the code acts on.
+DRAIN = "drain_node"
+ESCALATE = "escalate"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
@@ -87,6 +91,15 @@ class Action:
     confidence: Confidence
     command: str | None
 
+    @property
+    def is_drain(self) -> bool:
+        return self.kind == DRAIN
+
+    @property
+    def is_drain_or_escalation(self) -> bool:
+        """Whether a node is at fault. Too many drains at once are advised as escalations instead."""
+        return self.kind in (DRAIN, ESCALATE)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
@@ -140,6 +153,15 @@ class Diagnosis:
     training: Training | None = None
     device_events: tuple[DeviceEvent, ...] = ()
     racks: Racks | None = None
+
+    @property
+    def drains(self) -> tuple[Action, ...]:
+        """The actions that advise a drain. A drain's `node` is None if no log names the node."""
+        return tuple(action for action in self.actions if action.is_drain)
+
+    @property
+    def drained_nodes(self) -> tuple[str, ...]:
+        return tuple(action.node for action in self.drains if action.node)
 
     def to_json(self) -> str:
         """The same evidence and ruleset always give the same bytes."""
