@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, BackendError
 from gpu_attribution.blueprint.core.errors import StoreError, UnknownJob
 from gpu_attribution.blueprint.core.settings.kueue import KUEUE
-from gpu_attribution.blueprint.diagnosis import second_look
+from gpu_attribution.blueprint.diagnosis import second_look, wiring
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC, Lookup
 from gpu_attribution.blueprint.evidence import stored_evidence
@@ -29,7 +29,6 @@ from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence
 from gpu_attribution.blueprint.features.access import supplies
 from gpu_attribution.blueprint.features.access.supplies import Supply
 from gpu_attribution.blueprint.fleet.racks.observation import rack_pieces
-from gpu_attribution.blueprint.runtime import wiring
 from gpu_attribution.engine import Coverage, Diagnosis, Timeline
 from gpu_attribution.engine.conclude.coverage import late_nodes
 from gpu_attribution.engine.text.clock import fixed_zone, offset_at, parse_zone

@@ -7,11 +7,10 @@ from typing import Self
 from gpu_attribution.blueprint.collectors.runner import Collectors
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt
-from gpu_attribution.blueprint.diagnosis import replay
+from gpu_attribution.blueprint.diagnosis import replay, wiring
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import Outcome, Pipeline
 from gpu_attribution.blueprint.features.alerts.dispatcher import Desk
-from gpu_attribution.blueprint.runtime import wiring
 from gpu_attribution.blueprint.store import outbox
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses

@@ -18,10 +18,10 @@ from gpu_attribution.blueprint.collectors.runner import collect
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt, Request
 from gpu_attribution.blueprint.core.settings.kueue import KueueSettings
+from gpu_attribution.blueprint.diagnosis import wiring
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
-from gpu_attribution.blueprint.runtime import wiring
 from gpu_attribution.engine import Observation, Progress
 from gpu_attribution.engine.model.ruleset import Ruleset
 

@@ -12,13 +12,12 @@ from typing import Literal, NamedTuple
 
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.corrections import Correction, Verdict
-from gpu_attribution.blueprint.diagnosis import replay
+from gpu_attribution.blueprint.diagnosis import replay, wiring
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence
 from gpu_attribution.blueprint.features.corrections.evidence import EvidenceOf
-from gpu_attribution.blueprint.runtime import wiring
 from gpu_attribution.blueprint.store import outbox
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
