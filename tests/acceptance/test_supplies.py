@@ -9,10 +9,10 @@ import pytest
 
 from gpu_attribution.blueprint.collectors.local.access import Access
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
+from gpu_attribution.blueprint.evidence import supplies
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import InMemory
-from gpu_attribution.blueprint.features.access import supplies
 from gpu_attribution.blueprint.features.access.own_jobs import answer_with
 from gpu_attribution.blueprint.store.history.tables import device_events, failures
 from gpu_attribution.blueprint.store.records import key_of

@@ -20,14 +20,13 @@ from gpu_attribution.blueprint.core.settings.kueue import KUEUE
 from gpu_attribution.blueprint.diagnosis import second_look, wiring
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC, Lookup
-from gpu_attribution.blueprint.evidence import stored_evidence
+from gpu_attribution.blueprint.evidence import stored_evidence, supplies
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.scope import terminal_state
 from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence
-from gpu_attribution.blueprint.features.access import supplies
-from gpu_attribution.blueprint.features.access.supplies import Supply
+from gpu_attribution.blueprint.evidence.supplies import Supply
 from gpu_attribution.blueprint.fleet.racks.observation import rack_pieces
 from gpu_attribution.engine import Coverage, Diagnosis, Timeline
 from gpu_attribution.engine.conclude.coverage import late_nodes

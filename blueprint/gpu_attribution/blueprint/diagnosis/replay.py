@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import InMemory
 from gpu_attribution.blueprint.evidence.stored_evidence import RECIPE, StoredEvidence
-from gpu_attribution.blueprint.features.access.supplies import is_supplied
+from gpu_attribution.blueprint.evidence.supplies import is_supplied
 from gpu_attribution.engine import Coverage, Diagnosis, InputError, RuleError
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.model.ruleset import Ruleset

@@ -8,8 +8,8 @@ from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.core.settings.kueue import KUEUE
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
+from gpu_attribution.blueprint.evidence import supplies
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
-from gpu_attribution.blueprint.features.access import supplies
 from gpu_attribution.blueprint.runtime.service import Answer, Service
 from gpu_attribution.blueprint.store.records import key_of
 from gpu_attribution.blueprint.store.supplies import replace_supply

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
-from gpu_attribution.blueprint.features.access.supplies import SUPPLIED, is_supplied
+from gpu_attribution.blueprint.evidence.supplies import SUPPLIED, is_supplied
 from gpu_attribution.blueprint.store.history.rows import may_be_shared
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.diagnosis import Alternative, Finding, Origin, Symptom
