@@ -220,7 +220,7 @@ class Pipeline:
         read = {supplies.PREFIX + piece.header.source for piece in own.dossier.pieces}
         if not (added := [piece for piece in supply.pieces if piece.header.source not in read]):
             return own
-        from gpu_attribution.blueprint.features.access.upload_trust import UNCONFIRMED, vetted
+        from gpu_attribution.blueprint.diagnosis.upload_trust import UNCONFIRMED, vetted
 
         pieces = self._timed_anew(own.dossier.pieces)
         dossier = EvidenceSet(

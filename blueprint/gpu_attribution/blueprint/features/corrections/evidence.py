@@ -10,10 +10,10 @@ from gpu_attribution.blueprint.diagnosis import replay
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import Outcome, Pipeline
+from gpu_attribution.blueprint.diagnosis.upload_trust import vetted
 from gpu_attribution.blueprint.evidence import supplies
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.stored_evidence import STORE, StoredEvidence
-from gpu_attribution.blueprint.features.access.upload_trust import vetted
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.records import key_of
 from gpu_attribution.engine import Coverage, Diagnosis, InputError
