@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, downstream, rule
 from gpu_attribution.engine.conclude.coverage import cover, has_kernel_log
 from gpu_attribution.engine.text.wording import listed, natural_order
-from gpu_attribution.rules.correlation.order import NOT_THE_CAUSE, is_a_bug
+from gpu_attribution.rules.correlation.ranking import NOT_THE_CAUSE, is_a_bug
 from gpu_attribution.rules.correlation.signs import AWAITED, FROM_DUMPS, set_aside
 
 # What a rank may print when the collective that it waits in fails.

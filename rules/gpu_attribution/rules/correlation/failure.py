@@ -4,7 +4,7 @@ from itertools import pairwise
 from statistics import median
 
 from gpu_attribution.engine import Event, Timeline
-from gpu_attribution.rules.correlation.order import SIGNAL_BEFORE_NOTICE, stall_before
+from gpu_attribution.rules.correlation.ranking import SIGNAL_BEFORE_NOTICE, stall_before
 from gpu_attribution.rules.correlation.signs import follows_kill, standing_kills, timeout_of
 
 Span = tuple[float, float]

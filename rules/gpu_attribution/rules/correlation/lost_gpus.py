@@ -8,7 +8,7 @@ from gpu_attribution.engine.correlate.timeline import in_window
 from gpu_attribution.engine.text.wording import duration
 from gpu_attribution.rules.correlation.conditions import is_still_lost, node_of
 from gpu_attribution.rules.correlation.launchers import failed_workers
-from gpu_attribution.rules.correlation.order import is_a_bug
+from gpu_attribution.rules.correlation.ranking import is_a_bug
 from gpu_attribution.rules.correlation.scope import OUT_OF_SCOPE
 from gpu_attribution.rules.correlation.signs import signal_of
 

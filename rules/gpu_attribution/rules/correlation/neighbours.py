@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, rule, unrelated, upheld
 from gpu_attribution.engine.text.wording import listed
-from gpu_attribution.rules.correlation.order import failed_before, stall_before
+from gpu_attribution.rules.correlation.ranking import failed_before, stall_before
 from gpu_attribution.rules.correlation.scope import OUT_OF_SCOPE
 from gpu_attribution.rules.correlation.signs import SIGKILL, recorded, set_aside, signal_of, standing_kills
 

@@ -8,7 +8,7 @@ from gpu_attribution.engine import Event, Phase, Ruling, Timeline, downstream, r
 from gpu_attribution.engine.correlate.progress_index import REPORTING_SLACK
 from gpu_attribution.engine.model.ruleset import Weight
 from gpu_attribution.rules.correlation.failure import failure_signs
-from gpu_attribution.rules.correlation.order import NOT_THE_CAUSE, is_a_bug
+from gpu_attribution.rules.correlation.ranking import NOT_THE_CAUSE, is_a_bug
 from gpu_attribution.rules.correlation.signs import is_open, set_aside
 
 _MOST_COMPARED = 64
