@@ -91,6 +91,3 @@ def _as_actions(
         yield replace(drain, kind=step.kind, reason=step.reason, command=command)
     reasons = (commands.drain_reason(drain) or "", *(_SLURMS_OWN_REASONS if cause == "host.down" else ()))
     yield replace(drain, kind="return_node", reason=_RETURN, command=node and commands.resume(node, reasons, workload))
-
-
-PARTS = (too_many_to_drain, way_back_into_service)

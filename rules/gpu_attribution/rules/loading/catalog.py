@@ -16,33 +16,43 @@ from gpu_attribution.engine import cache
 from gpu_attribution.engine.correlate.reviews import Review
 from gpu_attribution.engine.correlate.rulings import Rule
 from gpu_attribution.engine.errors import RuleError
-from gpu_attribution.engine.model.artifacts import ArtifactReader
-from gpu_attribution.engine.model.printouts import PrintoutReader
 from gpu_attribution.engine.model.ruleset import Cause, Metric, Ruleset, Signature
-from gpu_attribution.rules.advice import repairs
 from gpu_attribution.rules.advice.commands import advise
-from gpu_attribution.rules.correlation import RULES, reports
-from gpu_attribution.rules.domains import dumps
-from gpu_attribution.rules.findings import hardware, history, racks, running, speed, training
+from gpu_attribution.rules.findings.hardware import (
+    capture,
+    gpu_query,
+    ibstat,
+    nvlink_status,
+    perf_report,
+    port_counters,
+    topology,
+    turbostat,
+)
+from gpu_attribution.rules.findings.history import record
+from gpu_attribution.rules.findings.racks import formats
+from gpu_attribution.rules.findings.running.last_writes import LAST_WRITES
+from gpu_attribution.rules.findings.speed.nccl_tests import NCCL_TESTS
+from gpu_attribution.rules.findings.speed.topology_xml import TOPOLOGY_XML
+from gpu_attribution.rules.order import REVIEWS, RULES
 from gpu_attribution.rules.parsers.decoders import DECODERS
+from gpu_attribution.rules.parsers.dumps.reader import FLIGHT_RECORDER
 from gpu_attribution.rules.parsers.formats import ERROR_LIKE, FORMATS, NOT_AN_ERROR
 from gpu_attribution.rules.parsers.prefixes import PREFIX_PARTS
 from gpu_attribution.rules.parsers.report_forms import REPORT_FORMS
 from gpu_attribution.rules.parsers.timestamps import TIME_READERS
 
 BUILT_IN = Path(__file__).parent.parent
-_PARTS = (
-    *dumps.PARTS,
-    *RULES,
-    reports.unclear_wording,
-    reports.mentioned_fault,
-    *running.PARTS,
-    *hardware.PARTS,
-    *speed.PARTS,
-    *training.PARTS,
-    *history.PARTS,
-    *racks.PARTS,
-    *repairs.PARTS,
+_ARTIFACT_READERS = (FLIGHT_RECORDER, LAST_WRITES, TOPOLOGY_XML, record.READER, formats.READER)
+_PRINTOUT_READERS = (
+    capture.READER,
+    gpu_query.READER,
+    nvlink_status.READER,
+    topology.READER,
+    ibstat.READER,
+    port_counters.READER,
+    turbostat.READER,
+    perf_report.READER,
+    NCCL_TESTS,
 )
 
 Files = list[tuple[Path, bytes]]
@@ -59,7 +69,7 @@ def load_ruleset(site_folders: Sequence[str | os.PathLike[str]] = ()) -> Ruleset
     toml = [(path, content) for path, content in own + site if path.suffix == ".toml"]
     signatures, metrics, causes, disabled = _definitions(toml, digest, folder)
     site_rules = [rule for path, content in site if path.suffix == ".py" for rule in _import_rules(path, content)]
-    rules = {part.name: part for part in (*_PARTS, *site_rules) if isinstance(part, Rule | Review)}
+    rules: dict[str, Rule | Review] = {each.name: each for each in RULES + REVIEWS + tuple(site_rules)}
     for name, file in disabled.items():
         if not (signatures.pop(name, None) or metrics.pop(name, None) or rules.pop(name, None)):
             hint = "; all codes come from one signature, so use a rule" if "xid-" in name else ""
@@ -84,8 +94,8 @@ def load_ruleset(site_folders: Sequence[str | os.PathLike[str]] = ()) -> Ruleset
         not_an_error=NOT_AN_ERROR,
         advisor=advise,
         metrics=tuple(metrics.values()),
-        artifact_readers=tuple(part for part in _PARTS if isinstance(part, ArtifactReader)),
-        printout_readers=tuple(part for part in _PARTS if isinstance(part, PrintoutReader)),
+        artifact_readers=_ARTIFACT_READERS,
+        printout_readers=_PRINTOUT_READERS,
         reviews=tuple(each for each in rules.values() if isinstance(each, Review)),
         cache_folder=folder,
     )
