@@ -14,7 +14,7 @@ from helpers.builders.alert_jobs import HOUR
 from helpers.builders.corrected_jobs import current, say
 from helpers.fakes.webhook import SECRET, Receiver, alerting, pass_time
 
-pytest_plugins = ["alert_jobs"]
+pytest_plugins = ["helpers.builders.alert_jobs"]
 
 
 @pytest.fixture

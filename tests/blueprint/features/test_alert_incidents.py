@@ -15,7 +15,7 @@ from helpers.fakes.webhook import alerting, pass_time
 from helpers.sites import NO_MODULE
 from helpers.support import link_event
 
-pytest_plugins = ["alert_jobs"]
+pytest_plugins = ["helpers.builders.alert_jobs"]
 
 ONE = ("node", ["gpu-1"], 1)
 

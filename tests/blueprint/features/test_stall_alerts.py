@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.runtime.sweep import Sweep
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from helpers.fakes.webhook import alerting, pass_time
 
-pytest_plugins = ["alert_jobs"]
+pytest_plugins = ["helpers.builders.alert_jobs"]
 
 EVERY_ROUND = {"min_gpus": 2, "interval": "0s"}
 STALL = ("stall", [], 1)
