@@ -16,7 +16,7 @@ from typing import Literal
 
 import dumps
 
-from gpu_attribution.blueprint.evidence.files.unpackers import zstd
+from gpu_attribution.blueprint.core.compression import zstd
 
 Maker = Callable[[Path], list[str] | None]
 

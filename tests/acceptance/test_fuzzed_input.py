@@ -18,9 +18,9 @@ import pytest
 import speed_logs
 from hypothesis import given
 
+from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier, analyse_files
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
-from gpu_attribution.blueprint.evidence.files.unpackers import zstd
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.sacct import parse_sacct

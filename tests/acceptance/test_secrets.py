@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpu_attribution.blueprint.evidence.files.unpackers import zstd
+from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.store import tables
 from helpers.support import diagnose_paths, read
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from gpu_attribution.blueprint.evidence.files.unpackers import zstd
+from gpu_attribution.blueprint.core.compression import zstd
 from helpers.support import (
     EXAMPLE,
     OFF_THE_BUS,

@@ -11,8 +11,8 @@ import zlib
 
 import pytest
 
+from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.evidence.files import allowance
-from gpu_attribution.blueprint.evidence.files.unpackers import zstd
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.extract import scanner
 from gpu_attribution.engine.extract.metrics import events as metric_events

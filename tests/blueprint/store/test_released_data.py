@@ -11,8 +11,8 @@ import psycopg
 import pytest
 import sqlalchemy
 
+from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.diagnosis.evaluation import score_case
-from gpu_attribution.blueprint.evidence.files.unpackers import zstd
 from gpu_attribution.blueprint.features.corrections.evidence import EvidenceOf
 from gpu_attribution.blueprint.store import outbox
 from gpu_attribution.blueprint.store.database import HEAD, MIGRATIONS

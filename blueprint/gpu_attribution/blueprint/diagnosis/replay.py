@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel
 
+from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.core.corrections import Verdict
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.evidence import excerpts, stored_evidence
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
-from gpu_attribution.blueprint.evidence.files.unpackers import zstd
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import InMemory

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
-from gpu_attribution.blueprint.evidence.files.unpackers import zstd
 from gpu_attribution.engine import Evidence
 from gpu_attribution.engine.extract import text
 from gpu_attribution.engine.model.events import Source

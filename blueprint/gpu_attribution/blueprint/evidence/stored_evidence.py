@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.evidence import excerpts
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
-from gpu_attribution.blueprint.evidence.files.unpackers import zstd
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import InMemory
 from gpu_attribution.engine import Coverage, Diagnosis, Evidence

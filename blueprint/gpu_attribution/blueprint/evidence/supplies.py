@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.evidence import excerpts
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
-from gpu_attribution.blueprint.evidence.files.unpackers import zstd
 from gpu_attribution.blueprint.evidence.spool import InMemory
 from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence
 from gpu_attribution.engine import Coverage, Diagnosis, Evidence

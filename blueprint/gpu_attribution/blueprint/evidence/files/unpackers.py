@@ -3,17 +3,12 @@
 import bz2
 import gzip
 import lzma
-import sys
 from collections.abc import Callable
 from typing import Any, cast
 
+from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.evidence.files.allowance import Exceeded, Read
 from gpu_attribution.engine.model.inputs import Readable
-
-if sys.version_info >= (3, 14):
-    from compression import zstd as zstd
-else:
-    from backports import zstd as zstd
 
 # As much as `zstd -d` allows unasked, and as much as `xz` can write. A window takes memory only as it fills.
 _WIDEST_ZSTD, _WIDEST_XZ = 128 * 2**20, 1536 * 2**20

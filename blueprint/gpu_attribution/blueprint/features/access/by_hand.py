@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from gpu_attribution.blueprint.collectors.runner import Collected
+from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.files.selection import select
 from gpu_attribution.blueprint.evidence.files.streams import Stream, describe
 from gpu_attribution.blueprint.evidence.files.survey import not_read, survey
-from gpu_attribution.blueprint.evidence.files.unpackers import zstd
 from gpu_attribution.blueprint.evidence.files.walk import Paths
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import Spool

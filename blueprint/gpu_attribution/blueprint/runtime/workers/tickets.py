@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 
 from pydantic import TypeAdapter
 
+from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.core.connectors import Attempt
-from gpu_attribution.blueprint.evidence.files.unpackers import zstd
 
 _ATTEMPT = TypeAdapter(Attempt)
 

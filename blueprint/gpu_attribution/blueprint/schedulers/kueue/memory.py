@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from pydantic import TypeAdapter
 
-from gpu_attribution.blueprint.evidence.files.unpackers import zstd
+from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission
 from gpu_attribution.blueprint.schedulers.kueue.tracking import is_settled
 from gpu_attribution.blueprint.store.admissions import Row
