@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 
 from sqlalchemy import Connection
 
+from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.reliability.entries import Entry, rows_of
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, NodeEvents, Watch
 from gpu_attribution.blueprint.store.reliability.tables import fleet_entries, fleet_sums
-from gpu_attribution.blueprint.store.tables import DAY, HOUR
 
 PAGES = [
     "/fleet",

@@ -9,6 +9,7 @@ import big_reliability
 import big_suspects
 from sqlalchemy import func, select, text
 
+from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.demo.fleet import fill
 from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.database import Database
@@ -38,7 +39,7 @@ def fill_with_copies(database: Database, jobs: int) -> None:
         copied: dict[int, Entry] = {}
         for number in range(low, min(low + _BATCH, jobs + 1)):
             original = chance.choice(originals if chance.random() < 0.05 else small)
-            _copy(original, number, now - DAYS * tables.DAY * (jobs - number) // jobs, chance, rows)
+            _copy(original, number, now - DAYS * DAY * (jobs - number) // jobs, chance, rows)
             row = rows["attempts"][-1]
             copied[number] = big_reliability.copy_of(entries[original["id"]], row["cluster"], row["time"], chance)
         with database.writing() as connection:
@@ -73,7 +74,7 @@ def _sum_up(database: Database) -> None:
     jobs, seconds = Counter[tuple[Any, ...]](), Counter[tuple[Any, ...]]()
     with database.writing() as connection:
         for row in connection.execute(select(*(tables.attempts.c[name] for name in ("time", "gpu_seconds", *keys)))):
-            for span in (tables.HOUR, tables.DAY):
+            for span in (HOUR, DAY):
                 key = (span, row.time - row.time % span, *row[2:])
                 jobs[key] += 1
                 seconds[key] += row.gpu_seconds

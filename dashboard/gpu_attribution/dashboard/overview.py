@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import floor, log10
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.store.tables import DAY, HOUR
+from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.store.totals import Total
 from gpu_attribution.dashboard.rendering import as_time
 

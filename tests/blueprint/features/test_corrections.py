@@ -5,10 +5,11 @@ import pytest
 from sqlalchemy import func, select
 
 from gpu_attribution.blueprint.core.config import load_config
+from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.features.corrections.recording import stored_attempt
 from gpu_attribution.blueprint.fleet.racks.avoided import avoided_nodes
 from gpu_attribution.blueprint.fleet.suspects.survey import latest_survey
-from gpu_attribution.blueprint.store import nodes, tables, totals
+from gpu_attribution.blueprint.store import nodes, totals
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.history.tables import device_events, failures
@@ -29,7 +30,7 @@ def figures(site):
         reliability = tuple(connection.execute(sums.where(fleet_sums.c.dimension == "account")).one())
         history = [tuple(row) for row in connection.execute(select(failures.c.cause, failures.c.origins))]
     return {
-        "totals": {each.cause: each.jobs for each in totals.totals_since(site.database, tables.DAY, 0, None)},
+        "totals": {each.cause: each.jobs for each in totals.totals_since(site.database, DAY, 0, None)},
         "blamed": [each.node for each in nodes.suspects(site.database, 0, None, 8)],
         "avoided": set(avoided_nodes(site.database, load_config(site.path), None)),
         "jobs and interruptions by the infrastructure": reliability,

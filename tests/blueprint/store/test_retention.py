@@ -1,5 +1,6 @@
 from sqlalchemy import func, select, update
 
+from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.runtime.workers.tickets import attempt_of, ticket_of
 from gpu_attribution.blueprint.store import tables
@@ -17,7 +18,7 @@ def counts(site):
         ]
         return [
             *rows,
-            connection.scalar(select(func.sum(tables.totals.c.jobs)).where(tables.totals.c.span == tables.DAY)),
+            connection.scalar(select(func.sum(tables.totals.c.jobs)).where(tables.totals.c.span == DAY)),
         ]
 
 

@@ -8,6 +8,7 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import select, text
 
+from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.core.errors import ConfigError, StoreError
 from gpu_attribution.blueprint.outputs.jsonl import JsonLines
 from gpu_attribution.blueprint.store import tables
@@ -46,7 +47,7 @@ def test_diagnosing_again_keeps_the_earlier_one_and_moves_the_totals(any_site, s
     earlier = Diagnoses(any_site.database).get(first.id)
     assert (earlier.current, earlier.body) == (False, first.body)
     with any_site.database.reading() as connection:
-        rows = connection.execute(select(tables.totals).where(tables.totals.c.span == tables.DAY))
+        rows = connection.execute(select(tables.totals).where(tables.totals.c.span == DAY))
         assert {row.cause: (row.jobs, row.gpu_seconds) for row in rows} == {
             "app.environment": (0, 0),
             "app.gpu_oom": (1, 16 * 300),

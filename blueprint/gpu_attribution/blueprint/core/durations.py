@@ -24,3 +24,5 @@ def parse_duration(value: object) -> timedelta:
 
 
 Duration = Annotated[timedelta, BeforeValidator(parse_duration)]
+
+HOUR, DAY = 3600, 86400

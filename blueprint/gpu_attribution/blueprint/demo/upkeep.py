@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from random import Random
 
+from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.demo.clusters import LARGE, SMALL
 from gpu_attribution.blueprint.demo.jobs import Job
 from gpu_attribution.blueprint.demo.traffic import DAYS
@@ -11,7 +12,6 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, NodeEvents, Watch
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
-from gpu_attribution.blueprint.store.tables import DAY, HOUR
 
 _IDLE_FAULTS_PER_NODE_DAY = 0.003
 _REASONS = (

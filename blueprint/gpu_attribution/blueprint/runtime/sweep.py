@@ -15,6 +15,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
+from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.features.alerts.stalls import StallWatch
 from gpu_attribution.blueprint.fleet.reliability.intake import take_in
@@ -25,7 +26,6 @@ from gpu_attribution.blueprint.schedulers.routing import cursor_name
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.blueprint.store.records import Key, key_of
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
-from gpu_attribution.blueprint.store.tables import DAY, HOUR
 from gpu_attribution.engine import Workload
 
 if TYPE_CHECKING:

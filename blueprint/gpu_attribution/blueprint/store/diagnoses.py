@@ -18,6 +18,7 @@ from sqlalchemy import (
 )
 
 from gpu_attribution.blueprint.core.corrections import Correction
+from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.overrides import governed
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.stored_evidence import RECIPE, StoredEvidence
@@ -236,6 +237,6 @@ def changes_to_totals(before: Mapping[Any, Any] | None, after: Mapping[Any, Any]
         | {"jobs": sign, "gpu_seconds": sign * row["gpu_seconds"]}
         for row, sign in ((before, -1), (after, 1))
         if row
-        for span in (tables.HOUR, tables.DAY)
+        for span in (HOUR, DAY)
     ]
     return sorted(changes, key=lambda change: tuple(change.values()))

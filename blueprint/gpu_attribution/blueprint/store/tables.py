@@ -39,8 +39,6 @@ QUIET, AFFECTED, RESPONSIBLE = 0, 1, 2
 AT_FAULT = text(f"role = {RESPONSIBLE}")
 _ONLY_FAULTS: dict[str, Any] = {"sqlite_where": AT_FAULT, "postgresql_where": AT_FAULT}
 
-HOUR, DAY = 3600, 86400
-
 
 def _attempt_key(*, primary: bool) -> list[Column[Any]]:
     """`cluster` is empty where there is none, and `started` is 0 or less for a job that never ran: see `key_of`."""

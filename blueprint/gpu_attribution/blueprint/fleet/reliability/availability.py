@@ -8,13 +8,13 @@ from datetime import datetime
 from math import inf
 from statistics import fmean, median
 
+from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.periods import Period, as_datetime
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.fleet.reliability import rates
 from gpu_attribution.blueprint.fleet.reliability.outages import Outage, outages_in, without_overlaps
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, NodeEvents, Watch
-from gpu_attribution.blueprint.store.tables import DAY, HOUR
 
 _RECENT = 90 * DAY
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
+from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.fleet.reliability import rates
 from gpu_attribution.blueprint.fleet.reliability.rates import Estimate, rounded, share
 from gpu_attribution.blueprint.store.reliability.entries import LAST_SECONDS
 from gpu_attribution.blueprint.store.reliability.sums import Measures
-from gpu_attribution.blueprint.store.tables import DAY, HOUR
 
 # The exposure that the published rates are stated for.
 DAY_OF_8000_GPUS = 8000 * DAY

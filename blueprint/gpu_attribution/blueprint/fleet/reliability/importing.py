@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.core.periods import Period
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.fleet.reliability.availability import Availability, NodeRecord
@@ -12,7 +13,6 @@ from gpu_attribution.blueprint.fleet.reliability.files.reading import Stated, re
 from gpu_attribution.blueprint.fleet.reliability.report import clusters_in
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, NodeEvents, Watch
-from gpu_attribution.blueprint.store.tables import DAY
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import listed

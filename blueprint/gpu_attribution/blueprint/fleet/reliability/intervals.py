@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import sqrt
 
+from gpu_attribution.blueprint.core.durations import HOUR
 from gpu_attribution.blueprint.fleet.reliability import rates
 from gpu_attribution.blueprint.fleet.reliability.figures import Assumptions
 from gpu_attribution.blueprint.fleet.reliability.rates import Estimate, rounded
 from gpu_attribution.blueprint.store.reliability.sums import Measures
-from gpu_attribution.blueprint.store.tables import HOUR
 
 USUAL_SIZES = (8, 64, 512, 4096, 16384)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.core.periods import Period, as_datetime
 from gpu_attribution.blueprint.fleet.reliability.availability import NodeRecord
 from gpu_attribution.blueprint.fleet.reliability.figures import (
@@ -22,7 +23,6 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.reliability.entries import CAUSE, SIZES
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEvents
 from gpu_attribution.blueprint.store.reliability.sums import Measures, Sums
-from gpu_attribution.blueprint.store.tables import DAY
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import listed, shorten
 

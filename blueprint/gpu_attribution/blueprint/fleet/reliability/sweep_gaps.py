@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.durations import HOUR
 from gpu_attribution.blueprint.core.periods import Period, as_datetime
 from gpu_attribution.blueprint.schedulers.routing import cursor_name, swept
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
-from gpu_attribution.blueprint.store.tables import HOUR
 
 # A sweep that runs every hour is not behind.
 _USUAL_DELAY = 2 * HOUR

@@ -4,12 +4,12 @@ import time
 from dataclasses import dataclass
 from datetime import datetime
 
+from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.fleet.suspects.identity import Slots
 from gpu_attribution.blueprint.fleet.suspects.model import LinkReading
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import gpu, reading, repairs
-from gpu_attribution.blueprint.store.tables import DAY
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
 
 MOST_EVENTS = 2000

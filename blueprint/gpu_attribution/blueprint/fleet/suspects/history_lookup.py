@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from sqlalchemy import Connection
 
 from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.fleet.suspects import records
@@ -15,7 +16,6 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import reading, repairs
 from gpu_attribution.blueprint.store.history.reading import Reported, Use
 from gpu_attribution.blueprint.store.history.rows import NODE
-from gpu_attribution.blueprint.store.tables import DAY
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
 from gpu_attribution.rules.findings.history.citing import UNEXPLAINED

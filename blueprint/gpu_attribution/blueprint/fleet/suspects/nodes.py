@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.fleet.suspects import wording
 from gpu_attribution.blueprint.fleet.suspects.model import Found, Suspect
 from gpu_attribution.blueprint.fleet.suspects.outliers import (
@@ -18,7 +19,6 @@ from gpu_attribution.blueprint.fleet.suspects.rates import NamedRates, exposure_
 from gpu_attribution.blueprint.fleet.suspects.records import Records
 from gpu_attribution.blueprint.store.history.reading import Failure, Use
 from gpu_attribution.blueprint.store.history.rows import PARTITION, USER, group_names
-from gpu_attribution.blueprint.store.tables import DAY, HOUR
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.wording import natural_order, shorten
 from gpu_attribution.rules.findings.history.citing import UNEXPLAINED

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.fleet.suspects.outliers import Exposure
 from gpu_attribution.blueprint.store.history.reading import Use
-from gpu_attribution.blueprint.store.tables import DAY
 
 # Until a fleet has a record of its own, it is taken to be as the published ones are: a fault in 200 node-days.
 _PRIOR_SECONDS = 200 * DAY

@@ -6,11 +6,11 @@ from operator import sub
 
 from sqlalchemy import Connection
 
+from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.fleet.suspects.identity import Repairs, Slots
 from gpu_attribution.blueprint.store.history import reading, repairs
 from gpu_attribution.blueprint.store.history.reading import Failure, Reported, Use
 from gpu_attribution.blueprint.store.history.rows import NODE
-from gpu_attribution.blueprint.store.tables import DAY
 
 # Of failures, and of events. More would take a page longer than a second, and add little.
 MOST_ROWS = 12_000

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, delete, select, tuple_
 
+from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history.reading import Sighting
 from gpu_attribution.blueprint.store.history.tables import gpu_slots, link_counts, link_readings
-from gpu_attribution.blueprint.store.tables import DAY, HOUR
 
 # The seconds that one reading covers, and that are weighed.
 STRETCH, LOOK_BACK = 6 * HOUR, 7 * DAY

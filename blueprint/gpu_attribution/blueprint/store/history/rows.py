@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gpu_attribution.blueprint.store.tables import DAY
+from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.sections.devices import DeviceEvent
 

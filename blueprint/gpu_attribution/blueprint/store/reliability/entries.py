@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from gpu_attribution.blueprint.store.tables import DAY
+from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.sections.training import Training, is_cut_short, is_interrupted
 from gpu_attribution.engine.text.wording import printable, shorten

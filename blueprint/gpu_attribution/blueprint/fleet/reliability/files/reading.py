@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, tzinfo
 
+from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.core.written_dates import DateOrder
 from gpu_attribution.blueprint.fleet.reliability.files.rows import rows_in
 from gpu_attribution.blueprint.fleet.reliability.files.times import Times
 from gpu_attribution.blueprint.schedulers.slurm.node_history import is_outage
 from gpu_attribution.blueprint.store.reliability.entries import as_label
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, Watch, distinct
-from gpu_attribution.blueprint.store.tables import DAY
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text import hostlist

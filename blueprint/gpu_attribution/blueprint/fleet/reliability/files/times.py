@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta, tzinfo
 
+from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.core.periods import FIRST_YEAR, LAST_YEAR
 from gpu_attribution.blueprint.core.written_dates import AmbiguousDate, DateOrder, order_of, read_date
-from gpu_attribution.blueprint.store.tables import DAY
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.text.wording import shorten
 
