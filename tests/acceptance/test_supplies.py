@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from gpu_attribution.blueprint.collectors.local.access import Access
+from gpu_attribution.blueprint.core.records import key_of
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.evidence import supplies
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
@@ -15,7 +16,6 @@ from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import InMemory
 from gpu_attribution.blueprint.features.access.own_jobs import answer_with
 from gpu_attribution.blueprint.store.history.tables import device_events, failures
-from gpu_attribution.blueprint.store.records import key_of
 from gpu_attribution.blueprint.store.tables import AT_FAULT, attempt_nodes, retries
 from helpers.sites import NO_MODULE, OUT_OF_MEMORY, errors
 from helpers.support import CASES, read

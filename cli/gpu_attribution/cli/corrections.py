@@ -16,9 +16,9 @@ from gpu_attribution.cli.unrecognised import unrecognised
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.core.config import Config
     from gpu_attribution.blueprint.core.corrections import Correction
+    from gpu_attribution.blueprint.core.records import Record
     from gpu_attribution.blueprint.features.corrections.statement import Statement
     from gpu_attribution.blueprint.store.database import Database
-    from gpu_attribution.blueprint.store.records import Record
 
 app = typer.Typer(rich_markup_mode=None)
 record_app = typer.Typer(help="List, withdraw and export corrections.", no_args_is_help=True, rich_markup_mode=None)

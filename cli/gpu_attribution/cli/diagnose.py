@@ -137,11 +137,11 @@ def bundle(
 ) -> None:
     """Save a job's evidence as a case folder. It gives the same verdict offline."""
     from gpu_attribution.blueprint.core.errors import StoreError
+    from gpu_attribution.blueprint.core.records import key_of
     from gpu_attribution.blueprint.diagnosis.bundle import require_unused, write_bundle
     from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-    from gpu_attribution.blueprint.store.records import key_of
     from gpu_attribution.engine.text.wording import printable
 
     options.start_logging()

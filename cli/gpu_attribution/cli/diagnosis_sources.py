@@ -53,6 +53,7 @@ def from_files(
 def by_id(config: "Config", lookup: "Lookup", *, trial: bool) -> Result:
     """A trial is always computed, and leaves the store and the outputs as they are."""
     from gpu_attribution.blueprint.core.errors import StoreError
+    from gpu_attribution.blueprint.core.records import status_fields
     from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
     from gpu_attribution.blueprint.features.advice.current import current_advice
     from gpu_attribution.blueprint.features.advice.present import FOR_A_COMMAND
@@ -60,7 +61,6 @@ def by_id(config: "Config", lookup: "Lookup", *, trial: bool) -> Result:
     from gpu_attribution.blueprint.runtime.service import Service
     from gpu_attribution.blueprint.runtime.trials import run_trial
     from gpu_attribution.blueprint.store.database import Database
-    from gpu_attribution.blueprint.store.records import status_fields
     from gpu_attribution.cli import options
 
     def result(

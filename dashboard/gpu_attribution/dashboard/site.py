@@ -10,12 +10,12 @@ from fastapi.responses import HTMLResponse
 
 from gpu_attribution.blueprint.core.callers import OPERATOR, Caller
 from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.core.settings.server import ServerSettings
 from gpu_attribution.blueprint.features.access.credentials import Credentials
 from gpu_attribution.blueprint.features.access.view import UserView
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.blueprint.store.records import Record
 from gpu_attribution.blueprint.store.search import Search
 from gpu_attribution.dashboard.rendering import render
 from gpu_attribution.engine.model.ruleset import Ruleset

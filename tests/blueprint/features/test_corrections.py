@@ -6,6 +6,7 @@ from sqlalchemy import func, select
 
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.durations import DAY
+from gpu_attribution.blueprint.core.records import key_of
 from gpu_attribution.blueprint.features.corrections.recording import stored_attempt
 from gpu_attribution.blueprint.fleet.racks.avoided import avoided_nodes
 from gpu_attribution.blueprint.fleet.suspects.survey import latest_survey
@@ -13,7 +14,6 @@ from gpu_attribution.blueprint.store import nodes, totals
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.history.tables import device_events, failures
-from gpu_attribution.blueprint.store.records import key_of
 from gpu_attribution.blueprint.store.reliability.tables import fleet_sums
 from gpu_attribution.blueprint.store.retention import Retention
 from gpu_attribution.engine.errors import WrongCall

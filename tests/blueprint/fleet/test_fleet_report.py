@@ -8,9 +8,9 @@ import pytest
 from alembic import command, config
 from sqlalchemy import select, text
 
+from gpu_attribution.blueprint.core.records import Key
 from gpu_attribution.blueprint.fleet.reliability import rates, wording
 from gpu_attribution.blueprint.store.database import MIGRATIONS, Database
-from gpu_attribution.blueprint.store.records import Key
 from gpu_attribution.blueprint.store.reliability.tables import fleet_sums
 from gpu_attribution.blueprint.store.retention import Retention
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps

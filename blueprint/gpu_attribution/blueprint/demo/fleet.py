@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 
+from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.demo import example, schedule
 from gpu_attribution.blueprint.demo.evidence import dossier_of
 from gpu_attribution.blueprint.demo.racks import with_racks
@@ -11,7 +12,6 @@ from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.blueprint.store.records import Record
 from gpu_attribution.engine.model.ruleset import Ruleset
 
 

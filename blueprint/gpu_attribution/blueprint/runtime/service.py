@@ -7,6 +7,7 @@ from typing import Self
 from gpu_attribution.blueprint.collectors.runner import Collectors
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt
+from gpu_attribution.blueprint.core.records import Record, key_of
 from gpu_attribution.blueprint.diagnosis import replay, wiring
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import Outcome, Pipeline
@@ -14,7 +15,6 @@ from gpu_attribution.blueprint.features.alerts.dispatcher import Desk
 from gpu_attribution.blueprint.store import outbox
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.blueprint.store.records import Record, key_of
 from gpu_attribution.engine.errors import WrongCall
 
 

@@ -20,13 +20,13 @@ from sqlalchemy import (
 from gpu_attribution.blueprint.core.corrections import Correction
 from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.overrides import governed
+from gpu_attribution.blueprint.core.records import Key, Record, key_of, pack
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.stored_evidence import RECIPE, StoredEvidence
 from gpu_attribution.blueprint.store import counters, digest, tables
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history.ledger import DeviceLedger, HistoryLedger
 from gpu_attribution.blueprint.store.ledger import Ledger
-from gpu_attribution.blueprint.store.records import Key, Record, key_of, pack
 from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
 from gpu_attribution.blueprint.store.tables import (
     attempt_nodes,

@@ -13,8 +13,8 @@ from procrastinate.schema import SchemaManager
 from sqlalchemy import Connection, func, select, text
 
 from gpu_attribution.blueprint.core.errors import ConfigError, StoreError
+from gpu_attribution.blueprint.core.records import Key
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.records import Key
 
 TASK = "diagnose"
 # A person's request goes ahead of the sweep's backlog.

@@ -9,9 +9,9 @@ from typing import Any
 from sqlalchemy import ColumnElement, Row, Select, false, select, tuple_, union_all
 
 from gpu_attribution.blueprint.core.callers import OPERATOR, Caller
+from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import records
-from gpu_attribution.blueprint.store.records import Record
 from gpu_attribution.blueprint.store.tables import AT_FAULT, attempt_nodes, attempts, diagnoses
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.errors import WrongCall

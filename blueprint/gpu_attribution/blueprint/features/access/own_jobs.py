@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.errors import UnknownJob
+from gpu_attribution.blueprint.core.records import key_of
 from gpu_attribution.blueprint.core.settings.kueue import KUEUE
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence import supplies
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.runtime.service import Answer, Service
-from gpu_attribution.blueprint.store.records import key_of
 from gpu_attribution.blueprint.store.supplies import replace_supply
 from gpu_attribution.engine.errors import InputError, WrongCall
 from gpu_attribution.engine.text.wording import shorten

@@ -9,9 +9,9 @@ from fnmatch import fnmatchcase
 
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.records import Record, pack
 from gpu_attribution.blueprint.evidence.supplies import SUPPLIED, is_supplied
 from gpu_attribution.blueprint.features.access.redaction import HIDDEN, without_strangers
-from gpu_attribution.blueprint.store.records import Record, pack
 from gpu_attribution.engine import Coverage, Diagnosis, Evidence
 from gpu_attribution.engine.model.diagnosis import Alternative, Finding, Symptom
 from gpu_attribution.engine.model.inputs import Scope

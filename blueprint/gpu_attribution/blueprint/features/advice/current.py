@@ -8,13 +8,13 @@ from typing import Any, Literal, NamedTuple
 
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.periods import as_datetime
+from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.features.advice.present import FOR_A_PAGE, Present, roster_of
 from gpu_attribution.blueprint.fleet.reliability.availability import returns_to_service
 from gpu_attribution.blueprint.fleet.suspects.identity import Repairs
 from gpu_attribution.blueprint.store import drains
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import repairs
-from gpu_attribution.blueprint.store.records import Record
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.diagnosis import Action, to_json
 from gpu_attribution.engine.text.wording import duration

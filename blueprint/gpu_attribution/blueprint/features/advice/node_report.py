@@ -8,6 +8,7 @@ from typing import Literal
 from gpu_attribution.blueprint.collectors.pod_logs.collector import POD_LOGS
 from gpu_attribution.blueprint.collectors.runner import collect, look_further
 from gpu_attribution.blueprint.core.connectors import Attempt, Question
+from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
@@ -18,7 +19,6 @@ from gpu_attribution.blueprint.features.advice.node_search import find_node
 from gpu_attribution.blueprint.features.advice.present import FOR_A_COMMAND, Present
 from gpu_attribution.blueprint.fleet.suspects.node_record import NodeRecord, node_record
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.records import Record
 from gpu_attribution.engine import (
     Coverage,
     Diagnosis,

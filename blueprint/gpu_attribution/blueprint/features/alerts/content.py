@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from gpu_attribution.blueprint.core.config import Config
-from gpu_attribution.blueprint.store.records import Record
+from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.engine import cache
 from gpu_attribution.engine.model.diagnosis import to_json
 from gpu_attribution.engine.text.wording import printable, shorten

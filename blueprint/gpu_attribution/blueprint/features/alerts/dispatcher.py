@@ -4,6 +4,7 @@ import time
 from fnmatch import filter as matching
 
 from gpu_attribution.blueprint.core.errors import ConfigError
+from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.features.alerts.incidents import Triage, is_for_operators, suspects_of
@@ -13,7 +14,6 @@ from gpu_attribution.blueprint.store.alerts.incidents import Incidents
 from gpu_attribution.blueprint.store.alerts.intake import Intake
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.outbox import FOR_WEBHOOK
-from gpu_attribution.blueprint.store.records import Record
 from gpu_attribution.engine import Diagnosis
 
 # A job that ended this lately is news even where no sweep has been running.

@@ -12,6 +12,7 @@ from gpu_attribution.blueprint.collectors.breaker import with_breakers
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.errors import StoreError
+from gpu_attribution.blueprint.core.records import Key, key_of
 from gpu_attribution.blueprint.diagnosis.pipeline import Outcome
 from gpu_attribution.blueprint.features.alerts.content import alert_id, content_of
 from gpu_attribution.blueprint.features.alerts.incidents import STALL, casualty_of
@@ -19,7 +20,6 @@ from gpu_attribution.blueprint.features.alerts.latest_step import Glance
 from gpu_attribution.blueprint.runtime.service import Service
 from gpu_attribution.blueprint.store.alerts.incidents import Incidents
 from gpu_attribution.blueprint.store.alerts.watched import Sighting, Watched
-from gpu_attribution.blueprint.store.records import Key, key_of
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.text.wording import duration, printable
 from gpu_attribution.rules.findings.running.stalls import STALLED

@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
+from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.diagnosis.bundle import label_of, write_case
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.diagnosis.upload_trust import UNCONFIRMED
 from gpu_attribution.blueprint.features.corrections.evidence import EvidenceOf
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.blueprint.store.records import Record
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.errors import WrongCall
 

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from gpu_attribution.blueprint.collectors.local.templates import literal
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
+from gpu_attribution.blueprint.core.records import key_of
 from gpu_attribution.blueprint.diagnosis import replay
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
@@ -15,7 +16,6 @@ from gpu_attribution.blueprint.evidence import supplies
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.stored_evidence import STORE, StoredEvidence
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.blueprint.store.records import key_of
 from gpu_attribution.engine import Coverage, Diagnosis, InputError
 from gpu_attribution.engine.model.ruleset import Ruleset
 

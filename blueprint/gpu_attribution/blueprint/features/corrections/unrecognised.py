@@ -8,9 +8,9 @@ from typing import Any
 
 from sqlalchemy import Row, select
 
+from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.features.corrections.line_shapes import Shape, shape_of, signature_for
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.records import Record
 from gpu_attribution.blueprint.store.tables import attempts, corrections, diagnoses
 
 MOST_JOBS = 5000
