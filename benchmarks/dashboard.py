@@ -16,9 +16,10 @@ import big_suspects
 import httpx
 from big_store import fill_with_copies
 
+from gpu_attribution.blueprint.core.records import Filters
 from gpu_attribution.blueprint.demo.storyline import HEADLINE_ID
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.search import Filters, Search
+from gpu_attribution.blueprint.store.search import Search
 
 PROGRAM = Path(sys.executable).with_name("attribution")
 MOST_MILLISECONDS, MOST_FOR_FLEET_PAGES = 300, 1000

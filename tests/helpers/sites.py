@@ -14,12 +14,13 @@ from sqlalchemy import MetaData
 
 from gpu_attribution.api.app import create_app
 from gpu_attribution.blueprint.core.config import load_config
+from gpu_attribution.blueprint.core.records import Filters
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.runtime.service import Service
 from gpu_attribution.blueprint.runtime.sweep import Sweep
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.search import Filters, Search
+from gpu_attribution.blueprint.store.search import Search
 from gpu_attribution.dashboard.admission import PEER_UID
 from helpers.servers.processes import free_port, running
 from helpers.support import attribution

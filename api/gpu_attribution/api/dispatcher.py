@@ -11,9 +11,10 @@ from fastapi import HTTPException
 
 from gpu_attribution.api.problems import problem_of
 from gpu_attribution.blueprint.core.errors import StoreError
+from gpu_attribution.blueprint.core.records import StoredRequest
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.runtime.service import Answer, Service
-from gpu_attribution.blueprint.store.requests import Requests, StoredRequest
+from gpu_attribution.blueprint.store.requests import Requests
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.runtime.workers.handoff import Handoff

@@ -8,10 +8,10 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from gpu_attribution.api.problems import Problem
 from gpu_attribution.blueprint.core.corrections import Correction, EngineVerdict
+from gpu_attribution.blueprint.core.records import ParkedJob
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.features.advice.current import CurrentAdvice
-from gpu_attribution.blueprint.store.sweeps import ParkedJob
 from gpu_attribution.engine import Coverage, Diagnosis
 from gpu_attribution.engine.text.wording import printable
 

@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from gpu_attribution.blueprint.core.records import Record
-from gpu_attribution.blueprint.store.search import Filters
+from gpu_attribution.blueprint.core.records import Filters, Record
 from gpu_attribution.dashboard.site import Site
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.sections.performance import Comparison

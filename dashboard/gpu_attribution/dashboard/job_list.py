@@ -8,8 +8,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field
 
+from gpu_attribution.blueprint.core.records import CURSOR, Filters
 from gpu_attribution.blueprint.diagnosis.lookup import Name
-from gpu_attribution.blueprint.store.search import CURSOR, Filters, Page
+from gpu_attribution.blueprint.store.search import Page
 from gpu_attribution.dashboard.rendering import STATES, as_time, sentence
 from gpu_attribution.dashboard.site import Site
 from gpu_attribution.engine.model.ruleset import Cause

@@ -9,6 +9,7 @@ import fastapi
 from fastapi import APIRouter, Depends, HTTPException, Response
 from fastapi.responses import RedirectResponse, StreamingResponse
 
+from gpu_attribution.blueprint.core.records import Filters
 from gpu_attribution.blueprint.features.advice.current import current_advice
 from gpu_attribution.blueprint.features.advice.of_nodes import nodes_now
 from gpu_attribution.blueprint.fleet.suspects.node_record import node_record
@@ -16,7 +17,7 @@ from gpu_attribution.blueprint.fleet.suspects.survey import latest_survey
 from gpu_attribution.blueprint.store import nodes, totals
 from gpu_attribution.blueprint.store.admissions import job_of_workload
 from gpu_attribution.blueprint.store.corrections import Corrections
-from gpu_attribution.blueprint.store.search import Filters, Search
+from gpu_attribution.blueprint.store.search import Search
 from gpu_attribution.dashboard import job_list
 from gpu_attribution.dashboard.admission import for_users
 from gpu_attribution.dashboard.baselines import compared

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 
-from gpu_attribution.blueprint.core.records import Key
+from gpu_attribution.blueprint.core.records import Filters, Key
 from gpu_attribution.blueprint.demo import example, schedule, storyline
 from gpu_attribution.blueprint.demo.evidence import dossier_of
 from gpu_attribution.blueprint.demo.fleet import fill
@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.digest import gaps_in
 from gpu_attribution.blueprint.store.nodes import node_history
-from gpu_attribution.blueprint.store.search import Filters, Search
+from gpu_attribution.blueprint.store.search import Search
 from gpu_attribution.cli.report import render
 from gpu_attribution.rules.loading.catalog import load_ruleset
 from helpers.support import EXAMPLE

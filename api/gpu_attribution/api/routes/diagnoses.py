@@ -14,11 +14,10 @@ from gpu_attribution.api.context import Context, Here, Who, as_served, for_users
 from gpu_attribution.api.problems import Problem, as_told, documented
 from gpu_attribution.api.schemas import DiagnosisPage, ParkedJobs, RequestStatus, StoredDiagnosis
 from gpu_attribution.blueprint.core.callers import Caller
-from gpu_attribution.blueprint.core.records import Record
+from gpu_attribution.blueprint.core.records import CURSOR, PENDING, Filters, Record, StoredRequest
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup, Name
 from gpu_attribution.blueprint.features.access.own_jobs import FIELDS_FOR_USERS, find_for
-from gpu_attribution.blueprint.store.requests import PENDING, StoredRequest
-from gpu_attribution.blueprint.store.search import CURSOR, Filters, Search
+from gpu_attribution.blueprint.store.search import Search
 from gpu_attribution.blueprint.store.sweeps import Sweeps
 from gpu_attribution.rules.findings.speed.baseline import compare
 

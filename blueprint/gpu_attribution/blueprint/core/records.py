@@ -1,7 +1,8 @@
 """A stored diagnosis, and the key of its attempt."""
 
 import json
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -104,3 +105,71 @@ def _correction_reader() -> TypeAdapter[Correction]:
 @cache
 def _reader() -> TypeAdapter[Diagnosis]:
     return TypeAdapter(Diagnosis)
+
+
+CURSOR = r"^[0-9]{1,12}-[0-9]{1,18}$"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filters:
+    job_id: str | None = None
+    # A job's id, or that of an array, which stands for all its tasks.
+    job_or_array: str | None = None
+    cluster: str | None = None
+    user: str | None = None
+    cause: str | None = None
+    sub_domain: str | None = None
+    state: str | None = None
+    without_successes: bool = False
+    # Jobs that ran on the node; with `responsible`, only those that it is blamed for or is to be drained for.
+    node: str | None = None
+    responsible: bool = False
+    # By the attempt's end, or its start while it runs. `until` is exclusive.
+    since: datetime | None = None
+    until: datetime | None = None
+
+
+@dataclass(frozen=True)
+class ParkedJob:
+    cluster: str | None
+    job_id: str
+    end: datetime
+    tries: int
+    reason: str
+
+
+PENDING, DONE, FAILED = "pending", "done", "failed"
+_ASKED_BY = "asked_by"
+
+
+@dataclass(frozen=True)
+class StoredRequest:
+    id: str
+    created: int
+    lookup: dict[str, Any]
+    state: str
+    diagnosis_id: int | None
+    error: dict[str, Any] | None
+
+    @property
+    def asked_by(self) -> str | None:
+        return self.lookup.get(_ASKED_BY)
+
+    @property
+    def question(self) -> dict[str, Any]:
+        return {name: value for name, value in self.lookup.items() if name != _ASKED_BY}
+
+
+@dataclass(frozen=True)
+class PersonalToken:
+    id: str
+    user_name: str
+    label: str
+    digest: str = field(repr=False)
+    created: int
+    expires: int
+    revoked: int | None = None
+
+    @property
+    def state(self) -> str:
+        return "revoked" if self.revoked else "expired" if self.expires <= time.time() else "valid"

@@ -5,10 +5,10 @@ import hmac
 import re
 import secrets
 import time
-from dataclasses import dataclass, field
 
 from sqlalchemy import BigInteger, Column, Table, Text, insert, select, update
 
+from gpu_attribution.blueprint.core.records import PersonalToken
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.tables import metadata
 
@@ -22,21 +22,6 @@ personal_tokens = Table(
 
 TOKEN_ID = "[0-9a-f]{12}"
 _TOKEN = re.compile(f"attr_(?P<id>{TOKEN_ID})_[0-9a-f]{{48}}")
-
-
-@dataclass(frozen=True)
-class PersonalToken:
-    id: str
-    user_name: str
-    label: str
-    digest: str = field(repr=False)
-    created: int
-    expires: int
-    revoked: int | None = None
-
-    @property
-    def state(self) -> str:
-        return "revoked" if self.revoked else "expired" if self.expires <= time.time() else "valid"
 
 
 class PersonalTokens:

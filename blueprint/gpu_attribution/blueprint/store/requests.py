@@ -2,36 +2,15 @@
 
 import secrets
 import time
-from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import delete, insert, select, update
 
+from gpu_attribution.blueprint.core.records import _ASKED_BY, DONE, FAILED, PENDING, StoredRequest
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.tables import requests
 
-PENDING, DONE, FAILED = "pending", "done", "failed"
-
-_ASKED_BY = "asked_by"
 _KEPT_SECONDS = 7 * 86400
-
-
-@dataclass(frozen=True)
-class StoredRequest:
-    id: str
-    created: int
-    lookup: dict[str, Any]
-    state: str
-    diagnosis_id: int | None
-    error: dict[str, Any] | None
-
-    @property
-    def asked_by(self) -> str | None:
-        return self.lookup.get(_ASKED_BY)
-
-    @property
-    def question(self) -> dict[str, Any]:
-        return {name: value for name, value in self.lookup.items() if name != _ASKED_BY}
 
 
 class Requests:

@@ -9,35 +9,15 @@ from typing import Any
 from sqlalchemy import ColumnElement, Row, Select, false, select, tuple_, union_all
 
 from gpu_attribution.blueprint.core.callers import OPERATOR, Caller
-from gpu_attribution.blueprint.core.records import Record
+from gpu_attribution.blueprint.core.records import CURSOR, Filters, Record
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import records
 from gpu_attribution.blueprint.store.tables import AT_FAULT, attempt_nodes, attempts, diagnoses
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.errors import WrongCall
 
-CURSOR = r"^[0-9]{1,12}-[0-9]{1,18}$"
 _LONGEST_HISTORY = 20
 _MOST_ATTEMPTS = 500
-
-
-@dataclass(frozen=True, kw_only=True)
-class Filters:
-    job_id: str | None = None
-    # A job's id, or that of an array, which stands for all its tasks.
-    job_or_array: str | None = None
-    cluster: str | None = None
-    user: str | None = None
-    cause: str | None = None
-    sub_domain: str | None = None
-    state: str | None = None
-    without_successes: bool = False
-    # Jobs that ran on the node; with `responsible`, only those that it is blamed for or is to be drained for.
-    node: str | None = None
-    responsible: bool = False
-    # By the attempt's end, or its start while it runs. `until` is exclusive.
-    since: datetime | None = None
-    until: datetime | None = None
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,12 @@
 
 import time
 from collections.abc import Collection
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 from sqlalchemy import and_, case, delete, func, select, update
 
-from gpu_attribution.blueprint.core.records import Key
+from gpu_attribution.blueprint.core.records import Key, ParkedJob
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import bound, has_key
 from gpu_attribution.blueprint.store.tables import attempts, cursors, retries
@@ -21,15 +20,6 @@ _PARKED = retries.c.due.is_(None)
 class Cursor(NamedTuple):
     swept_from: int
     swept_until: int
-
-
-@dataclass(frozen=True)
-class ParkedJob:
-    cluster: str | None
-    job_id: str
-    end: datetime
-    tries: int
-    reason: str
 
 
 class Sweeps:

@@ -7,14 +7,14 @@ from datetime import UTC, datetime
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.corrections import Verdict
 from gpu_attribution.blueprint.core.errors import StoreError
-from gpu_attribution.blueprint.core.records import Record, key_of
+from gpu_attribution.blueprint.core.records import Filters, Record, key_of
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence.sacct import read_time
 from gpu_attribution.blueprint.evidence.scope import terminal_state
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, as_argument
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.blueprint.store.search import Filters, Search
+from gpu_attribution.blueprint.store.search import Search
 from gpu_attribution.engine import Diagnosis, InputError, Workload
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import printable

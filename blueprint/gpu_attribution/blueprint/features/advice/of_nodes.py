@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.records import Filters
 from gpu_attribution.blueprint.features.advice.current import CurrentAdvice, current_advice
 from gpu_attribution.blueprint.features.advice.present import FOR_A_PAGE, Present, roster_of
 from gpu_attribution.blueprint.store import drains
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.blueprint.store.search import Filters, Search
+from gpu_attribution.blueprint.store.search import Search
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.corrections import Correction, Verdict
-from gpu_attribution.blueprint.core.records import Record
+from gpu_attribution.blueprint.core.records import Filters, Record
 from gpu_attribution.blueprint.diagnosis import replay, wiring
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
@@ -22,7 +22,7 @@ from gpu_attribution.blueprint.features.corrections.evidence import EvidenceOf
 from gpu_attribution.blueprint.store import outbox
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.blueprint.store.search import Filters, Search
+from gpu_attribution.blueprint.store.search import Search
 from gpu_attribution.engine import Diagnosis, InputError
 from gpu_attribution.engine.model.sections.devices import DeviceEvent
 from gpu_attribution.rules.loading.catalog import load_ruleset

@@ -2,12 +2,12 @@
 
 from gpu_attribution.blueprint.core.corrections import Correction, Kind, OperatorVerdict
 from gpu_attribution.blueprint.core.errors import UnknownJob
-from gpu_attribution.blueprint.core.records import Record
+from gpu_attribution.blueprint.core.records import Filters, Record
 from gpu_attribution.blueprint.features.corrections.statement import Signed, Statement, confirmation_of, correction_of
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.blueprint.store.search import Filters, Search
+from gpu_attribution.blueprint.store.search import Search
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.ruleset import Ruleset
 from gpu_attribution.engine.text.wording import listed, shorten
