@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter
 
 from gpu_attribution.blueprint.core.compression import zstd
-from gpu_attribution.blueprint.core.corrections import Correction, EngineVerdict
-from gpu_attribution.blueprint.core.overrides import governed
+from gpu_attribution.blueprint.core.corrections import Correction, EngineVerdict, governed
 from gpu_attribution.engine import Diagnosis, Workload
 from gpu_attribution.engine.model.diagnosis import to_json
 

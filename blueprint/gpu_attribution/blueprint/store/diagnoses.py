@@ -17,9 +17,8 @@ from sqlalchemy import (
     update,
 )
 
-from gpu_attribution.blueprint.core.corrections import Correction
+from gpu_attribution.blueprint.core.corrections import Correction, governed
 from gpu_attribution.blueprint.core.durations import DAY, HOUR
-from gpu_attribution.blueprint.core.overrides import governed
 from gpu_attribution.blueprint.core.records import Key, Record, key_of, pack
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.stored_evidence import RECIPE, StoredEvidence

@@ -7,8 +7,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from gpu_attribution.blueprint.core.corrections import OperatorVerdict, Verdict
-from gpu_attribution.blueprint.core.overrides import family_of
+from gpu_attribution.blueprint.core.corrections import OperatorVerdict, Verdict, family_of
 from gpu_attribution.blueprint.evidence.scope import terminal_state
 from gpu_attribution.engine import Diagnosis, InputError, Workload
 from gpu_attribution.engine.conclude.verdict import headline
