@@ -13,8 +13,8 @@ from sqlalchemy import select
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.records import Filters
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.blueprint.store.personal_tokens import personal_tokens
 from gpu_attribution.blueprint.store.search import Search
+from gpu_attribution.blueprint.store.tables import personal_tokens
 from gpu_attribution.engine import Workload
 from helpers.sites import NO_MODULE, OUT_OF_MEMORY
 from helpers.support import EXAMPLE, diagnose_paths

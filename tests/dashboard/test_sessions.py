@@ -6,7 +6,7 @@ import pytest
 from sqlalchemy import select, update
 
 from gpu_attribution.blueprint.store.personal_tokens import PersonalTokens
-from gpu_attribution.blueprint.store.sessions import sessions
+from gpu_attribution.blueprint.store.tables import sessions
 from gpu_attribution.dashboard.site import COOKIE
 from helpers.users import token_for
 

@@ -8,8 +8,8 @@ from email.utils import formatdate
 import pytest
 
 from gpu_attribution.blueprint.store.alerts.deliveries import Deliveries
-from gpu_attribution.blueprint.store.alerts.tables import alert_jobs, alerts
 from gpu_attribution.blueprint.store.history import repairs
+from gpu_attribution.blueprint.store.tables import alert_jobs, alerts
 from helpers.builders.alert_jobs import HOUR
 from helpers.builders.corrected_jobs import current, say
 from helpers.fakes.webhook import SECRET, Receiver, alerting, pass_time

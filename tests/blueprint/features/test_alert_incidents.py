@@ -6,9 +6,9 @@ from datetime import timedelta
 import pytest
 
 from gpu_attribution.blueprint.store.alerts.intake import Intake
-from gpu_attribution.blueprint.store.alerts.tables import first_sweeps
 from gpu_attribution.blueprint.store.history import repairs
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, NodeEvents
+from gpu_attribution.blueprint.store.tables import first_sweeps
 from helpers.builders.alert_jobs import BAD_MEMORY, HOUR, STALE_HANDLE, Fleet
 from helpers.builders.corrected_jobs import current, say
 from helpers.fakes.webhook import alerting, pass_time

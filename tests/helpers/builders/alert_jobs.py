@@ -6,8 +6,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from gpu_attribution.blueprint.store.alerts.tables import first_sweeps, webhooks
-from gpu_attribution.blueprint.store.tables import cursors
+from gpu_attribution.blueprint.store.tables import cursors, first_sweeps, webhooks
 from helpers.fakes.webhook import Receiver, alerting
 from helpers.support import xid
 

@@ -6,19 +6,11 @@ import re
 import secrets
 import time
 
-from sqlalchemy import BigInteger, Column, Table, Text, insert, select, update
+from sqlalchemy import insert, select, update
 
 from gpu_attribution.blueprint.core.records import PersonalToken
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.tables import metadata
-
-personal_tokens = Table(
-    "personal_tokens",
-    metadata,
-    *(Column(name, Text, nullable=False, primary_key=name == "id") for name in ("id", "user_name", "label", "digest")),
-    *(Column(name, BigInteger, nullable=False) for name in ("created", "expires")),
-    Column("revoked", BigInteger),
-)
+from gpu_attribution.blueprint.store.tables import personal_tokens
 
 TOKEN_ID = "[0-9a-f]{12}"
 _TOKEN = re.compile(f"attr_(?P<id>{TOKEN_ID})_[0-9a-f]{{48}}")

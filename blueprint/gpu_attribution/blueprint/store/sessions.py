@@ -3,19 +3,10 @@
 import time
 from dataclasses import dataclass
 
-from sqlalchemy import BigInteger, Column, Table, Text, delete, insert, select
+from sqlalchemy import delete, insert, select
 
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.tables import metadata
-
-sessions = Table(
-    "sessions",
-    metadata,
-    Column("id", Text, primary_key=True),
-    Column("personal_token_id", Text),
-    Column("shared_token_hmac", Text),
-    Column("expires", BigInteger, nullable=False),
-)
+from gpu_attribution.blueprint.store.tables import sessions
 
 
 @dataclass(frozen=True)

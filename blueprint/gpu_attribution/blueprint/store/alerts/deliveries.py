@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from sqlalchemy import Select, delete, exists, func, select, update
 
 from gpu_attribution.blueprint.store import tables
-from gpu_attribution.blueprint.store.alerts.tables import alert_jobs, alerts, webhooks
 from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.tables import alert_jobs, alerts, webhooks
 
 PENDING, SENT, REJECTED, EXPIRED, OVERRULED = STATES = ("pending", "sent", "rejected", "expired", "overruled")
 _SENT_COUNT, _FAILURE_COUNT = "alerts_sent", "alert_failures"

@@ -8,11 +8,10 @@ from sqlalchemy import ColumnElement, Connection, and_, exists, func, or_, selec
 
 from gpu_attribution.blueprint.core.records import Key
 from gpu_attribution.blueprint.store.alerts.deliveries import PENDING
-from gpu_attribution.blueprint.store.alerts.tables import alert_jobs, alerts
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import repairs
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEvents
-from gpu_attribution.blueprint.store.tables import RESPONSIBLE, attempt_nodes, attempts
+from gpu_attribution.blueprint.store.tables import RESPONSIBLE, alert_jobs, alerts, attempt_nodes, attempts
 
 # A subject is one of these and a name.
 NODE, CAUSE = "node ", "cause "

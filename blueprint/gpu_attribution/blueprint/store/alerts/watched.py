@@ -5,8 +5,8 @@ from typing import NamedTuple
 from sqlalchemy import delete, select
 
 from gpu_attribution.blueprint.core.records import Key
-from gpu_attribution.blueprint.store.alerts.tables import watched_jobs
 from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.tables import watched_jobs
 
 
 class Sighting(NamedTuple):
