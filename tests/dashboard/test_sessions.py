@@ -5,7 +5,7 @@ import time
 import pytest
 from sqlalchemy import select, update
 
-from gpu_attribution.blueprint.store.personal_tokens import PersonalTokens
+from gpu_attribution.blueprint.store.credentials import PersonalTokens
 from gpu_attribution.blueprint.store.tables import sessions
 from gpu_attribution.dashboard.site import COOKIE
 from helpers.users import token_for

@@ -2,7 +2,7 @@
 
 import re
 
-from gpu_attribution.blueprint.store.personal_tokens import PersonalTokens
+from gpu_attribution.blueprint.store.credentials import PersonalTokens
 
 PUBLIC = {
     ("GET", "/healthz"),

@@ -11,7 +11,7 @@ from gpu_attribution.cli import options
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.core.config import Config
-    from gpu_attribution.blueprint.store.personal_tokens import PersonalTokens
+    from gpu_attribution.blueprint.store.credentials import PersonalTokens
 
 app = typer.Typer(rich_markup_mode=None)
 _token = typer.Typer(help="Create, list and revoke personal tokens.", no_args_is_help=True, rich_markup_mode=None)
@@ -96,8 +96,8 @@ def revoke(
 
 
 def _store(config: "Config") -> "PersonalTokens":
+    from gpu_attribution.blueprint.store.credentials import PersonalTokens
     from gpu_attribution.blueprint.store.database import Database
-    from gpu_attribution.blueprint.store.personal_tokens import PersonalTokens
 
     return PersonalTokens(Database(config.database()))
 
