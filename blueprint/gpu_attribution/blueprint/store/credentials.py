@@ -5,12 +5,13 @@ import hmac
 import re
 import secrets
 import time
+from dataclasses import dataclass
 
-from sqlalchemy import insert, select, update
+from sqlalchemy import delete, insert, select, update
 
 from gpu_attribution.blueprint.core.records import PersonalToken
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.tables import personal_tokens
+from gpu_attribution.blueprint.store.tables import personal_tokens, sessions
 
 TOKEN_ID = "[0-9a-f]{12}"
 _TOKEN = re.compile(f"attr_(?P<id>{TOKEN_ID})_[0-9a-f]{{48}}")
@@ -54,3 +55,34 @@ class PersonalTokens:
 def _digest(text: str) -> str:
     """A token is 192 random bits, so it needs neither a salt nor a slow hash."""
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Session:
+    # The SHA-256 of the cookie.
+    id: str
+    # One of these two names the token that the session ends with. The HMAC's key is the cookie.
+    personal_token_id: str | None
+    shared_token_hmac: str | None
+    expires: int
+
+
+class Sessions:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def add(self, session: Session) -> None:
+        """Also deletes those that have expired."""
+        with self._database.writing() as connection:
+            connection.execute(delete(sessions).where(sessions.c.expires <= int(time.time())))
+            connection.execute(insert(sessions), vars(session))
+
+    def valid(self, session_id: str) -> Session | None:
+        query = select(sessions).where(sessions.c.id == session_id, sessions.c.expires > int(time.time()))
+        with self._database.reading() as connection:
+            row = connection.execute(query).first()
+        return Session(*row) if row else None
+
+    def delete(self, session_id: str) -> None:
+        with self._database.writing() as connection:
+            connection.execute(delete(sessions).where(sessions.c.id == session_id))

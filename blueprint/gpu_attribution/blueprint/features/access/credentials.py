@@ -12,9 +12,8 @@ from collections.abc import Callable, Sequence
 
 from gpu_attribution.blueprint.core.callers import OPERATOR, READER, Caller, caller_named
 from gpu_attribution.blueprint.core.settings.server import USER_NAME, ServerSettings
-from gpu_attribution.blueprint.store.credentials import PersonalTokens
+from gpu_attribution.blueprint.store.credentials import PersonalTokens, Session, Sessions
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.sessions import Session, Sessions
 
 
 class Credentials:
