@@ -15,8 +15,8 @@ from gpu_attribution.blueprint.demo.racks import with_racks
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier, analyse_files
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.blueprint.store.digest import gaps_in
 from gpu_attribution.blueprint.store.nodes import node_history
+from gpu_attribution.blueprint.store.rows import gaps_in
 from gpu_attribution.blueprint.store.search import Search
 from gpu_attribution.cli.report import render
 from gpu_attribution.rules.loading.catalog import load_ruleset

@@ -22,7 +22,8 @@ from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.records import Key, Record, key_of, pack
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.stored_evidence import RECIPE, StoredEvidence
-from gpu_attribution.blueprint.store import counters, digest, tables
+from gpu_attribution.blueprint.store import counters, tables
+from gpu_attribution.blueprint.store import rows as digest
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history.ledger import DeviceLedger, HistoryLedger
 from gpu_attribution.blueprint.store.ledger import Ledger

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, delete, func, select
 
 from gpu_attribution.blueprint.core.durations import DAY
-from gpu_attribution.blueprint.store import digest
+from gpu_attribution.blueprint.store import rows as digest
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import rows
 from gpu_attribution.blueprint.store.history.tables import device_events, exposure, failures
