@@ -26,8 +26,8 @@ from gpu_attribution.blueprint.store import counters, tables
 from gpu_attribution.blueprint.store import rows as digest
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history.ledger import DeviceLedger, HistoryLedger
-from gpu_attribution.blueprint.store.ledger import Ledger
 from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
+from gpu_attribution.blueprint.store.rows import Ledger
 from gpu_attribution.blueprint.store.tables import (
     attempt_nodes,
     attempts,

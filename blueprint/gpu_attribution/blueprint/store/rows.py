@@ -1,7 +1,10 @@
 """What the tables hold of a diagnosis, besides its body."""
 
 import time
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from sqlalchemy import Connection
 
 from gpu_attribution.blueprint.core.corrections import DRAINS, Correction
 from gpu_attribution.blueprint.core.gaps import gaps_in
@@ -68,3 +71,11 @@ def node_values(diagnosis: Diagnosis, when: int) -> list[Values]:
         }
         for node, role in roles.items()
     ]
+
+
+class Ledger(Protocol):
+    def record(self, connection: Connection, attempt_id: int, diagnosis: Diagnosis, values: Mapping[str, Any]) -> None:
+        """`values` is the attempt's row."""
+
+    def forget(self, connection: Connection, attempt_ids: Sequence[int]) -> None:
+        """Called before attempts are deleted or diagnosed again, while their rows are as they were recorded."""
