@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from gpu_attribution.blueprint.diagnosis import pipeline
-from gpu_attribution.blueprint.features.alerts.stalls import StallWatch
+from gpu_attribution.blueprint.runtime.stall_watch import StallWatch
 from gpu_attribution.blueprint.store.alerts.deliveries import Deliveries
 from helpers.fakes.webhook import Receiver, alerting
 from helpers.servers.processes import wait_for

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
-from gpu_attribution.blueprint.features.alerts.stalls import StallWatch
+from gpu_attribution.blueprint.runtime.stall_watch import StallWatch
 from gpu_attribution.blueprint.runtime.sweep import Sweep
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from helpers.fakes.webhook import alerting, pass_time

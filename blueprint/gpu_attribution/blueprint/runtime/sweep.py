@@ -18,9 +18,9 @@ from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
 from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.core.records import Key, key_of
-from gpu_attribution.blueprint.features.alerts.stalls import StallWatch
 from gpu_attribution.blueprint.fleet.reliability.intake import take_in
 from gpu_attribution.blueprint.runtime.service import Answer, Service
+from gpu_attribution.blueprint.runtime.stall_watch import StallWatch
 from gpu_attribution.blueprint.runtime.sweep_pool import Crew, in_batches
 from gpu_attribution.blueprint.runtime.workers.tickets import ticket_of
 from gpu_attribution.blueprint.schedulers.routing import cursor_name
