@@ -57,8 +57,7 @@ def by_id(config: "Config", lookup: "Lookup", *, trial: bool) -> Result:
     from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
     from gpu_attribution.blueprint.features.advice.current import current_advice
     from gpu_attribution.blueprint.features.advice.present import FOR_A_COMMAND
-    from gpu_attribution.blueprint.runtime.baselines import answer_in_full
-    from gpu_attribution.blueprint.runtime.service import Service
+    from gpu_attribution.blueprint.runtime.service import Service, answer_in_full
     from gpu_attribution.blueprint.runtime.trials import run_trial
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli import options

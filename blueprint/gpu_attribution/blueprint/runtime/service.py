@@ -1,6 +1,7 @@
 """Diagnoses jobs and keeps the diagnoses: the one path of the command, the API and the sweep."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,11 +11,15 @@ from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.records import Record, key_of
 from gpu_attribution.blueprint.diagnosis import replay, wiring
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
-from gpu_attribution.blueprint.diagnosis.pipeline import Outcome, Pipeline
+from gpu_attribution.blueprint.diagnosis.pipeline import NOT_READ, Outcome, Pipeline
+from gpu_attribution.blueprint.evidence import supplies
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.features.alerts.dispatcher import Desk
 from gpu_attribution.blueprint.store import outbox
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
+from gpu_attribution.blueprint.store.supplies import replace_supply
+from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.errors import WrongCall
 
 
@@ -103,3 +108,27 @@ def _same_question(stored: Record, attempt: Attempt) -> bool:
     if answered.scheduler != STATIC:
         return True
     return all(getattr(answered, name) == getattr(asked, name) for name in ("scheduler", "end", "nodes", "state"))
+
+
+def answer_with(service: Service, attempt: Attempt, pieces: Sequence[EvidenceItem], *, replace: bool) -> Answer:
+    """With `replace`, what was supplied earlier is dropped."""
+    workload = attempt.workload
+    if pieces and workload.start is None:
+        raise WrongCall(f"job {workload.id} has not started, so no file can be its own")
+    kept = service.diagnoses.kept(key_of(workload))
+    supply = supplies.from_upload(pieces, supplies.from_kept(() if replace else kept), running=workload.end is None)
+    outcome = service.pipeline.diagnose(attempt, kept, supply=supply)
+    copies = list(supplies.to_keep(supply, outcome.diagnosis))
+    answer = service.store(outcome)
+    replace_supply(service.database, answer.record.attempt_id, copies)
+    return answer
+
+
+def answer_in_full(service: Service, attempt: Attempt, *, refresh: bool = False) -> Answer:
+    """As `Service.answer`, but a success that a sweep stored without reading its logs gets a new diagnosis."""
+    stored = service.settled(attempt, refresh=refresh)
+    return service.answer(attempt, refresh=refresh or bool(stored and is_unread(stored.diagnosis)))
+
+
+def is_unread(diagnosis: Diagnosis) -> bool:
+    return NOT_READ in diagnosis.coverage

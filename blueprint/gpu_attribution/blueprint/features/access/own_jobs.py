@@ -1,19 +1,12 @@
 """Finds a job for a caller, and diagnoses it with the files that they supply."""
 
-from collections.abc import Sequence
-
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.errors import UnknownJob
-from gpu_attribution.blueprint.core.records import key_of
 from gpu_attribution.blueprint.core.settings.kueue import KUEUE
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
-from gpu_attribution.blueprint.evidence import supplies
-from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
-from gpu_attribution.blueprint.runtime.service import Answer, Service
-from gpu_attribution.blueprint.store.supplies import replace_supply
-from gpu_attribution.engine.errors import InputError, WrongCall
+from gpu_attribution.engine.errors import InputError
 from gpu_attribution.engine.text.wording import shorten
 
 # Any other field of a lookup makes the service read nodes or paths that the caller chose.
@@ -42,17 +35,3 @@ def find_for(caller: Caller, pipeline: Pipeline, lookup: Lookup) -> Attempt:
     if not caller.may_see(attempt.workload):
         raise not_theirs
     return attempt
-
-
-def answer_with(service: Service, attempt: Attempt, pieces: Sequence[EvidenceItem], *, replace: bool) -> Answer:
-    """With `replace`, what was supplied earlier is dropped."""
-    workload = attempt.workload
-    if pieces and workload.start is None:
-        raise WrongCall(f"job {workload.id} has not started, so no file can be its own")
-    kept = service.diagnoses.kept(key_of(workload))
-    supply = supplies.from_upload(pieces, supplies.from_kept(() if replace else kept), running=workload.end is None)
-    outcome = service.pipeline.diagnose(attempt, kept, supply=supply)
-    copies = list(supplies.to_keep(supply, outcome.diagnosis))
-    answer = service.store(outcome)
-    replace_supply(service.database, answer.record.attempt_id, copies)
-    return answer
