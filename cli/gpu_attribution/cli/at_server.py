@@ -6,8 +6,8 @@ from typing import Any
 
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
-from gpu_attribution.blueprint.features.access.by_hand import gather
 from gpu_attribution.blueprint.features.access.client import Client, own_token
+from gpu_attribution.blueprint.features.access.uploads import gather
 from gpu_attribution.engine import Diagnosis, InputError
 from gpu_attribution.engine.model.ruleset import Ruleset
 from gpu_attribution.engine.text.wording import listed, plural, printable
