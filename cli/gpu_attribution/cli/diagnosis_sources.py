@@ -56,7 +56,7 @@ def by_id(config: "Config", lookup: "Lookup", *, trial: bool) -> Result:
     from gpu_attribution.blueprint.core.records import status_fields
     from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
     from gpu_attribution.blueprint.features.advice.current import current_advice
-    from gpu_attribution.blueprint.features.advice.present import FOR_A_COMMAND
+    from gpu_attribution.blueprint.features.advice.node_state import FOR_A_COMMAND
     from gpu_attribution.blueprint.runtime.service import Service, answer_in_full
     from gpu_attribution.blueprint.runtime.trials import run_trial
     from gpu_attribution.blueprint.store.database import Database

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.core.records import Record
-from gpu_attribution.blueprint.features.advice.present import FOR_A_PAGE, Present, roster_of
+from gpu_attribution.blueprint.features.advice.node_state import FOR_A_PAGE, Present, roster_of
 from gpu_attribution.blueprint.fleet.reliability.availability import returns_to_service
 from gpu_attribution.blueprint.fleet.suspects.identity import Repairs
 from gpu_attribution.blueprint.store import drains

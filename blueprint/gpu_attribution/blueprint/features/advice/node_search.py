@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from gpu_attribution.blueprint.core.config import Config
-from gpu_attribution.blueprint.features.advice.present import FOR_A_COMMAND, Present, cluster_of, roster_of
+from gpu_attribution.blueprint.features.advice.node_state import FOR_A_COMMAND, Present, cluster_of, roster_of
 from gpu_attribution.blueprint.fleet.racks.topology_cache import atlas_of
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import repairs

@@ -7,7 +7,7 @@ from datetime import datetime
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.records import Filters
 from gpu_attribution.blueprint.features.advice.current import CurrentAdvice, current_advice
-from gpu_attribution.blueprint.features.advice.present import FOR_A_PAGE, Present, roster_of
+from gpu_attribution.blueprint.features.advice.node_state import FOR_A_PAGE, Present, roster_of
 from gpu_attribution.blueprint.store import drains
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.features.advice.current import current_advice
-from gpu_attribution.blueprint.features.advice.present import FOR_A_COMMAND
+from gpu_attribution.blueprint.features.advice.node_state import FOR_A_COMMAND
 from gpu_attribution.blueprint.features.alerts.content import MOST_LISTED, Content, with_links
 from gpu_attribution.blueprint.features.alerts.incidents import STALL, restated
 from gpu_attribution.blueprint.features.alerts.webhook import NotDelivered, Webhook
