@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from gpu_attribution.blueprint.core.config import Config
-from gpu_attribution.blueprint.features.corrections.flips import Flip, Flips, Rediagnosis
+from gpu_attribution.blueprint.features.corrections.rediagnosis import Flip, Flips, Rediagnosis
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.cli.correction_report import job_name
 from gpu_attribution.engine.errors import WrongCall

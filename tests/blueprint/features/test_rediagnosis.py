@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, Eviden
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.features.corrections.cases import export_case
-from gpu_attribution.blueprint.features.corrections.flips import Rediagnosis
+from gpu_attribution.blueprint.features.corrections.rediagnosis import Rediagnosis
 from gpu_attribution.blueprint.runtime.service import answer_with
 from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
