@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from gpu_attribution.engine import Diagnosis, Event, Timeline
-from gpu_attribution.engine.correlate.reviews import review
+from gpu_attribution.engine.correlate.ruleset import review
 from gpu_attribution.engine.correlate.timeline import in_window
 from gpu_attribution.engine.model.diagnosis import Action, Workload
 from gpu_attribution.engine.text.wording import plural, printable

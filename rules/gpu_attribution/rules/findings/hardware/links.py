@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gpu_attribution.engine import Diagnosis, Finding, Timeline
-from gpu_attribution.engine.correlate.reviews import check
+from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.rules.findings.hardware.flaws import flaw, gathered
 from gpu_attribution.rules.findings.hardware.gpu_query import GpuQuery
 from gpu_attribution.rules.findings.hardware.nvlink_status import NvlinkStatus, weak_links

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from gpu_attribution.engine import Diagnosis, Evidence, Timeline
-from gpu_attribution.engine.correlate.reviews import review
+from gpu_attribution.engine.correlate.ruleset import review
 from gpu_attribution.engine.text.wording import natural_order, printable
 from gpu_attribution.rules.findings.hardware.capture import Capture
 from gpu_attribution.rules.findings.hardware.gpu_query import GpuQuery

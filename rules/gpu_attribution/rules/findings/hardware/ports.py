@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from gpu_attribution.engine import Diagnosis, Finding, Timeline
-from gpu_attribution.engine.correlate.reviews import check
+from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.text.wording import listed
 from gpu_attribution.rules.findings.hardware.flaws import Flaw, flaw, gathered
 from gpu_attribution.rules.findings.hardware.ibstat import Port, Ports

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gpu_attribution.engine import Diagnosis, Event, Timeline
 from gpu_attribution.engine.conclude.symptoms import quote
-from gpu_attribution.engine.correlate.reviews import review
+from gpu_attribution.engine.correlate.ruleset import review
 from gpu_attribution.engine.correlate.timeline import in_window
 from gpu_attribution.rules.findings.hardware.flaws import Flaw, findings_without, flaw, gathered, name_gpus
 from gpu_attribution.rules.findings.hardware.gpu_query import GpuQuery, GpuState

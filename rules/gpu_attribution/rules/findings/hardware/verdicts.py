@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_attribution.engine import Diagnosis, Event, Phase, Ruling, Timeline, doubtful, rule, upheld
-from gpu_attribution.engine.correlate.reviews import review
+from gpu_attribution.engine.correlate.ruleset import review
 from gpu_attribution.engine.extract.printouts import CAPTURES
 from gpu_attribution.engine.model.printouts import Line
 from gpu_attribution.engine.model.ruleset import Signature

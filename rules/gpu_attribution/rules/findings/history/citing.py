@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from gpu_attribution.engine import Diagnosis, Evidence, Finding, Phase, Ruling, Timeline, derived, doubtful, rule
-from gpu_attribution.engine.correlate.reviews import check
+from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.model.artifacts import Artifact
 from gpu_attribution.engine.model.sections.devices import DeviceEvent
 from gpu_attribution.engine.text.clock import to_datetime

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from gpu_attribution.engine import Diagnosis, Event, Phase, Ruling, Timeline, downstream, rule
-from gpu_attribution.engine.correlate.reviews import review
+from gpu_attribution.engine.correlate.ruleset import review
 from gpu_attribution.engine.correlate.timeline import REPORTING_DELAY
 from gpu_attribution.engine.model.sections.racks import BlastRadius, Racks
 from gpu_attribution.engine.text.wording import listed, plural

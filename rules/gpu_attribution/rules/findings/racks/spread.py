@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gpu_attribution.engine import Diagnosis, Finding, Timeline
-from gpu_attribution.engine.correlate.reviews import check, review
+from gpu_attribution.engine.correlate.ruleset import check, review
 from gpu_attribution.engine.model.sections.racks import Domain, Racks
 from gpu_attribution.engine.text.wording import listed, plural
 from gpu_attribution.rules.findings.racks.topology import Topology

@@ -7,7 +7,7 @@ from itertools import groupby, pairwise
 from statistics import median, quantiles
 
 from gpu_attribution.engine.conclude.symptoms import quote
-from gpu_attribution.engine.correlate.reviews import check
+from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.model.events import Event, Occurrence

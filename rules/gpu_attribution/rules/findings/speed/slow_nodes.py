@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from statistics import median_high
 
-from gpu_attribution.engine.correlate.reviews import check
+from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.text.wording import listed, natural_order

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median, mode
 
-from gpu_attribution.engine.correlate.reviews import review
+from gpu_attribution.engine.correlate.ruleset import review
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis
 from gpu_attribution.engine.model.sections.performance import Bandwidth, Pace, Performance

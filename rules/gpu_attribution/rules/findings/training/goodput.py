@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpu_attribution.engine import Diagnosis, Timeline
-from gpu_attribution.engine.correlate.reviews import review
+from gpu_attribution.engine.correlate.ruleset import review
 from gpu_attribution.engine.model.diagnosis import Finding
 from gpu_attribution.engine.model.sections.training import Training, is_cut_short
 from gpu_attribution.engine.text.clock import to_datetime
