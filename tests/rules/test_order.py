@@ -5,8 +5,7 @@ import pkgutil
 from collections import Counter
 
 import gpu_attribution.rules
-from gpu_attribution.engine.correlate.ruleset import Review
-from gpu_attribution.engine.correlate.rulings import Rule
+from gpu_attribution.engine.correlate.ruleset import Review, Rule
 from gpu_attribution.rules.order import REVIEWS, RULES
 
 

@@ -1,14 +1,13 @@
 """The model of a diagnosis, and what a rule needs. Names outside `__all__` are private."""
 
+from gpu_attribution.engine.correlate.ruleset import Phase, rule
 from gpu_attribution.engine.correlate.rulings import (
-    Phase,
     Ruling,
     derived,
     doubtful,
     downstream,
     located,
     noted,
-    rule,
     unrelated,
     upheld,
 )

@@ -6,7 +6,8 @@ from datetime import UTC
 
 from gpu_attribution.engine.conclude.verdict import conclude
 from gpu_attribution.engine.correlate.placement import place, place_artifacts
-from gpu_attribution.engine.correlate.rulings import Rule, Ruling
+from gpu_attribution.engine.correlate.ruleset import Rule
+from gpu_attribution.engine.correlate.rulings import Ruling
 from gpu_attribution.engine.correlate.scoping import leave_out_other_jobs, narrow_to_attempt, read_controller_log
 from gpu_attribution.engine.correlate.timeline import Timeline, in_window
 from gpu_attribution.engine.dating.continuations import with_continuations_dated

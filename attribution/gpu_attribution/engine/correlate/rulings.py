@@ -1,31 +1,18 @@
 """Rules, and the rulings that they return. A rule never edits an event: it says what role the event has, and why."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from enum import IntEnum
 from typing import TYPE_CHECKING, Literal
 
 from gpu_attribution.engine.model.events import Event
 from gpu_attribution.engine.model.ruleset import Signature, Weight
 
 if TYPE_CHECKING:
-    from gpu_attribution.engine.correlate.timeline import Timeline
+    pass
 
 Standing = Literal["candidate", "downstream", "unrelated"]
 # What a doubt is about: when the fault happened, where, whether it ended the job, or what was not read.
 DoubtKind = Literal["time", "place", "cause", "coverage"]
-
-
-class Phase(IntEnum):
-    """Rules run phase by phase. The candidates that stand after the last phase are the root cause."""
-
-    SCOPE = 1
-    RECOVERY = 2
-    TEARDOWN = 3
-    BURSTS = 4
-    DOWNSTREAM = 5
-    DEPTH = 6
-    ORDER = 7
 
 
 @dataclass(slots=True)
@@ -47,25 +34,6 @@ class Ruling:
     blames_node: bool | None = None
     drain: bool | None = None
     rule: str = ""
-
-
-RuleFunction = Callable[["Timeline"], Iterable[Ruling]]
-
-
-@dataclass(frozen=True)
-class Rule:
-    name: str
-    phase: Phase
-    function: RuleFunction
-
-    @property
-    def description(self) -> str:
-        return " ".join((self.function.__doc__ or "").split())
-
-
-def rule(phase: Phase, *, name: str | None = None) -> Callable[[RuleFunction], Rule]:
-    """Make a function a rule. Its docstring is the rule's entry in the catalog."""
-    return lambda function: Rule(name or function.__name__, phase, function)
 
 
 def unrelated(event: Event, reason: str, *, finding: str | None = None, alternative: bool = False) -> Ruling:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from gpu_attribution.engine.correlate.rulings import Phase, Ruling, rule, unrelated
+from gpu_attribution.engine.correlate.ruleset import Phase, rule
+from gpu_attribution.engine.correlate.rulings import Ruling, unrelated
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.dating.readings import Question, Reading
 from gpu_attribution.engine.model.diagnosis import Action, Alternative, Diagnosis, Finding

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from gpu_attribution.engine.model.diagnosis import Action, Confidence, Restart, SubDomain, TerminalState, Workload
 
 if TYPE_CHECKING:
-    from gpu_attribution.engine.correlate.ruleset import Review
-    from gpu_attribution.engine.correlate.rulings import Rule
+    from gpu_attribution.engine.correlate.ruleset import Review, Rule
     from gpu_attribution.engine.model.artifacts import ArtifactReader
     from gpu_attribution.engine.model.printouts import PrintoutReader
 

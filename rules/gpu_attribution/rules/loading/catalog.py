@@ -13,8 +13,7 @@ import platformdirs
 
 from gpu_attribution import engine
 from gpu_attribution.engine import cache
-from gpu_attribution.engine.correlate.ruleset import Review
-from gpu_attribution.engine.correlate.rulings import Rule
+from gpu_attribution.engine.correlate.ruleset import Review, Rule
 from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.model.ruleset import Cause, Metric, Ruleset, Signature
 from gpu_attribution.rules.advice.commands import advise

@@ -32,7 +32,7 @@ from gpu_attribution.engine import (
     rule,
     unrelated,
 )
-from gpu_attribution.engine.correlate.rulings import Rule
+from gpu_attribution.engine.correlate.ruleset import Rule
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.diagnosis import Action
 from gpu_attribution.engine.model.inputs import Scope
