@@ -3,12 +3,11 @@
 import csv
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, tzinfo
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.evidence import sacct_forms
 from gpu_attribution.engine.errors import InputError
 from gpu_attribution.engine.text import hostlist
 
@@ -108,14 +107,14 @@ def is_sacct(head: str) -> bool:
     if not _MAY_BE_A_ROW.match(head):
         return False
     lines = list(filter(str.strip, _LINE_END.split(head)))
-    return sacct_forms.is_headless(lines[:-1] if len(head) > _CUT_SHORT_FROM and lines[1:] else lines)
+    return is_headless(lines[:-1] if len(head) > _CUT_SHORT_FROM and lines[1:] else lines)
 
 
 def parse_sacct(source: str, text: str) -> tuple[list[Row], list[int]]:
     """The rows, and the numbers of the lines that are not rows."""
     lines = _LINE_END.split(text)
     rows, unread = _under_a_header(source, lines) if any(map(_HEADER.match, lines)) else _headless(source, lines)
-    read, refused = sacct_forms.standard_times({row.values.get(name, "") for row in rows for name in _TIMES})
+    read, refused = standard_times({row.values.get(name, "") for row in rows for name in _TIMES})
     return [_with_times(row, read, refused) for row in rows] if read or refused else rows, unread
 
 
@@ -129,13 +128,13 @@ def _with_times(row: Row, read: Mapping[str, str], refused: Mapping[str, str]) -
 
 def _headless(source: str, lines: list[str]) -> tuple[list[Row], list[int]]:
     numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
-    unread = [number for number, line in numbered if not sacct_forms.is_headless([line])]
-    if header := sacct_forms.documented_header([line for _, line in numbered]):
+    unread = [number for number, line in numbered if not is_headless([line])]
+    if header := documented_header([line for _, line in numbered]):
         rows, unread = _under_a_header(source, [header, *lines])
         return [row._replace(line=row.line - 1) for row in rows], [number - 1 for number in unread]
     left_out = set(unread)
-    known = ((number, sacct_forms.known_by_form(line)) for number, line in numbered if number not in left_out)
-    return [Row(source, number, values, sacct_forms.NO_HEADER) for number, values in known], unread
+    known = ((number, known_by_form(line)) for number, line in numbered if number not in left_out)
+    return [Row(source, number, values, NO_HEADER) for number, values in known], unread
 
 
 def _under_a_header(source: str, lines: list[str]) -> tuple[list[Row], list[int]]:
@@ -241,3 +240,80 @@ def read_time(text: str | None, zone: tzinfo) -> datetime | None:
     except (ValueError, OverflowError, OSError):
         return None
     return time.replace(tzinfo=time.tzinfo or zone).astimezone(UTC) if 1980 < time.year < 2200 else None
+
+
+# What the documented command prints.
+_DOCUMENTED = "JobID|JobIDRaw|JobName|User|Account|Partition|State|ExitCode|Start|End|NodeList|AllocTRES"
+_STATE = re.compile(
+    r"(?:BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_ME(?:MORY)?|PENDING|PREEMPTED|RUNNING"
+    r"|REQUEUED|RESIZING|SUSPENDED|TIMEOUT)(?: by \d+)?\+?"
+)
+_ID = re.compile(r"\d{1,10}(?:[_+][\d\[\]%,-]{1,100})?(?:\.[\w+]{1,20})?")
+_EXIT_CODE = re.compile(r"\d{1,3}:\d{1,3}")
+_CELL = re.compile(r"CANCELLED by \d+|\S+")
+_STANDARD = re.compile(r"|Unknown|None|N/A|\d{10}|\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:Z|[+-]\d\d:?\d\d)?")
+_SAVE_AGAIN = "save sacct's output again with SLURM_TIME_FORMAT=standard, or give start and end in job.toml"
+NO_HEADER = (
+    "sacct output without its header: only the job's id, state and exit code can be told; "
+    "save it again without --noheader"
+)
+
+
+def is_headless(lines: Sequence[str]) -> bool:
+    """Whether every line is a row of sacct's: a job's id, a state, and an exit code or a time."""
+    return bool(lines) and all(
+        _ID.fullmatch((cells := cells_of(line))[0])
+        and any(map(_STATE.fullmatch, cells))
+        and ("|" in line or any(_EXIT_CODE.fullmatch(cell) or re.match(r"\d{4}-\d\d-\d\dT", cell) for cell in cells))
+        for line in lines
+    )
+
+
+def cells_of(line: str) -> list[str]:
+    delimiter = next((each for each in "|\t;" if each in line), "," if " " not in line.strip() else None)
+    return [cell.strip() for cell in line.split(delimiter)] if delimiter else _CELL.findall(line) or [""]
+
+
+def documented_header(lines: Sequence[str]) -> str | None:
+    """The header of the documented command, if the rows have its columns."""
+    rows = [line.split("|") for line in lines]
+    fit = all(
+        len(cells) == _DOCUMENTED.count("|") + 1
+        and _ID.fullmatch(cells[1])
+        and _STATE.fullmatch(cells[6])
+        and _EXIT_CODE.fullmatch(cells[7])
+        and all(map(_STANDARD.fullmatch, cells[8:10]))
+        and (not cells[11] or "=" in cells[11])
+        for cells in rows
+    )
+    return _DOCUMENTED if fit else None
+
+
+def known_by_form(line: str) -> dict[str, str]:
+    """The values of a row that no other column can hold. Start cannot be told from Submit, nor a node from a name."""
+    cells = cells_of(line)
+    states, codes = (list(filter(form.fullmatch, cells)) for form in (_STATE, _EXIT_CODE))
+    return {"jobid": cells[0], "state": states[-1] if states else "", "exitcode": codes[0] if len(codes) == 1 else ""}
+
+
+def standard_times(texts: Collection[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """Of a file's times that are in another format: each in the standard one, and why each of the rest is not read."""
+    others = [text for text in texts if not _STANDARD.fullmatch(text)]
+    if not others:
+        return {}, {}
+    from gpu_attribution.blueprint.core import written_dates  # dateutil is slow to import
+
+    order, read, refused = written_dates.order_of(others), {}, {}
+    for text in others:
+        try:
+            if written_dates.may_begin_with_its_year(text):
+                raise written_dates.AmbiguousDate("it may have its year or its day first")
+            written = written_dates.read_date(text, order)
+            if not written.has_time_of_day:
+                raise written_dates.IncompleteDate("it has no time of day")
+            read[text] = written.time.isoformat()
+        except ValueError as error:
+            is_known = isinstance(error, written_dates.AmbiguousDate | written_dates.IncompleteDate)
+            why = str(error) if is_known else "it is no date and time"
+            refused[text] = f"the time {text[:40]!r} is not read, as {why}; {_SAVE_AGAIN}"
+    return read, refused
