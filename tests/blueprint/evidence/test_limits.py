@@ -12,7 +12,7 @@ import zlib
 import pytest
 
 from gpu_attribution.blueprint.core.compression import zstd
-from gpu_attribution.blueprint.evidence.files import allowance
+from gpu_attribution.blueprint.evidence.files import limits
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.extract import scanner
 from gpu_attribution.engine.extract.metrics import events as metric_events
@@ -65,7 +65,7 @@ def xz_with_window(code):
 
 @pytest.fixture
 def little_to_spare(monkeypatch):
-    monkeypatch.setattr(allowance, "SPARE_BYTES", MIB)
+    monkeypatch.setattr(limits, "SPARE_BYTES", MIB)
 
 
 @pytest.mark.parametrize("line", [OOM[:-1] + b"x" * 3 * LONGEST_LINE + b"\n", b"x" * 3 * LONGEST_LINE + OOM], ids=len)
@@ -220,7 +220,7 @@ def test_a_link_in_an_archive_is_not_followed(kind, tmp_path):
 
 @pytest.mark.parametrize("pack", [dict, lambda files: {"a.tar": tar(files)}, lambda files: {"a.zip": zipped(files)}])
 def test_too_many_files(pack, monkeypatch):
-    monkeypatch.setattr(allowance, "MOST_FILES", 20)
+    monkeypatch.setattr(limits, "MOST_FILES", 20)
     assert diagnose(pack({f"{index}.txt": OOM for index in range(18)})).symptoms[0].count == 18
     with pytest.raises(InputError, match="limit of 20 files"):
         diagnose(pack({f"{index}.txt": OOM for index in range(21)}))

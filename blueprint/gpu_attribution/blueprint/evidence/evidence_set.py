@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.evidence.files.allowance import Allowance, Meter
+from gpu_attribution.blueprint.evidence.files.limits import Allowance, Meter
 from gpu_attribution.blueprint.evidence.files.streams import Stream, unpacked
 from gpu_attribution.blueprint.evidence.files.walk import Entry
 from gpu_attribution.blueprint.evidence.job_file import JobFile

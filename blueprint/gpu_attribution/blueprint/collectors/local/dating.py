@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.evidence.files.allowance import Allowance, Meter
+from gpu_attribution.blueprint.evidence.files.limits import Allowance, Meter
 from gpu_attribution.blueprint.evidence.files.streams import Stream, is_packed, unpacked
 
 _BLOCK = 64 * 1024

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable
 
 from gpu_attribution.blueprint.core.compression import zstd
-from gpu_attribution.blueprint.evidence.files.allowance import Exceeded, Meter
+from gpu_attribution.blueprint.evidence.files.limits import Exceeded, Meter
 from gpu_attribution.blueprint.evidence.files.unpackers import unpacker_for
 from gpu_attribution.engine.model.inputs import Readable
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from gpu_attribution.blueprint.core.compression import zstd
-from gpu_attribution.blueprint.evidence.files.allowance import Exceeded, Read
+from gpu_attribution.blueprint.evidence.files.limits import Exceeded, Read
 from gpu_attribution.engine.model.inputs import Readable
 
 # As much as `zstd -d` allows unasked, and as much as `xz` can write. A window takes memory only as it fills.

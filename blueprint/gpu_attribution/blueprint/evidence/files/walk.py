@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, TYPE_CHECKING, NamedTuple, Protocol, cast
 
-from gpu_attribution.blueprint.evidence.files.allowance import Allowance, Exceeded, Meter
 from gpu_attribution.blueprint.evidence.files.archives import Member, tar_members, zip_members
+from gpu_attribution.blueprint.evidence.files.limits import Allowance, Exceeded, Meter
 from gpu_attribution.blueprint.evidence.files.streams import READ_ERRORS, Stream, describe, is_tar, unpacked
 from gpu_attribution.engine.errors import InputError, WrongCall
 from gpu_attribution.engine.text.wording import shorten
