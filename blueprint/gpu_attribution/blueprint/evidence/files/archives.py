@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+from gpu_attribution.blueprint.evidence.files.compression import Lzma
 from gpu_attribution.blueprint.evidence.files.limits import Exceeded, Meter, Read
 from gpu_attribution.blueprint.evidence.files.streams import READ_ERRORS, Stream, describe
-from gpu_attribution.blueprint.evidence.files.unpackers import Lzma
 from gpu_attribution.engine.text.wording import shorten
 
 _BLOCK = 2**16

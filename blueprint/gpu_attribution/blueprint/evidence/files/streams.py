@@ -7,8 +7,8 @@ import zlib
 from collections.abc import Callable
 
 from gpu_attribution.blueprint.core.compression import zstd
+from gpu_attribution.blueprint.evidence.files.compression import unpacker_for
 from gpu_attribution.blueprint.evidence.files.limits import Exceeded, Meter
-from gpu_attribution.blueprint.evidence.files.unpackers import unpacker_for
 from gpu_attribution.engine.model.inputs import Readable
 
 HEAD_BYTES = 4096
