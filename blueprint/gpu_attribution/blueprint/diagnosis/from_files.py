@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gpu_attribution.blueprint.evidence.description import Description
-from gpu_attribution.blueprint.evidence.files.collector import observations
+from gpu_attribution.blueprint.evidence.files.observations import observations
 from gpu_attribution.blueprint.evidence.files.selection import Selection, select
 from gpu_attribution.blueprint.evidence.files.shares import share_out
 from gpu_attribution.blueprint.evidence.files.survey import Survey, not_read, survey
