@@ -8,6 +8,7 @@ import pytest
 
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
 from gpu_attribution.blueprint.evidence.files import shares
+from gpu_attribution.blueprint.evidence.files.observations import share_out
 from gpu_attribution.blueprint.evidence.files.survey import Survey
 from gpu_attribution.blueprint.evidence.files.walk import PlainFile
 from gpu_attribution.engine import RuleError
@@ -122,7 +123,7 @@ def test_a_helper_that_is_not_waited_for_is_ended():
 )
 def test_only_enough_small_files_are_shared_out(sizes, processes, shared):
     found = Survey(plain={str(name): PlainFile(str(name), "", 1, size) for name, size in enumerate(sizes)})
-    assert list(map(len, shares.share_out(found, found.plain, processes))) == shared
+    assert list(map(len, share_out(found, found.plain, processes))) == shared
 
 
 def test_the_command_prints_one_diagnosis_of_a_thousand_files(tmp_path):

@@ -7,9 +7,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gpu_attribution.blueprint.evidence.description import Description
-from gpu_attribution.blueprint.evidence.files.observations import observations
+from gpu_attribution.blueprint.evidence.files.observations import observations, share_out
 from gpu_attribution.blueprint.evidence.files.selection import Selection, select
-from gpu_attribution.blueprint.evidence.files.shares import share_out
 from gpu_attribution.blueprint.evidence.files.survey import Survey, not_read, survey
 from gpu_attribution.blueprint.evidence.files.walk import Entry, Paths
 from gpu_attribution.engine import Diagnosis, InputError
