@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup
 
-from gpu_attribution.blueprint.core.gaps import gaps_in
 from gpu_attribution.dashboard.allocation import PARTS, Allocation
 from gpu_attribution.dashboard.rendering import STATIC, render
 from gpu_attribution.dashboard.spread import Spread, offset
 from gpu_attribution.dashboard.steps import Steps
 from gpu_attribution.engine import Diagnosis
+from gpu_attribution.engine.conclude.coverage import gaps_in
 from gpu_attribution.engine.conclude.verdict import headline
 from gpu_attribution.engine.model.ruleset import Cause
 from gpu_attribution.engine.text.wording import printable

@@ -5,6 +5,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from math import inf
 
+from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Coverage, CoverageStatus
 from gpu_attribution.engine.model.events import METRICS, Event, Source
@@ -133,3 +134,14 @@ def _entry(collector: str, sources: Sequence[Source], missing: tuple[str, ...] =
 
 def _is_the_kernels(event: Event) -> bool:
     return event.source.format in KERNEL_FORMATS or (event.signature.log == "node" and event.source.log_class == "job")
+
+
+def gaps_in(diagnosis: Diagnosis) -> list[str]:
+    """The collectors that failed, and the kinds of log that were not there for every node."""
+    return sorted(
+        {
+            entry.collector
+            for entry in diagnosis.coverage
+            if entry.status in ("error", "partial") or (entry.status == "empty" and entry.collector.endswith("_logs"))
+        }
+    )

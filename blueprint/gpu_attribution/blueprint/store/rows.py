@@ -7,9 +7,9 @@ from typing import Any, Protocol
 from sqlalchemy import Connection
 
 from gpu_attribution.blueprint.core.corrections import DRAINS, Correction
-from gpu_attribution.blueprint.core.gaps import gaps_in
 from gpu_attribution.blueprint.store.tables import AFFECTED, QUIET, RESPONSIBLE
 from gpu_attribution.engine import Diagnosis
+from gpu_attribution.engine.conclude.coverage import gaps_in
 from gpu_attribution.engine.text.wording import printable, shorten
 
 Values = dict[str, Any]
