@@ -2,7 +2,7 @@
 
 import random
 
-from gpu_attribution.engine.model.node_state import NodeState
+from gpu_attribution.engine.model.inputs import NodeState
 from gpu_attribution.rules.findings.racks.topology import RunningJob, Topology
 
 # Jobs, as nodes in each rack and the number of racks.

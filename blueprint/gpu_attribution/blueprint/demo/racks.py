@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.demo.jobs import Job
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.fleet.racks.observation import piece_of
 from gpu_attribution.blueprint.fleet.racks.topology_cache import ClusterRacks, atlas_of
-from gpu_attribution.engine.model.node_state import NodeState
+from gpu_attribution.engine.model.inputs import NodeState
 from gpu_attribution.rules.findings.racks.topology import RunningJob, Topology
 
 _OUTAGES = (

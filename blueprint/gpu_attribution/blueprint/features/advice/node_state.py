@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.core.settings.kueue import KUEUE, KueueSettings
 from gpu_attribution.blueprint.fleet.racks.from_kubernetes import KubernetesRacks
 from gpu_attribution.blueprint.fleet.racks.from_slurm import SlurmRacks
 from gpu_attribution.blueprint.fleet.racks.topology_cache import ClusterRacks, RackSource, atlas_of
-from gpu_attribution.engine.model.node_state import NodeState, State
+from gpu_attribution.engine.model.inputs import NodeState, State
 
 # Seconds. Only the first to ask waits at all.
 FOR_A_PAGE = 0.5

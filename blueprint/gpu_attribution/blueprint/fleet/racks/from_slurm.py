@@ -15,7 +15,7 @@ from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, SlurmS
 from gpu_attribution.blueprint.schedulers.slurm.controller import Controller
 from gpu_attribution.blueprint.schedulers.slurm.nodes import node_states
 from gpu_attribution.engine.extract.text import decode
-from gpu_attribution.engine.model.node_state import NodeState
+from gpu_attribution.engine.model.inputs import NodeState
 from gpu_attribution.engine.text.hostlist import expand
 from gpu_attribution.engine.text.wording import printable, shorten
 from gpu_attribution.rules.findings.racks.formats import parse

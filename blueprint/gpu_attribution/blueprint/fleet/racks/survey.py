@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.fleet.racks.topology_cache import ClusterRacks
 from gpu_attribution.blueprint.fleet.reliability.availability import measured_unavailability
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.engine import InputError
-from gpu_attribution.engine.model.node_state import State
+from gpu_attribution.engine.model.inputs import State
 from gpu_attribution.rules.findings.racks.topology import Topology
 
 HOW_TO_GIVE_DOMAINS = (

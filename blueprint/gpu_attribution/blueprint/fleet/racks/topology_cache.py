@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.schedulers.routing import swept
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.extract.text import decode
-from gpu_attribution.engine.model.node_state import NodeState
+from gpu_attribution.engine.model.inputs import NodeState
 from gpu_attribution.engine.text.wording import listed, shorten
 from gpu_attribution.rules.findings.racks.formats import parse
 from gpu_attribution.rules.findings.racks.topology import RunningJob, Topology

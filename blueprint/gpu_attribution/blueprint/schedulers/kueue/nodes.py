@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from gpu_attribution.blueprint.schedulers.kueue.api import Api, Refused
 from gpu_attribution.blueprint.schedulers.kueue.objects import Object, dig, gpus_of, sentence, word
-from gpu_attribution.engine.model.node_state import NodeState
+from gpu_attribution.engine.model.inputs import NodeState
 
 # Other NoSchedule taints mostly set GPU nodes aside for GPU jobs, which tolerate them.
 _BARRING = ("node.kubernetes.io/", "ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands
-from gpu_attribution.engine.model.node_state import NodeState, State
+from gpu_attribution.engine.model.inputs import NodeState, State
 from gpu_attribution.engine.text.wording import printable, shorten
 
 _FORMAT = "NodeList:0|,PartitionName:0|,StateComplete:0|,Reason:0"

@@ -9,7 +9,7 @@ from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Fiel
 
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.model.diagnosis import to_json
-from gpu_attribution.engine.model.node_state import NodeState, State
+from gpu_attribution.engine.model.inputs import NodeState, State
 from gpu_attribution.engine.text.hostlist import expand
 from gpu_attribution.engine.text.wording import printable
 from gpu_attribution.rules.findings.racks.topology import JobKind, RunningJob, Topology, grouped

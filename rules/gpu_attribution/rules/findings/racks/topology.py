@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Literal
 
 from gpu_attribution.engine.model.hosts import short_name
-from gpu_attribution.engine.model.node_state import NodeState
+from gpu_attribution.engine.model.inputs import NodeState
 from gpu_attribution.engine.text.wording import natural_order, printable, shorten
 
 JobKind = Literal["checkpointing", "interactive", "other"]
