@@ -10,9 +10,8 @@ from gpu_attribution.engine.extract.lines import LineReader
 from gpu_attribution.engine.extract.searching import compiled
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.extract.text import Chunk, line_at
-from gpu_attribution.engine.model.artifacts import Artifact
+from gpu_attribution.engine.model.artifacts import Artifact, Line, Printout, PrintoutReader
 from gpu_attribution.engine.model.events import Event, Source
-from gpu_attribution.engine.model.printouts import Line, Printout, PrintoutReader
 
 # The format of a file that holds printouts and little else.
 CAPTURES = "captures"

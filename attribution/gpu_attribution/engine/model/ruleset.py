@@ -9,8 +9,7 @@ from gpu_attribution.engine.model.diagnosis import Action, Confidence, Restart, 
 
 if TYPE_CHECKING:
     from gpu_attribution.engine.correlate.ruleset import Review, Rule
-    from gpu_attribution.engine.model.artifacts import ArtifactReader
-    from gpu_attribution.engine.model.printouts import PrintoutReader
+    from gpu_attribution.engine.model.artifacts import ArtifactReader, PrintoutReader
 
 SignatureRole = Literal["cause", "downstream", "context", "fact", "progress", "note", "noise"]
 # firm: ends a job and says why. vague: ends a job, but may echo a deeper fault. weak: jobs often survive it.

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpu_attribution.engine.model.printouts import Line, PrintoutReader
+from gpu_attribution.engine.model.artifacts import Line, PrintoutReader
 
 _SERVICE = re.compile(r"service=(\d{1,5}) (\d{1,6}(?:\.\d+)?) (.+)")
 _CPUS = re.compile(r"(\d{1,5})(?:-(\d{1,5}))?")

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpu_attribution.engine import Diagnosis, Event, Evidence, Finding, Timeline
 from gpu_attribution.engine.conclude.symptoms import quote
-from gpu_attribution.engine.model.printouts import Line
+from gpu_attribution.engine.model.artifacts import Line
 from gpu_attribution.engine.text.wording import duration, listed, natural_order, printable, shorten
 from gpu_attribution.rules.correlation.scope import OUT_OF_SCOPE
 from gpu_attribution.rules.findings.hardware.readings import Reading, is_foreign

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpu_attribution.engine.model.printouts import Line, PrintoutReader
+from gpu_attribution.engine.model.artifacts import Line, PrintoutReader
 
 _ADAPTER = re.compile(r"CA '(.+)'")
 _PORT = re.compile(r"Port (\d+):")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from gpu_attribution.engine.model.printouts import Line, PrintoutReader
+from gpu_attribution.engine.model.artifacts import Line, PrintoutReader
 from gpu_attribution.rules.findings.hardware.flaws import name_gpus
 
 _GPU = re.compile(r"GPU (\d{1,3}): (.*) \(UUID: ([\w-]+)\)")

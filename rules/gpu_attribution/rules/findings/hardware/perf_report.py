@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpu_attribution.engine.model.printouts import Line, PrintoutReader
+from gpu_attribution.engine.model.artifacts import Line, PrintoutReader
 
 _ROW = re.compile(r"[-+ ]*(?P<shares>(?:\d{1,3}[.,]\d+%\s+)+)(?P<rest>.*)")
 _SAMPLES = re.compile(r"Samples: (?P<count>\d{1,12})(?P<scale>[KMG]?) +of events? '(?P<event>[^']*)")

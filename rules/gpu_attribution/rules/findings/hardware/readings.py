@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 from gpu_attribution.engine import Evidence, Timeline
 from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.extract.lines import LONGEST_QUOTE
+from gpu_attribution.engine.model.artifacts import Line, Printout
 from gpu_attribution.engine.model.events import Occurrence, Source
-from gpu_attribution.engine.model.printouts import Line, Printout
 from gpu_attribution.rules.findings.hardware.capture import Capture, EndOfCapture
 from gpu_attribution.rules.findings.hardware.speakers import heading_above, node_of_label, nodes_in_paths
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from gpu_attribution.engine import Timeline
 from gpu_attribution.engine.correlate.timeline import in_window
+from gpu_attribution.engine.model.artifacts import Printout
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.model.hosts import Hosts
-from gpu_attribution.engine.model.printouts import Printout
 
 _TOOL_WORD = re.compile(
     r"(?<![a-z0-9])(?:nvidia|smi|query|q|topo(?:logy)?|m|nvlink|status|ibstat|turbostat|perf|report|ethtool|counters"

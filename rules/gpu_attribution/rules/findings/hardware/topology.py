@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, takewhile
 
-from gpu_attribution.engine.model.printouts import Line, PrintoutReader
+from gpu_attribution.engine.model.artifacts import Line, PrintoutReader
 from gpu_attribution.rules.findings.hardware.flaws import name_gpus
 
 # Nearest first. Up to PXB, traffic stays off the CPU.

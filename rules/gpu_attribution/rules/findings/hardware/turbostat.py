@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
-from gpu_attribution.engine.model.printouts import Line, PrintoutReader
+from gpu_attribution.engine.model.artifacts import Line, PrintoutReader
 
 _BUSY, _IDLE = 50, 10
 # In percent of the interval: held in C1, and allowed deeper.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.timeline import Timeline, in_window
+from gpu_attribution.engine.model.artifacts import Line, Printout, PrintoutReader
 from gpu_attribution.engine.model.events import Occurrence
-from gpu_attribution.engine.model.printouts import Line, Printout, PrintoutReader
 from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.rules.findings.speed.memory import once_a_job
 from gpu_attribution.rules.findings.speed.series import node_of
