@@ -19,7 +19,7 @@ import speed_logs
 from hypothesis import given
 
 from gpu_attribution.blueprint.core.compression import zstd
-from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier, analyse_files
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence, analyse_files
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
@@ -93,7 +93,7 @@ def shown(analyse):
 
 def diagnosed(files):
     pieces = [EvidenceItem(Header(source=name), InMemory(as_bytes(content))) for name, content in files.items()]
-    shown(partial(analyse_dossier, EvidenceSet(JobFile(), pieces), ruleset()))
+    shown(partial(analyse_evidence, EvidenceSet(JobFile(), pieces), ruleset()))
 
 
 def with_one_mutated(files, chance, among=None):

@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.demo import example, schedule, storyline
 from gpu_attribution.blueprint.demo.evidence import dossier_of
 from gpu_attribution.blueprint.demo.fleet import fill
 from gpu_attribution.blueprint.demo.racks import with_racks
-from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier, analyse_files
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence, analyse_files
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.nodes import node_history
@@ -170,7 +170,7 @@ def test_one_time_gives_one_fleet(stored, ruleset):
     again = schedule.month(NOW)
     assert again == [job for job, _ in stored]
     for job, diagnosis in stored[::25]:
-        assert analyse_dossier(with_racks(dossier_of(job), job), ruleset).diagnosis == diagnosis
+        assert analyse_evidence(with_racks(dossier_of(job), job), ruleset).diagnosis == diagnosis
 
 
 def test_the_example_has_the_logs_of_the_one_in_the_repository():
@@ -183,7 +183,7 @@ def test_the_example_has_the_logs_of_the_one_in_the_repository():
 
 @pytest.mark.parametrize("now", OTHER_TIMES, ids=str)
 def test_the_example_reads_the_same_on_any_day(now, ruleset):
-    moved = analyse_dossier(example.dossier(now), ruleset).diagnosis
+    moved = analyse_evidence(example.dossier(now), ruleset).diagnosis
     assert report(moved, ruleset) == report(analyse_files([EXAMPLE], ruleset).diagnosis, ruleset)
 
 

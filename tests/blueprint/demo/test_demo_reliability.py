@@ -7,7 +7,7 @@ from gpu_attribution.blueprint.demo import schedule
 from gpu_attribution.blueprint.demo.evidence import dossier_of
 from gpu_attribution.blueprint.demo.projects import PRETRAINING
 from gpu_attribution.blueprint.demo.upkeep import record_models, record_upkeep
-from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.fleet.reliability.report import last_days, report_on
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from helpers.support import ruleset
@@ -18,7 +18,7 @@ def test_every_part_of_the_report_is_filled(site):
     jobs = schedule.month(now)
     record_models(site.database)
     for job in (job for job in jobs if job.project is PRETRAINING):
-        Diagnoses(site.database).save(analyse_dossier(dossier_of(job), ruleset()).diagnosis)
+        Diagnoses(site.database).save(analyse_evidence(dossier_of(job), ruleset()).diagnosis)
     record_upkeep(site.database, jobs, now)
     found = report_on(site.database, Config(), last_days(28))
     assert [group.name for group in found.by["gpu_model"]] == ["gb200"]

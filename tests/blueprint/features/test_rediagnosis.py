@@ -6,7 +6,7 @@ from sqlalchemy import delete
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.diagnosis import replay
 from gpu_attribution.blueprint.diagnosis.evaluation import score_case
-from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
@@ -109,7 +109,7 @@ def test_an_excerpt_that_never_gave_the_verdict_is_not_judged(site, slurm, rules
     dossier = EvidenceSet(JobFile(id="1", scheduler="static", state="FAILED"), [log])
     # Only the evidence of a collector is kept.
     whole = EvidenceSet(dossier.described, [log._replace(header=Header(source="job.log"))])
-    diagnosis = analyse_dossier(whole, ruleset()).diagnosis
+    diagnosis = analyse_evidence(whole, ruleset()).diagnosis
     Diagnoses(site.database).save(diagnosis, kept=replay.keep(whole, diagnosis, ruleset()))
     found = rediagnose(site.configure(rules=[rules]))
     assert (found.flips, "not known to give" in found.not_judged[0].reason) == ([], True)

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from gpu_attribution.api.context import Here, may_write
 from gpu_attribution.api.problems import documented
 from gpu_attribution.api.uploads import read_dossier
-from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.engine import Diagnosis
 
 router = APIRouter()
@@ -41,6 +41,6 @@ async def attribute(request: Request, here: Here) -> Response:
     dossier = await read_dossier(request, here.service.config.server)
 
     def scan() -> str:
-        return analyse_dossier(dossier, here.service.pipeline.ruleset).diagnosis.to_json()
+        return analyse_evidence(dossier, here.service.pipeline.ruleset).diagnosis.to_json()
 
     return Response(await to_thread.run_sync(scan, limiter=here.scans), media_type="application/json")

@@ -8,7 +8,7 @@ from gpu_attribution.blueprint.demo.evidence import dossier_of
 from gpu_attribution.blueprint.demo.racks import with_racks
 from gpu_attribution.blueprint.demo.suspects import add_suspects
 from gpu_attribution.blueprint.demo.upkeep import record_models, record_upkeep
-from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
@@ -23,7 +23,7 @@ def fill(database: Database, ruleset: Ruleset, now: datetime) -> Record:
     def diagnose(dossier: EvidenceSet) -> Record:
         failed = [entry.collector for entry in dossier.coverage if entry.status == "error"]
         provisional = f"{', '.join(failed)} failed" if failed else None
-        return store.save(analyse_dossier(dossier, ruleset).diagnosis, provisional=provisional)[0]
+        return store.save(analyse_evidence(dossier, ruleset).diagnosis, provisional=provisional)[0]
 
     record_models(database)
     jobs = sorted(schedule.month(now), key=lambda job: job.end)

@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.demo import job_faults, node_faults, traffic
 from gpu_attribution.blueprint.demo.clusters import GPU_ADDRESSES, GPUS_PER_TRAY, LARGE, Calendar
 from gpu_attribution.blueprint.demo.evidence import dossier_of
 from gpu_attribution.blueprint.demo.jobs import Job, Scenario
-from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.fleet.suspects.history_lookup import Recall
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
@@ -34,9 +34,9 @@ def add_suspects(database: Database, ruleset: Ruleset, now: datetime, month: Seq
     store, recall = Diagnoses(database), Recall(database, Config.model_construct())
     for job in sorted(_jobs(now, month), key=lambda job: job.end):
         dossier = dossier_of(job)
-        diagnosis = analyse_dossier(dossier, ruleset).diagnosis
+        diagnosis = analyse_evidence(dossier, ruleset).diagnosis
         if history := recall.piece_for(diagnosis):
-            diagnosis = analyse_dossier(replace(dossier, pieces=[*dossier.pieces, history]), ruleset).diagnosis
+            diagnosis = analyse_evidence(replace(dossier, pieces=[*dossier.pieces, history]), ruleset).diagnosis
         store.save(diagnosis)
     _add_link_counters(database, int(now.timestamp()))
     repairs.add(database, LARGE.name, "r15-t07", "", int(now.timestamp()) - 5 * 86400, "Tray reseated")

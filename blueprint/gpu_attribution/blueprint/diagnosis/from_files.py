@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from gpu_attribution.blueprint.evidence.description import Description
 from gpu_attribution.blueprint.evidence.files.observations import observations, share_out
 from gpu_attribution.blueprint.evidence.files.selection import Selection, select
-from gpu_attribution.blueprint.evidence.files.survey import Survey, not_read, survey
-from gpu_attribution.blueprint.evidence.files.walk import Entry, Paths
+from gpu_attribution.blueprint.evidence.files.survey import FileSurvey, not_read, survey_files
+from gpu_attribution.blueprint.evidence.files.walk import FoundFile, Paths
 from gpu_attribution.engine import Diagnosis, InputError
 from gpu_attribution.engine.analysis import Analysis, analyse
 from gpu_attribution.engine.extract.scanner import Tuning
@@ -58,7 +58,7 @@ def analyse_files(
     zone = parse_zone(timezone) if timezone else None
     with ExitStack() as resources:
         files = Paths(names, resources)
-        found = survey(files, ruleset.artifact_readers)
+        found = survey_files(files, ruleset.artifact_readers)
         if not (found.logs or found.artifacts or found.sacct or found.job_files or found.not_read):
             raise InputError(f"{', '.join(names) or 'no path was given'}: there are no files to read")
         chosen = select(found, job, attempt, zone)
@@ -69,9 +69,9 @@ def analyse_files(
         return _analyse(files.walk(on_read), found, chosen, ruleset, tuning, list(map(files.set_apart, shares)))
 
 
-def analyse_dossier(dossier: "EvidenceSet", ruleset: Ruleset) -> Analysis:
+def analyse_evidence(dossier: "EvidenceSet", ruleset: Ruleset) -> Analysis:
     """The same way as files go, so that evidence means the same however it arrives."""
-    found = survey(dossier, ruleset.artifact_readers)
+    found = survey_files(dossier, ruleset.artifact_readers)
     if (described := dossier.described.plain()) != Description():
         found.job_files["."] = described
     found.not_read += dossier.coverage
@@ -79,12 +79,12 @@ def analyse_dossier(dossier: "EvidenceSet", ruleset: Ruleset) -> Analysis:
 
 
 def _analyse(
-    entries: Iterable[Entry],
-    found: Survey,
+    entries: Iterable[FoundFile],
+    found: FileSurvey,
     chosen: Selection,
     ruleset: Ruleset,
     tuning: Tuning | None = None,
-    shares: Sequence[Iterable[Entry]] = (),
+    shares: Sequence[Iterable[FoundFile]] = (),
 ) -> Analysis:
     left_out = [not_read(name, skipped=f"belongs to {other}") for name, other in chosen.left_out.items()]
     scope = replace(chosen.scope, coverage=(*chosen.scope.coverage, *found.not_read, *left_out))
@@ -93,5 +93,5 @@ def _analyse(
     return analyse(scope, own, ruleset, tuning=tuning, shares=others)
 
 
-def _to_read(found: Survey, chosen: Selection) -> set[str]:
+def _to_read(found: FileSurvey, chosen: Selection) -> set[str]:
     return {*found.logs, *found.collected, *found.artifacts}.difference(chosen.left_out)

@@ -18,7 +18,7 @@ from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, B
 from gpu_attribution.blueprint.core.errors import StoreError, UnknownJob
 from gpu_attribution.blueprint.core.settings.kueue import KUEUE
 from gpu_attribution.blueprint.diagnosis import second_look, wiring
-from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC, Lookup
 from gpu_attribution.blueprint.evidence import stored_evidence, supplies
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
@@ -135,7 +135,7 @@ class Pipeline:
         if terminal_state(attempt.workload.state) != "pass" or self._has_supply(attempt):
             return None
         dossier = self._dossier(replace(attempt, coverage=()), rack_pieces(self.config, attempt), (NOT_READ,))
-        diagnosis = analyse_dossier(dossier, self.ruleset).diagnosis
+        diagnosis = analyse_evidence(dossier, self.ruleset).diagnosis
         return Outcome(attempt, diagnosis, dossier) if diagnosis.cause == "none" else None
 
     def _timed(self, pieces: Sequence[EvidenceItem]) -> list[EvidenceItem]:
@@ -258,7 +258,7 @@ class Pipeline:
         except BackendError as error:
             fallback = Coverage(collector="engine", status="error", error=f"diagnosed here instead: {error}")
             dossier = replace(dossier, coverage=(*dossier.coverage, fallback))
-        analysis = analyse_dossier(dossier, self.ruleset)
+        analysis = analyse_evidence(dossier, self.ruleset)
         return Outcome(attempt, analysis.diagnosis, dossier, timeline=analysis.timeline)
 
     def _why_provisional(self, outcome: Outcome, began: datetime) -> str | None:

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.core.corrections import Verdict
-from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.evidence import excerpts, stored_evidence
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
@@ -95,7 +95,7 @@ def _are_whole(kept: Sequence[StoredEvidence], diagnosis: Diagnosis) -> bool:
 def _tried(dossier: EvidenceSet, ruleset: Ruleset) -> Verdict | None:
     """A failure here must not cost the diagnosis."""
     try:
-        return Verdict.of(analyse_dossier(dossier, ruleset).diagnosis)
+        return Verdict.of(analyse_evidence(dossier, ruleset).diagnosis)
     except (InputError, RuleError):
         return None
 

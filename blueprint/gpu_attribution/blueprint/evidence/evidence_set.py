@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpu_attribution.blueprint.evidence.files.limits import Allowance, Meter
-from gpu_attribution.blueprint.evidence.files.streams import Stream, unpacked
-from gpu_attribution.blueprint.evidence.files.walk import Entry
+from gpu_attribution.blueprint.evidence.files.streams import FileStream, unpacked
+from gpu_attribution.blueprint.evidence.files.walk import FoundFile
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import InMemory, Rereadable
@@ -24,9 +24,9 @@ class EvidenceItem(NamedTuple):
     def of_text(cls, header: Header, text: str) -> "EvidenceItem":
         return cls(header, InMemory(text.encode(errors="replace")))
 
-    def open(self, on_read: Callable[[int], None] | None = None, allowance: Allowance | None = None) -> Stream:
+    def open(self, on_read: Callable[[int], None] | None = None, allowance: Allowance | None = None) -> FileStream:
         meter = Meter(allowance or Allowance())
-        stream = unpacked(Stream(meter.stored(self.content.again().read), on_read), meter)
+        stream = unpacked(FileStream(meter.stored(self.content.again().read), on_read), meter)
         meter.begin(stream.head)
 
         def read(size: int) -> bytes:
@@ -34,7 +34,7 @@ class EvidenceItem(NamedTuple):
                 raise OSError("the rest was not read in time (scan_timeout)")
             return stream.read(size)
 
-        return stream if self.deadline is None else Stream(read)
+        return stream if self.deadline is None else FileStream(read)
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,9 @@ class EvidenceSet:
     pieces: Sequence[EvidenceItem]
     coverage: Sequence[Coverage] = ()
 
-    def walk(self, on_read: Callable[[int], None] | None = None) -> Iterator[Entry]:
+    def walk(self, on_read: Callable[[int], None] | None = None) -> Iterator[FoundFile]:
         """As if the pieces were files in a folder."""
         allowance = Allowance()
         for piece in self.pieces:
             source = piece.header.source
-            yield Entry(source, source.count("/") + 1, piece.open(on_read, allowance), header=piece.header)
+            yield FoundFile(source, source.count("/") + 1, piece.open(on_read, allowance), header=piece.header)

@@ -27,7 +27,7 @@ _CUT_SHORT_FROM = 2000
 _WIDEST_TABLE = 20_000
 
 
-class Row(NamedTuple):
+class SacctRow(NamedTuple):
     source: str
     line: int
     # By lower-cased column name.
@@ -55,13 +55,13 @@ class Row(NamedTuple):
 
 @dataclass(eq=False)
 class SacctRun:
-    row: Row
+    row: SacctRow
     start: datetime | None
     end: datetime | None
     number: int = 1
     # The other components of a heterogeneous job.
-    components: list[Row] = field(default_factory=list)
-    steps: list[Row] = field(default_factory=list)
+    components: list[SacctRow] = field(default_factory=list)
+    steps: list[SacctRow] = field(default_factory=list)
 
     @property
     def state(self) -> str:
@@ -110,7 +110,7 @@ def is_sacct(head: str) -> bool:
     return is_headless(lines[:-1] if len(head) > _CUT_SHORT_FROM and lines[1:] else lines)
 
 
-def parse_sacct(source: str, text: str) -> tuple[list[Row], list[int]]:
+def parse_sacct(source: str, text: str) -> tuple[list[SacctRow], list[int]]:
     """The rows, and the numbers of the lines that are not rows."""
     lines = _LINE_END.split(text)
     rows, unread = _under_a_header(source, lines) if any(map(_HEADER.match, lines)) else _headless(source, lines)
@@ -118,7 +118,7 @@ def parse_sacct(source: str, text: str) -> tuple[list[Row], list[int]]:
     return [_with_times(row, read, refused) for row in rows] if read or refused else rows, unread
 
 
-def _with_times(row: Row, read: Mapping[str, str], refused: Mapping[str, str]) -> Row:
+def _with_times(row: SacctRow, read: Mapping[str, str], refused: Mapping[str, str]) -> SacctRow:
     """Both of a row's times or neither: half a window would let in all that came before or after it."""
     texts = {name: row.values.get(name, "") for name in _TIMES}
     why = next((refused[text] for text in texts.values() if text in refused), None)
@@ -126,7 +126,7 @@ def _with_times(row: Row, read: Mapping[str, str], refused: Mapping[str, str]) -
     return row._replace(values={**row.values, **times}, times_refused=why)
 
 
-def _headless(source: str, lines: list[str]) -> tuple[list[Row], list[int]]:
+def _headless(source: str, lines: list[str]) -> tuple[list[SacctRow], list[int]]:
     numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
     unread = [number for number, line in numbered if not is_headless([line])]
     if header := documented_header([line for _, line in numbered]):
@@ -134,10 +134,10 @@ def _headless(source: str, lines: list[str]) -> tuple[list[Row], list[int]]:
         return [row._replace(line=row.line - 1) for row in rows], [number - 1 for number in unread]
     left_out = set(unread)
     known = ((number, known_by_form(line)) for number, line in numbered if number not in left_out)
-    return [Row(source, number, values, NO_HEADER) for number, values in known], unread
+    return [SacctRow(source, number, values, NO_HEADER) for number, values in known], unread
 
 
-def _under_a_header(source: str, lines: list[str]) -> tuple[list[Row], list[int]]:
+def _under_a_header(source: str, lines: list[str]) -> tuple[list[SacctRow], list[int]]:
     top = next((index for index, line in enumerate(lines) if _HEADER.match(line)), 0)
     delimiter = next((each for each in "\x1f|;\t," if each in lines[top]), None)
     columns = [re.sub(r'[ _"]', "", name).lower() for name in lines[top].split(delimiter)]
@@ -149,7 +149,7 @@ def _under_a_header(source: str, lines: list[str]) -> tuple[list[Row], list[int]
     records = _delimited(body, delimiter, columns) if delimiter else _aligned(body)
     rows, unread = [], []
     for number, values in records:
-        row = Row(source, number, dict(zip(columns, map(str.strip, values), strict=False)))
+        row = SacctRow(source, number, dict(zip(columns, map(str.strip, values), strict=False)))
         if len(values) == len(columns) and _JOB_ID.fullmatch(row.id):
             rows.append(row)
         else:
@@ -192,7 +192,7 @@ def _aligned(lines: list[tuple[int, str]]) -> Iterator[tuple[int, list[str]]]:
         yield number, [line[span] for span in spans] if spans and len(words) != len(spans) else words
 
 
-def attempts_by_job(rows: Sequence[Row], zone: tzinfo) -> dict[str, list[SacctRun]]:
+def attempts_by_job(rows: Sequence[SacctRow], zone: tzinfo) -> dict[str, list[SacctRun]]:
     """Each job's attempts, oldest first. They share an id and step numbers, and differ in their start."""
     jobs: defaultdict[str, dict[datetime | None, SacctRun]] = defaultdict(dict)
     latest: dict[str, SacctRun] = {}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, tzinfo
 
 from gpu_attribution.blueprint.evidence.description import Description
-from gpu_attribution.blueprint.evidence.sacct import Row, SacctRun, read_time
+from gpu_attribution.blueprint.evidence.sacct import SacctRow, SacctRun, read_time
 from gpu_attribution.engine.model.diagnosis import Coverage, TerminalState, Workload
 from gpu_attribution.engine.model.inputs import SchedulerRecord, Scope
 from gpu_attribution.engine.model.sections.evidence import Evidence
@@ -34,7 +34,7 @@ def build_scope(
     attempt: int | None,
     zone: tzinfo,
 ) -> Scope:
-    row = run.row if run else Row("", 0, {})
+    row = run.row if run else SacctRow("", 0, {})
     start, end = described.window(zone)
     nodes = described.nodes or (run.nodes if run else ())
     refused = run.nodes_refused if run and not nodes else None
@@ -126,32 +126,32 @@ def build_scope(
     )
 
 
-def _why_no_window(described: Description, row: Row, workload: Workload) -> str | None:
+def _why_no_window(described: Description, row: SacctRow, workload: Workload) -> str | None:
     if described.end and not described.without_whole_days().end:
         return "job.toml gives `end` without a time of day"
     return None if workload.start and workload.end else row.times_refused
 
 
-def is_zoneless(row: Row) -> bool:
+def is_zoneless(row: SacctRow) -> bool:
     """Whether the row's times change with the zone that they are read in."""
     return any(read_time(row.get(name), UTC) != read_time(row.get(name), fixed_zone(HOUR)) for name in ("start", "end"))
 
 
-def _is_numbered(step: Row) -> bool:
+def _is_numbered(step: SacctRow) -> bool:
     return step.id.partition(".")[2][:1].isdecimal()
 
 
-def _last_step(run: SacctRun, zone: tzinfo) -> Row | None:
+def _last_step(run: SacctRun, zone: tzinfo) -> SacctRow | None:
     """The step that ended last; among equals, the one listed last."""
 
-    def end(step: Row) -> float:
+    def end(step: SacctRow) -> float:
         time = read_time(step.get("end"), zone)
         return time.timestamp() if time else 0
 
     return max(reversed([step for step in run.steps if _is_numbered(step)]), key=end, default=None)
 
 
-def _record(row: Row, end: datetime | None) -> SchedulerRecord:
+def _record(row: SacctRow, end: datetime | None) -> SchedulerRecord:
     text = " ".join(filter(None, (row.id, row.state, row.get("exitcode"))))
     exit_code, signal = row.exit
     failed_node = row.get("failednode")

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from gpu_attribution.blueprint.evidence.files.limits import Allowance, Meter
-from gpu_attribution.blueprint.evidence.files.streams import Stream, is_packed, unpacked
+from gpu_attribution.blueprint.evidence.files.streams import FileStream, is_packed, unpacked
 
 _BLOCK = 64 * 1024
 _MAY_BE_DATED = re.compile(rb":\d\d:\d\d")
@@ -89,7 +89,7 @@ class DatedLog:
         """As `blocks`, of all that a packed log holds."""
         self._file.seek(0)
         meter = Meter(Allowance())
-        stream = unpacked(Stream(meter.stored(self._file.read)), meter)
+        stream = unpacked(FileStream(meter.stored(self._file.read)), meter)
         meter.begin(stream.head)
         offset, rest = 0, b""
         while block := rest + stream.read(size):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 
 from gpu_attribution.blueprint.evidence.files.compression import Lzma
 from gpu_attribution.blueprint.evidence.files.limits import Exceeded, Meter, Read
-from gpu_attribution.blueprint.evidence.files.streams import READ_ERRORS, Stream, describe
+from gpu_attribution.blueprint.evidence.files.streams import READ_ERRORS, FileStream, describe
 from gpu_attribution.engine.text.wording import shorten
 
 _BLOCK = 2**16
@@ -30,7 +30,7 @@ class Member(NamedTuple):
 class _BoundedHeaders:
     """tarfile holds a header in memory, however long it claims to be."""
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: FileStream) -> None:
         self._stream, self._position = stream, 0
         self.expect_header_at(0)
 
@@ -49,7 +49,7 @@ class _BoundedHeaders:
         return data
 
 
-def tar_members(stream: Stream, meter: Meter) -> Iterator[Member]:
+def tar_members(stream: FileStream, meter: Meter) -> Iterator[Member]:
     bounded = _BoundedHeaders(stream)
     try:
         with tarfile.open(fileobj=cast(Any, bounded), mode="r|", bufsize=_BLOCK, ignore_zeros=True) as archive:

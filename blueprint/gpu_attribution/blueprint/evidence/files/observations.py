@@ -6,14 +6,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gpu_attribution.blueprint.evidence.files.survey import without_compression
-from gpu_attribution.blueprint.evidence.files.walk import Entry
+from gpu_attribution.blueprint.evidence.files.walk import FoundFile
 from gpu_attribution.engine.model.inputs import Observation
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.evidence.manifest import Header
 import heapq
 
-from gpu_attribution.blueprint.evidence.files.survey import Survey
+from gpu_attribution.blueprint.evidence.files.survey import FileSurvey
 from gpu_attribution.blueprint.evidence.files.walk import PlainFile
 
 _ROTATED = re.compile(
@@ -23,7 +23,7 @@ _NEWEST = 0
 
 
 def observations(
-    entries: Iterable[Entry], names: Collection[str], headers: Mapping[str, "Header"]
+    entries: Iterable[FoundFile], names: Collection[str], headers: Mapping[str, "Header"]
 ) -> Iterator[Observation]:
     for entry in entries:
         if entry.stream is not None and entry.name in names:
@@ -57,7 +57,7 @@ _WORTH_A_PROCESS = 48 * 2**20
 _LARGEST_SHARED = 32 * 2**20
 
 
-def share_out(found: Survey, names: Collection[str], processes: int) -> list[list[PlainFile]]:
+def share_out(found: FileSurvey, names: Collection[str], processes: int) -> list[list[PlainFile]]:
     """The files for each process but the first, which also keeps whatever is packed, piped or a series."""
     whole, costs = set(found.artifacts), {}
     for name, file in found.plain.items():

@@ -6,8 +6,8 @@ from pathlib import PurePosixPath
 
 from gpu_attribution.blueprint.evidence.description import Description
 from gpu_attribution.blueprint.evidence.files.job_names import earlier_restarts, jobs_in_names, named_alike, same_job
-from gpu_attribution.blueprint.evidence.files.survey import Survey, apply_manifests, not_read
-from gpu_attribution.blueprint.evidence.sacct import Row, SacctRun, attempts_by_job
+from gpu_attribution.blueprint.evidence.files.survey import FileSurvey, apply_manifests, not_read
+from gpu_attribution.blueprint.evidence.sacct import SacctRow, SacctRun, attempts_by_job
 from gpu_attribution.blueprint.evidence.scope import build_scope, is_zoneless
 from gpu_attribution.engine.dating.zones import OFFSETS
 from gpu_attribution.engine.errors import WrongCall
@@ -26,7 +26,7 @@ class Selection:
     left_out: dict[str, str]
 
 
-def select(found: Survey, job: str | None, attempt: int | None, zone: tzinfo | None) -> Selection:
+def select(found: FileSurvey, job: str | None, attempt: int | None, zone: tzinfo | None) -> Selection:
     folder, described = _pick_job_file(found.job_files, job)
     stated = bool(zone or described.timezone)
     zone = zone or described.zone()
@@ -64,7 +64,7 @@ def select(found: Survey, job: str | None, attempt: int | None, zone: tzinfo | N
     return Selection(replace(scope, coverage=(*scope.coverage, *warnings, *bundled)), restarts | of_others | elsewhere)
 
 
-def _zone_of_the_record(rows: list[Row], job: str | None, described: Description) -> tzinfo | None:
+def _zone_of_the_record(rows: list[SacctRow], job: str | None, described: Description) -> tzinfo | None:
     """Where job.toml's start has a zone and sacct's has none, the same second in both shows sacct's."""
     if not (described.start and described.start.tzinfo and rows):
         return None

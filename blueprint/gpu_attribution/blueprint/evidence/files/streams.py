@@ -17,7 +17,7 @@ READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, ta
 _MOST_LAYERS = 4
 
 
-class Stream:
+class FileStream:
     """Gives all that could be read before an error, and only then raises it, as an OSError."""
 
     def __init__(self, read: Callable[[int], bytes], on_read: Callable[[int], None] | None = None) -> None:
@@ -57,12 +57,12 @@ def is_packed(head: bytes) -> bool:
     return unpacker_for(head) is not None
 
 
-def unpacked(stream: Stream, meter: Meter) -> Stream:
+def unpacked(stream: FileStream, meter: Meter) -> FileStream:
     for _ in range(_MOST_LAYERS):
         if not (unpack := unpacker_for(stream.head)):
             return stream
-        stream = Stream(meter.unpacking(unpack(stream)))
-    return Stream(_too_many_layers) if is_packed(stream.head) else stream
+        stream = FileStream(meter.unpacking(unpack(stream)))
+    return FileStream(_too_many_layers) if is_packed(stream.head) else stream
 
 
 def _too_many_layers(_size: int) -> bytes:

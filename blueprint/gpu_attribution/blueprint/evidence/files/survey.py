@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from gpu_attribution.blueprint.evidence.description import Description, parse_job_file, resembles_a_job_file
 from gpu_attribution.blueprint.evidence.files.streams import describe, read_all
-from gpu_attribution.blueprint.evidence.files.walk import Entry, PlainFile, Walkable
-from gpu_attribution.blueprint.evidence.sacct import Row, is_sacct, parse_sacct
+from gpu_attribution.blueprint.evidence.files.walk import FoundFile, PlainFile, Walkable
+from gpu_attribution.blueprint.evidence.sacct import SacctRow, is_sacct, parse_sacct
 from gpu_attribution.engine.errors import InputError
 from gpu_attribution.engine.extract.metrics.series import is_series
 from gpu_attribution.engine.extract.text import decode, is_binary
@@ -40,7 +40,7 @@ _HINTS: dict[tuple[bytes, ...], str] = {
 
 
 @dataclass
-class Survey:
+class FileSurvey:
     # Those whose names have yet to show whose they are, and those that are read whatever their names.
     logs: list[str] = field(default_factory=list)
     collected: list[str] = field(default_factory=list)
@@ -52,7 +52,7 @@ class Survey:
     # By the folder that each is in.
     job_files: dict[str, Description] = field(default_factory=dict)
     job_file_names: dict[str, str] = field(default_factory=dict)
-    sacct: list[Row] = field(default_factory=list)
+    sacct: list[SacctRow] = field(default_factory=list)
     not_read: list[Coverage] = field(default_factory=list)
 
 
@@ -69,8 +69,8 @@ def not_read(name: str, *, error: str | None = None, skipped: str | None = None)
     return Coverage(collector="files", status="error" if error else "empty", source=printable(name), error=reason)
 
 
-def survey(paths: Walkable, readers: Sequence[ArtifactReader]) -> Survey:
-    found = Survey()
+def survey_files(paths: Walkable, readers: Sequence[ArtifactReader]) -> FileSurvey:
+    found = FileSurvey()
     for entry in paths.walk():
         if entry.plain:
             found.plain[entry.name] = entry.plain
@@ -81,7 +81,7 @@ def survey(paths: Walkable, readers: Sequence[ArtifactReader]) -> Survey:
     return found
 
 
-def apply_manifests(found: Survey, elsewhere: Collection[str]) -> list[Coverage]:
+def apply_manifests(found: FileSurvey, elsewhere: Collection[str]) -> list[Coverage]:
     """A bundle's manifest outranks what its files look like. Returns the coverage that the bundle was made with."""
     coverage: list[Coverage] = []
     for name, manifest in found.manifests.items():
@@ -106,14 +106,14 @@ def _is_source(name: str, head: bytes) -> bool:
     return suffix in _SOURCE_SUFFIXES or (head.startswith(b"#!") and suffix not in (".out", ".err", ".log"))
 
 
-def _add_job_file(found: Survey, name: str, text: str) -> None:
+def _add_job_file(found: FileSurvey, name: str, text: str) -> None:
     folder, described = str(PurePosixPath(name).parent), parse_job_file(name, text)
     other = found.job_file_names.setdefault(folder, name)
     if found.job_files.setdefault(folder, described) != described:
         raise InputError(f"{other} and {name} both describe the job, and differ; remove one")
 
 
-def _classify(entry: Entry, found: Survey, readers: Sequence[ArtifactReader]) -> None:
+def _classify(entry: FoundFile, found: FileSurvey, readers: Sequence[ArtifactReader]) -> None:
     name = posixpath.basename(without_compression(entry.name))
     if entry.stream is None:
         found.not_read.append(not_read(entry.name, error=entry.error, skipped=entry.skipped))

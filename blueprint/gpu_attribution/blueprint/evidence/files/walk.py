@@ -15,7 +15,7 @@ from typing import IO, TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from gpu_attribution.blueprint.evidence.files.archives import Member, tar_members, zip_members
 from gpu_attribution.blueprint.evidence.files.limits import Allowance, Exceeded, Meter
-from gpu_attribution.blueprint.evidence.files.streams import READ_ERRORS, Stream, describe, is_tar, unpacked
+from gpu_attribution.blueprint.evidence.files.streams import READ_ERRORS, FileStream, describe, is_tar, unpacked
 from gpu_attribution.engine.errors import InputError, WrongCall
 from gpu_attribution.engine.text.wording import shorten
 
@@ -39,13 +39,13 @@ class PlainFile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Entry:
+class FoundFile:
     """A file, with either its content or the reason that it has none to give."""
 
     name: str
     # How many parts of the name lie inside what the user pointed at; 0 for a file that they named.
     depth: int
-    stream: Stream | None = None
+    stream: FileStream | None = None
     error: str | None = None
     skipped: str | None = None
     header: "Header | None" = None
@@ -53,7 +53,7 @@ class Entry:
 
 
 class Walkable(Protocol):
-    def walk(self, on_read: Callable[[int], None] | None = None) -> Iterator[Entry]: ...
+    def walk(self, on_read: Callable[[int], None] | None = None) -> Iterator[FoundFile]: ...
 
 
 class Paths:
@@ -62,7 +62,7 @@ class Paths:
     def __init__(self, paths: Sequence[str], resources: ExitStack) -> None:
         self._paths = sorted(set(paths))
         self._resources = resources
-        self._pipes: dict[str, Stream | IO[bytes]] = {}
+        self._pipes: dict[str, FileStream | IO[bytes]] = {}
         self._allowance = Allowance()
         self.bytes_on_disk = 0
         self._set_apart: set[str] = set()
@@ -72,7 +72,7 @@ class Paths:
             if path != STDIN and not os.path.lexists(path):
                 raise WrongCall(f"{path}: no such file or folder")
 
-    def walk(self, on_read: Callable[[int], None] | None = None) -> Iterator[Entry]:
+    def walk(self, on_read: Callable[[int], None] | None = None) -> Iterator[FoundFile]:
         seen: set[tuple[int, int]] = set()
         self._allowance, self.bytes_on_disk = Allowance(), 0
         alone = len(self._paths) == 1
@@ -84,14 +84,14 @@ class Paths:
             else:
                 yield from self._visit(os.fspath(Path(path)), Path(path).as_posix(), 0, alone, seen, on_read)
 
-    def set_apart(self, files: Collection[PlainFile]) -> Iterator[Entry]:
+    def set_apart(self, files: Collection[PlainFile]) -> Iterator[FoundFile]:
         """Gives a walk of these files, which later walks leave out."""
         self._set_apart.update(file.path for file in files)
         apart = Paths((), self._resources)
         apart._sizes = self._sizes
         return apart._revisit(files)
 
-    def _revisit(self, files: Iterable[PlainFile]) -> Iterator[Entry]:
+    def _revisit(self, files: Iterable[PlainFile]) -> Iterator[FoundFile]:
         for file in files:
             yield from self._visit(file.path, file.name, file.depth, False, set(), None)
 
@@ -103,7 +103,7 @@ class Paths:
         alone: bool,
         seen: set[tuple[int, int]],
         on_read: Callable[[int], None] | None,
-    ) -> Iterator[Entry]:
+    ) -> Iterator[FoundFile]:
         self._allowance.count_file()
         if path in self._set_apart:
             return
@@ -114,7 +114,7 @@ class Paths:
             seen.add((status.st_dev, status.st_ino))
             if stat.S_ISDIR(status.st_mode):
                 if depth and (Path(path).name in _TOOL_FOLDERS or Path(path, "pyvenv.cfg").exists()):
-                    yield Entry(name, depth, skipped="a folder of code")
+                    yield FoundFile(name, depth, skipped="a folder of code")
                     return
                 if depth > _DEEPEST_FOLDER:
                     raise Exceeded(f"folders are nested more than the limit of {_DEEPEST_FOLDER} deep")
@@ -132,25 +132,25 @@ class Paths:
                 with open(path, "rb", buffering=0) as file:  # noqa: PTH123
                     plain = PlainFile(name, path, depth, status.st_size)
                     size = self._sizes[path] = max(status.st_size, self._sizes.get(path, 0))
-                    stream = Stream(meter.stored(_unless_shrunk(file, size)), on_read)
+                    stream = FileStream(meter.stored(_unless_shrunk(file, size)), on_read)
                     yield from _open(name, depth, stream, meter, alone, plain=plain)
             elif depth == 0 and stat.S_ISFIFO(status.st_mode):
                 yield from self._pipe(name, None if name in self._pipes else self._open_pipe(Path(path)), on_read)
             else:
-                yield Entry(name, depth, error="not a regular file")
+                yield FoundFile(name, depth, error="not a regular file")
         except READ_ERRORS as error:
-            yield Entry(name, depth, error=describe(error))
+            yield FoundFile(name, depth, error=describe(error))
 
     def _open_pipe(self, path: Path) -> Callable[[int], bytes]:
         return self._resources.enter_context(path.open("rb")).read
 
     def _pipe(
         self, name: str, read: Callable[[int], bytes] | None, on_read: Callable[[int], None] | None
-    ) -> Iterator[Entry]:
+    ) -> Iterator[FoundFile]:
         """A pipe is read once. Only an archive in it has to be read twice, and is kept in a nameless temporary file."""
         if name not in self._pipes and read:
             meter = Meter(self._allowance)
-            stream = self._pipes[name] = unpacked(Stream(meter.stored(read)), meter)
+            stream = self._pipes[name] = unpacked(FileStream(meter.stored(read)), meter)
             meter.begin(stream.head)
             if is_tar(stream.head):
                 copy = self._pipes[name] = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -159,12 +159,12 @@ class Paths:
                 except OSError as error:
                     raise InputError(f"{name}: cannot read the archive: {describe(error)}") from error
         pipe = self._pipes[name]
-        if isinstance(pipe, Stream):
-            yield Entry(name, 0, Stream(pipe.read, on_read) if on_read else pipe)
+        if isinstance(pipe, FileStream):
+            yield FoundFile(name, 0, FileStream(pipe.read, on_read) if on_read else pipe)
         else:
             pipe.seek(0)
             meter = Meter(self._allowance)
-            yield from _open(name, 0, Stream(meter.stored(pipe.read), on_read), meter, len(self._paths) == 1)
+            yield from _open(name, 0, FileStream(meter.stored(pipe.read), on_read), meter, len(self._paths) == 1)
 
 
 def _unless_shrunk(file: io.FileIO, size: int) -> Callable[[int], bytes]:
@@ -183,44 +183,44 @@ def _unless_shrunk(file: io.FileIO, size: int) -> Callable[[int], bytes]:
 def _open(
     name: str,
     depth: int,
-    packed: Stream,
+    packed: FileStream,
     meter: Meter,
     alone: bool = False,
     nesting: int = 0,
     plain: PlainFile | None = None,
-) -> Iterator[Entry]:
+) -> Iterator[FoundFile]:
     stream = unpacked(packed, meter)
     meter.begin(stream.head)
     if not is_tar(stream.head):
-        yield Entry(name, depth, stream, plain=plain if stream is packed else None)
+        yield FoundFile(name, depth, stream, plain=plain if stream is packed else None)
     elif nesting == _DEEPEST_ARCHIVE:
-        yield Entry(name, depth, error=f"archives are nested more than the limit of {_DEEPEST_ARCHIVE} deep")
+        yield FoundFile(name, depth, error=f"archives are nested more than the limit of {_DEEPEST_ARCHIVE} deep")
     else:
         yield from _archive(name, depth, tar_members(stream, meter), meter, alone, nesting)
 
 
 def _archive(
     name: str, depth: int, members: Iterator[Member], meter: Meter, alone: bool, nesting: int = 0
-) -> Iterator[Entry]:
+) -> Iterator[FoundFile]:
     try:
         for member in members:
             yield from _member("" if alone else name, member, depth, meter, nesting + 1)
     except Exceeded as error:
-        yield Entry(name, depth, error=describe(error))
+        yield FoundFile(name, depth, error=describe(error))
     except READ_ERRORS as error:
-        yield Entry(name, depth, error=f"the archive is damaged: {describe(error)}")
+        yield FoundFile(name, depth, error=f"the archive is damaged: {describe(error)}")
 
 
-def _member(archive: str, member: Member, depth: int, meter: Meter, nesting: int) -> Iterator[Entry]:
+def _member(archive: str, member: Member, depth: int, meter: Meter, nesting: int) -> Iterator[FoundFile]:
     parts = [part for part in member.path[: _LONGEST_PATH + 1].split("/") if part not in ("", ".", "..")]
     name = str(PurePosixPath(archive, *parts))
     if len(member.path) > _LONGEST_PATH:
-        yield Entry(shorten(name, 200), depth + 1, error=f"its path is longer than the limit of {_LONGEST_PATH:,}")
+        yield FoundFile(shorten(name, 200), depth + 1, error=f"its path is longer than the limit of {_LONGEST_PATH:,}")
     elif member.read is None:
-        yield Entry(name, depth + 1, error=member.problem)
+        yield FoundFile(name, depth + 1, error=member.problem)
     elif _TOOL_FOLDERS.isdisjoint(parts):
         # An archive's top folder is usually named for the job, and not for a node.
         inside = max(1, len(parts) - (not member.path.startswith("./")))
-        yield from _open(name, depth + len(parts) if depth else inside, Stream(member.read), meter, nesting=nesting)
+        yield from _open(name, depth + len(parts) if depth else inside, FileStream(member.read), meter, nesting=nesting)
     else:
-        yield Entry(name, depth + len(parts), skipped="in a folder of code")
+        yield FoundFile(name, depth + len(parts), skipped="in a folder of code")

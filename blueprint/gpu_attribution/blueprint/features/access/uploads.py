@@ -9,8 +9,8 @@ from gpu_attribution.blueprint.collectors.runner import Collected
 from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.files.selection import select
-from gpu_attribution.blueprint.evidence.files.streams import Stream, describe
-from gpu_attribution.blueprint.evidence.files.survey import not_read, survey
+from gpu_attribution.blueprint.evidence.files.streams import FileStream, describe
+from gpu_attribution.blueprint.evidence.files.survey import not_read, survey_files
 from gpu_attribution.blueprint.evidence.files.walk import Paths
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import Spool
@@ -25,7 +25,7 @@ def gather(paths: Sequence[str], job_id: str | None, ruleset: Ruleset) -> Collec
         whole = path if path == "-" else os.path.abspath(path)  # noqa: PTH100 (links are left as they are)
         with ExitStack() as resources:
             files = Paths([whole], resources)
-            found = survey(files, ruleset.artifact_readers)
+            found = survey_files(files, ruleset.artifact_readers)
             is_folder = Path(whole).is_dir()
             left_out = select(found, job_id, None, None).left_out if is_folder and found.logs else {}
             wanted = {*found.logs, *found.artifacts}.difference(left_out)
@@ -42,7 +42,7 @@ def gather(paths: Sequence[str], job_id: str | None, ruleset: Ruleset) -> Collec
     return gathered
 
 
-def _packed(header: Header, stream: Stream, spool: Spool) -> EvidenceItem:
+def _packed(header: Header, stream: FileStream, spool: Spool) -> EvidenceItem:
     packer, segments = zstd.ZstdCompressor(1), []
     while block := stream.read(2**20):
         segments.append(spool.add(packer.compress(block)))

@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.collectors.pod_logs.collector import POD_LOGS
 from gpu_attribution.blueprint.collectors.runner import collect, look_further
 from gpu_attribution.blueprint.core.connectors import Attempt, Question
 from gpu_attribution.blueprint.core.records import Record
-from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
@@ -150,7 +150,7 @@ def _from_its_evidence(pipeline: Pipeline, window: Workload, cleared: Sequence[R
     job = JobFile(**described, timezone=config.zone(), max_drain_nodes=config.advice.max_drain_nodes)
     added = (_as_operators_found(cleared), only_the_nodes_own_faults)
     rules = tuple(sorted((*added, *ruleset.rules), key=lambda each: each.phase))
-    return analyse_dossier(
+    return analyse_evidence(
         EvidenceSet(job, collected.pieces, collected.coverage), replace(ruleset, rules=rules)
     ).diagnosis
 

@@ -19,7 +19,7 @@ from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt, Request
 from gpu_attribution.blueprint.core.settings.kueue import KueueSettings
 from gpu_attribution.blueprint.diagnosis import wiring
-from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.engine import Observation, Progress
@@ -79,7 +79,7 @@ class Glance:
             return None
         deadline = time.monotonic() + self._config.scan_timeout.total_seconds()
         dossier = EvidenceSet(JobFile(timezone=zone), [piece._replace(deadline=deadline) for piece in pieces])
-        last = max(analyse_dossier(dossier, self._ruleset).timeline.progress, key=_lateness, default=None)
+        last = max(analyse_evidence(dossier, self._ruleset).timeline.progress, key=_lateness, default=None)
         return last and f"{last.step} at {last.at.time}"
 
 

@@ -8,7 +8,7 @@ from gpu_attribution.blueprint.collectors.local.templates import literal
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
 from gpu_attribution.blueprint.core.records import key_of
 from gpu_attribution.blueprint.diagnosis import replay
-from gpu_attribution.blueprint.diagnosis.from_files import analyse_dossier
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import Outcome, Pipeline
 from gpu_attribution.blueprint.diagnosis.upload_trust import vetted
@@ -71,10 +71,10 @@ class EvidenceOf:
 
     def judged(self, dossier: EvidenceSet, ruleset: Ruleset) -> Diagnosis:
         """As the pipeline would: what was supplied may explain a failure, but accuses no node."""
-        own = analyse_dossier(dossier, ruleset).diagnosis
+        own = analyse_evidence(dossier, ruleset).diagnosis
         if (joined := self.joined(dossier)) is dossier:
             return own
-        return vetted(analyse_dossier(joined, ruleset).diagnosis, own, ruleset.causes)
+        return vetted(analyse_evidence(joined, ruleset).diagnosis, own, ruleset.causes)
 
     def _attempt(self) -> Attempt:
         """As the scheduler has it, unless that has forgotten it, is down, or has given its id to another job."""

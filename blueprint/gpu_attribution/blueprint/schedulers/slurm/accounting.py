@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gpu_attribution.blueprint.core.connectors import BackendError
-from gpu_attribution.blueprint.evidence.sacct import Row, read_time
+from gpu_attribution.blueprint.evidence.sacct import SacctRow, read_time
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, as_argument
 
 _LISTED = ("JobID", "JobIDRaw", "Cluster", "State", "Submit", "Start", "End", "NodeList", "JobName", "WorkDir")
@@ -44,7 +44,7 @@ class Accounting:
     def clusters(self) -> list[str]:
         return self._commands.run("sacctmgr", "--noheader", "--parsable2", "show", "cluster", "format=Cluster").split()
 
-    def ended(self, since: datetime, until: datetime, clusters: Sequence[str]) -> list[Row]:
+    def ended(self, since: datetime, until: datetime, clusters: Sequence[str]) -> list[SacctRow]:
         """One row for each allocation, without its steps. Stubs are waited for once, and else left to a later sweep."""
         rows = self._ended(since, until, clusters)
         if stubs := list(filter(is_stub, rows)):
@@ -53,18 +53,18 @@ class Accounting:
             rows += self._ended(max(since, first - timedelta(seconds=1)), until, clusters)
         return [row for row in rows if not is_stub(row)]
 
-    def _ended(self, since: datetime, until: datetime, clusters: Sequence[str]) -> list[Row]:
+    def _ended(self, since: datetime, until: datetime, clusters: Sequence[str]) -> list[SacctRow]:
         period = (f"--starttime={as_argument(since)}", f"--endtime={as_argument(until)}")
         return self._rows(_LISTED, clusters, "--allocations", f"--state={_ENDED}", *period)
 
-    def running(self, clusters: Sequence[str]) -> list[Row]:
+    def running(self, clusters: Sequence[str]) -> list[SacctRow]:
         """Without their steps. Given a state and no period, sacct lists the jobs that are in it now."""
         return self._rows((*_DETAILED, *self.optional_fields), clusters, "--allocations", "--state=R")
 
-    def jobs(self, ids: Sequence[str], clusters: Sequence[str]) -> list[Row]:
+    def jobs(self, ids: Sequence[str], clusters: Sequence[str]) -> list[SacctRow]:
         return self._rows((*_DETAILED, *self.optional_fields), clusters, f"--jobs={','.join(ids)}")
 
-    def of_user(self, user: str, since: datetime, until: datetime, cluster: str) -> list[Row]:
+    def of_user(self, user: str, since: datetime, until: datetime, cluster: str) -> list[SacctRow]:
         """Without their steps: the user's jobs (anyone's, for no user) that were eligible or running in the period."""
         period = (f"--starttime={as_argument(since)}", f"--endtime={as_argument(until)}")
         return self._rows((*_DETAILED, *self.optional_fields), [cluster], "--allocations", *period, user=user)
@@ -98,7 +98,7 @@ class Accounting:
             if (began := read_time(start, UTC))
         ]
 
-    def _rows(self, fields: Sequence[str], clusters: Sequence[str], *selection: str, user: str = "") -> list[Row]:
+    def _rows(self, fields: Sequence[str], clusters: Sequence[str], *selection: str, user: str = "") -> list[SacctRow]:
         # Names and paths are printed as they are, so a delimiter that a job's owner could know lets them forge rows.
         delimiter = f"\x1f{secrets.token_hex(6)}"
         output = self._commands.run(
@@ -113,18 +113,18 @@ class Accounting:
         if rest.strip() or len(values) % len(fields):
             raise BackendError("sacct's output is cut short, or is not in the format that was asked for")
         names = [name.lower() for name in fields]
-        rows: list[Row] = []
+        rows: list[SacctRow] = []
         for first in range(0, len(values), len(fields)):
             row = dict(zip(names, values[first : first + len(fields)], strict=True))
             row["jobid"] = row["jobid"].strip()
             if row["nodelist"].startswith("None"):  # some releases give a job that never ran its end as its start
                 row["start"] = "None"
             if row["state"] != "REVOKED":  # a federated job's copy on a cluster where it did not run
-                rows.append(Row("sacct", len(rows) + 1, row))
+                rows.append(SacctRow("sacct", len(rows) + 1, row))
         return rows
 
 
-def is_stub(row: Row) -> bool:
+def is_stub(row: SacctRow) -> bool:
     """A job's end can reach accounting before its start. For some seconds it then has no name, folder or array id."""
     end = read_time(row.get("end"), UTC)
     nameless = "." not in row.id and row.get("jobname") == "allocation" and not row.get("workdir")

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from gpu_attribution.blueprint.core.connectors import BackendError
-from gpu_attribution.blueprint.evidence.sacct import Row
+from gpu_attribution.blueprint.evidence.sacct import SacctRow
 from gpu_attribution.blueprint.evidence.scope import terminal_state
 from gpu_attribution.blueprint.schedulers.slurm.accounting import Accounting, is_stub
 from gpu_attribution.blueprint.schedulers.slurm.controller import Controller
@@ -31,7 +31,7 @@ def find_jobs(accounting: Accounting, controller: Controller, job_id: str, clust
     return jobs
 
 
-def _rows(accounting: Accounting, job_id: str, clusters: Sequence[str]) -> list[Row]:
+def _rows(accounting: Accounting, job_id: str, clusters: Sequence[str]) -> list[SacctRow]:
     rows = accounting.jobs([job_id], clusters)
     array, _, task = job_id.partition("_")
     if task and not rows:
@@ -41,7 +41,7 @@ def _rows(accounting: Accounting, job_id: str, clusters: Sequence[str]) -> list[
     return [row._replace(values={**row.values, "jobid": job_id}) if task and "[" in row.id else row for row in rows]
 
 
-def _waits_in(row: Row, task: int) -> bool:
+def _waits_in(row: SacctRow, task: int) -> bool:
     """Tasks that have not started share one row, such as 5236_[0-9%2]."""
     ranges = _TASKS.findall(row.id.partition("[")[2].partition("%")[0])
     return any(task in range(int(low), int(high or low) + 1, int(step or 1) or 1) for low, high, step in ranges)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 
 from gpu_attribution.blueprint.collectors.local.templates import literal
-from gpu_attribution.blueprint.evidence.sacct import Row, SacctRun
+from gpu_attribution.blueprint.evidence.sacct import SacctRow, SacctRun
 
 _SYMBOL = re.compile(r"%(?P<width>\d{0,3})(?P<letter>[%AabJjNnrSstux])")
 _OPTION = re.compile(r"(?:--(?P<long>out(?:put)?|err(?:or)?)(?:=|$)|-(?P<short>[oe]))(?P<value>.*)", re.DOTALL)
@@ -50,25 +50,25 @@ def output_templates(run: SacctRun, remembered: Mapping[str, str], script: str |
     return paths if len(paths) <= _MOST_PATHS else paths[:2] + paths[2 - _MOST_PATHS :]
 
 
-def script_paths(row: Row) -> list[str]:
+def script_paths(row: SacctRow) -> list[str]:
     """The words of the submission that may be the batch script's file."""
     words = (row.get("submitline") or "").split()[1:]
     folder = PurePosixPath(row.get("workdir") or "/")
     return [] if any(word.startswith("--wrap") for word in words) else [str(folder / w) for w in words if w[0] != "-"]
 
 
-def appends(row: Row, script: str | None) -> bool:
+def appends(row: SacctRow, script: str | None) -> bool:
     return bool(_APPEND.search(" ".join((row.get("submitline") or "", *_directives(script)))))
 
 
-def segment(row: Row, script: str | None) -> int | None:
+def segment(row: SacctRow, script: str | None) -> int | None:
     """From accounting where it has the field, else from the command line or the script."""
     submitted = _SEGMENT.findall(" ".join((*_directives(script), row.get("submitline") or "")))
     sizes = (row.get("segmentsize") or "", *reversed(submitted))
     return next((int(size) for size in sizes if size.isdecimal() and int(size)), None)
 
 
-def _from_submission(row: Row, script: str | None) -> list[str]:
+def _from_submission(row: SacctRow, script: str | None) -> list[str]:
     """The command line outranks the script, but may be misread, so both are tried."""
     in_script = {stream: [words[0]] for _, stream, words in _options(_directives(script))}
     in_line = dict(_in_command(re.split(r"\s(?:--wrap\b|:\s)", row.get("submitline") or "")[0]))
@@ -129,18 +129,18 @@ def _readings(words: Iterable[str]) -> Iterator[str]:
         yield path
 
 
-def _raw(row: Row) -> str:
+def _raw(row: SacctRow) -> str:
     return (row.get("jobidraw") or row.id).partition(".")[0]
 
 
-def _values(row: Row) -> dict[str, str]:
+def _values(row: SacctRow) -> dict[str, str]:
     array, _, task = row.id.partition("_")
     values = {"j": _raw(row), "A": array if task else _raw(row), "a": task or _NO_ARRAY_TASK, "%": "%"}
     values |= {"b": values["a"][-1], "u": row.get("user") or "", "x": row.get("jobname") or ""}
     return values | {letter: value for letter, name in (("S", "sluid"), ("r", "restarts")) if (value := row.get(name))}
 
 
-def _template(pattern: str, row: Row, values: Mapping[str, str]) -> str:
+def _template(pattern: str, row: SacctRow, values: Mapping[str, str]) -> str:
     folder = "" if pattern.startswith("/") else literal((row.get("workdir") or "").rstrip("/") + "/")
     if "\\" in pattern:  # a backslash turns every symbol off
         return folder + literal(pattern.replace("\\", ""))

@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 from gpu_attribution.blueprint.core import connectors
 from gpu_attribution.blueprint.evidence.description import Description
-from gpu_attribution.blueprint.evidence.sacct import Row, SacctRun, attempts_by_job, read_time
+from gpu_attribution.blueprint.evidence.sacct import SacctRow, SacctRun, attempts_by_job, read_time
 from gpu_attribution.blueprint.evidence.scope import build_scope
 from gpu_attribution.blueprint.schedulers.slurm.accounting import NodeEvent
 from gpu_attribution.engine.text.wording import printable
@@ -25,9 +25,9 @@ class Job:
     runs: list[SacctRun]
 
 
-def jobs_in(rows: Iterable[Row]) -> list[Job]:
+def jobs_in(rows: Iterable[SacctRow]) -> list[Job]:
     """Where an id was used again, the later job comes later."""
-    by_cluster: defaultdict[str, list[Row]] = defaultdict(list)
+    by_cluster: defaultdict[str, list[SacctRow]] = defaultdict(list)
     for row in rows:
         by_cluster[row.get("cluster") or ""].append(row)
     return [
@@ -82,7 +82,7 @@ def _is_rerun(before: SacctRun, run: SacctRun) -> bool:
     return soon and before.row.get("user") == run.row.get("user")
 
 
-def _cleaned(row: Row) -> Row:
+def _cleaned(row: SacctRow) -> SacctRow:
     """On one line, and with times that say their zone."""
     values = {name: printable(re.sub(r"[\r\n]", " ", row.get(name) or "")) for name in _SHOWN.lower().split()}
     values = {name: text if name == "jobname" else text.replace("|", "/") for name, text in values.items()}
