@@ -30,10 +30,10 @@ def require_unused(folder: Path) -> None:
 
 
 def write_bundle(outcome: Outcome, folder: Path, correction: Correction | None = None) -> int:
-    return write_case(outcome.dossier, label_of(outcome.diagnosis, correction), folder)
+    return write_case(outcome.dossier, make_label(outcome.diagnosis, correction), folder)
 
 
-def label_of(diagnosis: Diagnosis, correction: Correction | None) -> dict[str, Any]:
+def make_label(diagnosis: Diagnosis, correction: Correction | None) -> dict[str, Any]:
     """An operator's verdict if there is one, else the engine's."""
     if not (correction and (ruling := correction.ruling)):
         return {
@@ -97,6 +97,6 @@ def _copy(piece: EvidenceItem, path: Path) -> None:
     source = Source(name="", log="")
     path.parent.mkdir(exist_ok=True)
     with path.open("wb") as file:
-        file.writelines(excerpts.whole(piece, source))
+        file.writelines(excerpts.read_masked(piece, source))
     if source.error and not source.bytes_read:
         raise InputError(f"{piece.header.source}: {source.error}")

@@ -105,7 +105,7 @@ class Pipeline:
     ) -> Outcome:
         began = datetime.now(UTC)
         # The copy of a running job's log would make the job look stalled.
-        supply = supply or supplies.from_kept(kept if attempt.workload.end else ())
+        supply = supply or supplies.from_stored(kept if attempt.workload.end else ())
         kept = [each for each in kept if not supplies.is_supplied(each.header.source)]
         # Slurm may have forgotten a path that an earlier diagnosis knew.
         known = [literal(each.header.source) for each in kept if each.header.collector == "job_files"]
@@ -220,14 +220,14 @@ class Pipeline:
         read = {supplies.PREFIX + piece.header.source for piece in own.dossier.pieces}
         if not (added := [piece for piece in supply.pieces if piece.header.source not in read]):
             return own
-        from gpu_attribution.blueprint.diagnosis.upload_trust import UNCONFIRMED, vetted
+        from gpu_attribution.blueprint.diagnosis.upload_trust import UNCONFIRMED, limit_trust
 
         pieces = self._timed_anew(own.dossier.pieces)
         dossier = EvidenceSet(
             own.dossier.described, [*pieces, *self._timed(added)], [*own.dossier.coverage, supply.coverage]
         )
         joined = self._run(own.attempt, dossier)
-        diagnosis = vetted(joined.diagnosis, own.diagnosis, self.ruleset.causes)
+        diagnosis = limit_trust(joined.diagnosis, own.diagnosis, self.ruleset.causes)
         coverage = tuple(each for each in diagnosis.coverage if not (each.error or "").startswith(DENIED))
         outcome = replace(own, diagnosis=replace(diagnosis, coverage=coverage))
         if any(finding.id == UNCONFIRMED for finding in diagnosis.findings):

@@ -12,13 +12,13 @@ from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, Eviden
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import InMemory
-from gpu_attribution.blueprint.evidence.stored_evidence import RECIPE, StoredEvidence
+from gpu_attribution.blueprint.evidence.stored_evidence import REPLAY_MANIFEST, StoredEvidence
 from gpu_attribution.blueprint.evidence.supplies import is_supplied
 from gpu_attribution.engine import Coverage, Diagnosis, InputError, RuleError
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.model.ruleset import Ruleset
 
-_HEADER = Header(source="attribution: how to replay", kind="fact", collector=RECIPE)
+_HEADER = Header(source="attribution: how to replay", kind="fact", collector=REPLAY_MANIFEST)
 _LARGEST_FACT = 8 * 2**20
 # Up to this size, the excerpt of a log is all of it.
 _KEPT_WHOLE = 256 * 1024
@@ -52,11 +52,11 @@ class ReplayManifest(BaseModel):
         )
 
 
-def keep(dossier: EvidenceSet, diagnosis: Diagnosis, ruleset: Ruleset) -> list[StoredEvidence]:
+def evidence_to_store(dossier: EvidenceSet, diagnosis: Diagnosis, ruleset: Ruleset) -> list[StoredEvidence]:
     """The keepsakes of a diagnosis, and their recipe."""
     if diagnosis.cause == "none" and diagnosis.terminal_state == "pass":
         return []
-    kept = stored_evidence.keep(dossier, diagnosis)
+    kept = stored_evidence.make_excerpts(dossier, diagnosis)
     sources = {each.header.source for each in kept}
     rest = [piece for piece in dossier.pieces if piece.header.source not in sources]
     facts = [(piece.header, text) for piece in rest if piece.header.kind == "fact" and (text := _text(piece))]
@@ -74,9 +74,9 @@ def keep(dossier: EvidenceSet, diagnosis: Diagnosis, ruleset: Ruleset) -> list[S
     return [*kept, recipe.as_keepsake()]
 
 
-def recipe_in(kept: Sequence[StoredEvidence], diagnosis: Diagnosis, zone: str) -> ReplayManifest | None:
+def find_manifest(kept: Sequence[StoredEvidence], diagnosis: Diagnosis, zone: str) -> ReplayManifest | None:
     """For evidence that was kept without one, as much of it as the diagnosis tells. None if nothing was kept."""
-    if stored := next((each for each in kept if each.header.collector == RECIPE), None):
+    if stored := next((each for each in kept if each.header.collector == REPLAY_MANIFEST), None):
         return ReplayManifest.model_validate_json(zstd.decompress(stored.content))
     if not kept:
         return None
@@ -102,7 +102,7 @@ def _tried(dossier: EvidenceSet, ruleset: Ruleset) -> Verdict | None:
 
 def _text(piece: EvidenceItem) -> str | None:
     content = b""
-    for block in excerpts.whole(piece, Source(name="", log="")):
+    for block in excerpts.read_masked(piece, Source(name="", log="")):
         if len(content := content + block) > _LARGEST_FACT:
             return None
     return content.decode(errors="replace")

@@ -21,7 +21,7 @@ CHANGED_VERDICT = "supplied.changed_verdict"
 _MOST_QUOTED = 6
 
 
-def vetted(joined: Diagnosis, own: Diagnosis, causes: Mapping[str, Cause]) -> Diagnosis:
+def limit_trust(joined: Diagnosis, own: Diagnosis, causes: Mapping[str, Cause]) -> Diagnosis:
     if _accuses(joined, causes) and not _is_confirmed(joined, own):
         return _unconfirmed(joined, own, causes)
     kept = replace(

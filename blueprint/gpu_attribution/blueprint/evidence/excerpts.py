@@ -17,7 +17,7 @@ _LARGEST_SERIES = 8 * 2**20
 _CHANGED_IN_A_QUOTE = re.compile(rf"{re.escape(MASK)}|\ufffd")
 
 
-def packed(piece: EvidenceItem, quotes: Sequence[Evidence], *, with_ends: bool) -> bytes | None:
+def compress_excerpt(piece: EvidenceItem, quotes: Sequence[Evidence], *, with_ends: bool) -> bytes | None:
     """Lines that are left out stay as empty lines, so that the rest keep their numbers. None if it cannot be read."""
     source = Source(name="", log="")
     if piece.header.kind == "series":
@@ -28,7 +28,7 @@ def packed(piece: EvidenceItem, quotes: Sequence[Evidence], *, with_ends: bool) 
     return b"".join([*parts, packer.flush()]) if source.bytes_read else None
 
 
-def whole(piece: EvidenceItem, source: Source) -> Iterator[bytes]:
+def read_masked(piece: EvidenceItem, source: Source) -> Iterator[bytes]:
     """Text is cleaned and masked. A pickled dump would not survive that, and holds no output of the job."""
     piece = piece._replace(deadline=None)
     if piece.header.kind == "artifact" and (stream := piece.open()).head.startswith(b"\x80"):
@@ -36,7 +36,7 @@ def whole(piece: EvidenceItem, source: Source) -> Iterator[bytes]:
     return mask_blocks(_blocks(piece, source))
 
 
-def holds(piece: EvidenceItem, quotes: Sequence[str]) -> bool:
+def contains_quotes(piece: EvidenceItem, quotes: Sequence[str]) -> bool:
     missing, empty = set(map(_needle, quotes)), True
     for block in _blocks(piece, Source(name="", log="")):
         missing, empty = {needle for needle in missing if needle not in block}, False

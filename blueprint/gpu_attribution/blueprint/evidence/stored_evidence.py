@@ -14,7 +14,7 @@ from gpu_attribution.engine.model.events import Source
 
 STORE = "store"
 # The collector of the one keepsake that is no evidence itself, but says how to put the others together again.
-RECIPE = "recipe"
+REPLAY_MANIFEST = "recipe"
 
 _MOST_UNQUOTED_LOGS = 8
 _MOST_ARTIFACT_BYTES = 32 * 2**20
@@ -30,7 +30,7 @@ class StoredEvidence:
     content: bytes
 
 
-def keep(dossier: EvidenceSet, diagnosis: Diagnosis) -> list[StoredEvidence]:
+def make_excerpts(dossier: EvidenceSet, diagnosis: Diagnosis) -> list[StoredEvidence]:
     """Every source that is quoted, and the job's own logs."""
     if diagnosis.cause == "none" and diagnosis.terminal_state == "pass":
         return []
@@ -43,7 +43,7 @@ def keep(dossier: EvidenceSet, diagnosis: Diagnosis) -> list[StoredEvidence]:
         # The scheduler keeps its own records.
         if header.collector and (quotes or header.source in own[:_MOST_UNQUOTED_LOGS]):
             evidence = [each for _, each in quotes]
-            if content := excerpts.packed(piece, evidence, with_ends=header.collector != "node_files"):
+            if content := excerpts.compress_excerpt(piece, evidence, with_ends=header.collector != "node_files"):
                 shows = frozenset(name for name, _ in quotes)
                 kept.append(StoredEvidence(header, shows, tuple(each.text for each in evidence), content))
     return kept
@@ -65,7 +65,7 @@ def _artifacts(
     kept, room = [], _MOST_ARTIFACT_BYTES
     for piece in pieces if shows else ():
         packer, parts = zstd.ZstdCompressor(), []
-        for block in excerpts.whole(piece, Source(name="", log="")):
+        for block in excerpts.read_masked(piece, Source(name="", log="")):
             if (room := room - len(block)) < 0:
                 return []
             parts.append(packer.compress(block))
@@ -122,7 +122,7 @@ def still_selected(
 
 def _still_holds(piece: EvidenceItem, keepsake: StoredEvidence) -> bool:
     """What is quoted of a series or a dump is worded from its values, and is not in it."""
-    return piece.header.kind in ("series", "artifact") or excerpts.holds(piece, keepsake.quotes)
+    return piece.header.kind in ("series", "artifact") or excerpts.contains_quotes(piece, keepsake.quotes)
 
 
 def _quoted(diagnosis: Diagnosis) -> dict[str, list[tuple[str, Evidence]]]:

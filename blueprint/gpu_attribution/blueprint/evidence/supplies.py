@@ -41,7 +41,7 @@ def is_supplied(source: str) -> bool:
     return source.startswith(PREFIX)
 
 
-def from_kept(kept: Sequence[StoredEvidence]) -> Supply:
+def from_stored(kept: Sequence[StoredEvidence]) -> Supply:
     own = [each for each in kept if is_supplied(each.header.source)]
     unfinished = frozenset(each.header.source for each in own if _UNFINISHED in each.shows)
     return Supply([EvidenceItem(each.header, InMemory(each.content)) for each in own], unfinished)
@@ -59,7 +59,7 @@ def from_upload(pieces: Sequence[EvidenceItem], earlier: Supply, *, running: boo
     return Supply([*({each.header.source: each for each in earlier.pieces} | fresh).values()], unfinished)
 
 
-def to_keep(supply: Supply, diagnosis: Diagnosis) -> Iterator[StoredEvidence]:
+def to_stored(supply: Supply, diagnosis: Diagnosis) -> Iterator[StoredEvidence]:
     """With secrets masked. If there is no room for all, what is quoted comes first."""
     quotes: defaultdict[str, list[Evidence]] = defaultdict(list)
     for symptom in diagnosis.symptoms:
@@ -74,7 +74,7 @@ def to_keep(supply: Supply, diagnosis: Diagnosis) -> Iterator[StoredEvidence]:
         if small or piece.header.kind == "artifact":
             content = _whole(piece, room)
         else:
-            content = excerpts.packed(piece, quotes.get(source, ()), with_ends=True)
+            content = excerpts.compress_excerpt(piece, quotes.get(source, ()), with_ends=True)
         if content and len(content) <= room:
             room -= len(content)
             yield StoredEvidence(
@@ -95,7 +95,7 @@ def _fit(pieces: Sequence[EvidenceItem], room: int) -> bool:
 
 def _whole(piece: EvidenceItem, room: int) -> bytes | None:
     packer, packed = zstd.ZstdCompressor(), bytearray()
-    for block in excerpts.whole(piece, Source(name="", log="")):
+    for block in excerpts.read_masked(piece, Source(name="", log="")):
         packed += packer.compress(block)
         if len(packed) > room:
             return None

@@ -62,7 +62,7 @@ def _from_launches(pipeline: Pipeline, name: str, attempt: Attempt) -> Iterator[
         return
     for piece in collect({name: pipeline.collectors[name]}, few, zone).pieces:
         prefixes = Prefixes(pipeline.ruleset, Clock(parse_zone(piece.header.timezone or zone), start))
-        for block in excerpts.whole(piece, Source(name="", log="")) if piece.header.node else ():
+        for block in excerpts.read_masked(piece, Source(name="", log="")) if piece.header.node else ():
             if found := launch.search(block):
                 dated = prefixes.time_of(block[block.rfind(b"\n", 0, found.start()) + 1 : found.end()])
                 if dated and not start <= dated <= end:

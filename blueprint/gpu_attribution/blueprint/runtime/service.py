@@ -91,7 +91,7 @@ class Service:
         record, is_new = self.diagnoses.save(
             diagnosis,
             provisional=outcome.provisional,
-            kept=replay.keep(outcome.dossier, diagnosis, self.pipeline.ruleset),
+            kept=replay.evidence_to_store(outcome.dossier, diagnosis, self.pipeline.ruleset),
             submitted=attempt.submitted.timestamp() if attempt.submitted else None,
             retry_at=retry_at,
             seconds=outcome.seconds,
@@ -116,9 +116,9 @@ def answer_with(service: Service, attempt: Attempt, pieces: Sequence[EvidenceIte
     if pieces and workload.start is None:
         raise WrongCall(f"job {workload.id} has not started, so no file can be its own")
     kept = service.diagnoses.kept(key_of(workload))
-    supply = supplies.from_upload(pieces, supplies.from_kept(() if replace else kept), running=workload.end is None)
+    supply = supplies.from_upload(pieces, supplies.from_stored(() if replace else kept), running=workload.end is None)
     outcome = service.pipeline.diagnose(attempt, kept, supply=supply)
-    copies = list(supplies.to_keep(supply, outcome.diagnosis))
+    copies = list(supplies.to_stored(supply, outcome.diagnosis))
     answer = service.store(outcome)
     replace_supply(service.database, answer.record.attempt_id, copies)
     return answer

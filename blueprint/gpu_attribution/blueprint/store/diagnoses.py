@@ -21,7 +21,7 @@ from gpu_attribution.blueprint.core.corrections import Correction, governed
 from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.records import Key, Record, key_of, pack
 from gpu_attribution.blueprint.evidence.manifest import Header
-from gpu_attribution.blueprint.evidence.stored_evidence import RECIPE, StoredEvidence
+from gpu_attribution.blueprint.evidence.stored_evidence import REPLAY_MANIFEST, StoredEvidence
 from gpu_attribution.blueprint.store import counters, tables
 from gpu_attribution.blueprint.store import rows as digest
 from gpu_attribution.blueprint.store.database import Database
@@ -117,7 +117,7 @@ class Diagnoses:
                 Header(**row.about["header"]), frozenset(row.about["shows"]), tuple(row.about["quotes"]), row.content
             )
             for row in rows
-            if with_recipe or row.about["header"]["collector"] != RECIPE
+            if with_recipe or row.about["header"]["collector"] != REPLAY_MANIFEST
         ]
 
     def save(

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from gpu_attribution.blueprint.core.records import Record
-from gpu_attribution.blueprint.diagnosis.bundle import label_of, write_case
+from gpu_attribution.blueprint.diagnosis.bundle import make_label, write_case
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.diagnosis.upload_trust import UNCONFIRMED
 from gpu_attribution.blueprint.features.corrections.evidence import EvidenceOf
@@ -36,5 +36,5 @@ def export_case(record: Record, pipeline: Pipeline, store: Diagnoses, folder: Pa
         raise InputError(f"job {said.workload.id}: its logs have changed or are gone, and no evidence is kept")
     # `eval` believes every file, so supplied ones stay out if neither the engine nor the operator did.
     disbelieved = not record.overruled and any(finding.id == UNCONFIRMED for finding in said.findings)
-    write_case(dossier if disbelieved else evidence.joined(dossier), label_of(said, record.correction), folder)
+    write_case(dossier if disbelieved else evidence.joined(dossier), make_label(said, record.correction), folder)
     return source

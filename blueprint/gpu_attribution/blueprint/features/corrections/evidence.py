@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.diagnosis import replay
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import Outcome, Pipeline
-from gpu_attribution.blueprint.diagnosis.upload_trust import vetted
+from gpu_attribution.blueprint.diagnosis.upload_trust import limit_trust
 from gpu_attribution.blueprint.evidence import supplies
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.stored_evidence import STORE, StoredEvidence
@@ -37,7 +37,7 @@ class EvidenceOf:
         self._stored, self._pipeline = stored, pipeline
         self._kept: list[StoredEvidence] = store.kept(key_of(stored.workload), with_recipe=True)
         self._supplied = [each for each in self._kept if supplies.is_supplied(each.header.source)]
-        self.recipe = replay.recipe_in(self._kept, stored, pipeline.config.zone())
+        self.recipe = replay.find_manifest(self._kept, stored, pipeline.config.zone())
 
     @cached_property
     def kept(self) -> EvidenceSet | None:
@@ -63,7 +63,7 @@ class EvidenceOf:
 
     def joined(self, dossier: EvidenceSet) -> EvidenceSet:
         """With the files that the job's owner supplied; the very same, if they add nothing."""
-        supply = supplies.from_kept(self._supplied)
+        supply = supplies.from_stored(self._supplied)
         read = {supplies.PREFIX + piece.header.source for piece in dossier.pieces}
         if not (added := [piece for piece in supply.pieces if piece.header.source not in read]):
             return dossier
@@ -74,7 +74,7 @@ class EvidenceOf:
         own = analyse_evidence(dossier, ruleset).diagnosis
         if (joined := self.joined(dossier)) is dossier:
             return own
-        return vetted(analyse_evidence(joined, ruleset).diagnosis, own, ruleset.causes)
+        return limit_trust(analyse_evidence(joined, ruleset).diagnosis, own, ruleset.causes)
 
     def _attempt(self) -> Attempt:
         """As the scheduler has it, unless that has forgotten it, is down, or has given its id to another job."""

@@ -124,7 +124,7 @@ class Rediagnosis:
         # Where the rules that gave the stored verdict are at hand, they are the better witness.
         as_then = found.is_the_same and self._in_force.digest != said.ruleset
         if Verdict.of(new) == Verdict.of(said) or as_then or self._gives_the_same(said, evidence, dossier):
-            return _Judged(new, "collected", lambda: replay.keep(dossier, new, self._rules))
+            return _Judged(new, "collected", lambda: replay.evidence_to_store(dossier, new, self._rules))
         return None
 
     def _from_kept(self, said: Diagnosis, evidence: EvidenceOf) -> _Judged | str:
