@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 
-from gpu_attribution.blueprint.diagnosis.evaluation import judge, read_label
+from gpu_attribution.blueprint.diagnosis.evaluation import read_label, score_diagnosis
 from helpers.support import CASES, diagnose, read, ruleset
 
 
@@ -30,4 +30,4 @@ def utf16(files):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_case_gets_its_label(case, saved_as):
     diagnosis = diagnose(saved_as(read(case / "input")))
-    assert judge(case.name, read_label(case, ruleset()), diagnosis).faults == ()
+    assert score_diagnosis(case.name, read_label(case, ruleset()), diagnosis).faults == ()

@@ -76,7 +76,7 @@ def evaluate(
 
     Exits 1 below --at-least, on any false blame, or if a case could not be diagnosed.
     """
-    from gpu_attribution.blueprint.diagnosis.evaluation import by_confidence, find_cases, score_case
+    from gpu_attribution.blueprint.diagnosis.evaluation import find_cases, score_by_confidence, score_case
     from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.text.wording import plural, printable
     from gpu_attribution.rules.loading.catalog import load_ruleset
@@ -97,7 +97,7 @@ def evaluate(
                     "right": right,
                     "false_blames": blames,
                     "not_diagnosed": failures,
-                    "by_confidence": by_confidence(scores),
+                    "by_confidence": score_by_confidence(scores),
                     "cases": scores,
                 }
             )
@@ -106,7 +106,7 @@ def evaluate(
         for score in (score for score in scores if score.faults):
             verdict = "FALSE BLAME" if score.false_blame else "wrong" if score.diagnosed else "not diagnosed"
             print(printable(f"{verdict} {score.case}: {'; '.join(score.faults)}"))
-        for level in (level for level in by_confidence(scores) if level.total):
+        for level in (level for level in score_by_confidence(scores) if level.total):
             share = f"{level.right}/{level.total} right ({level.right / level.total:.0%})"
             print(f"{level.confidence} confidence: {share}, {plural(level.false_blames, 'false blame')}")
         print(

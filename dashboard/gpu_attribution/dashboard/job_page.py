@@ -12,7 +12,7 @@ from gpu_attribution.dashboard.rendering import STATIC, render
 from gpu_attribution.dashboard.spread import Spread, offset
 from gpu_attribution.dashboard.steps import Steps
 from gpu_attribution.engine import Diagnosis
-from gpu_attribution.engine.conclude.coverage import gaps_in
+from gpu_attribution.engine.conclude.coverage import find_gaps
 from gpu_attribution.engine.conclude.verdict import headline
 from gpu_attribution.engine.model.ruleset import Cause
 from gpu_attribution.engine.text.wording import printable
@@ -77,7 +77,7 @@ def job_values(
         "allocation": Allocation(diagnosis),
         "causes": causes,
         "offset": offset,
-        "gaps": [COLLECTORS.get(name, name) for name in gaps_in(diagnosis)] if diagnosis.cause == "unknown" else [],
+        "gaps": [COLLECTORS.get(name, name) for name in find_gaps(diagnosis)] if diagnosis.cause == "unknown" else [],
         "PARTS": PARTS | {"responsible": "Candidate"} if diagnosis.cause == "ambiguous" else PARTS,
         "COLLECTORS": COLLECTORS,
     }

@@ -13,7 +13,7 @@ _OWN_LOGS = ("job_files", "pod_logs")
 _BESIDE_THE_VERDICT = ("topology",)
 
 
-def judge(
+def rate_confidence(
     job: Timeline, cause: str, roots: Sequence[Event], coverage: Sequence[Coverage]
 ) -> tuple[Confidence, tuple[str, ...]]:
     if cause == "unknown":

@@ -18,7 +18,7 @@ _ENDS_EARLY = "no line at or after the failure, so the log may be quiet or late"
 _BEGINS_LATE = "the log begins after the failure, and no rotated file holds what came before"
 
 
-def cover(job: Timeline) -> tuple[Coverage, ...]:
+def build_coverage(job: Timeline) -> tuple[Coverage, ...]:
     kernel = [source for source in job.sources if source.format in KERNEL_FORMATS]
     heard = {node for source in kernel if source.lines_read for node in (source.node, *source.hosts, *source.heard)}
     heard |= {event.node for event in job.of_kind(_is_the_kernels)}
@@ -59,7 +59,7 @@ def late_nodes(coverage: Sequence[Coverage]) -> set[str]:
     return _named_by(coverage, _ENDS_EARLY)
 
 
-def not_reaching(reaches: Mapping[str, float | None], source: str | None = None) -> Iterator[Coverage]:
+def report_late_logs(reaches: Mapping[str, float | None], source: str | None = None) -> Iterator[Coverage]:
     """The entry for nodes whose log ends before the failure. Each has the time of its last line, if it has one."""
     if nodes := tuple(sorted(reaches, key=natural_order)):
         ends = [f"{node} reaches {_stamp(time)}" if (time := reaches[node]) else f"{node} has none" for node in nodes]
@@ -88,7 +88,7 @@ def _reach(job: Timeline, kernel: Sequence[Source]) -> Iterator[Coverage]:
             firsts[node] = min(firsts.get(node, inf), *times, inf if source.collector == "node_files" else -inf)
             lasts[node] = max(lasts.get(node, -inf), *times)
     said = late_nodes(job.scope.coverage)
-    yield from not_reaching({node: last for node, last in lasts.items() if last < failure and node not in said})
+    yield from report_late_logs({node: last for node, last in lasts.items() if last < failure and node not in said})
     if nodes := tuple(node for node in job.workload.nodes if firsts.get(node, -inf) > job.scope.window[1]):
         starts = listed([f"{node} from {_stamp(firsts[node])}" for node in nodes])
         yield Coverage(collector=_REACH, status="empty", missing_nodes=nodes, error=f"{_BEGINS_LATE}: {starts}")
@@ -136,7 +136,7 @@ def _is_the_kernels(event: Event) -> bool:
     return event.source.format in KERNEL_FORMATS or (event.signature.log == "node" and event.source.log_class == "job")
 
 
-def gaps_in(diagnosis: Diagnosis) -> list[str]:
+def find_gaps(diagnosis: Diagnosis) -> list[str]:
     """The collectors that failed, and the kinds of log that were not there for every node."""
     return sorted(
         {

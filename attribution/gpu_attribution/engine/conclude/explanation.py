@@ -10,7 +10,7 @@ from gpu_attribution.engine.text.wording import printable
 
 
 @dataclass(frozen=True, kw_only=True)
-class Step:
+class OtherRuling:
     rule: str
     reason: str
 
@@ -25,7 +25,7 @@ class ExplainedEvent:
     count: int
     rule: str
     reason: str
-    other_rulings: tuple[Step, ...]
+    other_rulings: tuple[OtherRuling, ...]
     evidence: Evidence
 
 
@@ -45,7 +45,7 @@ def explain(job: Timeline) -> list[ExplainedEvent]:
                 count=event.count,
                 rule=rule,
                 reason=printable(reason),
-                other_rulings=tuple(Step(rule=each.rule, reason=printable(each.reason)) for each in others),
+                other_rulings=tuple(OtherRuling(rule=each.rule, reason=printable(each.reason)) for each in others),
                 evidence=quote(event.source, job.onset(event)),
             )
         )

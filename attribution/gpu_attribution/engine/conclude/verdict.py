@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpu_attribution.engine.conclude import symptoms
-from gpu_attribution.engine.conclude.confidence import judge
-from gpu_attribution.engine.conclude.coverage import cover
+from gpu_attribution.engine.conclude.confidence import rate_confidence
+from gpu_attribution.engine.conclude.coverage import build_coverage
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.extract.reports import MENTION
 from gpu_attribution.engine.model.diagnosis import (
@@ -47,8 +47,8 @@ def conclude(
     roots = sorted(job.in_order(job.candidates), key=lambda event: _how_telling(job, event))
     cause = job.causes[_cause_of(job, roots)]
     ambiguous = cause.id == "ambiguous"
-    coverage = cover(job)
-    confidence, reasons = judge(job, cause.id, roots, coverage)
+    coverage = build_coverage(job)
+    confidence, reasons = rate_confidence(job, cause.id, roots, coverage)
     blamed = {job.status(root).node if job.status(root).blames_node else None for root in roots}
     nodes = () if ambiguous and len(blamed) > 1 else tuple(sorted(filter(None, blamed), key=natural_order))
     ranks = () if ambiguous or cause.id == "none" else _ranks(job, roots)

@@ -10,7 +10,7 @@ from gpu_attribution.engine.extract.lines import LineReader
 from gpu_attribution.engine.extract.searching import compiled
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.extract.text import Chunk, line_at
-from gpu_attribution.engine.model.artifacts import Artifact, Line, Printout, PrintoutReader
+from gpu_attribution.engine.model.artifacts import Artifact, Printout, PrintoutLine, PrintoutReader
 from gpu_attribution.engine.model.events import Event, Source
 
 # The format of a file that holds printouts and little else.
@@ -37,7 +37,7 @@ class _Open:
     start: Printout
     last_line: int
     time: float | None = None
-    lines: list[Line] = field(default_factory=list)
+    lines: list[PrintoutLine] = field(default_factory=list)
     units: set[bytes] = field(default_factory=set)
     count: int = 0
     size: int = 0
@@ -140,7 +140,7 @@ class Picker:
         current.last_line, current.strays, self._silence = number, 0, 0
         current.count, current.size = current.count + 1, current.size + len(text) + 1
         if keep:
-            current.lines.append(Line(number, text.decode(errors="replace").rstrip()))
+            current.lines.append(PrintoutLine(number, text.decode(errors="replace").rstrip()))
             if current.time is None and current.reader.dated_by and compiled(current.reader.dated_by).search(text):
                 current.time = self._lines.prefixes.time_of(text)
 

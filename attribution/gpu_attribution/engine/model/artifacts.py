@@ -27,7 +27,7 @@ class ArtifactReader:
     most_bytes: int = 64 * 2**20
 
 
-class Line(NamedTuple):
+class PrintoutLine(NamedTuple):
     number: int
     # Without the label that srun, pdsh or a log shipper put before it.
     text: str
@@ -49,7 +49,7 @@ class PrintoutReader:
     # The line that says when it was printed.
     dated_by: str | None = None
     # None, if the lines turn out to say nothing.
-    read: Callable[[Sequence[Line]], object | None]
+    read: Callable[[Sequence[PrintoutLine]], object | None]
     # Signatures whose lines, inside such a printout, are no events: the printout says the same, and more.
     replaces: tuple[str, ...] = ()
 

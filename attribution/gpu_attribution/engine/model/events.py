@@ -212,7 +212,7 @@ class Note(NamedTuple):
     task: int | None
 
 
-def position_of(step: str) -> tuple[float, ...]:
+def parse_step(step: str) -> tuple[float, ...]:
     """The numbers in a step such as "2/40", which is step 40 of epoch 2."""
     return tuple(map(float, _NUMBER.findall(step)))
 

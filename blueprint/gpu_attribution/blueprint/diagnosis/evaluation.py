@@ -52,7 +52,7 @@ class LevelScore:
     false_blames: int
 
 
-def by_confidence(scores: Sequence[Score]) -> list[LevelScore]:
+def score_by_confidence(scores: Sequence[Score]) -> list[LevelScore]:
     levels = {level: [score for score in scores if score.confidence == level] for level in get_args(Confidence)}
     return [
         LevelScore(level, len(own), sum(not score.faults for score in own), sum(score.false_blame for score in own))
@@ -71,7 +71,7 @@ def find_cases(folder: Path) -> list[Path]:
 
 def score_case(case: Path, name: str, ruleset: Ruleset) -> Score:
     try:
-        return judge(name, read_label(case, ruleset), analyse_files([case / "input"], ruleset).diagnosis)
+        return score_diagnosis(name, read_label(case, ruleset), analyse_files([case / "input"], ruleset).diagnosis)
     except InputError as error:
         return Score(name, (str(error),), diagnosed=False)
 
@@ -92,7 +92,7 @@ def read_label(case: Path, ruleset: Ruleset) -> Label:
     return label
 
 
-def judge(name: str, label: Label, diagnosis: Diagnosis) -> Score:
+def score_diagnosis(name: str, label: Label, diagnosis: Diagnosis) -> Score:
     """A false blame is a responsible node, or advice to drain, that the label rules out."""
     blamed = set(diagnosis.responsible_nodes)
     drains = [action.node for action in diagnosis.actions if action.kind == "drain_node"]

@@ -180,11 +180,11 @@ class Pipeline:
         """Searching all of the nodes' logs is too slow for every job, and few verdicts could change by it."""
         dossier, diagnosis = outcome.dossier, outcome.diagnosis
         node_logs = {piece.header.source for piece in dossier.pieces if piece.header.collector == "node_files"}
-        if not (question := second_look.question_on(diagnosis, outcome.timeline, self.ruleset, node_logs)):
+        if not (question := second_look.find_question(diagnosis, outcome.timeline, self.ruleset, node_logs)):
             return outcome
         first = Collected(list(dossier.pieces), list(dossier.coverage))
         fuller = look_further(self.collectors, outcome.attempt, self._zone, question, first)
-        coverage = [second_look.failed_if_missing(each, diagnosis, question) for each in fuller.coverage]
+        coverage = [second_look.mark_missing_logs(each, diagnosis, question) for each in fuller.coverage]
         if (fuller.pieces, coverage) == (first.pieces, first.coverage):
             return outcome
         pieces = [self._timed([each])[0] if each.header.kind == "log" else each for each in fuller.pieces]
@@ -270,7 +270,7 @@ class Pipeline:
         if workload.start and began < workload.end + self.config.settle:
             return "its logs may still grow"
         if began < workload.end + self.config.late_logs and self._expects_node_logs(outcome.diagnosis):
-            question = second_look.question_on(outcome.diagnosis, outcome.timeline, self.ruleset)
+            question = second_look.find_question(outcome.diagnosis, outcome.timeline, self.ruleset)
             if question and question.quiet:
                 return f"the kernel log of {listed(question.quiet)} does not reach the failure, and may be late"
         return None

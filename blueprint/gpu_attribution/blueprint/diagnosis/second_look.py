@@ -17,7 +17,7 @@ from gpu_attribution.rules.correlation.reprints import UNCONFIRMED
 _OPEN_CAUSES = ("unknown", "ambiguous", "scheduler.time_limit", "scheduler.cancelled")
 
 
-def question_on(
+def find_question(
     diagnosis: Diagnosis, timeline: Timeline | None, ruleset: Ruleset, node_logs: Collection[str] = ()
 ) -> Question | None:
     """None if nothing in a node's log could change the verdict. `node_logs` are the sources that it may rest on."""
@@ -48,7 +48,7 @@ def question_on(
     )
 
 
-def failed_if_missing(entry: Coverage, diagnosis: Diagnosis, question: Question) -> Coverage:
+def mark_missing_logs(entry: Coverage, diagnosis: Diagnosis, question: Question) -> Coverage:
     """A node in doubt with no file where its log should be, and no kernel log from elsewhere, fails `node_files`."""
     if (entry.collector, entry.source) != ("node_files", None):
         return entry

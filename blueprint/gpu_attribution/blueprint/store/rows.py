@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from gpu_attribution.blueprint.core.corrections import DRAINS, Correction
 from gpu_attribution.blueprint.store.tables import AFFECTED, QUIET, RESPONSIBLE
 from gpu_attribution.engine import Diagnosis
-from gpu_attribution.engine.conclude.coverage import gaps_in
+from gpu_attribution.engine.conclude.coverage import find_gaps
 from gpu_attribution.engine.text.wording import printable, shorten
 
 Values = dict[str, Any]
@@ -35,7 +35,7 @@ def attempt_values(diagnosis: Diagnosis, provisional: bool, submitted: float | N
         "gpu_count": workload.gpu_count and min(workload.gpu_count, 2**31 - 1),
         "gpu_seconds": float(seconds * (workload.gpu_count or 0)),
         "responsible_nodes": ",".join(diagnosis.responsible_nodes),
-        "gaps": ",".join(gaps_in(diagnosis)) if diagnosis.cause == "unknown" else "",
+        "gaps": ",".join(find_gaps(diagnosis)) if diagnosis.cause == "unknown" else "",
     }
 
 

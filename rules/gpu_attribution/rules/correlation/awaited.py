@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, downstream, rule
-from gpu_attribution.engine.conclude.coverage import cover, has_kernel_log
+from gpu_attribution.engine.conclude.coverage import build_coverage, has_kernel_log
 from gpu_attribution.engine.text.wording import listed, natural_order
 from gpu_attribution.rules.correlation.ranking import NOT_THE_CAUSE, is_a_bug
 from gpu_attribution.rules.correlation.signs import AWAITED, FROM_DUMPS, set_aside
@@ -54,7 +54,7 @@ def errors_of_ranks_in_the_dumps(job: Timeline) -> Iterator[Ruling]:
 def nothing_beneath_was_read(job: Timeline) -> Iterator[Ruling]:
     """A hang is the program's only if the node shows no fault, so without its kernel log the verdict is less sure."""
     hangs = [event for event in job.candidates if event.cause == "app.hang" and AWAITED in event.tags]
-    coverage = cover(job) if hangs else ()
+    coverage = build_coverage(job) if hangs else ()
     for event in (event for event in hangs if not has_kernel_log(coverage, event.node)):
         yield doubtful(
             event,

@@ -5,7 +5,7 @@ from gpu_attribution.engine.extract.numbering import Numbering
 from gpu_attribution.engine.extract.progress.last_steps import LONGEST_PROGRESS_LINE, Mark
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.extract.text import Chunk, line_at, line_end
-from gpu_attribution.engine.model.events import Occurrence, Sample, position_of
+from gpu_attribution.engine.model.events import Occurrence, Sample, parse_step
 
 _FIRST_LOOK = 256
 # Only a line this near dates a sample.
@@ -48,7 +48,7 @@ class Probe:
         self._mark = mark
         self.kind = mark.kind
         self.offset, self.end = mark.start + page.shift, mark.end + page.shift + 1
-        self.time, self.position = page.reader.prefixes.time_of(mark.line), position_of(mark.step)
+        self.time, self.position = page.reader.prefixes.time_of(mark.line), parse_step(mark.step)
 
     @property
     def is_settled(self) -> bool:

@@ -23,7 +23,7 @@ from gpu_attribution.blueprint.collectors.local.reading import FileSettings, Rea
 from gpu_attribution.blueprint.collectors.local.rotation import with_rotated
 from gpu_attribution.blueprint.core.connectors import Attempt, Question, Request
 from gpu_attribution.engine import Coverage, Observation
-from gpu_attribution.engine.conclude.coverage import not_reaching
+from gpu_attribution.engine.conclude.coverage import report_late_logs
 from gpu_attribution.engine.model.ruleset import Ruleset
 from gpu_attribution.engine.text.wording import listed
 from gpu_attribution.rules.findings.running import last_writes
@@ -94,7 +94,7 @@ class NodeFiles:
             yield Coverage(collector="", status="ok", missing_nodes=missing)
             written = {node: stale.get(node) or stale.get(None, inf) for node in missing}
             late = {node: time for node, time in written.items() if time < request.start.timestamp()}
-            yield from not_reaching(late, source="files.node_logs")
+            yield from report_late_logs(late, source="files.node_logs")
 
     def look_further(self, request: Request, question: Question) -> Iterator[Observation | Coverage]:
         reading = self._reading(request)

@@ -19,7 +19,7 @@ from gpu_attribution.blueprint.core.connectors import Question, Request
 from gpu_attribution.blueprint.evidence.files.streams import describe
 from gpu_attribution.blueprint.evidence.spool import Segment, Spool
 from gpu_attribution.engine import Coverage, Observation
-from gpu_attribution.engine.conclude.coverage import not_reaching
+from gpu_attribution.engine.conclude.coverage import report_late_logs
 
 _LARGEST_BLOCK, _SMALLEST_BLOCK = 2**19, 2**16
 _BLOCKS_IN_A_FILE = 64
@@ -104,7 +104,7 @@ class FurtherLook:
         for name in sorted(central.latest, key=lambda name: (name not in foreign, central.latest[name])):
             reaches[origins[name].node] = None if name in foreign else central.latest[name] or float("inf")
         late = {node: reach for node, reach in reaches.items() if (reach or 0) < int(self._question.failed_at)}
-        yield from not_reaching(late, source="files.node_logs")
+        yield from report_late_logs(late, source="files.node_logs")
 
     def _latest_first(self, matches: Iterable[Match]) -> list[Match]:
         oldest = self._request.start.timestamp() - (LOOK_BACK_SECONDS if self._question.earlier else WIDEST_ZONE_GAP)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpu_attribution.engine.model.artifacts import Line, PrintoutReader
+from gpu_attribution.engine.model.artifacts import PrintoutLine, PrintoutReader
 
 _SERVICE = re.compile(r"service=(\d{1,5}) (\d{1,6}(?:\.\d+)?) (.+)")
 _CPUS = re.compile(r"(\d{1,5})(?:-(\d{1,5}))?")
@@ -16,7 +16,7 @@ class Service(NamedTuple):
     cpu: int
     # In percent of one core.
     load: float
-    line: Line
+    line: PrintoutLine
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Capture:
     """Stands above the printouts of one run of the script."""
 
     values: Mapping[str, str]
-    lines: Mapping[str, Line]
+    lines: Mapping[str, PrintoutLine]
     services: tuple[Service, ...]
 
     @property
@@ -40,7 +40,7 @@ class EndOfCapture:
     pass
 
 
-def _read(lines: Sequence[Line]) -> Capture | EndOfCapture:
+def _read(lines: Sequence[PrintoutLine]) -> Capture | EndOfCapture:
     if "end of" in lines[0].text:
         return EndOfCapture()
     values, places, services = {}, {}, []

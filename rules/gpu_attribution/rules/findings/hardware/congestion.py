@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gpu_attribution.engine import Diagnosis, Finding, Timeline
 from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.ruleset import check
-from gpu_attribution.engine.model.artifacts import Line
+from gpu_attribution.engine.model.artifacts import PrintoutLine
 from gpu_attribution.engine.text.wording import duration
 from gpu_attribution.rules.findings.hardware.flaws import Flaw, flaw, gathered
 from gpu_attribution.rules.findings.hardware.port_counters import SIGNS, PortCounters, Sign
@@ -33,7 +33,7 @@ class _Climb(NamedTuple):
 
 class _Count(NamedTuple):
     value: int
-    line: Line
+    line: PrintoutLine
     reading: Reading[PortCounters]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpu_attribution.engine import Diagnosis, Event, Evidence, Finding, Timeline
 from gpu_attribution.engine.conclude.symptoms import quote
-from gpu_attribution.engine.model.artifacts import Line
+from gpu_attribution.engine.model.artifacts import PrintoutLine
 from gpu_attribution.engine.text.wording import duration, listed, natural_order, printable, shorten
 from gpu_attribution.rules.correlation.scope import OUT_OF_SCOPE
 from gpu_attribution.rules.findings.hardware.readings import Reading, is_foreign
@@ -28,7 +28,7 @@ class Flaw:
     foreign: bool = False
 
 
-def flaw(job: Timeline, reading: Reading[Any], sentence: str, lines: Iterable[Line]) -> Flaw:
+def flaw(job: Timeline, reading: Reading[Any], sentence: str, lines: Iterable[PrintoutLine]) -> Flaw:
     printout = reading.printout
     return Flaw(
         sentence=sentence,

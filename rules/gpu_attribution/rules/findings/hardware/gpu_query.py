@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gpu_attribution.engine.model.artifacts import Line, PrintoutReader
+from gpu_attribution.engine.model.artifacts import PrintoutLine, PrintoutReader
 
 _ADDRESS = r"[0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}"
 _GPU = re.compile(rf"GPU ({_ADDRESS})\.\d")
@@ -40,7 +40,7 @@ _RAISED = ("Active", "Yes")
 class GpuState:
     address: str | None
     values: dict[str, str] = field(default_factory=dict)
-    lines: dict[str, Line] = field(default_factory=dict)
+    lines: dict[str, PrintoutLine] = field(default_factory=dict)
 
     def shows(self, name: str) -> bool:
         return name in self.lines
@@ -50,10 +50,10 @@ class GpuState:
 class GpuQuery:
     driver_version: str | None
     gpus: tuple[GpuState, ...]
-    line: Line
+    line: PrintoutLine
 
 
-def _read(lines: Sequence[Line]) -> GpuQuery | None:
+def _read(lines: Sequence[PrintoutLine]) -> GpuQuery | None:
     driver, heading, gpus = None, "", [GpuState(None)]
     for line in lines:
         name, colon, value = (part.strip() for part in line.text.partition(":"))

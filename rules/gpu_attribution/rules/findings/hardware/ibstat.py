@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpu_attribution.engine.model.artifacts import Line, PrintoutReader
+from gpu_attribution.engine.model.artifacts import PrintoutLine, PrintoutReader
 
 _ADAPTER = re.compile(r"CA '(.+)'")
 _PORT = re.compile(r"Port (\d+):")
@@ -26,7 +26,7 @@ class Port:
     card: str
     subnet_manager: str
     # The adapter's heading, the state and the rate.
-    lines: tuple[Line, Line, Line]
+    lines: tuple[PrintoutLine, PrintoutLine, PrintoutLine]
 
     @property
     def active(self) -> bool:
@@ -38,10 +38,10 @@ class Ports:
     ports: tuple[Port, ...]
 
 
-Values = dict[str, tuple[str, Line]]
+Values = dict[str, tuple[str, PrintoutLine]]
 
 
-def _read(lines: Sequence[Line]) -> Ports | None:
+def _read(lines: Sequence[PrintoutLine]) -> Ports | None:
     adapter: Values = {}
     current = adapter
     found: dict[str, Values] = {}

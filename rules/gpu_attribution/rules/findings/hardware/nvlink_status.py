@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from gpu_attribution.engine.model.artifacts import Line, PrintoutReader
+from gpu_attribution.engine.model.artifacts import PrintoutLine, PrintoutReader
 from gpu_attribution.rules.findings.hardware.flaws import name_gpus
 
 _GPU = re.compile(r"GPU (\d{1,3}): (.*) \(UUID: ([\w-]+)\)")
@@ -23,10 +23,10 @@ class GpuLinks:
     index: int
     model: str
     uuid: str
-    line: Line
+    line: PrintoutLine
     speeds: list[float] = field(default_factory=list)
-    slowest: Line | None = None
-    inactive: list[Line] = field(default_factory=list)
+    slowest: PrintoutLine | None = None
+    inactive: list[PrintoutLine] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class NvlinkStatus:
     gpus: tuple[GpuLinks, ...]
 
 
-def _read(lines: Sequence[Line]) -> NvlinkStatus | None:
+def _read(lines: Sequence[PrintoutLine]) -> NvlinkStatus | None:
     gpus: list[GpuLinks] = []
     seen: set[tuple[int, str]] = set()
     for line in lines:
@@ -54,9 +54,9 @@ def _read(lines: Sequence[Line]) -> NvlinkStatus | None:
     return NvlinkStatus(listed) if listed else None
 
 
-def weak_links(status: NvlinkStatus, partitioned: Collection[str]) -> Iterator[tuple[str, list[Line]]]:
+def weak_links(status: NvlinkStatus, partitioned: Collection[str]) -> Iterator[tuple[str, list[PrintoutLine]]]:
     """`partitioned` are the UUIDs of GPUs in MIG mode, which turns NVLink off."""
-    found: dict[str, list[tuple[GpuLinks, Line | None]]] = {}
+    found: dict[str, list[tuple[GpuLinks, PrintoutLine | None]]] = {}
     for gpu in (gpu for gpu in status.gpus if gpu.uuid not in partitioned):
         siblings = [each for each in status.gpus if each.model == gpu.model]
         fastest = max((speed for each in siblings for speed in each.speeds), default=0)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpu_attribution.engine.model.artifacts import Line, PrintoutReader
+from gpu_attribution.engine.model.artifacts import PrintoutLine, PrintoutReader
 
 _ROW = re.compile(r"[-+ ]*(?P<shares>(?:\d{1,3}[.,]\d+%\s+)+)(?P<rest>.*)")
 _SAMPLES = re.compile(r"Samples: (?P<count>\d{1,12})(?P<scale>[KMG]?) +of events? '(?P<event>[^']*)")
@@ -21,11 +21,11 @@ class Profile:
     smmu_share: float
     input_output_share: float
     runs_guests: bool
-    smmu_lines: tuple[Line, ...]
+    smmu_lines: tuple[PrintoutLine, ...]
 
 
-def _read(lines: Sequence[Line]) -> Profile | None:
-    rows: list[tuple[float, Line]] = []
+def _read(lines: Sequence[PrintoutLine]) -> Profile | None:
+    rows: list[tuple[float, PrintoutLine]] = []
     column: int | None = None
     for line in lines:
         if samples := _SAMPLES.search(line.text):

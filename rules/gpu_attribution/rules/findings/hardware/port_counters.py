@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpu_attribution.engine.model.artifacts import Line, PrintoutReader
+from gpu_attribution.engine.model.artifacts import PrintoutLine, PrintoutReader
 
 
 class Sign(NamedTuple):
@@ -38,10 +38,10 @@ _HEADING = re.compile(
 @dataclass(frozen=True)
 class PortCounters:
     # By port and counter. `ethtool -S` does not name its port, which is then empty.
-    counts: Mapping[tuple[str, str], tuple[int, Line]]
+    counts: Mapping[tuple[str, str], tuple[int, PrintoutLine]]
 
 
-def _read(lines: Sequence[Line]) -> PortCounters | None:
+def _read(lines: Sequence[PrintoutLine]) -> PortCounters | None:
     counts, port = {}, ""
     for line in lines:
         if match := _IN_SYSFS.search(line.text):
@@ -50,7 +50,7 @@ def _read(lines: Sequence[Line]) -> PortCounters | None:
         if heading := _HEADING.match(line.text.strip()):
             port = heading["lid"] or _port(heading)
         for match in _NAMED.finditer(line.text):
-            counts[port, match["name"]] = int(match["count"]), Line(line.number, match[0])
+            counts[port, match["name"]] = int(match["count"]), PrintoutLine(line.number, match[0])
     return PortCounters(counts) if counts else None
 
 

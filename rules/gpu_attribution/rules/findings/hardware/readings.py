@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from gpu_attribution.engine import Evidence, Timeline
 from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.extract.lines import LONGEST_QUOTE
-from gpu_attribution.engine.model.artifacts import Line, Printout
+from gpu_attribution.engine.model.artifacts import Printout, PrintoutLine
 from gpu_attribution.engine.model.events import Occurrence, Source
 from gpu_attribution.rules.findings.hardware.capture import Capture, EndOfCapture
 from gpu_attribution.rules.findings.hardware.speakers import heading_above, node_of_label, nodes_in_paths
@@ -35,11 +35,11 @@ class Reading(Generic[T]):
         """Equal for the readings of one node, named or not."""
         return (self.node, "") if self.node else (self.printout.log.name, self.printout.label)
 
-    def at(self, line: Line) -> Occurrence:
+    def at(self, line: PrintoutLine) -> Occurrence:
         text = " ".join(line.text.split())[:LONGEST_QUOTE]
         return Occurrence(line.number, text.encode(), self.time, self.time, self.time)
 
-    def quote(self, line: Line) -> Evidence:
+    def quote(self, line: PrintoutLine) -> Evidence:
         return quote(self.printout.log, self.at(line))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, takewhile
 
-from gpu_attribution.engine.model.artifacts import Line, PrintoutReader
+from gpu_attribution.engine.model.artifacts import PrintoutLine, PrintoutReader
 from gpu_attribution.rules.findings.hardware.flaws import name_gpus
 
 # Nearest first. Up to PXB, traffic stays off the CPU.
@@ -28,14 +28,14 @@ class Topology:
     links: Mapping[tuple[int, int], int]
     # Each GPU's path to its nearest NIC.
     nics: Mapping[int, str]
-    rows: Mapping[int, Line]
+    rows: Mapping[int, PrintoutLine]
 
 
-def _read(lines: Sequence[Line]) -> Topology | None:
+def _read(lines: Sequence[PrintoutLine]) -> Topology | None:
     header = _UNDERLINE.sub("", lines[0].text).split()
     columns = list(takewhile(lambda name: name not in ("CPU", "NUMA", "GPU"), header))
     cells: dict[int, dict[str, str]] = {}
-    rows: dict[int, Line] = {}
+    rows: dict[int, PrintoutLine] = {}
     for line in lines[1:]:
         name, *values = line.text.split()
         paths = list(takewhile(_CELL.fullmatch, values))
@@ -53,7 +53,7 @@ def _read(lines: Sequence[Line]) -> Topology | None:
     return Topology(links, nics, rows) if rows else None
 
 
-def weak_pairs(topology: Topology) -> Iterator[tuple[str, list[Line]]]:
+def weak_pairs(topology: Topology) -> Iterator[tuple[str, list[PrintoutLine]]]:
     links, rows = topology.links, topology.rows
     best, worst = max(links.values(), default=0), min(links.values(), default=0)
     usual = 2 * sum(count == best for count in links.values()) >= len(links)
@@ -73,7 +73,7 @@ def weak_pairs(topology: Topology) -> Iterator[tuple[str, list[Line]]]:
         yield f"every pair of GPUs has {best} NVLinks, where NVSwitches give {due}", list(rows.values())[:1]
 
 
-def far_from_nics(topology: Topology) -> Iterator[tuple[str, list[Line]]]:
+def far_from_nics(topology: Topology) -> Iterator[tuple[str, list[PrintoutLine]]]:
     far = [gpu for gpu, path in topology.nics.items() if path not in _PATHS[:2]]
     if far and len(topology.nics) - len(far) >= _MOST_SIBLINGS * len(topology.nics):
         sentence = f"the nearest NIC is across {topology.nics[far[0]]}, where other GPUs share a PCIe switch with one"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
-from gpu_attribution.engine.model.artifacts import Line, PrintoutReader
+from gpu_attribution.engine.model.artifacts import PrintoutLine, PrintoutReader
 
 _BUSY, _IDLE = 50, 10
 # In percent of the interval: held in C1, and allowed deeper.
@@ -23,7 +23,7 @@ _DEEP_STATE = re.compile(r"CPU%c[2-9]|C(?:[2-9]|10)\w*%")
 
 class _Cpu(NamedTuple):
     values: dict[str, float]
-    line: Line
+    line: PrintoutLine
 
     @property
     def busy(self) -> float:
@@ -46,10 +46,10 @@ class Interval:
     idle_cores: int = 0
     busy_mhz: float = 0
     base_mhz: float = 0
-    lines: tuple[Line, ...] = ()
+    lines: tuple[PrintoutLine, ...] = ()
 
 
-def _read(lines: Sequence[Line]) -> Interval | None:
+def _read(lines: Sequence[PrintoutLine]) -> Interval | None:
     header = lines[0].text.replace("%Busy", "Busy%").split()
     cores: defaultdict[object, list[_Cpu]] = defaultdict(list)
     for line in lines[1:]:

@@ -7,7 +7,7 @@ from typing import Any
 from gpu_attribution.engine import Diagnosis, Event, Phase, Ruling, Timeline, doubtful, rule, upheld
 from gpu_attribution.engine.correlate.ruleset import review
 from gpu_attribution.engine.extract.printouts import CAPTURES
-from gpu_attribution.engine.model.artifacts import Line
+from gpu_attribution.engine.model.artifacts import PrintoutLine
 from gpu_attribution.engine.model.ruleset import Signature
 from gpu_attribution.rules.correlation.failure import Span, failure_signs, failure_span
 from gpu_attribution.rules.findings.hardware.flaws import NEAR_THE_JOB, away_from_job, findings_without
@@ -114,7 +114,7 @@ def _in_ports(job: Timeline) -> Iterator[tuple[Reading[Any], Event]]:
             yield reading, _event(reading, _PORT_DOWN, [port.lines[1] for port in down], {"port": down[0].name})
 
 
-def _event(reading: Reading[Any], signature: Signature, lines: list[Line], fields: dict[str, str]) -> Event:
+def _event(reading: Reading[Any], signature: Signature, lines: list[PrintoutLine], fields: dict[str, str]) -> Event:
     # Even in a job's log, it speaks for a node.
     source = replace(reading.printout.log, format=CAPTURES, log_class="node")
     return Event(signature, source, reading.at(lines[0]), reading.at(lines[-1]), fields, len(lines), node=reading.node)

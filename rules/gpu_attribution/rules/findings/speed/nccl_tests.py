@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.timeline import Timeline, in_window
-from gpu_attribution.engine.model.artifacts import Line, Printout, PrintoutReader
+from gpu_attribution.engine.model.artifacts import Printout, PrintoutLine, PrintoutReader
 from gpu_attribution.engine.model.events import Occurrence
 from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.rules.findings.speed.memory import once_a_job
@@ -65,11 +65,11 @@ class Run:
 class Output:
     """A stretch of it. Other ranks' lines may break one run into several."""
 
-    lines: tuple[Line, ...]
+    lines: tuple[PrintoutLine, ...]
 
 
-def _read(lines: Sequence[Line]) -> Output | None:
-    kept = tuple(Line(line.number, line.text.strip()) for line in lines)
+def _read(lines: Sequence[PrintoutLine]) -> Output | None:
+    kept = tuple(PrintoutLine(line.number, line.text.strip()) for line in lines)
     return Output(kept) if any(line.text.startswith("#") or _ROW.match(line.text) for line in kept) else None
 
 
@@ -103,7 +103,7 @@ def _begins_another(run: Run, text: str) -> bool:
     return text.startswith("#") and (bool(run.results) or (bool(run.hosts) and not _RANK.match(text)))
 
 
-def _add(job: Timeline, run: Run, printout: Printout, line: Line) -> None:
+def _add(job: Timeline, run: Run, printout: Printout, line: PrintoutLine) -> None:
     if starting := _STARTING.match(line.text):
         run.name = starting[1][:40]
     elif rank := _RANK.match(line.text):

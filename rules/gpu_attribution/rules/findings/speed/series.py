@@ -8,7 +8,7 @@ from statistics import median
 from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.progress_index import REPORTING_SLACK
 from gpu_attribution.engine.correlate.timeline import Timeline, in_window
-from gpu_attribution.engine.model.events import Occurrence, Sample, Source, position_of
+from gpu_attribution.engine.model.events import Occurrence, Sample, Source, parse_step
 from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.rules.findings.speed import stated
 from gpu_attribution.rules.findings.speed.memory import once_a_job
@@ -76,7 +76,7 @@ def typical_seconds(steps: Sequence[Step]) -> float | None:
 
 def as_step(job: Timeline, source: Source, sample: Sample) -> Step | None:
     """None for a line that is outside the attempt, or counts something else than training steps."""
-    at, text, position = sample.at, sample.at.text, position_of(sample.step)
+    at, text, position = sample.at, sample.at.text, parse_step(sample.step)
     bar = stated.bar(text)
     if not position or not in_window(at, job.scope) or stated.is_evaluation(text):
         return None
