@@ -16,10 +16,10 @@ OnlyCluster = Annotated[str | None, typer.Option("--cluster", metavar="NAME", he
 
 
 def checked_period(since: str | None, until: str | None, length: timedelta = timedelta(days=30)) -> "Period":
-    from gpu_attribution.blueprint.core.periods import period_of
+    from gpu_attribution.blueprint.core.periods import parse_period
     from gpu_attribution.engine.errors import WrongCall
 
     try:
-        return period_of(since, until, length)
+        return parse_period(since, until, length)
     except WrongCall as error:
         raise WrongCall(f"--{error}") from error

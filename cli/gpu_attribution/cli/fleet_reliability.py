@@ -91,7 +91,7 @@ def import_outages(
     config: options.ConfigFile = None,
 ) -> None:
     """Store node outages from a file with the columns node, start and end. Importing it again changes nothing."""
-    from gpu_attribution.blueprint.core.periods import moment_of
+    from gpu_attribution.blueprint.core.periods import parse_time_bound
     from gpu_attribution.blueprint.core.written_dates import DateOrder
     from gpu_attribution.blueprint.fleet.reliability.files.reading import Stated
     from gpu_attribution.blueprint.fleet.reliability.importing import import_file
@@ -102,7 +102,7 @@ def import_outages(
     from gpu_attribution.engine.text.clock import parse_zone
 
     def moment(flag: str, text: str | None) -> int | None:
-        return None if text is None else moment_of(flag, text, time.time())
+        return None if text is None else parse_time_bound(flag, text, time.time())
 
     if days != days:  # the range check lets "nan" through
         raise WrongCall("--days: should be a number")

@@ -87,14 +87,14 @@ def repaired(
     config: ConfigFile = None,
 ) -> None:
     """Record a repair, so that what came before no longer counts."""
-    from gpu_attribution.blueprint.core.periods import moment_of
+    from gpu_attribution.blueprint.core.periods import parse_time_bound
     from gpu_attribution.blueprint.fleet.suspects.repairs import record_repair
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.engine.model.diagnosis import to_json
 
     settings, moment = (
         options.configuration(context, config),
-        None if at is None else moment_of("--at", at, time.time()),
+        None if at is None else parse_time_bound("--at", at, time.time()),
     )
     database = Database(settings.database())
     made = record_repair(database, settings, name, cluster=cluster, gpu=gpu, port=port, moment=moment, note=note)

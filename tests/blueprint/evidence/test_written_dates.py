@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from gpu_attribution.blueprint.core.written_dates import AmbiguousDate, IncompleteDate, order_of, read_date
+from gpu_attribution.blueprint.core.written_dates import AmbiguousDate, IncompleteDate, find_date_order, parse_date
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ from gpu_attribution.blueprint.core.written_dates import AmbiguousDate, Incomple
     ],
 )
 def test_it_is_read(text, order, expected):
-    written = read_date(text, order)
+    written = parse_date(text, order)
     assert (written.time.isoformat(), written.has_time_of_day) == (expected, True)
 
 
@@ -38,15 +38,15 @@ def test_it_is_read(text, order, expected):
 )
 def test_what_is_not_one_date_is_refused(text, order, error):
     with pytest.raises(error):
-        read_date(text, order)
+        parse_date(text, order)
 
 
 def test_a_zones_name_is_refused_even_on_a_host_in_that_zone(monkeypatch):
     monkeypatch.setattr(time, "tzname", ("CST", "CDT"))
     with pytest.raises(ValueError, match="CST may be any of several zones"):
-        read_date("4 Mar 2026 10:00 CST", None)
+        parse_date("4 Mar 2026 10:00 CST", None)
 
 
 def test_one_date_settles_the_order_unless_another_contradicts_it():
     files = [["01/02/2026", "13/02/2026"], ["2/13/26"], ["01.02.2026"], ["13/02/26", "02/13/26"], ["2026-03-14"]]
-    assert list(map(order_of, files)) == ["dmy", "mdy", "dmy", None, None]
+    assert list(map(find_date_order, files)) == ["dmy", "mdy", "dmy", None, None]

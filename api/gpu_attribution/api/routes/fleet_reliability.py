@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from gpu_attribution.api.context import Here, may_read
 from gpu_attribution.api.problems import documented
-from gpu_attribution.blueprint.core.periods import period_of
+from gpu_attribution.blueprint.core.periods import parse_period
 from gpu_attribution.blueprint.diagnosis.lookup import Name
 from gpu_attribution.blueprint.fleet.reliability.model import Nodes, Report
 from gpu_attribution.blueprint.fleet.reliability.report import DIMENSIONS, Dimension, report_on
@@ -49,5 +49,5 @@ def get_fleet_availability(here: Here, query: Annotated[FleetPeriod, Query()]) -
 
 
 def _report(here: Here, query: FleetPeriod, by: list[Dimension], sizes: list[int]) -> Report:
-    period = period_of(query.since, query.until) if query.since or query.until else None
+    period = parse_period(query.since, query.until) if query.since or query.until else None
     return report_on(here.service.database, here.service.config, period, query.cluster, by=by, sizes=sizes)

@@ -8,7 +8,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 from gpu_attribution.api.context import Here, may_read, may_write
 from gpu_attribution.api.problems import documented
-from gpu_attribution.blueprint.core.periods import period_of
+from gpu_attribution.blueprint.core.periods import parse_period
 from gpu_attribution.blueprint.diagnosis.lookup import Name
 from gpu_attribution.blueprint.fleet.suspects import repairs
 from gpu_attribution.blueprint.fleet.suspects.export import GpuHistory, gpu_history
@@ -41,7 +41,9 @@ class RepairList(BaseModel):
 
 def _survey(here: Here, since: _When = None, until: _When = None, cluster: Name | None = None) -> Survey:
     config = here.service.config
-    return survey(here.service.database, config, period_of(since, until, config.history.window), cluster, patience=0.3)
+    return survey(
+        here.service.database, config, parse_period(since, until, config.history.window), cluster, patience=0.3
+    )
 
 
 _Found = Annotated[Survey, Depends(_survey)]

@@ -8,7 +8,7 @@ from gpu_attribution.blueprint.core.durations import parse_duration
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import shorten
 
-USUAL_LENGTH = timedelta(days=30)
+DEFAULT_LENGTH = timedelta(days=30)
 FIRST_YEAR, LAST_YEAR = 1990, 2199
 
 
@@ -26,19 +26,19 @@ class Period(NamedTuple):
         return max(0, min(end, self.until) - max(start, self.since))
 
 
-def period_of(
-    since: str | None, until: str | None, length: timedelta = USUAL_LENGTH, now: float | None = None
+def parse_period(
+    since: str | None, until: str | None, length: timedelta = DEFAULT_LENGTH, now: float | None = None
 ) -> Period:
     """Each bound is an age such as 7d, or an ISO date or time, in UTC unless it says. Raises WrongCall."""
     now = time.time() if now is None else now
-    end = int(now) + 1 if until is None else moment_of("until", until, now)
-    start = end - int(length.total_seconds()) if since is None else moment_of("since", since, now)
+    end = int(now) + 1 if until is None else parse_time_bound("until", until, now)
+    start = end - int(length.total_seconds()) if since is None else parse_time_bound("since", since, now)
     if start >= end:
         raise WrongCall(f"since: should be before {'now' if until is None else 'until'}")
     return Period(start, end)
 
 
-def moment_of(name: str, text: str, now: float) -> int:
+def parse_time_bound(name: str, text: str, now: float) -> int:
     try:
         return int(now - parse_duration(text).total_seconds())
     except ValueError:

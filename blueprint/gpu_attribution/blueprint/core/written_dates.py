@@ -25,7 +25,7 @@ class IncompleteDate(ValueError):
     """It lacks a year, a month or a day."""
 
 
-class Written(NamedTuple):
+class ParsedDate(NamedTuple):
     # Without a zone, unless the text gives an offset or UTC.
     time: datetime
     has_time_of_day: bool
@@ -41,7 +41,7 @@ class _ThisCentury(parser.parserinfo):
 _PARSER = parser.parser(_ThisCentury())
 
 
-def order_of(texts: Iterable[str]) -> DateOrder | None:
+def find_date_order(texts: Iterable[str]) -> DateOrder | None:
     """In one file, a date with a day above 12 settles the order for all. Dots always follow the day."""
     dates = [match for text in texts if (match := _YEAR_LAST.search(text))]
     day_first = any(int(each[1]) > 12 or each[2] == "." for each in dates)
@@ -49,13 +49,13 @@ def order_of(texts: Iterable[str]) -> DateOrder | None:
     return None if day_first == month_first else "dmy" if day_first else "mdy"
 
 
-def may_begin_with_its_year(text: str) -> bool:
+def may_start_with_year(text: str) -> bool:
     """As 26-03-04 does if it is of 2026, and not of 2004."""
     match = _YEAR_LAST.search(text)
     return bool(match and match[2] != "." and len(match[4]) == 2 and int(match[1]) >= 20 and int(match[4]) <= 31)
 
 
-def read_date(text: str, order: DateOrder | None) -> Written:
+def parse_date(text: str, order: DateOrder | None) -> ParsedDate:
     """Raises AmbiguousDate, IncompleteDate, or another ValueError."""
     numbers = _YEAR_LAST.search(text)
     if numbers and order is None and int(numbers[1]) != int(numbers[3]):
@@ -72,7 +72,7 @@ def read_date(text: str, order: DateOrder | None) -> Written:
     # dateutil silently takes the other order if the one that it was given makes no date.
     if numbers and one.day != int(numbers[1 if day_first else 3]):
         raise ValueError(f"{numbers[0]} is no date in the order {order}")
-    return Written(one.replace(microsecond=0), one.hour == other.hour)
+    return ParsedDate(one.replace(microsecond=0), one.hour == other.hour)
 
 
 def _zone(name: str | None, offset: int | None) -> timezone | None:

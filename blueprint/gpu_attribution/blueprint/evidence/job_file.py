@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from gpu_attribution.blueprint.core.errors import first_problem
-from gpu_attribution.blueprint.core.written_dates import AmbiguousDate, may_begin_with_its_year, order_of, read_date
+from gpu_attribution.blueprint.core.written_dates import AmbiguousDate, find_date_order, may_start_with_year, parse_date
 from gpu_attribution.blueprint.evidence.description import (
     DAY_BEGINS,
     DAY_ENDS,
@@ -47,9 +47,9 @@ def _read(text: str) -> date | str:
     if re.fullmatch(r"\d{4}-\d\d-\d\d[T ][\d:.]+(?:Z|[+-][\d:]+)?|\d{9,13}(?:\.\d+)?", text):
         return text
     try:
-        if may_begin_with_its_year(text):
+        if may_start_with_year(text):
             raise AmbiguousDate(f"{text} may have its year or its day first")
-        written = read_date(text, order_of([text]))
+        written = parse_date(text, find_date_order([text]))
     except AmbiguousDate as error:
         raise ValueError(f"{error}; write it as 2026-03-04T10:00:00") from error
     except ValueError as error:

@@ -303,12 +303,12 @@ def standard_times(texts: Collection[str]) -> tuple[dict[str, str], dict[str, st
         return {}, {}
     from gpu_attribution.blueprint.core import written_dates  # dateutil is slow to import
 
-    order, read, refused = written_dates.order_of(others), {}, {}
+    order, read, refused = written_dates.find_date_order(others), {}, {}
     for text in others:
         try:
-            if written_dates.may_begin_with_its_year(text):
+            if written_dates.may_start_with_year(text):
                 raise written_dates.AmbiguousDate("it may have its year or its day first")
-            written = written_dates.read_date(text, order)
+            written = written_dates.parse_date(text, order)
             if not written.has_time_of_day:
                 raise written_dates.IncompleteDate("it has no time of day")
             read[text] = written.time.isoformat()

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 from sqlalchemy import Connection, func, select
 
 from gpu_attribution.blueprint.core.config import Config
-from gpu_attribution.blueprint.core.periods import Period, as_datetime, period_of
+from gpu_attribution.blueprint.core.periods import Period, as_datetime, parse_period
 from gpu_attribution.blueprint.fleet.racks.topology_cache import atlas_of
 from gpu_attribution.blueprint.fleet.suspects import records
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cable, Cabling, read_cables
@@ -68,7 +68,7 @@ def latest_survey(
         }
         if key not in fresh or (fresh[key].newest != newest and fresh[key].seconds < quick):
             began = time.thread_time()
-            found = survey(database, config, period_of(None, None, key[1]), cluster, patience=0.3)
+            found = survey(database, config, parse_period(None, None, key[1]), cluster, patience=0.3)
             fresh[key] = _Kept(found, now, time.thread_time() - began, basis, newest)
         return fresh[key].survey
 
