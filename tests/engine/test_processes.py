@@ -7,7 +7,7 @@ import time
 import pytest
 
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
-from gpu_attribution.blueprint.evidence.files import shares
+from gpu_attribution.blueprint.evidence.files import observations
 from gpu_attribution.blueprint.evidence.files.observations import share_out
 from gpu_attribution.blueprint.evidence.files.survey import FileSurvey
 from gpu_attribution.blueprint.evidence.files.walk import PlainFile
@@ -26,7 +26,7 @@ OF_SEVERAL_FILES = [case for case in CASES if sum(path.is_file() for path in (ca
 @pytest.fixture
 def read_here(monkeypatch):
     """The files that this process reads. Even a few are shared out."""
-    monkeypatch.setattr(shares, "_WORTH_A_PROCESS", 1)
+    monkeypatch.setattr(observations, "_WORTH_A_PROCESS", 1)
     names, read = [], logs.Extractor._read
 
     def noting(self, observation, metrics):

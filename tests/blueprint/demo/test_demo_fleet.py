@@ -16,9 +16,9 @@ from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence, ana
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.nodes import node_history
-from gpu_attribution.blueprint.store.rows import gaps_in
 from gpu_attribution.blueprint.store.search import Search
 from gpu_attribution.cli.report import render
+from gpu_attribution.engine.conclude.coverage import find_gaps
 from gpu_attribution.rules.loading.catalog import load_ruleset
 from helpers.support import EXAMPLE
 
@@ -114,7 +114,7 @@ def test_mistakes_are_commonest_and_hardware_costs_most(stored):
 
 
 def test_unknown_verdicts_say_which_collector_fell_short(stored):
-    gaps = {gap for _, diagnosis in stored if diagnosis.cause == "unknown" for gap in gaps_in(diagnosis)}
+    gaps = {gap for _, diagnosis in stored if diagnosis.cause == "unknown" for gap in find_gaps(diagnosis)}
     assert gaps >= {"loki", "job_logs"}
 
 
