@@ -8,7 +8,7 @@ import pytest
 
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
 from gpu_attribution.blueprint.evidence.files import observations
-from gpu_attribution.blueprint.evidence.files.observations import share_out
+from gpu_attribution.blueprint.evidence.files.observations import split_among_processes
 from gpu_attribution.blueprint.evidence.files.survey import FileSurvey
 from gpu_attribution.blueprint.evidence.files.walk import PlainFile
 from gpu_attribution.engine import RuleError
@@ -123,7 +123,7 @@ def test_a_helper_that_is_not_waited_for_is_ended():
 )
 def test_only_enough_small_files_are_shared_out(sizes, processes, shared):
     found = FileSurvey(plain={str(name): PlainFile(str(name), "", 1, size) for name, size in enumerate(sizes)})
-    assert list(map(len, share_out(found, found.plain, processes))) == shared
+    assert list(map(len, split_among_processes(found, found.plain, processes))) == shared
 
 
 def test_the_command_prints_one_diagnosis_of_a_thousand_files(tmp_path):

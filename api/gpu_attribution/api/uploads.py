@@ -16,7 +16,7 @@ from gpu_attribution.api.schemas import MOST_OBSERVATIONS, AttributionRequest
 from gpu_attribution.blueprint.core.errors import first_problem
 from gpu_attribution.blueprint.core.settings.server import ServerSettings
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
-from gpu_attribution.blueprint.evidence.files.streams import is_packed, is_tar
+from gpu_attribution.blueprint.evidence.files.streams import is_compressed, is_tar
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import Segment, Spool
 
@@ -88,7 +88,7 @@ class _Form:
             if is_tar(head := piece.open().head) or head.startswith(b"PK\x03\x04"):
                 raise HTTPException(422, f"{piece.header.source} is an archive; send each of its files as a part")
         room = self._settings.max_upload_mib * MIB
-        for piece in (piece for piece in dossier.pieces if is_packed(piece.content.again().read(16))):
+        for piece in (piece for piece in dossier.pieces if is_compressed(piece.content.again().read(16))):
             stream = piece.open()
             try:
                 while room >= 0 and (block := stream.read(MIB)):

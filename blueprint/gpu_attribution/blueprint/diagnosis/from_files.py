@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gpu_attribution.blueprint.evidence.description import Description
-from gpu_attribution.blueprint.evidence.files.observations import observations, share_out
+from gpu_attribution.blueprint.evidence.files.observations import split_among_processes, to_observations
 from gpu_attribution.blueprint.evidence.files.selection import Selection, select
 from gpu_attribution.blueprint.evidence.files.survey import FileSurvey, not_read, survey_files
 from gpu_attribution.blueprint.evidence.files.walk import FoundFile, Paths
@@ -64,7 +64,7 @@ def analyse_files(
         chosen = select(found, job, attempt, zone)
         if chosen.scope.max_drain_nodes is None:
             chosen = replace(chosen, scope=replace(chosen.scope, max_drain_nodes=max_drain_nodes))
-        shares = share_out(found, _to_read(found, chosen), processes)
+        shares = split_among_processes(found, _to_read(found, chosen), processes)
         on_read = watcher(files.bytes_on_disk - sum(file.size for each in shares for file in each)) if watcher else None
         return _analyse(files.walk(on_read), found, chosen, ruleset, tuning, list(map(files.set_apart, shares)))
 
@@ -89,7 +89,7 @@ def _analyse(
     left_out = [not_read(name, skipped=f"belongs to {other}") for name, other in chosen.left_out.items()]
     scope = replace(chosen.scope, coverage=(*chosen.scope.coverage, *found.not_read, *left_out))
     names = _to_read(found, chosen)
-    own, *others = (observations(each, names, found.headers) for each in (entries, *shares))
+    own, *others = (to_observations(each, names, found.headers) for each in (entries, *shares))
     return analyse(scope, own, ruleset, tuning=tuning, shares=others)
 
 

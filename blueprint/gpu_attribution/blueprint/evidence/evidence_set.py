@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.evidence.files.limits import Allowance, Meter
-from gpu_attribution.blueprint.evidence.files.streams import FileStream, unpacked
+from gpu_attribution.blueprint.evidence.files.limits import ReadBudget, UnpackMeter
+from gpu_attribution.blueprint.evidence.files.streams import FileStream, decompress
 from gpu_attribution.blueprint.evidence.files.walk import FoundFile
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
@@ -24,9 +24,9 @@ class EvidenceItem(NamedTuple):
     def of_text(cls, header: Header, text: str) -> "EvidenceItem":
         return cls(header, InMemory(text.encode(errors="replace")))
 
-    def open(self, on_read: Callable[[int], None] | None = None, allowance: Allowance | None = None) -> FileStream:
-        meter = Meter(allowance or Allowance())
-        stream = unpacked(FileStream(meter.stored(self.content.again().read), on_read), meter)
+    def open(self, on_read: Callable[[int], None] | None = None, allowance: ReadBudget | None = None) -> FileStream:
+        meter = UnpackMeter(allowance or ReadBudget())
+        stream = decompress(FileStream(meter.stored(self.content.again().read), on_read), meter)
         meter.begin(stream.head)
 
         def read(size: int) -> bytes:
@@ -45,7 +45,7 @@ class EvidenceSet:
 
     def walk(self, on_read: Callable[[int], None] | None = None) -> Iterator[FoundFile]:
         """As if the pieces were files in a folder."""
-        allowance = Allowance()
+        allowance = ReadBudget()
         for piece in self.pieces:
             source = piece.header.source
             yield FoundFile(source, source.count("/") + 1, piece.open(on_read, allowance), header=piece.header)

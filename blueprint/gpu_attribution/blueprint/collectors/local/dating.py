@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.evidence.files.limits import Allowance, Meter
-from gpu_attribution.blueprint.evidence.files.streams import FileStream, is_packed, unpacked
+from gpu_attribution.blueprint.evidence.files.limits import ReadBudget, UnpackMeter
+from gpu_attribution.blueprint.evidence.files.streams import FileStream, decompress, is_compressed
 
 _BLOCK = 64 * 1024
 _MAY_BE_DATED = re.compile(rb":\d\d:\d\d")
@@ -43,7 +43,7 @@ class DatedLog:
 
     @property
     def is_packed(self) -> bool:
-        return is_packed(self.read(0, 16))
+        return is_compressed(self.read(0, 16))
 
     @property
     def has_dates(self) -> bool:
@@ -88,8 +88,8 @@ class DatedLog:
     def unpacked_blocks(self, size: int) -> Iterator[tuple[int, bytes]]:
         """As `blocks`, of all that a packed log holds."""
         self._file.seek(0)
-        meter = Meter(Allowance())
-        stream = unpacked(FileStream(meter.stored(self._file.read)), meter)
+        meter = UnpackMeter(ReadBudget())
+        stream = decompress(FileStream(meter.stored(self._file.read)), meter)
         meter.begin(stream.head)
         offset, rest = 0, b""
         while block := rest + stream.read(size):

@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.collectors.local.fault_search import Blocks, Faul
 from gpu_attribution.blueprint.collectors.local.reading import SMALL, Reading
 from gpu_attribution.blueprint.collectors.local.templates import Match
 from gpu_attribution.blueprint.core.connectors import Question, Request
-from gpu_attribution.blueprint.evidence.files.streams import describe
+from gpu_attribution.blueprint.evidence.files.streams import describe_error
 from gpu_attribution.blueprint.evidence.spool import Segment, Spool
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.conclude.coverage import report_late_logs
@@ -81,7 +81,7 @@ class FurtherLook:
             except OSError as error:
                 unsearched.append(match.path)
                 if len(unsearched) <= _MOST_NOTES:
-                    yield Coverage(collector="", status="error", source=match.path, error=describe(error))
+                    yield Coverage(collector="", status="error", source=match.path, error=describe_error(error))
         if unsearched and time.monotonic() > self._search_until:
             why = f"this and {len(unsearched) - 1:,} more were not searched beyond the job's days (files.timeout)"
             yield Coverage(collector="", status="empty", source=unsearched[0], error=why)

@@ -18,7 +18,7 @@ from gpu_attribution.blueprint.collectors.local.ownership import Part
 from gpu_attribution.blueprint.collectors.local.region import Region
 from gpu_attribution.blueprint.core.backend import RetrySettings
 from gpu_attribution.blueprint.core.connectors import Request
-from gpu_attribution.blueprint.evidence.files.streams import describe
+from gpu_attribution.blueprint.evidence.files.streams import describe_error
 from gpu_attribution.blueprint.evidence.spool import Spool
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.extract.prefix import Prefixes
@@ -90,7 +90,7 @@ class Reading:
                 continue
             except OSError as error:
                 if error.errno != errno.EACCES or not self._if_denied:
-                    yield from self._note("error", match.path, describe(error))
+                    yield from self._note("error", match.path, describe_error(error))
                 elif not self._denied:
                     self._denied = True
                     yield Coverage(

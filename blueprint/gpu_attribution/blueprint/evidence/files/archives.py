@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from gpu_attribution.blueprint.evidence.files.compression import Lzma
-from gpu_attribution.blueprint.evidence.files.limits import Exceeded, Meter, Read
-from gpu_attribution.blueprint.evidence.files.streams import READ_ERRORS, FileStream, describe
+from gpu_attribution.blueprint.evidence.files.limits import LimitExceeded, Read, UnpackMeter
+from gpu_attribution.blueprint.evidence.files.streams import READ_ERRORS, FileStream, describe_error
 from gpu_attribution.engine.text.wording import shorten
 
 _BLOCK = 2**16
@@ -42,14 +42,14 @@ class _BoundedHeaders:
         if self._position >= self._header_at:
             self._header_bytes += len(data) - data.count(0)
             if self._header_bytes > _LONGEST_HEADER:
-                raise Exceeded(f"more than the limit of {_LONGEST_HEADER >> 10} KiB lies between two of its files")
+                raise LimitExceeded(f"more than the limit of {_LONGEST_HEADER >> 10} KiB lies between two of its files")
             if self._position - self._header_at > _LONGEST_PADDING:
-                raise Exceeded(f"it has more than the limit of {_LONGEST_PADDING >> 20} MiB of padding")
+                raise LimitExceeded(f"it has more than the limit of {_LONGEST_PADDING >> 20} MiB of padding")
         self._position += len(data)
         return data
 
 
-def tar_members(stream: FileStream, meter: Meter) -> Iterator[Member]:
+def tar_members(stream: FileStream, meter: UnpackMeter) -> Iterator[Member]:
     bounded = _BoundedHeaders(stream)
     try:
         with tarfile.open(fileobj=cast(Any, bounded), mode="r|", bufsize=_BLOCK, ignore_zeros=True) as archive:
@@ -84,7 +84,7 @@ def _skip_content(archive: tarfile.TarFile) -> None:
 class _MeteredFile(io.FileIO):
     """A zip's members may overlap, but its bytes count once."""
 
-    def __init__(self, path: Path, meter: Meter) -> None:
+    def __init__(self, path: Path, meter: UnpackMeter) -> None:
         super().__init__(path)
         self._meter, self._uncounted = meter, path.stat().st_size
 
@@ -95,7 +95,7 @@ class _MeteredFile(io.FileIO):
         return data
 
 
-def zip_members(path: Path, meter: Meter) -> Iterator[Member]:
+def zip_members(path: Path, meter: UnpackMeter) -> Iterator[Member]:
     try:
         with _MeteredFile(path, meter) as file, zipfile.ZipFile(file) as archive:
             for member in (member for member in archive.infolist() if not member.filename.endswith("/")):
@@ -103,7 +103,7 @@ def zip_members(path: Path, meter: Meter) -> Iterator[Member]:
                 try:
                     read = _zip_content(archive, member)
                 except (*_NONSENSE, *READ_ERRORS) as error:  # encrypted, or packed in an unknown way
-                    yield Member(member.filename, None, describe(error))
+                    yield Member(member.filename, None, describe_error(error))
                 else:
                     yield Member(member.filename, meter.unpacking(read))
     except _NONSENSE as error:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from gpu_attribution.blueprint.core.compression import zstd
-from gpu_attribution.blueprint.evidence.files.limits import Exceeded, Read
+from gpu_attribution.blueprint.evidence.files.limits import LimitExceeded, Read
 from gpu_attribution.engine.model.inputs import Readable
 
 # As much as `zstd -d` allows unasked, and as much as `xz` can write. A window takes memory only as it fills.
@@ -18,8 +18,8 @@ _LONGEST_PADDING = 2**20
 _XZ_MAGIC = b"\xfd7zXZ\0"
 
 
-def _too_wide(limit: int) -> Exceeded:
-    return Exceeded(f"unpacking it takes more than the limit of {limit >> 20:,} MiB of memory; unpack it yourself")
+def _too_wide(limit: int) -> LimitExceeded:
+    return LimitExceeded(f"unpacking it takes more than the limit of {limit >> 20:,} MiB of memory; unpack it yourself")
 
 
 class _Unpadded:
@@ -31,7 +31,7 @@ class _Unpadded:
     def read(self, size: int) -> bytes:
         self._single_bytes = self._single_bytes + 1 if size == 1 else 0
         if self._single_bytes > _LONGEST_PADDING:
-            raise Exceeded(f"it has more than the limit of {_LONGEST_PADDING >> 20} MiB of padding")
+            raise LimitExceeded(f"it has more than the limit of {_LONGEST_PADDING >> 20} MiB of padding")
         return self._stream.read(size)
 
 
@@ -59,7 +59,7 @@ class Lzma:
                     raise _too_wide(_WIDEST_XZ) from error
                 raise
             except MemoryError as error:
-                raise Exceeded("unpacking it takes more memory than this process may have") from error
+                raise LimitExceeded("unpacking it takes more memory than this process may have") from error
 
     def _another_follows(self) -> bool:
         """Padding may lie between two streams. Anything else ends the file, as it does for LZMAFile."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from gpu_attribution.engine.errors import InputError
 
-MOST_FILES = 500_000
+MAX_FILES = 500_000
 USUAL_RATIO = 250
 SPARE_BYTES = 4 * 2**30
 # Scanning costs by the line as well as by the byte.
@@ -20,25 +20,25 @@ _BEFORE_JSON = b" \t\r\n\x1e[\0\xef\xbb\xbf\xfe\xff"
 Read = Callable[[int], bytes]
 
 
-class Exceeded(OSError):
+class LimitExceeded(OSError):
     """A limit, and not damage, ended the reading."""
 
 
-class Allowance:
+class ReadBudget:
     def __init__(self) -> None:
         self.spare_bytes = SPARE_BYTES
         self._files = 0
 
     def count_file(self) -> None:
         self._files += 1
-        if self._files > MOST_FILES:
-            raise InputError(f"there are more than the limit of {MOST_FILES:,} files; name only those of the job")
+        if self._files > MAX_FILES:
+            raise InputError(f"there are more than the limit of {MAX_FILES:,} files; name only those of the job")
 
 
-class Meter:
+class UnpackMeter:
     """Of one file as it is stored, and of everything packed in it, however deep."""
 
-    def __init__(self, allowance: Allowance) -> None:
+    def __init__(self, allowance: ReadBudget) -> None:
         self.allowance = allowance
         self._credit = 0
         self._in_json = False
@@ -73,7 +73,7 @@ class Meter:
         self.allowance.spare_bytes += int(self._credit * weight)
         self._credit = 0
         if self.allowance.spare_bytes < 0:
-            raise Exceeded(
+            raise LimitExceeded(
                 f"it unpacks past the limit of {USUAL_RATIO} times its size and {SPARE_BYTES / 2**30:g} GiB more; "
                 "unpack it yourself to have all of it read"
             )

@@ -22,7 +22,7 @@ _ROTATED = re.compile(
 _NEWEST = 0
 
 
-def observations(
+def to_observations(
     entries: Iterable[FoundFile], names: Collection[str], headers: Mapping[str, "Header"]
 ) -> Iterator[Observation]:
     for entry in entries:
@@ -49,7 +49,7 @@ def _rotation(name: str) -> tuple[str, int]:
 
 
 # Each costs as much memory as the first.
-MOST_PROCESSES = 8
+MAX_PROCESSES = 8
 # Costs are in the bytes of a large log that take as long to read.
 _OF_A_FILE, _OF_A_BYTE_READ_WHOLE = 128 * 1024, 25
 _WORTH_A_PROCESS = 48 * 2**20
@@ -57,7 +57,7 @@ _WORTH_A_PROCESS = 48 * 2**20
 _LARGEST_SHARED = 32 * 2**20
 
 
-def share_out(found: FileSurvey, names: Collection[str], processes: int) -> list[list[PlainFile]]:
+def split_among_processes(found: FileSurvey, names: Collection[str], processes: int) -> list[list[PlainFile]]:
     """The files for each process but the first, which also keeps whatever is packed, piped or a series."""
     whole, costs = set(found.artifacts), {}
     for name, file in found.plain.items():
@@ -65,7 +65,7 @@ def share_out(found: FileSurvey, names: Collection[str], processes: int) -> list
             costs[file] = _OF_A_FILE + file.size * (_OF_A_BYTE_READ_WHOLE if name in whole else 1)
     kept = sum(costs.pop(file) for file in list(costs) if file.size > _LARGEST_SHARED)
     small = sum(costs.values())
-    helpers = min(min(processes, MOST_PROCESSES) - 1, min(small, (small + kept) // 2) // _WORTH_A_PROCESS, len(costs))
+    helpers = min(min(processes, MAX_PROCESSES) - 1, min(small, (small + kept) // 2) // _WORTH_A_PROCESS, len(costs))
     if helpers < 1:
         return []
     shares: list[list[PlainFile]] = [[] for _ in range(helpers + 1)]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.evidence.files.compression import unpacker_for
-from gpu_attribution.blueprint.evidence.files.limits import Exceeded, Meter
+from gpu_attribution.blueprint.evidence.files.limits import LimitExceeded, UnpackMeter
 from gpu_attribution.engine.model.inputs import Readable
 
 HEAD_BYTES = 4096
@@ -43,30 +43,30 @@ class FileStream:
                 if self._on_read:
                     self._on_read(len(part))
         except READ_ERRORS as error:
-            self._error = error if isinstance(error, Exceeded) else OSError(describe(error))
+            self._error = error if isinstance(error, LimitExceeded) else OSError(describe_error(error))
         return b"".join(parts)
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     if isinstance(error, EOFError):
         return "the compressed data is cut short"
     return getattr(error, "strerror", None) or str(error)
 
 
-def is_packed(head: bytes) -> bool:
+def is_compressed(head: bytes) -> bool:
     return unpacker_for(head) is not None
 
 
-def unpacked(stream: FileStream, meter: Meter) -> FileStream:
+def decompress(stream: FileStream, meter: UnpackMeter) -> FileStream:
     for _ in range(_MOST_LAYERS):
         if not (unpack := unpacker_for(stream.head)):
             return stream
         stream = FileStream(meter.unpacking(unpack(stream)))
-    return FileStream(_too_many_layers) if is_packed(stream.head) else stream
+    return FileStream(_too_many_layers) if is_compressed(stream.head) else stream
 
 
 def _too_many_layers(_size: int) -> bytes:
-    raise Exceeded(f"it is packed more than the limit of {_MOST_LAYERS} times over")
+    raise LimitExceeded(f"it is packed more than the limit of {_MOST_LAYERS} times over")
 
 
 def is_tar(head: bytes) -> bool:

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 from gpu_attribution.blueprint.evidence.description import Description, parse_job_file, resembles_a_job_file
-from gpu_attribution.blueprint.evidence.files.streams import describe, read_all
+from gpu_attribution.blueprint.evidence.files.streams import describe_error, read_all
 from gpu_attribution.blueprint.evidence.files.walk import FoundFile, PlainFile, Walkable
 from gpu_attribution.blueprint.evidence.sacct import SacctRow, is_sacct, parse_sacct
 from gpu_attribution.engine.errors import InputError
@@ -77,7 +77,7 @@ def survey_files(paths: Walkable, readers: Sequence[ArtifactReader]) -> FileSurv
         try:
             _classify(entry, found, readers)
         except OSError as error:
-            found.not_read.append(not_read(entry.name, error=describe(error)))
+            found.not_read.append(not_read(entry.name, error=describe_error(error)))
     return found
 
 

@@ -14,8 +14,8 @@ from pathlib import Path, PurePosixPath
 from typing import IO, TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from gpu_attribution.blueprint.evidence.files.archives import Member, tar_members, zip_members
-from gpu_attribution.blueprint.evidence.files.limits import Allowance, Exceeded, Meter
-from gpu_attribution.blueprint.evidence.files.streams import READ_ERRORS, FileStream, describe, is_tar, unpacked
+from gpu_attribution.blueprint.evidence.files.limits import LimitExceeded, ReadBudget, UnpackMeter
+from gpu_attribution.blueprint.evidence.files.streams import READ_ERRORS, FileStream, decompress, describe_error, is_tar
 from gpu_attribution.engine.errors import InputError, WrongCall
 from gpu_attribution.engine.text.wording import shorten
 
@@ -63,7 +63,7 @@ class Paths:
         self._paths = sorted(set(paths))
         self._resources = resources
         self._pipes: dict[str, FileStream | IO[bytes]] = {}
-        self._allowance = Allowance()
+        self._allowance = ReadBudget()
         self.bytes_on_disk = 0
         self._set_apart: set[str] = set()
         # The largest size at which each file was seen.
@@ -74,7 +74,7 @@ class Paths:
 
     def walk(self, on_read: Callable[[int], None] | None = None) -> Iterator[FoundFile]:
         seen: set[tuple[int, int]] = set()
-        self._allowance, self.bytes_on_disk = Allowance(), 0
+        self._allowance, self.bytes_on_disk = ReadBudget(), 0
         alone = len(self._paths) == 1
         for path in self._paths:
             if path == STDIN and sys.stdin is None:
@@ -117,7 +117,7 @@ class Paths:
                     yield FoundFile(name, depth, skipped="a folder of code")
                     return
                 if depth > _DEEPEST_FOLDER:
-                    raise Exceeded(f"folders are nested more than the limit of {_DEEPEST_FOLDER} deep")
+                    raise LimitExceeded(f"folders are nested more than the limit of {_DEEPEST_FOLDER} deep")
                 with os.scandir(path) as listing:
                     children = sorted((child.is_symlink(), child.name) for child in listing)
                 folder = "" if alone or name == "." else name.removesuffix("/") + "/"
@@ -125,7 +125,7 @@ class Paths:
                     yield from self._visit(f"{path}/{child}", folder + child, depth + 1, False, seen, on_read)
             elif stat.S_ISREG(status.st_mode):
                 self.bytes_on_disk += status.st_size
-                meter = Meter(self._allowance)
+                meter = UnpackMeter(self._allowance)
                 if path.endswith(".zip") and zipfile.is_zipfile(path):
                     yield from _archive(name, depth, zip_members(Path(path), meter), meter, alone)
                     return
@@ -139,7 +139,7 @@ class Paths:
             else:
                 yield FoundFile(name, depth, error="not a regular file")
         except READ_ERRORS as error:
-            yield FoundFile(name, depth, error=describe(error))
+            yield FoundFile(name, depth, error=describe_error(error))
 
     def _open_pipe(self, path: Path) -> Callable[[int], bytes]:
         return self._resources.enter_context(path.open("rb")).read
@@ -149,21 +149,21 @@ class Paths:
     ) -> Iterator[FoundFile]:
         """A pipe is read once. Only an archive in it has to be read twice, and is kept in a nameless temporary file."""
         if name not in self._pipes and read:
-            meter = Meter(self._allowance)
-            stream = self._pipes[name] = unpacked(FileStream(meter.stored(read)), meter)
+            meter = UnpackMeter(self._allowance)
+            stream = self._pipes[name] = decompress(FileStream(meter.stored(read)), meter)
             meter.begin(stream.head)
             if is_tar(stream.head):
                 copy = self._pipes[name] = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
                 try:
                     shutil.copyfileobj(cast(IO[bytes], stream), copy)
                 except OSError as error:
-                    raise InputError(f"{name}: cannot read the archive: {describe(error)}") from error
+                    raise InputError(f"{name}: cannot read the archive: {describe_error(error)}") from error
         pipe = self._pipes[name]
         if isinstance(pipe, FileStream):
             yield FoundFile(name, 0, FileStream(pipe.read, on_read) if on_read else pipe)
         else:
             pipe.seek(0)
-            meter = Meter(self._allowance)
+            meter = UnpackMeter(self._allowance)
             yield from _open(name, 0, FileStream(meter.stored(pipe.read), on_read), meter, len(self._paths) == 1)
 
 
@@ -184,12 +184,12 @@ def _open(
     name: str,
     depth: int,
     packed: FileStream,
-    meter: Meter,
+    meter: UnpackMeter,
     alone: bool = False,
     nesting: int = 0,
     plain: PlainFile | None = None,
 ) -> Iterator[FoundFile]:
-    stream = unpacked(packed, meter)
+    stream = decompress(packed, meter)
     meter.begin(stream.head)
     if not is_tar(stream.head):
         yield FoundFile(name, depth, stream, plain=plain if stream is packed else None)
@@ -200,18 +200,18 @@ def _open(
 
 
 def _archive(
-    name: str, depth: int, members: Iterator[Member], meter: Meter, alone: bool, nesting: int = 0
+    name: str, depth: int, members: Iterator[Member], meter: UnpackMeter, alone: bool, nesting: int = 0
 ) -> Iterator[FoundFile]:
     try:
         for member in members:
             yield from _member("" if alone else name, member, depth, meter, nesting + 1)
-    except Exceeded as error:
-        yield FoundFile(name, depth, error=describe(error))
+    except LimitExceeded as error:
+        yield FoundFile(name, depth, error=describe_error(error))
     except READ_ERRORS as error:
-        yield FoundFile(name, depth, error=f"the archive is damaged: {describe(error)}")
+        yield FoundFile(name, depth, error=f"the archive is damaged: {describe_error(error)}")
 
 
-def _member(archive: str, member: Member, depth: int, meter: Meter, nesting: int) -> Iterator[FoundFile]:
+def _member(archive: str, member: Member, depth: int, meter: UnpackMeter, nesting: int) -> Iterator[FoundFile]:
     parts = [part for part in member.path[: _LONGEST_PATH + 1].split("/") if part not in ("", ".", "..")]
     name = str(PurePosixPath(archive, *parts))
     if len(member.path) > _LONGEST_PATH:

@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.collectors.runner import Collected
 from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.files.selection import select
-from gpu_attribution.blueprint.evidence.files.streams import FileStream, describe
+from gpu_attribution.blueprint.evidence.files.streams import FileStream, describe_error
 from gpu_attribution.blueprint.evidence.files.survey import not_read, survey_files
 from gpu_attribution.blueprint.evidence.files.walk import Paths
 from gpu_attribution.blueprint.evidence.manifest import Header
@@ -38,7 +38,7 @@ def gather(paths: Sequence[str], job_id: str | None, ruleset: Ruleset) -> Collec
                 try:
                     gathered.pieces.append(_packed(header, entry.stream, spool))
                 except OSError as error:
-                    gathered.coverage.append(not_read(source, error=describe(error)))
+                    gathered.coverage.append(not_read(source, error=describe_error(error)))
     return gathered
 
 
