@@ -33,7 +33,8 @@ def list_alerts(
     """List the latest alerts, and how their delivery went."""
     from gpu_attribution.blueprint.store.alerts.deliveries import STATES, Deliveries
     from gpu_attribution.blueprint.store.database import Database
-    from gpu_attribution.cli import tables, terminal
+    from gpu_attribution.cli import tables
+    from gpu_attribution.cli.render import terminal
     from gpu_attribution.engine.errors import WrongCall
     from gpu_attribution.engine.model.diagnosis import to_json
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpu_attribution.cli import tables
-from gpu_attribution.cli.terminal import Line
+from gpu_attribution.cli.render.terminal import Line
 from gpu_attribution.engine.text.wording import plural, printable, shorten
 
 if TYPE_CHECKING:

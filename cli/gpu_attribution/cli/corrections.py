@@ -90,7 +90,8 @@ def list_entries(
     """List what operators have said, the latest first."""
     from gpu_attribution.blueprint.store.corrections import Corrections
     from gpu_attribution.blueprint.store.database import Database
-    from gpu_attribution.cli import correction_report, terminal
+    from gpu_attribution.cli import correction_report
+    from gpu_attribution.cli.render import terminal
     from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.text.wording import printable
 

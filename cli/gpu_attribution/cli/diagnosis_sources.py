@@ -28,7 +28,7 @@ def from_files(
     paths: list[str], rules: list[Path], job: str | None, attempt: int | None, zone: str | None, most_drains: int | None
 ) -> Result:
     from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
-    from gpu_attribution.cli import terminal
+    from gpu_attribution.cli.render import terminal
     from gpu_attribution.engine.extract.fork import cores
     from gpu_attribution.rules.loading.catalog import load_ruleset
 

@@ -41,7 +41,8 @@ def report(
     from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
     from gpu_attribution.blueprint.fleet.reliability import report as reports
     from gpu_attribution.blueprint.store.database import Database
-    from gpu_attribution.cli import reliability_report, terminal
+    from gpu_attribution.cli import reliability_report
+    from gpu_attribution.cli.render import terminal
     from gpu_attribution.engine.errors import WrongCall
     from gpu_attribution.engine.model.diagnosis import to_json
 
@@ -96,7 +97,8 @@ def import_outages(
     from gpu_attribution.blueprint.fleet.reliability.files.reading import Stated
     from gpu_attribution.blueprint.fleet.reliability.importing import import_file
     from gpu_attribution.blueprint.store.database import Database
-    from gpu_attribution.cli import reliability_report, terminal
+    from gpu_attribution.cli import reliability_report
+    from gpu_attribution.cli.render import terminal
     from gpu_attribution.engine.errors import WrongCall
     from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.text.clock import parse_zone

@@ -105,7 +105,7 @@ def check(
     """Test each configured backend, and say what to fix. Exits 1 if any check failed."""
     from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
     from gpu_attribution.blueprint.runtime.checks import run_checks
-    from gpu_attribution.cli import terminal
+    from gpu_attribution.cli.render import terminal
     from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.text.wording import printable
 

@@ -5,8 +5,8 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from gpu_attribution.cli.render.terminal import Line
 from gpu_attribution.cli.sections import performance, racks, steps
-from gpu_attribution.cli.terminal import Line
 from gpu_attribution.engine import Coverage, Diagnosis, Evidence, Finding, Symptom
 from gpu_attribution.engine.conclude.explanation import ExplainedEvent
 from gpu_attribution.engine.conclude.verdict import headline

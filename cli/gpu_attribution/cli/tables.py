@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
 
-from gpu_attribution.cli.terminal import Line, width
+from gpu_attribution.cli.render.terminal import Line, width
 from gpu_attribution.engine.text.wording import printable
 
 

@@ -52,7 +52,8 @@ def list_tokens(
     context: typer.Context, user: _User = None, as_json: options.AsJson = False, config: options.ConfigFile = None
 ) -> None:
     """List tokens, without their secrets."""
-    from gpu_attribution.cli import tables, terminal
+    from gpu_attribution.cli import tables
+    from gpu_attribution.cli.render import terminal
     from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.text.wording import printable
 

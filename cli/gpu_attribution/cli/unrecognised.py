@@ -21,7 +21,8 @@ def unrecognised(
     """List the recurring lines behind unknown verdicts, as candidates for signatures."""
     from gpu_attribution.blueprint.features.corrections.unrecognised import unrecognised as find
     from gpu_attribution.blueprint.store.database import Database
-    from gpu_attribution.cli import correction_report, terminal
+    from gpu_attribution.cli import correction_report
+    from gpu_attribution.cli.render import terminal
     from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.text.wording import plural, printable
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from gpu_attribution.cli.terminal import Line
+from gpu_attribution.cli.render.terminal import Line
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.model.diagnosis import Action
 from gpu_attribution.engine.text.hostlist import fold
