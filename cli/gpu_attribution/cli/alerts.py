@@ -11,6 +11,7 @@ from gpu_attribution.cli import options
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.core.config import Config
     from gpu_attribution.blueprint.store.alerts.deliveries import Alert, Deliveries
+from gpu_attribution.cli.render.terminal import note, table
 
 app = typer.Typer(rich_markup_mode=None)
 commands = typer.Typer(help="List, test and retry alerts.", no_args_is_help=True, rich_markup_mode=None)
@@ -33,7 +34,6 @@ def list_alerts(
     """List the latest alerts, and how their delivery went."""
     from gpu_attribution.blueprint.store.alerts.deliveries import STATES, Deliveries
     from gpu_attribution.blueprint.store.database import Database
-    from gpu_attribution.cli import tables
     from gpu_attribution.cli.render import terminal
     from gpu_attribution.engine.errors import WrongCall
     from gpu_attribution.engine.model.diagnosis import to_json
@@ -54,12 +54,12 @@ def list_alerts(
         (f"{_moment(alert.created):%m-%d %H:%M}", alert.webhook, alert.state, each["job_count"], each["title"])
         for alert, each in zip(found, items, strict=True)
     ]
-    head, *lines = tables.table(("UTC", "Webhook", "State", ">Jobs", "Alert"), rows)
+    head, *lines = table(("UTC", "Webhook", "State", ">Jobs", "Alert"), rows)
     terminal.show([head])
     for line, alert, each in zip(lines, found, items, strict=True):
         due = each["delivery"]["next_try_at"]
         trouble = f"{alert.uid}, try {alert.tries}: {alert.error}" + (f"; next at {due:%H:%M:%S}" if due else "")
-        terminal.show([line, *(tables.note(f"{'':13}{trouble}", "dim") if alert.error else ())])
+        terminal.show([line, *(note(f"{'':13}{trouble}", "dim") if alert.error else ())])
 
 
 @commands.command("test")

@@ -4,13 +4,13 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from gpu_attribution.cli import tables
 from gpu_attribution.cli.render.terminal import Line
 from gpu_attribution.engine.text.wording import plural, printable, shorten
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.core.corrections import Entry
     from gpu_attribution.blueprint.features.corrections.unrecognised import Unrecognised
+from gpu_attribution.cli.render.terminal import note, table
 
 _MARGIN = 13
 
@@ -44,18 +44,18 @@ def entries(found: Sequence["Entry"]) -> list[Line]:
         )
         for each in found
     ]
-    return tables.table((">Id", "UTC", "Job", "Entry", "Now", "Author", "Ticket", "Reason"), rows)
+    return table((">Id", "UTC", "Job", "Entry", "Now", "Author", "Ticket", "Reason"), rows)
 
 
 def candidates(found: "Unrecognised") -> list[Line]:
     lines: list[Line] = []
     for each in found.items:
-        lines += tables.note(f"{plural(each.jobs, 'job')}, {plural(each.users, 'user')}: {each.line}", "bold")
+        lines += note(f"{plural(each.jobs, 'job')}, {plural(each.users, 'user')}: {each.line}", "bold")
         notes = [f"job {example.job_id}: {shorten(example.text, 200)}" for example in each.examples]
         notes += [f"operators found {cause} in {count:,}" for cause, count in each.corrected_to.items()]
         lines += [*([(f"  {printable(note)}", "")] for note in notes), []]
     read = f"{'the latest ' if found.truncated else ''}{plural(found.attempts_read, 'unknown verdict')}"
     silent = f", of which {found.attempts_without_lines:,} show no such line" if found.attempts_without_lines else ""
     if not found.items:
-        return tables.note(f"No unrecognised line recurs in {read}{silent}.")
-    return lines + tables.note(f"From {read}{silent}. --signatures drafts a signature for each.", "dim")
+        return note(f"No unrecognised line recurs in {read}{silent}.")
+    return lines + note(f"From {read}{silent}. --signatures drafts a signature for each.", "dim")

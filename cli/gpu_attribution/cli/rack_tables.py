@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 from gpu_attribution.blueprint.fleet.racks.placement import Placement
 from gpu_attribution.blueprint.fleet.racks.requests import Advice
 from gpu_attribution.blueprint.fleet.racks.slices import SlicePlan
-from gpu_attribution.cli.render.terminal import Line
-from gpu_attribution.cli.tables import heading, note, table
+from gpu_attribution.cli.render.terminal import Line, heading, note, table
 from gpu_attribution.engine.text.hostlist import fold
 from gpu_attribution.engine.text.wording import plural, printable, shorten
 

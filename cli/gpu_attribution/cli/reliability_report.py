@@ -8,8 +8,7 @@ from gpu_attribution.blueprint.fleet.reliability.figures import Figures
 from gpu_attribution.blueprint.fleet.reliability.importing import Imported
 from gpu_attribution.blueprint.fleet.reliability.model import Group, Report
 from gpu_attribution.blueprint.fleet.reliability.wording import number, percent, value, with_interval
-from gpu_attribution.cli.render.terminal import Line
-from gpu_attribution.cli.tables import heading, note, table
+from gpu_attribution.cli.render.terminal import Line, heading, note, table
 from gpu_attribution.engine.text.wording import listed, plural, shorten
 
 _MOST_ROWS = 10

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from gpu_attribution.blueprint.fleet.suspects.export import GpuHistory
 from gpu_attribution.blueprint.fleet.suspects.model import KINDS, Incident, Survey, Suspect
 from gpu_attribution.blueprint.fleet.suspects.repairs import RecordedRepair
-from gpu_attribution.cli.render.terminal import Line, width
-from gpu_attribution.cli.tables import heading, note, table
+from gpu_attribution.cli.render.terminal import Line, heading, note, table, width
 from gpu_attribution.engine.text.wording import plural, printable
 
 _JOBS_NAMED = 6

@@ -12,6 +12,7 @@ from gpu_attribution.cli import options
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.core.config import Config
     from gpu_attribution.blueprint.store.credentials import PersonalTokens
+from gpu_attribution.cli.render.terminal import note, table
 
 app = typer.Typer(rich_markup_mode=None)
 _token = typer.Typer(help="Create, list and revoke personal tokens.", no_args_is_help=True, rich_markup_mode=None)
@@ -52,7 +53,6 @@ def list_tokens(
     context: typer.Context, user: _User = None, as_json: options.AsJson = False, config: options.ConfigFile = None
 ) -> None:
     """List tokens, without their secrets."""
-    from gpu_attribution.cli import tables
     from gpu_attribution.cli.render import terminal
     from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.text.wording import printable
@@ -71,7 +71,7 @@ def list_tokens(
         for each in tokens
     ]
     headers = ("Id", "User", "State", "Created", "Expires", "Label")
-    terminal.show(tables.table(headers, rows) if rows else tables.note("No tokens."))
+    terminal.show(table(headers, rows) if rows else note("No tokens."))
 
 
 @_token.command()
