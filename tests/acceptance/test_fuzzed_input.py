@@ -29,7 +29,7 @@ from gpu_attribution.blueprint.fleet.reliability.files.reading import Stated, re
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling, read_cables
 from gpu_attribution.blueprint.schedulers.slurm import nodes, output_paths, records
 from gpu_attribution.blueprint.schedulers.slurm.controller import Controller
-from gpu_attribution.cli import report
+from gpu_attribution.cli.render import report
 from gpu_attribution.dashboard.job_page import standalone_page
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.conclude import explanation

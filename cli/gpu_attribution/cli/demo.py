@@ -25,8 +25,7 @@ def demo(
     from gpu_attribution.blueprint.demo.fleet import fill
     from gpu_attribution.blueprint.demo.racks import stand_in_for_the_scheduler
     from gpu_attribution.blueprint.runtime.service import Service
-    from gpu_attribution.cli import report
-    from gpu_attribution.cli.render import terminal
+    from gpu_attribution.cli.render import report, terminal
     from gpu_attribution.engine import InputError
 
     options.start_logging(quiet=True)

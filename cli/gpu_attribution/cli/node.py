@@ -12,8 +12,8 @@ from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.features.advice.node_jobs import JobOnNode
 from gpu_attribution.blueprint.features.advice.node_report import NodeReport, report_on
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.cli import options, report
-from gpu_attribution.cli.render import terminal
+from gpu_attribution.cli import options
+from gpu_attribution.cli.render import report, terminal
 from gpu_attribution.cli.render.terminal import Line
 from gpu_attribution.cli.sections import steps
 from gpu_attribution.engine import Workload

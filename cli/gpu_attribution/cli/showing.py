@@ -4,8 +4,8 @@ from gpu_attribution.cli import diagnosis_sources
 
 
 def show(result: diagnosis_sources.Result, as_json: bool, explain: bool) -> None:
-    from gpu_attribution.cli import correction_report, report
-    from gpu_attribution.cli.render import terminal
+    from gpu_attribution.cli import correction_report
+    from gpu_attribution.cli.render import report, terminal
     from gpu_attribution.engine.conclude import explanation
     from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.text.wording import printable

@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.nodes import node_history
 from gpu_attribution.blueprint.store.search import Search
-from gpu_attribution.cli.report import render
+from gpu_attribution.cli.render.report import render
 from gpu_attribution.engine.conclude.coverage import find_gaps
 from gpu_attribution.rules.loading.catalog import load_ruleset
 from helpers.support import EXAMPLE
