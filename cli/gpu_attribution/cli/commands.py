@@ -122,7 +122,7 @@ def list_rules(
     rules: RuleFolders = None,
 ) -> None:
     """List every rule, cause and signature."""
-    from gpu_attribution.cli import catalog
+    from gpu_attribution.cli.render import catalog
     from gpu_attribution.rules.loading.catalog import load_ruleset
 
     print("\n".join((catalog.as_markdown if markdown else catalog.as_text)(load_ruleset(rules or []))))
@@ -136,7 +136,7 @@ def show_rule(
     rules: RuleFolders = None,
 ) -> None:
     """Show one rule, cause, signature or Xid."""
-    from gpu_attribution.cli import catalog
+    from gpu_attribution.cli.render import catalog
     from gpu_attribution.rules.loading.catalog import load_ruleset
 
     print("\n".join(catalog.describe(load_ruleset(rules or []), name)))
