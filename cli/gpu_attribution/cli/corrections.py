@@ -90,8 +90,7 @@ def list_entries(
     """List what operators have said, the latest first."""
     from gpu_attribution.blueprint.store.corrections import Corrections
     from gpu_attribution.blueprint.store.database import Database
-    from gpu_attribution.cli import correction_report
-    from gpu_attribution.cli.render import terminal
+    from gpu_attribution.cli.render import corrections, terminal
     from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.text.wording import printable
 
@@ -100,7 +99,7 @@ def list_entries(
     if as_json:
         print(to_json({"items": found}))
     elif found:
-        terminal.show(correction_report.entries(found))
+        terminal.show(corrections.entries(found))
     else:
         print("No verdict is confirmed or corrected.", file=sys.stderr)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.features.corrections.rediagnosis import Flip, Flips, Rediagnosis
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.cli.correction_report import job_name
+from gpu_attribution.cli.render.corrections import job_name
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.diagnosis import to_json
 from gpu_attribution.engine.text.wording import listed, plural, printable

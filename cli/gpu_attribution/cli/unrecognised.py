@@ -21,8 +21,7 @@ def unrecognised(
     """List the recurring lines behind unknown verdicts, as candidates for signatures."""
     from gpu_attribution.blueprint.features.corrections.unrecognised import unrecognised as find
     from gpu_attribution.blueprint.store.database import Database
-    from gpu_attribution.cli import correction_report
-    from gpu_attribution.cli.render import terminal
+    from gpu_attribution.cli.render import corrections, terminal
     from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.text.wording import plural, printable
 
@@ -37,4 +36,4 @@ def unrecognised(
         for each in (each for each in found.items if each.signature):
             print(f"\n# {plural(each.jobs, 'job')}, {plural(each.users, 'user')}\n{each.signature}", end="")
     else:
-        terminal.show(correction_report.candidates(found))
+        terminal.show(corrections.candidates(found))
