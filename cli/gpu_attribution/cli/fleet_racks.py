@@ -26,7 +26,7 @@ def racks(
     from gpu_attribution.blueprint.fleet.racks import survey
     from gpu_attribution.blueprint.fleet.racks.topology_cache import atlas_of
     from gpu_attribution.blueprint.store.database import Database
-    from gpu_attribution.cli import rack_tables
+    from gpu_attribution.cli.render import racks as rack_tables
     from gpu_attribution.cli.render import terminal
     from gpu_attribution.engine import InputError
     from gpu_attribution.engine.model.diagnosis import to_json

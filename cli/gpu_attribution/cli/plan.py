@@ -32,7 +32,7 @@ def slices(
 ) -> None:
     """Show how many nodes each slice size leaves usable."""
     from gpu_attribution.blueprint.fleet.racks.slices import Basis, plan_slices, rack_sizes
-    from gpu_attribution.cli import rack_tables
+    from gpu_attribution.cli.render import racks as rack_tables
     from gpu_attribution.cli.render import terminal
     from gpu_attribution.engine.model.diagnosis import to_json
 
@@ -89,7 +89,7 @@ def place(
     from gpu_attribution.blueprint.fleet.racks import placement, requests, survey
     from gpu_attribution.blueprint.fleet.racks.topology_cache import atlas_of, read_file
     from gpu_attribution.blueprint.store.database import Database
-    from gpu_attribution.cli import rack_tables
+    from gpu_attribution.cli.render import racks as rack_tables
     from gpu_attribution.cli.render import terminal
     from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.text.hostlist import expand
