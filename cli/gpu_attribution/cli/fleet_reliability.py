@@ -41,8 +41,7 @@ def report(
     from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
     from gpu_attribution.blueprint.fleet.reliability import report as reports
     from gpu_attribution.blueprint.store.database import Database
-    from gpu_attribution.cli import reliability_report
-    from gpu_attribution.cli.render import terminal
+    from gpu_attribution.cli.render import reliability, terminal
     from gpu_attribution.engine.errors import WrongCall
     from gpu_attribution.engine.model.diagnosis import to_json
 
@@ -67,7 +66,7 @@ def report(
     if as_json:
         print(to_json(found))
     else:
-        terminal.show(reliability_report.render(found, in_full=bool(by)))
+        terminal.show(reliability.render(found, in_full=bool(by)))
 
 
 @app.command("import")
@@ -97,8 +96,7 @@ def import_outages(
     from gpu_attribution.blueprint.fleet.reliability.files.reading import Stated
     from gpu_attribution.blueprint.fleet.reliability.importing import import_file
     from gpu_attribution.blueprint.store.database import Database
-    from gpu_attribution.cli import reliability_report
-    from gpu_attribution.cli.render import terminal
+    from gpu_attribution.cli.render import reliability, terminal
     from gpu_attribution.engine.errors import WrongCall
     from gpu_attribution.engine.model.diagnosis import to_json
     from gpu_attribution.engine.text.clock import parse_zone
@@ -124,4 +122,4 @@ def import_outages(
     if as_json:
         print(to_json(imported))
     else:
-        terminal.show(reliability_report.render_import(imported))
+        terminal.show(reliability.render_import(imported))
