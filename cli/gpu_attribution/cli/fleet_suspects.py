@@ -35,7 +35,7 @@ def suspects(
     from gpu_attribution.blueprint.fleet.suspects.survey import survey
     from gpu_attribution.blueprint.store import totals
     from gpu_attribution.blueprint.store.database import Database
-    from gpu_attribution.cli import suspects_report
+    from gpu_attribution.cli.render import suspects as suspects_report
     from gpu_attribution.cli.render import terminal
     from gpu_attribution.engine.errors import WrongCall
     from gpu_attribution.engine.model.diagnosis import to_json
@@ -116,7 +116,7 @@ def repairs(
     """List the repairs that were recorded."""
     from gpu_attribution.blueprint.fleet.suspects.repairs import recorded_repairs, undo_repair
     from gpu_attribution.blueprint.store.database import Database
-    from gpu_attribution.cli import suspects_report
+    from gpu_attribution.cli.render import suspects as suspects_report
     from gpu_attribution.cli.render import terminal
     from gpu_attribution.engine.errors import WrongCall
     from gpu_attribution.engine.model.diagnosis import to_json
@@ -143,7 +143,7 @@ def gpu(
     """Print one GPU's history without any user's data, for a return to the vendor."""
     from gpu_attribution.blueprint.fleet.suspects.export import gpu_history
     from gpu_attribution.blueprint.store.database import Database
-    from gpu_attribution.cli import suspects_report
+    from gpu_attribution.cli.render import suspects as suspects_report
     from gpu_attribution.cli.render import terminal
     from gpu_attribution.engine.errors import WrongCall
     from gpu_attribution.engine.model.diagnosis import to_json
