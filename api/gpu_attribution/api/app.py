@@ -10,7 +10,6 @@ from pydantic.json_schema import models_json_schema
 
 from gpu_attribution.api import problems
 from gpu_attribution.api.context import Context, may_read
-from gpu_attribution.api.dispatcher import Dispatcher
 from gpu_attribution.api.guards import Guards
 from gpu_attribution.api.metrics import registry_of
 from gpu_attribution.api.routes import (
@@ -25,6 +24,7 @@ from gpu_attribution.api.routes import (
     supplies,
 )
 from gpu_attribution.api.schemas import AttributionRequest
+from gpu_attribution.blueprint.runtime.request_runner import Dispatcher
 from gpu_attribution.blueprint.runtime.service import Service
 from gpu_attribution.dashboard.mounting import mount
 from gpu_attribution.dashboard.site import Site

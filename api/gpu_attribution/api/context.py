@@ -10,11 +10,11 @@ from fastapi import Depends, HTTPException, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from prometheus_client import CollectorRegistry
 
-from gpu_attribution.api.dispatcher import Dispatcher
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.features.access.view import UserView
 from gpu_attribution.blueprint.features.advice.current import served
+from gpu_attribution.blueprint.runtime.request_runner import Dispatcher
 from gpu_attribution.blueprint.runtime.service import Service
 from gpu_attribution.dashboard.admission import admit, identify
 from gpu_attribution.dashboard.admission import for_users as for_users
