@@ -3,9 +3,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from gpu_attribution.engine.extract import triggers
 from gpu_attribution.engine.extract.matcher import Matcher
 from gpu_attribution.engine.extract.scanner import Tuning
+from gpu_attribution.engine.text import patterns
 from helpers.support import BAD_ADDRESS, diagnose, events_in, nccl, raised, ruleset, timeouts
 
 
@@ -98,17 +98,17 @@ def test_a_storm_folds_to_the_same_events_however_it_is_cut(line_end):
     ],
 )
 def test_triggers_are_the_text_that_every_match_holds(pattern, expected):
-    assert triggers.find_triggers(pattern) == expected
+    assert patterns.find_triggers(pattern) == expected
 
 
 @pytest.mark.parametrize(("pattern", "tests"), [(r"a\d+[0-9a-f]", False), (r"(?:b|(?<!4))x", True), (r"x[1-9]", True)])
 def test_patterns_that_tell_digits_apart_are_known(pattern, tests):
-    assert triggers.tests_digits(pattern) == tests
+    assert patterns.tests_digits(pattern) == tests
 
 
 def test_prefix_readers_treat_all_digits_alike():
     readers = (*ruleset().time_readers, *ruleset().prefix_parts)
-    assert [reader.name for reader in readers if triggers.tests_digits(reader.pattern)] == []
+    assert [reader.name for reader in readers if patterns.tests_digits(reader.pattern)] == []
 
 
 @pytest.mark.parametrize(

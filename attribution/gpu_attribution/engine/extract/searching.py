@@ -6,8 +6,8 @@ from functools import cache
 from typing import Any
 
 from gpu_attribution.engine.errors import RuleError
-from gpu_attribution.engine.extract.triggers import required_texts
 from gpu_attribution.engine.model.ruleset import Signature
+from gpu_attribution.engine.text.patterns import required_texts
 
 # A longer line is searched in windows of this size, because many a pattern's time grows with the square of the length.
 WINDOW = 4096

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import tomli_w
 
 from gpu_attribution.engine import cache
-from gpu_attribution.engine.extract.triggers import SHORTEST_TRIGGER
 from gpu_attribution.engine.text.masking import MASK
+from gpu_attribution.engine.text.patterns import SHORTEST_TRIGGER
 from gpu_attribution.rules.parsers.prefixes import split_prefix
 
 ANY = "<*>"
