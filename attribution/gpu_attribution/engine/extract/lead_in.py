@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from gpu_attribution.engine.extract.prefix import Prefix, PrefixParser
-from gpu_attribution.engine.extract.searching import compiled
 from gpu_attribution.engine.model.ruleset import ReportForms
+from gpu_attribution.engine.text.patterns import compiled
 
 # A lead-in is judged by this many bytes, and searched for quotation marks and new messages in that many.
 LONGEST_LEAD_IN, _LONGEST_SEARCHED = 600, 2048

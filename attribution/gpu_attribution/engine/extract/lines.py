@@ -11,10 +11,10 @@ from gpu_attribution.engine.extract.prefix import Layout, Prefixes
 from gpu_attribution.engine.extract.reports import Form, Reports, Wording, as_mention, as_unclear, is_continuation
 from gpu_attribution.engine.extract.searching import WINDOW, search
 from gpu_attribution.engine.extract.surroundings import Surroundings
-from gpu_attribution.engine.extract.text import MASK_DIGITS
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.ruleset import Ruleset, Signature
 from gpu_attribution.engine.text.clock import Clock
+from gpu_attribution.engine.text.patterns import MASK_DIGITS
 from gpu_attribution.engine.text.wording import to_ranges
 
 # A signature with this tag closes an attempt: what follows it in the log never folds with what came before.

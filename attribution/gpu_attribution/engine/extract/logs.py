@@ -17,16 +17,15 @@ from gpu_attribution.engine.extract.prefix import Prefixes
 from gpu_attribution.engine.extract.printouts import Picker
 from gpu_attribution.engine.extract.progress.sampling import SeriesBudget
 from gpu_attribution.engine.extract.scanner import Scanner, Tuning
-from gpu_attribution.engine.extract.searching import compiled
 from gpu_attribution.engine.extract.stamps import stamps_of_a_job_log
 from gpu_attribution.engine.extract.surroundings import Surroundings
-from gpu_attribution.engine.extract.text import MASK_DIGITS
 from gpu_attribution.engine.model.artifacts import Artifact
 from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Observation, Scope
 from gpu_attribution.engine.model.ruleset import LogFormat, Ruleset
 from gpu_attribution.engine.text.clock import Clock, parse_zone
+from gpu_attribution.engine.text.patterns import MASK_DIGITS, compiled
 from gpu_attribution.engine.text.wording import printable
 
 _LINES_SNIFFED = 20

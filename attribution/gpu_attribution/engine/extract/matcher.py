@@ -14,8 +14,8 @@ import hyperscan
 from gpu_attribution.engine import cache as disk
 from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.extract.searching import search_line
-from gpu_attribution.engine.extract.text import MASK_DIGITS
 from gpu_attribution.engine.model.ruleset import Ruleset, Signature
+from gpu_attribution.engine.text.patterns import MASK_DIGITS
 
 Hit = tuple[Signature, re.Match[bytes]]
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from gpu_attribution.engine.extract.lines import LineReader
-from gpu_attribution.engine.extract.searching import compiled
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.extract.text import Chunk, line_at
 from gpu_attribution.engine.model.artifacts import Artifact, Printout, PrintoutLine, PrintoutReader
 from gpu_attribution.engine.model.events import Event, Source
+from gpu_attribution.engine.text.patterns import compiled
 
 # The format of a file that holds printouts and little else.
 CAPTURES = "captures"

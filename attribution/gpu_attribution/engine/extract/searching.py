@@ -7,7 +7,7 @@ from typing import Any
 
 from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.model.ruleset import Signature
-from gpu_attribution.engine.text.patterns import required_texts
+from gpu_attribution.engine.text.patterns import compiled, required_texts
 
 # A longer line is searched in windows of this size, because many a pattern's time grows with the square of the length.
 WINDOW = 4096
@@ -16,11 +16,6 @@ MOST_SECONDS = 1.0
 
 _MARGIN = WINDOW // 4
 _MOST_WINDOWS = 8
-
-
-@cache
-def compiled(pattern: str) -> re.Pattern[bytes]:
-    return re.compile(pattern.encode(), re.MULTILINE)
 
 
 def search_line(signature: Signature, line: bytes) -> re.Match[bytes] | None:

@@ -14,8 +14,6 @@ CONTEXT_BYTES = 64 * 1024
 HEAD_BYTES = 16 * 1024
 # Of a longer line only the two ends are read, so that no line takes unbounded memory or time.
 LONGEST_LINE = 4 * 1024 * 1024
-# Makes a line its shape.
-MASK_DIGITS = bytes.maketrans(b"123456789", b"000000000")
 
 # What the start of a log has plenty of is no longer searched for when threads begin to work ahead.
 _FIRST_BLOCK = 256 * 1024

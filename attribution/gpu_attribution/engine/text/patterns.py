@@ -136,3 +136,12 @@ def _spellings_of(branches: list[Nodes], caseless: bool) -> set[Text] | None:
 
 def _joined(heads: set[Text], tails: set[Text]) -> set[Text]:
     return {(head + tail, first or second) for head, first in heads for tail, second in tails}
+
+
+@cache
+def compiled(pattern: str) -> re.Pattern[bytes]:
+    return re.compile(pattern.encode(), re.MULTILINE)
+
+
+# Makes a line its shape.
+MASK_DIGITS = bytes.maketrans(b"123456789", b"000000000")

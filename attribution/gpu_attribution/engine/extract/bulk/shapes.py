@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from gpu_attribution.engine.extract.lines import LONGEST_QUOTE
 from gpu_attribution.engine.extract.matcher import Finder
-from gpu_attribution.engine.extract.text import MASK_DIGITS, Chunk
+from gpu_attribution.engine.extract.text import Chunk
+from gpu_attribution.engine.text.patterns import MASK_DIGITS
 
 Numbers = NDArray[np.intp]
 Rows = NDArray[np.uint8]

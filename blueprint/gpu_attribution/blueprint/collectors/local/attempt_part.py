@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpu_attribution.blueprint.collectors.local.dating import DatedLog, Gap
-from gpu_attribution.engine.extract.text import MASK_DIGITS
+from gpu_attribution.engine.text.patterns import MASK_DIGITS
 
 _SLURMS_OWN_LINES = re.compile(rb"(?:(?: *\d+: )?(?:srun|slurmstepd)\b.*\n)*")
 _NOTICE_OF_A_REQUEUE = re.compile(rb"CANCELLED AT \S+ DUE TO (?:NODE FAILURE|PREEMPTION|JOB REQUEUE)")
