@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gpu_attribution.engine.extract.folding import Folds
 from gpu_attribution.engine.extract.lines import CROWDED, ENDS_ATTEMPT, LineReader
-from gpu_attribution.engine.extract.matcher import Finder
 from gpu_attribution.engine.extract.notes import NoteTaker
 from gpu_attribution.engine.extract.numbering import Numbering
 from gpu_attribution.engine.extract.prefetch import Prefetcher, ScannedChunk
@@ -23,6 +22,7 @@ from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.extract.text import Chunk, line_at
 from gpu_attribution.engine.model.events import Event, Progress, Source
 from gpu_attribution.engine.model.inputs import Scope
+from gpu_attribution.engine.text.finder import Finder
 
 if TYPE_CHECKING:
     from gpu_attribution.engine.extract.bulk.shapes import Shapes

@@ -6,7 +6,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from gpu_attribution.engine.extract.matcher import Finder
+    from gpu_attribution.engine.text.finder import Finder
 
 MASK = "[masked]"
 
@@ -111,6 +111,6 @@ def _finders() -> Sequence[Callable[[str], Iterable[tuple[int, int]]]]:
 def _cue_finder() -> "Finder":
     from hyperscan import HS_FLAG_CASELESS
 
-    from gpu_attribution.engine.extract.matcher import Finder
+    from gpu_attribution.engine.text.finder import Finder
 
     return Finder(list(enumerate(_CUES)), HS_FLAG_CASELESS, None)

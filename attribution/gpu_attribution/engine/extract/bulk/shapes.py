@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_attribution.engine.extract.lines import LONGEST_QUOTE
-from gpu_attribution.engine.extract.matcher import Finder
 from gpu_attribution.engine.extract.text import Chunk
+from gpu_attribution.engine.text.finder import Finder
 from gpu_attribution.engine.text.patterns import MASK_DIGITS
 
 Numbers = NDArray[np.intp]
