@@ -33,9 +33,9 @@ from gpu_attribution.cli.render import report
 from gpu_attribution.dashboard.job_page import standalone_page
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.conclude import explanation
-from gpu_attribution.engine.extract.text import decode
 from gpu_attribution.engine.model.diagnosis import to_json
 from gpu_attribution.engine.text import hostlist
+from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.engine.text.wording import harmless
 from helpers.builders.dump_jobs import data_parallel, three_dimensional
 from helpers.builders.mutation import chances, fuzzing, mutate, mutate_file, mutate_value

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpu_attribution.engine import InputError
-from gpu_attribution.engine.extract import text
 from gpu_attribution.engine.extract.scanner import Tuning
+from gpu_attribution.engine.text import reading
 from gpu_attribution.rules.parsers.dumps.reader import is_dump
 from helpers.support import CASES, diagnose, job, read, ruleset, verdict
 
@@ -52,7 +52,7 @@ def test_chunk_boundaries_change_no_byte(case, monkeypatch):
     size = random.Random(case.name).randrange(1, 700)
     assert diagnose(files, tuning=Tuning(chunk_bytes=size)).to_json() == whole
     # A case is smaller than the context around a chunk, so it is cut up by hand as well.
-    monkeypatch.setattr(text, "chunks", lambda blocks: _one_chunk_every(size, b"".join(blocks)))
+    monkeypatch.setattr(reading, "chunks", lambda blocks: _one_chunk_every(size, b"".join(blocks)))
     assert diagnose(files).to_json() == whole
 
 
@@ -60,7 +60,7 @@ def _one_chunk_every(size, log):
     start = 0
     while start < len(log):
         end = log.find(b"\n", start + size) + 1 or len(log)
-        yield text.Chunk(log, start, end)
+        yield reading.Chunk(log, start, end)
         start = end
 
 

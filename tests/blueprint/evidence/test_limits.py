@@ -18,8 +18,8 @@ from gpu_attribution.engine.extract import scanner
 from gpu_attribution.engine.extract.metrics import events as metric_events
 from gpu_attribution.engine.extract.metrics import series
 from gpu_attribution.engine.extract.scanner import Tuning
-from gpu_attribution.engine.extract.text import LONGEST_LINE
 from gpu_attribution.engine.text import hostlist
+from gpu_attribution.engine.text.reading import LONGEST_LINE
 from helpers.support import BAD_ADDRESS, OFF_THE_BUS, diagnose, diagnose_paths, events_in, job, kernel, write
 
 OOM = b"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 8.00 GiB.\n"

@@ -7,7 +7,6 @@ from functools import partial
 from itertools import islice
 from math import ceil
 
-from gpu_attribution.engine.extract import text
 from gpu_attribution.engine.extract.artifacts import ArtifactReading, Peeked
 from gpu_attribution.engine.extract.fork import in_a_helper
 from gpu_attribution.engine.extract.lines import LONGEST_QUOTE, LineReader
@@ -24,6 +23,7 @@ from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Sou
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Observation, Scope
 from gpu_attribution.engine.model.ruleset import LogFormat, Ruleset
+from gpu_attribution.engine.text import reading
 from gpu_attribution.engine.text.clock import Clock, parse_zone
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, compiled
 from gpu_attribution.engine.text.wording import printable
@@ -106,13 +106,13 @@ class Extractor:
         if artifact := self._artifacts.read(stream, source):
             return Extraction(artifacts=[artifact])
         reader = self._reader_in(observation.timezone)
-        blocks = text.read_blocks(stream, source, self._tuning.chunk_bytes)
-        head, blocks = text.with_head(self._identify(source, blocks, reader.prefixes))
+        blocks = reading.read_blocks(stream, source, self._tuning.chunk_bytes)
+        head, blocks = reading.with_head(self._identify(source, blocks, reader.prefixes))
         picker = Picker(source, self._ruleset.printout_readers, reader)
         with self._series.of(source) as samplers:
             scanner = Scanner(source, reader, self._scope, self._tuning, samplers, picker)
-            scanner.scan(text.chunks(blocks))
-        tail = scanner.tail[-text.CONTEXT_BYTES :]
+            scanner.scan(reading.chunks(blocks))
+        tail = scanner.tail[-reading.CONTEXT_BYTES :]
         opening, ending = Surroundings(head, reader.prefixes), Surroundings(tail, reader.prefixes)
         source.first_time, source.last_time = opening.time_after(0), ending.time_before(len(tail))
         lines = self._unknown_lines(tail, source.lines_read, reader)
@@ -137,13 +137,13 @@ class Extractor:
         return self._readers[zone]
 
     def _identify(self, source: Source, blocks: Iterator[bytes], prefixes: Prefixes) -> Iterator[bytes]:
-        head, blocks = text.with_head(blocks)
+        head, blocks = reading.with_head(blocks)
         lines = _first_lines(head)
         if log_format := next((each for each in self._ruleset.formats if _fits(each, head, lines)), None):
             source.format, source.log_class = log_format.name, log_format.log
             if log_format.unwrap:
-                plain = text.join_lines(log_format.unwrap(text.split_lines(blocks)), self._tuning.chunk_bytes)
-                head, blocks = text.with_head(plain)
+                plain = reading.join_lines(log_format.unwrap(reading.split_lines(blocks)), self._tuning.chunk_bytes)
+                head, blocks = reading.with_head(plain)
                 lines = _first_lines(head)
         if source.log_class == "node":
             hosts = [line[span] for line in lines if (span := prefixes.layout(line).speaker.get("node"))]
@@ -169,7 +169,7 @@ class Extractor:
         hits = [end - 1 for end in reader.matcher.error_words.ends(tail)]
         unknown: dict[bytes, tuple[int, int]] = {}
         for position in reversed(hits[-_MOST_ERROR_LINES_TRIED:]):
-            start, end = text.line_at(tail, position)
+            start, end = reading.line_at(tail, position)
             line = tail[start:end]
             routine = compiled(self._ruleset.not_an_error).search(line[:LONGEST_QUOTE])
             if not routine and not match_line(reader.matcher.triggered(line), line):

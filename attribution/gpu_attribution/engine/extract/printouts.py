@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
+from gpu_attribution.engine.text.reading import Chunk, line_at
+
 from gpu_attribution.engine.extract.lines import LineReader
 from gpu_attribution.engine.extract.surroundings import Surroundings
-from gpu_attribution.engine.extract.text import Chunk, line_at
 from gpu_attribution.engine.model.artifacts import Artifact, Printout, PrintoutLine, PrintoutReader
 from gpu_attribution.engine.model.events import Event, Source
 from gpu_attribution.engine.text.patterns import compiled

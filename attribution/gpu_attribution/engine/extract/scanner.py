@@ -19,10 +19,10 @@ from gpu_attribution.engine.extract.progress.seek import Page, Probe
 from gpu_attribution.engine.extract.reprints import ReprintSigns
 from gpu_attribution.engine.extract.stamps import StampSampler
 from gpu_attribution.engine.extract.surroundings import Surroundings
-from gpu_attribution.engine.extract.text import Chunk, line_at
 from gpu_attribution.engine.model.events import Event, Progress, Source
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.text.finder import Finder
+from gpu_attribution.engine.text.reading import Chunk, line_at
 
 if TYPE_CHECKING:
     from gpu_attribution.engine.extract.bulk.shapes import Shapes

@@ -29,7 +29,7 @@ from gpu_attribution.blueprint.core.settings.racks import RackSettings
 from gpu_attribution.blueprint.core.settings.server import ServerSettings, as_list
 from gpu_attribution.blueprint.evidence.job_file import ZoneName
 from gpu_attribution.blueprint.schedulers.slurm.commands import SlurmSettings
-from gpu_attribution.engine.extract.text import decode
+from gpu_attribution.engine.text.reading import decode
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
 from gpu_attribution.engine import Diagnosis, InputError
-from gpu_attribution.engine.extract.text import decode
 from gpu_attribution.engine.model.diagnosis import Confidence
 from gpu_attribution.engine.model.ruleset import Ruleset
+from gpu_attribution.engine.text.reading import decode
 
 
 class Label(BaseModel):

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.engine import Evidence
-from gpu_attribution.engine.extract import text
 from gpu_attribution.engine.model.events import Source
+from gpu_attribution.engine.text import reading
 from gpu_attribution.engine.text.masking import MASK, mask_blocks
 
 _BLOCK = 2**20
@@ -32,7 +32,7 @@ def read_masked(piece: EvidenceItem, source: Source) -> Iterator[bytes]:
     """Text is cleaned and masked. A pickled dump would not survive that, and holds no output of the job."""
     piece = piece._replace(deadline=None)
     if piece.header.kind == "artifact" and (stream := piece.open()).head.startswith(b"\x80"):
-        return text.read_raw(stream, source, _BLOCK)
+        return reading.read_raw(stream, source, _BLOCK)
     return mask_blocks(_blocks(piece, source))
 
 
@@ -50,7 +50,7 @@ def _needle(quote: str) -> bytes:
 
 
 def _blocks(piece: EvidenceItem, source: Source) -> Iterator[bytes]:
-    chunks = text.chunks(text.read_blocks(piece.open(), source, _BLOCK))
+    chunks = reading.chunks(reading.read_blocks(piece.open(), source, _BLOCK))
     return (chunk.buffer[chunk.start : chunk.end] for chunk in chunks)
 
 
@@ -68,7 +68,7 @@ def _excerpt(piece: EvidenceItem, source: Source, quotes: Sequence[Evidence], wi
         needles -= found.keys()
         spans += [(offset + place - around, offset + place + around) for place in (*places, *found.values())]
         line, offset, held = line + count, offset + len(block), held + block
-        if ready := held.rfind(b"\n", 0, max(0, len(held) - _TAIL)) + 1 or max(0, len(held) - text.LONGEST_LINE):
+        if ready := held.rfind(b"\n", 0, max(0, len(held) - _TAIL)) + 1 or max(0, len(held) - reading.LONGEST_LINE):
             yield from _only(held[:ready], offset - len(held), spans)
             held = held[ready:]
     yield from [held] if with_ends else _only(held, offset - len(held), spans)

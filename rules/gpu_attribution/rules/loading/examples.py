@@ -9,9 +9,9 @@ from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.extract.logs import Extractor
 from gpu_attribution.engine.extract.matcher import Matcher, match_line
 from gpu_attribution.engine.extract.searching import WINDOW
-from gpu_attribution.engine.extract.text import decode
 from gpu_attribution.engine.model.inputs import Observation, Scope
 from gpu_attribution.engine.model.ruleset import Metric, Ruleset, Signature
+from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.engine.text.wording import shorten
 from gpu_attribution.rules.loading.backtracking import try_patterns
 from gpu_attribution.rules.loading.definitions import line_of

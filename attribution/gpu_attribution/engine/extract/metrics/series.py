@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gpu_attribution.engine.extract.text import as_utf8, read_raw
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Readable
+from gpu_attribution.engine.text.reading import as_utf8, read_raw
 from gpu_attribution.engine.text.wording import plural, printable, shorten
 
 LARGEST_SOURCE = 256 * 2**20

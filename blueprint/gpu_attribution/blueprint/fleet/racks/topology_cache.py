@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Protocol
 
+from gpu_attribution.engine.text.reading import decode
+
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.settings.kueue import KUEUE, KueueSettings
@@ -16,7 +18,6 @@ from gpu_attribution.blueprint.fleet.racks.from_slurm import SlurmRacks
 from gpu_attribution.blueprint.schedulers.routing import swept
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.extract.text import decode
 from gpu_attribution.engine.model.inputs import NodeState
 from gpu_attribution.engine.text.wording import listed, shorten
 from gpu_attribution.rules.findings.racks.formats import parse

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from gpu_attribution.blueprint.fleet.suspects.identity import port_name
 from gpu_attribution.engine import InputError
-from gpu_attribution.engine.extract.text import decode
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.text.csv_tables import NoHeader, csv_rows
+from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.engine.text.wording import printable
 
 _LARGEST = 256 * 2**20

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_attribution.engine import InputError
-from gpu_attribution.engine.extract.text import decode
 from gpu_attribution.engine.model.artifacts import ArtifactReader
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.text.csv_tables import NoHeader, csv_rows
 from gpu_attribution.engine.text.hostlist import expand, in_one_file
+from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.rules.findings.racks.topology import Topology, grouped
 
 Members = Iterator[tuple[str, str]]

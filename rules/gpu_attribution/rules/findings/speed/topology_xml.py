@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from gpu_attribution.engine.extract.text import decode
 from gpu_attribution.engine.model.artifacts import ArtifactReader
 from gpu_attribution.engine.model.events import Source
+from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.engine.text.wording import plural
 
 _START = re.compile(r'\s*(?:<\?xml[^>]*>\s*|(?><!--.*?-->)\s*){0,8}<system version="\d+">\s*<(?:cpu|!--)', re.DOTALL)

@@ -5,9 +5,9 @@ import re
 from pathlib import PurePosixPath
 from typing import Any
 
-from gpu_attribution.engine.extract.text import decode
 from gpu_attribution.engine.model.artifacts import ArtifactReader
 from gpu_attribution.engine.model.events import Source
+from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.rules.parsers.dumps.model import Dump
 
 _PICKLE = re.compile(rb"\x80[\x02-\x05](?:\x95.{8})?}", re.DOTALL)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gpu_attribution.engine import InputError
-from gpu_attribution.engine.extract.text import decode, is_binary
 from gpu_attribution.engine.text.csv_tables import NoHeader, Row, csv_rows
+from gpu_attribution.engine.text.reading import decode, is_binary
 
 # By preference, without case, spaces, marks or a unit in brackets.
 _NAMES = {
