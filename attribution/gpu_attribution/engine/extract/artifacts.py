@@ -6,7 +6,7 @@ from typing import Any
 
 from gpu_attribution.engine.model.artifacts import Artifact, ArtifactReader
 from gpu_attribution.engine.model.events import Source
-from gpu_attribution.engine.model.inputs import Readable
+from gpu_attribution.engine.text.reading import Readable
 from gpu_attribution.engine.text.wording import printable, shorten
 
 HEAD_BYTES = 4096

@@ -3,19 +3,16 @@
 from dataclasses import dataclass, field
 from datetime import UTC, tzinfo
 from functools import cached_property
-from typing import Literal, Protocol
+from typing import Literal
 
 from gpu_attribution.engine.model.diagnosis import Coverage, TerminalState, Workload
 from gpu_attribution.engine.model.sections.evidence import Evidence
+from gpu_attribution.engine.text.reading import Readable
 
 # A node may log a job's last errors a little after the scheduler has closed it.
 WINDOW_GRACE_SECONDS = 60
 
 Kind = Literal["log", "series", "artifact", "fact"]
-
-
-class Readable(Protocol):
-    def read(self, size: int, /) -> bytes: ...
 
 
 @dataclass(frozen=True, kw_only=True)

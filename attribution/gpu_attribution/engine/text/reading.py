@@ -4,10 +4,9 @@ import codecs
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from gpu_attribution.engine.model.events import Source
-from gpu_attribution.engine.model.inputs import Readable
 
 # How far a line's traceback and dated neighbours are looked for.
 CONTEXT_BYTES = 64 * 1024
@@ -233,3 +232,7 @@ def _clean(lines: bytes) -> bytes:
         lines = lines.replace(b"\r\n", b"\n")
         lines = _RETURNS_AT_END.sub(b"\n", lines) if b"\r\n" in lines else lines
     return lines
+
+
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...

@@ -7,7 +7,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from gpu_attribution.blueprint.core.errors import first_problem
 from gpu_attribution.blueprint.evidence.job_file import ZoneName
 from gpu_attribution.engine import Coverage, InputError, Observation
-from gpu_attribution.engine.model.inputs import Kind, Readable
+from gpu_attribution.engine.model.inputs import Kind
+from gpu_attribution.engine.text.reading import Readable
 from gpu_attribution.engine.text.wording import printable
 
 

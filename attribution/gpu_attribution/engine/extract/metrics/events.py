@@ -12,8 +12,9 @@ from gpu_attribution.engine.extract.metrics.series import Series, node_named, re
 from gpu_attribution.engine.extract.metrics.wording import as_text, describe, fields_of
 from gpu_attribution.engine.model.events import METRICS, Event, Occurrence, Source
 from gpu_attribution.engine.model.hosts import Hosts
-from gpu_attribution.engine.model.inputs import Readable, Scope
+from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.model.ruleset import NODE_LABELS, Metric, Ruleset, Signature
+from gpu_attribution.engine.text.reading import Readable
 from gpu_attribution.engine.text.wording import printable
 
 T = TypeVar("T")

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.model.hosts import Hosts
-from gpu_attribution.engine.model.inputs import Readable
-from gpu_attribution.engine.text.reading import as_utf8, read_raw
+from gpu_attribution.engine.text.reading import Readable, as_utf8, read_raw
 from gpu_attribution.engine.text.wording import plural, printable, shorten
 
 LARGEST_SOURCE = 256 * 2**20

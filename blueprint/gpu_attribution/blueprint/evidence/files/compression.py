@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.evidence.files.limits import LimitExceeded, Read
-from gpu_attribution.engine.model.inputs import Readable
+from gpu_attribution.engine.text.reading import Readable
 
 # As much as `zstd -d` allows unasked, and as much as `xz` can write. A window takes memory only as it fills.
 _WIDEST_ZSTD, _WIDEST_XZ = 128 * 2**20, 1536 * 2**20

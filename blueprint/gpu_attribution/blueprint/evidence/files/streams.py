@@ -9,7 +9,7 @@ from collections.abc import Callable
 from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.evidence.files.compression import unpacker_for
 from gpu_attribution.blueprint.evidence.files.limits import LimitExceeded, UnpackMeter
-from gpu_attribution.engine.model.inputs import Readable
+from gpu_attribution.engine.text.reading import Readable
 
 HEAD_BYTES = 4096
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, zipfile.BadZipFile)
