@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.extract.scanner import Tuning
 from gpu_attribution.engine.text import reading
+from gpu_attribution.engine.text.chunks import Chunk
 from gpu_attribution.rules.parsers.dumps.reader import is_dump
 from helpers.support import CASES, diagnose, job, read, ruleset, verdict
 
@@ -60,7 +61,7 @@ def _one_chunk_every(size, log):
     start = 0
     while start < len(log):
         end = log.find(b"\n", start + size) + 1 or len(log)
-        yield reading.Chunk(log, start, end)
+        yield Chunk(log, start, end)
         start = end
 
 

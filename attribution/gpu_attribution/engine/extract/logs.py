@@ -24,6 +24,7 @@ from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Observation, Scope
 from gpu_attribution.engine.model.ruleset import LogFormat, Ruleset
 from gpu_attribution.engine.text import reading
+from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, chunks, line_at
 from gpu_attribution.engine.text.clock import Clock, parse_zone
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, compiled
 from gpu_attribution.engine.text.wording import printable
@@ -111,8 +112,8 @@ class Extractor:
         picker = Picker(source, self._ruleset.printout_readers, reader)
         with self._series.of(source) as samplers:
             scanner = Scanner(source, reader, self._scope, self._tuning, samplers, picker)
-            scanner.scan(reading.chunks(blocks))
-        tail = scanner.tail[-reading.CONTEXT_BYTES :]
+            scanner.scan(chunks(blocks))
+        tail = scanner.tail[-CONTEXT_BYTES:]
         opening, ending = Surroundings(head, reader.prefixes), Surroundings(tail, reader.prefixes)
         source.first_time, source.last_time = opening.time_after(0), ending.time_before(len(tail))
         lines = self._unknown_lines(tail, source.lines_read, reader)
@@ -169,7 +170,7 @@ class Extractor:
         hits = [end - 1 for end in reader.matcher.error_words.ends(tail)]
         unknown: dict[bytes, tuple[int, int]] = {}
         for position in reversed(hits[-_MOST_ERROR_LINES_TRIED:]):
-            start, end = reading.line_at(tail, position)
+            start, end = line_at(tail, position)
             line = tail[start:end]
             routine = compiled(self._ruleset.not_an_error).search(line[:LONGEST_QUOTE])
             if not routine and not match_line(reader.matcher.triggered(line), line):

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from gpu_attribution.engine.extract.fork import cores
 from gpu_attribution.engine.extract.matcher import Found, Matcher
 from gpu_attribution.engine.extract.notes import Hits, NoteTaker
-from gpu_attribution.engine.extract.numbering import Numbering
-from gpu_attribution.engine.text.reading import Chunk
+from gpu_attribution.engine.text.chunks import Chunk, Numbering
 
 if TYPE_CHECKING:
     from gpu_attribution.engine.extract.bulk.shapes import Shapes

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from gpu_attribution.engine.text.reading import Chunk, line_at
+from gpu_attribution.engine.text.chunks import Chunk, line_at
 
 from gpu_attribution.engine.extract.lines import LineReader
 from gpu_attribution.engine.extract.surroundings import Surroundings

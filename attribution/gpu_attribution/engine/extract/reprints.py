@@ -10,8 +10,8 @@ from gpu_attribution.engine.extract.lines import LineReader
 from gpu_attribution.engine.extract.searching import search_line
 from gpu_attribution.engine.extract.surroundings import TRACEBACK_START, Surroundings
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
+from gpu_attribution.engine.text.chunks import Chunk, line_at
 from gpu_attribution.engine.text.patterns import compiled
-from gpu_attribution.engine.text.reading import Chunk, line_at
 
 # Reports by more ranks than this are not from an old log, and looking around each would slow an error storm.
 _MOST_REPORTS = 16

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from gpu_attribution.engine.extract.folding import Folds
 from gpu_attribution.engine.extract.lines import CROWDED, ENDS_ATTEMPT, LineReader
 from gpu_attribution.engine.extract.notes import NoteTaker
-from gpu_attribution.engine.extract.numbering import Numbering
 from gpu_attribution.engine.extract.prefetch import Prefetcher, ScannedChunk
 from gpu_attribution.engine.extract.printouts import Picker
 from gpu_attribution.engine.extract.progress.last_steps import PROGRESS_KEPT, Mark, last_progress
@@ -21,8 +20,8 @@ from gpu_attribution.engine.extract.stamps import StampSampler
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.events import Event, Progress, Source
 from gpu_attribution.engine.model.inputs import Scope
+from gpu_attribution.engine.text.chunks import Chunk, Numbering, line_at
 from gpu_attribution.engine.text.finder import Finder
-from gpu_attribution.engine.text.reading import Chunk, line_at
 
 if TYPE_CHECKING:
     from gpu_attribution.engine.extract.bulk.shapes import Shapes

@@ -7,8 +7,8 @@ from itertools import islice
 from gpu_attribution.engine.extract.prefix import HEAD_LENGTH, Prefixes
 from gpu_attribution.engine.extract.searching import WINDOW
 from gpu_attribution.engine.model.ruleset import Signature
+from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, line_at
 from gpu_attribution.engine.text.patterns import required_texts
-from gpu_attribution.engine.text.reading import CONTEXT_BYTES, line_at
 
 _LINES_BEFORE = 12
 _LINES_AFTER = 40

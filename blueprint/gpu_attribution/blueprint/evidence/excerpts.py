@@ -8,6 +8,7 @@ from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.engine import Evidence
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.text import reading
+from gpu_attribution.engine.text.chunks import chunks
 from gpu_attribution.engine.text.masking import MASK, mask_blocks
 
 _BLOCK = 2**20
@@ -50,7 +51,7 @@ def _needle(quote: str) -> bytes:
 
 
 def _blocks(piece: EvidenceItem, source: Source) -> Iterator[bytes]:
-    chunks = reading.chunks(reading.read_blocks(piece.open(), source, _BLOCK))
+    chunks = chunks(reading.read_blocks(piece.open(), source, _BLOCK))
     return (chunk.buffer[chunk.start : chunk.end] for chunk in chunks)
 
 

@@ -11,7 +11,7 @@ from gpu_attribution.engine.extract.lines import LONGEST_QUOTE, Found, LineReade
 from gpu_attribution.engine.extract.reports import is_continuation
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
-from gpu_attribution.engine.text.reading import CONTEXT_BYTES
+from gpu_attribution.engine.text.chunks import CONTEXT_BYTES
 
 # In place of a neighbour's time, where it takes a search to tell.
 _UNCLEAR = -1.0

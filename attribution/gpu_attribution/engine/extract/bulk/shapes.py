@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_attribution.engine.extract.lines import LONGEST_QUOTE
+from gpu_attribution.engine.text.chunks import Chunk
 from gpu_attribution.engine.text.finder import Finder
 from gpu_attribution.engine.text.patterns import MASK_DIGITS
-from gpu_attribution.engine.text.reading import Chunk
 
 Numbers = NDArray[np.intp]
 Rows = NDArray[np.uint8]

@@ -27,7 +27,7 @@ from gpu_attribution.engine.extract.folding import PAUSE_SECONDS, Fold, Folds
 from gpu_attribution.engine.extract.lines import LONGEST_QUOTE, Found, LineReader, Plan
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.events import Occurrence, Source
-from gpu_attribution.engine.text.reading import CONTEXT_BYTES, Chunk
+from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, Chunk
 
 _MOST_REMEMBERED = 500_000
 _MOST_SHAPES = 2000

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gpu_attribution.engine.extract.matcher import Matcher
-from gpu_attribution.engine.text.reading import Chunk, line_at
+from gpu_attribution.engine.text.chunks import Chunk, line_at
 
 PROGRESS_KEPT = 6
 _MOST_LINES_READ = 512

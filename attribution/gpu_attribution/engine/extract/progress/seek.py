@@ -1,9 +1,8 @@
 """Finds the first progress line from any offset of a log on, and reads no more of it than is asked for."""
 
-from gpu_attribution.engine.text.reading import Chunk, line_at, line_end
+from gpu_attribution.engine.text.chunks import Chunk, Numbering, line_at, line_end
 
 from gpu_attribution.engine.extract.lines import LineReader
-from gpu_attribution.engine.extract.numbering import Numbering
 from gpu_attribution.engine.extract.progress.last_steps import LONGEST_PROGRESS_LINE, Mark
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.events import Occurrence, Sample, parse_step

@@ -1,11 +1,59 @@
-"""Gives the line number of any place in a chunk, counting each stretch of it only once."""
-
 from bisect import bisect_right
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from gpu_attribution.engine.text.reading import LONGEST_LINE
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+# How far a line's traceback and dated neighbours are looked for.
+CONTEXT_BYTES = 64 * 1024
+
+
+class Chunk(NamedTuple):
+    """Whole lines at `buffer[start:end]`, with what surrounds them on either side."""
+
+    buffer: bytes
+    start: int
+    end: int
+
+
+def chunks(blocks: Iterable[bytes]) -> Iterator[Chunk]:
+    """Every line is in one chunk, and sees the same context wherever the blocks were cut."""
+    buffer, start = b"", 0
+    for block in blocks:
+        keep = max(0, start - CONTEXT_BYTES)
+        # Unlike `+`, `join` copies without the interpreter's lock.
+        buffer, start = b"".join([buffer[keep:], block]), start - keep
+        limit = len(buffer) - CONTEXT_BYTES
+        if limit > start:
+            end = buffer.rfind(b"\n", start, limit) + 1
+            if not end and limit - start > LONGEST_LINE:
+                end = buffer.rfind(b"\r", start, limit) + 1 or limit
+            if end:
+                yield Chunk(buffer, start, end)
+                start = end
+    if start < len(buffer):
+        yield Chunk(buffer, start, len(buffer))
+
+
+def line_at(buffer: bytes, position: int) -> tuple[int, int]:
+    """The bounds of the line that holds a byte. Each redraw of a progress bar is a line."""
+    floor = position - CONTEXT_BYTES if position > CONTEXT_BYTES else 0
+    start = buffer.rfind(b"\n", floor, position) + 1 or floor
+    start = buffer.rfind(b"\r", start, position) + 1 or start
+    return start, line_end(buffer, position)
+
+
+def line_end(buffer: bytes, position: int) -> int:
+    end = buffer.find(b"\n", position, position + CONTEXT_BYTES)
+    if end < 0:
+        end = min(len(buffer), position + CONTEXT_BYTES)
+    redraw = buffer.find(b"\r", position, end)
+    return end if redraw < 0 else redraw
+
 
 # Short enough to stay in the processor's cache.
 _PIECE_BYTES = 512 * 1024
