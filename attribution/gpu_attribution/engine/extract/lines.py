@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpu_attribution.engine.extract.matcher import MOST_REMEMBERED, match_line, matcher_for
+from gpu_attribution.engine.extract.matcher import MOST_REMEMBERED, matcher_for
 from gpu_attribution.engine.extract.prefix import Layout, Prefixes
 from gpu_attribution.engine.extract.reports import Form, Reports, Wording, as_mention, as_unclear, is_continuation
-from gpu_attribution.engine.extract.searching import WINDOW, search
+from gpu_attribution.engine.extract.searching import WINDOW, match_line, search
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.ruleset import Ruleset, Signature

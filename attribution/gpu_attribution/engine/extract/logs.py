@@ -10,12 +10,12 @@ from math import ceil
 from gpu_attribution.engine.extract.artifacts import ArtifactReading, Peeked
 from gpu_attribution.engine.extract.fork import in_a_helper
 from gpu_attribution.engine.extract.lines import LONGEST_QUOTE, LineReader
-from gpu_attribution.engine.extract.matcher import match_line
 from gpu_attribution.engine.extract.metrics.events import MetricReader
 from gpu_attribution.engine.extract.prefix import Prefixes
 from gpu_attribution.engine.extract.printouts import Picker
 from gpu_attribution.engine.extract.progress.sampling import SeriesBudget
 from gpu_attribution.engine.extract.scanner import Scanner, Tuning
+from gpu_attribution.engine.extract.searching import match_line
 from gpu_attribution.engine.extract.stamps import stamps_of_a_job_log
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.artifacts import Artifact

@@ -2,7 +2,6 @@
 
 import re
 import threading
-from collections.abc import Sequence
 from itertools import count
 from math import inf
 from typing import NamedTuple
@@ -14,12 +13,9 @@ from gpu_attribution.engine.model.ruleset import Ruleset, Signature
 from gpu_attribution.engine.text.finder import Finder
 from gpu_attribution.engine.text.patterns import MASK_DIGITS
 
-Hit = tuple[Signature, re.Match[bytes]]
-
 # Of shapes of line, in each table of them.
 MOST_REMEMBERED = 20_000
 
-_ROLE_ORDER = {"cause": 0, "downstream": 1, "context": 2}
 _NAMED_GROUP = re.compile(r"\(\?P<\w+>")
 _kept = threading.local()
 
@@ -112,10 +108,3 @@ def matcher_for(ruleset: Ruleset) -> Matcher:
         _kept.matcher, _kept.ruleset = Matcher(ruleset), ruleset
     matcher: Matcher = _kept.matcher
     return matcher
-
-
-def match_line(signatures: Sequence[Signature], line: bytes) -> list[Hit]:
-    """The signatures whose pattern is in the line, the most specific first."""
-    hits = [(each, match) for each in signatures if (match := search_line(each, line))]
-    hits.sort(key=lambda hit: (-hit[0].priority, _ROLE_ORDER.get(hit[0].role, 3), hit[1].start(), hit[0].id))
-    return hits

@@ -1,7 +1,7 @@
 """Runs a signature's patterns so that neither a long line nor a site's pattern can hold the scan up."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -68,3 +68,14 @@ def _windows(pattern: str, line: bytes) -> Iterator[int]:
         yield max(0, min(places) - _MARGIN)
         position = min(places) + _MARGIN
     yield max(0, max(whole.rfind(text) for whole, text in sought) - _MARGIN)
+
+
+Hit = tuple[Signature, re.Match[bytes]]
+_ROLE_ORDER = {"cause": 0, "downstream": 1, "context": 2}
+
+
+def match_line(signatures: Sequence[Signature], line: bytes) -> list[Hit]:
+    """The signatures whose pattern is in the line, the most specific first."""
+    hits = [(each, match) for each in signatures if (match := search_line(each, line))]
+    hits.sort(key=lambda hit: (-hit[0].priority, _ROLE_ORDER.get(hit[0].role, 3), hit[1].start(), hit[0].id))
+    return hits

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.extract.logs import Extractor
-from gpu_attribution.engine.extract.matcher import Matcher, match_line
-from gpu_attribution.engine.extract.searching import WINDOW
+from gpu_attribution.engine.extract.matcher import Matcher
+from gpu_attribution.engine.extract.searching import WINDOW, match_line
 from gpu_attribution.engine.model.inputs import Observation, Scope
 from gpu_attribution.engine.model.ruleset import Metric, Ruleset, Signature
 from gpu_attribution.engine.text.reading import decode
