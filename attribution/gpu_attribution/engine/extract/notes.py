@@ -6,10 +6,10 @@ Each signature reads only its first `most_lines` lines of a log. After that it i
 from collections import Counter
 
 from gpu_attribution.engine.extract.lines import LONGEST_QUOTE, LineReader
-from gpu_attribution.engine.extract.searching import search_line
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.events import Note, Source
 from gpu_attribution.engine.model.ruleset import Signature
+from gpu_attribution.engine.model.signature_search import search_line
 from gpu_attribution.engine.text.chunks import Chunk, Numbering, line_at
 
 _LONGEST_FIELD = 300

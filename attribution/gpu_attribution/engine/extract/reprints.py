@@ -7,9 +7,9 @@ sample has the job's other output on both sides. One that a drill raises has its
 from collections.abc import Callable, Iterable, Sequence
 
 from gpu_attribution.engine.extract.lines import LineReader
-from gpu_attribution.engine.extract.searching import search_line
 from gpu_attribution.engine.extract.surroundings import TRACEBACK_START, Surroundings
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
+from gpu_attribution.engine.model.signature_search import search_line
 from gpu_attribution.engine.text.chunks import Chunk, line_at
 from gpu_attribution.engine.text.patterns import compiled
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from itertools import islice
 
 from gpu_attribution.engine.extract.prefix import HEAD_LENGTH, Prefixes
-from gpu_attribution.engine.extract.searching import WINDOW
 from gpu_attribution.engine.model.ruleset import Signature
+from gpu_attribution.engine.model.signature_search import WINDOW
 from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, line_at
 from gpu_attribution.engine.text.patterns import required_texts
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.extract.logs import Extractor
 from gpu_attribution.engine.extract.matcher import Matcher
-from gpu_attribution.engine.extract.searching import WINDOW, match_line
 from gpu_attribution.engine.model.inputs import Observation, Scope
 from gpu_attribution.engine.model.ruleset import Metric, Ruleset, Signature
+from gpu_attribution.engine.model.signature_search import WINDOW, match_line
 from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.engine.text.wording import shorten
 from gpu_attribution.rules.loading.backtracking import try_patterns
