@@ -11,10 +11,7 @@ import hyperscan
 from gpu_attribution.engine.model.ruleset import Ruleset, Signature
 from gpu_attribution.engine.model.signature_search import search_line
 from gpu_attribution.engine.text.finder import Finder
-from gpu_attribution.engine.text.patterns import MASK_DIGITS
-
-# Of shapes of line, in each table of them.
-MOST_REMEMBERED = 20_000
+from gpu_attribution.engine.text.patterns import MASK_DIGITS, MOST_REMEMBERED
 
 _NAMED_GROUP = re.compile(r"\(\?P<\w+>")
 _kept = threading.local()

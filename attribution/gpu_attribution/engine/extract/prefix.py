@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import Literal, NamedTuple
 
-from gpu_attribution.engine.extract.matcher import MOST_REMEMBERED
 from gpu_attribution.engine.model.ruleset import KERNEL, PrefixPart, PrefixReader, Ruleset
 from gpu_attribution.engine.text.clock import Clock
-from gpu_attribution.engine.text.patterns import MASK_DIGITS, compiled
+from gpu_attribution.engine.text.patterns import MASK_DIGITS, MOST_REMEMBERED, compiled
 
 # A speaker and a time are looked for in this many bytes of a line, and the start of its message in that many.
 HEAD_LENGTH, LONGEST_PREFIX = 192, 768

@@ -145,3 +145,6 @@ def compiled(pattern: str) -> re.Pattern[bytes]:
 
 # Makes a line its shape.
 MASK_DIGITS = bytes.maketrans(b"123456789", b"000000000")
+
+# Of shapes of line, in each table of them.
+MOST_REMEMBERED = 20_000
