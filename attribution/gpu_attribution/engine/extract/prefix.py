@@ -5,12 +5,16 @@ The patterns are blind to digits, so what they find in one line fits all lines o
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from gpu_attribution.engine.model.ruleset import KERNEL, PrefixPart, PrefixReader, Ruleset
+from gpu_attribution.engine.model.ruleset import Ruleset
 from gpu_attribution.engine.text.clock import Clock
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, MOST_REMEMBERED, compiled
+
+if TYPE_CHECKING:
+    pass
 
 # A speaker and a time are looked for in this many bytes of a line, and the start of its message in that many.
 HEAD_LENGTH, LONGEST_PREFIX = 192, 768
@@ -221,3 +225,36 @@ def _layouts_of(parts: tuple[PrefixPart, ...], time_readers: tuple[PrefixReader,
 
 def _spans(match: re.Match[bytes]) -> dict[str, slice]:
     return {name: slice(*match.span(name)) for name, text in match.groupdict().items() if text}
+
+
+# The writer of a line that the kernel logged.
+KERNEL = "kernel"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrefixReader:
+    """Reads when a line was printed, from its head. Patterns treat all digits alike."""
+
+    name: str
+    pattern: str
+    # Bytes that the head must hold; spares running the pattern on most lines.
+    hint: bytes = b""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrefixPart:
+    """One part of a line's prefix. Patterns treat all digits alike.
+
+    Its groups may name the speaker (`node`, `rank`, `task`, `pid`, and `tag` for the text that marks all of its lines),
+    the kernel's `uptime` or its `microseconds`, a `host` that need not be a node, and a Prefix's `writer`, `level`,
+    `program` and `topic`.
+    """
+
+    name: str
+    pattern: str
+    # Whether a launcher or a log shipper adds it to every line of a program, and not the program itself.
+    label: bool = False
+    # Whether the kernel's log prints it. A program may print a time in the same form.
+    dmesg: bool = False
+    # If set, the speaker is also read from the middle of a line that holds these bytes.
+    anywhere: bytes = b""

@@ -13,9 +13,9 @@ from functools import lru_cache, partial
 from typing import Literal, NamedTuple
 
 from gpu_attribution.engine.extract.lead_in import LeadIn, Message
-from gpu_attribution.engine.extract.prefix import Prefix, Prefixes
+from gpu_attribution.engine.extract.prefix import KERNEL, Prefix, Prefixes
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
-from gpu_attribution.engine.model.ruleset import KERNEL, Ruleset, Signature
+from gpu_attribution.engine.model.ruleset import Ruleset, Signature
 from gpu_attribution.engine.model.signature_search import search_line
 from gpu_attribution.engine.text.patterns import compiled
 

@@ -10,6 +10,7 @@ from gpu_attribution.engine.model.diagnosis import Action, Confidence, Restart, 
 if TYPE_CHECKING:
     from gpu_attribution.engine.correlate.ruleset import Review, Rule
     from gpu_attribution.engine.model.artifacts import ArtifactReader, PrintoutReader
+from gpu_attribution.engine.extract.prefix import PrefixPart, PrefixReader
 
 SignatureRole = Literal["cause", "downstream", "context", "fact", "progress", "note", "noise"]
 # firm: ends a job and says why. vague: ends a job, but may echo a deeper fault. weak: jobs often survive it.
@@ -19,8 +20,6 @@ Reach = Literal["gpu", "process", "node", "job"]
 MetricKind = Literal["counter", "code", "flag", "start_time", "heartbeat"]
 
 WEIGHT_ORDER: Mapping[Weight, int] = {"firm": 0, "vague": 1, "weak": 2}
-# The writer of a line that the kernel logged.
-KERNEL = "kernel"
 NODE_LABELS = ("Hostname", "hostname", "node", "instance")
 
 
@@ -121,35 +120,6 @@ class Metric:
     ignores: tuple[str, ...] = ()
     file: str = ""
     line: int = 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class PrefixReader:
-    """Reads when a line was printed, from its head. Patterns treat all digits alike."""
-
-    name: str
-    pattern: str
-    # Bytes that the head must hold; spares running the pattern on most lines.
-    hint: bytes = b""
-
-
-@dataclass(frozen=True, kw_only=True)
-class PrefixPart:
-    """One part of a line's prefix. Patterns treat all digits alike.
-
-    Its groups may name the speaker (`node`, `rank`, `task`, `pid`, and `tag` for the text that marks all of its lines),
-    the kernel's `uptime` or its `microseconds`, a `host` that need not be a node, and a Prefix's `writer`, `level`,
-    `program` and `topic`.
-    """
-
-    name: str
-    pattern: str
-    # Whether a launcher or a log shipper adds it to every line of a program, and not the program itself.
-    label: bool = False
-    # Whether the kernel's log prints it. A program may print a time in the same form.
-    dmesg: bool = False
-    # If set, the speaker is also read from the middle of a line that holds these bytes.
-    anywhere: bytes = b""
 
 
 @dataclass(frozen=True, kw_only=True)
