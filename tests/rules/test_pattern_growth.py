@@ -15,10 +15,10 @@ import pytest
 
 from gpu_attribution.engine.extract.artifacts import HEAD_BYTES as FILE_HEAD
 from gpu_attribution.engine.extract.lead_in import LONGEST_LEAD_IN
-from gpu_attribution.engine.extract.prefix import HEAD_LENGTH, LONGEST_PREFIX
 from gpu_attribution.engine.model.signature_search import WINDOW
 from gpu_attribution.engine.text import masking
 from gpu_attribution.engine.text.patterns import compiled
+from gpu_attribution.engine.text.prefix import HEAD_LENGTH, LONGEST_PREFIX
 from gpu_attribution.engine.text.reading import HEAD_BYTES
 from gpu_attribution.engine.text.secrets import commands, named, tokens, values
 from gpu_attribution.rules.loading.backtracking import hostile_lines

@@ -15,9 +15,9 @@ from gpu_attribution.blueprint.core.connectors import Attempt, Request
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
 from gpu_attribution.engine import Coverage, Observation, Workload
 from gpu_attribution.engine.analysis import analyse
-from gpu_attribution.engine.extract.prefix import Prefixes
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.text.clock import Clock
+from gpu_attribution.engine.text.prefix import Prefixes
 from helpers.fakes.loki import SECOND, FakeLoki, nanoseconds, push, push_streams
 from helpers.support import BAD_ADDRESS, CASES, OFF_THE_BUS, raised, ruleset, verdict
 

@@ -11,12 +11,12 @@ from gpu_attribution.engine.dating.repeated_hour import ALL_FIRST
 from gpu_attribution.engine.dating.years import YEAR
 from gpu_attribution.engine.extract.folding import Folds
 from gpu_attribution.engine.extract.logs import Extraction
-from gpu_attribution.engine.extract.prefix import Prefixes
 from gpu_attribution.engine.extract.stamps import stamp_of
 from gpu_attribution.engine.model.artifacts import Artifact, Printout
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.text.clock import in_nearest_year, is_yearless
+from gpu_attribution.engine.text.prefix import Prefixes
 
 Move = Callable[[Occurrence], Occurrence]
 

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 from functools import cached_property
 
-from gpu_attribution.engine.extract.prefix import Prefix, PrefixParser
 from gpu_attribution.engine.model.ruleset import ReportForms
 from gpu_attribution.engine.text.patterns import compiled
+from gpu_attribution.engine.text.prefix import Prefix, PrefixParser
 
 # A lead-in is judged by this many bytes, and searched for quotation marks and new messages in that many.
 LONGEST_LEAD_IN, _LONGEST_SEARCHED = 600, 2048

@@ -7,7 +7,6 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpu_attribution.engine.extract.matcher import matcher_for
-from gpu_attribution.engine.extract.prefix import Layout, Prefixes
 from gpu_attribution.engine.extract.reports import Form, Reports, Wording, as_mention, as_unclear, is_continuation
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
@@ -15,6 +14,7 @@ from gpu_attribution.engine.model.ruleset import Ruleset, Signature
 from gpu_attribution.engine.model.signature_search import WINDOW, match_line, search
 from gpu_attribution.engine.text.clock import Clock
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, MOST_REMEMBERED
+from gpu_attribution.engine.text.prefix import Layout, Prefixes
 from gpu_attribution.engine.text.wording import to_ranges
 
 # A signature with this tag closes an attempt: what follows it in the log never folds with what came before.

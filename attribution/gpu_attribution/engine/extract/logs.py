@@ -11,7 +11,6 @@ from gpu_attribution.engine.extract.artifacts import ArtifactReading, Peeked
 from gpu_attribution.engine.extract.fork import in_a_helper
 from gpu_attribution.engine.extract.lines import LONGEST_QUOTE, LineReader
 from gpu_attribution.engine.extract.metrics.events import MetricReader
-from gpu_attribution.engine.extract.prefix import Prefixes
 from gpu_attribution.engine.extract.printouts import Picker
 from gpu_attribution.engine.extract.progress.sampling import SeriesBudget
 from gpu_attribution.engine.extract.scanner import Scanner, Tuning
@@ -27,6 +26,7 @@ from gpu_attribution.engine.text import reading
 from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, chunks, line_at
 from gpu_attribution.engine.text.clock import Clock, parse_zone
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, compiled
+from gpu_attribution.engine.text.prefix import Prefixes
 from gpu_attribution.engine.text.wording import printable
 
 _LINES_SNIFFED = 20

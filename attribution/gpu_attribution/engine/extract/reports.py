@@ -13,11 +13,11 @@ from functools import lru_cache, partial
 from typing import Literal, NamedTuple
 
 from gpu_attribution.engine.extract.lead_in import LeadIn, Message
-from gpu_attribution.engine.extract.prefix import KERNEL, Prefix, Prefixes
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.ruleset import Ruleset, Signature
 from gpu_attribution.engine.model.signature_search import search_line
 from gpu_attribution.engine.text.patterns import compiled
+from gpu_attribution.engine.text.prefix import KERNEL, Prefix, Prefixes
 
 Form = Literal["report", "unclear", "mention"]
 

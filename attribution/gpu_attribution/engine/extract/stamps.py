@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
-from gpu_attribution.engine.extract.prefix import HEAD_LENGTH, Prefixes
 from gpu_attribution.engine.model.events import Occurrence, Source, Stamp, Stretch
 from gpu_attribution.engine.text.chunks import Chunk, Numbering
 from gpu_attribution.engine.text.clock import DAY, HOUR, written_offset
+from gpu_attribution.engine.text.prefix import HEAD_LENGTH, Prefixes
 
 # A longer step between two lines, either way, may hide a year's turn. A shorter one backwards is lines out of order.
 JUMP = 35 * DAY

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from gpu_attribution.engine.extract.prefix import HEAD_LENGTH, Prefixes
 from gpu_attribution.engine.model.ruleset import Signature
 from gpu_attribution.engine.model.signature_search import WINDOW
 from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, line_at
 from gpu_attribution.engine.text.patterns import required_texts
+from gpu_attribution.engine.text.prefix import HEAD_LENGTH, Prefixes
 
 _LINES_BEFORE = 12
 _LINES_AFTER = 40

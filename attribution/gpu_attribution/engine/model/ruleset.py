@@ -10,7 +10,7 @@ from gpu_attribution.engine.model.diagnosis import Action, Confidence, Restart, 
 if TYPE_CHECKING:
     from gpu_attribution.engine.correlate.ruleset import Review, Rule
     from gpu_attribution.engine.model.artifacts import ArtifactReader, PrintoutReader
-from gpu_attribution.engine.extract.prefix import PrefixPart, PrefixReader
+from gpu_attribution.engine.text.prefix import PrefixPart, PrefixReader
 
 SignatureRole = Literal["cause", "downstream", "context", "fact", "progress", "note", "noise"]
 # firm: ends a job and says why. vague: ends a job, but may echo a deeper fault. weak: jobs often survive it.

@@ -13,9 +13,9 @@ from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import Attempt, Request
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence import excerpts
-from gpu_attribution.engine.extract.prefix import Prefixes
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.text.clock import Clock, parse_zone
+from gpu_attribution.engine.text.prefix import Prefixes
 from gpu_attribution.engine.text.wording import duration, listed, natural_order, plural, printable
 
 _JOBS_TRIED, _MOST_NODES = 5, 256

@@ -8,8 +8,8 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from gpu_attribution.engine.extract.prefix import KERNEL
 from gpu_attribution.engine.model.ruleset import LogFormat
+from gpu_attribution.engine.text.prefix import KERNEL
 from gpu_attribution.rules.parsers.prefixes import (
     DMESG_FACILITY,
     DMESG_PREFIX,

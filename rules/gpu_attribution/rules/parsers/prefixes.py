@@ -4,7 +4,7 @@ At each position the first part that fits is taken. A part that begins with `^` 
 line; further in, a later and more general part skips it.
 """
 
-from gpu_attribution.engine.extract.prefix import Prefix, PrefixParser, PrefixPart
+from gpu_attribution.engine.text.prefix import Prefix, PrefixParser, PrefixPart
 
 _LEVELS = (
     "TRACE|DEBUG|INFO|NOTICE|WARNING|WARN|ERROR|ERR|SEVERE|CRITICAL|CRIT|FATAL|"

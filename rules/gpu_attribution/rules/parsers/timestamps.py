@@ -1,6 +1,6 @@
 """Prefix readers for the time of a line. They see the head of a line with every digit as 0."""
 
-from gpu_attribution.engine.extract.prefix import PrefixReader
+from gpu_attribution.engine.text.prefix import PrefixReader
 
 _MONTH = r"(?P<month>Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
 # A word in any script, or a number with its sign for "month". `engine.months` says which month it is, if any.

@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Iterable
 
 from gpu_attribution.blueprint.collectors.clusters import Origin, domain_of
-from gpu_attribution.engine.extract.prefix import HEAD_LENGTH, Prefixes
 from gpu_attribution.engine.model.hosts import Hosts, short_name
+from gpu_attribution.engine.text.prefix import HEAD_LENGTH, Prefixes
 
 # A host's name also stands in other hosts' messages.
 _MOST_TRIED_IN_A_BLOCK = 50

@@ -8,8 +8,8 @@ training that outlived the fault.
 import re
 
 from gpu_attribution.blueprint.collectors.loki.times import SECOND, rfc3339
-from gpu_attribution.engine.extract.prefix import HEAD_LENGTH
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, compiled
+from gpu_attribution.engine.text.prefix import HEAD_LENGTH
 from gpu_attribution.rules.parsers.timestamps import TIME_READERS
 
 # Long enough that no time comes between a process's last error and what it flushes on exit.
