@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from gpu_attribution.blueprint.collectors.prometheus.thinning import thin
 from gpu_attribution.engine import Observation, Workload
 from gpu_attribution.engine.extract.logs import Extractor
-from gpu_attribution.engine.extract.metrics.series import is_series, to_series
 from gpu_attribution.engine.model.inputs import Scope
+from gpu_attribution.engine.model.series import is_series, to_series
 from helpers.servers.prometheus import gpu, response, seconds, series, xid_gauge
 from helpers.support import ruleset
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise, takewhile
 from typing import NamedTuple
 
-from gpu_attribution.engine.extract.metrics.series import Sample
 from gpu_attribution.engine.model.ruleset import Metric
+from gpu_attribution.engine.model.series import Sample
 
 # A value that is back within this many seconds never left: the readings between were wrong.
 GLITCH = 600

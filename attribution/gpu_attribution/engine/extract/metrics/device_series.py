@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpu_attribution.engine.extract.metrics.changes import GLITCH, LOOKBACK, SCRAPE_INTERVAL, Move, find_moves
-from gpu_attribution.engine.extract.metrics.series import Sample
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.model.ruleset import Metric
+from gpu_attribution.engine.model.series import Sample
 
 # No device has more series side by side; the bound keeps hostile input from taking quadratic time.
 _MOST_LANES_TRIED = 64

@@ -8,12 +8,13 @@ from typing import TypeVar
 
 from gpu_attribution.engine.extract.folding import MOST_RESUMPTIONS
 from gpu_attribution.engine.extract.metrics.device_series import Piece, Sighting, follow
-from gpu_attribution.engine.extract.metrics.series import Series, node_named, read_series
+from gpu_attribution.engine.extract.metrics.series import read_series
 from gpu_attribution.engine.extract.metrics.wording import as_text, describe, fields_of
 from gpu_attribution.engine.model.events import METRICS, Event, Occurrence, Source
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.model.ruleset import NODE_LABELS, Metric, Ruleset, Signature
+from gpu_attribution.engine.model.series import Series, node_named
 from gpu_attribution.engine.text.reading import Readable
 from gpu_attribution.engine.text.wording import printable
 

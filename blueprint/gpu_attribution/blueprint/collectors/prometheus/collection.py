@@ -11,8 +11,8 @@ from gpu_attribution.blueprint.collectors.prometheus.queries import Query
 from gpu_attribution.blueprint.collectors.prometheus.search import Census, Mover, Search
 from gpu_attribution.blueprint.collectors.prometheus.thinning import thin
 from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, BackendError
-from gpu_attribution.engine.extract.metrics.series import Series
 from gpu_attribution.engine.model.diagnosis import CoverageStatus
+from gpu_attribution.engine.model.series import Series
 from gpu_attribution.engine.text.wording import duration
 
 # What one call may ask the server to scan.

@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusS
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Request
 from gpu_attribution.engine import Coverage, Observation
-from gpu_attribution.engine.extract.metrics.series import Sample, Series
+from gpu_attribution.engine.model.series import Sample, Series
 
 NAME = "prometheus"
 # A series of ours, one for each node that was searched, because a healthy node leaves no other.

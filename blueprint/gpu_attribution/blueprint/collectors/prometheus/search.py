@@ -21,8 +21,8 @@ from gpu_attribution.blueprint.collectors.prometheus.origins import SETTING, Ori
 from gpu_attribution.blueprint.collectors.prometheus.queries import Query
 from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
 from gpu_attribution.blueprint.core.connectors import BackendError, Request
-from gpu_attribution.engine.extract.metrics.series import Series, node_named, to_series
 from gpu_attribution.engine.model.hosts import Hosts
+from gpu_attribution.engine.model.series import Series, node_named, to_series
 
 BASELINE = 900
 QUERY_TAG, METRIC_TAG, LABEL_TAG = "attribution_query", "attribution_metric", "attribution_label"

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Sequence
 
-from gpu_attribution.engine.extract.metrics.series import Sample, Series
+from gpu_attribution.engine.model.series import Sample, Series
 
 # Inside a climb, samples are kept this close, so that what is left still dates it.
 _CLIMB_STEP = 240

@@ -12,9 +12,9 @@ from gpu_attribution.blueprint.evidence.files.streams import describe_error, rea
 from gpu_attribution.blueprint.evidence.files.walk import FoundFile, PlainFile, Walkable
 from gpu_attribution.blueprint.evidence.sacct import SacctRow, is_sacct, parse_sacct
 from gpu_attribution.engine.errors import InputError
-from gpu_attribution.engine.extract.metrics.series import is_series
 from gpu_attribution.engine.model.artifacts import ArtifactReader
 from gpu_attribution.engine.model.diagnosis import Coverage
+from gpu_attribution.engine.model.series import is_series
 from gpu_attribution.engine.text.reading import decode, is_binary
 from gpu_attribution.engine.text.wording import printable
 

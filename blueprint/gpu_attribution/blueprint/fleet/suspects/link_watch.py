@@ -18,8 +18,8 @@ from gpu_attribution.blueprint.store.history import links, reading
 from gpu_attribution.blueprint.store.history.links import LOOK_BACK, STRETCH, Count, Link
 from gpu_attribution.blueprint.store.history.reading import Sighting
 from gpu_attribution.engine import Workload
-from gpu_attribution.engine.extract.metrics.series import node_named
 from gpu_attribution.engine.model.hosts import Hosts, short_name
+from gpu_attribution.engine.model.series import node_named
 
 _LATE_SAMPLES = 120
 
