@@ -10,20 +10,10 @@ from gpu_attribution.engine.dating.named_zones import NamedZones
 from gpu_attribution.engine.extract.lines import ENDS_ATTEMPT
 from gpu_attribution.engine.model.events import Event, Source
 from gpu_attribution.engine.model.inputs import Scope
-from gpu_attribution.engine.text.clock import HOUR, fixed_zone, offset_at
+from gpu_attribution.engine.text.clock import HOUR, OFFSETS, fixed_zone, offset_at
 
 # A fact with this tag is a node's record that it started the job named in the field `job`.
 JOB_LAUNCHED = "job-launched"
-# Every offset from UTC that is in use, the nearest first.
-OFFSETS = tuple(
-    sorted(
-        (
-            int(hours * HOUR)
-            for hours in (*range(-12, 15), -9.5, -3.5, -2.5, 3.5, 4.5, 5.5, 5.75, 6.5, 9.5, 10.5, 12.75)
-        ),
-        key=abs,
-    )
-)
 # A job's last line comes this soon before its end, and its first line or its launch this soon after its start.
 _SOON = 180
 # How far outside the window a line may lie in the zone that other evidence shows, and in one that is only tried.

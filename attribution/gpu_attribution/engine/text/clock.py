@@ -104,3 +104,15 @@ def _month_and_day(parts: Mapping[str, bytes | None]) -> tuple[int, int]:
         return month_number(parts["month"] or b"0") or 0, int(parts.get("day") or 0)
     low, high = sorted(int(parts[name] or 0) for name in ("one", "other"))
     return low if low == high or high > 12 else 0, high
+
+
+# Every offset from UTC that is in use, the nearest first.
+OFFSETS = tuple(
+    sorted(
+        (
+            int(hours * HOUR)
+            for hours in (*range(-12, 15), -9.5, -3.5, -2.5, 3.5, 4.5, 5.5, 5.75, 6.5, 9.5, 10.5, 12.75)
+        ),
+        key=abs,
+    )
+)

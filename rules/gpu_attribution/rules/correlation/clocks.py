@@ -8,9 +8,8 @@ from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, not
 from gpu_attribution.engine.dating.skew import can_produce, is_gpu_error
 from gpu_attribution.engine.dating.uptime import last_uptime
 from gpu_attribution.engine.dating.verdicts import UNDECIDED
-from gpu_attribution.engine.dating.zones import OFFSETS
 from gpu_attribution.engine.extract.stamps import looks_dated
-from gpu_attribution.engine.text.clock import DAY, HOUR, fixed_zone, offset_at
+from gpu_attribution.engine.text.clock import DAY, HOUR, OFFSETS, fixed_zone, offset_at
 from gpu_attribution.engine.text.wording import duration
 from gpu_attribution.rules.correlation.conditions import node_of, recoveries
 from gpu_attribution.rules.correlation.failure import failure_span

@@ -14,7 +14,7 @@ from gpu_attribution.blueprint.collectors.loki.settings import Stream
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, SECOND, nanoseconds
 from gpu_attribution.blueprint.collectors.loki.unwrap import unwrap
 from gpu_attribution.blueprint.core.connectors import Request
-from gpu_attribution.engine.dating.zones import OFFSETS
+from gpu_attribution.engine.text.clock import OFFSETS
 from gpu_attribution.engine.text.prefix import Prefixes
 
 _HOURS_BACK, _HOURS_AHEAD = 24, 15

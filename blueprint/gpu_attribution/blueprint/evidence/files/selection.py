@@ -9,11 +9,10 @@ from gpu_attribution.blueprint.evidence.files.job_names import earlier_restarts,
 from gpu_attribution.blueprint.evidence.files.survey import FileSurvey, apply_manifests, not_read
 from gpu_attribution.blueprint.evidence.sacct import SacctRow, SacctRun, attempts_by_job
 from gpu_attribution.blueprint.evidence.scope import build_scope, is_zoneless
-from gpu_attribution.engine.dating.zones import OFFSETS
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.diagnosis import Coverage
 from gpu_attribution.engine.model.inputs import Scope
-from gpu_attribution.engine.text.clock import fixed_zone, offset_at
+from gpu_attribution.engine.text.clock import OFFSETS, fixed_zone, offset_at
 from gpu_attribution.engine.text.wording import listed, natural_order
 
 _MOST_LISTED = 20
