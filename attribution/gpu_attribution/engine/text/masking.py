@@ -7,12 +7,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from gpu_attribution.engine.text.finder import Finder
+from gpu_attribution.engine.text.secrets import NAME_SUFFIX, SECRET_NAME
 
 MASK = "[masked]"
 
-# The last word of a name that may hold a secret.
-SECRET_NAME = r"pass(?:word|wd|phrase)?|pwd?|secret|token|key|jwt|cred(?:ential)?s?|auth|pat|bearer|session_?id"
-NAME_SUFFIX = r"(?:_?\d\d?|_b64|_base(?:64)?|_value)?"
 
 # What lower-cased text must hold for each of `_finders` to be worth its time. Both `re` and Hyperscan read these.
 _CUES = (

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from gpu_attribution.engine.text.masking import NAME_SUFFIX, SECRET_NAME
+from gpu_attribution.engine.text.secrets import NAME_SUFFIX, SECRET_NAME
 from gpu_attribution.engine.text.secrets.values import (
     LINE_BREAK,
     NEXT_ARGUMENT,
