@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpu_attribution.engine import InputError
+from gpu_attribution.engine.extract import logs
 from gpu_attribution.engine.extract.scanner import Tuning
-from gpu_attribution.engine.text import reading
 from gpu_attribution.engine.text.chunks import Chunk
 from gpu_attribution.rules.parsers.dumps.reader import is_dump
 from helpers.support import CASES, diagnose, job, read, ruleset, verdict
@@ -53,7 +53,7 @@ def test_chunk_boundaries_change_no_byte(case, monkeypatch):
     size = random.Random(case.name).randrange(1, 700)
     assert diagnose(files, tuning=Tuning(chunk_bytes=size)).to_json() == whole
     # A case is smaller than the context around a chunk, so it is cut up by hand as well.
-    monkeypatch.setattr(reading, "chunks", lambda blocks: _one_chunk_every(size, b"".join(blocks)))
+    monkeypatch.setattr(logs, "split_into_chunks", lambda blocks: _one_chunk_every(size, b"".join(blocks)))
     assert diagnose(files).to_json() == whole
 
 

@@ -13,13 +13,12 @@ from dataclasses import fields
 
 import pytest
 
-from gpu_attribution.engine.extract.artifacts import HEAD_BYTES as FILE_HEAD
 from gpu_attribution.engine.extract.lead_in import LONGEST_LEAD_IN
 from gpu_attribution.engine.model.signature_search import WINDOW
 from gpu_attribution.engine.text import masking
 from gpu_attribution.engine.text.patterns import compiled
 from gpu_attribution.engine.text.prefix import HEAD_LENGTH, LONGEST_PREFIX
-from gpu_attribution.engine.text.reading import HEAD_BYTES
+from gpu_attribution.engine.text.reading import HEAD_BYTES, PEEK_BYTES
 from gpu_attribution.engine.text.secrets import commands, named, tokens, values
 from gpu_attribution.rules.loading.backtracking import hostile_lines
 from helpers.support import ruleset
@@ -130,4 +129,4 @@ def test_every_other_compiled_pattern(package):
         for name, value in vars(importlib.import_module(module)).items()
         if isinstance(value, re.Pattern)
     }
-    assert patterns and blow_ups(((name, pattern) for pattern, name in patterns.items()), FILE_HEAD, "fullmatch") == {}
+    assert patterns and blow_ups(((name, pattern) for pattern, name in patterns.items()), PEEK_BYTES, "fullmatch") == {}

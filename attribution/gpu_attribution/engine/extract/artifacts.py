@@ -6,34 +6,10 @@ from typing import Any
 
 from gpu_attribution.engine.model.artifacts import Artifact, ArtifactReader
 from gpu_attribution.engine.model.events import Source
-from gpu_attribution.engine.text.reading import Readable
+from gpu_attribution.engine.text.reading import PeekableStream, Readable
 from gpu_attribution.engine.text.wording import printable, shorten
 
-HEAD_BYTES = 4096
 _BLOCK_BYTES = 2**20
-
-
-class Peeked:
-    """A stream whose start is looked at without being used up. An error waits until it is read."""
-
-    def __init__(self, stream: Readable) -> None:
-        self._stream = stream
-        self._error: OSError | None = None
-        self.head = b""
-        try:
-            while len(self.head) < HEAD_BYTES and (part := stream.read(HEAD_BYTES - len(self.head))):
-                self.head += part
-        except OSError as error:
-            self._error = error
-        self._unread = self.head
-
-    def read(self, size: int, /) -> bytes:
-        if self._unread:
-            data, self._unread = self._unread[:size], self._unread[size:]
-            return data
-        if self._error:
-            raise self._error
-        return self._stream.read(size)
 
 
 class ArtifactReading:
@@ -41,7 +17,7 @@ class ArtifactReading:
         self._readers = readers
         self._shared: defaultdict[str, dict[Any, Any]] = defaultdict(dict)
 
-    def read(self, stream: Peeked, source: Source) -> Artifact[object] | None:
+    def read(self, stream: PeekableStream, source: Source) -> Artifact[object] | None:
         """None if no reader knows the file. One that cannot be used has no content, and its source says why."""
         reader = next((each for each in self._readers if each.recognises(stream.head)), None)
         if reader is None:

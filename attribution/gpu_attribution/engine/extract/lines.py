@@ -78,7 +78,7 @@ class LineReader:
     def _learn(self, line: bytes) -> Plan:
         self.crowded_lines += len(line) > WINDOW and len(self.matcher.events.ends(line)) > CROWDED
         layout = self.prefixes.layout(line)
-        spans = [span for name, span in layout.speaker.items() if name != "pid"]
+        spans = [span for name, span in layout.origin.items() if name != "pid"]
         triggered = self.matcher.triggered(line)
         # These may match other lines of this shape, or mean something else there.
         signatures = [signature for signature in triggered if signature.tests_digits or signature.decoder]
@@ -92,7 +92,7 @@ class LineReader:
                 hits.append(hit)
                 names = {*_IDENTIFYING_FIELDS, *signature.key} - {"message"}
                 spans += [span for name, span in hit.groups.items() if name in names]
-                spans += [layout.speaker[name] for name in signature.key if name in layout.speaker]
+                spans += [layout.origin[name] for name in signature.key if name in layout.origin]
         signatures += [hit.signature for hit in hits]
         if any(signature.tests_digits for signature in signatures):
             matches = None
@@ -194,7 +194,7 @@ class LineReader:
             groups = {name: slice(*match.span(name)) for name, text in match.groupdict().items() if text}
             spans = {
                 name: slice(span.start, min(span.stop, span.start + _LONGEST_FIELD))
-                for name, span in (layout.speaker | groups).items()
+                for name, span in (layout.origin | groups).items()
             }
             alike = {name: decoded(line[span]) for name, span in spans.items()}
             varying = [(name, span) for name, span in spans.items() if _DIGITS.search(line, span.start, span.stop)]
@@ -206,7 +206,7 @@ class LineReader:
 
     def speaker_of(self, line: bytes) -> tuple[str | None, int | None, int | None]:
         """The node, rank and task that the line's own prefix names."""
-        spans = self.prefixes.layout(line).speaker
+        spans = self.prefixes.layout(line).origin
         node = line[spans["node"]] if "node" in spans else None
         rank = line[spans["rank"]] if "rank" in spans else None
         task = line[spans["task"]] if "task" in spans else None
@@ -222,7 +222,7 @@ class LineReader:
             fields |= {name: decoded(text[:_LONGEST_FIELD]) for name, text in nearby.items()}
         # A launcher labels a line once, however often a progress bar redraws it.
         if head:
-            labels = self.prefixes.layout(head).speaker
+            labels = self.prefixes.layout(head).origin
             return {name: decoded(head[labels[name]]) for name in ("node", "task") if name in labels} | fields
         return fields
 

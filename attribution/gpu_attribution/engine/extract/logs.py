@@ -7,7 +7,7 @@ from functools import partial
 from itertools import islice
 from math import ceil
 
-from gpu_attribution.engine.extract.artifacts import ArtifactReading, Peeked
+from gpu_attribution.engine.extract.artifacts import ArtifactReading
 from gpu_attribution.engine.extract.fork import in_a_helper
 from gpu_attribution.engine.extract.lines import LONGEST_QUOTE, LineReader
 from gpu_attribution.engine.extract.metrics.events import MetricReader
@@ -22,11 +22,17 @@ from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Observation, Scope
 from gpu_attribution.engine.model.ruleset import LogFormat, Ruleset
 from gpu_attribution.engine.model.signature_search import match_line
-from gpu_attribution.engine.text import reading
 from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, chunks, line_at
 from gpu_attribution.engine.text.clock import Clock, parse_zone
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, compiled
 from gpu_attribution.engine.text.prefix import Prefixes
+from gpu_attribution.engine.text.reading import (
+    PeekableStream,
+    join_lines,
+    read_blocks,
+    split_lines,
+    with_head,
+)
 from gpu_attribution.engine.text.wording import printable
 
 _LINES_SNIFFED = 20
@@ -82,7 +88,7 @@ class Extractor:
         )
 
     def _help(self, share: Iterator[Observation], metrics: MetricReader) -> tuple[list[Extraction], SeriesBudget]:
-        self._tuning = self._tuning._replace(most_scouts=0)
+        self._tuning = self._tuning._replace(max_search_threads=0)
         return [self._read(each, metrics) for each in share], self._series
 
     def _read(self, observation: Observation, metrics: MetricReader) -> Extraction:
@@ -103,21 +109,21 @@ class Extractor:
         if observation.kind == "series":
             metrics.read(observation.stream, source)
             return Extraction([source])
-        stream = Peeked(observation.stream)
+        stream = PeekableStream(observation.stream.read)
         if artifact := self._artifacts.read(stream, source):
             return Extraction(artifacts=[artifact])
         reader = self._reader_in(observation.timezone)
-        blocks = reading.read_blocks(stream, source, self._tuning.chunk_bytes)
-        head, blocks = reading.with_head(self._identify(source, blocks, reader.prefixes))
+        blocks = read_blocks(stream, source, self._tuning.chunk_bytes)
+        head, blocks = with_head(self._identify(source, blocks, reader.prefixes))
         picker = Picker(source, self._ruleset.printout_readers, reader)
-        with self._series.of(source) as samplers:
+        with self._series.samplers_for(source) as samplers:
             scanner = Scanner(source, reader, self._scope, self._tuning, samplers, picker)
             scanner.scan(chunks(blocks))
         tail = scanner.tail[-CONTEXT_BYTES:]
         opening, ending = Surroundings(head, reader.prefixes), Surroundings(tail, reader.prefixes)
         source.first_time, source.last_time = opening.time_after(0), ending.time_before(len(tail))
         lines = self._unknown_lines(tail, source.lines_read, reader)
-        unknown = [(source, at) for at in lines if not picker.holds(at.line)]
+        unknown = [(source, at) for at in lines if not picker.covers(at.line)]
         events, progress = scanner.finish()
         if source.log_class == "job":
             dated = [Occurrence(1, line) for line in opening.dated_lines()]
@@ -138,16 +144,16 @@ class Extractor:
         return self._readers[zone]
 
     def _identify(self, source: Source, blocks: Iterator[bytes], prefixes: Prefixes) -> Iterator[bytes]:
-        head, blocks = reading.with_head(blocks)
+        head, blocks = with_head(blocks)
         lines = _first_lines(head)
         if log_format := next((each for each in self._ruleset.formats if _fits(each, head, lines)), None):
             source.format, source.log_class = log_format.name, log_format.log
             if log_format.unwrap:
-                plain = reading.join_lines(log_format.unwrap(reading.split_lines(blocks)), self._tuning.chunk_bytes)
-                head, blocks = reading.with_head(plain)
+                plain = join_lines(log_format.unwrap(split_lines(blocks)), self._tuning.chunk_bytes)
+                head, blocks = with_head(plain)
                 lines = _first_lines(head)
         if source.log_class == "node":
-            hosts = [line[span] for line in lines if (span := prefixes.layout(line).speaker.get("node"))]
+            hosts = [line[span] for line in lines if (span := prefixes.layout(line).origin.get("node"))]
             if 2 * len(hosts) >= len(lines):
                 source.hosts = frozenset(host.decode(errors="replace") for host in set(hosts))
         return self._noting_hosts(source, blocks, head) if len(source.hosts) > 1 else blocks

@@ -86,7 +86,7 @@ class Picker:
             self._done[-1][1].source.error = cut
         return events, [each for _, each in sorted(self._done, key=lambda done: done[1].content.at.line)]
 
-    def holds(self, line: int, name: str | None = None) -> bool:
+    def covers(self, line: int, name: str | None = None) -> bool:
         """Whether a line lies in a printout; with a signature's name, in one that replaces it."""
         self._close_all()
         found = (each.content for reader, each in self._done if name is None or name in reader.replaces)
@@ -123,7 +123,7 @@ class Picker:
 
     def _start(self, buffer: bytes, span: tuple[int, int], number: int, label: bytes, host: bytes | None) -> Printout:
         line, prefixes = buffer[slice(*span)], self._lines.prefixes
-        speaker = {name: line[part] for name, part in prefixes.layout(line).speaker.items()} if label else {}
+        speaker = {name: line[part] for name, part in prefixes.layout(line).origin.items()} if label else {}
         above = buffer[max(0, span[0] - _BYTES_ABOVE) : span[0]].decode(errors="replace").splitlines()
         return Printout(
             log=self._source,
@@ -164,7 +164,7 @@ class Picker:
     def _is_replaced(self, event: Event) -> bool:
         name = (event.signature.mentioned or event.signature).id
         named = any(name in reader.replaces for reader in self._readers)
-        return named and self.holds(event.first.line, name) and self.holds(event.last.line, name)
+        return named and self.covers(event.first.line, name) and self.covers(event.last.line, name)
 
 
 @cache

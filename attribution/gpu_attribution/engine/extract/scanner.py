@@ -38,7 +38,7 @@ class Tuning(NamedTuple):
     # A chunk with this many hits is a storm.
     storm_hits: int = 1000
     # Beyond this, the one thread that reads and the one that scans are the limit.
-    most_scouts: int = 4
+    max_search_threads: int = 4
 
 
 class Scanner:
@@ -73,7 +73,7 @@ class Scanner:
 
     def scan(self, chunks: Iterator[Chunk]) -> None:
         self._reader.crowded_lines = 0
-        scouts = Prefetcher(self._reader.matcher, self._notes, self._tuning.storm_hits, self._tuning.most_scouts)
+        scouts = Prefetcher(self._reader.matcher, self._notes, self._tuning.storm_hits, self._tuning.max_search_threads)
         with closing(scouts.ahead_of(chunks)) as sightings:
             for seen in sightings:
                 if excess := self._excess():

@@ -45,7 +45,7 @@ def stamp_of(line: bytes, prefixes: Prefixes, number: int = 0) -> Stamp | None:
     layout = prefixes.layout(line)
     if (time := prefixes.time(line, layout)) is None:
         return None
-    parts, host = layout.stamp_parts, layout.speaker.get("node")
+    parts, host = layout.stamp_parts, layout.origin.get("node")
     return Stamp(
         line=number,
         time=time,
@@ -153,7 +153,7 @@ class StampSampler:
         for start in reversed(starts):
             line = buffer[start : start + HEAD_LENGTH].partition(b"\n")[0]
             layout = self._prefixes.layout(line)
-            host = line[span].decode(errors="replace") if (span := layout.speaker.get("node")) else None
+            host = line[span].decode(errors="replace") if (span := layout.origin.get("node")) else None
             if host not in seen and (uptime := layout.uptime_of(line)) is not None:
                 seen.add(host)
                 time = self._prefixes.time(line, layout)
@@ -166,7 +166,7 @@ class StampSampler:
         for match in list(_KERNEL_EPOCH.finditer(buffer, floor, chunk.end))[-1:]:
             line = buffer[buffer.rfind(b"\n", 0, match.start()) + 1 : match.end()]
             layout = self._prefixes.layout(line)
-            if layout.uptime and "node" not in layout.speaker:
+            if layout.uptime and "node" not in layout.origin:
                 time = float(match[1])
                 self._source.stated_epoch = Occurrence(0, line, time, time, time, layout.uptime_of(line))
 

@@ -7,14 +7,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
-from gpu_attribution.engine.model.ruleset import Ruleset
 from gpu_attribution.engine.text.clock import Clock
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, MOST_REMEMBERED, compiled
-
-if TYPE_CHECKING:
-    pass
 
 # A speaker and a time are looked for in this many bytes of a line, and the start of its message in that many.
 HEAD_LENGTH, LONGEST_PREFIX = 192, 768
@@ -29,8 +25,51 @@ _NAMED_GROUP = re.compile(r"\(\?P<\w+>")
 _SPACES = re.compile(rb"[ \t]*")
 
 
+# The writer of a line that the kernel logged.
+KERNEL = "kernel"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrefixReader:
+    """Reads when a line was printed, from its head. Patterns treat all digits alike."""
+
+    name: str
+    pattern: str
+    # Bytes that the head must hold; spares running the pattern on most lines.
+    hint: bytes = b""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrefixPart:
+    """One part of a line's prefix. Patterns treat all digits alike.
+
+    Its groups may name the speaker (`node`, `rank`, `task`, `pid`, and `tag` for the text that marks all of its lines),
+    the kernel's `uptime` or its `microseconds`, a `host` that need not be a node, and a Prefix's `writer`, `level`,
+    `program` and `topic`.
+    """
+
+    name: str
+    pattern: str
+    # Whether a launcher or a log shipper adds it to every line of a program, and not the program itself.
+    label: bool = False
+    # Whether the kernel's log prints it. A program may print a time in the same form.
+    dmesg: bool = False
+    # If set, the speaker is also read from the middle of a line that holds these bytes.
+    anywhere: bytes = b""
+
+
+class PrefixRules(Protocol):
+    """The part of a ruleset that describes prefixes."""
+
+    @property
+    def prefix_parts(self) -> tuple[PrefixPart, ...]: ...
+
+    @property
+    def time_readers(self) -> tuple[PrefixReader, ...]: ...
+
+
 class Layout(NamedTuple):
-    speaker: dict[str, slice]
+    origin: dict[str, slice]
     # The text that marks every line of this speaker.
     tag: slice | None
     stamp: slice | None
@@ -127,7 +166,7 @@ class PrefixParser:
 
 
 class Prefixes(PrefixParser):
-    def __init__(self, ruleset: Ruleset, clock: Clock) -> None:
+    def __init__(self, ruleset: PrefixRules, clock: Clock) -> None:
         super().__init__(ruleset.prefix_parts)
         self._time_readers = ruleset.time_readers
         self._clock = clock
@@ -225,36 +264,3 @@ def _layouts_of(parts: tuple[PrefixPart, ...], time_readers: tuple[PrefixReader,
 
 def _spans(match: re.Match[bytes]) -> dict[str, slice]:
     return {name: slice(*match.span(name)) for name, text in match.groupdict().items() if text}
-
-
-# The writer of a line that the kernel logged.
-KERNEL = "kernel"
-
-
-@dataclass(frozen=True, kw_only=True)
-class PrefixReader:
-    """Reads when a line was printed, from its head. Patterns treat all digits alike."""
-
-    name: str
-    pattern: str
-    # Bytes that the head must hold; spares running the pattern on most lines.
-    hint: bytes = b""
-
-
-@dataclass(frozen=True, kw_only=True)
-class PrefixPart:
-    """One part of a line's prefix. Patterns treat all digits alike.
-
-    Its groups may name the speaker (`node`, `rank`, `task`, `pid`, and `tag` for the text that marks all of its lines),
-    the kernel's `uptime` or its `microseconds`, a `host` that need not be a node, and a Prefix's `writer`, `level`,
-    `program` and `topic`.
-    """
-
-    name: str
-    pattern: str
-    # Whether a launcher or a log shipper adds it to every line of a program, and not the program itself.
-    label: bool = False
-    # Whether the kernel's log prints it. A program may print a time in the same form.
-    dmesg: bool = False
-    # If set, the speaker is also read from the middle of a line that holds these bytes.
-    anywhere: bytes = b""

@@ -2,12 +2,11 @@
 
 import codecs
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Protocol
 
-from gpu_attribution.engine.model.events import Source
-
+PEEK_BYTES = 4096
 HEAD_BYTES = 16 * 1024
 # Of a longer line only the two ends are read, so that no line takes unbounded memory or time.
 LONGEST_LINE = 4 * 1024 * 1024
@@ -28,6 +27,44 @@ _BINARY_MAGIC = (
     b"SQLite format",
     b"%PDF",
 )
+
+
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
+class ReadStatus(Protocol):
+    bytes_read: int
+    error: str | None
+
+
+class PeekableStream:
+    """A stream whose first bytes, `head`, can be inspected without consuming them.
+
+    An OSError is raised only after everything that could be read before it has been returned.
+    """
+
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._read = read
+        self._error: OSError | None = None
+        self.head = self._unread = self._read_up_to(PEEK_BYTES)
+
+    def read(self, size: int, /) -> bytes:
+        data, self._unread = self._unread[:size], self._unread[size:]
+        data += self._read_up_to(size - len(data))
+        if self._error and size and not data:
+            raise self._error
+        return data
+
+    def _read_up_to(self, size: int) -> bytes:
+        parts = []
+        try:
+            while size > 0 and not self._error and (part := self._read(size)):
+                parts.append(part)
+                size -= len(part)
+        except OSError as error:
+            self._error = error
+        return b"".join(parts)
 
 
 def wide_encoding(head: bytes) -> str | None:
@@ -55,13 +92,13 @@ def is_binary(head: bytes) -> bool:
     return head.startswith(_BINARY_MAGIC) or controls > 8 + 0.05 * len(content)
 
 
-def read_blocks(stream: Readable, source: Source, size: int) -> Iterator[bytes]:
+def read_blocks(stream: Readable, source: ReadStatus, size: int) -> Iterator[bytes]:
     """Clean blocks, the last ending a line. An error is noted on `source`, and what came before it is kept."""
     raw = read_raw(stream, source, min(size, LONGEST_LINE))
     return _cleaned(_without_middles(as_utf8(raw), source))
 
 
-def _without_middles(blocks: Iterator[bytes], source: Source) -> Iterator[bytes]:
+def _without_middles(blocks: Iterator[bytes], source: ReadStatus) -> Iterator[bytes]:
     """Shortens the lines that are too long. Each redraw of a progress bar is a line, and zeros do not count."""
     half = LONGEST_LINE // 2
     # Of the line under way: how much has been passed on, and the end of the rest.
@@ -156,7 +193,7 @@ def join_lines(lines: Iterable[bytes], size: int) -> Iterator[bytes]:
         yield _clean(bytes(batch))
 
 
-def read_raw(stream: Readable, source: Source, size: int) -> Iterator[bytes]:
+def read_raw(stream: Readable, source: ReadStatus, size: int) -> Iterator[bytes]:
     while True:
         try:
             block = stream.read(size if source.bytes_read >= _FIRST_BLOCK else min(size, _FIRST_BLOCK))
@@ -187,7 +224,3 @@ def _clean(lines: bytes) -> bytes:
         lines = lines.replace(b"\r\n", b"\n")
         lines = _RETURNS_AT_END.sub(b"\n", lines) if b"\r\n" in lines else lines
     return lines
-
-
-class Readable(Protocol):
-    def read(self, size: int, /) -> bytes: ...

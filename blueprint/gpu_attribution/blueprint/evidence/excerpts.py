@@ -7,9 +7,13 @@ from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.engine import Evidence
 from gpu_attribution.engine.model.events import Source
-from gpu_attribution.engine.text import reading
 from gpu_attribution.engine.text.chunks import chunks
 from gpu_attribution.engine.text.masking import MASK, mask_blocks
+from gpu_attribution.engine.text.reading import (
+    LONGEST_LINE,
+    read_blocks,
+    read_raw,
+)
 
 _BLOCK = 2**20
 _HEAD, _TAIL, _AROUND = 32 * 1024, 256 * 1024, 16 * 1024
@@ -33,7 +37,7 @@ def read_masked(piece: EvidenceItem, source: Source) -> Iterator[bytes]:
     """Text is cleaned and masked. A pickled dump would not survive that, and holds no output of the job."""
     piece = piece._replace(deadline=None)
     if piece.header.kind == "artifact" and (stream := piece.open()).head.startswith(b"\x80"):
-        return reading.read_raw(stream, source, _BLOCK)
+        return read_raw(stream, source, _BLOCK)
     return mask_blocks(_blocks(piece, source))
 
 
@@ -51,8 +55,8 @@ def _needle(quote: str) -> bytes:
 
 
 def _blocks(piece: EvidenceItem, source: Source) -> Iterator[bytes]:
-    chunks = chunks(reading.read_blocks(piece.open(), source, _BLOCK))
-    return (chunk.buffer[chunk.start : chunk.end] for chunk in chunks)
+    blocks = read_blocks(piece.open(), source, _BLOCK)
+    return (chunk.buffer[chunk.start : chunk.end] for chunk in chunks(blocks))
 
 
 def _excerpt(piece: EvidenceItem, source: Source, quotes: Sequence[Evidence], with_ends: bool) -> Iterator[bytes]:
@@ -69,7 +73,7 @@ def _excerpt(piece: EvidenceItem, source: Source, quotes: Sequence[Evidence], wi
         needles -= found.keys()
         spans += [(offset + place - around, offset + place + around) for place in (*places, *found.values())]
         line, offset, held = line + count, offset + len(block), held + block
-        if ready := held.rfind(b"\n", 0, max(0, len(held) - _TAIL)) + 1 or max(0, len(held) - reading.LONGEST_LINE):
+        if ready := held.rfind(b"\n", 0, max(0, len(held) - _TAIL)) + 1 or max(0, len(held) - LONGEST_LINE):
             yield from _only(held[:ready], offset - len(held), spans)
             held = held[ready:]
     yield from [held] if with_ends else _only(held, offset - len(held), spans)

@@ -140,7 +140,7 @@ class SeriesBudget:
         self._fine: dict[Source, list[Sample]] = {}
 
     @contextmanager
-    def of(self, source: Source) -> Iterator[list[Sampler | Rounds]]:
+    def samplers_for(self, source: Source) -> Iterator[list[Sampler | Rounds]]:
         """The samplers to scan a log with. Afterwards, it has its samples."""
         fine = len(self._fine) < _FINE_LOGS or any(source.place < other.place for other in self._fine)
         coarse, closer, rounds = Sampler(_COARSE), Sampler(_FINE), Rounds()

@@ -1,13 +1,5 @@
 """Finds where secrets stand in text, for `masking`. Each finder yields the start and the end of each secret."""
 
-import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from functools import cache
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from gpu_attribution.engine.text.finder import Finder
-
 # The last word of a name that may hold a secret.
 SECRET_NAME = r"pass(?:word|wd|phrase)?|pwd?|secret|token|key|jwt|cred(?:ential)?s?|auth|pat|bearer|session_?id"
 NAME_SUFFIX = r"(?:_?\d\d?|_b64|_base(?:64)?|_value)?"

@@ -78,7 +78,7 @@ class CentralLog:
         return None
 
     def _host_of(self, line: bytes) -> bytes | None:
-        span = self._prefixes.layout(line).speaker.get("node")
+        span = self._prefixes.layout(line).origin.get("node")
         return line[span] if span else None
 
 
