@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.extract import logs
-from gpu_attribution.engine.extract.scanner import Tuning
+from gpu_attribution.engine.model.inputs import Tuning
 from gpu_attribution.engine.text.chunks import Chunk
 from gpu_attribution.rules.parsers.dumps.reader import is_dump
 from helpers.support import CASES, diagnose, job, read, ruleset, verdict

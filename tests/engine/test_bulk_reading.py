@@ -5,7 +5,7 @@ import random
 import pytest
 
 from gpu_attribution.engine.extract.bulk.columns import Columns
-from gpu_attribution.engine.extract.scanner import Tuning
+from gpu_attribution.engine.model.inputs import Tuning
 from helpers.support import DAY, events_in, ruleset, timeouts
 
 RANKS = range(100, 140)

@@ -9,8 +9,7 @@ import pytest
 
 from gpu_attribution.engine import Observation, Workload
 from gpu_attribution.engine.analysis import analyse
-from gpu_attribution.engine.extract.scanner import Tuning
-from gpu_attribution.engine.model.inputs import Scope
+from gpu_attribution.engine.model.inputs import Scope, Tuning
 from helpers.builders.clock_jobs import (
     BOOT,
     DAY,

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 import pytest
 
 from gpu_attribution.engine.extract.matcher import Matcher
-from gpu_attribution.engine.extract.scanner import Tuning
+from gpu_attribution.engine.model.inputs import Tuning
 from gpu_attribution.engine.text import patterns
 from helpers.support import BAD_ADDRESS, diagnose, events_in, nccl, raised, ruleset, timeouts
 

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from gpu_attribution.engine.extract.scanner import Tuning
+from gpu_attribution.engine.model.inputs import Tuning
 from gpu_attribution.rules.findings.speed import stated
 from gpu_attribution.rules.findings.speed.series import steps_of
 from helpers.builders.speed_logs import START, megatron, stamp, timeline

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpu_attribution.engine.extract.scanner import Tuning
+from gpu_attribution.engine.model.inputs import Tuning
 from helpers.support import (
     BAD_ADDRESS,
     DAY,

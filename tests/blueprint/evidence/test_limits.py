@@ -17,7 +17,7 @@ from gpu_attribution.engine import InputError
 from gpu_attribution.engine.extract import scanner
 from gpu_attribution.engine.extract.metrics import events as metric_events
 from gpu_attribution.engine.extract.metrics import series
-from gpu_attribution.engine.extract.scanner import Tuning
+from gpu_attribution.engine.model.inputs import Tuning
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.reading import LONGEST_LINE
 from helpers.support import BAD_ADDRESS, OFF_THE_BUS, diagnose, diagnose_paths, events_in, job, kernel, write

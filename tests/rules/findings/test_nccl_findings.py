@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpu_attribution.engine.extract.scanner import Tuning
+from gpu_attribution.engine.model.inputs import Tuning
 from helpers.builders.speed_logs import info, nccl_start, nccl_test, on_speed, setting, the_finding, timeline
 from helpers.support import SHARED_DATA, cancelled, diagnose, diagnose_paths, job, needs_shared_data
 

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from gpu_attribution.engine.extract.scanner import Tuning
+from gpu_attribution.engine.model.inputs import Tuning
 from helpers.support import DAY, diagnose, findings, job, raised
 
 START = datetime.fromisoformat(f"{DAY}T10:00:00Z").astimezone(UTC)

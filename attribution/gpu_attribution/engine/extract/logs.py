@@ -13,13 +13,13 @@ from gpu_attribution.engine.extract.lines import LONGEST_QUOTE, LineReader
 from gpu_attribution.engine.extract.metrics.events import MetricReader
 from gpu_attribution.engine.extract.printouts import Picker
 from gpu_attribution.engine.extract.progress.sampling import SeriesBudget
-from gpu_attribution.engine.extract.scanner import Scanner, Tuning
+from gpu_attribution.engine.extract.scanner import Scanner
 from gpu_attribution.engine.extract.stamps import stamps_of_a_job_log
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.artifacts import Artifact
 from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
 from gpu_attribution.engine.model.hosts import Hosts
-from gpu_attribution.engine.model.inputs import Observation, Scope
+from gpu_attribution.engine.model.inputs import Observation, Scope, Tuning
 from gpu_attribution.engine.model.ruleset import LogFormat, Ruleset
 from gpu_attribution.engine.model.signature_search import match_line
 from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, chunks, line_at

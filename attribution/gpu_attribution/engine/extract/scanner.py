@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from gpu_attribution.engine.extract.folding import Folds
 from gpu_attribution.engine.extract.lines import CROWDED, ENDS_ATTEMPT, LineReader
@@ -26,19 +26,10 @@ from gpu_attribution.engine.text.finder import Finder
 if TYPE_CHECKING:
     from gpu_attribution.engine.extract.bulk.shapes import Shapes
     from gpu_attribution.engine.extract.bulk.storms import Storm
+from gpu_attribution.engine.model.inputs import Tuning
 
 # Of one log. Memory and time follow these, and not its size.
 MOST_SPEAKERS, MOST_CROWDED_LINES = 400_000, 200
-
-
-class Tuning(NamedTuple):
-    """Changes speed, never a verdict."""
-
-    chunk_bytes: int = 4 * 1024 * 1024
-    # A chunk with this many hits is a storm.
-    storm_hits: int = 1000
-    # Beyond this, the one thread that reads and the one that scans are the limit.
-    max_search_threads: int = 4
 
 
 class Scanner:

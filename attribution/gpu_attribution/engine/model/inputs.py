@@ -3,11 +3,14 @@
 from dataclasses import dataclass, field
 from datetime import UTC, tzinfo
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from gpu_attribution.engine.model.diagnosis import Coverage, TerminalState, Workload
 from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.engine.text.reading import Readable
+
+if TYPE_CHECKING:
+    pass
 
 # A node may log a job's last errors a little after the scheduler has closed it.
 WINDOW_GRACE_SECONDS = 60
@@ -109,3 +112,13 @@ class NodeState:
 
     def serves(self, partition: str | None) -> bool:
         return not (partition and self.partitions) or not set(partition.split(",")).isdisjoint(self.partitions)
+
+
+class Tuning(NamedTuple):
+    """Changes speed, never a verdict."""
+
+    chunk_bytes: int = 4 * 1024 * 1024
+    # A chunk with this many hits is a storm.
+    storm_hits: int = 1000
+    # Beyond this, the one thread that reads and the one that scans are the limit.
+    max_search_threads: int = 4
