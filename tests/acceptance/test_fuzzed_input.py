@@ -36,7 +36,7 @@ from gpu_attribution.engine.conclude import explanation
 from gpu_attribution.engine.model.diagnosis import to_json
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.reading import decode
-from gpu_attribution.engine.text.wording import harmless
+from gpu_attribution.engine.text.wording import terminal_safe
 from helpers.builders.dump_jobs import data_parallel, three_dimensional
 from helpers.builders.mutation import chances, fuzzing, mutate, mutate_file, mutate_value
 from helpers.support import CASES, DAY, OFF_THE_BUS, ROOT, job, kernel, progress, read, ruleset, timeouts
@@ -87,7 +87,7 @@ def shown(analyse):
         events = explanation.explain(found.timeline)
         json.loads(to_json(vars(found.diagnosis) | {"events": events}), parse_constant=pytest.fail)
         lines = report.render(found.diagnosis, ruleset().causes, 100) + report.render_explanation(events, 100)
-        assert all(harmless(text) == text for line in lines for text, _ in line)
+        assert all(terminal_safe(text) == text for line in lines for text, _ in line)
         standalone_page(found.diagnosis, ruleset().causes, None)
 
 

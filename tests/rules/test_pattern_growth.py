@@ -17,7 +17,7 @@ from gpu_attribution.engine.extract.lead_in import LONGEST_LEAD_IN
 from gpu_attribution.engine.model.signature_search import WINDOW
 from gpu_attribution.engine.text import masking
 from gpu_attribution.engine.text.patterns import compiled
-from gpu_attribution.engine.text.prefix import HEAD_LENGTH, LONGEST_PREFIX
+from gpu_attribution.engine.text.prefix import LINE_HEAD_BYTES, MAX_PREFIX_BYTES
 from gpu_attribution.engine.text.reading import HEAD_BYTES, PEEK_BYTES
 from gpu_attribution.engine.text.secrets import commands, named, tokens, values
 from gpu_attribution.rules.loading.backtracking import hostile_lines
@@ -76,8 +76,8 @@ def test_conditions_on_other_lines(key, size, length):
 
 
 def test_prefix_readers():
-    assert blow_ups(((each.name, each.pattern) for each in ruleset().time_readers), HEAD_LENGTH) == {}
-    assert blow_ups(((each.name, each.pattern) for each in ruleset().prefix_parts), LONGEST_PREFIX) == {}
+    assert blow_ups(((each.name, each.pattern) for each in ruleset().time_readers), LINE_HEAD_BYTES) == {}
+    assert blow_ups(((each.name, each.pattern) for each in ruleset().prefix_parts), MAX_PREFIX_BYTES) == {}
 
 
 def test_forms_of_report():

@@ -19,7 +19,7 @@ from gpu_attribution.engine.extract.metrics import events as metric_events
 from gpu_attribution.engine.extract.metrics import series
 from gpu_attribution.engine.model.inputs import Tuning
 from gpu_attribution.engine.text import hostlist
-from gpu_attribution.engine.text.reading import LONGEST_LINE
+from gpu_attribution.engine.text.reading import MAX_LINE_BYTES
 from helpers.support import BAD_ADDRESS, OFF_THE_BUS, diagnose, diagnose_paths, events_in, job, kernel, write
 
 OOM = b"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 8.00 GiB.\n"
@@ -68,7 +68,9 @@ def little_to_spare(monkeypatch):
     monkeypatch.setattr(limits, "SPARE_BYTES", MIB)
 
 
-@pytest.mark.parametrize("line", [OOM[:-1] + b"x" * 3 * LONGEST_LINE + b"\n", b"x" * 3 * LONGEST_LINE + OOM], ids=len)
+@pytest.mark.parametrize(
+    "line", [OOM[:-1] + b"x" * 3 * MAX_LINE_BYTES + b"\n", b"x" * 3 * MAX_LINE_BYTES + OOM], ids=len
+)
 def test_both_ends_of_an_endless_line_are_read(line):
     diagnosis = diagnose({"train.log": line})
     assert diagnosis.cause == "app.gpu_oom"
@@ -76,7 +78,7 @@ def test_both_ends_of_an_endless_line_are_read(line):
 
 
 def test_lines_after_an_endless_one_keep_their_numbers():
-    (symptom,) = diagnose({"train.log": b"a\n" + b"x" * 3 * LONGEST_LINE + b"\nb\n" + OOM}).symptoms
+    (symptom,) = diagnose({"train.log": b"a\n" + b"x" * 3 * MAX_LINE_BYTES + b"\nb\n" + OOM}).symptoms
     assert symptom.evidence[0].line == 4
 
 

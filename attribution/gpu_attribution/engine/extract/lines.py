@@ -13,7 +13,7 @@ from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.ruleset import Ruleset, Signature
 from gpu_attribution.engine.model.signature_search import WINDOW, match_line, search
 from gpu_attribution.engine.text.clock import Clock
-from gpu_attribution.engine.text.patterns import MASK_DIGITS, MOST_REMEMBERED
+from gpu_attribution.engine.text.patterns import MASK_DIGITS, MAX_CACHED_SHAPES
 from gpu_attribution.engine.text.prefix import Layout, Prefixes
 from gpu_attribution.engine.text.wording import to_ranges
 
@@ -107,7 +107,7 @@ class LineReader:
             matches=matches,
         )
         if len(line) <= LONGEST_QUOTE:
-            if len(self.plans) > MOST_REMEMBERED:
+            if len(self.plans) > MAX_CACHED_SHAPES:
                 self.plans.clear()
             self.plans[line.translate(MASK_DIGITS)] = plan
         return plan
@@ -232,7 +232,7 @@ def _reads_beyond_prefix_and_line(signature: Signature) -> bool:
     return "(?P<time>" in signature.pattern or any("(?P<" in pattern for pattern in nearby if pattern)
 
 
-@lru_cache(maxsize=MOST_REMEMBERED)
+@lru_cache(maxsize=MAX_CACHED_SHAPES)
 def decoded(field: bytes) -> str:
     """Thousands of ranks report the same values, which then take memory once."""
     return field.decode(errors="replace").strip()

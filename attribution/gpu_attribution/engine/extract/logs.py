@@ -22,17 +22,11 @@ from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Observation, Scope, Tuning
 from gpu_attribution.engine.model.ruleset import LogFormat, Ruleset
 from gpu_attribution.engine.model.signature_search import match_line
-from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, chunks, line_at
+from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, line_at, split_into_chunks
 from gpu_attribution.engine.text.clock import Clock, parse_zone
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, compiled
 from gpu_attribution.engine.text.prefix import Prefixes
-from gpu_attribution.engine.text.reading import (
-    PeekableStream,
-    join_lines,
-    read_blocks,
-    split_lines,
-    with_head,
-)
+from gpu_attribution.engine.text.reading import PeekableStream, join_lines, peek_head, read_blocks, split_lines
 from gpu_attribution.engine.text.wording import printable
 
 _LINES_SNIFFED = 20
@@ -114,11 +108,11 @@ class Extractor:
             return Extraction(artifacts=[artifact])
         reader = self._reader_in(observation.timezone)
         blocks = read_blocks(stream, source, self._tuning.chunk_bytes)
-        head, blocks = with_head(self._identify(source, blocks, reader.prefixes))
+        head, blocks = peek_head(self._identify(source, blocks, reader.prefixes))
         picker = Picker(source, self._ruleset.printout_readers, reader)
         with self._series.samplers_for(source) as samplers:
             scanner = Scanner(source, reader, self._scope, self._tuning, samplers, picker)
-            scanner.scan(chunks(blocks))
+            scanner.scan(split_into_chunks(blocks))
         tail = scanner.tail[-CONTEXT_BYTES:]
         opening, ending = Surroundings(head, reader.prefixes), Surroundings(tail, reader.prefixes)
         source.first_time, source.last_time = opening.time_after(0), ending.time_before(len(tail))
@@ -144,13 +138,13 @@ class Extractor:
         return self._readers[zone]
 
     def _identify(self, source: Source, blocks: Iterator[bytes], prefixes: Prefixes) -> Iterator[bytes]:
-        head, blocks = with_head(blocks)
+        head, blocks = peek_head(blocks)
         lines = _first_lines(head)
         if log_format := next((each for each in self._ruleset.formats if _fits(each, head, lines)), None):
             source.format, source.log_class = log_format.name, log_format.log
             if log_format.unwrap:
                 plain = join_lines(log_format.unwrap(split_lines(blocks)), self._tuning.chunk_bytes)
-                head, blocks = with_head(plain)
+                head, blocks = peek_head(plain)
                 lines = _first_lines(head)
         if source.log_class == "node":
             hosts = [line[span] for line in lines if (span := prefixes.layout(line).origin.get("node"))]

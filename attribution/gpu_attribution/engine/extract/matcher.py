@@ -11,7 +11,7 @@ import hyperscan
 from gpu_attribution.engine.model.ruleset import Ruleset, Signature
 from gpu_attribution.engine.model.signature_search import search_line
 from gpu_attribution.engine.text.finder import Finder
-from gpu_attribution.engine.text.patterns import MASK_DIGITS, MOST_REMEMBERED
+from gpu_attribution.engine.text.patterns import MASK_DIGITS, MAX_CACHED_SHAPES
 
 _NAMED_GROUP = re.compile(r"\(\?P<\w+>")
 _kept = threading.local()
@@ -85,7 +85,7 @@ class Matcher:
         """The step that a progress line reports."""
         shape = line if self.progress_tests_digits else line.translate(MASK_DIGITS)
         if shape not in self._steps:
-            if len(self._steps) > MOST_REMEMBERED:
+            if len(self._steps) > MAX_CACHED_SHAPES:
                 self._steps.clear()
             self._steps[shape] = self._step_spans(line)
         if (known := self._steps[shape]) is None:

@@ -10,7 +10,7 @@ from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.events import Note, Source
 from gpu_attribution.engine.model.ruleset import Signature
 from gpu_attribution.engine.model.signature_search import search_line
-from gpu_attribution.engine.text.chunks import Chunk, Numbering, line_at
+from gpu_attribution.engine.text.chunks import Chunk, LineCounter, line_at
 
 _LONGEST_FIELD = 300
 
@@ -31,7 +31,7 @@ class NoteTaker:
         """A search that runs ahead of `read` finds more than is read."""
         return self._source.notes_cut if self._source.log_class == "job" else self._reader.matcher.note_ids
 
-    def read(self, chunk: Chunk, hits: Hits, numbering: Numbering) -> None:
+    def read(self, chunk: Chunk, hits: Hits, numbering: LineCounter) -> None:
         if not hits:
             return
         buffer, around = chunk.buffer, Surroundings(chunk.buffer, self._reader.prefixes)

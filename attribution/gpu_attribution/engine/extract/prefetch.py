@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from gpu_attribution.engine.extract.fork import cores
 from gpu_attribution.engine.extract.matcher import Found, Matcher
 from gpu_attribution.engine.extract.notes import Hits, NoteTaker
-from gpu_attribution.engine.text.chunks import Chunk, Numbering
+from gpu_attribution.engine.text.chunks import Chunk, LineCounter
 
 if TYPE_CHECKING:
     from gpu_attribution.engine.extract.bulk.shapes import Shapes
@@ -20,7 +20,7 @@ class ScannedChunk(NamedTuple):
     """What can be known of a chunk without those before it."""
 
     chunk: Chunk
-    numbering: Numbering
+    numbering: LineCounter
     notes: Hits
     # The offset of the last byte of each trigger; in a storm, the lines by shape instead.
     hits: list[int] | None
@@ -61,7 +61,7 @@ class Prefetcher:
 
     def _look(self, chunk: Chunk) -> ScannedChunk:
         matcher, text = self._matcher, memoryview(chunk.buffer)[chunk.start : chunk.end]
-        numbering = Numbering(chunk.buffer, chunk.start)
+        numbering = LineCounter(chunk.buffer, chunk.start)
         unwanted = self._notes.unwanted
         found = None if self._in_storm else matcher.search(text, unwanted, self._storm_hits)
         if found is None and (shapes := _shapes_of(chunk, matcher)):

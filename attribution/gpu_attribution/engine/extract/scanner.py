@@ -20,7 +20,7 @@ from gpu_attribution.engine.extract.stamps import StampSampler
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.events import Event, Progress, Source
 from gpu_attribution.engine.model.inputs import Scope
-from gpu_attribution.engine.text.chunks import Chunk, Numbering, line_at
+from gpu_attribution.engine.text.chunks import Chunk, LineCounter, line_at
 from gpu_attribution.engine.text.finder import Finder
 
 if TYPE_CHECKING:
@@ -114,7 +114,7 @@ class Scanner:
         if self._storm:
             self._storm.settle()
 
-    def _sample(self, chunk: Chunk, numbering: Numbering, marks: Sequence[Mark]) -> None:
+    def _sample(self, chunk: Chunk, numbering: LineCounter, marks: Sequence[Mark]) -> None:
         if marks:
             page = Page(chunk, self._offset, numbering, self._reader)
             for sampler in self._samplers:
@@ -127,7 +127,7 @@ class Scanner:
         self._reprint_signs.finish()
         return self._folds.events, [mark for marks in self._progress.values() for mark in marks]
 
-    def _read_hits(self, part: Chunk, hits: list[int], around: Surroundings, numbering: Numbering) -> None:
+    def _read_hits(self, part: Chunk, hits: list[int], around: Surroundings, numbering: LineCounter) -> None:
         buffer, end = part.buffer, -1
         self._settle()
         for position in hits:

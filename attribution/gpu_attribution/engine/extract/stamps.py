@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 
 from gpu_attribution.engine.model.events import Occurrence, Source, Stamp, Stretch
-from gpu_attribution.engine.text.chunks import Chunk, Numbering
+from gpu_attribution.engine.text.chunks import Chunk, LineCounter
 from gpu_attribution.engine.text.clock import DAY, HOUR, written_offset
-from gpu_attribution.engine.text.prefix import HEAD_LENGTH, Prefixes
+from gpu_attribution.engine.text.prefix import LINE_HEAD_BYTES, Prefixes
 
 # A longer step between two lines, either way, may hide a year's turn. A shorter one backwards is lines out of order.
 JUMP = 35 * DAY
@@ -73,7 +73,7 @@ class StampSampler:
         self._closely_around = job_end if job_end and _clocks_may_go_back(job_end) else None
         self._reads_left = self._steps_back = 0
 
-    def read(self, chunk: Chunk, numbering: Numbering) -> None:
+    def read(self, chunk: Chunk, numbering: LineCounter) -> None:
         buffer, starts = chunk.buffer, self._line_starts(chunk)
         self._reads_left = _MOST_READ_PER_CHUNK
         before: _Sample | None = None
@@ -101,7 +101,7 @@ class StampSampler:
             if start >= stop:
                 break
             self._reads_left -= 1
-            line = buffer[start : start + HEAD_LENGTH].partition(b"\n")[0]
+            line = buffer[start : start + LINE_HEAD_BYTES].partition(b"\n")[0]
             if stamp := stamp_of(line, self._prefixes):
                 return start, stamp
             self._source.has_unread_dates |= looks_dated(line)
@@ -141,17 +141,17 @@ class StampSampler:
         end = self._closely_around
         return end is not None and not after.has_zone and before.time - DAY < end < after.time + DAY
 
-    def _add(self, stamp: Stamp, numbering: Numbering, place: int) -> None:
+    def _add(self, stamp: Stamp, numbering: LineCounter, place: int) -> None:
         if not self._stretches or self._breaks(self._stretches[-1].last, stamp):
             stamp = stamp._replace(line=numbering.at(place))
             self._stretches.append(Stretch(stamp, stamp))
         else:
             self._stretches[-1] = Stretch(self._stretches[-1].first, stamp)
 
-    def _note_uptimes(self, buffer: bytes, starts: list[int], numbering: Numbering) -> None:
+    def _note_uptimes(self, buffer: bytes, starts: list[int], numbering: LineCounter) -> None:
         seen: set[str | None] = set()
         for start in reversed(starts):
-            line = buffer[start : start + HEAD_LENGTH].partition(b"\n")[0]
+            line = buffer[start : start + LINE_HEAD_BYTES].partition(b"\n")[0]
             layout = self._prefixes.layout(line)
             host = line[span].decode(errors="replace") if (span := layout.origin.get("node")) else None
             if host not in seen and (uptime := layout.uptime_of(line)) is not None:

@@ -8,7 +8,7 @@ from gpu_attribution.engine.model.ruleset import Signature
 from gpu_attribution.engine.model.signature_search import WINDOW
 from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, line_at
 from gpu_attribution.engine.text.patterns import required_texts
-from gpu_attribution.engine.text.prefix import HEAD_LENGTH, Prefixes
+from gpu_attribution.engine.text.prefix import LINE_HEAD_BYTES, Prefixes
 
 _LINES_BEFORE = 12
 _LINES_AFTER = 40
@@ -56,7 +56,7 @@ class Surroundings:
     def dated_lines(self) -> list[bytes]:
         """The lines that gave the latest answers of `time_before` and `time_after`."""
         places = (found[0] for found in (self._behind, self._ahead) if found)
-        return [self._buffer[slice(*line_at(self._buffer, place))][:HEAD_LENGTH] for place in places]
+        return [self._buffer[slice(*line_at(self._buffer, place))][:LINE_HEAD_BYTES] for place in places]
 
     def may_meet(self, signature: Signature) -> bool:
         """False if no line of the buffer can meet the signature's conditions."""
@@ -78,7 +78,7 @@ class Surroundings:
         if start == 0 or self._buffer[start - 1] != ord("\r"):
             return b""
         begin = self._buffer.rfind(b"\n", max(0, start - CONTEXT_BYTES), start) + 1
-        return self._buffer[begin : min(start, begin + HEAD_LENGTH)] if start - begin < CONTEXT_BYTES else b""
+        return self._buffer[begin : min(start, begin + LINE_HEAD_BYTES)] if start - begin < CONTEXT_BYTES else b""
 
     def lines_before(self, start: int, tag: bytes) -> bytes:
         return b"\n".join(reversed(list(islice(self._backwards(start, tag), _LINES_BEFORE))))[-_MOST_BYTES_BEFORE:]

@@ -2,7 +2,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from gpu_attribution.engine.text.reading import LONGEST_LINE
+from gpu_attribution.engine.text.reading import MAX_LINE_BYTES
 
 if TYPE_CHECKING:
     import numpy as np
@@ -20,7 +20,7 @@ class Chunk(NamedTuple):
     end: int
 
 
-def chunks(blocks: Iterable[bytes]) -> Iterator[Chunk]:
+def split_into_chunks(blocks: Iterable[bytes]) -> Iterator[Chunk]:
     """Every line is in one chunk, and sees the same context wherever the blocks were cut."""
     buffer, start = b"", 0
     for block in blocks:
@@ -30,7 +30,7 @@ def chunks(blocks: Iterable[bytes]) -> Iterator[Chunk]:
         limit = len(buffer) - CONTEXT_BYTES
         if limit > start:
             end = buffer.rfind(b"\n", start, limit) + 1
-            if not end and limit - start > LONGEST_LINE:
+            if not end and limit - start > MAX_LINE_BYTES:
                 end = buffer.rfind(b"\r", start, limit) + 1 or limit
             if end:
                 yield Chunk(buffer, start, end)
@@ -61,7 +61,7 @@ _WORTH_NUMPY = 2 * 2**20
 _WORTH_COPYING = 4096
 
 
-class Numbering:
+class LineCounter:
     def __init__(self, buffer: bytes, start: int) -> None:
         # Not known until the chunks before have been counted.
         self.first_line = 1

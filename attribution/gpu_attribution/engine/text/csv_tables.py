@@ -14,7 +14,7 @@ _FILLER = re.compile(r"[-=`\s]*")
 _FOOTER = re.compile(r"(?:grand )?totals?\b|sum\b|.*[a-z]:? [a-z0-9]", re.IGNORECASE)
 
 
-class Row(NamedTuple):
+class CsvRow(NamedTuple):
     # Such as "line 4".
     place: str
     cells: dict[str, str]
@@ -31,7 +31,7 @@ class NoHeader(InputError):
     """No line near the top names the columns that are wanted."""
 
 
-def csv_rows(text: str, columns_in: Callable[[Sequence[str]], Mapping[str, int]]) -> Iterator[Row]:
+def csv_rows(text: str, columns_in: Callable[[Sequence[str]], Mapping[str, int]]) -> Iterator[CsvRow]:
     """`columns_in` gives the place of each wanted column in a header, and nothing for a line that is no header."""
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -50,7 +50,7 @@ def csv_rows(text: str, columns_in: Callable[[Sequence[str]], Mapping[str, int]]
                             f"line {reader.line_num}: has more cells than the header; quote any {delimiter!r}"
                         )
                     own = {name: _plain(cells[index]) if index < len(cells) else "" for name, index in columns.items()}
-                    yield Row(f"line {reader.line_num}", own)
+                    yield CsvRow(f"line {reader.line_num}", own)
         except csv.Error as error:
             if columns:
                 raise InputError(f"line {reader.line_num}: a quote is out of place: {error}") from error

@@ -10,7 +10,7 @@ from functools import cache
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
-SHORTEST_TRIGGER = 3
+MIN_TRIGGER_BYTES = 3
 _MOST_SPELLINGS = 48
 _LONGEST_USEFUL = 24
 # Hyperscan looks for a text by its last bytes, and is slowed by every line that holds those.
@@ -34,7 +34,7 @@ def find_triggers(pattern: str) -> tuple[str, ...]:
 def required_texts(pattern: str) -> frozenset[Text]:
     parsed = _parser.parse(pattern.encode())
     texts = _required(parsed, bool(parsed.state.flags & re.IGNORECASE))
-    return frozenset(texts if _shortest(texts) >= SHORTEST_TRIGGER else ())
+    return frozenset(texts if _shortest(texts) >= MIN_TRIGGER_BYTES else ())
 
 
 def tests_digits(pattern: str) -> bool:
@@ -147,4 +147,4 @@ def compiled(pattern: str) -> re.Pattern[bytes]:
 MASK_DIGITS = bytes.maketrans(b"123456789", b"000000000")
 
 # Of shapes of line, in each table of them.
-MOST_REMEMBERED = 20_000
+MAX_CACHED_SHAPES = 20_000

@@ -10,10 +10,10 @@ from functools import cache, lru_cache
 from typing import Literal, NamedTuple, Protocol
 
 from gpu_attribution.engine.text.clock import Clock
-from gpu_attribution.engine.text.patterns import MASK_DIGITS, MOST_REMEMBERED, compiled
+from gpu_attribution.engine.text.patterns import MASK_DIGITS, MAX_CACHED_SHAPES, compiled
 
 # A speaker and a time are looked for in this many bytes of a line, and the start of its message in that many.
-HEAD_LENGTH, LONGEST_PREFIX = 192, 768
+LINE_HEAD_BYTES, MAX_PREFIX_BYTES = 192, 768
 
 Level = Literal["info", "warning", "error"]
 
@@ -116,12 +116,12 @@ class PrefixParser:
         self._parts = parts
         self._any_part = _any_of(parts)
 
-    def readings(self, line: bytes, until: int = LONGEST_PREFIX) -> list[Prefix]:
+    def readings(self, line: bytes, until: int = MAX_PREFIX_BYTES) -> list[Prefix]:
         """What is known after each part of the prefix that ends by the offset `until`, and before the first.
 
         A program's own wording may begin at any of these, as in `srun: error: `.
         """
-        shape = line[:LONGEST_PREFIX].translate(MASK_DIGITS)
+        shape = line[:MAX_PREFIX_BYTES].translate(MASK_DIGITS)
         found = [Prefix(_skip_spaces(shape, 0, until))]
         for part, match in self._walk(shape):
             if match.end() > until:
@@ -136,7 +136,7 @@ class PrefixParser:
     def split_label(self, line: bytes) -> tuple[bytes, bytes | None, bytes]:
         """What launchers and log shippers put before the line, without times; the host that it names; and the rest."""
         labels, host, end = [], None, 0
-        for part, match in self._walk(line[:HEAD_LENGTH].translate(MASK_DIGITS)):
+        for part, match in self._walk(line[:LINE_HEAD_BYTES].translate(MASK_DIGITS)):
             # Indentation after a label is the program's own.
             if not part.label or (match.start() > end + bool(end) and not match[0][:1].isdigit()):
                 break
@@ -175,10 +175,10 @@ class Prefixes(PrefixParser):
         self._minutes: dict[bytes, float | None] = {}
 
     def layout(self, line: bytes) -> Layout:
-        shape = line[:HEAD_LENGTH].translate(MASK_DIGITS)
+        shape = line[:LINE_HEAD_BYTES].translate(MASK_DIGITS)
         layout = self._layouts.get(shape)
         if layout is None:
-            if len(self._layouts) > MOST_REMEMBERED:
+            if len(self._layouts) > MAX_CACHED_SHAPES:
                 self._layouts.clear()
             layout = self._layouts[shape] = self._learn(shape)
         return layout
@@ -191,7 +191,7 @@ class Prefixes(PrefixParser):
         try:
             time = self._minutes[minute]
         except KeyError:
-            if len(self._minutes) > MOST_REMEMBERED:
+            if len(self._minutes) > MAX_CACHED_SHAPES:
                 self._minutes.clear()
             parts = {name: line[span] for name, span in layout.stamp_parts.items() if name != "second"}
             time = self._minutes[minute] = self._clock.read(parts)
@@ -245,7 +245,7 @@ def _with_part(prefix: Prefix, part: PrefixPart, named: dict[str, str], message:
     )
 
 
-def _skip_spaces(shape: bytes, position: int, until: int = LONGEST_PREFIX) -> int:
+def _skip_spaces(shape: bytes, position: int, until: int = MAX_PREFIX_BYTES) -> int:
     match = _SPACES.match(shape, position, until)
     return match.end() if match else position
 

@@ -9,7 +9,7 @@ from typing import Protocol
 PEEK_BYTES = 4096
 HEAD_BYTES = 16 * 1024
 # Of a longer line only the two ends are read, so that no line takes unbounded memory or time.
-LONGEST_LINE = 4 * 1024 * 1024
+MAX_LINE_BYTES = 4 * 1024 * 1024
 
 # What the start of a log has plenty of is no longer searched for when threads begin to work ahead.
 _FIRST_BLOCK = 256 * 1024
@@ -94,13 +94,13 @@ def is_binary(head: bytes) -> bool:
 
 def read_blocks(stream: Readable, source: ReadStatus, size: int) -> Iterator[bytes]:
     """Clean blocks, the last ending a line. An error is noted on `source`, and what came before it is kept."""
-    raw = read_raw(stream, source, min(size, LONGEST_LINE))
+    raw = read_raw(stream, source, min(size, MAX_LINE_BYTES))
     return _cleaned(_without_middles(as_utf8(raw), source))
 
 
 def _without_middles(blocks: Iterator[bytes], source: ReadStatus) -> Iterator[bytes]:
     """Shortens the lines that are too long. Each redraw of a progress bar is a line, and zeros do not count."""
-    half = LONGEST_LINE // 2
+    half = MAX_LINE_BYTES // 2
     # Of the line under way: how much has been passed on, and the end of the rest.
     passed, held = 0, bytearray()
     for block in blocks:
@@ -114,7 +114,7 @@ def _without_middles(blocks: Iterator[bytes], source: ReadStatus) -> Iterator[by
             passed = half
             if len(held) > half:
                 del held[:-half]
-                limit = f"{LONGEST_LINE / 2**20:g} MiB"
+                limit = f"{MAX_LINE_BYTES / 2**20:g} MiB"
                 source.error = source.error or f"a line is longer than the limit of {limit}; only its ends were read"
             if end == len(block):
                 continue
@@ -149,7 +149,7 @@ def _cleaned(blocks: Iterator[bytes]) -> Iterator[bytes]:
             continue
         # An escape or a line end may lie across two blocks, so only whole lines are cleaned.
         cut = block.rfind(b"\n") + 1
-        if not cut and held_size + len(block) > LONGEST_LINE:
+        if not cut and held_size + len(block) > MAX_LINE_BYTES:
             cut = block.rfind(b"\r", 0, -1) + 1 or len(block)
         elif cut and not any(byte in block[cut:] for byte in _NEEDS_CLEANING):
             cut = len(block)
@@ -162,7 +162,7 @@ def _cleaned(blocks: Iterator[bytes]) -> Iterator[bytes]:
         yield _clean(b"".join([*held, b"\n"]))
 
 
-def with_head(blocks: Iterator[bytes], size: int = HEAD_BYTES) -> tuple[bytes, Iterator[bytes]]:
+def peek_head(blocks: Iterator[bytes], size: int = HEAD_BYTES) -> tuple[bytes, Iterator[bytes]]:
     """The start of a log, and the log with its start put back."""
     taken: list[bytes] = []
     for block in blocks:
@@ -177,7 +177,7 @@ def split_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
     for block in blocks:
         *lines, rest = (rest + block).split(b"\n")
         yield from lines
-        if len(rest) > LONGEST_LINE:
+        if len(rest) > MAX_LINE_BYTES:
             yield rest
             rest = b""
 
@@ -207,7 +207,7 @@ def read_raw(stream: Readable, source: ReadStatus, size: int) -> Iterator[bytes]
 
 
 def as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    head, blocks = with_head(blocks, 256)
+    head, blocks = peek_head(blocks, 256)
     if encoding := wide_encoding(head):
         return (text.encode() for text in codecs.iterdecode(blocks, encoding, errors="replace"))
     return blocks

@@ -20,7 +20,7 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub("\ufffd", mask(text))
 
 
-def harmless(output: str) -> str:
+def terminal_safe(output: str) -> str:
     """Whole lines of output that cannot steer a terminal."""
     return _UNSAFE.sub("\ufffd", output)
 

@@ -4,7 +4,7 @@ import io
 import sys
 from typing import TextIO
 
-from gpu_attribution.engine.text.wording import harmless
+from gpu_attribution.engine.text.wording import terminal_safe
 
 
 class _Guarded(io.TextIOWrapper):
@@ -21,7 +21,7 @@ class _Guarded(io.TextIOWrapper):
         self.plain = stream
 
     def write(self, text: str, /) -> int:
-        return super().write(harmless(text) if isinstance(text, str) else text)
+        return super().write(terminal_safe(text) if isinstance(text, str) else text)
 
 
 def guard() -> None:

@@ -7,13 +7,9 @@ from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.engine import Evidence
 from gpu_attribution.engine.model.events import Source
-from gpu_attribution.engine.text.chunks import chunks
+from gpu_attribution.engine.text.chunks import split_into_chunks
 from gpu_attribution.engine.text.masking import MASK, mask_blocks
-from gpu_attribution.engine.text.reading import (
-    LONGEST_LINE,
-    read_blocks,
-    read_raw,
-)
+from gpu_attribution.engine.text.reading import MAX_LINE_BYTES, read_blocks, read_raw
 
 _BLOCK = 2**20
 _HEAD, _TAIL, _AROUND = 32 * 1024, 256 * 1024, 16 * 1024
@@ -56,7 +52,7 @@ def _needle(quote: str) -> bytes:
 
 def _blocks(piece: EvidenceItem, source: Source) -> Iterator[bytes]:
     blocks = read_blocks(piece.open(), source, _BLOCK)
-    return (chunk.buffer[chunk.start : chunk.end] for chunk in chunks(blocks))
+    return (chunk.buffer[chunk.start : chunk.end] for chunk in split_into_chunks(blocks))
 
 
 def _excerpt(piece: EvidenceItem, source: Source, quotes: Sequence[Evidence], with_ends: bool) -> Iterator[bytes]:
@@ -73,7 +69,7 @@ def _excerpt(piece: EvidenceItem, source: Source, quotes: Sequence[Evidence], wi
         needles -= found.keys()
         spans += [(offset + place - around, offset + place + around) for place in (*places, *found.values())]
         line, offset, held = line + count, offset + len(block), held + block
-        if ready := held.rfind(b"\n", 0, max(0, len(held) - _TAIL)) + 1 or max(0, len(held) - LONGEST_LINE):
+        if ready := held.rfind(b"\n", 0, max(0, len(held) - _TAIL)) + 1 or max(0, len(held) - MAX_LINE_BYTES):
             yield from _only(held[:ready], offset - len(held), spans)
             held = held[ready:]
     yield from [held] if with_ends else _only(held, offset - len(held), spans)

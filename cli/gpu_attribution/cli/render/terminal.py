@@ -10,7 +10,7 @@ from rich.cells import cell_len
 
 from gpu_attribution.blueprint.core.standard_streams import unguarded
 from gpu_attribution.blueprint.diagnosis.from_files import Watcher
-from gpu_attribution.engine.text.wording import harmless, printable
+from gpu_attribution.engine.text.wording import printable, terminal_safe
 
 # Pieces of text, each with a Rich style.
 Line = list[tuple[str, str]]
@@ -31,7 +31,7 @@ def show(lines: Iterable[Line]) -> None:
     from rich.console import Console
     from rich.text import Text
 
-    styled = (Text.assemble(*((harmless(text), style) for text, style in line)) for line in lines)
+    styled = (Text.assemble(*((terminal_safe(text), style) for text, style in line)) for line in lines)
     Console(file=unguarded(sys.stdout)).print(Text("\n").join(styled), soft_wrap=True)
 
 

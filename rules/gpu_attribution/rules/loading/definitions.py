@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.model.ruleset import Cause, Metric, Signature
-from gpu_attribution.engine.text.patterns import SHORTEST_TRIGGER, find_triggers, tests_digits
+from gpu_attribution.engine.text.patterns import MIN_TRIGGER_BYTES, find_triggers, tests_digits
 from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.rules.loading.backtracking import SHORT_LINE, try_patterns
 
@@ -150,7 +150,7 @@ def _analysed(signature: Signature) -> Signature:
         raise refuse('`search` is only for role = "note"')
     triggers = (signature.search,) if signature.search else find_triggers(signature.pattern) if triggered else ()
     if triggered and not triggers:
-        raise refuse(f"every alternative of the pattern needs {SHORTEST_TRIGGER} or more characters of fixed text")
+        raise refuse(f"every alternative of the pattern needs {MIN_TRIGGER_BYTES} or more characters of fixed text")
     if signature.from_site:
         try_patterns(signature, SHORT_LINE)
     summary = _summary_of(signature)

@@ -1,11 +1,10 @@
 """Finds the first progress line from any offset of a log on, and reads no more of it than is asked for."""
 
-from gpu_attribution.engine.text.chunks import Chunk, Numbering, line_at, line_end
-
 from gpu_attribution.engine.extract.lines import LineReader
 from gpu_attribution.engine.extract.progress.last_steps import LONGEST_PROGRESS_LINE, Mark
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.events import Occurrence, Sample, parse_step
+from gpu_attribution.engine.text.chunks import Chunk, LineCounter, line_at, line_end
 
 _FIRST_LOOK = 256
 # Only a line this near dates a sample.
@@ -15,7 +14,7 @@ _NEIGHBOURHOOD = 2048
 class Page:
     """A chunk, addressed by offsets in the whole log."""
 
-    def __init__(self, chunk: Chunk, offset: int, numbering: Numbering, reader: LineReader) -> None:
+    def __init__(self, chunk: Chunk, offset: int, numbering: LineCounter, reader: LineReader) -> None:
         self.chunk = chunk
         self.shift = offset - chunk.start
         self.numbering = numbering

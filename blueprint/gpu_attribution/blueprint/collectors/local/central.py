@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 
 from gpu_attribution.blueprint.collectors.clusters import Origin, domain_of
 from gpu_attribution.engine.model.hosts import Hosts, short_name
-from gpu_attribution.engine.text.prefix import HEAD_LENGTH, Prefixes
+from gpu_attribution.engine.text.prefix import LINE_HEAD_BYTES, Prefixes
 
 # A host's name also stands in other hosts' messages.
 _MOST_TRIED_IN_A_BLOCK = 50
@@ -72,7 +72,7 @@ class CentralLog:
             if (position := block.rfind(b" %s " % name, 0, end)) < 0:
                 break
             start = block.rfind(b"\n", 0, position) + 1
-            line, end = block[start : start + HEAD_LENGTH].partition(b"\n")[0], start
+            line, end = block[start : start + LINE_HEAD_BYTES].partition(b"\n")[0], start
             if self._host_of(line) == name:
                 return line
         return None

@@ -9,7 +9,7 @@ import re
 
 from gpu_attribution.blueprint.collectors.loki.times import SECOND, rfc3339
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, compiled
-from gpu_attribution.engine.text.prefix import HEAD_LENGTH
+from gpu_attribution.engine.text.prefix import LINE_HEAD_BYTES
 from gpu_attribution.rules.parsers.timestamps import TIME_READERS
 
 # Long enough that no time comes between a process's last error and what it flushes on exit.
@@ -37,5 +37,5 @@ class JobLines:
 
 
 def _is_dated(line: str) -> bool:
-    shape = line[:HEAD_LENGTH].encode(errors="replace").translate(MASK_DIGITS)
+    shape = line[:LINE_HEAD_BYTES].encode(errors="replace").translate(MASK_DIGITS)
     return any(reader.hint in shape and compiled(reader.pattern).search(shape) for reader in TIME_READERS)

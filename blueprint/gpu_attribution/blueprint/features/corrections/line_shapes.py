@@ -8,7 +8,7 @@ import tomli_w
 
 from gpu_attribution.engine import cache
 from gpu_attribution.engine.text.masking import MASK
-from gpu_attribution.engine.text.patterns import SHORTEST_TRIGGER
+from gpu_attribution.engine.text.patterns import MIN_TRIGGER_BYTES
 from gpu_attribution.rules.parsers.prefixes import split_prefix
 
 ANY = "<*>"
@@ -48,7 +48,7 @@ def shape_of(line: str) -> Shape:
 def signature_for(shape: Shape, examples: Sequence[str], cause: str | None) -> str | None:
     """As TOML. None if too little of the lines is fixed to find them by."""
     words = re.findall(r"[A-Za-z]{2,}", " ".join(shape.parts))
-    if max(map(len, " ".join(shape.parts).split()), default=0) < SHORTEST_TRIGGER or not words:
+    if max(map(len, " ".join(shape.parts).split()), default=0) < MIN_TRIGGER_BYTES or not words:
         return None
     parts = [part for part in shape.parts if part.strip()]
     spaces = r"\s+" if any(re.search(r"\s\s|\t", each) for each in examples) else " "
