@@ -59,7 +59,7 @@ def read_controller_log(scope: Scope, found: Extraction) -> Scope:
         latest = max(allocations, key=lambda event: event.last.time or 0)
         try:
             workload = replace(workload, nodes=hostlist.expand(latest.fields["nodelist"]))
-        except hostlist.TooMany as error:
+        except hostlist.HostlistTooLarge as error:
             latest.source.error = latest.source.error or f"the job's nodes are not known: {error}"
         except InputError:  # cut short
             pass

@@ -10,9 +10,9 @@ from contextvars import ContextVar
 from gpu_attribution.engine.errors import InputError
 from gpu_attribution.engine.text.wording import natural_order, shorten, to_ranges
 
-MOST_NODES = 200_000
-MOST_NAMES_IN_A_FILE = 1_000_000
-LONGEST_NAME = 255
+MAX_NODES = 200_000
+MAX_NAMES_PER_FILE = 1_000_000
+MAX_NAME_LENGTH = 255
 
 # The limit on its parts bounds the matcher's memory.
 _NEXT_GROUP = re.compile(r"(?:\A|[,\s]++)((?:[\w.-]++|\[[\d,-]++\]){1,256})", re.ASCII)
@@ -21,14 +21,14 @@ _RANGE = re.compile(r"[0-9]{1,30}(?:-[0-9]{1,30})?")
 _names_left: ContextVar[float] = ContextVar("names_left", default=math.inf)
 
 
-class TooMany(InputError):
+class HostlistTooLarge(InputError):
     """A hostlist is sound, but beyond a limit."""
 
 
 @contextmanager
-def in_one_file() -> Iterator[None]:
+def shared_name_limit() -> Iterator[None]:
     """The hostlists that are expanded meanwhile share one limit."""
-    token = _names_left.set(MOST_NAMES_IN_A_FILE)
+    token = _names_left.set(MAX_NAMES_PER_FILE)
     try:
         yield
     finally:
@@ -42,13 +42,13 @@ def expand(hostlist: str) -> tuple[str, ...]:
     ranges = (part for each in _RANGES.findall(hostlist) for part in each.split(","))
     if not groups or any(group.startswith("-") for group in groups) or not all(map(_RANGE.fullmatch, ranges)):
         raise InputError(f"{shown} is not a node name or a hostlist such as node-[01-04]")
-    if any(_longest_name(group) > LONGEST_NAME for group in groups):
-        raise InputError(f"{shown} is not a node name: it is longer than the limit of {LONGEST_NAME} characters")
-    if (size := sum(map(_size, groups))) > MOST_NODES:
-        raise TooMany(f"{shown} names more than {MOST_NODES:,} nodes")
+    if any(_longest_name(group) > MAX_NAME_LENGTH for group in groups):
+        raise InputError(f"{shown} is not a node name: it is longer than the limit of {MAX_NAME_LENGTH} characters")
+    if (size := sum(map(_size, groups))) > MAX_NODES:
+        raise HostlistTooLarge(f"{shown} names more than {MAX_NODES:,} nodes")
     _names_left.set(_names_left.get() - size)
     if _names_left.get() < 0:
-        raise TooMany(f"its hostlists together name more than the limit of {MOST_NAMES_IN_A_FILE:,} nodes")
+        raise HostlistTooLarge(f"its hostlists together name more than the limit of {MAX_NAMES_PER_FILE:,} nodes")
     if "[" not in hostlist:
         return tuple(dict.fromkeys(groups))
 
@@ -77,7 +77,7 @@ def _groups(hostlist: str) -> list[str]:
     """Empty if anything but commas and spaces stands between them."""
     groups: list[str] = []
     position = 0
-    while position < len(hostlist) and len(groups) <= MOST_NODES:
+    while position < len(hostlist) and len(groups) <= MAX_NODES:
         if not (match := _NEXT_GROUP.match(hostlist, position)):
             return []
         groups.append(match[1])

@@ -86,7 +86,7 @@ class SacctRun:
             lists = [row.get("nodelist") or "" for row in (self.row, *self.components)]
             return () if any(text.startswith("None") for text in lists) else hostlist.expand(",".join(lists)), None
         except InputError as error:
-            return (), str(error) if isinstance(error, hostlist.TooMany) else None
+            return (), str(error) if isinstance(error, hostlist.HostlistTooLarge) else None
 
     @property
     def gpu_count(self) -> int | None:

@@ -9,7 +9,7 @@ from gpu_attribution.engine import InputError
 from gpu_attribution.engine.model.artifacts import ArtifactReader
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.text.csv_tables import NoHeader, csv_rows
-from gpu_attribution.engine.text.hostlist import expand, in_one_file
+from gpu_attribution.engine.text.hostlist import expand, shared_name_limit
 from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.rules.findings.racks.topology import Topology, grouped
 
@@ -42,7 +42,7 @@ _LARGEST_YAML, _MOST_ALIASES = 2**20, 100
 _EXPECTED = "Slurm's blocks (topology.conf, topology.yaml), a CSV with the columns node and domain, or a saved state"
 
 
-@in_one_file()
+@shared_name_limit()
 def parse(text: str) -> Topology:
     """Raises ValueError. A topology of Slurm's that has no blocks has no domains."""
     text = _PROMPT.sub("", text)

@@ -36,7 +36,7 @@ class Stated:
     dates: DateOrder | None = None
 
 
-@hostlist.in_one_file()
+@hostlist.shared_name_limit()
 def read_events(data: bytes, stated: Stated) -> tuple[list[NodeEvent], int | None]:
     """The events, whose cluster is empty unless it is stated or in the file; and day 0, if the file counts days."""
     rows = [row for row in rows_in(data) if not (row.is_footer or _is_of_a_cluster(row.cells))]
