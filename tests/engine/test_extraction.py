@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from gpu_attribution.engine.extract.matcher import Matcher
+from gpu_attribution.engine.extract.matcher import SignatureMatcher
 from gpu_attribution.engine.model.inputs import Tuning
 from gpu_attribution.engine.text import patterns
 from helpers.support import BAD_ADDRESS, diagnose, events_in, nccl, raised, ruleset, timeouts
@@ -122,7 +122,7 @@ def test_prefix_readers_treat_all_digits_alike():
     ],
 )
 def test_routine_lines_never_reach_python(line):
-    assert Matcher(ruleset()).triggered(line.encode()) == []
+    assert SignatureMatcher(ruleset()).triggered(line.encode()) == []
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.evidence.files.survey import FileSurvey
 from gpu_attribution.blueprint.evidence.files.walk import PlainFile
 from gpu_attribution.engine import RuleError
 from gpu_attribution.engine.extract import logs
-from gpu_attribution.engine.extract.fork import in_a_helper
+from gpu_attribution.engine.extract.fork import run_in_fork
 from helpers.builders.printouts import BRAKE, query
 from helpers.builders.speed_logs import megatron
 from helpers.servers.prometheus import gpu, response, xid_gauge
@@ -103,7 +103,7 @@ def test_an_error_in_a_helper_is_raised_here(folder, read_here, monkeypatch):
 
 def test_a_helper_that_is_not_waited_for_is_ended():
     reading, writing = os.pipe()
-    with pytest.raises(KeyboardInterrupt), in_a_helper(lambda: time.sleep(3600)):
+    with pytest.raises(KeyboardInterrupt), run_in_fork(lambda: time.sleep(3600)):
         os.close(writing)
         raise KeyboardInterrupt
     with os.fdopen(reading) as held_by_the_helper:

@@ -13,8 +13,8 @@ from dataclasses import fields
 
 import pytest
 
-from gpu_attribution.engine.extract.lead_in import LONGEST_LEAD_IN
-from gpu_attribution.engine.model.signature_search import WINDOW
+from gpu_attribution.engine.extract.lead_in import MAX_LEAD_IN_BYTES
+from gpu_attribution.engine.model.signature_search import SEARCH_WINDOW_BYTES
 from gpu_attribution.engine.text import masking
 from gpu_attribution.engine.text.patterns import compiled
 from gpu_attribution.engine.text.prefix import LINE_HEAD_BYTES, MAX_PREFIX_BYTES
@@ -61,15 +61,18 @@ def blow_ups(patterns, length, how="search", lines=1):
 @pytest.mark.parametrize("pattern", [r"lease (\w+ ?)+$", r"a.*b.*c.*d", r"(?:x|\w)(?:\d|\w\w?)+!", r"\w+\d*\w+: lost"])
 def test_the_hostile_lines_find_what_blows_up(pattern, monkeypatch):
     monkeypatch.setitem(globals(), "GUARD_SECONDS", 0.2)
-    assert list(blow_ups([("bad", pattern)], WINDOW)) == ["bad"]
+    assert list(blow_ups([("bad", pattern)], SEARCH_WINDOW_BYTES)) == ["bad"]
 
 
 def test_signatures():
-    assert blow_ups(((each.id, each.pattern) for each in ruleset().signatures), WINDOW) == {}
+    assert blow_ups(((each.id, each.pattern) for each in ruleset().signatures), SEARCH_WINDOW_BYTES) == {}
 
 
-@pytest.mark.parametrize(("key", "size"), [("before", WINDOW), ("after", 4 * WINDOW), ("traceback", 4 * WINDOW)])
-@pytest.mark.parametrize("length", [200, WINDOW])
+@pytest.mark.parametrize(
+    ("key", "size"),
+    [("before", SEARCH_WINDOW_BYTES), ("after", 4 * SEARCH_WINDOW_BYTES), ("traceback", 4 * SEARCH_WINDOW_BYTES)],
+)
+@pytest.mark.parametrize("length", [200, SEARCH_WINDOW_BYTES])
 def test_conditions_on_other_lines(key, size, length):
     patterns = {getattr(each, key): each.id for each in ruleset().signatures if getattr(each, key)}
     assert blow_ups(((name, pattern) for pattern, name in patterns.items()), length, lines=size // length) == {}
@@ -85,15 +88,15 @@ def test_forms_of_report():
         *vars(ruleset().report_forms).items(),
         *((each.id, each.lead_in) for each in ruleset().signatures if each.lead_in),
     ]
-    assert blow_ups(forms, 2 * LONGEST_LEAD_IN) == {}
-    assert blow_ups(forms, LONGEST_LEAD_IN, "fullmatch") == {}
+    assert blow_ups(forms, 2 * MAX_LEAD_IN_BYTES) == {}
+    assert blow_ups(forms, MAX_LEAD_IN_BYTES, "fullmatch") == {}
 
 
 def test_formats():
     formats = [(each.name, each.pattern) for each in ruleset().formats]
     assert blow_ups(formats, HEAD_BYTES, "match") == {}
     assert blow_ups(formats, HEAD_BYTES // 4, "match", lines=4) == {}
-    assert blow_ups([("error", ruleset().error_like), ("routine", ruleset().not_an_error)], WINDOW) == {}
+    assert blow_ups([("error", ruleset().error_like), ("routine", ruleset().not_an_error)], SEARCH_WINDOW_BYTES) == {}
 
 
 def test_printouts():
@@ -114,7 +117,7 @@ def test_secrets():
     patterns += [each for *own, _ in commands._OPTIONS for each in own]
     with guard():
         for pattern in patterns:
-            for line in hostile_lines(pattern.pattern, 2 * WINDOW, pattern.flags):
+            for line in hostile_lines(pattern.pattern, 2 * SEARCH_WINDOW_BYTES, pattern.flags):
                 signal.setitimer(signal.ITIMER_VIRTUAL, GUARD_SECONDS)
                 masking.mask(line.decode("latin-1"))
 

@@ -29,7 +29,7 @@ def from_files(
 ) -> Result:
     from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
     from gpu_attribution.cli.render import terminal
-    from gpu_attribution.engine.extract.fork import cores
+    from gpu_attribution.engine.extract.fork import available_cores
     from gpu_attribution.rules.loading.catalog import load_ruleset
 
     gc.disable()  # millions of objects, and no cycles to speak of
@@ -45,7 +45,7 @@ def from_files(
             timezone=zone,
             watcher=watcher,
             max_drain_nodes=most_drains,
-            processes=cores(),
+            processes=available_cores(),
         )
     return Result(analysis.diagnosis, ruleset.causes, analysis.timeline, {})
 

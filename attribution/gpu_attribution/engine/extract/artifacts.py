@@ -12,7 +12,7 @@ from gpu_attribution.engine.text.wording import printable, shorten
 _BLOCK_BYTES = 2**20
 
 
-class ArtifactReading:
+class ArtifactLoader:
     def __init__(self, readers: Sequence[ArtifactReader]) -> None:
         self._readers = readers
         self._shared: defaultdict[str, dict[Any, Any]] = defaultdict(dict)

@@ -10,7 +10,7 @@ from gpu_attribution.engine.model.inputs import Scope
 
 # A repeat after this much silence may be a new incident, so its time is kept.
 PAUSE_SECONDS = 30
-MOST_RESUMPTIONS = 16
+MAX_RESUMPTIONS = 16
 # Beyond this many different keys of one signature in one log, further ones share an event, the job's own excepted.
 MOST_VARIANTS = 2000
 # The sides of the job's window.
@@ -31,7 +31,7 @@ class Fold:
             or (occurrence.time and last.time and occurrence.time - last.time > PAUSE_SECONDS)
             or (occurrence.uptime and last.uptime and occurrence.uptime - last.uptime > PAUSE_SECONDS)
         ):
-            event.resumed = (*event.resumed[1 - MOST_RESUMPTIONS :], occurrence)
+            event.resumed = (*event.resumed[1 - MAX_RESUMPTIONS :], occurrence)
             self.progress_line = progress_line
         event.last = occurrence
         event.count += 1

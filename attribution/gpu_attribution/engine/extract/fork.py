@@ -10,12 +10,12 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def cores() -> int:
+def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextmanager
-def in_a_helper(work: Callable[[], T]) -> Iterator[Callable[[], T | None]]:
+def run_in_fork(work: Callable[[], T]) -> Iterator[Callable[[], T | None]]:
     """Gives a function that waits for the result. That is None if no helper could start, or it failed in any way."""
     try:
         # Unlike a pipe, a file takes the whole result at once, so the helper ends and frees its memory.

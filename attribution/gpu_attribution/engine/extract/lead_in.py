@@ -12,7 +12,7 @@ from gpu_attribution.engine.text.patterns import compiled
 from gpu_attribution.engine.text.prefix import Prefix, PrefixParser
 
 # A lead-in is judged by this many bytes, and searched for quotation marks and new messages in that many.
-LONGEST_LEAD_IN, _LONGEST_SEARCHED = 600, 2048
+MAX_LEAD_IN_BYTES, _LONGEST_SEARCHED = 600, 2048
 _MOST_NEW_MESSAGES = 3
 # Two messages begin alike if their lead-ins do, and this much of what follows.
 _FIRST_BYTES = 6
@@ -45,30 +45,30 @@ class Message:
 
     def lead_in_is(self, pattern: str) -> bool:
         if pattern not in self._fits:
-            fits = len(self.lead_in) <= LONGEST_LEAD_IN and compiled(pattern).fullmatch(self.lead_in)
+            fits = len(self.lead_in) <= MAX_LEAD_IN_BYTES and compiled(pattern).fullmatch(self.lead_in)
             self._fits[pattern] = bool(fits) and not self.is_code_or_data
         return self._fits[pattern]
 
     @cached_property
     def beginning(self) -> bytes:
         """How the message begins, without its numbers and its spacing."""
-        lead_in = b" ".join(_NUMBERS.sub(b"0", self.lead_in[: 2 * LONGEST_LEAD_IN]).split())
+        lead_in = b" ".join(_NUMBERS.sub(b"0", self.lead_in[: 2 * MAX_LEAD_IN_BYTES]).split())
         words = _NUMBERS.sub(b"0", self._line[self._start : self._start + 4 * _FIRST_BYTES])
         return lead_in + b"|" + words[:_FIRST_BYTES]
 
     @cached_property
     def is_code_or_data(self) -> bool:
-        ends = self.lead_in[:LONGEST_LEAD_IN] + self.lead_in[LONGEST_LEAD_IN:][-LONGEST_LEAD_IN:]
+        ends = self.lead_in[:MAX_LEAD_IN_BYTES] + self.lead_in[MAX_LEAD_IN_BYTES:][-MAX_LEAD_IN_BYTES:]
         return bool(compiled(self._forms.code_or_data).search(ends))
 
     @cached_property
     def is_sentence(self) -> bool:
         """A longer lead-in is other output, which lacked its newline."""
-        return len(self.lead_in) <= LONGEST_LEAD_IN and bool(_SENTENCE.search(self.lead_in))
+        return len(self.lead_in) <= MAX_LEAD_IN_BYTES and bool(_SENTENCE.search(self.lead_in))
 
     @cached_property
     def is_about_a_failure(self) -> bool:
-        return bool(compiled(self._forms.about_a_failure).match(self.lead_in[:LONGEST_LEAD_IN]))
+        return bool(compiled(self._forms.about_a_failure).match(self.lead_in[:MAX_LEAD_IN_BYTES]))
 
     @cached_property
     def is_quoted(self) -> bool:
@@ -82,7 +82,7 @@ class Message:
             elif opened:
                 opened.pop()
         own = self._forms.before_own_quote
-        return not all(compiled(own).search(text[max(0, at - LONGEST_LEAD_IN) : at]) for at in opened)
+        return not all(compiled(own).search(text[max(0, at - MAX_LEAD_IN_BYTES) : at]) for at in opened)
 
 
 class LeadIn:
@@ -105,12 +105,12 @@ class LeadIn:
         if outer.message == high:
             return
         low = max(outer.message, high - _LONGEST_SEARCHED)
-        marks = compiled(self._forms.before_new_message).finditer(line[low : high + LONGEST_LEAD_IN])
+        marks = compiled(self._forms.before_new_message).finditer(line[low : high + MAX_LEAD_IN_BYTES])
         for mark in [mark for mark in marks if low + mark.end() <= high][-_MOST_NEW_MESSAGES:]:
             at = low + mark.end()
             # A mark at the very start only lengthens the outer prefix, so the program that signed that still speaks.
             program = outer.program if mark.start() == 0 else None
-            for prefix in self._parser.readings(line[at : high + LONGEST_LEAD_IN], high - at):
+            for prefix in self._parser.readings(line[at : high + MAX_LEAD_IN_BYTES], high - at):
                 yield prefix._replace(message=prefix.message + at, program=program or prefix.program)
 
 

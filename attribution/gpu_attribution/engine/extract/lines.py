@@ -11,7 +11,7 @@ from gpu_attribution.engine.extract.reports import Form, Reports, Wording, as_me
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.ruleset import Ruleset, Signature
-from gpu_attribution.engine.model.signature_search import WINDOW, match_line, search
+from gpu_attribution.engine.model.signature_search import SEARCH_WINDOW_BYTES, match_line, search
 from gpu_attribution.engine.text.clock import Clock
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, MAX_CACHED_SHAPES
 from gpu_attribution.engine.text.prefix import Layout, Prefixes
@@ -19,7 +19,7 @@ from gpu_attribution.engine.text.wording import to_ranges
 
 # A signature with this tag closes an attempt: what follows it in the log never folds with what came before.
 ENDS_ATTEMPT = "ends-attempt"
-LONGEST_QUOTE = 2000
+MAX_QUOTE_BYTES = 2000
 _LONGEST_FIELD = 300
 # A long line with more triggers than this costs as much as a thousand others.
 CROWDED = 256
@@ -76,7 +76,7 @@ class LineReader:
         return self.plans.get(line.translate(MASK_DIGITS)) or self._learn(line)
 
     def _learn(self, line: bytes) -> Plan:
-        self.crowded_lines += len(line) > WINDOW and len(self.matcher.events.ends(line)) > CROWDED
+        self.crowded_lines += len(line) > SEARCH_WINDOW_BYTES and len(self.matcher.events.ends(line)) > CROWDED
         layout = self.prefixes.layout(line)
         spans = [span for name, span in layout.origin.items() if name != "pid"]
         triggered = self.matcher.triggered(line)
@@ -106,7 +106,7 @@ class LineReader:
             ends_attempt=any(ENDS_ATTEMPT in signature.tags for signature in signatures),
             matches=matches,
         )
-        if len(line) <= LONGEST_QUOTE:
+        if len(line) <= MAX_QUOTE_BYTES:
             if len(self.plans) > MAX_CACHED_SHAPES:
                 self.plans.clear()
             self.plans[line.translate(MASK_DIGITS)] = plan
@@ -151,8 +151,8 @@ class LineReader:
                 signature = as_unclear(signature)
             stamp = nearby.get("time") or (line[groups["time"]] if "time" in groups else None)
             stated = self.prefixes.time_of(stamp) if stamp else None
-            skipped = max(0, start - 200) if len(line) > LONGEST_QUOTE else 0
-            at = _place(line[skipped : skipped + LONGEST_QUOTE], number, bounds, stated or time, around)
+            skipped = max(0, start - 200) if len(line) > MAX_QUOTE_BYTES else 0
+            at = _place(line[skipped : skipped + MAX_QUOTE_BYTES], number, bounds, stated or time, around)
             if layout.uptime:
                 at = at._replace(uptime=layout.uptime_of(line))
             variant = variant_of(signature, fields)
@@ -202,7 +202,7 @@ class LineReader:
         return matches
 
     def locate(self, line: bytes, number: int, bounds: tuple[int, int], around: Surroundings) -> Occurrence:
-        return _place(line[:LONGEST_QUOTE], number, bounds, self.prefixes.time_of(line), around)
+        return _place(line[:MAX_QUOTE_BYTES], number, bounds, self.prefixes.time_of(line), around)
 
     def speaker_of(self, line: bytes) -> tuple[str | None, int | None, int | None]:
         """The node, rank and task that the line's own prefix names."""

@@ -7,14 +7,14 @@ from functools import partial
 from itertools import islice
 from math import ceil
 
-from gpu_attribution.engine.extract.artifacts import ArtifactReading
-from gpu_attribution.engine.extract.fork import in_a_helper
-from gpu_attribution.engine.extract.lines import LONGEST_QUOTE, LineReader
+from gpu_attribution.engine.extract.artifacts import ArtifactLoader
+from gpu_attribution.engine.extract.fork import run_in_fork
+from gpu_attribution.engine.extract.lines import MAX_QUOTE_BYTES, LineReader
 from gpu_attribution.engine.extract.metrics.events import MetricReader
-from gpu_attribution.engine.extract.printouts import Picker
-from gpu_attribution.engine.extract.progress.sampling import SeriesBudget
+from gpu_attribution.engine.extract.printouts import PrintoutCollector
+from gpu_attribution.engine.extract.progress.sampling import SampleBudget
 from gpu_attribution.engine.extract.scanner import Scanner
-from gpu_attribution.engine.extract.stamps import stamps_of_a_job_log
+from gpu_attribution.engine.extract.stamps import job_log_stretches
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.artifacts import Artifact
 from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
@@ -51,8 +51,8 @@ class Extractor:
         bounds = [time.timestamp() for time in (scope.workload.start, scope.workload.end) if time]
         self._near = sum(bounds) / len(bounds) if bounds else None
         self._readers: dict[str | None, LineReader] = {}
-        self._artifacts = ArtifactReading(ruleset.artifact_readers)
-        self._series = SeriesBudget()
+        self._artifacts = ArtifactLoader(ruleset.artifact_readers)
+        self._series = SampleBudget()
         self._ruleset = ruleset
         self._scope = scope
         self._tuning = tuning or Tuning()
@@ -64,7 +64,7 @@ class Extractor:
         """
         metrics = MetricReader(self._ruleset, self._scope)
         with ExitStack() as helpers:
-            results = [helpers.enter_context(in_a_helper(partial(self._help, share, metrics))) for share in shares]
+            results = [helpers.enter_context(run_in_fork(partial(self._help, share, metrics))) for share in shares]
             read = [self._read(each, metrics) for each in observations]
             for share, result in zip(shares, results, strict=True):
                 if helped := result():
@@ -81,7 +81,7 @@ class Extractor:
             sorted((artifact for each in read for artifact in each.artifacts), key=lambda each: each.source.place),
         )
 
-    def _help(self, share: Iterator[Observation], metrics: MetricReader) -> tuple[list[Extraction], SeriesBudget]:
+    def _help(self, share: Iterator[Observation], metrics: MetricReader) -> tuple[list[Extraction], SampleBudget]:
         self._tuning = self._tuning._replace(max_search_threads=0)
         return [self._read(each, metrics) for each in share], self._series
 
@@ -109,7 +109,7 @@ class Extractor:
         reader = self._reader_in(observation.timezone)
         blocks = read_blocks(stream, source, self._tuning.chunk_bytes)
         head, blocks = peek_head(self._identify(source, blocks, reader.prefixes))
-        picker = Picker(source, self._ruleset.printout_readers, reader)
+        picker = PrintoutCollector(source, self._ruleset.printout_readers, reader)
         with self._series.samplers_for(source) as samplers:
             scanner = Scanner(source, reader, self._scope, self._tuning, samplers, picker)
             scanner.scan(split_into_chunks(blocks))
@@ -124,7 +124,7 @@ class Extractor:
             dated += [mark.at for mark in progress[-_DATED_LINES_KEPT:]]
             dated += _one_for_each_minute(events[:_DATED_LINES_TRIED] + events[-_DATED_LINES_TRIED:])
             dated += [Occurrence(source.lines_read, line) for line in ending.dated_lines()]
-            source.stretches = stamps_of_a_job_log(dated, reader.prefixes)
+            source.stretches = job_log_stretches(dated, reader.prefixes)
         events, printouts = picker.finish(events, has_more=bool(progress or unknown))
         if observation.rank is not None:
             for event in (event for event in events if event.rank is None and event.signature.log == "job"):
@@ -159,7 +159,7 @@ class Extractor:
         allocation, unheard = Hosts(self._scope.workload.nodes), set(self._scope.workload.nodes)
         unfinished = b""
         for block in blocks:
-            lines, _, unfinished = (unfinished[:LONGEST_QUOTE] + block).rpartition(b"\n") if unheard else (b"",) * 3
+            lines, _, unfinished = (unfinished[:MAX_QUOTE_BYTES] + block).rpartition(b"\n") if unheard else (b"",) * 3
             names = {match["node"] for match in reader.finditer(lines)}
             found = unheard.intersection(allocation.allocated(name.decode(errors="replace")) for name in names if name)
             unheard -= found
@@ -172,9 +172,9 @@ class Extractor:
         for position in reversed(hits[-_MOST_ERROR_LINES_TRIED:]):
             start, end = line_at(tail, position)
             line = tail[start:end]
-            routine = compiled(self._ruleset.not_an_error).search(line[:LONGEST_QUOTE])
+            routine = compiled(self._ruleset.not_an_error).search(line[:MAX_QUOTE_BYTES])
             if not routine and not match_line(reader.matcher.triggered(line), line):
-                unknown.setdefault(line[:LONGEST_QUOTE].translate(MASK_DIGITS, b"0"), (start, end))
+                unknown.setdefault(line[:MAX_QUOTE_BYTES].translate(MASK_DIGITS, b"0"), (start, end))
             if len(unknown) == _UNKNOWN_LINES_KEPT:
                 break
         around = Surroundings(tail, reader.prefixes)

@@ -24,7 +24,7 @@ class Found(NamedTuple):
     notes: list[tuple[int, Signature]]
 
 
-class Matcher:
+class SignatureMatcher:
     def __init__(self, ruleset: Ruleset) -> None:
         self._noise = [signature for signature in ruleset.signatures if signature.role == "noise"]
         self._progress = [signature for signature in ruleset.signatures if signature.role == "progress"]
@@ -99,9 +99,9 @@ class Matcher:
         return None
 
 
-def matcher_for(ruleset: Ruleset) -> Matcher:
+def matcher_for(ruleset: Ruleset) -> SignatureMatcher:
     """This thread's own, which is kept from one job to the next."""
     if getattr(_kept, "ruleset", None) is not ruleset:
-        _kept.matcher, _kept.ruleset = Matcher(ruleset), ruleset
-    matcher: Matcher = _kept.matcher
+        _kept.matcher, _kept.ruleset = SignatureMatcher(ruleset), ruleset
+    matcher: SignatureMatcher = _kept.matcher
     return matcher

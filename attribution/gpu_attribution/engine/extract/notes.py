@@ -5,7 +5,7 @@ Each signature reads only its first `most_lines` lines of a log. After that it i
 
 from collections import Counter
 
-from gpu_attribution.engine.extract.lines import LONGEST_QUOTE, LineReader
+from gpu_attribution.engine.extract.lines import MAX_QUOTE_BYTES, LineReader
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.events import Note, Source
 from gpu_attribution.engine.model.ruleset import Signature
@@ -53,7 +53,7 @@ class NoteTaker:
             if name in source.notes_cut or chunk.start + position <= seen.get(name, -1):
                 continue
             start, seen[name] = bounds = line_at(chunk.buffer, chunk.start + position)
-            line = chunk.buffer[start : min(bounds[1], start + LONGEST_QUOTE)]
+            line = chunk.buffer[start : min(bounds[1], start + MAX_QUOTE_BYTES)]
             if match := search_line(signature, line):
                 node, _, task = self._reader.speaker_of(line)
                 latest[name, node, None if node else task, tuple(match.groupdict().items())] = bounds

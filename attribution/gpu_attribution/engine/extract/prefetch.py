@@ -5,8 +5,8 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
 
-from gpu_attribution.engine.extract.fork import cores
-from gpu_attribution.engine.extract.matcher import Found, Matcher
+from gpu_attribution.engine.extract.fork import available_cores
+from gpu_attribution.engine.extract.matcher import Found, SignatureMatcher
 from gpu_attribution.engine.extract.notes import Hits, NoteTaker
 from gpu_attribution.engine.text.chunks import Chunk, LineCounter
 
@@ -30,7 +30,7 @@ class ScannedChunk(NamedTuple):
 
 
 class Prefetcher:
-    def __init__(self, matcher: Matcher, notes: NoteTaker, storm_hits: int, most: int) -> None:
+    def __init__(self, matcher: SignatureMatcher, notes: NoteTaker, storm_hits: int, most: int) -> None:
         self._matcher, self._notes, self._storm_hits, self._most = matcher, notes, storm_hits, most
         self._in_storm = False
 
@@ -42,7 +42,7 @@ class Prefetcher:
             yield self._look(chunk)
 
     def _in_threads(self, first: Chunk, rest: Iterator[Chunk]) -> Iterator[ScannedChunk]:
-        count = min(cores(), self._most)
+        count = min(available_cores(), self._most)
         scouts, reader = ThreadPoolExecutor(count, "scout"), ThreadPoolExecutor(1, "read")
 
         def read() -> Future[ScannedChunk] | None:
@@ -75,7 +75,7 @@ class Prefetcher:
         return ScannedChunk(chunk, numbering, found.notes, [chunk.start + hit for hit in found.hits])
 
 
-def _shapes_of(chunk: Chunk, matcher: Matcher) -> "Shapes | None":
+def _shapes_of(chunk: Chunk, matcher: SignatureMatcher) -> "Shapes | None":
     from gpu_attribution.engine.extract.bulk.shapes import (
         sort_by_shape,  # NumPy is slow to import, and most logs are small
     )

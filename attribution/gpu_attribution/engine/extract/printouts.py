@@ -6,18 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from gpu_attribution.engine.text.chunks import Chunk, line_at
-
 from gpu_attribution.engine.extract.lines import LineReader
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.artifacts import Artifact, Printout, PrintoutLine, PrintoutReader
 from gpu_attribution.engine.model.events import Event, Source
+from gpu_attribution.engine.text.chunks import Chunk, line_at
 from gpu_attribution.engine.text.patterns import compiled
 
 # The format of a file that holds printouts and little else.
 CAPTURES = "captures"
 # Enough for `nvidia-smi -q` on a thousand nodes.
-MOST_LINES = 2_000_000
+MAX_LINES = 2_000_000
 
 _MOST_PRINTOUTS, _MOST_KEPT, _MOST_SPEAKERS = 20_000, 20_000, 8192
 _LONGEST_LINE = 2048
@@ -45,7 +44,7 @@ class _Open:
     strays: int = 0
 
 
-class Picker:
+class PrintoutCollector:
     def __init__(self, source: Source, readers: Sequence[PrintoutReader], lines: LineReader) -> None:
         self._source, self._readers, self._lines = source, tuple(readers), lines
         self._open: dict[bytes, _Open] = {}
@@ -116,7 +115,7 @@ class Picker:
             current.strays += 1
         if current and (current.strays > _STRAYS or len(current.lines) >= _MOST_KEPT):
             self._close(label)
-        if self._walked >= MOST_LINES or len(self._done) >= _MOST_PRINTOUTS or len(self._open) > _MOST_SPEAKERS:
+        if self._walked >= MAX_LINES or len(self._done) >= _MOST_PRINTOUTS or len(self._open) > _MOST_SPEAKERS:
             self._stopped_at = number
         if self._silence > _SILENCE:
             self._close_all()

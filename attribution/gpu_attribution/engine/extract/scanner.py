@@ -10,7 +10,7 @@ from gpu_attribution.engine.extract.folding import Folds
 from gpu_attribution.engine.extract.lines import CROWDED, ENDS_ATTEMPT, LineReader
 from gpu_attribution.engine.extract.notes import NoteTaker
 from gpu_attribution.engine.extract.prefetch import Prefetcher, ScannedChunk
-from gpu_attribution.engine.extract.printouts import Picker
+from gpu_attribution.engine.extract.printouts import PrintoutCollector
 from gpu_attribution.engine.extract.progress.last_steps import PROGRESS_KEPT, Mark, last_progress
 from gpu_attribution.engine.extract.progress.rank_samples import Rounds
 from gpu_attribution.engine.extract.progress.sampling import Sampler
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 from gpu_attribution.engine.model.inputs import Tuning
 
 # Of one log. Memory and time follow these, and not its size.
-MOST_SPEAKERS, MOST_CROWDED_LINES = 400_000, 200
+MAX_ORIGINS, MAX_CROWDED_LINES = 400_000, 200
 
 
 class Scanner:
@@ -40,7 +40,7 @@ class Scanner:
         scope: Scope,
         tuning: Tuning,
         samplers: Sequence[Sampler | Rounds],
-        picker: Picker,
+        picker: PrintoutCollector,
     ) -> None:
         self._source = source
         self._reader = reader
@@ -75,10 +75,10 @@ class Scanner:
         self._source.error = f"it holds more than the limit of {excess}; the rest was not read"
 
     def _excess(self) -> str | None:
-        if len(self._folds.events) > MOST_SPEAKERS and self._folds.count_speakers() > MOST_SPEAKERS:
-            return f"{MOST_SPEAKERS:,} ranks, nodes and devices"
-        if self._reader.crowded_lines > MOST_CROWDED_LINES:
-            return f"{MOST_CROWDED_LINES} lines with over {CROWDED} error phrases each"
+        if len(self._folds.events) > MAX_ORIGINS and self._folds.count_speakers() > MAX_ORIGINS:
+            return f"{MAX_ORIGINS:,} ranks, nodes and devices"
+        if self._reader.crowded_lines > MAX_CROWDED_LINES:
+            return f"{MAX_CROWDED_LINES} lines with over {CROWDED} error phrases each"
         return None
 
     def _scan(self, seen: ScannedChunk) -> None:

@@ -56,7 +56,7 @@ def stamp_of(line: bytes, prefixes: Prefixes, number: int = 0) -> Stamp | None:
     )
 
 
-def stamps_of_a_job_log(lines: Iterable[Occurrence], prefixes: Prefixes) -> list[Stretch]:
+def job_log_stretches(lines: Iterable[Occurrence], prefixes: Prefixes) -> list[Stretch]:
     """Ranks flush their output in any order, so each line is a stretch of its own."""
     stamps = (stamp_of(at.raw, prefixes, at.line) for at in sorted(lines, key=lambda at: at.line))
     return [Stretch(stamp, stamp) for stamp in stamps if stamp]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from gpu_attribution.engine.model.ruleset import Signature
-from gpu_attribution.engine.model.signature_search import WINDOW
+from gpu_attribution.engine.model.signature_search import SEARCH_WINDOW_BYTES
 from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, line_at
 from gpu_attribution.engine.text.patterns import required_texts
 from gpu_attribution.engine.text.prefix import LINE_HEAD_BYTES, Prefixes
@@ -14,7 +14,7 @@ _LINES_BEFORE = 12
 _LINES_AFTER = 40
 _MOST_TRACEBACK_LINES = 300
 # Patterns on these lines are anchored at the end, so their time may grow with the square of this.
-_MOST_BYTES_BEFORE = 2 * WINDOW
+_MOST_BYTES_BEFORE = 2 * SEARCH_WINDOW_BYTES
 TRACEBACK_START = b"Traceback (most recent call last)"
 _CLOCK_HINT = re.compile(rb":\d\d(?<=\d\d:\d\d)")
 _FIRST_LOOK = 192
@@ -115,14 +115,14 @@ class Surroundings:
         while start > floor and (found := buffer.rfind(tag, floor, start - 1)) >= 0:
             start, end = line_at(buffer, found)
             if self._speaks(line := buffer[start:end], tag):
-                yield line[:WINDOW]
+                yield line[:SEARCH_WINDOW_BYTES]
 
     def _forwards(self, end: int, tag: bytes) -> Iterator[bytes]:
         buffer, ceiling = self._buffer, min(len(self._buffer), end + CONTEXT_BYTES)
         while end + 1 < ceiling and (found := buffer.find(tag, end + 1, ceiling)) >= 0:
             start, end = line_at(buffer, found)
             if not tag or self._speaks(buffer[start:end], tag):
-                yield buffer[start : min(end, start + WINDOW)]
+                yield buffer[start : min(end, start + SEARCH_WINDOW_BYTES)]
 
     def _speaks(self, line: bytes, tag: bytes) -> bool:
         span = self._prefixes.layout(line).tag

@@ -14,7 +14,7 @@ _HOST_AND_PORT = re.compile(r"(?:\[([0-9a-fA-F:]{2,45})\]|([^\s:/]{1,253}))(?::\
 _EARLIEST, _LATEST = 315_532_800, 7_258_118_400
 
 
-class Sample(NamedTuple):
+class MetricSample(NamedTuple):
     time: float
     value: float
 
@@ -22,7 +22,7 @@ class Sample(NamedTuple):
 class Series(NamedTuple):
     labels: Mapping[str, str]
     # In order of time, and all finite.
-    samples: Sequence[Sample]
+    samples: Sequence[MetricSample]
 
     @property
     def name(self) -> str:
@@ -47,7 +47,7 @@ def to_series(entry: object) -> Series:
     if not isinstance(pairs, list) or not all(isinstance(pair, list) for pair in pairs):
         raise ValueError("`values` is not a list of [time, value]")
     try:
-        samples = [Sample(float(time), float(value)) for time, value in pairs]
+        samples = [MetricSample(float(time), float(value)) for time, value in pairs]
     except (TypeError, ValueError, OverflowError):
         raise ValueError("a sample is not a pair of numbers") from None
     if not all(_EARLIEST < sample.time < _LATEST for sample in samples):
@@ -55,7 +55,7 @@ def to_series(entry: object) -> Series:
     return Series(labels, sorted(sample for sample in samples if math.isfinite(sample.value)))
 
 
-def node_named(labels: Mapping[str, str], node_labels: Sequence[str], hosts: Hosts) -> str | None:
+def node_from_labels(labels: Mapping[str, str], node_labels: Sequence[str], hosts: Hosts) -> str | None:
     """The first label that names one of the cluster's nodes wins: another may be a pod's name, or a proxy's."""
     found = (_HOST_AND_PORT.fullmatch(labels.get(label, "")) for label in node_labels)
     names = [name for match in found if match and (name := hosts.spell(printable(match[1] or match[2])))]

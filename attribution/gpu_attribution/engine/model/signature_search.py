@@ -10,21 +10,23 @@ from gpu_attribution.engine.model.ruleset import Signature
 from gpu_attribution.engine.text.patterns import compiled, required_texts
 
 # A longer line is searched in windows of this size, because many a pattern's time grows with the square of the length.
-WINDOW = 4096
+SEARCH_WINDOW_BYTES = 4096
 # For one search with a site's pattern, of processor time.
-MOST_SECONDS = 1.0
+MAX_SEARCH_SECONDS = 1.0
 
-_MARGIN = WINDOW // 4
+_MARGIN = SEARCH_WINDOW_BYTES // 4
 _MOST_WINDOWS = 8
 
 
 def search_line(signature: Signature, line: bytes) -> re.Match[bytes] | None:
-    if len(line) <= WINDOW:
+    if len(line) <= SEARCH_WINDOW_BYTES:
         return search(signature, signature.pattern, line)
     for start in _windows(signature.pattern, line):
-        match = search(signature, signature.pattern, line, start, start + WINDOW)
+        match = search(signature, signature.pattern, line, start, start + SEARCH_WINDOW_BYTES)
         # `$` also matches where a window ends. A match that begins that late belongs to the next one.
-        if match and (start + WINDOW >= len(line) or match.start() < start + WINDOW - _MARGIN):
+        if match and (
+            start + SEARCH_WINDOW_BYTES >= len(line) or match.start() < start + SEARCH_WINDOW_BYTES - _MARGIN
+        ):
             return match
     return None
 
@@ -33,12 +35,14 @@ def search(signature: Signature, pattern: str, text: bytes, *bounds: int) -> re.
     if not signature.from_site:
         return compiled(pattern).search(text, *bounds)
     try:
-        match: re.Match[bytes] | None = _timed(pattern).search(text, *bounds, concurrent=False, timeout=MOST_SECONDS)
+        match: re.Match[bytes] | None = _timed(pattern).search(
+            text, *bounds, concurrent=False, timeout=MAX_SEARCH_SECONDS
+        )
     except TimeoutError:
         start = text[:40].decode(errors="replace")
         raise RuleError(
             f"{signature.file}:{signature.line}: signature {signature.id}: a pattern backtracks, and took more than "
-            f"the limit of {MOST_SECONDS:g} s on {len(text):,} bytes that begin {start!r}; "
+            f"the limit of {MAX_SEARCH_SECONDS:g} s on {len(text):,} bytes that begin {start!r}; "
             "bound its repeats, and let no two of them match the same text"
         ) from None
     return match
@@ -56,7 +60,7 @@ def _windows(pattern: str, line: bytes) -> Iterator[int]:
     """Their starts: a little before the first few places that hold the pattern's fixed text, and before the last."""
     texts = required_texts(pattern)
     if not texts:
-        yield from (0, len(line) - WINDOW)
+        yield from (0, len(line) - SEARCH_WINDOW_BYTES)
         return
     ended = line + b"\n"
     sought = [(ended.lower(), text.lower()) if caseless else (ended, text) for text, caseless in texts]

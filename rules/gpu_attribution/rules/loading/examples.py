@@ -7,10 +7,10 @@ from pathlib import Path
 
 from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.extract.logs import Extractor
-from gpu_attribution.engine.extract.matcher import Matcher
+from gpu_attribution.engine.extract.matcher import SignatureMatcher
 from gpu_attribution.engine.model.inputs import Observation, Scope
 from gpu_attribution.engine.model.ruleset import Metric, Ruleset, Signature
-from gpu_attribution.engine.model.signature_search import WINDOW, match_line
+from gpu_attribution.engine.model.signature_search import SEARCH_WINDOW_BYTES, match_line
 from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.engine.text.wording import shorten
 from gpu_attribution.rules.loading.backtracking import try_patterns
@@ -22,7 +22,7 @@ _FIRST_SCRAPE, _INTERVAL = 1_800_000_000, 30
 
 def check_examples(ruleset: Ruleset) -> Iterator[str]:
     """One line, with file and line, for each example that does not do what its signature says."""
-    extractor, matcher = Extractor(ruleset, Scope()), Matcher(ruleset)
+    extractor, matcher = Extractor(ruleset, Scope()), SignatureMatcher(ruleset)
 
     def found_in(example: str, signature: Signature) -> set[str]:
         text = example.encode()
@@ -39,7 +39,7 @@ def check_examples(ruleset: Ruleset) -> Iterator[str]:
 
     for signature in (each for each in ruleset.signatures if each.from_site):
         try:
-            try_patterns(signature, WINDOW)
+            try_patterns(signature, SEARCH_WINDOW_BYTES)
         except RuleError as error:
             yield str(error)
     for signature in ruleset.signatures:

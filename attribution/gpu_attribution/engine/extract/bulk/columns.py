@@ -7,7 +7,7 @@ from itertools import repeat
 import numpy as np
 
 from gpu_attribution.engine.extract.bulk.shapes import Alike, Numbers, Rows, Shapes, are_alike
-from gpu_attribution.engine.extract.lines import LONGEST_QUOTE, Found, LineReader, Match, Plan, decoded, variant_of
+from gpu_attribution.engine.extract.lines import MAX_QUOTE_BYTES, Found, LineReader, Match, Plan, decoded, variant_of
 from gpu_attribution.engine.extract.reports import is_continuation
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
@@ -93,7 +93,7 @@ class Columns:
     def _times_at(self, hints: Numbers, distances: Numbers) -> list[float | None]:
         starts, ends = self._shapes.starts, self._shapes.ends
         lines = starts.searchsorted(hints, "right") - 1
-        whole = (lines >= 0) & (hints < ends[lines]) & (ends[lines] - starts[lines] <= LONGEST_QUOTE)
+        whole = (lines >= 0) & (hints < ends[lines]) & (ends[lines] - starts[lines] <= MAX_QUOTE_BYTES)
         lines[~whole | (distances > CONTEXT_BYTES // 2)] = -1
         for line in set(lines.tolist()) - self._times.keys() - {-1}:
             self._times[line] = self._prefixes.time_of(self._buffer[starts[line] : ends[line]])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_attribution.engine.extract.lines import LONGEST_QUOTE
+from gpu_attribution.engine.extract.lines import MAX_QUOTE_BYTES
 from gpu_attribution.engine.text.chunks import Chunk
 from gpu_attribution.engine.text.finder import Finder
 from gpu_attribution.engine.text.patterns import MASK_DIGITS
@@ -100,8 +100,8 @@ def _places(spans: tuple[tuple[int, int], ...]) -> tuple[Numbers, NDArray[np.uin
 
 def _by_length(lengths: Numbers) -> Iterator[tuple[Numbers, int | None]]:
     """The lines of each common length, then all others."""
-    capped = np.minimum(lengths, LONGEST_QUOTE + 1).astype(np.uint16)
-    order, counts = np.argsort(capped, kind="stable"), np.bincount(capped, minlength=LONGEST_QUOTE + 2)
+    capped = np.minimum(lengths, MAX_QUOTE_BYTES + 1).astype(np.uint16)
+    order, counts = np.argsort(capped, kind="stable"), np.bincount(capped, minlength=MAX_QUOTE_BYTES + 2)
     is_common, bounds = counts >= FEWEST_IN_BULK, np.cumsum(counts)
     is_common[-1] = False
     for length in np.flatnonzero(is_common).tolist():

@@ -24,7 +24,7 @@ from gpu_attribution.engine.extract.bulk.shapes import (
     numbers_in,
 )
 from gpu_attribution.engine.extract.folding import PAUSE_SECONDS, Fold, Folds
-from gpu_attribution.engine.extract.lines import LONGEST_QUOTE, Found, LineReader, Plan
+from gpu_attribution.engine.extract.lines import MAX_QUOTE_BYTES, Found, LineReader, Plan
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.events import Occurrence, Source
 from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, Chunk
@@ -212,7 +212,7 @@ class Storm:
     def _occurrence(self, plan: Plan, number: int, line: bytes) -> Occurrence:
         time = self._reader.prefixes.time(line, plan.layout)
         uptime = plan.layout.uptime_of(line)
-        return Occurrence(number, line[:LONGEST_QUOTE], time, *((time, time) if time else self._bounds), uptime)
+        return Occurrence(number, line[:MAX_QUOTE_BYTES], time, *((time, time) if time else self._bounds), uptime)
 
 
 def _speaker(plan: Plan, line: bytes) -> bytes:

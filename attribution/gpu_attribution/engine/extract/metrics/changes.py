@@ -5,7 +5,7 @@ from itertools import groupby, pairwise, takewhile
 from typing import NamedTuple
 
 from gpu_attribution.engine.model.ruleset import Metric
-from gpu_attribution.engine.model.series import Sample
+from gpu_attribution.engine.model.series import MetricSample
 
 # A value that is back within this many seconds never left: the readings between were wrong.
 GLITCH = 600
@@ -19,15 +19,15 @@ _FEW = 4
 
 class Move(NamedTuple):
     # None if the series was already so at its first sample.
-    before: Sample | None
-    after: Sample
+    before: MetricSample | None
+    after: MetricSample
     # Until when the new state is known to have lasted.
     until: float
     # When the scrape after `before` was due, if that is what dates the move.
     missed: float | None = None
 
 
-def find_moves(metric: Metric, samples: Sequence[Sample]) -> list[Move]:
+def find_moves(metric: Metric, samples: Sequence[MetricSample]) -> list[Move]:
     if metric.kind == "counter":
         return list(_rises(samples))
     if metric.kind == "code":
@@ -37,9 +37,9 @@ def find_moves(metric: Metric, samples: Sequence[Sample]) -> list[Move]:
     return list(_restarts(samples)) if metric.kind == "start_time" else []
 
 
-def _rises(samples: Sequence[Sample]) -> Iterator[Move]:
+def _rises(samples: Sequence[MetricSample]) -> Iterator[Move]:
     """A fall is a reset, and what the counter shows just after one may have been counted as it started."""
-    peak: Sample | None = None
+    peak: MetricSample | None = None
     for index, (before, after) in enumerate(pairwise(samples)):
         if after.value < before.value and (peak is None or before.time - peak.time > GLITCH):
             peak = before
@@ -53,14 +53,14 @@ def _rises(samples: Sequence[Sample]) -> Iterator[Move]:
             yield Move(before, after, after.time)
 
 
-def _is_spike(before: Sample, samples: Sequence[Sample], index: int) -> bool:
+def _is_spike(before: MetricSample, samples: Sequence[MetricSample], index: int) -> bool:
     """A reset goes to zero; only a misreading goes back to the count before it."""
     until = samples[index].time + GLITCH
     soon = list(takewhile(lambda sample: sample.time <= until, samples[index : index + 64]))
     return before.value > 0 and soon[-1].value == before.value
 
 
-def _new_codes(samples: Sequence[Sample]) -> Iterator[Move]:
+def _new_codes(samples: Sequence[MetricSample]) -> Iterator[Move]:
     last_seen: dict[float, float] = {}
     for before, after in pairwise(samples):
         last_seen[before.value] = before.time
@@ -68,12 +68,12 @@ def _new_codes(samples: Sequence[Sample]) -> Iterator[Move]:
             yield Move(before, after, after.time)
 
 
-def _raisings(metric: Metric, samples: Sequence[Sample]) -> Iterator[Move]:
-    def is_raised(sample: Sample) -> bool:
+def _raisings(metric: Metric, samples: Sequence[MetricSample]) -> Iterator[Move]:
+    def is_raised(sample: MetricSample) -> bool:
         value = int(sample.value)
         return bool(value & metric.bits if metric.bits else sample.value) and not value & metric.unless_bits
 
-    before: Sample | None = None
+    before: MetricSample | None = None
     for raised, group in groupby(samples, is_raised):
         run = list(group)
         if raised:
@@ -81,7 +81,7 @@ def _raisings(metric: Metric, samples: Sequence[Sample]) -> Iterator[Move]:
         before = run[-1]
 
 
-def _restarts(samples: Sequence[Sample]) -> Iterator[Move]:
+def _restarts(samples: Sequence[MetricSample]) -> Iterator[Move]:
     """Jitter and a corrected clock shift a start time too, but not to between two scrapes."""
     for index, (before, after) in enumerate(pairwise(samples)):
         between_scrapes = before.time - LOOKBACK - SCRAPE_INTERVAL <= after.value <= after.time + SCRAPE_INTERVAL

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpu_attribution.engine.extract.metrics.changes import GLITCH, LOOKBACK, SCRAPE_INTERVAL, Move, find_moves
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.model.ruleset import Metric
-from gpu_attribution.engine.model.series import Sample
+from gpu_attribution.engine.model.series import MetricSample
 
 # No device has more series side by side; the bound keeps hostile input from taking quadratic time.
 _MOST_LANES_TRIED = 64
@@ -18,7 +18,7 @@ class Piece(NamedTuple):
 
     source: Source
     labels: Mapping[str, str]
-    samples: Sequence[Sample]
+    samples: Sequence[MetricSample]
 
     @property
     def start(self) -> float:
@@ -68,7 +68,7 @@ def _likeness(old: Piece, new: Piece) -> tuple[bool, int, float]:
     return last.value == new.samples[0].value, len(old.labels.items() & new.labels.items()), last.time
 
 
-def _joined(lane: Sequence[Piece]) -> list[Sample]:
+def _joined(lane: Sequence[Piece]) -> list[MetricSample]:
     ends = [*(piece.start for piece in lane[1:]), float("inf")]
     return [sample for piece, end in zip(lane, ends, strict=True) for sample in piece.samples if sample.time < end]
 
@@ -85,7 +85,7 @@ def _appearances(pieces: Sequence[Piece], heartbeats: Sequence[Piece]) -> Iterat
         if code and time == piece.start and scrapes[0] <= time - SCRAPE_INTERVAL:
             previous = scrapes[bisect_left(scrapes, time) - 1]
             if time - previous <= GLITCH:
-                yield Sighting(Move(Sample(previous, float("nan")), Sample(time, code), time), piece)
+                yield Sighting(Move(MetricSample(previous, float("nan")), MetricSample(time, code), time), piece)
 
 
 def _once(metric: Metric, sightings: Iterable[Sighting]) -> Iterator[Sighting]:

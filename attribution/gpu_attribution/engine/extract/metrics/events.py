@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from gpu_attribution.engine.extract.folding import MOST_RESUMPTIONS
+from gpu_attribution.engine.extract.folding import MAX_RESUMPTIONS
 from gpu_attribution.engine.extract.metrics.device_series import Piece, Sighting, follow
 from gpu_attribution.engine.extract.metrics.series import read_series
 from gpu_attribution.engine.extract.metrics.wording import as_text, describe, fields_of
@@ -14,7 +14,7 @@ from gpu_attribution.engine.model.events import METRICS, Event, Occurrence, Sour
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.model.ruleset import NODE_LABELS, Metric, Ruleset, Signature
-from gpu_attribution.engine.model.series import Series, node_named
+from gpu_attribution.engine.model.series import Series, node_from_labels
 from gpu_attribution.engine.text.reading import Readable
 from gpu_attribution.engine.text.wording import printable
 
@@ -24,7 +24,7 @@ T = TypeVar("T")
 _QUIET = 300
 _MOST_EPISODES = 8
 # Of all sources together. Each takes over a hundred bytes.
-MOST_SAMPLES_HELD = 10_000_000
+MAX_SAMPLES_HELD = 10_000_000
 
 # The node, or else the source; then the values of the metric's key.
 Device = tuple[str, str, tuple[str, ...]]
@@ -50,12 +50,12 @@ class MetricReader:
         for series in read_series(stream, source):
             metrics = self._by_name.get(series.name, [])
             self._held += len(series.samples) if metrics else 0
-            if self._held > MOST_SAMPLES_HELD:
-                source.error = f"the metrics hold more than the limit of {MOST_SAMPLES_HELD:,} samples"
+            if self._held > MAX_SAMPLES_HELD:
+                source.error = f"the metrics hold more than the limit of {MAX_SAMPLES_HELD:,} samples"
                 break
             labels = metrics[0].node_labels if metrics else NODE_LABELS
             stated = source.stated_node and self._hosts.spell(source.stated_node)
-            node = stated or node_named(series.labels, labels, self._hosts)
+            node = stated or node_from_labels(series.labels, labels, self._hosts)
             first, last = series.samples[0].time, series.samples[-1].time
             heard[node] = heard.get(node, False) or (first <= closes and last >= opens)
             source.lines_read += len(series.samples)
@@ -130,7 +130,7 @@ class MetricReader:
             signature = replace(signature, role="context", cause=None)
         if metric.decoder:
             signature, fields = self._decoders[metric.decoder](signature, fields)
-        first, *later = (self._occurrence(metric, each) for each in _first_and_last(episode, MOST_RESUMPTIONS))
+        first, *later = (self._occurrence(metric, each) for each in _first_and_last(episode, MAX_RESUMPTIONS))
         last = later.pop() if later else first
         if move.before is None and last is first:
             last = first._replace(latest=move.until)

@@ -13,10 +13,10 @@ from gpu_attribution.engine.model.series import (
 from gpu_attribution.engine.text.reading import Readable, as_utf8, read_raw
 from gpu_attribution.engine.text.wording import plural, printable, shorten
 
-LARGEST_SOURCE = 256 * 2**20
+MAX_SOURCE_BYTES = 256 * 2**20
 # JSON takes twenty times its size to parse, so a larger source is parsed a series at a time.
-LARGEST_SERIES = 16 * 2**20
-MOST_SERIES = 1_000_000
+MAX_SERIES_BYTES = 16 * 2**20
+MAX_SERIES = 1_000_000
 
 _LIST = re.compile(r'\A\s*+\[|"result"\s*+:\s*+\[')
 _BETWEEN = re.compile(r"[\s,]*")
@@ -28,9 +28,9 @@ def read_series(stream: Readable, source: Source) -> Iterator[Series]:
     count = 0
     try:
         text = _whole(stream, source)
-        for entry in _result_of(json.loads(text)) if len(text) <= LARGEST_SERIES else _one_by_one(text):
-            if (count := count + 1) > MOST_SERIES:
-                raise ValueError(f"it holds more than the limit of {MOST_SERIES:,} series")
+        for entry in _result_of(json.loads(text)) if len(text) <= MAX_SERIES_BYTES else _one_by_one(text):
+            if (count := count + 1) > MAX_SERIES:
+                raise ValueError(f"it holds more than the limit of {MAX_SERIES:,} series")
             try:
                 series = to_series(entry)
             except ValueError as error:
@@ -48,16 +48,16 @@ def _whole(stream: Readable, source: Source) -> str:
     content = bytearray()
     for block in as_utf8(read_raw(stream, source, 2**20)):
         content += block
-        if len(content) > LARGEST_SOURCE:
-            raise ValueError(f"it is larger than the limit of {LARGEST_SOURCE >> 20} MiB")
+        if len(content) > MAX_SOURCE_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_SOURCE_BYTES >> 20} MiB")
     return content.decode("utf-8-sig", errors="replace").rstrip("\0")
 
 
 def _one_by_one(text: str) -> Iterator[object]:
-    if not (opening := _LIST.search(text, 0, LARGEST_SERIES)):
+    if not (opening := _LIST.search(text, 0, MAX_SERIES_BYTES)):
         raise ValueError("it holds no list under data.result")
     decoder, start, used = json.JSONDecoder(), opening.end(), 0
-    window = text[start : start + LARGEST_SERIES]
+    window = text[start : start + MAX_SERIES_BYTES]
     while True:
         used = _BETWEEN.match(window, used).end()  # type: ignore[union-attr]
         if window.startswith("]", used):
@@ -67,10 +67,10 @@ def _one_by_one(text: str) -> Iterator[object]:
         except json.JSONDecodeError:
             if not used:
                 raise ValueError(
-                    f"a series is damaged, or larger than the limit of {LARGEST_SERIES >> 20} MiB"
+                    f"a series is damaged, or larger than the limit of {MAX_SERIES_BYTES >> 20} MiB"
                 ) from None
             start, used = start + used, 0
-            window = text[start : start + LARGEST_SERIES]
+            window = text[start : start + MAX_SERIES_BYTES]
         else:
             yield entry
 

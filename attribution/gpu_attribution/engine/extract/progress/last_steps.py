@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpu_attribution.engine.extract.matcher import Matcher
+from gpu_attribution.engine.extract.matcher import SignatureMatcher
 from gpu_attribution.engine.text.chunks import Chunk, line_at
 
 PROGRESS_KEPT = 6
@@ -20,7 +20,7 @@ class Mark(NamedTuple):
     kind: str
 
 
-def last_progress(matcher: Matcher, chunk: Chunk, *, every: bool) -> list[Mark]:
+def last_progress(matcher: SignatureMatcher, chunk: Chunk, *, every: bool) -> list[Mark]:
     """Progress lines, the latest first."""
     buffer = chunk.buffer
     marks: list[Mark] = []

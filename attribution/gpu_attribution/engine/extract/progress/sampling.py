@@ -133,7 +133,7 @@ class Sampler:
         return None
 
 
-class SeriesBudget:
+class SampleBudget:
     """Thousands of ranks may log the same steps, so only the first few logs by name keep a fine series."""
 
     def __init__(self) -> None:
@@ -150,7 +150,7 @@ class SeriesBudget:
             self._fine[source], source.samples, source.rounds = few, closer.finish(), rounds.finish()
         self._trim()
 
-    def merge(self, other: "SeriesBudget") -> None:
+    def merge(self, other: "SampleBudget") -> None:
         self._fine |= other._fine
         self._trim()
 

@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusS
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Request
 from gpu_attribution.engine import Coverage, Observation
-from gpu_attribution.engine.model.series import Sample, Series
+from gpu_attribution.engine.model.series import MetricSample, Series
 
 NAME = "prometheus"
 # A series of ours, one for each node that was searched, because a healthy node leaves no other.
@@ -45,7 +45,7 @@ class PrometheusCollector:
         for node, series in sorted(found.series.items()):
             yield _observation(quote(node, safe="", errors="replace"), series, node)
         if found.read:
-            mark = [Sample(request.start.timestamp(), 1)]
+            mark = [MetricSample(request.start.timestamp(), 1)]
             searched = [Series({"__name__": NODE_SEARCHED, "node": node}, mark) for node in found.read]
             yield _observation("nodes-searched", searched)
         yield from self._notes(found, tuple(node for node in nodes if node not in found.read))

@@ -22,7 +22,7 @@ from gpu_attribution.blueprint.collectors.prometheus.queries import Query
 from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
 from gpu_attribution.blueprint.core.connectors import BackendError, Request
 from gpu_attribution.engine.model.hosts import Hosts
-from gpu_attribution.engine.model.series import Series, node_named, to_series
+from gpu_attribution.engine.model.series import Series, node_from_labels, to_series
 
 BASELINE = 900
 QUERY_TAG, METRIC_TAG, LABEL_TAG = "attribution_query", "attribution_metric", "attribution_label"
@@ -62,7 +62,7 @@ class Search:
         return BASELINE + self._end - self._start + query.after
 
     def node_of(self, labels: Mapping[str, str]) -> str | None:
-        name = node_named(labels, self._node_labels, self._hosts)
+        name = node_from_labels(labels, self._node_labels, self._hosts)
         return self._hosts.allocated(name) if name else None
 
     def census(self, nodes: Sequence[str], queries: Iterable[Query]) -> Census:

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Sequence
 
-from gpu_attribution.engine.model.series import Sample, Series
+from gpu_attribution.engine.model.series import MetricSample, Series
 
 # Inside a climb, samples are kept this close, so that what is left still dates it.
 _CLIMB_STEP = 240
@@ -24,7 +24,7 @@ def thin(node_series: Sequence[Series], heartbeats: Collection[str]) -> list[Ser
     return thinned
 
 
-def _around_changes(samples: Sequence[Sample]) -> Iterable[int]:
+def _around_changes(samples: Sequence[MetricSample]) -> Iterable[int]:
     last_kept = 0.0
     for index, sample in enumerate(samples):
         # Two samples before a change give the scrape interval.

@@ -19,7 +19,7 @@ from gpu_attribution.blueprint.store.history.links import LOOK_BACK, STRETCH, Co
 from gpu_attribution.blueprint.store.history.reading import Sighting
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.model.hosts import Hosts, short_name
-from gpu_attribution.engine.model.series import node_named
+from gpu_attribution.engine.model.series import node_from_labels
 
 _LATE_SAMPLES = 120
 
@@ -90,7 +90,7 @@ class _Fleet:
 
     def link_of(self, device: Device) -> Link | None:
         """With its node as the scheduler spells it. The cluster is empty if nothing tells which it is."""
-        name = node_named(device.labels, self._labels, self._all)
+        name = node_from_labels(device.labels, self._labels, self._all)
         if not name or not (device.address or device.uuid):
             return None
         places = self._places.get(short_name(name).lower(), {})

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from gpu_attribution.engine import Evidence, Timeline
 from gpu_attribution.engine.conclude.symptoms import quote
-from gpu_attribution.engine.extract.lines import LONGEST_QUOTE
+from gpu_attribution.engine.extract.lines import MAX_QUOTE_BYTES
 from gpu_attribution.engine.model.artifacts import Printout, PrintoutLine
 from gpu_attribution.engine.model.events import Occurrence, Source
 from gpu_attribution.rules.findings.hardware.capture import Capture, EndOfCapture
@@ -36,7 +36,7 @@ class Reading(Generic[T]):
         return (self.node, "") if self.node else (self.printout.log.name, self.printout.label)
 
     def at(self, line: PrintoutLine) -> Occurrence:
-        text = " ".join(line.text.split())[:LONGEST_QUOTE]
+        text = " ".join(line.text.split())[:MAX_QUOTE_BYTES]
         return Occurrence(line.number, text.encode(), self.time, self.time, self.time)
 
     def quote(self, line: PrintoutLine) -> Evidence:

@@ -6,7 +6,7 @@ from statistics import median
 from typing import NamedTuple
 
 from gpu_attribution.engine import Event, Timeline
-from gpu_attribution.engine.extract.folding import MOST_RESUMPTIONS, PAUSE_SECONDS
+from gpu_attribution.engine.extract.folding import MAX_RESUMPTIONS, PAUSE_SECONDS
 from gpu_attribution.rules.findings.speed.series import Step
 from gpu_attribution.rules.findings.training.lines import Line, lines_of, tagged
 
@@ -43,7 +43,7 @@ def _told_by(job: Timeline, event: Event, steps: Sequence[Step], succeeded: bool
     count = event.count
     if "every-rank" in event.tags:
         # An event keeps the first of its bursts, and the latest few.
-        count = round(sum(gaps) / median(gaps)) + 1 if len(gaps) >= MOST_RESUMPTIONS else len(gaps) + 1
+        count = round(sum(gaps) / median(gaps)) + 1 if len(gaps) >= MAX_RESUMPTIONS else len(gaps) + 1
     interval = sum(gaps) / (count - 1) if gaps else None
     if "saving" in event.tags and not succeeded and lines[-1].steps_before(steps) in (None, len(steps)):
         # The job may have died while it saved.
