@@ -10,13 +10,18 @@ from gpu_attribution.engine.correlate.ruleset import Rule
 from gpu_attribution.engine.correlate.rulings import Ruling
 from gpu_attribution.engine.correlate.scoping import leave_out_other_jobs, narrow_to_attempt, read_controller_log
 from gpu_attribution.engine.correlate.timeline import Timeline, in_window
-from gpu_attribution.engine.dating.continuations import with_continuations_dated
-from gpu_attribution.engine.dating.correction import corrected
-from gpu_attribution.engine.dating.readings import Reading, plausible_readings
-from gpu_attribution.engine.dating.skew import find_skews, without_skews
-from gpu_attribution.engine.dating.skewed_ranks import find_skewed_ranks, with_ranks_on_time
-from gpu_attribution.engine.dating.uptime import dated_by_uptime
-from gpu_attribution.engine.dating.verdicts import blamed, depends_on_a_clock, inferred_zones, with_open_question
+from gpu_attribution.engine.dating.continuations import date_continuation_lines
+from gpu_attribution.engine.dating.correction import apply_reading
+from gpu_attribution.engine.dating.readings import TimeReading, plausible_readings
+from gpu_attribution.engine.dating.skew import correct_node_logs, find_skews
+from gpu_attribution.engine.dating.skewed_ranks import correct_job_logs, find_skewed_ranks
+from gpu_attribution.engine.dating.uptime import date_by_uptime
+from gpu_attribution.engine.dating.verdicts import (
+    blamed_nodes,
+    depends_on_a_clock,
+    inferred_zone_findings,
+    report_disagreement,
+)
 from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.extract.logs import Extraction, Extractor
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
@@ -47,16 +52,16 @@ def analyse(
     readings = plausible_readings(scope, found)
     prefixes = Prefixes(ruleset, Clock(UTC))
 
-    def under(reading: Reading, rules: Sequence[Rule] = ruleset.rules) -> Analysis:
-        dated = corrected(found, scope, reading, prefixes, copy=len(readings) > 1)
-        return _correlate(reading.scope, dated, ruleset, rules, inferred_zones(scope, reading))
+    def under(reading: TimeReading, rules: Sequence[Rule] = ruleset.rules) -> Analysis:
+        dated = apply_reading(found, scope, reading, prefixes, copy=len(readings) > 1)
+        return _correlate(reading.scope, dated, ruleset, rules, inferred_zone_findings(scope, reading))
 
     analyses = list(map(under, readings))
     # A node is blamed only if every plausible reading of the times blames it.
-    certain = frozenset.intersection(*(blamed(each.diagnosis) for each in analyses))
-    shown = next((each for each in analyses if blamed(each.diagnosis) == certain), None)
+    certain = frozenset.intersection(*(blamed_nodes(each.diagnosis) for each in analyses))
+    shown = next((each for each in analyses if blamed_nodes(each.diagnosis) == certain), None)
     shown = shown or under(readings[0], (depends_on_a_clock, *ruleset.rules))
-    diagnosis = with_open_question(shown.diagnosis, readings, [each.diagnosis for each in analyses])
+    diagnosis = report_disagreement(shown.diagnosis, readings, [each.diagnosis for each in analyses])
     return Analysis(diagnosis, shown.timeline)
 
 
@@ -67,13 +72,13 @@ def _correlate(
     current = [event for event in found.events if in_window(event.first, scope) or in_window(event.last, scope)]
     placement = place(scope.workload, found.sources, found.events, current)
     place_artifacts(scope.workload, found.artifacts, found.sources)
-    logged = dated_by_uptime(scope, found.sources, with_continuations_dated(found.events))
+    logged = date_by_uptime(scope, found.sources, date_continuation_lines(found.events))
     events = [*logged, *map(_as_fact, scope.records)]
     timeline = Timeline(scope, ruleset.causes, found.sources, events, found.progress, placement, found.artifacts)
     if skews := find_skewed_ranks(timeline):
-        events = with_ranks_on_time(timeline, events, skews)
+        events = correct_job_logs(timeline, events, skews)
     if skews := skews or find_skews(timeline):
-        events = without_skews(timeline, events, skews)
+        events = correct_node_logs(timeline, events, skews)
         timeline = Timeline(
             scope, ruleset.causes, found.sources, events, found.progress, placement, found.artifacts, skews
         )

@@ -11,7 +11,7 @@ _CONTINUES = re.compile(rb"[ \t]|\[ *\+")
 _WITHIN = 60
 
 
-def with_continuations_dated(events: list[Event]) -> list[Event]:
+def date_continuation_lines(events: list[Event]) -> list[Event]:
     """Such a line at the end of a log has no dated line below it, and would else seem to last until now."""
     return [
         moved_event(event, _dated, event.source)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import datetime
 from itertools import groupby
 
-from gpu_attribution.engine.dating.readings import Reading, SourceClock
+from gpu_attribution.engine.dating.readings import SourceClock, TimeReading
 from gpu_attribution.engine.dating.repeated_hour import ALL_FIRST
 from gpu_attribution.engine.dating.years import YEAR
 from gpu_attribution.engine.extract.folding import Folds
@@ -21,7 +21,9 @@ from gpu_attribution.engine.text.prefix import Prefixes
 Move = Callable[[Occurrence], Occurrence]
 
 
-def corrected(found: Extraction, scanned: Scope, reading: Reading, prefixes: Prefixes, *, copy: bool) -> Extraction:
+def apply_reading(
+    found: Extraction, scanned: Scope, reading: TimeReading, prefixes: Prefixes, *, copy: bool
+) -> Extraction:
     """`found` is left as it is. Without `copy`, the result shares with it whatever needs no correction."""
     moves: dict[Source, Move] = {
         source: _Correction(source, clock, reading.near, prefixes).move

@@ -33,7 +33,7 @@ class SourceClock(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reading:
+class TimeReading:
     scope: Scope
     clocks: Mapping[Source, SourceClock]
     near: float
@@ -41,12 +41,12 @@ class Reading:
     answers: Mapping[Question, object]
 
 
-def plausible_readings(scope: Scope, found: Extraction) -> list[Reading]:
+def plausible_readings(scope: Scope, found: Extraction) -> list[TimeReading]:
     """The likeliest is first."""
     return list(islice(_readings(scope, found), _MOST_READINGS))
 
 
-def _readings(scope: Scope, found: Extraction) -> Iterator[Reading]:
+def _readings(scope: Scope, found: Extraction) -> Iterator[TimeReading]:
     near = reference_time(scope, found.sources, found.events, found.progress)
     opens = scope.workload.start.timestamp() if scope.workload.start else near
     all_years = _years(found, opens, near)
@@ -59,7 +59,7 @@ def _readings(scope: Scope, found: Extraction) -> Iterator[Reading]:
                     for source in found.sources
                 }
                 hour = window_number, pass_number
-                yield Reading(moved, clocks, near, {"zone": zone_number, "year": year_number, "hour": hour})
+                yield TimeReading(moved, clocks, near, {"zone": zone_number, "year": year_number, "hour": hour})
 
 
 def _years(found: Extraction, opens: float, closes: float) -> list[Years]:

@@ -13,7 +13,7 @@ from gpu_attribution.engine.dating.zones import JOB_LAUNCHED
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.inputs import Scope
 
-MOST_SKEW = 900
+MAX_SKEW_SECONDS = 900
 
 # No job that uses the GPU outlives this.
 FATAL = "gpu.off_bus"
@@ -52,7 +52,7 @@ def find_skews(job: Timeline) -> dict[str | None, float]:
     return {node: skew for node, skew in skews.items() if skew}
 
 
-def without_skews(job: Timeline, events: Sequence[Event], skews: Mapping[str | None, float]) -> list[Event]:
+def correct_node_logs(job: Timeline, events: Sequence[Event], skews: Mapping[str | None, float]) -> list[Event]:
     """The events, with those of the skewed nodes' logs on the job's clock."""
     corrected: list[Event] = []
     moved: dict[Source, float] = {}
@@ -115,7 +115,7 @@ def _aligned(
         return None
     times = [at.time for fault in faults for at in fault.occurrences if at.time is not None]
     boots = [at.time for fact in job.facts if BOOT in fact.tags and fact.node == node for at in fact.occurrences]
-    for time in sorted(time for time in times if abs(time - moment.likeliest) <= MOST_SKEW):
+    for time in sorted(time for time in times if abs(time - moment.likeliest) <= MAX_SKEW_SECONDS):
         if time > moment.likeliest:
             # The fault may be the next attempt's.
             return (
@@ -194,9 +194,9 @@ def _moment_of(job: Timeline, error: Event, stall: float | None) -> _Moment | No
     at, end = job.onset(error), job.workload.end
     if (latest := at.latest or (end.timestamp() if end else None)) is None:
         # With nothing dated below it, the error may be any time later, so only a fault above it can be misplaced.
-        return None if at.earliest is None else _Moment(at.earliest, at.earliest, at.earliest + MOST_SKEW)
+        return None if at.earliest is None else _Moment(at.earliest, at.earliest, at.earliest + MAX_SKEW_SECONDS)
     if stall is not None and stall < latest:
         return _Moment(min(stall, _last_step(job, stall) or stall), stall, min(latest, stall + _STALL_UNCERTAINTY))
-    earliest = _last_step(job, latest) or (latest - MOST_SKEW if at.time else at.earliest) or job.scope.window[0]
+    earliest = _last_step(job, latest) or (latest - MAX_SKEW_SECONDS if at.time else at.earliest) or job.scope.window[0]
     likeliest = max(earliest, latest - (1 if at.time else _UNDATED_LEAD))
     return _Moment(earliest, likeliest, latest + (REPORTING_SLACK if at.latest else 0))

@@ -34,10 +34,10 @@ def find_skewed_ranks(job: Timeline) -> dict[str | None, float]:
         together = error and abs((_dated(error).time or 0) - (fault.last.time or 0)) <= REPORTING_SLACK
         if error and together and skew.can_produce(job, fault, error) and (seconds := _off_by(job, fault, error)):
             found.setdefault(node, seconds)
-    return {node: seconds for node, seconds in found.items() if abs(seconds) <= skew.MOST_SKEW}
+    return {node: seconds for node, seconds in found.items() if abs(seconds) <= skew.MAX_SKEW_SECONDS}
 
 
-def with_ranks_on_time(job: Timeline, events: Sequence[Event], skews: Mapping[str | None, float]) -> list[Event]:
+def correct_job_logs(job: Timeline, events: Sequence[Event], skews: Mapping[str | None, float]) -> list[Event]:
     """The events, with those of the job's logs that such a clock dates on the job's clock."""
     corrected: list[Event] = []
     fastest = max(skews.values())

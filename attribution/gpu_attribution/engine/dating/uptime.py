@@ -25,7 +25,7 @@ def last_uptime(source: Source, node: str | None, hosts: Hosts) -> Occurrence | 
     return next((at for host, at in source.last_uptimes.items() if host and hosts.spell(host) == node), None)
 
 
-def dated_by_uptime(scope: Scope, sources: Sequence[Source], events: list[Event]) -> list[Event]:
+def date_by_uptime(scope: Scope, sources: Sequence[Source], events: list[Event]) -> list[Event]:
     """The events must have their nodes."""
     if not any(source.last_uptimes for source in sources):
         return events

@@ -6,13 +6,13 @@ from dataclasses import replace
 from gpu_attribution.engine.correlate.ruleset import Phase, rule
 from gpu_attribution.engine.correlate.rulings import Ruling, unrelated
 from gpu_attribution.engine.correlate.timeline import Timeline
-from gpu_attribution.engine.dating.readings import Question, Reading
+from gpu_attribution.engine.dating.readings import Question, TimeReading
 from gpu_attribution.engine.model.diagnosis import Action, Alternative, Diagnosis, Finding
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.text.clock import fixed_zone, offset_at
 from gpu_attribution.engine.text.wording import listed, natural_order, printable
 
-UNDECIDED = "clock.undecided"
+CLOCK_UNDECIDED = "clock.undecided"
 
 _WHAT_DECIDES: dict[Question, str] = {
     "zone": "the zone of the times that state none, on which the evidence conflicts: "
@@ -24,7 +24,7 @@ _WHAT_DECIDES: dict[Question, str] = {
 }
 
 
-def blamed(diagnosis: Diagnosis) -> frozenset[str | None]:
+def blamed_nodes(diagnosis: Diagnosis) -> frozenset[str | None]:
     drained = (action.node for action in diagnosis.actions if action.kind == "drain_node")
     return frozenset((*diagnosis.responsible_nodes, *drained))
 
@@ -37,27 +37,27 @@ def depends_on_a_clock(job: Timeline) -> Iterator[Ruling]:
             yield unrelated(event, "whether it falls in the job's time depends on how the logs' times are read")
 
 
-def with_open_question(shown: Diagnosis, readings: Sequence[Reading], diagnoses: Sequence[Diagnosis]) -> Diagnosis:
+def report_disagreement(shown: Diagnosis, readings: Sequence[TimeReading], diagnoses: Sequence[Diagnosis]) -> Diagnosis:
     """`shown` blames no node that any of the `diagnoses`, one for each reading, spares."""
-    others = [each for each in diagnoses if (each.cause, blamed(each)) != (shown.cause, blamed(shown))]
+    others = [each for each in diagnoses if (each.cause, blamed_nodes(each)) != (shown.cause, blamed_nodes(shown))]
     if not others:
         return shown
-    verdicts = [(each.cause, blamed(each)) for each in diagnoses]
+    verdicts = [(each.cause, blamed_nodes(each)) for each in diagnoses]
     rival = next(reading for reading, verdict in zip(readings, verdicts, strict=True) if verdict != verdicts[0])
     decides = next(
         text for question, text in _WHAT_DECIDES.items() if rival.answers[question] != readings[0].answers[question]
     )
     sentence = f"The verdict depends on {decides}."
-    nodes = {node for each in others for node in blamed(each) - blamed(shown) if node}
+    nodes = {node for each in others for node in blamed_nodes(each) - blamed_nodes(shown) if node}
     roots = [symptom for each in others for symptom in each.symptoms[:1] if symptom.role == "root"]
     finding = Finding(
-        id=UNDECIDED,
+        id=CLOCK_UNDECIDED,
         summary=sentence,
         nodes=tuple(sorted(nodes, key=natural_order)),
         evidence=tuple({quote.text: quote for root in roots for quote in root.evidence[:1]}.values()),
     )
     alternatives = {
-        (each.cause, blamed(each)): Alternative(
+        (each.cause, blamed_nodes(each)): Alternative(
             cause=each.cause, origin=each.origin, reason=f"with the times read another way: {each.summary}"
         )
         for each in others
@@ -70,11 +70,11 @@ def with_open_question(shown: Diagnosis, readings: Sequence[Reading], diagnoses:
         confidence_reasons=(*shown.confidence_reasons, "the verdict depends on how the logs' times are read"),
         alternatives=(*alternatives.values(), *shown.alternatives),
         actions=(ask, *(replace(action, confidence="low") for action in shown.actions)),
-        findings=(finding, *(each for each in shown.findings if each.id != UNDECIDED)),
+        findings=(finding, *(each for each in shown.findings if each.id != CLOCK_UNDECIDED)),
     )
 
 
-def inferred_zones(scanned: Scope, reading: Reading) -> list[Finding]:
+def inferred_zone_findings(scanned: Scope, reading: TimeReading) -> list[Finding]:
     """A finding, if any times are read in another zone than the default."""
     by_offset: dict[int, list[str]] = {}
     default = offset_at(scanned.timezone, reading.near)

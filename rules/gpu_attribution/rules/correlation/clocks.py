@@ -7,7 +7,7 @@ from statistics import median
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, noted, rule
 from gpu_attribution.engine.dating.skew import can_produce, is_gpu_error
 from gpu_attribution.engine.dating.uptime import last_uptime
-from gpu_attribution.engine.dating.verdicts import UNDECIDED
+from gpu_attribution.engine.dating.verdicts import CLOCK_UNDECIDED
 from gpu_attribution.engine.extract.stamps import looks_dated
 from gpu_attribution.engine.text.clock import DAY, HOUR, OFFSETS, fixed_zone, offset_at
 from gpu_attribution.engine.text.wording import duration
@@ -117,7 +117,7 @@ def booted_before_the_job(job: Timeline) -> Iterator[Ruling]:
             yield set_aside(job, event, "the node was back in service before the job ran", OUT_OF_SCOPE)
         elif at_start_up and (running is None or None in returns):
             reason = "the node came back after it, and only `start` in job.toml can tell whether before the job"
-            yield set_aside(job, event, reason, UNDECIDED, alternative=True)
+            yield set_aside(job, event, reason, CLOCK_UNDECIDED, alternative=True)
 
 
 @rule(Phase.SCOPE)
@@ -152,7 +152,7 @@ def window_cannot_be_read(job: Timeline) -> Iterator[Ruling]:
             or (_own_errors(job, event) and not recoveries(job, event))
         ):
             yield set_aside(
-                job, event, f"nothing ties it to the job: {job.scope.window_unread}", UNDECIDED, alternative=True
+                job, event, f"nothing ties it to the job: {job.scope.window_unread}", CLOCK_UNDECIDED, alternative=True
             )
 
 
@@ -184,7 +184,7 @@ def coincident_in_another_zone(job: Timeline) -> Iterator[Ruling]:
             )
             sentence = f"{fault.summary}: it lies {duration(gap)} from the failure. "
             sentence += f"Whether it is the cause depends on {setting}."
-            yield noted(fault, sentence, finding=UNDECIDED)
+            yield noted(fault, sentence, finding=CLOCK_UNDECIDED)
             yield from (
                 doubtful(root, "a node's fault may be the cause, in another zone", kind="time")
                 for root in job.candidates
