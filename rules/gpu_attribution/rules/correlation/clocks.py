@@ -5,8 +5,8 @@ from itertools import pairwise
 from statistics import median
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, noted, rule
+from gpu_attribution.engine.dating.kernel_times import last_uptime
 from gpu_attribution.engine.dating.skew import can_produce, is_gpu_error
-from gpu_attribution.engine.dating.uptime import last_uptime
 from gpu_attribution.engine.dating.verdicts import CLOCK_UNDECIDED
 from gpu_attribution.engine.extract.stamps import looks_dated
 from gpu_attribution.engine.text.clock import DAY, HOUR, OFFSETS, fixed_zone, offset_at

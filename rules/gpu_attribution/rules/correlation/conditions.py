@@ -3,7 +3,7 @@
 from math import inf
 
 from gpu_attribution.engine import Event, Timeline
-from gpu_attribution.engine.dating.uptime import boot_time, last_uptime
+from gpu_attribution.engine.dating.kernel_times import boot_time, last_uptime
 from gpu_attribution.engine.dating.years import BOOT
 from gpu_attribution.engine.model.events import Occurrence
 from gpu_attribution.engine.text.clock import DAY
