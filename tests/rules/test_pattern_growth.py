@@ -13,7 +13,7 @@ from dataclasses import fields
 
 import pytest
 
-from gpu_attribution.engine.extract.lead_in import MAX_LEAD_IN_BYTES
+from gpu_attribution.engine.extract.reports import MAX_LEAD_IN_BYTES
 from gpu_attribution.engine.model.signature_search import SEARCH_WINDOW_BYTES
 from gpu_attribution.engine.text import masking
 from gpu_attribution.engine.text.patterns import compiled
