@@ -12,8 +12,7 @@ from gpu_attribution.engine.extract.notes import NoteTaker
 from gpu_attribution.engine.extract.prefetch import Prefetcher, ScannedChunk
 from gpu_attribution.engine.extract.printouts import PrintoutCollector
 from gpu_attribution.engine.extract.progress.last_steps import PROGRESS_KEPT, Mark, last_progress
-from gpu_attribution.engine.extract.progress.rank_samples import Rounds
-from gpu_attribution.engine.extract.progress.sampling import Sampler
+from gpu_attribution.engine.extract.progress.sampling import Rounds, Sampler
 from gpu_attribution.engine.extract.progress.seek import Page, Probe
 from gpu_attribution.engine.extract.reprints import ReprintSigns
 from gpu_attribution.engine.extract.stamps import StampSampler
