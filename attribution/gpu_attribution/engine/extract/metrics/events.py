@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from typing import TypeVar
 
 from gpu_attribution.engine.extract.folding import MAX_RESUMPTIONS
-from gpu_attribution.engine.extract.metrics.device_series import Piece, Sighting, follow
+from gpu_attribution.engine.extract.metrics.changes import Piece, Sighting, follow
 from gpu_attribution.engine.extract.metrics.series import read_series
 from gpu_attribution.engine.model.events import METRICS, Event, Occurrence, Source
 from gpu_attribution.engine.model.hosts import Hosts
