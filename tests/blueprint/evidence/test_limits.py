@@ -91,8 +91,8 @@ def test_an_error_glued_to_a_long_line_is_found(filler):
 @pytest.mark.parametrize(
     ("limit", "line", "said"),
     [
-        ("MOST_SPEAKERS", f"[rank{{}}]: {BAD_ADDRESS}\n{'x' * 5000}\n", "limit of 5 ranks, nodes and devices"),
-        ("MOST_CROWDED_LINES", f"{BAD_ADDRESS * 300}\n", "limit of 5 lines with over 256 error phrases each"),
+        ("MAX_ORIGINS", f"[rank{{}}]: {BAD_ADDRESS}\n{'x' * 5000}\n", "limit of 5 ranks, nodes and devices"),
+        ("MAX_CROWDED_LINES", f"{BAD_ADDRESS * 300}\n", "limit of 5 lines with over 256 error phrases each"),
     ],
     ids=["ranks", "crowded lines"],
 )
@@ -105,7 +105,7 @@ def test_a_log_that_costs_too_much_is_read_up_to_there(limit, line, said, monkey
 
 
 def test_many_events_of_few_ranks_are_all_read(monkeypatch):
-    monkeypatch.setattr(scanner, "MOST_SPEAKERS", 2)
+    monkeypatch.setattr(scanner, "MAX_ORIGINS", 2)
     lines = f"[rank0]: {BAD_ADDRESS}\n1: [rank0]: {BAD_ADDRESS}\n[rank0]: {OOM.decode()}"
     events = events_in(lines * 1000, tuning=Tuning(8192))
     assert [event.count for event in events] == [1000] * 3
@@ -262,7 +262,7 @@ def test_a_record_of_a_billion_nodes_leaves_them_unknown(record):
 
 
 def test_the_hostlists_of_a_file_share_a_limit(monkeypatch):
-    monkeypatch.setattr(hostlist, "MOST_NAMES_IN_A_FILE", 50)
+    monkeypatch.setattr(hostlist, "MAX_NAMES_PER_FILE", 50)
     blocks = "".join(f"BlockName=b{block} Nodes=b{block}n[1-18]\n" for block in range(3))
     assert "limit of 50 nodes" in beside_a_log("topology.conf", blocks)
     assert len(hostlist.expand("n[1-60]")) == 60
@@ -280,7 +280,7 @@ def xid_series(nodes):
 def test_large_metrics_are_read_a_series_at_a_time(monkeypatch):
     files = {"job.toml": job(end="12:01:00"), "metrics.json": xid_series(4)}
     at_once = diagnose(files)
-    monkeypatch.setattr(series, "LARGEST_SERIES", 300)
+    monkeypatch.setattr(series, "MAX_SERIES_BYTES", 300)
     assert at_once.cause == "gpu.off_bus"
     assert diagnose(files) == at_once
 
@@ -288,9 +288,9 @@ def test_large_metrics_are_read_a_series_at_a_time(monkeypatch):
 @pytest.mark.parametrize(
     ("module", "limit", "value", "said"),
     [
-        (series, "LARGEST_SERIES", 100, "a series is damaged, or larger than the limit"),
-        (series, "MOST_SERIES", 3, "limit of 3 series"),
-        (metric_events, "MOST_SAMPLES_HELD", 10, "limit of 10 samples"),
+        (series, "MAX_SERIES_BYTES", 100, "a series is damaged, or larger than the limit"),
+        (series, "MAX_SERIES", 3, "limit of 3 series"),
+        (metric_events, "MAX_SAMPLES_HELD", 10, "limit of 10 samples"),
     ],
 )
 def test_metrics_beyond_a_limit(module, limit, value, said, monkeypatch):

@@ -146,7 +146,7 @@ def test_chunks_and_storms_change_nothing(tuning):
 
 
 def test_reading_stops_at_a_limit_and_coverage_says_so(monkeypatch):
-    monkeypatch.setattr(picking, "MOST_LINES", 500)
+    monkeypatch.setattr(picking, "MAX_LINES", 500)
     diagnosis = analysed([*query(BRAKE), *WELL * 10, *ibstat(UP, port(0), UP)]).diagnosis
     assert findings(diagnosis) == ["perf.gpu_throttled"]
     assert "were read up to line 501" in diagnosis.coverage[-1].error

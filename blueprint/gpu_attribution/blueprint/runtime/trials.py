@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from gpu_attribution.engine.text.reading import decode
-
 from gpu_attribution.blueprint.core.backend import HttpBackend
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt
@@ -17,6 +15,7 @@ from gpu_attribution.blueprint.core.records import key_of, pack, status_fields
 from gpu_attribution.blueprint.diagnosis.pipeline import Outcome, Pipeline
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
+from gpu_attribution.engine.text.reading import decode
 
 _PREFIX = "attribution_"
 # The variables that do what `--timezone` and `--rules` do.

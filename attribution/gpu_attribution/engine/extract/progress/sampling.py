@@ -132,39 +132,6 @@ class Sampler:
         return None
 
 
-class SampleBudget:
-    """Thousands of ranks may log the same steps, so only the first few logs by name keep a fine series."""
-
-    def __init__(self) -> None:
-        self._fine: dict[Source, list[Sample]] = {}
-
-    @contextmanager
-    def samplers_for(self, source: Source) -> Iterator[list[Sampler | Rounds]]:
-        """The samplers to scan a log with. Afterwards, it has its samples."""
-        fine = len(self._fine) < _FINE_LOGS or any(source.place < other.place for other in self._fine)
-        coarse, closer, rounds = Sampler(_COARSE), Sampler(_FINE), Rounds()
-        yield [coarse, closer, rounds] if fine else [coarse]
-        source.samples = few = coarse.finish()
-        if fine and few:
-            self._fine[source], source.samples, source.rounds = few, closer.finish(), rounds.finish()
-        self._trim()
-
-    def merge(self, other: "SampleBudget") -> None:
-        self._fine |= other._fine
-        self._trim()
-
-    def _trim(self) -> None:
-        while len(self._fine) > _FINE_LOGS:
-            last = max(self._fine, key=attrgetter("place"))
-            last.samples, last.rounds = self._fine.pop(last), ()
-
-
-def _steps_between(before: Probe, after: Probe) -> float:
-    if not before.position or before.position[:-1] != after.position[:-1] or not after.position:
-        return 0
-    return max(0, after.position[-1] - before.position[-1])
-
-
 _ROUNDS_KEPT = 8
 _MOST_LINES = 4096
 # A round begins anywhere within a step, so it takes two to hear every rank.
@@ -203,3 +170,36 @@ class Rounds:
         if len(self._open) > 2 * _STEPS_IN_A_ROUND:
             self._rounds.append([probe.settle() for probe in self._open])
         self._open, self._steps = [], set()
+
+
+class SampleBudget:
+    """Thousands of ranks may log the same steps, so only the first few logs by name keep a fine series."""
+
+    def __init__(self) -> None:
+        self._fine: dict[Source, list[Sample]] = {}
+
+    @contextmanager
+    def samplers_for(self, source: Source) -> Iterator[list[Sampler | Rounds]]:
+        """The samplers to scan a log with. Afterwards, it has its samples."""
+        fine = len(self._fine) < _FINE_LOGS or any(source.place < other.place for other in self._fine)
+        coarse, closer, rounds = Sampler(_COARSE), Sampler(_FINE), Rounds()
+        yield [coarse, closer, rounds] if fine else [coarse]
+        source.samples = few = coarse.finish()
+        if fine and few:
+            self._fine[source], source.samples, source.rounds = few, closer.finish(), rounds.finish()
+        self._trim()
+
+    def merge(self, other: "SampleBudget") -> None:
+        self._fine |= other._fine
+        self._trim()
+
+    def _trim(self) -> None:
+        while len(self._fine) > _FINE_LOGS:
+            last = max(self._fine, key=attrgetter("place"))
+            last.samples, last.rounds = self._fine.pop(last), ()
+
+
+def _steps_between(before: Probe, after: Probe) -> float:
+    if not before.position or before.position[:-1] != after.position[:-1] or not after.position:
+        return 0
+    return max(0, after.position[-1] - before.position[-1])

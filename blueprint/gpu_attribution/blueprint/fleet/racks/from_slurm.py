@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 
-from gpu_attribution.engine.text.reading import decode
-
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.settings.racks import RackSettings
 from gpu_attribution.blueprint.evidence.sacct import read_time
@@ -18,6 +16,7 @@ from gpu_attribution.blueprint.schedulers.slurm.controller import Controller
 from gpu_attribution.blueprint.schedulers.slurm.nodes import node_states
 from gpu_attribution.engine.model.inputs import NodeState
 from gpu_attribution.engine.text.hostlist import expand
+from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.engine.text.wording import printable, shorten
 from gpu_attribution.rules.findings.racks.formats import parse
 from gpu_attribution.rules.findings.racks.topology import RunningJob, Topology

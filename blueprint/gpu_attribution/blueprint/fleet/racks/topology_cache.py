@@ -7,8 +7,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Protocol
 
-from gpu_attribution.engine.text.reading import decode
-
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.settings.kueue import KUEUE, KueueSettings
@@ -19,6 +17,7 @@ from gpu_attribution.blueprint.schedulers.routing import swept
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.inputs import NodeState
+from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.engine.text.wording import listed, shorten
 from gpu_attribution.rules.findings.racks.formats import parse
 from gpu_attribution.rules.findings.racks.topology import RunningJob, Topology
