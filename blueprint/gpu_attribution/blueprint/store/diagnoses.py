@@ -23,11 +23,10 @@ from gpu_attribution.blueprint.core.records import Key, Record, key_of, pack
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.stored_evidence import REPLAY_MANIFEST, StoredEvidence
 from gpu_attribution.blueprint.store import counters, tables
-from gpu_attribution.blueprint.store import rows as digest
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history.ledger import DeviceLedger, HistoryLedger
 from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
-from gpu_attribution.blueprint.store.rows import Ledger
+from gpu_attribution.blueprint.store.rows import Ledger, attempt_values, correction_values, node_values
 from gpu_attribution.blueprint.store.tables import (
     attempt_nodes,
     attempts,
@@ -136,7 +135,7 @@ class Diagnoses:
     ) -> tuple[Record, bool]:
         """The attempt's current diagnosis, and whether it is this one. All is stored, or nothing."""
         key, body, now = key_of(diagnosis.workload), pack(diagnosis), int(time.time())
-        values = digest.attempt_values(diagnosis, provisional is not None, submitted) | key._asdict()
+        values = attempt_values(diagnosis, provisional is not None, submitted) | key._asdict()
         with self._database.writing() as connection:
             attempt_id, before = self._claim(connection, key, values)
             earlier, governing = None, diagnosis
@@ -151,8 +150,8 @@ class Diagnoses:
                     return earlier, False
                 if earlier.correction:
                     governing = governed(diagnosis, earlier.correction)
-                    values |= digest.attempt_values(governing, provisional is not None, submitted)
-                    values |= digest.correction_values(diagnosis, earlier.correction)
+                    values |= attempt_values(governing, provisional is not None, submitted)
+                    values |= correction_values(diagnosis, earlier.correction)
             supersedes = before["diagnosis_id"] if before else None
             new: dict[str, Any] = {
                 "attempt_id": attempt_id,
@@ -186,8 +185,8 @@ class Diagnoses:
         row = connection.execute(records().where(diagnoses.c.id == attempt["diagnosis_id"])).one()
         said = Record(*row).engine_diagnosis
         diagnosis = governed(said, correction)
-        changes = digest.attempt_values(diagnosis, attempt["provisional"], attempt["time"])
-        changes |= digest.correction_values(said, correction)
+        changes = attempt_values(diagnosis, attempt["provisional"], attempt["time"])
+        changes |= correction_values(said, correction)
         self._forget(connection, attempt["id"])
         connection.execute(self._change_attempt, {"attempt": attempt["id"], **changes})
         self._enter(connection, attempt["id"], diagnosis, attempt, {**attempt, **changes})
@@ -205,7 +204,7 @@ class Diagnoses:
         before: Mapping[Any, Any] | None,
         values: Mapping[str, Any],
     ) -> None:
-        if nodes := digest.node_values(diagnosis, values["time"]):
+        if nodes := node_values(diagnosis, values["time"]):
             connection.execute(attempt_nodes.insert(), [row | {"attempt_id": attempt_id} for row in nodes])
         connection.execute(self._add_totals, changes_to_totals(before, values))
         for ledger in self._ledgers:

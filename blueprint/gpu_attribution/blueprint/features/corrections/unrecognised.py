@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.features.corrections.line_shapes import Shape, sh
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.tables import attempts, corrections, diagnoses
 
-MOST_JOBS = 5000
+MAX_ATTEMPTS = 5000
 
 _AT_A_TIME, _MOST_EXAMPLES = 200, 3
 
@@ -71,7 +71,7 @@ class _Tally:
 
 
 def unrecognised(
-    database: Database, since: float, cluster: str | None, *, limit: int, fewest_jobs: int, most_jobs: int = MOST_JOBS
+    database: Database, since: float, cluster: str | None, *, limit: int, fewest_jobs: int, most_jobs: int = MAX_ATTEMPTS
 ) -> Unrecognised:
     """From the latest `most_jobs` such attempts, so that the cost does not grow with the store."""
     rows = _latest(database, since, cluster, most_jobs + 1)

@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.store.diagnoses import records
 from gpu_attribution.blueprint.store.outbox import FOR_WEBHOOK
 from gpu_attribution.blueprint.store.tables import attempts, diagnoses, first_sweeps, outbox, webhooks
 
-_BATCH = 500
+_BATCH_SIZE = 500
 
 
 class Intake:
@@ -57,7 +57,7 @@ class Intake:
             .where(or_(~attempts.c.provisional, attempts.c.time < settled_before))
         )
         with self._database.reading() as connection:
-            rows = connection.execute(query.order_by(attempts.c.time, queued.c.id).limit(_BATCH)).all()
+            rows = connection.execute(query.order_by(attempts.c.time, queued.c.id).limit(_BATCH_SIZE)).all()
         return [(queued_id, Record(*current), replaced) for *current, queued_id, replaced in rows]
 
     def done(self, webhook: str, ids: Sequence[int]) -> None:

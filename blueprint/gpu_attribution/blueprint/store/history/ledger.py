@@ -7,10 +7,10 @@ from typing import Any
 from sqlalchemy import Connection, delete, func, select
 
 from gpu_attribution.blueprint.core.durations import DAY
-from gpu_attribution.blueprint.store import rows as digest
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import rows
 from gpu_attribution.blueprint.store.history.tables import device_events, exposure, failures
+from gpu_attribution.blueprint.store.rows import node_values
 from gpu_attribution.blueprint.store.tables import attempt_nodes, attempts
 from gpu_attribution.engine import Diagnosis
 
@@ -22,7 +22,7 @@ class HistoryLedger:
 
     def record(self, connection: Connection, attempt_id: int, diagnosis: Diagnosis, values: Mapping[str, Any]) -> None:
         # The nodes of `attempt_nodes`, which is where `forget` finds them.
-        nodes = [row["node"] for row in digest.node_values(diagnosis, values["time"])]
+        nodes = [row["node"] for row in node_values(diagnosis, values["time"])]
         if sums := _as_rows([rows.exposure_of(values, nodes)], withdrawn=False):
             connection.execute(self._add, sums)
         if failure := rows.failure_of(diagnosis, values):
