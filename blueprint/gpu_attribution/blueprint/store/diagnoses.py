@@ -23,10 +23,10 @@ from gpu_attribution.blueprint.core.records import Key, Record, key_of, pack
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.stored_evidence import REPLAY_MANIFEST, StoredEvidence
 from gpu_attribution.blueprint.store import counters, tables
+from gpu_attribution.blueprint.store.attempt_rows import Ledger, attempt_values, correction_values, node_values
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history.ledger import DeviceLedger, HistoryLedger
 from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
-from gpu_attribution.blueprint.store.rows import Ledger, attempt_values, correction_values, node_values
 from gpu_attribution.blueprint.store.tables import (
     attempt_nodes,
     attempts,
