@@ -101,3 +101,40 @@ def _record(connection: Connection, node: str, cluster: str, since: int, last_fa
     later = (_own.time > last_fault, _own.cause == "none", attempts.c.state == "pass", attempts.c.started >= last_fault)
     worked = select(_own.time).join_from(attempt_nodes, attempts).where(*own, *later).limit(1)
     return connection.scalar(faults) or 0, connection.scalar(worked) is not None
+
+
+_nodes = attempt_nodes.c
+
+
+def unproven(database: Database, since: int, cluster: str | None) -> dict[tuple[str, str], int]:
+    """By cluster and node, the time of the last fault, if no job that began later has succeeded there."""
+    faults = select(_nodes.cluster, _nodes.node, func.max(_nodes.time).label("last")).where(
+        AT_FAULT, _nodes.time >= since
+    )
+    latest = faults.group_by(_nodes.cluster, _nodes.node).subquery()
+    same = (_nodes.node == latest.c.node, _nodes.cluster == latest.c.cluster, _nodes.time > latest.c.last)
+    passed = (_nodes.cause == "none", attempts.c.state == "pass", attempts.c.started >= latest.c.last)
+    query = select(latest).where(~select(_nodes.time).join_from(attempt_nodes, attempts).where(*same, *passed).exists())
+    query = query if cluster is None else query.where(latest.c.cluster == cluster)
+    with database.reading() as connection:
+        return {(row.cluster, row.node): row.last for row in connection.execute(query)}
+
+
+_drains = attempt_nodes.c
+
+
+def nodes_advised(connection: Connection, cluster: str, since: float, until: float) -> int:
+    """How many of a cluster's nodes were to be drained, for jobs that ended in a period."""
+    period = _drains.time.between(int(since), int(until))
+    query = select(func.count(_drains.node.distinct())).where(
+        AT_FAULT, period, _drains.cluster == cluster, _drains.drain
+    )
+    return connection.scalar(query) or 0
+
+
+def latest_advice(connection: Connection, node: str, cluster: str) -> int | None:
+    """The id of the last diagnosis that advises to drain a node."""
+    query = select(attempts.c.diagnosis_id).join_from(attempt_nodes, attempts)
+    query = query.where(AT_FAULT, _drains.node == node, _drains.cluster == cluster, _drains.drain)
+    found: int | None = connection.scalar(query.order_by(_drains.time.desc()).limit(1))
+    return found

@@ -12,9 +12,9 @@ from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.features.advice.node_state import FOR_A_PAGE, Present, roster_of
 from gpu_attribution.blueprint.fleet.reliability.availability import returns_to_service
 from gpu_attribution.blueprint.fleet.suspects.identity import Repairs
-from gpu_attribution.blueprint.store import drains
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import repairs
+from gpu_attribution.blueprint.store.nodes import nodes_advised
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.diagnosis import Action, to_json
 from gpu_attribution.engine.text.wording import duration
@@ -126,7 +126,7 @@ def _since(database: Database, config: Config, diagnosis: Diagnosis, nodes: list
     parts = [origin.port, *((origin.gpu.pci_address, origin.gpu.uuid) if origin.gpu else ())] if origin else []
     with database.reading() as connection:
         mended = Repairs(repairs.listed(connection, after))
-        together = drains.nodes_advised(connection, cluster, end - window, end + window)
+        together = nodes_advised(connection, cluster, end - window, end + window)
     repaired = {
         node: mended.last(cluster, node, *parts) if any(parts) else mended.last_of_any_part(cluster, node)
         for node in nodes

@@ -8,9 +8,9 @@ from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.records import Filters
 from gpu_attribution.blueprint.features.advice.current import CurrentAdvice, current_advice
 from gpu_attribution.blueprint.features.advice.node_state import FOR_A_PAGE, Present, roster_of
-from gpu_attribution.blueprint.store import drains
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
+from gpu_attribution.blueprint.store.nodes import latest_advice
 from gpu_attribution.blueprint.store.search import Search
 
 
@@ -32,7 +32,7 @@ def nodes_now(database: Database, config: Config, nodes: Iterable[tuple[str, str
 
 def _node_now(database: Database, config: Config, node: str, cluster: str) -> NodeNow:
     with database.reading() as connection:
-        latest = drains.latest_advice(connection, node, cluster)
+        latest = latest_advice(connection, node, cluster)
     if latest and (record := Diagnoses(database).get(latest)):
         workload = record.diagnosis.workload
         for each in (each for each in current_advice(database, config, record.diagnosis) if each.node == node):

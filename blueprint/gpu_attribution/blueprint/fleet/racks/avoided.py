@@ -4,9 +4,9 @@ import time
 
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.fleet.reliability.availability import returns_to_service
-from gpu_attribution.blueprint.store.blamed import unproven
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import repairs
+from gpu_attribution.blueprint.store.nodes import unproven
 
 _REMEMBERED_SECONDS = 7 * 86400
 
