@@ -4,10 +4,27 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-from sqlalchemy import Connection
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Select,
+    and_,
+    bindparam,
+    false,
+    select,
+)
 
+from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.corrections import DRAINS, Correction
-from gpu_attribution.blueprint.store.tables import AFFECTED, QUIET, RESPONSIBLE
+from gpu_attribution.blueprint.core.records import Key
+from gpu_attribution.blueprint.store.tables import (
+    AFFECTED,
+    QUIET,
+    RESPONSIBLE,
+    attempts,
+    corrections,
+    diagnoses,
+)
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.conclude.coverage import find_gaps
 from gpu_attribution.engine.text.wording import printable, shorten
@@ -79,3 +96,29 @@ class Ledger(Protocol):
 
     def forget(self, connection: Connection, attempt_ids: Sequence[int]) -> None:
         """Called before attempts are deleted or diagnosed again, while their rows are as they were recorded."""
+
+
+def records() -> Select[*tuple[Any, ...]]:
+    """Columns in the order of Record's fields."""
+    current = (attempts.c.diagnosis_id == diagnoses.c.id).label("current")
+    query = select(diagnoses, current, attempts.c.correction_id, corrections.c.body.label("correction_body"))
+    query = query.join_from(diagnoses, attempts, diagnoses.c.attempt_id == attempts.c.id)
+    return query.outerjoin(corrections, corrections.c.id == attempts.c.correction_id)
+
+
+def has_key(table: Any) -> ColumnElement[bool]:
+    """To be executed with `bound(key)`."""
+    return and_(*(table.c[name] == bindparam(f"key_{name}") for name in Key._fields))
+
+
+def bound(key: Key) -> dict[str, Any]:
+    return {f"key_{name}": value for name, value in key._asdict().items()}
+
+
+def owned_by(user: Caller) -> ColumnElement[bool]:
+    """`Caller.may_see`, for rows of `attempts`. Only a Kueue job's id begins with its account and a slash."""
+    test = attempts.c.user_name == user.name if user.name else false()
+    for name in user.namespaces:
+        in_namespace = (attempts.c.job_id > f"{name}/") & (attempts.c.job_id < f"{name}0")
+        test |= in_namespace & (attempts.c.account == name) & attempts.c.user_name.is_(None)
+    return test

@@ -10,8 +10,9 @@ from gpu_attribution.blueprint.core.corrections import Correction, Entry, Kind, 
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.core.records import Record, read_correction
 from gpu_attribution.blueprint.features.corrections.statement import Signed
+from gpu_attribution.blueprint.store.attempt_rows import records
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.diagnoses import Diagnoses, records
+from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.tables import attempts, corrections, diagnoses
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.diagnosis import to_json

@@ -6,10 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from sqlalchemy import (
-    ColumnElement,
     Connection,
-    Select,
-    and_,
     bindparam,
     delete,
     insert,
@@ -23,14 +20,21 @@ from gpu_attribution.blueprint.core.records import Key, Record, key_of, pack
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.stored_evidence import REPLAY_MANIFEST, StoredEvidence
 from gpu_attribution.blueprint.store import counters, tables
-from gpu_attribution.blueprint.store.attempt_rows import Ledger, attempt_values, correction_values, node_values
+from gpu_attribution.blueprint.store.attempt_rows import (
+    Ledger,
+    attempt_values,
+    bound,
+    correction_values,
+    has_key,
+    node_values,
+    records,
+)
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history.ledger import DeviceLedger, HistoryLedger
 from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
 from gpu_attribution.blueprint.store.tables import (
     attempt_nodes,
     attempts,
-    corrections,
     diagnoses,
     evidence,
     outbox,
@@ -40,23 +44,6 @@ from gpu_attribution.blueprint.store.tables import (
 from gpu_attribution.engine import Diagnosis, cache
 
 _TOTALLED_BY = ("cluster", "sub_domain", "cause", "gaps")
-
-
-def records() -> Select[*tuple[Any, ...]]:
-    """Columns in the order of Record's fields."""
-    current = (attempts.c.diagnosis_id == diagnoses.c.id).label("current")
-    query = select(diagnoses, current, attempts.c.correction_id, corrections.c.body.label("correction_body"))
-    query = query.join_from(diagnoses, attempts, diagnoses.c.attempt_id == attempts.c.id)
-    return query.outerjoin(corrections, corrections.c.id == attempts.c.correction_id)
-
-
-def has_key(table: Any) -> ColumnElement[bool]:
-    """To be executed with `bound(key)`."""
-    return and_(*(table.c[name] == bindparam(f"key_{name}") for name in Key._fields))
-
-
-def bound(key: Key) -> dict[str, Any]:
-    return {f"key_{name}": value for name, value in key._asdict().items()}
 
 
 def ledgers_of(database: Database) -> tuple[Ledger, ...]:

@@ -7,8 +7,8 @@ from sqlalchemy import delete, func, select
 
 from gpu_attribution.blueprint.core.connectors import Output
 from gpu_attribution.blueprint.core.records import Record
+from gpu_attribution.blueprint.store.attempt_rows import records
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.diagnoses import records
 from gpu_attribution.blueprint.store.tables import diagnoses, outbox
 
 # Begins the name of an entry that is for a webhook, which hears of incidents and not of each diagnosis.

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, Select, false, select, tuple_, union_all
+from sqlalchemy import Row, Select, select, tuple_, union_all
 
 from gpu_attribution.blueprint.core.callers import OPERATOR, Caller
 from gpu_attribution.blueprint.core.records import CURSOR, Filters, Record
+from gpu_attribution.blueprint.store.attempt_rows import owned_by, records
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.diagnoses import records
 from gpu_attribution.blueprint.store.tables import AT_FAULT, attempt_nodes, attempts, diagnoses
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.errors import WrongCall
@@ -62,15 +62,6 @@ class Search:
         with self._database.reading() as connection:
             found = {row.id: Record(*row) for row in connection.execute(records().where(diagnoses.c.id.in_(ids)))}
         return [found[each] for each in ids if each in found]
-
-
-def owned_by(user: Caller) -> ColumnElement[bool]:
-    """`Caller.may_see`, for rows of `attempts`. Only a Kueue job's id begins with its account and a slash."""
-    test = attempts.c.user_name == user.name if user.name else false()
-    for name in user.namespaces:
-        in_namespace = (attempts.c.job_id > f"{name}/") & (attempts.c.job_id < f"{name}0")
-        test |= in_namespace & (attempts.c.account == name) & attempts.c.user_name.is_(None)
-    return test
 
 
 def _query(filters: Filters, cursor: str | None) -> Select[*tuple[Any, ...]]:

@@ -6,8 +6,8 @@ from sqlalchemy import delete, insert, select
 
 from gpu_attribution.blueprint.core.records import key_of
 from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence
+from gpu_attribution.blueprint.store.attempt_rows import bound, has_key
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.diagnoses import bound, has_key
 from gpu_attribution.blueprint.store.tables import attempts, evidence
 from gpu_attribution.engine import Workload, cache
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from sqlalchemy import and_, case, delete, func, select, update
 
 from gpu_attribution.blueprint.core.records import Key, ParkedJob
+from gpu_attribution.blueprint.store.attempt_rows import bound, has_key
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.diagnoses import bound, has_key
 from gpu_attribution.blueprint.store.tables import attempts, cursors, retries
 
 # Seconds from each try to the next. After the last, the attempt is parked until someone asks for it.

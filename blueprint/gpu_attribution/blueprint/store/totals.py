@@ -6,8 +6,8 @@ from sqlalchemy import BigInteger, cast, func, select
 
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.durations import DAY
+from gpu_attribution.blueprint.store.attempt_rows import owned_by
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.search import owned_by
 from gpu_attribution.blueprint.store.tables import attempts, totals
 
 

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from sqlalchemy import delete, exists, or_, select
 
 from gpu_attribution.blueprint.core.records import Record
+from gpu_attribution.blueprint.store.attempt_rows import records
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.diagnoses import records
 from gpu_attribution.blueprint.store.outbox import FOR_WEBHOOK
 from gpu_attribution.blueprint.store.tables import attempts, diagnoses, first_sweeps, outbox, webhooks
 
