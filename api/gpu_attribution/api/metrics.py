@@ -12,13 +12,13 @@ from prometheus_client.registry import Collector
 from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.runtime.service import Service
 from gpu_attribution.blueprint.schedulers.routing import cursor_name
-from gpu_attribution.blueprint.store import counters
 from gpu_attribution.blueprint.store.alerts.deliveries import Deliveries
 from gpu_attribution.blueprint.store.outbox import undelivered
 from gpu_attribution.blueprint.store.sweeps import Sweeps
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.store.queue import Queue
+from gpu_attribution.blueprint.store.totals import BUCKETS, COLLECTOR_ERRORS, DURATIONS, SECONDS, VERDICTS, read_counts
 
 _VERDICTS = "attribution_diagnoses"
 
@@ -53,24 +53,22 @@ class _FromTheStore(Collector):
         yield from found
 
     def _diagnoses(self) -> Iterator[Metric]:
-        counts = counters.read_counts(self._service.database)
+        counts = read_counts(self._service.database)
         verdicts = CounterMetricFamily(_VERDICTS, "Diagnoses stored.", labels=["sub_domain", "cause"])
-        for label, count in counts[counters.VERDICTS].items():
+        for label, count in counts[VERDICTS].items():
             verdicts.add_metric(label.split(" ", 1), count)
         errors = CounterMetricFamily(
             "attribution_collector_errors", "Diagnoses that it failed in.", labels=["collector"]
         )
-        for name, count in (
-            dict.fromkeys(self._service.pipeline.collectors, 0.0) | counts[counters.COLLECTOR_ERRORS]
-        ).items():
+        for name, count in (dict.fromkeys(self._service.pipeline.collectors, 0.0) | counts[COLLECTOR_ERRORS]).items():
             errors.add_metric([name], count)
-        within = accumulate(counts[counters.DURATIONS].get(bucket, 0) for bucket in counters.BUCKETS)
+        within = accumulate(counts[DURATIONS].get(bucket, 0) for bucket in BUCKETS)
         yield from (verdicts, errors)
         yield HistogramMetricFamily(
             "attribution_diagnosis_seconds",
             "Time to collect and diagnose; a swept success is not counted.",
-            list(zip(counters.BUCKETS, within, strict=True)),
-            counts[counters.SECONDS].get("", 0),
+            list(zip(BUCKETS, within, strict=True)),
+            counts[SECONDS].get("", 0),
         )
 
     def _backlog(self) -> Iterator[Metric]:

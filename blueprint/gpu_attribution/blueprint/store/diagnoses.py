@@ -15,11 +15,10 @@ from sqlalchemy import (
 )
 
 from gpu_attribution.blueprint.core.corrections import Correction, governed
-from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.records import Key, Record, key_of, pack
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.stored_evidence import REPLAY_MANIFEST, StoredEvidence
-from gpu_attribution.blueprint.store import counters, tables
+from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.attempt_rows import (
     Ledger,
     attempt_values,
@@ -41,9 +40,8 @@ from gpu_attribution.blueprint.store.tables import (
     retries,
     totals,
 )
+from gpu_attribution.blueprint.store.totals import changes_to_totals, counts_of
 from gpu_attribution.engine import Diagnosis, cache
-
-_TOTALLED_BY = ("cluster", "sub_domain", "cause", "gaps")
 
 
 def ledgers_of(database: Database) -> tuple[Ledger, ...]:
@@ -164,7 +162,7 @@ class Diagnoses:
                 connection.execute(self._settled, bound(key))
             self._enter(connection, attempt_id, governing, before, values)
             self._devices.record(connection, attempt_id, diagnosis, values)
-            connection.execute(self._count, counters.counts_of(diagnosis, seconds))
+            connection.execute(self._count, counts_of(diagnosis, seconds))
         return record, True
 
     def govern(self, connection: Connection, attempt: Mapping[Any, Any], correction: Correction | None) -> None:
@@ -214,15 +212,3 @@ class Diagnoses:
 def _as_row(keepsake: StoredEvidence) -> dict[str, Any]:
     about = {"header": keepsake.header.model_dump(), "shows": sorted(keepsake.shows), "quotes": keepsake.quotes}
     return {"source_key": cache.digest(keepsake.header.source.encode()), "about": about, "content": keepsake.content}
-
-
-def changes_to_totals(before: Mapping[Any, Any] | None, after: Mapping[Any, Any] | None) -> list[dict[str, Any]]:
-    """In one order for all writers, so that two cannot each hold a row that the other needs."""
-    changes = [
-        {"span": span, "time": row["time"] - row["time"] % span, **{name: row[name] for name in _TOTALLED_BY}}
-        | {"jobs": sign, "gpu_seconds": sign * row["gpu_seconds"]}
-        for row, sign in ((before, -1), (after, 1))
-        if row
-        for span in (HOUR, DAY)
-    ]
-    return sorted(changes, key=lambda change: tuple(change.values()))

@@ -8,9 +8,10 @@ from sqlalchemy import Connection, Select, delete, exists, func, select, update
 
 from gpu_attribution.blueprint.store.admissions import forget_admissions
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.diagnoses import changes_to_totals, ledgers_of
+from gpu_attribution.blueprint.store.diagnoses import ledgers_of
 from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
 from gpu_attribution.blueprint.store.tables import attempts, cursors, diagnoses, evidence, outbox, retries, totals
+from gpu_attribution.blueprint.store.totals import changes_to_totals
 
 _BATCH = 500
 

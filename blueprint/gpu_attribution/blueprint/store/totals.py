@@ -1,14 +1,26 @@
 """Counts over many jobs, from the sums that are kept as diagnoses are stored."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, cast, func, select
+from sqlalchemy import (
+    BigInteger,
+    cast,
+    func,
+    select,
+)
 
 from gpu_attribution.blueprint.core.callers import Caller
-from gpu_attribution.blueprint.core.durations import DAY
+from gpu_attribution.blueprint.core.durations import DAY, HOUR
+from gpu_attribution.blueprint.store import counters
 from gpu_attribution.blueprint.store.attempt_rows import owned_by
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.tables import attempts, totals
+from gpu_attribution.blueprint.store.tables import (
+    attempts,
+    counters,
+    totals,
+)
+from gpu_attribution.engine import Diagnosis
 
 
 class Total(NamedTuple):
@@ -52,3 +64,39 @@ def clusters(database: Database) -> list[str]:
     query = select(totals.c.cluster).where(totals.c.span == DAY, totals.c.jobs > 0).distinct()
     with database.reading() as connection:
         return sorted(connection.scalars(query))
+
+
+VERDICTS, COLLECTOR_ERRORS, DURATIONS, SECONDS = "verdicts", "collector_errors", "durations", "seconds"
+BUCKETS = ("0.05", "0.25", "1", "5", "15", "60", "300", "+Inf")
+
+
+def counts_of(diagnosis: Diagnosis, seconds: float | None) -> list[dict[str, Any]]:
+    """In one order for all writers, so that two cannot each hold a row that the other needs."""
+    counts = [(VERDICTS, f"{diagnosis.sub_domain} {diagnosis.cause}", 1.0)]
+    counts += {(COLLECTOR_ERRORS, entry.collector, 1.0) for entry in diagnosis.coverage if entry.status == "error"}
+    if seconds is not None:
+        counts += [(DURATIONS, next(each for each in BUCKETS if seconds <= float(each)), 1), (SECONDS, "", seconds)]
+    return [{"name": name, "label": label, "value": value} for name, label, value in sorted(counts)]
+
+
+def read_counts(database: Database) -> dict[str, dict[str, float]]:
+    found: dict[str, dict[str, float]] = {name: {} for name in (VERDICTS, COLLECTOR_ERRORS, DURATIONS, SECONDS)}
+    with database.reading() as connection:
+        for row in connection.execute(select(counters).where(counters.c.name.in_(found))):
+            found[row.name][row.label] = row.value
+    return found
+
+
+_TOTALLED_BY = ("cluster", "sub_domain", "cause", "gaps")
+
+
+def changes_to_totals(before: Mapping[Any, Any] | None, after: Mapping[Any, Any] | None) -> list[dict[str, Any]]:
+    """In one order for all writers, so that two cannot each hold a row that the other needs."""
+    changes = [
+        {"span": span, "time": row["time"] - row["time"] % span, **{name: row[name] for name in _TOTALLED_BY}}
+        | {"jobs": sign, "gpu_seconds": sign * row["gpu_seconds"]}
+        for row, sign in ((before, -1), (after, 1))
+        if row
+        for span in (HOUR, DAY)
+    ]
+    return sorted(changes, key=lambda change: tuple(change.values()))
