@@ -212,7 +212,7 @@ class Pipeline:
     def _has_supply(self, attempt: Attempt) -> bool:
         if self._database is None:
             return False
-        from gpu_attribution.blueprint.store.supplies import has_supply
+        from gpu_attribution.blueprint.store.diagnoses import has_supply
 
         return has_supply(self._database, attempt.workload)
 

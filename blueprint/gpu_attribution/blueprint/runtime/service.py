@@ -17,8 +17,7 @@ from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.features.alerts.dispatcher import Desk
 from gpu_attribution.blueprint.store import outbox
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.blueprint.store.supplies import replace_supply
+from gpu_attribution.blueprint.store.diagnoses import Diagnoses, replace_supply
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.errors import WrongCall
 

@@ -41,7 +41,7 @@ from gpu_attribution.blueprint.store.tables import (
     totals,
 )
 from gpu_attribution.blueprint.store.totals import changes_to_totals, counts_of
-from gpu_attribution.engine import Diagnosis, cache
+from gpu_attribution.engine import Diagnosis, Workload, cache
 
 
 def ledgers_of(database: Database) -> tuple[Ledger, ...]:
@@ -212,3 +212,31 @@ class Diagnoses:
 def _as_row(keepsake: StoredEvidence) -> dict[str, Any]:
     about = {"header": keepsake.header.model_dump(), "shows": sorted(keepsake.shows), "quotes": keepsake.quotes}
     return {"source_key": cache.digest(keepsake.header.source.encode()), "about": about, "content": keepsake.content}
+
+
+# Keys that sort apart from those of other evidence, which are hexadecimal.
+_MARK = "supplied"
+_IS_SUPPLIED = evidence.c.source_key.startswith(_MARK)
+_ANY = select(evidence.c.source_key).join(attempts).where(has_key(attempts), _IS_SUPPLIED).limit(1)
+
+
+def has_supply(database: Database, workload: Workload) -> bool:
+    with database.reading() as connection:
+        return connection.scalar(_ANY, bound(key_of(workload))) is not None
+
+
+def replace_supply(database: Database, attempt_id: int, kept: Sequence[StoredEvidence]) -> None:
+    rows = [
+        {
+            "attempt_id": attempt_id,
+            "source_key": _MARK + cache.digest(each.header.source.encode()),
+            "about": {"header": each.header.model_dump(), "shows": sorted(each.shows), "quotes": []},
+            "content": each.content,
+        }
+        for each in kept
+    ]
+    with database.writing() as connection:
+        connection.execute(select(attempts.c.id).where(attempts.c.id == attempt_id).with_for_update())
+        connection.execute(delete(evidence).where(evidence.c.attempt_id == attempt_id, _IS_SUPPLIED))
+        if rows:
+            connection.execute(insert(evidence), rows)
