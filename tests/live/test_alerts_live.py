@@ -9,7 +9,7 @@ import pytest
 
 from gpu_attribution.blueprint.diagnosis import pipeline
 from gpu_attribution.blueprint.runtime.stall_watch import StallWatch
-from gpu_attribution.blueprint.store.alerts.deliveries import Deliveries
+from gpu_attribution.blueprint.store.alerts import Deliveries
 from helpers.fakes.webhook import Receiver, alerting
 from helpers.servers.processes import wait_for
 from helpers.servers.slurm import cluster

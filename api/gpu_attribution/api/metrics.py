@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.runtime.service import Service
 from gpu_attribution.blueprint.schedulers.routing import cursor_name
-from gpu_attribution.blueprint.store.alerts.deliveries import Deliveries
+from gpu_attribution.blueprint.store.alerts import Deliveries
 from gpu_attribution.blueprint.store.outbox import undelivered
 from gpu_attribution.blueprint.store.sweeps import Sweeps
 

@@ -10,7 +10,7 @@ from gpu_attribution.cli import options
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.core.config import Config
-    from gpu_attribution.blueprint.store.alerts.deliveries import Alert, Deliveries
+    from gpu_attribution.blueprint.store.alerts import Alert, Deliveries
 from gpu_attribution.cli.render.terminal import note, table
 
 app = typer.Typer(rich_markup_mode=None)
@@ -32,7 +32,7 @@ def list_alerts(
     config: options.ConfigFile = None,
 ) -> None:
     """List the latest alerts, and how their delivery went."""
-    from gpu_attribution.blueprint.store.alerts.deliveries import STATES, Deliveries
+    from gpu_attribution.blueprint.store.alerts import STATES, Deliveries
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli.render import terminal
     from gpu_attribution.engine.errors import WrongCall
@@ -92,7 +92,7 @@ def retry(
 ) -> None:
     """Send what is waiting now, and the named alerts that were given up. Exits 1 if any does not arrive."""
     from gpu_attribution.blueprint.runtime.service import Service
-    from gpu_attribution.blueprint.store.alerts.deliveries import PENDING, Deliveries
+    from gpu_attribution.blueprint.store.alerts import PENDING, Deliveries
     from gpu_attribution.engine.errors import WrongCall
 
     options.start_logging()
@@ -126,7 +126,7 @@ def _chosen(settings: "Config", name: str | None) -> list[str]:
 
 def _described(alert: "Alert", deliveries: "Deliveries", settings: "Config") -> dict[str, Any]:
     from gpu_attribution.blueprint.features.alerts.content import with_links
-    from gpu_attribution.blueprint.store.alerts.deliveries import PENDING
+    from gpu_attribution.blueprint.store.alerts import PENDING
 
     due = deliveries.rest(alert.webhook)[1] if alert.state == PENDING else None
     delivery = {name: getattr(alert, name) for name in ("webhook", "state", "tries", "error")}

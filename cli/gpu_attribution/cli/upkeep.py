@@ -73,7 +73,7 @@ def prune(
     config: options.ConfigFile = None,
 ) -> None:
     """Delete what is old from the store. Without flags, by [retention] in the configuration."""
-    from gpu_attribution.blueprint.store.alerts.deliveries import Deliveries
+    from gpu_attribution.blueprint.store.alerts import Deliveries
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.blueprint.store.retention import Retention
     from gpu_attribution.engine.errors import WrongCall

@@ -7,7 +7,7 @@ from email.utils import formatdate
 
 import pytest
 
-from gpu_attribution.blueprint.store.alerts.deliveries import Deliveries
+from gpu_attribution.blueprint.store.alerts import Deliveries
 from gpu_attribution.blueprint.store.history import repairs
 from gpu_attribution.blueprint.store.tables import alert_jobs, alerts
 from helpers.builders.alert_jobs import HOUR

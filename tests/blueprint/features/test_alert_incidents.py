@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from gpu_attribution.blueprint.store.alerts.deliveries import Intake
+from gpu_attribution.blueprint.store.alerts import Intake
 from gpu_attribution.blueprint.store.history import repairs
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, NodeEvents
 from gpu_attribution.blueprint.store.tables import first_sweeps

@@ -18,7 +18,7 @@ from gpu_attribution.blueprint.features.alerts.content import alert_id, content_
 from gpu_attribution.blueprint.features.alerts.incidents import STALL, casualty_of
 from gpu_attribution.blueprint.features.alerts.latest_step import Glance
 from gpu_attribution.blueprint.runtime.service import Service
-from gpu_attribution.blueprint.store.alerts.deliveries import Incidents, Sighting, Watched
+from gpu_attribution.blueprint.store.alerts import Incidents, Sighting, Watched
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.text.wording import duration, printable
 from gpu_attribution.rules.findings.running.stalls import STALLED

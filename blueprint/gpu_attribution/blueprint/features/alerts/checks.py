@@ -8,7 +8,7 @@ from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.features.alerts.content import dashboard_url
 from gpu_attribution.blueprint.features.alerts.dispatcher import Desk
 from gpu_attribution.blueprint.features.alerts.webhook import NotDelivered, Webhook
-from gpu_attribution.blueprint.store.alerts.deliveries import EXPIRED, PENDING, REJECTED, Deliveries
+from gpu_attribution.blueprint.store.alerts import EXPIRED, PENDING, REJECTED, Deliveries
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.engine.text.wording import duration, plural
 

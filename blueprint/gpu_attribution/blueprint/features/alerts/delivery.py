@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.features.advice.node_state import FOR_A_COMMAND
 from gpu_attribution.blueprint.features.alerts.content import MOST_LISTED, Content, with_links
 from gpu_attribution.blueprint.features.alerts.incidents import STALL, restated
 from gpu_attribution.blueprint.features.alerts.webhook import NotDelivered, Webhook
-from gpu_attribution.blueprint.store.alerts.deliveries import PENDING, REJECTED, SENT, Alert, Deliveries
+from gpu_attribution.blueprint.store.alerts import PENDING, REJECTED, SENT, Alert, Deliveries
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.engine.model.diagnosis import to_json

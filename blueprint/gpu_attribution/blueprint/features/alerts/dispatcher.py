@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.features.alerts.incidents import Triage, is_for_operators, suspects_of
 from gpu_attribution.blueprint.schedulers.routing import cursor_name
-from gpu_attribution.blueprint.store.alerts.deliveries import Deliveries, Incidents, Intake
+from gpu_attribution.blueprint.store.alerts import Deliveries, Incidents, Intake
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.outbox import FOR_WEBHOOK
 from gpu_attribution.engine import Diagnosis

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from gpu_attribution.blueprint.core.records import Record, key_of
 from gpu_attribution.blueprint.core.settings.alerts import AlertSettings
 from gpu_attribution.blueprint.features.alerts.content import Content, alert_id, content_of
-from gpu_attribution.blueprint.store.alerts.deliveries import CAUSE, NODE, Casualty, Incidents, Told
+from gpu_attribution.blueprint.store.alerts import CAUSE, NODE, Casualty, Incidents, Told
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.ruleset import Cause
 from gpu_attribution.engine.text.wording import listed, natural_order
