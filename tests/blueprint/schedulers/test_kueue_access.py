@@ -12,9 +12,9 @@ from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.runtime import sweep_pool
 from gpu_attribution.blueprint.runtime.checks import run_checks
-from gpu_attribution.blueprint.runtime.workers.tickets import attempt_of, ticket_of
 from gpu_attribution.blueprint.schedulers.kueue import api
 from gpu_attribution.blueprint.schedulers.routing import swept
+from gpu_attribution.blueprint.store.queue import attempt_of, ticket_of
 from helpers.servers.processes import free_port
 from helpers.sites import coverage, errors
 

@@ -2,8 +2,8 @@ from sqlalchemy import func, select, update
 
 from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
-from gpu_attribution.blueprint.runtime.workers.tickets import attempt_of, ticket_of
 from gpu_attribution.blueprint.store import tables
+from gpu_attribution.blueprint.store.queue import attempt_of, ticket_of
 from helpers.fakes.slurm import NOW
 from helpers.sites import OUT_OF_MEMORY
 

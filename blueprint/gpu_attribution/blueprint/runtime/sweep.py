@@ -22,9 +22,9 @@ from gpu_attribution.blueprint.fleet.reliability.intake import take_in
 from gpu_attribution.blueprint.runtime.service import Answer, Service
 from gpu_attribution.blueprint.runtime.stall_watch import StallWatch
 from gpu_attribution.blueprint.runtime.sweep_pool import Crew, in_batches
-from gpu_attribution.blueprint.runtime.workers.tickets import ticket_of
 from gpu_attribution.blueprint.schedulers.routing import cursor_name
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
+from gpu_attribution.blueprint.store.queue import ticket_of
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
 from gpu_attribution.engine import Workload
 

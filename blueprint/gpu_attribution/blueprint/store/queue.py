@@ -3,15 +3,21 @@
 import json
 import time
 import zlib
+from base64 import b64decode, b64encode
 from collections.abc import Collection, Mapping
+from dataclasses import is_dataclass, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import procrastinate
 import psycopg
 from procrastinate.schema import SchemaManager
+from pydantic import TypeAdapter
 from sqlalchemy import Connection, func, select, text
 
+from gpu_attribution.blueprint.core.compression import zstd
+from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.errors import ConfigError, StoreError
 from gpu_attribution.blueprint.core.records import Key
 from gpu_attribution.blueprint.store.database import Database
@@ -127,3 +133,25 @@ def key_named(name: str) -> Key:
 
 def _name(key: Key) -> str:
     return json.dumps(key)
+
+
+_ATTEMPT = TypeAdapter(Attempt)
+
+
+def ticket_of(attempt: Attempt) -> str:
+    """Packed, also because PostgreSQL's JSON cannot hold every path."""
+    return b64encode(
+        zstd.compress(json.dumps(replace(attempt, as_of=datetime.now(UTC)), default=_plain).encode())
+    ).decode()
+
+
+def attempt_of(ticket: str) -> Attempt:
+    return _ATTEMPT.validate_python(json.loads(zstd.decompress(b64decode(ticket))))
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, datetime):
+        return value.isoformat()
+    if isinstance(value, frozenset):
+        return sorted(value)
+    return vars(value) if is_dataclass(value) else dict(value)  # type: ignore[call-overload]

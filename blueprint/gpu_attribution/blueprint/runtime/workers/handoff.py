@@ -9,8 +9,7 @@ from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.errors import Parked, StoreError
 from gpu_attribution.blueprint.core.records import Key, key_of
 from gpu_attribution.blueprint.runtime.service import Answer, Service
-from gpu_attribution.blueprint.runtime.workers.tickets import ticket_of
-from gpu_attribution.blueprint.store.queue import Queue
+from gpu_attribution.blueprint.store.queue import Queue, ticket_of
 from gpu_attribution.blueprint.store.sweeps import Sweeps
 
 _SECONDS_BETWEEN_LOOKS = 0.1

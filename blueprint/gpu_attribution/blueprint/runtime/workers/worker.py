@@ -21,8 +21,7 @@ from gpu_attribution.blueprint.collectors.breaker import with_breakers
 from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.runtime.service import Service
-from gpu_attribution.blueprint.runtime.workers.tickets import attempt_of
-from gpu_attribution.blueprint.store.queue import TASK, Queue, key_named
+from gpu_attribution.blueprint.store.queue import TASK, Queue, attempt_of, key_named
 from gpu_attribution.blueprint.store.sweeps import Sweeps
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.text.wording import printable
