@@ -17,7 +17,7 @@ def worker(context: typer.Context, rules: options.RuleFolders = None, config: op
     import gc
 
     from gpu_attribution.blueprint.runtime.service import Service
-    from gpu_attribution.blueprint.runtime.workers.worker import Worker
+    from gpu_attribution.blueprint.runtime.worker import Worker
 
     options.start_logging(dated=True)
     logging.getLogger("psycopg.pool").setLevel(logging.ERROR)  # it reports each try to reconnect

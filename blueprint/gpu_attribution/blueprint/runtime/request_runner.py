@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.runtime.service import Answer, Service
 from gpu_attribution.blueprint.store.requests import Requests
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.runtime.workers.handoff import Handoff
+    from gpu_attribution.blueprint.runtime.worker_client import Handoff
 
 _SECONDS_BETWEEN_ROUNDS = 5
 # After this long, a request that is still pending may be that of another instance, which has died.
@@ -32,9 +32,9 @@ class Dispatcher:
         self.requests = Requests(service.database)
         self.handoff: Handoff | None = None
         if service.config.workers.enabled:
-            from gpu_attribution.blueprint.runtime.workers import handoff
+            from gpu_attribution.blueprint.runtime import worker_client
 
-            self.handoff = handoff.Handoff(service)
+            self.handoff = worker_client.Handoff(service)
         self._pool = ThreadPoolExecutor(self._settings.parallel, "diagnose")
         self._under_way: dict[str, Future[Answer]] = {}
         self._followed: set[str] = set()

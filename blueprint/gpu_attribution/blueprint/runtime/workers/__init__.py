@@ -1,1 +1,0 @@
-"""Diagnoses on any number of hosts, through Procrastinate."""
