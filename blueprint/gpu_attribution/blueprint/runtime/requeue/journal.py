@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from gpu_attribution.blueprint.runtime.requeue.failures import Failure
+from gpu_attribution.blueprint.runtime.requeue.decision import Failure
 from gpu_attribution.engine.errors import InputError
 
 _KEPT_SECONDS = 90 * 86400
