@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, ret
 from gpu_attribution.engine import Diagnosis, Workload
 from gpu_attribution.engine.text.wording import shorten
 
-_POLL_SECONDS = 0.5
+_REQUEST_POLL_SECONDS = 0.5
 _LONGEST_WAIT = 20
 
 
@@ -35,7 +35,7 @@ def ask_service(server: HttpBackend, workload: Workload) -> Diagnosis:
             response = client.post("/v1/diagnoses", json=lookup, params=wait)
             followed = response.status_code == httpx.codes.ACCEPTED
             while response.status_code == httpx.codes.ACCEPTED:
-                time.sleep(_POLL_SECONDS)
+                time.sleep(_REQUEST_POLL_SECONDS)
                 response = client.get(f"/v1/requests/{response.json()['id']}")
         if response.is_success and (body := response.json()["diagnosis"] if followed else response.json()):
             return TypeAdapter(Diagnosis).validate_python(body)
