@@ -14,10 +14,10 @@ import pytest
 
 from gpu_attribution.blueprint.core.backend import HttpBackend
 from gpu_attribution.blueprint.core.connectors import BackendError
+from gpu_attribution.blueprint.runtime.requeue.controller import Queue
 from gpu_attribution.blueprint.runtime.requeue.decision import Failure
 from gpu_attribution.blueprint.runtime.requeue.hook import ask_service
 from gpu_attribution.blueprint.runtime.requeue.journal import Entry, Journal
-from gpu_attribution.blueprint.runtime.requeue.queue import Queue
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.errors import InputError, WrongCall
 from helpers.sites import PROGRAM

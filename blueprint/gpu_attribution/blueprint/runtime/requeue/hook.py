@@ -11,9 +11,9 @@ from gpu_attribution.blueprint.core.backend import HttpBackend
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, retrying
 from gpu_attribution.blueprint.runtime.requeue import notes
+from gpu_attribution.blueprint.runtime.requeue.controller import Listing, Queue
 from gpu_attribution.blueprint.runtime.requeue.decision import Decision, decide, objection
 from gpu_attribution.blueprint.runtime.requeue.journal import Entry, Journal
-from gpu_attribution.blueprint.runtime.requeue.queue import Listing, Queue
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.engine import Diagnosis, Workload
 from gpu_attribution.engine.text.wording import shorten
