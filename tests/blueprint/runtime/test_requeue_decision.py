@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from gpu_attribution.blueprint.core.settings.hook import HookSettings
+from gpu_attribution.blueprint.runtime.requeue.controller import with_note
 from gpu_attribution.blueprint.runtime.requeue.decision import Component, Failure, Job, decide, identical
-from gpu_attribution.blueprint.runtime.requeue.notes import with_note
 from gpu_attribution.engine.model.diagnosis import Action, Diagnosis, Workload
 from gpu_attribution.engine.model.sections.performance import Performance
 from gpu_attribution.engine.model.sections.training import Training

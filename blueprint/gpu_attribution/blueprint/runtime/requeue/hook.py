@@ -10,8 +10,7 @@ from pydantic import TypeAdapter
 from gpu_attribution.blueprint.core.backend import HttpBackend
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, retrying
-from gpu_attribution.blueprint.runtime.requeue import notes
-from gpu_attribution.blueprint.runtime.requeue.controller import Listing, Queue
+from gpu_attribution.blueprint.runtime.requeue.controller import Listing, Queue, with_note, write_comment
 from gpu_attribution.blueprint.runtime.requeue.decision import Decision, decide, objection
 from gpu_attribution.blueprint.runtime.requeue.journal import Entry, Journal
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
@@ -91,9 +90,9 @@ class Hook:
             self._queue.carry_out(job, decision)
             plan.journal.write([*plan.earlier, replace(entry, note=plan.note)])
             plan.journal.forget_old_jobs()
-        if self._config.hook.admin_comment and (comment := notes.with_note(plan.listing.admin_comment, plan.note)):
+        if self._config.hook.admin_comment and (comment := with_note(plan.listing.admin_comment, plan.note)):
             try:
-                notes.write_comment(self._slurm.commands, job.id, plan.attempt.workload.cluster or "", comment)
+                write_comment(self._slurm.commands, job.id, plan.attempt.workload.cluster or "", comment)
             except BackendError as error:
                 log.warning("job %s: its AdminComment could not be set: %s", job.id, error)
 
