@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.errors import first_problem
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
-from gpu_attribution.blueprint.features.access.log_locations import Whereabouts
+from gpu_attribution.blueprint.features.access.uploads import Whereabouts
 from gpu_attribution.blueprint.features.advice.current import CurrentAdvice
 from gpu_attribution.engine import Diagnosis, InputError
 from gpu_attribution.engine.errors import WrongCall
