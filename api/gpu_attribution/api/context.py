@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry
 
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.records import Record
-from gpu_attribution.blueprint.features.access.view import UserView
+from gpu_attribution.blueprint.features.access.visibility import UserView
 from gpu_attribution.blueprint.features.advice.current import served
 from gpu_attribution.blueprint.runtime.request_runner import Dispatcher
 from gpu_attribution.blueprint.runtime.service import Service

@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.core.settings.server import ServerSettings
 from gpu_attribution.blueprint.features.access.credentials import Credentials
-from gpu_attribution.blueprint.features.access.view import UserView
+from gpu_attribution.blueprint.features.access.visibility import UserView
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.search import Search
