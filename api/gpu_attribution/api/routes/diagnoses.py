@@ -16,7 +16,7 @@ from gpu_attribution.api.schemas import DiagnosisPage, ParkedJobs, RequestStatus
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.records import CURSOR, PENDING, Filters, Record, StoredRequest
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup, Name
-from gpu_attribution.blueprint.features.access.job_lookup import FIELDS_FOR_USERS, find_for
+from gpu_attribution.blueprint.features.access.visibility import FIELDS_FOR_USERS, find_for
 from gpu_attribution.blueprint.store.search import Search
 from gpu_attribution.blueprint.store.sweeps import Sweeps
 from gpu_attribution.rules.findings.speed.baseline import compare

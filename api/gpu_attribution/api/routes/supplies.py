@@ -14,8 +14,8 @@ from gpu_attribution.api.routes.diagnoses import as_json
 from gpu_attribution.api.schemas import StoredDiagnosis
 from gpu_attribution.api.uploads import read_dossier
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup, Name
-from gpu_attribution.blueprint.features.access.job_lookup import find_for
 from gpu_attribution.blueprint.features.access.uploads import Whereabouts
+from gpu_attribution.blueprint.features.access.visibility import find_for
 from gpu_attribution.blueprint.runtime.service import answer_with
 
 router = APIRouter(prefix="/v1", responses=documented(401, 403, 404, 422, 503))
