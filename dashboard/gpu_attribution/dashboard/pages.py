@@ -10,8 +10,7 @@ from fastapi import APIRouter, Depends, HTTPException, Response
 from fastapi.responses import RedirectResponse, StreamingResponse
 
 from gpu_attribution.blueprint.core.records import Filters
-from gpu_attribution.blueprint.features.advice.current import current_advice
-from gpu_attribution.blueprint.features.advice.of_nodes import nodes_now
+from gpu_attribution.blueprint.features.advice.current import current_advice, nodes_now
 from gpu_attribution.blueprint.fleet.suspects.node_record import node_record
 from gpu_attribution.blueprint.fleet.suspects.survey import latest_survey
 from gpu_attribution.blueprint.store import nodes, totals

@@ -12,8 +12,7 @@ from gpu_attribution.api.problems import documented
 from gpu_attribution.api.routes.diagnoses import as_json
 from gpu_attribution.blueprint.core.records import Filters
 from gpu_attribution.blueprint.diagnosis.lookup import Name
-from gpu_attribution.blueprint.features.advice.current import served
-from gpu_attribution.blueprint.features.advice.of_nodes import NodeNow, nodes_now
+from gpu_attribution.blueprint.features.advice.current import NodeNow, nodes_now, served
 from gpu_attribution.blueprint.fleet.suspects.node_record import NodeRecord, node_record
 from gpu_attribution.blueprint.store.nodes import node_history
 from gpu_attribution.blueprint.store.search import Search
