@@ -15,8 +15,7 @@ from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.features.advice.current import CurrentAdvice, current_advice
 from gpu_attribution.blueprint.features.advice.node_jobs import JobOnNode, jobs_on
-from gpu_attribution.blueprint.features.advice.node_search import find_node
-from gpu_attribution.blueprint.features.advice.node_state import FOR_A_COMMAND, Present
+from gpu_attribution.blueprint.features.advice.node_state import FOR_A_COMMAND, Present, find_node
 from gpu_attribution.blueprint.fleet.suspects.node_record import NodeRecord, node_record
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.engine import (
