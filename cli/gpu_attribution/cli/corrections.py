@@ -139,7 +139,7 @@ def export(
     """
     from gpu_attribution.blueprint.diagnosis.bundle import require_unused
     from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
-    from gpu_attribution.blueprint.features.corrections.cases import case_name, export_case
+    from gpu_attribution.blueprint.features.corrections.evidence import case_name, export_case
     from gpu_attribution.blueprint.store.corrections import Corrections
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.blueprint.store.diagnoses import Diagnoses

@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
-from gpu_attribution.blueprint.features.corrections.cases import export_case
+from gpu_attribution.blueprint.features.corrections.evidence import export_case
 from gpu_attribution.blueprint.features.corrections.rediagnosis import Rediagnosis
 from gpu_attribution.blueprint.runtime.service import answer_with
 from gpu_attribution.blueprint.store import tables
