@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from gpu_attribution.blueprint.core.config import Config
     from gpu_attribution.blueprint.core.corrections import Correction
     from gpu_attribution.blueprint.core.records import Record
-    from gpu_attribution.blueprint.features.corrections.statement import Statement
+    from gpu_attribution.blueprint.features.corrections.recording import Statement
     from gpu_attribution.blueprint.store.database import Database
 
 app = typer.Typer(rich_markup_mode=None)
@@ -176,7 +176,7 @@ def _statement(author: str | None, **said: Any) -> "Statement":
     from pydantic import ValidationError
 
     from gpu_attribution.blueprint.core.errors import first_problem
-    from gpu_attribution.blueprint.features.corrections.statement import Statement
+    from gpu_attribution.blueprint.features.corrections.recording import Statement
     from gpu_attribution.engine.errors import WrongCall
 
     try:
@@ -189,7 +189,7 @@ def _statement(author: str | None, **said: Any) -> "Statement":
 
 
 def _ranks(text: str | None) -> list[int] | None:
-    from gpu_attribution.blueprint.features.corrections.statement import MOST_RANKS
+    from gpu_attribution.blueprint.features.corrections.recording import MOST_RANKS
     from gpu_attribution.engine.errors import WrongCall
 
     if text is None:

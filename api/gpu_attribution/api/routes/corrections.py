@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.core.corrections import Correction, Entry
 from gpu_attribution.blueprint.core.durations import parse_duration
 from gpu_attribution.blueprint.diagnosis.lookup import Name
 from gpu_attribution.blueprint.features.corrections import recording
-from gpu_attribution.blueprint.features.corrections.statement import Signed, Statement
+from gpu_attribution.blueprint.features.corrections.recording import Signed, Statement
 from gpu_attribution.blueprint.features.corrections.unrecognised import Unrecognised, unrecognised
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.engine import Diagnosis

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Select, exists, insert, select
 from gpu_attribution.blueprint.core.corrections import Correction, Entry, Kind, OperatorVerdict, Verdict
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.core.records import Record, read_correction
-from gpu_attribution.blueprint.features.corrections.statement import Signed
+from gpu_attribution.blueprint.features.corrections.recording import Signed
 from gpu_attribution.blueprint.store.attempt_rows import records
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses

@@ -1,16 +1,29 @@
 """Confirms, corrects and withdraws: the one path of the command and the API."""
 
-from gpu_attribution.blueprint.core.corrections import Correction, Kind, OperatorVerdict
+import difflib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from gpu_attribution.blueprint.core.corrections import Correction, Kind, OperatorVerdict, Verdict, family_of
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.core.records import Filters, Record
-from gpu_attribution.blueprint.features.corrections.statement import Signed, Statement, confirmation_of, correction_of
+from gpu_attribution.blueprint.evidence.scope import terminal_state
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.search import Search
+from gpu_attribution.engine import Diagnosis, InputError, Workload
+from gpu_attribution.engine.conclude.verdict import headline
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.model.ruleset import Ruleset
-from gpu_attribution.engine.text.wording import listed, shorten
+from gpu_attribution.engine.model.diagnosis import Action, TerminalState
+from gpu_attribution.engine.model.ruleset import Cause, Ruleset
+from gpu_attribution.engine.text import hostlist
+from gpu_attribution.engine.text.wording import listed, natural_order, printable, shorten
+from gpu_attribution.rules.advice import commands
+from gpu_attribution.rules.advice.repairs import way_back_after, why_too_many
 
 _MOST_ATTEMPTS = 500
 
@@ -67,3 +80,151 @@ def _require(signed: Signed, *names: str) -> None:
     for name in names:
         if not getattr(signed, name):
             raise WrongCall(f"{name}: is missing")
+
+
+MOST_RANKS = 100_000
+_ONE_LINE = AfterValidator(lambda text: printable(" ".join(text.split())))
+Author = Annotated[str, Field(min_length=1, max_length=200), _ONE_LINE]
+Reason = Annotated[str, Field(min_length=1, max_length=2000), _ONE_LINE]
+
+
+class Signed(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, str_strip_whitespace=True)
+
+    author: Annotated[Author | None, Field(description="Needed unless the caller is known by name.")] = None
+    reason: Reason | None = None
+    ticket: Annotated[Author | None, Field(examples=["OPS-1234"])] = None
+
+    def by(self, name: str | None) -> Self:
+        """A caller who is known by name cannot sign as another."""
+        return self.model_copy(update={"author": printable(name)}) if name else self
+
+
+class Statement(Signed):
+    """With none of `cause`, `nodes` and `ranks`, a confirmation."""
+
+    cause: Annotated[str | None, Field(max_length=200, examples=["network.link"])] = None
+    nodes: Annotated[list[str] | str | None, Field(description="Those at fault: names or a hostlist; [] for none.")] = (
+        None
+    )
+    ranks: Annotated[list[Annotated[int, Field(ge=0, lt=10**9, strict=True)]] | None, Field(max_length=MOST_RANKS)] = (
+        None
+    )
+
+    @property
+    def confirms(self) -> bool:
+        return self.cause is None and self.nodes is None and self.ranks is None
+
+
+def confirmation_of(diagnosis: Diagnosis, ruleset: Ruleset) -> OperatorVerdict:
+    cause, verdict = ruleset.causes.get(diagnosis.cause), Verdict.of(diagnosis)
+    title = cause and headline(diagnosis.workload, diagnosis.terminal_state, cause, verdict.nodes, verdict.ranks)
+    return OperatorVerdict(
+        verdict=verdict,
+        ranks_stated=bool(verdict.ranks),
+        terminal_state=diagnosis.terminal_state,
+        sub_domain=diagnosis.sub_domain,
+        headline=printable(title or diagnosis.summary.removesuffix(".")),
+        restart=diagnosis.restart,
+        actions=diagnosis.actions,
+    )
+
+
+def correction_of(
+    diagnosis: Diagnosis, statement: Statement, ruleset: Ruleset, most_drains: int | None
+) -> OperatorVerdict:
+    """What the statement leaves out is taken from the diagnosis, as far as it still fits."""
+    workload = diagnosis.workload
+    cause = _cause(diagnosis.cause if statement.cause is None else statement.cause, ruleset)
+    nodes = _nodes_left(diagnosis, cause) if statement.nodes is None else _nodes(statement.nodes, workload, cause)
+    if statement.ranks is not None:
+        ranks = _ranks(statement.ranks, cause)
+    elif (family_of(cause.id), nodes) == (family_of(diagnosis.cause), diagnosis.responsible_nodes):
+        ranks = diagnosis.responsible_ranks
+    else:
+        ranks = ()
+    drains, state = nodes if cause.drain else (), _state(diagnosis, cause)
+    return OperatorVerdict(
+        verdict=Verdict(cause=cause.id, nodes=nodes, ranks=ranks, drains=drains),
+        ranks_stated=statement.ranks is not None,
+        terminal_state=state,
+        sub_domain=cause.sub_domain,
+        headline=printable(headline(workload, state, cause, nodes, ranks)),
+        restart=cause.restart,
+        actions=_actions(diagnosis, cause, drains, ruleset, most_drains),
+    )
+
+
+def _actions(
+    diagnosis: Diagnosis, cause: Cause, nodes: Sequence[str], ruleset: Ruleset, most_drains: int | None
+) -> tuple[Action, ...]:
+    workload, reason = diagnosis.workload, f"an operator found the cause: {cause.title}"
+    drains = tuple(ruleset.advisor("drain_node", node, reason, cause.title, "high", workload) for node in nodes)
+    rest = () if cause.id == "none" else (ruleset.advisor(cause.action, None, cause.advice, "", "high", workload),)
+    if too_many := why_too_many(replace(diagnosis, actions=drains), most_drains):
+        looks = (replace(each, command=commands.show(each.node or "", workload)) for each in drains)
+        return (*(replace(each, kind="escalate", reason=too_many) for each in looks), *rest)
+    # Where only other nodes were cleared, the engine's steps for a node still hold, its way back into service too.
+    drained = {each.node for each in diagnosis.actions if each.kind == "drain_node" and cause.id == diagnosis.cause}
+    own = [each for each in diagnosis.actions if each.node in drained.intersection(nodes)]
+    new = [each for each in drains if each.node not in drained]
+    return (
+        *(each for each in own if each.kind == "drain_node"),
+        *new,
+        *rest,
+        *(each for each in own if each.kind != "drain_node"),
+        *(step for each in new for step in way_back_after(cause.id, each, workload)),
+    )
+
+
+def _cause(name: str, ruleset: Ruleset) -> Cause:
+    if name in ruleset.causes:
+        return ruleset.causes[name]
+    near = difflib.get_close_matches(name.lower(), ruleset.causes, n=3)
+    hint = f"did you mean {' or '.join(near)}?" if near else "`attribution rules list` shows them all"
+    raise WrongCall(f"cause: none is named {shorten(name, 80)!r}; {hint}")
+
+
+def _nodes_left(diagnosis: Diagnosis, cause: Cause) -> tuple[str, ...]:
+    """Blame is carried over only to a cause of the same kind."""
+    blamed = diagnosis.responsible_nodes
+    if cause.id == diagnosis.cause or (cause.blames_node and family_of(cause.id) == family_of(diagnosis.cause)):
+        return blamed
+    if cause.blames_node and blamed:
+        raise WrongCall(
+            f"nodes: say which are at fault for {cause.id}, or give an empty list; so far it is {listed(blamed)}"
+        )
+    return ()
+
+
+def _nodes(given: Sequence[str] | str, workload: Workload, cause: Cause) -> tuple[str, ...]:
+    text = given if isinstance(given, str) else ",".join(given)
+    try:
+        names = hostlist.expand(text) if text.strip() else ()
+    except InputError as error:
+        raise WrongCall(f"nodes: {error}") from error
+    if names and not (cause.blames_node or cause.sub_domain in ("hardware", "system_software")):
+        raise WrongCall(f"nodes: {cause.id} is no node's fault; name a cause that is, or give ranks instead")
+    known = set(workload.nodes)
+    if strangers := [name for name in names if known and name not in known]:
+        ran_on = shorten(hostlist.fold(workload.nodes), 200)
+        raise WrongCall(f"nodes: job {workload.id} did not run on {listed(strangers)}, but on {ran_on}")
+    return tuple(sorted(names, key=natural_order))
+
+
+def _ranks(given: Sequence[int], cause: Cause) -> tuple[int, ...]:
+    if given and cause.id in ("none", "ambiguous"):
+        raise WrongCall(f"ranks: {cause.id} singles out no rank")
+    return tuple(sorted(set(given)))
+
+
+def _state(diagnosis: Diagnosis, cause: Cause) -> TerminalState:
+    """A job that the scheduler calls complete has failed if it has a cause."""
+    stated = terminal_state(diagnosis.workload.state)
+    if cause.id != "none":
+        return "fail" if diagnosis.terminal_state == "pass" else diagnosis.terminal_state
+    if stated not in ("pass", "unknown"):
+        raise WrongCall(
+            f"cause: none is for a job that succeeded, and this one is {diagnosis.workload.state}; use unknown"
+        )
+    return "pass"
