@@ -1,7 +1,6 @@
 import pytest
 
-from gpu_attribution.blueprint.features.corrections.line_shapes import shape_of, signature_for
-from gpu_attribution.blueprint.features.corrections.unrecognised import unrecognised
+from gpu_attribution.blueprint.features.corrections.unrecognised import shape_of, signature_for, unrecognised
 from gpu_attribution.rules.loading.catalog import load_ruleset
 from gpu_attribution.rules.loading.examples import check_examples
 from helpers.builders.corrected_jobs import NO_SEAT, current, say
