@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field
 
-from gpu_attribution.blueprint.core.records import CURSOR, Filters
+from gpu_attribution.blueprint.core.records import CURSOR_PATTERN, Filters
 from gpu_attribution.blueprint.diagnosis.lookup import Name
 from gpu_attribution.blueprint.store.search import Page
 from gpu_attribution.dashboard.rendering import STATES, as_time, sentence
@@ -58,7 +58,7 @@ class Query(BaseModel):
     state: OptionalName = None
     since: Annotated[datetime | None, _BLANK_IS_NONE] = None
     until: Annotated[datetime | None, _BLANK_IS_NONE] = None
-    cursor: Annotated[str | None, Field(pattern=CURSOR)] = None
+    cursor: Annotated[str | None, Field(pattern=CURSOR_PATTERN)] = None
 
     def filters(self) -> Filters:
         return Filters(

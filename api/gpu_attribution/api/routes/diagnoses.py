@@ -14,7 +14,7 @@ from gpu_attribution.api.context import Context, Here, Who, as_served, for_users
 from gpu_attribution.api.problems import Problem, as_told, documented
 from gpu_attribution.api.schemas import DiagnosisPage, ParkedJobs, RequestStatus, StoredDiagnosis
 from gpu_attribution.blueprint.core.callers import Caller
-from gpu_attribution.blueprint.core.records import CURSOR, PENDING, Filters, Record, StoredRequest
+from gpu_attribution.blueprint.core.records import CURSOR_PATTERN, PENDING, Filters, Record, StoredRequest
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup, Name
 from gpu_attribution.blueprint.features.access.visibility import FIELDS_FOR_USERS, find_for
 from gpu_attribution.blueprint.store.search import Search
@@ -41,7 +41,7 @@ class Listing(BaseModel):
     since: Annotated[datetime | None, Field(description="Attempts that ended at or after this time.")] = None
     until: Annotated[datetime | None, Field(description="Attempts that ended before this time.")] = None
     limit: Annotated[int, Field(ge=1, le=1000)] = 50
-    cursor: Annotated[str | None, Field(pattern=CURSOR, description="The `next` of the page before.")] = None
+    cursor: Annotated[str | None, Field(pattern=CURSOR_PATTERN, description="The `next` of the page before.")] = None
 
 
 def as_json(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:

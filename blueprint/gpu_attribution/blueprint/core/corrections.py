@@ -16,7 +16,7 @@ from gpu_attribution.engine.model.diagnosis import (
 )
 from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, shorten, to_ranges
 
-Kind = Literal["confirmed", "corrected", "withdrawn"]
+CorrectionKind = Literal["confirmed", "corrected", "withdrawn"]
 # Nodes that are too many to drain are escalated, and are no less at fault for that.
 DRAINS = ("drain_node", "escalate")
 
@@ -75,7 +75,7 @@ class Correction:
     """One entry of the record: a confirmation, a correction, or the withdrawal of either."""
 
     id: str
-    kind: Kind
+    kind: CorrectionKind
     created_at: datetime
     author: str
     reason: str | None
@@ -122,13 +122,17 @@ class EngineVerdict:
         return cls(overruled=overruled, **{name: getattr(diagnosis, name) for name in names})
 
 
-def governed(diagnosis: Diagnosis, correction: Correction | None) -> Diagnosis:
+def apply_correction(diagnosis: Diagnosis, correction: Correction | None) -> Diagnosis:
     """The very same object, unless an operator says otherwise than it does."""
     said = Verdict.of(diagnosis)
     if correction is None or (ruling := correction.ruling) is None or ruling.is_borne_out_by(said):
         return diagnosis
     own, racks = ruling.verdict, diagnosis.racks
-    if racks and (family_of(said.cause), said.nodes, said.drains) != (family_of(own.cause), own.nodes, own.drains):
+    if racks and (cause_family(said.cause), said.nodes, said.drains) != (
+        cause_family(own.cause),
+        own.nodes,
+        own.drains,
+    ):
         racks = replace(racks, blast_radius=(), replacements=())
     return replace(
         diagnosis,
@@ -150,13 +154,13 @@ def governed(diagnosis: Diagnosis, correction: Correction | None) -> Diagnosis:
     )
 
 
-def family_of(cause: str) -> str:
+def cause_family(cause: str) -> str:
     return cause.partition(".")[0]
 
 
 def _origin(origin: Origin | None, said: Verdict, own: Verdict) -> Origin | None:
     node, rank = own.nodes[0] if len(own.nodes) == 1 else None, own.ranks[0] if len(own.ranks) == 1 else None
-    if origin and family_of(said.cause) == family_of(own.cause):
+    if origin and cause_family(said.cause) == cause_family(own.cause):
         same_place = origin.node in own.nodes if said.nodes or own.nodes else said.ranks == own.ranks
         if same_place:
             return replace(origin, rank=origin.rank if origin.rank in own.ranks else rank)
@@ -169,10 +173,10 @@ def _recast(symptom: Symptom, said: Verdict, own: Verdict, author: str) -> Sympt
         return symptom
     cleared = {*said.nodes, *said.drains}.difference(own.nodes, own.drains)
     on_the_blamed = bool(symptom.nodes) and set(symptom.nodes) <= {*own.nodes, *own.drains}
-    is_the_programs = family_of(said.cause) == "app" and not symptom.name.startswith("xid-")
+    is_the_programs = cause_family(said.cause) == "app" and not symptom.name.startswith("xid-")
     if on_the_blamed and is_the_programs:
         reason = f"the engine's root cause; {author} put it down to the node"
         return replace(symptom, role="downstream", rule="operator", reason=reason)
-    if on_the_blamed or (family_of(said.cause) == family_of(own.cause) and cleared.isdisjoint(symptom.nodes)):
+    if on_the_blamed or (cause_family(said.cause) == cause_family(own.cause) and cleared.isdisjoint(symptom.nodes)):
         return symptom
     return replace(symptom, role="unrelated", rule="operator", reason=f"the engine's root cause, overruled by {author}")

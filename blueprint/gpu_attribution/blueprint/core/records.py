@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter
 
 from gpu_attribution.blueprint.core.compression import zstd
-from gpu_attribution.blueprint.core.corrections import Correction, EngineVerdict, governed
+from gpu_attribution.blueprint.core.corrections import Correction, EngineVerdict, apply_correction
 from gpu_attribution.engine import Diagnosis, Workload
 from gpu_attribution.engine.model.diagnosis import to_json
 
@@ -27,7 +27,7 @@ def key_of(workload: Workload) -> Key:
     return Key(workload.cluster or "", (workload.id or "")[:500], int(started))
 
 
-def pack(diagnosis: Diagnosis) -> bytes:
+def pack_diagnosis(diagnosis: Diagnosis) -> bytes:
     return zstd.compress(to_json(diagnosis, indent=None).encode())
 
 
@@ -52,13 +52,13 @@ class Record:
     @cached_property
     def diagnosis(self) -> Diagnosis:
         """The one to act on: the engine's, with an operator's verdict in place of its own where they differ."""
-        return governed(self.engine_diagnosis, self.correction)
+        return apply_correction(self.engine_diagnosis, self.correction)
 
     @cached_property
     def correction(self) -> Correction | None:
         if self.correction_id is None or self.correction_body is None:
             return None
-        return read_correction(self.correction_id, self.correction_body)
+        return parse_correction(self.correction_id, self.correction_body)
 
     @property
     def overruled(self) -> bool:
@@ -73,7 +73,7 @@ class Record:
         return {**status_fields(self, self.provisional), **json.loads(body)}
 
 
-def read_correction(correction_id: int, body: str) -> Correction:
+def parse_correction(correction_id: int, body: str) -> Correction:
     return _correction_reader().validate_python(json.loads(body) | {"id": str(correction_id)})
 
 
@@ -106,7 +106,7 @@ def _reader() -> TypeAdapter[Diagnosis]:
     return TypeAdapter(Diagnosis)
 
 
-CURSOR = r"^[0-9]{1,12}-[0-9]{1,18}$"
+CURSOR_PATTERN = r"^[0-9]{1,12}-[0-9]{1,18}$"
 
 
 @dataclass(frozen=True, kw_only=True)

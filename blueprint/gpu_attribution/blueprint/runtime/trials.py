@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 from gpu_attribution.blueprint.core.backend import HttpBackend
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt
-from gpu_attribution.blueprint.core.records import key_of, pack, status_fields
+from gpu_attribution.blueprint.core.records import key_of, pack_diagnosis, status_fields
 from gpu_attribution.blueprint.diagnosis.pipeline import Outcome, Pipeline
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
@@ -50,7 +50,7 @@ def run_trial(pipeline: Pipeline, database: Database, attempt: Attempt) -> tuple
     status = status_fields(None, outcome.provisional)
     if not (stored := diagnoses.current(key)):
         return outcome, status
-    corrected = replace(stored, body=pack(outcome.diagnosis))
+    corrected = replace(stored, body=pack_diagnosis(outcome.diagnosis))
     as_if_stored = status_fields(corrected, outcome.provisional)
     status |= {name: as_if_stored[name] for name in ("correction", "engine_verdict")}
     return replace(outcome, diagnosis=corrected.diagnosis), status

@@ -6,9 +6,9 @@ from typing import Any
 
 from sqlalchemy import Connection, Select, exists, insert, select
 
-from gpu_attribution.blueprint.core.corrections import Correction, Entry, Kind, OperatorVerdict, Verdict
+from gpu_attribution.blueprint.core.corrections import Correction, CorrectionKind, Entry, OperatorVerdict, Verdict
 from gpu_attribution.blueprint.core.errors import UnknownJob
-from gpu_attribution.blueprint.core.records import Record, read_correction
+from gpu_attribution.blueprint.core.records import Record, parse_correction
 from gpu_attribution.blueprint.features.corrections.recording import Signed
 from gpu_attribution.blueprint.store.attempt_rows import records
 from gpu_attribution.blueprint.store.database import Database
@@ -27,7 +27,7 @@ class Corrections:
         self._database = database
 
     def add(
-        self, diagnosis_id: int, signed: Signed, decide: Callable[[Record], tuple[Kind, OperatorVerdict]]
+        self, diagnosis_id: int, signed: Signed, decide: Callable[[Record], tuple[CorrectionKind, OperatorVerdict]]
     ) -> Correction:
         """`decide` sees the diagnosis while no one else can change what governs it."""
         with self._database.writing() as connection:
@@ -84,7 +84,7 @@ class Corrections:
         attempt: Mapping[Any, Any],
         seen: Record,
         signed: Signed,
-        kind: Kind,
+        kind: CorrectionKind,
         *,
         ruling: OperatorVerdict | None = None,
         withdraws: int | None = None,
@@ -102,8 +102,8 @@ class Corrections:
         added = connection.execute(insert(corrections).returning(own.id), row).scalar_one()
         standing = select(own.id, own.body).where(own.attempt_id == attempt["id"], own.withdraws.is_(None))
         latest = connection.execute(standing.where(~_IS_WITHDRAWN).order_by(own.id.desc()).limit(1)).first()
-        Diagnoses(self._database).govern(connection, attempt, read_correction(*latest) if latest else None)
-        return read_correction(added, body)
+        Diagnoses(self._database).govern(connection, attempt, parse_correction(*latest) if latest else None)
+        return parse_correction(added, body)
 
 
 def _locked(connection: Connection, attempt_id: Select[Any]) -> Mapping[Any, Any] | None:
@@ -117,7 +117,7 @@ def _record(connection: Connection, diagnosis_id: int) -> Record | None:
 
 
 def _entry(number: int, body: str, governing: int | None, withdrawn: bool) -> Entry:
-    fields = vars(correction := read_correction(number, body))
+    fields = vars(correction := parse_correction(number, body))
     if correction.withdraws or withdrawn:
         return Entry(**fields, status="withdrawn" if withdrawn else "withdrawal")
     return Entry(**fields, status="governs" if number == governing else "superseded")

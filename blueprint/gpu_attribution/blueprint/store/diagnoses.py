@@ -14,8 +14,8 @@ from sqlalchemy import (
     update,
 )
 
-from gpu_attribution.blueprint.core.corrections import Correction, governed
-from gpu_attribution.blueprint.core.records import Key, Record, key_of, pack
+from gpu_attribution.blueprint.core.corrections import Correction, apply_correction
+from gpu_attribution.blueprint.core.records import Key, Record, key_of, pack_diagnosis
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.stored_evidence import REPLAY_MANIFEST, StoredEvidence
 from gpu_attribution.blueprint.store import tables
@@ -91,7 +91,7 @@ class Diagnoses:
     def governed(self, diagnosis: Diagnosis) -> Diagnosis:
         """One that is not stored, under what an operator has said of its attempt."""
         stored = self.current(key_of(diagnosis.workload))
-        return governed(diagnosis, stored.correction if stored else None)
+        return apply_correction(diagnosis, stored.correction if stored else None)
 
     def kept(self, key: Key, *, with_recipe: bool = False) -> list[StoredEvidence]:
         with self._database.reading() as connection:
@@ -119,7 +119,7 @@ class Diagnoses:
         only_over: int | None = None,
     ) -> tuple[Record, bool]:
         """The attempt's current diagnosis, and whether it is this one. All is stored, or nothing."""
-        key, body, now = key_of(diagnosis.workload), pack(diagnosis), int(time.time())
+        key, body, now = key_of(diagnosis.workload), pack_diagnosis(diagnosis), int(time.time())
         values = attempt_values(diagnosis, provisional is not None, submitted) | key._asdict()
         with self._database.writing() as connection:
             attempt_id, before = self._claim(connection, key, values)
@@ -134,7 +134,7 @@ class Diagnoses:
                         connection.execute(self._settled, bound(key))
                     return earlier, False
                 if earlier.correction:
-                    governing = governed(diagnosis, earlier.correction)
+                    governing = apply_correction(diagnosis, earlier.correction)
                     values |= attempt_values(governing, provisional is not None, submitted)
                     values |= correction_values(diagnosis, earlier.correction)
             supersedes = before["diagnosis_id"] if before else None
@@ -169,7 +169,7 @@ class Diagnoses:
         """Counts an attempt, whose row the caller has locked, anew under an operator's word or under none."""
         row = connection.execute(records().where(diagnoses.c.id == attempt["diagnosis_id"])).one()
         said = Record(*row).engine_diagnosis
-        diagnosis = governed(said, correction)
+        diagnosis = apply_correction(said, correction)
         changes = attempt_values(diagnosis, attempt["provisional"], attempt["time"])
         changes |= correction_values(said, correction)
         self._forget(connection, attempt["id"])

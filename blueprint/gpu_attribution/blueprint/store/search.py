@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import Row, Select, select, tuple_, union_all
 
 from gpu_attribution.blueprint.core.callers import OPERATOR, Caller
-from gpu_attribution.blueprint.core.records import CURSOR, Filters, Record
+from gpu_attribution.blueprint.core.records import CURSOR_PATTERN, Filters, Record
 from gpu_attribution.blueprint.store.attempt_rows import owned_by, records
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.tables import AT_FAULT, attempt_nodes, attempts, diagnoses
@@ -88,7 +88,7 @@ def _query(filters: Filters, cursor: str | None) -> Select[*tuple[Any, ...]]:
     if filters.until:
         query = query.where(time < _seconds(filters.until))
     if cursor:
-        if not re.fullmatch(CURSOR, cursor):
+        if not re.fullmatch(CURSOR_PATTERN, cursor):
             raise WrongCall("the cursor is not one that a page gave as `next`")
         query = query.where(tuple_(time, number) < tuple(map(int, cursor.split("-"))))
     return query.order_by(time.desc(), number.desc())

@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.errors import UnknownJob
-from gpu_attribution.blueprint.core.records import Record, pack
+from gpu_attribution.blueprint.core.records import Record, pack_diagnosis
 from gpu_attribution.blueprint.core.settings.kueue import KUEUE
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
@@ -50,7 +50,7 @@ class UserView:
     def shown(self, record: Record, caller: Caller) -> Record:
         if caller.is_operator:
             return record
-        return replace(record, body=pack(_Cut(self, record.engine_diagnosis).result()))
+        return replace(record, body=pack_diagnosis(_Cut(self, record.engine_diagnosis).result()))
 
     def is_own(self, source: str) -> bool:
         """What is not known to be the job's, such as a site's collector's, is taken to be shared."""

@@ -7,7 +7,13 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from gpu_attribution.blueprint.core.corrections import Correction, Kind, OperatorVerdict, Verdict, family_of
+from gpu_attribution.blueprint.core.corrections import (
+    Correction,
+    CorrectionKind,
+    OperatorVerdict,
+    Verdict,
+    cause_family,
+)
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.core.records import Filters, Record
 from gpu_attribution.blueprint.evidence.scope import terminal_state
@@ -53,7 +59,7 @@ def stored_diagnosis(database: Database, diagnosis_id: int) -> Record:
 def record_statement(
     database: Database, ruleset: Ruleset, diagnosis_id: int, statement: Statement, most_drains: int | None = None
 ) -> Correction:
-    def decide(record: Record) -> tuple[Kind, OperatorVerdict]:
+    def decide(record: Record) -> tuple[CorrectionKind, OperatorVerdict]:
         job = f"job {record.diagnosis.workload.id}"
         if record.engine_diagnosis.terminal_state == "running":
             raise WrongCall(f"{job} had not ended at this diagnosis; a word on it now would govern however it ends")
@@ -139,7 +145,7 @@ def correction_of(
     nodes = _nodes_left(diagnosis, cause) if statement.nodes is None else _nodes(statement.nodes, workload, cause)
     if statement.ranks is not None:
         ranks = _ranks(statement.ranks, cause)
-    elif (family_of(cause.id), nodes) == (family_of(diagnosis.cause), diagnosis.responsible_nodes):
+    elif (cause_family(cause.id), nodes) == (cause_family(diagnosis.cause), diagnosis.responsible_nodes):
         ranks = diagnosis.responsible_ranks
     else:
         ranks = ()
@@ -188,7 +194,7 @@ def _cause(name: str, ruleset: Ruleset) -> Cause:
 def _nodes_left(diagnosis: Diagnosis, cause: Cause) -> tuple[str, ...]:
     """Blame is carried over only to a cause of the same kind."""
     blamed = diagnosis.responsible_nodes
-    if cause.id == diagnosis.cause or (cause.blames_node and family_of(cause.id) == family_of(diagnosis.cause)):
+    if cause.id == diagnosis.cause or (cause.blames_node and cause_family(cause.id) == cause_family(diagnosis.cause)):
         return blamed
     if cause.blames_node and blamed:
         raise WrongCall(
