@@ -19,7 +19,7 @@ from big_store import fill_with_copies
 from gpu_attribution.blueprint.core.records import Filters
 from gpu_attribution.blueprint.demo.storyline import HEADLINE_ID
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.search import Search
+from gpu_attribution.blueprint.store.search import DiagnosisSearch
 
 PROGRAM = Path(sys.executable).with_name("attribution")
 MOST_MILLISECONDS, MOST_FOR_FLEET_PAGES = 300, 1000
@@ -28,7 +28,7 @@ ROUNDS = 7
 
 
 def pages(database: Database, jobs: int) -> list[str]:
-    [large] = Search(database).page(Filters(job_id=str(HEADLINE_ID)), 1).rows
+    [large] = DiagnosisSearch(database).page(Filters(job_id=str(HEADLINE_ID)), 1).rows
     long_ago = int(time.time()) - 80 * 86400
     return [
         *(f"/?period={period}" for period in ("24h", "7d", "30d", "90d")),
@@ -57,7 +57,7 @@ def pages(database: Database, jobs: int) -> list[str]:
 
 def measure(url: str, jobs: int) -> bool:
     database = Database(url)
-    if not Search(database).page(Filters(), 1).rows:
+    if not DiagnosisSearch(database).page(Filters(), 1).rows:
         fill_with_copies(database, jobs)
     with tempfile.NamedTemporaryFile("w+") as log, tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"ATTRIBUTION_DATABASE_URL": url} | big_racks.environment(Path(folder))

@@ -12,7 +12,7 @@ from sqlalchemy import create_engine, make_url, text
 from sweep import LAB, PROGRAM, configure, run_jobs
 
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.queue import Queue
+from gpu_attribution.blueprint.store.queue import WorkQueue
 
 _SIZE = text(
     "SELECT sum(pg_total_relation_size(oid)) FROM pg_class WHERE relkind = 'r' AND relname NOT LIKE 'procrastinate%' "
@@ -28,7 +28,7 @@ def one_round(config: Path, url: str, jobs: int) -> tuple[float, float, float]:
     try:
         own = make_url(url).update_query_dict({"options": f"-csearch_path={schema}"}).render_as_string(False)
         database = Database(own)
-        queue, environment = Queue(database), os.environ | {"ATTRIBUTION_DATABASE_URL": own}
+        queue, environment = WorkQueue(database), os.environ | {"ATTRIBUTION_DATABASE_URL": own}
         environment["ATTRIBUTION_WORKERS__ENABLED"] = "true"
         with database.reading() as connection:
             empty = connection.scalar(_SIZE)

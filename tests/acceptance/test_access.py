@@ -13,7 +13,7 @@ from sqlalchemy import select
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.records import Filters
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.blueprint.store.search import Search
+from gpu_attribution.blueprint.store.search import DiagnosisSearch
 from gpu_attribution.blueprint.store.tables import personal_tokens
 from gpu_attribution.engine import Workload
 from helpers.sites import NO_MODULE, OUT_OF_MEMORY
@@ -144,7 +144,7 @@ def test_a_kueue_job_belongs_to_the_users_of_its_namespace(any_site):
     for workload in workloads:
         Diagnoses(any_site.database).save(replace(example, workload=workload))
     assert [each.id for each in workloads if ana.may_see(each)] == ["ml/train"]
-    assert [row.job_id for row in Search(any_site.database, ana).page(Filters(), 9).rows] == ["ml/train"]
+    assert [row.job_id for row in DiagnosisSearch(any_site.database, ana).page(Filters(), 9).rows] == ["ml/train"]
 
 
 def test_a_user_may_submit_only_the_kueue_jobs_of_their_namespaces(kueue_site, kube_stand_in):

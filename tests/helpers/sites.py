@@ -20,7 +20,7 @@ from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.runtime.service import Service
 from gpu_attribution.blueprint.runtime.sweep import Sweep
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.search import Search
+from gpu_attribution.blueprint.store.search import DiagnosisSearch
 from gpu_attribution.dashboard.admission import PEER_UID
 from helpers.servers.processes import free_port, running
 from helpers.support import attribution
@@ -62,7 +62,7 @@ class Site:
         return Sweep(self.service()).run(**options)
 
     def stored(self, **filters):
-        search = Search(self.database)
+        search = DiagnosisSearch(self.database)
         return search.records_of(search.page(Filters(**filters), 10_000))
 
     def run(self, *arguments, **environment):

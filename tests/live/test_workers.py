@@ -15,7 +15,7 @@ from sqlalchemy import func, select, text
 
 from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.store import tables
-from gpu_attribution.blueprint.store.queue import Queue
+from gpu_attribution.blueprint.store.queue import WorkQueue
 from gpu_attribution.blueprint.store.sweeps import Sweeps
 from helpers.fakes.slurm import NOW
 from helpers.servers.processes import wait_for
@@ -74,7 +74,7 @@ def fragile_rules(site, statement):
 def test_2000_jobs_outlast_killed_workers_and_a_database_restart(site, slurm, postgres_server, start_worker):
     failed_jobs(slurm, 2000)
     assert site.sweep().queued == 2000
-    queue, workers = Queue(site.database), [start_worker() for _ in range(3)]
+    queue, workers = WorkQueue(site.database), [start_worker() for _ in range(3)]
     for done, mishap in ((200, "kill"), (500, "immediate"), (900, "kill"), (1300, "fast")):
         wait_for(lambda: count(site, tables.attempts) >= done, f"{done} diagnoses", 600)  # noqa: B023
         if mishap == "kill":
@@ -112,7 +112,7 @@ def test_a_job_is_queued_once_and_a_persons_request_goes_first(site, slurm, star
         start_worker()
         answers = [wait_for(lambda: one.get(place).json()["diagnosis"], "an answer") for place in places]  # noqa: B023
         assert {(each["id"], each["workload"]["id"]) for each in answers} == {("1", "20")}
-        wait_for(lambda: not Queue(site.database).live(), "the rest")
+        wait_for(lambda: not WorkQueue(site.database).live(), "the rest")
         assert [
             one.post("/v1/diagnoses", json={"job_id": "7", "refresh": again}).status_code for again in (False, True)
         ] == [200, 201]
@@ -139,7 +139,7 @@ def test_a_job_that_always_fails_is_parked_and_can_be_released(site, slurm, star
     failed_jobs(slurm, 3)
     site.configure(workers=site.settings["workers"] | {"tries": 2}).sweep()
     worker = start_worker(*fragile_rules(site, "raise KeyError('x')"))
-    wait_for(lambda: not Queue(site.database).live(), "the queue to empty")
+    wait_for(lambda: not WorkQueue(site.database).live(), "the queue to empty")
     assert (len(site.stored()), site.sweep().queued) == (2, 0)
     assert re.fullmatch(
         r"2 on lab, ended .* 2 tries: RuleError: .*fragile failed: KeyError: 'x'\n", site.run("parked")[1]
@@ -166,7 +166,7 @@ def test_a_job_that_kills_its_worker_is_parked_too(site, slurm, start_worker):
     for _ in range(2):
         assert start_worker(*flags).wait(120) == -signal.SIGKILL
     start_worker(*flags)
-    wait_for(lambda: not Queue(site.database).live(), "the queue to empty")
+    wait_for(lambda: not WorkQueue(site.database).live(), "the queue to empty")
     [parked] = Sweeps(site.database).parked()
     assert (parked.job_id, parked.reason[:15], len(site.stored())) == ("2", "its worker died", 2)
 

@@ -17,13 +17,13 @@ from gpu_attribution.blueprint.store.outbox import undelivered
 from gpu_attribution.blueprint.store.sweeps import Sweeps
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.store.queue import Queue
+    from gpu_attribution.blueprint.store.queue import WorkQueue
 from gpu_attribution.blueprint.store.totals import BUCKETS, COLLECTOR_ERRORS, DURATIONS, SECONDS, VERDICTS, read_counts
 
 _VERDICTS = "attribution_diagnoses"
 
 
-def registry_of(service: Service, queue: "Queue | None") -> CollectorRegistry:
+def registry_of(service: Service, queue: "WorkQueue | None") -> CollectorRegistry:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     registry.register(_FromTheStore(service, queue))
@@ -41,7 +41,7 @@ class WithoutVerdicts(Collector):
 
 
 class _FromTheStore(Collector):
-    def __init__(self, service: Service, queue: "Queue | None") -> None:
+    def __init__(self, service: Service, queue: "WorkQueue | None") -> None:
         self._service, self._queue = service, queue
 
     def collect(self) -> Iterator[Metric]:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from gpu_attribution.blueprint.core.records import CURSOR_PATTERN, Filters
 from gpu_attribution.blueprint.diagnosis.lookup import Name
-from gpu_attribution.blueprint.store.search import Page
+from gpu_attribution.blueprint.store.search import AttemptPage
 from gpu_attribution.dashboard.rendering import STATES, as_time, sentence
 from gpu_attribution.dashboard.site import Site
 from gpu_attribution.engine.model.ruleset import Cause
@@ -105,7 +105,7 @@ def as_csv(site: Site, filters: Filters) -> Iterator[str]:
         cursor = page.next
 
 
-def _summaries(site: Site, page: Page) -> dict[int, str] | None:
+def _summaries(site: Site, page: AttemptPage) -> dict[int, str] | None:
     """A user's, as the stored ones may name another's process."""
     if site.caller.is_operator:
         return None

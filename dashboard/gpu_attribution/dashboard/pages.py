@@ -14,9 +14,9 @@ from gpu_attribution.blueprint.features.advice.current import current_advice, no
 from gpu_attribution.blueprint.fleet.suspects.node_record import node_record
 from gpu_attribution.blueprint.fleet.suspects.survey import latest_survey
 from gpu_attribution.blueprint.store import nodes, totals
-from gpu_attribution.blueprint.store.admissions import job_of_workload
+from gpu_attribution.blueprint.store.admissions import find_workload_job
 from gpu_attribution.blueprint.store.corrections import Corrections
-from gpu_attribution.blueprint.store.search import Search
+from gpu_attribution.blueprint.store.search import DiagnosisSearch
 from gpu_attribution.dashboard import job_list
 from gpu_attribution.dashboard.admission import for_users
 from gpu_attribution.dashboard.baselines import compared
@@ -43,14 +43,16 @@ def overview(site: Seen, period: Literal["24h", "7d", "30d", "90d"] = "30d", clu
     if not clusters:
         return site.page("empty.html")
     since = chosen.since(now)
-    suspects = nodes.suspects(site.database, since, cluster, _ON_THE_OVERVIEW)
+    suspects = nodes.recently_blamed(site.database, since, cluster, _ON_THE_OVERVIEW)
     return site.page(
         "overview.html",
         figures=Overview(totals.totals_since(site.database, chosen.span, since, cluster), chosen, now),
         suspects=suspects,
         now=nodes_now(site.database, site.config, [(each.cluster, each.node) for each in suspects]),
         repeaters=latest_survey(site.database, site.config, cluster),
-        latest=Search(site.database).page(Filters(cluster=cluster, without_successes=True), _ON_THE_OVERVIEW).rows,
+        latest=DiagnosisSearch(site.database)
+        .page(Filters(cluster=cluster, without_successes=True), _ON_THE_OVERVIEW)
+        .rows,
         period=period,
         cluster=cluster,
         clusters=list(filter(None, clusters)),
@@ -62,7 +64,7 @@ def overview(site: Seen, period: Literal["24h", "7d", "30d", "90d"] = "30d", clu
 
 def _own_overview(site: Site, period: str, cluster: str | None) -> Response:
     chosen, now = PERIODS[period], time.time()
-    sums = totals.own_totals_since(site.database, site.caller, chosen.span, chosen.since(now), cluster)
+    sums = totals.user_totals_since(site.database, site.caller, chosen.span, chosen.since(now), cluster)
     return site.page(
         "own_overview.html",
         figures=Overview(sums, chosen, now),
@@ -78,7 +80,7 @@ def _own_overview(site: Site, period: str, cluster: str | None) -> Response:
 @for_users
 def jobs(site: Seen, query: _Query) -> Response:
     if not site.caller.is_operator:
-        clusters = totals.own_clusters(site.database, site.caller)
+        clusters = totals.user_clusters(site.database, site.caller)
     elif not (clusters := totals.clusters(site.database)):
         return site.page("empty.html")
     page = site.search.page(query.filters(), _PAGE, query.cursor)
@@ -99,7 +101,7 @@ def find(site: Seen, q: OptionalName = None) -> Response:
     """To the job, else to the node, of that name."""
     search = site.search
     rows = search.page(Filters(job_or_array=q), _PAGE).rows if q else []
-    if q and not rows and (owner := job_of_workload(site.database, q)):
+    if q and not rows and (owner := find_workload_job(site.database, q)):
         rows = search.page(Filters(job_id=owner), _PAGE).rows
     if len({(row.cluster, row.job_id) for row in rows}) == 1:
         return RedirectResponse(f"/diagnoses/{rows[0].diagnosis_id}", 303)
@@ -131,8 +133,8 @@ def node(site: Here, name: str, query: _Query) -> Response:
     history = nodes.node_history(site.database, name, query.cluster) if name.isprintable() else None
     if history is None:
         raise HTTPException(404, "No stored job ran on a node of this name.")
-    page = Search(site.database).page(query.model_copy(update={"node": name}).filters(), _PAGE, query.cursor)
-    roles = nodes.roles_of(site.database, name, [row.id for row in page.rows])
+    page = DiagnosisSearch(site.database).page(query.model_copy(update={"node": name}).filters(), _PAGE, query.cursor)
+    roles = nodes.node_roles(site.database, name, [row.id for row in page.rows])
     record = node_record(site.database, site.config, name, query.cluster)
     now = nodes_now(
         site.database, site.config, [(each, name) for each in history.clusters if query.cluster in (None, each)]

@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.features.access.credentials import Credentials
 from gpu_attribution.blueprint.features.access.visibility import UserView
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.blueprint.store.search import Search
+from gpu_attribution.blueprint.store.search import DiagnosisSearch
 from gpu_attribution.dashboard.rendering import render
 from gpu_attribution.engine.model.ruleset import Ruleset
 
@@ -58,8 +58,8 @@ class Site:
         return UserView(self.config, self.ruleset)
 
     @property
-    def search(self) -> Search:
-        return Search(self.database, self.caller)
+    def search(self) -> DiagnosisSearch:
+        return DiagnosisSearch(self.database, self.caller)
 
     def record(self, diagnosis_id: int) -> Record | None:
         """As the caller may see it; None if it is another's."""

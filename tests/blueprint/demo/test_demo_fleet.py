@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence, ana
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.nodes import node_history
-from gpu_attribution.blueprint.store.search import Search
+from gpu_attribution.blueprint.store.search import DiagnosisSearch
 from gpu_attribution.cli.render.report import render
 from gpu_attribution.engine.conclude.coverage import find_gaps
 from gpu_attribution.rules.loading.catalog import load_ruleset
@@ -88,7 +88,7 @@ def test_survived_faults_become_findings_on_their_nodes(stored):
 
 
 def test_the_store_holds_the_month_and_the_example(database, stored):
-    rows = Search(database).page(Filters(since=NOW - timedelta(days=30), until=NOW), 5000).rows
+    rows = DiagnosisSearch(database).page(Filters(since=NOW - timedelta(days=30), until=NOW), 5000).rows
     assert 1000 < len(stored) < len(rows) < len(stored) + 30
 
 

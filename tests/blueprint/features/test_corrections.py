@@ -31,7 +31,7 @@ def figures(site):
         history = [tuple(row) for row in connection.execute(select(failures.c.cause, failures.c.origins))]
     return {
         "totals": {each.cause: each.jobs for each in totals.totals_since(site.database, DAY, 0, None)},
-        "blamed": [each.node for each in nodes.suspects(site.database, 0, None, 8)],
+        "blamed": [each.node for each in nodes.recently_blamed(site.database, 0, None, 8)],
         "avoided": set(avoided_nodes(site.database, load_config(site.path), None)),
         "jobs and interruptions by the infrastructure": reliability,
         "failures": history,

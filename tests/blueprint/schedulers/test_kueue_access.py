@@ -14,7 +14,7 @@ from gpu_attribution.blueprint.runtime import sweep_pool
 from gpu_attribution.blueprint.runtime.checks import run_checks
 from gpu_attribution.blueprint.schedulers.kueue import api
 from gpu_attribution.blueprint.schedulers.routing import swept
-from gpu_attribution.blueprint.store.queue import attempt_of, ticket_of
+from gpu_attribution.blueprint.store.queue import decode_attempt, encode_attempt
 from helpers.servers.processes import free_port
 from helpers.sites import coverage, errors
 
@@ -52,7 +52,7 @@ def test_attempts_reach_the_sweeps_other_processes(kube_stand_in, kueue_site, mo
 
 def test_attempts_reach_workers_with_their_pods(kube_stand_in, kueue_site):
     [attempt] = kueue_site.service().pipeline.scheduler.attempts(oom_killed(kube_stand_in).id, None)
-    assert attempt_of(ticket_of(attempt)) == attempt and attempt.pods[0].logs
+    assert decode_attempt(encode_attempt(attempt)) == attempt and attempt.pods[0].logs
 
 
 def test_one_damaged_workload_does_not_hold_up_a_sweep(kube, kueue_site):

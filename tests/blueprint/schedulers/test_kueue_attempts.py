@@ -5,7 +5,7 @@ import time
 import pytest
 
 from gpu_attribution.blueprint.core.errors import UnknownJob
-from gpu_attribution.blueprint.store.admissions import forget_admissions
+from gpu_attribution.blueprint.store.admissions import delete_old_admissions
 from gpu_attribution.engine.errors import WrongCall
 from helpers.builders.kube_jobs import START, moment, set_condition
 from helpers.sites import coverage, errors
@@ -115,7 +115,7 @@ def test_attempts_outlive_their_workload_until_they_are_pruned(kube, kueue_site,
     kube.expire_events()
     assert attempts(kueue_site) == attempts(kueue_site, job.workload_id) == before
     assert verdict(kueue_site.diagnose(job.id, refresh=True)) == ("app.host_oom", [], [0], [])
-    assert [forget_admissions(kueue_site.database, int(moment(at).timestamp())) for at in (-2500, -1000, 0)] == [
+    assert [delete_old_admissions(kueue_site.database, int(moment(at).timestamp())) for at in (-2500, -1000, 0)] == [
         0,
         0,
         2,
@@ -225,6 +225,6 @@ def test_attempts_keep_their_numbers_when_the_first_is_old_and_a_workloads_name_
 ):
     job = preempted_and_failed(kube_stand_in, kueue_site.sweep)
     kueue_site.sweep()
-    assert forget_admissions(kueue_site.database, int(moment(-1700).timestamp())) == 0
+    assert delete_old_admissions(kueue_site.database, int(moment(-1700).timestamp())) == 0
     with kueue_site.client() as client:
         assert "Attempt 2 (this one)" in client.get("/find", params={"q": job.workload_id}).text

@@ -3,7 +3,7 @@ from sqlalchemy import func, select, update
 from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.store import tables
-from gpu_attribution.blueprint.store.queue import attempt_of, ticket_of
+from gpu_attribution.blueprint.store.queue import decode_attempt, encode_attempt
 from helpers.fakes.slurm import NOW
 from helpers.sites import OUT_OF_MEMORY
 
@@ -63,4 +63,4 @@ def test_an_attempt_reaches_a_worker_as_it_was(site, slurm):
     slurm.add("50_1", JobIDRaw="51")
     slurm.set(broken=["sacctmgr"])
     attempt = site.service().pipeline.find(Lookup(job_id="50_1", attempt=1))
-    assert attempt_of(ticket_of(attempt)) == attempt and attempt.coverage
+    assert decode_attempt(encode_attempt(attempt)) == attempt and attempt.coverage

@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.records import CURSOR_PATTERN, PENDING, Filters, Record, StoredRequest
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup, Name
 from gpu_attribution.blueprint.features.access.visibility import FIELDS_FOR_USERS, find_for
-from gpu_attribution.blueprint.store.search import Search
+from gpu_attribution.blueprint.store.search import DiagnosisSearch
 from gpu_attribution.blueprint.store.sweeps import Sweeps
 from gpu_attribution.rules.findings.speed.baseline import compare
 
@@ -80,7 +80,7 @@ async def diagnose(
 @for_users
 def list_diagnoses(listing: Annotated[Listing, Query()], here: Here, caller: Who) -> Response:
     """The current diagnosis of each attempt, newest first."""
-    search = Search(here.service.database, caller)
+    search = DiagnosisSearch(here.service.database, caller)
     page = search.page(Filters(**listing.model_dump(exclude={"limit", "cursor"})), listing.limit, listing.cursor)
     items = [_body(here, caller, record) for record in search.records_of(page)]
     return as_json({"items": items, "next": page.next})

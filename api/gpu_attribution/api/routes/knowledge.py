@@ -15,7 +15,7 @@ from gpu_attribution.blueprint.diagnosis.lookup import Name
 from gpu_attribution.blueprint.features.advice.current import NodeNow, nodes_now, served
 from gpu_attribution.blueprint.fleet.suspects.node_record import NodeRecord, node_record
 from gpu_attribution.blueprint.store.nodes import node_history
-from gpu_attribution.blueprint.store.search import Search
+from gpu_attribution.blueprint.store.search import DiagnosisSearch
 from gpu_attribution.engine.model.diagnosis import to_json
 
 router = APIRouter(prefix="/v1", dependencies=[Depends(may_read)], responses=documented(401, 403))
@@ -51,7 +51,7 @@ def get_node(name: str, here: Here, cluster: Name | None = None) -> Response:
     history = node_history(here.service.database, name, cluster) if name.isprintable() else None
     if history is None:
         raise HTTPException(404, "no stored job ran on a node of this name")
-    search = Search(here.service.database)
+    search = DiagnosisSearch(here.service.database)
     latest = search.records_of(search.page(Filters(node=name, cluster=cluster, responsible=True), _DIAGNOSES_OF_A_NODE))
     counts = {key: value for key, value in asdict(history).items() if key in schemas.Node.model_fields}
     faults = [

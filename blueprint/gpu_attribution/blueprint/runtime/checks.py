@@ -106,9 +106,9 @@ def _store(pipeline: Pipeline) -> Iterator[Check]:
     if parked:
         yield Check("parked", "warning", f"{plural(parked, 'job')} failed every try", "`attribution parked` says why.")
     if pipeline.config.workers.enabled:
-        from gpu_attribution.blueprint.store.queue import Queue
+        from gpu_attribution.blueprint.store.queue import WorkQueue
 
-        state = Queue(database).state(pipeline.config.workers.stalled_after.total_seconds())
+        state = WorkQueue(database).state(pipeline.config.workers.stalled_after.total_seconds())
         summary = (
             f"{state.workers} alive; {state.asked + state.swept:,} jobs wait, the oldest for {duration(state.lag)}"
         )

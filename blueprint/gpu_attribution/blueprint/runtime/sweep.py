@@ -24,12 +24,12 @@ from gpu_attribution.blueprint.runtime.stall_watch import StallWatch
 from gpu_attribution.blueprint.runtime.sweep_pool import Crew, in_batches
 from gpu_attribution.blueprint.schedulers.routing import cursor_name
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
-from gpu_attribution.blueprint.store.queue import ticket_of
+from gpu_attribution.blueprint.store.queue import encode_attempt
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
 from gpu_attribution.engine import Workload
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.store.queue import Queue
+    from gpu_attribution.blueprint.store.queue import WorkQueue
 
 FIRST_SWEEP = timedelta(hours=24)
 
@@ -58,11 +58,11 @@ class Sweep:
         self._settings = service.config.sweep
         self._memory = Sweeps(service.database)
         self._crew = Crew(service)
-        self._queue: Queue | None = None
+        self._queue: WorkQueue | None = None
         if service.config.workers.enabled:
             from gpu_attribution.blueprint.store import queue
 
-            self._queue = queue.Queue(service.database)
+            self._queue = queue.WorkQueue(service.database)
         self.stop = threading.Event()
         # The scheduler whose turn it is.
         self._scheduler = service.pipeline.scheduler.swept[0]
@@ -184,7 +184,7 @@ class Sweep:
         attempts = takewhile(lambda _: not self.stop.is_set(), attempts)
         if self._queue:
             for batch in in_batches(attempts, _QUEUED_AT_A_TIME):
-                report.queued += self._queue.add_swept({key_of(each.workload): ticket_of(each) for each in batch})
+                report.queued += self._queue.add_swept({key_of(each.workload): encode_attempt(each) for each in batch})
             return
         for attempt, answer in self._crew.diagnose(attempts):
             if isinstance(answer, str):

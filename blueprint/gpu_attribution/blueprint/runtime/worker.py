@@ -21,7 +21,7 @@ from gpu_attribution.blueprint.collectors.breaker import with_breakers
 from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.runtime.service import Service
-from gpu_attribution.blueprint.store.queue import TASK, Queue, attempt_of, key_named
+from gpu_attribution.blueprint.store.queue import TASK, WorkQueue, decode_attempt, parse_lock_name
 from gpu_attribution.blueprint.store.sweeps import Sweeps
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.text.wording import printable
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 class Worker:
     def __init__(self, service: Service) -> None:
         self._service, self._settings = service, service.config.workers
-        Queue(service.database)  # sets up its tables
+        WorkQueue(service.database)  # sets up its tables
         self._sweeps = Sweeps(service.database)
         self._collectors = with_breakers(service.pipeline.collectors)
         self._threads = ThreadPoolExecutor(self._settings.parallel, "diagnose")
@@ -96,20 +96,20 @@ class Worker:
     def _diagnose(self, job: Job, ticket: str, asked: bool, refresh: bool) -> None:
         try:
             if asked:
-                self._service.answer(attempt_of(ticket), refresh=refresh)
+                self._service.answer(decode_attempt(ticket), refresh=refresh)
             else:
-                self._service.sweep(attempt_of(ticket), self._collectors)
+                self._service.sweep(decode_attempt(ticket), self._collectors)
         except Exception as error:  # a site's rule may raise anything
             reason = printable(f"{type(error).__name__}: {error}")
             if job.attempts + 1 < (_TRIES_WITHOUT_A_STORE if isinstance(error, StoreError) else self._settings.tries):
-                log.warning("job %s will be tried again: %s", key_named(job.queueing_lock or "").job_id, reason)
+                log.warning("job %s will be tried again: %s", parse_lock_name(job.queueing_lock or "").job_id, reason)
                 raise
             self._park(job, reason)
 
     def _park(self, job: Job, reason: str) -> None:
-        key, workload = key_named(job.queueing_lock or ""), Workload()
+        key, workload = parse_lock_name(job.queueing_lock or ""), Workload()
         with contextlib.suppress(ValueError):
-            workload = attempt_of(str(job.task_kwargs["ticket"])).workload
+            workload = decode_attempt(str(job.task_kwargs["ticket"])).workload
         ended = int((workload.end or datetime.now(UTC)).timestamp())
         self._sweeps.park(key, ended, job.attempts + 1, reason, sweepable=workload.scheduler != STATIC)
         log.error("job %s is parked after %d tries: %s", key.job_id, job.attempts + 1, reason)
@@ -132,7 +132,7 @@ class Worker:
             await asyncio.to_thread(self._park, job, "its worker died, as it would from lack of memory")
             await manager.finish_job(job, Status.FAILED, delete_job=True)
             return
-        log.warning("job %s is taken over from a worker that died", key_named(job.queueing_lock or "").job_id)
+        log.warning("job %s is taken over from a worker that died", parse_lock_name(job.queueing_lock or "").job_id)
         # Apart, so that a job which kills its worker does not take the same others along each time.
         await manager.retry_job(job, datetime.now(UTC) + timedelta(seconds=random.uniform(0, 2 * job.attempts)))
 

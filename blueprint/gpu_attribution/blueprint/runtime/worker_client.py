@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.errors import Parked, StoreError
 from gpu_attribution.blueprint.core.records import Key, key_of
 from gpu_attribution.blueprint.runtime.service import Answer, Service
-from gpu_attribution.blueprint.store.queue import Queue, ticket_of
+from gpu_attribution.blueprint.store.queue import WorkQueue, encode_attempt
 from gpu_attribution.blueprint.store.sweeps import Sweeps
 
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -17,7 +17,7 @@ _SECONDS_BETWEEN_LOOKS = 0.1
 
 class Handoff:
     def __init__(self, service: Service) -> None:
-        self._service, self.queue = service, Queue(service.database)
+        self._service, self.queue = service, WorkQueue(service.database)
         self._sweeps = Sweeps(service.database)
         self._awaited: dict[Future[Answer], Key] = {}
         self._news = threading.Event()
@@ -30,7 +30,7 @@ class Handoff:
         if stored := self._service.settled(attempt, refresh=refresh):
             result.set_result(Answer(stored, is_new=False))
             return
-        self.queue.add_asked(key, ticket_of(attempt), refresh=refresh)
+        self.queue.add_asked(key, encode_attempt(attempt), refresh=refresh)
         self._awaited[result] = key
         self._news.set()
 

@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.store.tables import admissions
 _MOST_PARAMETERS = 5000
 
 
-class Row(NamedTuple):
+class AdmissionRow(NamedTuple):
     workload_uid: str
     started: int
     namespace: str
@@ -25,7 +25,7 @@ class Row(NamedTuple):
     body: bytes
 
 
-_COLUMNS = [admissions.c[name] for name in Row._fields]
+_COLUMNS = [admissions.c[name] for name in AdmissionRow._fields]
 
 
 class Admissions:
@@ -34,7 +34,7 @@ class Admissions:
     def __init__(self, database: Database, cluster: str) -> None:
         self._database, self._cluster = database, cluster
 
-    def save(self, rows: Sequence[Row]) -> None:
+    def save(self, rows: Sequence[AdmissionRow]) -> None:
         """A slow look neither replaces a later one nor reopens what has ended."""
         if not rows:
             return
@@ -50,20 +50,20 @@ class Admissions:
             ordered = sorted(rows, key=lambda row: (row.workload_uid, row.started))
             connection.execute(statement, [row._asdict() | {"cluster": self._cluster} for row in ordered])
 
-    def of_workloads(self, uids: Sequence[str]) -> list[Row]:
-        return [Row(*row) for row in self._read(_COLUMNS, admissions.c.workload_uid.in_(uids))]
+    def of_workloads(self, uids: Sequence[str]) -> list[AdmissionRow]:
+        return [AdmissionRow(*row) for row in self._read(_COLUMNS, admissions.c.workload_uid.in_(uids))]
 
-    def of_jobs(self, uids: Sequence[str]) -> list[Row]:
-        return [Row(*row) for row in self._read(_COLUMNS, admissions.c.job_uid.in_(uids))]
+    def of_jobs(self, uids: Sequence[str]) -> list[AdmissionRow]:
+        return [AdmissionRow(*row) for row in self._read(_COLUMNS, admissions.c.job_uid.in_(uids))]
 
-    def ended(self, since: int, until: int, namespaces: Sequence[str]) -> list[Row]:
+    def ended(self, since: int, until: int, namespaces: Sequence[str]) -> list[AdmissionRow]:
         """Without their bodies."""
         found = self._read([*_COLUMNS[:-1], literal(b"")], admissions.c.ended.between(since, until) & _in(namespaces))
-        return [Row(*row) for row in found]
+        return [AdmissionRow(*row) for row in found]
 
-    def running(self, namespaces: Sequence[str]) -> list[Row]:
+    def running(self, namespaces: Sequence[str]) -> list[AdmissionRow]:
         under_way = ~admissions.c.settled & admissions.c.ended.is_(None) & (admissions.c.started > 0)
-        return [Row(*row) for row in self._read(_COLUMNS, under_way & _in(namespaces))]
+        return [AdmissionRow(*row) for row in self._read(_COLUMNS, under_way & _in(namespaces))]
 
     def latest_job(self, namespace: str, name: str) -> str | None:
         """The UID of the last job that had this name, or a Workload with it."""
@@ -88,7 +88,7 @@ class Admissions:
             return [tuple(row) for row in connection.execute(query)]
 
 
-def forget_admissions(database: Database, before: int) -> int:
+def delete_old_admissions(database: Database, before: int) -> int:
     """Deletes those of jobs that were last seen before a time; a job's attempts are numbered by all of them."""
     each = admissions.alias()
     recent = select(each.c.job_uid).where(func.coalesce(each.c.ended, each.c.seen) >= before)
@@ -96,7 +96,7 @@ def forget_admissions(database: Database, before: int) -> int:
         return connection.execute(delete(admissions).where(admissions.c.job_uid.not_in(recent))).rowcount
 
 
-def job_of_workload(database: Database, workload_id: str) -> str | None:
+def find_workload_job(database: Database, workload_id: str) -> str | None:
     """The id under which a Workload's attempts are stored, which is its owner's."""
     namespace, _, name = workload_id.partition("/")
     query = select(admissions.c.job).where(admissions.c.namespace == namespace, admissions.c.workload == name)

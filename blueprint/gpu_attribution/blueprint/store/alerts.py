@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Connection, Select, and_, delete, exists, 
 
 from gpu_attribution.blueprint.core.records import Key, Record
 from gpu_attribution.blueprint.store import tables
-from gpu_attribution.blueprint.store.attempt_rows import records
+from gpu_attribution.blueprint.store.attempt_rows import select_records
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import repairs
 from gpu_attribution.blueprint.store.outbox import FOR_WEBHOOK
@@ -290,7 +290,7 @@ class Intake:
             earlier.c.attempt_id == queued.c.attempt_id, earlier.c.id < queued.c.id, earlier.c.provisional.is_(None)
         )
         query = (
-            records()
+            select_records()
             .add_columns(queued.c.id, again)
             .join(queued, queued.c.attempt_id == attempts.c.id)
             .join(outbox, outbox.c.diagnosis_id == queued.c.id)

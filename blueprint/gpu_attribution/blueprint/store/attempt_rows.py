@@ -90,7 +90,7 @@ def node_values(diagnosis: Diagnosis, when: int) -> list[Values]:
     ]
 
 
-class Ledger(Protocol):
+class DerivedTables(Protocol):
     def record(self, connection: Connection, attempt_id: int, diagnosis: Diagnosis, values: Mapping[str, Any]) -> None:
         """`values` is the attempt's row."""
 
@@ -98,7 +98,7 @@ class Ledger(Protocol):
         """Called before attempts are deleted or diagnosed again, while their rows are as they were recorded."""
 
 
-def records() -> Select[*tuple[Any, ...]]:
+def select_records() -> Select[*tuple[Any, ...]]:
     """Columns in the order of Record's fields."""
     current = (attempts.c.diagnosis_id == diagnoses.c.id).label("current")
     query = select(diagnoses, current, attempts.c.correction_id, corrections.c.body.label("correction_body"))
@@ -106,12 +106,12 @@ def records() -> Select[*tuple[Any, ...]]:
     return query.outerjoin(corrections, corrections.c.id == attempts.c.correction_id)
 
 
-def has_key(table: Any) -> ColumnElement[bool]:
+def matches_key(table: Any) -> ColumnElement[bool]:
     """To be executed with `bound(key)`."""
     return and_(*(table.c[name] == bindparam(f"key_{name}") for name in Key._fields))
 
 
-def bound(key: Key) -> dict[str, Any]:
+def key_parameters(key: Key) -> dict[str, Any]:
     return {f"key_{name}": value for name, value in key._asdict().items()}
 
 

@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.core.corrections import Correction, CorrectionKin
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.core.records import Record, parse_correction
 from gpu_attribution.blueprint.features.corrections.recording import Signed
-from gpu_attribution.blueprint.store.attempt_rows import records
+from gpu_attribution.blueprint.store.attempt_rows import select_records
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.tables import attempts, corrections, diagnoses
@@ -112,7 +112,7 @@ def _locked(connection: Connection, attempt_id: Select[Any]) -> Mapping[Any, Any
 
 
 def _record(connection: Connection, diagnosis_id: int) -> Record | None:
-    row = connection.execute(records().where(diagnoses.c.id == diagnosis_id)).first()
+    row = connection.execute(select_records().where(diagnoses.c.id == diagnosis_id)).first()
     return Record(*row) if row else None
 
 

@@ -20,13 +20,13 @@ from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.stored_evidence import REPLAY_MANIFEST, StoredEvidence
 from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.attempt_rows import (
-    Ledger,
+    DerivedTables,
     attempt_values,
-    bound,
     correction_values,
-    has_key,
+    key_parameters,
+    matches_key,
     node_values,
-    records,
+    select_records,
 )
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history.ledger import DeviceLedger, HistoryLedger
@@ -40,15 +40,15 @@ from gpu_attribution.blueprint.store.tables import (
     retries,
     totals,
 )
-from gpu_attribution.blueprint.store.totals import changes_to_totals, counts_of
+from gpu_attribution.blueprint.store.totals import changes_to_totals, counter_increments
 from gpu_attribution.engine import Diagnosis, Workload, cache
 
 
-def ledgers_of(database: Database) -> tuple[Ledger, ...]:
+def derived_tables(database: Database) -> tuple[DerivedTables, ...]:
     return *_ledgers_of_verdicts(database), DeviceLedger()
 
 
-def _ledgers_of_verdicts(database: Database) -> tuple[Ledger, ...]:
+def _ledgers_of_verdicts(database: Database) -> tuple[DerivedTables, ...]:
     return ReliabilityLedger(database), HistoryLedger(database)
 
 
@@ -56,13 +56,13 @@ class Diagnoses:
     def __init__(self, database: Database) -> None:
         self._database = database
         # Building a statement costs more than running it.
-        self._current = records().where(has_key(attempts), attempts.c.diagnosis_id == diagnoses.c.id)
-        self._locked = select(attempts).where(has_key(attempts)).with_for_update()
+        self._current = select_records().where(matches_key(attempts), attempts.c.diagnosis_id == diagnoses.c.id)
+        self._locked = select(attempts).where(matches_key(attempts)).with_for_update()
         self._new_attempt = database.insert(attempts).on_conflict_do_nothing().returning(attempts.c.id)
         self._change_attempt = update(attempts).where(attempts.c.id == bindparam("attempt"))
         self._new_diagnosis = insert(diagnoses).returning(diagnoses.c.id)
-        self._settled = delete(retries).where(has_key(retries))
-        self._kept = select(evidence).join(attempts).where(has_key(attempts)).order_by(evidence.c.source_key)
+        self._settled = delete(retries).where(matches_key(retries))
+        self._kept = select(evidence).join(attempts).where(matches_key(attempts)).order_by(evidence.c.source_key)
         self._add_totals, self._count = database.add_to(totals), database.add_to(tables.counters)
         self._ledgers, self._devices = _ledgers_of_verdicts(database), DeviceLedger()
         keeping = database.insert(evidence)
@@ -80,12 +80,12 @@ class Diagnoses:
 
     def get(self, diagnosis_id: int) -> Record | None:
         with self._database.reading() as connection:
-            row = connection.execute(records().where(diagnoses.c.id == diagnosis_id)).first()
+            row = connection.execute(select_records().where(diagnoses.c.id == diagnosis_id)).first()
         return Record(*row) if row else None
 
     def current(self, key: Key) -> Record | None:
         with self._database.reading() as connection:
-            row = connection.execute(self._current, bound(key)).first()
+            row = connection.execute(self._current, key_parameters(key)).first()
         return Record(*row) if row else None
 
     def governed(self, diagnosis: Diagnosis) -> Diagnosis:
@@ -95,7 +95,7 @@ class Diagnoses:
 
     def kept(self, key: Key, *, with_recipe: bool = False) -> list[StoredEvidence]:
         with self._database.reading() as connection:
-            rows = connection.execute(self._kept, bound(key)).all()
+            rows = connection.execute(self._kept, key_parameters(key)).all()
         return [
             StoredEvidence(
                 Header(**row.about["header"]), frozenset(row.about["shows"]), tuple(row.about["quotes"]), row.content
@@ -125,13 +125,15 @@ class Diagnoses:
             attempt_id, before = self._claim(connection, key, values)
             earlier, governing = None, diagnosis
             if before:
-                earlier = Record(*connection.execute(records().where(diagnoses.c.id == before["diagnosis_id"])).one())
+                earlier = Record(
+                    *connection.execute(select_records().where(diagnoses.c.id == before["diagnosis_id"])).one()
+                )
                 same = (earlier.body, earlier.provisional) == (body, provisional)
                 if only_over not in (None, earlier.id):
                     return earlier, False
                 if (earlier.provisional is None and not over_final) or (same and not if_same):
                     if earlier.provisional is None:
-                        connection.execute(self._settled, bound(key))
+                        connection.execute(self._settled, key_parameters(key))
                     return earlier, False
                 if earlier.correction:
                     governing = apply_correction(diagnosis, earlier.correction)
@@ -159,15 +161,15 @@ class Diagnoses:
                 retry = {"ended": values["time"], "tries": 0, "due": int(retry_at), "reason": provisional}
                 connection.execute(self._retry, key._asdict() | retry)
             else:
-                connection.execute(self._settled, bound(key))
+                connection.execute(self._settled, key_parameters(key))
             self._enter(connection, attempt_id, governing, before, values)
             self._devices.record(connection, attempt_id, diagnosis, values)
-            connection.execute(self._count, counts_of(diagnosis, seconds))
+            connection.execute(self._count, counter_increments(diagnosis, seconds))
         return record, True
 
     def govern(self, connection: Connection, attempt: Mapping[Any, Any], correction: Correction | None) -> None:
         """Counts an attempt, whose row the caller has locked, anew under an operator's word or under none."""
-        row = connection.execute(records().where(diagnoses.c.id == attempt["diagnosis_id"])).one()
+        row = connection.execute(select_records().where(diagnoses.c.id == attempt["diagnosis_id"])).one()
         said = Record(*row).engine_diagnosis
         diagnosis = apply_correction(said, correction)
         changes = attempt_values(diagnosis, attempt["provisional"], attempt["time"])
@@ -201,11 +203,11 @@ class Diagnoses:
         """The attempt's id, locked until the transaction ends, and its row if it had one."""
         # What was said of a job while it waited is superseded by the first word on how it ran.
         for candidate in (key, key._replace(started=0)):
-            if row := connection.execute(self._locked, bound(candidate)).mappings().first():
+            if row := connection.execute(self._locked, key_parameters(candidate)).mappings().first():
                 return row["id"], row
         if attempt_id := connection.scalar(self._new_attempt, values):
             return attempt_id, None
-        row = connection.execute(self._locked, bound(key)).mappings().one()  # another process was quicker
+        row = connection.execute(self._locked, key_parameters(key)).mappings().one()  # another process was quicker
         return row["id"], row
 
 
@@ -217,12 +219,12 @@ def _as_row(keepsake: StoredEvidence) -> dict[str, Any]:
 # Keys that sort apart from those of other evidence, which are hexadecimal.
 _MARK = "supplied"
 _IS_SUPPLIED = evidence.c.source_key.startswith(_MARK)
-_ANY = select(evidence.c.source_key).join(attempts).where(has_key(attempts), _IS_SUPPLIED).limit(1)
+_ANY = select(evidence.c.source_key).join(attempts).where(matches_key(attempts), _IS_SUPPLIED).limit(1)
 
 
 def has_supply(database: Database, workload: Workload) -> bool:
     with database.reading() as connection:
-        return connection.scalar(_ANY, bound(key_of(workload))) is not None
+        return connection.scalar(_ANY, key_parameters(key_of(workload))) is not None
 
 
 def replace_supply(database: Database, attempt_id: int, kept: Sequence[StoredEvidence]) -> None:

@@ -35,7 +35,7 @@ class NodeHistory:
     faults: list[Fault]
 
 
-class Suspect(NamedTuple):
+class BlamedNode(NamedTuple):
     """A node, with the latest fault that it was blamed for."""
 
     node: str
@@ -69,13 +69,13 @@ def node_history(database: Database, node: str, cluster: str | None = None) -> N
     return NodeHistory(clusters, *counts, min(first), max(last), [Fault(*row) for row in found])
 
 
-def roles_of(database: Database, node: str, attempt_ids: list[int]) -> dict[int, int]:
+def node_roles(database: Database, node: str, attempt_ids: list[int]) -> dict[int, int]:
     query = select(_own.attempt_id, _own.role).where(_own.node == node, _own.attempt_id.in_(attempt_ids))
     with database.reading() as connection:
         return {row.attempt_id: row.role for row in connection.execute(query)}
 
 
-def suspects(database: Database, since: int, cluster: str | None, most: int) -> list[Suspect]:
+def recently_blamed(database: Database, since: int, cluster: str | None, most: int) -> list[BlamedNode]:
     """Of the nodes blamed most lately and not repaired since, first those on which nothing has succeeded since."""
     columns = (_own.node, _own.cluster, _own.cause, _own.gpu, _own.time, _own.drain)
     query = select(*columns, attempts.c.job_id, attempts.c.diagnosis_id).join_from(attempt_nodes, attempts)
@@ -88,7 +88,9 @@ def suspects(database: Database, since: int, cluster: str | None, most: int) -> 
         latest = {(row.node, row.cluster): row for row in reversed(rows)}
         recent = sorted(latest.values(), key=lambda row: -row.time)[:_MOST_NODES_WEIGHED]
         found = [
-            Suspect._make((*row, *_record(connection, row.node, row.cluster, repaired.get(row[:2], since), row.time)))
+            BlamedNode._make(
+                (*row, *_record(connection, row.node, row.cluster, repaired.get(row[:2], since), row.time))
+            )
             for row in recent
         ]
     return sorted(found, key=lambda each: (each.worked_since, each.worked_since and -each.faults, -each.time))[:most]
@@ -106,7 +108,7 @@ def _record(connection: Connection, node: str, cluster: str, since: int, last_fa
 _nodes = attempt_nodes.c
 
 
-def unproven(database: Database, since: int, cluster: str | None) -> dict[tuple[str, str], int]:
+def unresolved_faults(database: Database, since: int, cluster: str | None) -> dict[tuple[str, str], int]:
     """By cluster and node, the time of the last fault, if no job that began later has succeeded there."""
     faults = select(_nodes.cluster, _nodes.node, func.max(_nodes.time).label("last")).where(
         AT_FAULT, _nodes.time >= since
@@ -123,7 +125,7 @@ def unproven(database: Database, since: int, cluster: str | None) -> dict[tuple[
 _drains = attempt_nodes.c
 
 
-def nodes_advised(connection: Connection, cluster: str, since: float, until: float) -> int:
+def count_drained_nodes(connection: Connection, cluster: str, since: float, until: float) -> int:
     """How many of a cluster's nodes were to be drained, for jobs that ended in a period."""
     period = _drains.time.between(int(since), int(until))
     query = select(func.count(_drains.node.distinct())).where(
@@ -132,7 +134,7 @@ def nodes_advised(connection: Connection, cluster: str, since: float, until: flo
     return connection.scalar(query) or 0
 
 
-def latest_advice(connection: Connection, node: str, cluster: str) -> int | None:
+def latest_drain_diagnosis(connection: Connection, node: str, cluster: str) -> int | None:
     """The id of the last diagnosis that advises to drain a node."""
     query = select(attempts.c.diagnosis_id).join_from(attempt_nodes, attempts)
     query = query.where(AT_FAULT, _drains.node == node, _drains.cluster == cluster, _drains.drain)

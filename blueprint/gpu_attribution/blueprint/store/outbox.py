@@ -7,7 +7,7 @@ from sqlalchemy import delete, func, select
 
 from gpu_attribution.blueprint.core.connectors import Output
 from gpu_attribution.blueprint.core.records import Record
-from gpu_attribution.blueprint.store.attempt_rows import records
+from gpu_attribution.blueprint.store.attempt_rows import select_records
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.tables import diagnoses, outbox
 
@@ -54,6 +54,6 @@ def _deliver_all(database: Database, name: str, output: Output) -> bool:
 
 
 def _next(database: Database, name: str, limit: int) -> list[Record]:
-    waiting = records().join(outbox, outbox.c.diagnosis_id == diagnoses.c.id).where(outbox.c.output == name)
+    waiting = select_records().join(outbox, outbox.c.diagnosis_id == diagnoses.c.id).where(outbox.c.output == name)
     with database.reading() as connection:
         return [Record(*row) for row in connection.execute(waiting.order_by(outbox.c.diagnosis_id).limit(limit))]

@@ -54,7 +54,7 @@ class QueueState(NamedTuple):
     workers: int
 
 
-class Queue:
+class WorkQueue:
     def __init__(self, database: Database) -> None:
         if database.engine.name != "postgresql":
             raise ConfigError(f"workers need PostgreSQL, and database_url is {database.name}")
@@ -95,7 +95,7 @@ class Queue:
 
     def _live(self, connection: Connection, among: Collection[Key] | None) -> set[Key]:
         query = text(_LIVE.format("" if among is None else "AND queueing_lock = ANY(:names)"))
-        return set(map(key_named, connection.scalars(query, {"names": list(map(_name, among or ()))})))
+        return set(map(parse_lock_name, connection.scalars(query, {"names": list(map(_name, among or ()))})))
 
     def _defer(self, connection: Connection, tickets: Mapping[Key, str], *, asked: bool, refresh: bool) -> None:
         common: dict[str, Any] = {"asked": asked, "refresh": refresh, "queued": int(time.time())}
@@ -127,7 +127,7 @@ class Queue:
                     raise StoreError(f"cannot set up the queue at {self._database.name}: {error}") from error
 
 
-def key_named(name: str) -> Key:
+def parse_lock_name(name: str) -> Key:
     return Key(*json.loads(name))
 
 
@@ -138,14 +138,14 @@ def _name(key: Key) -> str:
 _ATTEMPT = TypeAdapter(Attempt)
 
 
-def ticket_of(attempt: Attempt) -> str:
+def encode_attempt(attempt: Attempt) -> str:
     """Packed, also because PostgreSQL's JSON cannot hold every path."""
     return b64encode(
         zstd.compress(json.dumps(replace(attempt, as_of=datetime.now(UTC)), default=_plain).encode())
     ).decode()
 
 
-def attempt_of(ticket: str) -> Attempt:
+def decode_attempt(ticket: str) -> Attempt:
     return _ATTEMPT.validate_python(json.loads(zstd.decompress(b64decode(ticket))))
 
 

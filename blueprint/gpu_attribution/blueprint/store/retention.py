@@ -6,9 +6,9 @@ from typing import Any
 
 from sqlalchemy import Connection, Select, delete, exists, func, select, update
 
-from gpu_attribution.blueprint.store.admissions import forget_admissions
+from gpu_attribution.blueprint.store.admissions import delete_old_admissions
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.diagnoses import ledgers_of
+from gpu_attribution.blueprint.store.diagnoses import derived_tables
 from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
 from gpu_attribution.blueprint.store.tables import attempts, cursors, diagnoses, evidence, outbox, retries, totals
 from gpu_attribution.blueprint.store.totals import changes_to_totals
@@ -34,7 +34,7 @@ class Retention:
                 connection.execute(delete(retries).where(retries.c.ended < before))
         count = self._in_batches(old, self._delete_attempts)
         if not self._dry_run:
-            forget_admissions(self._database, before)
+            delete_old_admissions(self._database, before)
             with self._database.writing() as connection:
                 connection.execute(delete(totals).where(totals.c.jobs == 0, totals.c.time < before))
             with self._database.writing() as connection:
@@ -77,7 +77,7 @@ class Retention:
         connection.execute(
             select(attempts.c.id).where(attempts.c.id.in_(ids)).order_by(attempts.c.id).with_for_update()
         )
-        for ledger in ledgers_of(self._database):
+        for ledger in derived_tables(self._database):
             ledger.forget(connection, ids)
         gone = connection.execute(delete(attempts).where(attempts.c.id.in_(ids)).returning(attempts)).mappings()
         names = [column.name for column in totals.primary_key]

@@ -10,7 +10,7 @@ from sqlalchemy import Row, Select, select, tuple_, union_all
 
 from gpu_attribution.blueprint.core.callers import OPERATOR, Caller
 from gpu_attribution.blueprint.core.records import CURSOR_PATTERN, Filters, Record
-from gpu_attribution.blueprint.store.attempt_rows import owned_by, records
+from gpu_attribution.blueprint.store.attempt_rows import owned_by, select_records
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.tables import AT_FAULT, attempt_nodes, attempts, diagnoses
 from gpu_attribution.engine import Workload
@@ -21,24 +21,24 @@ _MOST_ATTEMPTS = 500
 
 
 @dataclass(frozen=True)
-class Page:
+class AttemptPage:
     # Rows of `attempts`.
     rows: Sequence[Row[*tuple[Any, ...]]]
     next: str | None
 
 
-class Search:
+class DiagnosisSearch:
     def __init__(self, database: Database, caller: Caller = OPERATOR) -> None:
         """For a user, it is as if there were no jobs but theirs."""
         self._database, self._caller = database, caller
 
-    def page(self, filters: Filters, limit: int, cursor: str | None = None) -> Page:
+    def page(self, filters: Filters, limit: int, cursor: str | None = None) -> AttemptPage:
         query = _query(filters, cursor)
         query = query if self._caller.is_operator else query.where(owned_by(self._caller))
         with self._database.reading() as connection:
             rows = connection.execute(query.limit(limit + 1)).all()
         last = rows[limit - 1] if len(rows) > limit else None
-        return Page(rows[:limit], f"{last.time}-{last.id}" if last else None)
+        return AttemptPage(rows[:limit], f"{last.time}-{last.id}" if last else None)
 
     def attempts_of(self, workload: Workload, attempt_id: int) -> list[Row[*tuple[Any, ...]]]:
         """Oldest first. Ids and names are used again, and another job begins where the numbers start over."""
@@ -57,10 +57,12 @@ class Search:
         with self._database.reading() as connection:
             return list(connection.execute(query.limit(_LONGEST_HISTORY)))
 
-    def records_of(self, page: Page) -> list[Record]:
+    def records_of(self, page: AttemptPage) -> list[Record]:
         ids = [row.diagnosis_id for row in page.rows]
         with self._database.reading() as connection:
-            found = {row.id: Record(*row) for row in connection.execute(records().where(diagnoses.c.id.in_(ids)))}
+            found = {
+                row.id: Record(*row) for row in connection.execute(select_records().where(diagnoses.c.id.in_(ids)))
+            }
         return [found[each] for each in ids if each in found]
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import and_, case, delete, func, select, update
 
 from gpu_attribution.blueprint.core.records import Key, ParkedJob
-from gpu_attribution.blueprint.store.attempt_rows import bound, has_key
+from gpu_attribution.blueprint.store.attempt_rows import key_parameters, matches_key
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.tables import attempts, cursors, retries
 
@@ -59,10 +59,10 @@ class Sweeps:
         """After a try; those that it settled are gone already."""
         now = int(time.time())
         due = case({tries: now + seconds for tries, seconds in enumerate(BACKOFF)}, value=retries.c.tries)
-        statement = update(retries).where(has_key(retries), ~_PARKED).values(tries=retries.c.tries + 1, due=due)
+        statement = update(retries).where(matches_key(retries), ~_PARKED).values(tries=retries.c.tries + 1, due=due)
         if keys:
             with self._database.writing() as connection:
-                connection.execute(statement, list(map(bound, keys)))
+                connection.execute(statement, list(map(key_parameters, keys)))
 
     def failed(self, key: Key, ended: int, reason: str) -> None:
         """No diagnosis could be made. The attempt waits here, so that the cursor may pass it."""
@@ -79,12 +79,12 @@ class Sweeps:
 
     def unpark(self, key: Key) -> None:
         with self._database.writing() as connection:
-            connection.execute(delete(retries).where(has_key(retries), _PARKED), bound(key))
+            connection.execute(delete(retries).where(matches_key(retries), _PARKED), key_parameters(key))
 
     def why_parked(self, key: Key) -> str | None:
         with self._database.reading() as connection:
             reason: str | None = connection.scalar(
-                select(retries.c.reason).where(has_key(retries), _PARKED), bound(key)
+                select(retries.c.reason).where(matches_key(retries), _PARKED), key_parameters(key)
             )
         return reason
 

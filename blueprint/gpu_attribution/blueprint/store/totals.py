@@ -42,7 +42,7 @@ def totals_since(database: Database, span: int, since: int, cluster: str | None)
         return list(map(Total._make, connection.execute(query.group_by(*keys))))
 
 
-def own_totals_since(database: Database, user: Caller, span: int, since: int, cluster: str | None) -> list[Total]:
+def user_totals_since(database: Database, user: Caller, span: int, since: int, cluster: str | None) -> list[Total]:
     """No sums are kept for each user, so these are made from their jobs."""
     bar = (attempts.c.time - attempts.c.time % span).label("bar")
     keys = [bar, *(attempts.c[name] for name in Total._fields[1:4])]
@@ -54,7 +54,7 @@ def own_totals_since(database: Database, user: Caller, span: int, since: int, cl
         return list(map(Total._make, connection.execute(query.group_by(*keys))))
 
 
-def own_clusters(database: Database, user: Caller) -> list[str]:
+def user_clusters(database: Database, user: Caller) -> list[str]:
     with database.reading() as connection:
         return sorted(connection.scalars(select(attempts.c.cluster).where(owned_by(user)).distinct()))
 
@@ -70,7 +70,7 @@ VERDICTS, COLLECTOR_ERRORS, DURATIONS, SECONDS = "verdicts", "collector_errors",
 BUCKETS = ("0.05", "0.25", "1", "5", "15", "60", "300", "+Inf")
 
 
-def counts_of(diagnosis: Diagnosis, seconds: float | None) -> list[dict[str, Any]]:
+def counter_increments(diagnosis: Diagnosis, seconds: float | None) -> list[dict[str, Any]]:
     """In one order for all writers, so that two cannot each hold a row that the other needs."""
     counts = [(VERDICTS, f"{diagnosis.sub_domain} {diagnosis.cause}", 1.0)]
     counts += {(COLLECTOR_ERRORS, entry.collector, 1.0) for entry in diagnosis.coverage if entry.status == "error"}

@@ -16,8 +16,8 @@ from gpu_attribution.blueprint.fleet.suspects.identity import Repairs
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.history import repairs
-from gpu_attribution.blueprint.store.nodes import latest_advice, nodes_advised
-from gpu_attribution.blueprint.store.search import Search
+from gpu_attribution.blueprint.store.nodes import count_drained_nodes, latest_drain_diagnosis
+from gpu_attribution.blueprint.store.search import DiagnosisSearch
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.diagnosis import Action, to_json
 from gpu_attribution.engine.text.wording import duration
@@ -129,7 +129,7 @@ def _since(database: Database, config: Config, diagnosis: Diagnosis, nodes: list
     parts = [origin.port, *((origin.gpu.pci_address, origin.gpu.uuid) if origin.gpu else ())] if origin else []
     with database.reading() as connection:
         mended = Repairs(repairs.listed(connection, after))
-        together = nodes_advised(connection, cluster, end - window, end + window)
+        together = count_drained_nodes(connection, cluster, end - window, end + window)
     repaired = {
         node: mended.last(cluster, node, *parts) if any(parts) else mended.last_of_any_part(cluster, node)
         for node in nodes
@@ -160,7 +160,7 @@ def nodes_now(database: Database, config: Config, nodes: Iterable[tuple[str, str
 
 def _node_now(database: Database, config: Config, node: str, cluster: str) -> NodeNow:
     with database.reading() as connection:
-        latest = latest_advice(connection, node, cluster)
+        latest = latest_drain_diagnosis(connection, node, cluster)
     if latest and (record := Diagnoses(database).get(latest)):
         workload = record.diagnosis.workload
         for each in (each for each in current_advice(database, config, record.diagnosis) if each.node == node):
@@ -172,7 +172,7 @@ def _node_now(database: Database, config: Config, node: str, cluster: str) -> No
                 job_end=workload.end,
                 diagnosis_id=str(record.id),
             )
-    search = Search(database)
+    search = DiagnosisSearch(database)
     last_jobs = search.records_of(search.page(Filters(node=node, cluster=cluster), 1))
     scheduler = last_jobs[0].diagnosis.workload.scheduler if last_jobs else None
     return NodeNow(cluster=cluster or None, present=roster_of(config, scheduler, cluster or None, FOR_A_PAGE).of(node))

@@ -14,7 +14,7 @@ from gpu_attribution.blueprint.evidence.scope import terminal_state
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, as_argument
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.blueprint.store.search import Search
+from gpu_attribution.blueprint.store.search import DiagnosisSearch
 from gpu_attribution.engine import Diagnosis, InputError, Workload
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import printable
@@ -55,7 +55,7 @@ def jobs_on(pipeline: Pipeline, database: Database | None, window: Workload) -> 
     node, problems = window.nodes[0], []
     records: list[Record] = []
     if database:
-        search = Search(database)
+        search = DiagnosisSearch(database)
         page = search.page(Filters(node=node, cluster=window.cluster, since=window.start), MOST_JOBS)
         records = search.records_of(page)
     stored = {key_of(each.diagnosis.workload): (each.diagnosis, str(each.id)) for each in records}

@@ -20,7 +20,7 @@ from gpu_attribution.blueprint.evidence.scope import terminal_state
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.blueprint.store.search import Search
+from gpu_attribution.blueprint.store.search import DiagnosisSearch
 from gpu_attribution.engine import Diagnosis, InputError, Workload
 from gpu_attribution.engine.conclude.verdict import headline
 from gpu_attribution.engine.errors import WrongCall
@@ -36,7 +36,7 @@ _MOST_ATTEMPTS = 500
 
 def stored_attempt(database: Database, job_id: str, cluster: str | None, attempt: int | None) -> Record:
     """From the store alone, as the scheduler may have forgotten the job. It never guesses among several."""
-    rows = Search(database).page(Filters(job_id=job_id, cluster=cluster), _MOST_ATTEMPTS).rows
+    rows = DiagnosisSearch(database).page(Filters(job_id=job_id, cluster=cluster), _MOST_ATTEMPTS).rows
     job = f"job {shorten(job_id, 80)}"
     if not rows:
         place = f" on {cluster}" if cluster else ""

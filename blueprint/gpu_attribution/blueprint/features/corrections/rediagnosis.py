@@ -22,7 +22,7 @@ from gpu_attribution.blueprint.features.corrections.evidence import EvidenceOf
 from gpu_attribution.blueprint.store import outbox
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.blueprint.store.search import Search
+from gpu_attribution.blueprint.store.search import DiagnosisSearch
 from gpu_attribution.engine import Diagnosis, InputError
 from gpu_attribution.engine.model.sections.devices import DeviceEvent
 from gpu_attribution.rules.loading.catalog import load_ruleset
@@ -100,7 +100,7 @@ class Rediagnosis:
         return found
 
     def _records(self, since: datetime | None) -> Iterator[Record]:
-        search, filters = Search(self._database), Filters(since=since)
+        search, filters = DiagnosisSearch(self._database), Filters(since=since)
         cursor: str | None = ""
         while cursor is not None:
             page = search.page(filters, _AT_A_TIME, cursor)

@@ -6,7 +6,7 @@ from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.fleet.reliability.availability import returns_to_service
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import repairs
-from gpu_attribution.blueprint.store.nodes import unproven
+from gpu_attribution.blueprint.store.nodes import unresolved_faults
 
 _REMEMBERED_SECONDS = 7 * 86400
 
@@ -16,7 +16,7 @@ def avoided_nodes(database: Database, config: Config, cluster: str | None) -> fr
     from gpu_attribution.blueprint.fleet.suspects.survey import suspect_nodes
 
     since = int(time.time()) - _REMEMBERED_SECONDS
-    blamed = unproven(database, since, cluster)
+    blamed = unresolved_faults(database, since, cluster)
     back = returns_to_service(database, since, cluster, {node for _, node in blamed}) if blamed else {}
     with database.reading() as connection:
         for repair in repairs.listed(connection, since):

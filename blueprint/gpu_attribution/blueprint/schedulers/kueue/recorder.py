@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.schedulers.kueue.objects import dig
 from gpu_attribution.blueprint.schedulers.kueue.survey import Survey
 from gpu_attribution.blueprint.schedulers.kueue.tracking import track
 from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, read_workload
-from gpu_attribution.blueprint.store.admissions import Admissions, Row
+from gpu_attribution.blueprint.store.admissions import AdmissionRow, Admissions
 
 _BATCH = 200
 
@@ -39,7 +39,7 @@ def record(api: Api, store: Admissions, since: int) -> None:
     for namespace, workloads in due.items():
         survey.enter(namespace, len(workloads))
         for uids in batches(list(workloads)):
-            recorded: defaultdict[str, list[Row]] = defaultdict(list)
+            recorded: defaultdict[str, list[AdmissionRow]] = defaultdict(list)
             for row in store.of_workloads(uids):
                 recorded[row.workload_uid].append(row)
             rows = []

@@ -20,7 +20,7 @@ from gpu_attribution.blueprint.schedulers.kueue.recorder import batches, record
 from gpu_attribution.blueprint.schedulers.kueue.survey import Survey
 from gpu_attribution.blueprint.schedulers.kueue.tracking import track
 from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload
-from gpu_attribution.blueprint.store.admissions import Admissions, Row
+from gpu_attribution.blueprint.store.admissions import AdmissionRow, Admissions
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.errors import WrongCall
@@ -90,12 +90,12 @@ class Kueue:
         rows = self._store.running(self._settings.namespaces)
         yield from self._attempts_of([row for row in rows if wanted(self._attempt(from_rows([row]), 0).workload)])
 
-    def _attempts_of(self, chosen: Sequence[Row]) -> Iterator[Attempt]:
+    def _attempts_of(self, chosen: Sequence[AdmissionRow]) -> Iterator[Attempt]:
         needed: defaultdict[str, set[tuple[str, int]]] = defaultdict(set)
         for row in chosen:
             needed[row.job_uid].add((row.workload_uid, row.started))
         for job_uids in batches(list(needed)):
-            by_job: defaultdict[str, list[Row]] = defaultdict(list)
+            by_job: defaultdict[str, list[AdmissionRow]] = defaultdict(list)
             for row in self._store.of_jobs(job_uids):
                 by_job[row.job_uid].append(row)
             for job_uid, rows in by_job.items():
@@ -120,7 +120,9 @@ class Kueue:
         workload = workloads.named(namespace, name)
         return [workload] if workload else workloads.of_owner(namespace, name)
 
-    def _recalled(self, namespace: str, name: str, live: Sequence[KueueWorkload]) -> tuple[list[Row], str | None]:
+    def _recalled(
+        self, namespace: str, name: str, live: Sequence[KueueWorkload]
+    ) -> tuple[list[AdmissionRow], str | None]:
         """Of the job that is there, or else of the latest that had the name; or why the store cannot tell."""
         try:
             job_uid = live[0].owner.uid if live else self._store.latest_job(namespace, name)
@@ -129,7 +131,7 @@ class Kueue:
             log.warning("%s", error)
             return [], "the database does not answer"  # its address is not for everyone
 
-    def _save(self, rows: Sequence[Row]) -> None:
+    def _save(self, rows: Sequence[AdmissionRow]) -> None:
         try:
             self._store.save(rows)
         except StoreError as error:
@@ -143,6 +145,6 @@ def _of_one_job(job_id: str, workloads: list[KueueWorkload]) -> list[KueueWorklo
     return workloads
 
 
-def _identity(row: Row, cluster: str) -> Workload:
+def _identity(row: AdmissionRow, cluster: str) -> Workload:
     start, end = (datetime.fromtimestamp(time, UTC) if time and time > 0 else None for time in (row.started, row.ended))
     return Workload(id=f"{row.namespace}/{row.job}", cluster=cluster, start=start, end=end)
