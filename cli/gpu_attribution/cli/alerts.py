@@ -69,13 +69,13 @@ def send_test(
     config: options.ConfigFile = None,
 ) -> None:
     """Send a test alert now, past filters and queue. Exits 1 if a receiver did not take it."""
-    from gpu_attribution.blueprint.features.alerts.content import trial, with_links
+    from gpu_attribution.blueprint.features.alerts.content import sample_alert, with_links
     from gpu_attribution.blueprint.features.alerts.webhook import NotDelivered, Webhook
 
     settings, failed = options.configuration(context, config), False
     for each in _chosen(settings, name):
         try:
-            Webhook(settings.alerts.webhooks[each]).post(with_links(trial(), (), settings))
+            Webhook(settings.alerts.webhooks[each]).post(with_links(sample_alert(), (), settings))
             print(f"{each}: delivered")
         except NotDelivered as error:
             print(f"{each}: not delivered: {error}")

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from gpu_attribution.blueprint.store.alerts import Intake
+from gpu_attribution.blueprint.store.alerts import AlertInbox
 from gpu_attribution.blueprint.store.history import repairs
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, NodeEvents
 from gpu_attribution.blueprint.store.tables import first_sweeps
@@ -192,7 +192,7 @@ def test_a_crash_while_failures_are_sorted_neither_loses_nor_doubles_one(fleet, 
     fleet.establish().killed("gpu-1", 600)
     fleet.job("gpu-2", 600, log=[STALE_HANDLE])
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Intake, "done", lambda *_: 1 / 0)
+        patch.setattr(AlertInbox, "done", lambda *_: 1 / 0)
         fleet.sweep()
     assert fleet.sweep() == [ONE, ("shared", [], 1)]
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_attribution.blueprint.features.alerts.slack import MOST_CHARACTERS, as_slack
+from gpu_attribution.blueprint.features.alerts.slack import MAX_CHARACTERS, format_for_slack
 
 LINK = "<https://attribution.example/diagnoses/7|Open the diagnosis>"
 COMMAND = "scontrol update NodeName=gpu-1.lab State=DRAIN Reason='Xid 79, job 7'"
@@ -15,14 +15,14 @@ def text_of(words, command=COMMAND):
     advice = [{"summary": words, "command": command}] * 40
     diagnosis = {"summary": words, "workload": job, "confidence": "high", "provisional": False}
     alert = {"kind": "node", "title": words, "cluster": words, "url": "https://attribution.example/diagnoses/7"}
-    return as_slack(
+    return format_for_slack(
         alert | {"diagnosis": diagnosis, "current_advice": advice, "job_count": 99, "jobs": [{"id": words}] * 50}
     )["text"]
 
 
 def assert_inert(text):
     assert LINK in text
-    assert len(text) <= MOST_CHARACTERS
+    assert len(text) <= MAX_CHARACTERS
     rest = text.replace(LINK, "").replace(f"```{COMMAND}```", "")
     assert not re.search(r"[<>]|@\w|://|\]\(|\w\.[a-z]|&(?!amp;|lt;|gt;)", rest)
 

@@ -14,7 +14,7 @@ from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import NOT_READ, Outcome, Pipeline
 from gpu_attribution.blueprint.evidence import supplies
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
-from gpu_attribution.blueprint.features.alerts.dispatcher import Desk
+from gpu_attribution.blueprint.features.alerts.dispatcher import AlertDispatcher
 from gpu_attribution.blueprint.store import outbox
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses, replace_supply
@@ -37,7 +37,7 @@ class Service:
         pipeline.consult(database)
         self.diagnoses = Diagnoses(database)
         self.outputs = wiring.outputs_of(self.config)
-        self.alerts = Desk(pipeline, database)
+        self.alerts = AlertDispatcher(pipeline, database)
 
     @classmethod
     def of(cls, config: Config) -> Self:

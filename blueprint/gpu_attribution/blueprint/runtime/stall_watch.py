@@ -14,11 +14,11 @@ from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.core.records import Key, key_of
 from gpu_attribution.blueprint.diagnosis.pipeline import Outcome
-from gpu_attribution.blueprint.features.alerts.content import alert_id, content_of
-from gpu_attribution.blueprint.features.alerts.incidents import STALL, casualty_of
-from gpu_attribution.blueprint.features.alerts.latest_step import Glance
+from gpu_attribution.blueprint.features.alerts.content import alert_content, alert_id
+from gpu_attribution.blueprint.features.alerts.incidents import STALL, as_affected_job
+from gpu_attribution.blueprint.features.alerts.latest_step import LatestStepReader
 from gpu_attribution.blueprint.runtime.service import Service
-from gpu_attribution.blueprint.store.alerts import Incidents, Sighting, Watched
+from gpu_attribution.blueprint.store.alerts import Incidents, WatchedJobs, WatchState
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.text.wording import duration, printable
 from gpu_attribution.rules.findings.running.stalls import STALLED
@@ -35,8 +35,8 @@ class StallWatch:
     def __init__(self, service: Service, stop: threading.Event) -> None:
         self._service, self._stop = service, stop
         self._settings = service.config.alerts
-        self._watched = Watched(service.database)
-        self._glance = Glance(service.config, service.pipeline.ruleset)
+        self._watched = WatchedJobs(service.database)
+        self._glance = LatestStepReader(service.config, service.pipeline.ruleset)
         self._collectors = with_breakers(service.pipeline.collectors)
 
     def look(self) -> None:
@@ -52,7 +52,7 @@ class StallWatch:
             if any(each.looked < time.time() - _REMEMBERED for each in seen.values()):
                 self._watched.forget(int(time.time() - _REMEMBERED))
 
-    def _due(self, seen: dict[Key, Sighting]) -> Iterator[Attempt]:
+    def _due(self, seen: dict[Key, WatchState]) -> Iterator[Attempt]:
         rested = time.time() - self._settings.stalls.interval.total_seconds()
 
         def wanted(job: Workload) -> bool:
@@ -71,13 +71,13 @@ class StallWatch:
         webhooks = self._settings.webhooks.items() if self._settings.stalls.is_large(job) else ()
         return [name for name, each in webhooks if each.stalls and each.covers(job)]
 
-    def _look_at(self, attempt: Attempt, last: Sighting | None) -> Sighting:
+    def _look_at(self, attempt: Attempt, last: WatchState | None) -> WatchState:
         now, interval = int(time.time()), int(self._settings.stalls.interval.total_seconds())
-        seen = last._replace(looked=now) if last else Sighting(now, None, now, now)
+        seen = last._replace(looked=now) if last else WatchState(now, None, now, now)
         try:
             step = self._glance.latest_step(attempt, (last.looked if last else now) - interval)
             if step is not None and step != seen.step:
-                seen = Sighting(now, step, now, now)
+                seen = WatchState(now, step, now, now)
                 if last:
                     return seen
             if seen.read_due is None or now < seen.read_due:
@@ -109,5 +109,5 @@ class StallWatch:
             record = self._service.keep(outcome).record
             title = f"Job {job.id} has made no progress for {duration(silence)}"
             for each in untold if record.diagnosis.stalled_since else ():  # or it has ended meanwhile
-                each.open(content_of(uid, STALL, title, (), record), [STALL], casualty_of(record))
+                each.open(alert_content(uid, STALL, title, (), record), [STALL], as_affected_job(record))
         return True

@@ -43,7 +43,7 @@ class Alert(NamedTuple):
     error: str | None
 
 
-class Standing(NamedTuple):
+class WebhookStatus(NamedTuple):
     """Of one webhook."""
 
     states: dict[str, int]
@@ -109,13 +109,13 @@ class Deliveries:
         with self._database.writing() as connection:
             return connection.execute(again).rowcount
 
-    def standing(self, webhook: str) -> Standing:
+    def standing(self, webhook: str) -> WebhookStatus:
         by_state = select(alerts.c.state, func.count(), func.min(alerts.c.queued)).filter_by(webhook=webhook)
         counted = select(tables.counters.c.name, tables.counters.c.value).filter_by(label=webhook)
         with self._database.reading() as connection:
             rows = connection.execute(by_state.group_by(alerts.c.state)).all()
             counts = {name: int(value) for name, value in connection.execute(counted)}
-        return Standing(
+        return WebhookStatus(
             dict.fromkeys(STATES, 0) | {state: count for state, count, _ in rows},
             next((since for state, _, since in rows if state == PENDING), None),
             counts.get(_SENT_COUNT, 0),
@@ -171,7 +171,7 @@ _IS_OVERRULED = exists().where(
 )
 
 
-class Casualty(NamedTuple):
+class AffectedJob(NamedTuple):
     cluster: str
     job_id: str
     started: int
@@ -184,20 +184,20 @@ class Casualty(NamedTuple):
         return Key(self.cluster, self.job_id, self.started)
 
 
-class Told(NamedTuple):
+class AlertedJob(NamedTuple):
     alert_id: int
     subject: str
-    casualty: Casualty
+    casualty: AffectedJob
 
 
 class Incidents:
     def __init__(self, database: Database, webhook: str) -> None:
         self._database, self._webhook = database, webhook
 
-    def of_attempt(self, key: Key) -> list[Told]:
+    def of_attempt(self, key: Key) -> list[AlertedJob]:
         return self._told(*(alert_jobs.c[name] == value for name, value in key._asdict().items()))
 
-    def near(self, casualty: Casualty, subjects: Sequence[str], seconds: int) -> list[Told]:
+    def near(self, casualty: AffectedJob, subjects: Sequence[str], seconds: int) -> list[AlertedJob]:
         """The nearest in time come first. Not those that an operator has put down to something else."""
         distance = func.abs(alert_jobs.c.onset - casualty.onset)
         close = alert_jobs.c.onset.between(casualty.onset - seconds, casualty.onset + seconds)
@@ -225,7 +225,7 @@ class Incidents:
         with self._database.reading() as connection:
             return bool(connection.scalar(select(alerts.c.id).filter_by(webhook=self._webhook, uid=uid)))
 
-    def open(self, content: Mapping[str, Any], subjects: Collection[str], casualty: Casualty) -> None:
+    def open(self, content: Mapping[str, Any], subjects: Collection[str], casualty: AffectedJob) -> None:
         """Queues an alert, unless there is one with its id."""
         now = int(time.time())
         values = {"webhook": self._webhook, "uid": content["id"], "content": content, "state": PENDING, "tries": 0}
@@ -234,28 +234,28 @@ class Incidents:
             if alert_id := connection.scalar(new.on_conflict_do_nothing().returning(alerts.c.id)):
                 self._add(connection, dict.fromkeys(subjects, alert_id), casualty)
 
-    def join(self, alert_ids: Mapping[str, int], casualty: Casualty) -> None:
+    def join(self, alert_ids: Mapping[str, int], casualty: AffectedJob) -> None:
         """Adds a job to alerts, by their subjects."""
         if alert_ids:
             with self._database.writing() as connection:
                 self._add(connection, alert_ids, casualty)
 
-    def _add(self, connection: Connection, alert_ids: Mapping[str, int], casualty: Casualty) -> None:
+    def _add(self, connection: Connection, alert_ids: Mapping[str, int], casualty: AffectedJob) -> None:
         rows = [{"alert_id": each, "subject": subject, **casualty._asdict()} for subject, each in alert_ids.items()]
         connection.execute(self._database.insert(alert_jobs).on_conflict_do_nothing(), rows)
 
-    def _told(self, *conditions: ColumnElement[bool], nearest: ColumnElement[Any] | None = None) -> list[Told]:
-        columns = [alert_jobs.c[name] for name in ("alert_id", "subject", *Casualty._fields)]
+    def _told(self, *conditions: ColumnElement[bool], nearest: ColumnElement[Any] | None = None) -> list[AlertedJob]:
+        columns = [alert_jobs.c[name] for name in ("alert_id", "subject", *AffectedJob._fields)]
         query = select(*columns).join(alerts).where(alerts.c.webhook == self._webhook, *conditions)
         query = query if nearest is None else query.order_by(nearest, alerts.c.id).limit(_NEAREST)
         with self._database.reading() as connection:
-            return [Told(each, subject, Casualty(*rest)) for each, subject, *rest in connection.execute(query)]
+            return [AlertedJob(each, subject, AffectedJob(*rest)) for each, subject, *rest in connection.execute(query)]
 
 
 _BATCH_SIZE = 500
 
 
-class Intake:
+class AlertInbox:
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -307,22 +307,22 @@ class Intake:
             connection.execute(taken)
 
 
-class Sighting(NamedTuple):
+class WatchState(NamedTuple):
     looked: int
     step: str | None
     moved: int
     read_due: int | None
 
 
-class Watched:
+class WatchedJobs:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def all(self) -> dict[Key, Sighting]:
+    def all(self) -> dict[Key, WatchState]:
         with self._database.reading() as connection:
-            return {Key(*row[:3]): Sighting(*row[3:]) for row in connection.execute(select(watched_jobs))}
+            return {Key(*row[:3]): WatchState(*row[3:]) for row in connection.execute(select(watched_jobs))}
 
-    def save(self, key: Key, sighting: Sighting) -> None:
+    def save(self, key: Key, sighting: WatchState) -> None:
         new = self._database.insert(watched_jobs).values(key._asdict() | sighting._asdict())
         with self._database.writing() as connection:
             connection.execute(new.on_conflict_do_update(index_elements=Key._fields, set_=sighting._asdict()))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.features.alerts.content import dashboard_url
-from gpu_attribution.blueprint.features.alerts.dispatcher import Desk
+from gpu_attribution.blueprint.features.alerts.dispatcher import AlertDispatcher
 from gpu_attribution.blueprint.features.alerts.webhook import NotDelivered, Webhook
 from gpu_attribution.blueprint.store.alerts import EXPIRED, PENDING, REJECTED, Deliveries
 from gpu_attribution.blueprint.store.database import Database
@@ -16,7 +16,7 @@ from gpu_attribution.engine.text.wording import duration, plural
 def check_alerts(pipeline: Pipeline) -> Iterator[Check]:
     config = pipeline.config
     database = Database(config.database())
-    Desk(pipeline, database)  # checks the filters
+    AlertDispatcher(pipeline, database)  # checks the filters
     for name, settings in config.alerts.webhooks.items():
         yield _webhook(name, Webhook(settings), Deliveries(database))
     if not config.alerts.dashboard_url:

@@ -15,7 +15,7 @@ from gpu_attribution.engine.text.wording import printable, shorten
 
 Content = dict[str, Any]
 
-MOST_LISTED = 50
+MAX_LISTED = 50
 
 _OF_THE_DIAGNOSIS = ("summary", "cause", "sub_domain", "confidence", "restart", "origin", "stalled_since")
 _OF_THE_JOB = ("id", "attempt", "name", "user", "account", "partition", "start", "end", "gpu_count")
@@ -26,20 +26,20 @@ def alert_id(*identity: object) -> str:
     return cache.digest(json.dumps(identity).encode())
 
 
-def content_of(uid: str, kind: str, title: str, nodes: Sequence[str], record: Record) -> Content:
+def alert_content(uid: str, kind: str, title: str, nodes: Sequence[str], record: Record) -> Content:
     diagnosis, job = record.diagnosis, record.diagnosis.workload
     own = [each for each in diagnosis.actions if not nodes or each.node in (None, *nodes)]
     described = {name: getattr(job, name) for name in _OF_THE_JOB} | {"node_count": len(job.nodes)}
     shown = {name: getattr(diagnosis, name) for name in _OF_THE_DIAGNOSIS} | {
         "id": str(record.id),
         "provisional": record.provisional is not None,
-        "actions": own[:MOST_LISTED],
+        "actions": own[:MAX_LISTED],
         "workload": {name: _tidy(value) for name, value in described.items()},
     }
     return _envelope(uid, kind, title, job.cluster, nodes, shown)
 
 
-def trial() -> Content:
+def sample_alert() -> Content:
     title = "A test of Attribution's alerts; nothing is wrong"
     return _envelope(secrets.token_hex(8), "test", title, None, (), None) | {"current_advice": []}
 
@@ -47,7 +47,7 @@ def trial() -> Content:
 def with_links(content: Content, jobs: Sequence[tuple[str, int]], config: Config) -> Content:
     """Added at each try, so that a receiver that was down hears of all the jobs so far."""
     base = dashboard_url(config)
-    listed = [{"id": job, "url": f"{base}/diagnoses/{diagnosis}"} for job, diagnosis in jobs[:MOST_LISTED]]
+    listed = [{"id": job, "url": f"{base}/diagnoses/{diagnosis}"} for job, diagnosis in jobs[:MAX_LISTED]]
     page = f"diagnoses/{content['diagnosis']['id']}" if content["diagnosis"] else ""
     return content | {"url": f"{base}/{page}", "job_count": len(jobs), "jobs": listed}
 

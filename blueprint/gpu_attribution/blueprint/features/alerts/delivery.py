@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.features.advice.current import current_advice
 from gpu_attribution.blueprint.features.advice.node_state import FOR_A_COMMAND
-from gpu_attribution.blueprint.features.alerts.content import MOST_LISTED, Content, with_links
-from gpu_attribution.blueprint.features.alerts.incidents import STALL, restated
+from gpu_attribution.blueprint.features.alerts.content import MAX_LISTED, Content, with_links
+from gpu_attribution.blueprint.features.alerts.incidents import STALL, rebuild_after_correction
 from gpu_attribution.blueprint.features.alerts.webhook import NotDelivered, Webhook
 from gpu_attribution.blueprint.store.alerts import PENDING, REJECTED, SENT, Alert, Deliveries
 from gpu_attribution.blueprint.store.database import Database
@@ -26,7 +26,7 @@ _TRIES_IN_ORDER = 3
 log = logging.getLogger(__name__)
 
 
-class Courier:
+class AlertSender:
     """Its caller holds the webhook's lock."""
 
     def __init__(self, config: Config, database: Database, name: str, causes: Mapping[str, Cause]) -> None:
@@ -86,7 +86,7 @@ class Courier:
         if not (first and first.overruled) or alert.content["kind"] == STALL:
             return alert.content
         jobs = filter(None, (self._diagnoses.get(each) for _, each in self._deliveries.jobs(alert)))
-        return restated(alert.content, jobs, self._causes)
+        return rebuild_after_correction(alert.content, jobs, self._causes)
 
     def _as_of_now(self, alert: Alert, content: Content) -> Content:
         """By the time an alert arrives, its node may have been drained or repaired, or be one of too many."""
@@ -95,4 +95,4 @@ class Courier:
             advice = current_advice(self._database, self._config, record.diagnosis, FOR_A_COMMAND)
             advice = [each for each in advice if each.node in nodes]
         content = with_links(content, self._deliveries.jobs(alert), self._config)
-        return content | {"current_advice": json.loads(to_json(advice[:MOST_LISTED]))}
+        return content | {"current_advice": json.loads(to_json(advice[:MAX_LISTED]))}

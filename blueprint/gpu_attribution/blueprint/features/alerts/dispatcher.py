@@ -7,9 +7,9 @@ from gpu_attribution.blueprint.core.errors import ConfigError
 from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
-from gpu_attribution.blueprint.features.alerts.incidents import Triage, is_for_operators, suspects_of
+from gpu_attribution.blueprint.features.alerts.incidents import IncidentGrouper, is_for_operators, suspects_of
 from gpu_attribution.blueprint.schedulers.routing import cursor_name
-from gpu_attribution.blueprint.store.alerts import Deliveries, Incidents, Intake
+from gpu_attribution.blueprint.store.alerts import AlertInbox, Deliveries, Incidents
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.outbox import FOR_WEBHOOK
 from gpu_attribution.engine import Diagnosis
@@ -20,14 +20,14 @@ _JUST_NOW = 900
 _TIME_FOR_A_FINAL = 120
 
 
-class Desk:
+class AlertDispatcher:
     def __init__(self, pipeline: Pipeline, database: Database) -> None:
         self._pipeline, self._config, self._database = pipeline, pipeline.config, database
         self._settings, self._causes = pipeline.config.alerts, pipeline.ruleset.causes
         for name, webhook in self._settings.webhooks.items():
             if unknown := [each for each in webhook.causes if not matching(self._causes, each)]:
                 raise ConfigError(f"alerts.webhooks.{name}.causes: no cause fits {unknown[0]!r}; see `rules list`")
-        self._intake, self._deliveries = Intake(database), Deliveries(database)
+        self._intake, self._deliveries = AlertInbox(database), Deliveries(database)
         self._since = self._intake.enrol(self._settings.webhooks) if self._settings.webhooks else {}
 
     def note_sweep(self, scheduler: str) -> None:
@@ -57,9 +57,9 @@ class Desk:
                         break
                     self._triage(name)
                     if self._is_due(name):
-                        from gpu_attribution.blueprint.features.alerts.delivery import Courier
+                        from gpu_attribution.blueprint.features.alerts.delivery import AlertSender
 
-                        Courier(self._config, self._database, name, self._causes).run()
+                        AlertSender(self._config, self._database, name, self._causes).run()
                         if self._deliveries.first(name):
                             break
 
@@ -75,7 +75,7 @@ class Desk:
         return self._intake.waiting(name, int(time.time() - self._config.settle.total_seconds() - _TIME_FOR_A_FINAL))
 
     def _triage(self, name: str) -> None:
-        triage = Triage(self._settings, self._causes, Incidents(self._database, name))
+        triage = IncidentGrouper(self._settings, self._causes, Incidents(self._database, name))
         while batch := self._waiting(name):
             sweeps = self._intake.first_sweeps()
             news = [record for _, record, again in batch if not again and self._is_news(record, sweeps)]

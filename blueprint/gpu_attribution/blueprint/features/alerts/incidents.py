@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from gpu_attribution.blueprint.core.records import Record, key_of
 from gpu_attribution.blueprint.core.settings.alerts import AlertSettings
-from gpu_attribution.blueprint.features.alerts.content import Content, alert_id, content_of
-from gpu_attribution.blueprint.store.alerts import CAUSE, NODE, Casualty, Incidents, Told
+from gpu_attribution.blueprint.features.alerts.content import Content, alert_content, alert_id
+from gpu_attribution.blueprint.store.alerts import CAUSE, NODE, AffectedJob, AlertedJob, Incidents
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.ruleset import Cause
 from gpu_attribution.engine.text.wording import listed, natural_order
@@ -33,31 +33,31 @@ def is_for_operators(diagnosis: Diagnosis, causes: Mapping[str, Cause]) -> bool:
     return diagnosis.sub_domain in _OPERATORS or bool(suspects_of(diagnosis))
 
 
-def casualty_of(record: Record) -> Casualty:
+def as_affected_job(record: Record) -> AffectedJob:
     diagnosis, job = record.diagnosis, record.diagnosis.workload
     end = int(job.end.timestamp()) if job.end else record.created
     start = int(job.start.timestamp()) if job.start else end
     if not (diagnosis.origin and diagnosis.origin.time):
-        return Casualty(*key_of(job), record.id, onset=end, well_until=start)
+        return AffectedJob(*key_of(job), record.id, onset=end, well_until=start)
     onset = min(max(int(diagnosis.origin.time.timestamp()), start), end)
-    return Casualty(*key_of(job), record.id, onset, well_until=max(start, onset - _ONE_BLOW))
+    return AffectedJob(*key_of(job), record.id, onset, well_until=max(start, onset - _ONE_BLOW))
 
 
-class Triage:
+class IncidentGrouper:
     """For one webhook, whose lock the caller holds. To take a failure twice changes nothing."""
 
     def __init__(self, settings: AlertSettings, causes: Mapping[str, Cause], incidents: Incidents) -> None:
         self._settings, self._causes, self._incidents = settings, causes, incidents
 
     def take(self, record: Record) -> None:
-        casualty = casualty_of(record)
+        casualty = as_affected_job(record)
         own = self._incidents.of_attempt(casualty.key)
         if nodes := suspects_of(record.diagnosis):
             self._of_nodes(record, casualty, nodes, own)
         elif not any(each.subject != STALL for each in own):
             self._of_no_node(record, casualty)
 
-    def _of_nodes(self, record: Record, casualty: Casualty, nodes: list[str], own: list[Told]) -> None:
+    def _of_nodes(self, record: Record, casualty: AffectedJob, nodes: list[str], own: list[AlertedJob]) -> None:
         told = {each.subject: each.alert_id for each in own}
         known = {node: alert for node in nodes if (alert := told.get(NODE + node) or self._open_on(node, casualty))}
         new, certain = [node for node in nodes if node not in known], record.diagnosis.responsible_nodes
@@ -66,18 +66,18 @@ class Triage:
             self._open(record, casualty, "node", [NODE + node for node in new], new)
         self._incidents.join({NODE + node: alert for node, alert in known.items()}, casualty)
 
-    def _open_on(self, node: str, casualty: Casualty) -> int | None:
+    def _open_on(self, node: str, casualty: AffectedJob) -> int | None:
         quiet = int(self._settings.node_quiet.total_seconds())
         near = self._incidents.near(casualty, [NODE + node], quiet)
         ends = self._incidents.put_right(casualty.cluster, node, casualty.onset - quiet) if near else []
 
-        def is_apart(other: Casualty) -> bool:
+        def is_apart(other: AffectedJob) -> bool:
             earlier, later = sorted((casualty, other), key=lambda each: each.onset)
             return any(earlier.onset < end <= later.well_until for end in ends)
 
         return next((each.alert_id for each in near if not is_apart(each.casualty)), None)
 
-    def _of_no_node(self, record: Record, casualty: Casualty) -> None:
+    def _of_no_node(self, record: Record, casualty: AffectedJob) -> None:
         diagnosis, job = record.diagnosis, record.diagnosis.workload
         if diagnosis.sub_domain not in _WITH_ITS_OWN_REASON and not diagnosis.cause.startswith("storage."):
             # It died on a node that failed just then, and its own logs show only the effect.
@@ -96,19 +96,19 @@ class Triage:
         else:
             self._open(record, casualty, kind, [subject], [])
 
-    def _open(self, record: Record, casualty: Casualty, kind: str, subjects: list[str], nodes: list[str]) -> None:
+    def _open(self, record: Record, casualty: AffectedJob, kind: str, subjects: list[str], nodes: list[str]) -> None:
         title = _title(kind, record.diagnosis, nodes, self._causes)
-        content = content_of(alert_id(*casualty.key, *subjects), kind, title, nodes, record)
+        content = alert_content(alert_id(*casualty.key, *subjects), kind, title, nodes, record)
         self._incidents.open(content, subjects, casualty)
 
 
-def restated(content: Content, jobs: Iterable[Record], causes: Mapping[str, Cause]) -> Content | None:
+def rebuild_after_correction(content: Content, jobs: Iterable[Record], causes: Mapping[str, Cause]) -> Content | None:
     """An alert whose job was corrected before it went out, by the first of its jobs that still bears it out."""
     for record in jobs:
         kind, diagnosis = content["kind"], record.diagnosis
         nodes = [node for node in suspects_of(diagnosis) if node in content["nodes"]]
         if nodes if kind == "node" else diagnosis.cause == content["diagnosis"]["cause"]:
-            anew = content_of(content["id"], kind, _title(kind, diagnosis, nodes, causes), nodes, record)
+            anew = alert_content(content["id"], kind, _title(kind, diagnosis, nodes, causes), nodes, record)
             return anew | {"created_at": content["created_at"]}
     return None
 

@@ -32,7 +32,7 @@ _WITHOUT_STEPS = ("node_files", "prometheus")
 
 
 @dataclass(frozen=True)
-class Tails:
+class LogTails:
     """The ends of the job's logs that were written last."""
 
     settings: FileSettings
@@ -53,7 +53,7 @@ class Tails:
                 yield Observation(source=path, stream=io.BytesIO(file.read(_TAIL_BYTES)), first_line=None)
 
 
-class Glance:
+class LatestStepReader:
     def __init__(self, config: Config, ruleset: Ruleset) -> None:
         self._config, self._ruleset = config, ruleset
         brief = {
@@ -62,7 +62,7 @@ class Glance:
         }
         offered = wiring.collectors_of(config.model_copy(update=brief), ruleset)
         self._collectors = {name: each for name, each in with_breakers(offered).items() if name not in _WITHOUT_STEPS}
-        self._collectors["job_files"] = Tails(config.files), config.files
+        self._collectors["job_files"] = LogTails(config.files), config.files
 
     def latest_step(self, attempt: Attempt, since: int) -> str | None:
         """Something that changes when the job advances; None if no step is in sight."""

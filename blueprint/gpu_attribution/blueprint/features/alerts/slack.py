@@ -7,7 +7,7 @@ from gpu_attribution.blueprint.features.alerts.content import Content
 from gpu_attribution.engine.text.wording import plural, printable
 
 # Slack advises no more than this, and splits what is longer.
-MOST_CHARACTERS = 4000
+MAX_CHARACTERS = 4000
 
 _MOST_NODES = 3
 _MOST_JOBS = 10
@@ -18,8 +18,8 @@ _DOMAIN = re.compile(r"(?<=\w\.)(?=[^\W\d])")
 _ZERO_WIDTH_SPACE = "\u200b"
 
 
-def as_slack(alert: Content) -> Content:
-    lines, room = [], MOST_CHARACTERS
+def format_for_slack(alert: Content) -> Content:
+    lines, room = [], MAX_CHARACTERS
     for line in _lines(alert):
         if len(line) < room:
             lines.append(line)

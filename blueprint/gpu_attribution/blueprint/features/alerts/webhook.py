@@ -17,7 +17,7 @@ import httpx
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.settings.alerts import WebhookSettings, checked_url
 from gpu_attribution.blueprint.features.alerts.content import Content
-from gpu_attribution.blueprint.features.alerts.slack import as_slack
+from gpu_attribution.blueprint.features.alerts.slack import format_for_slack
 
 _ITS_OWN_FAULT = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
 _LONGEST_RETRY_AFTER = 3600
@@ -61,7 +61,7 @@ class Webhook:
 
     def post(self, alert: Content) -> None:
         url, token = self.url(), self._settings.token
-        body = json.dumps(as_slack(alert) if self._settings.format == "slack" else alert)
+        body = json.dumps(format_for_slack(alert) if self._settings.format == "slack" else alert)
         headers = {"Content-Type": "application/json", "Idempotency-Key": alert["id"], "User-Agent": "gpu-attribution"}
         headers |= {"Authorization": f"Bearer {token.get_secret_value()}"} if token else {}
         _posting.now = True
