@@ -8,7 +8,7 @@ import pytest
 
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
-from gpu_attribution.blueprint.features.advice.node_report import report_on
+from gpu_attribution.blueprint.features.advice.node_report import diagnose_node
 from gpu_attribution.engine.model.diagnosis import to_json
 from helpers.builders.corrected_jobs import lose_a_gpu, say, take_back
 from helpers.builders.scenarios import ECC
@@ -37,7 +37,7 @@ def logged(site, slurm):
 
 
 def report(site, node="gpu-2"):
-    return json.loads(to_json(report_on(Pipeline(load_config(site.path)), site.database, node, timedelta(hours=1))))
+    return json.loads(to_json(diagnose_node(Pipeline(load_config(site.path)), site.database, node, timedelta(hours=1))))
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.features.access.visibility import UserView
-from gpu_attribution.blueprint.features.advice.current import served
+from gpu_attribution.blueprint.features.advice.current import as_json_with_advice
 from gpu_attribution.blueprint.runtime.request_runner import Dispatcher
 from gpu_attribution.blueprint.runtime.service import Service
 from gpu_attribution.dashboard.admission import admit, identify
@@ -73,5 +73,5 @@ def visible_record(here: Context, caller: Caller, id: str, subject: str = "this 
 def as_served(here: Context, caller: Caller, record: Record) -> dict[str, Any]:
     """Of a record that has been cut to what the caller may see. A node's present state is not of a user's job."""
     if caller.is_operator:
-        return served(here.service.database, here.service.config, [record])[0]
+        return as_json_with_advice(here.service.database, here.service.config, [record])[0]
     return record.as_dict() | {"current_advice": []}

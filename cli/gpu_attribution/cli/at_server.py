@@ -6,8 +6,8 @@ from typing import Any
 
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
-from gpu_attribution.blueprint.features.access.client import Client, own_token
-from gpu_attribution.blueprint.features.access.uploads import gather
+from gpu_attribution.blueprint.features.access.client import ServiceClient, read_token
+from gpu_attribution.blueprint.features.access.uploads import prepare_upload
 from gpu_attribution.engine import Diagnosis, InputError
 from gpu_attribution.engine.model.ruleset import Ruleset
 from gpu_attribution.engine.text.wording import listed, plural, printable
@@ -18,12 +18,12 @@ log = logging.getLogger(__name__)
 def diagnose_at(
     url: str, lookup: Lookup, paths: Sequence[str], ruleset: Ruleset, *, replace: bool = False
 ) -> tuple[Diagnosis, dict[str, Any]]:
-    client = Client(url, own_token())
+    client = ServiceClient(url, read_token())
     if lookup.start and not paths:
         return client.diagnose(lookup)
     whereabouts = client.whereabouts(lookup)
     workload = whereabouts.attempt.workload
-    by_hand, found = gather(paths, workload.id, ruleset), whereabouts.collect(ruleset)
+    by_hand, found = prepare_upload(paths, workload.id, ruleset), whereabouts.collect(ruleset)
     for entry in (*by_hand.coverage, *found.coverage):
         if entry.error and not (entry.status == "empty" and entry.source is None and by_hand.pieces):
             log.warning("%s", printable(": ".join(filter(None, (entry.source, entry.error)))))

@@ -56,7 +56,7 @@ def by_id(config: "Config", lookup: "Lookup", *, trial: bool) -> Result:
     from gpu_attribution.blueprint.core.records import status_fields
     from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
     from gpu_attribution.blueprint.features.advice.current import current_advice
-    from gpu_attribution.blueprint.features.advice.node_state import FOR_A_COMMAND
+    from gpu_attribution.blueprint.features.advice.node_state import COMMAND_WAIT_SECONDS
     from gpu_attribution.blueprint.runtime.service import Service, answer_in_full
     from gpu_attribution.blueprint.runtime.trials import run_trial
     from gpu_attribution.blueprint.store.database import Database
@@ -65,7 +65,7 @@ def by_id(config: "Config", lookup: "Lookup", *, trial: bool) -> Result:
     def result(
         database: Database | None, diagnosis: "Diagnosis", timeline: "Timeline | None", status: dict[str, Any]
     ) -> Result:
-        advice = current_advice(database, config, diagnosis, FOR_A_COMMAND)
+        advice = current_advice(database, config, diagnosis, COMMAND_WAIT_SECONDS)
         return Result(diagnosis, pipeline.ruleset.causes, timeline, status | {"current_advice": advice})
 
     options.start_logging()

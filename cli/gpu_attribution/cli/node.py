@@ -10,7 +10,8 @@ from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.features.advice.node_jobs import JobOnNode
-from gpu_attribution.blueprint.features.advice.node_report import NodeReport, report_on
+from gpu_attribution.blueprint.features.advice.node_report import NodeReport
+from gpu_attribution.blueprint.features.advice.node_report import diagnose_node as report_on
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.cli import options
 from gpu_attribution.cli.render import report, terminal

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpu_attribution.blueprint.features.access.redaction import without_strangers
+from gpu_attribution.blueprint.features.access.redaction import redact
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ from gpu_attribution.blueprint.features.access.redaction import without_stranger
     ],
 )
 def test_processes_users_and_other_jobs_are_hidden(line):
-    hidden = without_strangers(line, ["12"])
+    hidden = redact(line, ["12"])
     assert "99" not in hidden and "bos" not in hidden and "trainer" not in hidden and "[hidden]" in hidden
 
 
@@ -39,4 +39,4 @@ def test_processes_users_and_other_jobs_are_hidden(line):
     ],
 )
 def test_the_fault_and_the_jobs_own_id_stay(line):
-    assert without_strangers(line, ["12"]) == line
+    assert redact(line, ["12"]) == line

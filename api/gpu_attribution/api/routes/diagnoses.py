@@ -16,7 +16,7 @@ from gpu_attribution.api.schemas import DiagnosisPage, ParkedJobs, RequestStatus
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.records import CURSOR_PATTERN, PENDING, Filters, Record, StoredRequest
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup, Name
-from gpu_attribution.blueprint.features.access.visibility import FIELDS_FOR_USERS, find_for
+from gpu_attribution.blueprint.features.access.visibility import FIELDS_FOR_USERS, find_visible_attempt
 from gpu_attribution.blueprint.store.search import DiagnosisSearch
 from gpu_attribution.blueprint.store.sweeps import Sweeps
 from gpu_attribution.rules.findings.speed.baseline import compare
@@ -124,7 +124,7 @@ def _require_own(here: Context, user: Caller, lookup: Lookup) -> None:
     """Whose the job is must be known before any work is done on it."""
     if others := sorted(lookup.model_dump(exclude_defaults=True).keys() - FIELDS_FOR_USERS):
         raise HTTPException(403, f"only operators may give {', '.join(others)}; name your job by its id")
-    find_for(user, here.service.pipeline, lookup)
+    find_visible_attempt(user, here.service.pipeline, lookup)
 
 
 def _body(here: Context, caller: Caller, record: Record) -> dict[str, Any]:

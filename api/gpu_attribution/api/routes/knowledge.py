@@ -12,7 +12,7 @@ from gpu_attribution.api.problems import documented
 from gpu_attribution.api.routes.diagnoses import as_json
 from gpu_attribution.blueprint.core.records import Filters
 from gpu_attribution.blueprint.diagnosis.lookup import Name
-from gpu_attribution.blueprint.features.advice.current import NodeNow, nodes_now, served
+from gpu_attribution.blueprint.features.advice.current import NodeNow, as_json_with_advice, nodes_now
 from gpu_attribution.blueprint.fleet.suspects.node_record import NodeRecord, node_record
 from gpu_attribution.blueprint.store.nodes import node_history
 from gpu_attribution.blueprint.store.search import DiagnosisSearch
@@ -62,7 +62,7 @@ def get_node(name: str, here: Here, cluster: Name | None = None) -> Response:
     database, config = here.service.database, here.service.config
     now = nodes_now(database, config, [(each, name) for each in history.clusters if cluster in (None, each)])
     more = json.loads(to_json({"history": node_record(database, config, name, cluster), "now": list(now.values())}))
-    diagnoses = served(database, config, latest)
+    diagnoses = as_json_with_advice(database, config, latest)
     return as_json({"name": name, **counts, **times, "faults": faults, "diagnoses": diagnoses, **more})
 
 

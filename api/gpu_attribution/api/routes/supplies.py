@@ -15,7 +15,7 @@ from gpu_attribution.api.schemas import StoredDiagnosis
 from gpu_attribution.api.uploads import read_dossier
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup, Name
 from gpu_attribution.blueprint.features.access.uploads import Whereabouts
-from gpu_attribution.blueprint.features.access.visibility import find_for
+from gpu_attribution.blueprint.features.access.visibility import find_visible_attempt
 from gpu_attribution.blueprint.runtime.service import answer_with
 
 router = APIRouter(prefix="/v1", responses=documented(401, 403, 404, 422, 503))
@@ -45,7 +45,7 @@ class Supplying(Naming):
 def get_whereabouts(naming: Annotated[Naming, Query()], here: Here, caller: Who) -> Whereabouts:
     """Where an attempt's files may be. It is for `diagnose --server`, and reads none of them."""
     config = here.service.config
-    attempt = find_for(caller, here.service.pipeline, naming.lookup())
+    attempt = find_visible_attempt(caller, here.service.pipeline, naming.lookup())
     return Whereabouts.of(attempt, config.files, config.zone(), config.server.max_upload_mib)
 
 
@@ -62,7 +62,7 @@ def get_whereabouts(naming: Annotated[Naming, Query()], here: Here, caller: Who)
 async def supply(naming: Annotated[Supplying, Query()], request: Request, here: Here, caller: Who) -> Response:
     """Diagnose a job with these logs, dumps and captures too, and store the diagnosis. They cannot blame a node."""
     service = here.service
-    attempt = await to_thread.run_sync(find_for, caller, service.pipeline, naming.lookup())
+    attempt = await to_thread.run_sync(find_visible_attempt, caller, service.pipeline, naming.lookup())
     uploads = here.uploads
     if not caller.is_operator and uploads[caller.name] >= _MOST_UPLOADS_A_USER:
         raise HTTPException(429, "two of your uploads are under way; wait for one to end", {"Retry-After": "30"})

@@ -37,7 +37,7 @@ def token_path() -> Path:
     return Path(named) if named else platformdirs.user_config_path("gpu-attribution") / "token"
 
 
-def own_token() -> str | None:
+def read_token() -> str | None:
     """Never from the command line, which every user of the host can read."""
     if token := os.environ.get("ATTRIBUTION_TOKEN", "").strip():
         return token
@@ -52,7 +52,7 @@ def own_token() -> str | None:
         raise InputError(f"cannot read the token in {path}: {error.strerror}") from error
 
 
-class Client:
+class ServiceClient:
     def __init__(self, url: str, token: str | None) -> None:
         try:
             backend = HttpBackend.model_validate({"url": url, "token": token})

@@ -32,7 +32,7 @@ _FORMS = tuple(
 _JOB = re.compile(r"\b(?:job|jobid|stepid|job_id)[ =_:#]+(\d+(?:[_+]\d+)?)", re.IGNORECASE)
 
 
-def without_strangers(text: str, job_ids: Collection[str]) -> str:
+def redact(text: str, job_ids: Collection[str]) -> str:
     for form in _FORMS:
         text = form.sub(_hide_groups, text)
     return _JOB.sub(lambda match: match[0] if match[1] in job_ids else _hide_groups(match), text)

@@ -21,7 +21,7 @@ from gpu_attribution.blueprint.evidence.spool import Spool
 from gpu_attribution.engine.model.ruleset import Ruleset
 
 
-def gather(paths: Sequence[str], job_id: str | None, ruleset: Ruleset) -> Collected:
+def prepare_upload(paths: Sequence[str], job_id: str | None, ruleset: Ruleset) -> Collected:
     """What `diagnose PATH --job ID` would read: no source code, and no log of another job."""
     gathered, spool = Collected(), Spool()
     for path in dict.fromkeys(paths):

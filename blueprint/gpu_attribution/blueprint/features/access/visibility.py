@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.core.settings.kueue import KUEUE
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence.supplies import SUPPLIED, is_supplied
-from gpu_attribution.blueprint.features.access.redaction import HIDDEN, without_strangers
+from gpu_attribution.blueprint.features.access.redaction import HIDDEN, redact
 from gpu_attribution.engine import Coverage, Diagnosis, Evidence
 from gpu_attribution.engine.errors import InputError
 from gpu_attribution.engine.model.diagnosis import Alternative, Finding, Symptom
@@ -150,16 +150,14 @@ class _Cut:
     def _quote(self, quote: Evidence, signature: str | None = None) -> Evidence:
         if self._is_own(quote, signature):
             return quote
-        return replace(
-            quote, text=HIDDEN if self._is_a_programs(signature) else without_strangers(quote.text, self._ids)
-        )
+        return replace(quote, text=HIDDEN if self._is_a_programs(signature) else redact(quote.text, self._ids))
 
     def _is_a_programs(self, signature: str | None) -> bool:
         """In a shared log, such a line may hold anything of anyone's."""
         return self._view.log_of.get(signature or "") == "job"
 
     def _summary(self, symptom: Symptom) -> str:
-        return _PROGRAMS_ERROR if self._is_a_programs(symptom.name) else without_strangers(symptom.summary, self._ids)
+        return _PROGRAMS_ERROR if self._is_a_programs(symptom.name) else redact(symptom.summary, self._ids)
 
     def _prose(self, text: str) -> str:
         for before, after in self._reworded:
@@ -167,7 +165,7 @@ class _Cut:
         return self._view.without_processes(text)
 
     def _shared_prose(self, text: str) -> str:
-        return without_strangers(self._prose(text), self._ids)
+        return redact(self._prose(text), self._ids)
 
     def _in_window(self, time: datetime | None) -> bool:
         return time is not None and self._window[0] <= time.timestamp() <= self._window[1]
@@ -177,7 +175,7 @@ class _Cut:
 FIELDS_FOR_USERS = frozenset({"job_id", "cluster", "attempt", "refresh"})
 
 
-def find_for(caller: Caller, pipeline: Pipeline, lookup: Lookup) -> Attempt:
+def find_visible_attempt(caller: Caller, pipeline: Pipeline, lookup: Lookup) -> Attempt:
     """Another user's job is refused in the same words as one that does not exist."""
     if caller.is_operator:
         return pipeline.find(lookup)

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.core.records import Filters, Record
-from gpu_attribution.blueprint.features.advice.node_state import FOR_A_PAGE, Present, roster_of
+from gpu_attribution.blueprint.features.advice.node_state import PAGE_WAIT_SECONDS, Present, cluster_nodes
 from gpu_attribution.blueprint.fleet.reliability.availability import returns_to_service
 from gpu_attribution.blueprint.fleet.suspects.identity import Repairs
 from gpu_attribution.blueprint.store.database import Database
@@ -54,14 +54,14 @@ class _Since(NamedTuple):
 
 
 def current_advice(
-    database: Database | None, config: Config, diagnosis: Diagnosis, patience: float = FOR_A_PAGE
+    database: Database | None, config: Config, diagnosis: Diagnosis, patience: float = PAGE_WAIT_SECONDS
 ) -> list[CurrentAdvice]:
     """One for each node that is to be drained, or was too many to be."""
     workload = diagnosis.workload
     actions = {each.node: each for each in diagnosis.actions if each.kind in _KINDS and each.node}
     if not actions:
         return []
-    roster = roster_of(config, workload.scheduler, workload.cluster, patience)
+    roster = cluster_nodes(config, workload.scheduler, workload.cluster, patience)
     since = _since(database, config, diagnosis, list(actions)) if database else _Since({}, {}, 0)
     found = []
     for node, action in actions.items():
@@ -72,7 +72,7 @@ def current_advice(
     return found
 
 
-def served(database: Database, config: Config, records: Iterable[Record]) -> list[dict[str, Any]]:
+def as_json_with_advice(database: Database, config: Config, records: Iterable[Record]) -> list[dict[str, Any]]:
     """Stored diagnoses as JSON, each with its `current_advice`."""
     bodies = []
     for record in records:
@@ -175,4 +175,6 @@ def _node_now(database: Database, config: Config, node: str, cluster: str) -> No
     search = DiagnosisSearch(database)
     last_jobs = search.records_of(search.page(Filters(node=node, cluster=cluster), 1))
     scheduler = last_jobs[0].diagnosis.workload.scheduler if last_jobs else None
-    return NodeNow(cluster=cluster or None, present=roster_of(config, scheduler, cluster or None, FOR_A_PAGE).of(node))
+    return NodeNow(
+        cluster=cluster or None, present=cluster_nodes(config, scheduler, cluster or None, PAGE_WAIT_SECONDS).of(node)
+    )

@@ -40,7 +40,7 @@ class JobOnNode:
 
 
 @dataclass(frozen=True)
-class Jobs:
+class NodeJobs:
     # The latest first.
     listed: list[JobOnNode]
     # Those that the node is responsible for.
@@ -50,7 +50,7 @@ class Jobs:
     problems: list[str]
 
 
-def jobs_on(pipeline: Pipeline, database: Database | None, window: Workload) -> Jobs:
+def find_node_jobs(pipeline: Pipeline, database: Database | None, window: Workload) -> NodeJobs:
     """`window` has the node, its scheduler and cluster, a start and an end."""
     node, problems = window.nodes[0], []
     records: list[Record] = []
@@ -65,7 +65,7 @@ def jobs_on(pipeline: Pipeline, database: Database | None, window: Workload) -> 
     except (BackendError, StoreError) as error:
         problems.append(f"the scheduler's jobs: {error}")
     cleared = [each for each in records if _blames(each.engine_diagnosis, node) and not _blames(each.diagnosis, node)]
-    jobs, allowance = Jobs([], [], cleared, problems), _MOST_DIAGNOSED
+    jobs, allowance = NodeJobs([], [], cleared, problems), _MOST_DIAGNOSED
     latest_first = sorted(ran.items(), key=lambda each: each[1].end or datetime.max.replace(tzinfo=UTC), reverse=True)
     for key, workload in latest_first[:MOST_JOBS]:
         diagnosis, number = stored.get(key, (None, None))

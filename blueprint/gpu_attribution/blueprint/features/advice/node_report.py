@@ -14,8 +14,8 @@ from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.features.advice.current import CurrentAdvice, current_advice
-from gpu_attribution.blueprint.features.advice.node_jobs import JobOnNode, jobs_on
-from gpu_attribution.blueprint.features.advice.node_state import FOR_A_COMMAND, Present, find_node
+from gpu_attribution.blueprint.features.advice.node_jobs import JobOnNode, find_node_jobs
+from gpu_attribution.blueprint.features.advice.node_state import COMMAND_WAIT_SECONDS, Present, find_node
 from gpu_attribution.blueprint.fleet.suspects.node_record import NodeRecord, node_record
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.engine import (
@@ -101,7 +101,7 @@ def _as_operators_found(cleared: Sequence[Record]) -> Rule:
     return cleared_by_an_operator
 
 
-def report_on(
+def diagnose_node(
     pipeline: Pipeline, database: Database | None, node: str, period: timedelta, cluster: str | None = None
 ) -> NodeReport:
     if not timedelta(0) < period <= _LONGEST_WINDOW:
@@ -109,14 +109,14 @@ def report_on(
     config, until = pipeline.config, datetime.now(UTC).replace(microsecond=0) + timedelta(seconds=1)
     scheduler, cluster, present = find_node(database, config, node, cluster)
     window = Workload(scheduler=scheduler, cluster=cluster, nodes=(node,), start=until - period, end=until)
-    jobs = jobs_on(pipeline, database, window)
+    jobs = find_node_jobs(pipeline, database, window)
     own = _from_its_evidence(pipeline, window, jobs.cleared)
     history = node_record(database, config, node, cluster) if database else None
     in_jobs = [each for each in jobs.failed_by_it if not _was_only_set_down(each)]
     fault = own if any(each.kind in ("drain_node", "escalate") for each in own.actions) else next(iter(in_jobs), None)
     findings = tuple(each for each in own.findings if each.id != "fault.out_of_scope" and "scope." not in each.id)
     health, verdict = _judged(pipeline, own, fault, findings, present, history)
-    current = current_advice(database, config, fault, FOR_A_COMMAND) if fault else []
+    current = current_advice(database, config, fault, COMMAND_WAIT_SECONDS) if fault else []
     return NodeReport(
         node=node,
         cluster=cluster,

@@ -19,8 +19,8 @@ from gpu_attribution.engine.model.inputs import NodeState, State
 from gpu_attribution.engine.text.wording import listed, shorten
 
 # Seconds. Only the first to ask waits at all.
-FOR_A_PAGE = 0.5
-FOR_A_COMMAND = 5
+PAGE_WAIT_SECONDS = 0.5
+COMMAND_WAIT_SECONDS = 5
 
 _FRESH = timedelta(minutes=5)
 
@@ -51,7 +51,7 @@ class Present:
         return f"{state}{reason} as of {self.as_of:%Y-%m-%d %H:%M:%S} UTC{problem}"
 
 
-class Roster(NamedTuple):
+class ClusterNodes(NamedTuple):
     """A cluster's nodes."""
 
     states: Mapping[str, NodeState]
@@ -64,15 +64,15 @@ class Roster(NamedTuple):
         return Present(state=found.state, reason=found.reason, as_of=self.as_of, problem=self.problem)
 
 
-def roster_of(config: Config, scheduler: str | None, cluster: str | None, patience: float) -> Roster:
+def cluster_nodes(config: Config, scheduler: str | None, cluster: str | None, patience: float) -> ClusterNodes:
     if scheduler not in ("slurm", KUEUE):
-        return Roster({}, None, "the job is not from Slurm or Kueue, so neither was asked")
+        return ClusterNodes({}, None, "the job is not from Slurm or Kueue, so neither was asked")
     asked = cluster_of(config, scheduler, cluster)
     answer, problem = asked.present.get(patience)
     if answer and scheduler == KUEUE and cluster and not asked.is_called(cluster, patience):
-        return Roster({}, None, f"{cluster} is not the Kubernetes cluster that is configured")
+        return ClusterNodes({}, None, f"{cluster} is not the Kubernetes cluster that is configured")
     as_of, states = answer or (None, {})
-    return Roster(states, as_of, problem)
+    return ClusterNodes(states, as_of, problem)
 
 
 _beyond_the_atlas: dict[tuple[object, str, str | None], ClusterRacks] = {}
@@ -100,20 +100,20 @@ def _source(config: Config, scheduler: str, cluster: str | None) -> RackSource:
 _NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
 
 
-class Place(NamedTuple):
+class NodeLocation(NamedTuple):
     scheduler: str
     cluster: str | None
     present: Present
 
 
-def find_node(database: Database | None, config: Config, node: str, cluster: str | None) -> Place:
+def find_node(database: Database | None, config: Config, node: str, cluster: str | None) -> NodeLocation:
     """A name is refused only if every scheduler answered, none has it, and no stored job ran on it."""
     if not _NAME.fullmatch(node):
         raise WrongCall(f"{shorten(node, 80)!r} is not the name of one node")
     places, names = [], set[str]()
     for scheduler, configured in _clusters(config, cluster):
-        roster = roster_of(config, scheduler, configured, FOR_A_COMMAND)
-        place = Place(scheduler, configured or _own_name(config, scheduler), roster.of(node))
+        roster = cluster_nodes(config, scheduler, configured, COMMAND_WAIT_SECONDS)
+        place = NodeLocation(scheduler, configured or _own_name(config, scheduler), roster.of(node))
         places.append((place, roster.as_of is not None))
         names.update(roster.states)
     if len(found := [place for place, _ in places if place.present.state]) > 1:
@@ -134,7 +134,7 @@ def _clusters(config: Config, name: str | None) -> list[tuple[str, str | None]]:
     known = atlas_of(config).clusters()
     if name is None:
         return [(each.scheduler, each.cluster) for each in known]
-    if named := [each for each in known if each.is_called(name, FOR_A_COMMAND)]:
+    if named := [each for each in known if each.is_called(name, COMMAND_WAIT_SECONDS)]:
         return [(each.scheduler, each.cluster) for each in named]
     if config.slurm.clusters or not _NAME.fullmatch(name) or all(each.scheduler != "slurm" for each in known):
         raise WrongCall(f"no cluster {shorten(name, 80)!r}, but {listed([each.name for each in known], 20)}")
@@ -142,4 +142,6 @@ def _clusters(config: Config, name: str | None) -> list[tuple[str, str | None]]:
 
 
 def _own_name(config: Config, scheduler: str) -> str | None:
-    return cluster_of(config, scheduler, None).own_name(FOR_A_COMMAND) if scheduler in ("slurm", "kueue") else None
+    return (
+        cluster_of(config, scheduler, None).own_name(COMMAND_WAIT_SECONDS) if scheduler in ("slurm", "kueue") else None
+    )

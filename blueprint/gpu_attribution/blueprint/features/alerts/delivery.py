@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.features.advice.current import current_advice
-from gpu_attribution.blueprint.features.advice.node_state import FOR_A_COMMAND
+from gpu_attribution.blueprint.features.advice.node_state import COMMAND_WAIT_SECONDS
 from gpu_attribution.blueprint.features.alerts.content import MAX_LISTED, Content, with_links
 from gpu_attribution.blueprint.features.alerts.incidents import STALL, rebuild_after_correction
 from gpu_attribution.blueprint.features.alerts.webhook import NotDelivered, Webhook
@@ -92,7 +92,7 @@ class AlertSender:
         """By the time an alert arrives, its node may have been drained or repaired, or be one of too many."""
         nodes, advice = content["nodes"], []
         if nodes and (record := self._diagnoses.get(int(content["diagnosis"]["id"]))):
-            advice = current_advice(self._database, self._config, record.diagnosis, FOR_A_COMMAND)
+            advice = current_advice(self._database, self._config, record.diagnosis, COMMAND_WAIT_SECONDS)
             advice = [each for each in advice if each.node in nodes]
         content = with_links(content, self._deliveries.jobs(alert), self._config)
         return content | {"current_advice": json.loads(to_json(advice[:MAX_LISTED]))}
