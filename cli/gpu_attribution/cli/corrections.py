@@ -189,7 +189,7 @@ def _statement(author: str | None, **said: Any) -> "Statement":
 
 
 def _ranks(text: str | None) -> list[int] | None:
-    from gpu_attribution.blueprint.features.corrections.recording import MOST_RANKS
+    from gpu_attribution.blueprint.features.corrections.recording import MAX_RANKS
     from gpu_attribution.engine.errors import WrongCall
 
     if text is None:
@@ -198,8 +198,8 @@ def _ranks(text: str | None) -> list[int] | None:
     for part in text.replace(",", " ").split():
         match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part)
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
-        if not 0 < len(span) <= MOST_RANKS - len(ranks):
-            raise WrongCall(f"ranks: should be up to {MOST_RANKS:,} global ranks, such as 3,8-11")
+        if not 0 < len(span) <= MAX_RANKS - len(ranks):
+            raise WrongCall(f"ranks: should be up to {MAX_RANKS:,} global ranks, such as 3,8-11")
         ranks += span
     return ranks
 

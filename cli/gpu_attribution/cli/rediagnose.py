@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from gpu_attribution.blueprint.core.config import Config
-from gpu_attribution.blueprint.features.corrections.rediagnosis import Flip, Flips, Rediagnosis
+from gpu_attribution.blueprint.features.corrections.rediagnosis import Rediagnosis, RediagnosisReport, VerdictChange
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.cli.render.corrections import job_name
 from gpu_attribution.engine.errors import WrongCall
@@ -38,7 +38,7 @@ def run(
         raise WrongCall("--rediagnose runs once; leave out --watch")
     results, start = sys.stdout, datetime.now(UTC) - (_BY_DEFAULT if since is None else since)
 
-    def show(flip: Flip) -> None:
+    def show(flip: VerdictChange) -> None:
         if as_json or not quiet:
             print(to_json(flip, indent=None) if as_json else _line(flip), file=results, flush=True)
 
@@ -47,7 +47,7 @@ def run(
     _tell(found, start)
 
 
-def _line(flip: Flip) -> str:
+def _line(flip: VerdictChange) -> str:
     text = f"Job {job_name(flip.job_id, flip.attempt, flip.cluster)}: {flip.old} -> {flip.new}"
     text += " (from kept evidence)" if flip.evidence == "kept" else ""
     if (word := flip.correction) and word.ruling:
@@ -56,7 +56,7 @@ def _line(flip: Flip) -> str:
     return printable(text)
 
 
-def _tell(found: Flips, start: datetime) -> None:
+def _tell(found: RediagnosisReport, start: datetime) -> None:
     by_reason = defaultdict(list)
     for each in found.not_judged:
         by_reason[each.reason].append(str(each.job_id))

@@ -19,7 +19,7 @@ def unrecognised(
     config: options.ConfigFile = None,
 ) -> None:
     """List the recurring lines behind unknown verdicts, as candidates for signatures."""
-    from gpu_attribution.blueprint.features.corrections.unrecognised import unrecognised as find
+    from gpu_attribution.blueprint.features.corrections.unrecognised import find_unrecognised as find
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli.render import corrections, terminal
     from gpu_attribution.engine.model.diagnosis import to_json

@@ -1,6 +1,6 @@
 import pytest
 
-from gpu_attribution.blueprint.features.corrections.unrecognised import shape_of, signature_for, unrecognised
+from gpu_attribution.blueprint.features.corrections.unrecognised import draft_signature, find_unrecognised, line_shape
 from gpu_attribution.rules.loading.catalog import load_ruleset
 from gpu_attribution.rules.loading.examples import check_examples
 from helpers.builders.corrected_jobs import NO_SEAT, current, say
@@ -18,17 +18,17 @@ SHAPES = {
 
 @pytest.mark.parametrize(("line", "shape"), SHAPES.items())
 def test_variable_parts_fold(line, shape):
-    assert str(shape_of(line)) == shape
+    assert str(line_shape(line)) == shape
 
 
 def test_drafts_pass_the_check_once_they_have_a_cause(tmp_path):
     examples = {}
     for line in SHAPES:
-        examples.setdefault(shape_of(line), []).append(line)
-    drafts = "\n".join(signature_for(shape, lines, None) for shape, lines in examples.items())
+        examples.setdefault(line_shape(line), []).append(line)
+    drafts = "\n".join(draft_signature(shape, lines, None) for shape, lines in examples.items())
     (tmp_path / "site.toml").write_text(drafts.replace("FILL-IN", "storage.unavailable"))
     assert list(check_examples(load_ruleset([tmp_path]))) == []
-    assert signature_for(shape_of("error0 12"), ["error0 12"], None) is None
+    assert draft_signature(line_shape("error0 12"), ["error0 12"], None) is None
 
 
 def test_lines_are_counted_by_jobs_and_users(any_site, slurm):
@@ -39,14 +39,14 @@ def test_lines_are_counted_by_jobs_and_users(any_site, slurm):
     slurm.add("6", log=[NO_SEAT.format(0, 0, 0), NO_MODULE])
     any_site.sweep()
     say(any_site, current(any_site, "1"), cause="app.environment")
-    found = unrecognised(any_site.database, 0, None, limit=9, fewest_jobs=1)
+    found = find_unrecognised(any_site.database, 0, None, limit=9, fewest_jobs=1)
     assert [(each.line, each.jobs, each.users) for each in found.items] == [
         ("vault-agent: fatal: no licence seat left on host <*> after <*> tries", 3, 2),
         ("the kettle is empty", 1, 1),
     ]
     assert (found.attempts_read, found.attempts_without_lines, found.truncated) == (5, 1, False)
     assert 'cause = "app.environment"' in found.items[0].signature
-    assert len(unrecognised(any_site.database, 0, None, limit=9, fewest_jobs=2).items) == 1
-    bounded = unrecognised(any_site.database, 0, None, limit=9, fewest_jobs=1, most_jobs=2)
+    assert len(find_unrecognised(any_site.database, 0, None, limit=9, fewest_jobs=2).items) == 1
+    bounded = find_unrecognised(any_site.database, 0, None, limit=9, fewest_jobs=1, most_jobs=2)
     assert (bounded.attempts_read, bounded.truncated) == (2, True)
-    assert unrecognised(any_site.database, 0, "other", limit=9, fewest_jobs=1).attempts_read == 0
+    assert find_unrecognised(any_site.database, 0, "other", limit=9, fewest_jobs=1).attempts_read == 0

@@ -13,7 +13,7 @@ import sqlalchemy
 
 from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.diagnosis.evaluation import score_case
-from gpu_attribution.blueprint.features.corrections.evidence import EvidenceOf
+from gpu_attribution.blueprint.features.corrections.evidence import PastEvidence
 from gpu_attribution.blueprint.store import outbox
 from gpu_attribution.blueprint.store.database import HEAD, MIGRATIONS
 from gpu_attribution.blueprint.store.queue import WorkQueue
@@ -102,7 +102,7 @@ def test_each_diagnosis_is_served_as_it_was_stored(released):
 @pytest.mark.parametrize("job", "12347")
 def test_kept_evidence_gives_the_stored_verdict_again(released, job):
     service, said = released.site.service(), current(released.site, job).engine_diagnosis
-    evidence = EvidenceOf(said, service.pipeline, service.diagnoses)
+    evidence = PastEvidence(said, service.pipeline, service.diagnoses)
     again = evidence.judged(evidence.kept, ruleset())
     assert (again.cause, again.responsible_nodes) == (said.cause, said.responsible_nodes)
     assert again.workload.start == said.workload.start

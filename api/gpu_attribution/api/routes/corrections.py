@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.core.durations import parse_duration
 from gpu_attribution.blueprint.diagnosis.lookup import Name
 from gpu_attribution.blueprint.features.corrections import recording
 from gpu_attribution.blueprint.features.corrections.recording import Signed, Statement
-from gpu_attribution.blueprint.features.corrections.unrecognised import Unrecognised, unrecognised
+from gpu_attribution.blueprint.features.corrections.unrecognised import Unrecognised, find_unrecognised
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.errors import WrongCall
@@ -96,7 +96,9 @@ def list_unrecognised(listing: Annotated[LineListing, Query()], here: Here) -> R
     except ValueError as error:
         raise WrongCall(f"since: {error}") from error
     database = here.service.database
-    return _as_json(unrecognised(database, since, listing.cluster, limit=listing.limit, fewest_jobs=listing.min_jobs))
+    return _as_json(
+        find_unrecognised(database, since, listing.cluster, limit=listing.limit, fewest_jobs=listing.min_jobs)
+    )
 
 
 def _as_json(body: object, status: int = 200) -> Response:

@@ -29,14 +29,14 @@ _NOT_EVIDENCE = ("topology",)
 
 
 @dataclass(frozen=True)
-class Collected:
+class RecollectedEvidence:
     outcome: Outcome
     # Whether each source gave just as much as it did for the stored diagnosis, and whether at least as much.
     is_the_same: bool
     lacks_nothing: bool
 
 
-class EvidenceOf:
+class PastEvidence:
     def __init__(self, stored: Diagnosis, pipeline: Pipeline, store: Diagnoses) -> None:
         self._stored, self._pipeline = stored, pipeline
         self._kept: list[StoredEvidence] = store.kept(key_of(stored.workload), with_recipe=True)
@@ -51,7 +51,7 @@ class EvidenceOf:
         return replace(dossier, coverage=tuple(dict.fromkeys((*dossier.coverage, _FROM_THE_STORE))))
 
     @cached_property
-    def collected(self) -> Collected | None:
+    def collected(self) -> RecollectedEvidence | None:
         """What is still out there, diagnosed with the pipeline's rules."""
         attempt = self._attempt()
         known = [literal(each.header.source) for each in self._kept if each.header.collector == "job_files"]
@@ -63,7 +63,7 @@ class EvidenceOf:
         then, now = _amounts(self._stored), _amounts(outcome.diagnosis)
         # An excerpt's size says nothing of the log that it was cut from.
         comparable = _FROM_THE_STORE not in self._stored.coverage
-        return Collected(outcome, comparable and then == now, comparable and then <= now)
+        return RecollectedEvidence(outcome, comparable and then == now, comparable and then <= now)
 
     def joined(self, dossier: EvidenceSet) -> EvidenceSet:
         """With the files that the job's owner supplied; the very same, if they add nothing."""
@@ -113,7 +113,7 @@ def export_case(record: Record, pipeline: Pipeline, store: Diagnoses, folder: Pa
         raise WrongCall(
             f"job {said.workload.id} is neither confirmed nor corrected; `attribution bundle` saves any job"
         )
-    evidence = EvidenceOf(said, pipeline, store)
+    evidence = PastEvidence(said, pipeline, store)
     if (found := evidence.collected) and (found.is_the_same if evidence.kept else found.lacks_nothing):
         dossier, source = found.outcome.dossier, "its logs"
     elif evidence.kept:

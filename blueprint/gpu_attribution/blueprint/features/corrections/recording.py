@@ -88,7 +88,7 @@ def _require(signed: Signed, *names: str) -> None:
             raise WrongCall(f"{name}: is missing")
 
 
-MOST_RANKS = 100_000
+MAX_RANKS = 100_000
 _ONE_LINE = AfterValidator(lambda text: printable(" ".join(text.split())))
 Author = Annotated[str, Field(min_length=1, max_length=200), _ONE_LINE]
 Reason = Annotated[str, Field(min_length=1, max_length=2000), _ONE_LINE]
@@ -113,7 +113,7 @@ class Statement(Signed):
     nodes: Annotated[list[str] | str | None, Field(description="Those at fault: names or a hostlist; [] for none.")] = (
         None
     )
-    ranks: Annotated[list[Annotated[int, Field(ge=0, lt=10**9, strict=True)]] | None, Field(max_length=MOST_RANKS)] = (
+    ranks: Annotated[list[Annotated[int, Field(ge=0, lt=10**9, strict=True)]] | None, Field(max_length=MAX_RANKS)] = (
         None
     )
 

@@ -18,7 +18,7 @@ from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence
-from gpu_attribution.blueprint.features.corrections.evidence import EvidenceOf
+from gpu_attribution.blueprint.features.corrections.evidence import PastEvidence
 from gpu_attribution.blueprint.store import outbox
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
@@ -33,7 +33,7 @@ _TOO_LITTLE = "its logs have changed or are gone, and what is kept is not known 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class RediagnosedJob:
     cluster: str | None
     job_id: str | None
     attempt: int | None
@@ -41,7 +41,7 @@ class Job:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flip(Job):
+class VerdictChange(RediagnosedJob):
     old: Verdict
     new: Verdict
     summary: str
@@ -54,16 +54,16 @@ class Flip(Job):
 
 
 @dataclass(frozen=True, kw_only=True)
-class NotJudged(Job):
+class NotJudged(RediagnosedJob):
     reason: str
 
 
 @dataclass(kw_only=True)
-class Flips:
+class RediagnosisReport:
     ruleset: str
     dry_run: bool
     unchanged: int = 0
-    flips: list[Flip] = field(default_factory=list)
+    flips: list[VerdictChange] = field(default_factory=list)
     not_judged: list[NotJudged] = field(default_factory=list)
 
 
@@ -82,8 +82,10 @@ class Rediagnosis:
         self._in_force = load_ruleset(config.rules) if more_rules else self._rules
         self._config, self._database, self._store = config, database, Diagnoses(database)
 
-    def run(self, since: datetime | None, *, dry_run: bool, on_flip: Callable[[Flip], None] = lambda _: None) -> Flips:
-        found = Flips(ruleset=self._rules.digest, dry_run=dry_run)
+    def run(
+        self, since: datetime | None, *, dry_run: bool, on_flip: Callable[[VerdictChange], None] = lambda _: None
+    ) -> RediagnosisReport:
+        found = RediagnosisReport(ruleset=self._rules.digest, dry_run=dry_run)
         outputs = {} if dry_run else wiring.outputs_of(self._config)
         for record in self._records(since):
             said = record.engine_diagnosis
@@ -112,12 +114,12 @@ class Rediagnosis:
     def _judge(self, said: Diagnosis) -> _Judged | str:
         """Whole logs come first: a new signature may match where nothing was kept."""
         try:
-            evidence = EvidenceOf(said, self._pipeline, self._store)
+            evidence = PastEvidence(said, self._pipeline, self._store)
             return self._from_collected(said, evidence) or self._from_kept(said, evidence)
         except InputError as error:
             return str(error)
 
-    def _from_collected(self, said: Diagnosis, evidence: EvidenceOf) -> _Judged | None:
+    def _from_collected(self, said: Diagnosis, evidence: PastEvidence) -> _Judged | None:
         if not ((found := evidence.collected) and found.lacks_nothing):
             return None
         new, dossier = found.outcome.diagnosis, found.outcome.dossier
@@ -127,7 +129,7 @@ class Rediagnosis:
             return _Judged(new, "collected", lambda: replay.evidence_to_store(dossier, new, self._rules))
         return None
 
-    def _from_kept(self, said: Diagnosis, evidence: EvidenceOf) -> _Judged | str:
+    def _from_kept(self, said: Diagnosis, evidence: PastEvidence) -> _Judged | str:
         if not ((dossier := evidence.kept) and (recipe := evidence.recipe)):
             return _GONE
         new = evidence.judged(dossier, self._rules)
@@ -140,7 +142,7 @@ class Rediagnosis:
         new = replace(new, **measured, device_events=_with_the_unkept(new, said))
         return _Judged(new, "kept", lambda: [recipe.as_keepsake()])
 
-    def _gives_the_same(self, said: Diagnosis, evidence: EvidenceOf, dossier: EvidenceSet) -> bool:
+    def _gives_the_same(self, said: Diagnosis, evidence: PastEvidence, dossier: EvidenceSet) -> bool:
         """Under the rules in force, without those that are being tried."""
         if self._in_force is self._rules:
             return False
@@ -166,14 +168,16 @@ def _with_the_unkept(new: Diagnosis, said: Diagnosis) -> tuple[DeviceEvent, ...]
     return (*new.device_events, *(each for each in said.device_events if (each.name, each.node) not in again))
 
 
-def _job(record: Record) -> Job:
+def _job(record: Record) -> RediagnosedJob:
     workload = record.engine_diagnosis.workload
-    return Job(cluster=workload.cluster, job_id=workload.id, attempt=workload.attempt, diagnosis_id=str(record.id))
+    return RediagnosedJob(
+        cluster=workload.cluster, job_id=workload.id, attempt=workload.attempt, diagnosis_id=str(record.id)
+    )
 
 
-def _flip(record: Record, judged: _Judged) -> Flip:
+def _flip(record: Record, judged: _Judged) -> VerdictChange:
     new, ruling = Verdict.of(judged.diagnosis), record.correction.ruling if record.correction else None
-    return Flip(
+    return VerdictChange(
         **vars(_job(record)),
         old=Verdict.of(record.engine_diagnosis),
         new=new,

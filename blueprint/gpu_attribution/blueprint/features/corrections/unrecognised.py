@@ -75,7 +75,7 @@ class _Tally:
             self.examples.setdefault(text, example)
 
 
-def unrecognised(
+def find_unrecognised(
     database: Database,
     since: float,
     cluster: str | None,
@@ -86,11 +86,11 @@ def unrecognised(
 ) -> Unrecognised:
     """From the latest `most_jobs` such attempts, so that the cost does not grow with the store."""
     rows = _latest(database, since, cluster, most_jobs + 1)
-    tallies: defaultdict[Shape, _Tally] = defaultdict(_Tally)
+    tallies: defaultdict[LinePattern, _Tally] = defaultdict(_Tally)
     without_lines = 0
     for row, lines in _with_lines(database, rows[:most_jobs]):
         without_lines += not lines
-        for shape, text in {shape_of(text): text for text in lines}.items():
+        for shape, text in {line_shape(text): text for text in lines}.items():
             tallies[shape].add(row, text)
     recurring = [(shape, tally) for shape, tally in tallies.items() if len(tally.jobs) >= fewest_jobs]
     recurring.sort(key=lambda pair: (-len(pair[1].jobs), -len(pair[1].users), pair[0]))
@@ -128,7 +128,7 @@ def _with_lines(
             yield batch[stored.id], [evidence.text for each in symptoms for evidence in each.evidence]
 
 
-def _candidate(shape: Shape, tally: _Tally) -> Candidate:
+def _candidate(shape: LinePattern, tally: _Tally) -> Candidate:
     agreed = next(iter(tally.causes)) if len(tally.causes) == 1 else None
     return Candidate(
         line=str(shape),
@@ -138,7 +138,7 @@ def _candidate(shape: Shape, tally: _Tally) -> Candidate:
         last_time=datetime.fromtimestamp(max(tally.times), UTC),
         corrected_to=dict(tally.causes.most_common()),
         examples=list(tally.examples.values()),
-        signature=signature_for(shape, list(tally.examples), agreed),
+        signature=draft_signature(shape, list(tally.examples), agreed),
     )
 
 
@@ -155,7 +155,7 @@ _VARIABLE = re.compile(
 _IS_A_NAME = re.compile(r"[\w.]*(?:Error|Exception)")
 
 
-class Shape(NamedTuple):
+class LinePattern(NamedTuple):
     # The fixed text, with a variable part between each two.
     parts: tuple[str, ...]
     of_a_node: bool
@@ -164,7 +164,7 @@ class Shape(NamedTuple):
         return ANY.join(self.parts)
 
 
-def shape_of(line: str) -> Shape:
+def line_shape(line: str) -> LinePattern:
     prefix, text = split_prefix(line)
     if len(text) > _LONGEST_LINE or text.endswith(" ..."):
         text = text[:_LONGEST_LINE].removesuffix(" ...").rpartition(" ")[0] or text[:_LONGEST_LINE]
@@ -172,10 +172,10 @@ def shape_of(line: str) -> Shape:
     marked = _VARIABLE.sub(lambda match: match[0] if _IS_A_NAME.fullmatch(match[0]) else "\0", text)
     # A list is one variable part, however long it is.
     parts = re.split(r"\0(?:[ ,;/]*\0)*", marked)
-    return Shape(tuple(parts[:_MOST_PARTS]), prefix.of_kernel)
+    return LinePattern(tuple(parts[:_MOST_PARTS]), prefix.of_kernel)
 
 
-def signature_for(shape: Shape, examples: Sequence[str], cause: str | None) -> str | None:
+def draft_signature(shape: LinePattern, examples: Sequence[str], cause: str | None) -> str | None:
     """As TOML. None if too little of the lines is fixed to find them by."""
     words = re.findall(r"[A-Za-z]{2,}", " ".join(shape.parts))
     if max(map(len, " ".join(shape.parts).split()), default=0) < SHORTEST_TRIGGER or not words:
