@@ -14,10 +14,10 @@ import pytest
 
 from gpu_attribution.blueprint.core.backend import HttpBackend
 from gpu_attribution.blueprint.core.connectors import BackendError
-from gpu_attribution.blueprint.runtime.requeue.controller import Queue
-from gpu_attribution.blueprint.runtime.requeue.decision import Failure
+from gpu_attribution.blueprint.runtime.requeue.controller import JobControl
+from gpu_attribution.blueprint.runtime.requeue.decision import AttemptFailure
 from gpu_attribution.blueprint.runtime.requeue.hook import ask_service
-from gpu_attribution.blueprint.runtime.requeue.journal import Entry, Journal
+from gpu_attribution.blueprint.runtime.requeue.journal import Journal, JournalEntry
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.errors import InputError, WrongCall
 from helpers.sites import PROGRAM
@@ -74,7 +74,9 @@ def test_the_script_under_deploy_can_be_run():
 
 
 def test_the_journal_ignores_an_earlier_job_with_the_same_id_and_names_its_damage(tmp_path):
-    old, new = (Entry(datetime(year, 1, 1, tzinfo=UTC), Failure(cause="host.down")) for year in (2025, 2026))
+    old, new = (
+        JournalEntry(datetime(year, 1, 1, tzinfo=UTC), AttemptFailure(cause="host.down")) for year in (2025, 2026)
+    )
     journal = Journal(tmp_path, "lab", "12")
     journal.write([old, new])
     journal.forget_old_jobs()
@@ -97,13 +99,13 @@ class Answers:
 
 def test_a_whole_array_is_never_taken_for_one_job():
     with pytest.raises(WrongCall, match="an array's task"):
-        Queue(Answers("12_1|FAILED|1767614400|n1|batch|1|||(null)|(null)\n")).read("12")
+        JobControl(Answers("12_1|FAILED|1767614400|n1|batch|1|||(null)|(null)\n")).read("12")
 
 
 def test_eligible_nodes_are_in_its_partition_and_reservation_and_have_its_features():
     nodes = "n1|batch|h100,ib\nn2|batch|h100\nn3|batch|a100\nn4|debug|h100\nn5|batch|h100\n"
     reservation = "ReservationName=team\n   Nodes=n[1-4] NodeCnt=4\n"
-    queue = Queue(
+    queue = JobControl(
         Answers("12|FAILED|1767614400|n1|batch|1|||team|h100|b200\n", "12|1|1|0|(null)\x1f\n", nodes, reservation)
     )
     assert queue.with_eligible_nodes(queue.read("12"), ["n1"]).components[0].eligible == {"n1", "n2"}

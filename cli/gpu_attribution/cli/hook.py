@@ -70,12 +70,12 @@ def hook(
 
     The script from `hook-script` runs it. Exits 1 if it failed, or missed its deadline.
     """
-    from gpu_attribution.blueprint.runtime.requeue.hook import Hook
+    from gpu_attribution.blueprint.runtime.requeue.hook import RequeueHook
     from gpu_attribution.engine.text.wording import printable
 
     options.start_logging(quiet=True)
     seconds = _seconds(deadline)
-    run = Hook(options.configuration(context, config), folder, seconds)
+    run = RequeueHook(options.configuration(context, config), folder, seconds)
     decided = threading.Lock()
 
     def give_up() -> None:

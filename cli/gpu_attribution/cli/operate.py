@@ -12,8 +12,8 @@ import typer
 from gpu_attribution.cli import options
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.runtime.service import Answer
-    from gpu_attribution.blueprint.runtime.sweep import Report
+    from gpu_attribution.blueprint.runtime.service import StoredResult
+    from gpu_attribution.blueprint.runtime.sweep import SweepReport
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def sweep(
         return
     results = sys.stdout
 
-    def show(answer: "Answer") -> None:
+    def show(answer: "StoredResult") -> None:
         if as_json:
             print(json.dumps(answer.record.as_dict()), file=results, flush=True)
         elif answer.record.diagnosis.cause != "none" and not quiet:
@@ -130,7 +130,7 @@ def check(
     raise typer.Exit(int(any(each.status == "failed" for each in checks)))
 
 
-def _tell(report: "Report | None") -> None:
+def _tell(report: "SweepReport | None") -> None:
     if report is None:
         log.info("another sweep is under way, and is left to finish")
         return

@@ -7,14 +7,20 @@ import pytest
 
 from gpu_attribution.blueprint.core.settings.hook import HookSettings
 from gpu_attribution.blueprint.runtime.requeue.controller import with_note
-from gpu_attribution.blueprint.runtime.requeue.decision import Component, Failure, Job, decide, identical
+from gpu_attribution.blueprint.runtime.requeue.decision import (
+    AttemptFailure,
+    Component,
+    ControllerJob,
+    count_identical,
+    decide,
+)
 from gpu_attribution.engine.model.diagnosis import Action, Diagnosis, Workload
 from gpu_attribution.engine.model.sections.performance import Performance
 from gpu_attribution.engine.model.sections.training import Training
 
 START = datetime(2026, 1, 5, 12, tzinfo=UTC)
 PART = Component(id="7", partition="batch", size=2, eligible=frozenset(["n1", "n2", "n3", "n4"]))
-JOB = Job(id="7", state="COMPLETING", components=(PART,))
+JOB = ControllerJob(id="7", state="COMPLETING", components=(PART,))
 QUEUED = replace(JOB, restarts=1)
 LISTS = (
     "confidence_reasons responsible_ranks affected_nodes symptoms alternatives actions findings coverage rules_fired"
@@ -102,7 +108,7 @@ def test_the_parts_of_a_heterogeneous_job_need_nodes_of_their_own():
 
 
 def test_it_stops_at_the_third_identical_failure_whoever_requeues():
-    same = [Failure(cause="gpu.off_bus")] * 2
+    same = [AttemptFailure(cause="gpu.off_bus")] * 2
     assert decided(ended(), earlier=same[:1])[0] == "requeue"
     assert decided(ended(), earlier=same) == ("leave", ())
     assert decided(ended("NODE_FAIL"), QUEUED, same) == ("stop", ())
@@ -110,19 +116,19 @@ def test_it_stops_at_the_third_identical_failure_whoever_requeues():
 
 @pytest.mark.parametrize("shown", [{"performance": Performance(last_step=9)}, {"training": Training(checkpoints=1)}])
 def test_progress_starts_the_count_again_but_not_the_overall_cap(shown):
-    earlier = [Failure(cause="gpu.off_bus", last_step=5)] * 2
+    earlier = [AttemptFailure(cause="gpu.off_bus", last_step=5)] * 2
     assert decided(ended(**shown), earlier=earlier)[0] == "requeue"
     assert decided(ended(**shown), earlier=earlier, max_failures=3)[0] == "leave"
 
 
 @pytest.mark.parametrize("state", ["PREEMPTED", "REQUEUED"])
 def test_a_preemption_or_a_persons_requeue_is_neither_counted_nor_stopped(state):
-    decision = decide(QUEUED, ended(state), [Failure(cause="gpu.off_bus")] * 50, HookSettings())
+    decision = decide(QUEUED, ended(state), [AttemptFailure(cause="gpu.off_bus")] * 50, HookSettings())
     assert (decision.step, decision.failure) == ("steer", None)
 
 
 def steps(first, last, checkpoints=0, cause="a", seconds=9000):
-    return Failure(cause=cause, first_step=first, last_step=last, checkpoints=checkpoints, seconds=seconds)
+    return AttemptFailure(cause=cause, first_step=first, last_step=last, checkpoints=checkpoints, seconds=seconds)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +148,7 @@ def steps(first, last, checkpoints=0, cause="a", seconds=9000):
     ],
 )
 def test_identical_failures(failures, count):
-    assert identical(failures, timedelta(hours=1)) == count
+    assert count_identical(failures, timedelta(hours=1)) == count
 
 
 def test_a_note_replaces_the_last_one_and_keeps_the_sites_text():

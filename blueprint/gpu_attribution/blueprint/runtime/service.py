@@ -23,7 +23,7 @@ from gpu_attribution.engine.errors import WrongCall
 
 
 @dataclass(frozen=True)
-class Answer:
+class StoredResult:
     record: Record
     # Whether it was stored just now.
     is_new: bool
@@ -52,27 +52,27 @@ class Service:
             )
         return stored if stored and not (stored.provisional or refresh) and _same_question(stored, attempt) else None
 
-    def answer(self, attempt: Attempt, *, refresh: bool = False) -> Answer:
+    def answer(self, attempt: Attempt, *, refresh: bool = False) -> StoredResult:
         """The final diagnosis if one is stored; else, or with `refresh`, a new one."""
         key = key_of(attempt.workload)
         before = self.diagnoses.current(key)
         if stored := self.settled(attempt, refresh=refresh):
-            return Answer(stored, is_new=False)
+            return StoredResult(stored, is_new=False)
         outcome = self.pipeline.diagnose(attempt, self.diagnoses.kept(key) if before else ())
         # A final one that someone else stores meanwhile is as good as this.
         return self._save(outcome, over_final=refresh or bool(before and not before.provisional), if_same=True)
 
-    def sweep(self, attempt: Attempt, collectors: Collectors) -> Answer:
+    def sweep(self, attempt: Attempt, collectors: Collectors) -> StoredResult:
         """Reads no log of a small success, and adds nothing that says what is stored already."""
         outcome = None if self.config.fleet.reads_success(attempt.workload) else self.pipeline.success(attempt)
         outcome = outcome or self.pipeline.diagnose(attempt, self.diagnoses.kept(key_of(attempt.workload)), collectors)
         return self.keep(outcome)
 
-    def store(self, outcome: Outcome) -> Answer:
+    def store(self, outcome: Outcome) -> StoredResult:
         """As the attempt's current diagnosis, unless that says the same."""
         return self._save(outcome, over_final=True, if_same=False)
 
-    def keep(self, outcome: Outcome) -> Answer:
+    def keep(self, outcome: Outcome) -> StoredResult:
         """The same, but a final diagnosis stays."""
         return self._save(outcome, over_final=False, if_same=False)
 
@@ -81,7 +81,7 @@ class Service:
         self.alerts.deliver()
         return outbox.deliver(self.database, self.outputs)
 
-    def _save(self, outcome: Outcome, *, over_final: bool, if_same: bool) -> Answer:
+    def _save(self, outcome: Outcome, *, over_final: bool, if_same: bool) -> StoredResult:
         attempt, diagnosis = outcome.attempt, outcome.diagnosis
         end, retry_at = attempt.workload.end, None
         if outcome.provisional and end and attempt.workload.scheduler != STATIC:
@@ -98,7 +98,7 @@ class Service:
             over_final=over_final,
             if_same=if_same,
         )
-        return Answer(record, is_new, outcome)
+        return StoredResult(record, is_new, outcome)
 
 
 def _same_question(stored: Record, attempt: Attempt) -> bool:
@@ -109,7 +109,7 @@ def _same_question(stored: Record, attempt: Attempt) -> bool:
     return all(getattr(answered, name) == getattr(asked, name) for name in ("scheduler", "end", "nodes", "state"))
 
 
-def answer_with(service: Service, attempt: Attempt, pieces: Sequence[EvidenceItem], *, replace: bool) -> Answer:
+def answer_with(service: Service, attempt: Attempt, pieces: Sequence[EvidenceItem], *, replace: bool) -> StoredResult:
     """With `replace`, what was supplied earlier is dropped."""
     workload = attempt.workload
     if pieces and workload.start is None:
@@ -123,7 +123,7 @@ def answer_with(service: Service, attempt: Attempt, pieces: Sequence[EvidenceIte
     return answer
 
 
-def answer_in_full(service: Service, attempt: Attempt, *, refresh: bool = False) -> Answer:
+def answer_in_full(service: Service, attempt: Attempt, *, refresh: bool = False) -> StoredResult:
     """As `Service.answer`, but a success that a sweep stored without reading its logs gets a new diagnosis."""
     stored = service.settled(attempt, refresh=refresh)
     return service.answer(attempt, refresh=refresh or bool(stored and is_unread(stored.diagnosis)))

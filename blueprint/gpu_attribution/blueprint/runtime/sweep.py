@@ -19,9 +19,9 @@ from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.core.records import Key, key_of
 from gpu_attribution.blueprint.fleet.reliability.intake import take_in
-from gpu_attribution.blueprint.runtime.service import Answer, Service
+from gpu_attribution.blueprint.runtime.service import Service, StoredResult
 from gpu_attribution.blueprint.runtime.stall_watch import StallWatch
-from gpu_attribution.blueprint.runtime.sweep_pool import Crew, in_batches
+from gpu_attribution.blueprint.runtime.sweep_pool import SweepPool, in_batches
 from gpu_attribution.blueprint.schedulers.routing import cursor_name
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.blueprint.store.queue import encode_attempt
@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Report:
+class SweepReport:
     # By `sub_domain`, of the diagnoses that were stored.
     stored: Counter[str] = field(default_factory=Counter)
     provisional: int = 0
@@ -53,11 +53,11 @@ class Report:
 
 
 class Sweep:
-    def __init__(self, service: Service, on_answer: Callable[[Answer], None] = lambda _: None) -> None:
+    def __init__(self, service: Service, on_answer: Callable[[StoredResult], None] = lambda _: None) -> None:
         self._service, self._on_answer = service, on_answer
         self._settings = service.config.sweep
         self._memory = Sweeps(service.database)
-        self._crew = Crew(service)
+        self._crew = SweepPool(service)
         self._queue: WorkQueue | None = None
         if service.config.workers.enabled:
             from gpu_attribution.blueprint.store import queue
@@ -67,12 +67,12 @@ class Sweep:
         # The scheduler whose turn it is.
         self._scheduler = service.pipeline.scheduler.swept[0]
 
-    def run(self, since: timedelta | None = None, look_back: timedelta | None = None) -> Report | None:
+    def run(self, since: timedelta | None = None, look_back: timedelta | None = None) -> SweepReport | None:
         """None if another sweep is under way, which will do the work."""
         with self._service.database.lock("sweep") as held:
             if not held:
                 return None
-            report, queued = Report(), self._queued()
+            report, queued = SweepReport(), self._queued()
             due = {key: ended for key, ended in self._memory.due().items() if key not in queued}
             try:
                 self._take_turns(since, look_back or self._settings.late_records, due, report)
@@ -81,7 +81,7 @@ class Sweep:
                 self._service.deliver()
             return report
 
-    def watch(self, since: timedelta | None, on_report: Callable[[Report | None], None]) -> None:
+    def watch(self, since: timedelta | None, on_report: Callable[[SweepReport | None], None]) -> None:
         """Until `stop` is set. A backend that is down costs a round, not the watch."""
         looked_far, stalls = -float("inf"), self._stall_watch()
         while not self.stop.is_set():
@@ -106,7 +106,9 @@ class Sweep:
         wanted = any(each.stalls for each in self._service.config.alerts.webhooks.values())
         return StallWatch(self._service, self.stop) if wanted else None
 
-    def _take_turns(self, since: timedelta | None, look_back: timedelta, due: dict[Key, int], report: Report) -> None:
+    def _take_turns(
+        self, since: timedelta | None, look_back: timedelta, due: dict[Key, int], report: SweepReport
+    ) -> None:
         """Each scheduler has its own cursor, so that one that is down does not hold up another."""
         schedulers, failures = self._service.pipeline.scheduler, []
         for name in takewhile(lambda _: not self.stop.is_set(), schedulers.swept):
@@ -121,7 +123,7 @@ class Sweep:
         if failures:
             raise BackendError("; ".join(failures))
 
-    def _catch_up(self, since: timedelta | None, look_back: timedelta, report: Report) -> int:
+    def _catch_up(self, since: timedelta | None, look_back: timedelta, report: SweepReport) -> int:
         """Returns the time from which it looked."""
         name, now = cursor_name(self._service.config, self._scheduler), int(time.time())
         asked = now - int((FIRST_SWEEP if since is None else since).total_seconds())
@@ -155,7 +157,7 @@ class Sweep:
 
             read_link_counters(self._service.database, self._service.config)
 
-    def _retry(self, due: dict[Key, int], report: Report) -> None:
+    def _retry(self, due: dict[Key, int], report: SweepReport) -> None:
         for start, end in _periods(due.values()):
             keys = {key for key, ended in due.items() if start <= ended <= end}
             self._diagnose(self._ended(start, end, keys.__contains__), report)
@@ -180,7 +182,7 @@ class Sweep:
         listed = self._service.pipeline.scheduler[self._scheduler].ended(since, until, is_wanted)
         return (attempt for attempt in listed if is_wanted(attempt.workload))
 
-    def _diagnose(self, attempts: Iterable[Attempt], report: Report) -> None:
+    def _diagnose(self, attempts: Iterable[Attempt], report: SweepReport) -> None:
         attempts = takewhile(lambda _: not self.stop.is_set(), attempts)
         if self._queue:
             for batch in in_batches(attempts, _QUEUED_AT_A_TIME):

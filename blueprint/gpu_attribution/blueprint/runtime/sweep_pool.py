@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.core import standard_streams
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.errors import StoreError
-from gpu_attribution.blueprint.runtime.service import Answer, Service
+from gpu_attribution.blueprint.runtime.service import Service, StoredResult
 from gpu_attribution.blueprint.schedulers.routing import swept
 from gpu_attribution.engine.text.wording import printable
 
@@ -26,10 +26,10 @@ _WORTH_PROCESSES = 200
 _MOST_PROCESSES = 8
 
 # The answer, or why there is none.
-Result = tuple[Attempt, Answer | str]
+Result = tuple[Attempt, StoredResult | str]
 
 
-class Crew:
+class SweepPool:
     def __init__(self, service: Service) -> None:
         self._service = service
         config = service.config
@@ -52,14 +52,14 @@ class Crew:
     def here(self, batch: Sequence[Attempt]) -> list[Result]:
         return list(zip(batch, self._threads.map(self._one, batch), strict=True))
 
-    def _one(self, attempt: Attempt) -> Answer | str:
+    def _one(self, attempt: Attempt) -> StoredResult | str:
         try:
             answer = self._service.sweep(attempt, self._collectors)
         except StoreError:
             raise
         except Exception as error:  # one job, or a site's rule that it trips, must not hold up all later ones
             return printable(f"{type(error).__name__}: {error}")
-        return Answer(answer.record, answer.is_new)
+        return StoredResult(answer.record, answer.is_new)
 
 
 def in_batches(attempts: Iterator[Attempt], size: int) -> Iterator[list[Attempt]]:
@@ -90,7 +90,7 @@ def _submitted(pool: ProcessPoolExecutor, batch: list[Attempt]) -> Future[list[R
         return failed
 
 
-_own: list[Crew] = []
+_own: list[SweepPool] = []
 
 
 def _start(config: Config) -> None:
@@ -103,7 +103,7 @@ def _start(config: Config) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent winds down in order
     standard_streams.guard()
     sys.stdout = sys.stderr  # a site's rule may print
-    _own.append(Crew(Service.of(config)))
+    _own.append(SweepPool(Service.of(config)))
     gc.freeze()
     gc.set_threshold(50_000)
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.evidence.sacct import read_time
-from gpu_attribution.blueprint.runtime.requeue.decision import Component, Decision, Job
+from gpu_attribution.blueprint.runtime.requeue.decision import Component, ControllerJob, Decision
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.hostlist import expand, fold
@@ -22,8 +22,8 @@ _UNSET = ("", "(null)")
 
 
 @dataclass(frozen=True)
-class Listing:
-    job: Job
+class JobListing:
+    job: ControllerJob
     # A requeue renews it, but not before the job leaves COMPLETING. Its start is overwritten at once.
     submitted: datetime | None
     # Whether any of its nodes is still ending its processes.
@@ -33,11 +33,11 @@ class Listing:
     wishes: tuple[tuple[str, str], ...]
 
 
-class Queue:
+class JobControl:
     def __init__(self, commands: Commands) -> None:
         self._commands = commands
 
-    def read(self, job_id: str) -> Listing:
+    def read(self, job_id: str) -> JobListing:
         if not _JOB_ID.fullmatch(job_id):
             raise UnknownJob(f"{shorten(job_id, 80)!r} is not a Slurm job id, such as 4711 or 4711_2")
         rows = [line.split("|", 9) for line in self._squeue(job_id, f"--format={_PLACEMENT}").splitlines()]
@@ -52,7 +52,7 @@ class Queue:
         if not (leader := next((row for row in flags if row[0] == rows[0][0]), None)):
             raise BackendError(f"squeue lists job {job_id} no longer")
         _, batch, requeue, restarts, comment = leader
-        job = Job(
+        job = ControllerJob(
             id=job_id,
             state=state,
             components=tuple(map(_component, rows)),
@@ -60,7 +60,7 @@ class Queue:
             is_batch=batch != "0",
             may_requeue=requeue != "0",
         )
-        return Listing(
+        return JobListing(
             job,
             submitted=read_time(submitted, UTC),
             is_ending=any(row[1] == "COMPLETING" and row[3] for row in rows),
@@ -68,7 +68,7 @@ class Queue:
             wishes=tuple((row[8], row[9]) for row in rows),
         )
 
-    def with_eligible_nodes(self, listing: Listing, used: Sequence[str]) -> Job:
+    def with_eligible_nodes(self, listing: JobListing, used: Sequence[str]) -> ControllerJob:
         """Those of its partition and reservation that have the features which it asked for and got."""
         output = self._commands.run("sinfo", "--all", "--Node", "--noheader", "--format=%N|%R|%f")
         rows = [row for line in output.splitlines() if len(row := line.split("|", 2)) == 3]
@@ -84,7 +84,7 @@ class Queue:
             parts.append(replace(part, eligible=frozenset(eligible)))
         return replace(listing.job, components=tuple(parts))
 
-    def carry_out(self, job: Job, decision: Decision) -> None:
+    def carry_out(self, job: ControllerJob, decision: Decision) -> None:
         """No hold is needed: a job stays COMPLETING until the hook returns, and a requeued one then waits on."""
         if decision.step == "stop":
             self._commands.run("scancel", job.id)

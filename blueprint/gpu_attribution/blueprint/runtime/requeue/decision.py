@@ -34,7 +34,7 @@ class Component:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class ControllerJob:
     """As the controller has it now."""
 
     id: str
@@ -51,21 +51,25 @@ class Decision:
     reason: str
     exclude: tuple[str, ...] = ()
     # What counts toward the limits from now on.
-    failure: Failure | None = None
+    failure: AttemptFailure | None = None
 
 
-def decide(job: Job, diagnosis: Diagnosis, earlier: Sequence[Failure], settings: HookSettings) -> Decision:
+def decide(
+    job: ControllerJob, diagnosis: Diagnosis, earlier: Sequence[AttemptFailure], settings: HookSettings
+) -> Decision:
     ending = _ending(diagnosis.workload)
     is_queued = (
         job.state in ("COMPLETING", "PENDING")
         and ending in _REQUEUED_BY_OTHERS
         and job.restarts >= (diagnosis.workload.attempt or 1)
     )
-    if reason := objection(job, diagnosis.workload, settings) or (not is_queued and _no_rerun(diagnosis, settings)):
+    if reason := why_ineligible(job, diagnosis.workload, settings) or (
+        not is_queued and _no_rerun(diagnosis, settings)
+    ):
         return Decision("leave", f"left alone: {reason}")
 
     # A preemption, or a requeue that someone asked for, is no failure.
-    failure = Failure.of(diagnosis) if ending == _LOST_A_NODE or not is_queued else None
+    failure = AttemptFailure.of(diagnosis) if ending == _LOST_A_NODE or not is_queued else None
     if failure and (limit := _limit_reached([*earlier, failure], settings)):
         return Decision("stop" if is_queued else "leave", f"stopped: {limit}", failure=failure)
 
@@ -81,7 +85,7 @@ def decide(job: Job, diagnosis: Diagnosis, earlier: Sequence[Failure], settings:
     return Decision("steer", f"requeued by Slurm, and kept{away}", nodes, failure)
 
 
-def objection(job: Job, attempt: Workload, settings: HookSettings) -> str | None:
+def why_ineligible(job: ControllerJob, attempt: Workload, settings: HookSettings) -> str | None:
     """To touching the job at all, which needs no diagnosis."""
     ending = _ending(attempt)
     if ending == "COMPLETED":
@@ -113,8 +117,8 @@ def _no_rerun(diagnosis: Diagnosis, settings: HookSettings) -> str | None:
     return None
 
 
-def _limit_reached(failures: Sequence[Failure], settings: HookSettings) -> str | None:
-    if (count := identical(failures, settings.progress_after)) >= settings.max_identical:
+def _limit_reached(failures: Sequence[AttemptFailure], settings: HookSettings) -> str | None:
+    if (count := count_identical(failures, settings.progress_after)) >= settings.max_identical:
         return f"{plural(count, 'identical failure')} with no progress (hook.max_identical)"
     if len(failures) >= settings.max_failures:
         return f"{plural(len(failures), 'failure')} in all (hook.max_failures)"
@@ -129,7 +133,7 @@ def _nodes_to_avoid(diagnosis: Diagnosis) -> tuple[str, ...]:
     return tuple(node for node in diagnosis.workload.nodes if node in named)
 
 
-def _obstacle(job: Job, nodes: frozenset[str]) -> str | None:
+def _obstacle(job: ControllerJob, nodes: frozenset[str]) -> str | None:
     """Why the job could never start without these nodes."""
     for part in job.components:
         if asked := part.required & nodes:
@@ -144,7 +148,7 @@ TIME_LIMIT = "scheduler.time_limit"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Failure:
+class AttemptFailure:
     cause: str
     seconds: float = 0
     first_step: int | None = None
@@ -163,7 +167,7 @@ class Failure:
         )
 
 
-def identical(failures: Sequence[Failure], long_run: timedelta) -> int:
+def count_identical(failures: Sequence[AttemptFailure], long_run: timedelta) -> int:
     """How many failures since the last progress have the latest one's cause.
 
     The node is no part of it: a fault that follows a job from node to node is what a requeue does not cure.
@@ -174,7 +178,7 @@ def identical(failures: Sequence[Failure], long_run: timedelta) -> int:
     return sum(each.cause == failures[-1].cause for each in failures[since:])
 
 
-def _advanced(failure: Failure, earlier: Sequence[Failure], long_run: timedelta) -> bool:
+def _advanced(failure: AttemptFailure, earlier: Sequence[AttemptFailure], long_run: timedelta) -> bool:
     stepped = [each for each in earlier if each.last_step is not None]
     if failure.last_step is None:
         # Any job that hangs runs until its time limit.

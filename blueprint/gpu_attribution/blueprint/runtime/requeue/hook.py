@@ -10,9 +10,9 @@ from pydantic import TypeAdapter
 from gpu_attribution.blueprint.core.backend import HttpBackend
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, retrying
-from gpu_attribution.blueprint.runtime.requeue.controller import Listing, Queue, with_note, write_comment
-from gpu_attribution.blueprint.runtime.requeue.decision import Decision, decide, objection
-from gpu_attribution.blueprint.runtime.requeue.journal import Entry, Journal
+from gpu_attribution.blueprint.runtime.requeue.controller import JobControl, JobListing, with_note, write_comment
+from gpu_attribution.blueprint.runtime.requeue.decision import Decision, decide, why_ineligible
+from gpu_attribution.blueprint.runtime.requeue.journal import Journal, JournalEntry
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.engine import Diagnosis, Workload
 from gpu_attribution.engine.text.wording import shorten
@@ -24,28 +24,28 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Plan:
+class RequeuePlan:
     decision: Decision
-    listing: Listing
+    listing: JobListing
     attempt: Attempt
     # What the owner and the operator are told.
     note: str
     journal: Journal
-    earlier: list[Entry]
+    earlier: list[JournalEntry]
 
 
-class Hook:
+class RequeueHook:
     def __init__(self, config: Config, folder: Path, seconds: float) -> None:
         self._config, self._folder = config, folder
         self._slurm = Slurm(config.slurm)
-        self._queue = Queue(self._slurm.commands)
+        self._queue = JobControl(self._slurm.commands)
         self._deadline = time.monotonic() + seconds
         # A node that cannot end its processes must not use up the time for the diagnosis.
         self._patience = time.monotonic() + seconds / 2
         # What a missed deadline is put down to.
         self.waiting_for = "Slurm's controller"
 
-    def consider(self, job_id: str) -> Plan | str:
+    def consider(self, job_id: str) -> RequeuePlan | str:
         """Or, in words, why there is nothing to decide."""
         listing = self._queue.read(job_id)
         if listing.job.state in _UNDER_WAY:
@@ -56,7 +56,7 @@ class Hook:
         cluster = self._slurm.controller.settings(None).get("ClusterName", "")
         attempt = self._ended_attempt(listing, cluster)
         workload = attempt.workload
-        if reason := objection(listing.job, workload, self._config.hook):
+        if reason := why_ineligible(listing.job, workload, self._config.hook):
             return f"left alone: {reason}"
         if not (workload.start and workload.end):
             return "left alone: it has not run"
@@ -79,13 +79,13 @@ class Hook:
         decision = decide(job, diagnosis, [each.failure for each in earlier if each.failure], self._config.hook)
         # Not the summary: it quotes the job's log, and others can read a comment.
         note = f"attempt {workload.attempt} ended with {diagnosis.cause}, {decision.reason}"
-        return Plan(decision, listing, attempt, note, journal, earlier)
+        return RequeuePlan(decision, listing, attempt, note, journal, earlier)
 
-    def carry_out(self, plan: Plan) -> None:
+    def carry_out(self, plan: RequeuePlan) -> None:
         decision, job, start = plan.decision, plan.listing.job, plan.attempt.workload.start
         if start and (decision.failure or decision.step != "leave"):
             # First, so that a failure which cannot be counted is never requeued.
-            entry = Entry(start, decision.failure)
+            entry = JournalEntry(start, decision.failure)
             plan.journal.write([*plan.earlier, entry])
             self._queue.carry_out(job, decision)
             plan.journal.write([*plan.earlier, replace(entry, note=plan.note)])
@@ -96,7 +96,7 @@ class Hook:
             except BackendError as error:
                 log.warning("job %s: its AdminComment could not be set: %s", job.id, error)
 
-    def _ended_attempt(self, listing: Listing, cluster: str) -> Attempt:
+    def _ended_attempt(self, listing: JobListing, cluster: str) -> Attempt:
         """Accounting hears of an end some seconds after the hook does."""
         self.waiting_for = "Slurm's accounting"
         while True:
@@ -111,7 +111,7 @@ class Hook:
             time.sleep(_POLL_SECONDS)
 
 
-def _is_recorded(last: Attempt, listing: Listing) -> bool:
+def _is_recorded(last: Attempt, listing: JobListing) -> bool:
     """After a short run, the last attempt that accounting knows may still be the one before."""
     if listing.job.state == "PENDING":
         return bool(last.workload.end or not last.workload.start)

@@ -12,28 +12,28 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from gpu_attribution.blueprint.runtime.requeue.decision import Failure
+from gpu_attribution.blueprint.runtime.requeue.decision import AttemptFailure
 from gpu_attribution.engine.errors import InputError
 
 _KEPT_SECONDS = 90 * 86400
 
 
 @dataclass(frozen=True)
-class Entry:
+class JournalEntry:
     start: datetime
-    failure: Failure | None
+    failure: AttemptFailure | None
     # None until the decision has been carried out.
     note: str | None = None
 
 
-_ENTRIES = TypeAdapter(list[Entry])
+_ENTRIES = TypeAdapter(list[JournalEntry])
 
 
 class Journal:
     def __init__(self, folder: Path, cluster: str, job_id: str) -> None:
         self._path = folder / "jobs" / f"{cluster}-{job_id}.json"
 
-    def read(self, starts: Sequence[datetime]) -> list[Entry]:
+    def read(self, starts: Sequence[datetime]) -> list[JournalEntry]:
         """Of the attempts that began at these times. Any others are of an earlier job with the same id."""
         try:
             return [entry for entry in _ENTRIES.validate_json(self._path.read_bytes()) if entry.start in starts]
@@ -42,7 +42,7 @@ class Journal:
         except ValidationError as error:
             raise InputError(f"{self._path} is damaged; delete it to count the job's failures afresh") from error
 
-    def write(self, entries: Sequence[Entry]) -> None:
+    def write(self, entries: Sequence[JournalEntry]) -> None:
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         draft = self._path.with_suffix(".new")
         draft.write_bytes(_ENTRIES.dump_json(list(entries)))
