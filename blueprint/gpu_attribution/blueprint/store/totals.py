@@ -12,7 +12,6 @@ from sqlalchemy import (
 
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.durations import DAY, HOUR
-from gpu_attribution.blueprint.store import counters
 from gpu_attribution.blueprint.store.attempt_rows import owned_by
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.tables import (
