@@ -14,8 +14,8 @@ from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.tables import attempts, corrections, diagnoses
 from gpu_attribution.engine import cache
-from gpu_attribution.engine.extract.triggers import SHORTEST_TRIGGER
 from gpu_attribution.engine.text.masking import MASK
+from gpu_attribution.engine.text.patterns import MIN_TRIGGER_BYTES
 from gpu_attribution.rules.parsers.prefixes import split_prefix
 
 ANY = "<*>"
@@ -31,7 +31,7 @@ _VARIABLE = re.compile(
 _IS_A_NAME = re.compile(r"[\w.]*(?:Error|Exception)")
 
 
-class LinePattern(NamedTuple):
+class Shape(NamedTuple):
     # The fixed text, with a variable part between each two.
     parts: tuple[str, ...]
     of_a_node: bool
@@ -40,7 +40,7 @@ class LinePattern(NamedTuple):
         return ANY.join(self.parts)
 
 
-def line_shape(line: str) -> LinePattern:
+def line_shape(line: str) -> Shape:
     prefix, text = split_prefix(line)
     if len(text) > _LONGEST_LINE or text.endswith(" ..."):
         text = text[:_LONGEST_LINE].removesuffix(" ...").rpartition(" ")[0] or text[:_LONGEST_LINE]
@@ -48,13 +48,13 @@ def line_shape(line: str) -> LinePattern:
     marked = _VARIABLE.sub(lambda match: match[0] if _IS_A_NAME.fullmatch(match[0]) else "\0", text)
     # A list is one variable part, however long it is.
     parts = re.split(r"\0(?:[ ,;/]*\0)*", marked)
-    return LinePattern(tuple(parts[:_MOST_PARTS]), prefix.of_kernel)
+    return Shape(tuple(parts[:_MOST_PARTS]), prefix.of_kernel)
 
 
-def draft_signature(shape: LinePattern, examples: Sequence[str], cause: str | None) -> str | None:
+def draft_signature(shape: Shape, examples: Sequence[str], cause: str | None) -> str | None:
     """As TOML. None if too little of the lines is fixed to find them by."""
     words = re.findall(r"[A-Za-z]{2,}", " ".join(shape.parts))
-    if max(map(len, " ".join(shape.parts).split()), default=0) < SHORTEST_TRIGGER or not words:
+    if max(map(len, " ".join(shape.parts).split()), default=0) < MIN_TRIGGER_BYTES or not words:
         return None
     parts = [part for part in shape.parts if part.strip()]
     spaces = r"\s+" if any(re.search(r"\s\s|\t", each) for each in examples) else " "
@@ -143,7 +143,7 @@ def find_unrecognised(
 ) -> Unrecognised:
     """From the latest `most_jobs` such attempts, so that the cost does not grow with the store."""
     rows = _latest(database, since, cluster, most_jobs + 1)
-    tallies: defaultdict[LinePattern, _Tally] = defaultdict(_Tally)
+    tallies: defaultdict[Shape, _Tally] = defaultdict(_Tally)
     without_lines = 0
     for row, lines in _with_lines(database, rows[:most_jobs]):
         without_lines += not lines
@@ -185,7 +185,7 @@ def _with_lines(
             yield batch[stored.id], [evidence.text for each in symptoms for evidence in each.evidence]
 
 
-def _candidate(shape: LinePattern, tally: _Tally) -> Candidate:
+def _candidate(shape: Shape, tally: _Tally) -> Candidate:
     agreed = next(iter(tally.causes)) if len(tally.causes) == 1 else None
     return Candidate(
         line=str(shape),
