@@ -10,16 +10,12 @@ from typing import NamedTuple, TypeVar
 from gpu_attribution.engine.correlate.placement import Placement
 from gpu_attribution.engine.correlate.progress_index import REPORTING_SLACK, Advance, outlives
 from gpu_attribution.engine.correlate.rulings import Ruling, Standing
+from gpu_attribution.engine.correlate.tolerances import CLOCK_SKEW, REPORTING_DELAY
 from gpu_attribution.engine.model.artifacts import Artifact
 from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.model.ruleset import Cause, Reach, Signature, Weight
-
-# Clocks of two nodes, and timestamps cut to the second, cannot order events that are closer than this.
-CLOCK_SKEW = 1.5
-# A fault may be logged a moment after the error that it produced.
-REPORTING_DELAY = 5
 
 T = TypeVar("T")
 

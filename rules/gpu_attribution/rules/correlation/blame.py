@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, located, noted, rule, upheld
-from gpu_attribution.engine.correlate.timeline import REPORTING_DELAY
+from gpu_attribution.engine.correlate.tolerances import REPORTING_DELAY
 from gpu_attribution.rules.correlation.launchers import failed_workers, rank_of
 from gpu_attribution.rules.correlation.signs import AWAITED, FROM_DUMPS, is_recorded, recorded, times_of
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, downstream, noted, rule, upheld
-from gpu_attribution.engine.correlate.timeline import REPORTING_DELAY
+from gpu_attribution.engine.correlate.tolerances import REPORTING_DELAY
 from gpu_attribution.engine.model.events import Occurrence
 from gpu_attribution.engine.text.wording import plural
 

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, doubtful, noted, rule, unrelated, upheld
-from gpu_attribution.engine.correlate.timeline import REPORTING_DELAY, in_window
+from gpu_attribution.engine.correlate.timeline import in_window
+from gpu_attribution.engine.correlate.tolerances import REPORTING_DELAY
 from gpu_attribution.engine.model.ruleset import Weight
 from gpu_attribution.engine.text.wording import duration
 from gpu_attribution.rules.correlation.conditions import is_still_lost

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, downstream, noted, rule, upheld
-from gpu_attribution.engine.correlate.timeline import REPORTING_DELAY
+from gpu_attribution.engine.correlate.tolerances import REPORTING_DELAY
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
 
 _NVLINK5_XIDS = frozenset(f"xid-{code}" for code in (*range(144, 151), 155))

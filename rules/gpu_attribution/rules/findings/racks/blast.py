@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gpu_attribution.engine import Diagnosis, Event, Phase, Ruling, Timeline, downstream, rule
 from gpu_attribution.engine.correlate.ruleset import review
-from gpu_attribution.engine.correlate.timeline import REPORTING_DELAY
+from gpu_attribution.engine.correlate.tolerances import REPORTING_DELAY
 from gpu_attribution.engine.model.sections.racks import BlastRadius, Racks
 from gpu_attribution.engine.text.wording import listed, plural
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
