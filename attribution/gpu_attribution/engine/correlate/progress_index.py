@@ -4,12 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from math import inf
 
+from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK, STEP_IN_FLIGHT
 from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
-
-# A step that was under way when a fault struck may still be logged, and clocks differ.
-STEP_IN_FLIGHT = 20
-# How far apart two logs may put one moment, if a clock is off or output is held back.
-REPORTING_SLACK = 60
 
 _LATEST_STEPS = 24
 

@@ -8,9 +8,9 @@ from itertools import chain
 from typing import NamedTuple, TypeVar
 
 from gpu_attribution.engine.correlate.placement import Placement
-from gpu_attribution.engine.correlate.progress_index import REPORTING_SLACK, Advance, outlives
+from gpu_attribution.engine.correlate.progress_index import Advance, outlives
 from gpu_attribution.engine.correlate.rulings import Ruling, Standing
-from gpu_attribution.engine.correlate.tolerances import CLOCK_SKEW, REPORTING_DELAY
+from gpu_attribution.engine.correlate.tolerances import CLOCK_SKEW, REPORTING_DELAY, REPORTING_SLACK
 from gpu_attribution.engine.model.artifacts import Artifact
 from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
 from gpu_attribution.engine.model.hosts import Hosts

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from gpu_attribution.engine.correlate.progress_index import REPORTING_SLACK, STEP_IN_FLIGHT
 from gpu_attribution.engine.correlate.timeline import Timeline, in_window
+from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK, STEP_IN_FLIGHT
 from gpu_attribution.engine.dating.correction import moved_event, split_at_the_window
 from gpu_attribution.engine.dating.years import BOOT
 from gpu_attribution.engine.dating.zones import JOB_LAUNCHED

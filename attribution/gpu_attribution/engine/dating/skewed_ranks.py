@@ -5,8 +5,8 @@ A fault and the error then agree with each other, but not with the job's end or 
 
 from collections.abc import Mapping, Sequence
 
-from gpu_attribution.engine.correlate.progress_index import REPORTING_SLACK, STEP_IN_FLIGHT
 from gpu_attribution.engine.correlate.timeline import Timeline, in_window
+from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK, STEP_IN_FLIGHT
 from gpu_attribution.engine.dating import skew
 from gpu_attribution.engine.extract.lines import ENDS_ATTEMPT
 from gpu_attribution.engine.model.events import Event, Occurrence

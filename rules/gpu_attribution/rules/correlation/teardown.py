@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, downstream, noted, rule
-from gpu_attribution.engine.correlate.progress_index import REPORTING_SLACK
+from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK
 from gpu_attribution.engine.text.wording import duration
 from gpu_attribution.rules.correlation.signs import set_aside, standing_kills, timeout_of
 

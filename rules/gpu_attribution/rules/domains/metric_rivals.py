@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, downstream, rule, unrelated, upheld
-from gpu_attribution.engine.correlate.progress_index import REPORTING_SLACK
+from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK
 from gpu_attribution.engine.model.ruleset import Weight
 from gpu_attribution.rules.correlation.failure import failure_signs
 from gpu_attribution.rules.correlation.ranking import NOT_THE_CAUSE, is_a_bug

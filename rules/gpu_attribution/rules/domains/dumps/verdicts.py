@@ -8,9 +8,9 @@ from math import inf
 from weakref import WeakKeyDictionary
 
 from gpu_attribution.engine import Diagnosis, Event, Finding, Phase, Ruling, Timeline, derived, doubtful, rule
-from gpu_attribution.engine.correlate.progress_index import REPORTING_SLACK
 from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.correlate.timeline import in_window
+from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK
 from gpu_attribution.engine.model.events import Occurrence
 from gpu_attribution.engine.model.ruleset import Signature, Weight
 from gpu_attribution.engine.text.wording import listed, plural, printable

@@ -6,8 +6,8 @@ from itertools import groupby, pairwise
 from statistics import median
 
 from gpu_attribution.engine.conclude.symptoms import quote
-from gpu_attribution.engine.correlate.progress_index import REPORTING_SLACK
 from gpu_attribution.engine.correlate.timeline import Timeline, in_window
+from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK
 from gpu_attribution.engine.model.events import Occurrence, Sample, Source, parse_step
 from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.rules.findings.speed import stated

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpu_attribution.engine import Timeline
 from gpu_attribution.engine.conclude.symptoms import quote
-from gpu_attribution.engine.correlate.progress_index import REPORTING_SLACK
+from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK
 from gpu_attribution.engine.model.sections.training import Recovery
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.rules.findings.speed.series import Step, typical_seconds
