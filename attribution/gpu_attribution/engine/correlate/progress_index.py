@@ -10,7 +10,7 @@ from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Sou
 _LATEST_STEPS = 24
 
 
-class Advance:
+class ProgressIndex:
     def __init__(self, marks: Sequence[Progress], events: Iterable[Event]) -> None:
         events = events if any(mark.at.time is None for mark in marks) else ()
         errors = {(event.source, at.time) for event in events for at in (event.first, event.last)}
@@ -34,7 +34,7 @@ class Advance:
         return [mark for mark in marks if until is None or not _follows(mark, until.source, until.first)]
 
 
-def outlives(marks: Sequence[Progress], at: Occurrence) -> bool:
+def shows_survival(marks: Sequence[Progress], at: Occurrence) -> bool:
     """Whether progress after a line shows that the job went on.
 
     One more step in the same log does not, nor do undated steps that all appear within moments of the line.

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import NamedTuple, TypeVar
 
 from gpu_attribution.engine.correlate.placement import Placement
-from gpu_attribution.engine.correlate.progress_index import Advance, outlives
+from gpu_attribution.engine.correlate.progress_index import ProgressIndex, shows_survival
 from gpu_attribution.engine.correlate.rulings import Ruling, Standing
 from gpu_attribution.engine.correlate.tolerances import CLOCK_SKEW, REPORTING_DELAY, REPORTING_SLACK
 from gpu_attribution.engine.model.artifacts import Artifact
@@ -97,7 +97,7 @@ class Timeline:
                 self._admit(event)
             elif in_window(event.first, scope) or event.signature.log == "node":
                 self.facts.append(event)
-        self._advance = Advance([mark for mark in progress if in_window(mark.at, scope)], self._status)
+        self._advance = ProgressIndex([mark for mark in progress if in_window(mark.at, scope)], self._status)
         self.progress = self._advance.marks
 
     @property
@@ -180,7 +180,7 @@ class Timeline:
 
     def progress_after(self, event: Event, until: Event | None = None) -> Progress | None:
         """The last progress, if it shows that the job outlived the event."""
-        if not outlives(marks := self.progress_since(event, until), event.last):
+        if not shows_survival(marks := self.progress_since(event, until), event.last):
             return None
         return max(marks, key=lambda mark: (mark.at.earliest or 0, mark.source.part, mark.at.line))
 
@@ -189,7 +189,9 @@ class Timeline:
         if event.first is event.last or not self.progress:
             return event.first
         if event not in self._onsets:
-            unsurvived = (at for at in event.occurrences if not outlives(self._advance.since(event.source, at), at))
+            unsurvived = (
+                at for at in event.occurrences if not shows_survival(self._advance.since(event.source, at), at)
+            )
             self._onsets[event] = next(unsurvived, event.first)
         return self._onsets[event]
 
