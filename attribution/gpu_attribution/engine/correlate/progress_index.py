@@ -7,26 +7,30 @@ from math import inf
 from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK, STEP_IN_FLIGHT
 from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
 
-_LATEST_STEPS = 24
+# Thousands of ranks may each log the same steps, so an event is compared with only the latest steps of other logs.
+_MAX_STEPS_OF_OTHER_LOGS = 24
 
 
 class ProgressIndex:
+    """Finds the progress lines that follow a given line, in its own log or in another."""
+
     def __init__(self, marks: Sequence[Progress], events: Iterable[Event]) -> None:
-        events = events if any(mark.at.time is None for mark in marks) else ()
-        errors = {(event.source, at.time) for event in events for at in (event.first, event.last)}
+        errors: set[tuple[Source, float | None]] = set()
+        if any(mark.at.time is None for mark in marks):
+            errors = {(event.source, at.time) for event in events for at in (event.first, event.last)}
         self.marks = [_undated_if_flushed(mark, errors) for mark in marks]
         self._by_log: defaultdict[str, list[Progress]] = defaultdict(list)
         for mark in self.marks:
             self._by_log[mark.source.log].append(mark)
-        # Thousands of ranks may each log the same steps; across logs, only the latest few count.
         dated = sorted((mark for mark in self.marks if mark.at.earliest), key=lambda mark: -(mark.at.earliest or 0))
         steps: dict[str, Progress] = {}
         for mark in dated:
             steps.setdefault(mark.step, mark)
-        self._latest = list(steps.values())[:_LATEST_STEPS]
+        self._latest = list(steps.values())[:_MAX_STEPS_OF_OTHER_LOGS]
         self._last_line = {mark.source: mark.at.line for mark in sorted(self.marks, key=lambda mark: mark.at.line)}
 
     def since(self, source: Source, at: Occurrence, until: Event | None = None) -> list[Progress]:
+        """The progress that was logged after a line of `source`, and not after `until`."""
         if len(self._last_line) == 1 and at.line > self._last_line.get(source, at.line):
             return []
         elsewhere = (mark for mark in self._latest if mark.source.log != source.log)
@@ -35,9 +39,9 @@ class ProgressIndex:
 
 
 def shows_survival(marks: Sequence[Progress], at: Occurrence) -> bool:
-    """Whether progress after a line shows that the job went on.
+    """Whether the progress after a line shows that the job survived it.
 
-    One more step in the same log does not, nor do undated steps that all appear within moments of the line.
+    One more step in the same log is not enough, nor are undated steps that all appear within moments of the line.
     """
     if at.latest is not None and any(_is_after(mark, at.latest) for mark in marks):
         return True

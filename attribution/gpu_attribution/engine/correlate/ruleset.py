@@ -1,48 +1,21 @@
-"""Reviews run once the verdict stands. They add to a diagnosis, and never change its cause or whom it blames."""
+"""Rules and reviews, and the decorators that define them.
 
-from collections.abc import Callable, Iterable
+A rule reads the timeline and returns rulings. A review runs once the verdict stands, and adds to the diagnosis.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import wraps
-from typing import TYPE_CHECKING
 
+from gpu_attribution.engine.correlate.rulings import Ruling
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
+from gpu_attribution.engine.model.events import Event
 
-if TYPE_CHECKING:
-    from gpu_attribution.engine.correlate.timeline import Timeline
-from gpu_attribution.engine.correlate.rulings import Ruling
-
+RuleFunction = Callable[[Timeline], Iterable[Ruling]]
+EventSelector = Callable[[Timeline], Iterable[Event]]
 ReviewFunction = Callable[[Timeline, Diagnosis], Diagnosis]
-
-
-@dataclass(frozen=True)
-class Review:
-    name: str
-    function: ReviewFunction
-
-    @property
-    def description(self) -> str:
-        return " ".join((self.function.__doc__ or "").split())
-
-
-def review(function: ReviewFunction) -> Review:
-    """Make a function a review. Its docstring is its entry in the catalog."""
-    return Review(function.__name__, function)
-
-
-def check(function: Callable[[Timeline, Diagnosis], Iterable[Finding]]) -> Review:
-    """A review that only adds findings."""
-
-    @wraps(function)
-    def with_findings(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
-        found = tuple(function(job, diagnosis))
-        if not found:
-            return diagnosis
-        fired = (*diagnosis.rules_fired, function.__name__)
-        return replace(diagnosis, findings=(*diagnosis.findings, *found), rules_fired=fired)
-
-    return review(with_findings)
 
 
 class Phase(IntEnum):
@@ -57,20 +30,83 @@ class Phase(IntEnum):
     ORDER = 7
 
 
-RuleFunction = Callable[["Timeline"], Iterable[Ruling]]
-
-
 @dataclass(frozen=True)
 class Rule:
+    """What the engine runs, and what a site can disable or replace by name: a whole rule, or one case of a rule."""
+
     name: str
     phase: Phase
     function: RuleFunction
+    case_of: "RuleWithCases | None" = None
 
     @property
     def description(self) -> str:
-        return " ".join((self.function.__doc__ or "").split())
+        return _docstring(self.function)
+
+
+@dataclass(frozen=True)
+class RuleWithCases:
+    """A rule that asks one question of some events, and has a named case for each way of answering it."""
+
+    name: str
+    phase: Phase
+    select: EventSelector
+
+    @property
+    def description(self) -> str:
+        return _docstring(self.select)
+
+    def case(self, judge: Callable[[Timeline, Event], Iterable[Ruling]]) -> Rule:
+        """Make a function that judges one selected event a case. Its name is the case's id in a diagnosis."""
+
+        @wraps(judge)
+        def judge_all(job: Timeline) -> Iterator[Ruling]:
+            for event in self.select(job):
+                yield from judge(job, event)
+
+        return Rule(judge.__name__, self.phase, judge_all, case_of=self)
+
+
+@dataclass(frozen=True)
+class Review:
+    """Adds findings or figures to a diagnosis. It never changes the cause, or which nodes are blamed."""
+
+    name: str
+    function: ReviewFunction
+
+    @property
+    def description(self) -> str:
+        return _docstring(self.function)
 
 
 def rule(phase: Phase, *, name: str | None = None) -> Callable[[RuleFunction], Rule]:
     """Make a function a rule. Its docstring is the rule's entry in the catalog."""
     return lambda function: Rule(name or function.__name__, phase, function)
+
+
+def rule_with_cases(phase: Phase) -> Callable[[EventSelector], RuleWithCases]:
+    """Make a function that selects events a rule with cases. Its docstring says what the cases have in common."""
+    return lambda select: RuleWithCases(select.__name__, phase, select)
+
+
+def review(function: ReviewFunction) -> Review:
+    """Make a function a review. Its docstring is the review's entry in the catalog."""
+    return Review(function.__name__, function)
+
+
+def check(function: Callable[[Timeline, Diagnosis], Iterable[Finding]]) -> Review:
+    """Make a function that yields findings a review, which adds them to the diagnosis."""
+
+    @wraps(function)
+    def with_findings(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
+        found = tuple(function(job, diagnosis))
+        if not found:
+            return diagnosis
+        fired = (*diagnosis.rules_fired, function.__name__)
+        return replace(diagnosis, findings=(*diagnosis.findings, *found), rules_fired=fired)
+
+    return review(with_findings)
+
+
+def _docstring(function: Callable[..., object]) -> str:
+    return " ".join((function.__doc__ or "").split())

@@ -1,14 +1,11 @@
-"""Rules, and the rulings that they return. A rule never edits an event: it says what role the event has, and why."""
+"""The rulings that rules return. A rule never edits an event: it says what role the event has, and why."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from gpu_attribution.engine.model.events import Event
 from gpu_attribution.engine.model.ruleset import Signature, Weight
-
-if TYPE_CHECKING:
-    pass
 
 Standing = Literal["candidate", "downstream", "unrelated"]
 # What a doubt is about: when the fault happened, where, whether it ended the job, or what was not read.
@@ -17,7 +14,10 @@ DoubtKind = Literal["time", "place", "cause", "coverage"]
 
 @dataclass(slots=True)
 class Ruling:
-    """Made by `unrelated`, `downstream`, `upheld`, `doubtful`, `located`, `noted` and `derived`."""
+    """One rule's decision about one event. Build it with the functions below.
+
+    A field that is None leaves that part of the event's status as it was.
+    """
 
     event: Event
     reason: str
@@ -33,6 +33,7 @@ class Ruling:
     ranks: tuple[int, ...] | None = None
     blames_node: bool | None = None
     drain: bool | None = None
+    # The name of the rule that returned it. The engine fills it in.
     rule: str = ""
 
 
@@ -56,23 +57,23 @@ def upheld(
     blames_node: bool | None = None,
     drain: bool | None = None,
 ) -> Ruling:
-    """The event is a candidate for the root cause; the arguments add to what its line says."""
+    """The event is a candidate for the root cause; the keyword arguments override what its line says."""
     named = None if ranks is None else tuple(sorted(ranks))
     return Ruling(event, reason, "candidate", weight, node=node, ranks=named, blames_node=blames_node, drain=drain)
 
 
 def doubtful(event: Event, reason: str, *, kind: DoubtKind = "cause", weight: Weight | None = None) -> Ruling:
-    """The event still counts, but a verdict that rests on it is one level less sure for each kind of doubt."""
+    """The event still counts, but a verdict that rests on it loses one level of confidence for each kind of doubt."""
     return Ruling(event, reason, weight=weight, doubt=kind)
 
 
 def located(event: Event, reason: str, *, node: str | None = None, ranks: Iterable[int] | None = None) -> Ruling:
-    """Where the event happened, if its line does not say. Its role stays as it is."""
+    """Say where the event happened, if its line does not. Its role stays as it is."""
     return Ruling(event, reason, node=node, ranks=None if ranks is None else tuple(sorted(ranks)))
 
 
 def noted(event: Event, sentence: str, *, finding: str, lead: str | None = None, collect: bool = False) -> Ruling:
-    """A finding, whatever the event's role. `lead` names a node to look at, without blaming it.
+    """Add a finding, whatever the event's role. `lead` names a node to look at, without blaming it.
 
     With `collect`, the sentence says what evidence to collect, and becomes an action too.
     """
@@ -95,7 +96,7 @@ def derived(
     blames_node: bool | None = None,
     drain: bool | None = None,
 ) -> Ruling:
-    """A new candidate that no single line states. It has the time and the evidence of `basis`."""
+    """Add a candidate that no single line states. It takes the time and the evidence of `basis`."""
     signature = Signature(
         id=name,
         pattern="",

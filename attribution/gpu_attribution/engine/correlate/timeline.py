@@ -1,11 +1,11 @@
-"""The job as rules see it: its events, how each stands so far, and what can be said about their order."""
+"""The job as rules see it: its events, the rulings on each so far, and what is known of their order."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, wraps
 from itertools import chain
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from gpu_attribution.engine.correlate.placement import Placement
 from gpu_attribution.engine.correlate.progress_index import ProgressIndex, shows_survival
@@ -19,12 +19,12 @@ from gpu_attribution.engine.model.ruleset import Cause, Reach, Signature, Weight
 
 T = TypeVar("T")
 
-_STARTS_AS: Mapping[str, Standing] = {"cause": "candidate", "downstream": "downstream", "context": "unrelated"}
+_INITIAL_STANDING: Mapping[str, Standing] = {"cause": "candidate", "downstream": "downstream", "context": "unrelated"}
 
 
 @dataclass(slots=True)
 class Status:
-    """The sum of the rulings on one event."""
+    """The state of one event after the rulings so far."""
 
     standing: Standing
     weight: Weight
@@ -32,14 +32,15 @@ class Status:
     node: str | None
     blames_node: bool
     drain: bool
-    # Its place among all events, in the order in which they were admitted.
+    # The position of the event in `Timeline.events`.
     index: int
+    # The last ruling that set the standing.
     decided_by: Ruling | None = None
     rulings: list[Ruling] = field(default_factory=list)
 
 
 class _Kind(NamedTuple):
-    """The events of one signature in one kind of log, and how they all begin."""
+    """The events of one signature in one kind of log, and the status that they all start with."""
 
     events: list[Event]
     standing: Standing
@@ -47,19 +48,21 @@ class _Kind(NamedTuple):
     drain: bool
 
 
-class _Places(dict[Event, tuple[float, str, int, int]]):
-    """Works each event's place in time out on first use. A lookup then costs no Python call."""
+class _SortKeys(dict[Event, tuple[float, str, int, int]]):
+    """Computes each event's sort key on first use. As a dict, it needs no Python call for a later lookup."""
 
     def __init__(self, onset: Callable[[Event], Occurrence]) -> None:
         self._onset = onset
 
     def __missing__(self, event: Event) -> tuple[float, str, int, int]:
-        at, source = event.first if event.first is event.last else self._onset(event), event.source
-        place = self[event] = int(at.earliest or at.latest or 0), source.log, source.part, at.line
-        return place
+        at = event.first if event.first is event.last else self._onset(event)
+        key = self[event] = int(at.earliest or at.latest or 0), event.source.log, event.source.part, at.line
+        return key
 
 
 class Timeline:
+    """One attempt's events, facts, progress and artifacts, with the status that the rules have given each event."""
+
     def __init__(
         self,
         scope: Scope,
@@ -80,25 +83,27 @@ class Timeline:
         self.sources = sources
         self.placement = placement
         self.hosts = Hosts(scope.workload.nodes)
+        # Facts describe the job or a node, and are never a cause or a consequence.
         self.facts: list[Event] = []
         self._status: dict[Event, Status] = {}
-        # Rules ask this of every event, and a method would double the cost.
+        # Rules look up the status of every event, and a method would double the cost.
         self.status: Callable[[Event], Status] = self._status.__getitem__
-        self._views: dict[Standing, list[Event]] = {}
+        self._cached: dict[Callable[..., Any], Any] = {}
+        self._by_standing: dict[Standing, list[Event]] = {}
         self._reaches: dict[tuple[str, str, str], list[Reach]] = {}
         self._tagged: dict[tuple[str, ...], list[Event]] = {}
         self._related_tagged: dict[tuple[str, ...], list[Event]] = {}
         self._kinds: dict[tuple[int, str, str], _Kind] = {}
         self._remarked: set[Event] = set()
         self._onsets: dict[Event, Occurrence] = {}
-        self._places = _Places(self.onset)
+        self._sort_keys = _SortKeys(self.onset)
         for event in events:
             if event.signature.role != "fact":
-                self._admit(event)
+                self._add(event)
             elif in_window(event.first, scope) or event.signature.log == "node":
                 self.facts.append(event)
-        self._advance = ProgressIndex([mark for mark in progress if in_window(mark.at, scope)], self._status)
-        self.progress = self._advance.marks
+        self._progress_index = ProgressIndex([mark for mark in progress if in_window(mark.at, scope)], self._status)
+        self.progress = self._progress_index.marks
 
     @property
     def events(self) -> list[Event]:
@@ -116,6 +121,7 @@ class Timeline:
 
     @property
     def related(self) -> list[Event]:
+        """The candidates, then the consequences: every event that has not been ruled unrelated."""
         return self.candidates + self.consequences
 
     def tagged(self, *tags: str) -> list[Event]:
@@ -132,28 +138,29 @@ class Timeline:
         return list(self._tagged[tags])
 
     def of_kind(self, test: Callable[[Event], object]) -> list[Event]:
-        """The events that pass a test of nothing but their signature and their log's format and class.
+        """The events that pass a test, which may read only the signature, and the format and class of the log.
 
-        It is put to one event of each kind, so the thousands of ranks that only report cost nothing.
+        The test runs on one event of each such kind, so that thousands of ranks with the same error cost nothing.
         """
         fitting = [kind.events for kind in self._kinds.values() if test(kind.events[0])]
-        return list(fitting[0]) if len(fitting) == 1 else self._as_admitted(chain.from_iterable(fitting))
+        return list(fitting[0]) if len(fitting) == 1 else self._in_added_order(chain.from_iterable(fitting))
 
     def related_of_kind(self, test: Callable[[Event], object]) -> list[Event]:
+        """Like `of_kind`, but without the events that have been ruled unrelated."""
         return self._still_related(self.of_kind(test))
 
     @property
     def remarked(self) -> list[Event]:
         """The events that some ruling gave a finding or a lead, or kept as an alternative."""
-        return self._as_admitted(self._remarked)
+        return self._in_added_order(self._remarked)
 
     def artifacts(self, kind: type[T]) -> list[Artifact[T]]:
-        """What was read whole, by the class that its reader returned."""
+        """The files that were read whole, such as dumps, whose content is of this class."""
         return [Artifact(each.source, each.content) for each in self.all_artifacts if isinstance(each.content, kind)]
 
     def in_order(self, events: Iterable[Event]) -> list[Event]:
-        """By time as far as it is known, then by place; never by the order in which files were read."""
-        return sorted(events, key=self._places.__getitem__)
+        """Sort by time as far as it is known, then by log and line, never by the order in which files were read."""
+        return sorted(events, key=self._sort_keys.__getitem__)
 
     def weight(self, event: Event) -> Weight:
         return self._status[event].weight
@@ -176,21 +183,21 @@ class Timeline:
 
     def progress_since(self, event: Event, until: Event | None = None) -> list[Progress]:
         """Progress logged after the event's last occurrence, and not after `until`."""
-        return self._advance.since(event.source, event.last, until)
+        return self._progress_index.since(event.source, event.last, until)
 
     def progress_after(self, event: Event, until: Event | None = None) -> Progress | None:
-        """The last progress, if it shows that the job outlived the event."""
+        """The last progress, if it shows that the job survived the event."""
         if not shows_survival(marks := self.progress_since(event, until), event.last):
             return None
         return max(marks, key=lambda mark: (mark.at.earliest or 0, mark.source.part, mark.at.line))
 
     def onset(self, event: Event) -> Occurrence:
-        """The first occurrence that the job did not outlive."""
+        """The event's first occurrence that the job did not survive."""
         if event.first is event.last or not self.progress:
             return event.first
         if event not in self._onsets:
             unsurvived = (
-                at for at in event.occurrences if not shows_survival(self._advance.since(event.source, at), at)
+                at for at in event.occurrences if not shows_survival(self._progress_index.since(event.source, at), at)
             )
             self._onsets[event] = next(unsurvived, event.first)
         return self._onsets[event]
@@ -222,11 +229,12 @@ class Timeline:
         """Whether `fault` can physically produce `effect`, where and when both happened."""
         if fault.cause is None or fault.name == effect.name:
             return False
-        # A node's own fault under the program's error is no coincidence, even if the node's clock puts it later.
-        beneath = effect.from_job and not fault.from_job and fault.node is not None and fault.node == effect.node
-        if (self.gap(effect, fault) or 0) > (REPORTING_SLACK if beneath else REPORTING_DELAY) + fault.signature.lag:
+        # A fault on the node where the program failed is no coincidence, even if the node's clock puts it later.
+        same_node = effect.from_job and not fault.from_job and fault.node is not None and fault.node == effect.node
+        max_delay = (REPORTING_SLACK if same_node else REPORTING_DELAY) + fault.signature.lag
+        if (self.gap(effect, fault) or 0) > max_delay:
             return False
-        return any(_within(reach, fault, effect) for reach in self.reaches(fault.cause, effect))
+        return any(_is_within_reach(reach, fault, effect) for reach in self.reaches(fault.cause, effect))
 
     def reaches(self, cause: str, effect: Event) -> list[Reach]:
         """How far away a cause can produce an event of this kind."""
@@ -240,10 +248,11 @@ class Timeline:
         return self._reaches[key]
 
     def apply(self, rulings: Iterable[Ruling]) -> None:
-        """For the engine only: record what one rule returned."""
+        """Record what one rule returned. Only the engine calls this."""
+        self._cached.clear()
         for ruling in rulings:
             if (status := self._status.get(ruling.event)) is None:
-                status = self._admit(ruling.event)
+                status = self._add(ruling.event)
                 self._tagged.clear()
                 self._forget_standings()
             status.rulings.append(ruling)
@@ -260,13 +269,15 @@ class Timeline:
             status.drain = status.drain if ruling.drain is None else ruling.drain
 
     def _forget_standings(self) -> None:
-        self._views.clear()
+        self._by_standing.clear()
         self._related_tagged.clear()
 
-    def _admit(self, event: Event) -> Status:
+    def _add(self, event: Event) -> Status:
         signature, source = event.signature, event.source
         key = id(signature), source.format, source.log_class
-        events, standing, blames, drain = self._kinds.get(key) or self._kinds.setdefault(key, self._kind_of(signature))
+        if (kind := self._kinds.get(key)) is None:
+            kind = self._kinds[key] = self._kind_of(signature)
+        events, standing, blames, drain = kind
         events.append(event)
         ranks = () if event.rank is None else (event.rank,)
         status = Status(standing, signature.weight, ranks, event.node, blames, drain, len(self._status))
@@ -277,25 +288,36 @@ class Timeline:
         cause = self.causes[signature.cause] if signature.cause else None
         blames = bool(cause and cause.blames_node) if signature.blames_node is None else signature.blames_node
         drain = bool(blames and cause and cause.drain) if signature.drain is None else signature.drain
-        return _Kind([], _STARTS_AS.get(signature.role, "unrelated"), blames, drain)
+        return _Kind([], _INITIAL_STANDING.get(signature.role, "unrelated"), blames, drain)
 
-    def _as_admitted(self, events: Iterable[Event]) -> list[Event]:
+    def _in_added_order(self, events: Iterable[Event]) -> list[Event]:
         return sorted(events, key=lambda event: self._status[event].index)
 
     def _still_related(self, events: list[Event]) -> list[Event]:
-        standings = [self._status[event].standing for event in events]
-        return [
-            event
-            for wanted in ("candidate", "downstream")
-            if wanted in standings
-            for event, standing in zip(events, standings, strict=True)
-            if standing == wanted
-        ]
+        by_standing: dict[Standing, list[Event]] = {"candidate": [], "downstream": [], "unrelated": []}
+        for event in events:
+            by_standing[self._status[event].standing].append(event)
+        return by_standing["candidate"] + by_standing["downstream"]
 
     def _standing(self, standing: Standing) -> list[Event]:
-        if standing not in self._views:
-            self._views[standing] = [event for event, status in self._status.items() if status.standing == standing]
-        return list(self._views[standing])
+        if standing not in self._by_standing:
+            self._by_standing[standing] = [
+                event for event, status in self._status.items() if status.standing == standing
+            ]
+        return list(self._by_standing[standing])
+
+
+def cached_between_rulings(function: Callable[[Timeline], T]) -> Callable[[Timeline], T]:
+    """Cache a function of the timeline until a rule returns rulings. Callers share the result, and must not edit it."""
+
+    @wraps(function)
+    def cached(job: Timeline) -> T:
+        if function not in job._cached:
+            job._cached[function] = function(job)
+        result: T = job._cached[function]
+        return result
+
+    return cached
 
 
 def in_window(at: Occurrence, scope: Scope) -> bool:
@@ -304,7 +326,7 @@ def in_window(at: Occurrence, scope: Scope) -> bool:
     return not ((at.latest is not None and at.latest < opens) or (at.earliest is not None and at.earliest > closes))
 
 
-def _within(reach: Reach, fault: Event, effect: Event) -> bool:
+def _is_within_reach(reach: Reach, fault: Event, effect: Event) -> bool:
     def agree(one: object, other: object) -> bool:
         return one is None or other is None or one == other
 
