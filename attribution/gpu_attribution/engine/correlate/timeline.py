@@ -308,7 +308,7 @@ class Timeline:
 
 
 def cached_between_rulings(function: Callable[[Timeline], T]) -> Callable[[Timeline], T]:
-    """Cache a function of the timeline until a rule returns rulings. Callers share the result, and must not edit it."""
+    """Cache a function of the timeline until a rule returns rulings. Callers must not edit the result."""
 
     @wraps(function)
     def cached(job: Timeline) -> T:
