@@ -23,10 +23,10 @@ from gpu_attribution.engine.dating.verdicts import (
 )
 from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.extract.logs import Extraction, Extractor
+from gpu_attribution.engine.model.definitions import Ruleset, Signature
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.inputs import Observation, SchedulerRecord, Scope, Tuning
-from gpu_attribution.engine.model.ruleset import Ruleset, Signature
 from gpu_attribution.engine.text.clock import Clock
 from gpu_attribution.engine.text.prefix import Prefixes
 

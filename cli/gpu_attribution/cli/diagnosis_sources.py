@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from gpu_attribution.blueprint.core.config import Config
     from gpu_attribution.blueprint.diagnosis.lookup import Lookup
     from gpu_attribution.engine import Diagnosis, Timeline
-    from gpu_attribution.engine.model.ruleset import Cause
+    from gpu_attribution.engine.model.definitions import Cause
 
 log = logging.getLogger(__name__)
 

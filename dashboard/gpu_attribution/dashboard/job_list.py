@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.diagnosis.lookup import Name
 from gpu_attribution.blueprint.store.search import AttemptPage
 from gpu_attribution.dashboard.rendering import STATES, as_time, sentence
 from gpu_attribution.dashboard.site import Site
-from gpu_attribution.engine.model.ruleset import Cause
+from gpu_attribution.engine.model.definitions import Cause
 
 NOT_SUCCEEDED = "not-succeeded"
 

@@ -14,7 +14,7 @@ from gpu_attribution.dashboard.steps import Steps
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.conclude.coverage import find_gaps
 from gpu_attribution.engine.conclude.verdict import headline
-from gpu_attribution.engine.model.ruleset import Cause
+from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.engine.text.wording import printable
 
 if TYPE_CHECKING:

@@ -8,6 +8,7 @@ from gpu_attribution.engine.conclude.confidence import rate_confidence
 from gpu_attribution.engine.conclude.coverage import build_coverage
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.extract.reports import MENTION
+from gpu_attribution.engine.model.definitions import WEIGHT_ORDER, Cause, Ruleset
 from gpu_attribution.engine.model.diagnosis import (
     Action,
     Alternative,
@@ -19,7 +20,6 @@ from gpu_attribution.engine.model.diagnosis import (
     Workload,
 )
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
-from gpu_attribution.engine.model.ruleset import WEIGHT_ORDER, Cause, Ruleset
 from gpu_attribution.engine.model.sections.evidence import Gpu
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.masking import mask

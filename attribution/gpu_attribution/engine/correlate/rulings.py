@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from gpu_attribution.engine.model.definitions import Signature, Weight
 from gpu_attribution.engine.model.events import Event
-from gpu_attribution.engine.model.ruleset import Signature, Weight
 
 Standing = Literal["candidate", "downstream", "unrelated"]
 # What a doubt is about: when the fault happened, where, whether it ended the job, or what was not read.

@@ -12,10 +12,10 @@ from gpu_attribution.engine.correlate.progress_index import ProgressIndex, shows
 from gpu_attribution.engine.correlate.rulings import Ruling, Standing
 from gpu_attribution.engine.correlate.tolerances import CLOCK_SKEW, REPORTING_DELAY, REPORTING_SLACK
 from gpu_attribution.engine.model.artifacts import Artifact
+from gpu_attribution.engine.model.definitions import Cause, Reach, Signature, Weight
 from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Scope
-from gpu_attribution.engine.model.ruleset import Cause, Reach, Signature, Weight
 
 T = TypeVar("T")
 

@@ -17,10 +17,10 @@ from gpu_attribution.engine.extract.scanner import Scanner
 from gpu_attribution.engine.extract.stamps import job_log_stretches
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.artifacts import Artifact
+from gpu_attribution.engine.model.definitions import LogFormat, Ruleset
 from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Observation, Scope, Tuning
-from gpu_attribution.engine.model.ruleset import LogFormat, Ruleset
 from gpu_attribution.engine.model.signature_search import match_line
 from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, line_at, split_into_chunks
 from gpu_attribution.engine.text.clock import Clock, parse_zone

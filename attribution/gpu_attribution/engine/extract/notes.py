@@ -7,8 +7,8 @@ from collections import Counter
 
 from gpu_attribution.engine.extract.lines import MAX_QUOTE_BYTES, LineReader
 from gpu_attribution.engine.extract.surroundings import Surroundings
+from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.model.events import Note, Source
-from gpu_attribution.engine.model.ruleset import Signature
 from gpu_attribution.engine.model.signature_search import search_line
 from gpu_attribution.engine.text.chunks import Chunk, LineCounter, line_at
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from gpu_attribution.engine.model.ruleset import Signature
+from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.model.signature_search import SEARCH_WINDOW_BYTES
 from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, line_at
 from gpu_attribution.engine.text.patterns import required_texts

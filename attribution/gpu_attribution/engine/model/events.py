@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, tzinfo
 from typing import NamedTuple
 
-from gpu_attribution.engine.model.ruleset import LogClass, Signature
+from gpu_attribution.engine.model.definitions import LogClass, Signature
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.masking import mask
 

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from gpu_attribution.engine.errors import RuleError
-from gpu_attribution.engine.model.ruleset import Signature
+from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.text.patterns import compiled, required_texts
 
 # A longer line is searched in windows of this size, because many a pattern's time grows with the square of the length.

@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
 from gpu_attribution.engine import Diagnosis, InputError
+from gpu_attribution.engine.model.definitions import Ruleset
 from gpu_attribution.engine.model.diagnosis import Confidence
-from gpu_attribution.engine.model.ruleset import Ruleset
 from gpu_attribution.engine.text.reading import decode
 
 

@@ -15,8 +15,8 @@ from gpu_attribution.blueprint.evidence.spool import InMemory
 from gpu_attribution.blueprint.evidence.stored_evidence import REPLAY_MANIFEST, StoredEvidence
 from gpu_attribution.blueprint.evidence.supplies import is_supplied
 from gpu_attribution.engine import Coverage, Diagnosis, InputError, RuleError
+from gpu_attribution.engine.model.definitions import Ruleset
 from gpu_attribution.engine.model.events import Source
-from gpu_attribution.engine.model.ruleset import Ruleset
 
 _HEADER = Header(source="attribution: how to replay", kind="fact", collector=REPLAY_MANIFEST)
 _LARGEST_FACT = 8 * 2**20

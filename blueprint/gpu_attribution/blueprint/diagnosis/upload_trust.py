@@ -10,8 +10,8 @@ from itertools import zip_longest
 from gpu_attribution.blueprint.evidence.supplies import SUPPLIED, is_supplied
 from gpu_attribution.blueprint.store.history.rows import may_be_shared
 from gpu_attribution.engine import Diagnosis
+from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.engine.model.diagnosis import Alternative, Finding, Origin, Symptom
-from gpu_attribution.engine.model.ruleset import Cause
 from gpu_attribution.engine.model.sections.evidence import Gpu
 from gpu_attribution.engine.text.wording import listed
 

@@ -9,7 +9,7 @@ from itertools import groupby
 from pathlib import Path
 
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.model.ruleset import Cause, Metric, Ruleset, Signature
+from gpu_attribution.engine.model.definitions import Cause, Metric, Ruleset, Signature
 from gpu_attribution.engine.text.wording import shorten
 from gpu_attribution.rules.parsers.decoders.tables import by_code
 

@@ -10,7 +10,7 @@ from gpu_attribution.cli.sections import performance, racks, steps
 from gpu_attribution.engine import Coverage, Diagnosis, Evidence, Finding, Symptom
 from gpu_attribution.engine.conclude.explanation import ExplainedEvent
 from gpu_attribution.engine.conclude.verdict import headline
-from gpu_attribution.engine.model.ruleset import Cause
+from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.engine.text.wording import duration, listed, name_ranks, plural, printable, shorten
 from gpu_attribution.rules.parsers.formats import FORMATS
 from gpu_attribution.rules.parsers.prefixes import split_system_prefix

@@ -5,7 +5,7 @@ from itertools import pairwise
 from statistics import median
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, downstream, noted, rule, upheld
-from gpu_attribution.engine.model.ruleset import WEIGHT_ORDER
+from gpu_attribution.engine.model.definitions import WEIGHT_ORDER
 from gpu_attribution.engine.text.wording import duration
 from gpu_attribution.rules.correlation.signs import follows_kill, is_uncaught, set_aside, standing_kills
 

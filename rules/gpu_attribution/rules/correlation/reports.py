@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, downstream, noted, rule, unrelated
 from gpu_attribution.engine.correlate.timeline import in_window
 from gpu_attribution.engine.extract.reports import MENTION, UNCLEAR
-from gpu_attribution.engine.model.ruleset import Cause
+from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.rules.correlation.signs import is_uncaught
 
 MENTIONED = "lead.mention"

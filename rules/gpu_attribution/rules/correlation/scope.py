@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, doubtful, noted, rule, unrelated, upheld
 from gpu_attribution.engine.correlate.timeline import in_window
 from gpu_attribution.engine.correlate.tolerances import REPORTING_DELAY
-from gpu_attribution.engine.model.ruleset import Weight
+from gpu_attribution.engine.model.definitions import Weight
 from gpu_attribution.engine.text.wording import duration
 from gpu_attribution.rules.correlation.conditions import is_still_lost
 from gpu_attribution.rules.correlation.signs import set_aside, signal_of

@@ -6,7 +6,7 @@ from itertools import chain
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, downstream, rule, unrelated, upheld
 from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK
-from gpu_attribution.engine.model.ruleset import Weight
+from gpu_attribution.engine.model.definitions import Weight
 from gpu_attribution.rules.correlation.failure import failure_signs
 from gpu_attribution.rules.correlation.ranking import NOT_THE_CAUSE, is_a_bug
 from gpu_attribution.rules.correlation.signs import is_open, set_aside

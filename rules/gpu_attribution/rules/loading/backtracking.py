@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from re import _compiler, _parser  # type: ignore[attr-defined]
 from typing import Any
 
-from gpu_attribution.engine.model.ruleset import Signature
+from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.model.signature_search import search
 
 # An ordinary line. Only a pattern whose time grows very steeply is slow on one.

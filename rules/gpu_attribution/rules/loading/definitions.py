@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from gpu_attribution.engine.errors import RuleError
-from gpu_attribution.engine.model.ruleset import Cause, Metric, Signature
+from gpu_attribution.engine.model.definitions import Cause, Metric, Signature
 from gpu_attribution.engine.text.patterns import MIN_TRIGGER_BYTES, find_triggers, tests_digits
 from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.rules.loading.backtracking import SHORT_LINE, try_patterns

@@ -8,8 +8,8 @@ from pathlib import Path
 from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.extract.logs import Extractor
 from gpu_attribution.engine.extract.matcher import SignatureMatcher
+from gpu_attribution.engine.model.definitions import Metric, Ruleset, Signature
 from gpu_attribution.engine.model.inputs import Observation, Scope
-from gpu_attribution.engine.model.ruleset import Metric, Ruleset, Signature
 from gpu_attribution.engine.model.signature_search import SEARCH_WINDOW_BYTES, match_line
 from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.engine.text.wording import shorten

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from gpu_attribution.engine.model.ruleset import LogFormat
+from gpu_attribution.engine.model.definitions import LogFormat
 from gpu_attribution.engine.text.prefix import KERNEL
 from gpu_attribution.rules.parsers.prefixes import (
     DMESG_FACILITY,

@@ -1,6 +1,6 @@
 """The ways in which a message states a fault. engine/extract/reports.py says how they are used."""
 
-from gpu_attribution.engine.model.ruleset import ReportForms
+from gpu_attribution.engine.model.definitions import ReportForms
 from gpu_attribution.rules.parsers.formats import ERROR_LIKE
 
 _EXCEPTION_NAMES = (

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby, pairwise, takewhile
 from typing import NamedTuple
 
+from gpu_attribution.engine.model.definitions import Metric
 from gpu_attribution.engine.model.events import Source
-from gpu_attribution.engine.model.ruleset import Metric
 from gpu_attribution.engine.model.series import MetricSample
 
 # A value that is back within this many seconds never left: the readings between were wrong.

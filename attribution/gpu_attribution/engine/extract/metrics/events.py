@@ -11,10 +11,10 @@ from typing import TypeVar
 from gpu_attribution.engine.extract.folding import MAX_RESUMPTIONS
 from gpu_attribution.engine.extract.metrics.changes import Piece, Sighting, follow
 from gpu_attribution.engine.extract.metrics.series import read_series
+from gpu_attribution.engine.model.definitions import NODE_LABELS, Metric, Ruleset, Signature
 from gpu_attribution.engine.model.events import METRICS, Event, Occurrence, Source
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Scope
-from gpu_attribution.engine.model.ruleset import NODE_LABELS, Metric, Ruleset, Signature
 from gpu_attribution.engine.model.series import Series, node_from_labels
 from gpu_attribution.engine.text.reading import Readable
 from gpu_attribution.engine.text.wording import printable, shorten

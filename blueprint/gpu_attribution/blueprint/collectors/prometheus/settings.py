@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from gpu_attribution.blueprint.core.backend import HttpBackend
-from gpu_attribution.engine.model.ruleset import NODE_LABELS
+from gpu_attribution.engine.model.definitions import NODE_LABELS
 
 LabelName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 

@@ -15,8 +15,8 @@ from gpu_attribution.blueprint.features.alerts.webhook import NotDelivered, Webh
 from gpu_attribution.blueprint.store.alerts import PENDING, REJECTED, SENT, Alert, Deliveries
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
+from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.engine.model.diagnosis import to_json
-from gpu_attribution.engine.model.ruleset import Cause
 from gpu_attribution.engine.text.wording import duration, plural
 
 _FIRST_WAIT, _LONGEST_WAIT = 5, 300

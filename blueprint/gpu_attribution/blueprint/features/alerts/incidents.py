@@ -7,7 +7,7 @@ from gpu_attribution.blueprint.core.settings.alerts import AlertSettings
 from gpu_attribution.blueprint.features.alerts.content import Content, alert_content, alert_id
 from gpu_attribution.blueprint.store.alerts import CAUSE, NODE, AffectedJob, AlertedJob, Incidents
 from gpu_attribution.engine import Diagnosis
-from gpu_attribution.engine.model.ruleset import Cause
+from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.engine.text.wording import listed, natural_order
 
 STALL = "stall"

@@ -11,8 +11,8 @@ from gpu_attribution.engine import Diagnosis, Event, Finding, Phase, Ruling, Tim
 from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.correlate.timeline import in_window
 from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK
+from gpu_attribution.engine.model.definitions import Signature, Weight
 from gpu_attribution.engine.model.events import Occurrence
-from gpu_attribution.engine.model.ruleset import Signature, Weight
 from gpu_attribution.engine.text.wording import listed, plural, printable
 from gpu_attribution.rules.correlation.signs import AWAITED, FROM_DUMPS
 from gpu_attribution.rules.domains.dumps import sentences

@@ -8,7 +8,7 @@ from gpu_attribution.engine import Diagnosis, Event, Phase, Ruling, Timeline, do
 from gpu_attribution.engine.correlate.ruleset import review
 from gpu_attribution.engine.extract.printouts import CAPTURES
 from gpu_attribution.engine.model.artifacts import PrintoutLine
-from gpu_attribution.engine.model.ruleset import Signature
+from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.rules.correlation.failure import Span, failure_signs, failure_span
 from gpu_attribution.rules.findings.hardware.flaws import NEAR_THE_JOB, away_from_job, findings_without
 from gpu_attribution.rules.findings.hardware.gpu_query import GpuQuery, GpuState

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpu_attribution.engine import Diagnosis, Event, Finding, Phase, Progress, Ruling, Timeline, derived, rule
 from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.ruleset import review
-from gpu_attribution.engine.model.ruleset import Signature
+from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import duration
 from gpu_attribution.rules.findings.running.last_writes import LastWrite

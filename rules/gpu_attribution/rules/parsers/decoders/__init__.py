@@ -1,6 +1,6 @@
 """Decoders refine a signature by what its line holds: a code, an error word, an address."""
 
-from gpu_attribution.engine.model.ruleset import Decoder
+from gpu_attribution.engine.model.definitions import Decoder
 from gpu_attribution.rules.parsers.decoders.exits import decode_exit
 from gpu_attribution.rules.parsers.decoders.gauges import decode_gpu_labels, decode_xid_gauge
 from gpu_attribution.rules.parsers.decoders.pci import decode_address

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from gpu_attribution.engine.model.ruleset import Signature
+from gpu_attribution.engine.model.definitions import Signature
 
 _SIGNALS = {
     "SIGHUP": 1,

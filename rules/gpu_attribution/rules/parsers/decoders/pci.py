@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from gpu_attribution.engine.model.ruleset import Signature
+from gpu_attribution.engine.model.definitions import Signature
 
 
 def with_address(fields: Mapping[str, str]) -> dict[str, str]:

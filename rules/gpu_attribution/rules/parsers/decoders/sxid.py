@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from gpu_attribution.engine.model.ruleset import Signature
+from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.rules.parsers.decoders.pci import with_address
 from gpu_attribution.rules.parsers.decoders.tables import by_code
 

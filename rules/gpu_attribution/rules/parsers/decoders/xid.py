@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 
-from gpu_attribution.engine.model.ruleset import Signature
+from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.rules.parsers.decoders.nvlink import LinkError, decode_nvlink5, decode_xid_74
 from gpu_attribution.rules.parsers.decoders.pci import with_address
 from gpu_attribution.rules.parsers.decoders.tables import Row, by_code
