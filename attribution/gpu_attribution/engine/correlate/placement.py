@@ -76,7 +76,7 @@ def place(
 ) -> Placement:
     """Give `events` their nodes. Only the `current` ones, those of this attempt, say where its ranks ran."""
     hosts = Hosts(workload.nodes, _namesakes(workload, sources, events))
-    spell, allocated = cache(hosts.spell), cache(hosts.allocated)
+    spell, allocated = cache(hosts.canonical_name), cache(hosts.allocated)
     if not workload.nodes:
         _forget_pod_names(workload, sources, events)
     _place_sources(workload, hosts, sources, {name for event in events if event.node and (name := spell(event.node))})
@@ -157,7 +157,7 @@ def place_artifacts(workload: Workload, artifacts: Sequence[Artifact[object]], l
 def _place_sources(workload: Workload, hosts: Hosts, sources: Sequence[Source], named: set[str]) -> None:
     node_logs = [source for source in sources if source.log_class == "node"]
     for source, node in hosts.in_paths(node_logs, named).items():
-        source.hosts = frozenset(filter(None, map(hosts.spell, source.hosts)))
+        source.hosts = frozenset(filter(None, map(hosts.canonical_name, source.hosts)))
         host = next(iter(source.hosts)) if len(source.hosts) == 1 else None
         # A host's own name may not be the scheduler's; but one named like the job's nodes, or in the path, is itself.
         alias = node and hosts.allocated(node) and host and not (hosts.is_named_like_a_node(host) or host in source.log)

@@ -24,7 +24,7 @@ def last_uptime(source: Source, node: str | None, hosts: Hosts) -> Occurrence | 
     """The last sampled line of a node in a log that has an uptime."""
     if len(source.last_uptimes) == 1 and len(source.hosts) <= 1:
         return next(iter(source.last_uptimes.values()))
-    return next((at for host, at in source.last_uptimes.items() if host and hosts.spell(host) == node), None)
+    return next((at for host, at in source.last_uptimes.items() if host and hosts.canonical_name(host) == node), None)
 
 
 def date_by_uptime(scope: Scope, sources: Sequence[Source], events: list[Event]) -> list[Event]:
@@ -35,7 +35,7 @@ def date_by_uptime(scope: Scope, sources: Sequence[Source], events: list[Event])
     of_node: defaultdict[str | None, list[Occurrence]] = defaultdict(list)
     for source in sources:
         for host, at in source.last_uptimes.items():
-            of_node[source.node if len(source.hosts) <= 1 else host and hosts.spell(host)].append(at)
+            of_node[source.node if len(source.hosts) <= 1 else host and hosts.canonical_name(host)].append(at)
     for event in events:
         if event.source.log_class == "node" and event.first.uptime is not None:
             of_node[event.node] += event.occurrences

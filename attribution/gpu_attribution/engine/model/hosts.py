@@ -92,7 +92,7 @@ class Hosts:
         node = self._allocation.get(name) or self._allocation.get(_INTERFACE_SUFFIX.sub("", name))
         return None if node is None or self._is_a_namesake(host) else node
 
-    def spell(self, host: str) -> str | None:
+    def canonical_name(self, host: str) -> str | None:
         name = self.allocated(host) or (host if self._is_a_namesake(host) else short_name(host))
         return None if name.lower() in ("localhost", "") or _CONTAINER_ID.fullmatch(name) else name
 
@@ -110,7 +110,8 @@ class Hosts:
         """The node that each file's own name, or one of its folders, stands for."""
         known = self._allocation or {name.lower(): name for name in named_in_logs}
         nodes = {
-            each: (each.stated_node and self.spell(each.stated_node)) or _known_in(each, known) for each in sources
+            each: (each.stated_node and self.canonical_name(each.stated_node)) or _known_in(each, known)
+            for each in sources
         }
         if unplaced := [source for source, node in nodes.items() if not node]:
             series = Counter(map(_masked, {source.log for source in sources}))

@@ -58,6 +58,6 @@ def to_series(entry: object) -> Series:
 def node_from_labels(labels: Mapping[str, str], node_labels: Sequence[str], hosts: Hosts) -> str | None:
     """The first label that names one of the cluster's nodes wins: another may be a pod's name, or a proxy's."""
     found = (_HOST_AND_PORT.fullmatch(labels.get(label, "")) for label in node_labels)
-    names = [name for match in found if match and (name := hosts.spell(printable(match[1] or match[2])))]
+    names = [name for match in found if match and (name := hosts.canonical_name(printable(match[1] or match[2])))]
     known = (name for name in names if hosts.allocated(name) or hosts.is_named_like_a_node(name))
     return next(known, names[0] if names else None)

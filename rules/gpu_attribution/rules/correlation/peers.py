@@ -38,7 +38,7 @@ def named_peer(job: Timeline) -> Iterator[Ruling]:
     hosts = _hosts_by_address(job)
     naming: defaultdict[str, list[Event]] = defaultdict(list)
     for event in job.in_order(reports):
-        peer = hosts.get(_address_in(event)) or job.hosts.spell(_address_in(event))
+        peer = hosts.get(_address_in(event)) or job.hosts.canonical_name(_address_in(event))
         # A rank may name its own host, for a rank beside it; that says nothing of other hosts.
         if peer and not peer.startswith(_LOOPBACK) and (peer != event.node or not event.cause):
             naming[peer].append(event)

@@ -55,7 +55,7 @@ class MetricReader:
                 source.error = f"the metrics hold more than the limit of {MAX_SAMPLES_HELD:,} samples"
                 break
             labels = metrics[0].node_labels if metrics else NODE_LABELS
-            stated = source.stated_node and self._hosts.spell(source.stated_node)
+            stated = source.stated_node and self._hosts.canonical_name(source.stated_node)
             node = stated or node_from_labels(series.labels, labels, self._hosts)
             first, last = series.samples[0].time, series.samples[-1].time
             heard[node] = heard.get(node, False) or (first <= closes and last >= opens)

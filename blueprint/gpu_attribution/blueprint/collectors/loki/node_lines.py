@@ -34,7 +34,7 @@ def as_syslog(time: int, node: str, message: Message, hosts: Hosts) -> str:
         host, program, text = None, sender, message.text
     # A relay's log holds other nodes' lines, and their faults are not the relay's.
     if host and hosts.is_named_like_a_node(host):
-        node = hosts.spell(host) or node
+        node = hosts.canonical_name(host) or node
     program = program or message.program or ""
     # A journal's unit stands for the daemon that it runs.
     program = program.removesuffix(".service")

@@ -107,7 +107,7 @@ def _first_node(job: Timeline, names: list[str], log: Source) -> str | None:
     if allocated := next(filter(None, map(job.hosts.allocated, names)), None):
         return allocated
     like_nodes = (name for name in names if not job.workload.nodes or job.hosts.is_named_like_a_node(name))
-    return log.stated_node or next(filter(None, map(job.hosts.spell, like_nodes)), None)
+    return log.stated_node or next(filter(None, map(job.hosts.canonical_name, like_nodes)), None)
 
 
 def _time(printout: Printout, run: Printout | None) -> float | None:

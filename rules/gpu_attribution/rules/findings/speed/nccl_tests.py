@@ -107,7 +107,7 @@ def _add(job: Timeline, run: Run, printout: Printout, line: PrintoutLine) -> Non
     if starting := _STARTING.match(line.text):
         run.name = starting[1][:40]
     elif rank := _RANK.match(line.text):
-        run.hosts[int(rank[1])] = job.hosts.spell(rank[2]) or node_of(
+        run.hosts[int(rank[1])] = job.hosts.canonical_name(rank[2]) or node_of(
             job, printout.log, printout.host, None, printout.task
         )
         run.gpu_model = rank[3][:80]

@@ -100,7 +100,7 @@ def as_step(job: Timeline, source: Source, sample: Sample) -> Step | None:
 
 def node_of(job: Timeline, source: Source, host: str | None, rank: int | None, task: int | None) -> str | None:
     """Where a line was printed, if the logs show it: the usual placement of ranks is not enough to name a node."""
-    if host and (node := job.hosts.allocated(host) if job.workload.nodes else job.hosts.spell(host)):
+    if host and (node := job.hosts.allocated(host) if job.workload.nodes else job.hosts.canonical_name(host)):
         return node
     node, assumed = job.placement.node_of(rank, task)
     if node and not assumed:
