@@ -150,20 +150,24 @@ def _namesakes(workload: Workload, sources: Sequence[Source], events: Sequence[E
 def place_artifacts(workload: Workload, artifacts: Sequence[Artifact[object]], logs: Sequence[Source]) -> None:
     """A file's name is a node's only if it is known as one, or looks like one: `dump_12` is a rank's."""
     strict = {replace(each.source, log_class="job"): each.source for each in artifacts}
-    for source, node in Hosts(workload.nodes).in_paths(list(strict), {log.node for log in logs if log.node}).items():
+    for source, node in (
+        Hosts(workload.nodes).nodes_in_paths(list(strict), {log.node for log in logs if log.node}).items()
+    ):
         strict[source].node = node
 
 
 def _place_sources(workload: Workload, hosts: Hosts, sources: Sequence[Source], named: set[str]) -> None:
     node_logs = [source for source in sources if source.log_class == "node"]
-    for source, node in hosts.in_paths(node_logs, named).items():
+    for source, node in hosts.nodes_in_paths(node_logs, named).items():
         source.hosts = frozenset(filter(None, map(hosts.canonical_name, source.hosts)))
         host = next(iter(source.hosts)) if len(source.hosts) == 1 else None
         # A host's own name may not be the scheduler's; but one named like the job's nodes, or in the path, is itself.
         alias = node and hosts.allocated(node) and host and not (hosts.is_named_like_a_node(host) or host in source.log)
         source.node = node if alias else host or node
     named = named | {source.node for source in node_logs if source.node}
-    for source, node in hosts.in_paths([source for source in sources if source.log_class == "job"], named).items():
+    for source, node in hosts.nodes_in_paths(
+        [source for source in sources if source.log_class == "job"], named
+    ).items():
         source.node = hosts.allocated(node) if node and workload.nodes else node
 
 

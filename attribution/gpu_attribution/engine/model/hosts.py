@@ -106,7 +106,7 @@ class Hosts:
     def is_named_like_a_node(self, host: str) -> bool:
         return _masked(short_name(host).lower()) in self._forms
 
-    def in_paths(self, sources: Sequence[Source], named_in_logs: Iterable[str]) -> dict[Source, str | None]:
+    def nodes_in_paths(self, sources: Sequence[Source], named_in_logs: Iterable[str]) -> dict[Source, str | None]:
         """The node that each file's own name, or one of its folders, stands for."""
         known = self._allocation or {name.lower(): name for name in named_in_logs}
         nodes = {

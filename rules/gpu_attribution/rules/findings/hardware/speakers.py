@@ -32,7 +32,7 @@ def nodes_in_paths(job: Timeline, logs: Collection[Source]) -> dict[Source, str 
         replace(log, log=_TOOL_WORD.sub("", log.log), log_class="node"): log for log in logs if log not in of_job
     }
     named = {source.node for source in job.sources if source.node and source not in logs}
-    found = {renamed[each]: node for each, node in job.hosts.in_paths(list(renamed), named).items()}
+    found = {renamed[each]: node for each, node in job.hosts.nodes_in_paths(list(renamed), named).items()}
     # A job's only log under a node's name may be the whole job's, kept on its first node.
     one_each = len({log.node for log in of_job} - {None}) > 1
     found |= {log: log.node if one_each else log.stated_node for log in logs if log in of_job}
