@@ -20,7 +20,9 @@ _BEGINS_LATE = "the log begins after the failure, and no rotated file holds what
 
 def build_coverage(job: Timeline) -> tuple[Coverage, ...]:
     kernel = [source for source in job.sources if source.format in KERNEL_FORMATS]
-    heard = {node for source in kernel if source.lines_read for node in (source.node, *source.hosts, *source.heard)}
+    heard = {
+        node for source in kernel if source.lines_read for node in (source.node, *source.hosts, *source.nodes_seen)
+    }
     heard |= {event.node for event in job.of_kind(_is_the_kernels)}
     if len(job.workload.nodes) == 1 and any(source.node is None and not source.hosts for source in kernel):
         heard.update(job.workload.nodes)
@@ -83,7 +85,7 @@ def _reach(job: Timeline, kernel: Sequence[Source]) -> Iterator[Coverage]:
     lasts: dict[str, float] = {}
     for source in collected:
         times = [time for time in (source.first_time, source.last_time) if time] or [-inf, inf]
-        for node in allocation.intersection((source.node or "", *source.hosts, *source.heard)):
+        for node in allocation.intersection((source.node or "", *source.hosts, *source.nodes_seen)):
             # Loki gives only the lines of a period, and a quiet node's first may come at any time.
             firsts[node] = min(firsts.get(node, inf), *times, inf if source.collector == "node_files" else -inf)
             lasts[node] = max(lasts.get(node, -inf), *times)

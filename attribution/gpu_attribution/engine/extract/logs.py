@@ -163,7 +163,7 @@ class Extractor:
             names = {match["node"] for match in reader.finditer(lines)}
             found = unheard.intersection(allocation.allocated(name.decode(errors="replace")) for name in names if name)
             unheard -= found
-            source.heard |= found
+            source.nodes_seen |= found
             yield block
 
     def _unknown_lines(self, tail: bytes, last_line: int, reader: LineReader) -> list[Occurrence]:

@@ -57,7 +57,7 @@ class Source:
     # The hosts that the start of a node log, or the labels of series, name.
     hosts: frozenset[str] = frozenset()
     # The job's nodes that have a line anywhere in a log of several hosts.
-    heard: frozenset[str] = frozenset()
+    nodes_seen: frozenset[str] = frozenset()
     # Those of them whose series have no sample during the attempt.
     silent_hosts: frozenset[str] = frozenset()
     bytes_read: int = 0
