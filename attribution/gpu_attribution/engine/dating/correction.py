@@ -113,7 +113,7 @@ def _moved_source(source: Source, move: Move, clock: SourceClock) -> Source:
         last_time=edge(source.last_time, source.lines_read),
         last_uptimes={host: move(at) for host, at in source.last_uptimes.items()},
         samples=[each._replace(at=move(each.at)) for each in source.samples],
-        rounds=[each._replace(at=move(each.at)) for each in source.rounds],
+        rank_samples=[each._replace(at=move(each.at)) for each in source.rank_samples],
         notes=[each._replace(at=move(each.at)) for each in source.notes],
     )
 

@@ -78,7 +78,7 @@ class Source:
     # A bounded series of its progress lines, from the first to the last.
     samples: Sequence["Sample"] = ()
     # Every rank's line of a few steps.
-    rounds: Sequence["Sample"] = ()
+    rank_samples: Sequence["Sample"] = ()
     notes: Sequence["Note"] = ()
     # The signatures of notes that it has more lines of than were read.
     notes_cut: frozenset[str] = frozenset()

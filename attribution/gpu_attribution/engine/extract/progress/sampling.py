@@ -186,7 +186,7 @@ class SampleBudget:
         yield [coarse, closer, rounds] if fine else [coarse]
         source.samples = few = coarse.finish()
         if fine and few:
-            self._fine[source], source.samples, source.rounds = few, closer.finish(), rounds.finish()
+            self._fine[source], source.samples, source.rank_samples = few, closer.finish(), rounds.finish()
         self._trim()
 
     def merge(self, other: "SampleBudget") -> None:
@@ -196,7 +196,7 @@ class SampleBudget:
     def _trim(self) -> None:
         while len(self._fine) > _FINE_LOGS:
             last = max(self._fine, key=attrgetter("place"))
-            last.samples, last.rounds = self._fine.pop(last), ()
+            last.samples, last.rank_samples = self._fine.pop(last), ()
 
 
 def _steps_between(before: Probe, after: Probe) -> float:

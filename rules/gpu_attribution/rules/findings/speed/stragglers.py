@@ -101,7 +101,7 @@ def _of_every_rank(job: Timeline) -> list[Step]:
     samples = [
         (source, sample)
         for source in job.sources
-        for sample in dict.fromkeys((*source.samples, *source.rounds))
+        for sample in dict.fromkeys((*source.samples, *source.rank_samples))
         if sample.kind == kind
     ]
     speakers = {(source.log, sample.node, sample.rank, sample.task) for source, sample in samples}
