@@ -72,13 +72,13 @@ class Extractor:
                     self._series.merge(helped[1])
                 else:  # whatever error stopped the helper is then raised here
                     read += [self._read(each, metrics) for each in share]
-        logs = sorted((each for each in read if each.sources), key=lambda log: log.sources[0].place)
+        logs = sorted((each for each in read if each.sources), key=lambda log: log.sources[0].sort_key)
         return Extraction(
             [source for log in logs for source in log.sources],
             [*(event for log in logs for event in log.events), *metrics.events()],
             [mark for log in logs for mark in log.progress],
             [line for log in logs for line in log.unknown_lines],
-            sorted((artifact for each in read for artifact in each.artifacts), key=lambda each: each.source.place),
+            sorted((artifact for each in read for artifact in each.artifacts), key=lambda each: each.source.sort_key),
         )
 
     def _help(self, share: Iterator[Observation], metrics: MetricReader) -> tuple[list[Extraction], SampleBudget]:

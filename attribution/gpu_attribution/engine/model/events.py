@@ -86,7 +86,7 @@ class Source:
     raised_literals: frozenset[str] = frozenset()
 
     @property
-    def place(self) -> tuple[str, int, str]:
+    def sort_key(self) -> tuple[str, int, str]:
         """Orders sources, whatever the order in which they were read."""
         return self.log, self.part, self.name
 

@@ -181,7 +181,7 @@ class SampleBudget:
     @contextmanager
     def samplers_for(self, source: Source) -> Iterator[list[Sampler | Rounds]]:
         """The samplers to scan a log with. Afterwards, it has its samples."""
-        fine = len(self._fine) < _FINE_LOGS or any(source.place < other.place for other in self._fine)
+        fine = len(self._fine) < _FINE_LOGS or any(source.sort_key < other.sort_key for other in self._fine)
         coarse, closer, rounds = Sampler(_COARSE), Sampler(_FINE), Rounds()
         yield [coarse, closer, rounds] if fine else [coarse]
         source.samples = few = coarse.finish()
@@ -195,7 +195,7 @@ class SampleBudget:
 
     def _trim(self) -> None:
         while len(self._fine) > _FINE_LOGS:
-            last = max(self._fine, key=attrgetter("place"))
+            last = max(self._fine, key=attrgetter("sort_key"))
             last.samples, last.rank_samples = self._fine.pop(last), ()
 
 
