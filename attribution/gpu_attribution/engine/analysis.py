@@ -6,7 +6,7 @@ from datetime import UTC
 
 from gpu_attribution.engine.conclude.verdict import conclude
 from gpu_attribution.engine.correlate.placement import place, place_artifacts
-from gpu_attribution.engine.correlate.ruleset import Rule
+from gpu_attribution.engine.correlate.ruleset import Rule, Ruleset
 from gpu_attribution.engine.correlate.rulings import Ruling
 from gpu_attribution.engine.correlate.scoping import leave_out_other_jobs, narrow_to_attempt, read_controller_log
 from gpu_attribution.engine.correlate.timeline import Timeline, in_window
@@ -23,7 +23,7 @@ from gpu_attribution.engine.dating.verdicts import (
 )
 from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.extract.logs import Extraction, Extractor
-from gpu_attribution.engine.model.definitions import Ruleset, Signature
+from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.inputs import Observation, SchedulerRecord, Scope, Tuning

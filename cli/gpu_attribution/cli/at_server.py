@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.features.access.client import ServiceClient, read_token
 from gpu_attribution.blueprint.features.access.uploads import prepare_upload
 from gpu_attribution.engine import Diagnosis, InputError
-from gpu_attribution.engine.model.definitions import Ruleset
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.text.wording import listed, plural, printable
 
 log = logging.getLogger(__name__)

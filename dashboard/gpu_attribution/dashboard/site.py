@@ -18,7 +18,7 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.search import DiagnosisSearch
 from gpu_attribution.dashboard.rendering import render
-from gpu_attribution.engine.model.definitions import Ruleset
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 
 COOKIE = "attribution_session"
 HEADERS = {

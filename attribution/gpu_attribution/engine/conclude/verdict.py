@@ -6,9 +6,10 @@ from dataclasses import replace
 from gpu_attribution.engine.conclude import symptoms
 from gpu_attribution.engine.conclude.confidence import rate_confidence
 from gpu_attribution.engine.conclude.coverage import build_coverage
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.extract.reports import MENTION
-from gpu_attribution.engine.model.definitions import WEIGHT_ORDER, Cause, Ruleset
+from gpu_attribution.engine.model.definitions import WEIGHT_ORDER, Cause
 from gpu_attribution.engine.model.diagnosis import (
     Action,
     Alternative,

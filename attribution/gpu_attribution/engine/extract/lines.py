@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.extract.matcher import matcher_for
 from gpu_attribution.engine.extract.reports import Form, Reports, Wording, as_mention, as_unclear, is_continuation
 from gpu_attribution.engine.extract.surroundings import Surroundings
-from gpu_attribution.engine.model.definitions import Ruleset, Signature
+from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.signature_search import SEARCH_WINDOW_BYTES, match_line, search
 from gpu_attribution.engine.text.clock import Clock

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import islice
 from math import ceil
 
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.extract.artifacts import ArtifactLoader
 from gpu_attribution.engine.extract.fork import run_in_fork
 from gpu_attribution.engine.extract.lines import MAX_QUOTE_BYTES, LineReader
@@ -17,7 +18,7 @@ from gpu_attribution.engine.extract.scanner import Scanner
 from gpu_attribution.engine.extract.stamps import job_log_stretches
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.artifacts import Artifact
-from gpu_attribution.engine.model.definitions import LogFormat, Ruleset
+from gpu_attribution.engine.model.definitions import LogFormat
 from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Observation, Scope, Tuning

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import hyperscan
 
-from gpu_attribution.engine.model.definitions import Ruleset, Signature
+from gpu_attribution.engine.correlate.ruleset import Ruleset
+from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.model.signature_search import search_line
 from gpu_attribution.engine.text.finder import Finder
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, MAX_CACHED_SHAPES

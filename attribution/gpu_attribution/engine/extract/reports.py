@@ -12,7 +12,8 @@ from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Literal, NamedTuple
 
-from gpu_attribution.engine.model.definitions import ReportForms, Ruleset, Signature
+from gpu_attribution.engine.correlate.ruleset import Ruleset
+from gpu_attribution.engine.model.definitions import ReportForms, Signature
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.signature_search import search_line
 from gpu_attribution.engine.text.patterns import compiled

@@ -2,15 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from gpu_attribution.engine.model.diagnosis import Action, Confidence, Restart, SubDomain, TerminalState, Workload
+from gpu_attribution.engine.model.diagnosis import Restart, SubDomain, TerminalState
 
 if TYPE_CHECKING:
-    from gpu_attribution.engine.correlate.ruleset import Review, Rule
-    from gpu_attribution.engine.model.artifacts import ArtifactReader, PrintoutReader
-from gpu_attribution.engine.text.prefix import PrefixPart, PrefixReader
+    pass
 
 SignatureRole = Literal["cause", "downstream", "context", "fact", "progress", "note", "noise"]
 # firm: ends a job and says why. vague: ends a job, but may echo a deeper fault. weak: jobs often survive it.
@@ -167,27 +164,3 @@ class LogFormat:
 
 
 Decoder = Callable[[Signature, Mapping[str, str]], tuple[Signature, Mapping[str, str]]]
-# Builds the action of a kind for a node, with the command that the job's scheduler takes.
-Advisor = Callable[[str, str | None, str, str, Confidence, Workload], Action]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Ruleset:
-    digest: str
-    causes: Mapping[str, Cause]
-    signatures: tuple[Signature, ...]
-    rules: tuple["Rule", ...]
-    decoders: Mapping[str, Decoder]
-    time_readers: tuple[PrefixReader, ...]
-    prefix_parts: tuple[PrefixPart, ...]
-    report_forms: ReportForms
-    formats: tuple[LogFormat, ...]
-    # Words that make a lower-cased line look like an error, and what shows that it is none.
-    error_like: str
-    not_an_error: str
-    advisor: Advisor
-    metrics: tuple[Metric, ...] = ()
-    artifact_readers: tuple["ArtifactReader", ...] = ()
-    printout_readers: tuple["PrintoutReader", ...] = ()
-    reviews: tuple["Review", ...] = ()
-    cache_folder: Path | None = None

@@ -1,7 +1,8 @@
 """Which lines of a node's log are worth a search beyond the job's own time."""
 
 from gpu_attribution.blueprint.core.connectors import Attempt
-from gpu_attribution.engine.model.definitions import Ruleset, Signature
+from gpu_attribution.engine.correlate.ruleset import Ruleset
+from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.rules.correlation.lost_gpus import CONDITION_SIGNATURES
 
 # How far before a job a fault that lasts until a boot is looked for.

@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.engine.model.definitions import Ruleset
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 
 
 def fill(database: Database, ruleset: Ruleset, now: datetime) -> Record:

@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.history import links, repairs
 from gpu_attribution.blueprint.store.history.links import LOOK_BACK, STRETCH, Count, Link
-from gpu_attribution.engine.model.definitions import Ruleset
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 
 # A node, what befalls the jobs on it, their size, and how many days ago they began.
 _STORIES: Sequence[tuple[str, Scenario, int, tuple[float, ...]]] = (

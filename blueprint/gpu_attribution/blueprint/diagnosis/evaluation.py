@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
 from gpu_attribution.engine import Diagnosis, InputError
-from gpu_attribution.engine.model.definitions import Ruleset
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.diagnosis import Confidence
 from gpu_attribution.engine.text.reading import decode
 

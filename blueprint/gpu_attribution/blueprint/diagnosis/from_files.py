@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.evidence.files.survey import FileSurvey, not_read
 from gpu_attribution.blueprint.evidence.files.walk import FoundFile, Paths
 from gpu_attribution.engine import Diagnosis, InputError
 from gpu_attribution.engine.analysis import Analysis, analyse
-from gpu_attribution.engine.model.definitions import Ruleset
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.inputs import Tuning
 from gpu_attribution.engine.text.clock import parse_zone
 from gpu_attribution.rules.loading.catalog import load_ruleset

@@ -15,7 +15,7 @@ from gpu_attribution.blueprint.evidence.spool import InMemory
 from gpu_attribution.blueprint.evidence.stored_evidence import REPLAY_MANIFEST, StoredEvidence
 from gpu_attribution.blueprint.evidence.supplies import is_supplied
 from gpu_attribution.engine import Coverage, Diagnosis, InputError, RuleError
-from gpu_attribution.engine.model.definitions import Ruleset
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.events import Source
 
 _HEADER = Header(source="attribution: how to replay", kind="fact", collector=REPLAY_MANIFEST)

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from gpu_attribution.blueprint.core.connectors import Question
 from gpu_attribution.engine import Coverage, Diagnosis, Timeline
 from gpu_attribution.engine.conclude.coverage import late_nodes
-from gpu_attribution.engine.model.definitions import Ruleset
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.diagnosis import Symptom
 from gpu_attribution.engine.text.wording import listed
 from gpu_attribution.rules.correlation.lost_gpus import lacked_gpus

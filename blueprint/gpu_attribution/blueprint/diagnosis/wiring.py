@@ -15,7 +15,7 @@ from gpu_attribution.blueprint.core.settings.kueue import KUEUE, KueueSettings
 from gpu_attribution.blueprint.outputs.jsonl import JsonLines
 from gpu_attribution.blueprint.schedulers.routing import Schedulers, may_use_kueue, swept
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
-from gpu_attribution.engine.model.definitions import Ruleset
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 
 # Names that coverage already uses.
 _TAKEN = (

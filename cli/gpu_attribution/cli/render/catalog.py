@@ -8,8 +8,9 @@ from dataclasses import MISSING, fields
 from itertools import groupby
 from pathlib import Path
 
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.model.definitions import Cause, Metric, Ruleset, Signature
+from gpu_attribution.engine.model.definitions import Cause, Metric, Signature
 from gpu_attribution.engine.text.wording import shorten
 from gpu_attribution.rules.parsers.decoders.tables import by_code
 

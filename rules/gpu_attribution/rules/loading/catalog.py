@@ -13,9 +13,9 @@ import platformdirs
 
 from gpu_attribution import engine
 from gpu_attribution.engine import cache
-from gpu_attribution.engine.correlate.ruleset import Review, Rule
+from gpu_attribution.engine.correlate.ruleset import Review, Rule, Ruleset
 from gpu_attribution.engine.errors import RuleError
-from gpu_attribution.engine.model.definitions import Cause, Metric, Ruleset, Signature
+from gpu_attribution.engine.model.definitions import Cause, Metric, Signature
 from gpu_attribution.rules.advice.commands import advise
 from gpu_attribution.rules.findings.hardware import (
     capture,

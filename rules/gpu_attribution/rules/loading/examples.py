@@ -5,10 +5,11 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.extract.logs import Extractor
 from gpu_attribution.engine.extract.matcher import SignatureMatcher
-from gpu_attribution.engine.model.definitions import Metric, Ruleset, Signature
+from gpu_attribution.engine.model.definitions import Metric, Signature
 from gpu_attribution.engine.model.inputs import Observation, Scope
 from gpu_attribution.engine.model.signature_search import SEARCH_WINDOW_BYTES, match_line
 from gpu_attribution.engine.text.reading import decode

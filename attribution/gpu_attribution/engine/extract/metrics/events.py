@@ -8,10 +8,11 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TypeVar
 
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.extract.folding import MAX_RESUMPTIONS
 from gpu_attribution.engine.extract.metrics.changes import Piece, Sighting, follow
 from gpu_attribution.engine.extract.metrics.series import read_series
-from gpu_attribution.engine.model.definitions import NODE_LABELS, Metric, Ruleset, Signature
+from gpu_attribution.engine.model.definitions import NODE_LABELS, Metric, Signature
 from gpu_attribution.engine.model.events import METRICS, Event, Occurrence, Source
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Scope

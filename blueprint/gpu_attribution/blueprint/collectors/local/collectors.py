@@ -24,7 +24,7 @@ from gpu_attribution.blueprint.collectors.local.rotation import with_rotated
 from gpu_attribution.blueprint.core.connectors import Attempt, Question, Request
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.conclude.coverage import report_late_logs
-from gpu_attribution.engine.model.definitions import Ruleset
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.text.wording import listed
 from gpu_attribution.rules.findings.running import last_writes
 

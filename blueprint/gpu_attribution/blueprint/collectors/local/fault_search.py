@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpu_attribution.blueprint.collectors import conditions
 from gpu_attribution.blueprint.collectors.local.dating import DatedLog
-from gpu_attribution.engine.model.definitions import Ruleset
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.text.finder import Finder
 
 Span = tuple[int, int]

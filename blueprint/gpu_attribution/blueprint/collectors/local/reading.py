@@ -21,7 +21,7 @@ from gpu_attribution.blueprint.core.connectors import Request
 from gpu_attribution.blueprint.evidence.files.streams import describe_error
 from gpu_attribution.blueprint.evidence.spool import Spool
 from gpu_attribution.engine import Coverage, Observation
-from gpu_attribution.engine.model.definitions import Ruleset
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.diagnosis import CoverageStatus
 from gpu_attribution.engine.text.clock import Clock, parse_zone
 from gpu_attribution.engine.text.prefix import Prefixes

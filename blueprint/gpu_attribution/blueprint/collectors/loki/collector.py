@@ -25,7 +25,7 @@ from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, Question, Request
 from gpu_attribution.blueprint.evidence.spool import Spool
 from gpu_attribution.engine import Coverage, Observation
-from gpu_attribution.engine.model.definitions import Ruleset
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.text.clock import Clock, parse_zone
 from gpu_attribution.engine.text.prefix import Prefixes
 from gpu_attribution.engine.text.wording import listed, plural

@@ -14,7 +14,7 @@ from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.settings import Stream
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, SECOND
 from gpu_attribution.blueprint.core.connectors import Request
-from gpu_attribution.engine.model.definitions import Ruleset
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.signature_search import match_line
 
 # The latest are kept, so no fault is ever given without the boot that ended it.

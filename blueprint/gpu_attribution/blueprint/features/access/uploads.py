@@ -18,7 +18,7 @@ from gpu_attribution.blueprint.evidence.files.survey import not_read, survey_fil
 from gpu_attribution.blueprint.evidence.files.walk import Paths
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import Spool
-from gpu_attribution.engine.model.definitions import Ruleset
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 
 
 def prepare_upload(paths: Sequence[str], job_id: str | None, ruleset: Ruleset) -> Collected:

@@ -18,8 +18,8 @@ from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence.supplies import SUPPLIED, is_supplied
 from gpu_attribution.blueprint.features.access.redaction import HIDDEN, redact
 from gpu_attribution.engine import Coverage, Diagnosis, Evidence
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.errors import InputError
-from gpu_attribution.engine.model.definitions import Ruleset
 from gpu_attribution.engine.model.diagnosis import Alternative, Finding, Symptom
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.text.wording import shorten

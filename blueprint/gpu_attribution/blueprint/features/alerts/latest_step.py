@@ -23,7 +23,7 @@ from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.engine import Observation, Progress
-from gpu_attribution.engine.model.definitions import Ruleset
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 
 _MOST_LOGS = 16
 _TAIL_BYTES = 256 * 2**10

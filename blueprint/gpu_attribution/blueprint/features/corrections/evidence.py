@@ -20,8 +20,8 @@ from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.stored_evidence import STORE, StoredEvidence
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.engine import Coverage, Diagnosis, InputError
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.model.definitions import Ruleset
 
 _FROM_THE_STORE = Coverage(collector=STORE, status="ok")
 # The states of nodes change by the minute, and decide no verdict.

@@ -23,8 +23,9 @@ from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.search import DiagnosisSearch
 from gpu_attribution.engine import Diagnosis, InputError, Workload
 from gpu_attribution.engine.conclude.verdict import headline
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.model.definitions import Cause, Ruleset
+from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.engine.model.diagnosis import Action, TerminalState
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.wording import listed, natural_order, printable, shorten
