@@ -1,29 +1,24 @@
-"""Rules and reviews, and the decorators that define them.
+"""The ruleset, its rules and reviews, and the decorators that define them.
 
 A rule reads the timeline and returns rulings. A review runs once the verdict stands, and adds to the diagnosis.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import wraps
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from gpu_attribution.engine.correlate.rulings import Ruling
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Action, Confidence, Diagnosis, Finding, Workload
 from gpu_attribution.engine.model.events import Event
-
-if TYPE_CHECKING:
-    from gpu_attribution.engine.correlate.ruleset import Review, Rule
-    from gpu_attribution.engine.model.artifacts import ArtifactReader, PrintoutReader
-from gpu_attribution.engine.model.definitions import Cause, Decoder, LogFormat, Metric, ReportForms, Signature
-from gpu_attribution.engine.text.prefix import PrefixPart, PrefixReader
+from gpu_attribution.engine.model.extraction_rules import ExtractionRules
 
 RuleFunction = Callable[[Timeline], Iterable[Ruling]]
 EventSelector = Callable[[Timeline], Iterable[Event]]
 ReviewFunction = Callable[[Timeline, Diagnosis], Diagnosis]
+# Builds an action from its kind, node, reason and label, with the command that the job's scheduler takes.
+Advisor = Callable[[str, str | None, str, str, Confidence, Workload], Action]
 
 
 class Phase(IntEnum):
@@ -87,6 +82,15 @@ class Review:
         return _docstring(self.function)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Ruleset(ExtractionRules):
+    """All failure knowledge: the built-in definitions and rules, with a site's additions."""
+
+    rules: tuple[Rule, ...]
+    reviews: tuple[Review, ...] = ()
+    advisor: Advisor
+
+
 def rule(phase: Phase, *, name: str | None = None) -> Callable[[RuleFunction], Rule]:
     """Make a function a rule. Its docstring is the rule's entry in the catalog."""
     return lambda function: Rule(name or function.__name__, phase, function)
@@ -118,29 +122,3 @@ def check(function: Callable[[Timeline, Diagnosis], Iterable[Finding]]) -> Revie
 
 def _docstring(function: Callable[..., object]) -> str:
     return " ".join((function.__doc__ or "").split())
-
-
-# Builds the action of a kind for a node, with the command that the job's scheduler takes.
-Advisor = Callable[[str, str | None, str, str, Confidence, Workload], Action]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Ruleset:
-    digest: str
-    causes: Mapping[str, Cause]
-    signatures: tuple[Signature, ...]
-    rules: tuple["Rule", ...]
-    decoders: Mapping[str, Decoder]
-    time_readers: tuple[PrefixReader, ...]
-    prefix_parts: tuple[PrefixPart, ...]
-    report_forms: ReportForms
-    formats: tuple[LogFormat, ...]
-    # Words that make a lower-cased line look like an error, and what shows that it is none.
-    error_like: str
-    not_an_error: str
-    advisor: Advisor
-    metrics: tuple[Metric, ...] = ()
-    artifact_readers: tuple["ArtifactReader", ...] = ()
-    printout_readers: tuple["PrintoutReader", ...] = ()
-    reviews: tuple["Review", ...] = ()
-    cache_folder: Path | None = None

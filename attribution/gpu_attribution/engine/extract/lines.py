@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.extract.matcher import matcher_for
 from gpu_attribution.engine.extract.reports import Form, Reports, Wording, as_mention, as_unclear, is_continuation
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
+from gpu_attribution.engine.model.extraction_rules import ExtractionRules
 from gpu_attribution.engine.model.signature_search import SEARCH_WINDOW_BYTES, match_line, search
 from gpu_attribution.engine.text.clock import Clock
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, MAX_CACHED_SHAPES
@@ -65,7 +65,7 @@ class Plan:
 
 
 class LineReader:
-    def __init__(self, ruleset: Ruleset, clock: Clock) -> None:
+    def __init__(self, ruleset: ExtractionRules, clock: Clock) -> None:
         self.ruleset = ruleset
         self.matcher = matcher_for(ruleset)
         self.prefixes = Prefixes(ruleset, clock)

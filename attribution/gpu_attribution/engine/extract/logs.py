@@ -7,7 +7,6 @@ from functools import partial
 from itertools import islice
 from math import ceil
 
-from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.extract.artifacts import ArtifactLoader
 from gpu_attribution.engine.extract.fork import run_in_fork
 from gpu_attribution.engine.extract.lines import MAX_QUOTE_BYTES, LineReader
@@ -20,6 +19,7 @@ from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.artifacts import Artifact
 from gpu_attribution.engine.model.definitions import LogFormat
 from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
+from gpu_attribution.engine.model.extraction_rules import ExtractionRules
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Observation, Scope, Tuning
 from gpu_attribution.engine.model.signature_search import match_line
@@ -48,7 +48,7 @@ class Extraction:
 
 
 class Extractor:
-    def __init__(self, ruleset: Ruleset, scope: Scope, tuning: Tuning | None = None) -> None:
+    def __init__(self, ruleset: ExtractionRules, scope: Scope, tuning: Tuning | None = None) -> None:
         bounds = [time.timestamp() for time in (scope.workload.start, scope.workload.end) if time]
         self._near = sum(bounds) / len(bounds) if bounds else None
         self._readers: dict[str | None, LineReader] = {}

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import hyperscan
 
-from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.definitions import Signature
+from gpu_attribution.engine.model.extraction_rules import ExtractionRules
 from gpu_attribution.engine.model.signature_search import search_line
 from gpu_attribution.engine.text.finder import Finder
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, MAX_CACHED_SHAPES
@@ -26,7 +26,7 @@ class Found(NamedTuple):
 
 
 class SignatureMatcher:
-    def __init__(self, ruleset: Ruleset) -> None:
+    def __init__(self, ruleset: ExtractionRules) -> None:
         self._noise = [signature for signature in ruleset.signatures if signature.role == "noise"]
         self._progress = [signature for signature in ruleset.signatures if signature.role == "progress"]
         by_trigger: dict[str, list[Signature]] = {}
@@ -100,7 +100,7 @@ class SignatureMatcher:
         return None
 
 
-def matcher_for(ruleset: Ruleset) -> SignatureMatcher:
+def matcher_for(ruleset: ExtractionRules) -> SignatureMatcher:
     """This thread's own, which is kept from one job to the next."""
     if getattr(_kept, "ruleset", None) is not ruleset:
         _kept.matcher, _kept.ruleset = SignatureMatcher(ruleset), ruleset

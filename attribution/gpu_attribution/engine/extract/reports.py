@@ -12,9 +12,9 @@ from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Literal, NamedTuple
 
-from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.definitions import ReportForms, Signature
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
+from gpu_attribution.engine.model.extraction_rules import ExtractionRules
 from gpu_attribution.engine.model.signature_search import search_line
 from gpu_attribution.engine.text.patterns import compiled
 from gpu_attribution.engine.text.prefix import KERNEL, Prefix, Prefixes, PrefixParser
@@ -160,7 +160,7 @@ class Wording(NamedTuple):
 
 
 class Reports:
-    def __init__(self, ruleset: Ruleset, prefixes: Prefixes) -> None:
+    def __init__(self, ruleset: ExtractionRules, prefixes: Prefixes) -> None:
         self._forms, self._causes, self._prefixes = ruleset.report_forms, ruleset.causes, prefixes
         self._lead_in = lru_cache(maxsize=8)(partial(LeadIn, self._forms, prefixes))
         self._examples: dict[str, frozenset[bytes]] = {}

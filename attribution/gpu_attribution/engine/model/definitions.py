@@ -2,12 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from gpu_attribution.engine.model.diagnosis import Restart, SubDomain, TerminalState
-
-if TYPE_CHECKING:
-    pass
 
 SignatureRole = Literal["cause", "downstream", "context", "fact", "progress", "note", "noise"]
 # firm: ends a job and says why. vague: ends a job, but may echo a deeper fault. weak: jobs often survive it.

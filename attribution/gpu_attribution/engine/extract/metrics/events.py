@@ -8,12 +8,12 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TypeVar
 
-from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.extract.folding import MAX_RESUMPTIONS
 from gpu_attribution.engine.extract.metrics.changes import Piece, Sighting, follow
 from gpu_attribution.engine.extract.metrics.series import read_series
 from gpu_attribution.engine.model.definitions import NODE_LABELS, Metric, Signature
 from gpu_attribution.engine.model.events import METRICS, Event, Occurrence, Source
+from gpu_attribution.engine.model.extraction_rules import ExtractionRules
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.model.series import Series, node_from_labels
@@ -35,7 +35,7 @@ Device = tuple[str, str, tuple[str, ...]]
 class MetricReader:
     """Holds all series until the last is read, because one device's may be spread over several sources."""
 
-    def __init__(self, ruleset: Ruleset, scope: Scope) -> None:
+    def __init__(self, ruleset: ExtractionRules, scope: Scope) -> None:
         self._scope, self._hosts, self._decoders = scope, Hosts(scope.workload.nodes), ruleset.decoders
         self._metrics = {metric.id: metric for metric in ruleset.metrics}
         self._by_name: defaultdict[str, list[Metric]] = defaultdict(list)
