@@ -24,7 +24,7 @@ def racks(
 ) -> None:
     """Show each NVLink domain's free, busy and unavailable nodes."""
     from gpu_attribution.blueprint.fleet.racks import survey
-    from gpu_attribution.blueprint.fleet.racks.topology_cache import atlas_of
+    from gpu_attribution.blueprint.fleet.topology.cache import atlas_of
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli.render import racks as rack_tables
     from gpu_attribution.cli.render import terminal

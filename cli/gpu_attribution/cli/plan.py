@@ -39,7 +39,7 @@ def slices(
     basis: Basis = "given"
     fleet = None
     if not (racks and nodes_per_rack):
-        from gpu_attribution.blueprint.fleet.racks.topology_cache import atlas_of
+        from gpu_attribution.blueprint.fleet.topology.cache import atlas_of
 
         settings = options.configuration(context, config)
         fleet = atlas_of(settings).one(cluster).required(4 * settings.racks.timeout)
@@ -87,7 +87,7 @@ def place(
     from dataclasses import replace
 
     from gpu_attribution.blueprint.fleet.racks import placement, requests, survey
-    from gpu_attribution.blueprint.fleet.racks.topology_cache import atlas_of, read_file
+    from gpu_attribution.blueprint.fleet.topology.cache import atlas_of, read_file
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli.render import racks as rack_tables
     from gpu_attribution.cli.render import terminal

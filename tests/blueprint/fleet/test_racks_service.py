@@ -10,7 +10,7 @@ import yaml
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.fleet.racks.cached import Cached
-from gpu_attribution.blueprint.fleet.racks.from_slurm import SlurmRacks
+from gpu_attribution.blueprint.fleet.topology.slurm import SlurmRacks
 from helpers.support import attribution, diagnose_paths, findings
 
 BLOCKS = "BlockName=a BlockIndex=0 Nodes=gpu-[1-4] BlockSize=4\nBlockName=b BlockIndex=1 Nodes=gpu-[5-8] BlockSize=4\n"

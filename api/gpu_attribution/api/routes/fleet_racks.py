@@ -9,7 +9,7 @@ from gpu_attribution.api.context import Here, may_read
 from gpu_attribution.api.problems import documented
 from gpu_attribution.blueprint.diagnosis.lookup import Name
 from gpu_attribution.blueprint.fleet.racks import slices, survey
-from gpu_attribution.blueprint.fleet.racks.topology_cache import atlas_of
+from gpu_attribution.blueprint.fleet.topology.cache import atlas_of
 
 router = APIRouter(prefix="/v1/fleet", dependencies=[Depends(may_read)], responses=documented(401, 403, 422))
 

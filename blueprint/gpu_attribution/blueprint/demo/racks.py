@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 
+from gpu_attribution.blueprint.fleet.topology.cache import ClusterRacks, atlas_of
+from gpu_attribution.blueprint.fleet.topology.evidence import piece_of
+
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.demo.clusters import LARGE, SEGMENT, SMALL, Cluster
 from gpu_attribution.blueprint.demo.job_faults import SUCCESS
 from gpu_attribution.blueprint.demo.jobs import Job
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
-from gpu_attribution.blueprint.fleet.racks.observation import piece_of
-from gpu_attribution.blueprint.fleet.racks.topology_cache import ClusterRacks, atlas_of
 from gpu_attribution.engine.model.inputs import NodeState
 from gpu_attribution.rules.findings.racks.topology import RunningJob, Topology
 

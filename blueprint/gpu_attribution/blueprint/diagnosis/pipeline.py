@@ -27,7 +27,7 @@ from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.scope import terminal_state
 from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence
 from gpu_attribution.blueprint.evidence.supplies import Supply
-from gpu_attribution.blueprint.fleet.racks.observation import rack_pieces
+from gpu_attribution.blueprint.fleet.topology.evidence import rack_pieces
 from gpu_attribution.engine import Coverage, Diagnosis, Timeline
 from gpu_attribution.engine.conclude.coverage import late_nodes
 from gpu_attribution.engine.text.clock import fixed_zone, offset_at, parse_zone

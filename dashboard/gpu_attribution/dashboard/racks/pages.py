@@ -5,7 +5,7 @@ from collections import Counter
 from fastapi import APIRouter, Depends, Response
 
 from gpu_attribution.blueprint.fleet.racks import slices, survey
-from gpu_attribution.blueprint.fleet.racks.topology_cache import atlas_of
+from gpu_attribution.blueprint.fleet.topology.cache import atlas_of
 from gpu_attribution.dashboard.job_list import OptionalName
 from gpu_attribution.dashboard.sign_in import require_sign_in
 from gpu_attribution.dashboard.site import Here

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
+from gpu_attribution.blueprint.fleet.topology.cache import ClusterRacks, RackSource, atlas_of
+from gpu_attribution.blueprint.fleet.topology.kubernetes import KubernetesRacks
+from gpu_attribution.blueprint.fleet.topology.slurm import SlurmRacks
+
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.settings.kueue import KUEUE, KueueSettings
-from gpu_attribution.blueprint.fleet.racks.from_kubernetes import KubernetesRacks
-from gpu_attribution.blueprint.fleet.racks.from_slurm import SlurmRacks
-from gpu_attribution.blueprint.fleet.racks.topology_cache import ClusterRacks, RackSource, atlas_of
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import repairs
 from gpu_attribution.engine.errors import WrongCall

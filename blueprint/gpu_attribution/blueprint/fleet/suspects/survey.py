@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from gpu_attribution.blueprint.fleet.topology.cache import atlas_of
 from sqlalchemy import Connection, func, select
 
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.periods import Period, as_datetime, parse_period
-from gpu_attribution.blueprint.fleet.racks.topology_cache import atlas_of
 from gpu_attribution.blueprint.fleet.suspects import records
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cable, Cabling, read_cables
 from gpu_attribution.blueprint.fleet.suspects.fabric import suspect_fabric_in

@@ -10,7 +10,7 @@ from pathlib import Path
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.settings.racks import RackSettings
 from gpu_attribution.blueprint.evidence.sacct import read_time
-from gpu_attribution.blueprint.fleet.racks import running
+from gpu_attribution.blueprint.fleet.topology import running_jobs
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, SlurmSettings
 from gpu_attribution.blueprint.schedulers.slurm.controller import Controller
 from gpu_attribution.blueprint.schedulers.slurm.nodes import node_states
@@ -78,7 +78,7 @@ class SlurmRacks:
 
     def _job(self, row: Mapping[str, str], now: datetime) -> RunningJob:
         nodes, stated, gpus = expand(row["NodeList"]), _STATED.search(row["Comment"]), _GPUS.search(row["tres-alloc"])
-        kind, interval = running.classify(
+        kind, interval = running_jobs.classify(
             self._settings,
             attended=row["BatchFlag"] == "0",
             # Requeueing one part of a heterogeneous job stops the others too.
@@ -92,7 +92,7 @@ class SlurmRacks:
             id=row["JobID"].split()[-1],
             nodes=nodes,
             kind=kind,
-            cost=running.cost(self._settings, int(gpus[1]) if gpus else len(nodes), ran, interval),
+            cost=running_jobs.cost(self._settings, int(gpus[1]) if gpus else len(nodes), ran, interval),
             name=shorten(printable(row["Name"]), 100),
             user=printable(row["UserName"]),
         )

@@ -11,8 +11,8 @@ from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.settings.kueue import KUEUE, KueueSettings
 from gpu_attribution.blueprint.fleet.racks.cached import Cached
-from gpu_attribution.blueprint.fleet.racks.from_kubernetes import KubernetesRacks
-from gpu_attribution.blueprint.fleet.racks.from_slurm import SlurmRacks
+from gpu_attribution.blueprint.fleet.topology.kubernetes import KubernetesRacks
+from gpu_attribution.blueprint.fleet.topology.slurm import SlurmRacks
 from gpu_attribution.blueprint.schedulers.routing import swept
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.errors import WrongCall

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 from gpu_attribution.blueprint.core.settings.kueue import KueueSettings
 from gpu_attribution.blueprint.core.settings.racks import RackSettings
-from gpu_attribution.blueprint.fleet.racks import running
+from gpu_attribution.blueprint.fleet.topology import running_jobs
 from gpu_attribution.blueprint.schedulers.kueue.api import Api
 from gpu_attribution.blueprint.schedulers.kueue.nodes import gpu_pods, node_states, pod_gpus
 from gpu_attribution.blueprint.schedulers.kueue.objects import Object, dig, seconds, word
@@ -56,14 +56,14 @@ class KubernetesRacks:
             id=name,
             nodes=tuple(sorted({pod["spec"]["nodeName"] for pod in pods})),
             kind=kind,
-            cost=running.cost(self._settings, sum(pod_gpus(pod) or 1 for pod in pods), ran, max(intervals)),
+            cost=running_jobs.cost(self._settings, sum(pod_gpus(pod) or 1 for pod in pods), ran, max(intervals)),
         )
 
     def _classify(self, name: str, pod: Object) -> tuple[JobKind, timedelta]:
         metadata, containers = pod["metadata"], dig(pod, "spec", "containers") or ()
         labels = metadata.get("labels") or {}
         queues = (dig(pod, "spec", "priorityClassName"), labels.get("kueue.x-k8s.io/priority-class"))
-        return running.classify(
+        return running_jobs.classify(
             self._settings,
             attended="notebook-name" in labels or any(each.get("tty") or each.get("stdin") for each in containers),
             # Nothing makes a bare pod again once it is stopped.

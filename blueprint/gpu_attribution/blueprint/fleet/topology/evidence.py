@@ -8,7 +8,7 @@ from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.scope import terminal_state
-from gpu_attribution.blueprint.fleet.racks.topology_cache import atlas_of
+from gpu_attribution.blueprint.fleet.topology.cache import atlas_of
 from gpu_attribution.rules.findings.racks.topology import Topology
 
 _HEADER = Header(source="nvlink-domains.json", kind="fact", collector="topology", first_line=None)
