@@ -9,7 +9,7 @@ import yaml
 
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.connectors import BackendError
-from gpu_attribution.blueprint.fleet.racks.cached import Cached
+from gpu_attribution.blueprint.fleet.topology.cache import Cached
 from gpu_attribution.blueprint.fleet.topology.slurm import SlurmRacks
 from helpers.support import attribution, diagnose_paths, findings
 

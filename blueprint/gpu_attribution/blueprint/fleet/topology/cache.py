@@ -1,16 +1,16 @@
 """The NVLink domains of each cluster, and the state of their nodes: asked for seldom, and never an error."""
 
 import threading
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Protocol
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.settings.kueue import KUEUE, KueueSettings
-from gpu_attribution.blueprint.fleet.racks.cached import Cached
 from gpu_attribution.blueprint.fleet.topology.kubernetes import KubernetesRacks
 from gpu_attribution.blueprint.fleet.topology.slurm import SlurmRacks
 from gpu_attribution.blueprint.schedulers.routing import swept
@@ -147,3 +147,45 @@ _atlases: dict[int, Atlas] = {}
 def atlas_of(config: Config) -> Atlas:
     """One for each configuration, so that diagnoses, routes and pages share its answers."""
     return _atlases.get(id(config)) or _atlases.setdefault(id(config), Atlas(config))
+
+
+T = TypeVar("T")
+_RETRY_SECONDS = 60
+
+
+class Answer(NamedTuple, Generic[T]):
+    # The last one that came, if any did.
+    value: T | None
+    # Why there is no newer one.
+    problem: str | None
+
+
+class Cached(Generic[T]):
+    """One call at a time, in a thread of its own, so that nobody waits for a hung scheduler longer than they choose."""
+
+    def __init__(self, load: Callable[[], T], seconds: float) -> None:
+        self._load, self._seconds = load, seconds
+        self._lock = threading.Lock()
+        self._answer: Answer[T] = Answer(None, None)
+        self._expires = self._began = 0.0
+        self._thread: threading.Thread | None = None
+
+    def get(self, patience: float) -> Answer[T]:
+        """Patience runs from when the call began, so one that hangs delays only the first to ask."""
+        with self._lock:
+            if time.monotonic() >= self._expires and not (self._thread and self._thread.is_alive()):
+                self._began = time.monotonic()
+                self._thread = threading.Thread(target=self._renew, name="racks", daemon=True)
+                self._thread.start()
+            thread, began = self._thread, self._began
+        if thread:
+            thread.join(max(0, began + patience - time.monotonic()))
+        return Answer(self._answer.value, "no answer yet") if thread and thread.is_alive() else self._answer
+
+    def _renew(self) -> None:
+        try:
+            self._answer, seconds = Answer(self._load(), None), self._seconds
+        except Exception as error:  # nothing that goes wrong here may cost a diagnosis
+            problem = str(error) if isinstance(error, BackendError | InputError) else f"{type(error).__name__}: {error}"
+            self._answer, seconds = Answer(self._answer.value, problem), min(self._seconds, _RETRY_SECONDS)
+        self._expires = time.monotonic() + seconds
