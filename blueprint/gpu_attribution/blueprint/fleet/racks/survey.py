@@ -8,8 +8,8 @@ from datetime import datetime
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.fleet.racks import slices
-from gpu_attribution.blueprint.fleet.racks.avoided import avoided_nodes
 from gpu_attribution.blueprint.fleet.reliability.availability import measured_unavailability
+from gpu_attribution.blueprint.fleet.suspects.nodes_to_avoid import avoided_nodes
 from gpu_attribution.blueprint.fleet.topology.cache import ClusterRacks
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.engine import InputError

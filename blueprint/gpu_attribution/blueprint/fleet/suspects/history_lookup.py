@@ -36,7 +36,7 @@ class Recall:
 
     def suspects(self, cluster: str | None) -> frozenset[str]:
         """As of now. They decide only which spare is named, never a verdict."""
-        from gpu_attribution.blueprint.fleet.racks.avoided import avoided_nodes
+        from gpu_attribution.blueprint.fleet.suspects.nodes_to_avoid import avoided_nodes
 
         return avoided_nodes(self._database, self._config, cluster)
 
