@@ -23,7 +23,7 @@ def racks(
     config: ConfigFile = None,
 ) -> None:
     """Show each NVLink domain's free, busy and unavailable nodes."""
-    from gpu_attribution.blueprint.fleet.racks import survey
+    from gpu_attribution.blueprint.fleet.racks import status
     from gpu_attribution.blueprint.fleet.topology.cache import atlas_of
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli.render import racks as rack_tables
@@ -35,13 +35,13 @@ def racks(
     settings = options.configuration(context, config)
     atlas, database = atlas_of(settings), Database(settings.database())
     if save:
-        saved = state_file.dump(survey.with_jobs(atlas.one(cluster), settings, database))
+        saved = state_file.dump(status.with_jobs(atlas.one(cluster), settings, database))
         try:
             save.write_text(saved, "utf-8")
         except OSError as error:
             raise InputError(f"{save}: {error.strerror}") from error
     found = [
-        survey.survey(each.name, *survey.look(each, settings, database, 4 * settings.racks.timeout))
+        status.survey(each.name, *status.look(each, settings, database, 4 * settings.racks.timeout))
         for each in ([atlas.one(cluster)] if cluster else atlas.clusters())
     ]
     if as_json:

@@ -45,7 +45,7 @@ def slices(
         fleet = atlas_of(settings).one(cluster).required(4 * settings.racks.timeout)
     sizes = rack_sizes(fleet, racks, nodes_per_rack)
     if unavailable is None:
-        from gpu_attribution.blueprint.fleet.racks.survey import unavailability
+        from gpu_attribution.blueprint.fleet.racks.status import unavailability
         from gpu_attribution.blueprint.store.database import Database
 
         settings = options.configuration(context, config)
@@ -86,7 +86,7 @@ def place(
     """
     from dataclasses import replace
 
-    from gpu_attribution.blueprint.fleet.racks import placement, requests, survey
+    from gpu_attribution.blueprint.fleet.racks import placement, requests, status
     from gpu_attribution.blueprint.fleet.topology.cache import atlas_of, read_file
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli.render import racks as rack_tables
@@ -98,7 +98,7 @@ def place(
     if state:
         fleet = read_file(state)
     else:
-        fleet = survey.with_jobs(atlas_of(settings).one(cluster), settings, Database(settings.database()))
+        fleet = status.with_jobs(atlas_of(settings).one(cluster), settings, Database(settings.database()))
     fleet = replace(fleet, suspects=fleet.suspects.union(expand(exclude) if exclude else ()))
     plan = placement.place(fleet, nodes, size, partition, time_limit)
     advice = requests.advice(plan, fleet, scheduler or fleet.scheduler, settings.racks.label)

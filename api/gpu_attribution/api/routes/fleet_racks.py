@@ -8,14 +8,14 @@ from pydantic import BaseModel
 from gpu_attribution.api.context import Here, may_read
 from gpu_attribution.api.problems import documented
 from gpu_attribution.blueprint.diagnosis.lookup import Name
-from gpu_attribution.blueprint.fleet.racks import slices, survey
+from gpu_attribution.blueprint.fleet.racks import slices, status
 from gpu_attribution.blueprint.fleet.topology.cache import atlas_of
 
 router = APIRouter(prefix="/v1/fleet", dependencies=[Depends(may_read)], responses=documented(401, 403, 422))
 
 
 class FleetRacks(BaseModel):
-    clusters: list[survey.RackSurvey]
+    clusters: list[status.RackSurvey]
 
 
 @router.get("/racks")
@@ -25,7 +25,7 @@ def get_fleet_racks(here: Here, cluster: Name | None = None) -> FleetRacks:
     atlas = atlas_of(config)
     return FleetRacks(
         clusters=[
-            survey.survey(each.name, *survey.look(each, config, database, config.racks.timeout))
+            status.survey(each.name, *status.look(each, config, database, config.racks.timeout))
             for each in ([atlas.one(cluster)] if cluster else atlas.clusters())
         ]
     )
@@ -44,5 +44,5 @@ def get_fleet_slices(
     fleet = None if racks and nodes_per_rack else atlas_of(config).one(cluster).required(config.racks.timeout)
     sizes = slices.rack_sizes(fleet, racks, nodes_per_rack)
     if unavailable is None:
-        return slices.plan_slices(sizes, *survey.unavailability(config, here.service.database, cluster))
+        return slices.plan_slices(sizes, *status.unavailability(config, here.service.database, cluster))
     return slices.plan_slices(sizes, unavailable)

@@ -12,14 +12,14 @@ from gpu_attribution.engine.text.hostlist import fold
 from gpu_attribution.engine.text.wording import plural, printable, shorten
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.fleet.racks.survey import RackSurvey
+    from gpu_attribution.blueprint.fleet.racks.status import RackSurvey
 
 _BASES = {"given": "", "measured": ", as measured", "assumed": " (assumed: the store has no node events)"}
 _BAR = 40
 
 
 def racks(found: "RackSurvey") -> list[Line]:
-    from gpu_attribution.blueprint.fleet.racks.survey import HOW_TO_GIVE_DOMAINS
+    from gpu_attribution.blueprint.fleet.racks.status import HOW_TO_GIVE_DOMAINS
 
     problem = note(f"Could not ask: {found.problem}", "yellow") if found.problem else []
     if not found.racks:

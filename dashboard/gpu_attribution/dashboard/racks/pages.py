@@ -4,7 +4,7 @@ from collections import Counter
 
 from fastapi import APIRouter, Depends, Response
 
-from gpu_attribution.blueprint.fleet.racks import slices, survey
+from gpu_attribution.blueprint.fleet.racks import slices, status
 from gpu_attribution.blueprint.fleet.topology.cache import atlas_of
 from gpu_attribution.dashboard.job_list import OptionalName
 from gpu_attribution.dashboard.sign_in import require_sign_in
@@ -30,14 +30,14 @@ _LOOKS = {
 def racks(site: Here, cluster: OptionalName = None) -> Response:
     atlas = atlas_of(site.config)
     chosen = atlas.one(cluster, _PATIENCE) if cluster else atlas.clusters()[0]
-    fleet, problem = survey.look(chosen, site.config, site.database, _PATIENCE)
-    found = survey.survey(chosen.name, fleet, problem)
+    fleet, problem = status.look(chosen, site.config, site.database, _PATIENCE)
+    found = status.survey(chosen.name, fleet, problem)
     looks = {node.name: _look(node) for rack in found.racks for node in rack.nodes}
     notable = [(rack, node) for rack in found.racks for node in rack.nodes if node.suspect or _is_out(node)]
     plan = None
     if found.racks and max(rack.size for rack in found.racks) <= slices.LARGEST_RACK:
         sizes = slices.rack_sizes(fleet, None, None)
-        plan = slices.plan_slices(sizes, *survey.unavailability(site.config, site.database, chosen.cluster))
+        plan = slices.plan_slices(sizes, *status.unavailability(site.config, site.database, chosen.cluster))
     in_service = [sum(not _is_out(node) for node in rack.nodes) for rack in found.racks]
     return site.page(
         "racks.html",
@@ -54,9 +54,9 @@ def racks(site: Here, cluster: OptionalName = None) -> Response:
     )
 
 
-def _is_out(node: survey.RackNode) -> bool:
+def _is_out(node: status.RackNode) -> bool:
     return node.state in ("drained", "down")
 
 
-def _look(node: survey.RackNode) -> str:
+def _look(node: status.RackNode) -> str:
     return "suspect" if node.suspect and not _is_out(node) else node.state

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.config import Config
-from gpu_attribution.blueprint.fleet.racks.survey import HOW_TO_GIVE_DOMAINS
+from gpu_attribution.blueprint.fleet.racks.status import HOW_TO_GIVE_DOMAINS
 from gpu_attribution.blueprint.fleet.topology.cache import ClusterRacks, atlas_of
 from gpu_attribution.engine.text.wording import listed, plural
 
