@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from gpu_attribution.blueprint.fleet.racks.placement import advice
 from gpu_attribution.cli import options
 from gpu_attribution.cli.fleet_options import OnlyCluster
 from gpu_attribution.cli.options import AsJson, ConfigFile
@@ -86,7 +87,7 @@ def place(
     """
     from dataclasses import replace
 
-    from gpu_attribution.blueprint.fleet.racks import placement, requests, status
+    from gpu_attribution.blueprint.fleet.racks import placement, status
     from gpu_attribution.blueprint.fleet.topology.cache import atlas_of, read_file
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli.render import racks as rack_tables
@@ -101,7 +102,7 @@ def place(
         fleet = status.with_jobs(atlas_of(settings).one(cluster), settings, Database(settings.database()))
     fleet = replace(fleet, suspects=fleet.suspects.union(expand(exclude) if exclude else ()))
     plan = placement.place(fleet, nodes, size, partition, time_limit)
-    advice = requests.advice(plan, fleet, scheduler or fleet.scheduler, settings.racks.label)
+    advice = advice(plan, fleet, scheduler or fleet.scheduler, settings.racks.label)
     if as_json:
         print(to_json(vars(plan) | vars(advice)))
     else:

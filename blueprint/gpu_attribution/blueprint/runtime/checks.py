@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.core.settings.kueue import KUEUE
 from gpu_attribution.blueprint.diagnosis import wiring
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.features.alerts.commands import check_alerts
-from gpu_attribution.blueprint.fleet.racks.checks import check_racks
+from gpu_attribution.blueprint.fleet.racks.status import check_racks
 from gpu_attribution.blueprint.runtime.clock_checks import check_clocks
 from gpu_attribution.blueprint.schedulers.kueue.checks import check_kueue
 from gpu_attribution.blueprint.schedulers.routing import cursor_name

@@ -4,8 +4,7 @@ import shlex
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from gpu_attribution.blueprint.fleet.racks.placement import Placement
-from gpu_attribution.blueprint.fleet.racks.requests import Advice
+from gpu_attribution.blueprint.fleet.racks.placement import Advice, Placement
 from gpu_attribution.blueprint.fleet.racks.slices import SlicePlan
 from gpu_attribution.cli.render.terminal import Line, heading, note, table
 from gpu_attribution.engine.text.hostlist import fold

@@ -1,19 +1,21 @@
 """A cluster's racks as they are now, with what the store knows of their nodes."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
 
+from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.fleet.racks import slices
 from gpu_attribution.blueprint.fleet.reliability.availability import measured_unavailability
 from gpu_attribution.blueprint.fleet.suspects.nodes_to_avoid import avoided_nodes
-from gpu_attribution.blueprint.fleet.topology.cache import ClusterRacks
+from gpu_attribution.blueprint.fleet.topology.cache import ClusterRacks, atlas_of
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.model.inputs import State
+from gpu_attribution.engine.text.wording import listed, plural
 from gpu_attribution.rules.findings.racks.topology import Topology
 
 HOW_TO_GIVE_DOMAINS = (
@@ -93,3 +95,31 @@ def _rack(fleet: Topology, name: str, members: Iterable[str]) -> Rack:
         states=dict(sorted(Counter(each.state for each in states.values()).items())),
         nodes=tuple(RackNode(node, each.state, each.reason, node in fleet.suspects) for node, each in states.items()),
     )
+
+
+def check_racks(config: Config) -> Iterator[Check]:
+    clusters = atlas_of(config).clusters() if config.racks.enabled else []
+    for racks in clusters:
+        yield _check(f"racks of {racks.name}" if len(clusters) > 1 else "racks", racks, config)
+
+
+def _check(subject: str, racks: ClusterRacks, config: Config) -> Check:
+    patience = 4 * config.racks.timeout
+    fleet, problem = racks.domains.get(patience)
+    if problem and config.racks.file:
+        return Check(subject, "failed", problem, "Correct racks.file, or the file that it names.")
+    if not (fleet and fleet.domains):
+        why = f" ({problem})." if problem else f". {HOW_TO_GIVE_DOMAINS}"
+        return Check(subject, "ok", f"no NVLink domains found, so no spare is named{why}")
+    found = f"{plural(len(fleet.domains), 'NVLink domain')} with {plural(len(fleet.node_domains), 'node')}"
+    found += f", from {fleet.source}"
+    present, problem = racks.present.get(patience)
+    if problem or not present:
+        return Check(subject, "warning", f"{found}; {problem}", "Without the nodes' states, no spare is named.")
+    if racks.source and (unknown := [node for node in fleet.node_domains if node not in present[1]]):
+        # One file may serve several clusters.
+        shared = config.racks.file and len(atlas_of(config).clusters()) > 1 and len(unknown) < len(fleet.node_domains)
+        if not shared:
+            fix = "Spell nodes as the scheduler does. On Slurm, a node must be in a partition."
+            return Check(subject, "warning", f"{found}; the scheduler does not list {listed(unknown)}", fix)
+    return Check(subject, "ok", found)
