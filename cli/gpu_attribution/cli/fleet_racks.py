@@ -24,7 +24,7 @@ def racks(
 ) -> None:
     """Show each NVLink domain's free, busy and unavailable nodes."""
     from gpu_attribution.blueprint.fleet.racks import status
-    from gpu_attribution.blueprint.fleet.topology.cache import atlas_of
+    from gpu_attribution.blueprint.fleet.topology.cache import get_topology_cache
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli.render import racks as rack_tables
     from gpu_attribution.cli.render import terminal
@@ -33,7 +33,7 @@ def racks(
     from gpu_attribution.rules.findings.racks import state_file
 
     settings = options.configuration(context, config)
-    atlas, database = atlas_of(settings), Database(settings.database())
+    atlas, database = get_topology_cache(settings), Database(settings.database())
     if save:
         saved = state_file.dump(status.with_jobs(atlas.one(cluster), settings, database))
         try:

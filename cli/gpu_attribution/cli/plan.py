@@ -40,10 +40,10 @@ def slices(
     basis: Basis = "given"
     fleet = None
     if not (racks and nodes_per_rack):
-        from gpu_attribution.blueprint.fleet.topology.cache import atlas_of
+        from gpu_attribution.blueprint.fleet.topology.cache import get_topology_cache
 
         settings = options.configuration(context, config)
-        fleet = atlas_of(settings).one(cluster).required(4 * settings.racks.timeout)
+        fleet = get_topology_cache(settings).one(cluster).required(4 * settings.racks.timeout)
     sizes = rack_sizes(fleet, racks, nodes_per_rack)
     if unavailable is None:
         from gpu_attribution.blueprint.fleet.racks.status import unavailability
@@ -88,7 +88,7 @@ def place(
     from dataclasses import replace
 
     from gpu_attribution.blueprint.fleet.racks import placement, status
-    from gpu_attribution.blueprint.fleet.topology.cache import atlas_of, read_file
+    from gpu_attribution.blueprint.fleet.topology.cache import get_topology_cache, read_topology_file
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli.render import racks as rack_tables
     from gpu_attribution.cli.render import terminal
@@ -97,9 +97,9 @@ def place(
 
     settings = options.configuration(context, config)
     if state:
-        fleet = read_file(state)
+        fleet = read_topology_file(state)
     else:
-        fleet = status.with_jobs(atlas_of(settings).one(cluster), settings, Database(settings.database()))
+        fleet = status.with_jobs(get_topology_cache(settings).one(cluster), settings, Database(settings.database()))
     fleet = replace(fleet, suspects=fleet.suspects.union(expand(exclude) if exclude else ()))
     plan = placement.place(fleet, nodes, size, partition, time_limit)
     advice = advice(plan, fleet, scheduler or fleet.scheduler, settings.racks.label)

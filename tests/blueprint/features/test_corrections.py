@@ -8,7 +8,7 @@ from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.core.records import key_of
 from gpu_attribution.blueprint.features.corrections.recording import stored_attempt
-from gpu_attribution.blueprint.fleet.suspects.nodes_to_avoid import avoided_nodes
+from gpu_attribution.blueprint.fleet.suspects.nodes_to_avoid import find_nodes_to_avoid
 from gpu_attribution.blueprint.fleet.suspects.survey import latest_survey
 from gpu_attribution.blueprint.store import nodes, totals
 from gpu_attribution.blueprint.store.corrections import Corrections
@@ -32,7 +32,7 @@ def figures(site):
     return {
         "totals": {each.cause: each.jobs for each in totals.totals_since(site.database, DAY, 0, None)},
         "blamed": [each.node for each in nodes.recently_blamed(site.database, 0, None, 8)],
-        "avoided": set(avoided_nodes(site.database, load_config(site.path), None)),
+        "avoided": set(find_nodes_to_avoid(site.database, load_config(site.path), None)),
         "jobs and interruptions by the infrastructure": reliability,
         "failures": history,
     }

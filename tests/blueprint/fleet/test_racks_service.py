@@ -9,7 +9,7 @@ import yaml
 
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.connectors import BackendError
-from gpu_attribution.blueprint.fleet.topology.cache import Cached
+from gpu_attribution.blueprint.fleet.topology.cache import CachedCall
 from gpu_attribution.blueprint.fleet.topology.slurm import SlurmRacks
 from helpers.support import attribution, diagnose_paths, findings
 
@@ -171,7 +171,7 @@ def test_a_hung_call_is_made_once_and_the_last_answer_outlives_a_failure():
             raise BackendError("down")
         return "racks"
 
-    cached = Cached(load, 0)
+    cached = CachedCall(load, 0)
     assert [cached.get(0), cached.get(0)] == [(None, "no answer yet")] * 2
     threading.Timer(0.05, answering.set).start()
     assert [cached.get(60), cached.get(60), len(calls)] == [("racks", None), ("racks", "down"), 2]

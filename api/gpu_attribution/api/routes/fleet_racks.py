@@ -9,7 +9,7 @@ from gpu_attribution.api.context import Here, may_read
 from gpu_attribution.api.problems import documented
 from gpu_attribution.blueprint.diagnosis.lookup import Name
 from gpu_attribution.blueprint.fleet.racks import slices, status
-from gpu_attribution.blueprint.fleet.topology.cache import atlas_of
+from gpu_attribution.blueprint.fleet.topology.cache import get_topology_cache
 
 router = APIRouter(prefix="/v1/fleet", dependencies=[Depends(may_read)], responses=documented(401, 403, 422))
 
@@ -22,7 +22,7 @@ class FleetRacks(BaseModel):
 def get_fleet_racks(here: Here, cluster: Name | None = None) -> FleetRacks:
     """Each NVLink domain with its nodes' states. If the scheduler is down, `problem` says so beside the last known."""
     config, database = here.service.config, here.service.database
-    atlas = atlas_of(config)
+    atlas = get_topology_cache(config)
     return FleetRacks(
         clusters=[
             status.survey(each.name, *status.look(each, config, database, config.racks.timeout))
@@ -41,7 +41,7 @@ def get_fleet_slices(
 ) -> slices.SlicePlan:
     """The nodes that each slice size leaves usable; by default for this fleet's racks and measured unavailability."""
     config = here.service.config
-    fleet = None if racks and nodes_per_rack else atlas_of(config).one(cluster).required(config.racks.timeout)
+    fleet = None if racks and nodes_per_rack else get_topology_cache(config).one(cluster).required(config.racks.timeout)
     sizes = slices.rack_sizes(fleet, racks, nodes_per_rack)
     if unavailable is None:
         return slices.plan_slices(sizes, *status.unavailability(config, here.service.database, cluster))

@@ -5,14 +5,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 
-from gpu_attribution.blueprint.fleet.topology.cache import ClusterRacks, atlas_of
-from gpu_attribution.blueprint.fleet.topology.evidence import piece_of
-
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.demo.clusters import LARGE, SEGMENT, SMALL, Cluster
 from gpu_attribution.blueprint.demo.job_faults import SUCCESS
 from gpu_attribution.blueprint.demo.jobs import Job
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
+from gpu_attribution.blueprint.fleet.topology.cache import ClusterRacks, get_topology_cache
+from gpu_attribution.blueprint.fleet.topology.evidence import make_topology_item
 from gpu_attribution.engine.model.inputs import NodeState
 from gpu_attribution.rules.findings.racks.topology import RunningJob, Topology
 
@@ -43,7 +42,9 @@ class FictionalRacks:
 
 
 def stand_in_for_the_scheduler(config: Config) -> None:
-    atlas_of(config).fix([ClusterRacks("slurm", each.name, FictionalRacks(each), None) for each in (LARGE, SMALL)])
+    get_topology_cache(config).fix(
+        [ClusterRacks("slurm", each.name, FictionalRacks(each), None) for each in (LARGE, SMALL)]
+    )
 
 
 def with_racks(dossier: EvidenceSet, job: Job) -> EvidenceSet:
@@ -53,7 +54,7 @@ def with_racks(dossier: EvidenceSet, job: Job) -> EvidenceSet:
     cluster, own = job.project.cluster, set(job.nodes)
     states = _states((rack for rack in cluster.racks if own.intersection(rack)), random.Random(job.id))
     fleet = replace(_topology(cluster), as_of=job.end, states=states | dict.fromkeys(own, NodeState("idle")))
-    piece = piece_of(fleet, job.nodes, None, min(SEGMENT, len(own)))
+    piece = make_topology_item(fleet, job.nodes, None, min(SEGMENT, len(own)))
     return replace(dossier, pieces=[*dossier.pieces, piece])
 
 

@@ -27,7 +27,7 @@ from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.scope import terminal_state
 from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence
 from gpu_attribution.blueprint.evidence.supplies import Supply
-from gpu_attribution.blueprint.fleet.topology.evidence import rack_pieces
+from gpu_attribution.blueprint.fleet.topology.evidence import topology_evidence
 from gpu_attribution.engine import Coverage, Diagnosis, Timeline
 from gpu_attribution.engine.conclude.coverage import late_nodes
 from gpu_attribution.engine.text.clock import fixed_zone, offset_at, parse_zone
@@ -113,7 +113,7 @@ class Pipeline:
         offered, scheduler = collectors or self.collectors, attempt.workload.scheduler
         serving = {name: each for name, each in offered.items() if wiring.serves(name, scheduler, self.config)}
         collected = collect(serving, widened, self._zone)
-        racks = rack_pieces(self.config, attempt, lambda: self._suspects(attempt))
+        racks = topology_evidence(self.config, attempt, lambda: self._suspects(attempt))
         # Files last, as only their size is in the hands of the job's owner alone.
         pieces = sorted(collected.pieces, key=lambda piece: piece.header.collector == "job_files")
         pieces = self._with_shared_marked(pieces, attempt)
@@ -134,7 +134,7 @@ class Pipeline:
         """From the scheduler's record alone, if that shows the attempt succeeded."""
         if terminal_state(attempt.workload.state) != "pass" or self._has_supply(attempt):
             return None
-        dossier = self._dossier(replace(attempt, coverage=()), rack_pieces(self.config, attempt), (NOT_READ,))
+        dossier = self._dossier(replace(attempt, coverage=()), topology_evidence(self.config, attempt), (NOT_READ,))
         diagnosis = analyse_evidence(dossier, self.ruleset).diagnosis
         return Outcome(attempt, diagnosis, dossier) if diagnosis.cause == "none" else None
 

@@ -5,7 +5,7 @@ from collections import Counter
 from fastapi import APIRouter, Depends, Response
 
 from gpu_attribution.blueprint.fleet.racks import slices, status
-from gpu_attribution.blueprint.fleet.topology.cache import atlas_of
+from gpu_attribution.blueprint.fleet.topology.cache import get_topology_cache
 from gpu_attribution.dashboard.job_list import OptionalName
 from gpu_attribution.dashboard.sign_in import require_sign_in
 from gpu_attribution.dashboard.site import Here
@@ -28,7 +28,7 @@ _LOOKS = {
 
 @router.get("/fleet/racks")
 def racks(site: Here, cluster: OptionalName = None) -> Response:
-    atlas = atlas_of(site.config)
+    atlas = get_topology_cache(site.config)
     chosen = atlas.one(cluster, _PATIENCE) if cluster else atlas.clusters()[0]
     fleet, problem = status.look(chosen, site.config, site.database, _PATIENCE)
     found = status.survey(chosen.name, fleet, problem)

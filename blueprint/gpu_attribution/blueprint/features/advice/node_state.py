@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.fleet.topology.cache import ClusterRacks, RackSource, atlas_of
-from gpu_attribution.blueprint.fleet.topology.kubernetes import KubernetesRacks
-from gpu_attribution.blueprint.fleet.topology.slurm import SlurmRacks
-
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.settings.kueue import KUEUE, KueueSettings
+from gpu_attribution.blueprint.fleet.topology.cache import ClusterRacks, RackSource, get_topology_cache
+from gpu_attribution.blueprint.fleet.topology.kubernetes import KubernetesRacks
+from gpu_attribution.blueprint.fleet.topology.slurm import SlurmRacks
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import repairs
 from gpu_attribution.engine.errors import WrongCall
@@ -81,7 +80,7 @@ _beyond_the_atlas: dict[tuple[object, str, str | None], ClusterRacks] = {}
 
 def cluster_of(config: Config, scheduler: str, cluster: str | None) -> ClusterRacks:
     """Not by `Atlas.of`, which may wait for a hung controller to tell its name, and asks nothing if racks are off."""
-    atlas, cluster = atlas_of(config), cluster if scheduler == "slurm" else None
+    atlas, cluster = get_topology_cache(config), cluster if scheduler == "slurm" else None
     for each in atlas.clusters():
         if each.source and (each.scheduler, each.cluster) == (scheduler, cluster):
             return each

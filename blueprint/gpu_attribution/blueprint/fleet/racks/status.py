@@ -10,8 +10,8 @@ from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.fleet.racks import slices
 from gpu_attribution.blueprint.fleet.reliability.availability import measured_unavailability
-from gpu_attribution.blueprint.fleet.suspects.nodes_to_avoid import avoided_nodes
-from gpu_attribution.blueprint.fleet.topology.cache import ClusterRacks, atlas_of
+from gpu_attribution.blueprint.fleet.suspects.nodes_to_avoid import find_nodes_to_avoid
+from gpu_attribution.blueprint.fleet.topology.cache import ClusterRacks, get_topology_cache
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.model.inputs import State
@@ -58,7 +58,7 @@ def look(racks: ClusterRacks, config: Config, database: Database, patience: floa
     if not (fleet and fleet.domains):
         return Topology(), problem
     racks.present.get(0)  # so that the scheduler works while the store does
-    suspects = frozenset(filter(None, map(fleet.spell, avoided_nodes(database, config, racks.cluster))))
+    suspects = frozenset(filter(None, map(fleet.spell, find_nodes_to_avoid(database, config, racks.cluster))))
     present, late = racks.present.get(patience)
     as_of, states = present if present and present[1] else (None, {})
     return replace(fleet, as_of=as_of, states=states, suspects=suspects), late or problem
@@ -98,7 +98,7 @@ def _rack(fleet: Topology, name: str, members: Iterable[str]) -> Rack:
 
 
 def check_racks(config: Config) -> Iterator[Check]:
-    clusters = atlas_of(config).clusters() if config.racks.enabled else []
+    clusters = get_topology_cache(config).clusters() if config.racks.enabled else []
     for racks in clusters:
         yield _check(f"racks of {racks.name}" if len(clusters) > 1 else "racks", racks, config)
 
@@ -118,7 +118,11 @@ def _check(subject: str, racks: ClusterRacks, config: Config) -> Check:
         return Check(subject, "warning", f"{found}; {problem}", "Without the nodes' states, no spare is named.")
     if racks.source and (unknown := [node for node in fleet.node_domains if node not in present[1]]):
         # One file may serve several clusters.
-        shared = config.racks.file and len(atlas_of(config).clusters()) > 1 and len(unknown) < len(fleet.node_domains)
+        shared = (
+            config.racks.file
+            and len(get_topology_cache(config).clusters()) > 1
+            and len(unknown) < len(fleet.node_domains)
+        )
         if not shared:
             fix = "Spell nodes as the scheduler does. On Slurm, a node must be in a partition."
             return Check(subject, "warning", f"{found}; the scheduler does not list {listed(unknown)}", fix)

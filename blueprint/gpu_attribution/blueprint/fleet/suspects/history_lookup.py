@@ -36,9 +36,9 @@ class Recall:
 
     def suspects(self, cluster: str | None) -> frozenset[str]:
         """As of now. They decide only which spare is named, never a verdict."""
-        from gpu_attribution.blueprint.fleet.suspects.nodes_to_avoid import avoided_nodes
+        from gpu_attribution.blueprint.fleet.suspects.nodes_to_avoid import find_nodes_to_avoid
 
-        return avoided_nodes(self._database, self._config, cluster)
+        return find_nodes_to_avoid(self._database, self._config, cluster)
 
     def piece_for(self, diagnosis: Diagnosis) -> EvidenceItem | None:
         """For the GPUs that reported anything in it, and for its nodes if they may be at fault. None if it is empty."""

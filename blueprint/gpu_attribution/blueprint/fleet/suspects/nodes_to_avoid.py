@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.store.nodes import unresolved_faults
 _REMEMBERED_SECONDS = 7 * 86400
 
 
-def avoided_nodes(database: Database, config: Config, cluster: str | None) -> frozenset[str]:
+def find_nodes_to_avoid(database: Database, config: Config, cluster: str | None) -> frozenset[str]:
     """Suspects, and nodes blamed lately that have since been neither repaired nor used with success."""
     from gpu_attribution.blueprint.fleet.suspects.survey import suspect_nodes
 

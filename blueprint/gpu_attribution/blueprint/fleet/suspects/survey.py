@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from gpu_attribution.blueprint.fleet.topology.cache import atlas_of
 from sqlalchemy import Connection, func, select
 
 from gpu_attribution.blueprint.core.config import Config
@@ -22,6 +21,7 @@ from gpu_attribution.blueprint.fleet.suspects.incidents import incidents_in
 from gpu_attribution.blueprint.fleet.suspects.model import MOST_JOBS_SHOWN, Found, Incident, JobShown, Shown, Survey
 from gpu_attribution.blueprint.fleet.suspects.nodes import suspect_nodes_in
 from gpu_attribution.blueprint.fleet.suspects.stored_links import weak_links_in
+from gpu_attribution.blueprint.fleet.topology.cache import get_topology_cache
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import reading, repairs
 from gpu_attribution.blueprint.store.tables import corrections
@@ -77,7 +77,7 @@ def survey(
     database: Database, config: Config, period: Period, cluster: str | None = None, patience: float | None = None
 ) -> Survey:
     """`patience` is how many seconds to wait for the scheduler to tell its racks."""
-    return survey_with(database, config, period, cluster, atlas_of(config).node_domains(patience=patience))
+    return survey_with(database, config, period, cluster, get_topology_cache(config).node_domains(patience=patience))
 
 
 def survey_with(

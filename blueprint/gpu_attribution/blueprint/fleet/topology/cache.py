@@ -33,7 +33,7 @@ class RackSource(Protocol):
     def jobs(self) -> Sequence[RunningJob]: ...
 
 
-def read_file(path: Path) -> Topology:
+def read_topology_file(path: Path) -> Topology:
     try:
         topology = parse(decode(path.expanduser().read_bytes()))
     except OSError as error:
@@ -48,9 +48,9 @@ class ClusterRacks:
 
     def __init__(self, scheduler: str, cluster: str | None, source: RackSource | None, file: Path | None) -> None:
         self.scheduler, self.cluster, self.source, self._file = scheduler, cluster, source, file
-        self._own_name = Cached(lambda: source.own_name() if source else None, _DOMAINS_SECONDS)
-        self.domains = Cached(self._domains, _DOMAINS_SECONDS)
-        self.present = Cached(self._present, _STATES_SECONDS)
+        self._own_name = CachedCall(lambda: source.own_name() if source else None, _DOMAINS_SECONDS)
+        self.domains = CachedCall(self._domains, _DOMAINS_SECONDS)
+        self.present = CachedCall(self._present, _STATES_SECONDS)
 
     @property
     def name(self) -> str:
@@ -71,14 +71,14 @@ class ClusterRacks:
         return found
 
     def _domains(self) -> Topology:
-        found = read_file(self._file) if self._file else self.source.topology() if self.source else Topology()
+        found = read_topology_file(self._file) if self._file else self.source.topology() if self.source else Topology()
         return Topology(domains=found.domains, source=found.source, enforced=found.enforced, scheduler=self.scheduler)
 
     def _present(self) -> tuple[datetime, Mapping[str, NodeState]]:
         return datetime.now(UTC).replace(microsecond=0), self.source.states() if self.source else {}
 
 
-class Atlas:
+class TopologyCache:
     def __init__(self, config: Config) -> None:
         self.config = config
         self._lock = threading.Lock()
@@ -141,36 +141,36 @@ class Atlas:
         return None
 
 
-_atlases: dict[int, Atlas] = {}
+_atlases: dict[int, TopologyCache] = {}
 
 
-def atlas_of(config: Config) -> Atlas:
+def get_topology_cache(config: Config) -> TopologyCache:
     """One for each configuration, so that diagnoses, routes and pages share its answers."""
-    return _atlases.get(id(config)) or _atlases.setdefault(id(config), Atlas(config))
+    return _atlases.get(id(config)) or _atlases.setdefault(id(config), TopologyCache(config))
 
 
 T = TypeVar("T")
 _RETRY_SECONDS = 60
 
 
-class Answer(NamedTuple, Generic[T]):
+class CachedResult(NamedTuple, Generic[T]):
     # The last one that came, if any did.
     value: T | None
     # Why there is no newer one.
     problem: str | None
 
 
-class Cached(Generic[T]):
+class CachedCall(Generic[T]):
     """One call at a time, in a thread of its own, so that nobody waits for a hung scheduler longer than they choose."""
 
     def __init__(self, load: Callable[[], T], seconds: float) -> None:
         self._load, self._seconds = load, seconds
         self._lock = threading.Lock()
-        self._answer: Answer[T] = Answer(None, None)
+        self._answer: CachedResult[T] = CachedResult(None, None)
         self._expires = self._began = 0.0
         self._thread: threading.Thread | None = None
 
-    def get(self, patience: float) -> Answer[T]:
+    def get(self, patience: float) -> CachedResult[T]:
         """Patience runs from when the call began, so one that hangs delays only the first to ask."""
         with self._lock:
             if time.monotonic() >= self._expires and not (self._thread and self._thread.is_alive()):
@@ -180,12 +180,12 @@ class Cached(Generic[T]):
             thread, began = self._thread, self._began
         if thread:
             thread.join(max(0, began + patience - time.monotonic()))
-        return Answer(self._answer.value, "no answer yet") if thread and thread.is_alive() else self._answer
+        return CachedResult(self._answer.value, "no answer yet") if thread and thread.is_alive() else self._answer
 
     def _renew(self) -> None:
         try:
-            self._answer, seconds = Answer(self._load(), None), self._seconds
+            self._answer, seconds = CachedResult(self._load(), None), self._seconds
         except Exception as error:  # nothing that goes wrong here may cost a diagnosis
             problem = str(error) if isinstance(error, BackendError | InputError) else f"{type(error).__name__}: {error}"
-            self._answer, seconds = Answer(self._answer.value, problem), min(self._seconds, _RETRY_SECONDS)
+            self._answer, seconds = CachedResult(self._answer.value, problem), min(self._seconds, _RETRY_SECONDS)
         self._expires = time.monotonic() + seconds

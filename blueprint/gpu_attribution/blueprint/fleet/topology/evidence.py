@@ -8,21 +8,21 @@ from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.scope import terminal_state
-from gpu_attribution.blueprint.fleet.topology.cache import atlas_of
+from gpu_attribution.blueprint.fleet.topology.cache import get_topology_cache
 from gpu_attribution.rules.findings.racks.topology import Topology
 
 _HEADER = Header(source="nvlink-domains.json", kind="fact", collector="topology", first_line=None)
 _OTHER_DOMAINS = 3
 
 
-def rack_pieces(
+def topology_evidence(
     config: Config, attempt: Attempt, suspects: Callable[[], Collection[str]] = tuple
 ) -> list[EvidenceItem]:
     """None where no domain is known: that is no gap in the evidence."""
     workload, patience = attempt.workload, config.racks.timeout
     if not workload.nodes:
         return []
-    racks = atlas_of(config).of(workload.scheduler or config.scheduler, workload.cluster)
+    racks = get_topology_cache(config).of(workload.scheduler or config.scheduler, workload.cluster)
     whole = racks.domains.get(patience).value or Topology()
     if not any(map(whole.domain_of, workload.nodes)):
         return []
@@ -31,10 +31,12 @@ def rack_pieces(
         if present and present[1] and not problem:
             avoided = frozenset(filter(None, map(whole.spell, suspects())))
             whole = replace(whole, as_of=present[0], states=present[1], suspects=avoided)
-    return [piece_of(whole, workload.nodes, workload.partition, attempt.segment)]
+    return [make_topology_item(whole, workload.nodes, workload.partition, attempt.segment)]
 
 
-def piece_of(whole: Topology, nodes: Collection[str], partition: str | None, segment: int | None) -> EvidenceItem:
+def make_topology_item(
+    whole: Topology, nodes: Collection[str], partition: str | None, segment: int | None
+) -> EvidenceItem:
     """Only the job's own domains, and a few with room."""
     from gpu_attribution.rules.findings.racks import state_file
 
