@@ -4,7 +4,7 @@ import sys
 import time
 from pathlib import Path
 
-from gpu_attribution.blueprint.fleet.racks.placement import place
+from gpu_attribution.blueprint.fleet.racks.placement import place_job
 from gpu_attribution.rules.findings.racks.topology import Topology
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
@@ -19,7 +19,7 @@ def measure(fleets: list[Topology]) -> None:
         seconds, proven = [], 0
         for fleet in fleets:
             began = time.process_time()
-            plan = place(fleet, nodes, size)
+            plan = place_job(fleet, nodes, size)
             seconds.append(time.process_time() - began)
             proven += plan.fits and plan.optimal
         print(f"{nodes:5} nodes in slices of {size:2}: at most {max(seconds):.2f} CPU s, {proven} proven cheapest")

@@ -35,13 +35,13 @@ def racks(
     settings = options.configuration(context, config)
     atlas, database = get_topology_cache(settings), Database(settings.database())
     if save:
-        saved = state_file.dump(status.with_jobs(atlas.one(cluster), settings, database))
+        saved = state_file.dump(status.topology_with_jobs(atlas.one(cluster), settings, database))
         try:
             save.write_text(saved, "utf-8")
         except OSError as error:
             raise InputError(f"{save}: {error.strerror}") from error
     found = [
-        status.survey(each.name, *status.look(each, settings, database, 4 * settings.racks.timeout))
+        status.describe_racks(each.name, *status.current_topology(each, settings, database, 4 * settings.racks.timeout))
         for each in ([atlas.one(cluster)] if cluster else atlas.clusters())
     ]
     if as_json:

@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from gpu_attribution.blueprint.fleet.racks.placement import advice
 from gpu_attribution.cli import options
 from gpu_attribution.cli.fleet_options import OnlyCluster
 from gpu_attribution.cli.options import AsJson, ConfigFile
@@ -46,11 +45,11 @@ def slices(
         fleet = get_topology_cache(settings).one(cluster).required(4 * settings.racks.timeout)
     sizes = rack_sizes(fleet, racks, nodes_per_rack)
     if unavailable is None:
-        from gpu_attribution.blueprint.fleet.racks.status import unavailability
+        from gpu_attribution.blueprint.fleet.racks.status import estimate_unavailability
         from gpu_attribution.blueprint.store.database import Database
 
         settings = options.configuration(context, config)
-        unavailable, basis = unavailability(settings, Database(settings.database()), cluster)
+        unavailable, basis = estimate_unavailability(settings, Database(settings.database()), cluster)
     plan = plan_slices(sizes, unavailable, basis)
     if as_json:
         print(to_json(plan))
@@ -99,9 +98,11 @@ def place(
     if state:
         fleet = read_topology_file(state)
     else:
-        fleet = status.with_jobs(get_topology_cache(settings).one(cluster), settings, Database(settings.database()))
+        fleet = status.topology_with_jobs(
+            get_topology_cache(settings).one(cluster), settings, Database(settings.database())
+        )
     fleet = replace(fleet, suspects=fleet.suspects.union(expand(exclude) if exclude else ()))
-    plan = placement.place(fleet, nodes, size, partition, time_limit)
+    plan = placement.place_job(fleet, nodes, size, partition, time_limit)
     advice = advice(plan, fleet, scheduler or fleet.scheduler, settings.racks.label)
     if as_json:
         print(to_json(vars(plan) | vars(advice)))

@@ -5,7 +5,7 @@ from itertools import combinations
 
 import pytest
 
-from gpu_attribution.blueprint.fleet.racks.placement import place
+from gpu_attribution.blueprint.fleet.racks.placement import place_job
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.inputs import NodeState
 from gpu_attribution.rules.findings.racks.topology import RunningJob, Topology
@@ -37,7 +37,7 @@ def test_plans_match_brute_force():
     outcomes = Counter()
     for seed in range(400):
         fleet, slices, size = small_fleet(seed), 1 + seed % 3, 1 + seed // 3 % 3
-        plan, least = place(fleet, slices * size, size), least_cost(fleet, slices, size)
+        plan, least = place_job(fleet, slices * size, size), least_cost(fleet, slices, size)
         assert (plan.cost if plan.fits else None, plan.optimal) == (least, True), seed
         if plan.fits:
             assert_sound(fleet, plan)
@@ -50,34 +50,37 @@ def test_one_job_across_two_racks_can_be_cheaper_than_each_racks_cheapest():
         return RunningJob(id=name, nodes=nodes, kind="checkpointing", cost=cost)
 
     jobs = [job("wide", 5, "r1-n01", "r2-n01"), job("a", 3, "r3-n01"), job("b", 3, "r4-n01")]
-    assert [each.id for each in place(fleet_of(racks_of(4, 2), jobs), 4, 2).preempt] == ["wide"]
+    assert [each.id for each in place_job(fleet_of(racks_of(4, 2), jobs), 4, 2).preempt] == ["wide"]
 
 
 def test_a_node_in_use_by_a_hidden_job_is_not_taken():
     seen = fleet_of(racks_of(1, 2), [RunningJob(id="1", nodes=("r1-n01",), kind="checkpointing")])
     hidden = Topology(domains=seen.domains, states=seen.states)
-    assert (place(seen, 2).fits, place(hidden, 2).fits) == (True, False)
+    assert (place_job(seen, 2).fits, place_job(hidden, 2).fits) == (True, False)
 
 
 def test_a_job_gets_the_fewest_racks_and_the_tightest_that_keeps_a_spare():
     out = ["r2-n01", "r2-n02", "r3-n01", "r3-n02", "r3-n03", "r3-n04"]
     fleet = fleet_of(racks_of(3, 8), out=out)
-    assert [[each.domain for each in place(fleet, nodes, 4).domains] for nodes in (4, 8)] == [["rack2"], ["rack1"]]
+    assert [[each.domain for each in place_job(fleet, nodes, 4).domains] for nodes in (4, 8)] == [["rack2"], ["rack1"]]
 
 
 def test_a_job_is_kept_within_one_partition():
     domains = racks_of(2, 2)
     states = {node: NodeState("idle", None, (f"p-{name}",)) for name, nodes in domains.items() for node in nodes}
     fleet = Topology(domains=domains, states=states)
-    assert (place(fleet, 2, 2, "p-rack2").nodes, place(fleet, 4, 2, "p-rack2").fits) == (domains["rack2"], False)
+    assert (place_job(fleet, 2, 2, "p-rack2").nodes, place_job(fleet, 4, 2, "p-rack2").fits) == (
+        domains["rack2"],
+        False,
+    )
     for partition in (None, "typo"):
         with pytest.raises(WrongCall, match="p-rack1, p-rack2"):
-            place(fleet, 2, 2, partition)
+            place_job(fleet, 2, 2, partition)
 
 
 def test_a_search_that_runs_out_of_time_says_so_and_still_gives_a_sound_plan():
     fleet = busy_fleet(1, racks=32)
-    hurried, best = place(fleet, 64, 16, seconds=0), place(fleet, 64, 16, seconds=600)
+    hurried, best = place_job(fleet, 64, 16, seconds=0), place_job(fleet, 64, 16, seconds=600)
     assert_sound(fleet, hurried)
     assert (hurried.optimal, best.optimal) == (False, True) and "a cheaper plan may exist" in hurried.summary
     assert hurried.least_cost <= best.cost <= hurried.cost
@@ -86,4 +89,4 @@ def test_a_search_that_runs_out_of_time_says_so_and_still_gives_a_sound_plan():
 @pytest.mark.parametrize(("nodes", "size", "problem"), [(20, 16, "ask for 16 or 32"), (38, 19, "largest has 18")])
 def test_an_impossible_shape_is_a_wrong_call(nodes, size, problem):
     with pytest.raises(WrongCall, match=problem):
-        place(fleet_of(racks_of(4, 18)), nodes, size)
+        place_job(fleet_of(racks_of(4, 18)), nodes, size)

@@ -25,7 +25,7 @@ def get_fleet_racks(here: Here, cluster: Name | None = None) -> FleetRacks:
     atlas = get_topology_cache(config)
     return FleetRacks(
         clusters=[
-            status.survey(each.name, *status.look(each, config, database, config.racks.timeout))
+            status.describe_racks(each.name, *status.current_topology(each, config, database, config.racks.timeout))
             for each in ([atlas.one(cluster)] if cluster else atlas.clusters())
         ]
     )
@@ -35,8 +35,8 @@ def get_fleet_racks(here: Here, cluster: Name | None = None) -> FleetRacks:
 def get_fleet_slices(
     here: Here,
     cluster: Name | None = None,
-    racks: Annotated[int | None, Query(ge=1, le=slices.MOST_RACKS)] = None,
-    nodes_per_rack: Annotated[int | None, Query(ge=1, le=slices.LARGEST_RACK)] = None,
+    racks: Annotated[int | None, Query(ge=1, le=slices.MAX_RACKS)] = None,
+    nodes_per_rack: Annotated[int | None, Query(ge=1, le=slices.MAX_RACK_NODES)] = None,
     unavailable: Annotated[float | None, Query(ge=0, le=1)] = None,
 ) -> slices.SlicePlan:
     """The nodes that each slice size leaves usable; by default for this fleet's racks and measured unavailability."""
@@ -44,5 +44,5 @@ def get_fleet_slices(
     fleet = None if racks and nodes_per_rack else get_topology_cache(config).one(cluster).required(config.racks.timeout)
     sizes = slices.rack_sizes(fleet, racks, nodes_per_rack)
     if unavailable is None:
-        return slices.plan_slices(sizes, *status.unavailability(config, here.service.database, cluster))
+        return slices.plan_slices(sizes, *status.estimate_unavailability(config, here.service.database, cluster))
     return slices.plan_slices(sizes, unavailable)

@@ -4,7 +4,7 @@ import shlex
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from gpu_attribution.blueprint.fleet.racks.placement import Advice, Placement
+from gpu_attribution.blueprint.fleet.racks.placement import JobPlacement, SchedulerRequest
 from gpu_attribution.blueprint.fleet.racks.slices import SlicePlan
 from gpu_attribution.cli.render.terminal import Line, heading, note, table
 from gpu_attribution.engine.text.hostlist import fold
@@ -71,7 +71,7 @@ def slices(plan: SlicePlan) -> list[Line]:
     ]
 
 
-def placement(plan: Placement, advice: Advice) -> list[Line]:
+def placement(plan: JobPlacement, advice: SchedulerRequest) -> list[Line]:
     lines = note(plan.summary, "bold")
     avoided = [shorten(fold(plan.suspects_avoided), 200)] if plan.suspects_avoided else []
     lines += note(

@@ -30,14 +30,14 @@ _LOOKS = {
 def racks(site: Here, cluster: OptionalName = None) -> Response:
     atlas = get_topology_cache(site.config)
     chosen = atlas.one(cluster, _PATIENCE) if cluster else atlas.clusters()[0]
-    fleet, problem = status.look(chosen, site.config, site.database, _PATIENCE)
-    found = status.survey(chosen.name, fleet, problem)
+    fleet, problem = status.current_topology(chosen, site.config, site.database, _PATIENCE)
+    found = status.describe_racks(chosen.name, fleet, problem)
     looks = {node.name: _look(node) for rack in found.racks for node in rack.nodes}
     notable = [(rack, node) for rack in found.racks for node in rack.nodes if node.suspect or _is_out(node)]
     plan = None
-    if found.racks and max(rack.size for rack in found.racks) <= slices.LARGEST_RACK:
+    if found.racks and max(rack.size for rack in found.racks) <= slices.MAX_RACK_NODES:
         sizes = slices.rack_sizes(fleet, None, None)
-        plan = slices.plan_slices(sizes, *status.unavailability(site.config, site.database, chosen.cluster))
+        plan = slices.plan_slices(sizes, *status.estimate_unavailability(site.config, site.database, chosen.cluster))
     in_service = [sum(not _is_out(node) for node in rack.nodes) for rack in found.racks]
     return site.page(
         "racks.html",

@@ -24,7 +24,7 @@ class Share:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Placement:
+class JobPlacement:
     fits: bool
     node_count: int
     slice: int
@@ -41,13 +41,13 @@ class Placement:
     least_cost: float = 0.0
 
 
-def place(
+def place_job(
     fleet: Topology, nodes: int, size: int | None = None, partition: str | None = None, seconds: float = 20
-) -> Placement:
+) -> JobPlacement:
     _require_states(fleet, partition)
     size = _checked_size(fleet, nodes, size)
     slices, holders = nodes // size, _holders(fleet, partition)
-    result = Placement(
+    result = JobPlacement(
         fits=False,
         node_count=nodes,
         slice=size,
@@ -152,7 +152,7 @@ _KUEUE = "kueue.x-k8s.io"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Advice:
+class SchedulerRequest:
     # One or the other, by the scheduler.
     slurm_flags: list[str] = field(default_factory=list)
     pod_template: dict[str, Any] | None = None
@@ -160,10 +160,10 @@ class Advice:
     release_commands: list[str] = field(default_factory=list)
 
 
-def advice(plan: Placement, fleet: Topology, scheduler: str | None, label: str) -> Advice:
+def make_scheduler_request(plan: JobPlacement, fleet: Topology, scheduler: str | None, label: str) -> SchedulerRequest:
     if not plan.fits:
-        return Advice()
-    return Advice(
+        return SchedulerRequest()
+    return SchedulerRequest(
         slurm_flags=[] if scheduler == KUEUE else _slurm_flags(plan, fleet),
         pod_template=_pod_template(plan, fleet, label) if scheduler == KUEUE else None,
         preempt_commands=_commands(plan, scheduler, release=False),
@@ -171,7 +171,7 @@ def advice(plan: Placement, fleet: Topology, scheduler: str | None, label: str) 
     )
 
 
-def _slurm_flags(plan: Placement, fleet: Topology) -> list[str]:
+def _slurm_flags(plan: JobPlacement, fleet: Topology) -> list[str]:
     """Slurm refuses --segment unless it has a block topology of its own."""
     return [
         f"--nodes={plan.node_count}",
@@ -181,7 +181,7 @@ def _slurm_flags(plan: Placement, fleet: Topology) -> list[str]:
     ]
 
 
-def _pod_template(plan: Placement, fleet: Topology, label: str) -> dict[str, Any]:
+def _pod_template(plan: JobPlacement, fleet: Topology, label: str) -> dict[str, Any]:
     """For one pod a node. Without the label on the nodes, the affinity alone keeps the slices whole."""
     if plan.slice == plan.node_count:
         annotations = {f"{_KUEUE}/podset-required-topology": label}
@@ -196,7 +196,7 @@ def _pod_template(plan: Placement, fleet: Topology, label: str) -> dict[str, Any
     return {"metadata": {"annotations": annotations if usable else {}}, "spec": {"affinity": affinity}}
 
 
-def _commands(plan: Placement, scheduler: str | None, *, release: bool) -> list[str]:
+def _commands(plan: JobPlacement, scheduler: str | None, *, release: bool) -> list[str]:
     """The jobs are held, or they would take the nodes back."""
     ids = [job.id for job in plan.preempt]
     if scheduler != KUEUE:

@@ -9,8 +9,8 @@ from typing import Literal
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.rules.findings.racks.topology import Topology
 
-LARGEST_RACK = 576
-MOST_RACKS = 1_000_000
+MAX_RACK_NODES = 576
+MAX_RACKS = 1_000_000
 # Near the 2.32% of the InfiniteHBD trace.
 ASSUMED_UNAVAILABLE = 0.02
 
@@ -52,8 +52,8 @@ def plan_slices(sizes: Mapping[int, int], unavailable: float, basis: Basis = "gi
     """Nodes fail independently, and the queue is full."""
     if not 0 <= unavailable <= 1:
         raise WrongCall("unavailable: should be a share from 0 to 1, such as 0.02")
-    if (largest := max(sizes)) > LARGEST_RACK:
-        raise WrongCall(f"a domain of {largest:,} nodes is larger than the limit of {LARGEST_RACK}")
+    if (largest := max(sizes)) > MAX_RACK_NODES:
+        raise WrongCall(f"a domain of {largest:,} nodes is larger than the limit of {MAX_RACK_NODES}")
     # How many racks are expected to have each number of nodes in service.
     expected = [0.0] * (largest + 1)
     for size, racks in sizes.items():

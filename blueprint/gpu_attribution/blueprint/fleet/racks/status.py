@@ -52,7 +52,9 @@ class RackSurvey:
     racks: tuple[Rack, ...]
 
 
-def look(racks: ClusterRacks, config: Config, database: Database, patience: float) -> tuple[Topology, str | None]:
+def current_topology(
+    racks: ClusterRacks, config: Config, database: Database, patience: float
+) -> tuple[Topology, str | None]:
     """The last that is known, and why it is no newer or no more."""
     fleet, problem = racks.domains.get(patience)
     if not (fleet and fleet.domains):
@@ -64,9 +66,9 @@ def look(racks: ClusterRacks, config: Config, database: Database, patience: floa
     return replace(fleet, as_of=as_of, states=states, suspects=suspects), late or problem
 
 
-def with_jobs(racks: ClusterRacks, config: Config, database: Database) -> Topology:
+def topology_with_jobs(racks: ClusterRacks, config: Config, database: Database) -> Topology:
     """All that a placement needs, or an error."""
-    fleet, problem = look(racks, config, database, 4 * config.racks.timeout)
+    fleet, problem = current_topology(racks, config, database, 4 * config.racks.timeout)
     if problem:
         raise BackendError(f"cannot learn the racks of {racks.name}: {problem}")
     if not fleet.domains:
@@ -75,12 +77,12 @@ def with_jobs(racks: ClusterRacks, config: Config, database: Database) -> Topolo
     return replace(fleet, jobs=tuple(job for job in jobs if any(map(fleet.domain_of, job.nodes))))
 
 
-def survey(name: str, fleet: Topology, problem: str | None = None) -> RackSurvey:
+def describe_racks(name: str, fleet: Topology, problem: str | None = None) -> RackSurvey:
     racks = tuple(_rack(fleet, domain, nodes) for domain, nodes in fleet.domains.items())
     return RackSurvey(cluster=name, source=fleet.source, as_of=fleet.as_of, problem=problem, racks=racks)
 
 
-def unavailability(config: Config, database: Database, cluster: str | None) -> tuple[float, slices.Basis]:
+def estimate_unavailability(config: Config, database: Database, cluster: str | None) -> tuple[float, slices.Basis]:
     measured = measured_unavailability(database, cluster, settings=config.fleet)
     return (slices.ASSUMED_UNAVAILABLE, "assumed") if measured is None else (min(measured, 1.0), "measured")
 
