@@ -25,7 +25,7 @@ from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.sacct import parse_sacct
 from gpu_attribution.blueprint.evidence.spool import InMemory
-from gpu_attribution.blueprint.fleet.reliability.files.reading import Stated, read_events, watches_for
+from gpu_attribution.blueprint.fleet.reliability.outage_files import Stated, read_events, watches_for
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling, read_cables
 from gpu_attribution.blueprint.schedulers.slurm import nodes, output_paths, records
 from gpu_attribution.blueprint.schedulers.slurm.controller import Controller

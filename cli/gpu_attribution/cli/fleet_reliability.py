@@ -93,8 +93,8 @@ def import_outages(
     """Store node outages from a file with the columns node, start and end. Importing it again changes nothing."""
     from gpu_attribution.blueprint.core.periods import parse_time_bound
     from gpu_attribution.blueprint.core.written_dates import DateOrder
-    from gpu_attribution.blueprint.fleet.reliability.files.reading import Stated
     from gpu_attribution.blueprint.fleet.reliability.importing import import_file
+    from gpu_attribution.blueprint.fleet.reliability.outage_files import Stated
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli.render import reliability, terminal
     from gpu_attribution.engine.errors import WrongCall

@@ -7,8 +7,8 @@ import pytest
 
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.fleet.reliability.availability import measured_unavailability, returns_to_service
-from gpu_attribution.blueprint.fleet.reliability.files.reading import Stated, read_events
 from gpu_attribution.blueprint.fleet.reliability.importing import import_file
+from gpu_attribution.blueprint.fleet.reliability.outage_files import Stated, read_events
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEvents
 from gpu_attribution.engine import InputError
 from helpers.builders.fleet_jobs import attempt, report, second, store

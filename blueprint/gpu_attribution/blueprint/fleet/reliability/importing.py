@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.core.periods import Period
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.fleet.reliability.availability import Availability, NodeRecord
-from gpu_attribution.blueprint.fleet.reliability.files.reading import Stated, read_events, watches_for
+from gpu_attribution.blueprint.fleet.reliability.outage_files import Stated, read_events, watches_for
 from gpu_attribution.blueprint.fleet.reliability.report import clusters_in
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, NodeEvents, Watch
