@@ -18,7 +18,7 @@ from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
 from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.core.records import Key, key_of
-from gpu_attribution.blueprint.fleet.reliability.intake import take_in
+from gpu_attribution.blueprint.fleet.reliability.importing import take_in
 from gpu_attribution.blueprint.runtime.service import Service, StoredResult
 from gpu_attribution.blueprint.runtime.stall_watch import StallWatch
 from gpu_attribution.blueprint.runtime.sweep_pool import SweepPool, in_batches

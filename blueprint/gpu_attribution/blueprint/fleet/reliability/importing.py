@@ -1,16 +1,20 @@
 """Takes a file of outages into the store, or only sums it up."""
 
+import logging
 import sys
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.core.periods import Period
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.fleet.reliability.availability import Availability, NodeRecord
 from gpu_attribution.blueprint.fleet.reliability.outage_files import Stated, read_events, watches_for
 from gpu_attribution.blueprint.fleet.reliability.report import clusters_in
+from gpu_attribution.blueprint.schedulers.slurm.node_history import node_history
+from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, NodeEvents, Watch
 from gpu_attribution.engine import InputError
@@ -79,3 +83,19 @@ def _only_cluster(database: Database) -> str:
     if len(clusters) > 1:
         raise WrongCall(f"say with --cluster whose nodes these are; the store has {names}")
     return clusters[0] if clusters else ""
+
+
+log = logging.getLogger(__name__)
+
+
+def take_in(database: Database, slurm: Slurm, looked_from: int, swept_from: int) -> None:
+    """From where the last intake ended, or as far back as jobs were swept. A failure costs no job its diagnosis."""
+    store = NodeEvents(database)
+    reached = {watch.cluster: watch.until for watch in store.watches() if not watch.imported}
+    ends = [reached.get(cluster, swept_from) for cluster in slurm.clusters] or [
+        max(reached.values(), default=swept_from)
+    ]
+    try:
+        store.add(*node_history(slurm.commands, slurm.clusters, min(looked_from, *ends), int(time.time())))
+    except BackendError as error:
+        log.warning("node events were not read, and the next sweep will make up for it: %s", error)

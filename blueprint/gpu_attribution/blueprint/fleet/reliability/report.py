@@ -10,19 +10,20 @@ from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.core.periods import Period, as_datetime
 from gpu_attribution.blueprint.fleet.reliability.availability import NodeRecord
 from gpu_attribution.blueprint.fleet.reliability.figures import (
+    USUAL_SIZES,
     Assumptions,
+    best_intervals,
     change_from,
     figures_of,
     hours,
 )
-from gpu_attribution.blueprint.fleet.reliability.intervals import USUAL_SIZES, best_intervals
 from gpu_attribution.blueprint.fleet.reliability.model import Day, Group, Loss, Nodes, Report
 from gpu_attribution.blueprint.fleet.reliability.sweep_gaps import completeness_of
 from gpu_attribution.blueprint.store import totals
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.reliability.entries import CAUSE, SIZES
+from gpu_attribution.blueprint.store.reliability.ledger import Measures, Sums
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEvents
-from gpu_attribution.blueprint.store.reliability.sums import Measures, Sums
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import listed, shorten
 
