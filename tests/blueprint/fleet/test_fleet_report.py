@@ -9,11 +9,12 @@ from alembic import command, config
 from sqlalchemy import select, text
 
 from gpu_attribution.blueprint.core.records import Key
-from gpu_attribution.blueprint.fleet.reliability import rates, wording
+from gpu_attribution.blueprint.fleet.reliability import rates
 from gpu_attribution.blueprint.store.database import MIGRATIONS, Database
 from gpu_attribution.blueprint.store.reliability.tables import fleet_sums
 from gpu_attribution.blueprint.store.retention import Retention
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
+from gpu_attribution.blueprint.views import reliability_text
 from gpu_attribution.engine.model.diagnosis import Finding
 from gpu_attribution.engine.model.sections.training import Training
 from helpers.builders.fleet_jobs import at, attempt, report, second, store
@@ -59,7 +60,7 @@ def test_intervals_are_those_of_the_poisson_tables(count, low, high):
 def test_without_an_interruption_mtbi_is_only_a_lower_bound(site):
     store(site, attempt(1, 0, 100))
     found = report(site)
-    assert wording.value(found.total.mtbi_job_hours) == "over 27.1"
+    assert reliability_text.value(found.total.mtbi_job_hours) == "over 27.1"
     assert (found.total.unknown_share, found.best_intervals[0].interval_minutes.value) == (None, None)
 
 
@@ -206,7 +207,7 @@ def test_the_migration_sums_what_a_store_already_holds(any_site):
 
 def test_gaps_in_the_sweep_are_told(site):
     store(site, *mixed())
-    assert "No sweep has run" in next(wording.warnings(report(site)))
+    assert "No sweep has run" in next(reliability_text.warnings(report(site)))
     sweeps = Sweeps(site.database)
     sweeps.move("slurm", Cursor(second(24), second(200)))
     sweeps.move("slurm retired", Cursor(0, 1))

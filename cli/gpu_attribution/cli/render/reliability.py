@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from gpu_attribution.blueprint.fleet.reliability import wording
+from gpu_attribution.blueprint.views import reliability_text
+from gpu_attribution.blueprint.views.reliability_text import number, percent, value, with_interval
+
 from gpu_attribution.blueprint.fleet.reliability.availability import Availability
 from gpu_attribution.blueprint.fleet.reliability.figures import Figures
 from gpu_attribution.blueprint.fleet.reliability.importing import Imported
 from gpu_attribution.blueprint.fleet.reliability.model import Group, Report
-from gpu_attribution.blueprint.fleet.reliability.wording import number, percent, value, with_interval
 from gpu_attribution.cli.render.terminal import Line, heading, note, table
 from gpu_attribution.engine.text.wording import listed, plural, shorten
 
@@ -35,9 +36,11 @@ _OF_JOBS: Mapping[str, Callable[[Figures], str]] = {
 def render(report: Report, *, in_full: bool) -> Iterator[Line]:
     has_jobs = bool(report.total.jobs or report.total.gpu_hours)
     subject = "all clusters" if report.cluster is None else report.cluster
-    yield from note(f"Reliability of {subject}, {wording.dates(report.since, report.until)} (UTC)", "bold")
-    yield from note(f"Against {wording.dates(report.previous_since, report.since)}. In brackets, exact 95% intervals.")
-    for warning in wording.warnings(report):
+    yield from note(f"Reliability of {subject}, {reliability_text.dates(report.since, report.until)} (UTC)", "bold")
+    yield from note(
+        f"Against {reliability_text.dates(report.previous_since, report.since)}. In brackets, exact 95% intervals."
+    )
+    for warning in reliability_text.warnings(report):
         yield from note(f"Note: {warning}", "yellow")
     yield []
     if has_jobs:
@@ -48,9 +51,9 @@ def render(report: Report, *, in_full: bool) -> Iterator[Line]:
     if nodes := report.nodes.total:
         clusters = report.nodes.by_cluster if len(report.nodes.by_cluster) > 1 else {}
         yield from _nodes({"This period": nodes, "Before": report.nodes.previous, **clusters})
-        yield from note(f"From node events of {wording.dates(nodes.since, nodes.until)}.")
+        yield from note(f"From node events of {reliability_text.dates(nodes.since, nodes.until)}.")
     else:
-        yield from note(wording.no_node_events(report))
+        yield from note(reliability_text.no_node_events(report))
 
 
 def render_import(imported: Imported) -> Iterator[Line]:
@@ -61,25 +64,29 @@ def render_import(imported: Imported) -> Iterator[Line]:
         yield from note(f"Note: {imported.outside_period:,} of them began outside the period.", "yellow")
     if own := imported.availability:
         if own.nodes_guessed:
-            yield from note(f"Note: {wording.GUESSED_SIZE}", "yellow")
+            yield from note(f"Note: {reliability_text.GUESSED_SIZE}", "yellow")
         days = f"{number((own.until - own.since).total_seconds() / 86400)} days"
         yield []
-        yield from _nodes({f"{wording.dates(own.since, own.until)}, {days}" if imported.dated else days: own})
+        yield from _nodes({f"{reliability_text.dates(own.since, own.until)}, {days}" if imported.dated else days: own})
 
 
 def _jobs(report: Report, most: int | None) -> Iterator[Line]:
     rows = [[name, show(report.total), report.previous and show(report.previous)] for name, show in _OF_JOBS.items()]
     yield from table(["", ">This period", ">Before"], rows)
     if report.change:
-        yield from note(f"The rate of interruptions, against the period before: {wording.CHANGES[report.change]}.")
-    if left_out := wording.left_out(report):
+        yield from note(
+            f"The rate of interruptions, against the period before: {reliability_text.CHANGES[report.change]}."
+        )
+    if left_out := reliability_text.left_out(report):
         yield from note(f"Of the jobs: {left_out}.")
     if report.total.gpu_hours:
         share = percent(report.total.measured_share, 0)
-        yield from note(f"Logs date the checkpoints of {share} of GPU-hours. {wording.assumed(report.assumptions)}")
+        yield from note(
+            f"Logs date the checkpoints of {share} of GPU-hours. {reliability_text.assumed(report.assumptions)}"
+        )
     for dimension, groups in report.by.items():
         yield []
-        yield from _groups(wording.HEADINGS[dimension], groups[:most])
+        yield from _groups(reliability_text.HEADINGS[dimension], groups[:most])
         if most and len(groups) > most:
             yield from note(f"and {len(groups) - most:,} more; --by {dimension} lists all", "dim")
     yield from _losses(report)
@@ -119,7 +126,7 @@ def _intervals(report: Report) -> Iterator[Line]:
         yield from table([">GPUs", ">Hours between failures", ">Save every, minutes", ">Goodput"], intervals)
         basis = "as measured" if first.stall_measured else "assumed"
         yield from note(
-            f"From infrastructure interruptions, and a stall of {wording.length(first.stall_seconds)} a save, {basis}."
+            f"From infrastructure interruptions, and a stall of {reliability_text.length(first.stall_seconds)} a save, {basis}."
         )
 
 
@@ -128,7 +135,7 @@ def _published(report: Report) -> Iterator[Line]:
     published = (
         [
             each.name,
-            wording.COUNTED[each.counts],
+            reliability_text.COUNTED[each.counts],
             f"{each.per_day_per_8000_gpus:g}",
             value(report.ours(each)),
             f"{each.source}; {each.caveat}",
@@ -136,7 +143,7 @@ def _published(report: Report) -> Iterator[Line]:
         for each in report.published
     )
     yield from table(["Fleet", "Counts", ">Theirs", ">Ours", "Source"], published)
-    yield from note(wording.UNLIKE_PUBLISHED)
+    yield from note(reliability_text.UNLIKE_PUBLISHED)
 
 
 def _groups(name: str, groups: list[Group]) -> list[Line]:
@@ -174,5 +181,5 @@ def _groups(name: str, groups: list[Group]) -> list[Line]:
 
 def _nodes(columns: Mapping[str, Availability | None]) -> list[Line]:
     known = {name: own for name, own in columns.items() if own}
-    rows = ([name, *map(show, known.values())] for name, show in wording.OF_NODES.items())
+    rows = ([name, *map(show, known.values())] for name, show in reliability_text.OF_NODES.items())
     return table(["", *(f">{name or 'no cluster'}" for name in known)], rows)

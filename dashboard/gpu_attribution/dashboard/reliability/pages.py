@@ -4,8 +4,8 @@ from typing import Literal
 
 from fastapi import APIRouter, Depends, Response
 
-from gpu_attribution.blueprint.fleet.reliability import wording
 from gpu_attribution.blueprint.fleet.reliability.report import DIMENSIONS, Dimension, clusters_in, last_days, report_on
+from gpu_attribution.blueprint.views import reliability_text
 from gpu_attribution.dashboard.job_list import OptionalName
 from gpu_attribution.dashboard.reliability import charts
 from gpu_attribution.dashboard.sign_in import require_sign_in
@@ -38,7 +38,7 @@ def reliability(
         clusters=list(filter(None, clusters)),
         by=by,
         charts=charts,
-        words=wording,
+        words=reliability_text,
         DAYS=_DAYS,
         DIMENSIONS=DIMENSIONS,
         MOST_GROUPS=_MOST_GROUPS,
