@@ -25,7 +25,7 @@ from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.sacct import parse_sacct
 from gpu_attribution.blueprint.evidence.spool import InMemory
-from gpu_attribution.blueprint.fleet.reliability.outage_files import Stated, read_events, watches_for
+from gpu_attribution.blueprint.fleet.reliability.outage_files import ImportOptions, read_events, watched_periods
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling, read_cables
 from gpu_attribution.blueprint.schedulers.slurm import nodes, output_paths, records
 from gpu_attribution.blueprint.schedulers.slurm.controller import Controller
@@ -223,10 +223,10 @@ def cabling(chance, folder):
 
 
 def outages(chance, _):
-    stated = Stated(zone=UTC, day_zero=1_772_625_600)
+    stated = ImportOptions(zone=UTC, day_zero=1_772_625_600)
     with suppress(InputError):
         events, opens = read_events(mutate_file(chance.choice(OUTAGES).encode(), chance), stated)
-        watches_for(events, opens, stated, {})
+        watched_periods(events, opens, stated, {})
 
 
 WHOLE = (cases, job_records, signatures_and_prefixes, dumps, tool_printouts, topologies, metrics, journals, archives)

@@ -54,7 +54,7 @@ def report(
         )
     except ValidationError as error:
         raise WrongCall("--" + first_problem(error).replace("_", "-")) from error
-    found = reports.report_on(
+    found = reports.build_report(
         Database(settings.database()),
         settings.model_copy(update={"fleet": fleet}),
         period,
@@ -94,7 +94,7 @@ def import_outages(
     from gpu_attribution.blueprint.core.periods import parse_time_bound
     from gpu_attribution.blueprint.core.written_dates import DateOrder
     from gpu_attribution.blueprint.fleet.reliability.importing import import_file
-    from gpu_attribution.blueprint.fleet.reliability.outage_files import Stated
+    from gpu_attribution.blueprint.fleet.reliability.outage_files import ImportOptions
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli.render import reliability, terminal
     from gpu_attribution.engine.errors import WrongCall
@@ -107,7 +107,7 @@ def import_outages(
     if days != days:  # the range check lets "nan" through
         raise WrongCall("--days: should be a number")
     settings = options.configuration(context, config, timezone=timezone)
-    stated = Stated(
+    stated = ImportOptions(
         cluster=cluster,
         nodes=nodes,
         since=moment("--since", since),

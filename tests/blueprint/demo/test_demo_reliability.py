@@ -8,7 +8,7 @@ from gpu_attribution.blueprint.demo.evidence import dossier_of
 from gpu_attribution.blueprint.demo.projects import PRETRAINING
 from gpu_attribution.blueprint.demo.upkeep import record_models, record_upkeep
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
-from gpu_attribution.blueprint.fleet.reliability.report import last_days, report_on
+from gpu_attribution.blueprint.fleet.reliability.report import build_report, last_days
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from helpers.support import ruleset
 
@@ -20,7 +20,7 @@ def test_every_part_of_the_report_is_filled(site):
     for job in (job for job in jobs if job.project is PRETRAINING):
         Diagnoses(site.database).save(analyse_evidence(dossier_of(job), ruleset()).diagnosis)
     record_upkeep(site.database, jobs, now)
-    found = report_on(site.database, Config(), last_days(28))
+    found = build_report(site.database, Config(), last_days(28))
     assert [group.name for group in found.by["gpu_model"]] == ["gb200"]
     assert found.total.measured_share > 0.9 and found.total.unproductive.recoveries > 0
     assert found.best_intervals[0].stall_measured and not found.completeness.gaps

@@ -8,7 +8,7 @@ import pytest
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.fleet.reliability.availability import measured_unavailability, returns_to_service
 from gpu_attribution.blueprint.fleet.reliability.importing import import_file
-from gpu_attribution.blueprint.fleet.reliability.outage_files import Stated, read_events
+from gpu_attribution.blueprint.fleet.reliability.outage_files import ImportOptions, read_events
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEvents
 from gpu_attribution.engine import InputError
 from helpers.builders.fleet_jobs import attempt, report, second, store
@@ -25,7 +25,7 @@ TEN_BY_TEN = {"nodes": 10, "since": second(0), "until": second(240)}
 def imported(site, text, replacing=False, **stated):
     path = site.folder / "outages.csv"
     path.write_text(text)
-    return import_file(path, Stated(**TEN_BY_TEN | stated), FleetSettings(), site.database, replacing=replacing)
+    return import_file(path, ImportOptions(**TEN_BY_TEN | stated), FleetSettings(), site.database, replacing=replacing)
 
 
 def test_overlaps_merge_planned_work_is_no_fault_and_open_outages_last(any_site):
@@ -88,13 +88,13 @@ def test_outages_go_to_the_only_cluster_and_among_several_it_must_be_named(site)
     ],
 )
 def test_files_as_they_are_saved(data):
-    events, _ = read_events(data, Stated(day_zero=second(0)))
+    events, _ = read_events(data, ImportOptions(day_zero=second(0)))
     assert [(each.node, each.started, each.ended) for each in events] == [("gpu-1", second(325.5), second(336))]
 
 
 def test_hostlists_zones_and_a_stated_order_of_dates():
     data = b"node,start,end\ngpu-[1-2],02/03/2026 01:00,n/a\n"
-    events, _ = read_events(data, Stated(dates="dmy", zone=ZoneInfo("Europe/Paris")))
+    events, _ = read_events(data, ImportOptions(dates="dmy", zone=ZoneInfo("Europe/Paris")))
     assert [(each.node, each.started, each.ended) for each in events] == [
         (f"gpu-{n}", second(24), None) for n in (1, 2)
     ]

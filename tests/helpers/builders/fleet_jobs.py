@@ -6,7 +6,7 @@ from functools import cache
 
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.periods import Period
-from gpu_attribution.blueprint.fleet.reliability.report import report_on
+from gpu_attribution.blueprint.fleet.reliability.report import build_report
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.engine import Workload
 from helpers.support import OFF_THE_BUS, diagnose, job, kernel, raised
@@ -51,4 +51,4 @@ def store(site, *attempts):
 
 def report(site, first=0, days=10, **options):
     period = Period(second(24 * first), second(24 * (first + days)))
-    return report_on(site.database, load_config(site.path), period, **options)
+    return build_report(site.database, load_config(site.path), period, **options)

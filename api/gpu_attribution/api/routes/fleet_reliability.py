@@ -10,7 +10,7 @@ from gpu_attribution.api.problems import documented
 from gpu_attribution.blueprint.core.periods import parse_period
 from gpu_attribution.blueprint.diagnosis.lookup import Name
 from gpu_attribution.blueprint.fleet.reliability.model import Nodes, Report
-from gpu_attribution.blueprint.fleet.reliability.report import DIMENSIONS, Dimension, report_on
+from gpu_attribution.blueprint.fleet.reliability.report import DIMENSIONS, Dimension, build_report
 from gpu_attribution.engine.model.diagnosis import to_json
 
 router = APIRouter(prefix="/v1/fleet", dependencies=[Depends(may_read)], responses=documented(401, 403, 422, 503))
@@ -50,4 +50,4 @@ def get_fleet_availability(here: Here, query: Annotated[FleetPeriod, Query()]) -
 
 def _report(here: Here, query: FleetPeriod, by: list[Dimension], sizes: list[int]) -> Report:
     period = parse_period(query.since, query.until) if query.since or query.until else None
-    return report_on(here.service.database, here.service.config, period, query.cluster, by=by, sizes=sizes)
+    return build_report(here.service.database, here.service.config, period, query.cluster, by=by, sizes=sizes)

@@ -18,7 +18,7 @@ from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
 from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.core.records import Key, key_of
-from gpu_attribution.blueprint.fleet.reliability.importing import take_in
+from gpu_attribution.blueprint.fleet.reliability.importing import import_slurm_node_events
 from gpu_attribution.blueprint.runtime.service import Service, StoredResult
 from gpu_attribution.blueprint.runtime.stall_watch import StallWatch
 from gpu_attribution.blueprint.runtime.sweep_pool import SweepPool, in_batches
@@ -149,7 +149,7 @@ class Sweep:
         config, scheduler = self._service.config, self._service.pipeline.scheduler[self._scheduler]
         if config.fleet.node_events and isinstance(scheduler, Slurm) and not self.stop.is_set():
             cursor = self._memory.cursor(cursor_name(config, self._scheduler)) or Cursor(begin, begin)
-            take_in(self._service.database, scheduler, begin, cursor.swept_from)
+            import_slurm_node_events(self._service.database, scheduler, begin, cursor.swept_from)
 
     def _read_link_counters(self) -> None:
         if self._service.config.prometheus and not self.stop.is_set():

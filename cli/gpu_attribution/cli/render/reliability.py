@@ -7,7 +7,7 @@ from gpu_attribution.blueprint.views.reliability_text import number, percent, va
 
 from gpu_attribution.blueprint.fleet.reliability.availability import Availability
 from gpu_attribution.blueprint.fleet.reliability.figures import Figures
-from gpu_attribution.blueprint.fleet.reliability.importing import Imported
+from gpu_attribution.blueprint.fleet.reliability.importing import ImportResult
 from gpu_attribution.blueprint.fleet.reliability.model import Group, Report
 from gpu_attribution.cli.render.terminal import Line, heading, note, table
 from gpu_attribution.engine.text.wording import listed, plural, shorten
@@ -56,7 +56,7 @@ def render(report: Report, *, in_full: bool) -> Iterator[Line]:
         yield from note(reliability_text.no_node_events(report))
 
 
-def render_import(imported: Imported) -> Iterator[Line]:
+def render_import(imported: ImportResult) -> Iterator[Line]:
     names = listed(list(filter(None, imported.clusters)))
     outcome = "nothing was stored" if imported.new is None else f"{imported.new:,} new"
     yield from note(f"Read {plural(imported.outages, 'outage')}{names and f' of {names}'}; {outcome}.", "bold")

@@ -4,7 +4,13 @@ from typing import Literal
 
 from fastapi import APIRouter, Depends, Response
 
-from gpu_attribution.blueprint.fleet.reliability.report import DIMENSIONS, Dimension, clusters_in, last_days, report_on
+from gpu_attribution.blueprint.fleet.reliability.report import (
+    DIMENSIONS,
+    Dimension,
+    build_report,
+    known_clusters,
+    last_days,
+)
 from gpu_attribution.blueprint.views import reliability_text
 from gpu_attribution.dashboard.job_list import OptionalName
 from gpu_attribution.dashboard.reliability import charts
@@ -24,10 +30,10 @@ def reliability(
     cluster: OptionalName = None,
     by: Dimension = "size",
 ) -> Response:
-    clusters = clusters_in(site.database)
+    clusters = known_clusters(site.database)
     if not clusters:
         return site.page("empty.html")
-    report = report_on(site.database, site.config, last_days(_DAYS[period]) if period else None, cluster, by=[by])
+    report = build_report(site.database, site.config, last_days(_DAYS[period]) if period else None, cluster, by=[by])
     is_usual = report.since.timestamp() == last_days().since
     return site.page(
         "reliability/page.html",

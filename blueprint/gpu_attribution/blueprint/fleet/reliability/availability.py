@@ -43,7 +43,7 @@ class Availability:
     still_out: int
 
 
-class NodeRecord:
+class OutageHistory:
     """The outages of some clusters, and the times and sizes to hold them against."""
 
     def __init__(self, events: Iterable[NodeEvent], watches: Sequence[Watch], settings: FleetSettings) -> None:
@@ -60,7 +60,7 @@ class NodeRecord:
         self.clusters = list(self._watches)
 
     @classmethod
-    def stored(cls, database: Database, since: int, cluster: str | None, settings: FleetSettings) -> "NodeRecord":
+    def stored(cls, database: Database, since: int, cluster: str | None, settings: FleetSettings) -> "OutageHistory":
         store = NodeEvents(database)
         # A little earlier, so that a later stage of an outage does not pass for a new one.
         return cls(store.since(since - HOUR, cluster), store.watches(cluster), settings)
@@ -142,7 +142,7 @@ def measured_unavailability(
     """The share of node time out of service: by default in the last 90 days, else in all that is stored."""
     now = int(time.time())
     for each in [period] if period else [Period(now - _RECENT, now), Period(0, now)]:
-        if found := NodeRecord.stored(database, each.since, cluster, settings or FleetSettings()).during(each):
+        if found := OutageHistory.stored(database, each.since, cluster, settings or FleetSettings()).during(each):
             return found.unavailability
     return None
 

@@ -10,9 +10,9 @@ from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.core.periods import Period
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
-from gpu_attribution.blueprint.fleet.reliability.availability import Availability, NodeRecord
-from gpu_attribution.blueprint.fleet.reliability.outage_files import Stated, read_events, watches_for
-from gpu_attribution.blueprint.fleet.reliability.report import clusters_in
+from gpu_attribution.blueprint.fleet.reliability.availability import Availability, OutageHistory
+from gpu_attribution.blueprint.fleet.reliability.outage_files import ImportOptions, read_events, watched_periods
+from gpu_attribution.blueprint.fleet.reliability.report import known_clusters
 from gpu_attribution.blueprint.schedulers.slurm.node_history import node_history
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.blueprint.store.database import Database
@@ -26,7 +26,7 @@ _ANY_DAY = 946684800
 
 
 @dataclass(frozen=True, kw_only=True)
-class Imported:
+class ImportResult:
     clusters: list[str]
     outages: int
     # None if nothing was stored.
@@ -39,8 +39,8 @@ class Imported:
 
 
 def import_file(
-    path: Path, stated: Stated, settings: FleetSettings, database: Database | None, *, replacing: bool = False
-) -> Imported:
+    path: Path, stated: ImportOptions, settings: FleetSettings, database: Database | None, *, replacing: bool = False
+) -> ImportResult:
     """All of the file is stored, or nothing. Without a database, it is only summed up."""
     if stated.cluster and not stated.cluster.isprintable():
         raise WrongCall("--cluster: should be a name")
@@ -54,7 +54,7 @@ def import_file(
         if database and stated.cluster is None and not (events and all(event.cluster for event in events)):
             stated = replace(stated, cluster=_only_cluster(database))
             events = [event._replace(cluster=event.cluster or stated.cluster or "") for event in events]
-        watches = watches_for(events, opens, stated, sizes | settings.nodes)
+        watches = watched_periods(events, opens, stated, sizes | settings.nodes)
         if store and watches[0].until > time.time() + DAY:
             raise InputError("its period ends in the future; check its dates, or end it with --until")
     except OSError as error:
@@ -62,7 +62,7 @@ def import_file(
     except InputError as error:
         raise type(error)(f"{path}: {error}") from error
     period = Period(watches[0].since, watches[0].until)
-    return Imported(
+    return ImportResult(
         clusters=[watch.cluster for watch in watches],
         outages=len(events),
         new=store.add(events, watches, replace=replacing) if store else None,
@@ -73,12 +73,12 @@ def import_file(
 
 
 def _summed(events: list[NodeEvent], watches: list[Watch], settings: FleetSettings) -> Availability | None:
-    record = NodeRecord(events, watches, settings.model_copy(update={"nodes": {}}))
+    record = OutageHistory(events, watches, settings.model_copy(update={"nodes": {}}))
     return record.during(Period(watches[0].since, watches[0].until + 1))
 
 
 def _only_cluster(database: Database) -> str:
-    clusters = clusters_in(database)
+    clusters = known_clusters(database)
     names = listed([each or "(none)" for each in clusters], 8)
     if len(clusters) > 1:
         raise WrongCall(f"say with --cluster whose nodes these are; the store has {names}")
@@ -88,7 +88,7 @@ def _only_cluster(database: Database) -> str:
 log = logging.getLogger(__name__)
 
 
-def take_in(database: Database, slurm: Slurm, looked_from: int, swept_from: int) -> None:
+def import_slurm_node_events(database: Database, slurm: Slurm, looked_from: int, swept_from: int) -> None:
     """From where the last intake ended, or as far back as jobs were swept. A failure costs no job its diagnosis."""
     store = NodeEvents(database)
     reached = {watch.cluster: watch.until for watch in store.watches() if not watch.imported}

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Any
 
+from gpu_attribution.engine.extract.text import decode, is_binary
+
 from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.core.periods import FIRST_YEAR, LAST_YEAR
 from gpu_attribution.blueprint.core.written_dates import AmbiguousDate, DateOrder, order_of, read_date
@@ -17,7 +19,6 @@ from gpu_attribution.blueprint.store.reliability.entries import as_label
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, Watch, distinct
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.extract.text import decode, is_binary
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.csv_tables import NoHeader, Row, csv_rows
 from gpu_attribution.engine.text.wording import listed, shorten
@@ -27,7 +28,7 @@ _BEGINS, _ENDS = ("fault_start", "start", "down"), ("fault_end", "end", "up")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stated:
+class ImportOptions:
     """What the user says of a file."""
 
     cluster: str | None = None
@@ -41,7 +42,7 @@ class Stated:
 
 
 @hostlist.shared_name_limit()
-def read_events(data: bytes, stated: Stated) -> tuple[list[NodeEvent], int | None]:
+def read_events(data: bytes, stated: ImportOptions) -> tuple[list[NodeEvent], int | None]:
     """The events, whose cluster is empty unless it is stated or in the file; and day 0, if the file counts days."""
     rows = [row for row in rows_in(data) if not (row.is_footer or _is_of_a_cluster(row.cells))]
     texts = (row.cells.get(name, "") for row in rows for name in ("start", "end", "time"))
@@ -59,8 +60,8 @@ def read_events(data: bytes, stated: Stated) -> tuple[list[NodeEvent], int | Non
     return distinct([*events, *_paired(moves)]), stated.day_zero if times.counted_in_days else None
 
 
-def watches_for(
-    events: Sequence[NodeEvent], opens: int | None, stated: Stated, sizes: Mapping[str, int]
+def watched_periods(
+    events: Sequence[NodeEvent], opens: int | None, stated: ImportOptions, sizes: Mapping[str, int]
 ) -> list[Watch]:
     """One for each cluster. A bound that is not stated is the file's own, and `days` ends with its last event."""
     if stated.days and stated.since and stated.until:
@@ -94,7 +95,7 @@ def _is_of_a_cluster(cells: Mapping[str, str]) -> bool:
     return "state" in cells and not cells["node"]
 
 
-def _outages(cells: Mapping[str, str], times: Times, stated: Stated) -> Iterator[NodeEvent]:
+def _outages(cells: Mapping[str, str], times: Times, stated: ImportOptions) -> Iterator[NodeEvent]:
     ended = None if _STILL_OUT.fullmatch(cells["end"]) else times.read(cells["end"])
     for event in _events(cells, "start", times, stated):
         if ended is not None and ended < event.started:
@@ -103,7 +104,7 @@ def _outages(cells: Mapping[str, str], times: Times, stated: Stated) -> Iterator
             yield event._replace(ended=ended)
 
 
-def _events(cells: Mapping[str, str], column: str, times: Times, stated: Stated) -> list[NodeEvent]:
+def _events(cells: Mapping[str, str], column: str, times: Times, stated: ImportOptions) -> list[NodeEvent]:
     if missing := next((name for name in ("node", column) if not cells[name]), None):
         raise InputError(f"has no {missing}")
     if re.search(r"[^,] ", cells["node"]):

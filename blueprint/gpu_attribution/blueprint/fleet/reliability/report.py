@@ -8,7 +8,7 @@ from typing import Literal
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.core.periods import Period, as_datetime
-from gpu_attribution.blueprint.fleet.reliability.availability import NodeRecord
+from gpu_attribution.blueprint.fleet.reliability.availability import OutageHistory
 from gpu_attribution.blueprint.fleet.reliability.figures import (
     USUAL_SIZES,
     Assumptions,
@@ -29,24 +29,24 @@ from gpu_attribution.engine.text.wording import listed, shorten
 
 Dimension = Literal["cluster", "account", "partition", "gpu_model", "size"]
 DIMENSIONS: tuple[Dimension, ...] = ("cluster", "account", "partition", "gpu_model", "size")
-USUAL_DAYS = 30
+DEFAULT_DAYS = 30
 _LONGEST = 3662 * DAY
 
 _SIZE_NAMES = [*(f"{low + 1:,}-{high:,}" for low, high in zip((0, *SIZES), SIZES, strict=False)), f"over {SIZES[-1]:,}"]
 
 
-def last_days(days: int = USUAL_DAYS) -> Period:
+def last_days(days: int = DEFAULT_DAYS) -> Period:
     """Today is the last of them."""
     now = int(time.time())
     return Period(now - now % DAY - (days - 1) * DAY, now + 1)
 
 
-def clusters_in(database: Database) -> list[str]:
+def known_clusters(database: Database) -> list[str]:
     """Those with a job or with node events; the empty name among them, for what has no cluster."""
     return sorted({*totals.clusters(database), *(watch.cluster for watch in NodeEvents(database).watches())})
 
 
-def report_on(
+def build_report(
     database: Database,
     config: Config,
     period: Period | None = None,
@@ -60,13 +60,13 @@ def report_on(
     asked = period or last_days()
     if asked.seconds > _LONGEST:
         raise WrongCall("the period should be ten years or less")
-    if cluster is not None and cluster not in (known := clusters_in(database)):
+    if cluster is not None and cluster not in (known := known_clusters(database)):
         names = f", but {listed(known, 8)}" if any(known) else ""
         raise WrongCall(f"the store has no cluster {shorten(cluster, 80)!r}{names}")
     days = Period(asked.since - asked.since % DAY, asked.until + -asked.until % DAY)
     before = Period(max(0, days.since - days.seconds), days.since)
     so_far = Period(days.since, max(days.since + 1, min(days.until, int(time.time()))))
-    record = NodeRecord.stored(database, before.since, cluster, config.fleet)
+    record = OutageHistory.stored(database, before.since, cluster, config.fleet)
     extent = record.extent()
 
     others = _total(Sums(database, cluster, with_gpus=False).by("size", days))
@@ -77,7 +77,7 @@ def report_on(
         daily = sums.by_day(days)
     if period is None and not daily and extent and not record.during(days):
         whole = Period(max(extent.since, extent.until - _LONGEST + 1), extent.until + 1)
-        return report_on(database, config, whole, cluster, by=by, sizes=sizes, stall_is_given=stall_is_given)
+        return build_report(database, config, whole, cluster, by=by, sizes=sizes, stall_is_given=stall_is_given)
 
     assumptions = Assumptions.of(config.fleet)
     total, earlier = _total(daily), _total(sums.by("size", before))
