@@ -8,8 +8,8 @@ from sqlalchemy import Connection
 
 from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.reliability.entries import Entry, rows_of
-from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, NodeEvents, Watch
+from gpu_attribution.blueprint.store.reliability.entries import AttemptEntry, sum_rows
+from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore, NodeStateEvent, WatchedPeriod
 from gpu_attribution.blueprint.store.reliability.tables import fleet_entries, fleet_sums
 
 PAGES = [
@@ -27,17 +27,17 @@ _FAULTS_PER_NODE_DAY = 0.013
 _DIAGNOSED_AGAIN = 10
 
 
-def copy_of(original: Entry, cluster: str, end: int, chance: random.Random) -> Entry:
+def copy_of(original: AttemptEntry, cluster: str, end: int, chance: random.Random) -> AttemptEntry:
     """Every account runs on every cluster every day, which makes the most rows."""
     account, start = f"account-{chance.randrange(_ACCOUNTS)}", end - (original.end - original.start)
     return original._replace(cluster=cluster, account=account, gpu_model=chance.choice(_MODELS), start=start, end=end)
 
 
-def add(database: Database, connection: Connection, entries: Mapping[int, Entry]) -> None:
+def add(database: Database, connection: Connection, entries: Mapping[int, AttemptEntry]) -> None:
     connection.execute(fleet_entries.insert(), [{"attempt_id": key, "entry": each} for key, each in entries.items()])
-    every: Sequence[Entry] = list(entries.values())
+    every: Sequence[AttemptEntry] = list(entries.values())
     again = every[::_DIAGNOSED_AGAIN]
-    connection.execute(database.add_to(fleet_sums), rows_of([*every, *again]) + rows_of(again, withdrawn=True))
+    connection.execute(database.add_to(fleet_sums), sum_rows([*every, *again]) + sum_rows(again, withdrawn=True))
 
 
 def add_node_events(database: Database, clusters: Mapping[str, int], days: int) -> None:
@@ -47,8 +47,10 @@ def add_node_events(database: Database, clusters: Mapping[str, int], days: int) 
         for _ in range(round(_FAULTS_PER_NODE_DAY * size * days)):
             node, start = f"{cluster}-{chance.randrange(size):04}", now - chance.randrange(days * DAY)
             end = start + HOUR + round(chance.expovariate(1 / DAY))
-            events.append(NodeEvent(cluster, node, start, False, start + HOUR, "DRAIN", "health check failed"))
-            events.append(NodeEvent(cluster, node, start + HOUR, False, end if end < now else None, "DOWN", "repair"))
-    NodeEvents(database).add(
-        events, [Watch(name, False, now - days * DAY, now, size) for name, size in clusters.items()]
+            events.append(NodeStateEvent(cluster, node, start, False, start + HOUR, "DRAIN", "health check failed"))
+            events.append(
+                NodeStateEvent(cluster, node, start + HOUR, False, end if end < now else None, "DOWN", "repair")
+            )
+    NodeEventStore(database).add(
+        events, [WatchedPeriod(name, False, now - days * DAY, now, size) for name, size in clusters.items()]
     )

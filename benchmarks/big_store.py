@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.demo.fleet import fill
 from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.reliability.entries import Entry
+from gpu_attribution.blueprint.store.reliability.entries import AttemptEntry
 from gpu_attribution.blueprint.store.reliability.tables import fleet_entries
 from gpu_attribution.rules.loading.catalog import load_ruleset
 
@@ -30,13 +30,13 @@ def fill_with_copies(database: Database, jobs: int) -> None:
     with database.reading() as connection:
         query = select(tables.attempts, tables.diagnoses.c.body).join(tables.diagnoses)
         originals = [dict(row) for row in connection.execute(query).mappings()]
-        entries = {key: Entry._make(entry) for key, entry in connection.execute(select(fleet_entries))}
+        entries = {key: AttemptEntry._make(entry) for key, entry in connection.execute(select(fleet_entries))}
         first = (connection.scalar(select(func.max(tables.diagnoses.c.id))) or 0) + 1
     small, chance = [row for row in originals if row["node_count"] <= 8], random.Random(1)
     now = int(datetime.now(UTC).timestamp())
     for low in range(first, jobs + 1, _BATCH):
         rows: dict[str, list[Row]] = {"attempts": [], "diagnoses": [], "attempt_nodes": []}
-        copied: dict[int, Entry] = {}
+        copied: dict[int, AttemptEntry] = {}
         for number in range(low, min(low + _BATCH, jobs + 1)):
             original = chance.choice(originals if chance.random() < 0.05 else small)
             _copy(original, number, now - DAYS * DAY * (jobs - number) // jobs, chance, rows)

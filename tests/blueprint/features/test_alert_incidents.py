@@ -7,7 +7,7 @@ import pytest
 
 from gpu_attribution.blueprint.store.alerts import AlertInbox
 from gpu_attribution.blueprint.store.history import repairs
-from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, NodeEvents
+from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore, NodeStateEvent
 from gpu_attribution.blueprint.store.tables import first_sweeps
 from helpers.builders.alert_jobs import BAD_MEMORY, HOUR, STALE_HANDLE, Fleet
 from helpers.builders.corrected_jobs import current, say
@@ -78,8 +78,10 @@ def test_an_incident_ends_with_a_repair_a_return_or_quiet(fleet, repair, outages
     fleet.sweep()
     if repair:
         repairs.add(fleet.site.database, "lab", "gpu-1", "", fleet.now - repair, None)
-    events = [NodeEvent("lab", "gpu-1", fleet.now - out, False, back and fleet.now - back) for out, back in outages]
-    NodeEvents(fleet.site.database).add(events, [])
+    events = [
+        NodeStateEvent("lab", "gpu-1", fleet.now - out, False, back and fleet.now - back) for out, back in outages
+    ]
+    NodeEventStore(fleet.site.database).add(events, [])
     fleet.killed("gpu-1", 600)
     fleet.job("gpu-1", 590)
     assert [nodes for _, nodes, _ in fleet.sweep()] == [["gpu-1"]] * alerts

@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.fleet.reliability.availability import measured_unavailability, returns_to_service
 from gpu_attribution.blueprint.fleet.reliability.importing import import_file
 from gpu_attribution.blueprint.fleet.reliability.outage_files import ImportOptions, read_events
-from gpu_attribution.blueprint.store.reliability.node_events import NodeEvents
+from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore
 from gpu_attribution.engine import InputError
 from helpers.builders.fleet_jobs import attempt, report, second, store
 
@@ -119,7 +119,7 @@ def test_hostlists_zones_and_a_stated_order_of_dates():
 def test_a_bad_row_is_named_and_nothing_is_stored(site, row, problem):
     with pytest.raises(InputError, match=problem):
         imported(site, f"{OUTAGES}{row}\n")
-    assert (NodeEvents(site.database).since(0, None), NodeEvents(site.database).watches()) == ([], [])
+    assert (NodeEventStore(site.database).since(0, None), NodeEventStore(site.database).watches()) == ([], [])
 
 
 def test_the_sweep_takes_in_slurms_events_and_their_stages_are_one_fault(any_site, slurm):
@@ -139,7 +139,7 @@ def test_the_sweep_takes_in_slurms_events_and_their_stages_are_one_fault(any_sit
     with any_site.client() as client:
         own = client.get("/v1/fleet/availability").json()["by_cluster"]["lab"]
     assert (own["nodes"], own["faults"], own["median_repair_hours"], own["still_out"]) == (10, 1, 2, 0)
-    assert len(NodeEvents(any_site.database).watches()) == 1
+    assert len(NodeEventStore(any_site.database).watches()) == 1
 
 
 def test_events_that_cannot_be_read_cost_no_diagnosis_and_are_not_taken_for_none(site, slurm, caplog):

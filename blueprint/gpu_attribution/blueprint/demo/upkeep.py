@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.demo.jobs import Job
 from gpu_attribution.blueprint.demo.traffic import DAYS
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
-from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, NodeEvents, Watch
+from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore, NodeStateEvent, WatchedPeriod
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
 
 _IDLE_FAULTS_PER_NODE_DAY = 0.003
@@ -33,15 +33,15 @@ def record_models(database: Database) -> None:
 def record_upkeep(database: Database, jobs: Sequence[Job], now: datetime) -> None:
     until = int(now.timestamp())
     opens = until - 2 * DAYS * DAY
-    watches = [Watch(each.name, False, opens, until, sum(map(len, each.racks))) for each in (LARGE, SMALL)]
+    watches = [WatchedPeriod(each.name, False, opens, until, sum(map(len, each.racks))) for each in (LARGE, SMALL)]
     events = (
         each._replace(ended=None) if each.ended and each.ended > until else each for each in _events(jobs, opens, until)
     )
-    NodeEvents(database).add(events, watches)
+    NodeEventStore(database).add(events, watches)
     Sweeps(database).move("slurm", Cursor(until - DAYS * DAY, until))
 
 
-def _events(jobs: Sequence[Job], opens: int, until: int) -> Iterator[NodeEvent]:
+def _events(jobs: Sequence[Job], opens: int, until: int) -> Iterator[NodeStateEvent]:
     random = Random(72)
     busy: dict[str, list[tuple[float, float]]] = {}
     for job in jobs:
@@ -50,7 +50,9 @@ def _events(jobs: Sequence[Job], opens: int, until: int) -> Iterator[NodeEvent]:
             busy.setdefault(node, []).append((job.start.timestamp(), end))
         for node in job.broken:
             back = end + round(random.uniform(3, 9) * HOUR)
-            yield NodeEvent(job.project.cluster.name, node, end, False, back, "DRAIN", f"job {job.id} failed on it")
+            yield NodeStateEvent(
+                job.project.cluster.name, node, end, False, back, "DRAIN", f"job {job.id} failed on it"
+            )
     # Health checks find the other faults while a node is idle.
     broken = {node for job in jobs for node in job.broken}
     nodes = [node for rack in LARGE.racks for node in rack if node not in broken]
@@ -60,4 +62,4 @@ def _events(jobs: Sequence[Job], opens: int, until: int) -> Iterator[NodeEvent]:
         following = min((began for began, ended in busy.get(node, ()) if ended > start), default=end + HOUR)
         if following > start + 2 * HOUR:
             back = min(end, int(following) - HOUR)
-            yield NodeEvent(LARGE.name, node, start, False, back, "DRAIN", random.choice(_REASONS))
+            yield NodeStateEvent(LARGE.name, node, start, False, back, "DRAIN", random.choice(_REASONS))

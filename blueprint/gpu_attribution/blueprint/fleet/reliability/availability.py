@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.core.periods import Period, as_datetime
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.fleet.reliability import rates
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, NodeEvents, Watch
+from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore, NodeStateEvent, WatchedPeriod
 
 _RECENT = 90 * DAY
 
@@ -46,7 +46,9 @@ class Availability:
 class OutageHistory:
     """The outages of some clusters, and the times and sizes to hold them against."""
 
-    def __init__(self, events: Iterable[NodeEvent], watches: Sequence[Watch], settings: FleetSettings) -> None:
+    def __init__(
+        self, events: Iterable[NodeStateEvent], watches: Sequence[WatchedPeriod], settings: FleetSettings
+    ) -> None:
         self._outages: defaultdict[str, list[tuple[Outage, list[tuple[int, float]]]]] = defaultdict(list)
         for outage in outages_in(events):
             self._outages[outage.cluster].append((outage, outage.faults(settings.planned_reasons)))
@@ -61,7 +63,7 @@ class OutageHistory:
 
     @classmethod
     def stored(cls, database: Database, since: int, cluster: str | None, settings: FleetSettings) -> "OutageHistory":
-        store = NodeEvents(database)
+        store = NodeEventStore(database)
         # A little earlier, so that a later stage of an outage does not pass for a new one.
         return cls(store.since(since - HOUR, cluster), store.watches(cluster), settings)
 
@@ -120,7 +122,7 @@ class OutageHistory:
                     spread(out, max(outage.start, known.since), int(min(outage.end, known.until)), 1)
         return {day: rates.rounded(min(1, out[day] / seconds)) for day, seconds in whole.items()}
 
-    def _in(self, period: Period, cluster: str) -> list[Watch]:
+    def _in(self, period: Period, cluster: str) -> list[WatchedPeriod]:
         return [
             watch._replace(since=max(watch.since, period.since), until=min(watch.until, period.until))
             for watch in self._watches[cluster]
@@ -128,7 +130,7 @@ class OutageHistory:
         ]
 
 
-def _joined(watches: Sequence[Watch]) -> list[Period]:
+def _joined(watches: Sequence[WatchedPeriod]) -> list[Period]:
     periods: list[Period] = []
     for watch in watches:
         since = periods.pop().since if periods and periods[-1].until == watch.since else watch.since
@@ -152,7 +154,7 @@ def returns_to_service(
 ) -> dict[tuple[str, str], list[int]]:
     """By cluster and node, the times at which it came back from an outage, earliest first."""
     found = defaultdict(list)
-    for outage in outages_in(NodeEvents(database).since(since, cluster, nodes)):
+    for outage in outages_in(NodeEventStore(database).since(since, cluster, nodes)):
         if outage.end < inf:
             found[outage.cluster, outage.node].append(int(outage.end))
     return dict(found)
@@ -170,7 +172,7 @@ class Outage(NamedTuple):
     node: str
     start: int
     end: float
-    events: list[NodeEvent]
+    events: list[NodeStateEvent]
 
     def faults(self, planned_reasons: re.Pattern[str]) -> list[tuple[int, float]]:
         """From when to when. A scheduler's events have a state, and are stages of one; other rows are one each."""
@@ -180,9 +182,9 @@ class Outage(NamedTuple):
         return [(unplanned[0].started, self.end)] if unplanned else []
 
 
-def outages_in(events: Iterable[NodeEvent]) -> Iterator[Outage]:
+def outages_in(events: Iterable[NodeStateEvent]) -> Iterator[Outage]:
     for (cluster, node), own in groupby(sorted(events, key=lambda event: event[:4]), lambda event: event[:2]):
-        stages: list[NodeEvent] = []
+        stages: list[NodeStateEvent] = []
         end = -inf
         for event in own:
             if stages and event.started > end + _SAME_OUTAGE_SECONDS:
@@ -193,7 +195,7 @@ def outages_in(events: Iterable[NodeEvent]) -> Iterator[Outage]:
         yield Outage(cluster, node, stages[0].started, end, stages)
 
 
-def without_overlaps(watches: Sequence[Watch]) -> list[Watch]:
+def without_overlaps(watches: Sequence[WatchedPeriod]) -> list[WatchedPeriod]:
     """Of one cluster. Where two cover a moment, a size that is known holds, and of those the scheduler's."""
     edges = sorted({edge for watch in watches for edge in (watch.since, watch.until)})
     ranked = sorted(watches, key=lambda watch: (watch.guessed, watch.imported))
@@ -204,7 +206,7 @@ def without_overlaps(watches: Sequence[Watch]) -> list[Watch]:
     ]
 
 
-def _end(event: NodeEvent) -> float:
+def _end(event: NodeStateEvent) -> float:
     return inf if event.ended is None else event.ended
 
 

@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.fleet.reliability.report import known_clusters
 from gpu_attribution.blueprint.schedulers.slurm.node_history import node_history
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, NodeEvents, Watch
+from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore, NodeStateEvent, WatchedPeriod
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import listed
@@ -44,7 +44,7 @@ def import_file(
     """All of the file is stored, or nothing. Without a database, it is only summed up."""
     if stated.cluster and not stated.cluster.isprintable():
         raise WrongCall("--cluster: should be a name")
-    store = database and NodeEvents(database)
+    store = database and NodeEventStore(database)
     known = store.watches() if store else []
     sizes = {watch.cluster: watch.nodes for watch in known if not (watch.guessed or (replacing and watch.imported))}
     day_zero = stated.day_zero or (None if store or stated.since or stated.until else _ANY_DAY)
@@ -72,7 +72,7 @@ def import_file(
     )
 
 
-def _summed(events: list[NodeEvent], watches: list[Watch], settings: FleetSettings) -> Availability | None:
+def _summed(events: list[NodeStateEvent], watches: list[WatchedPeriod], settings: FleetSettings) -> Availability | None:
     record = OutageHistory(events, watches, settings.model_copy(update={"nodes": {}}))
     return record.during(Period(watches[0].since, watches[0].until + 1))
 
@@ -90,7 +90,7 @@ log = logging.getLogger(__name__)
 
 def import_slurm_node_events(database: Database, slurm: Slurm, looked_from: int, swept_from: int) -> None:
     """From where the last intake ended, or as far back as jobs were swept. A failure costs no job its diagnosis."""
-    store = NodeEvents(database)
+    store = NodeEventStore(database)
     reached = {watch.cluster: watch.until for watch in store.watches() if not watch.imported}
     ends = [reached.get(cluster, swept_from) for cluster in slurm.clusters] or [
         max(reached.values(), default=swept_from)

@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.core.periods import FIRST_YEAR, LAST_YEAR
 from gpu_attribution.blueprint.core.written_dates import AmbiguousDate, DateOrder, order_of, read_date
 from gpu_attribution.blueprint.schedulers.slurm.node_history import is_outage
 from gpu_attribution.blueprint.store.reliability.entries import as_label
-from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, Watch, distinct
+from gpu_attribution.blueprint.store.reliability.node_events import NodeStateEvent, WatchedPeriod, distinct
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text import hostlist
@@ -42,13 +42,13 @@ class ImportOptions:
 
 
 @hostlist.shared_name_limit()
-def read_events(data: bytes, stated: ImportOptions) -> tuple[list[NodeEvent], int | None]:
+def read_events(data: bytes, stated: ImportOptions) -> tuple[list[NodeStateEvent], int | None]:
     """The events, whose cluster is empty unless it is stated or in the file; and day 0, if the file counts days."""
     rows = [row for row in rows_in(data) if not (row.is_footer or _is_of_a_cluster(row.cells))]
     texts = (row.cells.get(name, "") for row in rows for name in ("start", "end", "time"))
     times = Times(texts, stated.zone, stated.dates, stated.day_zero)
-    events: list[NodeEvent] = []
-    moves: list[tuple[NodeEvent, bool, str]] = []
+    events: list[NodeStateEvent] = []
+    moves: list[tuple[NodeStateEvent, bool, str]] = []
     for place, cells in rows:
         try:
             if "start" in cells:
@@ -61,8 +61,8 @@ def read_events(data: bytes, stated: ImportOptions) -> tuple[list[NodeEvent], in
 
 
 def watched_periods(
-    events: Sequence[NodeEvent], opens: int | None, stated: ImportOptions, sizes: Mapping[str, int]
-) -> list[Watch]:
+    events: Sequence[NodeStateEvent], opens: int | None, stated: ImportOptions, sizes: Mapping[str, int]
+) -> list[WatchedPeriod]:
     """One for each cluster. A bound that is not stated is the file's own, and `days` ends with its last event."""
     if stated.days and stated.since and stated.until:
         raise WrongCall("give at most two of --since, --until and --days")
@@ -86,7 +86,7 @@ def watched_periods(
         size = stated.nodes or sizes.get(cluster)
         if stated.nodes and stated.nodes < len(nodes):
             raise WrongCall(f"--nodes: the file alone names {len(nodes):,} nodes")
-        watches.append(Watch(cluster, True, since, until, size or len(nodes), guessed=not size))
+        watches.append(WatchedPeriod(cluster, True, since, until, size or len(nodes), guessed=not size))
     return watches
 
 
@@ -95,7 +95,7 @@ def _is_of_a_cluster(cells: Mapping[str, str]) -> bool:
     return "state" in cells and not cells["node"]
 
 
-def _outages(cells: Mapping[str, str], times: Times, stated: ImportOptions) -> Iterator[NodeEvent]:
+def _outages(cells: Mapping[str, str], times: Times, stated: ImportOptions) -> Iterator[NodeStateEvent]:
     ended = None if _STILL_OUT.fullmatch(cells["end"]) else times.read(cells["end"])
     for event in _events(cells, "start", times, stated):
         if ended is not None and ended < event.started:
@@ -104,7 +104,7 @@ def _outages(cells: Mapping[str, str], times: Times, stated: ImportOptions) -> I
             yield event._replace(ended=ended)
 
 
-def _events(cells: Mapping[str, str], column: str, times: Times, stated: ImportOptions) -> list[NodeEvent]:
+def _events(cells: Mapping[str, str], column: str, times: Times, stated: ImportOptions) -> list[NodeStateEvent]:
     if missing := next((name for name in ("node", column) if not cells[name]), None):
         raise InputError(f"has no {missing}")
     if re.search(r"[^,] ", cells["node"]):
@@ -114,7 +114,7 @@ def _events(cells: Mapping[str, str], column: str, times: Times, stated: ImportO
     if stated.cluster and cluster not in ("", stated.cluster):
         return []
     time = times.read(cells[column])
-    return [NodeEvent(cluster or stated.cluster or "", node, time, True, None, state, reason) for node in nodes]
+    return [NodeStateEvent(cluster or stated.cluster or "", node, time, True, None, state, reason) for node in nodes]
 
 
 def _begins(kind: str) -> bool:
@@ -123,9 +123,9 @@ def _begins(kind: str) -> bool:
     return word in _BEGINS
 
 
-def _paired(moves: list[tuple[NodeEvent, bool, str]]) -> Iterator[NodeEvent]:
+def _paired(moves: list[tuple[NodeStateEvent, bool, str]]) -> Iterator[NodeStateEvent]:
     """An end closes its node's open fault of the same kind, else the oldest."""
-    waiting: defaultdict[tuple[str, str], list[NodeEvent]] = defaultdict(list)
+    waiting: defaultdict[tuple[str, str], list[NodeStateEvent]] = defaultdict(list)
     once = {(event, begins): place for event, begins, place in moves}
     for (event, begins), place in sorted(once.items(), key=lambda item: (item[0][0].started, not item[0][1])):
         own = waiting[event.cluster, event.node]

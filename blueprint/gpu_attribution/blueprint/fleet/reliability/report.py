@@ -22,8 +22,8 @@ from gpu_attribution.blueprint.fleet.reliability.sweep_gaps import completeness_
 from gpu_attribution.blueprint.store import totals
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.reliability.entries import CAUSE, SIZES
-from gpu_attribution.blueprint.store.reliability.ledger import Measures, Sums
-from gpu_attribution.blueprint.store.reliability.node_events import NodeEvents
+from gpu_attribution.blueprint.store.reliability.ledger import DailySums, Measures
+from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import listed, shorten
 
@@ -43,7 +43,7 @@ def last_days(days: int = DEFAULT_DAYS) -> Period:
 
 def known_clusters(database: Database) -> list[str]:
     """Those with a job or with node events; the empty name among them, for what has no cluster."""
-    return sorted({*totals.clusters(database), *(watch.cluster for watch in NodeEvents(database).watches())})
+    return sorted({*totals.clusters(database), *(watch.cluster for watch in NodeEventStore(database).watches())})
 
 
 def build_report(
@@ -69,11 +69,11 @@ def build_report(
     record = OutageHistory.stored(database, before.since, cluster, config.fleet)
     extent = record.extent()
 
-    others = _total(Sums(database, cluster, with_gpus=False).by("size", days))
-    sums = Sums(database, cluster, with_gpus=True)
+    others = _total(DailySums(database, cluster, with_gpus=False).by("size", days))
+    sums = DailySums(database, cluster, with_gpus=True)
     daily = sums.by_day(days)
     if others and not daily:
-        sums, others = Sums(database, cluster, with_gpus=False), Counter()
+        sums, others = DailySums(database, cluster, with_gpus=False), Counter()
         daily = sums.by_day(days)
     if period is None and not daily and extent and not record.during(days):
         whole = Period(max(extent.since, extent.until - _LONGEST + 1), extent.until + 1)

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from gpu_attribution.blueprint.evidence.sacct import read_time
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, as_argument
 from gpu_attribution.blueprint.store.reliability.entries import as_label
-from gpu_attribution.blueprint.store.reliability.node_events import NodeEvent, Watch
+from gpu_attribution.blueprint.store.reliability.node_events import NodeStateEvent, WatchedPeriod
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.text import hostlist
 
@@ -22,7 +22,7 @@ def is_outage(state: str, reason: str) -> bool:
 
 def node_history(
     commands: Commands, clusters: Sequence[str], since: int, until: int
-) -> tuple[list[NodeEvent], list[Watch]]:
+) -> tuple[list[NodeStateEvent], list[WatchedPeriod]]:
     """Every event that overlaps the period. A cluster has its own for each stretch in which it kept its nodes."""
     start, end = (as_argument(datetime.fromtimestamp(time, UTC)) for time in (since, until + 1))
     named = [f"clusters={','.join(clusters)}"] if clusters else []
@@ -33,8 +33,10 @@ def node_history(
     for cluster, node, members, start, end, state, reason in rows:
         began, ended = (int(time.timestamp()) if (time := read_time(text, UTC)) else None for text in (start, end))
         if began and node and is_outage(state, reason):
-            events.append(NodeEvent(cluster, node, began, False, ended and max(began, ended), state, as_label(reason)))
+            events.append(
+                NodeStateEvent(cluster, node, began, False, ended and max(began, ended), state, as_label(reason))
+            )
         elif began and not node and (opens := max(began, since)) < (closes := min(ended or until, until)):
             with contextlib.suppress(InputError):  # it lists no nodes while its controller is down
-                watches.append(Watch(cluster, False, opens, closes, len(hostlist.expand(members))))
+                watches.append(WatchedPeriod(cluster, False, opens, closes, len(hostlist.expand(members))))
     return events, sorted(watches)

@@ -35,7 +35,7 @@ _LONGEST_RUN, _MOST_GPUS = 732 * DAY, 10**7
 Sums = defaultdict[tuple[Any, ...], Counter[str]]
 
 
-class Entry(NamedTuple):
+class AttemptEntry(NamedTuple):
     """Lengths are in seconds."""
 
     cluster: str
@@ -60,7 +60,7 @@ class Entry(NamedTuple):
     saving: int | None
 
 
-def entry_of(diagnosis: Diagnosis) -> Entry | None:
+def make_entry(diagnosis: Diagnosis) -> AttemptEntry | None:
     """None for an attempt that has not ended, or never ran."""
     workload, training = diagnosis.workload, diagnosis.training or Training()
     if not (workload.start and workload.end) or workload.end < workload.start:
@@ -69,7 +69,7 @@ def entry_of(diagnosis: Diagnosis) -> Entry | None:
     interrupted = is_interrupted(diagnosis.sub_domain, diagnosis.terminal_state)
     drains = any(action.kind in ("drain_node", "escalate") for action in diagnosis.actions)
     stall = training.checkpoint_stall_seconds
-    return Entry(
+    return AttemptEntry(
         cluster=workload.cluster or "",
         account=as_label(workload.account),
         partition=as_label(workload.partition),
@@ -96,7 +96,7 @@ def as_label(text: str | None) -> str:
     return shorten(printable(text), 120) if text else ""
 
 
-def rows_of(entries: Iterable[Entry], *, withdrawn: bool = False) -> list[dict[str, Any]]:
+def sum_rows(entries: Iterable[AttemptEntry], *, withdrawn: bool = False) -> list[dict[str, Any]]:
     """In one order for all writers, so that two cannot each hold a row that the other needs."""
     sums: Sums = defaultdict(Counter)
     for entry in entries:
@@ -113,7 +113,7 @@ def rows_of(entries: Iterable[Entry], *, withdrawn: bool = False) -> list[dict[s
     ]
 
 
-def _by_day(entry: Entry) -> dict[int, Counter[str]]:
+def _by_day(entry: AttemptEntry) -> dict[int, Counter[str]]:
     days: defaultdict[int, Counter[str]] = defaultdict(Counter)
     for name, start, end, per_second in _stretches(entry):
         for day in range(start - start % DAY, end, DAY) if per_second else ():
@@ -129,7 +129,7 @@ def _by_day(entry: Entry) -> dict[int, Counter[str]]:
     return days
 
 
-def _stretches(entry: Entry) -> Iterator[tuple[str, int, int, float]]:
+def _stretches(entry: AttemptEntry) -> Iterator[tuple[str, int, int, float]]:
     """Each measure, from when to when it grew, and by how much a second. No second is lost twice."""
     start, end, gpus = entry.start, entry.end, entry.gpus
     yield from (("job_seconds", start, end, 1), ("node_seconds", start, end, entry.nodes))

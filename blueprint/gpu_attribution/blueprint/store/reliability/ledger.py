@@ -9,7 +9,7 @@ from sqlalchemy import Connection, bindparam, delete, func, select
 
 from gpu_attribution.blueprint.core.periods import Period
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.reliability.entries import KEY, MEASURES, Entry, entry_of, rows_of
+from gpu_attribution.blueprint.store.reliability.entries import KEY, MEASURES, AttemptEntry, make_entry, sum_rows
 from gpu_attribution.blueprint.store.reliability.tables import fleet_entries, fleet_sums, node_models
 from gpu_attribution.engine import Diagnosis
 
@@ -26,14 +26,14 @@ class ReliabilityLedger:
         )
 
     def record(self, connection: Connection, attempt_id: int, diagnosis: Diagnosis, values: Mapping[str, Any]) -> None:
-        if entry := entry_of(diagnosis):
+        if entry := make_entry(diagnosis):
             entry = self._with_model(connection, entry, diagnosis.workload.nodes)
             connection.execute(self._enter, {"attempt_id": attempt_id, "entry": entry})
-            connection.execute(self._add, rows_of([entry]))
+            connection.execute(self._add, sum_rows([entry]))
 
     def forget(self, connection: Connection, attempt_ids: Sequence[int]) -> None:
         if removed := connection.scalars(self._remove, {"ids": list(attempt_ids)}).all():
-            connection.execute(self._add, rows_of(map(Entry._make, removed), withdrawn=True))
+            connection.execute(self._add, sum_rows(map(AttemptEntry._make, removed), withdrawn=True))
 
     def tidy(self, connection: Connection, before: int) -> None:
         """Cancels what was withdrawn against what was added, and deletes the rows that this leaves empty."""
@@ -48,7 +48,7 @@ class ReliabilityLedger:
         rows = [{"cluster": cluster, "node": node, "model": model} for node in sorted(set(nodes))]
         connection.execute(self._learn, rows)
 
-    def _with_model(self, connection: Connection, entry: Entry, nodes: Sequence[str]) -> Entry:
+    def _with_model(self, connection: Connection, entry: AttemptEntry, nodes: Sequence[str]) -> AttemptEntry:
         """Often only a failure's logs name the model. Without its successes, every model would look fragile."""
         if not (nodes and entry.gpus):
             return entry
@@ -64,7 +64,7 @@ _ALL = "size"
 
 
 @dataclass(frozen=True)
-class Sums:
+class DailySums:
     """Over the days that begin in a period. Groups with nothing in them are left out."""
 
     database: Database

@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.store.reliability.tables import node_events, node
 _MOST_NAMED = 500
 
 
-class NodeEvent(NamedTuple):
+class NodeStateEvent(NamedTuple):
     cluster: str
     node: str
     started: int
@@ -22,7 +22,7 @@ class NodeEvent(NamedTuple):
     reason: str = ""
 
 
-class Watch(NamedTuple):
+class WatchedPeriod(NamedTuple):
     cluster: str
     imported: bool
     since: int
@@ -31,11 +31,11 @@ class Watch(NamedTuple):
     guessed: bool = False
 
 
-class NodeEvents:
+class NodeEventStore:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def since(self, time: int, cluster: str | None, nodes: Collection[str] | None = None) -> list[NodeEvent]:
+    def since(self, time: int, cluster: str | None, nodes: Collection[str] | None = None) -> list[NodeStateEvent]:
         """Those that had not ended by then."""
         query = select(node_events).where(or_(node_events.c.ended.is_(None), node_events.c.ended >= time))
         query = query if cluster is None else query.where(node_events.c.cluster == cluster)
@@ -43,16 +43,16 @@ class NodeEvents:
         if wanted is not None and len(wanted) <= _MOST_NAMED:
             query = query.where(node_events.c.node.in_(wanted))
         with self._database.reading() as connection:
-            found = map(NodeEvent._make, connection.execute(query).all())
+            found = map(NodeStateEvent._make, connection.execute(query).all())
         return [event for event in found if wanted is None or event.node in wanted]
 
-    def watches(self, cluster: str | None = None) -> list[Watch]:
+    def watches(self, cluster: str | None = None) -> list[WatchedPeriod]:
         query = select(node_watches).order_by(node_watches.c.since)
         query = query if cluster is None else query.where(node_watches.c.cluster == cluster)
         with self._database.reading() as connection:
-            return list(map(Watch._make, connection.execute(query)))
+            return list(map(WatchedPeriod._make, connection.execute(query)))
 
-    def add(self, events: Iterable[NodeEvent], watches: Sequence[Watch], *, replace: bool = False) -> int:
+    def add(self, events: Iterable[NodeStateEvent], watches: Sequence[WatchedPeriod], *, replace: bool = False) -> int:
         """How many events are new. With `replace`, all that was imported for these clusters goes first."""
         adding, table = self._database.insert(node_events), node_events.c
         # An older export, in which the node was still out, does not undo its repair.
@@ -77,20 +77,20 @@ class NodeEvents:
             return (connection.scalar(count) or 0) - before
 
 
-def distinct(events: Iterable[NodeEvent]) -> list[NodeEvent]:
+def distinct(events: Iterable[NodeStateEvent]) -> list[NodeStateEvent]:
     """Of those that begin together on one node, the one that is known to have ended last."""
     ordered = sorted(events, key=lambda event: (*event[:4], event.ended or 0, event.reason))
     return list({event[:4]: event for event in ordered}.values())
 
 
-def _watch(connection: Connection, new: Watch) -> None:
+def _watch(connection: Connection, new: WatchedPeriod) -> None:
     """The latest word on a cluster's size holds, and voids a guess. Neighbours of one size become one row."""
     table = node_watches.c
     near = delete(node_watches).where(table.cluster == new.cluster, table.imported == new.imported)
     near = near.where(table.since <= new.until, table.until >= new.since)
-    rest: list[Watch] = []
+    rest: list[WatchedPeriod] = []
     since, until = new.since, new.until
-    for old in map(Watch._make, connection.execute(near.returning(node_watches)).all()):
+    for old in map(WatchedPeriod._make, connection.execute(near.returning(node_watches)).all()):
         if (old.nodes, old.guessed) == (new.nodes, new.guessed):
             since, until = min(since, old.since), max(until, old.until)
         elif not (old.guessed and old.since < new.until and new.since < old.until):
