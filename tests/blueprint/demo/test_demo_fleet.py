@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 
 from gpu_attribution.blueprint.core.records import Filters, Key
-from gpu_attribution.blueprint.demo import example, schedule, storyline
+from gpu_attribution.blueprint.demo import example, schedule, scripted_jobs
 from gpu_attribution.blueprint.demo.evidence import dossier_of
 from gpu_attribution.blueprint.demo.fleet import fill
 from gpu_attribution.blueprint.demo.racks import with_racks
@@ -119,7 +119,7 @@ def test_unknown_verdicts_say_which_collector_fell_short(stored):
 
 
 def test_the_largest_job_failed_lately_across_hundreds_of_nodes(stored):
-    [(job, diagnosis)] = [pair for pair in stored if pair[0].id == storyline.HEADLINE_ID]
+    [(job, diagnosis)] = [pair for pair in stored if pair[0].id == scripted_jobs.HEADLINE_ID]
     [kernel_logs] = [entry for entry in diagnosis.coverage if entry.collector == "kernel_logs"]
     assert (len(diagnosis.workload.nodes), diagnosis.responsible_nodes) == (1024, ("r23-t09",))
     assert NOW - diagnosis.workload.end < timedelta(days=1)
@@ -157,7 +157,7 @@ class TestSchedule:
     def test_the_whole_storyline_finds_room(self, now):
         placed = {(job.start, len(job.nodes)): job.id for job in schedule.month(now)}
         attempts = Counter(job.id for job in schedule.month(now))
-        for episode in storyline.EPISODES:
+        for episode in scripted_jobs.EPISODES:
             start = now - timedelta(seconds=round(episode.days_ago * 86400))
             assert attempts[placed[start, episode.size]] == len(episode.runs)
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from random import Random
 
-from gpu_attribution.blueprint.demo import example, job_faults, node_faults, storyline, traffic
+from gpu_attribution.blueprint.demo import example, job_faults, node_faults, random_jobs, scripted_jobs
 from gpu_attribution.blueprint.demo.clusters import GPUS_PER_TRAY, LARGE, SMALL, Calendar
 from gpu_attribution.blueprint.demo.jobs import Job
-from gpu_attribution.blueprint.demo.storyline import Episode, Run
+from gpu_attribution.blueprint.demo.scripted_jobs import Episode, Run
 
 _SEED = 72
 _REPAIR = timedelta(hours=10)
@@ -20,16 +20,16 @@ _QUEUE_WAITS = tuple(timedelta(hours=hours) for hours in (0, 1, 3, 8, 20, 40))
 def month(now: datetime) -> list[Job]:
     """Every attempt but the NVLink example, for which room and a job id are left. `now` is in UTC."""
     scheduler = _Scheduler(now)
-    told = {episode: scheduler.place(episode, _QUEUE_WAITS[:1]) for episode in storyline.EPISODES}
+    told = {episode: scheduler.place(episode, _QUEUE_WAITS[:1]) for episode in scripted_jobs.EPISODES}
     # Small jobs go last, or they would leave no rack whole.
-    ordinary = sorted(traffic.submissions(now, Random(_SEED)), key=lambda episode: -episode.size)
+    ordinary = sorted(random_jobs.submissions(now, Random(_SEED)), key=lambda episode: -episode.size)
     jobs = [*told.values(), *(scheduler.place(episode, _QUEUE_WAITS) for episode in ordinary)]
     jobs = sorted(filter(None, jobs), key=lambda attempts: attempts[0].start)
 
     large, small = ([each for each in jobs if each[0].project.cluster is cluster] for cluster in (LARGE, SMALL))
     earlier = [attempts for attempts in small if attempts[0].start < example.window(now)[0]]
     return [
-        *_numbered(large, storyline.HEADLINE_ID - large.index(told[storyline.HEADLINE])),
+        *_numbered(large, scripted_jobs.HEADLINE_ID - large.index(told[scripted_jobs.HEADLINE])),
         *_numbered(earlier, example.JOB_ID - len(earlier)),
         *_numbered(small[len(earlier) :], example.JOB_ID + 1),
     ]
@@ -43,7 +43,7 @@ class _Scheduler:
     def __init__(self, now: datetime) -> None:
         self._now = now
         self._random = Random(_SEED)
-        self._calendar = Calendar(now - timedelta(days=traffic.DAYS))
+        self._calendar = Calendar(now - timedelta(days=random_jobs.DAYS))
         start, end = example.window(now)
         self._calendar.book(example.NODES, start, end)
         self._calendar.book([example.BROKEN_NODE], end, now)
@@ -69,7 +69,7 @@ class _Scheduler:
                 start=start,
                 end=end,
                 scenario=run.scenario,
-                node=run.node or self._random.choice([n for n in nodes if n not in storyline.UNHEARD] or nodes),
+                node=run.node or self._random.choice([n for n in nodes if n not in scripted_jobs.UNHEARD] or nodes),
                 gpu=self._random.randrange(GPUS_PER_TRAY) if run.gpu is None else run.gpu,
                 aside=run.aside,
             )
@@ -94,8 +94,8 @@ class _Scheduler:
 
     def _as_collected(self, job: Job) -> Job:
         """What the kernel logs would have shown is lost with them."""
-        began, ended = (self._now - ago for ago in storyline.LOKI_OUTAGE)
-        job = replace(job, unheard=storyline.UNHEARD.intersection(job.nodes), loki_down=began <= job.end <= ended)
+        began, ended = (self._now - ago for ago in scripted_jobs.LOKI_OUTAGE)
+        job = replace(job, unheard=scripted_jobs.UNHEARD.intersection(job.nodes), loki_down=began <= job.end <= ended)
         if job.loki_down and job.scenario in node_faults.WEAR:
             job = replace(job, scenario=job_faults.UNEXPLAINED_STALL)
         return replace(job, aside=None) if job.loki_down or job.bystander in job.unheard else job

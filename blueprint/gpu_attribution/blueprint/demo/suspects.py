@@ -7,7 +7,7 @@ from itertools import cycle
 from random import Random
 
 from gpu_attribution.blueprint.core.config import Config
-from gpu_attribution.blueprint.demo import job_faults, node_faults, traffic
+from gpu_attribution.blueprint.demo import job_faults, node_faults, random_jobs
 from gpu_attribution.blueprint.demo.clusters import GPU_ADDRESSES, GPUS_PER_TRAY, LARGE, Calendar
 from gpu_attribution.blueprint.demo.evidence import dossier_of
 from gpu_attribution.blueprint.demo.jobs import Job, Scenario
@@ -44,7 +44,7 @@ def add_suspects(database: Database, ruleset: Ruleset, now: datetime, month: Seq
 
 def _jobs(now: datetime, month: Sequence[Job]) -> Iterator[Job]:
     others = [job for job in month if job.project.cluster is LARGE]
-    calendar, chance = Calendar(now - timedelta(days=traffic.DAYS)), Random(31)
+    calendar, chance = Calendar(now - timedelta(days=random_jobs.DAYS)), Random(31)
     for job in others:
         calendar.book(job.nodes, job.start, job.end)
     # Users whose programs keep to their memory.

@@ -7,7 +7,7 @@ from random import Random
 from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.demo.clusters import LARGE, SMALL
 from gpu_attribution.blueprint.demo.jobs import Job
-from gpu_attribution.blueprint.demo.traffic import DAYS
+from gpu_attribution.blueprint.demo.random_jobs import DAYS
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore, NodeStateEvent, WatchedPeriod
