@@ -4,9 +4,9 @@ from datetime import UTC, datetime
 
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.demo import schedule
+from gpu_attribution.blueprint.demo.clusters import PRETRAINING
 from gpu_attribution.blueprint.demo.evidence import dossier_of
-from gpu_attribution.blueprint.demo.projects import PRETRAINING
-from gpu_attribution.blueprint.demo.upkeep import record_models, record_upkeep
+from gpu_attribution.blueprint.demo.fleet import record_models, record_upkeep
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.fleet.reliability.report import build_report, last_days
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses

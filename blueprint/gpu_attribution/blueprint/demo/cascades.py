@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from gpu_attribution.blueprint.demo.clusters import SEGMENT
-from gpu_attribution.blueprint.demo.logs import NCCL_VERSION, Logs, c10_time
+from gpu_attribution.blueprint.demo.jobs import NCCL_VERSION, Logs, c10_time
 
 _WATCHDOG_SECONDS = 600
 # The launcher stops a large job before most of its ranks get to report.

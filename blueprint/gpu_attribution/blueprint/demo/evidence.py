@@ -2,8 +2,7 @@
 
 from gpu_attribution.blueprint.demo import job_faults
 from gpu_attribution.blueprint.demo.clusters import GPUS_PER_TRAY
-from gpu_attribution.blueprint.demo.jobs import Job
-from gpu_attribution.blueprint.demo.logs import Logs
+from gpu_attribution.blueprint.demo.jobs import Job, Logs
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header

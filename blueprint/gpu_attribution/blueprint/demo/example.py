@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
-from gpu_attribution.blueprint.demo.clusters import GPUS_PER_TRAY
-from gpu_attribution.blueprint.demo.logs import c10_time, syslog_time
-from gpu_attribution.blueprint.demo.projects import DEVELOPMENT
+from gpu_attribution.blueprint.demo.clusters import DEVELOPMENT, GPUS_PER_TRAY
+from gpu_attribution.blueprint.demo.jobs import c10_time, syslog_time
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header

@@ -1,17 +1,25 @@
 """Fills a store with a month of the fictional fleet. Every verdict in it is the engine's own."""
 
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
+from random import Random
 
+from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.demo import example, schedule
+from gpu_attribution.blueprint.demo.clusters import LARGE, SMALL
 from gpu_attribution.blueprint.demo.evidence import dossier_of
+from gpu_attribution.blueprint.demo.jobs import Job
 from gpu_attribution.blueprint.demo.racks import with_racks
+from gpu_attribution.blueprint.demo.random_jobs import DAYS
 from gpu_attribution.blueprint.demo.suspects import add_suspects
-from gpu_attribution.blueprint.demo.upkeep import record_models, record_upkeep
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
+from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
+from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore, NodeStateEvent, WatchedPeriod
+from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 
 
@@ -32,3 +40,55 @@ def fill(database: Database, ruleset: Ruleset, now: datetime) -> Record:
     add_suspects(database, ruleset, now, jobs)
     record_upkeep(database, jobs, now)
     return diagnose(example.dossier(now))
+
+
+_IDLE_FAULTS_PER_NODE_DAY = 0.003
+_REASONS = (
+    "NHC: GPU count is 3, not 4",
+    "NHC: IB port down",
+    "Not responding",
+    "dcgmi diag failed",
+    "planned firmware upgrade",
+)
+
+
+def record_models(database: Database) -> None:
+    with database.writing() as connection:
+        for cluster, model in ((LARGE, "gb200"), (SMALL, "gb300")):
+            nodes = [node for rack in cluster.racks for node in rack]
+            ReliabilityLedger(database).learn_model(connection, cluster.name, nodes, model)
+
+
+def record_upkeep(database: Database, jobs: Sequence[Job], now: datetime) -> None:
+    until = int(now.timestamp())
+    opens = until - 2 * DAYS * DAY
+    watches = [WatchedPeriod(each.name, False, opens, until, sum(map(len, each.racks))) for each in (LARGE, SMALL)]
+    events = (
+        each._replace(ended=None) if each.ended and each.ended > until else each for each in _events(jobs, opens, until)
+    )
+    NodeEventStore(database).add(events, watches)
+    Sweeps(database).move("slurm", Cursor(until - DAYS * DAY, until))
+
+
+def _events(jobs: Sequence[Job], opens: int, until: int) -> Iterator[NodeStateEvent]:
+    random = Random(72)
+    busy: dict[str, list[tuple[float, float]]] = {}
+    for job in jobs:
+        end = int(job.end.timestamp())
+        for node in job.nodes:
+            busy.setdefault(node, []).append((job.start.timestamp(), end))
+        for node in job.broken:
+            back = end + round(random.uniform(3, 9) * HOUR)
+            yield NodeStateEvent(
+                job.project.cluster.name, node, end, False, back, "DRAIN", f"job {job.id} failed on it"
+            )
+    # Health checks find the other faults while a node is idle.
+    broken = {node for job in jobs for node in job.broken}
+    nodes = [node for rack in LARGE.racks for node in rack if node not in broken]
+    for node in random.choices(nodes, k=round(_IDLE_FAULTS_PER_NODE_DAY * len(nodes) * 2 * DAYS)):
+        start = random.randrange(opens, until)
+        end = start + round(random.lognormvariate(3.2, 1.1) * HOUR)
+        following = min((began for began, ended in busy.get(node, ()) if ended > start), default=end + HOUR)
+        if following > start + 2 * HOUR:
+            back = min(end, int(following) - HOUR)
+            yield NodeStateEvent(LARGE.name, node, start, False, back, "DRAIN", random.choice(_REASONS))

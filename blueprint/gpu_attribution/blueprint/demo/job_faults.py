@@ -4,8 +4,7 @@ from functools import partial
 
 from gpu_attribution.blueprint.demo import cascades
 from gpu_attribution.blueprint.demo.clusters import GPUS_PER_TRAY, SEGMENT
-from gpu_attribution.blueprint.demo.jobs import AFTER_WATCHDOG, Scenario
-from gpu_attribution.blueprint.demo.logs import Logs
+from gpu_attribution.blueprint.demo.jobs import AFTER_WATCHDOG, Logs, Scenario
 
 _BUGS = (
     ("KeyError: 'attention_mask'", "collate"),

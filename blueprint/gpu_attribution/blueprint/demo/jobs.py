@@ -5,11 +5,17 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
-from gpu_attribution.blueprint.demo.clusters import GPUS_PER_TRAY
-from gpu_attribution.blueprint.demo.projects import Project
+from gpu_attribution.blueprint.demo.clusters import GPUS_PER_TRAY, Project
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.demo.logs import Logs
+    pass
+import uuid
+import zlib
+from collections import defaultdict
+from operator import itemgetter
+from random import Random
+
+from gpu_attribution.blueprint.demo.clusters import GPU_ADDRESSES
 
 Writer = Callable[["Logs"], None]
 
@@ -82,3 +88,132 @@ class Job:
     def ranks_on(self, node: str) -> range:
         first = self.nodes.index(node) * GPUS_PER_TRAY
         return range(first, first + GPUS_PER_TRAY)
+
+
+NCCL_VERSION = "2.27.3"
+DRIVER_VERSION = "580.82.07"
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+_SECONDS_PER_STEP = 4
+_PROGRESS_LINES = 6
+_STEPS_A_RESTART_COSTS = 240
+# By account. The others log no checkpoints.
+_STEPS_BETWEEN_SAVES = {"foundation": 500, "post-training": 1000}
+
+
+def syslog_time(time: datetime) -> str:
+    """In English, whatever the locale."""
+    return f"{_MONTHS[time.month - 1]} {time.day:2} {time:%H:%M:%S}"
+
+
+def c10_time(time: datetime) -> str:
+    return f"{time.month}{time:%d %H:%M:%S}"
+
+
+class Logs:
+    """Lines may be written in any order. `at` is in seconds after the job's fault."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.random = Random(f"{job.id}.{job.attempt}")
+        # The job's start, as an `at`.
+        self.launch = (job.start - job.fault_time).total_seconds()
+        self.last_step = int(-self.launch / _SECONDS_PER_STEP)
+        self._tasks = {node: task for task, node in enumerate(job.nodes)}
+        self._output: list[tuple[float, str]] = []
+        self._syslogs: defaultdict[str, list[tuple[float, str]]] = defaultdict(list)
+        self._introduced: set[tuple[str, int]] = set()
+
+    def time(self, at: float) -> datetime:
+        return self.job.fault_time + timedelta(seconds=at)
+
+    def output_text(self) -> str:
+        return _in_order(self._output)
+
+    def syslog_texts(self) -> dict[str, str]:
+        return {node: _in_order(lines) for node, lines in self._syslogs.items()}
+
+    def begin(self, *, restarts: bool = False) -> None:
+        """What a job logs while all is well, or is well again."""
+        job = self.job
+        for node in job.nodes:
+            self.kernel(self.launch + 1, node, f"prolog ({self.pid(node)}): drop_caches: 3")
+        self.task(self.launch + 5, job.nodes[0], f"Driver Version: {DRIVER_VERSION}")
+        if job.scenario.at_launch:
+            return
+        self.task(self.launch + 30, job.nodes[0], f"using world size: {len(job.nodes) * GPUS_PER_TRAY}")
+        self.task(self.launch + 40, job.nodes[0], f"NCCL version {NCCL_VERSION}+cuda13.0")
+        for line in range(1, _PROGRESS_LINES + 1):
+            step = self.last_step * line // _PROGRESS_LINES - 5
+            at = self.launch + step * _SECONDS_PER_STEP
+            if restarts and line > _PROGRESS_LINES // 2:
+                step -= _STEPS_A_RESTART_COSTS
+            self.task(
+                at,
+                job.nodes[-1],
+                f" [{self.time(at):%Y-%m-%d %H:%M:%S}] iteration {step:8}/  100000 | elapsed time per iteration (ms): "
+                f"{self.random.gauss(_SECONDS_PER_STEP * 1000, 9):.1f} | lm loss: {1.8 + 9 / step**0.4:E} |",
+            )
+        if restarts:
+            restart = "[default] Worker group FAILED. 3/3 attempts left; will restart worker group"
+            self.task(self.launch * 0.45, job.node, restart)
+        if every := _STEPS_BETWEEN_SAVES.get(job.project.account):
+            self._save(every, restarts)
+
+    def _save(self, every: int, restarts: bool) -> None:
+        node, stall = self.job.nodes[0], self.random.uniform(15_000, 45_000)
+        for step in range(every, self.last_step - 5, every):
+            at = self.launch + step * _SECONDS_PER_STEP
+            number = step - _STEPS_A_RESTART_COSTS * (restarts and at > self.launch * 0.45)
+            saved = f"successfully saved checkpoint from iteration {number:7} to /lustre/checkpoints/{self.job.name}"
+            self.task(at, node, f"  [{self.time(at):%Y-%m-%d %H:%M:%S}] {saved}")
+            self.task(at, node, f"    save-checkpoint {'.' * 32}: ({stall - 20:.2f}, {stall:.2f})")
+
+    def slurm(self, at: float, text: str) -> None:
+        self._output.append((at, text))
+
+    def task(self, at: float, node: str, text: str) -> None:
+        """With srun's label. There is one task for each node."""
+        self._output.append((at, f"{self._tasks[node]:{len(str(len(self._tasks) - 1))}}: {text}"))
+
+    def rank(self, at: float, rank: int, text: str) -> None:
+        self.task(at, self.node_of(rank), f"[rank{rank}]:{text}")
+
+    def raised(self, at: float, rank: int, exception: str, where: str = "train_step") -> None:
+        self.rank(at, rank, " Traceback (most recent call last):")
+        self.rank(at, rank, '   File "/workspace/train.py", line 318, in main')
+        self.rank(at, rank, f'   File "/workspace/trainer/loop.py", line {40 + 9 * len(where)}, in {where}')
+        self.rank(at, rank, f" {exception}")
+
+    def nccl(self, at: float, rank: int, file: str, text: str) -> None:
+        node, gpu = self.node_of(rank), rank % GPUS_PER_TRAY
+        pid = self.pid(node, gpu)
+        speaker = f"[{self.time(at):%Y-%m-%d %H:%M:%S}] {node}:{pid}:{pid + 300} [{gpu}]"
+        self.task(at, node, f"{speaker} {file} NCCL WARN {text}")
+
+    def daemon(self, at: float, node: str, name: str, text: str) -> None:
+        if node not in self.job.unheard:
+            self._syslogs[node].append((at, f"{syslog_time(self.time(at))} {node} {name}: {text}"))
+
+    def kernel(self, at: float, node: str, text: str) -> None:
+        self.daemon(at, node, "kernel", text)
+
+    def xid(self, at: float, node: str, gpu: int, code: int, text: str) -> None:
+        address = GPU_ADDRESSES[gpu]
+        # The driver says which GPU it means before that GPU's first Xid.
+        if (node, gpu) not in self._introduced:
+            self._introduced.add((node, gpu))
+            board = Random(f"{node}/{gpu}")
+            self.kernel(at, node, f"NVRM: GPU at PCI:{address}: GPU-{uuid.UUID(int=board.getrandbits(128))}")
+            self.kernel(at, node, f"NVRM: GPU Board Serial Number: 165{board.randrange(10**10):010}")
+        self.kernel(at, node, f"NVRM: Xid (PCI:{address}): {code}, {text}")
+
+    def node_of(self, rank: int) -> str:
+        return self.job.nodes[rank // GPUS_PER_TRAY]
+
+    def pid(self, node: str, gpu: int = -1) -> int:
+        """Of the worker on a GPU, or else of the node's launcher."""
+        return 20000 + zlib.crc32(f"{self.job.id}{node}".encode()) % 900000 + gpu
+
+
+def _in_order(lines: list[tuple[float, str]]) -> str:
+    return "".join(f"{text}\n" for _, text in sorted(lines, key=itemgetter(0)))

@@ -4,8 +4,7 @@ from functools import partial
 
 from gpu_attribution.blueprint.demo import cascades
 from gpu_attribution.blueprint.demo.clusters import GPUS_PER_TRAY, SEGMENT
-from gpu_attribution.blueprint.demo.jobs import AFTER_WATCHDOG, Scenario
-from gpu_attribution.blueprint.demo.logs import DRIVER_VERSION, Logs
+from gpu_attribution.blueprint.demo.jobs import AFTER_WATCHDOG, DRIVER_VERSION, Aside, Logs, Scenario
 
 _RESET_REQUIRED = "GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)"
 _OFF_THE_BUS = "pid='<unknown>', name=<unknown>, GPU has fallen off the bus."
@@ -125,3 +124,25 @@ DRIVER_MISMATCH = Scenario(write=_driver_half_upgraded, cause="driver.mismatch",
 
 # How often each strikes, relative to the others.
 WEAR = {GPU_MEMORY: 6, OFF_THE_BUS: 4, NVLINK: 5, GPU_FIRMWARE: 3, INFINIBAND: 4, NODE_LOST: 4, SWITCH_TRAY: 1}
+
+
+def _link_flaps(logs: Logs) -> None:
+    for at, state in ((logs.launch / 2, "down"), (logs.launch / 2 + 6, "up")):
+        logs.kernel(at, logs.job.bystander, f"mlx5_core 0002:03:00.0 ib2: Link {state}")
+
+
+def _row_awaits_remapping(logs: Logs) -> None:
+    marked = "Row Remapper: New row marked for remapping, reset gpu to activate."
+    logs.xid(logs.launch / 2, logs.job.bystander, logs.job.gpu, 63, marked)
+
+
+def _pcie_errors_are_corrected(logs: Logs) -> None:
+    corrected = "pcieport 0008:00:00.0: AER: Corrected error received: 0008:01:00.0"
+    for share in (0.7, 0.5, 0.4):
+        logs.kernel(logs.launch * share, logs.job.bystander, corrected)
+
+
+LINK_FLAP = Aside(_link_flaps, "fault.survived")
+PENDING_REMAP = Aside(_row_awaits_remapping, "gpu.row_remap_pending")
+CORRECTED_PCIE = Aside(_pcie_errors_are_corrected, "host.corrected_errors")
+ASIDES = (LINK_FLAP, PENDING_REMAP, CORRECTED_PCIE)

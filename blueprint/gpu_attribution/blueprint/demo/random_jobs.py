@@ -6,10 +6,10 @@ from datetime import datetime, timedelta
 from random import Random
 
 from gpu_attribution.blueprint.demo import job_faults, node_faults
+from gpu_attribution.blueprint.demo.clusters import PROJECTS, Project
 from gpu_attribution.blueprint.demo.jobs import Scenario
-from gpu_attribution.blueprint.demo.projects import PROJECTS, Project
+from gpu_attribution.blueprint.demo.node_faults import ASIDES
 from gpu_attribution.blueprint.demo.scripted_jobs import Episode, Run
-from gpu_attribution.blueprint.demo.survived_faults import ASIDES
 
 DAYS = 30
 

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from datetime import timedelta
 
-from gpu_attribution.blueprint.demo import job_faults, node_faults, survived_faults
+from gpu_attribution.blueprint.demo import job_faults, node_faults
+from gpu_attribution.blueprint.demo.clusters import ABLATIONS, FRONTIER, POST_TRAINING, PRETRAINING, VISION, Project
 from gpu_attribution.blueprint.demo.jobs import Aside, Scenario
-from gpu_attribution.blueprint.demo.projects import ABLATIONS, FRONTIER, POST_TRAINING, PRETRAINING, VISION, Project
+from gpu_attribution.blueprint.demo.node_faults import CORRECTED_PCIE, LINK_FLAP, PENDING_REMAP
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ LOKI_OUTAGE = (timedelta(days=13.2), timedelta(days=11.9))
 UNHEARD = frozenset({"r12-t04", "r12-t05", "r33-t16", "r50-t11", "r61-t02"})
 
 HEADLINE_ID = 482113
-HEADLINE = _episode(1.05, FRONTIER, 1024, Run(21.4, node_faults.OFF_THE_BUS, "r23-t09", 3, survived_faults.LINK_FLAP))
+HEADLINE = _episode(1.05, FRONTIER, 1024, Run(21.4, node_faults.OFF_THE_BUS, "r23-t09", 3, LINK_FLAP))
 
 _DONE = job_faults.SUCCESS
 _STALL = job_faults.UNEXPLAINED_STALL
@@ -73,8 +74,8 @@ EPISODES = (
     _episode(3.8, PRETRAINING, 64, Run(5.9, node_faults.TWO_FAULTS)),
     _episode(22.7, POST_TRAINING, 16, Run(0, node_faults.FABRIC_MANAGER), Run(8.4, _DONE)),
     _episode(5.2, VISION, 8, Run(0, node_faults.FABRIC_MANAGER)),
-    _episode(2.3, POST_TRAINING, 16, Run(4.7, job_faults.HANG, aside=survived_faults.CORRECTED_PCIE)),
-    _episode(1.7, VISION, 8, Run(6.1, job_faults.DISK_FULL, aside=survived_faults.PENDING_REMAP)),
+    _episode(2.3, POST_TRAINING, 16, Run(4.7, job_faults.HANG, aside=CORRECTED_PCIE)),
+    _episode(1.7, VISION, 8, Run(6.1, job_faults.DISK_FULL, aside=PENDING_REMAP)),
     _episode(6.4, ABLATIONS, 4, Run(1.2, job_faults.PREEMPTED), Run(0.8, job_faults.PREEMPTED), Run(3.3, _DONE)),
     _episode(8.1, VISION, 4, Run(2.4, job_faults.NO_LOG)),
     # A driver upgrade misses some nodes.
