@@ -23,7 +23,7 @@ def demo(
     from gpu_attribution.blueprint.core.config import Config
     from gpu_attribution.blueprint.core.settings.server import ServerSettings
     from gpu_attribution.blueprint.demo.fleet import fill
-    from gpu_attribution.blueprint.demo.racks import stand_in_for_the_scheduler
+    from gpu_attribution.blueprint.demo.racks import use_demo_racks
     from gpu_attribution.blueprint.runtime.service import Service
     from gpu_attribution.cli.render import report, terminal
     from gpu_attribution.engine import InputError
@@ -40,7 +40,7 @@ def demo(
         print("Generating and diagnosing a month of a fictional NVL72 fleet...\n", file=sys.stderr)
         # Made without the environment, which may name a real store.
         service = Service.of(Config.model_construct(database_url=SecretStr(f"sqlite:///{folder}/demo.db")))
-        stand_in_for_the_scheduler(service.config)
+        use_demo_racks(service.config)
         example = fill(service.database, service.pipeline.ruleset, datetime.now(UTC))
         terminal.show(report.render(example.diagnosis, service.pipeline.ruleset.causes, terminal.width()))
         address = server.url_of(listener)

@@ -9,7 +9,7 @@ import pytest
 
 from gpu_attribution.blueprint.core.records import Filters, Key
 from gpu_attribution.blueprint.demo import example, schedule, scripted_jobs
-from gpu_attribution.blueprint.demo.evidence import dossier_of
+from gpu_attribution.blueprint.demo.evidence import make_evidence
 from gpu_attribution.blueprint.demo.fleet import fill
 from gpu_attribution.blueprint.demo.racks import with_racks
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence, analyse_files
@@ -170,11 +170,11 @@ def test_one_time_gives_one_fleet(stored, ruleset):
     again = schedule.month(NOW)
     assert again == [job for job, _ in stored]
     for job, diagnosis in stored[::25]:
-        assert analyse_evidence(with_racks(dossier_of(job), job), ruleset).diagnosis == diagnosis
+        assert analyse_evidence(with_racks(make_evidence(job), job), ruleset).diagnosis == diagnosis
 
 
 def test_the_example_has_the_logs_of_the_one_in_the_repository():
-    dossier = example.dossier(datetime(2026, 7, 26, 8, tzinfo=UTC))
+    dossier = example.make_evidence(datetime(2026, 7, 26, 8, tzinfo=UTC))
     logs = [path for path in EXAMPLE.rglob("*") if path.is_file() and path.name != "job.toml"]
     assert {piece.header.source: piece.open().read(2**20) for piece in dossier.pieces} == {
         str(path.relative_to(EXAMPLE)): path.read_bytes() for path in logs
@@ -183,7 +183,7 @@ def test_the_example_has_the_logs_of_the_one_in_the_repository():
 
 @pytest.mark.parametrize("now", OTHER_TIMES, ids=str)
 def test_the_example_reads_the_same_on_any_day(now, ruleset):
-    moved = analyse_evidence(example.dossier(now), ruleset).diagnosis
+    moved = analyse_evidence(example.make_evidence(now), ruleset).diagnosis
     assert report(moved, ruleset) == report(analyse_files([EXAMPLE], ruleset).diagnosis, ruleset)
 
 

@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.demo import schedule
 from gpu_attribution.blueprint.demo.clusters import PRETRAINING
-from gpu_attribution.blueprint.demo.evidence import dossier_of
-from gpu_attribution.blueprint.demo.fleet import record_models, record_upkeep
+from gpu_attribution.blueprint.demo.evidence import make_evidence
+from gpu_attribution.blueprint.demo.fleet import record_gpu_models, record_outages
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.fleet.reliability.report import build_report, last_days
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
@@ -16,10 +16,10 @@ from helpers.support import ruleset
 def test_every_part_of_the_report_is_filled(site):
     now = datetime.now(UTC).replace(microsecond=0)
     jobs = schedule.month(now)
-    record_models(site.database)
+    record_gpu_models(site.database)
     for job in (job for job in jobs if job.project is PRETRAINING):
-        Diagnoses(site.database).save(analyse_evidence(dossier_of(job), ruleset()).diagnosis)
-    record_upkeep(site.database, jobs, now)
+        Diagnoses(site.database).save(analyse_evidence(make_evidence(job), ruleset()).diagnosis)
+    record_outages(site.database, jobs, now)
     found = build_report(site.database, Config(), last_days(28))
     assert [group.name for group in found.by["gpu_model"]] == ["gb200"]
     assert found.total.measured_share > 0.9 and found.total.unproductive.recoveries > 0

@@ -3,33 +3,33 @@
 from collections.abc import Iterable
 
 from gpu_attribution.blueprint.demo.clusters import SEGMENT
-from gpu_attribution.blueprint.demo.jobs import NCCL_VERSION, Logs, c10_time
+from gpu_attribution.blueprint.demo.jobs import NCCL_VERSION, LogWriter, c10_time
 
 _WATCHDOG_SECONDS = 600
 # The launcher stops a large job before most of its ranks get to report.
 _SHARE_THAT_REPORTS = 0.3
 
 
-def rack_mates(logs: Logs) -> list[str]:
+def rack_mates(logs: LogWriter) -> list[str]:
     """The job's other nodes in the struck node's NVLink domain."""
     job = logs.job
     first = job.nodes.index(job.node) // SEGMENT * SEGMENT
     return [node for node in job.nodes[first : first + SEGMENT] if node != job.node]
 
 
-def ring_neighbours(logs: Logs) -> list[str]:
+def ring_neighbours(logs: LogWriter) -> list[str]:
     """The nodes that hold a connection to the struck one: those beside it, and its place in the nearest racks."""
     nodes, index = logs.job.nodes, logs.job.nodes.index(logs.job.node)
     steps = (1, *range(SEGMENT, min(len(nodes), 8 * SEGMENT), SEGMENT))
     return sorted({nodes[(index + side * step) % len(nodes)] for step in steps for side in (-1, 1)} - {logs.job.node})
 
 
-def cuda_fails(logs: Logs, at: float, rank: int, error: str) -> None:
+def cuda_fails(logs: LogWriter, at: float, rank: int, error: str) -> None:
     logs.nccl(at, rank, "enqueue.cc:1556", f"Cuda failure '{error}'")
     logs.raised(at, rank, f"torch.AcceleratorError: CUDA error: {error}")
 
 
-def peers_lose_it(logs: Logs) -> None:
+def peers_lose_it(logs: LogWriter) -> None:
     for node in ring_neighbours(logs):
         at, rank = logs.random.uniform(4, 20), logs.job.ranks_on(node)[logs.job.gpu]
         closed = f"socketProgress: Connection closed by remote peer {logs.job.node}<{_port(logs)}>"
@@ -37,7 +37,7 @@ def peers_lose_it(logs: Logs) -> None:
         _remote_error(logs, at, rank)
 
 
-def peers_give_up(logs: Logs) -> None:
+def peers_give_up(logs: LogWriter) -> None:
     """InfiniBand retries take half a minute to run out."""
     for node in ring_neighbours(logs):
         at, rank = logs.random.uniform(29, 38), logs.job.ranks_on(node)[logs.job.gpu]
@@ -49,7 +49,7 @@ def peers_give_up(logs: Logs) -> None:
         _remote_error(logs, at, rank)
 
 
-def time_out(logs: Logs, ranks: Iterable[int]) -> None:
+def time_out(logs: LogWriter, ranks: Iterable[int]) -> None:
     for rank in ranks:
         at = _WATCHDOG_SECONDS + logs.random.triangular(0, 25, 0)
         logs.rank(
@@ -62,7 +62,7 @@ def time_out(logs: Logs, ranks: Iterable[int]) -> None:
         )
 
 
-def others_time_out(logs: Logs) -> None:
+def others_time_out(logs: LogWriter) -> None:
     job = logs.job
     spent = {*job.broken, job.node, *ring_neighbours(logs)}
     waiting = [node for node in job.nodes if node not in spent]
@@ -73,22 +73,22 @@ def others_time_out(logs: Logs) -> None:
     time_out(logs, [job.ranks_on(node)[job.gpu] for node in waiting])
 
 
-def task_exits(logs: Logs, at: float) -> None:
+def task_exits(logs: LogWriter, at: float) -> None:
     job = logs.job
     logs.slurm(at, f"srun: error: {job.node}: task {job.nodes.index(job.node)}: Exited with exit code 1")
 
 
-def slurm_kills(logs: Logs, at: float, why: str = "") -> None:
+def slurm_kills(logs: LogWriter, at: float, why: str = "") -> None:
     job = logs.job
     notice = f"JOB {job.id} ON {job.nodes[0]} CANCELLED AT {logs.time(at):%Y-%m-%dT%H:%M:%S} {why}".rstrip()
     logs.slurm(at, f"slurmstepd: error: *** {notice} ***")
     logs.slurm(at, "srun: Job step aborted: Waiting up to 32 seconds for job step to finish.")
 
 
-def _remote_error(logs: Logs, at: float, rank: int) -> None:
+def _remote_error(logs: LogWriter, at: float, rank: int) -> None:
     error = f"NCCL error: remote process exited or there was a network error, NCCL version {NCCL_VERSION}"
     logs.raised(at, rank, f"torch.distributed.DistBackendError: {error}", "reduce_gradients")
 
 
-def _port(logs: Logs) -> int:
+def _port(logs: LogWriter) -> int:
     return logs.random.randrange(32768, 61000)

@@ -2,7 +2,7 @@
 
 from gpu_attribution.blueprint.demo import job_faults
 from gpu_attribution.blueprint.demo.clusters import GPUS_PER_TRAY
-from gpu_attribution.blueprint.demo.jobs import Job, Logs
+from gpu_attribution.blueprint.demo.jobs import DemoJob, LogWriter
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
@@ -13,12 +13,12 @@ _LOKI_DOWN = Coverage(collector="loki", status="error", error="503 Service Unava
 _LARGE_JOB, _RESTARTED = 64, 0.2
 
 
-def dossier_of(job: Job) -> EvidenceSet:
+def make_evidence(job: DemoJob) -> EvidenceSet:
     # The sweep reads no logs of a small success. One with an aside stands for a job that somebody asked about.
     succeeds = job.scenario is job_faults.SUCCESS
     if succeeds and not job.aside and len(job.nodes) < _LARGE_JOB:
         return EvidenceSet(_record(job), (), (_NOT_READ,))
-    logs = Logs(job)
+    logs = LogWriter(job)
     logs.begin(restarts=succeeds and not job.aside and logs.random.random() < _RESTARTED)
     if job.aside:
         job.aside.write(logs)
@@ -41,7 +41,7 @@ def dossier_of(job: Job) -> EvidenceSet:
     return EvidenceSet(_record(job), pieces, coverage)
 
 
-def _record(job: Job) -> JobFile:
+def _record(job: DemoJob) -> JobFile:
     return JobFile(
         id=str(job.id),
         attempt=job.attempt,

@@ -22,7 +22,7 @@ def window(now: datetime) -> tuple[datetime, datetime]:
     return start, start + _FAULT + timedelta(minutes=11)
 
 
-def dossier(now: datetime) -> EvidenceSet:
+def make_evidence(now: datetime) -> EvidenceSet:
     start, end = window(now)
     described = JobFile(
         id=str(JOB_ID),

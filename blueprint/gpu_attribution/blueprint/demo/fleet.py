@@ -8,8 +8,8 @@ from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.demo import example, schedule
 from gpu_attribution.blueprint.demo.clusters import LARGE, SMALL
-from gpu_attribution.blueprint.demo.evidence import dossier_of
-from gpu_attribution.blueprint.demo.jobs import Job
+from gpu_attribution.blueprint.demo.evidence import make_evidence
+from gpu_attribution.blueprint.demo.jobs import DemoJob
 from gpu_attribution.blueprint.demo.racks import with_racks
 from gpu_attribution.blueprint.demo.random_jobs import DAYS
 from gpu_attribution.blueprint.demo.suspects import add_suspects
@@ -33,13 +33,13 @@ def fill(database: Database, ruleset: Ruleset, now: datetime) -> Record:
         provisional = f"{', '.join(failed)} failed" if failed else None
         return store.save(analyse_evidence(dossier, ruleset).diagnosis, provisional=provisional)[0]
 
-    record_models(database)
+    record_gpu_models(database)
     jobs = sorted(schedule.month(now), key=lambda job: job.end)
     for job in jobs:
-        diagnose(with_racks(dossier_of(job), job))
+        diagnose(with_racks(make_evidence(job), job))
     add_suspects(database, ruleset, now, jobs)
-    record_upkeep(database, jobs, now)
-    return diagnose(example.dossier(now))
+    record_outages(database, jobs, now)
+    return diagnose(example.make_evidence(now))
 
 
 _IDLE_FAULTS_PER_NODE_DAY = 0.003
@@ -52,14 +52,14 @@ _REASONS = (
 )
 
 
-def record_models(database: Database) -> None:
+def record_gpu_models(database: Database) -> None:
     with database.writing() as connection:
         for cluster, model in ((LARGE, "gb200"), (SMALL, "gb300")):
             nodes = [node for rack in cluster.racks for node in rack]
             ReliabilityLedger(database).learn_model(connection, cluster.name, nodes, model)
 
 
-def record_upkeep(database: Database, jobs: Sequence[Job], now: datetime) -> None:
+def record_outages(database: Database, jobs: Sequence[DemoJob], now: datetime) -> None:
     until = int(now.timestamp())
     opens = until - 2 * DAYS * DAY
     watches = [WatchedPeriod(each.name, False, opens, until, sum(map(len, each.racks))) for each in (LARGE, SMALL)]
@@ -70,7 +70,7 @@ def record_upkeep(database: Database, jobs: Sequence[Job], now: datetime) -> Non
     Sweeps(database).move("slurm", Cursor(until - DAYS * DAY, until))
 
 
-def _events(jobs: Sequence[Job], opens: int, until: int) -> Iterator[NodeStateEvent]:
+def _events(jobs: Sequence[DemoJob], opens: int, until: int) -> Iterator[NodeStateEvent]:
     random = Random(72)
     busy: dict[str, list[tuple[float, float]]] = {}
     for job in jobs:

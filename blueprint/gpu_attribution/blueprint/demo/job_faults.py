@@ -4,7 +4,7 @@ from functools import partial
 
 from gpu_attribution.blueprint.demo import cascades
 from gpu_attribution.blueprint.demo.clusters import GPUS_PER_TRAY, SEGMENT
-from gpu_attribution.blueprint.demo.jobs import AFTER_WATCHDOG, Logs, Scenario
+from gpu_attribution.blueprint.demo.jobs import AFTER_WATCHDOG, LogWriter, Scenario
 
 _BUGS = (
     ("KeyError: 'attention_mask'", "collate"),
@@ -16,41 +16,41 @@ _BUGS = (
 )
 
 
-def _rank_raises(logs: Logs, exception: str, where: str = "train_step") -> None:
+def _rank_raises(logs: LogWriter, exception: str, where: str = "train_step") -> None:
     logs.raised(0, logs.job.rank, exception, where)
     cascades.peers_lose_it(logs)
     cascades.task_exits(logs, 25)
 
 
-def _first_ranks_raise(logs: Logs, exception: str, where: str) -> None:
+def _first_ranks_raise(logs: LogWriter, exception: str, where: str) -> None:
     for rank in range(min(len(logs.job.nodes), 2) * GPUS_PER_TRAY):
         logs.raised(logs.random.random(), rank, exception, where)
     logs.slurm(5, f"srun: error: {logs.job.nodes[0]}: task 0: Exited with exit code 1")
 
 
-def _bug(logs: Logs) -> None:
+def _bug(logs: LogWriter) -> None:
     _rank_raises(logs, *logs.random.choice(_BUGS))
 
 
-def _gpu_memory_runs_out(logs: Logs) -> None:
+def _gpu_memory_runs_out(logs: LogWriter) -> None:
     size = logs.random.choice(("3.50", "7.81", "12.00", "24.50"))
     _rank_raises(logs, f"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {size} GiB.", "forward")
 
 
-def _loss_diverges(logs: Logs) -> None:
+def _loss_diverges(logs: LogWriter) -> None:
     job = logs.job
     found = f"Rank {job.rank}: found NaN in local forward loss calculation. Device: {job.gpu}, node: {job.node}"
     _rank_raises(logs, f"AssertionError: {found}", "check_loss")
 
 
-def _bad_pointer(logs: Logs) -> None:
+def _bad_pointer(logs: LogWriter) -> None:
     job = logs.job
     fault = "Ch 00000008, intr 00000000. MMU Fault: ENGINE GRAPHICS GPC2 faulted. Fault is of type FAULT_PDE"
     logs.xid(0, job.node, job.gpu, 31, f"pid={logs.pid(job.node, job.gpu)}, name=python, {fault}")
     _rank_raises(logs, "RuntimeError: CUDA error: an illegal memory access was encountered", "backward")
 
 
-def _host_memory_runs_out(logs: Logs) -> None:
+def _host_memory_runs_out(logs: LogWriter) -> None:
     job = logs.job
     killed = f"Killed process {logs.pid(job.node, job.gpu)} (python) total-vm:1210483200kB, anon-rss:871203840kB"
     logs.kernel(0, job.node, f"Memory cgroup out of memory: {killed}")
@@ -58,11 +58,11 @@ def _host_memory_runs_out(logs: Logs) -> None:
     logs.slurm(25, f"srun: error: {job.node}: task {job.nodes.index(job.node)}: Out Of Memory")
 
 
-def _one_rank_stalls(logs: Logs) -> None:
+def _one_rank_stalls(logs: LogWriter) -> None:
     cascades.time_out(logs, (rank for rank in range(len(logs.job.nodes) * GPUS_PER_TRAY) if rank != logs.job.rank))
 
 
-def _lustre_evicts(logs: Logs) -> None:
+def _lustre_evicts(logs: LogWriter) -> None:
     target = f"scratch-OST{logs.random.randrange(48):04x}"
     evicted = f"This client was evicted by {target}; in progress operations using this service will fail."
     for node in (logs.job.node, *cascades.rack_mates(logs)[:5]):
@@ -74,7 +74,7 @@ def _kills(why: str, cause: str, state: str) -> Scenario:
     return Scenario(write=partial(cascades.slurm_kills, at=0, why=why), cause=cause, state=state, lingers=30)
 
 
-def _nothing(_: Logs) -> None:
+def _nothing(_: LogWriter) -> None:
     """The scheduler's record is all there is."""
 
 

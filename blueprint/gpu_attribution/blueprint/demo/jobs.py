@@ -42,7 +42,7 @@ class Scenario:
 
 
 @dataclass(frozen=True)
-class Aside:
+class SurvivedFault:
     """A node's fault that did not end the job, and the finding that it should become."""
 
     write: Writer
@@ -50,7 +50,7 @@ class Aside:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class DemoJob:
     id: int = 0
     attempt: int = 1
     project: Project
@@ -63,7 +63,7 @@ class Job:
     # Where the scenario strikes.
     node: str
     gpu: int
-    aside: Aside | None = None
+    aside: SurvivedFault | None = None
     loki_down: bool = False
     # Nodes whose syslog does not reach Loki.
     unheard: frozenset[str] = frozenset()
@@ -109,10 +109,10 @@ def c10_time(time: datetime) -> str:
     return f"{time.month}{time:%d %H:%M:%S}"
 
 
-class Logs:
+class LogWriter:
     """Lines may be written in any order. `at` is in seconds after the job's fault."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: DemoJob) -> None:
         self.job = job
         self.random = Random(f"{job.id}.{job.attempt}")
         # The job's start, as an `at`.

@@ -4,7 +4,7 @@ from functools import partial
 
 from gpu_attribution.blueprint.demo import cascades
 from gpu_attribution.blueprint.demo.clusters import GPUS_PER_TRAY, SEGMENT
-from gpu_attribution.blueprint.demo.jobs import AFTER_WATCHDOG, DRIVER_VERSION, Aside, Logs, Scenario
+from gpu_attribution.blueprint.demo.jobs import AFTER_WATCHDOG, DRIVER_VERSION, LogWriter, Scenario, SurvivedFault
 
 _RESET_REQUIRED = "GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)"
 _OFF_THE_BUS = "pid='<unknown>', name=<unknown>, GPU has fallen off the bus."
@@ -18,14 +18,14 @@ def _link_down(link: int, reason: int) -> str:
     return f"NETIR_LINK_EVT  Fatal   XC0 i0 Link {link:02} (0x{reason << 20 | 0x11:08x}{' 0x00000000' * 5})"
 
 
-def _gpu_dies(logs: Logs, cuda_error: str) -> None:
+def _gpu_dies(logs: LogWriter, cuda_error: str) -> None:
     logs.xid(1, logs.job.node, logs.job.gpu, 154, _RESET_REQUIRED)
     cascades.cuda_fails(logs, 2, logs.job.rank, cuda_error)
     cascades.peers_lose_it(logs)
     cascades.others_time_out(logs)
 
 
-def _rack_loses_a_peer(logs: Logs) -> None:
+def _rack_loses_a_peer(logs: LogWriter) -> None:
     job = logs.job
     for node in cascades.rack_mates(logs):
         at = logs.random.uniform(1, 3)
@@ -33,34 +33,34 @@ def _rack_loses_a_peer(logs: Logs) -> None:
         cascades.cuda_fails(logs, at + 1, job.ranks_on(node)[job.gpu - 1], _PEER_ACCESS)
 
 
-def _falls_off_the_bus(logs: Logs) -> None:
+def _falls_off_the_bus(logs: LogWriter) -> None:
     logs.xid(0, logs.job.node, logs.job.gpu, 79, _OFF_THE_BUS)
     _rack_loses_a_peer(logs)
     _gpu_dies(logs, "unspecified launch failure")
 
 
-def _double_bit_error(logs: Logs) -> None:
+def _double_bit_error(logs: LogWriter) -> None:
     job = logs.job
     logs.xid(0, job.node, job.gpu, 48, f"pid={logs.pid(job.node, job.gpu)}, name=python, {_DOUBLE_BIT_ERROR}")
     logs.xid(0, job.node, job.gpu, 63, "Row Remapper: New row marked for remapping, reset gpu to activate.")
     _gpu_dies(logs, "uncorrectable ECC error encountered")
 
 
-def _firmware_hangs(logs: Logs) -> None:
+def _firmware_hangs(logs: LogWriter) -> None:
     job = logs.job
     timeout = f"Timeout after 6s of waiting for RPC response from GPU{job.gpu} GSP! Expected function 76"
     logs.xid(0, job.node, job.gpu, 119, f"pid={logs.pid(job.node, job.gpu)}, name=python, {timeout}")
     _gpu_dies(logs, "unspecified launch failure")
 
 
-def _nvlink_degrades(logs: Logs) -> None:
+def _nvlink_degrades(logs: LogWriter) -> None:
     job = logs.job
     logs.xid(0, job.node, job.gpu, 149, _link_down(3 + 4 * job.gpu, _HIGH_ERROR_RATE))
     _rack_loses_a_peer(logs)
     _gpu_dies(logs, "uncorrectable NVLink error detected during the execution")
 
 
-def _switch_tray_fails(logs: Logs) -> None:
+def _switch_tray_fails(logs: LogWriter) -> None:
     job, link = logs.job, logs.random.randrange(18)
     for node in (job.node, *cascades.rack_mates(logs)):
         at = logs.random.uniform(0, 2)
@@ -69,7 +69,7 @@ def _switch_tray_fails(logs: Logs) -> None:
     cascades.others_time_out(logs)
 
 
-def _port_goes_down(logs: Logs) -> None:
+def _port_goes_down(logs: LogWriter) -> None:
     job = logs.job
     logs.kernel(0, job.node, f"mlx5_core 000{job.gpu}:03:00.0 ib{job.gpu}: Link down")
     logs.nccl(1, job.rank, "transport/net_ib.cc:203", f"NET/IB : mlx5_{job.gpu}:1 Got async error event: port error")
@@ -77,20 +77,20 @@ def _port_goes_down(logs: Logs) -> None:
     cascades.others_time_out(logs)
 
 
-def _node_vanishes(logs: Logs) -> None:
+def _node_vanishes(logs: LogWriter) -> None:
     cascades.peers_give_up(logs)
     logs.slurm(300, f"srun: error: Node failure on {logs.job.node}")
     cascades.slurm_kills(logs, 300, "DUE TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS")
 
 
-def _two_gpus_fail_at_once(logs: Logs) -> None:
+def _two_gpus_fail_at_once(logs: LogWriter) -> None:
     job = logs.job
     logs.xid(0, job.node, job.gpu, 79, _OFF_THE_BUS)
     logs.xid(0, job.bystander, (job.gpu + 1) % GPUS_PER_TRAY, 48, _DOUBLE_BIT_ERROR)
     cascades.others_time_out(logs)
 
 
-def _fabric_manager_dies(logs: Logs) -> None:
+def _fabric_manager_dies(logs: LogWriter) -> None:
     job = logs.job
     exited = "nvidia-fabricmanager.service: Main process exited, code=killed, status=11/SEGV"
     logs.daemon(0, job.node, "systemd[1]", exited)
@@ -100,7 +100,7 @@ def _fabric_manager_dies(logs: Logs) -> None:
     cascades.task_exits(logs, 12)
 
 
-def _driver_half_upgraded(logs: Logs) -> None:
+def _driver_half_upgraded(logs: LogWriter) -> None:
     node = logs.job.node
     logs.kernel(0, node, "NVRM: API mismatch: the client has the version 580.95.05, but")
     logs.kernel(0, node, f"NVRM: this kernel module has the version {DRIVER_VERSION}.")
@@ -126,23 +126,23 @@ DRIVER_MISMATCH = Scenario(write=_driver_half_upgraded, cause="driver.mismatch",
 WEAR = {GPU_MEMORY: 6, OFF_THE_BUS: 4, NVLINK: 5, GPU_FIRMWARE: 3, INFINIBAND: 4, NODE_LOST: 4, SWITCH_TRAY: 1}
 
 
-def _link_flaps(logs: Logs) -> None:
+def _link_flaps(logs: LogWriter) -> None:
     for at, state in ((logs.launch / 2, "down"), (logs.launch / 2 + 6, "up")):
         logs.kernel(at, logs.job.bystander, f"mlx5_core 0002:03:00.0 ib2: Link {state}")
 
 
-def _row_awaits_remapping(logs: Logs) -> None:
+def _row_awaits_remapping(logs: LogWriter) -> None:
     marked = "Row Remapper: New row marked for remapping, reset gpu to activate."
     logs.xid(logs.launch / 2, logs.job.bystander, logs.job.gpu, 63, marked)
 
 
-def _pcie_errors_are_corrected(logs: Logs) -> None:
+def _pcie_errors_are_corrected(logs: LogWriter) -> None:
     corrected = "pcieport 0008:00:00.0: AER: Corrected error received: 0008:01:00.0"
     for share in (0.7, 0.5, 0.4):
         logs.kernel(logs.launch * share, logs.job.bystander, corrected)
 
 
-LINK_FLAP = Aside(_link_flaps, "fault.survived")
-PENDING_REMAP = Aside(_row_awaits_remapping, "gpu.row_remap_pending")
-CORRECTED_PCIE = Aside(_pcie_errors_are_corrected, "host.corrected_errors")
-ASIDES = (LINK_FLAP, PENDING_REMAP, CORRECTED_PCIE)
+LINK_FLAP = SurvivedFault(_link_flaps, "fault.survived")
+PENDING_REMAP = SurvivedFault(_row_awaits_remapping, "gpu.row_remap_pending")
+CORRECTED_PCIE = SurvivedFault(_pcie_errors_are_corrected, "host.corrected_errors")
+SURVIVED_FAULTS = (LINK_FLAP, PENDING_REMAP, CORRECTED_PCIE)

@@ -8,7 +8,7 @@ from functools import cache
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.demo.clusters import LARGE, SEGMENT, SMALL, Cluster
 from gpu_attribution.blueprint.demo.job_faults import SUCCESS
-from gpu_attribution.blueprint.demo.jobs import Job
+from gpu_attribution.blueprint.demo.jobs import DemoJob
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.fleet.topology.cache import ClusterRacks, get_topology_cache
 from gpu_attribution.blueprint.fleet.topology.evidence import make_topology_item
@@ -41,13 +41,13 @@ class FictionalRacks:
         return []
 
 
-def stand_in_for_the_scheduler(config: Config) -> None:
+def use_demo_racks(config: Config) -> None:
     get_topology_cache(config).fix(
         [ClusterRacks("slurm", each.name, FictionalRacks(each), None) for each in (LARGE, SMALL)]
     )
 
 
-def with_racks(dossier: EvidenceSet, job: Job) -> EvidenceSet:
+def with_racks(dossier: EvidenceSet, job: DemoJob) -> EvidenceSet:
     """With the state of the job's racks just after it failed."""
     if job.scenario is SUCCESS:
         return dossier

@@ -7,8 +7,8 @@ from random import Random
 
 from gpu_attribution.blueprint.demo import example, job_faults, node_faults, random_jobs, scripted_jobs
 from gpu_attribution.blueprint.demo.clusters import GPUS_PER_TRAY, LARGE, SMALL, Calendar
-from gpu_attribution.blueprint.demo.jobs import Job
-from gpu_attribution.blueprint.demo.scripted_jobs import Episode, Run
+from gpu_attribution.blueprint.demo.jobs import DemoJob
+from gpu_attribution.blueprint.demo.scripted_jobs import PlannedRun, Submission
 
 _SEED = 72
 _REPAIR = timedelta(hours=10)
@@ -17,7 +17,7 @@ _TIME_TO_LAUNCH = timedelta(seconds=50)
 _QUEUE_WAITS = tuple(timedelta(hours=hours) for hours in (0, 1, 3, 8, 20, 40))
 
 
-def month(now: datetime) -> list[Job]:
+def month(now: datetime) -> list[DemoJob]:
     """Every attempt but the NVLink example, for which room and a job id are left. `now` is in UTC."""
     scheduler = _Scheduler(now)
     told = {episode: scheduler.place(episode, _QUEUE_WAITS[:1]) for episode in scripted_jobs.EPISODES}
@@ -35,7 +35,7 @@ def month(now: datetime) -> list[Job]:
     ]
 
 
-def _numbered(jobs: list[list[Job]], first: int) -> Iterator[Job]:
+def _numbered(jobs: list[list[DemoJob]], first: int) -> Iterator[DemoJob]:
     return (replace(job, id=number) for number, attempts in enumerate(jobs, first) for job in attempts)
 
 
@@ -48,9 +48,9 @@ class _Scheduler:
         self._calendar.book(example.NODES, start, end)
         self._calendar.book([example.BROKEN_NODE], end, now)
 
-    def place(self, episode: Episode, waits: tuple[timedelta, ...]) -> list[Job]:
+    def place(self, episode: Submission, waits: tuple[timedelta, ...]) -> list[DemoJob]:
         """The attempts that found room and have ended."""
-        project, attempts = episode.project, list[Job]()
+        project, attempts = episode.project, list[DemoJob]()
         name, user = self._random.choice(project.names), self._random.choice(project.users)
         rack = self._random.randrange(len(project.cluster.racks))
         ready = self._now - timedelta(seconds=round(episode.days_ago * 86400))
@@ -60,7 +60,7 @@ class _Scheduler:
             if not (room := next(filter(None, rooms), None)):
                 break
             nodes, start, end = room
-            job = Job(
+            job = DemoJob(
                 attempt=number,
                 project=project,
                 name=name,
@@ -81,7 +81,7 @@ class _Scheduler:
         return attempts
 
     def _room(
-        self, episode: Episode, run: Run, start: datetime, rack: int
+        self, episode: Submission, run: PlannedRun, start: datetime, rack: int
     ) -> tuple[tuple[str, ...], datetime, datetime] | None:
         healthy = _TIME_TO_LAUNCH if run.scenario.at_launch else timedelta(seconds=round(run.hours * 3600))
         end = start + healthy + timedelta(seconds=run.scenario.lingers)
@@ -92,7 +92,7 @@ class _Scheduler:
         nodes = self._calendar.find(episode.project.cluster, episode.size, start, until, near=rack, including=run.node)
         return (nodes, start, end) if nodes else None
 
-    def _as_collected(self, job: Job) -> Job:
+    def _as_collected(self, job: DemoJob) -> DemoJob:
         """What the kernel logs would have shown is lost with them."""
         began, ended = (self._now - ago for ago in scripted_jobs.LOKI_OUTAGE)
         job = replace(job, unheard=scripted_jobs.UNHEARD.intersection(job.nodes), loki_down=began <= job.end <= ended)

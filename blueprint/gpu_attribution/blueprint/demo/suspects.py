@@ -9,8 +9,8 @@ from random import Random
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.demo import job_faults, node_faults, random_jobs
 from gpu_attribution.blueprint.demo.clusters import GPU_ADDRESSES, GPUS_PER_TRAY, LARGE, Calendar
-from gpu_attribution.blueprint.demo.evidence import dossier_of
-from gpu_attribution.blueprint.demo.jobs import Job, Scenario
+from gpu_attribution.blueprint.demo.evidence import make_evidence
+from gpu_attribution.blueprint.demo.jobs import DemoJob, Scenario
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.fleet.suspects.history_lookup import Recall
 from gpu_attribution.blueprint.store.database import Database
@@ -29,11 +29,11 @@ _WEAK_LINK = ("r36-t05", 2)
 _WAITS = tuple(timedelta(hours=hours) for hours in range(0, 48, 2))
 
 
-def add_suspects(database: Database, ruleset: Ruleset, now: datetime, month: Sequence[Job]) -> None:
+def add_suspects(database: Database, ruleset: Ruleset, now: datetime, month: Sequence[DemoJob]) -> None:
     """After the jobs of `month` are stored. These are held against their history, as a sweep's would be."""
     store, recall = Diagnoses(database), Recall(database, Config.model_construct())
     for job in sorted(_jobs(now, month), key=lambda job: job.end):
-        dossier = dossier_of(job)
+        dossier = make_evidence(job)
         diagnosis = analyse_evidence(dossier, ruleset).diagnosis
         if history := recall.piece_for(diagnosis):
             diagnosis = analyse_evidence(replace(dossier, pieces=[*dossier.pieces, history]), ruleset).diagnosis
@@ -42,7 +42,7 @@ def add_suspects(database: Database, ruleset: Ruleset, now: datetime, month: Seq
     repairs.add(database, LARGE.name, "r15-t07", "", int(now.timestamp()) - 5 * 86400, "Tray reseated")
 
 
-def _jobs(now: datetime, month: Sequence[Job]) -> Iterator[Job]:
+def _jobs(now: datetime, month: Sequence[DemoJob]) -> Iterator[DemoJob]:
     others = [job for job in month if job.project.cluster is LARGE]
     calendar, chance = Calendar(now - timedelta(days=random_jobs.DAYS)), Random(31)
     for job in others:
