@@ -103,7 +103,7 @@ def place(
         )
     fleet = replace(fleet, suspects=fleet.suspects.union(expand(exclude) if exclude else ()))
     plan = placement.place_job(fleet, nodes, size, partition, time_limit)
-    advice = advice(plan, fleet, scheduler or fleet.scheduler, settings.racks.label)
+    advice = placement.make_scheduler_request(plan, fleet, scheduler or fleet.scheduler, settings.racks.label)
     if as_json:
         print(to_json(vars(plan) | vars(advice)))
     else:

@@ -1,23 +1,17 @@
 """One attempt of a fictional job, and what was planted in it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from datetime import datetime, timedelta
-from typing import TYPE_CHECKING
-
-from gpu_attribution.blueprint.demo.clusters import GPUS_PER_TRAY, Project
-
-if TYPE_CHECKING:
-    pass
 import uuid
 import zlib
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
 from operator import itemgetter
 from random import Random
 
-from gpu_attribution.blueprint.demo.clusters import GPU_ADDRESSES
+from gpu_attribution.blueprint.demo.clusters import GPU_ADDRESSES, GPUS_PER_TRAY, Project
 
-Writer = Callable[["Logs"], None]
+Writer = Callable[["LogWriter"], None]
 
 # In seconds: how long a job outlives its fault, if the launcher stops it, or if it waits for the NCCL watchdog.
 PROMPTLY = 45

@@ -15,6 +15,26 @@ from gpu_attribution.blueprint.fleet.reliability.rates import Estimate
 from gpu_attribution.blueprint.fleet.reliability.sweep_gaps import Completeness
 
 
+@dataclass(frozen=True)
+class Published:
+    name: str
+    per_day_per_8000_gpus: float
+    counts: Literal["all", "infrastructure", "node_faults"]
+    source: str
+    caveat: str
+
+
+_KOKOLIS = "Kokolis et al., arXiv 2410.21680"
+_EIGHT_GPUS = "per 1,000 node-days, on nodes of eight A100s"
+PUBLISHED = (
+    Published("Llama 3, H100", 3.8, "all", "arXiv 2407.21783, 3.3.4", "one mature job; assumes 16,384 GPUs throughout"),
+    Published("Meta research cluster 1", 6.5, "infrastructure", _KOKOLIS, _EIGHT_GPUS),
+    Published("Meta research cluster 2", 2.34, "infrastructure", _KOKOLIS, _EIGHT_GPUS),
+    Published("Meta Prometheus, GB200", 11, "all", "a press report", "unverified; about 1,000 a year before, target 2"),
+    Published("InfiniteHBD trace", 4.2, "node_faults", "computed from the trace", "per 1,000 node-days, idle or busy"),
+)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Group:
     # None for the jobs of which it is not known. A size is in GPUs.
@@ -82,23 +102,3 @@ class Report:
             return self.nodes.total.faults_per_1000_node_days if self.nodes.total else None
         total = self.total
         return total.per_day_per_8000_gpus if other.counts == "all" else total.infrastructure_per_day_per_8000_gpus
-
-
-@dataclass(frozen=True)
-class Published:
-    name: str
-    per_day_per_8000_gpus: float
-    counts: Literal["all", "infrastructure", "node_faults"]
-    source: str
-    caveat: str
-
-
-_KOKOLIS = "Kokolis et al., arXiv 2410.21680"
-_EIGHT_GPUS = "per 1,000 node-days, on nodes of eight A100s"
-PUBLISHED = (
-    Published("Llama 3, H100", 3.8, "all", "arXiv 2407.21783, 3.3.4", "one mature job; assumes 16,384 GPUs throughout"),
-    Published("Meta research cluster 1", 6.5, "infrastructure", _KOKOLIS, _EIGHT_GPUS),
-    Published("Meta research cluster 2", 2.34, "infrastructure", _KOKOLIS, _EIGHT_GPUS),
-    Published("Meta Prometheus, GB200", 11, "all", "a press report", "unverified; about 1,000 a year before, target 2"),
-    Published("InfiniteHBD trace", 4.2, "node_faults", "computed from the trace", "per 1,000 node-days, idle or busy"),
-)

@@ -23,6 +23,114 @@ from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.csv_tables import NoHeader, Row, csv_rows
 from gpu_attribution.engine.text.wording import listed, shorten
 
+_NAMES = {
+    "node": "node nodename nodeid nodes host hostname server machine",
+    "start": "start timestart starttime started startedat startdate down downat downsince from since begin opened",
+    "end": "end timeend endtime ended endedat enddate up upat to until repaired resolved closed",
+    "time": "eventtime time timestamp",
+    "event": "eventtype event",
+    "reason": "reason faulttype cause description",
+    "cluster": "cluster",
+    "state": "state",
+}
+_LAYOUTS = ({"node", "start", "end"}, {"node", "time", "event"})
+_WANTED = "the columns node, start and end, or node_id, event_time and event_type"
+
+
+def rows_in(data: bytes) -> list[Row]:
+    if is_binary(data[:4096]) or data.startswith((b"\x1f\x8b", b"\xd0\xcf")):
+        raise InputError("is not text; unpack it, or save the sheet as CSV")
+    text = decode(data)
+    try:
+        return list(_json_rows(text) if re.match(r"\s*(?:\{|\[\s*[{\]])", text) else csv_rows(text, _columns))
+    except NoHeader as error:
+        raise InputError(f"has no header with {_WANTED}") from error
+
+
+def _columns(headers: Iterable[str]) -> dict[str, int]:
+    """Where each known column stands; nothing if they make no layout."""
+    plain = [re.sub(r"\(.*\)|\[.*\]|[\W_]|utc$", "", header.lower()) for header in headers]
+    found = {
+        column: plain.index(name)
+        for column, names in _NAMES.items()
+        if (name := next((name for name in names.split() if name in plain), None))
+    }
+    if "timestart" not in plain:  # only sacctmgr's states are a node's
+        found.pop("state", None)
+    return found if any(layout <= found.keys() for layout in _LAYOUTS) else {}
+
+
+def _json_rows(text: str) -> Iterator[Row]:
+    items: list[Any] = []
+    decoder, blank, position = json.JSONDecoder(), re.compile(r"\s*"), len(text) - len(text.lstrip())
+    try:
+        while position < len(text):  # one list, or an object on each line
+            value, end = decoder.raw_decode(text, position)
+            items += value if isinstance(value, list) else [value]
+            position = end + len(blank.match(text, end)[0])  # type: ignore[index]
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"is not valid JSON: {error}") from error
+    for number, item in enumerate(items, 1):
+        fields = item if isinstance(item, dict) else {}
+        if not (columns := _columns(fields) or _columns([*fields, "end"])):
+            raise InputError(f"item {number}: should be an object with {_WANTED.replace('columns', 'keys')}")
+        values = [*fields.values(), None]
+        yield Row(f"item {number}", {name: _as_text(values[index]) for name, index in columns.items()})
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, dict):
+        return ": ".join(str(value[key]) for key in sorted(value))
+    return "" if value is None else str(value).strip()
+
+
+_NUMBER = re.compile(r"[0-9]{1,16}(?:[.,][0-9]+)?")
+_GROUPED = re.compile(r"[0-9]{1,3}(?:[,.' ][0-9]{3}){3}")
+# Smaller numbers are days into a trace, and larger ones seconds, then milliseconds, since the epoch.
+_SPREADSHEET_DAYS = range(10_000, 110_000)
+_SPREADSHEET_EPOCH = datetime(1899, 12, 30, tzinfo=UTC)
+_MILLISECONDS_FROM = 10**11
+
+
+class Times:
+    def __init__(self, texts: Iterable[str], zone: tzinfo, order: DateOrder | None, day_zero: int | None) -> None:
+        self._zone, self._day_zero = zone, day_zero
+        self._order = order or order_of(texts)
+        self.counted_in_days = False
+
+    def read(self, text: str) -> int:
+        shown = repr(shorten(text, 40))
+        digits = re.sub(r"\D", "", text) if _GROUPED.fullmatch(text) else text
+        try:
+            moment = self._number(digits) if _NUMBER.fullmatch(digits) else self._written(text)
+            if not FIRST_YEAR <= moment.year <= LAST_YEAR:
+                raise ValueError(moment.year)
+        except (ValueError, OverflowError, OSError) as error:
+            raise InputError(f"{shown} is not a time such as 2026-03-01 14:30") from error
+        return round(moment.replace(tzinfo=moment.tzinfo or self._zone).timestamp())
+
+    def _number(self, text: str) -> datetime:
+        number = float(text.replace(",", "."))
+        if number < _SPREADSHEET_DAYS.start:
+            if self._day_zero is None:
+                raise InputError(f"{text} counts days from the start of a trace; give that date with --start")
+            self.counted_in_days = True
+            return datetime.fromtimestamp(self._day_zero + number * DAY, UTC)
+        if number < _SPREADSHEET_DAYS.stop:
+            return (_SPREADSHEET_EPOCH + timedelta(days=number)).replace(tzinfo=self._zone)
+        if len(text) == len("20260301"):
+            return datetime.fromisoformat(text)
+        return datetime.fromtimestamp(number / 1000 if number >= _MILLISECONDS_FROM else number, UTC)
+
+    def _written(self, text: str) -> datetime:
+        with suppress(ValueError):  # most files, and many times faster
+            return datetime.fromisoformat(text).replace(microsecond=0)
+        try:
+            return read_date(text, self._order).time
+        except AmbiguousDate as error:
+            raise InputError(f"{error}; say which with --dates dmy or mdy") from error
+
+
 _STILL_OUT = re.compile(r"|-+|\u2013|\u2014|#?n/?a|nan|nat|null|none|unknown|open|ongoing|\\N", re.IGNORECASE)
 _BEGINS, _ENDS = ("fault_start", "start", "down"), ("fault_end", "end", "up")
 
@@ -140,109 +248,3 @@ def _paired(moves: list[tuple[NodeStateEvent, bool, str]]) -> Iterator[NodeState
 
 
 # By preference, without case, spaces, marks or a unit in brackets.
-_NAMES = {
-    "node": "node nodename nodeid nodes host hostname server machine",
-    "start": "start timestart starttime started startedat startdate down downat downsince from since begin opened",
-    "end": "end timeend endtime ended endedat enddate up upat to until repaired resolved closed",
-    "time": "eventtime time timestamp",
-    "event": "eventtype event",
-    "reason": "reason faulttype cause description",
-    "cluster": "cluster",
-    "state": "state",
-}
-_LAYOUTS = ({"node", "start", "end"}, {"node", "time", "event"})
-_WANTED = "the columns node, start and end, or node_id, event_time and event_type"
-
-
-def rows_in(data: bytes) -> list[Row]:
-    if is_binary(data[:4096]) or data.startswith((b"\x1f\x8b", b"\xd0\xcf")):
-        raise InputError("is not text; unpack it, or save the sheet as CSV")
-    text = decode(data)
-    try:
-        return list(_json_rows(text) if re.match(r"\s*(?:\{|\[\s*[{\]])", text) else csv_rows(text, _columns))
-    except NoHeader as error:
-        raise InputError(f"has no header with {_WANTED}") from error
-
-
-def _columns(headers: Iterable[str]) -> dict[str, int]:
-    """Where each known column stands; nothing if they make no layout."""
-    plain = [re.sub(r"\(.*\)|\[.*\]|[\W_]|utc$", "", header.lower()) for header in headers]
-    found = {
-        column: plain.index(name)
-        for column, names in _NAMES.items()
-        if (name := next((name for name in names.split() if name in plain), None))
-    }
-    if "timestart" not in plain:  # only sacctmgr's states are a node's
-        found.pop("state", None)
-    return found if any(layout <= found.keys() for layout in _LAYOUTS) else {}
-
-
-def _json_rows(text: str) -> Iterator[Row]:
-    items: list[Any] = []
-    decoder, blank, position = json.JSONDecoder(), re.compile(r"\s*"), len(text) - len(text.lstrip())
-    try:
-        while position < len(text):  # one list, or an object on each line
-            value, end = decoder.raw_decode(text, position)
-            items += value if isinstance(value, list) else [value]
-            position = end + len(blank.match(text, end)[0])  # type: ignore[index]
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"is not valid JSON: {error}") from error
-    for number, item in enumerate(items, 1):
-        fields = item if isinstance(item, dict) else {}
-        if not (columns := _columns(fields) or _columns([*fields, "end"])):
-            raise InputError(f"item {number}: should be an object with {_WANTED.replace('columns', 'keys')}")
-        values = [*fields.values(), None]
-        yield Row(f"item {number}", {name: _as_text(values[index]) for name, index in columns.items()})
-
-
-def _as_text(value: object) -> str:
-    if isinstance(value, dict):
-        return ": ".join(str(value[key]) for key in sorted(value))
-    return "" if value is None else str(value).strip()
-
-
-_NUMBER = re.compile(r"[0-9]{1,16}(?:[.,][0-9]+)?")
-_GROUPED = re.compile(r"[0-9]{1,3}(?:[,.' ][0-9]{3}){3}")
-# Smaller numbers are days into a trace, and larger ones seconds, then milliseconds, since the epoch.
-_SPREADSHEET_DAYS = range(10_000, 110_000)
-_SPREADSHEET_EPOCH = datetime(1899, 12, 30, tzinfo=UTC)
-_MILLISECONDS_FROM = 10**11
-
-
-class Times:
-    def __init__(self, texts: Iterable[str], zone: tzinfo, order: DateOrder | None, day_zero: int | None) -> None:
-        self._zone, self._day_zero = zone, day_zero
-        self._order = order or order_of(texts)
-        self.counted_in_days = False
-
-    def read(self, text: str) -> int:
-        shown = repr(shorten(text, 40))
-        digits = re.sub(r"\D", "", text) if _GROUPED.fullmatch(text) else text
-        try:
-            moment = self._number(digits) if _NUMBER.fullmatch(digits) else self._written(text)
-            if not FIRST_YEAR <= moment.year <= LAST_YEAR:
-                raise ValueError(moment.year)
-        except (ValueError, OverflowError, OSError) as error:
-            raise InputError(f"{shown} is not a time such as 2026-03-01 14:30") from error
-        return round(moment.replace(tzinfo=moment.tzinfo or self._zone).timestamp())
-
-    def _number(self, text: str) -> datetime:
-        number = float(text.replace(",", "."))
-        if number < _SPREADSHEET_DAYS.start:
-            if self._day_zero is None:
-                raise InputError(f"{text} counts days from the start of a trace; give that date with --start")
-            self.counted_in_days = True
-            return datetime.fromtimestamp(self._day_zero + number * DAY, UTC)
-        if number < _SPREADSHEET_DAYS.stop:
-            return (_SPREADSHEET_EPOCH + timedelta(days=number)).replace(tzinfo=self._zone)
-        if len(text) == len("20260301"):
-            return datetime.fromisoformat(text)
-        return datetime.fromtimestamp(number / 1000 if number >= _MILLISECONDS_FROM else number, UTC)
-
-    def _written(self, text: str) -> datetime:
-        with suppress(ValueError):  # most files, and many times faster
-            return datetime.fromisoformat(text).replace(microsecond=0)
-        try:
-            return read_date(text, self._order).time
-        except AmbiguousDate as error:
-            raise InputError(f"{error}; say which with --dates dmy or mdy") from error

@@ -1,0 +1,1 @@
+"""Looks up which nodes share an NVLink domain, and their states, from the scheduler or a file."""

@@ -1,1 +1,0 @@
-"""Reads node outages from the files that ticket systems, spreadsheets and published traces give."""
