@@ -13,7 +13,7 @@ from gpu_attribution.engine.extract.text import decode, is_binary
 
 from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.core.periods import FIRST_YEAR, LAST_YEAR
-from gpu_attribution.blueprint.core.written_dates import AmbiguousDate, DateOrder, order_of, read_date
+from gpu_attribution.blueprint.core.written_dates import AmbiguousDate, DateOrder, find_date_order, parse_date
 from gpu_attribution.blueprint.schedulers.slurm.node_history import is_outage
 from gpu_attribution.blueprint.store.reliability.entries import as_label
 from gpu_attribution.blueprint.store.reliability.node_events import NodeStateEvent, WatchedPeriod, distinct
@@ -95,7 +95,7 @@ _MILLISECONDS_FROM = 10**11
 class Times:
     def __init__(self, texts: Iterable[str], zone: tzinfo, order: DateOrder | None, day_zero: int | None) -> None:
         self._zone, self._day_zero = zone, day_zero
-        self._order = order or order_of(texts)
+        self._order = order or find_date_order(texts)
         self.counted_in_days = False
 
     def read(self, text: str) -> int:
@@ -126,7 +126,7 @@ class Times:
         with suppress(ValueError):  # most files, and many times faster
             return datetime.fromisoformat(text).replace(microsecond=0)
         try:
-            return read_date(text, self._order).time
+            return parse_date(text, self._order).time
         except AmbiguousDate as error:
             raise InputError(f"{error}; say which with --dates dmy or mdy") from error
 
