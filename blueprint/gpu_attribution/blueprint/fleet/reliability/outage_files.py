@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Any
 
-from gpu_attribution.engine.extract.text import decode, is_binary
-
 from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.core.periods import FIRST_YEAR, LAST_YEAR
 from gpu_attribution.blueprint.core.written_dates import AmbiguousDate, DateOrder, find_date_order, parse_date
@@ -20,7 +18,8 @@ from gpu_attribution.blueprint.store.reliability.node_events import NodeStateEve
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text import hostlist
-from gpu_attribution.engine.text.csv_tables import NoHeader, Row, csv_rows
+from gpu_attribution.engine.text.csv_tables import CsvRow, NoHeader, csv_rows
+from gpu_attribution.engine.text.reading import decode, is_binary
 from gpu_attribution.engine.text.wording import listed, shorten
 
 _NAMES = {
@@ -37,7 +36,7 @@ _LAYOUTS = ({"node", "start", "end"}, {"node", "time", "event"})
 _WANTED = "the columns node, start and end, or node_id, event_time and event_type"
 
 
-def rows_in(data: bytes) -> list[Row]:
+def rows_in(data: bytes) -> list[CsvRow]:
     if is_binary(data[:4096]) or data.startswith((b"\x1f\x8b", b"\xd0\xcf")):
         raise InputError("is not text; unpack it, or save the sheet as CSV")
     text = decode(data)
@@ -60,7 +59,7 @@ def _columns(headers: Iterable[str]) -> dict[str, int]:
     return found if any(layout <= found.keys() for layout in _LAYOUTS) else {}
 
 
-def _json_rows(text: str) -> Iterator[Row]:
+def _json_rows(text: str) -> Iterator[CsvRow]:
     items: list[Any] = []
     decoder, blank, position = json.JSONDecoder(), re.compile(r"\s*"), len(text) - len(text.lstrip())
     try:
@@ -75,7 +74,7 @@ def _json_rows(text: str) -> Iterator[Row]:
         if not (columns := _columns(fields) or _columns([*fields, "end"])):
             raise InputError(f"item {number}: should be an object with {_WANTED.replace('columns', 'keys')}")
         values = [*fields.values(), None]
-        yield Row(f"item {number}", {name: _as_text(values[index]) for name, index in columns.items()})
+        yield CsvRow(f"item {number}", {name: _as_text(values[index]) for name, index in columns.items()})
 
 
 def _as_text(value: object) -> str:
