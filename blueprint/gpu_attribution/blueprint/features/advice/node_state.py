@@ -131,7 +131,7 @@ def find_node(database: Database | None, config: Config, node: str, cluster: str
 
 
 def _clusters(config: Config, name: str | None) -> list[tuple[str, str | None]]:
-    known = atlas_of(config).clusters()
+    known = get_topology_cache(config).clusters()
     if name is None:
         return [(each.scheduler, each.cluster) for each in known]
     if named := [each for each in known if each.is_called(name, COMMAND_WAIT_SECONDS)]:
