@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.store.attempt_rows import select_records
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import repairs
 from gpu_attribution.blueprint.store.outbox import FOR_WEBHOOK
-from gpu_attribution.blueprint.store.reliability.node_events import NodeEvents
+from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore
 from gpu_attribution.blueprint.store.tables import (
     RESPONSIBLE,
     alert_jobs,
@@ -212,7 +212,7 @@ class Incidents:
         """When the node was repaired, or came back into service."""
         with self._database.reading() as connection:
             repaired = [each.time for each in repairs.listed(connection, since, name=node) if each.cluster == cluster]
-        outages = NodeEvents(self._database).since(since, cluster, [node])
+        outages = NodeEventStore(self._database).since(since, cluster, [node])
 
         def stayed_out(moment: int) -> bool:
             return any(
