@@ -29,9 +29,9 @@ from gpu_attribution.rules.findings.hardware import (
 )
 from gpu_attribution.rules.findings.history import record
 from gpu_attribution.rules.findings.racks import formats
-from gpu_attribution.rules.findings.running.last_writes import LAST_WRITES
-from gpu_attribution.rules.findings.speed.nccl_tests import NCCL_TESTS
-from gpu_attribution.rules.findings.speed.topology_xml import TOPOLOGY_XML
+from gpu_attribution.rules.findings.running.last_writes import LAST_WRITE_READER
+from gpu_attribution.rules.findings.speed.nccl_tests import NCCL_TESTS_READER
+from gpu_attribution.rules.findings.speed.topology_xml import TOPOLOGY_XML_READER
 from gpu_attribution.rules.order import REVIEWS, RULES
 from gpu_attribution.rules.parsers.decoders import DECODERS
 from gpu_attribution.rules.parsers.dumps.reader import FLIGHT_RECORDER
@@ -41,17 +41,17 @@ from gpu_attribution.rules.parsers.report_forms import REPORT_FORMS
 from gpu_attribution.rules.parsers.timestamps import TIME_READERS
 
 BUILT_IN = Path(__file__).parent.parent
-_ARTIFACT_READERS = (FLIGHT_RECORDER, LAST_WRITES, TOPOLOGY_XML, record.READER, formats.READER)
+_ARTIFACT_READERS = (FLIGHT_RECORDER, LAST_WRITE_READER, TOPOLOGY_XML_READER, record.READER, formats.READER)
 _PRINTOUT_READERS = (
     capture.READER,
-    gpu_query.READER,
-    nvlink_status.READER,
-    topology.READER,
+    gpu_query.GPU_QUERY_READER,
+    nvlink_status.NVLINK_STATUS_READER,
+    topology.TOPO_MATRIX_READER,
     ibstat.READER,
     port_counters.READER,
     turbostat.READER,
     perf_report.READER,
-    NCCL_TESTS,
+    NCCL_TESTS_READER,
 )
 
 Files = list[tuple[Path, bytes]]

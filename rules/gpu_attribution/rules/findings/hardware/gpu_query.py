@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from gpu_attribution.engine.model.artifacts import PrintoutLine, PrintoutReader
 
 _ADDRESS = r"[0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}"
-_GPU = re.compile(rf"GPU ({_ADDRESS})\.\d")
+_QUERY_GPU = re.compile(rf"GPU ({_ADDRESS})\.\d")
 _REASONS = r"(?:[HS]W Thermal|HW Power Brake|HW) Slowdown"
 # By the heading above a value and its own name; with no heading, by its name alone. Drivers differ in both.
 _NAMES = {
@@ -53,11 +53,11 @@ class GpuQuery:
     line: PrintoutLine
 
 
-def _read(lines: Sequence[PrintoutLine]) -> GpuQuery | None:
+def _read_query(lines: Sequence[PrintoutLine]) -> GpuQuery | None:
     driver, heading, gpus = None, "", [GpuState(None)]
     for line in lines:
         name, colon, value = (part.strip() for part in line.text.partition(":"))
-        if match := _GPU.match(line.text.strip()):
+        if match := _QUERY_GPU.match(line.text.strip()):
             gpus.append(GpuState(match[1].lower()[-10:]))
         elif not colon:
             heading = name
@@ -71,13 +71,13 @@ def _read(lines: Sequence[PrintoutLine]) -> GpuQuery | None:
     return GpuQuery(driver, found, lines[0]) if found else None
 
 
-READER = PrintoutReader(
+GPU_QUERY_READER = PrintoutReader(
     name="nvidia_smi",
     triggers=("NVSMI", r"GPU 0000[0-9A-Fa-f:]{6,10}\.0 {0,8}[\r\n]", "Slowdown {1,40}: Active", "Occurred {1,40}: Yes"),
     opens=rf"(?P<unit>=+NVSMI LOG|GPU {_ADDRESS}\.0$)|{_REASONS} +: Active|Remapping Failure Occurred +: Yes",
     holds=r"$|[A-Za-z][\w ./()-]{0,60} : |[A-Z][\w ./-]{0,60}$",
     keeps=rf"(?:{_KEPT}) *:|[^:]+$",
     dated_by=r"^ ?Timestamp +:",
-    read=_read,
+    read=_read_query,
     replaces=("gpu-power-brake", "gpu-too-hot", "dcgm-memory-failure"),
 )

@@ -8,7 +8,7 @@ from gpu_attribution.rules.findings.hardware.flaws import flaw, gathered
 from gpu_attribution.rules.findings.hardware.gpu_query import GpuQuery
 from gpu_attribution.rules.findings.hardware.nvlink_status import NvlinkStatus, weak_links
 from gpu_attribution.rules.findings.hardware.readings import readings
-from gpu_attribution.rules.findings.hardware.topology import Topology, far_from_nics, weak_pairs
+from gpu_attribution.rules.findings.hardware.topology import TopoMatrix, far_from_nics, weak_pairs
 
 
 @check
@@ -26,7 +26,7 @@ def nvlink_degraded(job: Timeline, _: Diagnosis) -> Iterator[Finding]:
         for weak in weak_links(status.content, uuids):
             flaws.append(flaw(job, status, *weak))
             told.add(status.speaker)
-    for matrix in (each for each in readings(job, Topology) if each.speaker not in told):
+    for matrix in (each for each in readings(job, TopoMatrix) if each.speaker not in told):
         flaws += [flaw(job, matrix, *weak) for weak in weak_pairs(matrix.content)]
     yield from gathered(
         "perf.nvlink_degraded",
@@ -41,7 +41,7 @@ def gpu_far_from_nic(job: Timeline, _: Diagnosis) -> Iterator[Finding]:
     """In `nvidia-smi topo -m`, a GPU lacks the NIC on its own PCIe switch that three quarters of the GPUs have."""
     yield from gathered(
         "perf.gpu_nic_distance",
-        (flaw(job, each, *far) for each in readings(job, Topology) for far in far_from_nics(each.content)),
+        (flaw(job, each, *far) for each in readings(job, TopoMatrix) for far in far_from_nics(each.content)),
         fix="Look for a NIC that has dropped off the bus (`lspci`, `ibstat`), or that the container is not given.",
         confirm="In the container, `nvidia-smi topo -m` shows PIX or PXB between every GPU and a NIC.",
     )

@@ -11,7 +11,7 @@ from gpu_attribution.rules.findings.hardware.gpu_query import GpuQuery
 from gpu_attribution.rules.findings.hardware.ibstat import Port, Ports
 from gpu_attribution.rules.findings.hardware.nvlink_status import NvlinkStatus
 from gpu_attribution.rules.findings.hardware.readings import Reading, is_foreign, readings
-from gpu_attribution.rules.findings.hardware.topology import Topology
+from gpu_attribution.rules.findings.hardware.topology import TopoMatrix
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +58,7 @@ def _note(facts: NodeFacts, reading: Reading[object]) -> None:
             facts.gpu_model = facts.gpu_model or linked[0].model
             active = next((gpu.slowest for gpu in linked if gpu.slowest), None)
             facts.has_nvlink, facts.nvlink_evidence = active is not None, reading.quote(active or linked[0].line)
-        case Topology(links=links, rows=rows) if links:
+        case TopoMatrix(links=links, rows=rows) if links:
             facts.has_nvlink = any(links.values())
             facts.nvlink_evidence = reading.quote(rows[max(links, key=lambda pair: links[pair])[0]])
         case Ports(ports=ports):

@@ -34,7 +34,7 @@ class NvlinkStatus:
     gpus: tuple[GpuLinks, ...]
 
 
-def _read(lines: Sequence[PrintoutLine]) -> NvlinkStatus | None:
+def _read_nvlink_status(lines: Sequence[PrintoutLine]) -> NvlinkStatus | None:
     gpus: list[GpuLinks] = []
     seen: set[tuple[int, str]] = set()
     for line in lines:
@@ -83,10 +83,10 @@ def _lack(gpu: GpuLinks, siblings: Sequence[GpuLinks]) -> str | None:
     return None
 
 
-READER = PrintoutReader(
+NVLINK_STATUS_READER = PrintoutReader(
     name="nvlink_status",
     triggers=(r"\(UUID:",),
     opens=r"(?P<unit>GPU \d+): .* \(UUID: GPU-",
     holds=r"Link \d+: (?:[\d.]+ GB/s|<in[aA]ctive>)|NVML: .*links are in[aA]ctive",
-    read=_read,
+    read=_read_nvlink_status,
 )

@@ -9,8 +9,8 @@ from gpu_attribution.engine.model.artifacts import PrintoutLine, PrintoutReader
 from gpu_attribution.rules.findings.hardware.flaws import name_gpus
 
 # Nearest first. Up to PXB, traffic stays off the CPU.
-_PATHS = ("PIX", "PXB", "PHB", "NODE", "SYS", "SOC")
-_CELL = re.compile(rf"X|NV\d{{1,2}}|C2C|{'|'.join(_PATHS)}")
+PCIE_PATHS = ("PIX", "PXB", "PHB", "NODE", "SYS", "SOC")
+_CELL = re.compile(rf"X|NV\d{{1,2}}|C2C|{'|'.join(PCIE_PATHS)}")
 # A colour code that lost its escape byte when it was pasted.
 _UNDERLINE = re.compile(r"(?:\^\[|.)?\[[04]m")
 # What every pair has through NVSwitches: the export models, A100, and H100 onwards.
@@ -23,7 +23,7 @@ _MOST_SIBLINGS = 0.75
 
 
 @dataclass(frozen=True)
-class Topology:
+class TopoMatrix:
     # NVLinks between each pair of GPUs.
     links: Mapping[tuple[int, int], int]
     # Each GPU's path to its nearest NIC.
@@ -31,7 +31,7 @@ class Topology:
     rows: Mapping[int, PrintoutLine]
 
 
-def _read(lines: Sequence[PrintoutLine]) -> Topology | None:
+def _read(lines: Sequence[PrintoutLine]) -> TopoMatrix | None:
     header = _UNDERLINE.sub("", lines[0].text).split()
     columns = list(takewhile(lambda name: name not in ("CPU", "NUMA", "GPU"), header))
     cells: dict[int, dict[str, str]] = {}
@@ -46,14 +46,14 @@ def _read(lines: Sequence[PrintoutLine]) -> Topology | None:
         for one, other in combinations(sorted(cells), 2)
     }
     nics = {
-        gpu: min(near, key=_PATHS.index)
+        gpu: min(near, key=PCIE_PATHS.index)
         for gpu, row in cells.items()
-        if (near := [path for name, path in row.items() if path in _PATHS and not name.startswith(("GPU", "nvme"))])
+        if (near := [path for name, path in row.items() if path in PCIE_PATHS and not name.startswith(("GPU", "nvme"))])
     }
-    return Topology(links, nics, rows) if rows else None
+    return TopoMatrix(links, nics, rows) if rows else None
 
 
-def weak_pairs(topology: Topology) -> Iterator[tuple[str, list[PrintoutLine]]]:
+def weak_pairs(topology: TopoMatrix) -> Iterator[tuple[str, list[PrintoutLine]]]:
     links, rows = topology.links, topology.rows
     best, worst = max(links.values(), default=0), min(links.values(), default=0)
     usual = 2 * sum(count == best for count in links.values()) >= len(links)
@@ -73,14 +73,14 @@ def weak_pairs(topology: Topology) -> Iterator[tuple[str, list[PrintoutLine]]]:
         yield f"every pair of GPUs has {best} NVLinks, where NVSwitches give {due}", list(rows.values())[:1]
 
 
-def far_from_nics(topology: Topology) -> Iterator[tuple[str, list[PrintoutLine]]]:
-    far = [gpu for gpu, path in topology.nics.items() if path not in _PATHS[:2]]
+def far_from_nics(topology: TopoMatrix) -> Iterator[tuple[str, list[PrintoutLine]]]:
+    far = [gpu for gpu, path in topology.nics.items() if path not in PCIE_PATHS[:2]]
     if far and len(topology.nics) - len(far) >= _MOST_SIBLINGS * len(topology.nics):
         sentence = f"the nearest NIC is across {topology.nics[far[0]]}, where other GPUs share a PCIe switch with one"
         yield f"{name_gpus(list(map(str, far)))}: {sentence}", [topology.rows[gpu] for gpu in far]
 
 
-READER = PrintoutReader(
+TOPO_MATRIX_READER = PrintoutReader(
     name="gpu_topology",
     triggers=(r"GPU0[ \t]{1,8}(?:GPU1|NIC0|mlx5_|CPU Affinity)",),
     opens=r"(?:.{0,3}\[4m)?(?P<unit>GPU0)\s+(?:GPU1|NIC0|mlx5_|CPU Affinity)",

@@ -25,6 +25,6 @@ def _read(data: bytes, source: Source, shared: dict[Any, Any]) -> LastWrite:
     return LastWrite(time)
 
 
-LAST_WRITES = ArtifactReader(
+LAST_WRITE_READER = ArtifactReader(
     name="last_writes", recognises=lambda head: head.startswith(f'{{"{_KEY}"'.encode()), read=_read, most_bytes=200
 )

@@ -62,18 +62,20 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Output:
+class NcclTestsOutput:
     """A stretch of it. Other ranks' lines may break one run into several."""
 
     lines: tuple[PrintoutLine, ...]
 
 
-def _read(lines: Sequence[PrintoutLine]) -> Output | None:
+def _read(lines: Sequence[PrintoutLine]) -> NcclTestsOutput | None:
     kept = tuple(PrintoutLine(line.number, line.text.strip()) for line in lines)
-    return Output(kept) if any(line.text.startswith("#") or _ROW.match(line.text) for line in kept) else None
+    return NcclTestsOutput(kept) if any(line.text.startswith("#") or _ROW.match(line.text) for line in kept) else None
 
 
-NCCL_TESTS = PrintoutReader(name="nccl_tests", triggers=_TRIGGERS, opens=_OPENS, holds="#", keeps=_OPENS, read=_read)
+NCCL_TESTS_READER = PrintoutReader(
+    name="nccl_tests", triggers=_TRIGGERS, opens=_OPENS, holds="#", keeps=_OPENS, read=_read
+)
 
 
 @once_a_job
@@ -81,7 +83,7 @@ def runs_of(job: Timeline) -> list[Run]:
     runs: list[Run] = []
     current: dict[Hashable, Run] = {}
     for printout in (artifact.content for artifact in job.artifacts(Printout)):
-        if not isinstance(printout.content, Output):
+        if not isinstance(printout.content, NcclTestsOutput):
             continue
         if _is_in_a_job_log(printout) and not in_window(printout.at, job.scope):
             continue

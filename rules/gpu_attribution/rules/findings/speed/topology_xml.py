@@ -17,7 +17,7 @@ class TopologyFile:
     description: str
 
 
-def _read(data: bytes, _source: Source, _shared: dict[Any, Any]) -> TopologyFile:
+def _read_topology_xml(data: bytes, _source: Source, _shared: dict[Any, Any]) -> TopologyFile:
     text = decode(data)
     # PCI classes 03 and 02 are display and network controllers.
     gpus, adapters, processors = (text.count(mark) for mark in ('class="0x03', 'class="0x02', "<cpu "))
@@ -28,4 +28,6 @@ def _recognises(head: bytes) -> bool:
     return b"<" in head and bool(_START.match(decode(head)))
 
 
-TOPOLOGY_XML = ArtifactReader(name="nccl_topology", recognises=_recognises, read=_read, most_bytes=16 * 2**20)
+TOPOLOGY_XML_READER = ArtifactReader(
+    name="nccl_topology", recognises=_recognises, read=_read_topology_xml, most_bytes=16 * 2**20
+)
