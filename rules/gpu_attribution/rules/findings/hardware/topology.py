@@ -1,25 +1,17 @@
 """Reads `nvidia-smi topo -m`, and finds the GPUs that are worse connected than their siblings."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, takewhile
 
 from gpu_attribution.engine.model.artifacts import PrintoutLine, PrintoutReader
-from gpu_attribution.rules.findings.hardware.flaws import name_gpus
 
 # Nearest first. Up to PXB, traffic stays off the CPU.
 PCIE_PATHS = ("PIX", "PXB", "PHB", "NODE", "SYS", "SOC")
 _CELL = re.compile(rf"X|NV\d{{1,2}}|C2C|{'|'.join(PCIE_PATHS)}")
 # A colour code that lost its escape byte when it was pasted.
 _UNDERLINE = re.compile(r"(?:\^\[|.)?\[[04]m")
-# What every pair has through NVSwitches: the export models, A100, and H100 onwards.
-_SWITCHED = (8, 12, 18)
-# Below this, pairs differ by design, as in a V100 cube mesh.
-_EVEN_MESH = 4
-_SWITCHED_BOARD = 8
-# Some boards have one NIC for every two GPUs.
-_MOST_SIBLINGS = 0.75
 
 
 @dataclass(frozen=True)
@@ -51,33 +43,6 @@ def _read(lines: Sequence[PrintoutLine]) -> TopoMatrix | None:
         if (near := [path for name, path in row.items() if path in PCIE_PATHS and not name.startswith(("GPU", "nvme"))])
     }
     return TopoMatrix(links, nics, rows) if rows else None
-
-
-def weak_pairs(topology: TopoMatrix) -> Iterator[tuple[str, list[PrintoutLine]]]:
-    links, rows = topology.links, topology.rows
-    best, worst = max(links.values(), default=0), min(links.values(), default=0)
-    usual = 2 * sum(count == best for count in links.values()) >= len(links)
-    # Bridged PCIe cards are linked in small groups, and not at all between them.
-    meshed = (usual and best >= (_EVEN_MESH if worst else _SWITCHED[0])) or (worst and best >= _SWITCHED[0])
-    if worst < best and meshed:
-        weak = [gpu for gpu in rows if all(count < best for pair, count in links.items() if gpu in pair)]
-        pair = min(links, key=lambda pair: links[pair])
-        gpus = weak or list(pair)
-        have = f"only {worst} NVLinks" if worst else "no NVLink"
-        sentence = f"{name_gpus(list(map(str, gpus)))}: {have} to {'other GPUs' if weak else 'each other'}"
-        yield f"{sentence}, where other pairs have {best}", [rows[gpu] for gpu in gpus]
-    elif (
-        len(rows) >= _SWITCHED_BOARD and worst == best and best not in _SWITCHED and _SWITCHED[0] < best < _SWITCHED[-1]
-    ):
-        due = min(count for count in _SWITCHED if count > best)
-        yield f"every pair of GPUs has {best} NVLinks, where NVSwitches give {due}", list(rows.values())[:1]
-
-
-def far_from_nics(topology: TopoMatrix) -> Iterator[tuple[str, list[PrintoutLine]]]:
-    far = [gpu for gpu, path in topology.nics.items() if path not in PCIE_PATHS[:2]]
-    if far and len(topology.nics) - len(far) >= _MOST_SIBLINGS * len(topology.nics):
-        sentence = f"the nearest NIC is across {topology.nics[far[0]]}, where other GPUs share a PCIe switch with one"
-        yield f"{name_gpus(list(map(str, far)))}: {sentence}", [topology.rows[gpu] for gpu in far]
 
 
 TOPO_MATRIX_READER = PrintoutReader(
