@@ -17,16 +17,7 @@ from gpu_attribution.engine.correlate.ruleset import Review, Rule, Ruleset
 from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.model.definitions import Cause, Metric, Signature
 from gpu_attribution.rules.advice.commands import advise
-from gpu_attribution.rules.findings.hardware import (
-    capture,
-    gpu_query,
-    ibstat,
-    nvlink_status,
-    perf_report,
-    port_counters,
-    topology,
-    turbostat,
-)
+from gpu_attribution.rules.findings.hardware import nvlink_status, topology
 from gpu_attribution.rules.findings.history import record
 from gpu_attribution.rules.findings.racks import formats
 from gpu_attribution.rules.findings.running.last_writes import LAST_WRITE_READER
@@ -39,12 +30,20 @@ from gpu_attribution.rules.parsers.formats import ERROR_LIKE, FORMATS, NOT_AN_ER
 from gpu_attribution.rules.parsers.prefixes import PREFIX_PARTS
 from gpu_attribution.rules.parsers.report_forms import REPORT_FORMS
 from gpu_attribution.rules.parsers.timestamps import TIME_READERS
+from gpu_attribution.rules.parsers.tools import (
+    capture_script,
+    ibstat,
+    nvidia_smi,
+    perf_report,
+    port_counters,
+    turbostat,
+)
 
 BUILT_IN = Path(__file__).parent.parent
 _ARTIFACT_READERS = (FLIGHT_RECORDER, LAST_WRITE_READER, TOPOLOGY_XML_READER, record.READER, formats.READER)
 _PRINTOUT_READERS = (
-    capture.READER,
-    gpu_query.GPU_QUERY_READER,
+    capture_script.READER,
+    nvidia_smi.GPU_QUERY_READER,
     nvlink_status.NVLINK_STATUS_READER,
     topology.TOPO_MATRIX_READER,
     ibstat.READER,

@@ -13,8 +13,8 @@ from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.model.artifacts import PrintoutLine
 from gpu_attribution.engine.text.wording import duration
 from gpu_attribution.rules.findings.hardware.flaws import Flaw, flaw, gathered
-from gpu_attribution.rules.findings.hardware.port_counters import SIGNS, PortCounters, Sign
 from gpu_attribution.rules.findings.hardware.readings import Reading, readings
+from gpu_attribution.rules.parsers.tools.port_counters import SIGNS, PortCounters, Sign
 
 # A shorter burst in a series is judged as if it were spread over this long.
 _SUSTAINED = 300

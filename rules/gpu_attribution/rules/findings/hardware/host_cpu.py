@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from gpu_attribution.engine import Diagnosis, Finding, Timeline
 from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.text.wording import listed, plural
-from gpu_attribution.rules.findings.hardware.capture import Capture
 from gpu_attribution.rules.findings.hardware.flaws import Flaw, flaw, gathered
-from gpu_attribution.rules.findings.hardware.gpu_query import GpuQuery
-from gpu_attribution.rules.findings.hardware.perf_report import Profile
 from gpu_attribution.rules.findings.hardware.readings import Reading, readings
-from gpu_attribution.rules.findings.hardware.turbostat import Interval
+from gpu_attribution.rules.parsers.tools.capture_script import Capture
+from gpu_attribution.rules.parsers.tools.nvidia_smi import GpuQuery
+from gpu_attribution.rules.parsers.tools.perf_report import Profile
+from gpu_attribution.rules.parsers.tools.turbostat import Interval
 
 # In percent of all cycles. No threshold is published.
 _SMMU_SHARE, _HEAVY_INPUT_OUTPUT = 5, 5

@@ -7,10 +7,10 @@ from gpu_attribution.engine import Diagnosis, Finding, Timeline
 from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.model.artifacts import PrintoutLine
 from gpu_attribution.rules.findings.hardware.flaws import flaw, gathered, name_gpus
-from gpu_attribution.rules.findings.hardware.gpu_query import GpuQuery
 from gpu_attribution.rules.findings.hardware.nvlink_status import GpuLinks, NvlinkStatus
 from gpu_attribution.rules.findings.hardware.readings import readings
 from gpu_attribution.rules.findings.hardware.topology import PCIE_PATHS, TopoMatrix
+from gpu_attribution.rules.parsers.tools.nvidia_smi import GpuQuery
 
 
 @check

@@ -7,8 +7,8 @@ from gpu_attribution.engine import Diagnosis, Finding, Timeline
 from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.text.wording import listed
 from gpu_attribution.rules.findings.hardware.flaws import Flaw, flaw, gathered
-from gpu_attribution.rules.findings.hardware.ibstat import Port, Ports
 from gpu_attribution.rules.findings.hardware.readings import Reading, readings
+from gpu_attribution.rules.parsers.tools.ibstat import Port, Ports
 
 # Some servers give all their cards one GUID.
 _MOST_PORTS_OF_A_CARD = 2

@@ -8,8 +8,8 @@ from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.ruleset import review
 from gpu_attribution.engine.correlate.timeline import in_window
 from gpu_attribution.rules.findings.hardware.flaws import Flaw, findings_without, flaw, gathered, name_gpus
-from gpu_attribution.rules.findings.hardware.gpu_query import GpuQuery, GpuState
 from gpu_attribution.rules.findings.hardware.readings import readings
+from gpu_attribution.rules.parsers.tools.nvidia_smi import GpuQuery, GpuState
 
 _BRAKE, _HEAT, _UNSAID = "the power brake slowed", "heat slowed", "the hardware, giving no reason, slowed"
 _EVENTS = {
