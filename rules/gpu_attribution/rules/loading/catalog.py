@@ -17,12 +17,9 @@ from gpu_attribution.engine.correlate.ruleset import Review, Rule, Ruleset
 from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.model.definitions import Cause, Metric, Signature
 from gpu_attribution.rules.advice.commands import advise
-from gpu_attribution.rules.findings.hardware import nvlink_status, topology
 from gpu_attribution.rules.findings.history import record
 from gpu_attribution.rules.findings.racks import formats
 from gpu_attribution.rules.findings.running.last_writes import LAST_WRITE_READER
-from gpu_attribution.rules.findings.speed.nccl_tests import NCCL_TESTS_READER
-from gpu_attribution.rules.findings.speed.topology_xml import TOPOLOGY_XML_READER
 from gpu_attribution.rules.order import REVIEWS, RULES
 from gpu_attribution.rules.parsers.decoders import DECODERS
 from gpu_attribution.rules.parsers.dumps.reader import FLIGHT_RECORDER
@@ -38,14 +35,16 @@ from gpu_attribution.rules.parsers.tools import (
     port_counters,
     turbostat,
 )
+from gpu_attribution.rules.parsers.tools.nccl import NCCL_TESTS_READER, TOPOLOGY_XML_READER
+from gpu_attribution.rules.parsers.tools.nvidia_smi import NVLINK_STATUS_READER, TOPO_MATRIX_READER
 
 BUILT_IN = Path(__file__).parent.parent
 _ARTIFACT_READERS = (FLIGHT_RECORDER, LAST_WRITE_READER, TOPOLOGY_XML_READER, record.READER, formats.READER)
 _PRINTOUT_READERS = (
     capture_script.READER,
     nvidia_smi.GPU_QUERY_READER,
-    nvlink_status.NVLINK_STATUS_READER,
-    topology.TOPO_MATRIX_READER,
+    NVLINK_STATUS_READER,
+    TOPO_MATRIX_READER,
     ibstat.READER,
     port_counters.READER,
     turbostat.READER,

@@ -7,10 +7,8 @@ from gpu_attribution.engine import Diagnosis, Finding, Timeline
 from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.model.artifacts import PrintoutLine
 from gpu_attribution.rules.findings.hardware.flaws import flaw, gathered, name_gpus
-from gpu_attribution.rules.findings.hardware.nvlink_status import GpuLinks, NvlinkStatus
 from gpu_attribution.rules.findings.hardware.readings import readings
-from gpu_attribution.rules.findings.hardware.topology import PCIE_PATHS, TopoMatrix
-from gpu_attribution.rules.parsers.tools.nvidia_smi import GpuQuery
+from gpu_attribution.rules.parsers.tools.nvidia_smi import PCIE_PATHS, GpuLinks, GpuQuery, NvlinkStatus, TopoMatrix
 
 
 @check

@@ -1,28 +1,17 @@
 """Reads the output of nccl-tests, in the layouts of every version, from its own file or out of a job's log."""
 
-import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.timeline import Timeline, in_window
-from gpu_attribution.engine.model.artifacts import Printout, PrintoutLine, PrintoutReader
+from gpu_attribution.engine.model.artifacts import Printout, PrintoutLine
 from gpu_attribution.engine.model.events import Occurrence
 from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.rules.findings.speed.memory import once_a_job
 from gpu_attribution.rules.findings.speed.series import node_of
-
-_TYPE = r"(?:float|half|double|bfloat16|u?int(?:8|32|64)|f8e\dm\d|char)"
-# `redop` and `root` were once printed only by the tests that have them.
-_ROW = re.compile(
-    rf"(?P<size>\d{{1,15}}) +\d+ +{_TYPE} +(?:(?P<operation>[a-z]+) +)?(?:-?\d+ +)??"
-    r"\d[\d.e+]* +(?P<algorithm>\d{1,6}\.\d+) +(?P<bus>\d{1,6}\.\d+) +(?:N/A|\d+(?:e[+-]\d+)?)(?: |$)"
-)
-_RANK = re.compile(r"# +Rank +(\d+) (?:Group +\d+ )?Pid +\d+ on +(\S+) device +\d+ \[\S+\] (.+)")
-_STARTING = re.compile(r"# Collective test starting: (?:\S*/)?(\w+?)(?:_perf\w*)?$")
-_OPENS = rf"# nThread \d|# Collective test starting|# +Rank +\d+ (?:Group|Pid) |\d+ +\d+ +{_TYPE} "
-_TRIGGERS = (r"# nThread \d", "# Collective test starting", r" device +\d{1,2} \[", rf"\d {{2,9}}{_TYPE}  ")
+from gpu_attribution.rules.parsers.tools.nccl import _RANK, _ROW, _STARTING, NcclTestsOutput
 
 
 class Result(NamedTuple):
@@ -59,23 +48,6 @@ class Run:
         if result.reduces and abs(factor - 2) < 0.03:
             return "all_reduce"
         return "reduce_scatter" if result.reduces and abs(factor - 1) < 0.015 else None
-
-
-@dataclass(frozen=True)
-class NcclTestsOutput:
-    """A stretch of it. Other ranks' lines may break one run into several."""
-
-    lines: tuple[PrintoutLine, ...]
-
-
-def _read(lines: Sequence[PrintoutLine]) -> NcclTestsOutput | None:
-    kept = tuple(PrintoutLine(line.number, line.text.strip()) for line in lines)
-    return NcclTestsOutput(kept) if any(line.text.startswith("#") or _ROW.match(line.text) for line in kept) else None
-
-
-NCCL_TESTS_READER = PrintoutReader(
-    name="nccl_tests", triggers=_TRIGGERS, opens=_OPENS, holds="#", keeps=_OPENS, read=_read
-)
 
 
 @once_a_job

@@ -19,7 +19,7 @@ from gpu_attribution.rules.findings.speed.nccl_setup import setup_of
 from gpu_attribution.rules.findings.speed.nccl_tests import Result, runs_of
 from gpu_attribution.rules.findings.speed.regression import rise_in
 from gpu_attribution.rules.findings.speed.series import Step, paces, steps_of, typical_seconds
-from gpu_attribution.rules.findings.speed.topology_xml import TopologyFile
+from gpu_attribution.rules.parsers.tools.nccl import TopologyFile
 
 _MOST_PACES = 100
 _MOST_TESTS, _SIZES_OF_A_TEST = 8, 6

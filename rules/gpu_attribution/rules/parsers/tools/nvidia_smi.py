@@ -1,8 +1,9 @@
 """Reads `nvidia-smi -q`, whole or in part."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import combinations, takewhile
 
 from gpu_attribution.engine.model.artifacts import PrintoutLine, PrintoutReader
 
@@ -80,4 +81,99 @@ GPU_QUERY_READER = PrintoutReader(
     dated_by=r"^ ?Timestamp +:",
     read=_read_query,
     replaces=("gpu-power-brake", "gpu-too-hot", "dcgm-memory-failure"),
+)
+
+_GPU = re.compile(r"GPU (\d{1,3}): (.*) \(UUID: ([\w-]+)\)")
+_LINK = re.compile(r"Link \d+: (\d{1,6}(?:\.\d+)?) GB/s")
+
+
+@dataclass
+class GpuLinks:
+    index: int
+    model: str
+    uuid: str
+    line: PrintoutLine
+    speeds: list[float] = field(default_factory=list)
+    slowest: PrintoutLine | None = None
+    inactive: list[PrintoutLine] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class NvlinkStatus:
+    gpus: tuple[GpuLinks, ...]
+
+
+def _read_nvlink_status(lines: Sequence[PrintoutLine]) -> NvlinkStatus | None:
+    gpus: list[GpuLinks] = []
+    seen: set[tuple[int, str]] = set()
+    for line in lines:
+        if (place := (len(gpus), line.text.partition(":")[0].strip())) in seen:
+            return None  # several nodes' lines are mixed
+        seen.add(place)
+        if match := _GPU.match(line.text.strip()):
+            gpus.append(GpuLinks(int(match[1]), match[2], match[3], line))
+        elif gpus and (link := _LINK.match(line.text.strip())):
+            if float(link[1]) < min(gpus[-1].speeds, default=float("inf")):
+                gpus[-1].slowest = line
+            gpus[-1].speeds.append(float(link[1]))
+        elif gpus and "inactive" in line.text.lower():
+            gpus[-1].inactive.append(line)
+    # `nvidia-smi -L` prints the same headings.
+    listed = tuple(gpu for gpu in gpus if gpu.speeds or gpu.inactive)
+    return NvlinkStatus(listed) if listed else None
+
+
+NVLINK_STATUS_READER = PrintoutReader(
+    name="nvlink_status",
+    triggers=(r"\(UUID:",),
+    opens=r"(?P<unit>GPU \d+): .* \(UUID: GPU-",
+    holds=r"Link \d+: (?:[\d.]+ GB/s|<in[aA]ctive>)|NVML: .*links are in[aA]ctive",
+    read=_read_nvlink_status,
+)
+
+# Nearest first. Up to PXB, traffic stays off the CPU.
+PCIE_PATHS = ("PIX", "PXB", "PHB", "NODE", "SYS", "SOC")
+_CELL = re.compile(rf"X|NV\d{{1,2}}|C2C|{'|'.join(PCIE_PATHS)}")
+# A colour code that lost its escape byte when it was pasted.
+_UNDERLINE = re.compile(r"(?:\^\[|.)?\[[04]m")
+
+
+@dataclass(frozen=True)
+class TopoMatrix:
+    # NVLinks between each pair of GPUs.
+    links: Mapping[tuple[int, int], int]
+    # Each GPU's path to its nearest NIC.
+    nics: Mapping[int, str]
+    rows: Mapping[int, PrintoutLine]
+
+
+def _read(lines: Sequence[PrintoutLine]) -> TopoMatrix | None:
+    header = _UNDERLINE.sub("", lines[0].text).split()
+    columns = list(takewhile(lambda name: name not in ("CPU", "NUMA", "GPU"), header))
+    cells: dict[int, dict[str, str]] = {}
+    rows: dict[int, PrintoutLine] = {}
+    for line in lines[1:]:
+        name, *values = line.text.split()
+        paths = list(takewhile(_CELL.fullmatch, values))
+        if len(paths) == len(columns) and name in columns and paths[columns.index(name)] == "X":
+            cells[int(name[3:])], rows[int(name[3:])] = dict(zip(columns, paths, strict=True)), line
+    links = {
+        (one, other): int(cell[2:]) if (cell := cells[one][f"GPU{other}"]).startswith("NV") else 0
+        for one, other in combinations(sorted(cells), 2)
+    }
+    nics = {
+        gpu: min(near, key=PCIE_PATHS.index)
+        for gpu, row in cells.items()
+        if (near := [path for name, path in row.items() if path in PCIE_PATHS and not name.startswith(("GPU", "nvme"))])
+    }
+    return TopoMatrix(links, nics, rows) if rows else None
+
+
+TOPO_MATRIX_READER = PrintoutReader(
+    name="gpu_topology",
+    triggers=(r"GPU0[ \t]{1,8}(?:GPU1|NIC0|mlx5_|CPU Affinity)",),
+    opens=r"(?:.{0,3}\[4m)?(?P<unit>GPU0)\s+(?:GPU1|NIC0|mlx5_|CPU Affinity)",
+    holds=r"\w+\s+(?:X|NV\d+|PIX|PXB|PHB|NODE|SYS|SOC)\s|Legend:|\S+ += (?:Self|Connection)|NIC Legend:|NIC\d+: ",
+    keeps=r"GPU\d{1,3}\s",
+    read=_read,
 )
