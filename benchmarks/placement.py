@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from gpu_attribution.blueprint.fleet.racks.placement import place_job
-from gpu_attribution.rules.findings.racks.topology import Topology
+from gpu_attribution.rules.parsers.topology.model import Topology
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from helpers.builders import rack_fleets  # type: ignore[import-not-found]

@@ -5,8 +5,8 @@ from itertools import pairwise
 import pytest
 
 from gpu_attribution.engine.model.inputs import Tuning
-from gpu_attribution.rules.findings.speed import stated
 from gpu_attribution.rules.findings.speed.series import steps_of
+from gpu_attribution.rules.parsers import progress_lines
 from helpers.builders.speed_logs import START, megatron, stamp, timeline
 from helpers.support import diagnose
 
@@ -68,7 +68,7 @@ def test_a_rank_whose_output_comes_late_is_no_restart():
     ],
 )
 def test_evaluation_is_told_from_training(line, evaluates):
-    assert stated.is_evaluation(line) == evaluates
+    assert progress_lines.is_evaluation(line) == evaluates
 
 
 def test_the_diagnosis_holds_the_pace_and_the_last_step():
@@ -103,4 +103,4 @@ def test_without_a_stated_time_the_clock_gives_the_pace():
     ],
 )
 def test_the_step_time_that_a_line_states(line, seconds):
-    assert stated.step_seconds(line) == seconds
+    assert progress_lines.step_seconds(line) == seconds

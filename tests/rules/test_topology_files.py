@@ -3,8 +3,8 @@
 import pytest
 
 from gpu_attribution.blueprint.schedulers.slurm.nodes import read_state
-from gpu_attribution.rules.findings.racks import state_file
-from gpu_attribution.rules.findings.racks.formats import READER, parse
+from gpu_attribution.rules.parsers.topology import state_file
+from gpu_attribution.rules.parsers.topology.formats import READER, parse
 from helpers.builders.rack_fleets import busy_fleet
 
 SHOWN = """\

@@ -30,7 +30,7 @@ def racks(
     from gpu_attribution.cli.render import terminal
     from gpu_attribution.engine import InputError
     from gpu_attribution.engine.model.diagnosis import to_json
-    from gpu_attribution.rules.findings.racks import state_file
+    from gpu_attribution.rules.parsers.topology import state_file
 
     settings = options.configuration(context, config)
     atlas, database = get_topology_cache(settings), Database(settings.database())

@@ -8,7 +8,7 @@ import pytest
 from gpu_attribution.blueprint.fleet.racks.placement import place_job
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.inputs import NodeState
-from gpu_attribution.rules.findings.racks.topology import RunningJob, Topology
+from gpu_attribution.rules.parsers.topology.model import RunningJob, Topology
 from helpers.builders.rack_fleets import busy_fleet, fleet_of, racks_of, small_fleet
 
 

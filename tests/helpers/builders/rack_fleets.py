@@ -3,7 +3,7 @@
 import random
 
 from gpu_attribution.engine.model.inputs import NodeState
-from gpu_attribution.rules.findings.racks.topology import RunningJob, Topology
+from gpu_attribution.rules.parsers.topology.model import RunningJob, Topology
 
 # Jobs, as nodes in each rack and the number of racks.
 MIXED = ((1, 1), (1, 1), (2, 1), (4, 1), (4, 2), (8, 1), (8, 4), (16, 1), (16, 2), (16, 8))

@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.fleet.topology.cache import ClusterRacks, get_topology_cache
 from gpu_attribution.blueprint.fleet.topology.evidence import make_topology_item
 from gpu_attribution.engine.model.inputs import NodeState
-from gpu_attribution.rules.findings.racks.topology import RunningJob, Topology
+from gpu_attribution.rules.parsers.topology.model import RunningJob, Topology
 
 _OUTAGES = (
     NodeState("drained", "Xid 79, awaiting a tray"),

@@ -17,13 +17,12 @@ from gpu_attribution.engine.correlate.ruleset import Review, Rule, Ruleset
 from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.model.definitions import Cause, Metric, Signature
 from gpu_attribution.rules.advice.commands import advise
-from gpu_attribution.rules.findings.history import record
-from gpu_attribution.rules.findings.racks import formats
-from gpu_attribution.rules.findings.running.last_writes import LAST_WRITE_READER
 from gpu_attribution.rules.order import REVIEWS, RULES
+from gpu_attribution.rules.parsers import history
 from gpu_attribution.rules.parsers.decoders import DECODERS
 from gpu_attribution.rules.parsers.dumps.reader import FLIGHT_RECORDER
 from gpu_attribution.rules.parsers.formats import ERROR_LIKE, FORMATS, NOT_AN_ERROR
+from gpu_attribution.rules.parsers.last_write import LAST_WRITE_READER
 from gpu_attribution.rules.parsers.prefixes import PREFIX_PARTS
 from gpu_attribution.rules.parsers.report_forms import REPORT_FORMS
 from gpu_attribution.rules.parsers.timestamps import TIME_READERS
@@ -37,9 +36,10 @@ from gpu_attribution.rules.parsers.tools import (
 )
 from gpu_attribution.rules.parsers.tools.nccl import NCCL_TESTS_READER, TOPOLOGY_XML_READER
 from gpu_attribution.rules.parsers.tools.nvidia_smi import NVLINK_STATUS_READER, TOPO_MATRIX_READER
+from gpu_attribution.rules.parsers.topology import formats
 
 BUILT_IN = Path(__file__).parent.parent
-_ARTIFACT_READERS = (FLIGHT_RECORDER, LAST_WRITE_READER, TOPOLOGY_XML_READER, record.READER, formats.READER)
+_ARTIFACT_READERS = (FLIGHT_RECORDER, LAST_WRITE_READER, TOPOLOGY_XML_READER, history.READER, formats.READER)
 _PRINTOUT_READERS = (
     capture_script.READER,
     nvidia_smi.GPU_QUERY_READER,

@@ -26,7 +26,7 @@ from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.conclude.coverage import report_late_logs
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.text.wording import listed
-from gpu_attribution.rules.findings.running import last_writes
+from gpu_attribution.rules.parsers import last_write
 
 _TAIL = 2**18
 
@@ -55,7 +55,7 @@ class JobFiles:
                 found = True
                 yield item
         if reading.last_write and request.workload.end is None:
-            stream = io.BytesIO(last_writes.as_text(reading.last_write).encode())
+            stream = io.BytesIO(last_write.as_text(reading.last_write).encode())
             yield Observation(source="last write to a log", stream=stream, kind="fact", first_line=None)
         patterns = (*self.settings.artifacts, *leftovers.usual_places(_uid(attempt), dumped=dumped))
         for item in reading.read(reading.matches(patterns), partial(leftovers.if_written_by, request)):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.rules.findings.racks.topology import Topology
+from gpu_attribution.rules.parsers.topology.model import Topology
 
 MAX_RACK_NODES = 576
 MAX_RACKS = 1_000_000

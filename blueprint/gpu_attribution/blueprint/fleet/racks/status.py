@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.model.inputs import State
 from gpu_attribution.engine.text.wording import listed, plural
-from gpu_attribution.rules.findings.racks.topology import Topology
+from gpu_attribution.rules.parsers.topology.model import Topology
 
 HOW_TO_GIVE_DOMAINS = (
     "They come from Slurm's block topology, the nvidia.com/gpu.clique node label, or the file named by racks.file."

@@ -7,7 +7,7 @@ from itertools import pairwise
 from gpu_attribution.blueprint.fleet.suspects.identity import Slots
 from gpu_attribution.blueprint.store.history.reading import Reported, Use
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
-from gpu_attribution.rules.findings.history.record import Background
+from gpu_attribution.rules.parsers.history import Background
 
 # A program that raised it on so many other GPUs would raise it on any.
 _ROAMS = 2

@@ -19,8 +19,8 @@ from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.inputs import NodeState
 from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.engine.text.wording import listed, shorten
-from gpu_attribution.rules.findings.racks.formats import parse
-from gpu_attribution.rules.findings.racks.topology import RunningJob, Topology
+from gpu_attribution.rules.parsers.topology.formats import parse
+from gpu_attribution.rules.parsers.topology.model import RunningJob, Topology
 
 _DOMAINS_SECONDS = 600
 _STATES_SECONDS = 30

@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.scope import terminal_state
 from gpu_attribution.blueprint.fleet.topology.cache import get_topology_cache
-from gpu_attribution.rules.findings.racks.topology import Topology
+from gpu_attribution.rules.parsers.topology.model import Topology
 
 _HEADER = Header(source="nvlink-domains.json", kind="fact", collector="topology", first_line=None)
 _OTHER_DOMAINS = 3
@@ -38,7 +38,7 @@ def make_topology_item(
     whole: Topology, nodes: Collection[str], partition: str | None, segment: int | None
 ) -> EvidenceItem:
     """Only the job's own domains, and a few with room."""
-    from gpu_attribution.rules.findings.racks import state_file
+    from gpu_attribution.rules.parsers.topology import state_file
 
     own = {domain for node in nodes if (domain := whole.domain_of(node))}
     own.update(_roomiest(whole, own, partition) if whole.states else ())

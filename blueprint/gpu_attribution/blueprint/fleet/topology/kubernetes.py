@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.schedulers.kueue.api import Api
 from gpu_attribution.blueprint.schedulers.kueue.nodes import gpu_pods, node_states, pod_gpus
 from gpu_attribution.blueprint.schedulers.kueue.objects import Object, dig, seconds, word
 from gpu_attribution.engine.model.inputs import NodeState
-from gpu_attribution.rules.findings.racks.topology import JobKind, RunningJob, Topology, grouped
+from gpu_attribution.rules.parsers.topology.model import JobKind, RunningJob, Topology, grouped
 
 CHECKPOINT = "gpu-attribution/checkpoint"
 

@@ -18,8 +18,8 @@ from gpu_attribution.engine.model.inputs import NodeState
 from gpu_attribution.engine.text.hostlist import expand
 from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.engine.text.wording import printable, shorten
-from gpu_attribution.rules.findings.racks.formats import parse
-from gpu_attribution.rules.findings.racks.topology import RunningJob, Topology
+from gpu_attribution.rules.parsers.topology.formats import parse
+from gpu_attribution.rules.parsers.topology.model import RunningJob, Topology
 
 _FIELDS = (
     *("JobID", "NodeList", "State", "StartTime", "BatchFlag", "Requeue", "HetJobID"),

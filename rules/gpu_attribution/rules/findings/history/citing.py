@@ -11,7 +11,7 @@ from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import listed, plural
 from gpu_attribution.rules.findings.history.chance import too_many_users
 from gpu_attribution.rules.findings.history.devices import PROGRAM_XIDS, reported
-from gpu_attribution.rules.findings.history.record import Earlier, GpuRecord, History
+from gpu_attribution.rules.parsers.history import Earlier, GpuRecord, History
 
 CONVICTION = "gpu-fails-different-users"
 # Causes that a node can produce without leaving a sign of its own.

@@ -7,7 +7,7 @@ from datetime import UTC
 
 from gpu_attribution.engine.model.sections.racks import BlastRadius, Replacement
 from gpu_attribution.engine.text.wording import listed, plural
-from gpu_attribution.rules.findings.racks.topology import Topology
+from gpu_attribution.rules.parsers.topology.model import Topology
 
 
 def replacement(

@@ -13,9 +13,9 @@ from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.model.events import Event, Occurrence
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import listed, natural_order, printable, shorten
-from gpu_attribution.rules.findings.speed import stated
 from gpu_attribution.rules.findings.speed.figures import seconds
 from gpu_attribution.rules.findings.speed.series import Step, paces, steps_of
+from gpu_attribution.rules.parsers import progress_lines
 
 _LEAST_RISE = 1.10
 # On either side of the rise. A checkpoint or an evaluation slows fewer.
@@ -83,7 +83,7 @@ def step_time_regression(job: Timeline, _: Diagnosis) -> Iterator[Finding]:
 def _comparable(steps: Sequence[Step]) -> list[list[tuple[Step, float]]]:
     """Steps of another batch size are other work, and so may be those of a training that starts from scratch."""
     parts: list[list[tuple[Step, float]]] = []
-    for _, same_batch in groupby(paces(steps), key=lambda pace: stated.batch_size(pace[0].at.text)):
+    for _, same_batch in groupby(paces(steps), key=lambda pace: progress_lines.batch_size(pace[0].at.text)):
         parts.append([])
         for step, value in same_batch:
             earlier = parts[-1]
@@ -145,7 +145,7 @@ def _slowed_as_long_before(before: Sequence[float], slow: float, count: int) -> 
 def _does_more_work(series: _Paces, start: int, end: int) -> bool:
     """Longer sequences make longer steps at the same throughput."""
     before, after = (
-        [rate for step, _ in part if (rate := stated.throughput(step.at.text))]
+        [rate for step, _ in part if (rate := progress_lines.throughput(step.at.text))]
         for part in (series[:start], series[start:end])
     )
     return bool(before and after) and median(after) > 0.95 * median(before)

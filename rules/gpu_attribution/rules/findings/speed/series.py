@@ -10,8 +10,8 @@ from gpu_attribution.engine.correlate.timeline import Timeline, in_window
 from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK
 from gpu_attribution.engine.model.events import Occurrence, Sample, Source, parse_step
 from gpu_attribution.engine.model.sections.evidence import Evidence
-from gpu_attribution.rules.findings.speed import stated
 from gpu_attribution.rules.findings.speed.memory import once_a_job
+from gpu_attribution.rules.parsers import progress_lines
 
 # Times in whole seconds tell a pace only over this many of them.
 _RESOLVED_SECONDS = 30
@@ -59,7 +59,7 @@ def paces(steps: Sequence[Step]) -> Iterator[tuple[Step, float]]:
     """Seconds a step: as the lines state it, else by the clock since the pace before."""
     said = [(step, step.seconds) for step in steps if step.seconds]
     # A bar's rate may be the mean of the whole run.
-    only_rates = all(step.elapsed is not None and not stated.names_step_time(step.at.text) for step, _ in said)
+    only_rates = all(step.elapsed is not None and not progress_lines.names_step_time(step.at.text) for step, _ in said)
     if 2 * len(said) >= len(steps) and not only_rates:
         return iter(said)
     timed = list(_by_the_clock(steps, _RESOLVED_SECONDS))
@@ -77,8 +77,8 @@ def typical_seconds(steps: Sequence[Step]) -> float | None:
 def as_step(job: Timeline, source: Source, sample: Sample) -> Step | None:
     """None for a line that is outside the attempt, or counts something else than training steps."""
     at, text, position = sample.at, sample.at.text, parse_step(sample.step)
-    bar = stated.bar(text)
-    if not position or not in_window(at, job.scope) or stated.is_evaluation(text):
+    bar = progress_lines.bar(text)
+    if not position or not in_window(at, job.scope) or progress_lines.is_evaluation(text):
         return None
     if not bar and not position[-1].is_integer():
         return None
@@ -90,10 +90,10 @@ def as_step(job: Timeline, source: Source, sample: Sample) -> Step | None:
         at=at,
         number=bar.done if bar else int(position[-1]),
         epoch=int(position[0]) if len(position) > 1 else None,
-        seconds=stated.step_seconds(text),
+        seconds=progress_lines.step_seconds(text),
         elapsed=bar.elapsed if bar else None,
         rank=rank,
-        node=node_of(job, source, sample.node or stated.host(text), rank, sample.task),
+        node=node_of(job, source, sample.node or progress_lines.host(text), rank, sample.task),
         task=sample.task,
     )
 
@@ -126,7 +126,7 @@ def _series(job: Timeline, parts: Sequence[Source]) -> tuple[Step, ...]:
 
 def _of_the_main_bar(steps: list[Step]) -> list[Step]:
     """Bars of other lengths run inside the training's own, which is the one that runs longest."""
-    bars = [stated.bar(step.at.text) for step in steps]
+    bars = [progress_lines.bar(step.at.text) for step in steps]
     longest = {bar.total: bar.elapsed for bar in sorted(filter(None, bars), key=lambda bar: bar.elapsed)}
     total = max(longest, key=longest.__getitem__, default=None)
     return [step for step, bar in zip(steps, bars, strict=True) if bar is None or bar.total == total]

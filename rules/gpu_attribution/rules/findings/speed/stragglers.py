@@ -10,10 +10,10 @@ from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, printable, to_ranges
-from gpu_attribution.rules.findings.speed import stated
 from gpu_attribution.rules.findings.speed.figures import seconds
 from gpu_attribution.rules.findings.speed.nccl_log import notes_of, quotes
 from gpu_attribution.rules.findings.speed.series import Step, as_step
+from gpu_attribution.rules.parsers import progress_lines
 
 FEWEST_PEERS = 3
 _LEAST_LAG = 1.15
@@ -43,7 +43,9 @@ def are_few(lagging: int, compared: int) -> bool:
 def straggler_by_steps(job: Timeline, _: Diagnosis) -> Iterator[Finding]:
     """One node's ranks state compute or step times 15% above their peers', in most of the run."""
     steps = _of_every_rank(job)
-    own = [(step, time) for step in steps if (time := stated.own_seconds(step.at.text)) and _matters(step, time)]
+    own = [
+        (step, time) for step in steps if (time := progress_lines.own_seconds(step.at.text)) and _matters(step, time)
+    ]
     for what, times in (("Compute", own), ("Step", [(step, step.seconds) for step in steps if step.seconds])):
         by_node = len({_node(job, step) for step, _ in times} - {None}) >= FEWEST_PEERS
         groups: defaultdict[str, list[_Timed]] = defaultdict(list)
@@ -105,7 +107,7 @@ def _of_every_rank(job: Timeline) -> list[Step]:
         if sample.kind == kind
     ]
     speakers = {(source.log, sample.node, sample.rank, sample.task) for source, sample in samples}
-    if len(speakers) < FEWEST_PEERS and not any(stated.host(sample.at.text) for _, sample in samples[:20]):
+    if len(speakers) < FEWEST_PEERS and not any(progress_lines.host(sample.at.text) for _, sample in samples[:20]):
         return []
     return [step for source, sample in samples if (step := as_step(job, source, sample))]
 

@@ -12,13 +12,13 @@ from gpu_attribution.engine.model.sections.performance import Bandwidth, Pace, P
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import natural_order, printable, shorten
-from gpu_attribution.rules.findings.speed import stated
 from gpu_attribution.rules.findings.speed.figures import rounded
 from gpu_attribution.rules.findings.speed.nccl_log import nodes_in, notes_of
 from gpu_attribution.rules.findings.speed.nccl_setup import setup_of
 from gpu_attribution.rules.findings.speed.nccl_tests import Result, runs_of
 from gpu_attribution.rules.findings.speed.regression import rise_in
 from gpu_attribution.rules.findings.speed.series import Step, paces, steps_of, typical_seconds
+from gpu_attribution.rules.parsers import progress_lines
 from gpu_attribution.rules.parsers.tools.nccl import TopologyFile
 
 _MOST_PACES = 100
@@ -44,7 +44,7 @@ def _of_steps(steps: Sequence[Step]) -> Performance:
     if not steps:
         return Performance()
     seconds, rise = typical_seconds(steps), rise_in(steps)
-    batches = [size for step in steps if (size := stated.batch_size(step.at.text))]
+    batches = [size for step in steps if (size := progress_lines.batch_size(step.at.text))]
     series = list(paces(steps))
     width = max(1, -(-len(series) // _MOST_PACES))
     stretches = [series[start : start + width] for start in range(0, len(series), width)]

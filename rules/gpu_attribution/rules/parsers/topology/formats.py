@@ -11,7 +11,7 @@ from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.text.csv_tables import NoHeader, csv_rows
 from gpu_attribution.engine.text.hostlist import expand, shared_name_limit
 from gpu_attribution.engine.text.reading import decode
-from gpu_attribution.rules.findings.racks.topology import Topology, grouped
+from gpu_attribution.rules.parsers.topology.model import Topology, grouped
 
 Members = Iterator[tuple[str, str]]
 
@@ -47,7 +47,7 @@ def parse(text: str) -> Topology:
     """Raises ValueError. A topology of Slurm's that has no blocks has no domains."""
     text = _PROMPT.sub("", text)
     if _STATE_FILE.match(text):
-        from gpu_attribution.rules.findings.racks import state_file
+        from gpu_attribution.rules.parsers.topology import state_file
 
         return state_file.load(text)
     members = _format_of(_statements(text)[:1]) or _csv_table

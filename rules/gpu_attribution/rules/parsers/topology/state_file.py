@@ -12,7 +12,7 @@ from gpu_attribution.engine.model.diagnosis import to_json
 from gpu_attribution.engine.model.inputs import NodeState, State
 from gpu_attribution.engine.text.hostlist import expand
 from gpu_attribution.engine.text.wording import printable
-from gpu_attribution.rules.findings.racks.topology import JobKind, RunningJob, Topology, grouped
+from gpu_attribution.rules.parsers.topology.model import JobKind, RunningJob, Topology, grouped
 
 
 def _expanded(value: object) -> object:
