@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from gpu_attribution.engine.model.inputs import Tuning
-from gpu_attribution.rules.findings.speed.series import steps_of
+from gpu_attribution.rules.findings.steps import steps_of
 from gpu_attribution.rules.parsers import progress_lines
 from helpers.builders.speed_logs import START, megatron, stamp, timeline
 from helpers.support import diagnose

@@ -27,17 +27,18 @@ from gpu_attribution.rules.correlation import (
 )
 from gpu_attribution.rules.domains import hangs, kubernetes, megatron, metric_rivals, metric_times, nvlink
 from gpu_attribution.rules.domains.dumps.verdicts import incomplete_dumps, waits_in_the_dumps
-from gpu_attribution.rules.findings.hardware import congestion, gpu_memory, host_cpu, links, nodes, ports, throttling
-from gpu_attribution.rules.findings.hardware.verdicts import capture_told_once, fault_in_a_capture
-from gpu_attribution.rules.findings.history import citing, devices
-from gpu_attribution.rules.findings.racks import blast, spread
-from gpu_attribution.rules.findings.running import stalls
+from gpu_attribution.rules.findings import stalls
+from gpu_attribution.rules.findings.hardware import congestion, gpu_memory, gpus, host_cpu, network, node_facts
+from gpu_attribution.rules.findings.hardware import nvlink as links
+from gpu_attribution.rules.findings.hardware.causes import capture_told_once, fault_in_a_capture
+from gpu_attribution.rules.findings.history import device_events, earlier_errors
+from gpu_attribution.rules.findings.racks import blast_radius, domains
 from gpu_attribution.rules.findings.speed import (
+    performance,
     queue_pairs,
     regression,
     slow_nodes,
     stragglers,
-    summary,
     topology_file,
     transports,
 )
@@ -97,7 +98,7 @@ RULES = (
     bursts.one_unit_keeps_faulting,
     nvlink.switch_tray,
     nvlink.nvlink_origin,
-    citing.one_gpu_fails_different_users,
+    earlier_errors.one_gpu_fails_different_users,
     # Downstream
     launchers.worker_died_of_a_signal,
     launchers.abort_after_an_error,
@@ -124,7 +125,7 @@ RULES = (
     awaited.fault_beneath_the_awaited,
     awaited.errors_of_ranks_in_the_dumps,
     depth.explained_by_a_deeper_fault,
-    blast.rack_echoes,
+    blast_radius.rack_echoes,
     # Order
     clocks.coincident_in_another_zone,
     nvlink.nvlink_error_of_a_domain,
@@ -147,16 +148,16 @@ REVIEWS = (
     incomplete_dumps,
     stalls.progress_so_far,
     capture_told_once,
-    nodes.gpu_model_from_captures,
-    throttling.gpu_throttled,
+    node_facts.gpu_model_from_captures,
+    gpus.gpu_throttled,
     gpu_memory.gpu_needs_service,
     links.nvlink_degraded,
     links.gpu_far_from_nic,
-    ports.ib_port_down,
+    network.ib_port_down,
     congestion.fabric_congestion,
     host_cpu.smmu_command_queue,
     host_cpu.cpu_idle_states,
-    summary.measure_performance,
+    performance.measure_performance,
     transports.socket_fallback,
     transports.gpudirect_off,
     transports.shared_memory_despite_nvlink,
@@ -168,12 +169,12 @@ REVIEWS = (
     regression.step_time_regression,
     queue_pairs.too_few_queue_pairs,
     goodput.useful_work,
-    devices.device_events,
-    citing.earlier_errors_of_the_gpu,
-    citing.node_with_a_record,
-    spread.nvlink_domains,
-    spread.scattered_job,
-    blast.blast_radius,
+    device_events.device_events,
+    earlier_errors.earlier_errors_of_the_gpu,
+    earlier_errors.node_with_a_record,
+    domains.nvlink_domains,
+    domains.scattered_job,
+    blast_radius.blast_radius,
     repairs.too_many_to_drain,
     repairs.way_back_into_service,
 )

@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.fleet.suspects.outliers import LATE, Sign, single
 from gpu_attribution.blueprint.store.history.links import STRETCH, Count, Link
 from gpu_attribution.blueprint.store.history.reading import Sighting
 from gpu_attribution.blueprint.store.history.repairs import Repair
-from gpu_attribution.rules.findings.history.chance import poisson_tail
+from gpu_attribution.rules.findings.history.significance import poisson_tail
 
 TIMES = [STRETCH * number for number in range(28)]
 RISING = [0] * 18 + [10 * 2**number for number in range(10)]

@@ -21,7 +21,7 @@ from gpu_attribution.blueprint.runtime.service import Service
 from gpu_attribution.blueprint.store.alerts import Incidents, WatchedJobs, WatchState
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.text.wording import duration, printable
-from gpu_attribution.rules.findings.running.stalls import STALLED
+from gpu_attribution.rules.findings.stalls import STALLED
 
 # The jobs that a round has no time for come first in the next.
 _SECONDS_A_ROUND = 60

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.sections.performance import Comparison, Performance
 from gpu_attribution.rules.findings.speed.baseline import describe
-from gpu_attribution.rules.findings.speed.figures import bandwidth, name_of_test, seconds
+from gpu_attribution.rules.findings.speed.formatting import bandwidth, name_of_test, seconds
 
 
 def sentences(diagnosis: Diagnosis) -> dict[str, list[str]]:

@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.fleet.racks.preemption import Room, cheapest
 from gpu_attribution.engine.errors import InputError, WrongCall
 from gpu_attribution.engine.text.hostlist import fold
 from gpu_attribution.engine.text.wording import listed, natural_order, plural, shorten
-from gpu_attribution.rules.findings.racks.spread import largest_slice
+from gpu_attribution.rules.findings.racks.domains import largest_slice
 from gpu_attribution.rules.parsers.topology.model import RunningJob, Topology
 
 

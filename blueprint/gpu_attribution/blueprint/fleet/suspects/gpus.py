@@ -13,8 +13,8 @@ from gpu_attribution.blueprint.fleet.suspects.records import Records
 from gpu_attribution.blueprint.store.history.reading import Reported, Use
 from gpu_attribution.engine import Gpu
 from gpu_attribution.engine.text.wording import listed
-from gpu_attribution.rules.findings.history.chance import too_many_users
-from gpu_attribution.rules.findings.history.citing import label_of
+from gpu_attribution.rules.findings.history.earlier_errors import label_of
+from gpu_attribution.rules.findings.history.significance import too_many_users
 
 LINK_ADVICE = "Drain the node, reseat the tray or its cables, and test the link."
 

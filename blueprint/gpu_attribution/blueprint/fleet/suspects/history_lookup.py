@@ -18,7 +18,7 @@ from gpu_attribution.blueprint.store.history.reading import Reported, Use
 from gpu_attribution.blueprint.store.history.rows import NODE
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
-from gpu_attribution.rules.findings.history.citing import UNEXPLAINED
+from gpu_attribution.rules.findings.history.earlier_errors import UNEXPLAINED
 from gpu_attribution.rules.parsers.history import Earlier, GpuRecord, History, NodeRecord
 
 _HEADER = Header(source="history.json", kind="fact", first_line=None)

@@ -11,8 +11,8 @@ from gpu_attribution.blueprint.fleet.suspects.records import Records
 from gpu_attribution.blueprint.store.history.reading import Failure
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.wording import duration, plural, shorten
-from gpu_attribution.rules.findings.history.chance import poisson_tail
-from gpu_attribution.rules.findings.history.citing import UNEXPLAINED
+from gpu_attribution.rules.findings.history.earlier_errors import UNEXPLAINED
+from gpu_attribution.rules.findings.history.significance import poisson_tail
 
 # As long as a watchdog waits.
 TOGETHER = 600

@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.fleet.suspects.model import Found, LinkReading, S
 from gpu_attribution.blueprint.store.history.links import STRETCH, Count, Link
 from gpu_attribution.engine import Gpu
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules.findings.history.chance import poisson_tail
+from gpu_attribution.rules.findings.history.significance import poisson_tail
 
 FEWEST_READINGS = 4
 

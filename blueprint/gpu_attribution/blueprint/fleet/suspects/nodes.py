@@ -21,7 +21,7 @@ from gpu_attribution.blueprint.store.history.reading import Failure, Use
 from gpu_attribution.blueprint.store.history.rows import PARTITION, USER, group_names
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.wording import natural_order, shorten
-from gpu_attribution.rules.findings.history.citing import UNEXPLAINED
+from gpu_attribution.rules.findings.history.earlier_errors import UNEXPLAINED
 
 # No program brings these about. Any other fault may be one user's doing: a job can exhaust a node, or wedge a driver.
 _HARDWARE_ALONE = (

@@ -12,7 +12,7 @@ from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.model.artifacts import PrintoutLine
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules.findings.hardware.flaws import Flaw, flaw, gathered
+from gpu_attribution.rules.findings.hardware.problems import Flaw, flaw, gathered
 from gpu_attribution.rules.findings.hardware.readings import Reading, readings
 from gpu_attribution.rules.parsers.tools.port_counters import SIGNS, PortCounters, Sign
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gpu_attribution.engine import Diagnosis, Finding, Timeline
 from gpu_attribution.engine.correlate.ruleset import check
-from gpu_attribution.rules.findings.hardware.flaws import Flaw, flaw, gathered
+from gpu_attribution.rules.findings.hardware.problems import Flaw, flaw, gathered
 from gpu_attribution.rules.findings.hardware.readings import readings
 from gpu_attribution.rules.parsers.tools.nvidia_smi import GpuQuery, GpuState
 

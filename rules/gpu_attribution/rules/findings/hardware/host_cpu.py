@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpu_attribution.engine import Diagnosis, Finding, Timeline
 from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.text.wording import listed, plural
-from gpu_attribution.rules.findings.hardware.flaws import Flaw, flaw, gathered
+from gpu_attribution.rules.findings.hardware.problems import Flaw, flaw, gathered
 from gpu_attribution.rules.findings.hardware.readings import Reading, readings
 from gpu_attribution.rules.parsers.tools.capture_script import Capture
 from gpu_attribution.rules.parsers.tools.nvidia_smi import GpuQuery

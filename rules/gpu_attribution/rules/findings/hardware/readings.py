@@ -12,7 +12,7 @@ from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.extract.lines import MAX_QUOTE_BYTES
 from gpu_attribution.engine.model.artifacts import Printout, PrintoutLine
 from gpu_attribution.engine.model.events import Occurrence, Source
-from gpu_attribution.rules.findings.hardware.speakers import heading_above, node_of_label, nodes_in_paths
+from gpu_attribution.rules.findings.hardware.tool_outputs import heading_above, node_of_label, nodes_in_paths
 from gpu_attribution.rules.parsers.tools.capture_script import Capture, EndOfCapture
 
 T = TypeVar("T")

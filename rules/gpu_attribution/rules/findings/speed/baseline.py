@@ -8,7 +8,7 @@ from gpu_attribution.engine.model.sections.performance import Bandwidth, Compari
 from gpu_attribution.engine.text.wording import printable
 from gpu_attribution.rules.findings.speed import queue_pairs, topology_file
 from gpu_attribution.rules.findings.speed.differences import differences, setup_in
-from gpu_attribution.rules.findings.speed.figures import bandwidth, name_of_test, seconds
+from gpu_attribution.rules.findings.speed.formatting import bandwidth, name_of_test, seconds
 
 # Runs of the same job differ by this many percent.
 _NOISE = 3

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis
 from gpu_attribution.engine.model.sections.evidence import Evidence
-from gpu_attribution.rules.findings.hardware.nodes import NodeFacts, described_nodes
+from gpu_attribution.rules.findings.hardware.node_facts import NodeFacts, described_nodes
 from gpu_attribution.rules.findings.speed.nccl_log import notes_of
 
 _WITH_NVLINK = re.compile(r"SXM|H100 80GB HBM3|\b(?:H200|G?B[23]00)\b(?! NVL\b)")

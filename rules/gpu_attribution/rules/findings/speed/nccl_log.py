@@ -11,8 +11,8 @@ from gpu_attribution.engine.extract.lines import ENDS_ATTEMPT
 from gpu_attribution.engine.model.events import Note, Occurrence, Source
 from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.engine.text.wording import natural_order
-from gpu_attribution.rules.findings.speed.memory import once_a_job
-from gpu_attribution.rules.findings.speed.series import node_of
+from gpu_attribution.rules.findings.caching import once_a_job
+from gpu_attribution.rules.findings.steps import node_of
 
 _SPEAKER = re.compile(rb":\d+:\d+ \[\d+\] NCCL ")
 _QUOTES = 3

@@ -4,7 +4,7 @@ from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.engine.model.sections.performance import NcclSetup, Setting
 from gpu_attribution.engine.text.wording import natural_order, printable, shorten
-from gpu_attribution.rules.findings.hardware.nodes import described_nodes
+from gpu_attribution.rules.findings.hardware.node_facts import described_nodes
 from gpu_attribution.rules.findings.speed.nccl_log import Notes, notes_of
 from gpu_attribution.rules.findings.speed.nccl_tests import runs_of
 from gpu_attribution.rules.findings.speed.transports import uses_multi_node_nvlink

@@ -9,8 +9,8 @@ from gpu_attribution.engine.correlate.timeline import Timeline, in_window
 from gpu_attribution.engine.model.artifacts import Printout, PrintoutLine
 from gpu_attribution.engine.model.events import Occurrence
 from gpu_attribution.engine.model.sections.evidence import Evidence
-from gpu_attribution.rules.findings.speed.memory import once_a_job
-from gpu_attribution.rules.findings.speed.series import node_of
+from gpu_attribution.rules.findings.caching import once_a_job
+from gpu_attribution.rules.findings.steps import node_of
 from gpu_attribution.rules.parsers.tools.nccl import _RANK, _ROW, _STARTING, NcclTestsOutput
 
 

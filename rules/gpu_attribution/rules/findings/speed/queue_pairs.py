@@ -9,7 +9,7 @@ from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.engine.model.sections.performance import NcclSetup
 from gpu_attribution.engine.text.wording import printable
 from gpu_attribution.rules.findings.speed.equipment import Equipment, Fabric
-from gpu_attribution.rules.findings.speed.figures import bandwidth, name_of_test
+from gpu_attribution.rules.findings.speed.formatting import bandwidth, name_of_test
 from gpu_attribution.rules.findings.speed.nccl_log import quotes
 from gpu_attribution.rules.findings.speed.nccl_tests import Run, runs_of
 

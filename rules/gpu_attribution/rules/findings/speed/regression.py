@@ -13,8 +13,8 @@ from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.model.events import Event, Occurrence
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import listed, natural_order, printable, shorten
-from gpu_attribution.rules.findings.speed.figures import seconds
-from gpu_attribution.rules.findings.speed.series import Step, paces, steps_of
+from gpu_attribution.rules.findings.speed.formatting import seconds
+from gpu_attribution.rules.findings.steps import Step, paces, steps_of
 from gpu_attribution.rules.parsers import progress_lines
 
 _LEAST_RISE = 1.10

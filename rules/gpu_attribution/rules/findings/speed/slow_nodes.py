@@ -8,7 +8,7 @@ from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.text.wording import listed, natural_order
-from gpu_attribution.rules.findings.speed.figures import bandwidth, name_of_test
+from gpu_attribution.rules.findings.speed.formatting import bandwidth, name_of_test
 from gpu_attribution.rules.findings.speed.nccl_tests import Run, runs_of
 from gpu_attribution.rules.findings.speed.stragglers import FEWEST_PEERS, are_few, straggler
 

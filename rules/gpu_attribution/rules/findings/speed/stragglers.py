@@ -10,9 +10,9 @@ from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, printable, to_ranges
-from gpu_attribution.rules.findings.speed.figures import seconds
+from gpu_attribution.rules.findings.speed.formatting import seconds
 from gpu_attribution.rules.findings.speed.nccl_log import notes_of, quotes
-from gpu_attribution.rules.findings.speed.series import Step, as_step
+from gpu_attribution.rules.findings.steps import Step, as_step
 from gpu_attribution.rules.parsers import progress_lines
 
 FEWEST_PEERS = 3

@@ -7,7 +7,7 @@ from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.engine.text.wording import listed, natural_order, printable
-from gpu_attribution.rules.findings.hardware.nodes import NodeFacts, described_nodes
+from gpu_attribution.rules.findings.hardware.node_facts import NodeFacts, described_nodes
 from gpu_attribution.rules.findings.speed.nccl_log import nodes_in, notes_of, quotes
 
 VARIABLE = "NCCL_TOPO_FILE"

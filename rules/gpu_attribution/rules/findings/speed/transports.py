@@ -7,7 +7,7 @@ from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.engine.text.wording import printable
-from gpu_attribution.rules.findings.racks.spread import slices_of, topology_of
+from gpu_attribution.rules.findings.racks.domains import slices_of, topology_of
 from gpu_attribution.rules.findings.speed.equipment import Equipment
 from gpu_attribution.rules.findings.speed.nccl_log import Notes, Said, nodes_in, notes_of, quotes
 

@@ -9,7 +9,7 @@ from gpu_attribution.engine.model.diagnosis import Finding
 from gpu_attribution.engine.model.sections.training import Training, is_cut_short
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import duration, plural
-from gpu_attribution.rules.findings.speed.series import Step, steps_of, typical_seconds
+from gpu_attribution.rules.findings.steps import Step, steps_of, typical_seconds
 from gpu_attribution.rules.findings.training.recoveries import recoveries_of
 from gpu_attribution.rules.findings.training.saves import saves_of, stall_of
 

@@ -8,8 +8,8 @@ from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK
 from gpu_attribution.engine.model.sections.training import Recovery
 from gpu_attribution.engine.text.clock import to_datetime
-from gpu_attribution.rules.findings.speed.series import Step, typical_seconds
-from gpu_attribution.rules.findings.training.lines import Line, lines_of, tagged
+from gpu_attribution.rules.findings.checkpoints import Line, lines_of, tagged
+from gpu_attribution.rules.findings.steps import Step, typical_seconds
 
 _REPLICA = {"replica-lost", "replica-back"}
 # Of each kind. Thousands of ranks may tell of the same restart.

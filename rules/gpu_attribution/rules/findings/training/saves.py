@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from gpu_attribution.engine import Event, Timeline
 from gpu_attribution.engine.extract.folding import MAX_RESUMPTIONS, PAUSE_SECONDS
-from gpu_attribution.rules.findings.speed.series import Step
-from gpu_attribution.rules.findings.training.lines import Line, lines_of, tagged
+from gpu_attribution.rules.findings.checkpoints import Line, lines_of, tagged
+from gpu_attribution.rules.findings.steps import Step
 
 # Thousands of ranks may tell of the same saves.
 _MOST_TELLERS = 32

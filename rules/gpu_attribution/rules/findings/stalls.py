@@ -12,7 +12,7 @@ from gpu_attribution.engine.correlate.ruleset import review
 from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules.findings.speed.series import steps_of
+from gpu_attribution.rules.findings.steps import steps_of
 from gpu_attribution.rules.parsers.last_write import LastWrite
 
 STALLED = "job.stalled"

@@ -12,12 +12,12 @@ from gpu_attribution.engine.model.sections.performance import Bandwidth, Pace, P
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import natural_order, printable, shorten
-from gpu_attribution.rules.findings.speed.figures import rounded
+from gpu_attribution.rules.findings.speed.formatting import rounded
 from gpu_attribution.rules.findings.speed.nccl_log import nodes_in, notes_of
 from gpu_attribution.rules.findings.speed.nccl_setup import setup_of
 from gpu_attribution.rules.findings.speed.nccl_tests import Result, runs_of
 from gpu_attribution.rules.findings.speed.regression import rise_in
-from gpu_attribution.rules.findings.speed.series import Step, paces, steps_of, typical_seconds
+from gpu_attribution.rules.findings.steps import Step, paces, steps_of, typical_seconds
 from gpu_attribution.rules.parsers import progress_lines
 from gpu_attribution.rules.parsers.tools.nccl import TopologyFile
 

@@ -9,8 +9,8 @@ from gpu_attribution.engine.correlate.tolerances import REPORTING_DELAY
 from gpu_attribution.engine.model.sections.racks import BlastRadius, Racks
 from gpu_attribution.engine.text.wording import listed, plural
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
+from gpu_attribution.rules.findings.racks.domains import slices_of, topology_of
 from gpu_attribution.rules.findings.racks.spares import replacement
-from gpu_attribution.rules.findings.racks.spread import slices_of, topology_of
 from gpu_attribution.rules.parsers.topology.model import Topology
 
 _MOST_DOMAINS = 16

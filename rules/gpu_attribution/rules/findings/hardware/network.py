@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from gpu_attribution.engine import Diagnosis, Finding, Timeline
 from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.text.wording import listed
-from gpu_attribution.rules.findings.hardware.flaws import Flaw, flaw, gathered
+from gpu_attribution.rules.findings.hardware.problems import Flaw, flaw, gathered
 from gpu_attribution.rules.findings.hardware.readings import Reading, readings
 from gpu_attribution.rules.parsers.tools.ibstat import Port, Ports
 

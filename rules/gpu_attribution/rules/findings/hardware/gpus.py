@@ -7,7 +7,7 @@ from gpu_attribution.engine import Diagnosis, Event, Timeline
 from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.ruleset import review
 from gpu_attribution.engine.correlate.timeline import in_window
-from gpu_attribution.rules.findings.hardware.flaws import Flaw, findings_without, flaw, gathered, name_gpus
+from gpu_attribution.rules.findings.hardware.problems import Flaw, findings_without, flaw, gathered, name_gpus
 from gpu_attribution.rules.findings.hardware.readings import readings
 from gpu_attribution.rules.parsers.tools.nvidia_smi import GpuQuery, GpuState
 

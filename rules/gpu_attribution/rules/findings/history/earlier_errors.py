@@ -9,8 +9,8 @@ from gpu_attribution.engine.model.artifacts import Artifact
 from gpu_attribution.engine.model.sections.devices import DeviceEvent
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import listed, plural
-from gpu_attribution.rules.findings.history.chance import too_many_users
-from gpu_attribution.rules.findings.history.devices import PROGRAM_XIDS, reported
+from gpu_attribution.rules.findings.history.device_events import PROGRAM_XIDS, reported
+from gpu_attribution.rules.findings.history.significance import too_many_users
 from gpu_attribution.rules.parsers.history import Earlier, GpuRecord, History
 
 CONVICTION = "gpu-fails-different-users"

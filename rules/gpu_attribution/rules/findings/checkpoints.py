@@ -8,7 +8,7 @@ from gpu_attribution.engine import Event, Timeline
 from gpu_attribution.engine.correlate.timeline import in_window
 from gpu_attribution.engine.extract.folding import PAUSE_SECONDS
 from gpu_attribution.engine.model.events import Occurrence
-from gpu_attribution.rules.findings.speed.series import Step
+from gpu_attribution.rules.findings.steps import Step
 
 
 class Line(NamedTuple):
