@@ -26,7 +26,7 @@ def straggler_by_nccl_tests(job: Timeline, _: Diagnosis) -> Iterator[Finding]:
             tests[run.collective, len(run.hosts), len(run.nodes), run.gpu_model, run.largest.message_bytes].append(run)
     named: set[str] = set()
     for runs in tests.values():
-        usual = _usual(runs)
+        usual = _median_run(runs)
         slow = [run for run in runs if run.largest.bus < _SLOW * usual.largest.bus]
         nodes = sorted(
             _behind(slow, [run for run in runs if run.largest.bus >= _SLOW * usual.largest.bus]), key=natural_order
@@ -46,7 +46,7 @@ def straggler_by_nccl_tests(job: Timeline, _: Diagnosis) -> Iterator[Finding]:
         )
 
 
-def _usual(runs: Sequence[Run]) -> Run:
+def _median_run(runs: Sequence[Run]) -> Run:
     """The median run, by each node's best: one slow node may be in most pairs."""
     best: dict[str, Run] = {}
     for run in sorted(runs, key=lambda run: run.largest.bus):

@@ -13,7 +13,7 @@ from gpu_attribution.rules.findings.steps import Step, typical_seconds
 
 _REPLICA = {"replica-lost", "replica-back"}
 # Of each kind. Thousands of ranks may tell of the same restart.
-_MOST_TELLERS = 200
+_MAX_EVENTS_PER_TAG = 200
 # A dying job may still flush a step.
 _STEPS_THAT_SHOW_LIFE = 2
 
@@ -28,7 +28,7 @@ def recoveries_of(job: Timeline, steps: Sequence[Step], succeeded: bool) -> list
     """Signs with no step between them are one recovery, however many nodes or tries it took."""
     signs: dict[Hashable, tuple[int, Line]] = {}
     for tags in (("restart",), ("restarting",), ("replica-lost",), ("replica-back",), ("exit",)):
-        for line in (line for event in tagged(job, *tags)[:_MOST_TELLERS] for line in lines_of(job, event)):
+        for line in (line for event in tagged(job, *tags)[:_MAX_EVENTS_PER_TAG] for line in lines_of(job, event)):
             before = line.steps_before(steps)
             if _went_on(line, steps, before, succeeded):
                 placed = before is not None and bool(steps)
