@@ -28,21 +28,23 @@ from gpu_attribution.rules.correlation import (
 from gpu_attribution.rules.domains import hangs, kubernetes, megatron, metric_rivals, metric_times, nvlink
 from gpu_attribution.rules.domains.dumps.verdicts import incomplete_dumps, waits_in_the_dumps
 from gpu_attribution.rules.findings import stalls
-from gpu_attribution.rules.findings.hardware import congestion, gpu_memory, gpus, host_cpu, network, node_facts
+from gpu_attribution.rules.findings.checkpoints import useful_work
+from gpu_attribution.rules.findings.hardware import gpus, host_cpu, network, node_facts
 from gpu_attribution.rules.findings.hardware import nvlink as links
 from gpu_attribution.rules.findings.hardware.causes import capture_told_once, fault_in_a_capture
+from gpu_attribution.rules.findings.hardware.gpus import gpu_needs_service
+from gpu_attribution.rules.findings.hardware.network import fabric_congestion
 from gpu_attribution.rules.findings.history import device_events, earlier_errors
 from gpu_attribution.rules.findings.racks import blast_radius, domains
 from gpu_attribution.rules.findings.speed import (
     performance,
     queue_pairs,
     regression,
-    slow_nodes,
     stragglers,
     topology_file,
     transports,
 )
-from gpu_attribution.rules.findings.training import goodput
+from gpu_attribution.rules.findings.speed.stragglers import straggler_by_nccl_tests
 
 RULES = (
     # Scope
@@ -150,11 +152,11 @@ REVIEWS = (
     capture_told_once,
     node_facts.gpu_model_from_captures,
     gpus.gpu_throttled,
-    gpu_memory.gpu_needs_service,
+    gpu_needs_service,
     links.nvlink_degraded,
     links.gpu_far_from_nic,
     network.ib_port_down,
-    congestion.fabric_congestion,
+    fabric_congestion,
     host_cpu.smmu_command_queue,
     host_cpu.cpu_idle_states,
     performance.measure_performance,
@@ -165,10 +167,10 @@ REVIEWS = (
     topology_file.topology_file_missing,
     stragglers.straggler_by_steps,
     stragglers.straggler_by_megatron,
-    slow_nodes.straggler_by_nccl_tests,
+    straggler_by_nccl_tests,
     regression.step_time_regression,
     queue_pairs.too_few_queue_pairs,
-    goodput.useful_work,
+    useful_work,
     device_events.device_events,
     earlier_errors.earlier_errors_of_the_gpu,
     earlier_errors.node_with_a_record,

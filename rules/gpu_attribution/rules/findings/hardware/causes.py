@@ -12,7 +12,7 @@ from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.rules.correlation.failure import Span, failure_signs, failure_span
 from gpu_attribution.rules.findings.hardware.network import weak_ports
 from gpu_attribution.rules.findings.hardware.problems import NEAR_THE_JOB, away_from_job, findings_without
-from gpu_attribution.rules.findings.hardware.readings import Reading, is_foreign, readings
+from gpu_attribution.rules.findings.hardware.tool_outputs import Reading, is_foreign, readings
 from gpu_attribution.rules.parsers.tools.nvidia_smi import GpuQuery, GpuState
 
 _FROM_CAPTURE = "captured"

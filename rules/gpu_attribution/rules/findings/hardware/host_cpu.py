@@ -6,7 +6,7 @@ from gpu_attribution.engine import Diagnosis, Finding, Timeline
 from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.text.wording import listed, plural
 from gpu_attribution.rules.findings.hardware.problems import Flaw, flaw, gathered
-from gpu_attribution.rules.findings.hardware.readings import Reading, readings
+from gpu_attribution.rules.findings.hardware.tool_outputs import Reading, readings
 from gpu_attribution.rules.parsers.tools.capture_script import Capture
 from gpu_attribution.rules.parsers.tools.nvidia_smi import GpuQuery
 from gpu_attribution.rules.parsers.tools.perf_report import Profile

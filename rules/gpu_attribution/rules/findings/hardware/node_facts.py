@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from gpu_attribution.engine import Diagnosis, Evidence, Timeline
 from gpu_attribution.engine.correlate.ruleset import review
 from gpu_attribution.engine.text.wording import natural_order, printable
-from gpu_attribution.rules.findings.hardware.readings import Reading, is_foreign, readings
+from gpu_attribution.rules.findings.hardware.tool_outputs import Reading, is_foreign, readings
 from gpu_attribution.rules.parsers.tools.capture_script import Capture
 from gpu_attribution.rules.parsers.tools.ibstat import Port, Ports
 from gpu_attribution.rules.parsers.tools.nvidia_smi import GpuQuery, NvlinkStatus, TopoMatrix

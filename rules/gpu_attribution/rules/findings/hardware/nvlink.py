@@ -7,7 +7,7 @@ from gpu_attribution.engine import Diagnosis, Finding, Timeline
 from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.model.artifacts import PrintoutLine
 from gpu_attribution.rules.findings.hardware.problems import flaw, gathered, name_gpus
-from gpu_attribution.rules.findings.hardware.readings import readings
+from gpu_attribution.rules.findings.hardware.tool_outputs import readings
 from gpu_attribution.rules.parsers.tools.nvidia_smi import PCIE_PATHS, GpuLinks, GpuQuery, NvlinkStatus, TopoMatrix
 
 

@@ -4,10 +4,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
-from gpu_attribution.engine.model.sections.performance import Bandwidth, Comparison, Gap, NcclSetup, Performance
-from gpu_attribution.engine.text.wording import printable
+from gpu_attribution.engine.model.sections.performance import (
+    Aspect,
+    Bandwidth,
+    Comparison,
+    Difference,
+    Gap,
+    NcclSetup,
+    Performance,
+)
+from gpu_attribution.engine.text import hostlist
+from gpu_attribution.engine.text.wording import printable, shorten
 from gpu_attribution.rules.findings.speed import queue_pairs, topology_file
-from gpu_attribution.rules.findings.speed.differences import differences, setup_in
 from gpu_attribution.rules.findings.speed.formatting import bandwidth, name_of_test, seconds
 
 # Runs of the same job differ by this many percent.
@@ -125,3 +133,42 @@ def _fewer_queue_pairs(diagnosis: Diagnosis, good: NcclSetup, gaps: tuple[Gap, .
         return None
     what = f"{describe(gap)} in the baseline, which has {theirs.value} queue pairs"
     return queue_pairs.queue_pair_trial(what, theirs.value, (one, theirs.evidence))
+
+
+def setup_in(diagnosis: Diagnosis) -> NcclSetup:
+    return (diagnosis.performance and diagnosis.performance.nccl) or NcclSetup()
+
+
+def differences(diagnosis: Diagnosis, good: Diagnosis) -> Iterator[Difference]:
+    own, other = setup_in(diagnosis), setup_in(good)
+    ours, theirs = ({setting.name: setting.value for setting in setup.settings} for setup in (own, other))
+    for name in sorted(ours.keys() | theirs.keys()):
+        known = (name in ours or own.logged) and (name in theirs or other.logged)
+        if known and ours.get(name) != theirs.get(name):
+            yield Difference(aspect="setting", name=name, value=ours.get(name), baseline_value=theirs.get(name))
+    good_traits = _traits(good)
+    for (aspect, name), value in _traits(diagnosis).items():
+        if value and (usual := good_traits[aspect, name]) and value != usual:
+            shown, usual_shown = (shorten(str(each), 200) for each in (value, usual))
+            yield Difference(aspect=aspect, name=name, value=shown, baseline_value=usual_shown)
+
+
+def _traits(diagnosis: Diagnosis) -> dict[tuple[Aspect, str], str | int | None]:
+    workload, performance, setup = diagnosis.workload, diagnosis.performance or Performance(), setup_in(diagnosis)
+    tested = max((each.ranks or 0 for each in performance.bandwidths), default=None)
+    return {
+        ("version", "NCCL"): workload.nccl_version,
+        ("version", "Driver"): workload.driver_version,
+        ("version", "CUDA driver"): setup.cuda_driver,
+        ("transport", "Network"): ", ".join(setup.networks),
+        ("transport", "Transports"): ", ".join(setup.transports),
+        ("transport", "Topology file"): performance.topology,
+        ("placement", "Cluster"): workload.cluster,
+        ("placement", "Partition"): workload.partition,
+        ("placement", "GPU model"): workload.gpu_model,
+        ("placement", "GPUs"): setup.ranks or tested or workload.gpu_count,
+        ("placement", "Number of nodes"): len(workload.nodes) or setup.nodes,
+        ("placement", "Nodes"): hostlist.fold(workload.nodes) if workload.nodes else performance.hosts,
+        ("placement", "NVLink domains"): len(diagnosis.racks.domains) if diagnosis.racks else setup.nvlink_domains,
+        ("workload", "Batch size"): performance.batch_size,
+    }
