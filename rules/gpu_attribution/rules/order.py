@@ -28,7 +28,7 @@ from gpu_attribution.rules.correlation import (
 from gpu_attribution.rules.domains import hangs, kubernetes, megatron, metric_rivals, metric_times, nvlink
 from gpu_attribution.rules.domains.dumps.verdicts import incomplete_dumps, waits_in_the_dumps
 from gpu_attribution.rules.findings import stalls
-from gpu_attribution.rules.findings.checkpoints import useful_work
+from gpu_attribution.rules.findings.goodput import useful_work
 from gpu_attribution.rules.findings.hardware import gpus, host_cpu, network, node_facts
 from gpu_attribution.rules.findings.hardware import nvlink as links
 from gpu_attribution.rules.findings.hardware.causes import capture_told_once, fault_in_a_capture
