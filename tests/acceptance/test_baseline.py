@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpu_attribution.rules.findings.speed.baseline import compare
+from gpu_attribution.rules.findings.speed.baseline import compare_with_baseline
 from helpers.builders.dashboard_data import MARKUP
 from helpers.builders.speed_logs import nccl_start, nccl_test, on_speed, setting
 from helpers.support import attribution, diagnose, write
@@ -22,7 +22,7 @@ SLOW = ["NCCL version 2.26.2+cuda12.9", *nccl_start(PAIR), *steps(1.09)]
 
 
 def compared(own, good):
-    return compare(diagnose({"run.log": own}), diagnose({"good.log": good}), "good.log")
+    return compare_with_baseline(diagnose({"run.log": own}), diagnose({"good.log": good}), "good.log")
 
 
 def differences(baseline):

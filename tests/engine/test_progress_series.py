@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from gpu_attribution.engine.model.inputs import Tuning
-from gpu_attribution.rules.findings.steps import steps_of
+from gpu_attribution.rules.findings.steps import training_steps
 from gpu_attribution.rules.parsers import progress_lines
 from helpers.builders.speed_logs import START, megatron, stamp, timeline
 from helpers.support import diagnose
@@ -22,12 +22,12 @@ LONG = [
 
 
 def test_a_short_log_is_kept_whole():
-    steps = steps_of(timeline({"log": ["starting", *megatron([1.5] * 200)]}))
+    steps = training_steps(timeline({"log": ["starting", *megatron([1.5] * 200)]}))
     assert [(step.number, step.at.line, step.seconds) for step in steps] == [(n, n + 1, 1.5) for n in range(1, 201)]
 
 
 def test_a_long_log_keeps_its_ends_its_pause_and_its_restart():
-    steps = steps_of(timeline({"log": LONG}))
+    steps = training_steps(timeline({"log": LONG}))
     numbers = [step.number for step in steps]
     assert 200 < len(steps) < 700
     assert (numbers[0], numbers[-1]) == (1, 19_900)
@@ -55,7 +55,7 @@ def test_a_rank_whose_output_comes_late_is_no_restart():
         return [f"{stamp(number)} INFO [rank {rank}] step {number} loss 2.1" for number in numbers]
 
     log = [*lines(0, range(1, 6)), *lines(1, range(1, 11)), *lines(0, range(6, 11))]
-    assert [step.number for step in steps_of(timeline({"log": log}))] == list(range(1, 11))
+    assert [step.number for step in training_steps(timeline({"log": log}))] == list(range(1, 11))
 
 
 @pytest.mark.parametrize(

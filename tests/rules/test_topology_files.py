@@ -4,7 +4,7 @@ import pytest
 
 from gpu_attribution.blueprint.schedulers.slurm.nodes import read_state
 from gpu_attribution.rules.parsers.topology import state_file
-from gpu_attribution.rules.parsers.topology.formats import READER, parse
+from gpu_attribution.rules.parsers.topology.formats import READER, parse_topology
 from helpers.builders.rack_fleets import busy_fleet
 
 SHOWN = """\
@@ -56,7 +56,7 @@ FORMS = {
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_every_form_gives_the_same_domains(form, encoding):
     assert READER.recognises(FORMS[form].encode(encoding))
-    assert list(parse(FORMS[form]).domains.items()) == [("rack1", ("n1", "n2")), ("rack2", ("n3", "n4"))]
+    assert list(parse_topology(FORMS[form]).domains.items()) == [("rack1", ("n1", "n2")), ("rack2", ("n3", "n4"))]
 
 
 @pytest.mark.parametrize(
@@ -93,16 +93,16 @@ def test_a_log_or_another_table_is_not_taken_for_a_topology(text):
 )
 def test_a_broken_file_says_what_is_wrong(text, problem):
     with pytest.raises(ValueError, match=problem):
-        parse(text)
+        parse_topology(text)
 
 
 def test_a_saved_state_comes_back_whole():
     fleet = busy_fleet(3, racks=12)
-    assert parse(state_file.dump(fleet)) == fleet
+    assert parse_topology(state_file.dump(fleet)) == fleet
 
 
 def test_a_short_name_finds_its_node_only_if_it_is_unique():
-    topology = parse("node,domain\nGPU1.a.example,a\ngpu2.a.example,a\ngpu2.b.example,b\n")
+    topology = parse_topology("node,domain\nGPU1.a.example,a\ngpu2.a.example,a\ngpu2.b.example,b\n")
     assert [topology.domain_of(node) for node in ("gpu1", "gpu2", "gpu2.b.example")] == ["a", None, "b"]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.errors import InputError, WrongCall
-from gpu_attribution.rules.findings.speed.baseline import compare
+from gpu_attribution.rules.findings.speed.baseline import compare_with_baseline
 
 # Slurm's ids, and Kubernetes' namespace/name.
 _JOB_ID = re.compile(r"\d+(?:[_+]\d+)?|[a-z0-9-]+/[a-z0-9.-]+(?<!\.log)(?<!\.out)(?<!\.txt)")
@@ -23,4 +23,4 @@ def compared(diagnosis: Diagnosis, baseline: str, *, of_path: Diagnose, of_job: 
         tried = "" if is_path else f"there is no file {baseline}, and as a job: "
         raise (WrongCall if isinstance(error, WrongCall) else InputError)(f"--baseline: {tried}{error}") from error
     name = "standard input" if baseline == "-" else baseline if is_path else f"job {baseline}"
-    return compare(diagnosis, good, name)
+    return compare_with_baseline(diagnosis, good, name)

@@ -9,7 +9,7 @@ import pytest
 from gpu_attribution.engine.analysis import analyse
 from gpu_attribution.engine.extract import printouts as picking
 from gpu_attribution.engine.model.inputs import Observation, Scope, Tuning
-from gpu_attribution.rules.findings.hardware.node_facts import described_nodes
+from gpu_attribution.rules.findings.hardware.node_facts import collect_node_facts
 from helpers.builders.printouts import (
     BRAKE,
     H100,
@@ -164,7 +164,7 @@ def test_other_checks_are_told_what_each_node_has():
     on_host = script_header("gpu-1", "NCCL_TOPO_FILE=/etc/t.xml", "topology_file=readable", place="host")
     inside = script_header("gpu-1", "NCCL_DEBUG=INFO", "topology_file=unset")
     analysis = analysed([*on_host, *query({}), *nvlink(LINKS), *ibstat(UP, port(0)), END, *inside])
-    [facts] = described_nodes(analysis.timeline)
+    [facts] = collect_node_facts(analysis.timeline)
     assert (facts.node, facts.gpu_model, facts.driver_version, facts.has_nvlink) == ("gpu-1", H100, "570.124.06", True)
     assert [(each.name, each.rate) for each in facts.rdma_ports] == [("mlx5_0:1", 400)]
     assert (facts.host.variables, facts.host.topology_file_readable) == ({"NCCL_TOPO_FILE": "/etc/t.xml"}, True)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpu_attribution.dashboard.job_page import standalone_page
-from gpu_attribution.rules.findings.speed.baseline import compare
+from gpu_attribution.rules.findings.speed.baseline import compare_with_baseline
 from helpers.builders.speed_logs import megatron, nccl_start, nccl_test, setting, stamp
 from helpers.support import diagnose, ruleset
 
@@ -42,6 +42,6 @@ def test_scrambled_logs_give_a_diagnosis_a_comparison_and_a_page(log, rng, odd, 
     kept = "\n".join(line for line in log if rng.random() > share)
     text = re.sub(r"\d+(?:\.\d+)?", lambda number: rng.choice(odd) if rng.random() < share else number[0], kept)
     own, good = diagnose({"run.log": f"start\n{text}"}), diagnose({"good.log": log})
-    for diagnosis in (compare(own, good, "good.log"), compare(good, own, "run.log")):
+    for diagnosis in (compare_with_baseline(own, good, "good.log"), compare_with_baseline(good, own, "run.log")):
         assert json.loads(diagnosis.to_json(), parse_constant=refuse)["responsible_nodes"] == []
         assert "How fast it ran" in standalone_page(diagnosis, ruleset().causes)

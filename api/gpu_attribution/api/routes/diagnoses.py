@@ -19,7 +19,7 @@ from gpu_attribution.blueprint.diagnosis.lookup import Lookup, Name
 from gpu_attribution.blueprint.features.access.visibility import FIELDS_FOR_USERS, find_visible_attempt
 from gpu_attribution.blueprint.store.search import DiagnosisSearch
 from gpu_attribution.blueprint.store.sweeps import Sweeps
-from gpu_attribution.rules.findings.speed.baseline import compare
+from gpu_attribution.rules.findings.speed.baseline import compare_with_baseline
 
 router = APIRouter(prefix="/v1", dependencies=[Depends(may_read)], responses=documented(401, 403, 422, 503))
 
@@ -99,7 +99,7 @@ def get_diagnosis(
     if baseline is None:
         return as_json(as_served(here, caller, record))
     good = visible_record(here, caller, baseline, "the id in `baseline`").diagnosis
-    compared = compare(record.diagnosis, good, f"job {good.workload.id}")
+    compared = compare_with_baseline(record.diagnosis, good, f"job {good.workload.id}")
     return as_json(as_served(here, caller, record) | json.loads(compared.to_json()))
 
 

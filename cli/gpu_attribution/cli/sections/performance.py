@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.sections.performance import Comparison, Performance
-from gpu_attribution.rules.findings.speed.baseline import describe
-from gpu_attribution.rules.findings.speed.formatting import bandwidth, name_of_test, seconds
+from gpu_attribution.rules.findings.speed.baseline import describe_gap
+from gpu_attribution.rules.findings.speed.formatting import describe_test, format_bandwidth, format_seconds
 
 
 def sentences(diagnosis: Diagnosis) -> dict[str, list[str]]:
@@ -21,10 +21,10 @@ def sentences(diagnosis: Diagnosis) -> dict[str, list[str]]:
 def _speed(performance: Performance) -> Iterator[str]:
     if performance.step_seconds:
         steps = f"steps {performance.first_step:,} to {performance.last_step:,}"
-        yield f"{seconds(performance.step_seconds)} a step (the median of {steps})"
+        yield f"{format_seconds(performance.step_seconds)} a step (the median of {steps})"
     for each in performance.largest_messages():
-        test = name_of_test(each.collective, each.ranks, each.message_bytes)
-        yield f"{bandwidth(each.gigabytes_per_second)} of bus bandwidth: {test}"
+        test = describe_test(each.collective, each.ranks, each.message_bytes)
+        yield f"{format_bandwidth(each.gigabytes_per_second)} of bus bandwidth: {test}"
     if performance.nccl and (paths := performance.nccl.transports or performance.nccl.networks):
         yield f"NCCL used {', '.join(paths)}"
     if performance.topology:
@@ -33,7 +33,7 @@ def _speed(performance: Performance) -> Iterator[str]:
 
 def _comparison(comparison: Comparison) -> Iterator[str]:
     yield comparison.summary
-    yield from map(describe, comparison.gaps)
+    yield from map(describe_gap, comparison.gaps)
     yield from comparison.caveats
     for each in comparison.differences:
         yield f"{each.name}: {each.value or 'not set'} here, {each.baseline_value or 'not set'} in the baseline"

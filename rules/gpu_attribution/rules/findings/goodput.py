@@ -18,7 +18,7 @@ from gpu_attribution.engine.model.events import Occurrence
 from gpu_attribution.engine.model.sections.training import Recovery, Training, is_cut_short
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import duration, plural
-from gpu_attribution.rules.findings.steps import Step, steps_of, typical_seconds
+from gpu_attribution.rules.findings.steps import TrainingStep, training_steps, typical_seconds
 
 
 class Line(NamedTuple):
@@ -31,7 +31,7 @@ class Line(NamedTuple):
         text = match.groupdict().get(name) if match else None
         return float(text) if text and len(text) < 16 else None
 
-    def steps_before(self, steps: Sequence[Step]) -> int | None:
+    def steps_before(self, steps: Sequence[TrainingStep]) -> int | None:
         """How many of the steps were logged before it; None if neither a log's order nor a clock tells."""
         source = self.event.source
         if steps and steps[0].source.log == source.log:
@@ -68,7 +68,7 @@ class Saves(NamedTuple):
     interval: float | None = None
 
 
-def saves_of(job: Timeline, steps: Sequence[Step], succeeded: bool) -> Saves:
+def saves_of(job: Timeline, steps: Sequence[TrainingStep], succeeded: bool) -> Saves:
     events = sorted(tagged(job, "saved", "saving"), key=lambda event: -event.count)[:_MOST_TELLERS]
     told = [_told_by(job, event, steps, succeeded) for event in events]
     fullest = max(told, key=lambda saves: saves.number, default=Saves())
@@ -82,7 +82,7 @@ def stall_of(job: Timeline) -> float | None:
     return median(seconds) if seconds else None
 
 
-def _told_by(job: Timeline, event: Event, steps: Sequence[Step], succeeded: bool) -> Saves:
+def _told_by(job: Timeline, event: Event, steps: Sequence[TrainingStep], succeeded: bool) -> Saves:
     if not (lines := lines_of(job, event)):
         return Saves()
     times = [time for line in lines if (time := line.at.time or _state_time(line, steps))]
@@ -99,7 +99,7 @@ def _told_by(job: Timeline, event: Event, steps: Sequence[Step], succeeded: bool
     return Saves(count, _state_time(lines[-1], steps), interval)
 
 
-def _state_time(line: Line, steps: Sequence[Step]) -> float | None:
+def _state_time(line: Line, steps: Sequence[TrainingStep]) -> float | None:
     """By its step where possible: the line is often undated, and a save in the background is announced late."""
     number, logged_before = line.number("step"), line.steps_before(steps)
     if number is not None and logged_before is not None:
@@ -125,7 +125,7 @@ class Recovered(NamedTuple):
     seconds: float | None
 
 
-def recoveries_of(job: Timeline, steps: Sequence[Step], succeeded: bool) -> list[Recovered]:
+def recoveries_of(job: Timeline, steps: Sequence[TrainingStep], succeeded: bool) -> list[Recovered]:
     """Signs with no step between them are one recovery, however many nodes or tries it took."""
     signs: dict[Hashable, tuple[int, Line]] = {}
     for tags in (("restart",), ("restarting",), ("replica-lost",), ("replica-back",), ("exit",)):
@@ -150,7 +150,7 @@ def recoveries_of(job: Timeline, steps: Sequence[Step], succeeded: bool) -> list
     return found
 
 
-def _went_on(line: Line, steps: Sequence[Step], before: int | None, succeeded: bool) -> bool:
+def _went_on(line: Line, steps: Sequence[TrainingStep], before: int | None, succeeded: bool) -> bool:
     if "exit" in line.event.tags:
         # torchrun announces a restart only at the INFO level. Without that, training must be seen to begin again.
         if not before or before == len(steps):
@@ -172,7 +172,7 @@ def _same_fault(earlier: Line, later: Line) -> bool:
     return "replica-back" in later.event.tags and "replica-back" not in earlier.event.tags
 
 
-def _cost(steps: Sequence[Step], before: int, pace: float | None) -> float | None:
+def _cost(steps: Sequence[TrainingStep], before: int, pace: float | None) -> float | None:
     if not (pace and 0 < before < len(steps)):
         return None
     last, first = steps[before - 1], steps[before]
@@ -189,7 +189,7 @@ _HOW = {"restart": "a restart inside the job", "replica": "going on without a re
 @review
 def useful_work(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
     """Counts an attempt's checkpoints and the faults that it recovered from, and what share of its time was kept."""
-    steps, succeeded = steps_of(job), diagnosis.terminal_state == "pass"
+    steps, succeeded = training_steps(job), diagnosis.terminal_state == "pass"
     saves, recovered = saves_of(job, steps, succeeded), recoveries_of(job, steps, succeeded)
     start, end = (time.timestamp() if time else None for time in (diagnosis.workload.start, diagnosis.workload.end))
     costs = [each.seconds for each in recovered if each.seconds is not None]
@@ -215,7 +215,7 @@ def useful_work(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
     return replace(diagnosis, training=training, findings=findings, rules_fired=fired)
 
 
-def _training_began(steps: Sequence[Step]) -> float | None:
+def _training_began(steps: Sequence[TrainingStep]) -> float | None:
     """The first line comes after the steps that it reports on."""
     if not steps or steps[0].time is None:
         return None

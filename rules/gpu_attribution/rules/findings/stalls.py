@@ -12,7 +12,7 @@ from gpu_attribution.engine.correlate.ruleset import review
 from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules.findings.steps import steps_of
+from gpu_attribution.rules.findings.steps import training_steps
 from gpu_attribution.rules.parsers.last_write import LastWrite
 
 STALLED = "job.stalled"
@@ -98,7 +98,7 @@ def _pauses(job: Timeline) -> tuple[float, float]:
     """The usual time between two reports, and the longest by which one was late."""
     times = sorted({mark.at.time for mark in job.progress if mark.at.time is not None})
     gaps = [later - earlier for earlier, later in pairwise(times)]
-    steps = [step for step in steps_of(job) if step.time]
+    steps = [step for step in training_steps(job) if step.time]
     spans = [((b.time or 0) - (a.time or 0), b.number - a.number) for a, b in pairwise(steps)]
     pace = median([seconds / count for seconds, count in spans if count > 0] or [0])
     if not gaps and job.workload.start:
@@ -108,7 +108,7 @@ def _pauses(job: Timeline) -> tuple[float, float]:
 
 def _reports(job: Timeline) -> int:
     """At least this many were logged."""
-    return max(1, len(steps_of(job)))
+    return max(1, len(training_steps(job)))
 
 
 def _stamp(time: float) -> str:

@@ -20,7 +20,7 @@ _LOGS_TRIED = 16
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class TrainingStep:
     source: Source
     at: Occurrence
     number: int
@@ -48,14 +48,14 @@ class Step:
 
 
 @once_a_job
-def steps_of(job: Timeline) -> tuple[Step, ...]:
+def training_steps(job: Timeline) -> tuple[TrainingStep, ...]:
     """One series for the job, in the order logged: from the log that tells most, in the lines that it uses most."""
     logs = [list(parts) for _, parts in groupby(job.sources, key=lambda source: source.log)]
     longest = sorted(logs, key=lambda parts: -sum(len(part.samples) for part in parts))[:_LOGS_TRIED]
     return max((_series(job, parts) for parts in longest), key=_worth, default=())
 
 
-def paces(steps: Sequence[Step]) -> Iterator[tuple[Step, float]]:
+def paces(steps: Sequence[TrainingStep]) -> Iterator[tuple[TrainingStep, float]]:
     """Seconds a step: as the lines state it, else by the clock since the pace before."""
     said = [(step, step.seconds) for step in steps if step.seconds]
     # A bar's rate may be the mean of the whole run.
@@ -68,13 +68,13 @@ def paces(steps: Sequence[Step]) -> Iterator[tuple[Step, float]]:
     return iter(timed)
 
 
-def typical_seconds(steps: Sequence[Step]) -> float | None:
+def typical_seconds(steps: Sequence[TrainingStep]) -> float | None:
     """The median, without the first step, which compiles and connects."""
     seconds = [seconds for _, seconds in paces(steps)]
     return median(seconds[1:] or seconds) if seconds else None
 
 
-def as_step(job: Timeline, source: Source, sample: Sample) -> Step | None:
+def as_step(job: Timeline, source: Source, sample: Sample) -> TrainingStep | None:
     """None for a line that is outside the attempt, or counts something else than training steps."""
     at, text, position = sample.at, sample.at.text, parse_step(sample.step)
     bar = progress_lines.bar(text)
@@ -85,7 +85,7 @@ def as_step(job: Timeline, source: Source, sample: Sample) -> Step | None:
     rank = source.stated_rank if sample.rank is None else sample.rank
     if rank is None and job.placement.tasks_are_ranks:
         rank = sample.task
-    return Step(
+    return TrainingStep(
         source=source,
         at=at,
         number=bar.done if bar else int(position[-1]),
@@ -115,8 +115,8 @@ def _has_logs_by_node(job: Timeline) -> bool:
     return len({source.node for source in job.sources if source.log_class == "job"} - {None}) > 1
 
 
-def _series(job: Timeline, parts: Sequence[Source]) -> tuple[Step, ...]:
-    kinds: dict[str, list[Step]] = {}
+def _series(job: Timeline, parts: Sequence[Source]) -> tuple[TrainingStep, ...]:
+    kinds: dict[str, list[TrainingStep]] = {}
     for source in parts:
         for sample in source.samples:
             if step := as_step(job, source, sample):
@@ -124,7 +124,7 @@ def _series(job: Timeline, parts: Sequence[Source]) -> tuple[Step, ...]:
     return max((_with_clock(_once_each(_of_the_main_bar(steps))) for steps in kinds.values()), key=_worth, default=())
 
 
-def _of_the_main_bar(steps: list[Step]) -> list[Step]:
+def _of_the_main_bar(steps: list[TrainingStep]) -> list[TrainingStep]:
     """Bars of other lengths run inside the training's own, which is the one that runs longest."""
     bars = [progress_lines.bar(step.at.text) for step in steps]
     longest = {bar.total: bar.elapsed for bar in sorted(filter(None, bars), key=lambda bar: bar.elapsed)}
@@ -132,9 +132,9 @@ def _of_the_main_bar(steps: list[Step]) -> list[Step]:
     return [step for step, bar in zip(steps, bars, strict=True) if bar is None or bar.total == total]
 
 
-def _once_each(steps: list[Step]) -> tuple[Step, ...]:
+def _once_each(steps: list[TrainingStep]) -> tuple[TrainingStep, ...]:
     """Without the repeats of other ranks, whose output may also arrive late."""
-    kept: list[Step] = []
+    kept: list[TrainingStep] = []
     latest: dict[Hashable, tuple[int, int]] = {}
     for step in steps:
         speaker = step.rank, step.task, step.node
@@ -147,7 +147,7 @@ def _once_each(steps: list[Step]) -> tuple[Step, ...]:
     return tuple(kept)
 
 
-def _with_clock(steps: tuple[Step, ...]) -> tuple[Step, ...]:
+def _with_clock(steps: tuple[TrainingStep, ...]) -> tuple[TrainingStep, ...]:
     """Some programs print, as `time`, the seconds since they began or since 1970."""
     times = [step.seconds for step in steps if step.seconds and step.elapsed is None]
     rises = sum(after > before for before, after in pairwise(times))
@@ -156,21 +156,21 @@ def _with_clock(steps: tuple[Step, ...]) -> tuple[Step, ...]:
     return tuple(replace(step, seconds=None, elapsed=step.seconds) for step in steps)
 
 
-def _starts_again(front: Step, step: Step, own_latest: tuple[int, int] | None) -> bool:
+def _starts_again(front: TrainingStep, step: TrainingStep, own_latest: tuple[int, int] | None) -> bool:
     if own_latest is not None and step.position < own_latest:
         return True
     return bool(front.time and step.time and step.time > front.time + REPORTING_SLACK)
 
 
-def _worth(steps: tuple[Step, ...]) -> tuple[bool, int, int]:
+def _worth(steps: tuple[TrainingStep, ...]) -> tuple[bool, int, int]:
     """A series that tells the pace, then the one that goes on longest, in minutes, then the one with most samples."""
     times = [step.time for step in steps if step.time]
     minutes = int(max(times) - min(times)) // 60 if times else 0
     return len(steps) > 1 and any(paces(steps)), minutes, len(steps)
 
 
-def _by_the_clock(steps: Sequence[Step], shortest: float) -> Iterator[tuple[Step, float]]:
-    since: tuple[Step, float] | None = None
+def _by_the_clock(steps: Sequence[TrainingStep], shortest: float) -> Iterator[tuple[TrainingStep, float]]:
+    since: tuple[TrainingStep, float] | None = None
     for step in steps:
         if (now := step.time if step.elapsed is None else step.elapsed) is None:
             continue
@@ -182,5 +182,5 @@ def _by_the_clock(steps: Sequence[Step], shortest: float) -> Iterator[tuple[Step
         since = step, now
 
 
-def _overall(steps: Sequence[Step]) -> list[tuple[Step, float]]:
+def _overall(steps: Sequence[TrainingStep]) -> list[tuple[TrainingStep, float]]:
     return list(_by_the_clock([*steps[:1], *steps[-1:]], 1))

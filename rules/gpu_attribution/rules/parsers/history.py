@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Earlier:
+class EarlierError:
     name: str
     time: int
     count: int = 1
@@ -28,7 +28,7 @@ class Earlier:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Background:
+class XidBaseRate:
     """How common an Xid was on the cluster's other GPUs."""
 
     name: str
@@ -44,12 +44,12 @@ class GpuRecord:
     node: str
     pci_address: str | None = None
     uuid: str | None = None
-    events: tuple[Earlier, ...] = ()
-    background: tuple[Background, ...] = ()
+    events: tuple[EarlierError, ...] = ()
+    background: tuple[XidBaseRate, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
-class NodeRecord:
+class NodeFailures:
     """Jobs that failed on a node with no node named, where those are more than its share of the work explains."""
 
     node: str
@@ -59,17 +59,17 @@ class NodeRecord:
 
 
 @dataclass(frozen=True, kw_only=True)
-class History:
+class HardwareHistory:
     attribution_history: int = 1
     days: int
     gpus: tuple[GpuRecord, ...] = ()
-    nodes: tuple[NodeRecord, ...] = ()
+    nodes: tuple[NodeFailures, ...] = ()
 
     def as_text(self) -> str:
         return to_json(self) + "\n"
 
 
-def _read(data: bytes, source: Source, shared: dict[Any, Any]) -> History:
+def _read(data: bytes, source: Source, shared: dict[Any, Any]) -> HardwareHistory:
     try:
         whole = json.loads(data)
         if whole["attribution_history"] != 1:
@@ -78,12 +78,14 @@ def _read(data: bytes, source: Source, shared: dict[Any, Any]) -> History:
             _checked(
                 GpuRecord,
                 gpu,
-                events=tuple(_checked(Earlier, each) for each in gpu.get("events", ())),
-                background=tuple(_checked(Background, each) for each in gpu.get("background", ())),
+                events=tuple(_checked(EarlierError, each) for each in gpu.get("events", ())),
+                background=tuple(_checked(XidBaseRate, each) for each in gpu.get("background", ())),
             )
             for gpu in whole.get("gpus", ())
         )
-        return _checked(History, whole, gpus=gpus, nodes=tuple(_checked(NodeRecord, e) for e in whole.get("nodes", ())))
+        return _checked(
+            HardwareHistory, whole, gpus=gpus, nodes=tuple(_checked(NodeFailures, e) for e in whole.get("nodes", ()))
+        )
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise ValueError(f"not a usable history: {error}") from error
 

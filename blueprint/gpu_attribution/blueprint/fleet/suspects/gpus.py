@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.fleet.suspects.records import Records
 from gpu_attribution.blueprint.store.history.reading import Reported, Use
 from gpu_attribution.engine import Gpu
 from gpu_attribution.engine.text.wording import listed
-from gpu_attribution.rules.findings.history.earlier_errors import label_of
+from gpu_attribution.rules.findings.history.earlier_errors import xid_label
 from gpu_attribution.rules.findings.history.significance import too_many_users
 
 LINK_ADVICE = "Drain the node, reseat the tray or its cables, and test the link."
@@ -50,7 +50,7 @@ def _by_errors(records: Records, kind: SuspectKind) -> Iterator[Found]:
     for found in single_out(signs, exposure, _MOST_GPUS_OF_A_NODE * len(records.nodes)):
         key = found.units[0]
         expected = rates.expected(key, uses[key])
-        names = listed([label_of(name) for name, _ in Counter(each.name for each in events[key]).most_common()])
+        names = listed([xid_label(name) for name, _ in Counter(each.name for each in events[key]).most_common()])
         reason = f"{wording.against_peers(found, 'error', expected)} ({names})"
         yield from _found(records, kind, key, events[key], reason, wording.figures(found, expected))
 
@@ -68,7 +68,9 @@ def _by_users(records: Records) -> Iterator[Found]:
             found = Standout((key,), list({sign.user: sign for sign in signs}.values()), signs)
             if too_many_users(len(found.counted), usual.elsewhere, usual.expected):
                 place = f" on {unit}" if unit else ""
-                reason = f"{label_of(name)}{place} for {len(found.counted)} users, who do not keep raising it elsewhere"
+                reason = (
+                    f"{xid_label(name)}{place} for {len(found.counted)} users, who do not keep raising it elsewhere"
+                )
                 yield from _found(records, "gpu", key, own, reason, wording.figures(found, usual.expected))
 
 

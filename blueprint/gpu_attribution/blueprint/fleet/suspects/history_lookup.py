@@ -19,7 +19,7 @@ from gpu_attribution.blueprint.store.history.rows import NODE
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
 from gpu_attribution.rules.findings.history.earlier_errors import UNEXPLAINED
-from gpu_attribution.rules.parsers.history import Earlier, GpuRecord, History, NodeRecord
+from gpu_attribution.rules.parsers.history import EarlierError, GpuRecord, HardwareHistory, NodeFailures
 
 _HEADER = Header(source="history.json", kind="fact", first_line=None)
 _MOST_GPUS, _MOST_EVENTS = 16, 100
@@ -32,7 +32,7 @@ class Recall:
         self._database, self._config = database, config
         self._seconds = int(config.history.window.total_seconds())
         # By cluster and day: when it was worked out, and the nodes. A sweep asks for the same few again and again.
-        self._standing_out: dict[tuple[str, int], tuple[float, list[NodeRecord]]] = {}
+        self._standing_out: dict[tuple[str, int], tuple[float, list[NodeFailures]]] = {}
 
     def suspects(self, cluster: str | None) -> frozenset[str]:
         """As of now. They decide only which spare is named, never a verdict."""
@@ -53,7 +53,7 @@ class Recall:
             nodes = [each for each in self._nodes(connection, cluster, start) if each.node in wanted] if wanted else []
             mended = Repairs(repairs.listed(connection, start - start % DAY, start + 1) if nodes else ())
         nodes = [each for each in nodes if not mended.last_of_any_part(cluster, each.node)]
-        history = History(days=self._seconds // DAY, gpus=gpus, nodes=tuple(nodes))
+        history = HardwareHistory(days=self._seconds // DAY, gpus=gpus, nodes=tuple(nodes))
         return EvidenceItem.of_text(_HEADER, history.as_text()) if gpus or nodes else None
 
     def _gpus(self, connection: Connection, diagnosis: Diagnosis, cluster: str, start: int) -> Iterator[GpuRecord]:
@@ -91,7 +91,7 @@ class Recall:
                     ),
                 )
 
-    def _nodes(self, connection: Connection, cluster: str, start: int) -> list[NodeRecord]:
+    def _nodes(self, connection: Connection, cluster: str, start: int) -> list[NodeFailures]:
         """As of the start of the attempt's day, and only from failures for which no node was blamed."""
         day, now = start - start % DAY, time.monotonic()
         fresh = {key: each for key, each in self._standing_out.copy().items() if now - each[0] < _FRESH_SECONDS}
@@ -101,17 +101,17 @@ class Recall:
         return fresh[cluster, day][1]
 
 
-def _without_names(events: Sequence[Reported], telling: set[Reported], user: str | None) -> Iterator[Earlier]:
+def _without_names(events: Sequence[Reported], telling: set[Reported], user: str | None) -> Iterator[EarlierError]:
     numbers, last = {user: 0}, dict[str, int]()
     for event in events:
         # Each job on a shared node finds the same line.
         if event in telling or event.time - last.get(event.name, -BURST_SILENCE) > BURST_SILENCE:
             number = numbers.setdefault(event.user_name, len(numbers)) if event in telling else None
-            yield Earlier(name=event.name, time=event.time, count=event.repeats, unit=event.unit, user=number)
+            yield EarlierError(name=event.name, time=event.time, count=event.repeats, unit=event.unit, user=number)
         last[event.name] = event.time
 
 
-def _standing_out(connection: Connection, cluster: str, since: int, until: int) -> Iterator[NodeRecord]:
+def _standing_out(connection: Connection, cluster: str, since: int, until: int) -> Iterator[NodeFailures]:
     if not reading.has_failures(connection, since, until, cluster, _FEWEST_FAILURES):
         return
     from gpu_attribution.blueprint.fleet.suspects import incidents, nodes, wording  # these import NumPy
@@ -124,6 +124,6 @@ def _standing_out(connection: Connection, cluster: str, since: int, until: int) 
             if len(found.units) == 1:
                 expected = nodes.usual_rate(own, signs) * own.nodes[found.units[0]].seconds
                 users = wording.users_in(found.counted)
-                yield NodeRecord(
+                yield NodeFailures(
                     node=found.units[0], failures=len(found.counted), users=users, expected=round(expected, 3)
                 )

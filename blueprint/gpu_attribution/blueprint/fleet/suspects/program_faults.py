@@ -7,7 +7,7 @@ from itertools import pairwise
 from gpu_attribution.blueprint.fleet.suspects.identity import Slots
 from gpu_attribution.blueprint.store.history.reading import Reported, Use
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
-from gpu_attribution.rules.parsers.history import Background
+from gpu_attribution.rules.parsers.history import XidBaseRate
 
 # A program that raised it on so many other GPUs would raise it on any.
 _ROAMS = 2
@@ -40,7 +40,7 @@ class ProgramFaults:
         }
         return [e for e in events if e.user_name and e not in shared and not self._roams(e.name, e.user_name, key)]
 
-    def background(self, name: str, key: str, address: str | None, share: float, user: str = "") -> Background:
+    def background(self, name: str, key: str, address: str | None, share: float, user: str = "") -> XidBaseRate:
         """`share` is the part of the cluster's work that the GPU's node did."""
         here = {each.user_name: each.address for each in self.of_gpu.get(key, ()) if each.name == name}
         elsewhere = len(self._pairs[name]) - len(here)
@@ -48,7 +48,7 @@ class ProgramFaults:
         same_slot = self._in_slot.get(name, Counter())[address] - sum(each == address for each in here.values())
         expected = share * max(same_slot, elsewhere / _FEWEST_GPUS_OF_A_NODE)
         roams = self._roams(name, user, key)
-        return Background(name=name, elsewhere=elsewhere, expected=round(expected, 6), own_user_roams=roams)
+        return XidBaseRate(name=name, elsewhere=elsewhere, expected=round(expected, 6), own_user_roams=roams)
 
     def _roams(self, name: str, user: str, key: str) -> bool:
         gpus = self._gpus_of.get((name, user), ())

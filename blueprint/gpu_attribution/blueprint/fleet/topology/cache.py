@@ -19,7 +19,7 @@ from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.inputs import NodeState
 from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.engine.text.wording import listed, shorten
-from gpu_attribution.rules.parsers.topology.formats import parse
+from gpu_attribution.rules.parsers.topology.formats import parse_topology
 from gpu_attribution.rules.parsers.topology.model import RunningJob, Topology
 
 _DOMAINS_SECONDS = 600
@@ -35,7 +35,7 @@ class RackSource(Protocol):
 
 def read_topology_file(path: Path) -> Topology:
     try:
-        topology = parse(decode(path.expanduser().read_bytes()))
+        topology = parse_topology(decode(path.expanduser().read_bytes()))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except ValueError as error:

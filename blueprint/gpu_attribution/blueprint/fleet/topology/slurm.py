@@ -18,7 +18,7 @@ from gpu_attribution.engine.model.inputs import NodeState
 from gpu_attribution.engine.text.hostlist import expand
 from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.engine.text.wording import printable, shorten
-from gpu_attribution.rules.parsers.topology.formats import parse
+from gpu_attribution.rules.parsers.topology.formats import parse_topology
 from gpu_attribution.rules.parsers.topology.model import RunningJob, Topology
 
 _FIELDS = (
@@ -49,13 +49,13 @@ class SlurmRacks:
         version = self._setting("SLURM_VERSION")
         if "BlockName=" in shown:
             # With --clusters, a heading comes first.
-            domains = parse(shown[shown.index("BlockName=") :]).domains
+            domains = parse_topology(shown[shown.index("BlockName=") :]).domains
             enforced = not version or version >= _WITH_SEGMENTS
             return Topology(domains=domains, source="scontrol show topology", enforced=enforced)
         # That was the default topology, and a partition may have another.
         if version >= _WITH_YAML:
             with contextlib.suppress(BackendError, ValueError):
-                if domains := parse(self._ask("scontrol", "show", "topoconf")).domains:
+                if domains := parse_topology(self._ask("scontrol", "show", "topoconf")).domains:
                     return Topology(domains=domains, source="scontrol show topoconf", enforced=True)
         return self._beside_slurm_conf()
 
@@ -102,7 +102,7 @@ class SlurmRacks:
         if not self._remote() and (configuration := self._setting("SLURM_CONF")):
             for path in (Path(configuration).with_name(name) for name in ("topology.yaml", "topology.conf")):
                 with contextlib.suppress(OSError, ValueError):
-                    return Topology(domains=parse(decode(path.read_bytes())).domains, source=str(path))
+                    return Topology(domains=parse_topology(decode(path.read_bytes())).domains, source=str(path))
         return Topology()
 
     def _ask(self, program: str, *arguments: str) -> str:

@@ -38,7 +38,7 @@ class NodeFacts:
     container: NcclSettings | None = None
 
 
-def described_nodes(job: Timeline) -> list[NodeFacts]:
+def collect_node_facts(job: Timeline) -> list[NodeFacts]:
     """The job's nodes that have a capture, with the latest word on each. Captures of no known node count as one."""
     nodes: dict[str | None, NodeFacts] = {}
     for reading in sorted(readings(job, object), key=lambda each: each.time or 0):
@@ -78,7 +78,7 @@ def _note(facts: NodeFacts, reading: Reading[object]) -> None:
 @review
 def gpu_model_from_captures(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
     """Where nothing else names the job's GPUs, captures do, if they agree."""
-    models = {facts.gpu_model for facts in described_nodes(job) if facts.gpu_model}
+    models = {facts.gpu_model for facts in collect_node_facts(job) if facts.gpu_model}
     if diagnosis.workload.gpu_model or len(models) != 1:
         return diagnosis
     return replace(diagnosis, workload=replace(diagnosis.workload, gpu_model=printable(models.pop())))

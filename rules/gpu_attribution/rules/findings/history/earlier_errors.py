@@ -11,7 +11,7 @@ from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import listed, plural
 from gpu_attribution.rules.findings.history.device_events import PROGRAM_XIDS, reported
 from gpu_attribution.rules.findings.history.significance import too_many_users
-from gpu_attribution.rules.parsers.history import Earlier, GpuRecord, History
+from gpu_attribution.rules.parsers.history import EarlierError, GpuRecord, HardwareHistory
 
 CONVICTION = "gpu-fails-different-users"
 # Causes that a node can produce without leaving a sign of its own.
@@ -38,7 +38,7 @@ def one_gpu_fails_different_users(job: Timeline) -> Iterator[Ruling]:
         usual = next((each for each in record.background if each.name == found.name), None)
         if not usual or usual.own_user_roams or not too_many_users(others + 1, usual.elsewhere, usual.expected):
             continue
-        label = label_of(found.name)
+        label = xid_label(found.name)
         place = f"{found.unit} of " if found.unit else ""
         ruling = derived(
             basis,
@@ -69,7 +69,7 @@ def earlier_errors_of_the_gpu(job: Timeline, diagnosis: Diagnosis) -> Iterator[F
             continue
         name, users = record.uuid or record.pci_address, len({each.user for each in earlier if each.user})
         counts = [
-            f"{label_of(xid)} ({count:,})" for xid, count in sorted(Counter(each.name for each in earlier).items())
+            f"{xid_label(xid)} ({count:,})" for xid, count in sorted(Counter(each.name for each in earlier).items())
         ]
         whose = f", in the jobs of {plural(users, 'other user')}" if users else ""
         yield Finding(
@@ -100,12 +100,12 @@ def node_with_a_record(job: Timeline, diagnosis: Diagnosis) -> Iterator[Finding]
             )
 
 
-def _history(job: Timeline) -> Artifact[History] | None:
+def _history(job: Timeline) -> Artifact[HardwareHistory] | None:
     """A collector's file is not believed: a job could print one."""
-    return next((each for each in job.artifacts(History) if each.source.collector is None), None)
+    return next((each for each in job.artifacts(HardwareHistory) if each.source.collector is None), None)
 
 
-def _record_of(history: Artifact[History] | None, event: DeviceEvent) -> GpuRecord | None:
+def _record_of(history: Artifact[HardwareHistory] | None, event: DeviceEvent) -> GpuRecord | None:
     if history is None or (gpu := event.gpu) is None:
         return None
     records = history.content.gpus
@@ -114,15 +114,15 @@ def _record_of(history: Artifact[History] | None, event: DeviceEvent) -> GpuReco
     return next((each for each in records if (each.node, each.pci_address) == (event.node, gpu.pci_address)), None)
 
 
-def _before(job: Timeline, record: GpuRecord) -> Sequence[Earlier]:
+def _before(job: Timeline, record: GpuRecord) -> Sequence[EarlierError]:
     return sorted((each for each in record.events if each.time < job.scope.window[0]), key=lambda each: each.time)
 
 
-def label_of(name: str) -> str:
+def xid_label(name: str) -> str:
     return name.replace("xid-", "Xid ") if name.startswith("xid-") else name
 
 
-def _cite(history: Artifact[History], event: Earlier) -> Evidence:
+def _cite(history: Artifact[HardwareHistory], event: EarlierError) -> Evidence:
     whose = "" if event.user is None else " in another user's job" if event.user else " in a job of the same user"
-    text = f"{label_of(event.name)}{f' on {event.unit}' if event.unit else ''}{whose}"
+    text = f"{xid_label(event.name)}{f' on {event.unit}' if event.unit else ''}{whose}"
     return Evidence(source=history.source.name, line=None, time=to_datetime(event.time), text=text)

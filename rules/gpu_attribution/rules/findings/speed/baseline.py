@@ -16,14 +16,14 @@ from gpu_attribution.engine.model.sections.performance import (
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.wording import printable, shorten
 from gpu_attribution.rules.findings.speed import queue_pairs, topology_file
-from gpu_attribution.rules.findings.speed.formatting import bandwidth, name_of_test, seconds
+from gpu_attribution.rules.findings.speed.formatting import describe_test, format_bandwidth, format_seconds
 
 # Runs of the same job differ by this many percent.
 _NOISE = 3
 _WORTH_A_TRIAL = 5
 
 
-def compare(diagnosis: Diagnosis, good: Diagnosis, name: str) -> Diagnosis:
+def compare_with_baseline(diagnosis: Diagnosis, good: Diagnosis, name: str) -> Diagnosis:
     """The diagnosis with its `baseline`, and with the findings that only the good run can show."""
     own, other = diagnosis.performance or Performance(), good.performance or Performance()
     gaps = (*_step_gap(own, other), *_bandwidth_gaps(own, other))
@@ -41,8 +41,8 @@ def compare(diagnosis: Diagnosis, good: Diagnosis, name: str) -> Diagnosis:
     return replace(diagnosis, baseline=comparison)
 
 
-def describe(gap: Gap) -> str:
-    spelled = seconds if gap.measure == "step_seconds" else bandwidth
+def describe_gap(gap: Gap) -> str:
+    spelled = format_seconds if gap.measure == "step_seconds" else format_bandwidth
     subject = "Step time" if gap.measure == "step_seconds" else f"Bus bandwidth of {gap.test}"
     change = gap.value / gap.baseline_value - 1
     return f"{subject}: {spelled(gap.value)} against {spelled(gap.baseline_value)} ({change:+.0%})"
@@ -66,7 +66,7 @@ def _bandwidth_gaps(own: Performance, other: Performance) -> Iterator[Gap]:
     for ours, theirs in sorted(pairs, key=lambda pair: (pair[0].ranks == pair[1].ranks, pair[0].message_bytes)):
         best[ours.collective, ours.ranks] = ours, theirs
     for ours, theirs in best.values():
-        test = name_of_test(ours.collective, ours.ranks, ours.message_bytes)
+        test = describe_test(ours.collective, ours.ranks, ours.message_bytes)
         yield Gap(
             measure="bus_bandwidth",
             test=test + (f" (the baseline on {theirs.ranks:,})" if theirs.ranks not in (ours.ranks, None) else ""),
@@ -131,7 +131,7 @@ def _fewer_queue_pairs(diagnosis: Diagnosis, good: NcclSetup, gaps: tuple[Gap, .
         return None
     if gap.slower_percent < _WORTH_A_TRIAL or queue_pairs.has_another_reason(diagnosis):
         return None
-    what = f"{describe(gap)} in the baseline, which has {theirs.value} queue pairs"
+    what = f"{describe_gap(gap)} in the baseline, which has {theirs.value} queue pairs"
     return queue_pairs.queue_pair_trial(what, theirs.value, (one, theirs.evidence))
 
 

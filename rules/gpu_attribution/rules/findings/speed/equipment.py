@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis
 from gpu_attribution.engine.model.sections.evidence import Evidence
-from gpu_attribution.rules.findings.hardware.node_facts import NodeFacts, described_nodes
+from gpu_attribution.rules.findings.hardware.node_facts import NodeFacts, collect_node_facts
 from gpu_attribution.rules.findings.speed.nccl_log import notes_of
 
 _WITH_NVLINK = re.compile(r"SXM|H100 80GB HBM3|\b(?:H200|G?B[23]00)\b(?! NVL\b)")
@@ -34,7 +34,7 @@ class Fabric(NamedTuple):
 class Equipment:
     def __init__(self, job: Timeline, diagnosis: Diagnosis) -> None:
         self._notes = notes_of(job)
-        self._captured = described_nodes(job)
+        self._captured = collect_node_facts(job)
         models = (diagnosis.workload.gpu_model, *(each.gpu_model for each in self._captured))
         self.gpu_model = next(filter(None, models), "")
 

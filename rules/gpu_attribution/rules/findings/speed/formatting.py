@@ -7,11 +7,11 @@ def rounded(number: float) -> float:
     return float(f"{number:.5g}")
 
 
-def seconds(number: float) -> str:
+def format_seconds(number: float) -> str:
     return f"{number:,.0f} s" if number >= 100 else f"{number:.3g} s"
 
 
-def bandwidth(gigabytes_per_second: float) -> str:
+def format_bandwidth(gigabytes_per_second: float) -> str:
     return f"{gigabytes_per_second:,.0f} GB/s" if gigabytes_per_second >= 100 else f"{gigabytes_per_second:.3g} GB/s"
 
 
@@ -22,5 +22,5 @@ def size(count: int) -> str:
     return f"{count} B"
 
 
-def name_of_test(collective: str | None, ranks: int | None, message_bytes: int) -> str:
+def describe_test(collective: str | None, ranks: int | None, message_bytes: int) -> str:
     return f"{collective or 'nccl-tests'} at {size(message_bytes)}" + (f" on {plural(ranks, 'GPU')}" if ranks else "")

@@ -13,13 +13,13 @@ from gpu_attribution.engine.model.sections.performance import Bandwidth, NcclSet
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import natural_order, printable, shorten
-from gpu_attribution.rules.findings.hardware.node_facts import described_nodes
+from gpu_attribution.rules.findings.hardware.node_facts import collect_node_facts
 from gpu_attribution.rules.findings.speed.formatting import rounded
 from gpu_attribution.rules.findings.speed.nccl_log import Notes, nodes_in, notes_of
 from gpu_attribution.rules.findings.speed.nccl_tests import Result, runs_of
 from gpu_attribution.rules.findings.speed.regression import rise_in
 from gpu_attribution.rules.findings.speed.transports import uses_multi_node_nvlink
-from gpu_attribution.rules.findings.steps import Step, paces, steps_of, typical_seconds
+from gpu_attribution.rules.findings.steps import TrainingStep, paces, training_steps, typical_seconds
 from gpu_attribution.rules.parsers import progress_lines
 from gpu_attribution.rules.parsers.tools.nccl import TopologyFile
 
@@ -31,7 +31,9 @@ _MOST_TESTS, _SIZES_OF_A_TEST = 8, 6
 def measure_performance(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
     """Records the run's step time, bus bandwidth and NCCL set-up, which a baseline is compared by."""
     topology = next((each.content.description for each in job.artifacts(TopologyFile)), None)
-    performance = replace(_of_steps(steps_of(job)), bandwidths=_bandwidths(job), nccl=setup_of(job), topology=topology)
+    performance = replace(
+        _of_steps(training_steps(job)), bandwidths=_bandwidths(job), nccl=setup_of(job), topology=topology
+    )
     if performance == Performance():
         return diagnosis
     return replace(diagnosis, performance=replace(performance, hosts=None if job.workload.nodes else _hosts(job)))
@@ -42,7 +44,7 @@ def _hosts(job: Timeline) -> str | None:
     return printable(shorten(hostlist.fold(sorted(named, key=natural_order)), 1000)) if named else None
 
 
-def _of_steps(steps: Sequence[Step]) -> Performance:
+def _of_steps(steps: Sequence[TrainingStep]) -> Performance:
     if not steps:
         return Performance()
     seconds, rise = typical_seconds(steps), rise_in(steps)
@@ -92,7 +94,7 @@ _INCIDENTAL = ("NCCL_DEBUG", "NCCL_COMM_ID", "NCCL_HOSTID", "NCCL_VERSION", "NCC
 
 def setup_of(job: Timeline) -> NcclSetup | None:
     notes = notes_of(job)
-    containers = [node.container.evidence for node in described_nodes(job) if node.container]
+    containers = [node.container.evidence for node in collect_node_facts(job) if node.container]
     started = [said.evidence for said in (notes.of("nccl-network") or notes.of("nccl-rdma-devices"))[:1]]
     driver = max(map(int, notes.values("nccl-cuda-driver", "version")), default=None)
     setup = NcclSetup(
@@ -116,7 +118,7 @@ def _settings(job: Timeline, notes: Notes) -> tuple[Setting, ...]:
         if said.fields["value"] not in values and len(values) < _MOST_VALUES:
             values[said.fields["value"]] = said.evidence
     logged = set(found)
-    for container in (node.container for node in described_nodes(job) if node.container):
+    for container in (node.container for node in collect_node_facts(job) if node.container):
         for name in container.variables.keys() - logged:
             found.setdefault(name, {}).setdefault(container.variables[name], container.evidence)
     names = sorted(name for name in found if not name.startswith(_INCIDENTAL))[:_MOST_SETTINGS]

@@ -9,7 +9,7 @@ from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.engine.model.sections.performance import NcclSetup
 from gpu_attribution.engine.text.wording import printable
 from gpu_attribution.rules.findings.speed.equipment import Equipment, Fabric
-from gpu_attribution.rules.findings.speed.formatting import bandwidth, name_of_test
+from gpu_attribution.rules.findings.speed.formatting import describe_test, format_bandwidth
 from gpu_attribution.rules.findings.speed.nccl_log import quotes
 from gpu_attribution.rules.findings.speed.nccl_tests import Run, runs_of
 
@@ -45,8 +45,8 @@ def too_few_queue_pairs(job: Timeline, diagnosis: Diagnosis) -> Iterator[Finding
         if fabric.evidence
         else f"even {fabric.gigabits:g} Gb/s ports would allow"
     )
-    test = name_of_test(run.collective, len(run.hosts), run.largest.message_bytes)
-    what = f"{test} reaches {bandwidth(run.largest.bus)}, where {limit} about {bandwidth(possible)}"
+    test = describe_test(run.collective, len(run.hosts), run.largest.message_bytes)
+    what = f"{test} reaches {format_bandwidth(run.largest.bus)}, where {limit} about {format_bandwidth(possible)}"
     yield queue_pair_trial(what, "4", quotes([run.largest.evidence], [one], [fabric.evidence]))
 
 

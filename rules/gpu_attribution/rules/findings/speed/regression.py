@@ -13,8 +13,8 @@ from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.model.events import Event, Occurrence
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import listed, natural_order, printable, shorten
-from gpu_attribution.rules.findings.speed.formatting import seconds
-from gpu_attribution.rules.findings.steps import Step, paces, steps_of
+from gpu_attribution.rules.findings.speed.formatting import format_seconds
+from gpu_attribution.rules.findings.steps import TrainingStep, paces, training_steps
 from gpu_attribution.rules.parsers import progress_lines
 
 _LEAST_RISE = 1.10
@@ -26,21 +26,21 @@ _LEAST_SHARE, _LEAST_SHARE_IF_IT_PASSES = 0.03, 0.2
 _BEFORE, _AFTER = 120, 60
 _MOST_EVENTS = 3
 
-_Paces = Sequence[tuple[Step, float]]
+_Paces = Sequence[tuple[TrainingStep, float]]
 
 
 @dataclass(frozen=True)
 class Rise:
-    last_good: Step
-    first_slow: Step
+    last_good: TrainingStep
+    first_slow: TrainingStep
     # The first step that was fast again.
-    recovered: Step | None
+    recovered: TrainingStep | None
     before: float
     after: float
     steps: int
 
 
-def rise_in(steps: Sequence[Step]) -> Rise | None:
+def rise_in(steps: Sequence[TrainingStep]) -> Rise | None:
     """The one that cost most time."""
     rises = [rise for series in _comparable(steps) for rise in _rises(series)]
     return max(rises, key=lambda rise: (rise.after - rise.before) * rise.steps, default=None)
@@ -49,7 +49,7 @@ def rise_in(steps: Sequence[Step]) -> Rise | None:
 @check
 def step_time_regression(job: Timeline, _: Diagnosis) -> Iterator[Finding]:
     """Step time rose by a tenth or more and stayed there. What logs and metrics show at that moment is named."""
-    if not (rise := rise_in(steps_of(job))):
+    if not (rise := rise_in(training_steps(job))):
         return
     step, events = rise.first_slow, _at_that_moment(job, rise)
     when = f" ({time:%H:%M:%S})" if (time := to_datetime(step.time)) else ""
@@ -66,7 +66,7 @@ def step_time_regression(job: Timeline, _: Diagnosis) -> Iterator[Finding]:
     yield Finding(
         id="perf.step_time_regression",
         summary=printable(
-            f"Step time rose {rise.after / rise.before - 1:.0%}, from {seconds(rise.before)} to {seconds(rise.after)}, "
+            f"Step time rose {rise.after / rise.before - 1:.0%}, from {format_seconds(rise.before)} to {format_seconds(rise.after)}, "
             f"{where}{when} {until}. {moment}."
         ),
         nodes=tuple(nodes),
@@ -80,9 +80,9 @@ def step_time_regression(job: Timeline, _: Diagnosis) -> Iterator[Finding]:
     )
 
 
-def _comparable(steps: Sequence[Step]) -> list[list[tuple[Step, float]]]:
+def _comparable(steps: Sequence[TrainingStep]) -> list[list[tuple[TrainingStep, float]]]:
     """Steps of another batch size are other work, and so may be those of a training that starts from scratch."""
-    parts: list[list[tuple[Step, float]]] = []
+    parts: list[list[tuple[TrainingStep, float]]] = []
     for _, same_batch in groupby(paces(steps), key=lambda pace: progress_lines.batch_size(pace[0].at.text)):
         parts.append([])
         for step, value in same_batch:

@@ -10,10 +10,10 @@ from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, printable, to_ranges
-from gpu_attribution.rules.findings.speed.formatting import bandwidth, name_of_test, seconds
+from gpu_attribution.rules.findings.speed.formatting import describe_test, format_bandwidth, format_seconds
 from gpu_attribution.rules.findings.speed.nccl_log import notes_of, quotes
 from gpu_attribution.rules.findings.speed.nccl_tests import Run, runs_of
-from gpu_attribution.rules.findings.steps import Step, as_step
+from gpu_attribution.rules.findings.steps import TrainingStep, as_step
 from gpu_attribution.rules.parsers import progress_lines
 
 FEWEST_PEERS = 3
@@ -24,7 +24,7 @@ _STRETCHES, _FEWEST_STRETCHES, _SHARE_OF_STRETCHES = 12, 3, 0.8
 # A rank's own work counts only if it is a real part of its step.
 _LEAST_SHARE_OF_STEP = 0.1
 
-_Timed = tuple[Step, float]
+_Timed = tuple[TrainingStep, float]
 # A node, or a rank where nodes are too few to compare; and a rank of it.
 _Member = tuple[str, int | None]
 
@@ -98,7 +98,7 @@ def straggler(summary: str, nodes: Sequence[str], evidence: tuple[Evidence, ...]
     )
 
 
-def _of_every_rank(job: Timeline) -> list[Step]:
+def _of_every_rank(job: Timeline) -> list[TrainingStep]:
     kinds = Counter(sample.kind for source in job.sources for sample in source.samples)
     kind = min(kinds, key=lambda each: (-kinds[each], each), default=None)
     samples = [
@@ -113,11 +113,11 @@ def _of_every_rank(job: Timeline) -> list[Step]:
     return [step for source, sample in samples if (step := as_step(job, source, sample))]
 
 
-def _matters(step: Step, own_seconds: float) -> bool:
+def _matters(step: TrainingStep, own_seconds: float) -> bool:
     return own_seconds >= _LEAST_SHARE_OF_STEP * (step.seconds or 0)
 
 
-def _node(job: Timeline, step: Step) -> str | None:
+def _node(job: Timeline, step: TrainingStep) -> str | None:
     return step.node or job.placement.node_of(step.rank, step.task)[0]
 
 
@@ -162,7 +162,7 @@ def _finding(job: Timeline, what: str, lags: Mapping[str, _Lag], *, by_node: boo
     subject = listed(names) if by_node else name_ranks(to_ranges(map(int, names)))
     summary = (
         f"{what} time on {subject} is {worst.ratio - 1:.0%} above that of its peers: "
-        f"{seconds(worst.own[1])} against {seconds(worst.peer[1])}"
+        f"{format_seconds(worst.own[1])} against {format_seconds(worst.peer[1])}"
     )
     nodes = sorted({node for step in steps if (node := _node(job, step))}, key=natural_order)
     assumed = bool(nodes) and any(step.node is None for step in steps)
@@ -197,10 +197,10 @@ def straggler_by_nccl_tests(job: Timeline, _: Diagnosis) -> Iterator[Finding]:
             continue
         named.update(nodes)
         worst = min((run for run in slow if not run.nodes.isdisjoint(nodes)), key=lambda run: run.largest.bus)
-        test = name_of_test(worst.collective, len(worst.hosts), worst.largest.message_bytes)
+        test = describe_test(worst.collective, len(worst.hosts), worst.largest.message_bytes)
         yield straggler(
-            f"{test} reaches {bandwidth(worst.largest.bus)} with {listed(nodes)}, "
-            f"and {bandwidth(usual.largest.bus)} with other nodes",
+            f"{test} reaches {format_bandwidth(worst.largest.bus)} with {listed(nodes)}, "
+            f"and {format_bandwidth(usual.largest.bus)} with other nodes",
             nodes,
             (worst.largest.evidence, usual.largest.evidence),
             confirm="Repeat the test there while nothing else runs on the node. It should stay slow with any partner.",

@@ -7,7 +7,7 @@ from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.engine.text.wording import listed, natural_order, printable
-from gpu_attribution.rules.findings.hardware.node_facts import NodeFacts, described_nodes
+from gpu_attribution.rules.findings.hardware.node_facts import NodeFacts, collect_node_facts
 from gpu_attribution.rules.findings.speed.nccl_log import nodes_in, notes_of, quotes
 
 VARIABLE = "NCCL_TOPO_FILE"
@@ -61,7 +61,7 @@ def _unreadable(job: Timeline) -> Finding | None:
 
 
 def _lost_in_captures(job: Timeline) -> Finding | None:
-    lost = [(node, loss) for node in described_nodes(job) if (loss := _loss(node))]
+    lost = [(node, loss) for node in collect_node_facts(job) if (loss := _loss(node))]
     if not lost:
         return None
     first, (what, path) = lost[0]
@@ -89,7 +89,7 @@ def _unset_in_some_logs(job: Timeline) -> Finding | None:
     """A run on the host, the host's capture or other nodes show the variable, where NCCL started without it."""
     notes = notes_of(job)
     having = notes.setting(VARIABLE)
-    hosts = [node.host for node in described_nodes(job) if node.host and node.host.topology_file_readable]
+    hosts = [node.host for node in collect_node_facts(job) if node.host and node.host.topology_file_readable]
     if "nccl-setting" in notes.cut or not (having or hosts):
         return None
     served = {(said.source.log, said.node) for said in (*having, *notes.of("nccl-topology-file-read"))}

@@ -43,7 +43,7 @@ _EXPECTED = "Slurm's blocks (topology.conf, topology.yaml), a CSV with the colum
 
 
 @shared_name_limit()
-def parse(text: str) -> Topology:
+def parse_topology(text: str) -> Topology:
     """Raises ValueError. A topology of Slurm's that has no blocks has no domains."""
     text = _PROMPT.sub("", text)
     if _STATE_FILE.match(text):
@@ -73,7 +73,7 @@ def _recognises(head: bytes) -> bool:
 
 
 def _read(data: bytes, source: Source, shared: dict[Any, Any]) -> Topology:
-    topology = parse(decode(data))
+    topology = parse_topology(decode(data))
     return replace(topology, source=topology.source or source.name)
 
 
