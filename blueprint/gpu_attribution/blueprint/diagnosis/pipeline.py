@@ -24,7 +24,6 @@ from gpu_attribution.blueprint.evidence import stored_evidence, supplies
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
-from gpu_attribution.blueprint.evidence.scope import terminal_state
 from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence
 from gpu_attribution.blueprint.evidence.supplies import Supply
 from gpu_attribution.blueprint.fleet.topology.evidence import topology_evidence
@@ -33,6 +32,7 @@ from gpu_attribution.engine.conclude.coverage import late_nodes
 from gpu_attribution.engine.text.clock import fixed_zone, offset_at, parse_zone
 from gpu_attribution.engine.text.wording import listed, shorten
 from gpu_attribution.rules.loading.catalog import load_ruleset
+from gpu_attribution.rules.parsers.job_states import terminal_state
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.collectors.loki.settings import LokiSettings

@@ -6,24 +6,11 @@ from datetime import UTC, datetime, tzinfo
 
 from gpu_attribution.blueprint.evidence.description import Description
 from gpu_attribution.blueprint.evidence.sacct import SacctRow, SacctRun, read_time
-from gpu_attribution.engine.model.diagnosis import Coverage, TerminalState, Workload
+from gpu_attribution.engine.model.diagnosis import Coverage, Workload
 from gpu_attribution.engine.model.inputs import SchedulerRecord, Scope
 from gpu_attribution.engine.model.sections.evidence import Evidence
 from gpu_attribution.engine.text.clock import HOUR, fixed_zone
-
-_STATES: dict[TerminalState, str] = {
-    "pass": "COMPLETED COMPLETE SUCCEEDED SUCCESS FINISHED PASS",
-    "fail": "FAILED FAIL ERROR NODE_FAIL BOOT_FAIL OUT_OF_MEMORY OUT_OF_ME OOMKILLED SPECIAL_EXIT",
-    "cancelled": "CANCELLED CANCELED",
-    "timeout": "TIMEOUT DEADLINE DEADLINEEXCEEDED",
-    "preempted": "PREEMPTED EVICTED",
-    "running": "RUNNING PENDING SUSPENDED CONFIGURING",
-}
-
-
-def terminal_state(word: str | None) -> TerminalState:
-    first = (word or "").upper().partition(" ")[0].rstrip("+")
-    return next((state for state, words in _STATES.items() if first in words.split()), "unknown")
+from gpu_attribution.rules.parsers.job_states import terminal_state
 
 
 def build_scope(

@@ -10,7 +10,6 @@ from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.core.records import Filters, Record, key_of
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence.sacct import read_time
-from gpu_attribution.blueprint.evidence.scope import terminal_state
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, as_argument
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
@@ -18,6 +17,7 @@ from gpu_attribution.blueprint.store.search import DiagnosisSearch
 from gpu_attribution.engine import Diagnosis, InputError, Workload
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import printable
+from gpu_attribution.rules.parsers.job_states import terminal_state
 
 MOST_JOBS = 200
 _MOST_DIAGNOSED = 5

@@ -16,7 +16,6 @@ from gpu_attribution.blueprint.core.corrections import (
 )
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.core.records import Filters, Record
-from gpu_attribution.blueprint.evidence.scope import terminal_state
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
@@ -31,6 +30,7 @@ from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.wording import listed, natural_order, printable, shorten
 from gpu_attribution.rules.advice import commands
 from gpu_attribution.rules.advice.repairs import way_back_after, why_too_many
+from gpu_attribution.rules.parsers.job_states import terminal_state
 
 MAX_RANKS = 100_000
 _ONE_LINE = AfterValidator(lambda text: printable(" ".join(text.split())))

@@ -7,8 +7,8 @@ from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.manifest import Header
-from gpu_attribution.blueprint.evidence.scope import terminal_state
 from gpu_attribution.blueprint.fleet.topology.cache import get_topology_cache
+from gpu_attribution.rules.parsers.job_states import terminal_state
 from gpu_attribution.rules.parsers.topology.model import Topology
 
 _HEADER = Header(source="nvlink-domains.json", kind="fact", collector="topology", first_line=None)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.evidence.sacct import SacctRow
-from gpu_attribution.blueprint.evidence.scope import terminal_state
 from gpu_attribution.blueprint.schedulers.slurm.accounting import Accounting, is_stub
 from gpu_attribution.blueprint.schedulers.slurm.controller import Controller
 from gpu_attribution.blueprint.schedulers.slurm.records import Job, jobs_in
+from gpu_attribution.rules.parsers.job_states import terminal_state
 
 # The controller tells accounting of new jobs only every five seconds.
 _PAUSES = (0.25, 0.5, 1, 1, 1.5, 2, 2)
