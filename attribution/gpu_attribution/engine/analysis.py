@@ -1,5 +1,6 @@
 """The one way through the engine: extract, correlate, conclude."""
 
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC
@@ -98,7 +99,7 @@ def _run(rule: Rule, timeline: Timeline) -> bool:
                 raise ValueError(f"{ruling.event.name} has no known cause ({ruling.event.cause})")
             ruling.rule = rule.name
     except Exception as error:
-        code = rule.function.__code__
+        code = inspect.unwrap(rule.function).__code__
         place = f"{code.co_filename}:{code.co_firstlineno}"
         raise RuleError(f"{place}: rule {rule.name} failed: {type(error).__name__}: {error}") from error
     if rulings:

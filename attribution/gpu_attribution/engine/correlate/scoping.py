@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from gpu_attribution.engine.correlate.tolerances import USUAL_SHUTDOWN
 from gpu_attribution.engine.errors import InputError, WrongCall
 from gpu_attribution.engine.extract.lines import ENDS_ATTEMPT
 from gpu_attribution.engine.extract.logs import Extraction
@@ -12,8 +13,6 @@ from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import listed, natural_order
 
-# A killed job may go on for this long while it saves its state.
-_LONGEST_SHUTDOWN = 300
 _SHORTEST_REQUEUE = 100
 
 
@@ -112,7 +111,7 @@ def _ran_again(kill: Event, time: float, found: Extraction) -> bool:
         for event in found.events
         if "slurm" not in event.tags
     )
-    return resumed_from_checkpoint or failed_anew or (kill.source.last_time or 0) > time + _LONGEST_SHUTDOWN
+    return resumed_from_checkpoint or failed_anew or (kill.source.last_time or 0) > time + USUAL_SHUTDOWN
 
 
 def _number(mark: Progress) -> tuple[int, ...]:

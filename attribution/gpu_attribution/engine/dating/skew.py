@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from gpu_attribution.engine.correlate.timeline import Timeline, in_window
-from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK, STEP_IN_FLIGHT
+from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK, STALL_UNCERTAINTY, STEP_IN_FLIGHT
 from gpu_attribution.engine.dating.correction import moved_event, split_at_the_window
 from gpu_attribution.engine.dating.years import BOOT
 from gpu_attribution.engine.dating.zones import JOB_LAUNCHED
@@ -21,8 +21,6 @@ FATAL = "gpu.off_bus"
 _WHOLE_NODE = 4
 # An undated error is taken to be this much older than the next thing that is dated.
 _UNDATED_LEAD = 30
-# A collective that was enqueued early starts its watchdog before the stall itself.
-_STALL_UNCERTAINTY = 120
 # A node that logs the job's launch this near to its start has the right time.
 _ON_TIME = 15
 _MOST_ERRORS = 64
@@ -98,7 +96,7 @@ def _skew_of(
             return _aligned(job, node, fitting, events, moment, may_be_fast=error.node is not None)
     uses_every_gpu = (job.workload.gpus_per_node or _WHOLE_NODE) >= _WHOLE_NODE
     if faults and stall is not None and not errors:
-        moment = _Moment(min(stall, _last_step(job, stall) or stall), stall, stall + _STALL_UNCERTAINTY)
+        moment = _Moment(min(stall, _last_step(job, stall) or stall), stall, stall + STALL_UNCERTAINTY)
         if any(_is_at(fault, moment) for fault in faults):
             return 0
         return _aligned(job, node, lost, events, moment, may_be_fast=False) if uses_every_gpu else None
@@ -196,7 +194,7 @@ def _moment_of(job: Timeline, error: Event, stall: float | None) -> _Moment | No
         # With nothing dated below it, the error may be any time later, so only a fault above it can be misplaced.
         return None if at.earliest is None else _Moment(at.earliest, at.earliest, at.earliest + MAX_SKEW_SECONDS)
     if stall is not None and stall < latest:
-        return _Moment(min(stall, _last_step(job, stall) or stall), stall, min(latest, stall + _STALL_UNCERTAINTY))
+        return _Moment(min(stall, _last_step(job, stall) or stall), stall, min(latest, stall + STALL_UNCERTAINTY))
     earliest = _last_step(job, latest) or (latest - MAX_SKEW_SECONDS if at.time else at.earliest) or job.scope.window[0]
     likeliest = max(earliest, latest - (1 if at.time else _UNDATED_LEAD))
     return _Moment(earliest, likeliest, latest + (REPORTING_SLACK if at.latest else 0))

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from gpu_attribution.blueprint.views import reliability_text
-from gpu_attribution.blueprint.views.reliability_text import number, percent, value, with_interval
-
 from gpu_attribution.blueprint.fleet.reliability.availability import Availability
 from gpu_attribution.blueprint.fleet.reliability.figures import Figures
 from gpu_attribution.blueprint.fleet.reliability.importing import ImportResult
 from gpu_attribution.blueprint.fleet.reliability.model import Group, Report
+from gpu_attribution.blueprint.views import reliability_text
+from gpu_attribution.blueprint.views.reliability_text import number, percent, value, with_interval
 from gpu_attribution.cli.render.terminal import Line, heading, note, table
 from gpu_attribution.engine.text.wording import listed, plural, shorten
 
