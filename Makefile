@@ -18,7 +18,7 @@ demo: install
 	$(BIN)/attribution demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --dist worksteal
 
 # Needs root on Debian 12, and micromamba. It starts each server on loopback, and stops it again.
 test-live: install servers

@@ -1,8 +1,10 @@
+import gc
 import os
 
 import pytest
 from hypothesis import settings
 
+from helpers import command
 from helpers.builders.kube_jobs import Cluster
 from helpers.fakes.kubernetes import FakeKubernetes
 from helpers.fakes.slurm import FakeSlurm
@@ -22,6 +24,14 @@ def private_settings(tmp_path_factory):
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
     os.environ["KUBECONFIG"] = str(tmp_path_factory.mktemp("kube") / "missing")
     os.environ.pop("KUBERNETES_SERVICE_HOST", None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every garbage collection walks all the modules and tests
+
+
+def pytest_runtest_setup(item):
+    command.start_new_process = any(map(item.get_closest_marker, ("live", "new_process")))
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,8 @@ import pytest
 from gpu_attribution.rules.findings.speed.baseline import compare_with_baseline
 from helpers.builders.dashboard_data import MARKUP
 from helpers.builders.speed_logs import nccl_start, nccl_test, on_speed, setting
-from helpers.support import attribution, diagnose, write
+from helpers.command import attribution
+from helpers.support import diagnose, write
 
 PAIR, OTHERS = ("gpu-1", "gpu-2"), ("gpu-3", "gpu-4")
 FOUR = setting("NCCL_IB_QPS_PER_CONNECTION", 4)

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 import httpx
 import pytest
+from helpers.command import attribution
 
 from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.core.config import load_config
@@ -17,7 +18,7 @@ from helpers.fakes.slurm import FakeSlurm
 from helpers.servers.processes import free_port
 from helpers.servers.prometheus import gpu, prometheus, series, xid_gauge
 from helpers.sites import OUT_OF_MEMORY, Site, coverage, errors
-from helpers.support import EXAMPLE, ROOT, attribution, diagnose_paths, read, verdict
+from helpers.support import EXAMPLE, ROOT, diagnose_paths, read, verdict
 
 DAY = "2026-07-25"
 NODES = ("node-01", "node-02", "node-03")

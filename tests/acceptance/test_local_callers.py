@@ -12,8 +12,9 @@ import httpx
 import pytest
 
 from gpu_attribution.api import server
+from helpers.command import PROGRAM
 from helpers.servers.processes import free_port, is_listening, wait_for
-from helpers.sites import NO_MODULE, OUT_OF_MEMORY, PROGRAM, local_client
+from helpers.sites import NO_MODULE, OUT_OF_MEMORY, local_client
 from helpers.support import EXAMPLE
 from helpers.users import PUBLIC, assert_refused, bearer, filled, routes_of, token_for
 

@@ -5,8 +5,9 @@ import pytest
 from gpu_attribution.blueprint import diagnose
 from gpu_attribution.engine import RuleError
 from gpu_attribution.rules.loading.catalog import load_ruleset
+from helpers.command import attribution
 from helpers.servers.prometheus import gpu, response, series
-from helpers.support import attribution, job, write
+from helpers.support import job, write
 
 LEAK = """
 [[metric]]

@@ -5,7 +5,8 @@ import pytest
 
 from gpu_attribution.blueprint import diagnose
 from gpu_attribution.engine import RuleError
-from helpers.support import EXAMPLE, OFF_THE_BUS, ROOT, attribution, ruleset, write
+from helpers.command import attribution
+from helpers.support import EXAMPLE, OFF_THE_BUS, ROOT, ruleset, write
 
 SITE = ROOT / "examples" / "site-rules"
 SIGNATURE = """\

@@ -8,7 +8,8 @@ from datetime import datetime, timedelta
 import pytest
 
 from helpers.builders.printouts import BRAKE, ibstat, nvlink, perf_report, port, query, told, topology, turbostat
-from helpers.support import attribution, diagnose, diagnose_paths, write
+from helpers.command import attribution
+from helpers.support import diagnose, diagnose_paths, write
 
 BASICS = "awk cat cut date grep mkdir mktemp rm sleep sort tail tr uname".split()  # noqa: SIM905
 PORT = "sys/class/infiniband/mlx5_{}/ports/1/"

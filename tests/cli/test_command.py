@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from helpers.support import EXAMPLE, OFF_THE_BUS, ROOT, attribution, job, kernel, raised, write
+from helpers.command import attribution
+from helpers.support import EXAMPLE, OFF_THE_BUS, ROOT, job, kernel, raised, write
 
 SAMPLE = """\
 Job 75641 failed: NVLink signal integrity on node-02                 hardware, high confidence

@@ -20,7 +20,7 @@ from gpu_attribution.blueprint.runtime.requeue.hook import ask_service
 from gpu_attribution.blueprint.runtime.requeue.journal import Journal, JournalEntry
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.errors import InputError, WrongCall
-from helpers.sites import PROGRAM
+from helpers.command import PROGRAM
 from helpers.support import diagnose_paths
 
 ROOT = Path(__file__).parents[2]

@@ -1,4 +1,5 @@
-from helpers.support import attribution, write
+from helpers.command import attribution
+from helpers.support import write
 
 LINKS = "GPU {}: NVIDIA H100 80GB HBM3 (UUID: GPU-0{})\n" + "".join(
     f"\t Link {link}: 26.562 GB/s\n" for link in range(18)

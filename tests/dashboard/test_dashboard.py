@@ -17,19 +17,8 @@ from gpu_attribution.dashboard.job_page import standalone_page
 from gpu_attribution.dashboard.spread import Spread
 from gpu_attribution.engine.text import hostlist
 from helpers.builders.dashboard_data import FORMULA, MARKUP, nvlink, stored, success, with_markup
-from helpers.sites import PROGRAM
-from helpers.support import (
-    CASES,
-    EXAMPLE,
-    OFF_THE_BUS,
-    attribution,
-    diagnose,
-    diagnose_paths,
-    job,
-    kernel,
-    nccl,
-    ruleset,
-)
+from helpers.command import PROGRAM, attribution
+from helpers.support import CASES, EXAMPLE, OFF_THE_BUS, diagnose, diagnose_paths, job, kernel, nccl, ruleset
 
 READ = "r" * 16
 BROWSER = {"accept": "text/html"}

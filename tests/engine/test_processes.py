@@ -16,8 +16,9 @@ from gpu_attribution.engine.extract import logs
 from gpu_attribution.engine.extract.fork import run_in_fork
 from helpers.builders.printouts import BRAKE, query
 from helpers.builders.speed_logs import megatron
+from helpers.command import attribution
 from helpers.servers.prometheus import gpu, response, xid_gauge
-from helpers.support import CASES, OFF_THE_BUS, attribution, diagnose_paths, job, kernel, ruleset, timeouts, write
+from helpers.support import CASES, OFF_THE_BUS, diagnose_paths, job, kernel, ruleset, timeouts, write
 
 MIB = 2**20
 OF_SEVERAL_FILES = [case for case in CASES if sum(path.is_file() for path in (case / "input").rglob("*")) > 3]

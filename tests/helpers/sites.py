@@ -2,9 +2,9 @@
 
 import json
 import os
-import shutil
-import sys
+import tempfile
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import httpx
@@ -22,12 +22,19 @@ from gpu_attribution.blueprint.runtime.sweep import Sweep
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.search import DiagnosisSearch
 from gpu_attribution.dashboard.admission import PEER_UID
+from helpers.command import PROGRAM, attribution
 from helpers.servers.processes import free_port, running
-from helpers.support import attribution
 
-PROGRAM = shutil.which("attribution", path=Path(sys.executable).parent)
 OUT_OF_MEMORY = "[rank3]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 8.00 GiB."
 NO_MODULE = "ModuleNotFoundError: No module named 'apex'"
+
+
+@cache
+def _empty_store():
+    """The file of a store that has had every migration. To copy it is much quicker than to run them for each test."""
+    with tempfile.TemporaryDirectory() as folder:
+        Database(f"sqlite:///{folder}/store.db").close()
+        return Path(folder, "store.db").read_bytes()
 
 
 class Site:
@@ -45,6 +52,7 @@ class Site:
 
     @property
     def database(self):
+        self._create_store()
         self._database = self._database or Database(self.settings["database_url"])
         return self._database
 
@@ -69,6 +77,7 @@ class Site:
         return attribution(*arguments, env=self.environment() | environment)
 
     def environment(self):
+        self._create_store()
         return os.environ | {"ATTRIBUTION_CONFIG": str(self.path)}
 
     def client(self, **options):
@@ -91,6 +100,12 @@ class Site:
     def close(self):
         if self._database:
             self._database.close()
+
+    def _create_store(self):
+        file = self.folder / "store.db"
+        if self.settings.get("database_url") == f"sqlite:///{file}" and not file.exists():
+            file.touch(0o600)
+            file.write_bytes(_empty_store())
 
 
 def local_client(service, uid=None, **options):

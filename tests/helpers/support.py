@@ -1,9 +1,6 @@
 """Builds small jobs, and runs the product on them."""
 
 import io
-import shutil
-import subprocess
-import sys
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -70,12 +67,6 @@ def verdict(diagnosis):
 
 def findings(diagnosis):
     return [finding.id for finding in diagnosis.findings]
-
-
-def attribution(*arguments, stdin=None, **options):
-    command = [shutil.which("attribution", path=Path(sys.executable).parent), *map(str, arguments)]
-    result = subprocess.run(command, input=stdin or b"", capture_output=True, timeout=120, **options)
-    return result.returncode, result.stdout.decode(), result.stderr.decode()
 
 
 def job(state="FAILED", end="12:11:00", nodes="gpu-[1-4]", more=""):

@@ -6,6 +6,7 @@ import threading
 from datetime import datetime, timedelta
 
 import pytest
+from helpers.command import PROGRAM
 
 from gpu_attribution.blueprint.diagnosis import pipeline
 from gpu_attribution.blueprint.runtime.stall_watch import StallWatch
@@ -13,7 +14,7 @@ from gpu_attribution.blueprint.store.alerts import Deliveries
 from helpers.fakes.webhook import Receiver, alerting
 from helpers.servers.processes import wait_for
 from helpers.servers.slurm import cluster
-from helpers.sites import PROGRAM, Site
+from helpers.sites import Site
 
 pytestmark = pytest.mark.live
 

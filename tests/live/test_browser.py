@@ -7,9 +7,10 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from helpers.builders.dashboard_data import FORMULA, MARKUP, nvlink, stored, success, with_markup
+from helpers.command import attribution
 from helpers.servers.processes import program
 from helpers.sites import Site
-from helpers.support import EXAMPLE, attribution
+from helpers.support import EXAMPLE
 
 pytestmark = pytest.mark.live
 

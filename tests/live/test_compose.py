@@ -11,8 +11,9 @@ import psycopg
 import pytest
 from sqlalchemy import make_url
 
+from helpers.command import PROGRAM
 from helpers.servers.processes import free_port, program, running, wait_for
-from helpers.sites import OUT_OF_MEMORY, PROGRAM
+from helpers.sites import OUT_OF_MEMORY
 from helpers.support import ROOT
 
 pytestmark = pytest.mark.live

@@ -7,9 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from helpers.command import PROGRAM
 from helpers.servers.processes import free_port, wait_for
 from helpers.servers.slurm import cluster
-from helpers.sites import PROGRAM, Site, quoted
+from helpers.sites import Site, quoted
 
 pytestmark = pytest.mark.live
 

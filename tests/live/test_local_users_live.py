@@ -15,10 +15,11 @@ import pytest
 
 from gpu_attribution.api.app import create_app
 from gpu_attribution.blueprint.features.access.peers import peer_uid
+from helpers.command import PROGRAM
 from helpers.servers.accounts import ANA, BO, SERVICE, Host, run_job
 from helpers.servers.processes import free_port, program, running
 from helpers.servers.slurm import cluster
-from helpers.sites import PROGRAM, Site, contents_of
+from helpers.sites import Site, contents_of
 from helpers.support import write
 from helpers.users import assert_refused, routes_of
 

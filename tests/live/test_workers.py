@@ -17,9 +17,10 @@ from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.queue import WorkQueue
 from gpu_attribution.blueprint.store.sweeps import Sweeps
+from helpers.command import PROGRAM
 from helpers.fakes.slurm import NOW
 from helpers.servers.processes import wait_for
-from helpers.sites import OUT_OF_MEMORY, PROGRAM
+from helpers.sites import OUT_OF_MEMORY
 
 pytestmark = pytest.mark.live
 

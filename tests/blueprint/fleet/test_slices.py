@@ -6,7 +6,7 @@ import numpy
 import pytest
 
 from gpu_attribution.blueprint.fleet.racks.slices import plan_slices
-from helpers.support import attribution
+from helpers.command import attribution
 
 
 def usable(sizes, unavailable):

@@ -16,9 +16,10 @@ from gpu_attribution.blueprint import BackendError
 from gpu_attribution.blueprint.schedulers.slurm import accounting, finding
 from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.sweeps import BACKOFF, Sweeps
+from helpers.command import PROGRAM
 from helpers.fakes.slurm import NOW
 from helpers.servers.processes import wait_for
-from helpers.sites import NO_MODULE, OUT_OF_MEMORY, PROGRAM, coverage
+from helpers.sites import NO_MODULE, OUT_OF_MEMORY, coverage
 
 KEPT_OF_A_FAILURE = 2  # its log, and the scheduler's record
 HOUR = 3600

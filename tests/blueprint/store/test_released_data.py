@@ -19,8 +19,9 @@ from gpu_attribution.blueprint.store.database import HEAD, MIGRATIONS
 from gpu_attribution.blueprint.store.queue import WorkQueue
 from helpers.builders.corrected_jobs import current
 from helpers.builders.history_jobs import UUID
+from helpers.command import PROGRAM
 from helpers.servers.processes import wait_for
-from helpers.sites import OUT_OF_MEMORY, PROGRAM
+from helpers.sites import OUT_OF_MEMORY
 from helpers.support import OFF_THE_BUS, ROOT, diagnose_paths, ruleset
 from helpers.users import bearer
 

@@ -92,9 +92,9 @@ def test_a_database_that_cannot_be_used_is_named(tmp_path, url, error, message):
     assert "hunter2" not in str(raised.value)
 
 
-def test_only_its_owner_may_read_a_new_store(site):
-    assert site.stored() == []
-    assert stat.S_IMODE((site.folder / "store.db").stat().st_mode) == 0o600
+def test_only_its_owner_may_read_a_new_store(tmp_path):
+    Database(f"sqlite:///{tmp_path}/store.db").close()
+    assert stat.S_IMODE((tmp_path / "store.db").stat().st_mode) == 0o600
 
 
 def test_an_output_that_was_down_gets_what_it_missed(any_site, slurm, tmp_path):

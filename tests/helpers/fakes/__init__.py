@@ -1,0 +1,1 @@
+"""Fake servers and programs, for the tests that need no real one."""
