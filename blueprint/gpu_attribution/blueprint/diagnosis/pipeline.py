@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 from gpu_attribution.blueprint.collectors.clusters import sources_with_refusals
 from gpu_attribution.blueprint.collectors.local.reading import DENIED
 from gpu_attribution.blueprint.collectors.local.sharing import with_shared_marked
-from gpu_attribution.blueprint.collectors.local.templates import literal
 from gpu_attribution.blueprint.collectors.runner import Collected, Collectors, collect, look_further
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, BackendError
 from gpu_attribution.blueprint.core.errors import StoreError, UnknownJob
+from gpu_attribution.blueprint.core.path_templates import literal
 from gpu_attribution.blueprint.core.settings.kueue import KUEUE
 from gpu_attribution.blueprint.diagnosis import second_look, wiring
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence

@@ -12,7 +12,7 @@ from math import inf
 from pathlib import Path
 
 from gpu_attribution.blueprint.collectors.clusters import Domains
-from gpu_attribution.blueprint.collectors.local import leftovers, templates
+from gpu_attribution.blueprint.collectors.local import leftovers
 from gpu_attribution.blueprint.collectors.local.access import Access
 from gpu_attribution.blueprint.collectors.local.central import CentralLog
 from gpu_attribution.blueprint.collectors.local.dating import DatedLog
@@ -21,6 +21,7 @@ from gpu_attribution.blueprint.collectors.local.further import FurtherLook, days
 from gpu_attribution.blueprint.collectors.local.ownership import Part, own_part
 from gpu_attribution.blueprint.collectors.local.reading import FileSettings, Reading
 from gpu_attribution.blueprint.collectors.local.rotation import with_rotated
+from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.connectors import Attempt, Question, Request
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.conclude.coverage import report_late_logs
@@ -43,7 +44,7 @@ class JobFiles:
         reading = Reading(self.settings, self.ruleset, request, access, _how_to_supply(attempt))
         found = dumped = False
 
-        def choose(match: templates.Match, log: DatedLog, modified: float, *, appends: bool) -> Part | str:
+        def choose(match: path_templates.Match, log: DatedLog, modified: float, *, appends: bool) -> Part | str:
             nonlocal dumped
             part = own_part(request, match.path, log, modified, appends)
             dumped = dumped or (isinstance(part, Part) and leftovers.tells_of_dumps(log, part))
@@ -78,7 +79,7 @@ class NodeFiles:
         # By node, or None for a log of all nodes: when the logs that were too old to read were last written.
         stale: dict[str | None, float] = {}
 
-        def choose(match: templates.Match, log: DatedLog, modified: float) -> Part | str:
+        def choose(match: path_templates.Match, log: DatedLog, modified: float) -> Part | str:
             if span := usual_span(request, log, modified):
                 return Part(*span)
             stale[match.node] = max(stale.get(match.node, 0), modified)
@@ -118,7 +119,7 @@ class NodeFiles:
 
     @property
     def _folders(self) -> list[str]:
-        return list(dict.fromkeys(map(templates.fixed_folder, self.settings.node_logs)))
+        return list(dict.fromkeys(map(path_templates.fixed_folder, self.settings.node_logs)))
 
     def _reading(self, request: Request) -> Reading:
         # The operator wrote these paths, so their folders need not be named again as roots.
@@ -137,7 +138,7 @@ def _unmounted(folders: Iterable[str], *, may_be_empty: bool = True) -> Iterator
 
 def _mount_points(patterns: Iterable[str], work_dir: str | None) -> Iterator[str]:
     """The last folder that exists on the way to each log. One in the working folder is on the same mount."""
-    for folder in (Path(templates.fixed_folder(each)) for each in patterns if each.startswith("/")):
+    for folder in (Path(path_templates.fixed_folder(each)) for each in patterns if each.startswith("/")):
         existing = next(each for each in (folder, *folder.parents) if _may_be_there(str(each)))
         if not (work_dir and existing.is_relative_to(work_dir)):
             yield str(existing)
@@ -177,7 +178,7 @@ def _uid(attempt: Attempt) -> int | None:
 
 def _why_no_log(attempt: Attempt, patterns: list[str]) -> str:
     if patterns:
-        values = templates.values_of(attempt)
+        values = path_templates.values_of(attempt)
         shown = [each.format_map(_Wildcards(values)) for each in patterns]
         return f"no log at {listed(list(dict.fromkeys(shown)))}"
     if attempt.logs:

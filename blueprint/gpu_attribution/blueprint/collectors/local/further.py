@@ -14,8 +14,8 @@ from gpu_attribution.blueprint.collectors.local.central import CentralLog
 from gpu_attribution.blueprint.collectors.local.dating import DatedLog
 from gpu_attribution.blueprint.collectors.local.fault_search import Blocks, FaultSearch, Span, Wanted, merged, only
 from gpu_attribution.blueprint.collectors.local.reading import SMALL, Reading
-from gpu_attribution.blueprint.collectors.local.templates import Match
 from gpu_attribution.blueprint.core.connectors import Question, Request
+from gpu_attribution.blueprint.core.path_templates import Match
 from gpu_attribution.blueprint.evidence.files.streams import describe_error
 from gpu_attribution.blueprint.evidence.spool import Segment, Spool
 from gpu_attribution.engine import Coverage, Observation

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from gpu_attribution.blueprint.collectors.local.dating import DatedLog
 from gpu_attribution.blueprint.collectors.local.ownership import Part
-from gpu_attribution.blueprint.collectors.local.templates import Match, literal
 from gpu_attribution.blueprint.core.connectors import Request
+from gpu_attribution.blueprint.core.path_templates import Match, literal
 
 _BESIDE_THE_JOB = ("{work_dir}/captures-{raw_job_id}/*", "{work_dir}/traces-{raw_job_id}/*")
 # PyTorch's defaults. All of a user's jobs share them, so they are read only if the job's log tells of a dump.

@@ -11,11 +11,11 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from gpu_attribution.blueprint.collectors.local import templates
 from gpu_attribution.blueprint.collectors.local.access import Access
 from gpu_attribution.blueprint.collectors.local.dating import DatedLog
 from gpu_attribution.blueprint.collectors.local.ownership import Part
 from gpu_attribution.blueprint.collectors.local.region import Region
+from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.backend import RetrySettings
 from gpu_attribution.blueprint.core.connectors import Request
 from gpu_attribution.blueprint.evidence.files.streams import describe_error
@@ -38,13 +38,19 @@ _MOST_COUNTED = 256 * 2**20
 _MOST_NOTES = 20
 
 # Gives the part of a log to read, or the reason that there is none; an empty one is not worth telling.
-_Chooser = Callable[[templates.Match, DatedLog, float], Part | str]
+_Chooser = Callable[[path_templates.Match, DatedLog, float], Part | str]
 
 
 class FileSettings(RetrySettings):
-    job_logs: tuple[Annotated[str, AfterValidator(lambda t: templates.validated(t, templates.JOB_FIELDS))], ...] = ()
-    artifacts: tuple[Annotated[str, AfterValidator(lambda t: templates.validated(t, templates.JOB_FIELDS))], ...] = ()
-    node_logs: tuple[Annotated[str, AfterValidator(lambda t: templates.validated(t, templates.NODE_FIELDS))], ...] = ()
+    job_logs: tuple[
+        Annotated[str, AfterValidator(lambda t: path_templates.validated(t, path_templates.JOB_FIELDS))], ...
+    ] = ()
+    artifacts: tuple[
+        Annotated[str, AfterValidator(lambda t: path_templates.validated(t, path_templates.JOB_FIELDS))], ...
+    ] = ()
+    node_logs: tuple[
+        Annotated[str, AfterValidator(lambda t: path_templates.validated(t, path_templates.NODE_FIELDS))], ...
+    ] = ()
     roots: tuple[Path, ...] = ()
     max_log_mib: Annotated[int, Field(ge=2)] = 4096
 
@@ -68,9 +74,9 @@ class Reading:
 
         self.prefixes_in = prefixes_in
 
-    def matches(self, patterns: Iterable[str]) -> Iterator[templates.Match]:
-        values, nodes = templates.values_of(self._request.attempt), self._request.workload.nodes
-        return chain.from_iterable(templates.expand(each, values, nodes) for each in patterns)
+    def matches(self, patterns: Iterable[str]) -> Iterator[path_templates.Match]:
+        values, nodes = path_templates.values_of(self._request.attempt), self._request.workload.nodes
+        return chain.from_iterable(path_templates.expand(each, values, nodes) for each in patterns)
 
     @contextlib.contextmanager
     def open(self, path: str) -> Iterator[tuple[DatedLog, os.stat_result]]:
@@ -78,7 +84,7 @@ class Reading:
             status, zone = os.fstat(file.fileno()), self._request.timezone
             yield DatedLog(file, status.st_size, lambda each: self.prefixes_in(each).time_of, zone), status
 
-    def read(self, matches: Iterable[templates.Match], choose: _Chooser) -> Iterator[Observation | Coverage]:
+    def read(self, matches: Iterable[path_templates.Match], choose: _Chooser) -> Iterator[Observation | Coverage]:
         for match in matches:
             self._request.seconds_left()
             if len(self._seen) == MOST_FILES:
@@ -97,7 +103,7 @@ class Reading:
                         collector="", status="empty", source=match.path, error=f"{DENIED}; {self._if_denied}"
                     )
 
-    def _read_one(self, match: templates.Match, choose: _Chooser) -> Iterator[Observation | Coverage]:
+    def _read_one(self, match: path_templates.Match, choose: _Chooser) -> Iterator[Observation | Coverage]:
         if match.error:
             raise match.error
         with self.open(match.path) as (log, status):

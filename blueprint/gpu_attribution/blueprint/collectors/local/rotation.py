@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 
-from gpu_attribution.blueprint.collectors.local.templates import Match
+from gpu_attribution.blueprint.core.path_templates import Match
 
 # A number, or a date as `dateformat` may write it. With `extension`, it stands before the log's own suffix.
 _ROTATED = re.compile(

@@ -7,9 +7,9 @@ from dataclasses import replace
 from os.path import realpath
 from pathlib import Path
 
-from gpu_attribution.blueprint.collectors.local import templates
 from gpu_attribution.blueprint.collectors.local.ownership import names_the_job
 from gpu_attribution.blueprint.collectors.local.reading import END_OF_A_LARGE_LOG
+from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Scheduler
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 
@@ -59,9 +59,9 @@ def _others_can_write(path: str, attempt: Attempt) -> bool:
 def _written_by(others: Iterable[Attempt], paths: set[str], job_logs: Sequence[str]) -> set[str]:
     unclaimed = {realpath(path): path for path in paths}
     for other in others:
-        values = templates.values_of(other)
+        values = path_templates.values_of(other)
         for template in (*other.logs, *job_logs):
-            for match in templates.expand(template, values, other.workload.nodes):
+            for match in path_templates.expand(template, values, other.workload.nodes):
                 unclaimed.pop(realpath(match.path), None)
         if not unclaimed:
             break

@@ -11,10 +11,10 @@ from heapq import nlargest
 from itertools import chain, islice
 
 from gpu_attribution.blueprint.collectors.breaker import with_breakers
-from gpu_attribution.blueprint.collectors.local import templates
 from gpu_attribution.blueprint.collectors.local.access import Access
 from gpu_attribution.blueprint.collectors.local.reading import MOST_FILES, FileSettings
 from gpu_attribution.blueprint.collectors.runner import collect
+from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt, Request
 from gpu_attribution.blueprint.core.settings.kueue import KueueSettings
@@ -38,10 +38,10 @@ class LogTails:
     settings: FileSettings
 
     def collect(self, request: Request) -> Iterator[Observation]:
-        attempt, values = request.attempt, templates.values_of(request.attempt)
+        attempt, values = request.attempt, path_templates.values_of(request.attempt)
         access = Access(attempt.uid, [root.resolve() for root in self.settings.roots])
         patterns = (*attempt.logs, *self.settings.job_logs)
-        matches = chain.from_iterable(templates.expand(each, values, attempt.workload.nodes) for each in patterns)
+        matches = chain.from_iterable(path_templates.expand(each, values, attempt.workload.nodes) for each in patterns)
         written = {}
         for match in islice(matches, MOST_FILES):
             request.seconds_left()

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from gpu_attribution.blueprint.collectors.local.templates import literal
+from gpu_attribution.blueprint.core.path_templates import literal
+
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
 from gpu_attribution.blueprint.core.records import Record, key_of
 from gpu_attribution.blueprint.diagnosis import replay

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 
-from gpu_attribution.blueprint.collectors.local.templates import literal
+from gpu_attribution.blueprint.core.path_templates import literal
 from gpu_attribution.blueprint.evidence.sacct import SacctRow, SacctRun
 
 _SYMBOL = re.compile(r"%(?P<width>\d{0,3})(?P<letter>[%AabJjNnrSstux])")
