@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from gpu_attribution.blueprint.collectors.local.access import Access
+from gpu_attribution.blueprint.core.file_access import Access
 from gpu_attribution.blueprint.core.records import key_of
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.evidence import supplies

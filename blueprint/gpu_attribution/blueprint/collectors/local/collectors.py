@@ -13,7 +13,6 @@ from pathlib import Path
 
 from gpu_attribution.blueprint.collectors.clusters import Domains
 from gpu_attribution.blueprint.collectors.local import leftovers
-from gpu_attribution.blueprint.collectors.local.access import Access
 from gpu_attribution.blueprint.collectors.local.central import CentralLog
 from gpu_attribution.blueprint.collectors.local.dating import DatedLog
 from gpu_attribution.blueprint.collectors.local.fault_search import FaultSearch
@@ -23,6 +22,7 @@ from gpu_attribution.blueprint.collectors.local.reading import FileSettings, Rea
 from gpu_attribution.blueprint.collectors.local.rotation import with_rotated
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.connectors import Attempt, Question, Request
+from gpu_attribution.blueprint.core.file_access import Access
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.conclude.coverage import report_late_logs
 from gpu_attribution.engine.correlate.ruleset import Ruleset

@@ -6,8 +6,8 @@ import threading
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
-from gpu_attribution.blueprint.collectors.local.access import Access
 from gpu_attribution.blueprint.collectors.local.dating import after_hole
+from gpu_attribution.blueprint.core.file_access import Access
 
 
 @dataclass

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Sequence
 
-from gpu_attribution.blueprint.collectors.local.access import Access
+from gpu_attribution.blueprint.core.file_access import Access
 
 _LONGEST_HEAD = 64 * 1024
 _MOST_TRIED = 16
