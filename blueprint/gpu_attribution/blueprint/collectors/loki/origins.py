@@ -5,14 +5,14 @@ from itertools import islice
 
 from gpu_attribution.blueprint.collectors import clusters
 from gpu_attribution.blueprint.collectors.clusters import Origin, Refusal
-from gpu_attribution.blueprint.collectors.loki import logql
 from gpu_attribution.blueprint.collectors.loki.client import Entry, LokiClient
-from gpu_attribution.blueprint.collectors.loki.logql import Matcher
 from gpu_attribution.blueprint.collectors.loki.paging import Reading, Span
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries, build
 from gpu_attribution.blueprint.collectors.loki.settings import Stream
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, nanoseconds
+from gpu_attribution.blueprint.core import logql
 from gpu_attribution.blueprint.core.connectors import BackendError, Request
+from gpu_attribution.blueprint.core.logql import Matcher
 from gpu_attribution.engine.model.hosts import short_name
 
 SETTING = "each stream's `cluster_label`, or its `selector`"

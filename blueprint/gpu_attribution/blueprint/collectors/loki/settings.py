@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from gpu_attribution.blueprint.collectors.loki import logql
+from gpu_attribution.blueprint.core import logql
 from gpu_attribution.blueprint.core.backend import HttpBackend, Section
 
 # Labels that the output sets from each diagnosis.
