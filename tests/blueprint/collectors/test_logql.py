@@ -10,10 +10,10 @@ from gpu_attribution.blueprint.collectors.loki.job_lines import JobLines
 from gpu_attribution.blueprint.collectors.loki.logs import Logs
 from gpu_attribution.blueprint.collectors.loki.node_lines import as_syslog
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
-from gpu_attribution.blueprint.collectors.loki.settings import LokiOutputSettings, LokiSettings, Stream
 from gpu_attribution.blueprint.collectors.loki.unwrap import Message, unwrap
 from gpu_attribution.blueprint.core import logql
 from gpu_attribution.blueprint.core.connectors import Attempt
+from gpu_attribution.blueprint.core.settings.loki import LokiOutputSettings, LokiSettings, Stream
 from gpu_attribution.blueprint.evidence.spool import Spool
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.model.hosts import Hosts

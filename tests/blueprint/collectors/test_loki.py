@@ -12,9 +12,9 @@ import pytest
 
 from gpu_attribution.blueprint.collectors.loki.client import own_request
 from gpu_attribution.blueprint.collectors.loki.collector import LokiCollector
-from gpu_attribution.blueprint.collectors.loki.settings import LokiOutputSettings, LokiSettings
 from gpu_attribution.blueprint.collectors.runner import collect
 from gpu_attribution.blueprint.core.connectors import Attempt
+from gpu_attribution.blueprint.core.settings.loki import LokiOutputSettings, LokiSettings
 from gpu_attribution.blueprint.outputs.loki import LokiOutput
 from gpu_attribution.engine import Workload
 from helpers.fakes.loki import SECOND, FakeLoki, nanoseconds, push_streams

@@ -10,8 +10,8 @@ from itertools import accumulate
 import pytest
 
 from gpu_attribution.blueprint.collectors.loki.collector import LokiCollector
-from gpu_attribution.blueprint.collectors.loki.settings import LokiSettings
 from gpu_attribution.blueprint.core.connectors import Attempt, Request
+from gpu_attribution.blueprint.core.settings.loki import LokiSettings
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
 from gpu_attribution.engine import Coverage, Observation, Workload
 from gpu_attribution.engine.analysis import analyse

@@ -11,9 +11,9 @@ import trustme
 
 from gpu_attribution.blueprint.collectors.loki import logs
 from gpu_attribution.blueprint.collectors.loki.collector import LokiCollector
-from gpu_attribution.blueprint.collectors.loki.settings import LokiOutputSettings, LokiSettings
 from gpu_attribution.blueprint.collectors.runner import collect
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Request
+from gpu_attribution.blueprint.core.settings.loki import LokiOutputSettings, LokiSettings
 from gpu_attribution.blueprint.outputs.loki import LokiOutput
 from gpu_attribution.engine import Workload
 from helpers.fakes.loki import FakeLoki, Refusal, push

@@ -14,7 +14,6 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, SecretS
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
 from gpu_attribution.blueprint.collectors.local.reading import FileSettings
-from gpu_attribution.blueprint.collectors.loki.settings import LokiOutputSettings, LokiSettings
 from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
 from gpu_attribution.blueprint.core.backend import HttpBackend, RetrySettings, Section
 from gpu_attribution.blueprint.core.durations import Duration
@@ -25,6 +24,7 @@ from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.core.settings.history import HistorySettings
 from gpu_attribution.blueprint.core.settings.hook import HookSettings
 from gpu_attribution.blueprint.core.settings.kueue import KueueSettings
+from gpu_attribution.blueprint.core.settings.loki import LokiOutputSettings, LokiSettings
 from gpu_attribution.blueprint.core.settings.racks import RackSettings
 from gpu_attribution.blueprint.core.settings.server import ServerSettings, as_list
 from gpu_attribution.blueprint.evidence.job_file import ZoneName

@@ -35,7 +35,7 @@ from gpu_attribution.rules.loading.catalog import load_ruleset
 from gpu_attribution.rules.parsers.job_states import terminal_state
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.collectors.loki.settings import LokiSettings
+    from gpu_attribution.blueprint.core.settings.loki import LokiSettings
     from gpu_attribution.blueprint.diagnosis.remote import RemoteEngine
     from gpu_attribution.blueprint.fleet.suspects.history_lookup import Recall
     from gpu_attribution.blueprint.store.database import Database

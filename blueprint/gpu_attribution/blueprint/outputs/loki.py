@@ -13,11 +13,11 @@ from logging_loki.emitter import LokiEmitterV1
 
 from gpu_attribution.blueprint.collectors.loki.client import PUSH_PATH, LokiClient, Refused, own_request
 from gpu_attribution.blueprint.collectors.loki.paging import Reading, Span
-from gpu_attribution.blueprint.collectors.loki.settings import LokiOutputSettings
 from gpu_attribution.blueprint.collectors.loki.times import SECOND, nanoseconds
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.logql import quote
+from gpu_attribution.blueprint.core.settings.loki import LokiOutputSettings
 
 _TOO_LATE = re.compile("timestamp too old|too far behind|out of order")
 _LATE_STEP = 600 * SECOND

@@ -7,11 +7,11 @@ from functools import partial
 from gpu_attribution.blueprint.collectors.clusters import CLUSTER_LABELS, Domains, domain_of
 from gpu_attribution.blueprint.collectors.loki.client import Entry, LokiClient, Refused, own_request
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries, build
-from gpu_attribution.blueprint.collectors.loki.settings import DEFAULT_STREAMS, LokiSettings, Stream
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, SECOND, nanoseconds
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
 from gpu_attribution.blueprint.core.logql import Matcher
+from gpu_attribution.blueprint.core.settings.loki import DEFAULT_STREAMS, LokiSettings, Stream
 from gpu_attribution.engine.model.inputs import WINDOW_GRACE_SECONDS
 from gpu_attribution.engine.text.wording import listed, printable, shorten
 

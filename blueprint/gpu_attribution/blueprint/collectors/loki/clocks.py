@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from itertools import islice
 from statistics import median
 
+from gpu_attribution.blueprint.core.settings.loki import Stream
+
 from gpu_attribution.blueprint.collectors.conditions import launch_pattern
 from gpu_attribution.blueprint.collectors.loki.client import LokiClient
 from gpu_attribution.blueprint.collectors.loki.paging import Reading, Span
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
-from gpu_attribution.blueprint.collectors.loki.settings import Stream
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, SECOND, nanoseconds
 from gpu_attribution.blueprint.collectors.loki.unwrap import unwrap
 from gpu_attribution.blueprint.core.connectors import Request

@@ -19,10 +19,10 @@ from gpu_attribution.blueprint.collectors.loki.logs import Logs
 from gpu_attribution.blueprint.collectors.loki.origins import Origins, sort_out
 from gpu_attribution.blueprint.collectors.loki.paging import FIRST_SLICE, Reading, Span
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
-from gpu_attribution.blueprint.collectors.loki.settings import LokiSettings, Stream
 from gpu_attribution.blueprint.collectors.loki.times import SECOND, nanoseconds, rfc3339
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, Question, Request
+from gpu_attribution.blueprint.core.settings.loki import LokiSettings, Stream
 from gpu_attribution.blueprint.evidence.spool import Spool
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.correlate.ruleset import Ruleset

@@ -7,9 +7,9 @@ from dataclasses import replace
 from gpu_attribution.blueprint.collectors.loki.client import LokiClient, own_request
 from gpu_attribution.blueprint.collectors.loki.paging import Reading, Span
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
-from gpu_attribution.blueprint.collectors.loki.settings import LokiSettings, Stream
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, nanoseconds
 from gpu_attribution.blueprint.core.connectors import Attempt
+from gpu_attribution.blueprint.core.settings.loki import LokiSettings, Stream
 from gpu_attribution.rules.parsers.prefixes import split_system_prefix
 
 _WORDS_COMPARED = 12

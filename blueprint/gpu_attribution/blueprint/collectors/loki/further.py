@@ -6,11 +6,12 @@ from dataclasses import replace
 from itertools import islice
 from operator import attrgetter
 
+from gpu_attribution.blueprint.core.settings.loki import Stream
+
 from gpu_attribution.blueprint.collectors import conditions
 from gpu_attribution.blueprint.collectors.loki.client import Entry, LokiClient
 from gpu_attribution.blueprint.collectors.loki.paging import Reading, Span
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
-from gpu_attribution.blueprint.collectors.loki.settings import Stream
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, SECOND
 from gpu_attribution.blueprint.core import logql
 from gpu_attribution.blueprint.core.connectors import Request

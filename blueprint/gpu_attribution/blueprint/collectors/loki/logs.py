@@ -12,8 +12,8 @@ from gpu_attribution.blueprint.collectors.loki import node_lines
 from gpu_attribution.blueprint.collectors.loki.client import Entry
 from gpu_attribution.blueprint.collectors.loki.job_lines import JobLines
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
-from gpu_attribution.blueprint.collectors.loki.settings import Stream
 from gpu_attribution.blueprint.collectors.loki.unwrap import Message, journal_program, unwrap
+from gpu_attribution.blueprint.core.settings.loki import Stream
 from gpu_attribution.blueprint.evidence.spool import Segment, Spool
 from gpu_attribution.engine import Observation
 from gpu_attribution.engine.text.clock import parse_zone

@@ -8,11 +8,11 @@ from gpu_attribution.blueprint.collectors.clusters import Origin, Refusal
 from gpu_attribution.blueprint.collectors.loki.client import Entry, LokiClient
 from gpu_attribution.blueprint.collectors.loki.paging import Reading, Span
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries, build
-from gpu_attribution.blueprint.collectors.loki.settings import Stream
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, nanoseconds
 from gpu_attribution.blueprint.core import logql
 from gpu_attribution.blueprint.core.connectors import BackendError, Request
 from gpu_attribution.blueprint.core.logql import Matcher
+from gpu_attribution.blueprint.core.settings.loki import Stream
 from gpu_attribution.engine.model.hosts import short_name
 
 SETTING = "each stream's `cluster_label`, or its `selector`"

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 
 from gpu_attribution.blueprint.collectors.loki.client import Entry
-from gpu_attribution.blueprint.collectors.loki.settings import Stream
 from gpu_attribution.blueprint.collectors.loki.times import SECOND, nanoseconds
 from gpu_attribution.blueprint.core import logql
 from gpu_attribution.blueprint.core.connectors import Attempt, Pod
 from gpu_attribution.blueprint.core.logql import Matcher
+from gpu_attribution.blueprint.core.settings.loki import Stream
 from gpu_attribution.engine.model.hosts import Hosts, short_name
 
 # Loki takes 128 KiB, and a query may hold its list once for each of four labels.
