@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpu_attribution.blueprint.core.settings.kueue import KueueSettings
+from gpu_attribution.blueprint.core.settings.backends import KueueSettings
 from gpu_attribution.blueprint.schedulers.kueue.api import Api
 from gpu_attribution.blueprint.schedulers.kueue.nodes import node_states
 from helpers.support import findings

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gpu_attribution.blueprint.core.settings.kueue import KUEUE
+from gpu_attribution.blueprint.core.settings.backends import KUEUE
 from gpu_attribution.blueprint.core.settings.server import ServerSettings
 from gpu_attribution.engine import Workload
 

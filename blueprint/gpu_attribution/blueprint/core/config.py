@@ -20,10 +20,10 @@ from gpu_attribution.blueprint.core.durations import Duration
 from gpu_attribution.blueprint.core.errors import ConfigError, first_problem
 from gpu_attribution.blueprint.core.settings.advice import AdviceSettings
 from gpu_attribution.blueprint.core.settings.alerts import AlertSettings
+from gpu_attribution.blueprint.core.settings.backends import KueueSettings
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.core.settings.history import HistorySettings
 from gpu_attribution.blueprint.core.settings.hook import HookSettings
-from gpu_attribution.blueprint.core.settings.kueue import KueueSettings
 from gpu_attribution.blueprint.core.settings.loki import LokiOutputSettings, LokiSettings
 from gpu_attribution.blueprint.core.settings.racks import RackSettings
 from gpu_attribution.blueprint.core.settings.server import ServerSettings, as_list

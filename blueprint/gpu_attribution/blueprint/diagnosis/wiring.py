@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.core.backend import RetrySettings
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Collector, Output, Scheduler
 from gpu_attribution.blueprint.core.errors import ConfigError
-from gpu_attribution.blueprint.core.settings.kueue import KUEUE, KueueSettings
+from gpu_attribution.blueprint.core.settings.backends import KUEUE, KueueSettings
 from gpu_attribution.blueprint.outputs.jsonl import JsonLines
 from gpu_attribution.blueprint.schedulers.routing import Schedulers, may_use_kueue, swept
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm

@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.collectors.runner import Collected, collect
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Scheduler
 from gpu_attribution.blueprint.core.errors import ConfigError, StoreError
-from gpu_attribution.blueprint.core.settings.kueue import KUEUE
+from gpu_attribution.blueprint.core.settings.backends import KUEUE
 from gpu_attribution.blueprint.diagnosis import wiring
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.features.alerts.commands import check_alerts

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt, Scheduler
 from gpu_attribution.blueprint.core.errors import UnknownJob
-from gpu_attribution.blueprint.core.settings.kueue import KUEUE, KueueSettings
+from gpu_attribution.blueprint.core.settings.backends import KUEUE, KueueSettings
 from gpu_attribution.blueprint.schedulers.kueue.api import NO_CREDENTIALS
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.text.wording import shorten

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpu_attribution.blueprint.collectors.pod_logs.reading import read_tail
 from gpu_attribution.blueprint.core.connectors import BackendError, Pod, PodLog, Request
-from gpu_attribution.blueprint.core.settings.kueue import KueueSettings
+from gpu_attribution.blueprint.core.settings.backends import KueueSettings
 from gpu_attribution.blueprint.evidence.spool import Spool
 from gpu_attribution.blueprint.schedulers.kueue.api import Api, Refused
 from gpu_attribution.engine import Coverage, Observation

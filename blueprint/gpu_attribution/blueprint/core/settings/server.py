@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, IPvAnyNetwork, Secr
 from pydantic_settings import NoDecode
 
 from gpu_attribution.blueprint.core.backend import Section
-from gpu_attribution.blueprint.core.settings.kueue import NAMESPACE
+from gpu_attribution.blueprint.core.settings.backends import NAMESPACE
 
 USER_NAME = r"[\w][\w.@+\\$-]{0,199}"
 

@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt, Request
 from gpu_attribution.blueprint.core.file_access import Access
-from gpu_attribution.blueprint.core.settings.kueue import KueueSettings
+from gpu_attribution.blueprint.core.settings.backends import KueueSettings
 from gpu_attribution.blueprint.diagnosis import wiring
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet

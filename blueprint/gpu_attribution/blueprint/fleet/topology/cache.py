@@ -8,9 +8,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from gpu_attribution.blueprint.core.settings.backends import KUEUE, KueueSettings
+
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import BackendError
-from gpu_attribution.blueprint.core.settings.kueue import KUEUE, KueueSettings
 from gpu_attribution.blueprint.fleet.topology.kubernetes import KubernetesRacks
 from gpu_attribution.blueprint.fleet.topology.slurm import SlurmRacks
 from gpu_attribution.blueprint.schedulers.routing import swept

@@ -10,7 +10,7 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 
 from gpu_attribution.blueprint.core.connectors import BackendError, retrying
-from gpu_attribution.blueprint.core.settings.kueue import KueueSettings
+from gpu_attribution.blueprint.core.settings.backends import KueueSettings
 from gpu_attribution.blueprint.schedulers.kueue.objects import Object
 from gpu_attribution.engine.text.wording import printable, shorten
 

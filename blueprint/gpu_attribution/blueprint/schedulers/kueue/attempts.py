@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from functools import partial
 
 from gpu_attribution.blueprint.core import connectors
-from gpu_attribution.blueprint.core.settings.kueue import KUEUE
+from gpu_attribution.blueprint.core.settings.backends import KUEUE
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission, Pod
 from gpu_attribution.blueprint.schedulers.kueue.outcomes import SUCCEEDED, state_of
 from gpu_attribution.blueprint.schedulers.kueue.owners import POD_KEYS

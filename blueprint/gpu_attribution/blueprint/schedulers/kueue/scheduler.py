@@ -10,7 +10,7 @@ from functools import cached_property
 
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.errors import StoreError, UnknownJob
-from gpu_attribution.blueprint.core.settings.kueue import NAMESPACE, KueueSettings
+from gpu_attribution.blueprint.core.settings.backends import NAMESPACE, KueueSettings
 from gpu_attribution.blueprint.schedulers.kueue.api import Api
 from gpu_attribution.blueprint.schedulers.kueue.attempts import as_attempt
 from gpu_attribution.blueprint.schedulers.kueue.finding import Workloads
