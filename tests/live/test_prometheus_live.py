@@ -8,8 +8,8 @@ import pytest
 
 from gpu_attribution.blueprint.collectors.prometheus.client import Client
 from gpu_attribution.blueprint.collectors.prometheus.collector import PrometheusCollector
-from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
 from gpu_attribution.blueprint.core.connectors import Attempt
+from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
 from gpu_attribution.engine import Workload
 from helpers.servers.prometheus import collect, gpu, prometheus, seconds, series, xid_gauge
 from helpers.support import diagnose, job, progress, timeouts, verdict, write

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, SlurmSettings
+from gpu_attribution.blueprint.core.settings.backends import SlurmSettings
+from gpu_attribution.blueprint.schedulers.slurm.commands import Commands
 from gpu_attribution.blueprint.schedulers.slurm.nodes import node_states
 from helpers.servers.processes import wait_for
 from helpers.servers.slurm import cluster

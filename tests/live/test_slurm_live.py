@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from gpu_attribution.blueprint.core.settings.backends import SlurmSettings
 from helpers.fuzzing import server_errors
 from helpers.servers.processes import wait_for
 from helpers.servers.slurm import cluster
@@ -212,11 +213,11 @@ def test_check_counts_readable_logs_and_notices_private_data(lab, tmp_path):
 
 
 def visibility_to_nobody(bin_folder):
-    from gpu_attribution.blueprint.schedulers.slurm import checks, commands, scheduler
+    from gpu_attribution.blueprint.schedulers.slurm import checks, scheduler
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(checks.os, "geteuid", lambda: 65534)
-        found = checks.check_slurm(scheduler.Slurm(commands.SlurmSettings(bin_folder=bin_folder)))
+        found = checks.check_slurm(scheduler.Slurm(SlurmSettings(bin_folder=bin_folder)))
         return next(each for each in found if each.subject == "slurm visibility")
 
 

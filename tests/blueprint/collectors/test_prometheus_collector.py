@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from gpu_attribution.blueprint.collectors.prometheus import collection, promql
 from gpu_attribution.blueprint.collectors.prometheus.collector import PrometheusCollector
 from gpu_attribution.blueprint.collectors.prometheus.queries import load_queries
-from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
+from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
 from gpu_attribution.engine import InputError
 from helpers.servers.prometheus import collect, gpu, series
 from helpers.support import ruleset, write

@@ -9,8 +9,8 @@ from datetime import UTC, datetime
 import httpx
 
 from gpu_attribution.blueprint.collectors.prometheus.collector import PrometheusCollector
-from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
 from gpu_attribution.blueprint.core.connectors import Attempt, Request
+from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
 from gpu_attribution.engine import Coverage, Workload
 from helpers.servers.processes import free_port, program, running, wait_for
 from helpers.support import DAY

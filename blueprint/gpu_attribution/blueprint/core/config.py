@@ -13,14 +13,17 @@ import platformdirs
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
-from gpu_attribution.blueprint.collectors.local.reading import FileSettings
-from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
 from gpu_attribution.blueprint.core.backend import HttpBackend, RetrySettings, Section
 from gpu_attribution.blueprint.core.durations import Duration
 from gpu_attribution.blueprint.core.errors import ConfigError, first_problem
 from gpu_attribution.blueprint.core.settings.advice import AdviceSettings
 from gpu_attribution.blueprint.core.settings.alerts import AlertSettings
-from gpu_attribution.blueprint.core.settings.backends import KueueSettings
+from gpu_attribution.blueprint.core.settings.backends import (
+    FileSettings,
+    KueueSettings,
+    PrometheusSettings,
+    SlurmSettings,
+)
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.core.settings.history import HistorySettings
 from gpu_attribution.blueprint.core.settings.hook import HookSettings
@@ -28,7 +31,6 @@ from gpu_attribution.blueprint.core.settings.loki import LokiOutputSettings, Lok
 from gpu_attribution.blueprint.core.settings.racks import RackSettings
 from gpu_attribution.blueprint.core.settings.server import ServerSettings, as_list
 from gpu_attribution.blueprint.evidence.job_file import ZoneName
-from gpu_attribution.blueprint.schedulers.slurm.commands import SlurmSettings
 from gpu_attribution.engine.text.reading import decode
 
 log = logging.getLogger(__name__)

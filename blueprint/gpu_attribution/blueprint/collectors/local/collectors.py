@@ -18,11 +18,12 @@ from gpu_attribution.blueprint.collectors.local.dating import DatedLog
 from gpu_attribution.blueprint.collectors.local.fault_search import FaultSearch
 from gpu_attribution.blueprint.collectors.local.further import FurtherLook, days_around, usual_span
 from gpu_attribution.blueprint.collectors.local.ownership import Part, own_part
-from gpu_attribution.blueprint.collectors.local.reading import FileSettings, Reading
+from gpu_attribution.blueprint.collectors.local.reading import Reading
 from gpu_attribution.blueprint.collectors.local.rotation import with_rotated
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.connectors import Attempt, Question, Request
 from gpu_attribution.blueprint.core.file_access import Access
+from gpu_attribution.blueprint.core.settings.backends import FileSettings
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.conclude.coverage import report_late_logs
 from gpu_attribution.engine.correlate.ruleset import Ruleset

@@ -6,18 +6,14 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import chain
-from pathlib import Path
-from typing import Annotated
-
-from pydantic import AfterValidator, Field
 
 from gpu_attribution.blueprint.collectors.local.dating import DatedLog
 from gpu_attribution.blueprint.collectors.local.ownership import Part
 from gpu_attribution.blueprint.collectors.local.region import Region
 from gpu_attribution.blueprint.core import path_templates
-from gpu_attribution.blueprint.core.backend import RetrySettings
 from gpu_attribution.blueprint.core.connectors import Request
 from gpu_attribution.blueprint.core.file_access import Access
+from gpu_attribution.blueprint.core.settings.backends import FileSettings
 from gpu_attribution.blueprint.evidence.files.streams import describe_error
 from gpu_attribution.blueprint.evidence.spool import Spool
 from gpu_attribution.engine import Coverage, Observation
@@ -39,20 +35,6 @@ _MOST_NOTES = 20
 
 # Gives the part of a log to read, or the reason that there is none; an empty one is not worth telling.
 _Chooser = Callable[[path_templates.Match, DatedLog, float], Part | str]
-
-
-class FileSettings(RetrySettings):
-    job_logs: tuple[
-        Annotated[str, AfterValidator(lambda t: path_templates.validated(t, path_templates.JOB_FIELDS))], ...
-    ] = ()
-    artifacts: tuple[
-        Annotated[str, AfterValidator(lambda t: path_templates.validated(t, path_templates.JOB_FIELDS))], ...
-    ] = ()
-    node_logs: tuple[
-        Annotated[str, AfterValidator(lambda t: path_templates.validated(t, path_templates.NODE_FIELDS))], ...
-    ] = ()
-    roots: tuple[Path, ...] = ()
-    max_log_mib: Annotated[int, Field(ge=2)] = 4096
 
 
 class Reading:

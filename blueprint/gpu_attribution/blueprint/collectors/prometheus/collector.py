@@ -12,9 +12,9 @@ from gpu_attribution.blueprint.collectors.prometheus.client import Client
 from gpu_attribution.blueprint.collectors.prometheus.collection import Collection
 from gpu_attribution.blueprint.collectors.prometheus.queries import load_queries
 from gpu_attribution.blueprint.collectors.prometheus.search import search_for
-from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Request
+from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.model.series import MetricSample, Series
 

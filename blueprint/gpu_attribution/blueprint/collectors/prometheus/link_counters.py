@@ -8,8 +8,8 @@ from gpu_attribution.blueprint.collectors.prometheus import promql
 from gpu_attribution.blueprint.collectors.prometheus.client import Client
 from gpu_attribution.blueprint.collectors.prometheus.origins import Origins
 from gpu_attribution.blueprint.collectors.prometheus.queries import load_queries
-from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
 from gpu_attribution.blueprint.core.connectors import BackendError
+from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
 from gpu_attribution.engine.text.wording import printable
 
 QUERY = "nvlink-errors"

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from gpu_attribution.blueprint.collectors import clusters
 from gpu_attribution.blueprint.collectors.clusters import Origin
-from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
+from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
 from gpu_attribution.engine.model.hosts import short_name
 
 SETTING = "`cluster_label` or `matchers` under [prometheus]"

@@ -7,8 +7,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, ValidationError
 
-from gpu_attribution.blueprint.collectors.prometheus.settings import LabelName
 from gpu_attribution.blueprint.core.backend import Section
+from gpu_attribution.blueprint.core.settings.backends import LabelName
 from gpu_attribution.engine import InputError
 
 SHIPPED = Path(__file__).with_name("queries.toml")

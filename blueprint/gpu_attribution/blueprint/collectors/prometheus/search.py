@@ -19,8 +19,8 @@ from gpu_attribution.blueprint.collectors.prometheus import promql
 from gpu_attribution.blueprint.collectors.prometheus.client import Client
 from gpu_attribution.blueprint.collectors.prometheus.origins import SETTING, Origins
 from gpu_attribution.blueprint.collectors.prometheus.queries import Query
-from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
 from gpu_attribution.blueprint.core.connectors import BackendError, Request
+from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.series import Series, node_from_labels, to_series
 

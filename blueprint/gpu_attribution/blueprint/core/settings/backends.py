@@ -4,9 +4,11 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from gpu_attribution.blueprint.core.backend import RetrySettings
+from gpu_attribution.blueprint.core import path_templates
+from gpu_attribution.blueprint.core.backend import HttpBackend, RetrySettings
+from gpu_attribution.engine.model.ruleset import NODE_LABELS
 
 KUEUE = "kueue"
 NAMESPACE = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
@@ -34,3 +36,40 @@ class KueueSettings(RetrySettings):
 
     def has_credentials(self) -> bool:
         return bool(self.kubeconfigs() or os.environ.get("KUBERNETES_SERVICE_HOST"))
+
+
+LabelName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+
+
+class PrometheusSettings(HttpBackend):
+    # The labels that may hold a node's name, with or without a domain and a port. The first that names one counts.
+    node_labels: Annotated[tuple[LabelName, ...], Field(min_length=1)] = NODE_LABELS
+    # Labels that every series must have, with these very values.
+    matchers: dict[LabelName, str] = Field(default_factory=dict)
+    # The label that holds the job's cluster, on a server where node names repeat across clusters.
+    cluster_label: LabelName | None = None
+    # A file that adds to, replaces or disables the queries of queries.toml.
+    queries: Path | None = None
+
+
+class FileSettings(RetrySettings):
+    job_logs: tuple[
+        Annotated[str, AfterValidator(lambda t: path_templates.validated(t, path_templates.JOB_FIELDS))], ...
+    ] = ()
+    artifacts: tuple[
+        Annotated[str, AfterValidator(lambda t: path_templates.validated(t, path_templates.JOB_FIELDS))], ...
+    ] = ()
+    node_logs: tuple[
+        Annotated[str, AfterValidator(lambda t: path_templates.validated(t, path_templates.NODE_FIELDS))], ...
+    ] = ()
+    roots: tuple[Path, ...] = ()
+    max_log_mib: Annotated[int, Field(ge=2)] = 4096
+
+
+ClusterName = Annotated[str, Field(pattern=r"^\w[\w.-]{0,63}$")]
+
+
+class SlurmSettings(RetrySettings):
+    # None: the one that the commands reach by themselves.
+    clusters: tuple[ClusterName, ...] = ()
+    bin_folder: Path | None = None

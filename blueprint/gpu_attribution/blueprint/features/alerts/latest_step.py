@@ -11,13 +11,13 @@ from heapq import nlargest
 from itertools import chain, islice
 
 from gpu_attribution.blueprint.collectors.breaker import with_breakers
-from gpu_attribution.blueprint.collectors.local.reading import MOST_FILES, FileSettings
+from gpu_attribution.blueprint.collectors.local.reading import MOST_FILES
 from gpu_attribution.blueprint.collectors.runner import collect
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt, Request
 from gpu_attribution.blueprint.core.file_access import Access
-from gpu_attribution.blueprint.core.settings.backends import KueueSettings
+from gpu_attribution.blueprint.core.settings.backends import FileSettings, KueueSettings
 from gpu_attribution.blueprint.diagnosis import wiring
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet

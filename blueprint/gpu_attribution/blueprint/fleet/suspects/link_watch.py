@@ -10,9 +10,9 @@ from gpu_attribution.blueprint.collectors.clusters import Domains, refusals
 from gpu_attribution.blueprint.collectors.prometheus.client import Client
 from gpu_attribution.blueprint.collectors.prometheus.link_counters import Device, LinkCounters
 from gpu_attribution.blueprint.collectors.prometheus.origins import SETTING, Origins
-from gpu_attribution.blueprint.collectors.prometheus.settings import PrometheusSettings
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import BackendError
+from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import links, reading
 from gpu_attribution.blueprint.store.history.links import LOOK_BACK, STRETCH, Count, Link

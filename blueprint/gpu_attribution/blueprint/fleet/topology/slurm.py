@@ -8,10 +8,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from gpu_attribution.blueprint.core.connectors import BackendError
+from gpu_attribution.blueprint.core.settings.backends import SlurmSettings
 from gpu_attribution.blueprint.core.settings.racks import RackSettings
 from gpu_attribution.blueprint.evidence.sacct import read_time
 from gpu_attribution.blueprint.fleet.topology import running_jobs
-from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, SlurmSettings
+from gpu_attribution.blueprint.schedulers.slurm.commands import Commands
 from gpu_attribution.blueprint.schedulers.slurm.controller import Controller
 from gpu_attribution.blueprint.schedulers.slurm.nodes import node_states
 from gpu_attribution.engine.model.inputs import NodeState

@@ -3,26 +3,14 @@
 import os
 import subprocess
 from datetime import UTC, datetime
-from pathlib import Path
-from typing import Annotated
 
-from pydantic import Field
-
-from gpu_attribution.blueprint.core.backend import RetrySettings
 from gpu_attribution.blueprint.core.connectors import BackendError, retrying
+from gpu_attribution.blueprint.core.settings.backends import SlurmSettings
 from gpu_attribution.engine.text.wording import shorten
-
-ClusterName = Annotated[str, Field(pattern=r"^\w[\w.-]{0,63}$")]
 
 _ENVIRONMENT = {"TZ": "UTC", "SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0", "LC_ALL": "C"}
 # Variables that would change which jobs are listed.
 _IGNORED = ("SACCT_", "SCONTROL_", "SINFO_", "SQUEUE_", "SLURM_CLUSTERS")
-
-
-class SlurmSettings(RetrySettings):
-    # None: the one that the commands reach by themselves.
-    clusters: tuple[ClusterName, ...] = ()
-    bin_folder: Path | None = None
 
 
 class Commands:

@@ -9,10 +9,11 @@ from datetime import UTC, datetime, timedelta
 
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
 from gpu_attribution.blueprint.core.errors import UnknownJob
+from gpu_attribution.blueprint.core.settings.backends import SlurmSettings
 from gpu_attribution.blueprint.evidence import sacct
 from gpu_attribution.blueprint.schedulers.slurm import output_paths
 from gpu_attribution.blueprint.schedulers.slurm.accounting import Accounting, NodeEvent
-from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, SlurmSettings
+from gpu_attribution.blueprint.schedulers.slurm.commands import Commands
 from gpu_attribution.blueprint.schedulers.slurm.controller import Controller
 from gpu_attribution.blueprint.schedulers.slurm.finding import find_jobs
 from gpu_attribution.blueprint.schedulers.slurm.records import Job, as_attempt, events_table, jobs_in
