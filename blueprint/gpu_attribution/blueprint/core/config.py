@@ -10,24 +10,27 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import platformdirs
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
-from gpu_attribution.blueprint.core.backend import HttpBackend, RetrySettings, Section
+from gpu_attribution.blueprint.core.backend import Section
 from gpu_attribution.blueprint.core.durations import Duration
 from gpu_attribution.blueprint.core.errors import ConfigError, first_problem
 from gpu_attribution.blueprint.core.settings.advice import AdviceSettings
 from gpu_attribution.blueprint.core.settings.alerts import AlertSettings
 from gpu_attribution.blueprint.core.settings.backends import (
+    CollectorSettings,
+    EngineSettings,
     FileSettings,
     KueueSettings,
+    OutputSettings,
     PrometheusSettings,
     SlurmSettings,
 )
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.core.settings.history import HistorySettings
 from gpu_attribution.blueprint.core.settings.hook import HookSettings
-from gpu_attribution.blueprint.core.settings.loki import LokiOutputSettings, LokiSettings
+from gpu_attribution.blueprint.core.settings.loki import LokiSettings
 from gpu_attribution.blueprint.core.settings.racks import RackSettings
 from gpu_attribution.blueprint.core.settings.server import ServerSettings, as_list
 from gpu_attribution.blueprint.evidence.job_file import ZoneName
@@ -60,34 +63,6 @@ class RetentionSettings(Section):
     jobs: Duration | None = None
     evidence: Duration | None = None
     superseded: Duration | None = None
-
-
-class EngineSettings(HttpBackend):
-    timeout: Annotated[float, Field(gt=0, le=86400)] = 600
-
-
-class JsonLinesSettings(Section):
-    path: Path
-
-
-class OutputSettings(Section):
-    """Any other table here is for a site's own output."""
-
-    model_config = ConfigDict(extra="allow")
-
-    successes: bool = False
-    jsonl: JsonLinesSettings | None = None
-    loki: LokiOutputSettings | None = None
-
-    @property
-    def names(self) -> list[str]:
-        return [name for name, table in self if name != "successes" and table is not None]
-
-
-class CollectorSettings(RetrySettings):
-    """Any other key here is for the site's own collector."""
-
-    model_config = ConfigDict(extra="allow")
 
 
 class Config(BaseSettings):

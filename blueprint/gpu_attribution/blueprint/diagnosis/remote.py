@@ -8,8 +8,8 @@ import httpx
 from pydantic import TypeAdapter, ValidationError
 
 from gpu_attribution.blueprint.core.backend import Check
-from gpu_attribution.blueprint.core.config import EngineSettings
 from gpu_attribution.blueprint.core.connectors import BackendError, retrying
+from gpu_attribution.blueprint.core.settings.backends import EngineSettings
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.engine import Diagnosis

@@ -4,10 +4,11 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, ConfigDict, Field
 
 from gpu_attribution.blueprint.core import path_templates
-from gpu_attribution.blueprint.core.backend import HttpBackend, RetrySettings
+from gpu_attribution.blueprint.core.backend import HttpBackend, RetrySettings, Section
+from gpu_attribution.blueprint.core.settings.loki import LokiOutputSettings
 from gpu_attribution.engine.model.ruleset import NODE_LABELS
 
 KUEUE = "kueue"
@@ -73,3 +74,31 @@ class SlurmSettings(RetrySettings):
     # None: the one that the commands reach by themselves.
     clusters: tuple[ClusterName, ...] = ()
     bin_folder: Path | None = None
+
+
+class EngineSettings(HttpBackend):
+    timeout: Annotated[float, Field(gt=0, le=86400)] = 600
+
+
+class JsonLinesSettings(Section):
+    path: Path
+
+
+class OutputSettings(Section):
+    """Any other table here is for a site's own output."""
+
+    model_config = ConfigDict(extra="allow")
+
+    successes: bool = False
+    jsonl: JsonLinesSettings | None = None
+    loki: LokiOutputSettings | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name, table in self if name != "successes" and table is not None]
+
+
+class CollectorSettings(RetrySettings):
+    """Any other key here is for the site's own collector."""
+
+    model_config = ConfigDict(extra="allow")
