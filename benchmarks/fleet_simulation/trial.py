@@ -21,7 +21,7 @@ from fleet_simulation.diagnoses import (
 from fleet_simulation.world import DAY, NODES_OF_A_LEAF, RAILS, World
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.periods import Period
-from gpu_attribution.blueprint.core.settings.history import HistorySettings
+from gpu_attribution.blueprint.core.settings.fleet import HistorySettings
 from gpu_attribution.blueprint.fleet.suspects import links
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling, read_cables
 from gpu_attribution.blueprint.fleet.suspects.identity import Repairs, Slots

@@ -2,6 +2,7 @@
 
 import re
 from datetime import timedelta
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
@@ -40,3 +41,33 @@ class FleetSettings(Section):
     def reads_success(self, workload: Workload) -> bool:
         hours = (workload.end - workload.start) / timedelta(hours=1) if workload.start and workload.end else 0
         return hours * (workload.gpu_count or 0) >= self.read_successes_from
+
+
+class HistorySettings(Section):
+    # How far back suspects are looked for, and a diagnosis looks.
+    window: Annotated[Duration, Field(ge=timedelta(days=1), le=timedelta(days=366))] = timedelta(days=30)
+    # Whether a diagnosis is held against the history of its GPUs and nodes.
+    cite: bool = True
+    # Whether the sweep reads the fleet's NVLink counters from Prometheus.
+    link_counters: bool = True
+    # `ibnetdiscover` output or CSV: one file, or one for each cluster.
+    cabling: Path | dict[str, Path] | None = None
+
+    def cabling_of(self, cluster: str) -> Path | None:
+        return self.cabling.get(cluster) if isinstance(self.cabling, dict) else self.cabling
+
+
+class RackSettings(Section):
+    # False where Slurm's blocks are something other than NVLink domains.
+    enabled: bool = True
+    # Is read instead of asking the scheduler for domains.
+    file: Path | None = None
+    label: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9./_-]{0,316}$")] = "nvidia.com/gpu.clique"
+    # Seconds for one question to the scheduler.
+    timeout: Annotated[float, Field(gt=0, le=3600)] = 10
+    # Partitions, QOS and priority classes whose batch jobs all write checkpoints, or are all used by a person.
+    checkpointing: tuple[str, ...] = ()
+    interactive: tuple[str, ...] = ()
+    # For a job that does not state its own.
+    checkpoint_interval: Duration = timedelta(hours=1)
+    restart_time: Duration = timedelta(minutes=10)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 from gpu_attribution.blueprint.core.settings.backends import KueueSettings
-from gpu_attribution.blueprint.core.settings.racks import RackSettings
+from gpu_attribution.blueprint.core.settings.fleet import RackSettings
 from gpu_attribution.blueprint.fleet.topology import running_jobs
 from gpu_attribution.blueprint.schedulers.kueue.api import Api
 from gpu_attribution.blueprint.schedulers.kueue.nodes import gpu_pods, node_states, pod_gpus

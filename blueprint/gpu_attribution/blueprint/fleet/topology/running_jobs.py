@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from gpu_attribution.blueprint.core.durations import parse_duration
-from gpu_attribution.blueprint.core.settings.racks import RackSettings
+from gpu_attribution.blueprint.core.settings.fleet import RackSettings
 from gpu_attribution.rules.parsers.topology.model import JobKind
 
 _INTERACTIVE = re.compile(r"interactive|jupyter|notebook|vs-?code|code-server|rstudio|sys/dashboard|tunnel|sshd", re.I)

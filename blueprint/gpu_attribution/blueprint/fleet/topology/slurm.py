@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.settings.backends import SlurmSettings
-from gpu_attribution.blueprint.core.settings.racks import RackSettings
+from gpu_attribution.blueprint.core.settings.fleet import RackSettings
 from gpu_attribution.blueprint.evidence.sacct import read_time
 from gpu_attribution.blueprint.fleet.topology import running_jobs
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands
