@@ -5,7 +5,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gpu_attribution.api import problems
-from gpu_attribution.blueprint.core.settings.server import ServerSettings
+from gpu_attribution.blueprint.core.settings.service import ServerSettings
 
 MIB = 2**20
 _CURL_DEFAULT = "application/x-www-form-urlencoded"

@@ -11,7 +11,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from gpu_attribution.api.app import create_app
 from gpu_attribution.api.startup_token import startup_token
-from gpu_attribution.blueprint.core.settings.server import ServerSettings
+from gpu_attribution.blueprint.core.settings.service import ServerSettings
 from gpu_attribution.blueprint.features.access.peers import can_identify_peers, is_loopback, peer_uid
 from gpu_attribution.blueprint.runtime.service import Service
 from gpu_attribution.dashboard.admission import PEER_UID

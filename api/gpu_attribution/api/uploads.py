@@ -14,7 +14,7 @@ from python_multipart.multipart import parse_options_header
 from gpu_attribution.api.guards import MIB
 from gpu_attribution.api.schemas import MOST_OBSERVATIONS, AttributionRequest
 from gpu_attribution.blueprint.core.errors import first_problem
-from gpu_attribution.blueprint.core.settings.server import ServerSettings
+from gpu_attribution.blueprint.core.settings.service import ServerSettings
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.files.streams import is_compressed, is_tar
 from gpu_attribution.blueprint.evidence.manifest import Header

@@ -21,7 +21,7 @@ def demo(
 
     from gpu_attribution.api import server
     from gpu_attribution.blueprint.core.config import Config
-    from gpu_attribution.blueprint.core.settings.server import ServerSettings
+    from gpu_attribution.blueprint.core.settings.service import ServerSettings
     from gpu_attribution.blueprint.demo.fleet import fill
     from gpu_attribution.blueprint.demo.racks import use_demo_racks
     from gpu_attribution.blueprint.runtime.service import Service

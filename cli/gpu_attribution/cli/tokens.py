@@ -31,7 +31,7 @@ def create(
     config: options.ConfigFile = None,
 ) -> None:
     """Print a new token for a user. It is shown only this once."""
-    from gpu_attribution.blueprint.core.settings.server import USER_NAME
+    from gpu_attribution.blueprint.core.settings.service import USER_NAME
     from gpu_attribution.engine.errors import WrongCall
     from gpu_attribution.engine.text.wording import printable, shorten
 

@@ -11,7 +11,7 @@ from fastapi.responses import HTMLResponse
 from gpu_attribution.blueprint.core.callers import OPERATOR, Caller
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.records import Record
-from gpu_attribution.blueprint.core.settings.server import ServerSettings
+from gpu_attribution.blueprint.core.settings.service import ServerSettings
 from gpu_attribution.blueprint.features.access.credentials import Credentials
 from gpu_attribution.blueprint.features.access.visibility import UserView
 from gpu_attribution.blueprint.store.database import Database

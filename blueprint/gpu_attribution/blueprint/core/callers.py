@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpu_attribution.blueprint.core.settings.backends import KUEUE
-from gpu_attribution.blueprint.core.settings.server import ServerSettings
+from gpu_attribution.blueprint.core.settings.service import ServerSettings
 from gpu_attribution.engine import Workload
 
 

@@ -30,7 +30,7 @@ from gpu_attribution.blueprint.core.settings.backends import (
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings, HistorySettings, RackSettings
 from gpu_attribution.blueprint.core.settings.hook import HookSettings
 from gpu_attribution.blueprint.core.settings.loki import LokiSettings
-from gpu_attribution.blueprint.core.settings.server import ServerSettings, as_list
+from gpu_attribution.blueprint.core.settings.service import ServerSettings, as_list
 from gpu_attribution.blueprint.evidence.job_file import ZoneName
 from gpu_attribution.engine.text.reading import decode
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from gpu_attribution.blueprint.core.callers import OPERATOR, READER, Caller, caller_named
-from gpu_attribution.blueprint.core.settings.server import USER_NAME, ServerSettings
+from gpu_attribution.blueprint.core.settings.service import USER_NAME, ServerSettings
 from gpu_attribution.blueprint.store.credentials import PersonalTokens, Session, Sessions
 from gpu_attribution.blueprint.store.database import Database
 
