@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from gpu_attribution.blueprint.core.settings.hook import HookSettings
+from gpu_attribution.blueprint.core.settings.service import HookSettings
 from gpu_attribution.blueprint.runtime.requeue.controller import with_note
 from gpu_attribution.blueprint.runtime.requeue.decision import (
     AttemptFailure,

@@ -13,10 +13,8 @@ import platformdirs
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
-from gpu_attribution.blueprint.core.backend import Section
 from gpu_attribution.blueprint.core.durations import Duration
 from gpu_attribution.blueprint.core.errors import ConfigError, first_problem
-from gpu_attribution.blueprint.core.settings.advice import AdviceSettings
 from gpu_attribution.blueprint.core.settings.alerts import AlertSettings
 from gpu_attribution.blueprint.core.settings.backends import (
     CollectorSettings,
@@ -28,9 +26,16 @@ from gpu_attribution.blueprint.core.settings.backends import (
     SlurmSettings,
 )
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings, HistorySettings, RackSettings
-from gpu_attribution.blueprint.core.settings.hook import HookSettings
 from gpu_attribution.blueprint.core.settings.loki import LokiSettings
-from gpu_attribution.blueprint.core.settings.service import ServerSettings, as_list
+from gpu_attribution.blueprint.core.settings.service import (
+    AdviceSettings,
+    HookSettings,
+    RetentionSettings,
+    ServerSettings,
+    SweepSettings,
+    WorkerSettings,
+    as_list,
+)
 from gpu_attribution.blueprint.evidence.job_file import ZoneName
 from gpu_attribution.engine.text.reading import decode
 
@@ -41,26 +46,6 @@ def _domain(text: str) -> str:
     if not re.fullmatch(r"[\w-]+(?:\.[\w-]+)*", domain := text.strip().strip(".").lower()):
         raise ValueError("should be what follows a host's name, such as hpc.example.org")
     return domain
-
-
-class SweepSettings(Section):
-    late_records: Duration = timedelta(hours=24)
-    interval: Duration = timedelta(seconds=60)
-    parallel: Annotated[int, Field(ge=1, le=256)] | None = None
-    processes: Annotated[int, Field(ge=1, le=256)] | None = None
-
-
-class WorkerSettings(Section):
-    enabled: bool = False
-    parallel: Annotated[int, Field(ge=1, le=256)] = 4
-    tries: Annotated[int, Field(ge=1, le=20)] = 5
-    stalled_after: Annotated[Duration, Field(ge=timedelta(seconds=1))] = timedelta(seconds=30)
-
-
-class RetentionSettings(Section):
-    jobs: Duration | None = None
-    evidence: Duration | None = None
-    superseded: Duration | None = None
 
 
 class Config(BaseSettings):

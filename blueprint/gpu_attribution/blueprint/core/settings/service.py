@@ -1,12 +1,14 @@
 """The `[server]` table."""
 
 import tomllib
+from datetime import timedelta
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field, IPvAnyNetwork, SecretStr
 from pydantic_settings import NoDecode
 
-from gpu_attribution.blueprint.core.backend import Section
+from gpu_attribution.blueprint.core.backend import HttpBackend, Section
+from gpu_attribution.blueprint.core.durations import Duration
 from gpu_attribution.blueprint.core.settings.backends import NAMESPACE
 
 USER_NAME = r"[\w][\w.@+\\$-]{0,199}"
@@ -69,3 +71,46 @@ class ServerSettings(Section):
     def is_open(self) -> bool:
         """Whoever reaches the service is an operator."""
         return self.allow_unauthenticated and not self.is_configured
+
+
+class HookSettings(Section):
+    # None: every partition.
+    partitions: tuple[str, ...] = ()
+    max_identical: Annotated[int, Field(ge=1)] = 3
+    max_failures: Annotated[int, Field(ge=1)] = 20
+    # How long an attempt must run to count as progress, if its log shows neither steps nor checkpoints.
+    progress_after: Duration = timedelta(hours=1)
+    time_limit: bool = False
+    # How long after a job's end its nodes' logs have arrived.
+    log_delay: Duration = timedelta(seconds=5)
+    admin_comment: bool = True
+    # The service that diagnoses and stores. None: this process does.
+    server: HttpBackend | None = None
+
+
+class AdviceSettings(Section):
+    # Of one job. None leaves it to the rules, so that nothing need be told to a remote engine.
+    max_drain_nodes: Annotated[int, Field(ge=0)] | None = None
+    # Of all of a cluster's jobs that ended within `window` of each other.
+    max_recent_drains: Annotated[int, Field(ge=0)] = 16
+    window: Duration = timedelta(hours=1)
+
+
+class SweepSettings(Section):
+    late_records: Duration = timedelta(hours=24)
+    interval: Duration = timedelta(seconds=60)
+    parallel: Annotated[int, Field(ge=1, le=256)] | None = None
+    processes: Annotated[int, Field(ge=1, le=256)] | None = None
+
+
+class WorkerSettings(Section):
+    enabled: bool = False
+    parallel: Annotated[int, Field(ge=1, le=256)] = 4
+    tries: Annotated[int, Field(ge=1, le=20)] = 5
+    stalled_after: Annotated[Duration, Field(ge=timedelta(seconds=1))] = timedelta(seconds=30)
+
+
+class RetentionSettings(Section):
+    jobs: Duration | None = None
+    evidence: Duration | None = None
+    superseded: Duration | None = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal, Self
 
-from gpu_attribution.blueprint.core.settings.hook import HookSettings
+from gpu_attribution.blueprint.core.settings.service import HookSettings
 from gpu_attribution.engine import Diagnosis, Workload
 from gpu_attribution.engine.text.hostlist import fold
 from gpu_attribution.engine.text.wording import plural
