@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from gpu_attribution.blueprint.core.file_access import Access
+from gpu_attribution.blueprint.core.file_access import FileAccess
 from gpu_attribution.blueprint.core.records import key_of
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.evidence import supplies
@@ -54,7 +54,7 @@ def test_a_private_log_is_no_failure_and_its_coverage_says_what_to_run(site, slu
     def denied(self, path):
         raise PermissionError(errno.EACCES, "Permission denied")
 
-    monkeypatch.setattr(Access, "open", denied)
+    monkeypatch.setattr(FileAccess, "open", denied)
     slurm.add("1", log=[OUT_OF_MEMORY])
     site.sweep()
     (record,) = site.stored()

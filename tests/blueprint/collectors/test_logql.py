@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.unwrap import Message, unwrap
 from gpu_attribution.blueprint.core import logql
 from gpu_attribution.blueprint.core.connectors import Attempt
-from gpu_attribution.blueprint.core.settings.loki import LokiOutputSettings, LokiSettings, Stream
+from gpu_attribution.blueprint.core.settings.loki import LokiOutputSettings, LokiSettings, LokiStream
 from gpu_attribution.blueprint.evidence.spool import Spool
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.model.hosts import Hosts
@@ -66,7 +66,7 @@ def test_only_a_true_dot_star_is_rewritten(regex, sent):
 
 
 def test_metadata_is_matched_whole_in_the_pipeline():
-    stream = Stream(**JOB, selector='{a="},", }', structured_metadata=["job_id"], cluster_label="cluster")
+    stream = LokiStream(**JOB, selector='{a="},", }', structured_metadata=["job_id"], cluster_label="cluster")
     attempt = Attempt(workload=Workload(id="7+0", cluster="east"), aliases=frozenset({"7"}))
     assert list(JobQueries(stream, attempt)) == [r'{a="},", cluster=`east`} | job_id=~`^(?:7|7\+0)$`']
 
@@ -83,7 +83,7 @@ def test_metadata_is_matched_whole_in_the_pipeline():
     ],
 )
 def test_unwrapping(record, message):
-    assert unwrap(json.dumps(record), [*Stream(**JOB).message_keys, "body.text"]) == message
+    assert unwrap(json.dumps(record), [*LokiStream(**JOB).message_keys, "body.text"]) == message
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_a_time_goes_below_an_undated_line_but_not_between_lines_that_are_read_t
 
 def test_sources_are_distinct_safe_paths_whatever_the_order_of_arrival():
     def sources(names):
-        stream = Stream(**JOB)
+        stream = LokiStream(**JOB)
         logs = Logs(stream, JobQueries(stream, Attempt(workload=Workload(id="77"))), "UTC", Spool())
         for name in names:
             logs.prepend(Entry(NOON, f"{name}\ud800", {"filename": name}, {}))

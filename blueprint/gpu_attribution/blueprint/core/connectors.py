@@ -96,7 +96,7 @@ class Request:
 
     def retry(self, call: Callable[[], T]) -> T:
         """Make one call to a backend, again after each transient BackendError while there are retries and time."""
-        return retrying(call, self.retries, self.seconds_left())
+        return call_with_retries(call, self.retries, self.seconds_left())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +113,7 @@ class Question:
     earlier: frozenset[str] = frozenset()
 
 
-def retrying(call: Callable[[], T], retries: int, seconds: float) -> T:
+def call_with_retries(call: Callable[[], T], retries: int, seconds: float) -> T:
     from tenacity import Retrying, retry_if_exception, stop_after_attempt, stop_before_delay, wait_exponential
 
     again = Retrying(

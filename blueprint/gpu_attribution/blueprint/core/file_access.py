@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 
-class Access:
+class FileAccess:
     def __init__(self, uid: int | None, roots: Sequence[Path]) -> None:
         self._uid = uid
         self._roots = roots

@@ -17,7 +17,7 @@ _REGEX_TOKEN = re.compile(
 _NOT_RE2 = re.compile(r"\(\?<?[=!]|\\[1-9]")
 
 
-class Matcher(NamedTuple):
+class LabelMatcher(NamedTuple):
     label: str
     operator: str
     # With its quotes.
@@ -32,11 +32,11 @@ class Matcher(NamedTuple):
         return self.operator in ("=", "=~") and self.literal[1:-1] not in ("", ".*")
 
 
-def parse_selector(selector: str) -> list[Matcher]:
+def parse_selector(selector: str) -> list[LabelMatcher]:
     text = selector.strip()
     rest, matchers = text[1:-1].strip(), []
     while rest and (match := _MATCHER.match(rest)):
-        matchers.append(Matcher(*match.groups()))
+        matchers.append(LabelMatcher(*match.groups()))
         rest = rest[match.end() :]
     if rest or not (text.startswith("{") and text.endswith("}")):
         raise ValueError(

@@ -19,7 +19,7 @@ JOB_FIELDS = (
 _NUMBERS = {"rank": r"(\d{1,9})", "number": r"\d+"}
 
 
-class Match(NamedTuple):
+class PathMatch(NamedTuple):
     path: str
     node: str | None
     rank: int | None
@@ -27,11 +27,11 @@ class Match(NamedTuple):
     error: OSError | None = None
 
 
-def literal(text: str) -> str:
+def escape_template(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}").replace("*", "{star}")
 
 
-def validated(template: str, allowed: Collection[str]) -> str:
+def validate_template(template: str, allowed: Collection[str]) -> str:
     for _, name, spec, conversion in Formatter().parse(template):
         if name is not None and (name not in allowed or spec or conversion):
             raise ValueError(f"{{{name}}} is not a placeholder here; use {', '.join(allowed)}")
@@ -45,14 +45,14 @@ def fixed_folder(template: str) -> str:
     return re.split(r"[{*]", template)[0].rpartition("/")[0] or "/"
 
 
-def values_of(attempt: Attempt) -> dict[str, str]:
+def placeholder_values(attempt: Attempt) -> dict[str, str]:
     workload = attempt.workload
     values = {name: getattr(workload, name) for name in ("cluster", "name", "user", "account", "partition", "attempt")}
     values |= {"job_id": workload.id, "raw_job_id": workload.id, "star": "*", **attempt.placeholders}
     return {name: str(value) for name, value in values.items() if value}
 
 
-def expand(template: str, values: Mapping[str, str], nodes: Sequence[str]) -> Iterator[Match]:
+def expand(template: str, values: Mapping[str, str], nodes: Sequence[str]) -> Iterator[PathMatch]:
     """Without a wildcard, a path is given whether or not it exists. With a value missing, there is no path."""
     pieces = [(text, name) for text, name, _, _ in Formatter().parse(template)]
     names = {name for _, name in pieces if name}
@@ -61,7 +61,7 @@ def expand(template: str, values: Mapping[str, str], nodes: Sequence[str]) -> It
     for node in nodes if names & {"node", "short_node"} else (None,):
         known = {**values, "node": node, "short_node": short_name(node)} if node else values
         if not names & _NUMBERS.keys() and not any("*" in text for text, _ in pieces):
-            yield Match(_tidy("".join(text + (known[name] if name else "") for text, name in pieces)), node, None)
+            yield PathMatch(_tidy("".join(text + (known[name] if name else "") for text, name in pieces)), node, None)
             continue
         wildcard = pattern = ""
         for text, name in pieces:
@@ -73,11 +73,11 @@ def expand(template: str, values: Mapping[str, str], nodes: Sequence[str]) -> It
             os.scandir(re.sub(r"\[(.)\]", r"\1", folder) or "/").close()
         except (OSError, ValueError) as error:  # glob would take it for an empty folder
             if isinstance(error, OSError):
-                yield Match(error.filename, node, None, error)
+                yield PathMatch(error.filename, node, None, error)
             continue
         for path in sorted(glob.iglob(_tidy(wildcard))):  # noqa: PTH207
             if match := re.fullmatch(_tidy(pattern), path):
-                yield Match(path, node, int(match[1]) if "rank" in names else None)
+                yield PathMatch(path, node, int(match[1]) if "rank" in names else None)
 
 
 def _tidy(path: str) -> str:

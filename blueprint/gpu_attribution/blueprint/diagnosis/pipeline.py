@@ -15,7 +15,7 @@ from gpu_attribution.blueprint.collectors.runner import Collected, Collectors, c
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, BackendError
 from gpu_attribution.blueprint.core.errors import StoreError, UnknownJob
-from gpu_attribution.blueprint.core.path_templates import literal
+from gpu_attribution.blueprint.core.path_templates import escape_template
 from gpu_attribution.blueprint.core.settings.backends import KUEUE
 from gpu_attribution.blueprint.diagnosis import second_look, wiring
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
@@ -108,7 +108,7 @@ class Pipeline:
         supply = supply or supplies.from_stored(kept if attempt.workload.end else ())
         kept = [each for each in kept if not supplies.is_supplied(each.header.source)]
         # Slurm may have forgotten a path that an earlier diagnosis knew.
-        known = [literal(each.header.source) for each in kept if each.header.collector == "job_files"]
+        known = [escape_template(each.header.source) for each in kept if each.header.collector == "job_files"]
         widened = replace(attempt, logs=tuple(dict.fromkeys((*attempt.logs, *known))))
         offered, scheduler = collectors or self.collectors, attempt.workload.scheduler
         serving = {name: each for name, each in offered.items() if wiring.serves(name, scheduler, self.config)}

@@ -8,7 +8,7 @@ import httpx
 from pydantic import TypeAdapter, ValidationError
 
 from gpu_attribution.blueprint.core.backend import Check
-from gpu_attribution.blueprint.core.connectors import BackendError, retrying
+from gpu_attribution.blueprint.core.connectors import BackendError, call_with_retries
 from gpu_attribution.blueprint.core.settings.backends import EngineSettings
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
@@ -26,7 +26,7 @@ class RemoteEngine:
         self._client = httpx.Client(base_url=settings.url, verify=settings.tls(), timeout=timeout)
 
     def diagnose(self, dossier: EvidenceSet) -> Diagnosis:
-        return retrying(lambda: self._post(dossier), self._settings.retries, self._settings.timeout)
+        return call_with_retries(lambda: self._post(dossier), self._settings.retries, self._settings.timeout)
 
     def check(self) -> Iterator[Check]:
         try:

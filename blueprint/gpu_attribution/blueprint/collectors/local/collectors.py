@@ -22,7 +22,7 @@ from gpu_attribution.blueprint.collectors.local.reading import Reading
 from gpu_attribution.blueprint.collectors.local.rotation import with_rotated
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.connectors import Attempt, Question, Request
-from gpu_attribution.blueprint.core.file_access import Access
+from gpu_attribution.blueprint.core.file_access import FileAccess
 from gpu_attribution.blueprint.core.settings.backends import FileSettings
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.conclude.coverage import report_late_logs
@@ -41,11 +41,11 @@ class JobFiles:
     def collect(self, request: Request) -> Iterator[Observation | Coverage]:
         attempt = request.attempt
         named = [each for each in attempt.logs if each != os.devnull]
-        access = Access(_uid(attempt), [root.resolve() for root in self.settings.roots])
+        access = FileAccess(_uid(attempt), [root.resolve() for root in self.settings.roots])
         reading = Reading(self.settings, self.ruleset, request, access, _how_to_supply(attempt))
         found = dumped = False
 
-        def choose(match: path_templates.Match, log: DatedLog, modified: float, *, appends: bool) -> Part | str:
+        def choose(match: path_templates.PathMatch, log: DatedLog, modified: float, *, appends: bool) -> Part | str:
             nonlocal dumped
             part = own_part(request, match.path, log, modified, appends)
             dumped = dumped or (isinstance(part, Part) and leftovers.tells_of_dumps(log, part))
@@ -80,7 +80,7 @@ class NodeFiles:
         # By node, or None for a log of all nodes: when the logs that were too old to read were last written.
         stale: dict[str | None, float] = {}
 
-        def choose(match: path_templates.Match, log: DatedLog, modified: float) -> Part | str:
+        def choose(match: path_templates.PathMatch, log: DatedLog, modified: float) -> Part | str:
             if span := usual_span(request, log, modified):
                 return Part(*span)
             stale[match.node] = max(stale.get(match.node, 0), modified)
@@ -124,7 +124,7 @@ class NodeFiles:
 
     def _reading(self, request: Request) -> Reading:
         # The operator wrote these paths, so their folders need not be named again as roots.
-        access = Access(None, [root.resolve() for root in (*self.settings.roots, *map(Path, self._folders))])
+        access = FileAccess(None, [root.resolve() for root in (*self.settings.roots, *map(Path, self._folders))])
         return Reading(self.settings, self.ruleset, request, access)
 
 
@@ -179,7 +179,7 @@ def _uid(attempt: Attempt) -> int | None:
 
 def _why_no_log(attempt: Attempt, patterns: list[str]) -> str:
     if patterns:
-        values = path_templates.values_of(attempt)
+        values = path_templates.placeholder_values(attempt)
         shown = [each.format_map(_Wildcards(values)) for each in patterns]
         return f"no log at {listed(list(dict.fromkeys(shown)))}"
     if attempt.logs:

@@ -15,7 +15,7 @@ from gpu_attribution.blueprint.collectors.local.dating import DatedLog
 from gpu_attribution.blueprint.collectors.local.fault_search import Blocks, FaultSearch, Span, Wanted, merged, only
 from gpu_attribution.blueprint.collectors.local.reading import SMALL, Reading
 from gpu_attribution.blueprint.core.connectors import Question, Request
-from gpu_attribution.blueprint.core.path_templates import Match
+from gpu_attribution.blueprint.core.path_templates import PathMatch
 from gpu_attribution.blueprint.evidence.files.streams import describe_error
 from gpu_attribution.blueprint.evidence.spool import Segment, Spool
 from gpu_attribution.engine import Coverage, Observation
@@ -48,7 +48,7 @@ def usual_span(request: Request, log: DatedLog, modified: float) -> Span | None:
 
 @dataclass
 class _File:
-    match: Match
+    match: PathMatch
     inode: int
     # Of its text, unpacked: what the first look read, and what this one adds.
     usual: Span
@@ -69,7 +69,7 @@ class FurtherLook:
         # The other half is for copying out what was found.
         self._search_until = time.monotonic() + request.seconds_left() / 2
 
-    def run(self, matches: Iterable[Match]) -> Iterator[Observation | Coverage]:
+    def run(self, matches: Iterable[PathMatch]) -> Iterator[Observation | Coverage]:
         files: list[_File] = []
         unsearched: list[str] = []
         # The latest first, and none after one that fails: a fault must not be found without the boot that ended it.
@@ -106,9 +106,9 @@ class FurtherLook:
         late = {node: reach for node, reach in reaches.items() if (reach or 0) < int(self._question.failed_at)}
         yield from report_late_logs(late, source="files.node_logs")
 
-    def _latest_first(self, matches: Iterable[Match]) -> list[Match]:
+    def _latest_first(self, matches: Iterable[PathMatch]) -> list[PathMatch]:
         oldest = self._request.start.timestamp() - (LOOK_BACK_SECONDS if self._question.earlier else WIDEST_ZONE_GAP)
-        found: dict[tuple[int, int], tuple[float, Match]] = {}
+        found: dict[tuple[int, int], tuple[float, PathMatch]] = {}
         for match in matches:
             with contextlib.suppress(OSError, ValueError):
                 status = os.stat(match.path)  # noqa: PTH116
@@ -116,7 +116,7 @@ class FurtherLook:
                     found.setdefault((status.st_dev, status.st_ino), (status.st_mtime, match))
         return [match for _, match in sorted(found.values(), key=lambda each: -each[0])]
 
-    def _look_into(self, match: Match, files: list[_File], *, earlier: bool) -> None:
+    def _look_into(self, match: PathMatch, files: list[_File], *, earlier: bool) -> None:
         with self._reading.open(match.path) as (log, status):
             usual = usual_span(self._request, log, status.st_mtime)
             whole = usual == (0, log.size)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from gpu_attribution.blueprint.collectors.local.dating import DatedLog
 from gpu_attribution.blueprint.collectors.local.ownership import Part
 from gpu_attribution.blueprint.core.connectors import Request
-from gpu_attribution.blueprint.core.path_templates import Match, literal
+from gpu_attribution.blueprint.core.path_templates import PathMatch, escape_template
 
 _BESIDE_THE_JOB = ("{work_dir}/captures-{raw_job_id}/*", "{work_dir}/traces-{raw_job_id}/*")
 # PyTorch's defaults. All of a user's jobs share them, so they are read only if the job's log tells of a dump.
@@ -27,10 +27,10 @@ def usual_places(uid: int | None, *, dumped: bool) -> Iterator[str]:
     yield from _BESIDE_THE_JOB
     if dumped and uid is not None:
         with contextlib.suppress(KeyError):
-            yield from (literal(pwd.getpwuid(uid).pw_dir) + name for name in _DUMPS_IN_HOME)
+            yield from (escape_template(pwd.getpwuid(uid).pw_dir) + name for name in _DUMPS_IN_HOME)
 
 
-def if_written_by(request: Request, _: Match, file: DatedLog, modified: float) -> Part | str:
+def if_written_by(request: Request, _: PathMatch, file: DatedLog, modified: float) -> Part | str:
     if modified < request.start.timestamp() - _CLOCK_SLACK:
         return ""
     if request.workload.end and modified > request.end.timestamp() + _CLOCK_SLACK:

@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.collectors.local.ownership import Part
 from gpu_attribution.blueprint.collectors.local.region import Region
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.connectors import Request
-from gpu_attribution.blueprint.core.file_access import Access
+from gpu_attribution.blueprint.core.file_access import FileAccess
 from gpu_attribution.blueprint.core.settings.backends import FileSettings
 from gpu_attribution.blueprint.evidence.files.streams import describe_error
 from gpu_attribution.blueprint.evidence.spool import Spool
@@ -34,14 +34,19 @@ _MOST_COUNTED = 256 * 2**20
 _MOST_NOTES = 20
 
 # Gives the part of a log to read, or the reason that there is none; an empty one is not worth telling.
-_Chooser = Callable[[path_templates.Match, DatedLog, float], Part | str]
+_Chooser = Callable[[path_templates.PathMatch, DatedLog, float], Part | str]
 
 
 class Reading:
     """One collector's pass over one job's files."""
 
     def __init__(
-        self, settings: FileSettings, ruleset: Ruleset, request: Request, access: Access, if_denied: str | None = None
+        self,
+        settings: FileSettings,
+        ruleset: Ruleset,
+        request: Request,
+        access: FileAccess,
+        if_denied: str | None = None,
     ) -> None:
         """With `if_denied`, a private file is no failure that a later try may mend, and that advice is given once."""
         self._if_denied, self._denied = if_denied, False
@@ -56,8 +61,8 @@ class Reading:
 
         self.prefixes_in = prefixes_in
 
-    def matches(self, patterns: Iterable[str]) -> Iterator[path_templates.Match]:
-        values, nodes = path_templates.values_of(self._request.attempt), self._request.workload.nodes
+    def matches(self, patterns: Iterable[str]) -> Iterator[path_templates.PathMatch]:
+        values, nodes = path_templates.placeholder_values(self._request.attempt), self._request.workload.nodes
         return chain.from_iterable(path_templates.expand(each, values, nodes) for each in patterns)
 
     @contextlib.contextmanager
@@ -66,7 +71,7 @@ class Reading:
             status, zone = os.fstat(file.fileno()), self._request.timezone
             yield DatedLog(file, status.st_size, lambda each: self.prefixes_in(each).time_of, zone), status
 
-    def read(self, matches: Iterable[path_templates.Match], choose: _Chooser) -> Iterator[Observation | Coverage]:
+    def read(self, matches: Iterable[path_templates.PathMatch], choose: _Chooser) -> Iterator[Observation | Coverage]:
         for match in matches:
             self._request.seconds_left()
             if len(self._seen) == MOST_FILES:
@@ -85,7 +90,7 @@ class Reading:
                         collector="", status="empty", source=match.path, error=f"{DENIED}; {self._if_denied}"
                     )
 
-    def _read_one(self, match: path_templates.Match, choose: _Chooser) -> Iterator[Observation | Coverage]:
+    def _read_one(self, match: path_templates.PathMatch, choose: _Chooser) -> Iterator[Observation | Coverage]:
         if match.error:
             raise match.error
         with self.open(match.path) as (log, status):

@@ -7,12 +7,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
 from gpu_attribution.blueprint.collectors.local.dating import after_hole
-from gpu_attribution.blueprint.core.file_access import Access
+from gpu_attribution.blueprint.core.file_access import FileAccess
 
 
 @dataclass
 class Region:
-    access: Access
+    access: FileAccess
     path: str
     inode: int
     start: int

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 
-from gpu_attribution.blueprint.core.path_templates import Match
+from gpu_attribution.blueprint.core.path_templates import PathMatch
 
 # A number, or a date as `dateformat` may write it. With `extension`, it stands before the log's own suffix.
 _ROTATED = re.compile(
@@ -18,7 +18,7 @@ _ROTATED = re.compile(
 _OLD_FOLDERS = ("old", "oldlogs", "archive", "archived", "rotated")
 
 
-def with_rotated(matches: Iterable[Match]) -> Iterator[Match]:
+def with_rotated(matches: Iterable[PathMatch]) -> Iterator[PathMatch]:
     """Each log, and then its rotated files. They are found even while the log itself is yet to be made again."""
     listings: dict[str, dict[str, list[str]]] = {}
     for match in matches:

@@ -59,7 +59,7 @@ def _others_can_write(path: str, attempt: Attempt) -> bool:
 def _written_by(others: Iterable[Attempt], paths: set[str], job_logs: Sequence[str]) -> set[str]:
     unclaimed = {realpath(path): path for path in paths}
     for other in others:
-        values = path_templates.values_of(other)
+        values = path_templates.placeholder_values(other)
         for template in (*other.logs, *job_logs):
             for match in path_templates.expand(template, values, other.workload.nodes):
                 unclaimed.pop(realpath(match.path), None)

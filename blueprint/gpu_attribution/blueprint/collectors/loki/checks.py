@@ -10,8 +10,8 @@ from gpu_attribution.blueprint.collectors.loki.queries import JobQueries, build
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, SECOND, nanoseconds
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
-from gpu_attribution.blueprint.core.logql import Matcher
-from gpu_attribution.blueprint.core.settings.loki import DEFAULT_STREAMS, LokiSettings, Stream
+from gpu_attribution.blueprint.core.logql import LabelMatcher
+from gpu_attribution.blueprint.core.settings.loki import DEFAULT_STREAMS, LokiSettings, LokiStream
 from gpu_attribution.engine.model.inputs import WINDOW_GRACE_SECONDS
 from gpu_attribution.engine.text.wording import listed, printable, shorten
 
@@ -42,7 +42,7 @@ def check_streams(
 
 
 class _Examination:
-    def __init__(self, settings: LokiSettings, client: LokiClient, stream: Stream, domains: Domains) -> None:
+    def __init__(self, settings: LokiSettings, client: LokiClient, stream: LokiStream, domains: Domains) -> None:
         self._settings, self._stream, self._domains = settings, stream, domains
         self._query = partial(client.query, own_request(settings), direction="backward", limit=_SAMPLE_LINES)
         self.result = partial(Check, f"loki stream {stream.name}")
@@ -64,7 +64,7 @@ class _Examination:
 
     def _sample(self, *labels: str) -> list[Entry]:
         """The latest lines that have all of these labels where the settings say they are."""
-        conditions = [Matcher(label, "=~", "`.+`") for label in labels]
+        conditions = [LabelMatcher(label, "=~", "`.+`") for label in labels]
         indexed = [each for each in conditions if each.label not in self._stream.structured_metadata]
         if not any(each.narrows for each in (*self._stream.matchers, *indexed)):
             return []

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from itertools import islice
 from statistics import median
 
-from gpu_attribution.blueprint.core.settings.loki import Stream
-
 from gpu_attribution.blueprint.collectors.conditions import launch_pattern
 from gpu_attribution.blueprint.collectors.loki.client import LokiClient
 from gpu_attribution.blueprint.collectors.loki.paging import Reading, Span
@@ -15,6 +13,7 @@ from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, SECOND, nanoseconds
 from gpu_attribution.blueprint.collectors.loki.unwrap import unwrap
 from gpu_attribution.blueprint.core.connectors import Request
+from gpu_attribution.blueprint.core.settings.loki import LokiStream
 from gpu_attribution.engine.text.clock import OFFSETS
 from gpu_attribution.engine.text.prefix import Prefixes
 
@@ -25,7 +24,9 @@ _MOST_LAUNCHES = 50_000
 _LONGEST_LAUNCH = 180
 
 
-def offsets_in(client: LokiClient, stream: Stream, request: Request, prefixes: Prefixes) -> Iterator[tuple[str, float]]:
+def offsets_in(
+    client: LokiClient, stream: LokiStream, request: Request, prefixes: Prefixes
+) -> Iterator[tuple[str, float]]:
     """By how much each node's own dates are ahead of Loki's times, and those of the present."""
     job, now = JobQueries(stream, request.attempt), time.time_ns()
     differences: defaultdict[str, list[float]] = defaultdict(list)
@@ -41,7 +42,7 @@ def offsets_in(client: LokiClient, stream: Stream, request: Request, prefixes: P
     yield from ((f"loki/{stream.name}/{node}", (last - now) / SECOND) for node, last in latest.items() if last > now)
 
 
-def launch_offsets(client: LokiClient, stream: Stream, request: Request) -> dict[str, float]:
+def launch_offsets(client: LokiClient, stream: LokiStream, request: Request) -> dict[str, float]:
     """Of the nodes that seem to have launched the job while it was not running: by how long after its start."""
     if not (pattern := launch_pattern(request.attempt)):
         return {}
@@ -58,7 +59,7 @@ def launch_offsets(client: LokiClient, stream: Stream, request: Request) -> dict
     return {node: (first - start) / SECOND for node, first in outside.items()}
 
 
-def zone_errors(client: LokiClient, stream: Stream, request: Request) -> dict[str, int]:
+def zone_errors(client: LokiClient, stream: LokiStream, request: Request) -> dict[str, int]:
     """By how many seconds Loki's times are ahead, where a shipper read a node's dates in the wrong zone."""
     return {
         node: zone

@@ -22,7 +22,7 @@ from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.times import SECOND, nanoseconds, rfc3339
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, Question, Request
-from gpu_attribution.blueprint.core.settings.loki import LokiSettings, Stream
+from gpu_attribution.blueprint.core.settings.loki import LokiSettings, LokiStream
 from gpu_attribution.blueprint.evidence.spool import Spool
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.correlate.ruleset import Ruleset
@@ -85,7 +85,7 @@ class LokiCollector:
                     yield from notes
 
     def _read_again(
-        self, request: Request, stamped: Request, stream: Stream, ahead: int
+        self, request: Request, stamped: Request, stream: LokiStream, ahead: int
     ) -> Iterator[Observation | Coverage]:
         """The logs of the job's time by Loki's stamps. They replace those of the first look, which are of another."""
         [(_, wrong, _)] = self._read_all(request, [stream], self._read)
@@ -109,8 +109,8 @@ class LokiCollector:
                 yield from offsets_in(self._client, stream, request, prefixes)
 
     def _read_all(
-        self, request: Request, streams: Sequence[Stream], read: Callable[[Request, Spool, Stream], _Read]
-    ) -> Iterator[tuple[Stream, list[Observation], list[Coverage]]]:
+        self, request: Request, streams: Sequence[LokiStream], read: Callable[[Request, Spool, LokiStream], _Read]
+    ) -> Iterator[tuple[LokiStream, list[Observation], list[Coverage]]]:
         # Side by side, so that a slow stream does not use up the time of those after it.
         with ThreadPoolExecutor(_MOST_STREAMS_AT_ONCE, "loki") as pool:
             # A tenth of the time is left for telling the clusters apart.
@@ -122,7 +122,7 @@ class LokiCollector:
             own_refusals = (refused[origin] for origin in logs.origins if origin in refused)
             yield stream, list(logs.finish(refused)), [*notes, *clusters.notes_on(own_refusals, f"loki/{stream.name}")]
 
-    def _read(self, request: Request, spool: Spool, stream: Stream, ahead: int = 0) -> _Read:
+    def _read(self, request: Request, spool: Spool, stream: LokiStream, ahead: int = 0) -> _Read:
         window = _window(request, stream)
         job = JobQueries(stream, request.attempt)
         reading = Reading(self._client, request, window, FIRST_SLICE + window.end - nanoseconds(request.end))
@@ -146,7 +146,7 @@ class LokiCollector:
         return _Read(logs, origins.seen, notes)
 
     def _read_further(
-        self, question: Question, request: Request, spool: Spool, stream: Stream, ahead: int = 0
+        self, question: Question, request: Request, spool: Spool, stream: LokiStream, ahead: int = 0
     ) -> _Read:
         window, job = _window(request, stream), JobQueries(stream, request.attempt)
         logs, origins = Logs(stream, job, request.timezone, spool, ahead), Origins(stream, job, request)
@@ -171,7 +171,7 @@ class LokiCollector:
                 notes.append(_note(status="empty", source=f"loki/{stream.name}", error=why))
         return _Read(logs, origins.seen, notes)
 
-    def _why_empty(self, stream: Stream, request: Request) -> str:
+    def _why_empty(self, stream: LokiStream, request: Request) -> str:
         if not any(JobQueries(stream, request.attempt)):
             return f"not asked: the job's {'nodes are' if stream.kind == 'node' else 'id is'} not known"
         tenant = f" for tenant {self._settings.tenant}" if self._settings.tenant else ""
@@ -183,7 +183,7 @@ def _for_nodes(request: Request, nodes: Collection[str]) -> Request:
     return replace(request, attempt=replace(request.attempt, workload=workload))
 
 
-def _window(request: Request, stream: Stream) -> Span:
+def _window(request: Request, stream: LokiStream) -> Span:
     # The request's end belongs to the window, and Loki's does not.
     start, end = nanoseconds(request.start), nanoseconds(request.end) + 1
     return Span(start - _CLOCK_SKEW, end + _CLOCK_SKEW) if stream.kind == "node" else Span(start, end)

@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.collectors.loki.paging import Reading, Span
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, nanoseconds
 from gpu_attribution.blueprint.core.connectors import Attempt
-from gpu_attribution.blueprint.core.settings.loki import LokiSettings, Stream
+from gpu_attribution.blueprint.core.settings.loki import LokiSettings, LokiStream
 from gpu_attribution.rules.parsers.prefixes import split_system_prefix
 
 _WORDS_COMPARED = 12
@@ -36,7 +36,7 @@ def is_excluded(settings: LokiSettings, attempt: Attempt, node: str, quote: str)
     reading = Reading(LokiClient(settings), own_request(settings), span, first_slice=span.end - span.start)
     of_node = replace(attempt, workload=replace(workload, nodes=(node,)))
     for label in dict.fromkeys(labels):
-        unselected = Stream(name="any", kind="node", node_label=(label,), line_regex=".+".join(words))
+        unselected = LokiStream(name="any", kind="node", node_label=(label,), line_regex=".+".join(words))
         if any(reading.samples(JobQueries(unselected, of_node), 1)):
             return True
     return False

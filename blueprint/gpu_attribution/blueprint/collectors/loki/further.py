@@ -6,8 +6,6 @@ from dataclasses import replace
 from itertools import islice
 from operator import attrgetter
 
-from gpu_attribution.blueprint.core.settings.loki import Stream
-
 from gpu_attribution.blueprint.collectors import conditions
 from gpu_attribution.blueprint.collectors.loki.client import Entry, LokiClient
 from gpu_attribution.blueprint.collectors.loki.paging import Reading, Span
@@ -15,6 +13,7 @@ from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, SECOND
 from gpu_attribution.blueprint.core import logql
 from gpu_attribution.blueprint.core.connectors import Request
+from gpu_attribution.blueprint.core.settings.loki import LokiStream
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.signature_search import match_line
 
@@ -25,7 +24,7 @@ _CASELESS = "(?i)"
 
 
 def earlier_lines(
-    client: LokiClient, request: Request, stream: Stream, before: int, ruleset: Ruleset
+    client: LokiClient, request: Request, stream: LokiStream, before: int, ruleset: Ruleset
 ) -> tuple[list[Entry], Reading]:
     """Those that begin or end a lasting fault, newest first, back to each node's last boot."""
     job, boots = JobQueries(stream, request.attempt), conditions.boots(ruleset)
@@ -46,7 +45,7 @@ def earlier_lines(
 
 
 def later_lines(
-    client: LokiClient, request: Request, stream: Stream, after: int, quiet: Collection[str]
+    client: LokiClient, request: Request, stream: LokiStream, after: int, quiet: Collection[str]
 ) -> tuple[list[Entry], Reading]:
     """A line of each quiet node from after the window, newest first. It shows that the node's log is not late."""
     span = Span(after, max(after, min(time.time_ns(), after + conditions.WIDEST_ZONE_GAP * SECOND)))

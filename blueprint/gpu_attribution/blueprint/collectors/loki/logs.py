@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.collectors.loki.client import Entry
 from gpu_attribution.blueprint.collectors.loki.job_lines import JobLines
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.unwrap import Message, journal_program, unwrap
-from gpu_attribution.blueprint.core.settings.loki import Stream
+from gpu_attribution.blueprint.core.settings.loki import LokiStream
 from gpu_attribution.blueprint.evidence.spool import Segment, Spool
 from gpu_attribution.engine import Observation
 from gpu_attribution.engine.text.clock import parse_zone
@@ -41,7 +41,7 @@ class _Log:
 
 
 class Logs:
-    def __init__(self, stream: Stream, job: JobQueries, timezone: str, spool: Spool, ahead: int = 0) -> None:
+    def __init__(self, stream: LokiStream, job: JobQueries, timezone: str, spool: Spool, ahead: int = 0) -> None:
         """`ahead` is by how many nanoseconds the entries' times are known to be wrong."""
         self._ahead = ahead
         self._stream, self._job, self._timezone, self._spool = stream, job, timezone, spool

@@ -11,8 +11,8 @@ from gpu_attribution.blueprint.collectors.loki.queries import JobQueries, build
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, nanoseconds
 from gpu_attribution.blueprint.core import logql
 from gpu_attribution.blueprint.core.connectors import BackendError, Request
-from gpu_attribution.blueprint.core.logql import Matcher
-from gpu_attribution.blueprint.core.settings.loki import Stream
+from gpu_attribution.blueprint.core.logql import LabelMatcher
+from gpu_attribution.blueprint.core.settings.loki import LokiStream
 from gpu_attribution.engine.model.hosts import short_name
 
 SETTING = "each stream's `cluster_label`, or its `selector`"
@@ -27,7 +27,7 @@ _MOST_WITNESSES = 1000
 class Origins:
     """Of the entries of one stream, for one job."""
 
-    def __init__(self, stream: Stream, job: JobQueries, request: Request) -> None:
+    def __init__(self, stream: LokiStream, job: JobQueries, request: Request) -> None:
         self._stream, self._job = stream, job
         # An operator who names such a label has chosen the cluster already.
         named = {stream.cluster_label if request.workload.cluster else None, *(each.label for each in stream.matchers)}
@@ -66,7 +66,7 @@ class Origins:
 
 
 def sort_out(
-    seen: set[Origin], client: LokiClient, streams: Sequence[Stream], request: Request, domains: clusters.Domains
+    seen: set[Origin], client: LokiClient, streams: Sequence[LokiStream], request: Request, domains: clusters.Domains
 ) -> dict[Origin, Refusal]:
     """Those that must not be read. This cluster's nodes may be quiet, so a job's own lines may show only the other."""
     workload = request.workload
@@ -86,15 +86,15 @@ def sort_out(
 
 
 def _other_labels(
-    unsure: Sequence[Origin], client: LokiClient, streams: Sequence[Stream], request: Request
+    unsure: Sequence[Origin], client: LokiClient, streams: Sequence[LokiStream], request: Request
 ) -> Iterator[Origin]:
     for label in clusters.CLUSTER_LABELS:
         if values := {value for each in unsure if (value := each.get(label))}:
-            others = [Matcher(label, "=~", "`.+`"), Matcher(label, "!~", logql.quote(logql.any_of(values)))]
-            own = [Matcher(label, "=", logql.quote(request.workload.cluster))] if request.workload.cluster else []
+            others = [LabelMatcher(label, "=~", "`.+`"), LabelMatcher(label, "!~", logql.quote(logql.any_of(values)))]
+            own = [LabelMatcher(label, "=", logql.quote(request.workload.cluster))] if request.workload.cluster else []
             for conditions in filter(None, (own, others)):
                 queries = [
-                    build(stream, [*conditions, Matcher(tie, "=~", "`.+`")], filtered=False)
+                    build(stream, [*conditions, LabelMatcher(tie, "=~", "`.+`")], filtered=False)
                     for stream in streams
                     for tie in stream.tying_labels
                 ]
@@ -104,14 +104,14 @@ def _other_labels(
 
 
 def _other_domains(
-    unsure: Sequence[Origin], client: LokiClient, streams: Sequence[Stream], request: Request
+    unsure: Sequence[Origin], client: LokiClient, streams: Sequence[LokiStream], request: Request
 ) -> Iterator[Origin]:
     if not (domains := {each.domain for each in unsure} - {""}):
         return
     in_those = logql.quote(rf"(?i:[^.]+\.{logql.any_of(domains)}\.?(?::\d+)?)")
     for stream in (each for each in streams if each.kind == "node"):
         job = JobQueries(stream, request.attempt)
-        queries = job.queries([Matcher(label, "!~", in_those) for label in stream.node_label])
+        queries = job.queries([LabelMatcher(label, "!~", in_those) for label in stream.node_label])
         origins = Origins(stream, job, request)
         for entry in filter(job.owns, _latest(client, request, queries, _MOST_WITNESSES)):
             origins.of(entry)

@@ -8,8 +8,8 @@ from gpu_attribution.blueprint.collectors.loki.client import Entry
 from gpu_attribution.blueprint.collectors.loki.times import SECOND, nanoseconds
 from gpu_attribution.blueprint.core import logql
 from gpu_attribution.blueprint.core.connectors import Attempt, Pod
-from gpu_attribution.blueprint.core.logql import Matcher
-from gpu_attribution.blueprint.core.settings.loki import Stream
+from gpu_attribution.blueprint.core.logql import LabelMatcher
+from gpu_attribution.blueprint.core.settings.loki import LokiStream
 from gpu_attribution.engine.model.hosts import Hosts, short_name
 
 # Loki takes 128 KiB, and a query may hold its list once for each of four labels.
@@ -18,7 +18,7 @@ _DOMAIN_OR_PORT = "(?:[.:].+)?"
 _CLOCK_SLACK = 2 * SECOND
 
 
-def build(stream: Stream, conditions: Sequence[Matcher], *, filtered: bool = True) -> str:
+def build(stream: LokiStream, conditions: Sequence[LabelMatcher], *, filtered: bool = True) -> str:
     indexed = [each for each in conditions if each.label not in stream.structured_metadata]
     stages = [f"| {each}" for each in conditions if each.label in stream.structured_metadata]
     if filtered and stream.line_regex:
@@ -27,7 +27,7 @@ def build(stream: Stream, conditions: Sequence[Matcher], *, filtered: bool = Tru
 
 
 class JobQueries:
-    def __init__(self, stream: Stream, attempt: Attempt) -> None:
+    def __init__(self, stream: LokiStream, attempt: Attempt) -> None:
         self._stream, self._workload = stream, attempt.workload
         self._ids = set(filter(None, (attempt.workload.id, *attempt.aliases)))
         self._namespace, _, name = (attempt.workload.id or "").rpartition("/")
@@ -46,11 +46,11 @@ class JobQueries:
     def __iter__(self) -> Iterator[str]:
         return self.queries()
 
-    def queries(self, conditions: Sequence[Matcher] = (), line_regex: str | None = None) -> Iterator[str]:
+    def queries(self, conditions: Sequence[LabelMatcher] = (), line_regex: str | None = None) -> Iterator[str]:
         """With more conditions on labels, or with another filter in place of the stream's."""
         stream = self._stream.model_copy(update={"line_regex": line_regex}) if line_regex else self._stream
         fixed = [
-            Matcher(label, "=", logql.quote(value))
+            LabelMatcher(label, "=", logql.quote(value))
             for label, value in (
                 (stream.cluster_label, self._workload.cluster),
                 (stream.namespace_label, self._namespace),
@@ -61,13 +61,13 @@ class JobQueries:
         if not stream.tying_labels:
             yield build(stream, fixed)
         for regex in self._regexes():
-            taken: list[Matcher] = []
+            taken: list[LabelMatcher] = []
             for label in stream.tying_labels:
                 # In a pipeline, Loki lets some regexes match a part of the value.
                 literal = logql.quote(f"^{regex}$" if label in stream.structured_metadata else regex)
-                yield build(stream, [*fixed, Matcher(label, "=~", literal), *taken])
+                yield build(stream, [*fixed, LabelMatcher(label, "=~", literal), *taken])
                 # A line with two of the labels must come only once.
-                taken.append(Matcher(label, "!~", literal))
+                taken.append(LabelMatcher(label, "!~", literal))
 
     def owns(self, entry: Entry) -> bool:
         if self._stream.pod_label:

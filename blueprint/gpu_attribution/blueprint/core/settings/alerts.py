@@ -18,7 +18,7 @@ _CONFIDENCES = ("low", "medium", "high")
 Count = Annotated[int, Field(ge=0)]
 
 
-def checked_url(url: str) -> str:
+def validate_url(url: str) -> str:
     """The message never quotes it, as it may be a secret."""
     try:
         parts = urlsplit(url)
@@ -31,7 +31,7 @@ def checked_url(url: str) -> str:
 
 
 def _secret_url(url: SecretStr) -> SecretStr:
-    return SecretStr(checked_url(url.get_secret_value().strip()))
+    return SecretStr(validate_url(url.get_secret_value().strip()))
 
 
 def _header_value(token: SecretStr) -> SecretStr:
@@ -99,7 +99,7 @@ class StallSettings(Section):
 
 
 class AlertSettings(Section):
-    dashboard_url: Annotated[str, Field(max_length=500), AfterValidator(checked_url)] | None = None
+    dashboard_url: Annotated[str, Field(max_length=500), AfterValidator(validate_url)] | None = None
     max_age: Duration = timedelta(hours=24)
     node_quiet: Duration = timedelta(hours=6)
     shared_quiet: Duration = timedelta(hours=1)

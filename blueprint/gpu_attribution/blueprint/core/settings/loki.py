@@ -28,7 +28,7 @@ Labels = Annotated[tuple[Label, ...], BeforeValidator(_one_or_many)]
 Alternatives = Annotated[Labels, Field(max_length=4)]
 
 
-class Stream(Section):
+class LokiStream(Section):
     """One `[[loki.streams]]` entry."""
 
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]
@@ -51,7 +51,7 @@ class Stream(Section):
     )
 
     @property
-    def matchers(self) -> list[logql.Matcher]:
+    def matchers(self) -> list[logql.LabelMatcher]:
         return logql.parse_selector(self.selector)
 
     @property
@@ -90,26 +90,26 @@ class Stream(Section):
 
 
 DEFAULT_STREAMS = (
-    Stream(
+    LokiStream(
         name="syslog",
         kind="node",
         selector='{job=~".*(syslog|journal|varlogs|messages|kern|dmesg|fabricmanager).*"}',
         node_label=("host", "hostname", "node"),
     ),
     # No node label: the host that ships a job's file is not where all of its ranks ran.
-    Stream(name="job", kind="job", job_label=("job_id", "slurm_job_id", "jobid"), rank_label="rank"),
-    Stream(name="pods", kind="job", pod_label="pod", namespace_label="namespace"),
+    LokiStream(name="job", kind="job", job_label=("job_id", "slurm_job_id", "jobid"), rank_label="rank"),
+    LokiStream(name="pods", kind="job", pod_label="pod", namespace_label="namespace"),
 )
 
 
 class LokiSettings(HttpBackend):
-    streams: Annotated[tuple[Stream, ...], Field(min_length=1)] = DEFAULT_STREAMS
+    streams: Annotated[tuple[LokiStream, ...], Field(min_length=1)] = DEFAULT_STREAMS
     # For each stream of one job, so that a talkative job cannot crowd out its nodes' logs.
     max_lines: Annotated[int, Field(ge=1)] = 500_000
 
     @field_validator("streams")
     @classmethod
-    def _are_named_apart(cls, streams: tuple[Stream, ...]) -> tuple[Stream, ...]:
+    def _are_named_apart(cls, streams: tuple[LokiStream, ...]) -> tuple[LokiStream, ...]:
         names = [stream.name.lower() for stream in streams]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"two streams are named {twice}")

@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.collectors.runner import collect
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt, Request
-from gpu_attribution.blueprint.core.file_access import Access
+from gpu_attribution.blueprint.core.file_access import FileAccess
 from gpu_attribution.blueprint.core.settings.backends import FileSettings, KueueSettings
 from gpu_attribution.blueprint.diagnosis import wiring
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
@@ -38,8 +38,8 @@ class LogTails:
     settings: FileSettings
 
     def collect(self, request: Request) -> Iterator[Observation]:
-        attempt, values = request.attempt, path_templates.values_of(request.attempt)
-        access = Access(attempt.uid, [root.resolve() for root in self.settings.roots])
+        attempt, values = request.attempt, path_templates.placeholder_values(request.attempt)
+        access = FileAccess(attempt.uid, [root.resolve() for root in self.settings.roots])
         patterns = (*attempt.logs, *self.settings.job_logs)
         matches = chain.from_iterable(path_templates.expand(each, values, attempt.workload.nodes) for each in patterns)
         written = {}

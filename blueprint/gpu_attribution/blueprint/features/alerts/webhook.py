@@ -15,7 +15,7 @@ from http import HTTPStatus
 import httpx
 
 from gpu_attribution.blueprint.core.connectors import BackendError
-from gpu_attribution.blueprint.core.settings.alerts import WebhookSettings, checked_url
+from gpu_attribution.blueprint.core.settings.alerts import WebhookSettings, validate_url
 from gpu_attribution.blueprint.features.alerts.content import Content
 from gpu_attribution.blueprint.features.alerts.slack import format_for_slack
 
@@ -47,7 +47,7 @@ class Webhook:
         if file is None:
             return self._settings.url.get_secret_value() if self._settings.url else ""
         try:
-            return checked_url(file.read_text(encoding="utf-8-sig", errors="replace").strip())
+            return validate_url(file.read_text(encoding="utf-8-sig", errors="replace").strip())
         except OSError as error:
             raise NotDelivered(f"cannot read url_file: {error.strerror}", down=True) from None
         except ValueError as error:

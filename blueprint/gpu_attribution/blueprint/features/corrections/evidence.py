@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from gpu_attribution.blueprint.core.path_templates import literal
-
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
+from gpu_attribution.blueprint.core.path_templates import escape_template
 from gpu_attribution.blueprint.core.records import Record, key_of
 from gpu_attribution.blueprint.diagnosis import replay
 from gpu_attribution.blueprint.diagnosis.bundle import make_label, write_case
@@ -55,7 +54,7 @@ class PastEvidence:
     def collected(self) -> RecollectedEvidence | None:
         """What is still out there, diagnosed with the pipeline's rules."""
         attempt = self._attempt()
-        known = [literal(each.header.source) for each in self._kept if each.header.collector == "job_files"]
+        known = [escape_template(each.header.source) for each in self._kept if each.header.collector == "job_files"]
         attempt = replace(attempt, logs=tuple(dict.fromkeys((*attempt.logs, *known))))
         try:
             outcome = self._pipeline.diagnose(attempt, self._supplied)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 
-from gpu_attribution.blueprint.core.connectors import BackendError, retrying
+from gpu_attribution.blueprint.core.connectors import BackendError, call_with_retries
 from gpu_attribution.blueprint.core.settings.backends import KueueSettings
 from gpu_attribution.blueprint.schedulers.kueue.objects import Object
 from gpu_attribution.engine.text.wording import printable, shorten
@@ -58,7 +58,7 @@ class Api:
         def once() -> bytes:
             return b"".join(self.stream(path, time.monotonic() + self.settings.timeout, **query))
 
-        body = retrying(once, self.settings.retries, self.settings.timeout)
+        body = call_with_retries(once, self.settings.retries, self.settings.timeout)
         try:
             answer = json.loads(body.decode(errors="replace"))
         except ValueError:

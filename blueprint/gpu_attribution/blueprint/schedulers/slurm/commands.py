@@ -4,7 +4,7 @@ import os
 import subprocess
 from datetime import UTC, datetime
 
-from gpu_attribution.blueprint.core.connectors import BackendError, retrying
+from gpu_attribution.blueprint.core.connectors import BackendError, call_with_retries
 from gpu_attribution.blueprint.core.settings.backends import SlurmSettings
 from gpu_attribution.engine.text.wording import shorten
 
@@ -19,7 +19,9 @@ class Commands:
 
     def run(self, program: str, *arguments: str, **environment: str) -> str:
         settings = self._settings
-        return retrying(lambda: self.run_once(program, *arguments, **environment), settings.retries, settings.timeout)
+        return call_with_retries(
+            lambda: self.run_once(program, *arguments, **environment), settings.retries, settings.timeout
+        )
 
     def run_once(self, program: str, *arguments: str, **environment: str) -> str:
         folder, timeout = self._settings.bin_folder, self._settings.timeout

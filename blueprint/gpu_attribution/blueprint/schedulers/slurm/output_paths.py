@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 
-from gpu_attribution.blueprint.core.path_templates import literal
+from gpu_attribution.blueprint.core.path_templates import escape_template
 from gpu_attribution.blueprint.evidence.sacct import SacctRow, SacctRun
 
 _SYMBOL = re.compile(r"%(?P<width>\d{0,3})(?P<letter>[%AabJjNnrSstux])")
@@ -141,17 +141,17 @@ def _values(row: SacctRow) -> dict[str, str]:
 
 
 def _template(pattern: str, row: SacctRow, values: Mapping[str, str]) -> str:
-    folder = "" if pattern.startswith("/") else literal((row.get("workdir") or "").rstrip("/") + "/")
+    folder = "" if pattern.startswith("/") else escape_template((row.get("workdir") or "").rstrip("/") + "/")
     if "\\" in pattern:  # a backslash turns every symbol off
-        return folder + literal(pattern.replace("\\", ""))
+        return folder + escape_template(pattern.replace("\\", ""))
     parts, position = [], 0
     for symbol in _SYMBOL.finditer(pattern):
         letter, width = symbol["letter"], min(int(symbol["width"] or 0), 10)
         if letter in values:
             number, dot, rest = values[letter].partition(".")
-            value = literal(number.zfill(width) + dot + rest if letter in "AaJjnst" else values[letter])
+            value = escape_template(number.zfill(width) + dot + rest if letter in "AaJjnst" else values[letter])
         else:
             value = {"N": "{short_node}", "S": "*"}.get(letter, "{number}")
-        parts += [literal(pattern[position : symbol.start()]), value]
+        parts += [escape_template(pattern[position : symbol.start()]), value]
         position = symbol.end()
-    return folder + "".join(parts) + literal(pattern[position:])
+    return folder + "".join(parts) + escape_template(pattern[position:])

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Sequence
 
-from gpu_attribution.blueprint.core.file_access import Access
+from gpu_attribution.blueprint.core.file_access import FileAccess
 
 _LONGEST_HEAD = 64 * 1024
 _MOST_TRIED = 16
@@ -17,7 +17,7 @@ def script_on_disk(paths: Sequence[str], uid: int | None) -> str | None:
 
     def look() -> None:
         for path in paths[:_MOST_TRIED]:
-            with contextlib.suppress(OSError, ValueError), Access(uid, ()).open(path) as file:
+            with contextlib.suppress(OSError, ValueError), FileAccess(uid, ()).open(path) as file:
                 if (head := file.read(_LONGEST_HEAD)).startswith(b"#!"):
                     found.append(head.decode(errors="surrogateescape"))
                     return
