@@ -10,7 +10,7 @@ from itertools import pairwise
 import pytest
 
 from gpu_attribution.blueprint.collectors.local.dating import DatedLog
-from gpu_attribution.blueprint.collectors.local.fault_search import merged, only
+from gpu_attribution.blueprint.collectors.local.fault_search import keep_spans, merge_spans
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
 from helpers.builders.node_logs import (
     BLAMED,
@@ -257,7 +257,7 @@ def test_the_lines_that_are_kept_keep_their_numbers():
     for _ in range(200):
         cuts, kept = sorted({0, 60, *rng.sample(range(60), 6)}), sorted(rng.sample(range(60), 12))
         blocks = [(ends[low], b"".join(lines[low:high])) for low, high in pairwise(cuts)]
-        text = b"".join(only(blocks, merged((ends[each], ends[each + 1]) for each in kept)))
+        text = b"".join(keep_spans(blocks, merge_spans((ends[each], ends[each + 1]) for each in kept)))
         assert text == b"".join(lines[each] if each in kept else b"\n" for each in range(kept[-1] + 1))
 
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
-from gpu_attribution.blueprint.collectors.local.reading import END_OF_A_LARGE_LOG
+from gpu_attribution.blueprint.collectors.local.reading import LARGE_LOG_END_SUFFIX
 from gpu_attribution.blueprint.core.backend import RetrySettings
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Collector, Question, Request
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
@@ -74,7 +74,7 @@ def look_further(
         if hasattr(collector, "look_further") and name not in failed
     }
     found = collect(able, attempt, timezone)
-    replaced = {piece.header.source + end for piece in found.pieces for end in ("", END_OF_A_LARGE_LOG)}
+    replaced = {piece.header.source + end for piece in found.pieces for end in ("", LARGE_LOG_END_SUFFIX)}
     # Each collector keeps one entry under its name, which fails if its second look did.
     failed = {each.collector for each in found.coverage if each.status == "error"}
     coverage = [replace(e, status="error") if e.collector in failed and not e.source else e for e in first.coverage]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from gpu_attribution.blueprint.collectors.clusters import sources_with_refusals
 from gpu_attribution.blueprint.collectors.local.reading import DENIED
-from gpu_attribution.blueprint.collectors.local.sharing import with_shared_marked
+from gpu_attribution.blueprint.collectors.local.sharing import mark_shared_logs
 from gpu_attribution.blueprint.collectors.runner import Collected, Collectors, collect, look_further
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, BackendError
@@ -161,7 +161,7 @@ class Pipeline:
         if attempt.workload.scheduler in (STATIC, KUEUE):
             return list(pieces)
         scheduler = self.scheduler[self.scheduler.name_for(attempt.workload.id or "")]
-        return with_shared_marked(pieces, attempt, scheduler, self.config.files.job_logs, by_anyone=by_anyone)
+        return mark_shared_logs(pieces, attempt, scheduler, self.config.files.job_logs, by_anyone=by_anyone)
 
     def _with_other_users_jobs(self, outcome: Outcome) -> Outcome:
         """Listing every user's jobs is slow, so it is done only before a job's log alone blames a node."""

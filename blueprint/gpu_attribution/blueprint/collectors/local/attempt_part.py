@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.collectors.local.dating import DatedLog, Gap
+from gpu_attribution.blueprint.collectors.local.dating import DatedLog, UndatedGap
 from gpu_attribution.engine.text.patterns import MASK_DIGITS
 
 _SLURMS_OWN_LINES = re.compile(rb"(?:(?: *\d+: )?(?:srun|slurmstepd)\b.*\n)*")
@@ -13,7 +13,7 @@ _LONGEST_TEARDOWN = 2**20
 _LONGEST_FIRST_LINE = 400
 
 
-class Seam(NamedTuple):
+class Boundary(NamedTuple):
     """Where one run's lines certainly end, and from where on the next run is given them."""
 
     end: int
@@ -22,28 +22,28 @@ class Seam(NamedTuple):
     uncertain: bool = False
 
 
-def seam_at(log: DatedLog, time: float, starts: Sequence[float], appends: bool) -> Seam:
+def seam_at(log: DatedLog, time: float, starts: Sequence[float], appends: bool) -> Boundary:
     """Between what was written before a moment and after it. `starts` are those of all the job's attempts."""
     gap = log.gap_at(time)
     low = gap.before.end if gap.before else 0
     # Dates may be in another zone, so only Slurm's notice of the earlier run's end shows that the log was not emptied.
     if not appends and not _NOTICE_OF_A_REQUEUE.search(log.read(max(0, low - _LONGEST_TEARDOWN), low)):
-        return Seam(0, 0)
+        return Boundary(0, 0)
     # A batch script begins each run with the same line.
     restarts = _repeats_of_first_line(log, low, gap.after.end if gap.after else log.size, len(starts))
     due = [start for start in starts[1:] if _holds(gap, start)]
     if len(restarts) == len(due) and time in due:
-        return Seam(restarts[due.index(time)], restarts[due.index(time)])
+        return Boundary(restarts[due.index(time)], restarts[due.index(time)])
     if gap.before is None:
-        return Seam(0, 0, uncertain=gap.after is None or gap.after.start > 0)
+        return Boundary(0, 0, uncertain=gap.after is None or gap.after.start > 0)
     # The lines in between may be either run's. Given the dated line above them, the engine takes them with doubt.
     teardown = _SLURMS_OWN_LINES.match(
         log.read(low, min(low + _LONGEST_TEARDOWN, gap.after.start if gap.after else log.size))
     )
-    return Seam(low + (teardown.end() if teardown else 0), gap.before.start)
+    return Boundary(low + (teardown.end() if teardown else 0), gap.before.start)
 
 
-def _holds(gap: Gap, time: float) -> bool:
+def _holds(gap: UndatedGap, time: float) -> bool:
     return (gap.before is None or gap.before.time < time) and (gap.after is None or time <= gap.after.time)
 
 

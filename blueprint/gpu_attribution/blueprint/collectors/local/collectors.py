@@ -16,9 +16,9 @@ from gpu_attribution.blueprint.collectors.local import leftovers
 from gpu_attribution.blueprint.collectors.local.central import CentralLog
 from gpu_attribution.blueprint.collectors.local.dating import DatedLog
 from gpu_attribution.blueprint.collectors.local.fault_search import FaultSearch
-from gpu_attribution.blueprint.collectors.local.further import FurtherLook, days_around, usual_span
-from gpu_attribution.blueprint.collectors.local.ownership import Part, own_part
-from gpu_attribution.blueprint.collectors.local.reading import Reading
+from gpu_attribution.blueprint.collectors.local.further import SecondLook, days_around, usual_span
+from gpu_attribution.blueprint.collectors.local.ownership import LogPart, own_part
+from gpu_attribution.blueprint.collectors.local.reading import FileReader
 from gpu_attribution.blueprint.collectors.local.rotation import with_rotated
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.connectors import Attempt, Question, Request
@@ -42,13 +42,13 @@ class JobFiles:
         attempt = request.attempt
         named = [each for each in attempt.logs if each != os.devnull]
         access = FileAccess(_uid(attempt), [root.resolve() for root in self.settings.roots])
-        reading = Reading(self.settings, self.ruleset, request, access, _how_to_supply(attempt))
+        reading = FileReader(self.settings, self.ruleset, request, access, _how_to_supply(attempt))
         found = dumped = False
 
-        def choose(match: path_templates.PathMatch, log: DatedLog, modified: float, *, appends: bool) -> Part | str:
+        def choose(match: path_templates.PathMatch, log: DatedLog, modified: float, *, appends: bool) -> LogPart | str:
             nonlocal dumped
             part = own_part(request, match.path, log, modified, appends)
-            dumped = dumped or (isinstance(part, Part) and leftovers.tells_of_dumps(log, part))
+            dumped = dumped or (isinstance(part, LogPart) and leftovers.tells_of_dumps(log, part))
             return part
 
         # A program that writes its own log may well add to it in each attempt.
@@ -80,9 +80,9 @@ class NodeFiles:
         # By node, or None for a log of all nodes: when the logs that were too old to read were last written.
         stale: dict[str | None, float] = {}
 
-        def choose(match: path_templates.PathMatch, log: DatedLog, modified: float) -> Part | str:
+        def choose(match: path_templates.PathMatch, log: DatedLog, modified: float) -> LogPart | str:
             if span := usual_span(request, log, modified):
-                return Part(*span)
+                return LogPart(*span)
             stale[match.node] = max(stale.get(match.node, 0), modified)
             return ""
 
@@ -100,7 +100,7 @@ class NodeFiles:
 
     def look_further(self, request: Request, question: Question) -> Iterator[Observation | Coverage]:
         reading = self._reading(request)
-        look = FurtherLook(reading, self._search, request, question, self.domains)
+        look = SecondLook(reading, self._search, request, question, self.domains)
         return look.run(with_rotated(reading.matches(self.settings.node_logs)))
 
     def clock_offsets(self, request: Request) -> Iterator[tuple[str, float]]:
@@ -122,10 +122,10 @@ class NodeFiles:
     def _folders(self) -> list[str]:
         return list(dict.fromkeys(map(path_templates.fixed_folder, self.settings.node_logs)))
 
-    def _reading(self, request: Request) -> Reading:
+    def _reading(self, request: Request) -> FileReader:
         # The operator wrote these paths, so their folders need not be named again as roots.
         access = FileAccess(None, [root.resolve() for root in (*self.settings.roots, *map(Path, self._folders))])
-        return Reading(self.settings, self.ruleset, request, access)
+        return FileReader(self.settings, self.ruleset, request, access)
 
 
 def _unmounted(folders: Iterable[str], *, may_be_empty: bool = True) -> Iterator[Coverage]:

@@ -21,17 +21,17 @@ _SLURM_NOTICE = b"CANCELLED AT "
 TimeReader = Callable[[bytes], float | None]
 
 
-class Dated(NamedTuple):
+class DatedLine(NamedTuple):
     start: int
     end: int
     time: float
 
 
-class Gap(NamedTuple):
+class UndatedGap(NamedTuple):
     """The undated lines in which a moment falls."""
 
-    before: Dated | None
-    after: Dated | None
+    before: DatedLine | None
+    after: DatedLine | None
 
 
 class DatedLog:
@@ -97,14 +97,14 @@ class DatedLog:
             yield offset, block[:end]
             offset, rest = offset + end, block[end:]
 
-    def first_dated_in(self, block: bytes, position: int) -> Dated | None:
+    def first_dated_in(self, block: bytes, position: int) -> DatedLine | None:
         """With offsets in the block."""
         for first, last in _candidates(block, position):
             if (time := self._time_of(block[first : min(last, first + _HEAD)])) is not None:
-                return Dated(first, last, time)
+                return DatedLine(first, last, time)
         return None
 
-    def gap_at(self, time: float) -> Gap:
+    def gap_at(self, time: float) -> UndatedGap:
         """By halving, so a log that is out of order gives one of the places that fit."""
         before = after = None
         low, high = 0, self.size
@@ -115,12 +115,12 @@ class DatedLog:
                 before, low = line, line.end
             else:
                 after, high = line or after, middle
-        return Gap(before, after)
+        return UndatedGap(before, after)
 
     def lines_before(self, offset: int) -> int:
         return sum(block.count(b"\n") for _, block in self.blocks(0, offset, 2**22))
 
-    def _first_dated(self, start: int, before: int) -> Dated | None:
+    def _first_dated(self, start: int, before: int) -> DatedLine | None:
         """Of the lines that begin from `start` until `before`."""
         begins_a_line = start == 0 or self.read(start - 1, start) == b"\n"
         for offset, block in self.blocks(start, self.size):
@@ -128,7 +128,7 @@ class DatedLog:
                 break
             position = 0 if begins_a_line else block.find(b"\n") + 1 or len(block)
             if line := self.first_dated_in(block, position):
-                found = Dated(offset + line.start, offset + line.end, line.time)
+                found = DatedLine(offset + line.start, offset + line.end, line.time)
                 return found if found.start < before else None
             begins_a_line = block.endswith(b"\n")
         return None

@@ -51,7 +51,7 @@ class FaultSearch:
                 low = block.rfind(b"\n", 0, max(0, start - _CONTEXT)) + 1
                 found.append((offset + low, offset + (block.find(b"\n", end + _CONTEXT) + 1 or len(block))))
         # The dates in between show the engine where a year turns, in a log that prints none.
-        return merged([*current, *earlier, *marks]) if current or earlier else []
+        return merge_spans([*current, *earlier, *marks]) if current or earlier else []
 
     def _dated_hits(self, log: DatedLog, block: bytes) -> Iterator[tuple[int, int, float]]:
         """Each line that a signature may know. One from before the clock was set extends to the next dated line."""
@@ -66,7 +66,7 @@ class FaultSearch:
             yield (start, dated.end, dated.time) if dated else (start, done, float("-inf"))
 
 
-def merged(spans: Iterable[Span]) -> list[Span]:
+def merge_spans(spans: Iterable[Span]) -> list[Span]:
     joined: list[Span] = []
     for start, end in sorted(spans):
         if joined and start <= joined[-1][1]:
@@ -76,7 +76,7 @@ def merged(spans: Iterable[Span]) -> list[Span]:
     return joined
 
 
-def only(blocks: Blocks, spans: Sequence[Span]) -> Iterator[bytes]:
+def keep_spans(blocks: Blocks, spans: Sequence[Span]) -> Iterator[bytes]:
     """The lines between the spans are left empty, so that the rest keep their numbers."""
     ahead = deque(spans)
     for offset, block in blocks:

@@ -12,8 +12,15 @@ from gpu_attribution.blueprint.collectors import clusters
 from gpu_attribution.blueprint.collectors.conditions import LOOK_BACK_SECONDS, WIDEST_ZONE_GAP
 from gpu_attribution.blueprint.collectors.local.central import CentralLog
 from gpu_attribution.blueprint.collectors.local.dating import DatedLog
-from gpu_attribution.blueprint.collectors.local.fault_search import Blocks, FaultSearch, Span, Wanted, merged, only
-from gpu_attribution.blueprint.collectors.local.reading import SMALL, Reading
+from gpu_attribution.blueprint.collectors.local.fault_search import (
+    Blocks,
+    FaultSearch,
+    Span,
+    Wanted,
+    keep_spans,
+    merge_spans,
+)
+from gpu_attribution.blueprint.collectors.local.reading import SMALL_FILE_BYTES, FileReader
 from gpu_attribution.blueprint.core.connectors import Question, Request
 from gpu_attribution.blueprint.core.path_templates import PathMatch
 from gpu_attribution.blueprint.evidence.files.streams import describe_error
@@ -36,7 +43,7 @@ def usual_span(request: Request, log: DatedLog, modified: float) -> Span | None:
     since, until = days_around(request)
     if modified < since:
         return None
-    if log.size <= SMALL:
+    if log.size <= SMALL_FILE_BYTES:
         return 0, log.size
     if log.is_packed:
         first = log.first_dated_in(next(log.unpacked_blocks(_SMALLEST_BLOCK), (0, b""))[1], 0)
@@ -59,9 +66,9 @@ class _OutOfTime(Exception):
     pass
 
 
-class FurtherLook:
+class SecondLook:
     def __init__(
-        self, reading: Reading, search: FaultSearch, request: Request, question: Question, domains: clusters.Domains
+        self, reading: FileReader, search: FaultSearch, request: Request, question: Question, domains: clusters.Domains
     ) -> None:
         self._reading, self._search, self._domains = reading, search, domains
         self._request, self._question = request, question
@@ -145,7 +152,7 @@ class FurtherLook:
             yield each
 
     def _copy(self, file: _File, cleaned: Callable[[bytes], bytes], spool: Spool) -> Iterator[Observation]:
-        if not (spans := merged([file.usual, *file.added])):
+        if not (spans := merge_spans([file.usual, *file.added])):
             return
         with self._reading.open(file.match.path) as (log, status):
             _require_same(file, status)
@@ -166,7 +173,7 @@ def _require_same(file: _File, status: os.stat_result) -> None:
 
 
 def _text(log: DatedLog, spans: Sequence[Span]) -> Iterator[bytes]:
-    return only(_blocks(log, [(0, spans[-1][1])]), spans)
+    return keep_spans(_blocks(log, [(0, spans[-1][1])]), spans)
 
 
 def _blocks(log: DatedLog, spans: Sequence[Span]) -> Blocks:

@@ -5,7 +5,7 @@ import pwd
 from collections.abc import Iterator
 
 from gpu_attribution.blueprint.collectors.local.dating import DatedLog
-from gpu_attribution.blueprint.collectors.local.ownership import Part
+from gpu_attribution.blueprint.collectors.local.ownership import LogPart
 from gpu_attribution.blueprint.core.connectors import Request
 from gpu_attribution.blueprint.core.path_templates import PathMatch, escape_template
 
@@ -18,7 +18,7 @@ _TAIL_BYTES = 2**20
 _CLOCK_SLACK = 60
 
 
-def tells_of_dumps(log: DatedLog, part: Part) -> bool:
+def tells_of_dumps(log: DatedLog, part: LogPart) -> bool:
     tail = log.read(max(part.start, part.end - _TAIL_BYTES), part.end)
     return any(sign in tail for sign in _SIGNS_OF_A_DUMP)
 
@@ -30,9 +30,9 @@ def usual_places(uid: int | None, *, dumped: bool) -> Iterator[str]:
             yield from (escape_template(pwd.getpwuid(uid).pw_dir) + name for name in _DUMPS_IN_HOME)
 
 
-def if_written_by(request: Request, _: PathMatch, file: DatedLog, modified: float) -> Part | str:
+def if_written_by(request: Request, _: PathMatch, file: DatedLog, modified: float) -> LogPart | str:
     if modified < request.start.timestamp() - _CLOCK_SLACK:
         return ""
     if request.workload.end and modified > request.end.timestamp() + _CLOCK_SLACK:
         return "written after this attempt had ended"
-    return Part(0, file.size)
+    return LogPart(0, file.size)

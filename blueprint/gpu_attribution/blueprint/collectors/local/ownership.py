@@ -19,7 +19,7 @@ _NOTICE_OF_SLURM = re.compile(rb"\*\*\* (?:JOB|STEP) (\d+)\S* ON \S+ CANCELLED A
 _TAIL = 2**20
 
 
-class Part(NamedTuple):
+class LogPart(NamedTuple):
     start: int
     end: int
     # Its undated lines may be an earlier run's.
@@ -29,7 +29,7 @@ class Part(NamedTuple):
     shared: bool = False
 
 
-def own_part(request: Request, path: str, log: DatedLog, modified: float, appends: bool) -> Part | str:
+def own_part(request: Request, path: str, log: DatedLog, modified: float, appends: bool) -> LogPart | str:
     """The attempt's part, or the reason that there is none."""
     attempt, workload = request.attempt, request.workload
     began, starts = request.start.timestamp(), [start.timestamp() for start in attempt.all_starts]
@@ -37,7 +37,7 @@ def own_part(request: Request, path: str, log: DatedLog, modified: float, append
         return "last written before this attempt began"
     shared = not names_the_job(attempt, path)
     if not log.size or log.is_packed:  # a packed log cannot be divided
-        return Part(0, log.size, uncertain=shared or len(starts) > 1)
+        return LogPart(0, log.size, uncertain=shared or len(starts) > 1)
     zone = None if shared else _other_zone(log, starts or [began], modified, appends)
     log = log.in_zone(zone) if zone else log
 
@@ -61,7 +61,7 @@ def own_part(request: Request, path: str, log: DatedLog, modified: float, append
             end = after.start
     written_before = start > 0 and (workload.attempt or 1) == 1
     by_another = shared and (written_before or written_later or _names_another_job(attempt, log))
-    return Part(start, end, uncertain, zone, by_another)
+    return LogPart(start, end, uncertain, zone, by_another)
 
 
 def _names_another_job(attempt: Attempt, log: DatedLog) -> bool:

@@ -8,8 +8,8 @@ from functools import cache
 from itertools import chain
 
 from gpu_attribution.blueprint.collectors.local.dating import DatedLog
-from gpu_attribution.blueprint.collectors.local.ownership import Part
-from gpu_attribution.blueprint.collectors.local.region import Region
+from gpu_attribution.blueprint.collectors.local.ownership import LogPart
+from gpu_attribution.blueprint.collectors.local.region import FileRegion
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.connectors import Request
 from gpu_attribution.blueprint.core.file_access import FileAccess
@@ -24,20 +24,20 @@ from gpu_attribution.engine.text.prefix import Prefixes
 
 DENIED = "permission denied"
 # Follows the path in the name of the second of the two parts in which such a log is read.
-END_OF_A_LARGE_LOG = " (end)"
+LARGE_LOG_END_SUFFIX = " (end)"
 
-MOST_FILES = 200_000
+MAX_FILES = 200_000
 # Up to here a file is copied at once, so that nothing can change it while the job is diagnosed.
-SMALL = 2**20
+SMALL_FILE_BYTES = 2**20
 _MOST_COPIED = 64 * 2**20
 _MOST_COUNTED = 256 * 2**20
 _MOST_NOTES = 20
 
 # Gives the part of a log to read, or the reason that there is none; an empty one is not worth telling.
-_Chooser = Callable[[path_templates.PathMatch, DatedLog, float], Part | str]
+_Chooser = Callable[[path_templates.PathMatch, DatedLog, float], LogPart | str]
 
 
-class Reading:
+class FileReader:
     """One collector's pass over one job's files."""
 
     def __init__(
@@ -74,8 +74,8 @@ class Reading:
     def read(self, matches: Iterable[path_templates.PathMatch], choose: _Chooser) -> Iterator[Observation | Coverage]:
         for match in matches:
             self._request.seconds_left()
-            if len(self._seen) == MOST_FILES:
-                yield Coverage(collector="", status="partial", error=f"only the first {MOST_FILES:,} files were read")
+            if len(self._seen) == MAX_FILES:
+                yield Coverage(collector="", status="partial", error=f"only the first {MAX_FILES:,} files were read")
                 return
             try:
                 yield from self._read_one(match, choose)
@@ -106,17 +106,17 @@ class Reading:
             if min(part.end - part.start, status.st_blocks * 512) > 2 * half and not log.is_packed:
                 spans = {
                     match.path: (part.start, part.start + half),
-                    match.path + END_OF_A_LARGE_LOG: (part.end - half, part.end),
+                    match.path + LARGE_LOG_END_SUFFIX: (part.end - half, part.end),
                 }
                 yield from self._note("partial", match.path, "only its two ends were read (files.max_log_mib)")
             for source, (start, end) in spans.items():
-                small = end - start <= SMALL and self._copied < _MOST_COPIED
+                small = end - start <= SMALL_FILE_BYTES and self._copied < _MOST_COPIED
                 self._copied += small * (end - start)
                 yield Observation(
                     source=source,
                     stream=self._spool.stream([self._spool.add(log.read(start, end))])
                     if small
-                    else Region(self._access, match.path, status.st_ino, start, end, self._settings.timeout),
+                    else FileRegion(self._access, match.path, status.st_ino, start, end, self._settings.timeout),
                     node=match.node,
                     rank=match.rank,
                     timezone=part.timezone,

@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.core.file_access import FileAccess
 
 
 @dataclass
-class Region:
+class FileRegion:
     access: FileAccess
     path: str
     inode: int
@@ -35,7 +35,7 @@ class Region:
         self.position = offset + len(data) - self.start
         return data
 
-    def again(self) -> "Region":
+    def again(self) -> "FileRegion":
         return replace(self, position=0)
 
     def _read(self, offset: int, size: int, result: Future[tuple[int, bytes]]) -> None:

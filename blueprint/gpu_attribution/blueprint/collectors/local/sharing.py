@@ -8,13 +8,13 @@ from os.path import realpath
 from pathlib import Path
 
 from gpu_attribution.blueprint.collectors.local.ownership import names_the_job
-from gpu_attribution.blueprint.collectors.local.reading import END_OF_A_LARGE_LOG
+from gpu_attribution.blueprint.collectors.local.reading import LARGE_LOG_END_SUFFIX
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Scheduler
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 
 
-def with_shared_marked(
+def mark_shared_logs(
     pieces: Sequence[EvidenceItem], attempt: Attempt, scheduler: Scheduler, job_logs: Sequence[str], *, by_anyone: bool
 ) -> list[EvidenceItem]:
     """Nothing in a log need show a second writer, so the scheduler is asked where a path lacks the job's id.
@@ -22,7 +22,7 @@ def with_shared_marked(
     It is asked about the jobs of the same user; with `by_anyone`, about all jobs, if others can write to the file.
     """
     paths = {
-        piece.header.source: piece.header.source.removesuffix(END_OF_A_LARGE_LOG)
+        piece.header.source: piece.header.source.removesuffix(LARGE_LOG_END_SUFFIX)
         for piece in pieces
         if piece.header.collector == "job_files" and piece.header.kind == "log"
     }

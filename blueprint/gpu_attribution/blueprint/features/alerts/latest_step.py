@@ -11,7 +11,7 @@ from heapq import nlargest
 from itertools import chain, islice
 
 from gpu_attribution.blueprint.collectors.breaker import with_breakers
-from gpu_attribution.blueprint.collectors.local.reading import MOST_FILES
+from gpu_attribution.blueprint.collectors.local.reading import MAX_FILES
 from gpu_attribution.blueprint.collectors.runner import collect
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.config import Config
@@ -43,7 +43,7 @@ class LogTails:
         patterns = (*attempt.logs, *self.settings.job_logs)
         matches = chain.from_iterable(path_templates.expand(each, values, attempt.workload.nodes) for each in patterns)
         written = {}
-        for match in islice(matches, MOST_FILES):
+        for match in islice(matches, MAX_FILES):
             request.seconds_left()
             with contextlib.suppress(OSError, ValueError), access.open(match.path) as file:
                 written[match.path] = os.fstat(file.fileno()).st_mtime
