@@ -5,12 +5,12 @@ from pathlib import PurePosixPath
 import pytest
 from pydantic import ValidationError
 
-from gpu_attribution.blueprint.collectors.loki.client import Entry
-from gpu_attribution.blueprint.collectors.loki.job_lines import JobLines
-from gpu_attribution.blueprint.collectors.loki.logs import Logs
-from gpu_attribution.blueprint.collectors.loki.node_lines import as_syslog
+from gpu_attribution.blueprint.collectors.loki.client import LokiEntry
+from gpu_attribution.blueprint.collectors.loki.job_lines import JobLineDater
+from gpu_attribution.blueprint.collectors.loki.logs import LogBuilder
+from gpu_attribution.blueprint.collectors.loki.node_lines import format_as_syslog
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
-from gpu_attribution.blueprint.collectors.loki.unwrap import Message, unwrap
+from gpu_attribution.blueprint.collectors.loki.unwrap import EntryMessage, unwrap
 from gpu_attribution.blueprint.core import logql
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.settings.loki import LokiOutputSettings, LokiSettings, LokiStream
@@ -74,12 +74,12 @@ def test_metadata_is_matched_whole_in_the_pipeline():
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"log": json.dumps({"msg": "failed", "error": "no space"}) + "\n"}, Message("failed\nno space")),
-        ({"MESSAGE": [88, 105, 100, 255], "_TRANSPORT": "kernel"}, Message("Xid\ufffd", "kernel")),
-        ({"body": {"text": "nested"}}, Message("nested")),
-        ({"log": "\n"}, Message("")),
-        ({"log": "{torn"}, Message("{torn")),
-        ({"message": 3}, Message('{"message": 3}')),
+        ({"log": json.dumps({"msg": "failed", "error": "no space"}) + "\n"}, EntryMessage("failed\nno space")),
+        ({"MESSAGE": [88, 105, 100, 255], "_TRANSPORT": "kernel"}, EntryMessage("Xid\ufffd", "kernel")),
+        ({"body": {"text": "nested"}}, EntryMessage("nested")),
+        ({"log": "\n"}, EntryMessage("")),
+        ({"log": "{torn"}, EntryMessage("{torn")),
+        ({"message": 3}, EntryMessage('{"message": 3}')),
     ],
 )
 def test_unwrapping(record, message):
@@ -89,16 +89,16 @@ def test_unwrapping(record, message):
 @pytest.mark.parametrize(
     ("message", "lines"),
     [
-        (Message("Mar  4 04:00:00 its-own-name systemd[1]: Started"), ["systemd[1]: Started"]),
-        (Message("<4>1 2026-03-04T04:00:00Z gpu-1 kernel - - - NVRM: Xid"), ["kernel: NVRM: Xid"]),
-        (Message("NVRM: Xid\nmore", "kernel"), ["kernel: NVRM: Xid", "kernel: more"]),
-        (Message("up", "NetworkManager"), ["networkmanager: up"]),
-        (Message("[12.000001] NVRM: Xid"), ["unknown: [12.000001] NVRM: Xid"]),
+        (EntryMessage("Mar  4 04:00:00 its-own-name systemd[1]: Started"), ["systemd[1]: Started"]),
+        (EntryMessage("<4>1 2026-03-04T04:00:00Z gpu-1 kernel - - - NVRM: Xid"), ["kernel: NVRM: Xid"]),
+        (EntryMessage("NVRM: Xid\nmore", "kernel"), ["kernel: NVRM: Xid", "kernel: more"]),
+        (EntryMessage("up", "NetworkManager"), ["networkmanager: up"]),
+        (EntryMessage("[12.000001] NVRM: Xid"), ["unknown: [12.000001] NVRM: Xid"]),
     ],
 )
 def test_a_nodes_entry_becomes_syslog(message, lines):
     expected = [f"2026-03-04T12:00:00.000000+00:00 gpu-1 {line}" for line in lines]
-    assert as_syslog(NOON, "gpu-1", message, Hosts(["gpu-1"])).splitlines() == expected
+    assert format_as_syslog(NOON, "gpu-1", message, Hosts(["gpu-1"])).splitlines() == expected
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_a_nodes_entry_becomes_syslog(message, lines):
     ],
 )
 def test_a_time_goes_below_an_undated_line_but_not_between_lines_that_are_read_together(entries, dated):
-    lines = JobLines()
+    lines = JobLineDater()
     below = {
         second: lines.render(NOON + int(second * 10**9), text).removeprefix(f"{text}\n")
         for second, text in reversed(entries.items())
@@ -123,9 +123,9 @@ def test_a_time_goes_below_an_undated_line_but_not_between_lines_that_are_read_t
 def test_sources_are_distinct_safe_paths_whatever_the_order_of_arrival():
     def sources(names):
         stream = LokiStream(**JOB)
-        logs = Logs(stream, JobQueries(stream, Attempt(workload=Workload(id="77"))), "UTC", Spool())
+        logs = LogBuilder(stream, JobQueries(stream, Attempt(workload=Workload(id="77"))), "UTC", Spool())
         for name in names:
-            logs.prepend(Entry(NOON, f"{name}\ud800", {"filename": name}, {}))
+            logs.prepend(LokiEntry(NOON, f"{name}\ud800", {"filename": name}, {}))
         return {each.source: each.stream.read(1000) for each in logs.finish()}
 
     names = ["/a/out.log", "/b/out.log", "/b/OUT.log", "..", "../../x", "a\\b\n", "n" * 500]

@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 import httpx
 import pytest
 
-from gpu_attribution.blueprint.collectors.loki.client import own_request
+from gpu_attribution.blueprint.collectors.loki.client import standalone_request
 from gpu_attribution.blueprint.collectors.loki.collector import LokiCollector
 from gpu_attribution.blueprint.collectors.runner import collect
 from gpu_attribution.blueprint.core.connectors import Attempt
@@ -141,7 +141,7 @@ def test_ids_names_and_clusters_stay_text(site, name):
     attempt = site.attempt(id=name, nodes=(name,), cluster=name)
     for kind in ("job", "node"):
         settings = site.settings(kind, cluster_label="cluster")
-        request = replace(own_request(settings), attempt=attempt, start=site.start)
+        request = replace(standalone_request(settings), attempt=attempt, start=site.start)
         [found] = LokiCollector(settings).collect(request)
         assert re.findall("ours|theirs", found.stream.read(10_000).decode()) == ["ours"]
         assert re.fullmatch(r"loki/log/[\w.-]+", found.source)

@@ -11,8 +11,8 @@ from typing import Any
 import httpx
 from logging_loki.emitter import LokiEmitterV1
 
-from gpu_attribution.blueprint.collectors.loki.client import PUSH_PATH, LokiClient, Refused, own_request
-from gpu_attribution.blueprint.collectors.loki.paging import Reading, Span
+from gpu_attribution.blueprint.collectors.loki.client import PUSH_PATH, LokiClient, LokiError, standalone_request
+from gpu_attribution.blueprint.collectors.loki.paging import PagedReader, TimeSpan
 from gpu_attribution.blueprint.collectors.loki.times import SECOND, nanoseconds
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import BackendError
@@ -33,7 +33,7 @@ class _Session:
         self._settings, self._client = settings, client
 
     def post(self, url: str, json: Mapping[str, Any]) -> httpx.Response:
-        answer = self._client.post(own_request(self._settings), url, json=json)
+        answer = self._client.post(standalone_request(self._settings), url, json=json)
         if answer.status_code != httpx.codes.NO_CONTENT:
             raise BackendError(_NOT_LOKI)
         return answer
@@ -71,7 +71,7 @@ class LokiOutput:
             labels, line = self._labels(record), _line(record, self._settings.max_line_bytes)
             try:
                 self._push(labels, _created(record), line)
-            except Refused as refusal:
+            except LokiError as refusal:
                 if not _TOO_LATE.search(refusal.text):
                     raise
                 if not self._is_there(record, labels):
@@ -83,7 +83,7 @@ class LokiOutput:
             self._session.post(PUSH_PATH, json={"streams": []})
         except BackendError as error:
             # Newer versions refuse a push of nothing, but only once it has passed authentication.
-            if not (isinstance(error, Refused) and "at least one valid stream" in error.text):
+            if not (isinstance(error, LokiError) and "at least one valid stream" in error.text):
                 yield Check("loki output", "failed", str(error))
                 return
         yield Check("loki output", "ok", f"{self._settings.url} takes pushes")
@@ -99,7 +99,9 @@ class LokiOutput:
     def _is_there(self, record: Mapping[str, Any], labels: Mapping[str, str]) -> bool:
         selector = ", ".join(f"{name}={quote(value)}" for name, value in labels.items())
         opening = _dumps({"id": record["id"]}).removesuffix("}") + ","
-        reading = Reading(self._client, own_request(self._settings), Span(_created(record), time.time_ns()))
+        reading = PagedReader(
+            self._client, standalone_request(self._settings), TimeSpan(_created(record), time.time_ns())
+        )
         entries = reading.newest_first([f"{{{selector}}} |= {quote(opening)}"])
         return any(entry.line.startswith(opening) for entry in entries)
 

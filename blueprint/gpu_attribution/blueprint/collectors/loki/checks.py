@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from gpu_attribution.blueprint.collectors.clusters import CLUSTER_LABELS, Domains, domain_of
-from gpu_attribution.blueprint.collectors.loki.client import Entry, LokiClient, Refused, own_request
-from gpu_attribution.blueprint.collectors.loki.queries import JobQueries, build
+from gpu_attribution.blueprint.collectors.loki.client import LokiClient, LokiEntry, LokiError, standalone_request
+from gpu_attribution.blueprint.collectors.loki.queries import JobQueries, build_query
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, SECOND, nanoseconds
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
@@ -25,7 +25,7 @@ def check_streams(
 ) -> Iterator[Check]:
     now = time.time_ns()
     try:
-        client.query(own_request(settings), '{job="attribution-check"}', now - 60 * SECOND, now, limit=1)
+        client.query(standalone_request(settings), '{job="attribution-check"}', now - 60 * SECOND, now, limit=1)
     except BackendError as error:
         yield Check("loki", "failed", str(error), "check `url`, `tenant` and the credentials under [loki]")
         return
@@ -37,14 +37,14 @@ def check_streams(
         try:
             yield from examination.run(recent)
         except BackendError as error:
-            bad_query = isinstance(error, Refused) and "parse error" in error.text
+            bad_query = isinstance(error, LokiError) and "parse error" in error.text
             yield examination.result("failed", str(error), "correct `selector` or `line_regex`" if bad_query else None)
 
 
 class _Examination:
     def __init__(self, settings: LokiSettings, client: LokiClient, stream: LokiStream, domains: Domains) -> None:
         self._settings, self._stream, self._domains = settings, stream, domains
-        self._query = partial(client.query, own_request(settings), direction="backward", limit=_SAMPLE_LINES)
+        self._query = partial(client.query, standalone_request(settings), direction="backward", limit=_SAMPLE_LINES)
         self.result = partial(Check, f"loki stream {stream.name}")
 
     def run(self, recent: Sequence[Attempt]) -> Iterator[Check]:
@@ -62,16 +62,16 @@ class _Examination:
             yield from self._other_labels(sample)
             yield self._match([attempt for attempt in recent if any(JobQueries(stream, attempt))], sample)
 
-    def _sample(self, *labels: str) -> list[Entry]:
+    def _sample(self, *labels: str) -> list[LokiEntry]:
         """The latest lines that have all of these labels where the settings say they are."""
         conditions = [LabelMatcher(label, "=~", "`.+`") for label in labels]
         indexed = [each for each in conditions if each.label not in self._stream.structured_metadata]
         if not any(each.narrows for each in (*self._stream.matchers, *indexed)):
             return []
-        now, query = time.time_ns(), build(self._stream, conditions, filtered=False)
+        now, query = time.time_ns(), build_query(self._stream, conditions, filtered=False)
         return self._query(query, now - _HOURS_BACK * HOUR, now).entries
 
-    def _other_labels(self, sample: list[Entry]) -> Iterator[Check]:
+    def _other_labels(self, sample: list[LokiEntry]) -> Iterator[Check]:
         stream = self._stream
         tie = [label for label in stream.tying_labels if sample[0].get(label)][:1]
         for setting in ("cluster_label", "namespace_label"):
@@ -92,14 +92,14 @@ class _Examination:
             summary = f"hosts are in several domains ({listed(domains)}), {repeats}"
             yield self.result("warning", summary, "set node_domains to the domains of this cluster's hosts")
 
-    def _why_absent(self, setting: str, labels: Sequence[str], sample: list[Entry]) -> tuple[str, str]:
+    def _why_absent(self, setting: str, labels: Sequence[str], sample: list[LokiEntry]) -> tuple[str, str]:
         for label in labels:
             if any(label in entry.metadata for entry in sample):
                 return f"{label} is structured metadata, not an indexed label", "add it to `structured_metadata`"
         present = sorted({printable(name) for entry in sample for name in (*entry.labels, *entry.metadata)})
         return f"recent lines have no label {' or '.join(labels)}", f"set `{setting}` to one of: {listed(present, 20)}"
 
-    def _match(self, attempts: list[Attempt], sample: list[Entry]) -> Check:
+    def _match(self, attempts: list[Attempt], sample: list[LokiEntry]) -> Check:
         stream, tried = self._stream, attempts[:_JOBS_TRIED]
         if not tried:
             return self.result("ok", "has recent lines; there is no recent job to try its labels on")
@@ -129,6 +129,6 @@ class _Examination:
         return any(any(map(job.owns, self._query(query, end - _HOURS_BACK * HOUR, end).entries)) for query in job)
 
 
-def _values(sample: list[Entry], labels: Sequence[str]) -> list[str]:
+def _values(sample: list[LokiEntry], labels: Sequence[str]) -> list[str]:
     values = {value for entry in sample for label in labels if (value := entry.get(label))}
     return sorted(shorten(printable(value), 80) for value in values)

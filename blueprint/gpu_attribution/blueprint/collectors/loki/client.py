@@ -36,7 +36,7 @@ _FIXES = {
 }
 
 
-class Entry(NamedTuple):
+class LokiEntry(NamedTuple):
     # Nanoseconds since the epoch.
     time: int
     line: str
@@ -47,16 +47,16 @@ class Entry(NamedTuple):
         return self.labels.get(label) or self.metadata.get(label) if label else None
 
 
-class Page(NamedTuple):
+class LokiPage(NamedTuple):
     # Oldest first.
-    entries: list[Entry]
+    entries: list[LokiEntry]
     # Nothing else in an answer shows that there is more.
     full: bool
     # Why it may lack entries that Loki holds.
     warnings: tuple[str, ...] = ()
 
 
-class Refused(BackendError):
+class LokiError(BackendError):
     def __init__(self, status: int, text: str) -> None:
         said = "" if text.lstrip().startswith("<") else shorten(printable(" ".join(text.split())), 300)
         fix = "set `tenant`" if "no org id" in text else _FIXES.get(status)
@@ -68,7 +68,7 @@ class Refused(BackendError):
         self.status, self.text = status, text
 
 
-def own_request(settings: HttpBackend) -> Request:
+def standalone_request(settings: HttpBackend) -> Request:
     """The time and retries for calls that collect for no job."""
     now, deadline = datetime.now(UTC), time.monotonic() + settings.timeout
     nobody = Attempt(workload=Workload())
@@ -93,14 +93,14 @@ class LokiClient:
         *,
         direction: Literal["forward", "backward"] = "forward",
         limit: int = DEFAULT_LIMIT,
-    ) -> Page:
+    ) -> LokiPage:
         """One page from `start` up to, but not including, `end`. It is made smaller until Loki will serve it."""
         limit = min(limit, self._server_limit)
         while True:
             form = {"query": query, "start": start, "end": end, "limit": limit, "direction": direction}
             try:
                 entries, warnings = _read(self.post(request, QUERY_PATH, data=form))
-            except Refused as refusal:
+            except LokiError as refusal:
                 if (stated := _SERVER_LIMIT.search(refusal.text)) and 0 < int(stated[1]) < limit:
                     limit = self._server_limit = int(stated[1])
                 elif _ANSWER_TOO_LARGE in refusal.text and limit > 1:
@@ -108,7 +108,7 @@ class LokiClient:
                 else:
                     raise
             else:
-                return Page(entries, len(entries) >= limit, warnings)
+                return LokiPage(entries, len(entries) >= limit, warnings)
 
     def post(self, request: Request, path: str, **body: Any) -> httpx.Response:
         return request.retry(partial(self._post_once, request, path, body))
@@ -131,7 +131,7 @@ class LokiClient:
             raise _unreachable(url, error) from error
         answer = httpx.Response(response.status_code, content=b"".join(blocks))
         if not answer.is_success:
-            raise Refused(answer.status_code, answer.text)
+            raise LokiError(answer.status_code, answer.text)
         return answer
 
     def _client(self) -> httpx.Client:
@@ -159,12 +159,12 @@ def _unreachable(url: str, error: Exception) -> BackendError:
     return BackendError(f"cannot reach {url} ({error}): check `url`, and that Loki is running", transient=True)
 
 
-def _read(answer: httpx.Response) -> tuple[list[Entry], tuple[str, ...]]:
+def _read(answer: httpx.Response) -> tuple[list[LokiEntry], tuple[str, ...]]:
     try:
         document = json.loads(answer.content.decode(errors="replace"))
         streams = document["data"]["result"] or []
         entries = [
-            Entry(int(stamp), line, stream["stream"], (more[0].get("structuredMetadata") or {}) if more else {})
+            LokiEntry(int(stamp), line, stream["stream"], (more[0].get("structuredMetadata") or {}) if more else {})
             for stream in sorted(streams, key=lambda stream: sorted(stream["stream"].items()))
             for stamp, line, *more in stream["values"]
         ]

@@ -8,7 +8,7 @@ from statistics import median
 
 from gpu_attribution.blueprint.collectors.conditions import launch_pattern
 from gpu_attribution.blueprint.collectors.loki.client import LokiClient
-from gpu_attribution.blueprint.collectors.loki.paging import Reading, Span
+from gpu_attribution.blueprint.collectors.loki.paging import PagedReader, TimeSpan
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, SECOND, nanoseconds
 from gpu_attribution.blueprint.collectors.loki.unwrap import unwrap
@@ -47,8 +47,8 @@ def launch_offsets(client: LokiClient, stream: LokiStream, request: Request) -> 
     if not (pattern := launch_pattern(request.attempt)):
         return {}
     job, start, end = JobQueries(stream, request.attempt), nanoseconds(request.start), nanoseconds(request.end)
-    span = Span(start - _HOURS_AHEAD * HOUR, start + _HOURS_AHEAD * HOUR)
-    reading = Reading(client, request, span, first_slice=span.end - span.start)
+    span = TimeSpan(start - _HOURS_AHEAD * HOUR, start + _HOURS_AHEAD * HOUR)
+    reading = PagedReader(client, request, span, first_slice=span.end - span.start)
     launches: defaultdict[str, list[int]] = defaultdict(list)
     for entry in islice(reading.newest_first(job.queries(line_regex=pattern)), _MOST_LAUNCHES):
         if node := job.node_of(entry):

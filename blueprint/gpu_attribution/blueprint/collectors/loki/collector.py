@@ -15,9 +15,9 @@ from gpu_attribution.blueprint.collectors.loki.checks import check_streams
 from gpu_attribution.blueprint.collectors.loki.client import LokiClient
 from gpu_attribution.blueprint.collectors.loki.clocks import launch_offsets, offsets_in, zone_errors
 from gpu_attribution.blueprint.collectors.loki.further import earlier_lines, later_lines
-from gpu_attribution.blueprint.collectors.loki.logs import Logs
-from gpu_attribution.blueprint.collectors.loki.origins import Origins, sort_out
-from gpu_attribution.blueprint.collectors.loki.paging import FIRST_SLICE, Reading, Span
+from gpu_attribution.blueprint.collectors.loki.logs import LogBuilder
+from gpu_attribution.blueprint.collectors.loki.origins import EntryOrigins, sort_out
+from gpu_attribution.blueprint.collectors.loki.paging import FIRST_SLICE, PagedReader, TimeSpan
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.times import SECOND, nanoseconds, rfc3339
 from gpu_attribution.blueprint.core.backend import Check
@@ -37,7 +37,7 @@ _note = partial(Coverage, collector="loki")
 
 
 class _Read(NamedTuple):
-    logs: Logs
+    logs: LogBuilder
     origins: set[clusters.Origin]
     notes: list[Coverage]
 
@@ -125,8 +125,8 @@ class LokiCollector:
     def _read(self, request: Request, spool: Spool, stream: LokiStream, ahead: int = 0) -> _Read:
         window = _window(request, stream)
         job = JobQueries(stream, request.attempt)
-        reading = Reading(self._client, request, window, FIRST_SLICE + window.end - nanoseconds(request.end))
-        logs, origins = Logs(stream, job, request.timezone, spool, ahead), Origins(stream, job, request)
+        reading = PagedReader(self._client, request, window, FIRST_SLICE + window.end - nanoseconds(request.end))
+        logs, origins = LogBuilder(stream, job, request.timezone, spool, ahead), EntryOrigins(stream, job, request)
         entries = filter(job.owns, reading.newest_first(job))
         for entry in islice(entries, self._settings.max_lines):
             logs.prepend(entry, origins.of(entry))
@@ -149,7 +149,7 @@ class LokiCollector:
         self, question: Question, request: Request, spool: Spool, stream: LokiStream, ahead: int = 0
     ) -> _Read:
         window, job = _window(request, stream), JobQueries(stream, request.attempt)
-        logs, origins = Logs(stream, job, request.timezone, spool, ahead), Origins(stream, job, request)
+        logs, origins = LogBuilder(stream, job, request.timezone, spool, ahead), EntryOrigins(stream, job, request)
         # The search is bounded by time as well.
         bounded = replace(request, deadline=time.monotonic() + request.seconds_left() / 2)
         found = [later_lines(self._client, bounded, stream, window.end, question.quiet)]
@@ -183,11 +183,11 @@ def _for_nodes(request: Request, nodes: Collection[str]) -> Request:
     return replace(request, attempt=replace(request.attempt, workload=workload))
 
 
-def _window(request: Request, stream: LokiStream) -> Span:
+def _window(request: Request, stream: LokiStream) -> TimeSpan:
     # The request's end belongs to the window, and Loki's does not.
     start, end = nanoseconds(request.start), nanoseconds(request.end) + 1
-    return Span(start - _CLOCK_SKEW, end + _CLOCK_SKEW) if stream.kind == "node" else Span(start, end)
+    return TimeSpan(start - _CLOCK_SKEW, end + _CLOCK_SKEW) if stream.kind == "node" else TimeSpan(start, end)
 
 
-def _warnings_of(reading: Reading) -> list[Coverage]:
+def _warnings_of(reading: PagedReader) -> list[Coverage]:
     return [_note(status="partial", error=f"{PARTIAL_ANSWER}: {each}") for each in sorted(reading.warnings)[:3]]

@@ -4,8 +4,8 @@ import re
 import time
 from dataclasses import replace
 
-from gpu_attribution.blueprint.collectors.loki.client import LokiClient, own_request
-from gpu_attribution.blueprint.collectors.loki.paging import Reading, Span
+from gpu_attribution.blueprint.collectors.loki.client import LokiClient, standalone_request
+from gpu_attribution.blueprint.collectors.loki.paging import PagedReader, TimeSpan
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, nanoseconds
 from gpu_attribution.blueprint.core.connectors import Attempt
@@ -30,10 +30,10 @@ def is_excluded(settings: LokiSettings, attempt: Attempt, node: str, quote: str)
     ]
     if not (words and workload.start):
         return False
-    span = Span(
+    span = TimeSpan(
         nanoseconds(workload.start) - _MARGIN, nanoseconds(workload.end) + _MARGIN if workload.end else time.time_ns()
     )
-    reading = Reading(LokiClient(settings), own_request(settings), span, first_slice=span.end - span.start)
+    reading = PagedReader(LokiClient(settings), standalone_request(settings), span, first_slice=span.end - span.start)
     of_node = replace(attempt, workload=replace(workload, nodes=(node,)))
     for label in dict.fromkeys(labels):
         unselected = LokiStream(name="any", kind="node", node_label=(label,), line_regex=".+".join(words))

@@ -7,8 +7,8 @@ from itertools import islice
 from operator import attrgetter
 
 from gpu_attribution.blueprint.collectors import conditions
-from gpu_attribution.blueprint.collectors.loki.client import Entry, LokiClient
-from gpu_attribution.blueprint.collectors.loki.paging import Reading, Span
+from gpu_attribution.blueprint.collectors.loki.client import LokiClient, LokiEntry
+from gpu_attribution.blueprint.collectors.loki.paging import PagedReader, TimeSpan
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, SECOND
 from gpu_attribution.blueprint.core import logql
@@ -25,13 +25,13 @@ _CASELESS = "(?i)"
 
 def earlier_lines(
     client: LokiClient, request: Request, stream: LokiStream, before: int, ruleset: Ruleset
-) -> tuple[list[Entry], Reading]:
+) -> tuple[list[LokiEntry], PagedReader]:
     """Those that begin or end a lasting fault, newest first, back to each node's last boot."""
     job, boots = JobQueries(stream, request.attempt), conditions.boots(ruleset)
     # Not with the stream's own filter, which could pass a fault and drop the boot after it.
     queries = job.queries(line_regex=_any_of(conditions.condition_triggers(ruleset)))
-    span = Span(before - conditions.LOOK_BACK_SECONDS * SECOND, before)
-    reading = Reading(client, request, span, first_slice=3 * HOUR)
+    span = TimeSpan(before - conditions.LOOK_BACK_SECONDS * SECOND, before)
+    reading = PagedReader(client, request, span, first_slice=3 * HOUR)
     found, unbooted = [], set(request.workload.nodes)
     for entry in islice(reading.newest_first(queries), _MOST_EARLIER_LINES):
         if (node := job.node_of(entry)) in unbooted:
@@ -46,11 +46,11 @@ def earlier_lines(
 
 def later_lines(
     client: LokiClient, request: Request, stream: LokiStream, after: int, quiet: Collection[str]
-) -> tuple[list[Entry], Reading]:
+) -> tuple[list[LokiEntry], PagedReader]:
     """A line of each quiet node from after the window, newest first. It shows that the node's log is not late."""
-    span = Span(after, max(after, min(time.time_ns(), after + conditions.WIDEST_ZONE_GAP * SECOND)))
-    reading = Reading(client, request, span, first_slice=span.end - span.start)
-    found: dict[str, Entry] = {}
+    span = TimeSpan(after, max(after, min(time.time_ns(), after + conditions.WIDEST_ZONE_GAP * SECOND)))
+    reading = PagedReader(client, request, span, first_slice=span.end - span.start)
+    found: dict[str, LokiEntry] = {}
     # A talkative node may fill an answer, so the rest are asked for again.
     while nodes := tuple(node for node in request.workload.nodes if node in quiet and node not in found):
         job = JobQueries(stream, replace(request.attempt, workload=replace(request.workload, nodes=nodes)))

@@ -19,7 +19,7 @@ _PAUSE = SECOND // 2
 _CONTINUATION = re.compile(r"\s|$|Traceback \(|The above exception|During handling")
 
 
-class JobLines:
+class JobLineDater:
     """Takes the entries of one log, newest first."""
 
     def __init__(self) -> None:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from gpu_attribution.blueprint.collectors.clusters import Origin
 from gpu_attribution.blueprint.collectors.loki import node_lines
-from gpu_attribution.blueprint.collectors.loki.client import Entry
-from gpu_attribution.blueprint.collectors.loki.job_lines import JobLines
+from gpu_attribution.blueprint.collectors.loki.client import LokiEntry
+from gpu_attribution.blueprint.collectors.loki.job_lines import JobLineDater
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
-from gpu_attribution.blueprint.collectors.loki.unwrap import Message, journal_program, unwrap
+from gpu_attribution.blueprint.collectors.loki.unwrap import EntryMessage, journal_program, unwrap
 from gpu_attribution.blueprint.core.settings.loki import LokiStream
 from gpu_attribution.blueprint.evidence.spool import Segment, Spool
 from gpu_attribution.engine import Observation
@@ -37,10 +37,10 @@ class _Log:
     # Both newest first.
     held: list[str] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
-    job_lines: JobLines = field(default_factory=JobLines)
+    job_lines: JobLineDater = field(default_factory=JobLineDater)
 
 
-class Logs:
+class LogBuilder:
     def __init__(self, stream: LokiStream, job: JobQueries, timezone: str, spool: Spool, ahead: int = 0) -> None:
         """`ahead` is by how many nanoseconds the entries' times are known to be wrong."""
         self._ahead = ahead
@@ -54,7 +54,7 @@ class Logs:
     def origins(self) -> set[Origin]:
         return {key.origin for key in self._logs}
 
-    def prepend(self, entry: Entry, origin: Origin = _NO_ORIGIN) -> None:
+    def prepend(self, entry: LokiEntry, origin: Origin = _NO_ORIGIN) -> None:
         stream = self._stream
         entry = entry._replace(time=entry.time - self._ahead) if self._ahead else entry
         names = tuple(filter(None, map(entry.get, stream.log_labels)))
@@ -72,7 +72,9 @@ class Logs:
             program = message.program or next(filter(None, map(entry.get, stream.program_label)), None)
             if program == "kernel":
                 program = journal_program({"SYSLOG_IDENTIFIER": program, "_TRANSPORT": entry.get("transport")})
-            text = node_lines.as_syslog(entry.time, key.node or "", Message(message.text, program), self._job.hosts)
+            text = node_lines.format_as_syslog(
+                entry.time, key.node or "", EntryMessage(message.text, program), self._job.hosts
+            )
         log.held.append(text)
         self._held += len(text)
         if self._held > _MOST_HELD:
@@ -94,7 +96,7 @@ class Logs:
                 first_line=None,
             )
 
-    def _daemon(self, key: _Key, message: Message) -> node_lines.Daemon | None:
+    def _daemon(self, key: _Key, message: EntryMessage) -> node_lines.Daemon | None:
         if self._stream.kind == "slurmctld":
             return "slurm"
         daemon = node_lines.daemon_of(message.text)

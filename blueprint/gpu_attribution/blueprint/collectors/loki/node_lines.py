@@ -4,8 +4,8 @@ import re
 from datetime import tzinfo
 from typing import Literal
 
-from gpu_attribution.blueprint.collectors.loki.times import moment_of, rfc3339
-from gpu_attribution.blueprint.collectors.loki.unwrap import Message
+from gpu_attribution.blueprint.collectors.loki.times import rfc3339, to_datetime
+from gpu_attribution.blueprint.collectors.loki.unwrap import EntryMessage
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.rules.parsers.prefixes import NVIDIA_DAEMON_PREFIX, SLURM_DAEMON_PREFIX, split_system_prefix
 
@@ -26,7 +26,7 @@ def daemon_of(text: str) -> Daemon | None:
     return next((daemon for daemon, stamp in _DAEMON_STAMPS.items() if stamp.match(text)), None)
 
 
-def as_syslog(time: int, node: str, message: Message, hosts: Hosts) -> str:
+def format_as_syslog(time: int, node: str, message: EntryMessage, hosts: Hosts) -> str:
     host, program, text = _split(message.text)
     sender = message.program or ""
     # A program that prints a line of another log is still the one who wrote this entry.
@@ -43,12 +43,12 @@ def as_syslog(time: int, node: str, message: Message, hosts: Hosts) -> str:
     return _prefixed(f"{rfc3339(time, '+00:00')} {node} {program}: ", text)
 
 
-def as_daemon_log(time: int, daemon: Daemon, message: Message, zone: tzinfo) -> str:
+def as_daemon_log(time: int, daemon: Daemon, message: EntryMessage, zone: tzinfo) -> str:
     """These forms have no room for an offset, so the time is in the zone that the engine is told."""
     text = _split(message.text)[2]
     if own := _DAEMON_STAMPS[daemon].match(text):
         text = text[own.end() :]
-    local = moment_of(time).astimezone(zone).replace(tzinfo=None)
+    local = to_datetime(time).astimezone(zone).replace(tzinfo=None)
     if daemon == "slurm":
         return _prefixed(f"[{local.isoformat(timespec='milliseconds')}] ", text)
     return _prefixed(f"[{_MONTHS[local.month - 1]} {local:%d %Y %H:%M:%S}] ", text)

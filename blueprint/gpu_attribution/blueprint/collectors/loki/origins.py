@@ -5,9 +5,9 @@ from itertools import islice
 
 from gpu_attribution.blueprint.collectors import clusters
 from gpu_attribution.blueprint.collectors.clusters import Origin, Refusal
-from gpu_attribution.blueprint.collectors.loki.client import Entry, LokiClient
-from gpu_attribution.blueprint.collectors.loki.paging import Reading, Span
-from gpu_attribution.blueprint.collectors.loki.queries import JobQueries, build
+from gpu_attribution.blueprint.collectors.loki.client import LokiClient, LokiEntry
+from gpu_attribution.blueprint.collectors.loki.paging import PagedReader, TimeSpan
+from gpu_attribution.blueprint.collectors.loki.queries import JobQueries, build_query
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, nanoseconds
 from gpu_attribution.blueprint.core import logql
 from gpu_attribution.blueprint.core.connectors import BackendError, Request
@@ -24,7 +24,7 @@ _LOOK_BACK = 24 * HOUR
 _MOST_WITNESSES = 1000
 
 
-class Origins:
+class EntryOrigins:
     """Of the entries of one stream, for one job."""
 
     def __init__(self, stream: LokiStream, job: JobQueries, request: Request) -> None:
@@ -39,7 +39,7 @@ class Origins:
         self.seen: set[Origin] = set()
         self._last: tuple[object, object, Origin] | None = None
 
-    def of(self, entry: Entry) -> Origin:
+    def of(self, entry: LokiEntry) -> Origin:
         # The entries of one Loki stream share their labels, and mostly come in a row.
         if not (self._last and self._last[0] is entry.labels and self._last[1] == entry.metadata):
             self._last = entry.labels, entry.metadata, self._from_labels(entry)
@@ -56,7 +56,7 @@ class Origins:
         self.seen.add(origin)
         return origin
 
-    def _from_labels(self, entry: Entry) -> Origin:
+    def _from_labels(self, entry: LokiEntry) -> Origin:
         node = self._job.node_of(entry) if self._stream.kind == "node" else None
         hosts = [host for label in self._hosts if (host := entry.get(label))]
         # Another of the labels may name a relay.
@@ -94,7 +94,7 @@ def _other_labels(
             own = [LabelMatcher(label, "=", logql.quote(request.workload.cluster))] if request.workload.cluster else []
             for conditions in filter(None, (own, others)):
                 queries = [
-                    build(stream, [*conditions, LabelMatcher(tie, "=~", "`.+`")], filtered=False)
+                    build_query(stream, [*conditions, LabelMatcher(tie, "=~", "`.+`")], filtered=False)
                     for stream in streams
                     for tie in stream.tying_labels
                 ]
@@ -112,15 +112,15 @@ def _other_domains(
     for stream in (each for each in streams if each.kind == "node"):
         job = JobQueries(stream, request.attempt)
         queries = job.queries([LabelMatcher(label, "!~", in_those) for label in stream.node_label])
-        origins = Origins(stream, job, request)
+        origins = EntryOrigins(stream, job, request)
         for entry in filter(job.owns, _latest(client, request, queries, _MOST_WITNESSES)):
             origins.of(entry)
         yield from origins.seen
 
 
-def _latest(client: LokiClient, request: Request, queries: Iterable[str], most: int) -> list[Entry]:
+def _latest(client: LokiClient, request: Request, queries: Iterable[str], most: int) -> list[LokiEntry]:
     end = nanoseconds(request.end) + HOUR
-    reading = Reading(client, request, Span(end - _LOOK_BACK, end), first_slice=_LOOK_BACK)
+    reading = PagedReader(client, request, TimeSpan(end - _LOOK_BACK, end), first_slice=_LOOK_BACK)
     entries = list(islice(reading.samples(queries, most), most))
     if reading.failure:
         raise reading.failure

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 
-from gpu_attribution.blueprint.collectors.loki.client import Entry
+from gpu_attribution.blueprint.collectors.loki.client import LokiEntry
 from gpu_attribution.blueprint.collectors.loki.times import SECOND, nanoseconds
 from gpu_attribution.blueprint.core import logql
 from gpu_attribution.blueprint.core.connectors import Attempt, Pod
@@ -18,7 +18,7 @@ _DOMAIN_OR_PORT = "(?:[.:].+)?"
 _CLOCK_SLACK = 2 * SECOND
 
 
-def build(stream: LokiStream, conditions: Sequence[LabelMatcher], *, filtered: bool = True) -> str:
+def build_query(stream: LokiStream, conditions: Sequence[LabelMatcher], *, filtered: bool = True) -> str:
     indexed = [each for each in conditions if each.label not in stream.structured_metadata]
     stages = [f"| {each}" for each in conditions if each.label in stream.structured_metadata]
     if filtered and stream.line_regex:
@@ -59,29 +59,29 @@ class JobQueries:
         ]
         fixed += conditions
         if not stream.tying_labels:
-            yield build(stream, fixed)
+            yield build_query(stream, fixed)
         for regex in self._regexes():
             taken: list[LabelMatcher] = []
             for label in stream.tying_labels:
                 # In a pipeline, Loki lets some regexes match a part of the value.
                 literal = logql.quote(f"^{regex}$" if label in stream.structured_metadata else regex)
-                yield build(stream, [*fixed, LabelMatcher(label, "=~", literal), *taken])
+                yield build_query(stream, [*fixed, LabelMatcher(label, "=~", literal), *taken])
                 # A line with two of the labels must come only once.
                 taken.append(LabelMatcher(label, "!~", literal))
 
-    def owns(self, entry: Entry) -> bool:
+    def owns(self, entry: LokiEntry) -> bool:
         if self._stream.pod_label:
             return bool((pod := self.pod_of(entry)) and pod.missing)
         if self._stream.kind == "job":
             return any(entry.get(label) in self._ids for label in self._stream.job_label)
         return self._stream.kind != "node" or self.node_of(entry) is not None
 
-    def pod_of(self, entry: Entry) -> Pod | None:
+    def pod_of(self, entry: LokiEntry) -> Pod | None:
         """A pod may be made again under the same name, on another node."""
         namesakes = self._pods.get(entry.get(self._stream.pod_label), ())
         return next((pod for pod in reversed(namesakes) if nanoseconds(pod.began) - _CLOCK_SLACK <= entry.time), None)
 
-    def node_of(self, entry: Entry) -> str | None:
+    def node_of(self, entry: LokiEntry) -> str | None:
         """In the scheduler's spelling; None unless it is one of the job's."""
         if pod := self.pod_of(entry):
             return pod.node

@@ -12,9 +12,9 @@ def nanoseconds(moment: datetime) -> int:
     return (moment - _EPOCH) // timedelta(microseconds=1) * 1000
 
 
-def moment_of(time: int) -> datetime:
+def to_datetime(time: int) -> datetime:
     return _EPOCH + timedelta(microseconds=time // 1000)
 
 
 def rfc3339(time: int, zone: str = "Z") -> str:
-    return moment_of(time).isoformat(timespec="microseconds").removesuffix("+00:00") + zone
+    return to_datetime(time).isoformat(timespec="microseconds").removesuffix("+00:00") + zone

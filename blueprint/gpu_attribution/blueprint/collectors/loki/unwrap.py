@@ -10,12 +10,12 @@ from gpu_attribution.rules.parsers.formats import journal_sender
 _DEEPEST = 3
 
 
-class Message(NamedTuple):
+class EntryMessage(NamedTuple):
     text: str
     program: str | None = None
 
 
-def unwrap(line: str, keys: Sequence[str]) -> Message:
+def unwrap(line: str, keys: Sequence[str]) -> EntryMessage:
     """A line that is no JSON object, or that has none of the keys, is its own message."""
     program = None
     for _ in range(_DEEPEST):
@@ -26,7 +26,7 @@ def unwrap(line: str, keys: Sequence[str]) -> Message:
             break
         line = "\n".join(filter(None, dict.fromkeys(texts)))
         program = journal_program(record) or program
-    return Message(line.rstrip("\r\n"), program)
+    return EntryMessage(line.rstrip("\r\n"), program)
 
 
 def _as_object(line: str) -> dict[str, Any] | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
-from gpu_attribution.blueprint.collectors.loki.job_lines import JobLines
+from gpu_attribution.blueprint.collectors.loki.job_lines import JobLineDater
 from gpu_attribution.blueprint.collectors.loki.times import nanoseconds
 
 # The kubelet answers so, with 200, for a container that has been removed.
@@ -27,7 +27,7 @@ def read_tail(chunks: Iterable[bytes], most_bytes: int, start: datetime, end: da
     if body.startswith(_REMOVED):
         return None
     entries = list(_entries(body.decode(errors="replace"), end))
-    dated = JobLines()
+    dated = JobLineDater()
     lines = [dated.render(nanoseconds(time), text) for time, text in entries if start <= time <= end]
     first_time = entries[-1][0] if entries else None
     return Tail("".join(reversed(lines)).encode(errors="replace"), len(entries), cut, first_time)
