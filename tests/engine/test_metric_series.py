@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_attribution.blueprint.collectors.prometheus.thinning import thin
+from gpu_attribution.blueprint.collectors.prometheus.thinning import downsample
 from gpu_attribution.engine import Observation, Workload
 from gpu_attribution.engine.extract.logs import Extractor
 from gpu_attribution.engine.model.inputs import Scope
@@ -197,7 +197,7 @@ def test_any_values_and_labels_give_printable_events(name, labels, values):
 )
 def test_thinning_changes_no_event(name, runs):
     whole = counter([value for value, length in runs for _ in range(length)], name=name)
-    [thinned] = thin([to_series(whole)], ())
+    [thinned] = downsample([to_series(whole)], ())
     assert len(thinned.samples) <= 4 * len(runs) + 1
     few, many = events({**whole, "values": thinned.samples}), events(whole)
     assert [(e.name, e.first, e.last) for e in few] == [(e.name, e.first, e.last) for e in many]
@@ -205,7 +205,7 @@ def test_thinning_changes_no_event(name, runs):
 
 def test_a_thinned_climb_is_still_one_episode_with_the_same_start():
     whole = counter([0, 0, *range(2000)])
-    [thinned] = thin([to_series(whole)], ())
+    [thinned] = downsample([to_series(whole)], ())
     assert len(thinned.samples) < 300
     [few], [many] = events({**whole, "values": thinned.samples}), events(whole)
     assert (few.first, few.last, few.summary) == (many.first, many.last, many.summary)

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from gpu_attribution.blueprint.collectors.prometheus.client import Client
+from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient
 from gpu_attribution.blueprint.collectors.prometheus.collector import PrometheusCollector
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
@@ -85,8 +85,10 @@ def url(tmp_path_factory):
 
 @pytest.fixture
 def calls(monkeypatch):
-    asked, query = [], Client.query
-    monkeypatch.setattr(Client, "query", lambda self, text, *rest: asked.append(text) or query(self, text, *rest))
+    asked, query = [], PrometheusClient.query
+    monkeypatch.setattr(
+        PrometheusClient, "query", lambda self, text, *rest: asked.append(text) or query(self, text, *rest)
+    )
     return asked
 
 

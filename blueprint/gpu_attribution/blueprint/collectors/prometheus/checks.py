@@ -7,9 +7,9 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from gpu_attribution.blueprint.collectors.prometheus import promql
-from gpu_attribution.blueprint.collectors.prometheus.client import Client, Refused
-from gpu_attribution.blueprint.collectors.prometheus.queries import Query
-from gpu_attribution.blueprint.collectors.prometheus.search import Census, search_for
+from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient, QueryRejected
+from gpu_attribution.blueprint.collectors.prometheus.queries import MetricQuery
+from gpu_attribution.blueprint.collectors.prometheus.search import MetricInventory, search_for
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Request
 from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
@@ -20,9 +20,11 @@ _RECENT = 86400
 _JOBS_TRIED, _NODES_TRIED = 3, 64
 
 
-def check_server(settings: PrometheusSettings, queries: Sequence[Query], recent: Sequence[Attempt]) -> Iterator[Check]:
+def check_server(
+    settings: PrometheusSettings, queries: Sequence[MetricQuery], recent: Sequence[Attempt]
+) -> Iterator[Check]:
     try:
-        with closing(Client(settings)) as client:
+        with closing(PrometheusClient(settings)) as client:
             answer = client.query("vector(1)", time.time(), lambda: settings.timeout)
             yield Check("prometheus", "ok", f"{settings.url} answers queries")
             yield from (Check("prometheus", "warning", f"the server warns: {text}") for text in answer.warnings)
@@ -35,19 +37,21 @@ def check_server(settings: PrometheusSettings, queries: Sequence[Query], recent:
         yield Check("prometheus", "failed", str(error), "check the [prometheus] table, and that the server is up")
 
 
-def _check_syntax(client: Client, settings: PrometheusSettings, queries: Sequence[Query]) -> Iterator[Check]:
+def _check_syntax(
+    client: PrometheusClient, settings: PrometheusSettings, queries: Sequence[MetricQuery]
+) -> Iterator[Check]:
     """Only the server can parse PromQL, so each query runs once, for a node that does not exist."""
     workload = Workload(cluster="none", nodes=("no-such-node",))
     search = search_for(client, settings, _request(settings, Attempt(workload=workload)))
     for query in queries if settings.queries else ():
-        census = Census(set(), {query.metrics[0]: {settings.node_labels[0]}})
+        census = MetricInventory(set(), {query.metrics[0]: {settings.node_labels[0]}})
         try:
             search.movers(workload.nodes, [query], census)
-        except Refused as error:
+        except QueryRejected as error:
             yield Check(f"prometheus query {query.id}", "failed", str(error), f"correct `moved` in {settings.queries}")
 
 
-def _check_metrics(queries: Sequence[Query], served: Sequence[Query]) -> Iterator[Check]:
+def _check_metrics(queries: Sequence[MetricQuery], served: Sequence[MetricQuery]) -> Iterator[Check]:
     if not served:
         fix = "scrape dcgm-exporter and node_exporter, and check `tenant` and `matchers`"
         yield Check("prometheus metrics", "warning", "none of the metrics was seen in the last day", fix)
@@ -59,7 +63,7 @@ def _check_metrics(queries: Sequence[Query], served: Sequence[Query]) -> Iterato
 
 
 def _check_nodes(
-    client: Client, settings: PrometheusSettings, queries: Sequence[Query], recent: Sequence[Attempt]
+    client: PrometheusClient, settings: PrometheusSettings, queries: Sequence[MetricQuery], recent: Sequence[Attempt]
 ) -> Iterator[Check]:
     subject = "prometheus nodes"
     ran = [attempt for attempt in recent if attempt.workload.start and attempt.workload.nodes]
@@ -91,14 +95,14 @@ def _check_nodes(
         yield Check(subject, "ok", f"series name all {plural(len(asked), 'node')} of recent jobs")
 
 
-def _examples(client: Client, settings: PrometheusSettings, queries: Sequence[Query]) -> str:
+def _examples(client: PrometheusClient, settings: PrometheusSettings, queries: Sequence[MetricQuery]) -> str:
     selector = _any_series(settings, queries)
     values = {label: client.label_values(label, selector, _RECENT) for label in settings.node_labels}
     pairs = [f"{label}={promql.literal(found[0])}" for label, found in values.items() if found]
     return f"; the labels look like {', '.join(pairs)}" if pairs else ""
 
 
-def _any_series(settings: PrometheusSettings, queries: Sequence[Query]) -> str:
+def _any_series(settings: PrometheusSettings, queries: Sequence[MetricQuery]) -> str:
     names = promql.one_of("__name__", (name for query in queries for name in query.names))
     return f"{{{','.join((names, *promql.equal_to(settings.matchers)))}}}"
 

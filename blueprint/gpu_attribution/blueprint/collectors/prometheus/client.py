@@ -27,19 +27,19 @@ _HINTS = {
 }
 
 
-class Refused(BackendError):
+class QueryRejected(BackendError):
     """The server will not run this query, now or later."""
 
 
 @dataclass(frozen=True)
-class Answer:
+class QueryResult:
     # Each has a dict under "metric".
     result: list[dict[str, Any]]
     # Why it may lack series that the server holds.
     warnings: tuple[str, ...]
 
 
-class Client:
+class PrometheusClient:
     def __init__(self, settings: PrometheusSettings) -> None:
         self._settings = settings
         self._http = httpx.Client(verify=settings.tls())
@@ -47,7 +47,7 @@ class Client:
     def close(self) -> None:
         self._http.close()
 
-    def query(self, expression: str, at: float, seconds_left: Callable[[], float]) -> Answer:
+    def query(self, expression: str, at: float, seconds_left: Callable[[], float]) -> QueryResult:
         """An instant query, as a form."""
         left, url = seconds_left(), self._settings.url
         form = {"query": expression, "time": f"{at:.3f}", "timeout": f"{max(1, round(left * 1000))}ms"}
@@ -61,7 +61,7 @@ class Client:
                     body += block
                     seconds_left()
                     if len(body) > LARGEST_ANSWER:
-                        raise Refused(f"an answer is larger than {LARGEST_ANSWER >> 20} MiB")
+                        raise QueryRejected(f"an answer is larger than {LARGEST_ANSWER >> 20} MiB")
         except httpx.TimeoutException as error:
             raise BackendError(f"{url} timed out", transient=True) from error
         except (httpx.HTTPError, httpx.InvalidURL) as error:
@@ -95,7 +95,7 @@ class Client:
                 raise BackendError(shorten(f"cannot list the values of {label}: {error}", 300)) from error
 
 
-def _answer(response: httpx.Response, body: bytes) -> Answer:
+def _answer(response: httpx.Response, body: bytes) -> QueryResult:
     try:
         document = json.loads(body)
     except (ValueError, RecursionError):
@@ -106,14 +106,14 @@ def _answer(response: httpx.Response, body: bytes) -> Answer:
         said = response.headers.get("location") or document.get("error") or body[:1000].decode(errors="replace")
         message = f"HTTP {status}: {shorten(' '.join(str(said).split()), 300) or response.reason_phrase}"
         if status in (400, 413, 422):
-            raise Refused(message)
+            raise QueryRejected(message)
         hint = "set `url` to where it redirects" if response.is_redirect else _HINTS.get(status)
         raise BackendError(f"{message}; {hint}" if hint else message, transient=status in (408, 429) or status >= 500)
     data = document.get("data")
     result = data.get("result") if isinstance(data, dict) else None
     if not isinstance(result, list) or not all(map(_has_labels, result)):
         raise BackendError("the answer is not that of a Prometheus query; check `url`")
-    return Answer(result, signs_of_a_partial_answer(status, document))
+    return QueryResult(result, signs_of_a_partial_answer(status, document))
 
 
 def _has_labels(entry: object) -> bool:

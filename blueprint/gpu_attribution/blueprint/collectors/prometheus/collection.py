@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from gpu_attribution.blueprint.collectors.clusters import Domains, Origin, Refusal
-from gpu_attribution.blueprint.collectors.prometheus.client import Refused
-from gpu_attribution.blueprint.collectors.prometheus.queries import Query
-from gpu_attribution.blueprint.collectors.prometheus.search import Census, Mover, Search
-from gpu_attribution.blueprint.collectors.prometheus.thinning import thin
+from gpu_attribution.blueprint.collectors.prometheus.client import QueryRejected
+from gpu_attribution.blueprint.collectors.prometheus.queries import MetricQuery
+from gpu_attribution.blueprint.collectors.prometheus.search import ChangedSeries, MetricInventory, MetricSearch
+from gpu_attribution.blueprint.collectors.prometheus.thinning import downsample
 from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, BackendError
 from gpu_attribution.engine.model.diagnosis import CoverageStatus
 from gpu_attribution.engine.model.series import Series
@@ -23,8 +23,8 @@ MOST_MOVERS, MOST_SERIES_SECONDS = 500, 500_000 * 30
 _CALLS_AT_ONCE = 4
 
 
-class Collection:
-    def __init__(self, search: Search, queries: Sequence[Query], domains: Domains = None) -> None:
+class MetricCollection:
+    def __init__(self, search: MetricSearch, queries: Sequence[MetricQuery], domains: Domains = None) -> None:
         self._search, self._queries, self._domains = search, queries, domains
         self.refused: dict[Origin, Refusal] = {}
         # The nodes whose metrics were searched.
@@ -56,12 +56,12 @@ class Collection:
         self.read.update(self.series)
         self.read &= {origin.node for origin in seen if origin not in self.refused}
 
-    def _scan(self, nodes: Sequence[str]) -> list[Mover]:
+    def _scan(self, nodes: Sequence[str]) -> list[ChangedSeries]:
         try:
             census = self._search.census(nodes, self._queries)
             try:
                 movers = self._search.movers(nodes, self._queries, census)
-            except Refused:
+            except QueryRejected:
                 movers = self._scan_one_by_one(nodes, census)
         except BackendError as error:
             self._note(error)
@@ -69,7 +69,7 @@ class Collection:
         self.read.update(census.nodes)
         return movers
 
-    def _scan_one_by_one(self, nodes: Sequence[str], census: Census) -> list[Mover]:
+    def _scan_one_by_one(self, nodes: Sequence[str], census: MetricInventory) -> list[ChangedSeries]:
         """One query that is wrong or too costly must not take the others with it."""
         movers = []
         for query in self._queries:
@@ -79,7 +79,7 @@ class Collection:
                 self._note(error, query)
         return movers
 
-    def _fetch(self, query: Query, movers: list[Mover]) -> dict[str, list[Series]]:
+    def _fetch(self, query: MetricQuery, movers: list[ChangedSeries]) -> dict[str, list[Series]]:
         if not movers:
             return {}
         if len(movers) > MOST_MOVERS:
@@ -93,10 +93,10 @@ class Collection:
         except BackendError as error:
             self._note(error, query)
             return {}
-        return {node: thin(series, query.heartbeats) for node, series in found.items()}
+        return {node: downsample(series, query.heartbeats) for node, series in found.items()}
 
-    def _note(self, error: BackendError, query: Query | None = None) -> None:
-        if isinstance(error, Refused):
+    def _note(self, error: BackendError, query: MetricQuery | None = None) -> None:
+        if isinstance(error, QueryRejected):
             self.problems.add(("partial", f"query {query.id}: {error}" if query else str(error)))
         else:
             self.problems.add(("error", str(error)))

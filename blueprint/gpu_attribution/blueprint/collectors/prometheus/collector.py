@@ -8,8 +8,8 @@ from urllib.parse import quote
 
 from gpu_attribution.blueprint.collectors.clusters import Domains, notes_on
 from gpu_attribution.blueprint.collectors.prometheus.checks import check_server
-from gpu_attribution.blueprint.collectors.prometheus.client import Client
-from gpu_attribution.blueprint.collectors.prometheus.collection import Collection
+from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient
+from gpu_attribution.blueprint.collectors.prometheus.collection import MetricCollection
 from gpu_attribution.blueprint.collectors.prometheus.queries import load_queries
 from gpu_attribution.blueprint.collectors.prometheus.search import search_for
 from gpu_attribution.blueprint.core.backend import Check
@@ -36,8 +36,8 @@ class PrometheusCollector:
             yield Coverage(collector=NAME, status="empty", error="the job's nodes are not known")
             return
         try:
-            with closing(Client(self._settings)) as client:
-                found = Collection(search_for(client, self._settings, request), self._queries, self._domains)
+            with closing(PrometheusClient(self._settings)) as client:
+                found = MetricCollection(search_for(client, self._settings, request), self._queries, self._domains)
                 found.run(nodes)
         except BackendError as error:
             yield Coverage(collector=NAME, status="error", missing_nodes=nodes, error=str(error))
@@ -53,7 +53,7 @@ class PrometheusCollector:
     def check(self, recent: Sequence[Attempt]) -> Iterable[Check]:
         return check_server(self._settings, self._queries, recent)
 
-    def _notes(self, found: Collection, missing: tuple[str, ...]) -> Iterator[Coverage]:
+    def _notes(self, found: MetricCollection, missing: tuple[str, ...]) -> Iterator[Coverage]:
         for status, problem in sorted(found.problems):
             yield Coverage(collector=NAME, status=status, missing_nodes=missing, error=problem)
         yield from notes_on(found.refused.values(), NAME)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from gpu_attribution.blueprint.collectors.prometheus import promql
-from gpu_attribution.blueprint.collectors.prometheus.client import Client
-from gpu_attribution.blueprint.collectors.prometheus.origins import Origins
+from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient
+from gpu_attribution.blueprint.collectors.prometheus.origins import SeriesOrigins
 from gpu_attribution.blueprint.collectors.prometheus.queries import load_queries
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
@@ -36,7 +36,9 @@ class Device(NamedTuple):
 
 
 class LinkCounters:
-    def __init__(self, client: Client, settings: PrometheusSettings, seconds_left: Callable[[], float]) -> None:
+    def __init__(
+        self, client: PrometheusClient, settings: PrometheusSettings, seconds_left: Callable[[], float]
+    ) -> None:
         self._client, self._settings, self._seconds_left = client, settings, seconds_left
         self.metrics = next((each.metrics for each in load_queries(settings.queries) if each.id == QUERY), ())
         self._matchers = promql.equal_to(settings.matchers)
@@ -44,7 +46,7 @@ class LinkCounters:
             *settings.node_labels,
             *_GPU_LABELS,
             *filter(None, [settings.cluster_label]),
-            *Origins(settings).labels,
+            *SeriesOrigins(settings).labels,
         )
         self._by_gpu = ",".join(dict.fromkeys(labels))
 

@@ -7,10 +7,10 @@ from gpu_attribution.blueprint.collectors.clusters import Origin
 from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
 from gpu_attribution.engine.model.hosts import short_name
 
-SETTING = "`cluster_label` or `matchers` under [prometheus]"
+CLUSTER_SETTING = "`cluster_label` or `matchers` under [prometheus]"
 
 
-class Origins:
+class SeriesOrigins:
     def __init__(self, settings: PrometheusSettings) -> None:
         self._node_labels = settings.node_labels
         # An operator who names such a label has chosen the cluster already.

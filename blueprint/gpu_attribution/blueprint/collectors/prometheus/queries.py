@@ -27,7 +27,7 @@ def _template(text: str) -> str:
     return text
 
 
-class Query(Section):
+class MetricQuery(Section):
     id: str
     metrics: Annotated[tuple[MetricName, ...], Field(min_length=1)]
     by: tuple[LabelName, ...] = ()
@@ -45,11 +45,11 @@ class Query(Section):
 
 class _File(Section):
     disable: tuple[str, ...] = ()
-    query: tuple[Query, ...] = ()
+    query: tuple[MetricQuery, ...] = ()
 
 
-def load_queries(site_file: Path | None = None) -> tuple[Query, ...]:
-    queries: dict[str, Query] = {}
+def load_queries(site_file: Path | None = None) -> tuple[MetricQuery, ...]:
+    queries: dict[str, MetricQuery] = {}
     for path in filter(None, (SHIPPED, site_file)):
         file = _read(path)
         if len({query.id for query in file.query}) < len(file.query):

@@ -16,9 +16,9 @@ from gpu_attribution.blueprint.collectors.clusters import (
     refusals,
 )
 from gpu_attribution.blueprint.collectors.prometheus import promql
-from gpu_attribution.blueprint.collectors.prometheus.client import Client
-from gpu_attribution.blueprint.collectors.prometheus.origins import SETTING, Origins
-from gpu_attribution.blueprint.collectors.prometheus.queries import Query
+from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient
+from gpu_attribution.blueprint.collectors.prometheus.origins import CLUSTER_SETTING, SeriesOrigins
+from gpu_attribution.blueprint.collectors.prometheus.queries import MetricQuery
 from gpu_attribution.blueprint.core.connectors import BackendError, Request
 from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
 from gpu_attribution.engine.model.hosts import Hosts
@@ -31,13 +31,13 @@ QUERY_TAG, METRIC_TAG, LABEL_TAG = "attribution_query", "attribution_metric", "a
 _CENSUS_NODE_SECONDS, _SHORTEST_CENSUS = 2000 * 3600, 3600
 
 
-class Census(NamedTuple):
+class MetricInventory(NamedTuple):
     nodes: set[str]
     # For each metric that was seen, the labels that named the node.
     labels: dict[str, set[str]]
 
 
-class Mover(NamedTuple):
+class ChangedSeries(NamedTuple):
     query: str
     metric: str
     node_label: str
@@ -45,19 +45,21 @@ class Mover(NamedTuple):
     value: float
 
 
-class Search:
+class MetricSearch:
     """Its steps may run side by side."""
 
-    def __init__(self, client: Client, request: Request, settings: PrometheusSettings, matchers: Sequence[str]) -> None:
+    def __init__(
+        self, client: PrometheusClient, request: Request, settings: PrometheusSettings, matchers: Sequence[str]
+    ) -> None:
         self._client, self._request, self._matchers = client, request, matchers
-        self._node_labels, self.origins = settings.node_labels, Origins(settings)
+        self._node_labels, self.origins = settings.node_labels, SeriesOrigins(settings)
         # Of every series that a census has counted.
         self.seen: set[Origin] = set()
         self._hosts = Hosts(request.workload.nodes)
         self._start, self._end = request.start.timestamp(), request.end.timestamp()
         self.warnings: set[str] = set()
 
-    def seconds(self, query: Query) -> float:
+    def seconds(self, query: MetricQuery) -> float:
         """From the baseline to as far past the window as the query looks."""
         return BASELINE + self._end - self._start + query.after
 
@@ -65,7 +67,7 @@ class Search:
         name = node_from_labels(labels, self._node_labels, self._hosts)
         return self._hosts.allocated(name) if name else None
 
-    def census(self, nodes: Sequence[str], queries: Iterable[Query]) -> Census:
+    def census(self, nodes: Sequence[str], queries: Iterable[MetricQuery]) -> MetricInventory:
         names = promql.one_of("__name__", (name for query in queries for name in query.names))
         longest = max(_SHORTEST_CENSUS, _CENSUS_NODE_SECONDS / len(self._request.workload.nodes))
         seconds, pattern = min(self._end - self._start + BASELINE, longest), promql.any_node(nodes)
@@ -76,7 +78,7 @@ class Search:
             series = f'label_replace(last_over_time({samples}), "{METRIC_TAG}", "$1", "__name__", "(.+)")'
             parts.append(f"count by ({','.join((*self._node_labels, *self.origins.labels))}) ({series})")
             parts.append(promql.tagged(f"count by ({METRIC_TAG}) ({series})", {LABEL_TAG: label}))
-        found = Census(set(), {})
+        found = MetricInventory(set(), {})
         for labels in (entry["metric"] for entry in self._ask(" or ".join(parts), self._end)):
             if METRIC_TAG in labels and labels.get(LABEL_TAG) in self._node_labels:
                 found.labels.setdefault(labels[METRIC_TAG], set()).add(labels[LABEL_TAG])
@@ -85,7 +87,7 @@ class Search:
                 self.seen.add(self.origins.of(labels, node))
         return found
 
-    def refusals(self, seen: set[Origin], queries: Iterable[Query], domains: Domains) -> dict[Origin, Refusal]:
+    def refusals(self, seen: set[Origin], queries: Iterable[MetricQuery], domains: Domains) -> dict[Origin, Refusal]:
         """Those that must not be read. If this cluster's nodes have no series, the job's may all be the other's."""
         workload, witnesses = self._request.workload, set[Origin]()
         unsure = [each for each in seen if not (is_marked_as_own(each, workload) or each.domain in (domains or ()))]
@@ -94,10 +96,12 @@ class Search:
             every = f"count by ({','.join(labels)}) ({{{','.join((names, *self._matchers))}}})"
             found = (labels_of(entry["metric"].get, labels) for entry in self._ask(every, self._end))
             witnesses = {Origin("", "", "", each) for each in found if each}
-        refused = refusals(seen | witnesses, workload, domains, SETTING)
+        refused = refusals(seen | witnesses, workload, domains, CLUSTER_SETTING)
         return {origin: refusal for origin, refusal in refused.items() if origin in seen}
 
-    def movers(self, nodes: Sequence[str], queries: Sequence[Query], census: Census) -> list[Mover]:
+    def movers(
+        self, nodes: Sequence[str], queries: Sequence[MetricQuery], census: MetricInventory
+    ) -> list[ChangedSeries]:
         furthest = max(query.after for query in queries)
         pattern, parts = promql.any_node(nodes), []
         for query in queries:
@@ -112,7 +116,7 @@ class Search:
                 parts.append(promql.tagged(expression, {QUERY_TAG: query.id, METRIC_TAG: metric, LABEL_TAG: label}))
         return list(map(_as_mover, self._ask(" or ".join(parts), self._end + furthest))) if parts else []
 
-    def samples(self, query: Query, movers: Sequence[Mover], seconds: float) -> dict[str, list[Series]]:
+    def samples(self, query: MetricQuery, movers: Sequence[ChangedSeries], seconds: float) -> dict[str, list[Series]]:
         """By node. An instant query for a range gives the true times, where query_range would make them up."""
         found: defaultdict[str, list[Series]] = defaultdict(list)
         for label in sorted({mover.node_label for mover in movers}):
@@ -137,7 +141,7 @@ class Search:
         return answer.result
 
 
-def _as_mover(entry: Mapping[str, Any]) -> Mover:
+def _as_mover(entry: Mapping[str, Any]) -> ChangedSeries:
     labels = entry["metric"]
     try:
         value = float(entry["value"][1])
@@ -145,10 +149,10 @@ def _as_mover(entry: Mapping[str, Any]) -> Mover:
     except (LookupError, TypeError, ValueError) as error:
         raise BackendError("the answer is not to the query that was asked") from error
     # A move as large as a blank reading is one, and is the first to be left out.
-    return Mover(*tags, labels, value if math.isfinite(value) and value < 1e18 else 0)
+    return ChangedSeries(*tags, labels, value if math.isfinite(value) and value < 1e18 else 0)
 
 
-def search_for(client: Client, settings: PrometheusSettings, request: Request) -> Search:
+def search_for(client: PrometheusClient, settings: PrometheusSettings, request: Request) -> MetricSearch:
     """Raises BackendError if the job's nodes could not be told from another cluster's."""
     wanted, label = dict(settings.matchers), settings.cluster_label
     if label and label not in wanted:
@@ -157,4 +161,4 @@ def search_for(client: Client, settings: PrometheusSettings, request: Request) -
                 f"the job's cluster is not known, so `cluster_label` cannot select it; set matchers.{label}"
             )
         wanted[label] = request.workload.cluster
-    return Search(client, request, settings, promql.equal_to(wanted))
+    return MetricSearch(client, request, settings, promql.equal_to(wanted))

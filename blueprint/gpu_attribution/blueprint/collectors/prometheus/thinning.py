@@ -9,7 +9,7 @@ from gpu_attribution.engine.model.series import MetricSample, Series
 _CLIMB_STEP = 240
 
 
-def thin(node_series: Sequence[Series], heartbeats: Collection[str]) -> list[Series]:
+def downsample(node_series: Sequence[Series], heartbeats: Collection[str]) -> list[Series]:
     """The series of one node. Each keeps its samples around the start of any other, because they date that start."""
     starts = {series.samples[0].time for series in node_series}
     thinned = []

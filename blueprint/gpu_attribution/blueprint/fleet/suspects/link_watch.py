@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from gpu_attribution.blueprint.collectors.clusters import Domains, refusals
-from gpu_attribution.blueprint.collectors.prometheus.client import Client
+from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient
 from gpu_attribution.blueprint.collectors.prometheus.link_counters import Device, LinkCounters
-from gpu_attribution.blueprint.collectors.prometheus.origins import SETTING, Origins
+from gpu_attribution.blueprint.collectors.prometheus.origins import CLUSTER_SETTING, SeriesOrigins
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
@@ -52,7 +52,7 @@ def read_link_counters(database: Database, config: Config, now: float | None = N
         return left
 
     try:
-        with closing(Client(settings)) as client:
+        with closing(PrometheusClient(settings)) as client:
             counters = LinkCounters(client, settings, seconds_left)
             for start in missing if counters.metrics else ():
                 _read(database, counters, fleet, start, with_slots=start == end - STRETCH)
@@ -63,7 +63,7 @@ def read_link_counters(database: Database, config: Config, now: float | None = N
 
 class _Fleet:
     def __init__(self, clusters: dict[str, list[str]], settings: PrometheusSettings, domains: Domains) -> None:
-        self._origins, self._domains = Origins(settings), domains
+        self._origins, self._domains = SeriesOrigins(settings), domains
         self._labels = settings.node_labels
         self._all = Hosts([node for nodes in clusters.values() for node in nodes])
         self._places: defaultdict[str, dict[str, str]] = defaultdict(dict)
@@ -82,7 +82,7 @@ class _Fleet:
                 if link and link.cluster == cluster
             }
             workload = Workload(cluster=cluster, nodes=tuple({each.node for each in origins.values()}))
-            found = refusals(set(origins.values()), workload, self._domains, SETTING)
+            found = refusals(set(origins.values()), workload, self._domains, CLUSTER_SETTING)
             if unsure := next((each for each in found.values() if not each.certain), None):
                 raise BackendError(f"two clusters may be mixed: {unsure.reason}")
             refused.update(index for index, origin in origins.items() if origin in found)
