@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 from gpu_attribution.blueprint import Attempt, BackendError
-from gpu_attribution.blueprint.collectors.breaker import Breaker
+from gpu_attribution.blueprint.collectors.breaker import CircuitBreaker
 from gpu_attribution.blueprint.collectors.runner import collect
 from gpu_attribution.blueprint.core.backend import RetrySettings
 from gpu_attribution.blueprint.core.errors import ConfigError
@@ -163,7 +163,7 @@ def test_a_sweep_stops_asking_a_dead_backend():
             Dead.calls += 1
             raise BackendError("refused")
 
-    collectors = {"dead": (Breaker(Dead()), RetrySettings())}
+    collectors = {"dead": (CircuitBreaker(Dead()), RetrySettings())}
     assert {collect(collectors, ATTEMPT, "UTC").coverage[0].error for _ in range(10)} == {"refused"}
     assert Dead.calls == 3
 

@@ -11,7 +11,7 @@ _FAILURES_IN_A_ROW = 3
 _REST_SECONDS = 60
 
 
-class Breaker:
+class CircuitBreaker:
     """After a few failures in a row, gives the last error at once for a while. Those jobs are retried like any."""
 
     def __init__(self, collector: Collector) -> None:
@@ -49,6 +49,6 @@ class Breaker:
 def with_breakers(collectors: Collectors) -> Collectors:
     """But not for job logs: one user's dead mount, or one node's kubelet, says nothing of the next job's."""
     return {
-        name: (collector if name in ("job_files", "pod_logs") else Breaker(collector), patience)
+        name: (collector if name in ("job_files", "pod_logs") else CircuitBreaker(collector), patience)
         for name, (collector, patience) in collectors.items()
     }

@@ -11,7 +11,7 @@ from gpu_attribution.engine.text.wording import listed, printable, shorten
 CLUSTER_LABELS = ("cluster", "cluster_name", "cluster_id", "slurm_cluster", "k8s_cluster", "k8s_cluster_name")
 # Some of one cluster's sources may well lack these, so only two different values show two clusters.
 _SITE_LABELS = ("site", "datacenter", "dc", "region", "env", "environment", "__tenant_id__")
-TELLING_LABELS = (*CLUSTER_LABELS, *_SITE_LABELS)
+DISTINGUISHING_LABELS = (*CLUSTER_LABELS, *_SITE_LABELS)
 USER_LABELS = ("user", "username", "slurm_user", "slurm_job_user")
 
 _LEFT_OUT, _IN_DOUBT = "left out, as it is from another cluster", "not read, as two clusters may be mixed"
@@ -20,7 +20,7 @@ _LEFT_OUT, _IN_DOUBT = "left out, as it is from another cluster", "not read, as 
 Domains = Sequence[str] | None
 
 
-class Origin(NamedTuple):
+class SourceOrigin(NamedTuple):
     """All that a line or a series says of where it comes from."""
 
     # One cluster's sources in the same group are labelled alike, such as those of one Loki stream.
@@ -34,7 +34,7 @@ class Origin(NamedTuple):
         return dict(self.labels).get(label)
 
 
-class Refusal(NamedTuple):
+class Exclusion(NamedTuple):
     reason: str
     # Whether the evidence is known to be another cluster's. If it may be this one's, a setting has to say.
     certain: bool
@@ -56,20 +56,22 @@ def labels_of(get: Callable[[str], str | None], names: Iterable[str]) -> tuple[t
     return tuple((name, value) for name in names if (value := get(name)))
 
 
-def is_marked_as_own(origin: Origin, workload: Workload) -> bool:
+def is_marked_as_own(origin: SourceOrigin, workload: Workload) -> bool:
     """Whether a label holds the scheduler's name for the cluster."""
     name = (workload.cluster or "").lower()
-    return any(value.lower() == name for label, value in origin.labels if label in TELLING_LABELS)
+    return any(value.lower() == name for label, value in origin.labels if label in DISTINGUISHING_LABELS)
 
 
-def refusals(origins: Collection[Origin], workload: Workload, domains: Domains, setting: str) -> dict[Origin, Refusal]:
+def find_exclusions(
+    origins: Collection[SourceOrigin], workload: Workload, domains: Domains, setting: str
+) -> dict[SourceOrigin, Exclusion]:
     """The origins that must not be read for this job. `setting` is where a label's value can be required."""
     refused = dict(_by_user(origins, workload))
     if domains is not None:
         for each in origins:
             if each.domain and not any(_same_domain(each.domain, own) for own in domains):
-                refused[each] = Refusal(f"the domain {each.domain} is not in node_domains", certain=True)
-    for label in TELLING_LABELS:
+                refused[each] = Exclusion(f"the domain {each.domain} is not in node_domains", certain=True)
+    for label in DISTINGUISHING_LABELS:
         rest = [each for each in origins if each not in refused]
         refused |= _by_label(label, rest, workload, setting, domains or ())
     if domains is None:
@@ -77,28 +79,28 @@ def refusals(origins: Collection[Origin], workload: Workload, domains: Domains, 
     return refused
 
 
-def notes_on(refused: Iterable[Refusal], source: str) -> Iterator[Coverage]:
+def exclusion_coverage(refused: Iterable[Exclusion], source: str) -> Iterator[Coverage]:
     """Evidence that may be this cluster's and was not read fails the collector."""
     for reason, certain in sorted(set(refused))[:5]:
         lead = _LEFT_OUT if certain else _IN_DOUBT
         yield Coverage(collector="", status="empty" if certain else "error", source=source, error=f"{lead}: {reason}")
 
 
-def sources_with_refusals(coverage: Iterable[Coverage]) -> tuple[str, ...]:
+def sources_with_exclusions(coverage: Iterable[Coverage]) -> tuple[str, ...]:
     """Each is a source's name, or how the names of several begin."""
     return tuple(e.source for e in coverage if e.source and (e.error or "").startswith((_LEFT_OUT, _IN_DOUBT)))
 
 
-def _by_user(origins: Iterable[Origin], workload: Workload) -> Iterator[tuple[Origin, Refusal]]:
+def _by_user(origins: Iterable[SourceOrigin], workload: Workload) -> Iterator[tuple[SourceOrigin, Exclusion]]:
     for origin in origins if workload.user else ():
         users = [user for label, user in origin.labels if label in USER_LABELS and not user.isdecimal()]
         if users and workload.user not in users:
-            yield origin, Refusal("a job of the same id that is another user's", certain=True)
+            yield origin, Exclusion("a job of the same id that is another user's", certain=True)
 
 
 def _by_label(
-    label: str, origins: Sequence[Origin], workload: Workload, setting: str, domains: Sequence[str]
-) -> Iterator[tuple[Origin, Refusal]]:
+    label: str, origins: Sequence[SourceOrigin], workload: Workload, setting: str, domains: Sequence[str]
+) -> Iterator[tuple[SourceOrigin, Exclusion]]:
     values = {value for each in origins if (value := each.get(label))}
     if not values:
         return
@@ -108,7 +110,7 @@ def _by_label(
     unlabelled_groups = {each.group for each in origins if not each.get(label)} if label in CLUSTER_LABELS else set()
     fix = f"say which is {workload.cluster or 'this cluster'} with {setting}"
     shown = listed([_shown(value) for value in sorted(values)])
-    partly = Refusal(f"some have the label {label} ({shown}) and some do not; {fix}", certain=False)
+    partly = Exclusion(f"some have the label {label} ({shown}) and some do not; {fix}", certain=False)
     for origin in (each for each in origins if each not in own):
         value = origin.get(label)
         if value is None:
@@ -116,14 +118,14 @@ def _by_label(
                 yield origin, partly
         elif own_values:
             if value not in own_values:
-                yield origin, Refusal(f"the label {label} is {_shown(value)}", certain=True)
+                yield origin, Exclusion(f"the label {label} is {_shown(value)}", certain=True)
         elif len(values) > 1:
-            yield origin, Refusal(f"the label {label} is {shown}; {fix}", certain=False)
+            yield origin, Exclusion(f"the label {label} is {shown}; {fix}", certain=False)
         elif origin.group in unlabelled_groups:
             yield origin, partly
 
 
-def _by_domain(origins: Sequence[Origin], workload: Workload) -> Iterator[tuple[Origin, Refusal]]:
+def _by_domain(origins: Sequence[SourceOrigin], workload: Workload) -> Iterator[tuple[SourceOrigin, Exclusion]]:
     stated = {domain_of(node) for node in workload.nodes} - {""}
     undecided = []
     for origin in (each for each in origins if each.domain):
@@ -132,7 +134,7 @@ def _by_domain(origins: Sequence[Origin], workload: Workload) -> Iterator[tuple[
         if any(_same_domain(origin.domain, each) for each in expected):
             continue
         if expected and origin.node:
-            yield origin, Refusal(f"the scheduler's nodes are not in {_shown(origin.domain)}", certain=True)
+            yield origin, Exclusion(f"the scheduler's nodes are not in {_shown(origin.domain)}", certain=True)
         else:
             undecided.append(origin)
     seen = {each.domain for each in undecided} | (stated if any(not each.node for each in undecided) else set())
@@ -144,12 +146,15 @@ def _by_domain(origins: Sequence[Origin], workload: Workload) -> Iterator[tuple[
         if any(_same_domain(origin.domain, each) for each in own):
             continue
         if own:
-            yield origin, Refusal(f"hosts in {_shown(origin.domain)}; if they are ours, set node_domains", certain=True)
+            yield (
+                origin,
+                Exclusion(f"hosts in {_shown(origin.domain)}; if they are ours, set node_domains", certain=True),
+            )
         elif not all(_same_domain(origin.domain, each) for each in seen):
-            yield origin, Refusal(f"hosts are in {listed(list(map(_shown, sorted(seen))))}; {fix}", certain=False)
+            yield origin, Exclusion(f"hosts are in {listed(list(map(_shown, sorted(seen))))}; {fix}", certain=False)
         elif (origin.group, origin.node) in short:
             reason = f"hosts are named with and without {_shown(origin.domain)}; {fix}, or to [] if they have none"
-            yield origin, Refusal(reason, certain=False)
+            yield origin, Exclusion(reason, certain=False)
 
 
 def _same_domain(one: str, other: str) -> bool:

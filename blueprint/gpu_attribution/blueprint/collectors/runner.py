@@ -62,7 +62,7 @@ def collect(collectors: Collectors, attempt: Attempt, timezone: str) -> Collecte
     return collected
 
 
-def look_further(
+def collect_second_look(
     collectors: Collectors, attempt: Attempt, timezone: str, question: Question, first: Collected
 ) -> Collected:
     """`first`, with what the collectors add that can search beyond what they read for every job."""

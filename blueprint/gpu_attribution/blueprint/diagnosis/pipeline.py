@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from gpu_attribution.blueprint.collectors.clusters import sources_with_refusals
+from gpu_attribution.blueprint.collectors.clusters import sources_with_exclusions
 from gpu_attribution.blueprint.collectors.local.reading import DENIED
 from gpu_attribution.blueprint.collectors.local.sharing import mark_shared_logs
-from gpu_attribution.blueprint.collectors.runner import Collected, Collectors, collect, look_further
+from gpu_attribution.blueprint.collectors.runner import Collected, Collectors, collect, collect_second_look
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, BackendError
 from gpu_attribution.blueprint.core.errors import StoreError, UnknownJob
@@ -120,7 +120,7 @@ class Pipeline:
         outcome = self._run(attempt, self._dossier(attempt, [*self._timed(pieces), *racks], collected.coverage))
         outcome = self._with_second_look(self._with_other_users_jobs(outcome))
         # What was kept of a source before it was known to hold two clusters may be the other's.
-        mixed = sources_with_refusals(outcome.dossier.coverage)
+        mixed = sources_with_exclusions(outcome.dossier.coverage)
         kept = [each for each in kept if not each.header.source.startswith(mixed)]
         if self.config.loki:
             kept = self._still_selected(kept, outcome, self.config.loki)
@@ -183,7 +183,7 @@ class Pipeline:
         if not (question := second_look.find_question(diagnosis, outcome.timeline, self.ruleset, node_logs)):
             return outcome
         first = Collected(list(dossier.pieces), list(dossier.coverage))
-        fuller = look_further(self.collectors, outcome.attempt, self._zone, question, first)
+        fuller = collect_second_look(self.collectors, outcome.attempt, self._zone, question, first)
         coverage = [second_look.mark_missing_logs(each, diagnosis, question) for each in fuller.coverage]
         if (fuller.pieces, coverage) == (first.pieces, first.coverage):
             return outcome

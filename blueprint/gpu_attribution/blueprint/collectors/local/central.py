@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterable
 
-from gpu_attribution.blueprint.collectors.clusters import Origin, domain_of
+from gpu_attribution.blueprint.collectors.clusters import SourceOrigin, domain_of
 from gpu_attribution.engine.model.hosts import Hosts, short_name
 from gpu_attribution.engine.text.prefix import LINE_HEAD_BYTES, Prefixes
 
@@ -53,8 +53,8 @@ class CentralLog:
                 earliest = max(earliest, time) if time <= written else earliest
         return offsets | {host: time - written} if time else {}
 
-    def origin_of(self, name: bytes) -> Origin:
-        return Origin("", self._node_of(name) or "", domain_of(name.decode()))
+    def origin_of(self, name: bytes) -> SourceOrigin:
+        return SourceOrigin("", self._node_of(name) or "", domain_of(name.decode()))
 
     def without(self, names: Collection[bytes], block: bytes) -> bytes:
         """With the lines of these hosts left empty."""

@@ -98,14 +98,14 @@ class SecondLook:
     def _without_other_clusters(self, files: Sequence[_File]) -> Iterator[Observation | Coverage]:
         central, spool = self._central, Spool()
         origins = {name: central.origin_of(name) for name in (*central.latest, *central.full_names)}
-        refused = clusters.refusals(set(origins.values()), self._request.workload, self._domains, "")
+        refused = clusters.find_exclusions(set(origins.values()), self._request.workload, self._domains, "")
         foreign = {name for name, origin in origins.items() if origin in refused}
         mixed = {None, *(origin.node for origin in refused)} if refused else set()
         for file in files:
             if file.added or file.match.node in mixed:
                 yield from self._copy(file, partial(central.without, foreign), spool)
         for path in [file.match.path for file in files if file.match.node in mixed][:_MOST_NOTES]:
-            yield from clusters.notes_on(refused.values(), path)
+            yield from clusters.exclusion_coverage(refused.values(), path)
         # The engine sees how far a whole log reaches, but not how far one host's lines in it do.
         reaches: dict[str, float | None] = {}
         for name in sorted(central.latest, key=lambda name: (name not in foreign, central.latest[name])):

@@ -38,7 +38,7 @@ _note = partial(Coverage, collector="loki")
 
 class _Read(NamedTuple):
     logs: LogBuilder
-    origins: set[clusters.Origin]
+    origins: set[clusters.SourceOrigin]
     notes: list[Coverage]
 
 
@@ -120,7 +120,11 @@ class LokiCollector:
         refused = sort_out(seen, self._client, self._settings.streams, request, self._domains)
         for stream, (logs, _, notes) in zip(streams, results, strict=True):
             own_refusals = (refused[origin] for origin in logs.origins if origin in refused)
-            yield stream, list(logs.finish(refused)), [*notes, *clusters.notes_on(own_refusals, f"loki/{stream.name}")]
+            yield (
+                stream,
+                list(logs.finish(refused)),
+                [*notes, *clusters.exclusion_coverage(own_refusals, f"loki/{stream.name}")],
+            )
 
     def _read(self, request: Request, spool: Spool, stream: LokiStream, ahead: int = 0) -> _Read:
         window = _window(request, stream)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.collectors.clusters import Origin
+from gpu_attribution.blueprint.collectors.clusters import SourceOrigin
 from gpu_attribution.blueprint.collectors.loki import node_lines
 from gpu_attribution.blueprint.collectors.loki.client import LokiEntry
 from gpu_attribution.blueprint.collectors.loki.job_lines import JobLineDater
@@ -20,7 +20,7 @@ from gpu_attribution.engine.text.clock import parse_zone
 
 _MOST_HELD = 4 * 2**20
 _LONGEST_NAME = 160
-_NO_ORIGIN = Origin("", "", "")
+_NO_ORIGIN = SourceOrigin("", "", "")
 
 
 class _Key(NamedTuple):
@@ -28,7 +28,7 @@ class _Key(NamedTuple):
     rank: int | None
     # The values of the stream's `log_labels`.
     names: tuple[str, ...]
-    origin: Origin
+    origin: SourceOrigin
     daemon: node_lines.Daemon | None = None
 
 
@@ -51,10 +51,10 @@ class LogBuilder:
         self._held = 0
 
     @property
-    def origins(self) -> set[Origin]:
+    def origins(self) -> set[SourceOrigin]:
         return {key.origin for key in self._logs}
 
-    def prepend(self, entry: LokiEntry, origin: Origin = _NO_ORIGIN) -> None:
+    def prepend(self, entry: LokiEntry, origin: SourceOrigin = _NO_ORIGIN) -> None:
         stream = self._stream
         entry = entry._replace(time=entry.time - self._ahead) if self._ahead else entry
         names = tuple(filter(None, map(entry.get, stream.log_labels)))
@@ -80,7 +80,7 @@ class LogBuilder:
         if self._held > _MOST_HELD:
             self._flush()
 
-    def finish(self, refused: Collection[Origin] = ()) -> Iterator[Observation]:
+    def finish(self, refused: Collection[SourceOrigin] = ()) -> Iterator[Observation]:
         self._flush()
         namesakes: defaultdict[str, int] = defaultdict(int)
         keys = (key for key in self._logs if key.origin not in refused)

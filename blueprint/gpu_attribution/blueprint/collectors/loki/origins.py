@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from gpu_attribution.blueprint.collectors import clusters
-from gpu_attribution.blueprint.collectors.clusters import Origin, Refusal
+from gpu_attribution.blueprint.collectors.clusters import Exclusion, SourceOrigin
 from gpu_attribution.blueprint.collectors.loki.client import LokiClient, LokiEntry
 from gpu_attribution.blueprint.collectors.loki.paging import PagedReader, TimeSpan
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries, build_query
@@ -32,14 +32,14 @@ class EntryOrigins:
         # An operator who names such a label has chosen the cluster already.
         named = {stream.cluster_label if request.workload.cluster else None, *(each.label for each in stream.matchers)}
         self._chosen = bool(named.intersection((*clusters.CLUSTER_LABELS, stream.cluster_label or "")))
-        self._labels = [] if self._chosen else [each for each in clusters.TELLING_LABELS if each not in named]
+        self._labels = [] if self._chosen else [each for each in clusters.DISTINGUISHING_LABELS if each not in named]
         self._labels += clusters.USER_LABELS if stream.kind == "job" and not stream.pod_label else ()
         self._hosts = stream.node_label or _HOST_LABELS
         # Every origin that was given, and those that only a line's own prefix showed.
-        self.seen: set[Origin] = set()
-        self._last: tuple[object, object, Origin] | None = None
+        self.seen: set[SourceOrigin] = set()
+        self._last: tuple[object, object, SourceOrigin] | None = None
 
-    def of(self, entry: LokiEntry) -> Origin:
+    def of(self, entry: LokiEntry) -> SourceOrigin:
         # The entries of one Loki stream share their labels, and mostly come in a row.
         if not (self._last and self._last[0] is entry.labels and self._last[1] == entry.metadata):
             self._last = entry.labels, entry.metadata, self._from_labels(entry)
@@ -56,21 +56,25 @@ class EntryOrigins:
         self.seen.add(origin)
         return origin
 
-    def _from_labels(self, entry: LokiEntry) -> Origin:
+    def _from_labels(self, entry: LokiEntry) -> SourceOrigin:
         node = self._job.node_of(entry) if self._stream.kind == "node" else None
         hosts = [host for label in self._hosts if (host := entry.get(label))]
         # Another of the labels may name a relay.
         hosts = [host for host in hosts if not node or self._job.hosts.allocated(host.partition(":")[0]) == node]
         domain = "" if self._chosen else next(filter(None, map(clusters.domain_of, hosts)), "")
-        return Origin(self._stream.name, node or "", domain, clusters.labels_of(entry.get, self._labels))
+        return SourceOrigin(self._stream.name, node or "", domain, clusters.labels_of(entry.get, self._labels))
 
 
 def sort_out(
-    seen: set[Origin], client: LokiClient, streams: Sequence[LokiStream], request: Request, domains: clusters.Domains
-) -> dict[Origin, Refusal]:
+    seen: set[SourceOrigin],
+    client: LokiClient,
+    streams: Sequence[LokiStream],
+    request: Request,
+    domains: clusters.Domains,
+) -> dict[SourceOrigin, Exclusion]:
     """Those that must not be read. This cluster's nodes may be quiet, so a job's own lines may show only the other."""
     workload = request.workload
-    refused = clusters.refusals(seen, workload, domains, SETTING)
+    refused = clusters.find_exclusions(seen, workload, domains, SETTING)
     unsure = [each for each in seen if each not in refused and not clusters.is_marked_as_own(each, workload)]
     unsure = [each for each in unsure if each.domain not in (domains or ())]
     try:
@@ -78,16 +82,16 @@ def sort_out(
         witnesses.update(_other_domains(unsure, client, streams, request) if domains is None else ())
     except BackendError as error:
         named = [each for each in unsure if each.domain or any(map(each.get, clusters.CLUSTER_LABELS))]
-        return refused | dict.fromkeys(named, Refusal(f"Loki did not say what else it holds: {error}", certain=False))
+        return refused | dict.fromkeys(named, Exclusion(f"Loki did not say what else it holds: {error}", certain=False))
     if not witnesses:
         return refused
-    refused |= clusters.refusals(seen | witnesses, workload, domains, SETTING)
+    refused |= clusters.find_exclusions(seen | witnesses, workload, domains, SETTING)
     return {origin: refusal for origin, refusal in refused.items() if origin in seen}
 
 
 def _other_labels(
-    unsure: Sequence[Origin], client: LokiClient, streams: Sequence[LokiStream], request: Request
-) -> Iterator[Origin]:
+    unsure: Sequence[SourceOrigin], client: LokiClient, streams: Sequence[LokiStream], request: Request
+) -> Iterator[SourceOrigin]:
     for label in clusters.CLUSTER_LABELS:
         if values := {value for each in unsure if (value := each.get(label))}:
             others = [LabelMatcher(label, "=~", "`.+`"), LabelMatcher(label, "!~", logql.quote(logql.any_of(values)))]
@@ -99,13 +103,13 @@ def _other_labels(
                     for tie in stream.tying_labels
                 ]
                 if entries := _latest(client, request, queries, 1):
-                    yield Origin("", "", "", clusters.labels_of(entries[0].get, [label]))
+                    yield SourceOrigin("", "", "", clusters.labels_of(entries[0].get, [label]))
                     break
 
 
 def _other_domains(
-    unsure: Sequence[Origin], client: LokiClient, streams: Sequence[LokiStream], request: Request
-) -> Iterator[Origin]:
+    unsure: Sequence[SourceOrigin], client: LokiClient, streams: Sequence[LokiStream], request: Request
+) -> Iterator[SourceOrigin]:
     if not (domains := {each.domain for each in unsure} - {""}):
         return
     in_those = logql.quote(rf"(?i:[^.]+\.{logql.any_of(domains)}\.?(?::\d+)?)")

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from gpu_attribution.blueprint.collectors.clusters import Domains, Origin, Refusal
+from gpu_attribution.blueprint.collectors.clusters import Domains, Exclusion, SourceOrigin
 from gpu_attribution.blueprint.collectors.prometheus.client import QueryRejected
 from gpu_attribution.blueprint.collectors.prometheus.queries import MetricQuery
 from gpu_attribution.blueprint.collectors.prometheus.search import ChangedSeries, MetricInventory, MetricSearch
@@ -26,7 +26,7 @@ _CALLS_AT_ONCE = 4
 class MetricCollection:
     def __init__(self, search: MetricSearch, queries: Sequence[MetricQuery], domains: Domains = None) -> None:
         self._search, self._queries, self._domains = search, queries, domains
-        self.refused: dict[Origin, Refusal] = {}
+        self.refused: dict[SourceOrigin, Exclusion] = {}
         # The nodes whose metrics were searched.
         self.read: set[str] = set()
         self.series: defaultdict[str, list[Series]] = defaultdict(list)

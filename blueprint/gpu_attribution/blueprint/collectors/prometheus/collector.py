@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from urllib.parse import quote
 
-from gpu_attribution.blueprint.collectors.clusters import Domains, notes_on
+from gpu_attribution.blueprint.collectors.clusters import Domains, exclusion_coverage
 from gpu_attribution.blueprint.collectors.prometheus.checks import check_server
 from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient
 from gpu_attribution.blueprint.collectors.prometheus.collection import MetricCollection
@@ -56,7 +56,7 @@ class PrometheusCollector:
     def _notes(self, found: MetricCollection, missing: tuple[str, ...]) -> Iterator[Coverage]:
         for status, problem in sorted(found.problems):
             yield Coverage(collector=NAME, status=status, missing_nodes=missing, error=problem)
-        yield from notes_on(found.refused.values(), NAME)
+        yield from exclusion_coverage(found.refused.values(), NAME)
         if missing and not found.problems:
             labels = ", ".join(self._settings.node_labels)
             why = (

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from gpu_attribution.blueprint.collectors.clusters import (
     CLUSTER_LABELS,
     Domains,
-    Origin,
-    Refusal,
+    Exclusion,
+    SourceOrigin,
+    find_exclusions,
     is_marked_as_own,
     labels_of,
-    refusals,
 )
 from gpu_attribution.blueprint.collectors.prometheus import promql
 from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient
@@ -54,7 +54,7 @@ class MetricSearch:
         self._client, self._request, self._matchers = client, request, matchers
         self._node_labels, self.origins = settings.node_labels, SeriesOrigins(settings)
         # Of every series that a census has counted.
-        self.seen: set[Origin] = set()
+        self.seen: set[SourceOrigin] = set()
         self._hosts = Hosts(request.workload.nodes)
         self._start, self._end = request.start.timestamp(), request.end.timestamp()
         self.warnings: set[str] = set()
@@ -87,16 +87,18 @@ class MetricSearch:
                 self.seen.add(self.origins.of(labels, node))
         return found
 
-    def refusals(self, seen: set[Origin], queries: Iterable[MetricQuery], domains: Domains) -> dict[Origin, Refusal]:
+    def refusals(
+        self, seen: set[SourceOrigin], queries: Iterable[MetricQuery], domains: Domains
+    ) -> dict[SourceOrigin, Exclusion]:
         """Those that must not be read. If this cluster's nodes have no series, the job's may all be the other's."""
-        workload, witnesses = self._request.workload, set[Origin]()
+        workload, witnesses = self._request.workload, set[SourceOrigin]()
         unsure = [each for each in seen if not (is_marked_as_own(each, workload) or each.domain in (domains or ()))]
         if labels := [label for label in CLUSTER_LABELS if any(each.get(label) for each in unsure)]:
             names = promql.one_of("__name__", (query.metrics[0] for query in queries))
             every = f"count by ({','.join(labels)}) ({{{','.join((names, *self._matchers))}}})"
             found = (labels_of(entry["metric"].get, labels) for entry in self._ask(every, self._end))
-            witnesses = {Origin("", "", "", each) for each in found if each}
-        refused = refusals(seen | witnesses, workload, domains, CLUSTER_SETTING)
+            witnesses = {SourceOrigin("", "", "", each) for each in found if each}
+        refused = find_exclusions(seen | witnesses, workload, domains, CLUSTER_SETTING)
         return {origin: refusal for origin, refusal in refused.items() if origin in seen}
 
     def movers(

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Literal
 
 from gpu_attribution.blueprint.collectors.pod_logs.collector import POD_LOGS
-from gpu_attribution.blueprint.collectors.runner import collect, look_further
+from gpu_attribution.blueprint.collectors.runner import collect, collect_second_look
 from gpu_attribution.blueprint.core.connectors import Attempt, Question
 from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
@@ -144,7 +144,7 @@ def _from_its_evidence(pipeline: Pipeline, window: Workload, cleared: Sequence[R
     config, ruleset = pipeline.config, pipeline.ruleset
     of_nodes = {name: each for name, each in pipeline.collectors.items() if name not in ("job_files", POD_LOGS)}
     collected = collect(of_nodes, Attempt(workload=window), config.zone())
-    collected = look_further(of_nodes, Attempt(workload=window), config.zone(), Question(), collected)
+    collected = collect_second_look(of_nodes, Attempt(workload=window), config.zone(), Question(), collected)
     described = {name: value for name, value in vars(window).items() if name in JobFile.model_fields}
     job = JobFile(**described, timezone=config.zone(), max_drain_nodes=config.advice.max_drain_nodes)
     added = (_as_operators_found(cleared), only_the_nodes_own_faults)

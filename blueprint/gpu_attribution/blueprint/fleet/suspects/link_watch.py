@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 
-from gpu_attribution.blueprint.collectors.clusters import Domains, refusals
+from gpu_attribution.blueprint.collectors.clusters import Domains, find_exclusions
 from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient
 from gpu_attribution.blueprint.collectors.prometheus.link_counters import Device, LinkCounters
 from gpu_attribution.blueprint.collectors.prometheus.origins import CLUSTER_SETTING, SeriesOrigins
@@ -82,7 +82,7 @@ class _Fleet:
                 if link and link.cluster == cluster
             }
             workload = Workload(cluster=cluster, nodes=tuple({each.node for each in origins.values()}))
-            found = refusals(set(origins.values()), workload, self._domains, CLUSTER_SETTING)
+            found = find_exclusions(set(origins.values()), workload, self._domains, CLUSTER_SETTING)
             if unsure := next((each for each in found.values() if not each.certain), None):
                 raise BackendError(f"two clusters may be mixed: {unsure.reason}")
             refused.update(index for index, origin in origins.items() if origin in found)
