@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gpu_attribution.blueprint.core.settings.backends import KueueSettings
-from gpu_attribution.blueprint.schedulers.kueue.api import Api
+from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi
 from gpu_attribution.blueprint.schedulers.kueue.nodes import node_states
 from helpers.support import findings
 
@@ -40,7 +40,9 @@ def test_node_states(kube):
     run_pod(kube, "done", "gpu-1", "Succeeded")
     run_pod(kube, "agent", "gpu-1", resources={})
     run_pod(kube, "train", "gpu-4")
-    assert [(each.state, each.reason) for each in node_states(Api(KueueSettings(**kube.settings()))).values()] == [
+    assert [
+        (each.state, each.reason) for each in node_states(KubernetesApi(KueueSettings(**kube.settings()))).values()
+    ] == [
         ("idle", None),
         ("drained", "cordoned"),
         ("down", "Kubelet stopped posting node status."),
@@ -54,7 +56,7 @@ def test_node_states(kube):
 def test_no_node_is_idle_if_pods_cannot_be_listed(kube_stand_in):
     add_nodes(kube_stand_in, 1)
     kube_stand_in.server.refuse["^/api/v1/pods"] = 403
-    assert node_states(Api(KueueSettings(**kube_stand_in.settings())))["gpu-1"].state == "unknown"
+    assert node_states(KubernetesApi(KueueSettings(**kube_stand_in.settings())))["gpu-1"].state == "unknown"
 
 
 @pytest.mark.parametrize("slice_size", [None, 1])

@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.runtime import sweep_pool
 from gpu_attribution.blueprint.runtime.checks import run_checks
 from gpu_attribution.blueprint.schedulers.kueue import api
-from gpu_attribution.blueprint.schedulers.routing import swept
+from gpu_attribution.blueprint.schedulers.routing import swept_schedulers
 from gpu_attribution.blueprint.store.queue import decode_attempt, encode_attempt
 from helpers.servers.processes import free_port
 from helpers.sites import coverage, errors
@@ -159,7 +159,7 @@ def test_which_schedulers_are_swept(tmp_path, monkeypatch, settings, has, expect
         (tmp_path / name).touch(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
-    assert swept(Config(**settings)) == tuple(expected.split())
+    assert swept_schedulers(Config(**settings)) == tuple(expected.split())
 
 
 def test_a_site_with_both_sweeps_one_while_the_other_is_down(kube_stand_in, site, slurm):

@@ -13,7 +13,7 @@ from gpu_attribution.blueprint.core.connectors import Collector, Output, Schedul
 from gpu_attribution.blueprint.core.errors import ConfigError
 from gpu_attribution.blueprint.core.settings.backends import KUEUE, KueueSettings
 from gpu_attribution.blueprint.outputs.jsonl import JsonLines
-from gpu_attribution.blueprint.schedulers.routing import Schedulers, may_use_kueue, swept
+from gpu_attribution.blueprint.schedulers.routing import Schedulers, may_use_kueue, swept_schedulers
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 
@@ -25,7 +25,7 @@ _TAKEN = (
 
 
 def scheduler_of(config: Config) -> Schedulers:
-    if config.scheduler == "slurm" or "slurm" in swept(config):
+    if config.scheduler == "slurm" or "slurm" in swept_schedulers(config):
         return Schedulers(config, Slurm(config.slurm))
     if config.scheduler == KUEUE:
         return Schedulers(config, None)

@@ -18,7 +18,7 @@ from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.runtime.service import Service, StoredResult
-from gpu_attribution.blueprint.schedulers.routing import swept
+from gpu_attribution.blueprint.schedulers.routing import swept_schedulers
 from gpu_attribution.engine.text.wording import printable
 
 # A process takes a second to start.
@@ -34,7 +34,13 @@ class SweepPool:
         self._service = service
         config = service.config
         # Threads only help while they wait for a network.
-        waits = config.loki or config.prometheus or config.engine or config.collectors or "kueue" in swept(config)
+        waits = (
+            config.loki
+            or config.prometheus
+            or config.engine
+            or config.collectors
+            or "kueue" in swept_schedulers(config)
+        )
         self._parallel = config.sweep.parallel or (8 if waits else 1)
         self._collectors = with_breakers(service.pipeline.collectors)
         self._threads = ThreadPoolExecutor(self._parallel, "sweep")

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from gpu_attribution.blueprint.schedulers.kueue.scheduler import Kueue
 
 
-def swept(config: Config) -> tuple[str, ...]:
+def swept_schedulers(config: Config) -> tuple[str, ...]:
     """Kueue comes first, since its evidence does not wait."""
     stated = config.model_fields_set & {"scheduler", "slurm"}
     if config.scheduler == KUEUE:
@@ -38,7 +38,7 @@ class Schedulers:
 
     def __init__(self, config: Config, other: Scheduler | None) -> None:
         self._config, self._other = config, other
-        self.swept = swept(config)
+        self.swept = swept_schedulers(config)
 
     @cached_property
     def kueue(self) -> "Kueue":

@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.collectors.pod_logs.reading import read_tail
 from gpu_attribution.blueprint.core.connectors import BackendError, Pod, PodLog, Request
 from gpu_attribution.blueprint.core.settings.backends import KueueSettings
 from gpu_attribution.blueprint.evidence.spool import Spool
-from gpu_attribution.blueprint.schedulers.kueue.api import Api, Refused
+from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi, KubernetesError
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.model.diagnosis import CoverageStatus
 from gpu_attribution.engine.text.wording import listed, plural
@@ -44,7 +44,7 @@ class _Result(NamedTuple):
 
 class PodLogs:
     def __init__(self, settings: KueueSettings, *, loki_has_pods: bool) -> None:
-        self._settings, self._api, self._loki_has_pods = settings, Api(settings), loki_has_pods
+        self._settings, self._api, self._loki_has_pods = settings, KubernetesApi(settings), loki_has_pods
 
     def collect(self, request: Request) -> Iterator[Observation | Coverage]:
         remarks: defaultdict[_Remark, list[Pod]] = defaultdict(list)
@@ -74,7 +74,7 @@ class PodLogs:
         try:
             return request.retry(partial(self._read, request, spool, lines, *wanted))
         except BackendError as error:
-            status = error.status if isinstance(error, Refused) else None
+            status = error.status if isinstance(error, KubernetesError) else None
             if status == HTTPStatus.NOT_FOUND:
                 return _Result(remark=_Remark("partial", "deleted just now, or on a node that is gone"))
             if status == HTTPStatus.BAD_REQUEST:

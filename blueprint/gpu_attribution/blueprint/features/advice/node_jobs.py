@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.core.records import Filters, Record, key_of
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence.sacct import read_time
-from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, as_argument
+from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, format_time_argument
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.search import DiagnosisSearch
@@ -97,7 +97,7 @@ def _from_the_scheduler(pipeline: Pipeline, window: Workload) -> Iterator[Worklo
     output = Commands(pipeline.config.slurm).run(
         *("sacct", "--allusers", "--allocations", "--duplicates", "--noheader", "--parsable", "--delimiter=|"),
         *("--format=JobID,Cluster,User,State,Start,End", f"--nodelist={node}"),
-        *(f"--starttime={as_argument(since)}", f"--endtime={as_argument(until)}"),
+        *(f"--starttime={format_time_argument(since)}", f"--endtime={format_time_argument(until)}"),
         *([f"--clusters={window.cluster}"] if window.cluster else []),
     )
     for job, cluster, user, state, start, end, _ in (

@@ -7,7 +7,7 @@ from datetime import datetime
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.durations import HOUR
 from gpu_attribution.blueprint.core.periods import Period, as_datetime
-from gpu_attribution.blueprint.schedulers.routing import cursor_name, swept
+from gpu_attribution.blueprint.schedulers.routing import cursor_name, swept_schedulers
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
 
@@ -39,7 +39,7 @@ def completeness_of(
     sweeps = Sweeps(database)
     cursors = {name: cursor for name, cursor in sweeps.cursors().items() if _may_cover(name, cluster)}
     # A change to the list of clusters leaves its old cursor behind.
-    configured = {cursor_name(config, scheduler) for scheduler in swept(config)}
+    configured = {cursor_name(config, scheduler) for scheduler in swept_schedulers(config)}
     cursors = {name: cursor for name, cursor in cursors.items() if name in configured} or cursors
     not_diagnosed, provisional = sweeps.unsettled(period.since, period.until, cluster)
     return Completeness(

@@ -8,13 +8,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from gpu_attribution.blueprint.core.settings.backends import KUEUE, KueueSettings
-
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import BackendError
+from gpu_attribution.blueprint.core.settings.backends import KUEUE, KueueSettings
 from gpu_attribution.blueprint.fleet.topology.kubernetes import KubernetesRacks
 from gpu_attribution.blueprint.fleet.topology.slurm import SlurmRacks
-from gpu_attribution.blueprint.schedulers.routing import swept
+from gpu_attribution.blueprint.schedulers.routing import swept_schedulers
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.inputs import NodeState
@@ -106,7 +105,7 @@ class TopologyCache:
         """Those that are swept."""
         return self._fixed or [
             self.of(scheduler, cluster)
-            for scheduler in swept(self.config)
+            for scheduler in swept_schedulers(self.config)
             for cluster in (self.config.slurm.clusters if scheduler == "slurm" else ()) or (None,)
         ]
 

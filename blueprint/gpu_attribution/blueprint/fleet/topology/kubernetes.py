@@ -7,9 +7,9 @@ from datetime import UTC, datetime, timedelta
 from gpu_attribution.blueprint.core.settings.backends import KueueSettings
 from gpu_attribution.blueprint.core.settings.fleet import RackSettings
 from gpu_attribution.blueprint.fleet.topology import running_jobs
-from gpu_attribution.blueprint.schedulers.kueue.api import Api
+from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi
 from gpu_attribution.blueprint.schedulers.kueue.nodes import gpu_pods, node_states, pod_gpus
-from gpu_attribution.blueprint.schedulers.kueue.objects import Object, dig, seconds, word
+from gpu_attribution.blueprint.schedulers.kueue.objects import KubeObject, clean_word, dig, parse_time
 from gpu_attribution.engine.model.inputs import NodeState
 from gpu_attribution.rules.parsers.topology.model import JobKind, RunningJob, Topology, grouped
 
@@ -22,7 +22,7 @@ _WORKLOAD = "kueue.x-k8s.io/workload"
 class KubernetesRacks:
     def __init__(self, kueue: KueueSettings, settings: RackSettings) -> None:
         self._settings = settings
-        self._api = Api(kueue.model_copy(update={"timeout": settings.timeout, "retries": 0}))
+        self._api = KubernetesApi(kueue.model_copy(update={"timeout": settings.timeout, "retries": 0}))
 
     def own_name(self) -> str | None:
         return self._api.cluster
@@ -40,18 +40,18 @@ class KubernetesRacks:
         return node_states(self._api)
 
     def jobs(self) -> list[RunningJob]:
-        groups: defaultdict[str, list[Object]] = defaultdict(list)
+        groups: defaultdict[str, list[KubeObject]] = defaultdict(list)
         for pod in gpu_pods(self._api):
-            workload = word(dig(pod, "metadata", "annotations", _WORKLOAD))
+            workload = clean_word(dig(pod, "metadata", "annotations", _WORKLOAD))
             groups[f"{pod['metadata']['namespace']}/{workload or 'pod/' + pod['metadata']['name']}"].append(pod)
         return [self._job(name, pods) for name, pods in groups.items()]
 
-    def _job(self, name: str, pods: Sequence[Object]) -> RunningJob:
+    def _job(self, name: str, pods: Sequence[KubeObject]) -> RunningJob:
         """A workload checkpoints only if all of its pods do, and is interactive if any is."""
         kinds, intervals = zip(*(self._classify(name, pod) for pod in pods), strict=True)
         kind: JobKind = "interactive" if "interactive" in kinds else "other" if "other" in kinds else "checkpointing"
         now = datetime.now(UTC).timestamp()
-        ran = timedelta(seconds=now - min(seconds(dig(pod, "status", "startTime")) or now for pod in pods))
+        ran = timedelta(seconds=now - min(parse_time(dig(pod, "status", "startTime")) or now for pod in pods))
         return RunningJob(
             id=name,
             nodes=tuple(sorted({pod["spec"]["nodeName"] for pod in pods})),
@@ -59,7 +59,7 @@ class KubernetesRacks:
             cost=running_jobs.cost(self._settings, sum(pod_gpus(pod) or 1 for pod in pods), ran, max(intervals)),
         )
 
-    def _classify(self, name: str, pod: Object) -> tuple[JobKind, timedelta]:
+    def _classify(self, name: str, pod: KubeObject) -> tuple[JobKind, timedelta]:
         metadata, containers = pod["metadata"], dig(pod, "spec", "containers") or ()
         labels = metadata.get("labels") or {}
         queues = (dig(pod, "spec", "priorityClassName"), labels.get("kueue.x-k8s.io/priority-class"))

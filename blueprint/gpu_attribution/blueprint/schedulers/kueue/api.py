@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpu_attribution.blueprint.core.connectors import BackendError, call_with_retries
 from gpu_attribution.blueprint.core.settings.backends import KueueSettings
-from gpu_attribution.blueprint.schedulers.kueue.objects import Object
+from gpu_attribution.blueprint.schedulers.kueue.objects import KubeObject
 from gpu_attribution.engine.text.wording import printable, shorten
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _CHUNK = 2**18
 _LONGEST_REFUSAL = 2**16
 
 
-class Refused(BackendError):
+class KubernetesError(BackendError):
     def __init__(self, status: int, path: str, body: bytes) -> None:
         text = body.decode(errors="replace")
         try:
@@ -40,7 +40,7 @@ class Refused(BackendError):
         self.status = status
 
 
-class Api:
+class KubernetesApi:
     def __init__(self, settings: KueueSettings) -> None:
         self.settings = settings
         self._lock = threading.Lock()
@@ -54,7 +54,7 @@ class Api:
     def address(self) -> str:
         return str(self._connected()[0].configuration.host)
 
-    def get(self, path: str, **query: str | int) -> Object:
+    def get(self, path: str, **query: str | int) -> KubeObject:
         def once() -> bytes:
             return b"".join(self.stream(path, time.monotonic() + self.settings.timeout, **query))
 
@@ -67,15 +67,15 @@ class Api:
             raise BackendError(f"{self.address} did not answer {path} as a Kubernetes API server does")
         return answer
 
-    def find(self, path: str) -> Object | None:
+    def find(self, path: str) -> KubeObject | None:
         try:
             return self.get(path)
-        except Refused as refusal:
+        except KubernetesError as refusal:
             if refusal.status == HTTPStatus.NOT_FOUND:
                 return None
             raise
 
-    def items(self, path: str, **query: str) -> Iterator[Object]:
+    def items(self, path: str, **query: str) -> Iterator[KubeObject]:
         """With no resourceVersion: given 0, the server ignores `limit`."""
         while True:
             page = self.get(path, limit=PAGE, **query)
@@ -97,7 +97,7 @@ class Api:
             response: Any = client.call_api(method, url, headers, _request_timeout=timeouts).response
             try:
                 if response.status >= HTTPStatus.MULTIPLE_CHOICES:
-                    raise Refused(response.status, path, response.read(_LONGEST_REFUSAL))
+                    raise KubernetesError(response.status, path, response.read(_LONGEST_REFUSAL))
                 for chunk in response.stream(_CHUNK):
                     yield chunk
                     _left(deadline)

@@ -7,7 +7,7 @@ from functools import partial
 
 from gpu_attribution.blueprint.core import connectors
 from gpu_attribution.blueprint.core.settings.backends import KUEUE
-from gpu_attribution.blueprint.schedulers.kueue.model import Admission, Pod
+from gpu_attribution.blueprint.schedulers.kueue.model import Admission, PodRecord
 from gpu_attribution.blueprint.schedulers.kueue.outcomes import SUCCEEDED, state_of
 from gpu_attribution.blueprint.schedulers.kueue.owners import POD_KEYS
 from gpu_attribution.blueprint.schedulers.kueue.records import record_of
@@ -64,17 +64,17 @@ def _moment(time: int | None) -> datetime | None:
     return None if time is None else datetime.fromtimestamp(time, UTC)
 
 
-def _did_well(pod: Pod) -> bool:
+def _did_well(pod: PodRecord) -> bool:
     return not pod.gone and not any(run.exit_code for run in {run.container: run for run in pod.runs}.values())
 
 
-def _most_telling(pod: Pod) -> tuple[bool, int, int, str]:
+def _most_telling(pod: PodRecord) -> tuple[bool, int, int, str]:
     """Those that failed first come first."""
     failures = [run.finished for run in pod.runs if run.exit_code and run.finished]
     return not failures, min(failures, default=0), pod.index or 0, pod.name
 
 
-def _as_pod(admission: Admission, pod: Pod, ask_kubelets: bool, state: str) -> connectors.Pod:
+def _as_pod(admission: Admission, pod: PodRecord, ask_kubelets: bool, state: str) -> connectors.Pod:
     missing = None
     if pod.gone:
         missing = "deleted"

@@ -6,8 +6,8 @@ from http import HTTPStatus
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.kueue import owners
-from gpu_attribution.blueprint.schedulers.kueue.api import Api, Refused
-from gpu_attribution.blueprint.schedulers.kueue.finding import Workloads
+from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi, KubernetesError
+from gpu_attribution.blueprint.schedulers.kueue.finding import WorkloadFinder
 from gpu_attribution.engine.text.wording import listed
 
 _GRANT = "Bind the ClusterRole in deploy/kubernetes/rbac.yaml to this user."
@@ -15,14 +15,14 @@ _GRANT = "Bind the ClusterRole in deploy/kubernetes/rbac.yaml to this user."
 _ANY = "attribution-check"
 
 
-def check_kueue(api: Api) -> Iterator[Check]:
+def check_kueue(api: KubernetesApi) -> Iterator[Check]:
     settings = api.settings
     try:
-        workloads = Workloads(api)
+        workloads = WorkloadFinder(api)
         for namespace in settings.namespaces or (None,):
             api.get(workloads.path(namespace), limit=1)
     except BackendError as error:
-        denied = isinstance(error, Refused) and error.status == HTTPStatus.FORBIDDEN
+        denied = isinstance(error, KubernetesError) and error.status == HTTPStatus.FORBIDDEN
         fix = f"{_GRANT} Or set kueue.namespaces." if denied else "Check kueue.kubeconfig and kueue.context."
         yield Check("kueue", "failed", str(error), fix)
         return
@@ -43,9 +43,9 @@ def check_kueue(api: Api) -> Iterator[Check]:
         yield Check("kueue access", "ok", "may read pods, Events, nodes and every kind of job")
 
 
-def _is_forbidden(api: Api, path: str) -> bool:
+def _is_forbidden(api: KubernetesApi, path: str) -> bool:
     try:
         api.get(path, limit=1)
-    except Refused as refusal:
+    except KubernetesError as refusal:
         return refusal.status == HTTPStatus.FORBIDDEN
     return False

@@ -6,8 +6,8 @@ from http import HTTPStatus
 
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.kueue import owners
-from gpu_attribution.blueprint.schedulers.kueue.api import Api, Refused
-from gpu_attribution.blueprint.schedulers.kueue.objects import Object, dig
+from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi, KubernetesError
+from gpu_attribution.blueprint.schedulers.kueue.objects import KubeObject, dig
 from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, read_workload
 from gpu_attribution.engine.text.wording import listed
 
@@ -18,8 +18,8 @@ _VERSIONS = ("v1beta2", "v1beta1")
 log = logging.getLogger(__name__)
 
 
-class Workloads:
-    def __init__(self, api: Api) -> None:
+class WorkloadFinder:
+    def __init__(self, api: KubernetesApi) -> None:
         self._api = api
         # Asked each time: an upgrade may take a version away, and its 404 must not pass for a deleted Workload.
         served = [each["version"] for each in (api.find(f"/apis/{GROUP}") or {}).get("versions", ())]
@@ -31,13 +31,13 @@ class Workloads:
     def path(self, namespace: str | None) -> str:
         return f"/apis/{GROUP}/{self.version}" + (f"/namespaces/{namespace}" if namespace else "") + "/workloads"
 
-    def every(self, refused: set[str | None] | None = None) -> Iterator[Object]:
+    def every(self, refused: set[str | None] | None = None) -> Iterator[KubeObject]:
         """Given `refused`, a namespace whose role is gone is added to it and passed over, unless all are."""
         namespaces = self._api.settings.namespaces or (None,)
         for namespace in namespaces:
             try:
                 yield from self._api.items(self.path(namespace))
-            except Refused as refusal:
+            except KubernetesError as refusal:
                 if refused is None or refusal.status != HTTPStatus.FORBIDDEN or {*refused, namespace} == {*namespaces}:
                     raise
                 log.warning("namespace %s is not swept: %s", namespace, refusal)
@@ -66,11 +66,11 @@ class Workloads:
             if any(each["name"] == name for each in dig(thing, "metadata", "ownerReferences") or ())
         ]
 
-    def _owners(self, namespace: str, name: str) -> Iterator[Object]:
+    def _owners(self, namespace: str, name: str) -> Iterator[KubeObject]:
         for kind in owners.KINDS:
             try:
                 yield from filter(None, [self._api.find(owners.path_of(kind, namespace, name))])
-            except Refused as refusal:
+            except KubernetesError as refusal:
                 # A role is checked first, so a kind that is not even installed may be forbidden.
                 if refusal.status != HTTPStatus.FORBIDDEN:
                     raise

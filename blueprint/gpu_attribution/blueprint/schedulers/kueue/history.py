@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
-from gpu_attribution.blueprint.schedulers.kueue.model import Admission, Ending, Note
+from gpu_attribution.blueprint.schedulers.kueue.model import Admission, Ending, StatusNote
 from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload
 
 # An Event is dated a moment after the condition that it announces.
@@ -12,7 +12,9 @@ _PREVIOUSLY = "Previously: "
 _EVICTED_EVENT = "EvictedDueTo"
 
 
-def admissions_of(workload: KueueWorkload, recorded: Sequence[Admission], events: Sequence[Note]) -> list[Admission]:
+def admissions_of(
+    workload: KueueWorkload, recorded: Sequence[Admission], events: Sequence[StatusNote]
+) -> list[Admission]:
     """Oldest first. Those that were recorded keep their start, which is a part of their key."""
     known = {each.start: each for each in recorded if each.start}
     starts = _starts(workload, list(known), events)
@@ -43,7 +45,7 @@ def _repeats(before: Ending | None, ending: Ending) -> bool:
     return abs(ending.time - before.time) <= 1
 
 
-def _starts(workload: KueueWorkload, recorded: list[int], events: Sequence[Note]) -> list[int]:
+def _starts(workload: KueueWorkload, recorded: list[int], events: Sequence[StatusNote]) -> list[int]:
     admitted = workload.conditions.get("Admitted")
     if admitted is None:
         return sorted(recorded)
@@ -68,7 +70,7 @@ def _first_release(workload: KueueWorkload) -> int | None:
     return requeued.time if requeued and requeued.reason in ("Preempted", "NodeFailures") else None
 
 
-def _endings(workload: KueueWorkload, events: Sequence[Note]) -> list[Ending]:
+def _endings(workload: KueueWorkload, events: Sequence[StatusNote]) -> list[Ending]:
     stated = [
         Ending(condition.time, name, condition.reason, condition.message)
         for name in ("Evicted", "Finished")

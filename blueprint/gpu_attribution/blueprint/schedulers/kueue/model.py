@@ -7,7 +7,7 @@ from typing import NamedTuple
 _UNWITNESSED = ("Unknown", "ContainerStatusUnknown")
 
 
-class Note(NamedTuple):
+class StatusNote(NamedTuple):
     """A condition or an Event."""
 
     time: int
@@ -20,7 +20,7 @@ class Note(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class ContainerRun:
     """One instance of a container."""
 
     container: str
@@ -40,7 +40,7 @@ class Run:
 
 
 @dataclass
-class Pod:
+class PodRecord:
     name: str
     uid: str
     node: str | None
@@ -49,12 +49,12 @@ class Pod:
     gpus: int = 0
     index: int | None = None
     rank: int | None = None
-    runs: list[Run] = field(default_factory=list)
+    runs: list[ContainerRun] = field(default_factory=list)
     # The containers that have a log, and whether the instance before has one too.
     logs: dict[str, bool] = field(default_factory=dict)
     # What its status said last, and what has happened to it.
-    waiting: list[Note] = field(default_factory=list)
-    notes: list[Note] = field(default_factory=list)
+    waiting: list[StatusNote] = field(default_factory=list)
+    notes: list[StatusNote] = field(default_factory=list)
     # When its deletion was asked for, and when the kubelet last started and stopped a container, by its Events.
     deleted: int | None = None
     started: int | None = None
@@ -116,8 +116,8 @@ class Admission:
     evictions: int = 0
     # The nodes that Kueue itself named.
     assigned: list[str] = field(default_factory=list)
-    pods: dict[str, Pod] = field(default_factory=dict)
-    notes: list[Note] = field(default_factory=list)
+    pods: dict[str, PodRecord] = field(default_factory=dict)
+    notes: list[StatusNote] = field(default_factory=list)
     # At the latest look: the nodes that could serve no log, and what could not be read, each with whether it may pass.
     unreachable: list[str] = field(default_factory=list)
     gaps: dict[str, bool] = field(default_factory=dict)

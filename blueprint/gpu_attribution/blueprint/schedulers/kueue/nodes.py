@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from gpu_attribution.blueprint.schedulers.kueue.api import Api, Refused
-from gpu_attribution.blueprint.schedulers.kueue.objects import Object, dig, gpus_of, sentence, word
+from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi, KubernetesError
+from gpu_attribution.blueprint.schedulers.kueue.objects import KubeObject, clean_message, clean_word, dig, gpus_of
 from gpu_attribution.engine.model.inputs import NodeState
 
 # Other NoSchedule taints mostly set GPU nodes aside for GPU jobs, which tolerate them.
@@ -11,18 +11,18 @@ _BARRING = ("node.kubernetes.io/", "ToBeDeletedByClusterAutoscaler", "karpenter.
 _PRESSURES = ("MemoryPressure", "DiskPressure", "PIDPressure", "NetworkUnavailable")
 
 
-def node_states(api: Api) -> dict[str, NodeState]:
+def node_states(api: KubernetesApi) -> dict[str, NodeState]:
     """Without the right to list every namespace's pods, a node in service is `unknown`."""
     try:
         pods = gpu_pods(api)
-    except Refused as refusal:
+    except KubernetesError as refusal:
         if refusal.transient:
             raise
         pods = None
     return states_of(api.items("/api/v1/nodes"), pods)
 
 
-def gpu_pods(api: Api) -> list[Object]:
+def gpu_pods(api: KubernetesApi) -> list[KubeObject]:
     """Those that hold, or may hold, a node's GPUs."""
     return [
         pod
@@ -31,11 +31,11 @@ def gpu_pods(api: Api) -> list[Object]:
     ]
 
 
-def pod_gpus(pod: Object) -> int:
+def pod_gpus(pod: KubeObject) -> int:
     return sum(map(gpus_of, dig(pod, "spec", "containers") or ()))
 
 
-def states_of(nodes: Iterable[Object], pods: Iterable[Object] | None) -> dict[str, NodeState]:
+def states_of(nodes: Iterable[KubeObject], pods: Iterable[KubeObject] | None) -> dict[str, NodeState]:
     busy = {pod["spec"]["nodeName"] for pod in pods or ()}
     unused = NodeState("unknown" if pods is None else "idle")
     return {
@@ -45,10 +45,10 @@ def states_of(nodes: Iterable[Object], pods: Iterable[Object] | None) -> dict[st
     }
 
 
-def _out_of_service(node: Object) -> NodeState | None:
+def _out_of_service(node: KubeObject) -> NodeState | None:
     conditions = {each.get("type"): each for each in dig(node, "status", "conditions") or ()}
     if (ready := conditions.get("Ready", {})).get("status") != "True":
-        return NodeState("down", sentence(ready.get("message") or ready.get("reason")) or "not ready")
+        return NodeState("down", clean_message(ready.get("message") or ready.get("reason")) or "not ready")
     if dig(node, "spec", "unschedulable"):
         return NodeState("drained", "cordoned")
     if pressure := next((name for name in _PRESSURES if dig(conditions, name, "status") == "True"), None):
@@ -56,8 +56,8 @@ def _out_of_service(node: Object) -> NodeState | None:
     for taint in dig(node, "spec", "taints") or ():
         key, effect = taint.get("key", ""), taint.get("effect")
         if effect == "NoExecute" or (effect == "NoSchedule" and key.startswith(_BARRING)):
-            return NodeState("drained", f"tainted {sentence(key)}")
-    fitted, usable = (word(dig(node, "status", table, "nvidia.com/gpu")) for table in ("capacity", "allocatable"))
+            return NodeState("drained", f"tainted {clean_message(key)}")
+    fitted, usable = (clean_word(dig(node, "status", table, "nvidia.com/gpu")) for table in ("capacity", "allocatable"))
     if fitted and usable and (fitted != usable or usable == "0"):
         return NodeState("drained", f"{usable} of {fitted} GPUs are allocatable")
     return None

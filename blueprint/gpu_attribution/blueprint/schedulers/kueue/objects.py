@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from gpu_attribution.engine.text.wording import printable, shorten
 
-Object = dict[str, Any]
+KubeObject = dict[str, Any]
 
 _LONGEST_MESSAGE = 600
 
@@ -28,30 +28,36 @@ def dig(value: Any, *keys: str) -> Any:
     return value
 
 
-def seconds(stamp: str | None) -> int | None:
+def parse_time(stamp: str | None) -> int | None:
     """None also for the zero time, which a container that never ran may have."""
     time = int(datetime.fromisoformat(stamp.upper()).timestamp()) if stamp else 0
     return time if time > 0 else None
 
 
-def word(text: object) -> str:
+def clean_word(text: object) -> str:
     """Anyone who may write a status chooses its words, and none may pass for another field of a record."""
     return "".join(each for each in str(text or "")[:253] if each.isascii() and (each.isalnum() or each in "._-"))
 
 
-def sentence(text: object) -> str:
+def clean_message(text: object) -> str:
     return shorten(printable(" ".join(str(text or "").split())), _LONGEST_MESSAGE)
 
 
-def conditions_of(thing: Object) -> dict[str, Condition]:
+def conditions_of(thing: KubeObject) -> dict[str, Condition]:
     found = (
-        Condition(word(each["type"]), word(each["status"]), word(each.get("reason")), sentence(each.get("message")), at)
+        Condition(
+            clean_word(each["type"]),
+            clean_word(each["status"]),
+            clean_word(each.get("reason")),
+            clean_message(each.get("message")),
+            at,
+        )
         for each in dig(thing, "status", "conditions") or ()
-        if (at := seconds(each.get("lastTransitionTime")))
+        if (at := parse_time(each.get("lastTransitionTime")))
     )
     return {each.type: each for each in found}
 
 
-def gpus_of(container: Object) -> int:
+def gpus_of(container: KubeObject) -> int:
     limits = (dig(container, "resources", "requests") or {}) | (dig(container, "resources", "limits") or {})
     return sum(int(count) for name, count in limits.items() if name.endswith("/gpu") and str(count).isdecimal())

@@ -2,8 +2,15 @@
 
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.schedulers.kueue.model import Note, Owner
-from gpu_attribution.blueprint.schedulers.kueue.objects import Object, conditions_of, dig, seconds, sentence, word
+from gpu_attribution.blueprint.schedulers.kueue.model import Owner, StatusNote
+from gpu_attribution.blueprint.schedulers.kueue.objects import (
+    KubeObject,
+    clean_message,
+    clean_word,
+    conditions_of,
+    dig,
+    parse_time,
+)
 from gpu_attribution.blueprint.schedulers.kueue.workloads import POD_GROUP
 
 JOB_NAME = "batch.kubernetes.io/job-name"
@@ -51,14 +58,14 @@ def path_of(kind: str, namespace: str, name: str) -> str:
     return f"{KINDS[kind].api}/namespaces/{namespace}/{KINDS[kind].plural}/{name}"
 
 
-def selectors_of(owner: Owner, thing: Object | None) -> list[Selector]:
+def selectors_of(owner: Owner, thing: KubeObject | None) -> list[Selector]:
     found = [Selector(POD_KEYS[owner.kind], owner.name)] if owner.kind in POD_KEYS else []
-    if owner.kind == "RayJob" and (cluster := word(dig(thing, "status", "rayClusterName"))):
+    if owner.kind == "RayJob" and (cluster := clean_word(dig(thing, "status", "rayClusterName"))):
         found.append(Selector(RAY_CLUSTER, cluster))
     return [each for each in found if each.key == POD_NAME or len(each.value) <= _LONGEST_LABEL]
 
 
-def may_own(owner: Owner, pod: Object) -> bool:
+def may_own(owner: Owner, pod: KubeObject) -> bool:
     """Names get reused. Where a pod does not carry its job's UID, only the time that it began can tell."""
     metadata = pod["metadata"]
     if owner.kind == "Pod":
@@ -69,13 +76,18 @@ def may_own(owner: Owner, pod: Object) -> bool:
     return not parents or owner.uid in parents
 
 
-def notes_of(owner: Owner, thing: Object) -> list[Note]:
+def notes_of(owner: Owner, thing: KubeObject) -> list[StatusNote]:
     subject = f"{owner.kind}/{owner.name}"
     held = (each for each in conditions_of(thing).values() if each.holds)
-    notes = [Note(each.time, subject, f"{each.type}=True", each.reason, each.message) for each in held]
+    notes = [StatusNote(each.time, subject, f"{each.type}=True", each.reason, each.message) for each in held]
     status = thing.get("status") or {}
-    if owner.kind == "RayJob" and (end := seconds(status.get("endTime"))):  # it has no conditions
-        failed = "FAILED" in (word(status.get("jobStatus")), word(status.get("jobDeploymentStatus")).upper())
+    if owner.kind == "RayJob" and (end := parse_time(status.get("endTime"))):  # it has no conditions
+        failed = "FAILED" in (
+            clean_word(status.get("jobStatus")),
+            clean_word(status.get("jobDeploymentStatus")).upper(),
+        )
         what = "Failed=True" if failed else "Complete=True"
-        notes.append(Note(end, subject, what, word(status.get("reason")), sentence(status.get("message"))))
+        notes.append(
+            StatusNote(end, subject, what, clean_word(status.get("reason")), clean_message(status.get("message")))
+        )
     return notes

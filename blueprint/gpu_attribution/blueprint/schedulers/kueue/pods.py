@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from gpu_attribution.blueprint.schedulers.kueue.model import Note, Pod, Run
+from gpu_attribution.blueprint.schedulers.kueue.model import ContainerRun, PodRecord, StatusNote
 from gpu_attribution.blueprint.schedulers.kueue.objects import (
-    Object,
+    KubeObject,
+    clean_message,
+    clean_word,
     conditions_of,
     dig,
     gpus_of,
-    seconds,
-    sentence,
-    word,
+    parse_time,
 )
 from gpu_attribution.blueprint.schedulers.kueue.ranks import index_of, rank_of
 
@@ -23,15 +23,17 @@ _NOTABLE_EVENTS = ("Preempted", "Preempting", "Evicted", "TaintManagerEviction")
 _FAILED_FROM_AFAR = ("DeletionByPodGC", "NodeLost")
 
 
-def read_pod(thing: Object, kind: str, pod_sets: Sequence[tuple[int, int]]) -> Pod:
+def read_pod(thing: KubeObject, kind: str, pod_sets: Sequence[tuple[int, int]]) -> PodRecord:
     metadata, status, conditions = thing["metadata"], thing.get("status") or {}, conditions_of(thing)
-    scheduled, deadline = conditions.get("PodScheduled"), seconds(metadata.get("deletionTimestamp"))
-    pod = Pod(
+    scheduled, deadline = conditions.get("PodScheduled"), parse_time(metadata.get("deletionTimestamp"))
+    pod = PodRecord(
         name=metadata["name"],
         uid=metadata["uid"],
         node=dig(thing, "spec", "nodeName") or None,
         # A plain pod is created long before it is admitted.
-        began=scheduled.time if scheduled else seconds(status.get("startTime") or metadata["creationTimestamp"]) or 0,
+        began=scheduled.time
+        if scheduled
+        else parse_time(status.get("startTime") or metadata["creationTimestamp"]) or 0,
         gpus=sum(map(gpus_of, dig(thing, "spec", "containers") or ())),
         index=index_of(thing),
         rank=rank_of(thing, kind, pod_sets),
@@ -44,22 +46,24 @@ def read_pod(thing: Object, kind: str, pod_sets: Sequence[tuple[int, int]]) -> P
         if runs:
             # While a container waits to be restarted, its current log is that of its last instance.
             pod.logs[runs[0].container] = len(runs) > 1
-        if (reason := word(dig(container, "state", "waiting", "reason"))) not in _ROUTINE_WAITS:
-            waits.append((reason, sentence(dig(container, "state", "waiting", "message"))))
+        if (reason := clean_word(dig(container, "state", "waiting", "reason"))) not in _ROUTINE_WAITS:
+            waits.append((reason, clean_message(dig(container, "state", "waiting", "message"))))
     # Neither a wait nor the pod's own reason is dated.
     latest = max([pod.began, *(time for run in pod.runs for time in (run.started, run.finished) if time)])
-    pod.waiting = [Note(latest, subject, "Waiting", *wait) for wait in waits]
+    pod.waiting = [StatusNote(latest, subject, "Waiting", *wait) for wait in waits]
     if (disrupted := conditions.get("DisruptionTarget")) and disrupted.holds:
-        pod.notes.append(Note(disrupted.time, subject, "DisruptionTarget=True", disrupted.reason, disrupted.message))
+        pod.notes.append(
+            StatusNote(disrupted.time, subject, "DisruptionTarget=True", disrupted.reason, disrupted.message)
+        )
     time = max([latest, *(each.time for each in conditions.values())])
-    if reason := word(status.get("reason")):
-        pod.notes.append(Note(time, subject, "Status", reason, sentence(status.get("message"))))
+    if reason := clean_word(status.get("reason")):
+        pod.notes.append(StatusNote(time, subject, "Status", reason, clean_message(status.get("message"))))
     if status.get("phase") == "Failed" and not any(note.reason in _FAILED_FROM_AFAR for note in pod.notes):
         pod.failed = time
     return pod
 
 
-def merged(before: Pod | None, now: Pod) -> Pod:
+def merged(before: PodRecord | None, now: PodRecord) -> PodRecord:
     """A status holds only a container's last two instances."""
     if before is None:
         return now
@@ -74,7 +78,7 @@ def merged(before: Pod | None, now: Pod) -> Pod:
     )
 
 
-def add_events(pod: Pod, events: Sequence[Note]) -> None:
+def add_events(pod: PodRecord, events: Sequence[StatusNote]) -> None:
     def latest(known: int | None, reason: str) -> int | None:
         return max(filter(None, (known, *(each.time for each in events if each.reason == reason))), default=None)
 
@@ -83,17 +87,17 @@ def add_events(pod: Pod, events: Sequence[Note]) -> None:
     pod.notes = thinned([*pod.notes, *notable], _MOST_NOTES)
 
 
-def thinned(notes: Iterable[Note], most: int) -> list[Note]:
+def thinned(notes: Iterable[StatusNote], most: int) -> list[StatusNote]:
     """The first and the last of each that repeats; of too many, the latest."""
-    first: dict[object, Note] = {}
-    last: dict[object, Note] = {}
+    first: dict[object, StatusNote] = {}
+    last: dict[object, StatusNote] = {}
     for note in sorted(notes):
         first.setdefault(note[1:], note)
         last[note[1:]] = note
     return sorted({*first.values(), *last.values()})[-most:]
 
 
-def _statuses(thing: Object, gpus: int) -> Iterator[tuple[str, Object]]:
+def _statuses(thing: KubeObject, gpus: int) -> Iterator[tuple[str, KubeObject]]:
     spec = thing.get("spec") or {}
     sidecars = {each["name"] for each in spec.get("initContainers") or () if each.get("restartPolicy") == "Always"}
     sidecars |= {each["name"] for each in spec.get("containers") or () if gpus and not gpus_of(each)}
@@ -102,12 +106,12 @@ def _statuses(thing: Object, gpus: int) -> Iterator[tuple[str, Object]]:
             yield "sidecar" if container["name"] in sidecars else role, container
 
 
-def _runs(role: str, container: Object) -> Iterator[Run]:
-    name, restarts = word(container["name"]), container.get("restartCount", 0)
+def _runs(role: str, container: KubeObject) -> Iterator[ContainerRun]:
+    name, restarts = clean_word(container["name"]), container.get("restartCount", 0)
     current = dig(container, "state", "terminated") or dig(container, "state", "running")
     earlier = dig(container, "lastState", "terminated")
     for number, state in ((restarts - 1 if current else restarts, earlier), (restarts, current)):
         if state:
-            started, finished = seconds(state.get("startedAt")), seconds(state.get("finishedAt"))
-            reason, message = word(state.get("reason")), sentence(state.get("message"))
-            yield Run(name, role, number, started, finished, state.get("exitCode"), reason, message)
+            started, finished = parse_time(state.get("startedAt")), parse_time(state.get("finishedAt"))
+            reason, message = clean_word(state.get("reason")), clean_message(state.get("message"))
+            yield ContainerRun(name, role, number, started, finished, state.get("exitCode"), reason, message)

@@ -3,19 +3,19 @@
 import re
 from collections.abc import Sequence
 
-from gpu_attribution.blueprint.schedulers.kueue.objects import Object, dig, gpus_of
+from gpu_attribution.blueprint.schedulers.kueue.objects import KubeObject, dig, gpus_of
 
 _COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
 # These start the ranks, and may number them in the order in which they arrive.
 _LAUNCHER = re.compile(r"\b(?:torchrun|torch\.distributed\.(?:run|launch)|deepspeed|accelerate|mpirun|mpiexec)\b")
 
 
-def index_of(pod: Object) -> int | None:
+def index_of(pod: KubeObject) -> int | None:
     metadata = pod["metadata"]
     return _number(dig(metadata, "annotations", _COMPLETION_INDEX) or dig(metadata, "labels", _COMPLETION_INDEX))
 
 
-def rank_of(pod: Object, kind: str, pod_sets: Sequence[tuple[int, int]]) -> int | None:
+def rank_of(pod: KubeObject, kind: str, pod_sets: Sequence[tuple[int, int]]) -> int | None:
     workers = [each for each in dig(pod, "spec", "containers") or () if gpus_of(each)]
     with_gpus = [(count, gpus) for count, gpus in pod_sets if gpus]
     if len(workers) != 1 or gpus_of(workers[0]) != 1 or any(gpus != 1 for _, gpus in with_gpus):

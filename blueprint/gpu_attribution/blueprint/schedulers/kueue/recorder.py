@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from gpu_attribution.blueprint.core.connectors import BackendError
-from gpu_attribution.blueprint.schedulers.kueue.api import Api
-from gpu_attribution.blueprint.schedulers.kueue.finding import Workloads
+from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi
+from gpu_attribution.blueprint.schedulers.kueue.finding import WorkloadFinder
 from gpu_attribution.blueprint.schedulers.kueue.memory import as_rows, from_rows
 from gpu_attribution.blueprint.schedulers.kueue.objects import dig
-from gpu_attribution.blueprint.schedulers.kueue.survey import Survey
+from gpu_attribution.blueprint.schedulers.kueue.survey import ClusterSnapshot
 from gpu_attribution.blueprint.schedulers.kueue.tracking import track
 from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, read_workload
 from gpu_attribution.blueprint.store.admissions import AdmissionRow, Admissions
@@ -20,7 +20,7 @@ _BATCH = 200
 log = logging.getLogger(__name__)
 
 
-def record(api: Api, store: Admissions, since: int) -> None:
+def record(api: KubernetesApi, store: Admissions, since: int) -> None:
     """Workloads that have been idle from before `since` are left out."""
     # Before the list: what another process records meanwhile would look as if its Workload had gone.
     unsettled = store.unsettled(api.settings.namespaces)
@@ -35,7 +35,7 @@ def record(api: Api, store: Admissions, since: int) -> None:
         if uid not in present and namespace not in refused:
             due[namespace][uid] = None
 
-    survey = Survey(api)
+    survey = ClusterSnapshot(api)
     for namespace, workloads in due.items():
         survey.enter(namespace, len(workloads))
         for uids in batches(list(workloads)):
@@ -59,11 +59,11 @@ def batches(items: Sequence[str]) -> Iterator[Sequence[str]]:
 
 
 def _listed(
-    api: Api, since: int, unsettled: set[str], refused: set[str | None]
+    api: KubernetesApi, since: int, unsettled: set[str], refused: set[str | None]
 ) -> tuple[list[KueueWorkload], set[str]]:
     """Those that may have news, and the UIDs of all."""
     listed, present = [], set()
-    for thing in Workloads(api).every(refused):
+    for thing in WorkloadFinder(api).every(refused):
         present.add(dig(thing, "metadata", "uid"))
         try:
             workload = read_workload(thing)

@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
-from gpu_attribution.blueprint.schedulers.kueue.model import Admission, Note, Pod, Run
-from gpu_attribution.blueprint.schedulers.kueue.objects import word
+from gpu_attribution.blueprint.schedulers.kueue.model import Admission, ContainerRun, PodRecord, StatusNote
+from gpu_attribution.blueprint.schedulers.kueue.objects import clean_word
 from gpu_attribution.blueprint.schedulers.kueue.workloads import named_unhealthy
 
 # A container's start and the Event that tells of it may be dated a moment apart.
@@ -22,7 +22,7 @@ def record_of(admission: Admission) -> str:
     subject, ending = f"Workload/{admission.workload}", admission.ending
     notes = list(_restart(admission))
     if ending:
-        notes.append(Note(ending.time, subject, ending.what, ending.reason, ending.message))
+        notes.append(StatusNote(ending.time, subject, ending.what, ending.reason, ending.message))
     on_node = defaultdict(list)
     for pod in admission.pods.values():
         on_node[pod.node].append(pod)
@@ -35,14 +35,16 @@ def record_of(admission: Admission) -> str:
             job = "unknown" if job == "present" and node in unknown else job
             note = note._replace(subject=f"{note.subject} node={node} job={job}")
         notes.append(note)
-    notes += (Note(admission.time, f"Node/{node} node={node} job=unknown", "Assigned", "", "") for node in unknown)
+    notes += (
+        StatusNote(admission.time, f"Node/{node} node={node} job=unknown", "Assigned", "", "") for node in unknown
+    )
     owner = admission.owner
     about = f"Kubernetes record of {subject} ({admission.workload_uid}) for {owner.kind}/{owner.name}"
     about += f", priority class {admission.priority_class}" if admission.priority_class else ""
     return "".join(f"{line}\n" for line in (about, *map(_line, sorted(notes))))
 
 
-def _line(note: Note) -> str:
+def _line(note: StatusNote) -> str:
     return f"{_stamp(note.time)} kubernetes {note.subject} {note.what} {note.reason or '-'}: {note.message}".rstrip()
 
 
@@ -50,14 +52,16 @@ def _stamp(time: int) -> str:
     return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
-def _stay(admission: Admission, pod: Pod) -> Iterator[Note]:
+def _stay(admission: Admission, pod: PodRecord) -> Iterator[StatusNote]:
     if pod.node:
         left = pod.finished or _last_stop(pod) or (pod.gone and pod.gone[1])
-        subject = f"Pod/{pod.name} node={pod.node} uid={word(pod.uid)}" + (f" until={_stamp(left)}" if left else "")
-        yield Note(max(pod.began, admission.time), subject, "Placed", "", "")
+        subject = f"Pod/{pod.name} node={pod.node} uid={clean_word(pod.uid)}" + (
+            f" until={_stamp(left)}" if left else ""
+        )
+        yield StatusNote(max(pod.began, admission.time), subject, "Placed", "", "")
 
 
-def _last_stop(pod: Pod) -> int | None:
+def _last_stop(pod: PodRecord) -> int | None:
     return pod.stopped if pod.stopped and pod.stopped >= (pod.started or 0) else None
 
 
@@ -69,7 +73,7 @@ def _without_a_known_pod(admission: Admission) -> set[str]:
     return set(admission.assigned).difference(known, needed) if known else set()
 
 
-def _of_pod(admission: Admission, pod: Pod) -> Iterator[Note]:
+def _of_pod(admission: Admission, pod: PodRecord) -> Iterator[StatusNote]:
     subject = f"Pod/{pod.name}" + f" node={pod.node}" * bool(pod.node) + f" rank={pod.rank}" * (pod.rank is not None)
     last_start = max(filter(None, (pod.started, *(run.started for run in pod.runs))), default=0)
     for note in (*pod.notes, *pod.waiting):
@@ -79,10 +83,12 @@ def _of_pod(admission: Admission, pod: Pod) -> Iterator[Note]:
         if run.exit_code:
             time = run.finished or admission.end or run.started or pod.began
             text = f"{run.role} {run.container}, exit code {run.exit_code}" + f", {run.message}" * bool(run.message)
-            yield Note(time, subject, "Stopped" if _was_stopped(admission, pod, run) else "Exited", run.reason, text)
+            yield StatusNote(
+                time, subject, "Stopped" if _was_stopped(admission, pod, run) else "Exited", run.reason, text
+            )
 
 
-def _was_stopped(admission: Admission, pod: Pod, run: Run) -> bool:
+def _was_stopped(admission: Admission, pod: PodRecord, run: ContainerRun) -> bool:
     """Whether something other than its own process ended it."""
     if run.witnessed_end is None:
         return True
@@ -90,7 +96,7 @@ def _was_stopped(admission: Admission, pod: Pod, run: Run) -> bool:
     return any(order and (run.started or 0) <= order <= run.witnessed_end for order in orders)
 
 
-def _was_there(admission: Admission, pods: Sequence[Pod], time: int) -> bool:
+def _was_there(admission: Admission, pods: Sequence[PodRecord], time: int) -> bool:
     """Whether the job still had work on a node. Nodes are shut down and rebooted soon after their pods have left."""
     ended = admission.end is not None and time > admission.end
     if not pods:
@@ -104,7 +110,7 @@ def _was_there(admission: Admission, pods: Sequence[Pod], time: int) -> bool:
     return False
 
 
-def _restart(admission: Admission) -> Iterator[Note]:
+def _restart(admission: Admission) -> Iterator[StatusNote]:
     """When the job began anew, if all of its last containers started after one before them had ended."""
     spans = [
         (run.started, min(filter(None, (run.finished, pod.deleted, pod.gone and pod.gone[0])), default=None))
@@ -115,4 +121,6 @@ def _restart(admission: Admission) -> Iterator[Note]:
     last_start = max((start for start, _ in spans), default=0)
     anew = min((start for start, end in spans if end is None or end >= last_start), default=0)
     if any(end is not None and end <= anew for _, end in spans):
-        yield Note(anew, f"Workload/{admission.workload}", "Restarted", "", "every container had been started anew")
+        yield StatusNote(
+            anew, f"Workload/{admission.workload}", "Restarted", "", "every container had been started anew"
+        )

@@ -11,13 +11,13 @@ from functools import cached_property
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.errors import StoreError, UnknownJob
 from gpu_attribution.blueprint.core.settings.backends import NAMESPACE, KueueSettings
-from gpu_attribution.blueprint.schedulers.kueue.api import Api
+from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi
 from gpu_attribution.blueprint.schedulers.kueue.attempts import as_attempt
-from gpu_attribution.blueprint.schedulers.kueue.finding import Workloads
+from gpu_attribution.blueprint.schedulers.kueue.finding import WorkloadFinder
 from gpu_attribution.blueprint.schedulers.kueue.memory import as_rows, from_rows
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission
 from gpu_attribution.blueprint.schedulers.kueue.recorder import batches, record
-from gpu_attribution.blueprint.schedulers.kueue.survey import Survey
+from gpu_attribution.blueprint.schedulers.kueue.survey import ClusterSnapshot
 from gpu_attribution.blueprint.schedulers.kueue.tracking import track
 from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload
 from gpu_attribution.blueprint.store.admissions import AdmissionRow, Admissions
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 class Kueue:
     def __init__(self, settings: KueueSettings, database_url: str) -> None:
-        self.api, self._settings, self._database_url = Api(settings), settings, database_url
+        self.api, self._settings, self._database_url = KubernetesApi(settings), settings, database_url
         # The period that the latest round recorded.
         self._recorded = (0.0, 0.0)
 
@@ -45,7 +45,7 @@ class Kueue:
 
     def attempts(self, job_id: str, cluster: str | None) -> Sequence[Attempt]:
         namespace, name = self._parsed(job_id, cluster)
-        workloads = Workloads(self.api)
+        workloads = WorkloadFinder(self.api)
         live = _of_one_job(job_id, self._live(workloads, namespace, name))
         rows, problem = self._recalled(namespace, name, live)
         if not (live or rows):
@@ -57,7 +57,7 @@ class Kueue:
                 namesake = workloads.named(namespace, row.workload)
                 current[row.workload_uid] = namesake if namesake and namesake.uid == row.workload_uid else None
 
-        survey, found = Survey(self.api), []
+        survey, found = ClusterSnapshot(self.api), []
         survey.enter(namespace, 1)
         for uid, workload in current.items():
             recorded = from_rows(row for row in rows if row.workload_uid == uid)
@@ -116,7 +116,7 @@ class Kueue:
             raise UnknownJob(f"no cluster {shorten(cluster, 80)!r}, but {self.api.cluster}")
         return match["namespace"], match["name"]
 
-    def _live(self, workloads: Workloads, namespace: str, name: str) -> list[KueueWorkload]:
+    def _live(self, workloads: WorkloadFinder, namespace: str, name: str) -> list[KueueWorkload]:
         workload = workloads.named(namespace, name)
         return [workload] if workload else workloads.of_owner(namespace, name)
 

@@ -7,16 +7,16 @@ from typing import Any, TypeVar
 
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.kueue import owners
-from gpu_attribution.blueprint.schedulers.kueue.api import Api, Refused
-from gpu_attribution.blueprint.schedulers.kueue.model import Note, Owner
+from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi, KubernetesError
+from gpu_attribution.blueprint.schedulers.kueue.model import Owner, StatusNote
 from gpu_attribution.blueprint.schedulers.kueue.objects import (
     Condition,
-    Object,
+    KubeObject,
+    clean_message,
+    clean_word,
     conditions_of,
     dig,
-    seconds,
-    sentence,
-    word,
+    parse_time,
 )
 from gpu_attribution.blueprint.schedulers.kueue.owners import POD_NAME, Selector
 
@@ -29,10 +29,10 @@ _FEW_NODES = 32
 _POD_LABELS = {*owners.POD_KEYS.values(), owners.RAY_CLUSTER} - {POD_NAME}
 
 
-class Survey:
+class ClusterSnapshot:
     """A read that fails gives None, and leaves its reason in `gaps` with whether it may pass."""
 
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: KubernetesApi) -> None:
         self._api = api
         self._namespace, self._in_bulk = "", False
         self._of_cluster: dict[object, Any] = {}
@@ -42,27 +42,27 @@ class Survey:
     def enter(self, namespace: str, workloads: int) -> None:
         self._namespace, self._in_bulk, self._of_namespace = namespace, workloads > _FEW_WORKLOADS, {}
 
-    def events(self) -> Mapping[str, list[Note]]:
+    def events(self) -> Mapping[str, list[StatusNote]]:
         """By the UID of their object. A selector could name only one object, and a job has thousands."""
         path = f"/api/v1/namespaces/{self._namespace}/events"
         return self._once(self._of_namespace, path, lambda: _by_object(self._api.items(path), "uid")) or {}
 
-    def node_events(self) -> Mapping[str, list[Note]]:
+    def node_events(self) -> Mapping[str, list[StatusNote]]:
         """By name: the kubelet puts a node's name where its UID belongs."""
 
-        def read() -> dict[str, list[Note]]:
+        def read() -> dict[str, list[StatusNote]]:
             return _by_object(self._api.items("/api/v1/events", fieldSelector="involvedObject.kind=Node"), "name")
 
         return self._once(self._of_cluster, "events", read) or {}
 
-    def owner(self, owner: Owner) -> Object | None:
+    def owner(self, owner: Owner) -> KubeObject | None:
         if owner.kind not in owners.KINDS or owner.kind == "Pod":
             return None
         path = owners.path_of(owner.kind, self._namespace, owner.name)
         thing = self._once(self._of_namespace, path, lambda: self._api.find(path))
         return thing if dig(thing, "metadata", "uid") == owner.uid else None
 
-    def pods(self, selector: Selector) -> Sequence[Object] | None:
+    def pods(self, selector: Selector) -> Sequence[KubeObject] | None:
         path = f"/api/v1/namespaces/{self._namespace}/pods"
         if self._in_bulk:
             index = self._once(self._of_namespace, path, lambda: _by_selector(self._api.items(path)))
@@ -97,13 +97,15 @@ class Survey:
             except BackendError as error:
                 known[key] = error
         if isinstance(failure := known[key], BackendError):
-            self.gaps[str(failure)] = not (isinstance(failure, Refused) and failure.status == HTTPStatus.FORBIDDEN)
+            self.gaps[str(failure)] = not (
+                isinstance(failure, KubernetesError) and failure.status == HTTPStatus.FORBIDDEN
+            )
             return None
         result: T = known[key]
         return result
 
 
-def _by_selector(pods: Iterable[Object]) -> dict[Selector, list[Object]]:
+def _by_selector(pods: Iterable[KubeObject]) -> dict[Selector, list[KubeObject]]:
     index = defaultdict(list)
     for pod in pods:
         metadata = pod["metadata"]
@@ -115,20 +117,20 @@ def _by_selector(pods: Iterable[Object]) -> dict[Selector, list[Object]]:
     return index
 
 
-def _by_object(events: Iterable[Object], key: str) -> dict[str, list[Note]]:
-    index: defaultdict[str, list[Note]] = defaultdict(list)
+def _by_object(events: Iterable[KubeObject], key: str) -> dict[str, list[StatusNote]]:
+    index: defaultdict[str, list[StatusNote]] = defaultdict(list)
     for event in events:
         index[dig(event, "involvedObject", key)] += _as_notes(event)
     return index
 
 
-def _as_notes(event: Object) -> Iterator[Note]:
+def _as_notes(event: KubeObject) -> Iterator[StatusNote]:
     """At its first and last time, which the two Event APIs keep in different fields."""
-    subject = "/".join(word(dig(event, "involvedObject", key)) for key in ("kind", "name"))
+    subject = "/".join(clean_word(dig(event, "involvedObject", key)) for key in ("kind", "name"))
     stamps = [
         *map(event.get, ("firstTimestamp", "lastTimestamp", "eventTime")),
         dig(event, "series", "lastObservedTime"),
     ]
     what = "Warning" if event.get("type") == "Warning" else "Normal"
-    for time in sorted(set(filter(None, map(seconds, stamps)))):
-        yield Note(time, subject, what, word(event.get("reason")), sentence(event.get("message")))
+    for time in sorted(set(filter(None, map(parse_time, stamps)))):
+        yield StatusNote(time, subject, what, clean_word(event.get("reason")), clean_message(event.get("message")))

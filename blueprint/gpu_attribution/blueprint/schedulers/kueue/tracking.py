@@ -6,12 +6,12 @@ from itertools import zip_longest
 
 from gpu_attribution.blueprint.schedulers.kueue import owners
 from gpu_attribution.blueprint.schedulers.kueue.history import admissions_of
-from gpu_attribution.blueprint.schedulers.kueue.model import Admission, Note, Pod
+from gpu_attribution.blueprint.schedulers.kueue.model import Admission, PodRecord, StatusNote
 from gpu_attribution.blueprint.schedulers.kueue.objects import Condition
 from gpu_attribution.blueprint.schedulers.kueue.outcomes import SUCCEEDED, ending_of_vanished, state_of
 from gpu_attribution.blueprint.schedulers.kueue.owners import Selector, may_own
 from gpu_attribution.blueprint.schedulers.kueue.pods import add_events, merged, read_pod, thinned
-from gpu_attribution.blueprint.schedulers.kueue.survey import Survey
+from gpu_attribution.blueprint.schedulers.kueue.survey import ClusterSnapshot
 from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, named_unhealthy
 
 # Pods take a while to stop, and Kubernetes to notice a silent node.
@@ -25,7 +25,7 @@ _TOGETHER = 20
 
 
 def track(
-    survey: Survey, workload: KueueWorkload | None, recorded: Sequence[Admission], now: int, *, asked: bool
+    survey: ClusterSnapshot, workload: KueueWorkload | None, recorded: Sequence[Admission], now: int, *, asked: bool
 ) -> list[Admission]:
     """`workload` is None once it is gone. Unless someone `asked`, a job that is doing well costs no read of its own."""
     survey.gaps = {}
@@ -70,8 +70,8 @@ def _is_a_recent_failure(admission: Admission) -> bool:
 
 
 def _pods(
-    survey: Survey, found: Sequence[Admission], workload: KueueWorkload | None, selectors: Sequence[Selector]
-) -> list[Pod] | None:
+    survey: ClusterSnapshot, found: Sequence[Admission], workload: KueueWorkload | None, selectors: Sequence[Selector]
+) -> list[PodRecord] | None:
     """None if they could not be listed, which does not mean that they are gone."""
     owner, lists = found[0].owner, list(map(survey.pods, selectors))
     if any(each is None for each in lists):
@@ -94,11 +94,11 @@ def _describe(admission: Admission, workload: KueueWorkload, *, is_latest: bool)
     admission.assigned = list(dict.fromkeys([*admission.assigned, *current, *named]))
 
 
-def _began_in(admission: Admission, pod: Pod) -> bool:
+def _began_in(admission: Admission, pod: PodRecord) -> bool:
     return admission.start is not None and admission.start - _CLOCK_SLACK <= pod.began <= (admission.end or pod.began)
 
 
-def _place(admission: Admission, pods: Sequence[Pod], until: int | None, now: int) -> None:
+def _place(admission: Admission, pods: Sequence[PodRecord], until: int | None, now: int) -> None:
     own = (pod for pod in pods if pod.uid in admission.pods or _began_in(admission, pod))
     present = {pod.uid: merged(admission.pods.get(pod.uid), pod) for pod in own}
     for pod in admission.pods.values():
@@ -110,7 +110,7 @@ def _place(admission: Admission, pods: Sequence[Pod], until: int | None, now: in
         admission.pods = {uid: pod for uid, pod in admission.pods.items() if pod.began < until - _CLOCK_SLACK}
 
 
-def _node_notes(survey: Survey, admission: Admission, *, with_conditions: bool) -> list[Note]:
+def _node_notes(survey: ClusterSnapshot, admission: Admission, *, with_conditions: bool) -> list[StatusNote]:
     if not (nodes := admission.nodes):
         return []
     events = survey.node_events()
@@ -123,11 +123,11 @@ def _node_notes(survey: Survey, admission: Admission, *, with_conditions: bool) 
         if conditions is None or ("Ready" in conditions and conditions["Ready"].status == "Unknown"):
             admission.unreachable.append(node)
         for each in filter(_is_notable, (conditions or {}).values()):
-            notes.append(Note(each.time, f"Node/{node}", f"{each.type}={each.status}", each.reason, each.message))
+            notes.append(StatusNote(each.time, f"Node/{node}", f"{each.type}={each.status}", each.reason, each.message))
     return notes
 
 
-def _silent_together(own: Sequence[Note], events: Mapping[str, Sequence[Note]]) -> Iterator[Note]:
+def _silent_together(own: Sequence[StatusNote], events: Mapping[str, Sequence[StatusNote]]) -> Iterator[StatusNote]:
     """How many of the cluster's nodes went with each of the job's. Those that an autoscaler took do not count."""
     if not (losses := [note for note in own if note.reason == "NodeNotReady"]):
         return
@@ -136,7 +136,7 @@ def _silent_together(own: Sequence[Note], events: Mapping[str, Sequence[Note]]) 
     for loss in losses:
         first, last = (bisect_left(silences, (time,)) for time in (loss.time - _TOGETHER, loss.time + _TOGETHER + 1))
         if (count := len({loss.subject, *(node for _, node in silences[first:last])})) > 1:
-            yield Note(loss.time, loss.subject, "Silent", "Together", f"{count} of the cluster's nodes")
+            yield StatusNote(loss.time, loss.subject, "Silent", "Together", f"{count} of the cluster's nodes")
 
 
 def _is_notable(condition: Condition) -> bool:
@@ -146,7 +146,7 @@ def _is_notable(condition: Condition) -> bool:
     return condition.status == ("False" if condition.type.endswith(("Ready", "Healthy")) else "True")
 
 
-def _add_notes(admission: Admission, notes: Iterable[Note], until: int | None) -> None:
+def _add_notes(admission: Admission, notes: Iterable[StatusNote], until: int | None) -> None:
     opens, closes = admission.time, admission.end + _AFTERMATH if admission.end else None
     own = (
         note

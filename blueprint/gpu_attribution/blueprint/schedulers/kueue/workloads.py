@@ -6,7 +6,14 @@ from dataclasses import dataclass
 
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.kueue.model import Owner
-from gpu_attribution.blueprint.schedulers.kueue.objects import Condition, Object, conditions_of, dig, gpus_of, word
+from gpu_attribution.blueprint.schedulers.kueue.objects import (
+    Condition,
+    KubeObject,
+    clean_word,
+    conditions_of,
+    dig,
+    gpus_of,
+)
 
 POD_GROUP = "PodGroup"
 NO_OWNER = "Workload"
@@ -40,11 +47,11 @@ class KueueWorkload:
         return condition if condition and condition.holds else None
 
 
-def read_workload(thing: Object) -> KueueWorkload:
+def read_workload(thing: KubeObject) -> KueueWorkload:
     try:
         return _read(thing)
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-        name = "/".join(word(dig(thing, "metadata", key)) for key in ("namespace", "name"))
+        name = "/".join(clean_word(dig(thing, "metadata", key)) for key in ("namespace", "name"))
         raise BackendError(f"the Workload {name} is not as Kueue writes one ({error!r})") from error
 
 
@@ -54,15 +61,15 @@ def named_unhealthy(message: str) -> list[str]:
     return re.findall(r"[a-z0-9][a-z0-9.-]*", match[1]) if match else []
 
 
-def _read(thing: Object) -> KueueWorkload:
+def _read(thing: KubeObject) -> KueueWorkload:
     metadata, spec, status = thing["metadata"], thing.get("spec") or {}, thing.get("status") or {}
     assignments = dig(status, "admission", "podSetAssignments") or ()
     admitted = {each.get("name"): each["count"] for each in assignments if "count" in each}
     past = status.get("accumulatedPastExecutionTimeSeconds", status.get("accumulatedPastExexcutionTimeSeconds"))
     evictions: dict[str, int] = {}
     for each in dig(status, "schedulingStats", "evictions") or ():
-        cause = word(each.get("underlyingCause")) if each["reason"] == "Deactivated" else ""
-        reason = word(each["reason"]) + (f"DueTo{cause}" if cause else "")
+        cause = clean_word(each.get("underlyingCause")) if each["reason"] == "Deactivated" else ""
+        reason = clean_word(each["reason"]) + (f"DueTo{cause}" if cause else "")
         evictions[reason] = evictions.get(reason, 0) + int(each["count"])
     return KueueWorkload(
         namespace=metadata["namespace"],
@@ -71,8 +78,8 @@ def _read(thing: Object) -> KueueWorkload:
         version=metadata["resourceVersion"],
         owner=_owner(metadata),
         conditions=conditions_of(thing),
-        queue=word(spec.get("queueName")) or None,
-        priority_class=word(dig(spec, "priorityClassRef", "name") or spec.get("priorityClassName")) or None,
+        queue=clean_word(spec.get("queueName")) or None,
+        priority_class=clean_word(dig(spec, "priorityClassRef", "name") or spec.get("priorityClassName")) or None,
         pod_sets=tuple(
             (
                 int(admitted.get(each.get("name"), each.get("count", 1))),
@@ -80,20 +87,20 @@ def _read(thing: Object) -> KueueWorkload:
             )
             for each in spec.get("podSets") or ()
         ),
-        nodes=tuple(word(node) for each in assignments for node in _hosts(each.get("topologyAssignment") or {})),
+        nodes=tuple(clean_word(node) for each in assignments for node in _hosts(each.get("topologyAssignment") or {})),
         past_seconds=None if past is None else int(past),
         evictions=evictions,
         slice_size=min(filter(None, map(_slice_size, spec.get("podSets") or ())), default=None),
     )
 
 
-def _slice_size(pod_set: Object) -> int:
+def _slice_size(pod_set: KubeObject) -> int:
     """A slice of one host says how pods share a node, and nothing of racks."""
     request = pod_set.get("topologyRequest") or {}
     return 0 if request.get("podSetSliceRequiredTopology") == _HOSTNAME else int(request.get("podSetSliceSize") or 0)
 
 
-def _owner(metadata: Object) -> Owner:
+def _owner(metadata: KubeObject) -> Owner:
     references = metadata.get("ownerReferences") or ()
     is_group = dig(metadata, "annotations", "kueue.x-k8s.io/is-group-workload") == "true"
     if is_group or (len(references) > 1 and all(each["kind"] == "Pod" for each in references)):
@@ -101,10 +108,10 @@ def _owner(metadata: Object) -> Owner:
     if not references:
         return Owner(NO_OWNER, metadata["name"], metadata["uid"])
     first = next((each for each in references if each.get("controller")), references[0])
-    return Owner(word(first["kind"]), word(first["name"]), word(first["uid"]))
+    return Owner(clean_word(first["kind"]), clean_word(first["name"]), clean_word(first["uid"]))
 
 
-def _hosts(assignment: Object) -> Iterator[str]:
+def _hosts(assignment: KubeObject) -> Iterator[str]:
     """The other levels name racks or blocks."""
     if _HOSTNAME not in (levels := assignment.get("levels") or []):
         return

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.evidence.sacct import SacctRow, read_time
-from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, as_argument
+from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, format_time_argument
 
 _LISTED = ("JobID", "JobIDRaw", "Cluster", "State", "Submit", "Start", "End", "NodeList", "JobName", "WorkDir")
 _DETAILED = (*_LISTED, "User", "UID", "Account", "Partition", "ExitCode", "AllocTRES")
@@ -23,7 +23,7 @@ _LONGEST_STUB = timedelta(minutes=10)
 _SCRIPT_HEADING = re.compile(r"^Batch Script for (\S+)\n-{20,}\n", re.MULTILINE)
 
 
-class NodeEvent(NamedTuple):
+class SacctmgrEvent(NamedTuple):
     node: str
     start: datetime
     end: datetime | None
@@ -54,7 +54,7 @@ class Accounting:
         return [row for row in rows if not is_stub(row)]
 
     def _ended(self, since: datetime, until: datetime, clusters: Sequence[str]) -> list[SacctRow]:
-        period = (f"--starttime={as_argument(since)}", f"--endtime={as_argument(until)}")
+        period = (f"--starttime={format_time_argument(since)}", f"--endtime={format_time_argument(until)}")
         return self._rows(_LISTED, clusters, "--allocations", f"--state={_ENDED}", *period)
 
     def running(self, clusters: Sequence[str]) -> list[SacctRow]:
@@ -66,7 +66,7 @@ class Accounting:
 
     def of_user(self, user: str, since: datetime, until: datetime, cluster: str) -> list[SacctRow]:
         """Without their steps: the user's jobs (anyone's, for no user) that were eligible or running in the period."""
-        period = (f"--starttime={as_argument(since)}", f"--endtime={as_argument(until)}")
+        period = (f"--starttime={format_time_argument(since)}", f"--endtime={format_time_argument(until)}")
         return self._rows((*_DETAILED, *self.optional_fields), [cluster], "--allocations", *period, user=user)
 
     def await_starts(self, until: datetime) -> None:
@@ -84,16 +84,18 @@ class Accounting:
         pairs = zip(parts[::2], parts[1::2], strict=True)
         return {job: script for job, script in pairs if seen[job] == 1 and script.startswith("#!")}
 
-    def node_events(self, since: datetime, until: datetime, cluster: str) -> list[NodeEvent]:
+    def node_events(self, since: datetime, until: datetime, cluster: str) -> list[SacctmgrEvent]:
         output = self._commands.run(
             "sacctmgr",
             *("--parsable2", "--noheader", "show", "event", "event=node", f"clusters={cluster}"),
-            *(f"start={as_argument(since)}", f"end={as_argument(until)}"),
+            *(f"start={format_time_argument(since)}", f"end={format_time_argument(until)}"),
             "format=NodeName,TimeStart,TimeEnd,State,Reason",
         )
-        rows = [values for line in output.split("\n") if len(values := line.split("|", 4)) == len(NodeEvent._fields)]
+        rows = [
+            values for line in output.split("\n") if len(values := line.split("|", 4)) == len(SacctmgrEvent._fields)
+        ]
         return [
-            NodeEvent(node, began, read_time(end, UTC), state, reason)
+            SacctmgrEvent(node, began, read_time(end, UTC), state, reason)
             for node, start, end, state, reason in rows
             if (began := read_time(start, UTC))
         ]

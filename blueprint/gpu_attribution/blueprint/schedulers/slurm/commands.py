@@ -49,5 +49,5 @@ class Commands:
         return os.fsdecode(done.stdout)
 
 
-def as_argument(time: datetime) -> str:
+def format_time_argument(time: datetime) -> str:
     return f"{time.astimezone(UTC):%Y-%m-%dT%H:%M:%S}"

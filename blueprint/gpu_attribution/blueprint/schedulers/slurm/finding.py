@@ -8,7 +8,7 @@ from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.evidence.sacct import SacctRow
 from gpu_attribution.blueprint.schedulers.slurm.accounting import Accounting, is_stub
 from gpu_attribution.blueprint.schedulers.slurm.controller import Controller
-from gpu_attribution.blueprint.schedulers.slurm.records import Job, jobs_in
+from gpu_attribution.blueprint.schedulers.slurm.records import SlurmJob, jobs_in
 from gpu_attribution.rules.parsers.job_states import terminal_state
 
 # The controller tells accounting of new jobs only every five seconds.
@@ -16,7 +16,7 @@ _PAUSES = (0.25, 0.5, 1, 1, 1.5, 2, 2)
 _TASKS = re.compile(r"(\d+)(?:-(\d+)(?::(\d+))?)?")
 
 
-def find_jobs(accounting: Accounting, controller: Controller, job_id: str, clusters: Sequence[str]) -> list[Job]:
+def find_jobs(accounting: Accounting, controller: Controller, job_id: str, clusters: Sequence[str]) -> list[SlurmJob]:
     """Of the jobs that had the same id on a cluster, the latest."""
     for pause in (*_PAUSES, None):
         rows = _rows(accounting, job_id, clusters)
@@ -47,7 +47,7 @@ def _waits_in(row: SacctRow, task: int) -> bool:
     return any(task in range(int(low), int(high or low) + 1, int(step or 1) or 1) for low, high, step in ranges)
 
 
-def _is_behind(controller: Controller, job_id: str, jobs: Sequence[Job], clusters: Sequence[str]) -> bool:
+def _is_behind(controller: Controller, job_id: str, jobs: Sequence[SlurmJob], clusters: Sequence[str]) -> bool:
     """Whether the controller knows of a submission, a start or an end that accounting has yet to record."""
     run = jobs[0].runs[-1] if jobs else None
     if run and terminal_state(run.state) != "running":

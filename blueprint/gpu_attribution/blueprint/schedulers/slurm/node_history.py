@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from gpu_attribution.blueprint.evidence.sacct import read_time
-from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, as_argument
+from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, format_time_argument
 from gpu_attribution.blueprint.store.reliability.entries import as_label
 from gpu_attribution.blueprint.store.reliability.node_events import NodeStateEvent, WatchedPeriod
 from gpu_attribution.engine import InputError
@@ -24,7 +24,7 @@ def node_history(
     commands: Commands, clusters: Sequence[str], since: int, until: int
 ) -> tuple[list[NodeStateEvent], list[WatchedPeriod]]:
     """Every event that overlaps the period. A cluster has its own for each stretch in which it kept its nodes."""
-    start, end = (as_argument(datetime.fromtimestamp(time, UTC)) for time in (since, until + 1))
+    start, end = (format_time_argument(datetime.fromtimestamp(time, UTC)) for time in (since, until + 1))
     named = [f"clusters={','.join(clusters)}"] if clusters else []
     selection = (*named, f"start={start}", f"end={end}", f"format={','.join(_FIELDS)}")
     output = commands.run("sacctmgr", "--parsable2", "--noheader", "show", "event", *selection)

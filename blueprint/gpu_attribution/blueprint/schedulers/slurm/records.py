@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.core import connectors
 from gpu_attribution.blueprint.evidence.description import Description
 from gpu_attribution.blueprint.evidence.sacct import SacctRow, SacctRun, attempts_by_job, read_time
 from gpu_attribution.blueprint.evidence.scope import build_scope
-from gpu_attribution.blueprint.schedulers.slurm.accounting import NodeEvent
+from gpu_attribution.blueprint.schedulers.slurm.accounting import SacctmgrEvent
 from gpu_attribution.engine.text.wording import printable
 
 _SHOWN = "JobID JobIDRaw Cluster JobName User Account Partition State ExitCode Start End NodeList AllocTRES FailedNode"
@@ -19,26 +19,26 @@ _LONGEST_REQUEUE = timedelta(days=1)
 
 
 @dataclass(frozen=True)
-class Job:
+class SlurmJob:
     id: str
     cluster: str
     runs: list[SacctRun]
 
 
-def jobs_in(rows: Iterable[SacctRow]) -> list[Job]:
+def jobs_in(rows: Iterable[SacctRow]) -> list[SlurmJob]:
     """Where an id was used again, the later job comes later."""
     by_cluster: defaultdict[str, list[SacctRow]] = defaultdict(list)
     for row in rows:
         by_cluster[row.get("cluster") or ""].append(row)
     return [
-        Job(name, cluster, runs)
+        SlurmJob(name, cluster, runs)
         for cluster, own in by_cluster.items()
         for name, every in attempts_by_job(own, UTC).items()
         for runs in _lineages(every)
     ]
 
 
-def as_attempt(job: Job, run: SacctRun) -> connectors.Attempt:
+def as_attempt(job: SlurmJob, run: SacctRun) -> connectors.Attempt:
     row, later = run.row, job.runs[run.number :]
     array, _, task = job.id.partition("_")
     rows = [each.row for each in job.runs[: run.number]] + [*run.components, *run.steps] + [each.row for each in later]
@@ -60,7 +60,7 @@ def as_attempt(job: Job, run: SacctRun) -> connectors.Attempt:
     )
 
 
-def events_table(events: Sequence[NodeEvent]) -> str:
+def events_table(events: Sequence[SacctmgrEvent]) -> str:
     rows = ([each.node, _stamp(each.start), _stamp(each.end), each.state, printable(each.reason)] for each in events)
     return _table(["NodeName", "TimeStart", "TimeEnd", "State", "Reason"], rows)
 

@@ -12,11 +12,11 @@ from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.core.settings.backends import SlurmSettings
 from gpu_attribution.blueprint.evidence import sacct
 from gpu_attribution.blueprint.schedulers.slurm import output_paths
-from gpu_attribution.blueprint.schedulers.slurm.accounting import Accounting, NodeEvent
+from gpu_attribution.blueprint.schedulers.slurm.accounting import Accounting, SacctmgrEvent
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands
 from gpu_attribution.blueprint.schedulers.slurm.controller import Controller
 from gpu_attribution.blueprint.schedulers.slurm.finding import find_jobs
-from gpu_attribution.blueprint.schedulers.slurm.records import Job, as_attempt, events_table, jobs_in
+from gpu_attribution.blueprint.schedulers.slurm.records import SlurmJob, as_attempt, events_table, jobs_in
 from gpu_attribution.blueprint.schedulers.slurm.scripts import script_on_disk
 from gpu_attribution.engine import Coverage, Workload
 from gpu_attribution.engine.errors import WrongCall
@@ -30,7 +30,7 @@ _BATCH = 500
 _EVENTS_AFTER_THE_END = timedelta(minutes=10)
 _MOST_LISTED = 20
 
-Run = tuple[Job, sacct.SacctRun]
+Run = tuple[SlurmJob, sacct.SacctRun]
 
 
 class Slurm:
@@ -95,7 +95,7 @@ class Slurm:
         now, cluster = datetime.now(UTC), workload.cluster or ""
         start, end = workload.start or now, workload.end or now
 
-        def overlaps(job: Job, run: sacct.SacctRun) -> bool:
+        def overlaps(job: SlurmJob, run: sacct.SacctRun) -> bool:
             return job.id != workload.id and run.start is not None and run.start < end and start < (run.end or now)
 
         if workload.end:
@@ -116,7 +116,7 @@ class Slurm:
         scripts = self._scripts(started, cluster)
         events, note = self._node_events([run for _, run in started], cluster)
 
-        def completed(attempt: Attempt, job: Job, run: sacct.SacctRun) -> Attempt:
+        def completed(attempt: Attempt, job: SlurmJob, run: sacct.SacctRun) -> Attempt:
             known = remembered.get(run.row.get("jobidraw") or "", {})
             script = scripts.get(run.row.id)
             if not (script or known or run.row.get("stdout")):
@@ -162,7 +162,7 @@ class Slurm:
 
     def _node_events(
         self, runs: Sequence[sacct.SacctRun], cluster: str
-    ) -> tuple[Mapping[str, list[NodeEvent]], tuple[Coverage, ...]]:
+    ) -> tuple[Mapping[str, list[SacctmgrEvent]], tuple[Coverage, ...]]:
         now = datetime.now(UTC)
         since, until = min(run.start or now for run in runs), max(run.end or now for run in runs)
         by_node = defaultdict(list)
@@ -174,7 +174,7 @@ class Slurm:
         return by_node, ()
 
 
-def _during(run: sacct.SacctRun, event: NodeEvent) -> bool:
+def _during(run: sacct.SacctRun, event: SacctmgrEvent) -> bool:
     ends = run.end + _EVENTS_AFTER_THE_END if run.end else event.start
     # The event that ended the attempt before may still be open.
     return run.start is not None and run.start <= event.start <= ends
