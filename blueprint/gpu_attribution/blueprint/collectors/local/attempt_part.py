@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.collectors.local.dating import DatedLog, UndatedGap
+from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog, UndatedGap
+
 from gpu_attribution.engine.text.patterns import MASK_DIGITS
 
 _SLURMS_OWN_LINES = re.compile(rb"(?:(?: *\d+: )?(?:srun|slurmstepd)\b.*\n)*")

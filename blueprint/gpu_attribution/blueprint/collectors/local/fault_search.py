@@ -4,8 +4,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog
+
 from gpu_attribution.blueprint.collectors import conditions
-from gpu_attribution.blueprint.collectors.local.dating import DatedLog
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.text.finder import Finder
 

@@ -5,7 +5,7 @@ from datetime import timedelta, timezone
 from typing import NamedTuple
 
 from gpu_attribution.blueprint.collectors.local.attempt_part import seam_at
-from gpu_attribution.blueprint.collectors.local.dating import DatedLog
+from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog
 from gpu_attribution.blueprint.core.connectors import Attempt, Request
 
 # A file server's clock may differ from the scheduler's.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import chain
 
-from gpu_attribution.blueprint.collectors.local.dating import DatedLog
+from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog
 from gpu_attribution.blueprint.collectors.local.ownership import LogPart
 from gpu_attribution.blueprint.collectors.local.region import FileRegion
 from gpu_attribution.blueprint.core import path_templates

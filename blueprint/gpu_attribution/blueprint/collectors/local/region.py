@@ -6,7 +6,7 @@ import threading
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
-from gpu_attribution.blueprint.collectors.local.dating import after_hole
+from gpu_attribution.blueprint.collectors.local.dated_log import after_hole
 from gpu_attribution.blueprint.core.file_access import FileAccess
 
 
