@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gpu_attribution.blueprint.collectors.clusters import Domains
 from gpu_attribution.blueprint.collectors.local import leftovers
-from gpu_attribution.blueprint.collectors.local.central import CentralLog
+from gpu_attribution.blueprint.collectors.local.central_log import CentralLog
 from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog
 from gpu_attribution.blueprint.collectors.local.fault_search import FaultSearch
 from gpu_attribution.blueprint.collectors.local.further import SecondLook, days_around, usual_span

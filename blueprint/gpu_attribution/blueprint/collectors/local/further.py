@@ -10,7 +10,7 @@ from functools import partial
 
 from gpu_attribution.blueprint.collectors import clusters
 from gpu_attribution.blueprint.collectors.conditions import LOOK_BACK_SECONDS, WIDEST_ZONE_GAP
-from gpu_attribution.blueprint.collectors.local.central import CentralLog
+from gpu_attribution.blueprint.collectors.local.central_log import CentralLog
 from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog
 from gpu_attribution.blueprint.collectors.local.fault_search import (
     Blocks,
