@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
-from gpu_attribution.blueprint.collectors.local.reading import LARGE_LOG_END_SUFFIX
+from gpu_attribution.blueprint.collectors.local.reader import LARGE_LOG_END_SUFFIX
 from gpu_attribution.blueprint.core.backend import RetrySettings
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Collector, Question, Request
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from gpu_attribution.blueprint.collectors.clusters import sources_with_exclusions
-from gpu_attribution.blueprint.collectors.local.reading import DENIED
+from gpu_attribution.blueprint.collectors.local.reader import DENIED
 from gpu_attribution.blueprint.collectors.local.shared_logs import mark_shared_logs
 from gpu_attribution.blueprint.collectors.runner import Collected, Collectors, collect, collect_second_look
 from gpu_attribution.blueprint.core.config import Config

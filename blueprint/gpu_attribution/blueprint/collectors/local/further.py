@@ -20,7 +20,7 @@ from gpu_attribution.blueprint.collectors.local.fault_search import (
     keep_spans,
     merge_spans,
 )
-from gpu_attribution.blueprint.collectors.local.reading import SMALL_FILE_BYTES, FileReader
+from gpu_attribution.blueprint.collectors.local.reader import SMALL_FILE_BYTES, FileReader
 from gpu_attribution.blueprint.core.connectors import Question, Request
 from gpu_attribution.blueprint.core.path_templates import PathMatch
 from gpu_attribution.blueprint.evidence.files.streams import describe_error
