@@ -3,13 +3,15 @@
 import contextlib
 import errno
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain
 
-from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog
+from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog, after_hole
 from gpu_attribution.blueprint.collectors.local.ownership import LogPart
-from gpu_attribution.blueprint.collectors.local.region import FileRegion
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.connectors import Request
 from gpu_attribution.blueprint.core.file_access import FileAccess
@@ -129,3 +131,43 @@ class FileReader:
         self._notes += 1
         if self._notes <= _MOST_NOTES:
             yield Coverage(collector="", status=status, source=path, error=error)
+
+
+@dataclass
+class FileRegion:
+    access: FileAccess
+    path: str
+    inode: int
+    start: int
+    end: int
+    # Seconds for one read.
+    timeout: float
+    position: int = 0
+
+    def read(self, size: int, /) -> bytes:
+        size = min(size, self.end - self.start - self.position)
+        if size <= 0:
+            return b""
+        result: Future[tuple[int, bytes]] = Future()
+        # Nothing can end a read that is stuck on a dead mount, so it is left to a thread of its own.
+        threading.Thread(target=self._read, args=(self.start + self.position, size, result), daemon=True).start()
+        try:
+            offset, data = result.result(self.timeout)
+        except TimeoutError as error:
+            raise OSError(errno.ETIMEDOUT, f"a read took more than {self.timeout:g} s") from error
+        self.position = offset + len(data) - self.start
+        return data
+
+    def again(self) -> "FileRegion":
+        return replace(self, position=0)
+
+    def _read(self, offset: int, size: int, result: Future[tuple[int, bytes]]) -> None:
+        try:
+            with self.access.open(self.path) as file:
+                status = os.fstat(file.fileno())
+                if status.st_ino != self.inode or status.st_size < self.end:
+                    raise OSError(errno.ESTALE, "it was emptied or replaced while it was being read")
+                offset = after_hole(file, offset, self.end)
+                result.set_result((offset, os.pread(file.fileno(), min(size, self.end - offset), offset)))
+        except OSError as error:
+            result.set_exception(error)
