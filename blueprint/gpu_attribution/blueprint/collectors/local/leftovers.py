@@ -4,8 +4,8 @@ import contextlib
 import pwd
 from collections.abc import Iterator
 
+from gpu_attribution.blueprint.collectors.local.attempt_part import LogPart
 from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog
-from gpu_attribution.blueprint.collectors.local.ownership import LogPart
 from gpu_attribution.blueprint.core.connectors import Request
 from gpu_attribution.blueprint.core.path_templates import PathMatch, escape_template
 

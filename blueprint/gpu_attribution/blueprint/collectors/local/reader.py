@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain
 
+from gpu_attribution.blueprint.collectors.local.attempt_part import LogPart
 from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog, after_hole
-from gpu_attribution.blueprint.collectors.local.ownership import LogPart
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.connectors import Request
 from gpu_attribution.blueprint.core.file_access import FileAccess

@@ -7,7 +7,7 @@ from dataclasses import replace
 from os.path import realpath
 from pathlib import Path
 
-from gpu_attribution.blueprint.collectors.local.ownership import names_the_job
+from gpu_attribution.blueprint.collectors.local.attempt_part import names_the_job
 from gpu_attribution.blueprint.collectors.local.reader import LARGE_LOG_END_SUFFIX
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Scheduler
