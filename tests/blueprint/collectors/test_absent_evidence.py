@@ -10,7 +10,7 @@ from itertools import pairwise
 import pytest
 
 from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog
-from gpu_attribution.blueprint.collectors.local.fault_search import keep_spans, merge_spans
+from gpu_attribution.blueprint.collectors.local.second_look import keep_spans, merge_spans
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
 from helpers.builders.node_logs import (
     BLAMED,

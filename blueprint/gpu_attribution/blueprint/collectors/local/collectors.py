@@ -16,10 +16,9 @@ from gpu_attribution.blueprint.collectors.local import leftovers
 from gpu_attribution.blueprint.collectors.local.attempt_part import LogPart, own_part
 from gpu_attribution.blueprint.collectors.local.central_log import CentralLog
 from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog
-from gpu_attribution.blueprint.collectors.local.fault_search import FaultSearch
 from gpu_attribution.blueprint.collectors.local.reader import FileReader
 from gpu_attribution.blueprint.collectors.local.rotation import with_rotated
-from gpu_attribution.blueprint.collectors.local.second_look import SecondLook, days_around, usual_span
+from gpu_attribution.blueprint.collectors.local.second_look import FaultSearch, SecondLook, days_around, usual_span
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.connectors import Attempt, Question, Request
 from gpu_attribution.blueprint.core.file_access import FileAccess
