@@ -7,29 +7,21 @@ import pwd
 import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from math import inf
+from functools import partial
 from pathlib import Path
 
-from gpu_attribution.blueprint.collectors.clusters import Domains
 from gpu_attribution.blueprint.collectors.local import leftovers
 from gpu_attribution.blueprint.collectors.local.attempt_part import LogPart, own_part
-from gpu_attribution.blueprint.collectors.local.central_log import CentralLog
 from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog
-from gpu_attribution.blueprint.collectors.local.reader import FileReader
-from gpu_attribution.blueprint.collectors.local.rotation import with_rotated
-from gpu_attribution.blueprint.collectors.local.second_look import FaultSearch, SecondLook, days_around, usual_span
+from gpu_attribution.blueprint.collectors.local.reader import FileReader, _may_be_there, _unmounted
 from gpu_attribution.blueprint.core import path_templates
-from gpu_attribution.blueprint.core.connectors import Attempt, Question, Request
+from gpu_attribution.blueprint.core.connectors import Attempt, Request
 from gpu_attribution.blueprint.core.file_access import FileAccess
 from gpu_attribution.blueprint.core.settings.backends import FileSettings
 from gpu_attribution.engine import Coverage, Observation
-from gpu_attribution.engine.conclude.coverage import report_late_logs
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.text.wording import listed
 from gpu_attribution.rules.parsers import last_write
-
-_TAIL = 2**18
 
 
 @dataclass(frozen=True)
@@ -69,96 +61,12 @@ class JobFiles:
             yield from unmounted or [Coverage(collector="", status="empty", error=reason)]
 
 
-@dataclass(frozen=True)
-class NodeFiles:
-    settings: FileSettings
-    ruleset: Ruleset
-    domains: Domains = None
-
-    def collect(self, request: Request) -> Iterator[Observation | Coverage]:
-        # By node, or None for a log of all nodes: when the logs that were too old to read were last written.
-        stale: dict[str | None, float] = {}
-
-        def choose(match: path_templates.PathMatch, log: DatedLog, modified: float) -> LogPart | str:
-            if span := usual_span(request, log, modified):
-                return LogPart(*span)
-            stale[match.node] = max(stale.get(match.node, 0), modified)
-            return ""
-
-        yield from _unmounted(self._folders, may_be_empty=False)
-        reading, heard = self._reading(request), set()
-        for item in reading.read(with_rotated(reading.matches(self.settings.node_logs)), choose):
-            heard.add(item.node if isinstance(item, Observation) else "")
-            yield item
-        if None not in heard:
-            missing = tuple(node for node in request.workload.nodes if node not in heard)
-            yield Coverage(collector="", status="ok", missing_nodes=missing)
-            written = {node: stale.get(node) or stale.get(None, inf) for node in missing}
-            late = {node: time for node, time in written.items() if time < request.start.timestamp()}
-            yield from report_late_logs(late, source="files.node_logs")
-
-    def look_further(self, request: Request, question: Question) -> Iterator[Observation | Coverage]:
-        reading = self._reading(request)
-        look = SecondLook(reading, self._search, request, question, self.domains)
-        return look.run(with_rotated(reading.matches(self.settings.node_logs)))
-
-    def clock_offsets(self, request: Request) -> Iterator[tuple[str, float]]:
-        """By how much the last dates in each log that is still in use are ahead of when the file was written."""
-        reading = self._reading(request)
-        central = CentralLog(request.workload.nodes, reading.prefixes_in(request.timezone))
-        for match in reading.matches(self.settings.node_logs):
-            with contextlib.suppress(OSError, ValueError), reading.open(match.path) as (log, status):
-                if status.st_mtime >= days_around(request)[0] and not log.is_packed:
-                    offsets = central.clock_offsets(log.read(max(0, log.size - _TAIL), log.size), status.st_mtime)
-                    for node, seconds in offsets.items():
-                        yield f"{node} in {match.path}" if node and not match.node else match.path, seconds
-
-    @cached_property
-    def _search(self) -> FaultSearch:
-        return FaultSearch(self.ruleset)
-
-    @property
-    def _folders(self) -> list[str]:
-        return list(dict.fromkeys(map(path_templates.fixed_folder, self.settings.node_logs)))
-
-    def _reading(self, request: Request) -> FileReader:
-        # The operator wrote these paths, so their folders need not be named again as roots.
-        access = FileAccess(None, [root.resolve() for root in (*self.settings.roots, *map(Path, self._folders))])
-        return FileReader(self.settings, self.ruleset, request, access)
-
-
-def _unmounted(folders: Iterable[str], *, may_be_empty: bool = True) -> Iterator[Coverage]:
-    """Unlike a missing file, these may be back for a later try."""
-    for folder in folders:
-        if not _may_be_there(folder):
-            yield Coverage(collector="", status="error", source=folder, error="no such folder; is it mounted here?")
-        elif not may_be_empty and _is_empty(Path(folder)):
-            yield Coverage(collector="", status="error", source=folder, error="an empty folder; is it mounted here?")
-
-
 def _mount_points(patterns: Iterable[str], work_dir: str | None) -> Iterator[str]:
     """The last folder that exists on the way to each log. One in the working folder is on the same mount."""
     for folder in (Path(path_templates.fixed_folder(each)) for each in patterns if each.startswith("/")):
         existing = next(each for each in (folder, *folder.parents) if _may_be_there(str(each)))
         if not (work_dir and existing.is_relative_to(work_dir)):
             yield str(existing)
-
-
-def _is_empty(folder: Path) -> bool:
-    try:
-        with os.scandir(folder) as entries:
-            return next(entries, None) is None
-    except OSError:
-        return False
-
-
-def _may_be_there(folder: str) -> bool:
-    try:
-        return Path(folder).is_dir()
-    except PermissionError:
-        return True
-    except OSError:
-        return False
 
 
 def _how_to_supply(attempt: Attempt) -> str:

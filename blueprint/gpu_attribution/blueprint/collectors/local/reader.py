@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain
+from pathlib import Path
 
 from gpu_attribution.blueprint.collectors.local.attempt_part import LogPart
 from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog, after_hole
@@ -171,3 +172,29 @@ class FileRegion:
                 result.set_result((offset, os.pread(file.fileno(), min(size, self.end - offset), offset)))
         except OSError as error:
             result.set_exception(error)
+
+
+def _unmounted(folders: Iterable[str], *, may_be_empty: bool = True) -> Iterator[Coverage]:
+    """Unlike a missing file, these may be back for a later try."""
+    for folder in folders:
+        if not _may_be_there(folder):
+            yield Coverage(collector="", status="error", source=folder, error="no such folder; is it mounted here?")
+        elif not may_be_empty and _is_empty(Path(folder)):
+            yield Coverage(collector="", status="error", source=folder, error="an empty folder; is it mounted here?")
+
+
+def _is_empty(folder: Path) -> bool:
+    try:
+        with os.scandir(folder) as entries:
+            return next(entries, None) is None
+    except OSError:
+        return False
+
+
+def _may_be_there(folder: str) -> bool:
+    try:
+        return Path(folder).is_dir()
+    except PermissionError:
+        return True
+    except OSError:
+        return False
