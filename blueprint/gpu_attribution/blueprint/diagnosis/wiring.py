@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import Any
 
-from gpu_attribution.blueprint.collectors.local.collectors import JobFiles
+from gpu_attribution.blueprint.collectors.local.job_files import JobFiles
 from gpu_attribution.blueprint.collectors.local.node_files import NodeFiles
 from gpu_attribution.blueprint.collectors.pod_logs.collector import POD_LOGS, PodLogs
 from gpu_attribution.blueprint.collectors.runner import Collectors
