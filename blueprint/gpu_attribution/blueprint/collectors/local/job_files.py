@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from gpu_attribution.blueprint.collectors.local import leftovers
 from gpu_attribution.blueprint.collectors.local.attempt_part import LogPart, own_part
 from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog
 from gpu_attribution.blueprint.collectors.local.reader import FileReader, _may_be_there, _unmounted
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.connectors import Attempt, Request
 from gpu_attribution.blueprint.core.file_access import FileAccess
+from gpu_attribution.blueprint.core.path_templates import PathMatch, escape_template
 from gpu_attribution.blueprint.core.settings.backends import FileSettings
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.correlate.ruleset import Ruleset
@@ -39,7 +39,7 @@ class JobFiles:
         def choose(match: path_templates.PathMatch, log: DatedLog, modified: float, *, appends: bool) -> LogPart | str:
             nonlocal dumped
             part = own_part(request, match.path, log, modified, appends)
-            dumped = dumped or (isinstance(part, LogPart) and leftovers.tells_of_dumps(log, part))
+            dumped = dumped or (isinstance(part, LogPart) and tells_of_dumps(log, part))
             return part
 
         # A program that writes its own log may well add to it in each attempt.
@@ -50,8 +50,8 @@ class JobFiles:
         if reading.last_write and request.workload.end is None:
             stream = io.BytesIO(last_write.as_text(reading.last_write).encode())
             yield Observation(source="last write to a log", stream=stream, kind="fact", first_line=None)
-        patterns = (*self.settings.artifacts, *leftovers.usual_places(_uid(attempt), dumped=dumped))
-        for item in reading.read(reading.matches(patterns), partial(leftovers.if_written_by, request)):
+        patterns = (*self.settings.artifacts, *usual_places(_uid(attempt), dumped=dumped))
+        for item in reading.read(reading.matches(patterns), partial(if_written_by, request)):
             yield replace(item, kind="artifact") if isinstance(item, Observation) else item
         if not found:
             work_dir = attempt.placeholders.get("work_dir")
@@ -97,3 +97,32 @@ def _why_no_log(attempt: Attempt, patterns: list[str]) -> str:
 class _Wildcards(dict[str, str]):
     def __missing__(self, key: str) -> str:
         return "*"
+
+
+_BESIDE_THE_JOB = ("{work_dir}/captures-{raw_job_id}/*", "{work_dir}/traces-{raw_job_id}/*")
+# PyTorch's defaults. All of a user's jobs share them, so they are read only if the job's log tells of a dump.
+_DUMPS_IN_HOME = ("/.cache/torch/comm_lib_trace_rank_{rank}", "/.cache/torch/nccl_trace_rank_{rank}")
+_SIGNS_OF_A_DUMP = (b"dump signal", b"preparing to dump debug info")
+_TAIL_BYTES = 2**20
+# A file server's clock may differ from the scheduler's.
+_CLOCK_SLACK = 60
+
+
+def tells_of_dumps(log: DatedLog, part: LogPart) -> bool:
+    tail = log.read(max(part.start, part.end - _TAIL_BYTES), part.end)
+    return any(sign in tail for sign in _SIGNS_OF_A_DUMP)
+
+
+def usual_places(uid: int | None, *, dumped: bool) -> Iterator[str]:
+    yield from _BESIDE_THE_JOB
+    if dumped and uid is not None:
+        with contextlib.suppress(KeyError):
+            yield from (escape_template(pwd.getpwuid(uid).pw_dir) + name for name in _DUMPS_IN_HOME)
+
+
+def if_written_by(request: Request, _: PathMatch, file: DatedLog, modified: float) -> LogPart | str:
+    if modified < request.start.timestamp() - _CLOCK_SLACK:
+        return ""
+    if request.workload.end and modified > request.end.timestamp() + _CLOCK_SLACK:
+        return "written after this attempt had ended"
+    return LogPart(0, file.size)
