@@ -14,11 +14,11 @@ from gpu_attribution.blueprint.collectors import clusters
 from gpu_attribution.blueprint.collectors.loki.checks import check_streams
 from gpu_attribution.blueprint.collectors.loki.client import LokiClient
 from gpu_attribution.blueprint.collectors.loki.clocks import launch_offsets, offsets_in, zone_errors
-from gpu_attribution.blueprint.collectors.loki.further import earlier_lines, later_lines
 from gpu_attribution.blueprint.collectors.loki.logs import LogBuilder
 from gpu_attribution.blueprint.collectors.loki.origins import EntryOrigins, sort_out
 from gpu_attribution.blueprint.collectors.loki.paging import FIRST_SLICE, PagedReader, TimeSpan
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
+from gpu_attribution.blueprint.collectors.loki.second_look import earlier_lines, later_lines
 from gpu_attribution.blueprint.collectors.loki.times import SECOND, nanoseconds, rfc3339
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, Question, Request
