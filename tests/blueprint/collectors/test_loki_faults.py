@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import trustme
 
-from gpu_attribution.blueprint.collectors.loki import logs
+from gpu_attribution.blueprint.collectors.loki import log_builder
 from gpu_attribution.blueprint.collectors.loki.collector import LokiCollector
 from gpu_attribution.blueprint.collectors.runner import collect
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Request
@@ -114,7 +114,7 @@ def test_a_small_budget_does_not_page_through_a_long_log(loki):
 
 
 def test_spooling_in_many_pieces_changes_nothing(loki, monkeypatch):
-    monkeypatch.setattr(logs, "_MOST_HELD", 100)
+    monkeypatch.setattr(log_builder, "_MOST_HELD", 100)
     assert read(loki)[0] == STEPS
 
 

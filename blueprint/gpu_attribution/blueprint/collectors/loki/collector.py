@@ -14,7 +14,7 @@ from gpu_attribution.blueprint.collectors import clusters
 from gpu_attribution.blueprint.collectors.loki.checks import check_streams
 from gpu_attribution.blueprint.collectors.loki.client import LokiClient
 from gpu_attribution.blueprint.collectors.loki.clocks import launch_offsets, offsets_in, zone_errors
-from gpu_attribution.blueprint.collectors.loki.logs import LogBuilder
+from gpu_attribution.blueprint.collectors.loki.log_builder import LogBuilder
 from gpu_attribution.blueprint.collectors.loki.origins import EntryOrigins, sort_out
 from gpu_attribution.blueprint.collectors.loki.paging import FIRST_SLICE, PagedReader, TimeSpan
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
