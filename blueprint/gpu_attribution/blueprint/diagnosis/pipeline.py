@@ -148,7 +148,7 @@ class Pipeline:
     def _still_selected(
         self, kept: Sequence[StoredEvidence], outcome: Outcome, loki: "LokiSettings"
     ) -> list[StoredEvidence]:
-        from gpu_attribution.blueprint.collectors.loki.excluded import is_excluded
+        from gpu_attribution.blueprint.collectors.loki.stored_lines import is_excluded
 
         streams = {each.name for each in loki.streams}
         return stored_evidence.still_selected(
