@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from gpu_attribution.blueprint.collectors.clusters import SourceOrigin
-from gpu_attribution.blueprint.collectors.loki import node_lines
+from gpu_attribution.blueprint.collectors.loki import lines
 from gpu_attribution.blueprint.collectors.loki.client import LokiEntry
 from gpu_attribution.blueprint.collectors.loki.job_lines import JobLineDater
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
@@ -29,7 +29,7 @@ class _Key(NamedTuple):
     # The values of the stream's `log_labels`.
     names: tuple[str, ...]
     origin: SourceOrigin
-    daemon: node_lines.Daemon | None = None
+    daemon: lines.Daemon | None = None
 
 
 @dataclass
@@ -47,7 +47,7 @@ class LogBuilder:
         self._stream, self._job, self._timezone, self._spool = stream, job, timezone, spool
         self._zone = parse_zone(timezone)
         self._logs: defaultdict[_Key, _Log] = defaultdict(_Log)
-        self._daemons: dict[_Key, node_lines.Daemon] = {}
+        self._daemons: dict[_Key, lines.Daemon] = {}
         self._held = 0
 
     @property
@@ -66,13 +66,13 @@ class LogBuilder:
             text = log.job_lines.render(entry.time, message.text)
         elif daemon := self._daemon(key, message):
             log = self._logs[key._replace(daemon=daemon)]
-            text = node_lines.as_daemon_log(entry.time, daemon, message, self._zone)
+            text = lines.as_daemon_log(entry.time, daemon, message, self._zone)
         else:
             log = self._logs[key]
             program = message.program or next(filter(None, map(entry.get, stream.program_label)), None)
             if program == "kernel":
                 program = journal_program({"SYSLOG_IDENTIFIER": program, "_TRANSPORT": entry.get("transport")})
-            text = node_lines.format_as_syslog(
+            text = lines.format_as_syslog(
                 entry.time, key.node or "", EntryMessage(message.text, program), self._job.hosts
             )
         log.held.append(text)
@@ -96,10 +96,10 @@ class LogBuilder:
                 first_line=None,
             )
 
-    def _daemon(self, key: _Key, message: EntryMessage) -> node_lines.Daemon | None:
+    def _daemon(self, key: _Key, message: EntryMessage) -> lines.Daemon | None:
         if self._stream.kind == "slurmctld":
             return "slurm"
-        daemon = node_lines.daemon_of(message.text)
+        daemon = lines.daemon_of(message.text)
         # A file is one daemon's throughout, so its lines without a prefix belong with the others.
         if daemon and key.names:
             self._daemons[key] = daemon
