@@ -6,11 +6,9 @@ import pytest
 from pydantic import ValidationError
 
 from gpu_attribution.blueprint.collectors.loki.client import LokiEntry
-from gpu_attribution.blueprint.collectors.loki.job_lines import JobLineDater
-from gpu_attribution.blueprint.collectors.loki.lines import format_as_syslog
+from gpu_attribution.blueprint.collectors.loki.lines import EntryMessage, JobLineDater, format_as_syslog, unwrap
 from gpu_attribution.blueprint.collectors.loki.log_builder import LogBuilder
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
-from gpu_attribution.blueprint.collectors.loki.unwrap import EntryMessage, unwrap
 from gpu_attribution.blueprint.core import logql
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.settings.loki import LokiOutputSettings, LokiSettings, LokiStream

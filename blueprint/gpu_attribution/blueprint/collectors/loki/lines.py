@@ -1,13 +1,19 @@
 """Writes a system log's entries in the forms that the engine knows, at Loki's times."""
 
+import json
 import re
+from collections.abc import Sequence
 from datetime import tzinfo
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
-from gpu_attribution.blueprint.collectors.loki.times import rfc3339, to_datetime
-from gpu_attribution.blueprint.collectors.loki.unwrap import EntryMessage
+from gpu_attribution.blueprint.collectors.loki.times import SECOND, rfc3339, to_datetime
+from gpu_attribution.engine.extract.prefix import HEAD_LENGTH
+from gpu_attribution.engine.extract.searching import compiled
+from gpu_attribution.engine.extract.text import MASK_DIGITS
 from gpu_attribution.engine.model.hosts import Hosts
+from gpu_attribution.rules.parsers.formats import journal_sender
 from gpu_attribution.rules.parsers.prefixes import NVIDIA_DAEMON_PREFIX, SLURM_DAEMON_PREFIX, split_system_prefix
+from gpu_attribution.rules.parsers.timestamps import TIME_READERS
 
 # Fabric Manager and IMEX share one form, slurmd and slurmctld another. The engine tells them by it.
 Daemon = Literal["nvidia", "slurm"]
@@ -62,3 +68,85 @@ def _split(text: str) -> tuple[str | None, str | None, str]:
 
 def _prefixed(prefix: str, text: str) -> str:
     return prefix + text.replace("\n", "\n" + prefix) + "\n"
+
+
+# A logger's JSON inside a container runtime's, inside a shipper's.
+_DEEPEST = 3
+
+
+class EntryMessage(NamedTuple):
+    text: str
+    program: str | None = None
+
+
+def unwrap(line: str, keys: Sequence[str]) -> EntryMessage:
+    """A line that is no JSON object, or that has none of the keys, is its own message."""
+    program = None
+    for _ in range(_DEEPEST):
+        if not (record := _as_object(line)):
+            break
+        texts = [text.rstrip("\r\n") for key in keys if (text := _as_text(_look_up(record, key))) is not None]
+        if not texts:
+            break
+        line = "\n".join(filter(None, dict.fromkeys(texts)))
+        program = journal_program(record) or program
+    return EntryMessage(line.rstrip("\r\n"), program)
+
+
+def _as_object(line: str) -> dict[str, Any] | None:
+    if not line.startswith("{"):
+        return None
+    try:
+        record: dict[str, Any] = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return record
+
+
+def _look_up(record: dict[str, Any], key: str) -> object:
+    if key in record:
+        return record[key]
+    outer, dot, inner = key.partition(".")
+    return _look_up(record[outer], inner) if dot and isinstance(record.get(outer), dict) else None
+
+
+def _as_text(value: object) -> str | None:
+    # The journal writes bytes that are not UTF-8 as numbers.
+    if isinstance(value, list) and value and all(isinstance(byte, int) and 0 <= byte < 256 for byte in value):
+        return bytes(value).decode(errors="replace")
+    return value if isinstance(value, str) else None
+
+
+def journal_program(record: dict[str, Any]) -> str | None:
+    """A process that only calls itself `kernel` gets another name, so that no prefix in its text can pass for one."""
+    sender = journal_sender(record)
+    return sender and ("user" if sender.startswith("kernel[") else sender.removesuffix("[0]"))
+
+
+# Long enough that no time comes between a process's last error and what it flushes on exit.
+_INTERVAL = 30 * SECOND
+_PAUSE = SECOND // 2
+# What signatures read together with the line above: blank and indented lines, and the joints of a traceback.
+_CONTINUATION = re.compile(r"\s|$|Traceback \(|The above exception|During handling")
+
+
+class JobLineDater:
+    """Takes the entries of one log, newest first."""
+
+    def __init__(self) -> None:
+        self._dated_at: int | None = None
+        self._below = (0, "")
+
+    def render(self, time: int, text: str) -> str:
+        (next_time, next_text), self._below = self._below, (time, text)
+        if self._dated_at is not None:
+            read_together = next_time - time < _PAUSE and _CONTINUATION.match(next_text)
+            if self._dated_at - time < _INTERVAL or read_together:
+                return f"{text}\n"
+        self._dated_at = time
+        return f"{text}\n" if _is_dated(text.rpartition("\n")[2]) else f"{text}\n-- {rfc3339(time)} --\n"
+
+
+def _is_dated(line: str) -> bool:
+    shape = line[:HEAD_LENGTH].encode(errors="replace").translate(MASK_DIGITS)
+    return any(reader.hint in shape and compiled(reader.pattern).search(shape) for reader in TIME_READERS)

@@ -10,9 +10,8 @@ from typing import NamedTuple
 from gpu_attribution.blueprint.collectors.clusters import SourceOrigin
 from gpu_attribution.blueprint.collectors.loki import lines
 from gpu_attribution.blueprint.collectors.loki.client import LokiEntry
-from gpu_attribution.blueprint.collectors.loki.job_lines import JobLineDater
+from gpu_attribution.blueprint.collectors.loki.lines import EntryMessage, JobLineDater, journal_program, unwrap
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
-from gpu_attribution.blueprint.collectors.loki.unwrap import EntryMessage, journal_program, unwrap
 from gpu_attribution.blueprint.core.settings.loki import LokiStream
 from gpu_attribution.blueprint.evidence.spool import Segment, Spool
 from gpu_attribution.engine import Observation

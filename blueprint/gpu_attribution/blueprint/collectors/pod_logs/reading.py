@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
-from gpu_attribution.blueprint.collectors.loki.job_lines import JobLineDater
+from gpu_attribution.blueprint.collectors.loki.lines import JobLineDater
 from gpu_attribution.blueprint.collectors.loki.times import nanoseconds
 
 # The kubelet answers so, with 200, for a container that has been removed.
