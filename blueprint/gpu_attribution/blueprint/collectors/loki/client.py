@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 import httpx
 
-from gpu_attribution.blueprint.collectors.partial import signs_of_a_partial_answer
+from gpu_attribution.blueprint.collectors.http import signs_of_a_partial_answer
 from gpu_attribution.blueprint.core.backend import HttpBackend
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Request
 from gpu_attribution.engine import Workload

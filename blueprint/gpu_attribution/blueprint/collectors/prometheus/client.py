@@ -12,7 +12,7 @@ from typing import Any
 
 import httpx
 
-from gpu_attribution.blueprint.collectors.partial import signs_of_a_partial_answer
+from gpu_attribution.blueprint.collectors.http import signs_of_a_partial_answer
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
 from gpu_attribution.engine.text.wording import shorten
