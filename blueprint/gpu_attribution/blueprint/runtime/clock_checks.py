@@ -7,8 +7,8 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.collectors.conditions import launch_pattern
 from gpu_attribution.blueprint.collectors.runner import collect
+from gpu_attribution.blueprint.collectors.search_patterns import launch_pattern
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import Attempt, Request
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.collectors import clusters, conditions
-from gpu_attribution.blueprint.collectors.conditions import LOOK_BACK_SECONDS, WIDEST_ZONE_GAP
+from gpu_attribution.blueprint.collectors import clusters, search_patterns
 from gpu_attribution.blueprint.collectors.local.central_log import CentralLog
 from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog
 from gpu_attribution.blueprint.collectors.local.reader import SMALL_FILE_BYTES, FileReader
+from gpu_attribution.blueprint.collectors.search_patterns import LOOK_BACK_SECONDS, WIDEST_ZONE_GAP
 from gpu_attribution.blueprint.core.connectors import Question, Request
 from gpu_attribution.blueprint.core.path_templates import PathMatch
 from gpu_attribution.blueprint.evidence.files.streams import describe_error
@@ -200,8 +200,8 @@ class FaultSearch:
         def finder(triggers: Sequence[str]) -> Finder:
             return Finder(list(enumerate(triggers)), 0, ruleset.cache_folder)
 
-        self._known = finder(conditions.system_triggers(ruleset))
-        self._conditions = finder(conditions.condition_triggers(ruleset))
+        self._known = finder(search_patterns.system_triggers(ruleset))
+        self._conditions = finder(search_patterns.condition_triggers(ruleset))
 
     def spans(self, log: DatedLog, blocks: Blocks, wanted: Wanted) -> list[Span]:
         """Whole lines, in order."""

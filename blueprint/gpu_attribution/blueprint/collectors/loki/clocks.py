@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from itertools import islice
 from statistics import median
 
-from gpu_attribution.blueprint.collectors.conditions import launch_pattern
 from gpu_attribution.blueprint.collectors.loki.client import LokiClient
 from gpu_attribution.blueprint.collectors.loki.lines import unwrap
 from gpu_attribution.blueprint.collectors.loki.paging import PagedReader, TimeSpan
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, SECOND, nanoseconds
+from gpu_attribution.blueprint.collectors.search_patterns import launch_pattern
 from gpu_attribution.blueprint.core.connectors import Request
 from gpu_attribution.blueprint.core.settings.loki import LokiStream
 from gpu_attribution.engine.text.clock import OFFSETS

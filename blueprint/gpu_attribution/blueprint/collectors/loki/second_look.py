@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 from operator import attrgetter
 
-from gpu_attribution.blueprint.collectors import conditions
+from gpu_attribution.blueprint.collectors import search_patterns
 from gpu_attribution.blueprint.collectors.loki.client import LokiClient, LokiEntry
 from gpu_attribution.blueprint.collectors.loki.paging import PagedReader, TimeSpan
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
@@ -27,10 +27,10 @@ def earlier_lines(
     client: LokiClient, request: Request, stream: LokiStream, before: int, ruleset: Ruleset
 ) -> tuple[list[LokiEntry], PagedReader]:
     """Those that begin or end a lasting fault, newest first, back to each node's last boot."""
-    job, boots = JobQueries(stream, request.attempt), conditions.boots(ruleset)
+    job, boots = JobQueries(stream, request.attempt), search_patterns.boots(ruleset)
     # Not with the stream's own filter, which could pass a fault and drop the boot after it.
-    queries = job.queries(line_regex=_any_of(conditions.condition_triggers(ruleset)))
-    span = TimeSpan(before - conditions.LOOK_BACK_SECONDS * SECOND, before)
+    queries = job.queries(line_regex=_any_of(search_patterns.condition_triggers(ruleset)))
+    span = TimeSpan(before - search_patterns.LOOK_BACK_SECONDS * SECOND, before)
     reading = PagedReader(client, request, span, first_slice=3 * HOUR)
     found, unbooted = [], set(request.workload.nodes)
     for entry in islice(reading.newest_first(queries), _MOST_EARLIER_LINES):
@@ -48,7 +48,7 @@ def later_lines(
     client: LokiClient, request: Request, stream: LokiStream, after: int, quiet: Collection[str]
 ) -> tuple[list[LokiEntry], PagedReader]:
     """A line of each quiet node from after the window, newest first. It shows that the node's log is not late."""
-    span = TimeSpan(after, max(after, min(time.time_ns(), after + conditions.WIDEST_ZONE_GAP * SECOND)))
+    span = TimeSpan(after, max(after, min(time.time_ns(), after + search_patterns.WIDEST_ZONE_GAP * SECOND)))
     reading = PagedReader(client, request, span, first_slice=span.end - span.start)
     found: dict[str, LokiEntry] = {}
     # A talkative node may fill an answer, so the rest are asked for again.
