@@ -8,8 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 from gpu_attribution.blueprint import Attempt, BackendError
-from gpu_attribution.blueprint.collectors.breaker import CircuitBreaker
-from gpu_attribution.blueprint.collectors.runner import collect
+from gpu_attribution.blueprint.collectors.runner import CircuitBreaker, collect
 from gpu_attribution.blueprint.core.backend import RetrySettings
 from gpu_attribution.blueprint.core.errors import ConfigError
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from gpu_attribution.blueprint.collectors.breaker import with_breakers
+from gpu_attribution.blueprint.collectors.runner import with_breakers
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.errors import StoreError

@@ -12,7 +12,7 @@ from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
 
-from gpu_attribution.blueprint.collectors.breaker import with_breakers
+from gpu_attribution.blueprint.collectors.runner import with_breakers
 from gpu_attribution.blueprint.core import standard_streams
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt

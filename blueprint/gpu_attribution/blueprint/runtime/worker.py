@@ -17,7 +17,7 @@ from procrastinate.exceptions import ConnectorException
 from procrastinate.jobs import Job, Status
 from procrastinate.manager import JobManager
 
-from gpu_attribution.blueprint.collectors.breaker import with_breakers
+from gpu_attribution.blueprint.collectors.runner import with_breakers
 from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.runtime.service import Service

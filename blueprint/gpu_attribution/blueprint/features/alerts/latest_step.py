@@ -10,9 +10,8 @@ from datetime import UTC, datetime
 from heapq import nlargest
 from itertools import chain, islice
 
-from gpu_attribution.blueprint.collectors.breaker import with_breakers
 from gpu_attribution.blueprint.collectors.local.reader import MAX_FILES
-from gpu_attribution.blueprint.collectors.runner import collect
+from gpu_attribution.blueprint.collectors.runner import collect, with_breakers
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt, Request
