@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_attribution.blueprint.collectors.prometheus.thinning import downsample
+from gpu_attribution.blueprint.collectors.prometheus.collector import downsample
 from gpu_attribution.engine import Observation, Workload
 from gpu_attribution.engine.extract.logs import Extractor
 from gpu_attribution.engine.model.inputs import Scope
