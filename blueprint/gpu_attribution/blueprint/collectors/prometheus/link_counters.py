@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from gpu_attribution.blueprint.collectors.prometheus import promql
 from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient
-from gpu_attribution.blueprint.collectors.prometheus.origins import SeriesOrigins
 from gpu_attribution.blueprint.collectors.prometheus.queries import load_queries
+from gpu_attribution.blueprint.collectors.prometheus.search import SeriesOrigins
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
 from gpu_attribution.engine.text.wording import printable

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from string import Template
 from typing import Any, NamedTuple
 
+from gpu_attribution.blueprint.collectors import clusters
 from gpu_attribution.blueprint.collectors.clusters import (
     CLUSTER_LABELS,
     Domains,
@@ -17,11 +18,10 @@ from gpu_attribution.blueprint.collectors.clusters import (
 )
 from gpu_attribution.blueprint.collectors.prometheus import promql
 from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient
-from gpu_attribution.blueprint.collectors.prometheus.origins import CLUSTER_SETTING, SeriesOrigins
 from gpu_attribution.blueprint.collectors.prometheus.queries import MetricQuery
 from gpu_attribution.blueprint.core.connectors import BackendError, Request
 from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
-from gpu_attribution.engine.model.hosts import Hosts
+from gpu_attribution.engine.model.hosts import Hosts, short_name
 from gpu_attribution.engine.model.series import Series, node_from_labels, to_series
 
 BASELINE = 900
@@ -164,3 +164,24 @@ def search_for(client: PrometheusClient, settings: PrometheusSettings, request: 
             )
         wanted[label] = request.workload.cluster
     return MetricSearch(client, request, settings, promql.equal_to(wanted))
+
+
+CLUSTER_SETTING = "`cluster_label` or `matchers` under [prometheus]"
+
+
+class SeriesOrigins:
+    def __init__(self, settings: PrometheusSettings) -> None:
+        self._node_labels = settings.node_labels
+        # An operator who names such a label has chosen the cluster already.
+        self._chosen = bool(settings.cluster_label or settings.matchers.keys() & set(clusters.CLUSTER_LABELS))
+        # The labels that a query must keep.
+        self.labels = (
+            () if self._chosen else tuple(e for e in clusters.DISTINGUISHING_LABELS if e not in settings.matchers)
+        )
+
+    def of(self, labels: Mapping[str, str], node: str) -> SourceOrigin:
+        """Exporters spell a host differently, so only series that name it in the same labels are compared."""
+        name = short_name(node).lower()
+        naming = [e for e in self._node_labels if short_name(labels.get(e, "").partition(":")[0]).lower() == name]
+        domain = "" if self._chosen else next(filter(None, (clusters.domain_of(labels[e]) for e in naming)), "")
+        return SourceOrigin(",".join(naming), node, domain, clusters.labels_of(labels.get, self.labels))

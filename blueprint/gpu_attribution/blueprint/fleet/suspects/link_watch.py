@@ -9,7 +9,7 @@ from contextlib import closing
 from gpu_attribution.blueprint.collectors.clusters import Domains, find_exclusions
 from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient
 from gpu_attribution.blueprint.collectors.prometheus.link_counters import Device, LinkCounters
-from gpu_attribution.blueprint.collectors.prometheus.origins import CLUSTER_SETTING, SeriesOrigins
+from gpu_attribution.blueprint.collectors.prometheus.search import CLUSTER_SETTING, SeriesOrigins
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
