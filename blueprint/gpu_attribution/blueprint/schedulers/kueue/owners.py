@@ -11,7 +11,6 @@ from gpu_attribution.blueprint.schedulers.kueue.objects import (
     dig,
     parse_time,
 )
-from gpu_attribution.blueprint.schedulers.kueue.workloads import POD_GROUP
 
 JOB_NAME = "batch.kubernetes.io/job-name"
 JOBSET_NAME = "jobset.sigs.k8s.io/jobset-name"
@@ -91,3 +90,6 @@ def notes_of(owner: Owner, thing: KubeObject) -> list[StatusNote]:
             StatusNote(end, subject, what, clean_word(status.get("reason")), clean_message(status.get("message")))
         )
     return notes
+
+
+POD_GROUP = "PodGroup"

@@ -7,12 +7,11 @@ from collections.abc import Iterator, Sequence
 
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi
-from gpu_attribution.blueprint.schedulers.kueue.finding import WorkloadFinder
 from gpu_attribution.blueprint.schedulers.kueue.memory import as_rows, from_rows
 from gpu_attribution.blueprint.schedulers.kueue.objects import dig
 from gpu_attribution.blueprint.schedulers.kueue.survey import ClusterSnapshot
 from gpu_attribution.blueprint.schedulers.kueue.tracking import track
-from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, read_workload
+from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, WorkloadFinder, read_workload
 from gpu_attribution.blueprint.store.admissions import AdmissionRow, Admissions
 
 _BATCH = 200

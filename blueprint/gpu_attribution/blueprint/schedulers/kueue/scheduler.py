@@ -13,13 +13,12 @@ from gpu_attribution.blueprint.core.errors import StoreError, UnknownJob
 from gpu_attribution.blueprint.core.settings.backends import NAMESPACE, KueueSettings
 from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi
 from gpu_attribution.blueprint.schedulers.kueue.attempts import as_attempt
-from gpu_attribution.blueprint.schedulers.kueue.finding import WorkloadFinder
 from gpu_attribution.blueprint.schedulers.kueue.memory import as_rows, from_rows
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission
 from gpu_attribution.blueprint.schedulers.kueue.recorder import batches, record
 from gpu_attribution.blueprint.schedulers.kueue.survey import ClusterSnapshot
 from gpu_attribution.blueprint.schedulers.kueue.tracking import track
-from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload
+from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, WorkloadFinder
 from gpu_attribution.blueprint.store.admissions import AdmissionRow, Admissions
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.engine import Workload
