@@ -3,14 +3,17 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from pydantic import TypeAdapter
+
+from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi
-from gpu_attribution.blueprint.schedulers.kueue.memory import as_rows, from_rows
+from gpu_attribution.blueprint.schedulers.kueue.model import Admission
 from gpu_attribution.blueprint.schedulers.kueue.objects import dig
 from gpu_attribution.blueprint.schedulers.kueue.survey import ClusterSnapshot
-from gpu_attribution.blueprint.schedulers.kueue.tracking import track
+from gpu_attribution.blueprint.schedulers.kueue.tracking import is_settled, track
 from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, WorkloadFinder, read_workload
 from gpu_attribution.blueprint.store.admissions import AdmissionRow, Admissions
 
@@ -76,3 +79,30 @@ def _listed(
         if running or (changed and has_run) or workload.uid in unsettled:
             listed.append(workload)
     return listed, present
+
+
+_ADMISSION = TypeAdapter(Admission)
+
+
+def as_rows(admissions: Sequence[Admission], version: str) -> list[Row]:
+    """`version` is the Workload's resourceVersion; empty if it is gone."""
+    return [
+        Row(
+            workload_uid=each.workload_uid,
+            started=each.start or -each.time,
+            namespace=each.namespace,
+            workload=each.workload,
+            job=each.owner.name,
+            job_uid=each.owner.uid,
+            ended=each.end,
+            seen=each.seen,
+            version=version,
+            settled=is_settled(each),
+            body=zstd.compress(_ADMISSION.dump_json(each, exclude_defaults=True)),
+        )
+        for each in admissions
+    ]
+
+
+def from_rows(rows: Iterable[Row]) -> list[Admission]:
+    return sorted((_ADMISSION.validate_json(zstd.decompress(row.body)) for row in rows), key=lambda each: each.time)

@@ -13,9 +13,8 @@ from gpu_attribution.blueprint.core.errors import StoreError, UnknownJob
 from gpu_attribution.blueprint.core.settings.backends import NAMESPACE, KueueSettings
 from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi
 from gpu_attribution.blueprint.schedulers.kueue.attempts import as_attempt
-from gpu_attribution.blueprint.schedulers.kueue.memory import as_rows, from_rows
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission
-from gpu_attribution.blueprint.schedulers.kueue.recorder import batches, record
+from gpu_attribution.blueprint.schedulers.kueue.recorder import as_rows, batches, from_rows, record
 from gpu_attribution.blueprint.schedulers.kueue.survey import ClusterSnapshot
 from gpu_attribution.blueprint.schedulers.kueue.tracking import track
 from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, WorkloadFinder
