@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission
 from gpu_attribution.blueprint.schedulers.kueue.objects import dig
-from gpu_attribution.blueprint.schedulers.kueue.survey import ClusterSnapshot
+from gpu_attribution.blueprint.schedulers.kueue.snapshot import ClusterSnapshot
 from gpu_attribution.blueprint.schedulers.kueue.tracking import is_settled, track
 from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, WorkloadFinder, read_workload
 from gpu_attribution.blueprint.store.admissions import AdmissionRow, Admissions

@@ -15,7 +15,7 @@ from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi
 from gpu_attribution.blueprint.schedulers.kueue.attempts import as_attempt
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission
 from gpu_attribution.blueprint.schedulers.kueue.recorder import as_rows, batches, from_rows, record
-from gpu_attribution.blueprint.schedulers.kueue.survey import ClusterSnapshot
+from gpu_attribution.blueprint.schedulers.kueue.snapshot import ClusterSnapshot
 from gpu_attribution.blueprint.schedulers.kueue.tracking import track
 from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, WorkloadFinder
 from gpu_attribution.blueprint.store.admissions import AdmissionRow, Admissions

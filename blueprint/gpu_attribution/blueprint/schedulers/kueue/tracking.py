@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.schedulers.kueue.objects import Condition
 from gpu_attribution.blueprint.schedulers.kueue.outcomes import SUCCEEDED, ending_of_vanished, state_of
 from gpu_attribution.blueprint.schedulers.kueue.owners import Selector, may_own
 from gpu_attribution.blueprint.schedulers.kueue.pods import add_events, merged, read_pod, thinned
-from gpu_attribution.blueprint.schedulers.kueue.survey import ClusterSnapshot
+from gpu_attribution.blueprint.schedulers.kueue.snapshot import ClusterSnapshot
 from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, named_unhealthy
 
 # Pods take a while to stop, and Kubernetes to notice a silent node.
