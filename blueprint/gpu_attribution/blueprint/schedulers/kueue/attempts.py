@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.core.settings.backends import KUEUE
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission, PodRecord
 from gpu_attribution.blueprint.schedulers.kueue.outcomes import SUCCEEDED, state_of
 from gpu_attribution.blueprint.schedulers.kueue.owners import POD_KEYS
-from gpu_attribution.blueprint.schedulers.kueue.records import record_of
+from gpu_attribution.blueprint.schedulers.kueue.record_text import record_of
 from gpu_attribution.engine import Coverage, Workload
 from gpu_attribution.engine.text.wording import plural
 
