@@ -18,8 +18,8 @@ from gpu_attribution.blueprint.schedulers.slurm import output_paths
 from gpu_attribution.blueprint.schedulers.slurm.accounting import Accounting, SacctmgrEvent, is_stub
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands
 from gpu_attribution.blueprint.schedulers.slurm.controller import Controller
+from gpu_attribution.blueprint.schedulers.slurm.output_paths import script_on_disk
 from gpu_attribution.blueprint.schedulers.slurm.records import SlurmJob, as_attempt, events_table, jobs_in
-from gpu_attribution.blueprint.schedulers.slurm.scripts import script_on_disk
 from gpu_attribution.engine import Coverage, Workload
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import listed, natural_order, shorten
