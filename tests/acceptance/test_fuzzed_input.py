@@ -27,8 +27,8 @@ from gpu_attribution.blueprint.evidence.sacct import parse_sacct
 from gpu_attribution.blueprint.evidence.spool import InMemory
 from gpu_attribution.blueprint.fleet.reliability.outage_files import ImportOptions, read_events, watched_periods
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling, read_cables
-from gpu_attribution.blueprint.schedulers.slurm import nodes, output_paths, records
-from gpu_attribution.blueprint.schedulers.slurm.controller import Controller
+from gpu_attribution.blueprint.schedulers.slurm import output_paths, records
+from gpu_attribution.blueprint.schedulers.slurm.controller import Controller, node_states
 from gpu_attribution.cli.render import report
 from gpu_attribution.dashboard.job_page import standalone_page
 from gpu_attribution.engine import InputError
@@ -203,7 +203,7 @@ def slurm_answers(chance, _):
     answer = b"JobId=8 JobName=a\n   JobState=FAILED\n   StdOut=/w/%5j.out\ngpu-1|batch|idle+drain|ECC\n"
     commands = SimpleNamespace(run_once=lambda *_: decode(mutate(answer, chance)))
     remembered = Controller(commands).jobs(["8"], None).get("8", {})
-    nodes.node_states(commands)
+    node_states(commands)
     for found in records.jobs_in(parse_sacct("sacct", decode(mutate(SACCT.encode(), chance)))[0]):
         for run in found.runs:
             records.as_attempt(found, run)
