@@ -6,7 +6,7 @@ from typing import Any
 
 from gpu_attribution.blueprint.collectors.local.job_files import JobFiles
 from gpu_attribution.blueprint.collectors.local.node_files import NodeFiles
-from gpu_attribution.blueprint.collectors.pod_logs.collector import POD_LOGS, PodLogs
+from gpu_attribution.blueprint.collectors.pod_logs import POD_LOGS, PodLogs
 from gpu_attribution.blueprint.collectors.runner import Collectors
 from gpu_attribution.blueprint.core.backend import RetrySettings
 from gpu_attribution.blueprint.core.config import Config

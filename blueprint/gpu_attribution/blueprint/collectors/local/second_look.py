@@ -27,26 +27,62 @@ from gpu_attribution.engine.model.ruleset import Ruleset
 _LARGEST_BLOCK, _SMALLEST_BLOCK = 2**19, 2**16
 _BLOCKS_IN_A_FILE = 64
 _MOST_NOTES = 20
+# Signatures also read the lines around their own, such as a call trace.
+_CONTEXT = 4096
+# Of one log. The last are kept, so no fault is ever given without the boot that ended it.
+_MOST_CONDITION_LINES = 2000
+
+Span = tuple[int, int]
+
+Blocks = Iterable[tuple[int, bytes]]
 
 
-def days_around(request: Request) -> tuple[float, float]:
-    """A log may be in any zone. A node's earlier faults are also findings, and some rules count them."""
-    return request.start.timestamp() - WIDEST_ZONE_GAP, request.end.timestamp() + WIDEST_ZONE_GAP
+class Wanted(NamedTuple):
+    since: float
+    until: float
+    # Whether a line that begins or ends a lasting fault is wanted from before `since`.
+    of_earlier: Callable[[bytes], bool] | None
 
 
-def usual_span(request: Request, log: DatedLog, modified: float) -> Span | None:
-    """What the first look reads of a node's log: where the days around the job lie if its dates are in order."""
-    since, until = days_around(request)
-    if modified < since:
-        return None
-    if log.size <= SMALL_FILE_BYTES:
-        return 0, log.size
-    if log.is_packed:
-        first = log.first_dated_in(next(log.unpacked_blocks(_SMALLEST_BLOCK), (0, b""))[1], 0)
-        return None if first and first.time > until else (0, log.size)
-    before, after = log.gap_at(since).before, log.gap_at(until).after
-    start = before.start if before else 0
-    return start, after.end if after and after.end > start else log.size
+class FaultSearch:
+    def __init__(self, ruleset: Ruleset) -> None:
+        def finder(triggers: Sequence[str]) -> Finder:
+            return Finder(list(enumerate(triggers)), 0, ruleset.cache_folder)
+
+        self._known = finder(search_patterns.system_triggers(ruleset))
+        self._conditions = finder(search_patterns.condition_triggers(ruleset))
+
+    def spans(self, log: DatedLog, blocks: Blocks, wanted: Wanted) -> list[Span]:
+        """Whole lines, in order."""
+        current: list[Span] = []
+        earlier: deque[Span] = deque(maxlen=_MOST_CONDITION_LINES)
+        marks: list[Span] = []
+        for offset, block in blocks:
+            marks.append((offset, offset + (block.find(b"\n") + 1 or len(block))))
+            for start, end, time in self._dated_hits(log, block):
+                line = block[start : block.find(b"\n", start) + 1 or len(block)]
+                if wanted.since <= time <= wanted.until:
+                    found: list[Span] | deque[Span] = current
+                elif wanted.of_earlier and wanted.of_earlier(line) and self._conditions.finds(line):
+                    found = earlier
+                else:
+                    continue
+                low = block.rfind(b"\n", 0, max(0, start - _CONTEXT)) + 1
+                found.append((offset + low, offset + (block.find(b"\n", end + _CONTEXT) + 1 or len(block))))
+        # The dates in between show the engine where a year turns, in a log that prints none.
+        return merge_spans([*current, *earlier, *marks]) if current or earlier else []
+
+    def _dated_hits(self, log: DatedLog, block: bytes) -> Iterator[tuple[int, int, float]]:
+        """Each line that a signature may know. One from before the clock was set extends to the next dated line."""
+        done, dated = 0, None
+        for position in self._known.ends(block):
+            if position <= done:
+                continue
+            start, done = block.rfind(b"\n", 0, position - 1) + 1, block.find(b"\n", position - 1) + 1 or len(block)
+            if dated is None or dated.end <= start:
+                dated = log.first_dated_in(block, start)
+            # With no date left in the block, only a line that begins or ends a lasting fault can be wanted.
+            yield (start, dated.end, dated.time) if dated else (start, done, float("-inf"))
 
 
 @dataclass
@@ -163,6 +199,26 @@ class SecondLook:
         yield Observation(source=source, stream=spool.stream(segments), node=node, first_line=first_line)
 
 
+def days_around(request: Request) -> tuple[float, float]:
+    """A log may be in any zone. A node's earlier faults are also findings, and some rules count them."""
+    return request.start.timestamp() - WIDEST_ZONE_GAP, request.end.timestamp() + WIDEST_ZONE_GAP
+
+
+def usual_span(request: Request, log: DatedLog, modified: float) -> Span | None:
+    """What the first look reads of a node's log: where the days around the job lie if its dates are in order."""
+    since, until = days_around(request)
+    if modified < since:
+        return None
+    if log.size <= SMALL_FILE_BYTES:
+        return 0, log.size
+    if log.is_packed:
+        first = log.first_dated_in(next(log.unpacked_blocks(_SMALLEST_BLOCK), (0, b""))[1], 0)
+        return None if first and first.time > until else (0, log.size)
+    before, after = log.gap_at(since).before, log.gap_at(until).after
+    start = before.start if before else 0
+    return start, after.end if after and after.end > start else log.size
+
+
 def _require_same(file: _File, status: os.stat_result) -> None:
     if status.st_ino != file.inode:
         raise OSError(f"{file.match.path} was replaced while it was being read")
@@ -178,62 +234,6 @@ def _blocks(log: DatedLog, spans: Sequence[Span]) -> Blocks:
     if log.is_packed:
         return log.unpacked_blocks(size)
     return (block for start, end in spans for block in log.blocks(start, min(end, log.size), size))
-
-
-Span = tuple[int, int]
-Blocks = Iterable[tuple[int, bytes]]
-# Signatures also read the lines around their own, such as a call trace.
-_CONTEXT = 4096
-# Of one log. The last are kept, so no fault is ever given without the boot that ended it.
-_MOST_CONDITION_LINES = 2000
-
-
-class Wanted(NamedTuple):
-    since: float
-    until: float
-    # Whether a line that begins or ends a lasting fault is wanted from before `since`.
-    of_earlier: Callable[[bytes], bool] | None
-
-
-class FaultSearch:
-    def __init__(self, ruleset: Ruleset) -> None:
-        def finder(triggers: Sequence[str]) -> Finder:
-            return Finder(list(enumerate(triggers)), 0, ruleset.cache_folder)
-
-        self._known = finder(search_patterns.system_triggers(ruleset))
-        self._conditions = finder(search_patterns.condition_triggers(ruleset))
-
-    def spans(self, log: DatedLog, blocks: Blocks, wanted: Wanted) -> list[Span]:
-        """Whole lines, in order."""
-        current: list[Span] = []
-        earlier: deque[Span] = deque(maxlen=_MOST_CONDITION_LINES)
-        marks: list[Span] = []
-        for offset, block in blocks:
-            marks.append((offset, offset + (block.find(b"\n") + 1 or len(block))))
-            for start, end, time in self._dated_hits(log, block):
-                line = block[start : block.find(b"\n", start) + 1 or len(block)]
-                if wanted.since <= time <= wanted.until:
-                    found: list[Span] | deque[Span] = current
-                elif wanted.of_earlier and wanted.of_earlier(line) and self._conditions.finds(line):
-                    found = earlier
-                else:
-                    continue
-                low = block.rfind(b"\n", 0, max(0, start - _CONTEXT)) + 1
-                found.append((offset + low, offset + (block.find(b"\n", end + _CONTEXT) + 1 or len(block))))
-        # The dates in between show the engine where a year turns, in a log that prints none.
-        return merge_spans([*current, *earlier, *marks]) if current or earlier else []
-
-    def _dated_hits(self, log: DatedLog, block: bytes) -> Iterator[tuple[int, int, float]]:
-        """Each line that a signature may know. One from before the clock was set extends to the next dated line."""
-        done, dated = 0, None
-        for position in self._known.ends(block):
-            if position <= done:
-                continue
-            start, done = block.rfind(b"\n", 0, position - 1) + 1, block.find(b"\n", position - 1) + 1 or len(block)
-            if dated is None or dated.end <= start:
-                dated = log.first_dated_in(block, start)
-            # With no date left in the block, only a line that begins or ends a lasting fault can be wanted.
-            yield (start, dated.end, dated.time) if dated else (start, done, float("-inf"))
 
 
 def merge_spans(spans: Iterable[Span]) -> list[Span]:

@@ -26,6 +26,55 @@ _PROGRAM = re.compile(r"[a-z][\w./@-]*|[\w./@()-]+\[\d+\]")
 # Senders that say how a line travelled, and not who wrote it.
 _RELAYS = re.compile(r"(?:r?syslog|syslog-ng|journal|fluent|vector|promtail|alloy).*")
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+# A logger's JSON inside a container runtime's, inside a shipper's.
+_DEEPEST = 3
+# Long enough that no time comes between a process's last error and what it flushes on exit.
+_INTERVAL = 30 * SECOND
+_PAUSE = SECOND // 2
+# What signatures read together with the line above: blank and indented lines, and the joints of a traceback.
+_CONTINUATION = re.compile(r"\s|$|Traceback \(|The above exception|During handling")
+
+
+class EntryMessage(NamedTuple):
+    text: str
+    program: str | None = None
+
+
+def unwrap(line: str, keys: Sequence[str]) -> EntryMessage:
+    """A line that is no JSON object, or that has none of the keys, is its own message."""
+    program = None
+    for _ in range(_DEEPEST):
+        if not (record := _as_object(line)):
+            break
+        texts = [text.rstrip("\r\n") for key in keys if (text := _as_text(_look_up(record, key))) is not None]
+        if not texts:
+            break
+        line = "\n".join(filter(None, dict.fromkeys(texts)))
+        program = journal_program(record) or program
+    return EntryMessage(line.rstrip("\r\n"), program)
+
+
+def journal_program(record: dict[str, Any]) -> str | None:
+    """A process that only calls itself `kernel` gets another name, so that no prefix in its text can pass for one."""
+    sender = journal_sender(record)
+    return sender and ("user" if sender.startswith("kernel[") else sender.removesuffix("[0]"))
+
+
+class JobLineDater:
+    """Takes the entries of one log, newest first."""
+
+    def __init__(self) -> None:
+        self._dated_at: int | None = None
+        self._below = (0, "")
+
+    def render(self, time: int, text: str) -> str:
+        (next_time, next_text), self._below = self._below, (time, text)
+        if self._dated_at is not None:
+            read_together = next_time - time < _PAUSE and _CONTINUATION.match(next_text)
+            if self._dated_at - time < _INTERVAL or read_together:
+                return f"{text}\n"
+        self._dated_at = time
+        return f"{text}\n" if _is_dated(text.rpartition("\n")[2]) else f"{text}\n-- {rfc3339(time)} --\n"
 
 
 def daemon_of(text: str) -> Daemon | None:
@@ -70,29 +119,6 @@ def _prefixed(prefix: str, text: str) -> str:
     return prefix + text.replace("\n", "\n" + prefix) + "\n"
 
 
-# A logger's JSON inside a container runtime's, inside a shipper's.
-_DEEPEST = 3
-
-
-class EntryMessage(NamedTuple):
-    text: str
-    program: str | None = None
-
-
-def unwrap(line: str, keys: Sequence[str]) -> EntryMessage:
-    """A line that is no JSON object, or that has none of the keys, is its own message."""
-    program = None
-    for _ in range(_DEEPEST):
-        if not (record := _as_object(line)):
-            break
-        texts = [text.rstrip("\r\n") for key in keys if (text := _as_text(_look_up(record, key))) is not None]
-        if not texts:
-            break
-        line = "\n".join(filter(None, dict.fromkeys(texts)))
-        program = journal_program(record) or program
-    return EntryMessage(line.rstrip("\r\n"), program)
-
-
 def _as_object(line: str) -> dict[str, Any] | None:
     if not line.startswith("{"):
         return None
@@ -115,36 +141,6 @@ def _as_text(value: object) -> str | None:
     if isinstance(value, list) and value and all(isinstance(byte, int) and 0 <= byte < 256 for byte in value):
         return bytes(value).decode(errors="replace")
     return value if isinstance(value, str) else None
-
-
-def journal_program(record: dict[str, Any]) -> str | None:
-    """A process that only calls itself `kernel` gets another name, so that no prefix in its text can pass for one."""
-    sender = journal_sender(record)
-    return sender and ("user" if sender.startswith("kernel[") else sender.removesuffix("[0]"))
-
-
-# Long enough that no time comes between a process's last error and what it flushes on exit.
-_INTERVAL = 30 * SECOND
-_PAUSE = SECOND // 2
-# What signatures read together with the line above: blank and indented lines, and the joints of a traceback.
-_CONTINUATION = re.compile(r"\s|$|Traceback \(|The above exception|During handling")
-
-
-class JobLineDater:
-    """Takes the entries of one log, newest first."""
-
-    def __init__(self) -> None:
-        self._dated_at: int | None = None
-        self._below = (0, "")
-
-    def render(self, time: int, text: str) -> str:
-        (next_time, next_text), self._below = self._below, (time, text)
-        if self._dated_at is not None:
-            read_together = next_time - time < _PAUSE and _CONTINUATION.match(next_text)
-            if self._dated_at - time < _INTERVAL or read_together:
-                return f"{text}\n"
-        self._dated_at = time
-        return f"{text}\n" if _is_dated(text.rpartition("\n")[2]) else f"{text}\n-- {rfc3339(time)} --\n"
 
 
 def _is_dated(line: str) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from gpu_attribution.blueprint.collectors.pod_logs.collector import POD_LOGS
+from gpu_attribution.blueprint.collectors.pod_logs import POD_LOGS
 from gpu_attribution.blueprint.collectors.runner import collect, collect_second_look
 from gpu_attribution.blueprint.core.connectors import Attempt, Question
 from gpu_attribution.blueprint.core.records import Record

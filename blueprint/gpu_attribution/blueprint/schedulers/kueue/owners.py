@@ -12,6 +12,8 @@ from gpu_attribution.blueprint.schedulers.kueue.objects import (
     parse_time,
 )
 
+POD_GROUP = "PodGroup"
+
 JOB_NAME = "batch.kubernetes.io/job-name"
 JOBSET_NAME = "jobset.sigs.k8s.io/jobset-name"
 GROUP_NAME = "kueue.x-k8s.io/pod-group-name"
@@ -90,6 +92,3 @@ def notes_of(owner: Owner, thing: KubeObject) -> list[StatusNote]:
             StatusNote(end, subject, what, clean_word(status.get("reason")), clean_message(status.get("message")))
         )
     return notes
-
-
-POD_GROUP = "PodGroup"

@@ -1,1 +1,0 @@
-"""The collector `pod_logs`."""
