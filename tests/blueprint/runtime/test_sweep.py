@@ -13,7 +13,7 @@ import pytest
 from sqlalchemy import func, select, update
 
 from gpu_attribution.blueprint import BackendError
-from gpu_attribution.blueprint.schedulers.slurm import accounting, finding
+from gpu_attribution.blueprint.schedulers.slurm import accounting, scheduler
 from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.sweeps import BACKOFF, Sweeps
 from helpers.command import PROGRAM
@@ -217,7 +217,7 @@ def test_a_record_that_is_still_a_stub_is_waited_for_and_never_stored(site, slur
 
     slurm.add("51", end=ended, JobName="allocation", WorkDir="", SubmitLine="")
     monkeypatch.setattr(accounting, "time", SimpleNamespace(sleep=fill if filled_in_time else bool))
-    monkeypatch.setattr(finding, "time", SimpleNamespace(sleep=bool))
+    monkeypatch.setattr(scheduler, "time", SimpleNamespace(sleep=bool))
     with pytest.raises(BackendError, match="ask again"):
         site.diagnose("51")
     site.sweep()

@@ -21,8 +21,8 @@ from gpu_attribution.blueprint.evidence.files.streams import describe_error
 from gpu_attribution.blueprint.evidence.spool import Segment, Spool
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.conclude.coverage import report_late_logs
-from gpu_attribution.engine.extract.matcher import Finder
 from gpu_attribution.engine.model.ruleset import Ruleset
+from gpu_attribution.engine.text.finder import Finder
 
 _LARGEST_BLOCK, _SMALLEST_BLOCK = 2**19, 2**16
 _BLOCKS_IN_A_FILE = 64
@@ -59,9 +59,9 @@ class FaultSearch:
         marks: list[Span] = []
         for offset, block in blocks:
             marks.append((offset, offset + (block.find(b"\n") + 1 or len(block))))
-            for start, end, time in self._dated_hits(log, block):
+            for start, end, dated in self._dated_hits(log, block):
                 line = block[start : block.find(b"\n", start) + 1 or len(block)]
-                if wanted.since <= time <= wanted.until:
+                if wanted.since <= dated <= wanted.until:
                     found: list[Span] | deque[Span] = current
                 elif wanted.of_earlier and wanted.of_earlier(line) and self._conditions.finds(line):
                     found = earlier

@@ -7,10 +7,9 @@ from datetime import tzinfo
 from typing import Any, Literal, NamedTuple
 
 from gpu_attribution.blueprint.collectors.loki.times import SECOND, rfc3339, to_datetime
-from gpu_attribution.engine.extract.prefix import HEAD_LENGTH
-from gpu_attribution.engine.extract.searching import compiled
-from gpu_attribution.engine.extract.text import MASK_DIGITS
 from gpu_attribution.engine.model.hosts import Hosts
+from gpu_attribution.engine.text.patterns import MASK_DIGITS, compiled
+from gpu_attribution.engine.text.prefix import LINE_HEAD_BYTES
 from gpu_attribution.rules.parsers.formats import journal_sender
 from gpu_attribution.rules.parsers.prefixes import NVIDIA_DAEMON_PREFIX, SLURM_DAEMON_PREFIX, split_system_prefix
 from gpu_attribution.rules.parsers.timestamps import TIME_READERS
@@ -144,5 +143,5 @@ def _as_text(value: object) -> str | None:
 
 
 def _is_dated(line: str) -> bool:
-    shape = line[:HEAD_LENGTH].encode(errors="replace").translate(MASK_DIGITS)
+    shape = line[:LINE_HEAD_BYTES].encode(errors="replace").translate(MASK_DIGITS)
     return any(reader.hint in shape and compiled(reader.pattern).search(shape) for reader in TIME_READERS)

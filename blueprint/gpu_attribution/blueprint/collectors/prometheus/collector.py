@@ -24,8 +24,8 @@ from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, BackendError, Request
 from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
 from gpu_attribution.engine import Coverage, Observation
-from gpu_attribution.engine.extract.metrics.series import Sample, Series
 from gpu_attribution.engine.model.diagnosis import CoverageStatus
+from gpu_attribution.engine.model.series import MetricSample, Series
 from gpu_attribution.engine.text.wording import duration
 
 NAME = "prometheus"
@@ -141,7 +141,7 @@ class PrometheusCollector:
         for node, series in sorted(found.series.items()):
             yield _observation(quote(node, safe="", errors="replace"), series, node)
         if found.read:
-            mark = [Sample(request.start.timestamp(), 1)]
+            mark = [MetricSample(request.start.timestamp(), 1)]
             searched = [Series({"__name__": NODE_SEARCHED, "node": node}, mark) for node in found.read]
             yield _observation("nodes-searched", searched)
         yield from self._notes(found, tuple(node for node in nodes if node not in found.read))
@@ -189,7 +189,7 @@ def downsample(node_series: Sequence[Series], heartbeats: Collection[str]) -> li
     return thinned
 
 
-def _around_changes(samples: Sequence[Sample]) -> Iterable[int]:
+def _around_changes(samples: Sequence[MetricSample]) -> Iterable[int]:
     last_kept = 0.0
     for index, sample in enumerate(samples):
         # Two samples before a change give the scrape interval.
