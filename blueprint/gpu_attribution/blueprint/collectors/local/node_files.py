@@ -21,7 +21,7 @@ from gpu_attribution.blueprint.core.path_templates import PathMatch
 from gpu_attribution.blueprint.core.settings.backends import FileSettings
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.conclude.coverage import report_late_logs
-from gpu_attribution.engine.model.ruleset import Ruleset
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 
 _TAIL = 2**18
 

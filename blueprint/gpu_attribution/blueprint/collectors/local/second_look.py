@@ -21,7 +21,7 @@ from gpu_attribution.blueprint.evidence.files.streams import describe_error
 from gpu_attribution.blueprint.evidence.spool import Segment, Spool
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.conclude.coverage import report_late_logs
-from gpu_attribution.engine.model.ruleset import Ruleset
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.text.finder import Finder
 
 _LARGEST_BLOCK, _SMALLEST_BLOCK = 2**19, 2**16

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, ConfigDict, Field
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.backend import HttpBackend, RetrySettings, Section
 from gpu_attribution.blueprint.core.settings.loki import LokiOutputSettings
-from gpu_attribution.engine.model.ruleset import NODE_LABELS
+from gpu_attribution.engine.model.definitions import NODE_LABELS
 
 KUEUE = "kueue"
 NAMESPACE = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gpu_attribution.blueprint.collectors.local.collectors import JobFiles
-from gpu_attribution.blueprint.collectors.local.reading import FileSettings
+from gpu_attribution.blueprint.collectors.local.job_files import JobFiles
 from gpu_attribution.blueprint.collectors.runner import Collected, collect
 from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.core.connectors import Attempt
+from gpu_attribution.blueprint.core.settings.backends import FileSettings
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.files.selection import select
 from gpu_attribution.blueprint.evidence.files.streams import FileStream, describe_error

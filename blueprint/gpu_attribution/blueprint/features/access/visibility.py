@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.core.records import Record, pack_diagnosis
-from gpu_attribution.blueprint.core.settings.kueue import KUEUE
+from gpu_attribution.blueprint.core.settings.backends import KUEUE
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence.supplies import SUPPLIED, is_supplied

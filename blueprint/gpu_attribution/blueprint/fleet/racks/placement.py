@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
-from gpu_attribution.blueprint.core.settings.kueue import KUEUE
+from gpu_attribution.blueprint.core.settings.backends import KUEUE
 from gpu_attribution.blueprint.fleet.racks.preemption import Room, cheapest
 from gpu_attribution.engine.errors import InputError, WrongCall
 from gpu_attribution.engine.text.hostlist import fold

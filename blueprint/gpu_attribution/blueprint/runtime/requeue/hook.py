@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from gpu_attribution.blueprint.core.backend import HttpBackend
 from gpu_attribution.blueprint.core.config import Config
-from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, retrying
+from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, call_with_retries
 from gpu_attribution.blueprint.runtime.requeue.controller import JobControl, JobListing, with_note, write_comment
 from gpu_attribution.blueprint.runtime.requeue.decision import Decision, decide, why_ineligible
 from gpu_attribution.blueprint.runtime.requeue.journal import Journal, JournalEntry
@@ -125,7 +125,7 @@ _LONGEST_WAIT = 20
 
 def diagnose_and_store(config: Config, attempt: Attempt) -> Diagnosis:
     if server := config.hook.server:
-        return retrying(lambda: ask_service(server, attempt.workload), server.retries, server.timeout)
+        return call_with_retries(lambda: ask_service(server, attempt.workload), server.retries, server.timeout)
     from gpu_attribution.blueprint.runtime.service import Service
 
     return Service.of(config).answer(attempt).record.diagnosis

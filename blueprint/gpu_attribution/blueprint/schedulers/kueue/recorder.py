@@ -84,10 +84,10 @@ def _listed(
 _ADMISSION = TypeAdapter(Admission)
 
 
-def as_rows(admissions: Sequence[Admission], version: str) -> list[Row]:
+def as_rows(admissions: Sequence[Admission], version: str) -> list[AdmissionRow]:
     """`version` is the Workload's resourceVersion; empty if it is gone."""
     return [
-        Row(
+        AdmissionRow(
             workload_uid=each.workload_uid,
             started=each.start or -each.time,
             namespace=each.namespace,
@@ -104,5 +104,5 @@ def as_rows(admissions: Sequence[Admission], version: str) -> list[Row]:
     ]
 
 
-def from_rows(rows: Iterable[Row]) -> list[Admission]:
+def from_rows(rows: Iterable[AdmissionRow]) -> list[Admission]:
     return sorted((_ADMISSION.validate_json(zstd.decompress(row.body)) for row in rows), key=lambda each: each.time)

@@ -13,7 +13,6 @@ from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.core.settings.backends import SlurmSettings
 from gpu_attribution.blueprint.evidence import sacct
 from gpu_attribution.blueprint.evidence.sacct import SacctRow
-from gpu_attribution.blueprint.evidence.scope import terminal_state
 from gpu_attribution.blueprint.schedulers.slurm import output_paths
 from gpu_attribution.blueprint.schedulers.slurm.accounting import Accounting, SacctmgrEvent, is_stub
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands
@@ -23,6 +22,7 @@ from gpu_attribution.blueprint.schedulers.slurm.records import SlurmJob, as_atte
 from gpu_attribution.engine import Coverage, Workload
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import listed, natural_order, shorten
+from gpu_attribution.rules.parsers.job_states import terminal_state
 
 # sacct takes 0, and a number that overflows, for "every job".
 _JOB_ID = re.compile(r"(?P<job>[1-9][0-9]{0,8})(?:_[0-9]{1,9}|\+[0-9]{1,3})?")
