@@ -1,0 +1,126 @@
+"""One job's diagnosis, arranged for a reader. The terminal, the job's page and the `--html` file all show this.
+
+`diagnose PATH` imports this module, so it must not import the store or pydantic.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from gpu_attribution.engine import Diagnosis, Symptom, Timeline, Workload
+from gpu_attribution.engine.conclude.verdict import headline
+from gpu_attribution.engine.model.diagnosis import ESCALATE, Action, Alternative
+from gpu_attribution.engine.model.ruleset import Cause
+from gpu_attribution.engine.text.wording import duration, printable
+from gpu_attribution.rules.advice.commands import safe_command
+from gpu_attribution.rules.advice.remedies import BRIEFLY
+
+if TYPE_CHECKING:
+    from gpu_attribution.blueprint.features.advice.current import CurrentAdvice
+
+_ROOT_HEADINGS = {"ambiguous": "Candidates", "unknown": "Began", "none": "Success"}
+
+
+class Drain(NamedTuple):
+    """The advice to drain one node."""
+
+    # None if no log names the node.
+    node: str | None
+    reason: str
+    # None if the node is not named, or is no longer to be drained.
+    command: str | None
+    # Why the node is no longer to be drained, such as a repair since the job.
+    obsolete_because: str | None
+
+
+class NextSteps:
+    """Actions sorted into drains, escalations, repairs and the rest, updated by the nodes' current advice."""
+
+    def __init__(self, actions: Sequence[Action], workload: Workload, current: Sequence["CurrentAdvice"]) -> None:
+        self.current = {advice.node: advice for advice in current}
+        self.drains: list[Drain] = []
+        # The nodes to escalate, grouped by the reason not to drain them.
+        self.escalations: defaultdict[str, list[str]] = defaultdict(list)
+        # Each node's steps back into service, in order.
+        self.repairs: defaultdict[str | None, list[Action]] = defaultdict(list)
+        self.others: list[Action] = []
+        for action in actions:
+            advice = self.current.get(action.node or "")
+            if action.is_drain_or_escalation:
+                self._add_drain_or_escalation(action, workload, advice)
+            elif action.kind not in BRIEFLY:
+                self.others.append(action)
+            elif not (advice and advice.is_past):
+                self.repairs[action.node].append(action)
+
+    def _add_drain_or_escalation(self, action: Action, workload: Workload, advice: "CurrentAdvice | None") -> None:
+        if advice and advice.status == "escalate":
+            self.escalations[advice.summary].append(advice.node)
+        elif advice and advice.status != "drain":
+            self.drains.append(Drain(action.node, action.reason, None, advice.summary))
+        elif not advice and action.kind == ESCALATE:
+            self.escalations[action.reason].append(action.node or "")
+        else:
+            self.drains.append(Drain(action.node, action.reason, safe_command(action, workload), None))
+
+
+@dataclass(frozen=True)
+class JobReport:
+    """A diagnosis with everything that is shown beside it."""
+
+    diagnosis: Diagnosis
+    causes: Mapping[str, Cause]
+    # The JSON fields that a job has only if it was looked up by its id, such as `provisional` and `current_advice`.
+    status: Mapping[str, Any] = field(default_factory=dict)
+    # None if the engine did not run in this process.
+    timeline: Timeline | None = None
+
+    @property
+    def title(self) -> str:
+        diagnosis = self.diagnosis
+        cause = self.causes.get(diagnosis.cause)
+        if cause is None:  # the cause was retired, or is known only to the service that answered
+            return printable(diagnosis.summary)
+        nodes, ranks = diagnosis.responsible_nodes, diagnosis.responsible_ranks
+        return printable(headline(diagnosis.workload, diagnosis.terminal_state, cause, nodes, ranks))
+
+    @property
+    def detail(self) -> str:
+        """The part of the summary that follows the title in brackets, if any."""
+        opening, summary = f"{self.title} (", self.diagnosis.summary
+        return summary.removeprefix(opening).removesuffix(".")[:-1] if summary.startswith(opening) else ""
+
+    @property
+    def root_heading(self) -> str:
+        return _ROOT_HEADINGS.get(self.diagnosis.cause, "Root cause")
+
+    @property
+    def doubts(self) -> Sequence[str]:
+        """Why the confidence is not higher. A verdict that names no single cause needs no such reasons."""
+        return () if self.diagnosis.cause in ("unknown", "ambiguous") else self.diagnosis.confidence_reasons
+
+    @property
+    def alternatives(self) -> Sequence[Alternative]:
+        """The other causes that fit. An ambiguous verdict already shows them as its candidates."""
+        return () if self.diagnosis.cause == "ambiguous" else self.diagnosis.alternatives
+
+    @property
+    def provisional_reason(self) -> str | None:
+        return self.status.get("provisional_reason")
+
+    @property
+    def steps(self) -> NextSteps:
+        return NextSteps(self.diagnosis.actions, self.diagnosis.workload, self.status.get("current_advice", ()))
+
+
+def failure_start(symptoms: Sequence[Symptom]) -> datetime | None:
+    """The time of the earliest root symptom, from which the other symptoms' offsets are counted."""
+    return min((each.first_time for each in symptoms if each.role == "root" and each.first_time), default=None)
+
+
+def format_offset(seconds: float) -> str:
+    if abs(seconds) <= 0.5:
+        return "0s"
+    return ("+" if seconds > 0 else "-") + duration(seconds)

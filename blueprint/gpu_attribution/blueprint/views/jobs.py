@@ -1,0 +1,173 @@
+"""The stored jobs and their diagnoses, as one caller may see them."""
+
+import json
+import re
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from gpu_attribution.blueprint.core.callers import OPERATOR, Caller
+from gpu_attribution.blueprint.core.corrections import Entry
+from gpu_attribution.blueprint.core.periods import as_datetime
+from gpu_attribution.blueprint.core.records import Filters, Record
+from gpu_attribution.blueprint.features.access.view import UserView
+from gpu_attribution.blueprint.features.advice.current import current_advice, served
+from gpu_attribution.blueprint.runtime.deployment import Deployment
+from gpu_attribution.blueprint.store import totals
+from gpu_attribution.blueprint.store.admissions import job_of_workload
+from gpu_attribution.blueprint.store.corrections import Corrections
+from gpu_attribution.blueprint.store.diagnoses import Diagnoses
+from gpu_attribution.blueprint.store.search import Page, Search
+from gpu_attribution.blueprint.views.job_report import JobReport
+from gpu_attribution.engine import Diagnosis
+from gpu_attribution.engine.model.ruleset import Ruleset
+from gpu_attribution.engine.model.sections.performance import Comparison
+from gpu_attribution.rules.findings.speed.baseline import compare
+
+PAGE_SIZE = 50
+# The export's columns, each with the column of the stored job that fills it.
+EXPORT_COLUMNS = {
+    "time_utc": "time",
+    "job_id": "job_id",
+    "attempt": "number",
+    "cluster": "cluster",
+    "name": "name",
+    "user": "user_name",
+    "account": "account",
+    "partition": "partition_name",
+    "state": "state",
+    "cause": "cause",
+    "owner": "sub_domain",
+    "confidence": "confidence",
+    "responsible_nodes": "responsible_nodes",
+    "nodes": "node_count",
+    "gpus": "gpu_count",
+    "gpu_hours": "gpu_seconds",
+    "provisional": "provisional",
+    "summary": "summary",
+    "diagnosis_id": "diagnosis_id",
+    "correction": "correction",
+    "engine_cause": "engine_cause",
+    "engine_nodes": "engine_nodes",
+}
+_EXPORT_BATCH_ROWS = 1000
+
+
+@dataclass(frozen=True)
+class StoredJob:
+    """A stored diagnosis with the rest of what the store knows of its job."""
+
+    record: Record
+    report: JobReport
+    # The job's attempts, oldest first.
+    attempts: list[Any]
+    # This attempt's diagnoses, newest first.
+    history: list[Any]
+    corrections: list[Entry]
+
+
+class JobViews:
+    """Queries on behalf of one caller. A user gets only their own jobs, with other users' details redacted."""
+
+    def __init__(self, deployment: Deployment, ruleset: Ruleset) -> None:
+        self._database, self._config, self._causes = deployment.database, deployment.config, ruleset.causes
+        self._user_view = UserView(deployment.config, ruleset)
+        self._caller = OPERATOR
+
+    def seen_by(self, caller: Caller) -> Self:
+        views = copy(self)
+        views._caller = caller
+        return views
+
+    def clusters(self) -> list[str]:
+        """The clusters that have a job, with "" for the jobs that name none."""
+        if self._caller.is_operator:
+            return totals.clusters(self._database)
+        return totals.own_clusters(self._database, self._caller)
+
+    def page(self, filters: Filters, limit: int = PAGE_SIZE, cursor: str | None = None) -> Page:
+        return self._search.page(filters, limit, cursor)
+
+    def page_as_json(self, filters: Filters, limit: int, cursor: str | None) -> dict[str, Any]:
+        page = self.page(filters, limit, cursor)
+        visible = filter(None, map(self.visible, self._search.records_of(page)))
+        return {"items": [self.as_json(record) for record in visible], "next": page.next}
+
+    def find(self, name: str) -> Page:
+        """The attempts of the job or array with this id, or else of the job that owns this Kueue workload."""
+        page = self.page(Filters(job_or_array=name))
+        if not page.rows and (job_id := job_of_workload(self._database, name)):
+            return self.page(Filters(job_id=job_id))
+        return page
+
+    def record(self, diagnosis_id: str | int) -> Record | None:
+        """The diagnosis with this id. None if there is none, and equally if it is another user's."""
+        if not re.fullmatch("[0-9]{1,18}", str(diagnosis_id)):
+            return None
+        record = Diagnoses(self._database).get(int(diagnosis_id))
+        return self.visible(record) if record else None
+
+    def visible(self, record: Record) -> Record | None:
+        """The record as the caller may see it, or None if it is another user's."""
+        # Operators are checked first, because reading the workload decompresses the diagnosis.
+        if self._caller.is_operator or self._caller.may_see(record.diagnosis.workload):
+            return self._user_view.shown(record, self._caller)
+        return None
+
+    def as_json(self, record: Record, baseline: Record | None = None) -> dict[str, Any]:
+        """The API's form of a record that `visible` returned. Only operators get the nodes' current state."""
+        if self._caller.is_operator:
+            [body] = served(self._database, self._config, [record])
+        else:
+            body = record.as_dict() | {"current_advice": []}
+        if baseline:
+            good = baseline.diagnosis
+            body |= json.loads(compare(record.diagnosis, good, f"job {good.workload.id}").to_json())
+        return body
+
+    def stored_job(self, record: Record, baseline_job_id: str | None = None) -> StoredJob:
+        diagnosis = self._compared(record.diagnosis, baseline_job_id) if baseline_job_id else record.diagnosis
+        advice = current_advice(self._database, self._config, record.diagnosis) if self._caller.is_operator else []
+        return StoredJob(
+            record,
+            JobReport(diagnosis, self._causes, {"provisional_reason": record.provisional, "current_advice": advice}),
+            attempts=self._search.attempts_of(diagnosis.workload, record.attempt_id),
+            history=self._search.history(record.attempt_id),
+            corrections=Corrections(self._database).of_attempt(record.attempt_id),
+        )
+
+    def export(self, filters: Filters) -> Iterator[list[list[object]]]:
+        """Every matching job as a row of EXPORT_COLUMNS, in batches."""
+        cursor: str | None = ""
+        while cursor is not None:
+            page = self.page(filters, _EXPORT_BATCH_ROWS, cursor)
+            yield list(self._export_rows(page))
+            cursor = page.next
+
+    @property
+    def _search(self) -> Search:
+        return Search(self._database, self._caller)
+
+    def _compared(self, diagnosis: Diagnosis, job_id: str) -> Diagnosis:
+        """Compares with the job's latest attempt on the same cluster, or else on any."""
+        name = f"job {job_id}"
+        rows = self.page(Filters(job_id=job_id, cluster=diagnosis.workload.cluster), 1).rows
+        rows = rows or self.page(Filters(job_id=job_id), 1).rows
+        if rows and (good := self.record(rows[0].diagnosis_id)):
+            return compare(diagnosis, good.diagnosis, name)
+        return replace(diagnosis, baseline=Comparison(name=name, summary=f"No {name} is stored."))
+
+    def _export_rows(self, page: Page) -> Iterator[list[object]]:
+        # A stored summary may name another user's process, so a user gets the redacted one.
+        redacted = {}
+        if not self._caller.is_operator:
+            for record in self._search.records_of(page):
+                redacted[record.id] = self._user_view.shown(record, self._caller).diagnosis.summary
+        for row in page.rows:
+            values = row._asdict()
+            values["time"] = f"{as_datetime(row.time):%Y-%m-%dT%H:%M:%SZ}"
+            values["gpu_seconds"] = round(row.gpu_seconds / 3600, 2)
+            if not self._caller.is_operator:
+                values["summary"] = redacted.get(row.diagnosis_id, "")
+            yield [values[column] for column in EXPORT_COLUMNS.values()]

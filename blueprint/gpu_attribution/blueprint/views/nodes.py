@@ -1,0 +1,77 @@
+"""One node: its jobs, its faults, its history and its current state."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpu_attribution.blueprint.core.periods import as_datetime
+from gpu_attribution.blueprint.core.records import Filters
+from gpu_attribution.blueprint.features.advice.current import served
+from gpu_attribution.blueprint.features.advice.of_nodes import NodeNow, nodes_now
+from gpu_attribution.blueprint.fleet.suspects.node_record import NodeRecord, node_record
+from gpu_attribution.blueprint.runtime.deployment import Deployment
+from gpu_attribution.blueprint.store import nodes
+from gpu_attribution.blueprint.store.search import Page, Search
+from gpu_attribution.blueprint.views.jobs import PAGE_SIZE
+from gpu_attribution.engine.model.diagnosis import to_json
+
+_MAX_DIAGNOSES_IN_JSON = 10
+
+
+@dataclass(frozen=True)
+class NodeView:
+    name: str
+    # None for every cluster that has a node of this name.
+    cluster: str | None
+    # How many jobs ran on it, and its faults.
+    history: nodes.NodeHistory
+    # What its GPUs and ports reported, and its repairs.
+    record: NodeRecord
+    # Its current state and advice, in each cluster.
+    now: list[NodeNow]
+
+
+def find_node(deployment: Deployment, name: str, cluster: str | None = None) -> NodeView | None:
+    """None if no stored job ran on a node of this name."""
+    database, config = deployment.database, deployment.config
+    history = nodes.node_history(database, name, cluster) if name.isprintable() else None
+    if history is None:
+        return None
+    now = nodes_now(database, config, [(each, name) for each in history.clusters if cluster in (None, each)])
+    return NodeView(name, cluster, history, node_record(database, config, name, cluster), list(now.values()))
+
+
+def is_known_node(deployment: Deployment, name: str) -> bool:
+    return nodes.node_history(deployment.database, name) is not None
+
+
+def jobs_on_node(
+    deployment: Deployment, name: str, filters: Filters, cursor: str | None
+) -> tuple[Page, dict[int, int]]:
+    """A page of the node's jobs, and the node's role in each by the attempt's id."""
+    page = Search(deployment.database).page(replace(filters, node=name), PAGE_SIZE, cursor)
+    return page, nodes.roles_of(deployment.database, name, [row.id for row in page.rows])
+
+
+def node_as_json(deployment: Deployment, node: NodeView) -> dict[str, Any]:
+    """The API's form, which includes the latest diagnoses that blame the node."""
+    search, history = Search(deployment.database), node.history
+    blamed = search.page(Filters(node=node.name, cluster=node.cluster, responsible=True), _MAX_DIAGNOSES_IN_JSON)
+    body = {
+        "name": node.name,
+        "clusters": history.clusters,
+        "jobs": history.jobs,
+        "failed": history.failed,
+        "affected": history.affected,
+        "responsible": history.responsible,
+        "first_time": as_datetime(history.first),
+        "last_time": as_datetime(history.last),
+        "faults": [
+            {"cause": fault.cause, "gpu": fault.gpu, "jobs": fault.jobs, "last_time": as_datetime(fault.last)}
+            for fault in history.faults
+        ],
+        "diagnoses": served(deployment.database, deployment.config, search.records_of(blamed)),
+        "history": node.record,
+        "now": node.now,
+    }
+    return dict(json.loads(to_json(body)))
