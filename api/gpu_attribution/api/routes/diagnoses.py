@@ -10,7 +10,7 @@ from anyio import to_thread
 from fastapi import APIRouter, Depends, HTTPException, Query, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from gpu_attribution.api.context import Context, Here, Who, as_served, for_users, may_read, may_write, visible_record
+from gpu_attribution.api.context import Context, Here, Who, as_served, may_read, may_write, visible_record
 from gpu_attribution.api.problems import Problem, as_told, documented
 from gpu_attribution.api.schemas import DiagnosisPage, ParkedJobs, RequestStatus, StoredDiagnosis
 from gpu_attribution.blueprint.core.callers import Caller
@@ -19,6 +19,7 @@ from gpu_attribution.blueprint.diagnosis.lookup import Lookup, Name
 from gpu_attribution.blueprint.features.access.visibility import FIELDS_FOR_USERS, find_visible_attempt
 from gpu_attribution.blueprint.store.search import DiagnosisSearch
 from gpu_attribution.blueprint.store.sweeps import Sweeps
+from gpu_attribution.dashboard.admission import for_users
 from gpu_attribution.rules.findings.speed.baseline import compare_with_baseline
 
 router = APIRouter(prefix="/v1", dependencies=[Depends(may_read)], responses=documented(401, 403, 422, 503))

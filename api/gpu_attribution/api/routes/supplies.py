@@ -7,7 +7,7 @@ from anyio import to_thread
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from gpu_attribution.api.context import Here, Who, as_served, for_users, may_write
+from gpu_attribution.api.context import Here, Who, as_served, may_write
 from gpu_attribution.api.problems import documented
 from gpu_attribution.api.routes.attributions import UPLOAD
 from gpu_attribution.api.routes.diagnoses import as_json
@@ -17,6 +17,7 @@ from gpu_attribution.blueprint.diagnosis.lookup import Lookup, Name
 from gpu_attribution.blueprint.features.access.uploads import Whereabouts
 from gpu_attribution.blueprint.features.access.visibility import find_visible_attempt
 from gpu_attribution.blueprint.runtime.service import answer_with
+from gpu_attribution.dashboard.admission import for_users
 
 router = APIRouter(prefix="/v1", responses=documented(401, 403, 404, 422, 503))
 

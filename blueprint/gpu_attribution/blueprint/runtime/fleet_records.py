@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from gpu_attribution.blueprint.fleet.reliability.files.reading import Stated
-from gpu_attribution.blueprint.fleet.reliability.importing import Imported, import_file
+from gpu_attribution.blueprint.fleet.reliability.importing import ImportResult, import_file
+from gpu_attribution.blueprint.fleet.reliability.outage_files import ImportOptions
 from gpu_attribution.blueprint.fleet.suspects import repairs
 from gpu_attribution.blueprint.runtime.deployment import Deployment
 
@@ -27,9 +27,11 @@ def undo_repair(deployment: Deployment, repair_id: str) -> bool:
     return repairs.undo_repair(deployment.database, repair_id)
 
 
-def import_outages(deployment: Deployment, file: Path, stated: Stated, *, replace: bool, dry_run: bool) -> Imported:
+def import_outages(
+    deployment: Deployment, file: Path, options: ImportOptions, *, replace: bool, dry_run: bool
+) -> ImportResult:
     database = None if dry_run else deployment.database
-    return import_file(file, stated, deployment.config.fleet, database, replacing=replace)
+    return import_file(file, options, deployment.config.fleet, database, replacing=replace)
 
 
 def update_link_counters(deployment: Deployment) -> None:

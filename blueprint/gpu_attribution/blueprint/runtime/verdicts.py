@@ -13,15 +13,15 @@ from gpu_attribution.blueprint.diagnosis.bundle import write_bundle
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.features.corrections import recording
-from gpu_attribution.blueprint.features.corrections.cases import case_name, export_case
-from gpu_attribution.blueprint.features.corrections.statement import Signed, Statement
+from gpu_attribution.blueprint.features.corrections.evidence import case_name, export_case
+from gpu_attribution.blueprint.features.corrections.recording import Signed, Statement
 from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.engine import Diagnosis
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.errors import InputError, WrongCall
-from gpu_attribution.engine.model.ruleset import Ruleset
 
 log = logging.getLogger(__name__)
 

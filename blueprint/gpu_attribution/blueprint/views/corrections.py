@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from gpu_attribution.blueprint.core.corrections import Entry
 from gpu_attribution.blueprint.features.corrections.recording import stored_diagnosis
-from gpu_attribution.blueprint.features.corrections.unrecognised import Unrecognised, unrecognised
+from gpu_attribution.blueprint.features.corrections.unrecognised import Unrecognised, find_unrecognised
 from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.engine import Diagnosis
@@ -29,4 +29,4 @@ def list_unrecognised(
     deployment: Deployment, max_age: timedelta, cluster: str | None, limit: int, min_jobs: int
 ) -> Unrecognised:
     since = time.time() - max_age.total_seconds()
-    return unrecognised(deployment.database, since, cluster, limit=limit, fewest_jobs=min_jobs)
+    return find_unrecognised(deployment.database, since, cluster, limit=limit, fewest_jobs=min_jobs)

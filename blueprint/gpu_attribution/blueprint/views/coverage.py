@@ -1,7 +1,7 @@
 """The words for a diagnosis's coverage: what was read, and what was missing."""
 
-from gpu_attribution.blueprint.core.gaps import gaps_in
 from gpu_attribution.engine import Coverage, Diagnosis
+from gpu_attribution.engine.conclude.coverage import find_gaps
 from gpu_attribution.engine.text.wording import listed, plural
 from gpu_attribution.rules.parsers.formats import FORMATS
 
@@ -37,7 +37,7 @@ def coverage_label(collector: str) -> str:
 
 def missing_evidence(diagnosis: Diagnosis) -> list[str]:
     """The labels of the missing or incomplete evidence that may explain an unknown cause."""
-    return [coverage_label(name) for name in gaps_in(diagnosis)] if diagnosis.cause == "unknown" else []
+    return [coverage_label(name) for name in find_gaps(diagnosis)] if diagnosis.cause == "unknown" else []
 
 
 def summarise_coverage(diagnosis: Diagnosis) -> str:

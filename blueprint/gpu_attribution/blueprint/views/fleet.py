@@ -31,7 +31,7 @@ class FleetViews:
 
     def reported_clusters(self) -> list[str]:
         """The clusters that have jobs or node events to report on."""
-        return report.clusters_in(self._database)
+        return report.known_clusters(self._database)
 
     def reliability(
         self,
@@ -43,7 +43,7 @@ class FleetViews:
     ) -> Report:
         """The report, grouped by each of `by`, with the best checkpoint interval for each of `job_sizes`."""
         sizes = sorted(set(job_sizes))
-        return report.report_on(
+        return report.build_report(
             self._database, self._config, period, self._cluster, by=by, sizes=sizes, stall_is_given=stall_is_given
         )
 

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpu_attribution.engine import Diagnosis, Symptom, Timeline, Workload
 from gpu_attribution.engine.conclude.verdict import headline
+from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.engine.model.diagnosis import ESCALATE, Action, Alternative
-from gpu_attribution.engine.model.ruleset import Cause
 from gpu_attribution.engine.text.wording import duration, printable
 from gpu_attribution.rules.advice.commands import safe_command
 from gpu_attribution.rules.advice.remedies import BRIEFLY

@@ -11,19 +11,19 @@ from gpu_attribution.blueprint.core.callers import OPERATOR, Caller
 from gpu_attribution.blueprint.core.corrections import Entry
 from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.core.records import Filters, Record
-from gpu_attribution.blueprint.features.access.view import UserView
-from gpu_attribution.blueprint.features.advice.current import current_advice, served
+from gpu_attribution.blueprint.features.access.visibility import UserView
+from gpu_attribution.blueprint.features.advice.current import as_json_with_advice, current_advice
 from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.store import totals
-from gpu_attribution.blueprint.store.admissions import job_of_workload
+from gpu_attribution.blueprint.store.admissions import find_workload_job
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.blueprint.store.search import Page, Search
+from gpu_attribution.blueprint.store.search import AttemptPage, DiagnosisSearch
 from gpu_attribution.blueprint.views.job_report import JobReport
 from gpu_attribution.engine import Diagnosis
-from gpu_attribution.engine.model.ruleset import Ruleset
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.sections.performance import Comparison
-from gpu_attribution.rules.findings.speed.baseline import compare
+from gpu_attribution.rules.findings.speed.baseline import compare_with_baseline
 
 PAGE_SIZE = 50
 # The export's columns, each with the column of the stored job that fills it.
@@ -84,9 +84,9 @@ class JobViews:
         """The clusters that have a job, with "" for the jobs that name none."""
         if self._caller.is_operator:
             return totals.clusters(self._database)
-        return totals.own_clusters(self._database, self._caller)
+        return totals.user_clusters(self._database, self._caller)
 
-    def page(self, filters: Filters, limit: int = PAGE_SIZE, cursor: str | None = None) -> Page:
+    def page(self, filters: Filters, limit: int = PAGE_SIZE, cursor: str | None = None) -> AttemptPage:
         return self._search.page(filters, limit, cursor)
 
     def page_as_json(self, filters: Filters, limit: int, cursor: str | None) -> dict[str, Any]:
@@ -94,10 +94,10 @@ class JobViews:
         visible = filter(None, map(self.visible, self._search.records_of(page)))
         return {"items": [self.as_json(record) for record in visible], "next": page.next}
 
-    def find(self, name: str) -> Page:
+    def find(self, name: str) -> AttemptPage:
         """The attempts of the job or array with this id, or else of the job that owns this Kueue workload."""
         page = self.page(Filters(job_or_array=name))
-        if not page.rows and (job_id := job_of_workload(self._database, name)):
+        if not page.rows and (job_id := find_workload_job(self._database, name)):
             return self.page(Filters(job_id=job_id))
         return page
 
@@ -118,12 +118,12 @@ class JobViews:
     def as_json(self, record: Record, baseline: Record | None = None) -> dict[str, Any]:
         """The API's form of a record that `visible` returned. Only operators get the nodes' current state."""
         if self._caller.is_operator:
-            [body] = served(self._database, self._config, [record])
+            [body] = as_json_with_advice(self._database, self._config, [record])
         else:
             body = record.as_dict() | {"current_advice": []}
         if baseline:
             good = baseline.diagnosis
-            body |= json.loads(compare(record.diagnosis, good, f"job {good.workload.id}").to_json())
+            body |= json.loads(compare_with_baseline(record.diagnosis, good, f"job {good.workload.id}").to_json())
         return body
 
     def stored_job(self, record: Record, baseline_job_id: str | None = None) -> StoredJob:
@@ -146,8 +146,8 @@ class JobViews:
             cursor = page.next
 
     @property
-    def _search(self) -> Search:
-        return Search(self._database, self._caller)
+    def _search(self) -> DiagnosisSearch:
+        return DiagnosisSearch(self._database, self._caller)
 
     def _compared(self, diagnosis: Diagnosis, job_id: str) -> Diagnosis:
         """Compares with the job's latest attempt on the same cluster, or else on any."""
@@ -155,10 +155,10 @@ class JobViews:
         rows = self.page(Filters(job_id=job_id, cluster=diagnosis.workload.cluster), 1).rows
         rows = rows or self.page(Filters(job_id=job_id), 1).rows
         if rows and (good := self.record(rows[0].diagnosis_id)):
-            return compare(diagnosis, good.diagnosis, name)
+            return compare_with_baseline(diagnosis, good.diagnosis, name)
         return replace(diagnosis, baseline=Comparison(name=name, summary=f"No {name} is stored."))
 
-    def _export_rows(self, page: Page) -> Iterator[list[object]]:
+    def _export_rows(self, page: AttemptPage) -> Iterator[list[object]]:
         # A stored summary may name another user's process, so a user gets the redacted one.
         redacted = {}
         if not self._caller.is_operator:

@@ -10,8 +10,8 @@ from gpu_attribution.blueprint.core.records import status_fields
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.features.advice.current import current_advice
-from gpu_attribution.blueprint.features.advice.node_report import NodeReport, report_on
-from gpu_attribution.blueprint.features.advice.node_state import FOR_A_COMMAND
+from gpu_attribution.blueprint.features.advice.node_report import NodeReport, diagnose_node
+from gpu_attribution.blueprint.features.advice.node_state import COMMAND_WAIT_SECONDS
 from gpu_attribution.blueprint.runtime.service import Service, answer_in_full
 from gpu_attribution.blueprint.runtime.trials import run_trial
 from gpu_attribution.blueprint.store.database import Database
@@ -29,7 +29,7 @@ def look_up_job(config: Config, lookup: Lookup, *, trial: bool) -> JobReport:
     def report(
         database: Database | None, diagnosis: Diagnosis, status: dict[str, Any], timeline: Timeline | None
     ) -> JobReport:
-        advice = current_advice(database, config, diagnosis, FOR_A_COMMAND)
+        advice = current_advice(database, config, diagnosis, COMMAND_WAIT_SECONDS)
         return JobReport(diagnosis, pipeline.ruleset.causes, status | {"current_advice": advice}, timeline)
 
     try:
@@ -54,7 +54,7 @@ def look_up_job(config: Config, lookup: Lookup, *, trial: bool) -> JobReport:
 def look_up_node(config: Config, node: str, period: timedelta, cluster: str | None) -> NodeReport:
     pipeline = Pipeline(config)
     try:
-        return report_on(pipeline, Database(config.database()), node, period, cluster)
+        return diagnose_node(pipeline, Database(config.database()), node, period, cluster)
     except StoreError as error:
         log.warning("stored verdicts and the node's history are left out: %s", error)
-        return report_on(pipeline, None, node, period, cluster)
+        return diagnose_node(pipeline, None, node, period, cluster)

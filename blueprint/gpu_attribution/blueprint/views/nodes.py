@@ -6,12 +6,11 @@ from typing import Any
 
 from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.core.records import Filters
-from gpu_attribution.blueprint.features.advice.current import served
-from gpu_attribution.blueprint.features.advice.of_nodes import NodeNow, nodes_now
+from gpu_attribution.blueprint.features.advice.current import NodeNow, as_json_with_advice, nodes_now
 from gpu_attribution.blueprint.fleet.suspects.node_record import NodeRecord, node_record
 from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.store import nodes
-from gpu_attribution.blueprint.store.search import Page, Search
+from gpu_attribution.blueprint.store.search import AttemptPage, DiagnosisSearch
 from gpu_attribution.blueprint.views.jobs import PAGE_SIZE
 from gpu_attribution.engine.model.diagnosis import to_json
 
@@ -47,15 +46,15 @@ def is_known_node(deployment: Deployment, name: str) -> bool:
 
 def jobs_on_node(
     deployment: Deployment, name: str, filters: Filters, cursor: str | None
-) -> tuple[Page, dict[int, int]]:
+) -> tuple[AttemptPage, dict[int, int]]:
     """A page of the node's jobs, and the node's role in each by the attempt's id."""
-    page = Search(deployment.database).page(replace(filters, node=name), PAGE_SIZE, cursor)
-    return page, nodes.roles_of(deployment.database, name, [row.id for row in page.rows])
+    page = DiagnosisSearch(deployment.database).page(replace(filters, node=name), PAGE_SIZE, cursor)
+    return page, nodes.node_roles(deployment.database, name, [row.id for row in page.rows])
 
 
 def node_as_json(deployment: Deployment, node: NodeView) -> dict[str, Any]:
     """The API's form, which includes the latest diagnoses that blame the node."""
-    search, history = Search(deployment.database), node.history
+    search, history = DiagnosisSearch(deployment.database), node.history
     blamed = search.page(Filters(node=node.name, cluster=node.cluster, responsible=True), _MAX_DIAGNOSES_IN_JSON)
     body = {
         "name": node.name,
@@ -70,7 +69,7 @@ def node_as_json(deployment: Deployment, node: NodeView) -> dict[str, Any]:
             {"cause": fault.cause, "gpu": fault.gpu, "jobs": fault.jobs, "last_time": as_datetime(fault.last)}
             for fault in history.faults
         ],
-        "diagnoses": served(deployment.database, deployment.config, search.records_of(blamed)),
+        "diagnoses": as_json_with_advice(deployment.database, deployment.config, search.records_of(blamed)),
         "history": node.record,
         "now": node.now,
     }

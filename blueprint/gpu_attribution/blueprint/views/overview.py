@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.durations import DAY, HOUR
-from gpu_attribution.blueprint.features.advice.of_nodes import NodeNow, nodes_now
+from gpu_attribution.blueprint.features.advice.current import NodeNow, nodes_now
 from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.store import nodes, totals
 
@@ -55,7 +55,7 @@ class Overview:
         if caller.is_operator:
             rows = totals.totals_since(deployment.database, span, self.since, cluster)
         else:
-            rows = totals.own_totals_since(deployment.database, caller, span, self.since, cluster)
+            rows = totals.user_totals_since(deployment.database, caller, span, self.since, cluster)
 
         self.jobs = sum(row.jobs for row in rows)
         self.gpu_hours = sum(row.gpu_seconds for row in rows) / HOUR
@@ -85,8 +85,8 @@ class Overview:
 
 def recently_blamed(
     deployment: Deployment, since: int, cluster: str | None, limit: int
-) -> list[tuple[nodes.Suspect, NodeNow]]:
+) -> list[tuple[nodes.BlamedNode, NodeNow]]:
     """The nodes that were blamed most recently, each with its current state."""
-    blamed = nodes.suspects(deployment.database, since, cluster, limit)
+    blamed = nodes.recently_blamed(deployment.database, since, cluster, limit)
     now = nodes_now(deployment.database, deployment.config, [(each.cluster, each.node) for each in blamed])
     return [(each, now[each.cluster, each.node]) for each in blamed]

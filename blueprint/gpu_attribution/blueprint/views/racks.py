@@ -2,24 +2,29 @@
 
 from collections import Counter
 
-from gpu_attribution.blueprint.fleet.racks import slices, survey
-from gpu_attribution.blueprint.fleet.racks.survey import RackNode, RackSurvey
-from gpu_attribution.blueprint.fleet.racks.topology_cache import atlas_of
+from gpu_attribution.blueprint.fleet.racks import slices, status
+from gpu_attribution.blueprint.fleet.racks.status import RackNode, RackSurvey
+from gpu_attribution.blueprint.fleet.topology.cache import get_topology_cache
 from gpu_attribution.blueprint.runtime.deployment import Deployment
-from gpu_attribution.rules.findings.racks.topology import Topology
+from gpu_attribution.rules.parsers.topology.model import Topology
 
 
 def survey_racks(deployment: Deployment, cluster: str | None, wait_seconds: float) -> list[RackSurvey]:
     """The racks of one cluster, or of all. A scheduler that is slower than `wait_seconds` is reported as a problem."""
     config = deployment.config
-    atlas = atlas_of(config)
-    chosen = [atlas.one(cluster)] if cluster else atlas.clusters()
-    return [survey.survey(each.name, *survey.look(each, config, deployment.database, wait_seconds)) for each in chosen]
+    cache = get_topology_cache(config)
+    chosen = [cache.one(cluster)] if cluster else cache.clusters()
+    return [
+        status.describe_racks(each.name, *status.current_topology(each, config, deployment.database, wait_seconds))
+        for each in chosen
+    ]
 
 
 def topology_with_jobs(deployment: Deployment, cluster: str | None) -> Topology:
     """A cluster's racks, node states and running jobs: all that a placement needs."""
-    return survey.with_jobs(atlas_of(deployment.config).one(cluster), deployment.config, deployment.database)
+    return status.topology_with_jobs(
+        get_topology_cache(deployment.config).one(cluster), deployment.config, deployment.database
+    )
 
 
 def plan_fleet_slices(
@@ -33,10 +38,12 @@ def plan_fleet_slices(
     """Plans slice sizes. Each figure that is None is taken from the fleet."""
     topology = None
     if not (racks and nodes_per_rack):
-        topology = atlas_of(deployment.config).one(cluster).required(wait_seconds)
+        topology = get_topology_cache(deployment.config).one(cluster).required(wait_seconds)
     sizes = slices.rack_sizes(topology, racks, nodes_per_rack)
     if unavailable is None:
-        return slices.plan_slices(sizes, *survey.unavailability(deployment.config, deployment.database, cluster))
+        return slices.plan_slices(
+            sizes, *status.estimate_unavailability(deployment.config, deployment.database, cluster)
+        )
     return slices.plan_slices(sizes, unavailable)
 
 
@@ -44,7 +51,7 @@ def is_out_of_service(node: RackNode) -> bool:
     return node.state in ("drained", "down")
 
 
-def nodes_needing_attention(found: RackSurvey) -> list[tuple[survey.Rack, RackNode]]:
+def nodes_needing_attention(found: RackSurvey) -> list[tuple[status.Rack, RackNode]]:
     """The nodes that are out of service or suspect, each with its rack."""
     return [(rack, node) for rack in found.racks for node in rack.nodes if node.suspect or is_out_of_service(node)]
 
@@ -54,20 +61,20 @@ class RackMap:
 
     def __init__(self, deployment: Deployment, cluster: str | None, wait_seconds: float) -> None:
         config, database = deployment.config, deployment.database
-        atlas = atlas_of(config)
-        chosen = atlas.one(cluster, wait_seconds) if cluster else atlas.clusters()[0]
-        topology, problem = survey.look(chosen, config, database, wait_seconds)
+        cache = get_topology_cache(config)
+        chosen = cache.one(cluster, wait_seconds) if cluster else cache.clusters()[0]
+        topology, problem = status.current_topology(chosen, config, database, wait_seconds)
         self.cluster = chosen.cluster
-        self.clusters = [each.name for each in atlas.clusters()]
-        self.survey = survey.survey(chosen.name, topology, problem)
+        self.clusters = [each.name for each in cache.clusters()]
+        self.survey = status.describe_racks(chosen.name, topology, problem)
         racks = self.survey.racks
         # Each node's state, in which "suspect" replaces that of a suspect node that is in service.
         self.states = {node.name: _shown_state(node) for rack in racks for node in rack.nodes}
         self.state_counts = Counter(self.states.values())
         self.plan: slices.SlicePlan | None = None
-        if racks and max(rack.size for rack in racks) <= slices.LARGEST_RACK:
+        if racks and max(rack.size for rack in racks) <= slices.MAX_RACK_NODES:
             sizes = slices.rack_sizes(topology, None, None)
-            self.plan = slices.plan_slices(sizes, *survey.unavailability(config, database, chosen.cluster))
+            self.plan = slices.plan_slices(sizes, *status.estimate_unavailability(config, database, chosen.cluster))
         self._in_service = [sum(not is_out_of_service(node) for node in rack.nodes) for rack in racks]
 
     def usable_now(self, slice_size: int) -> int:
