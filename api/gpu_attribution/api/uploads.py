@@ -25,7 +25,7 @@ _LONGEST_HEADERS = 16 * 1024
 
 async def read_dossier(request: Request, settings: ServerSettings, *, may_be_empty: bool = False) -> EvidenceSet:
     dossier = await _read(request, settings)
-    if not (may_be_empty or dossier.pieces or dossier.described.model_fields_set):
+    if not (may_be_empty or dossier.pieces or dossier.job.model_fields_set):
         raise HTTPException(422, "there is nothing to diagnose: give `observations`, or a `workload` with its state")
     return dossier
 

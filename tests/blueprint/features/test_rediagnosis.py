@@ -108,7 +108,7 @@ def test_an_excerpt_that_never_gave_the_verdict_is_not_judged(site, slurm, rules
     log = EvidenceItem.of_text(Header(source="job.log", collector="job_files"), f"{NO_MODULE}\n")
     dossier = EvidenceSet(JobFile(id="1", scheduler="static", state="FAILED"), [log])
     # Only the evidence of a collector is kept.
-    whole = EvidenceSet(dossier.described, [log._replace(header=Header(source="job.log"))])
+    whole = EvidenceSet(dossier.job, [log._replace(header=Header(source="job.log"))])
     diagnosis = analyse_evidence(whole, ruleset()).diagnosis
     Diagnoses(site.database).save(diagnosis, kept=replay.evidence_to_store(whole, diagnosis, ruleset()))
     found = rediagnose(site.configure(rules=[rules]))

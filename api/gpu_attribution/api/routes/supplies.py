@@ -70,7 +70,7 @@ async def supply(naming: Annotated[Supplying, Query()], request: Request, here: 
     uploads[caller.name] += 1
     try:
         dossier = await read_dossier(request, service.config.server, may_be_empty=naming.replace)
-        if dossier.described.model_fields_set or dossier.coverage:
+        if dossier.job.model_fields_set or dossier.coverage:
             raise HTTPException(422, "send only `observations`; the scheduler describes the job")
 
         def answer() -> Response:

@@ -79,7 +79,7 @@ def write_case(dossier: EvidenceSet, label: Mapping[str, Any], folder: Path) -> 
 
 
 def _described(dossier: EvidenceSet) -> dict[str, Any]:
-    values = dossier.described.model_dump(exclude_none=True)
+    values = dossier.job.model_dump(exclude_none=True)
     return values | ({"name": mask(values["name"])} if "name" in values else {})
 
 

@@ -72,7 +72,7 @@ def analyse_files(
 def analyse_evidence(dossier: "EvidenceSet", ruleset: Ruleset) -> Analysis:
     """The same way as files go, so that evidence means the same however it arrives."""
     found = survey_files(dossier, ruleset.artifact_readers)
-    if (described := dossier.described.plain()) != Description():
+    if (described := dossier.job.plain()) != Description():
         found.job_files["."] = described
     found.not_read += dossier.coverage
     return _analyse(dossier.walk(), found, select(found, None, None, None), ruleset)

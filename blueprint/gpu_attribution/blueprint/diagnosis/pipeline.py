@@ -223,9 +223,7 @@ class Pipeline:
         from gpu_attribution.blueprint.diagnosis.upload_trust import UNCONFIRMED, limit_trust
 
         pieces = self._timed_anew(own.dossier.pieces)
-        dossier = EvidenceSet(
-            own.dossier.described, [*pieces, *self._timed(added)], [*own.dossier.coverage, supply.coverage]
-        )
+        dossier = EvidenceSet(own.dossier.job, [*pieces, *self._timed(added)], [*own.dossier.coverage, supply.coverage])
         joined = self._run(own.attempt, dossier)
         diagnosis = limit_trust(joined.diagnosis, own.diagnosis, self.ruleset.causes)
         coverage = tuple(each for each in diagnosis.coverage if not (each.error or "").startswith(DENIED))

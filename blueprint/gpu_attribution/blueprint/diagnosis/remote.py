@@ -40,7 +40,7 @@ class RemoteEngine:
 
     def _post(self, dossier: EvidenceSet) -> Diagnosis:
         manifest = {
-            "workload": dossier.described.model_dump(mode="json", exclude_none=True),
+            "workload": dossier.job.model_dump(mode="json", exclude_none=True),
             "observations": [piece.header.model_dump() for piece in dossier.pieces],
             "coverage": [vars(entry) for entry in dossier.coverage],
         }

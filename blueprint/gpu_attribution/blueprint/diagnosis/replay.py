@@ -61,7 +61,7 @@ def evidence_to_store(dossier: EvidenceSet, diagnosis: Diagnosis, ruleset: Rules
     rest = [piece for piece in dossier.pieces if piece.header.source not in sources]
     facts = [(piece.header, text) for piece in rest if piece.header.kind == "fact" and (text := _text(piece))]
     recipe = ReplayManifest(
-        described=dossier.described.model_copy(update={"name": diagnosis.workload.name}),  # which is masked
+        described=dossier.job.model_copy(update={"name": diagnosis.workload.name}),  # which is masked
         coverage=list(dossier.coverage),
         facts=facts,
         sources=sorted(sources),

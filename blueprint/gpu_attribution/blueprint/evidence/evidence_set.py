@@ -39,7 +39,7 @@ class EvidenceItem(NamedTuple):
 
 @dataclass(frozen=True)
 class EvidenceSet:
-    described: JobFile
+    job: JobFile
     pieces: Sequence[EvidenceItem]
     coverage: Sequence[Coverage] = ()
 

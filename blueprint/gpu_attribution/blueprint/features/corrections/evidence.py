@@ -71,7 +71,7 @@ class PastEvidence:
         read = {supplies.PREFIX + piece.header.source for piece in dossier.pieces}
         if not (added := [piece for piece in supply.pieces if piece.header.source not in read]):
             return dossier
-        return EvidenceSet(dossier.described, [*dossier.pieces, *added], [*dossier.coverage, supply.coverage])
+        return EvidenceSet(dossier.job, [*dossier.pieces, *added], [*dossier.coverage, supply.coverage])
 
     def judged(self, dossier: EvidenceSet, ruleset: Ruleset) -> Diagnosis:
         """As the pipeline would: what was supplied may explain a failure, but accuses no node."""
