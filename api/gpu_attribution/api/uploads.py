@@ -25,7 +25,7 @@ _LONGEST_HEADERS = 16 * 1024
 
 async def read_dossier(request: Request, settings: ServerSettings, *, may_be_empty: bool = False) -> EvidenceSet:
     dossier = await _read(request, settings)
-    if not (may_be_empty or dossier.pieces or dossier.job.model_fields_set):
+    if not (may_be_empty or dossier.items or dossier.job.model_fields_set):
         raise HTTPException(422, "there is nothing to diagnose: give `observations`, or a `workload` with its state")
     return dossier
 
@@ -84,11 +84,11 @@ class _Form:
     def dossier(self) -> EvidenceSet:
         assert self.manifest is not None
         dossier = _assemble(self.manifest, self._parts)
-        for piece in dossier.pieces:
+        for piece in dossier.items:
             if is_tar(head := piece.open().head) or head.startswith(b"PK\x03\x04"):
                 raise HTTPException(422, f"{piece.header.source} is an archive; send each of its files as a part")
         room = self._settings.max_upload_mib * MIB
-        for piece in (piece for piece in dossier.pieces if is_compressed(piece.content.again().read(16))):
+        for piece in (piece for piece in dossier.items if is_compressed(piece.content.again().read(16))):
             stream = piece.open()
             try:
                 while room >= 0 and (block := stream.read(MIB)):

@@ -25,12 +25,12 @@ def diagnose_at(
     workload = whereabouts.attempt.workload
     by_hand, found = prepare_upload(paths, workload.id, ruleset), whereabouts.collect(ruleset)
     for entry in (*by_hand.coverage, *found.coverage):
-        if entry.error and not (entry.status == "empty" and entry.source is None and by_hand.pieces):
+        if entry.error and not (entry.status == "empty" and entry.source is None and by_hand.items):
             log.warning("%s", printable(": ".join(filter(None, (entry.source, entry.error)))))
-    if paths and not by_hand.pieces:
+    if paths and not by_hand.items:
         raise InputError(f"{', '.join(paths)}: there is no log, dump or capture to send")
     # A log that was found is cut to this attempt's part, so it outranks the same one named by hand.
-    pieces: dict[str, EvidenceItem] = {piece.header.source: piece for piece in (*by_hand.pieces, *found.pieces)}
+    pieces: dict[str, EvidenceItem] = {piece.header.source: piece for piece in (*by_hand.items, *found.items)}
     # The job may be requeued meanwhile.
     pinned = lookup.model_copy(update={"attempt": lookup.attempt or workload.attempt})
     if not (pieces or replace):

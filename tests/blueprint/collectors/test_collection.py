@@ -106,7 +106,7 @@ def test_only_the_jobs_days_of_a_long_syslog_are_read(site, slurm):
 def test_a_log_that_is_emptied_while_it_is_read_says_so(site, slurm):
     slurm.add("1", log=["x" * 99] * 20_000)
     pipeline = site.service().pipeline
-    [piece] = collect(pipeline.collectors, pipeline.find(Lookup(job_id="1")), "UTC").pieces
+    [piece] = collect(pipeline.collectors, pipeline.find(Lookup(job_id="1")), "UTC").items
     slurm.write("slurm-1.out", [OUT_OF_MEMORY])
     with pytest.raises(OSError, match="emptied or replaced"):
         piece.open().read(100)
@@ -151,7 +151,7 @@ def test_collectors_run_side_by_side_and_one_that_hangs_is_left_behind():
 def test_only_what_may_pass_is_retried_and_what_was_read_is_kept(endings, calls, error):
     collector = Scripted(*endings)
     collected = collect({"bmc": (collector, RetrySettings(retries=1))}, ATTEMPT, "UTC")
-    assert (collector.calls, collected.coverage[0].error, len(collected.pieces)) == (calls, error, 1)
+    assert (collector.calls, collected.coverage[0].error, len(collected.items)) == (calls, error, 1)
 
 
 def test_a_sweep_stops_asking_a_dead_backend():

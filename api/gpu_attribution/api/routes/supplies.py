@@ -74,9 +74,9 @@ async def supply(naming: Annotated[Supplying, Query()], request: Request, here: 
             raise HTTPException(422, "send only `observations`; the scheduler describes the job")
 
         def answer() -> Response:
-            stored = answer_with(service, attempt, dossier.pieces, replace=naming.replace)
+            stored = answer_with(service, attempt, dossier.items, replace=naming.replace)
             record, who = stored.record, caller.name or "an operator's token"
-            log.info("%s supplied %d files for diagnosis %d", who, len(dossier.pieces), record.id)
+            log.info("%s supplied %d files for diagnosis %d", who, len(dossier.items), record.id)
             body, location = (
                 as_served(here, caller, here.view.shown(record, caller)),
                 {"Location": f"/v1/diagnoses/{record.id}"},

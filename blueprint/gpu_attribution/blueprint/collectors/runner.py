@@ -28,12 +28,12 @@ Collectors = Mapping[str, tuple[Collector, RetrySettings]]
 
 @dataclass
 class Collected:
-    pieces: list[EvidenceItem] = field(default_factory=list)
+    items: list[EvidenceItem] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
 
     @property
     def observations(self) -> list[Observation]:
-        return [piece.header.with_stream(piece.content.again()) for piece in self.pieces]
+        return [piece.header.with_stream(piece.content.again()) for piece in self.items]
 
 
 def collect(collectors: Collectors, attempt: Attempt, timezone: str) -> Collected:
@@ -57,7 +57,7 @@ def collect(collectors: Collectors, attempt: Attempt, timezone: str) -> Collecte
         runs.append(_Run(name, collector, request, patience.timeout))
     for run in runs:
         pieces, coverage = run.result()
-        collected.pieces += pieces
+        collected.items += pieces
         collected.coverage += coverage
     return collected
 
@@ -74,13 +74,13 @@ def collect_second_look(
         if hasattr(collector, "look_further") and name not in failed
     }
     found = collect(able, attempt, timezone)
-    replaced = {piece.header.source + end for piece in found.pieces for end in ("", LARGE_LOG_END_SUFFIX)}
+    replaced = {piece.header.source + end for piece in found.items for end in ("", LARGE_LOG_END_SUFFIX)}
     # Each collector keeps one entry under its name, which fails if its second look did.
     failed = {each.collector for each in found.coverage if each.status == "error"}
     coverage = [replace(e, status="error") if e.collector in failed and not e.source else e for e in first.coverage]
     notes = [replace(each, source=each.source or "second look") for each in found.coverage if each.error]
     return Collected(
-        [*found.pieces, *(piece for piece in first.pieces if piece.header.source not in replaced)],
+        [*found.items, *(piece for piece in first.items if piece.header.source not in replaced)],
         [*coverage, *(note for note in notes if note not in coverage)],
     )
 

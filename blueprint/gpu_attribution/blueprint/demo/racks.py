@@ -55,7 +55,7 @@ def with_racks(dossier: EvidenceSet, job: DemoJob) -> EvidenceSet:
     states = _states((rack for rack in cluster.racks if own.intersection(rack)), random.Random(job.id))
     fleet = replace(_topology(cluster), as_of=job.end, states=states | dict.fromkeys(own, NodeState("idle")))
     piece = make_topology_item(fleet, job.nodes, None, min(SEGMENT, len(own)))
-    return replace(dossier, pieces=[*dossier.pieces, piece])
+    return replace(dossier, items=[*dossier.items, piece])
 
 
 @cache

@@ -36,7 +36,7 @@ def add_suspects(database: Database, ruleset: Ruleset, now: datetime, month: Seq
         dossier = make_evidence(job)
         diagnosis = analyse_evidence(dossier, ruleset).diagnosis
         if history := recall.piece_for(diagnosis):
-            diagnosis = analyse_evidence(replace(dossier, pieces=[*dossier.pieces, history]), ruleset).diagnosis
+            diagnosis = analyse_evidence(replace(dossier, items=[*dossier.items, history]), ruleset).diagnosis
         store.save(diagnosis)
     _add_link_counters(database, int(now.timestamp()))
     repairs.add(database, LARGE.name, "r15-t07", "", int(now.timestamp()) - 5 * 86400, "Tray reseated")

@@ -63,7 +63,7 @@ def write_case(dossier: EvidenceSet, label: Mapping[str, Any], folder: Path) -> 
     draft = Path(tempfile.mkdtemp(prefix=".input-", dir=folder))
     try:
         files: dict[str, Header] = {}
-        for piece in dossier.pieces:
+        for piece in dossier.items:
             name = next(name for name in _names(piece.header) if name not in files)
             files[name] = piece.header
             _copy(piece, draft / name)

@@ -115,7 +115,7 @@ class Pipeline:
         collected = collect(serving, widened, self._zone)
         racks = topology_evidence(self.config, attempt, lambda: self._suspects(attempt))
         # Files last, as only their size is in the hands of the job's owner alone.
-        pieces = sorted(collected.pieces, key=lambda piece: piece.header.collector == "job_files")
+        pieces = sorted(collected.items, key=lambda piece: piece.header.collector == "job_files")
         pieces = self._with_shared_marked(pieces, attempt)
         outcome = self._run(attempt, self._dossier(attempt, [*self._timed(pieces), *racks], collected.coverage))
         outcome = self._with_second_look(self._with_other_users_jobs(outcome))
@@ -166,29 +166,29 @@ class Pipeline:
     def _with_other_users_jobs(self, outcome: Outcome) -> Outcome:
         """Listing every user's jobs is slow, so it is done only before a job's log alone blames a node."""
         dossier, diagnosis = outcome.dossier, outcome.diagnosis
-        job_logs = {piece.header.source for piece in dossier.pieces if piece.header.collector == "job_files"}
+        job_logs = {piece.header.source for piece in dossier.items if piece.header.collector == "job_files"}
         quoted = {each.source for root in diagnosis.symptoms if root.role == "root" for each in root.evidence}
         drains = any(action.kind == "drain_node" for action in diagnosis.actions)
         if not ((drains or diagnosis.responsible_nodes) and quoted <= job_logs):
             return outcome
-        pieces = self._with_shared_marked(dossier.pieces, outcome.attempt, by_anyone=True)
-        if pieces == list(dossier.pieces):
+        pieces = self._with_shared_marked(dossier.items, outcome.attempt, by_anyone=True)
+        if pieces == list(dossier.items):
             return outcome
-        return self._run(outcome.attempt, replace(dossier, pieces=self._timed_anew(pieces)))
+        return self._run(outcome.attempt, replace(dossier, items=self._timed_anew(pieces)))
 
     def _with_second_look(self, outcome: Outcome) -> Outcome:
         """Searching all of the nodes' logs is too slow for every job, and few verdicts could change by it."""
         dossier, diagnosis = outcome.dossier, outcome.diagnosis
-        node_logs = {piece.header.source for piece in dossier.pieces if piece.header.collector == "node_files"}
+        node_logs = {piece.header.source for piece in dossier.items if piece.header.collector == "node_files"}
         if not (question := second_look.find_question(diagnosis, outcome.timeline, self.ruleset, node_logs)):
             return outcome
-        first = Collected(list(dossier.pieces), list(dossier.coverage))
+        first = Collected(list(dossier.items), list(dossier.coverage))
         fuller = collect_second_look(self.collectors, outcome.attempt, self._zone, question, first)
         coverage = [second_look.mark_missing_logs(each, diagnosis, question) for each in fuller.coverage]
-        if (fuller.pieces, coverage) == (first.pieces, first.coverage):
+        if (fuller.items, coverage) == (first.items, first.coverage):
             return outcome
-        pieces = [self._timed([each])[0] if each.header.kind == "log" else each for each in fuller.pieces]
-        return self._run(outcome.attempt, replace(dossier, pieces=self._timed_anew(pieces), coverage=coverage))
+        pieces = [self._timed([each])[0] if each.header.kind == "log" else each for each in fuller.items]
+        return self._run(outcome.attempt, replace(dossier, items=self._timed_anew(pieces), coverage=coverage))
 
     def _suspects(self, attempt: Attempt) -> frozenset[str]:
         try:
@@ -206,8 +206,8 @@ class Pipeline:
             return outcome
         if not history:
             return outcome
-        pieces = self._timed_anew(outcome.dossier.pieces)
-        return self._run(outcome.attempt, replace(outcome.dossier, pieces=[*pieces, history]))
+        pieces = self._timed_anew(outcome.dossier.items)
+        return self._run(outcome.attempt, replace(outcome.dossier, items=[*pieces, history]))
 
     def _has_supply(self, attempt: Attempt) -> bool:
         if self._database is None:
@@ -217,12 +217,12 @@ class Pipeline:
         return has_supply(self._database, attempt.workload)
 
     def _with_supply(self, own: Outcome, supply: Supply) -> Outcome:
-        read = {supplies.PREFIX + piece.header.source for piece in own.dossier.pieces}
-        if not (added := [piece for piece in supply.pieces if piece.header.source not in read]):
+        read = {supplies.PREFIX + piece.header.source for piece in own.dossier.items}
+        if not (added := [piece for piece in supply.items if piece.header.source not in read]):
             return own
         from gpu_attribution.blueprint.diagnosis.upload_trust import UNCONFIRMED, limit_trust
 
-        pieces = self._timed_anew(own.dossier.pieces)
+        pieces = self._timed_anew(own.dossier.items)
         dossier = EvidenceSet(own.dossier.job, [*pieces, *self._timed(added)], [*own.dossier.coverage, supply.coverage])
         joined = self._run(own.attempt, dossier)
         diagnosis = limit_trust(joined.diagnosis, own.diagnosis, self.ruleset.causes)

@@ -41,11 +41,11 @@ class RemoteEngine:
     def _post(self, dossier: EvidenceSet) -> Diagnosis:
         manifest = {
             "workload": dossier.job.model_dump(mode="json", exclude_none=True),
-            "observations": [piece.header.model_dump() for piece in dossier.pieces],
+            "observations": [piece.header.model_dump() for piece in dossier.items],
             "coverage": [vars(entry) for entry in dossier.coverage],
         }
         parts: list[Any] = [("manifest", (None, json.dumps(manifest), "application/json"))]
-        parts += [("stream", (None, piece.content.again(), "application/octet-stream")) for piece in dossier.pieces]
+        parts += [("stream", (None, piece.content.again(), "application/octet-stream")) for piece in dossier.items]
         try:
             response = self._client.post("/v1/attributions", files=parts, headers=self._settings.headers())
         except (httpx.HTTPError, OSError) as error:

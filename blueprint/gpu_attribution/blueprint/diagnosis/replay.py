@@ -58,7 +58,7 @@ def evidence_to_store(dossier: EvidenceSet, diagnosis: Diagnosis, ruleset: Rules
         return []
     kept = stored_evidence.make_excerpts(dossier, diagnosis)
     sources = {each.header.source for each in kept}
-    rest = [piece for piece in dossier.pieces if piece.header.source not in sources]
+    rest = [piece for piece in dossier.items if piece.header.source not in sources]
     facts = [(piece.header, text) for piece in rest if piece.header.kind == "fact" and (text := _text(piece))]
     recipe = ReplayManifest(
         described=dossier.job.model_copy(update={"name": diagnosis.workload.name}),  # which is masked

@@ -40,12 +40,12 @@ class EvidenceItem(NamedTuple):
 @dataclass(frozen=True)
 class EvidenceSet:
     job: JobFile
-    pieces: Sequence[EvidenceItem]
+    items: Sequence[EvidenceItem]
     coverage: Sequence[Coverage] = ()
 
     def walk(self, on_read: Callable[[int], None] | None = None) -> Iterator[FoundFile]:
         """As if the pieces were files in a folder."""
         allowance = ReadBudget()
-        for piece in self.pieces:
+        for piece in self.items:
             source = piece.header.source
             yield FoundFile(source, source.count("/") + 1, piece.open(on_read, allowance), header=piece.header)

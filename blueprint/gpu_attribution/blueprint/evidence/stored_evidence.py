@@ -35,9 +35,9 @@ def make_excerpts(dossier: EvidenceSet, diagnosis: Diagnosis) -> list[StoredEvid
     if diagnosis.cause == "none" and diagnosis.terminal_state == "pass":
         return []
     quoted = _quoted(diagnosis)
-    pieces = [piece for piece in dossier.pieces if not _is_left_by_the_job(piece.header)]
+    pieces = [piece for piece in dossier.items if not _is_left_by_the_job(piece.header)]
     own = [piece.header.source for piece in pieces if _is_own_log(piece.header)]
-    kept = _artifacts([piece for piece in dossier.pieces if _is_left_by_the_job(piece.header)], quoted)
+    kept = _artifacts([piece for piece in dossier.items if _is_left_by_the_job(piece.header)], quoted)
     for piece in pieces:
         header, quotes = piece.header, quoted.get(piece.header.source, [])
         # The scheduler keeps its own records.
@@ -75,7 +75,7 @@ def _artifacts(
 
 def restore(dossier: EvidenceSet, diagnosis: Diagnosis, kept: Sequence[StoredEvidence]) -> EvidenceSet | None:
     """The dossier with what it has lost since the last diagnosis; None if it has lost nothing."""
-    fresh = {piece.header.source: piece for piece in dossier.pieces}
+    fresh = {piece.header.source: piece for piece in dossier.items}
     quoted = _quoted(diagnosis)
     shown = {name for quotes in quoted.values() for name, _ in quotes}
     restored = False
@@ -90,7 +90,7 @@ def restore(dossier: EvidenceSet, diagnosis: Diagnosis, kept: Sequence[StoredEvi
         header = keepsake.header.model_copy(update={"source": source, "collector": STORE})
         fresh[source], restored = EvidenceItem(header, InMemory(keepsake.content)), True
     coverage = (*dossier.coverage, Coverage(collector=STORE, status="ok"))
-    return replace(dossier, pieces=list(fresh.values()), coverage=coverage) if restored else None
+    return replace(dossier, items=list(fresh.values()), coverage=coverage) if restored else None
 
 
 def still_selected(
@@ -106,7 +106,7 @@ def still_selected(
         return source.split("/")[1] if source.startswith("loki/") else None
 
     failed = any(each.collector == "loki" and each.error and each.status != "empty" for each in dossier.coverage)
-    sources = (piece.header.source for piece in dossier.pieces)
+    sources = (piece.header.source for piece in dossier.items)
     held = {stream_of(source) for source in sources if not source.endswith("+further")} - {None}
 
     def may_be_lost(keepsake: StoredEvidence) -> bool:

@@ -24,7 +24,7 @@ _MOST_KEPT_BYTES = 64 * 2**20
 
 @dataclass(frozen=True)
 class Supply:
-    pieces: Sequence[EvidenceItem] = ()
+    items: Sequence[EvidenceItem] = ()
     # The sources that may lack their end, as the job was still running.
     unfinished: frozenset[str] = frozenset()
 
@@ -56,7 +56,7 @@ def from_upload(pieces: Sequence[EvidenceItem], earlier: Supply, *, running: boo
         header = piece.header.model_copy(update={"source": source, "kind": kind, "collector": SUPPLIED})
         fresh[source] = EvidenceItem(header, piece.content)
     unfinished = earlier.unfinished.union(fresh) if running else earlier.unfinished.difference(fresh)
-    return Supply([*({each.header.source: each for each in earlier.pieces} | fresh).values()], unfinished)
+    return Supply([*({each.header.source: each for each in earlier.items} | fresh).values()], unfinished)
 
 
 def to_stored(supply: Supply, diagnosis: Diagnosis) -> Iterator[StoredEvidence]:
@@ -67,9 +67,9 @@ def to_stored(supply: Supply, diagnosis: Diagnosis) -> Iterator[StoredEvidence]:
             quotes[quote.source].append(quote)
     for quote in (quote for finding in diagnosis.findings for quote in finding.evidence):
         quotes[quote.source].append(quote)
-    small = _fit([piece for piece in supply.pieces if piece.header.kind == "log"], _MOST_WHOLE_BYTES)
+    small = _fit([piece for piece in supply.items if piece.header.kind == "log"], _MOST_WHOLE_BYTES)
     room = _MOST_KEPT_BYTES
-    for piece in sorted(supply.pieces, key=lambda piece: piece.header.source not in quotes):
+    for piece in sorted(supply.items, key=lambda piece: piece.header.source not in quotes):
         source = piece.header.source
         if small or piece.header.kind == "artifact":
             content = _whole(piece, room)

@@ -159,10 +159,10 @@ def _tried(pipeline: Pipeline, name: str, recent: Sequence[Attempt]) -> Iterator
 
     with ThreadPoolExecutor(len(recent)) as pool:
         results = list(pool.map(collected, recent))
-    read = sum(bool(result.pieces) for result in results)
+    read = sum(bool(result.items) for result in results)
     what = {"job_files": "logs", "pod_logs": "pod logs", "node_files": "node logs"}.get(name, "evidence")
     summary = f"can read the {what} of {read} of {plural(len(recent), 'recent job')} ({read / len(recent):.0%})"
-    problems = [next(filter(lambda entry: entry.error, each.coverage), None) for each in results if not each.pieces]
+    problems = [next(filter(lambda entry: entry.error, each.coverage), None) for each in results if not each.items]
     kinds = Counter(
         next((key for key in _FIXES if key in entry.error), entry.error) for entry in problems if entry and entry.error
     )

@@ -60,7 +60,7 @@ def _from_launches(pipeline: Pipeline, name: str, attempt: Attempt) -> Iterator[
         request = Request(attempt=few, start=workload.start, end=workload.end, timezone=zone, deadline=deadline)
         yield from (Offset(*each) for each in measure(request))
         return
-    for piece in collect({name: pipeline.collectors[name]}, few, zone).pieces:
+    for piece in collect({name: pipeline.collectors[name]}, few, zone).items:
         prefixes = Prefixes(pipeline.ruleset, Clock(parse_zone(piece.header.timezone or zone), start))
         for block in excerpts.read_masked(piece, Source(name="", log="")) if piece.header.node else ():
             if found := launch.search(block):

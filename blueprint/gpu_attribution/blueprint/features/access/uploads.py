@@ -40,7 +40,7 @@ def prepare_upload(paths: Sequence[str], job_id: str | None, ruleset: Ruleset) -
                 source = entry.name if path == "-" else str(Path(whole, entry.name))
                 header = Header(source=source[-4000:], kind="artifact" if entry.name in found.artifacts else "log")
                 try:
-                    gathered.pieces.append(_packed(header, entry.stream, spool))
+                    gathered.items.append(_packed(header, entry.stream, spool))
                 except OSError as error:
                     gathered.coverage.append(not_read(source, error=describe_error(error)))
     return gathered

@@ -150,7 +150,7 @@ def _from_its_evidence(pipeline: Pipeline, window: Workload, cleared: Sequence[R
     added = (_as_operators_found(cleared), only_the_nodes_own_faults)
     rules = tuple(sorted((*added, *ruleset.rules), key=lambda each: each.phase))
     return analyse_evidence(
-        EvidenceSet(job, collected.pieces, collected.coverage), replace(ruleset, rules=rules)
+        EvidenceSet(job, collected.items, collected.coverage), replace(ruleset, rules=rules)
     ).diagnosis
 
 

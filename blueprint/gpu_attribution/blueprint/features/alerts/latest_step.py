@@ -73,7 +73,7 @@ class LatestStepReader:
         serving = {
             name: each for name, each in self._collectors.items() if wiring.serves(name, job.scheduler, self._config)
         }
-        pieces = collect(serving, replace(attempt, workload=lately, pods=tuple(pods)), zone).pieces
+        pieces = collect(serving, replace(attempt, workload=lately, pods=tuple(pods)), zone).items
         if not pieces:
             return None
         deadline = time.monotonic() + self._config.scan_timeout.total_seconds()

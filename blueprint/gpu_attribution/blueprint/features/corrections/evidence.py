@@ -68,10 +68,10 @@ class PastEvidence:
     def joined(self, dossier: EvidenceSet) -> EvidenceSet:
         """With the files that the job's owner supplied; the very same, if they add nothing."""
         supply = supplies.from_stored(self._supplied)
-        read = {supplies.PREFIX + piece.header.source for piece in dossier.pieces}
-        if not (added := [piece for piece in supply.pieces if piece.header.source not in read]):
+        read = {supplies.PREFIX + piece.header.source for piece in dossier.items}
+        if not (added := [piece for piece in supply.items if piece.header.source not in read]):
             return dossier
-        return EvidenceSet(dossier.job, [*dossier.pieces, *added], [*dossier.coverage, supply.coverage])
+        return EvidenceSet(dossier.job, [*dossier.items, *added], [*dossier.coverage, supply.coverage])
 
     def judged(self, dossier: EvidenceSet, ruleset: Ruleset) -> Diagnosis:
         """As the pipeline would: what was supplied may explain a failure, but accuses no node."""
