@@ -158,7 +158,7 @@ def bundle(
         except StoreError as error:
             log.warning("evidence that was stored earlier is left out: %s", error)
         outcome = pipeline.diagnose(found, kept)
-    outcome = dataclasses.replace(outcome, dossier=outcome.joined or outcome.dossier)
+    outcome = dataclasses.replace(outcome, evidence=outcome.evidence_with_supplied or outcome.evidence)
     count = write_bundle(outcome, folder, stored.correction if stored else None)
     for entry in (entry for entry in outcome.diagnosis.coverage if entry.error):
         log.warning("%s: %s", entry.source or entry.collector, entry.error)

@@ -11,7 +11,7 @@ from helpers.support import raised, verdict
 
 
 def logs_of(answer):
-    pieces = [piece for piece in answer.outcome.dossier.items if piece.header.collector == "pod_logs"]
+    pieces = [piece for piece in answer.outcome.evidence.items if piece.header.collector == "pod_logs"]
     return {piece.header.source.rpartition("/")[2]: piece.content.again().read(2**24).decode() for piece in pieces}
 
 

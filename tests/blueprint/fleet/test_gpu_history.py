@@ -19,7 +19,7 @@ def fleet(site):
 
 
 def history_of(fleet):
-    [piece] = [each for each in fleet.answer.outcome.dossier.items if each.header.source == "history.json"]
+    [piece] = [each for each in fleet.answer.outcome.evidence.items if each.header.source == "history.json"]
     return piece.open().read(2**20).decode()
 
 

@@ -30,7 +30,7 @@ def require_unused(folder: Path) -> None:
 
 
 def write_bundle(outcome: Outcome, folder: Path, correction: Correction | None = None) -> int:
-    return write_case(outcome.dossier, make_label(outcome.diagnosis, correction), folder)
+    return write_case(outcome.evidence, make_label(outcome.diagnosis, correction), folder)
 
 
 def make_label(diagnosis: Diagnosis, correction: Correction | None) -> dict[str, Any]:

@@ -49,7 +49,7 @@ log = logging.getLogger(__name__)
 class Outcome:
     attempt: Attempt
     diagnosis: Diagnosis
-    dossier: EvidenceSet
+    evidence: EvidenceSet
     # Why it may still change; None if it is final.
     provisional: str | None = None
     # None if the engine ran elsewhere.
@@ -57,7 +57,7 @@ class Outcome:
     # How long it took; None if nothing was collected.
     seconds: float | None = None
     # The dossier with the files that were supplied, if the verdict rests on them.
-    joined: EvidenceSet | None = None
+    evidence_with_supplied: EvidenceSet | None = None
 
 
 class Pipeline:
@@ -120,11 +120,11 @@ class Pipeline:
         outcome = self._run(attempt, self._dossier(attempt, [*self._timed(pieces), *racks], collected.coverage))
         outcome = self._with_second_look(self._with_other_users_jobs(outcome))
         # What was kept of a source before it was known to hold two clusters may be the other's.
-        mixed = sources_with_exclusions(outcome.dossier.coverage)
+        mixed = sources_with_exclusions(outcome.evidence.coverage)
         kept = [each for each in kept if not each.header.source.startswith(mixed)]
         if self.config.loki:
             kept = self._still_selected(kept, outcome, self.config.loki)
-        if fuller := stored_evidence.restore(outcome.dossier, outcome.diagnosis, kept):
+        if fuller := stored_evidence.restore(outcome.evidence, outcome.diagnosis, kept):
             outcome = self._run(attempt, fuller)
         outcome = self._with_supply(self._with_history(outcome), supply)
         seconds = (datetime.now(UTC) - began).total_seconds()
@@ -152,7 +152,7 @@ class Pipeline:
 
         streams = {each.name for each in loki.streams}
         return stored_evidence.still_selected(
-            kept, outcome.dossier, streams, partial(is_excluded, loki, outcome.attempt)
+            kept, outcome.evidence, streams, partial(is_excluded, loki, outcome.attempt)
         )
 
     def _with_shared_marked(
@@ -165,7 +165,7 @@ class Pipeline:
 
     def _with_other_users_jobs(self, outcome: Outcome) -> Outcome:
         """Listing every user's jobs is slow, so it is done only before a job's log alone blames a node."""
-        dossier, diagnosis = outcome.dossier, outcome.diagnosis
+        dossier, diagnosis = outcome.evidence, outcome.diagnosis
         job_logs = {piece.header.source for piece in dossier.items if piece.header.collector == "job_files"}
         quoted = {each.source for root in diagnosis.symptoms if root.role == "root" for each in root.evidence}
         drains = any(action.kind == "drain_node" for action in diagnosis.actions)
@@ -178,7 +178,7 @@ class Pipeline:
 
     def _with_second_look(self, outcome: Outcome) -> Outcome:
         """Searching all of the nodes' logs is too slow for every job, and few verdicts could change by it."""
-        dossier, diagnosis = outcome.dossier, outcome.diagnosis
+        dossier, diagnosis = outcome.evidence, outcome.diagnosis
         node_logs = {piece.header.source for piece in dossier.items if piece.header.collector == "node_files"}
         if not (question := second_look.find_question(diagnosis, outcome.timeline, self.ruleset, node_logs)):
             return outcome
@@ -206,8 +206,8 @@ class Pipeline:
             return outcome
         if not history:
             return outcome
-        pieces = self._timed_anew(outcome.dossier.items)
-        return self._run(outcome.attempt, replace(outcome.dossier, items=[*pieces, history]))
+        pieces = self._timed_anew(outcome.evidence.items)
+        return self._run(outcome.attempt, replace(outcome.evidence, items=[*pieces, history]))
 
     def _has_supply(self, attempt: Attempt) -> bool:
         if self._database is None:
@@ -217,20 +217,22 @@ class Pipeline:
         return has_supply(self._database, attempt.workload)
 
     def _with_supply(self, own: Outcome, supply: Supply) -> Outcome:
-        read = {supplies.PREFIX + piece.header.source for piece in own.dossier.items}
+        read = {supplies.PREFIX + piece.header.source for piece in own.evidence.items}
         if not (added := [piece for piece in supply.items if piece.header.source not in read]):
             return own
         from gpu_attribution.blueprint.diagnosis.upload_trust import UNCONFIRMED, limit_trust
 
-        pieces = self._timed_anew(own.dossier.items)
-        dossier = EvidenceSet(own.dossier.job, [*pieces, *self._timed(added)], [*own.dossier.coverage, supply.coverage])
+        pieces = self._timed_anew(own.evidence.items)
+        dossier = EvidenceSet(
+            own.evidence.job, [*pieces, *self._timed(added)], [*own.evidence.coverage, supply.coverage]
+        )
         joined = self._run(own.attempt, dossier)
         diagnosis = limit_trust(joined.diagnosis, own.diagnosis, self.ruleset.causes)
         coverage = tuple(each for each in diagnosis.coverage if not (each.error or "").startswith(DENIED))
         outcome = replace(own, diagnosis=replace(diagnosis, coverage=coverage))
         if any(finding.id == UNCONFIRMED for finding in diagnosis.findings):
             return outcome
-        return replace(outcome, timeline=joined.timeline, joined=dossier)
+        return replace(outcome, timeline=joined.timeline, evidence_with_supplied=dossier)
 
     def _dossier(self, attempt: Attempt, pieces: Sequence[EvidenceItem], coverage: Sequence[Coverage]) -> EvidenceSet:
         described = {name: value for name, value in vars(attempt.workload).items() if name in JobFile.model_fields}

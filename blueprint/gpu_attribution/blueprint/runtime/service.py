@@ -90,7 +90,7 @@ class Service:
         record, is_new = self.diagnoses.save(
             diagnosis,
             provisional=outcome.provisional,
-            kept=replay.evidence_to_store(outcome.dossier, diagnosis, self.pipeline.ruleset),
+            kept=replay.evidence_to_store(outcome.evidence, diagnosis, self.pipeline.ruleset),
             submitted=attempt.submitted.timestamp() if attempt.submitted else None,
             retry_at=retry_at,
             seconds=outcome.seconds,

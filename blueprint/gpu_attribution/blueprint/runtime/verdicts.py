@@ -82,5 +82,5 @@ def save_bundle(config: Config, lookup: Lookup, folder: Path) -> tuple[Diagnosis
     except StoreError as error:
         log.warning("evidence that was stored earlier is left out: %s", error)
     outcome = pipeline.diagnose(attempt, stored_evidence)
-    outcome = replace(outcome, dossier=outcome.joined or outcome.dossier)
+    outcome = replace(outcome, evidence=outcome.evidence_with_supplied or outcome.evidence)
     return outcome.diagnosis, write_bundle(outcome, folder, record.correction if record else None)

@@ -115,7 +115,7 @@ def export_case(record: Record, pipeline: Pipeline, store: Diagnoses, folder: Pa
         )
     evidence = PastEvidence(said, pipeline, store)
     if (found := evidence.collected) and (found.is_the_same if evidence.kept else found.lacks_nothing):
-        dossier, source = found.outcome.dossier, "its logs"
+        dossier, source = found.outcome.evidence, "its logs"
     elif evidence.kept:
         dossier, source = evidence.kept, "kept evidence"
     else:

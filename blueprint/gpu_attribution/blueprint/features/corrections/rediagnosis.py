@@ -122,7 +122,7 @@ class Rediagnosis:
     def _from_collected(self, said: Diagnosis, evidence: PastEvidence) -> _Judged | None:
         if not ((found := evidence.collected) and found.lacks_nothing):
             return None
-        new, dossier = found.outcome.diagnosis, found.outcome.dossier
+        new, dossier = found.outcome.diagnosis, found.outcome.evidence
         # Where the rules that gave the stored verdict are at hand, they are the better witness.
         as_then = found.is_the_same and self._in_force.digest != said.ruleset
         if Verdict.of(new) == Verdict.of(said) or as_then or self._gives_the_same(said, evidence, dossier):
