@@ -157,7 +157,7 @@ def export(
         raise WrongCall("no verdict is confirmed or corrected")
     with redirect_stdout(sys.stderr):  # a site's rule may print
         pipeline = Pipeline(settings)
-        pipeline.consult(database)
+        pipeline.use_store(database)
         for record in filter(None, map(store.get, ids)):
             case = folder if one else folder / case_name(record)
             try:

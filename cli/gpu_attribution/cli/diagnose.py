@@ -152,7 +152,7 @@ def bundle(
         found, kept, stored = pipeline.find(lookup), [], None
         try:
             database = Database(pipeline.config.database())
-            pipeline.consult(database)
+            pipeline.use_store(database)
             diagnoses, key = Diagnoses(database), key_of(found.workload)
             kept, stored = diagnoses.kept(key), diagnoses.current(key)
         except StoreError as error:

@@ -70,7 +70,7 @@ class Pipeline:
         self._recall: Recall | None = None
         self._database: Database | None = None
 
-    def consult(self, database: "Database") -> None:
+    def use_store(self, database: "Database") -> None:
         """From now on, jobs are held against what this store knows of their GPUs and nodes."""
         from gpu_attribution.blueprint.fleet.suspects.history_lookup import Recall
 

@@ -34,7 +34,7 @@ class StoredResult:
 class Service:
     def __init__(self, pipeline: Pipeline, database: Database) -> None:
         self.pipeline, self.config, self.database = pipeline, pipeline.config, database
-        pipeline.consult(database)
+        pipeline.use_store(database)
         self.diagnoses = Diagnoses(database)
         self.outputs = wiring.outputs_of(self.config)
         self.alerts = AlertDispatcher(pipeline, database)

@@ -45,7 +45,7 @@ def overriding_variables(config: Config, path: Path | None) -> list[str]:
 def run_trial(pipeline: Pipeline, database: Database, attempt: Attempt) -> tuple[Outcome, dict[str, Any]]:
     """The diagnosis and its status fields. Kept evidence, history and corrections count as for a stored one."""
     diagnoses, key = Diagnoses(database), key_of(attempt.workload)
-    pipeline.consult(database)
+    pipeline.use_store(database)
     outcome = pipeline.diagnose(attempt, diagnoses.kept(key))
     status = status_fields(None, outcome.provisional)
     if not (stored := diagnoses.current(key)):

@@ -65,7 +65,7 @@ class Verdicts:
 
     def _pipeline(self) -> Pipeline:
         pipeline = Pipeline(self._config)
-        pipeline.consult(self._database)
+        pipeline.use_store(self._database)
         return pipeline
 
 
@@ -76,7 +76,7 @@ def save_bundle(config: Config, lookup: Lookup, folder: Path) -> tuple[Diagnosis
     stored_evidence, record = [], None
     try:
         database = Database(config.database())
-        pipeline.consult(database)
+        pipeline.use_store(database)
         diagnoses, key = Diagnoses(database), key_of(attempt.workload)
         stored_evidence, record = diagnoses.kept(key), diagnoses.current(key)
     except StoreError as error:

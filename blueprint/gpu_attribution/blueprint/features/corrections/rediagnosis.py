@@ -77,7 +77,7 @@ class Rediagnosis:
     def __init__(self, config: Config, more_rules: Sequence[Path], database: Database) -> None:
         # A remote engine would judge by its own rules.
         self._pipeline = Pipeline(config.model_copy(update={"rules": (*config.rules, *more_rules), "engine": None}))
-        self._pipeline.consult(database)
+        self._pipeline.use_store(database)
         self._rules = self._pipeline.ruleset
         self._in_force = load_ruleset(config.rules) if more_rules else self._rules
         self._config, self._database, self._store = config, database, Diagnoses(database)
