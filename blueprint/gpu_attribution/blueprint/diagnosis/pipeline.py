@@ -130,7 +130,7 @@ class Pipeline:
         seconds = (datetime.now(UTC) - began).total_seconds()
         return replace(outcome, provisional=self._why_provisional(outcome, attempt.as_of or began), seconds=seconds)
 
-    def success(self, attempt: Attempt) -> Outcome | None:
+    def diagnose_success(self, attempt: Attempt) -> Outcome | None:
         """From the scheduler's record alone, if that shows the attempt succeeded."""
         if terminal_state(attempt.workload.state) != "pass" or self._has_supply(attempt):
             return None

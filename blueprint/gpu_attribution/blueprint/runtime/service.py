@@ -64,7 +64,7 @@ class Service:
 
     def sweep(self, attempt: Attempt, collectors: Collectors) -> StoredResult:
         """Reads no log of a small success, and adds nothing that says what is stored already."""
-        outcome = None if self.config.fleet.reads_success(attempt.workload) else self.pipeline.success(attempt)
+        outcome = None if self.config.fleet.reads_success(attempt.workload) else self.pipeline.diagnose_success(attempt)
         outcome = outcome or self.pipeline.diagnose(attempt, self.diagnoses.kept(key_of(attempt.workload)), collectors)
         return self.keep(outcome)
 
