@@ -35,11 +35,11 @@ class ReplayManifest(BaseModel):
     ruleset: str
     gave: Verdict | None = None
 
-    def stands_for(self, diagnosis: Diagnosis) -> bool:
+    def reproduces(self, diagnosis: Diagnosis) -> bool:
         """Whether nothing that the verdict rests on was left out."""
         return (self.ruleset, self.gave) == (diagnosis.ruleset, Verdict.of(diagnosis))
 
-    def dossier(self, kept: Sequence[StoredEvidence]) -> EvidenceSet:
+    def to_evidence_set(self, kept: Sequence[StoredEvidence]) -> EvidenceSet:
         wanted = set(self.sources)
         logs = [EvidenceItem(each.header, InMemory(each.content)) for each in kept if each.header.source in wanted]
         return EvidenceSet(
@@ -70,7 +70,7 @@ def evidence_to_store(dossier: EvidenceSet, diagnosis: Diagnosis, ruleset: Rules
     if len(facts) == len(rest) and _are_whole(kept, diagnosis):
         recipe.gave = Verdict.of(diagnosis)
     elif ruleset.digest == diagnosis.ruleset:  # a remote engine may have other rules
-        recipe.gave = _tried(recipe.dossier(kept), ruleset)
+        recipe.gave = _tried(recipe.to_evidence_set(kept), ruleset)
     return [*kept, recipe.as_keepsake()]
 
 

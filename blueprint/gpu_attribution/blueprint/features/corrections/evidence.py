@@ -47,7 +47,7 @@ class PastEvidence:
     def kept(self) -> EvidenceSet | None:
         if self.recipe is None:
             return None
-        dossier = self.recipe.dossier(self._kept)
+        dossier = self.recipe.to_evidence_set(self._kept)
         return replace(dossier, coverage=tuple(dict.fromkeys((*dossier.coverage, _FROM_THE_STORE))))
 
     @cached_property

@@ -134,7 +134,7 @@ class Rediagnosis:
             return _GONE
         new = evidence.judged(dossier, self._rules)
         stays = Verdict.of(new) == Verdict.of(said)
-        if not (stays or recipe.stands_for(said) or self._gives_the_same(said, evidence, dossier)):
+        if not (stays or recipe.reproduces(said) or self._gives_the_same(said, evidence, dossier)):
             return _TOO_LITTLE
         recipe = recipe.model_copy(update={"ruleset": new.ruleset, "gave": Verdict.of(new)})
         # These were measured on the whole of the logs.
