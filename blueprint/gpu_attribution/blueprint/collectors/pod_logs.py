@@ -7,15 +7,17 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
 from http import HTTPStatus
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from gpu_attribution.blueprint.collectors.loki.lines import JobLineDater
 from gpu_attribution.blueprint.collectors.loki.times import nanoseconds
-from gpu_attribution.blueprint.core.connectors import BackendError, Pod, PodLog, Request
-from gpu_attribution.blueprint.core.settings.backends import KueueSettings
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.connectors import BackendError, CollectorTraits, Pod, PodLog, Request
+from gpu_attribution.blueprint.core.settings.backends import KUEUE, KueueSettings
 from gpu_attribution.blueprint.evidence.spool import Spool
 from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi, KubernetesError
 from gpu_attribution.engine import Coverage, Observation
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.diagnosis import CoverageStatus
 from gpu_attribution.engine.text.wording import listed, plural
 
@@ -45,8 +47,23 @@ class _Result(NamedTuple):
 
 
 class PodLogs:
+    traits = CollectorTraits(
+        reads=("job_logs",),
+        serves=lambda scheduler: scheduler == KUEUE,
+        label="pod logs",
+        fixes={
+            "no Loki stream": "Ship pods' logs to Loki, and run `attribution sweep --watch`: a deleted pod's log is gone.",
+            "pods/log": "Grant `get` on pods/log.",
+        },
+    )
+
     def __init__(self, settings: KueueSettings, *, loki_has_pods: bool) -> None:
         self._settings, self._api, self._loki_has_pods = settings, KubernetesApi(settings), loki_has_pods
+
+    @classmethod
+    def from_config(cls, config: Config, ruleset: Ruleset) -> Self:
+        loki_has_pods = bool(config.loki and any(stream.pod_label for stream in config.loki.streams))
+        return cls(config.kueue or KueueSettings(), loki_has_pods=loki_has_pods)
 
     def collect(self, request: Request) -> Iterator[Observation | Coverage]:
         remarks: defaultdict[_Remark, list[Pod]] = defaultdict(list)

@@ -2,18 +2,20 @@
 
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
+from gpu_attribution.blueprint.collectors.clusters import sources_with_exclusions
 from gpu_attribution.blueprint.collectors.local.reader import LARGE_LOG_END_SUFFIX
 from gpu_attribution.blueprint.core.backend import RetrySettings
-from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Collector, Question, Request
-from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
+from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Collector, Question, Request, traits_of
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import Rereadable, Spool
+from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.model.diagnosis import CoverageStatus
 from gpu_attribution.engine.model.inputs import WINDOW_GRACE_SECONDS
@@ -34,6 +36,11 @@ class Collected:
     @property
     def observations(self) -> list[Observation]:
         return [piece.header.with_stream(piece.content.again()) for piece in self.items]
+
+
+def serving(collectors: Collectors, scheduler: str | None) -> Collectors:
+    """The collectors that have something to read for a scheduler's jobs."""
+    return {name: entry for name, entry in collectors.items() if traits_of(entry[0]).serves(scheduler)}
 
 
 def collect(collectors: Collectors, attempt: Attempt, timezone: str) -> Collected:
@@ -83,6 +90,19 @@ def collect_second_look(
         [*found.items, *(piece for piece in first.items if piece.header.source not in replaced)],
         [*coverage, *(note for note in notes if note not in coverage)],
     )
+
+
+def filter_stored(
+    collectors: Collectors, stored: Sequence[StoredEvidence], fresh: EvidenceSet, attempt: Attempt
+) -> list[StoredEvidence]:
+    """Returns the stored evidence that may still be used beside what has just been collected."""
+    # Evidence that was stored before its source was known to hold two clusters may be the other cluster's.
+    mixed = sources_with_exclusions(fresh.coverage)
+    usable = [each for each in stored if not each.header.source.startswith(mixed)]
+    for collector, _ in collectors.values():
+        if hasattr(collector, "filter_stored"):
+            usable = collector.filter_stored(usable, fresh, attempt)
+    return usable
 
 
 @dataclass(frozen=True)
@@ -166,6 +186,7 @@ class CircuitBreaker:
 
     def __init__(self, collector: Collector) -> None:
         self._collector = collector
+        self.traits = traits_of(collector)
         self._failures = 0
         self._error = ""
         self._rests_until = 0.0
@@ -199,6 +220,6 @@ class CircuitBreaker:
 def with_breakers(collectors: Collectors) -> Collectors:
     """But not for job logs: one user's dead mount, or one node's kubelet, says nothing of the next job's."""
     return {
-        name: (collector if name in ("job_files", "pod_logs") else CircuitBreaker(collector), patience)
+        name: (collector if traits_of(collector).reads_only_job_logs else CircuitBreaker(collector), patience)
         for name, (collector, patience) in collectors.items()
     }

@@ -5,8 +5,11 @@ import logging
 import os
 import re
 import tomllib
+from collections.abc import Mapping
 from datetime import timedelta
+from importlib.metadata import entry_points
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Annotated, Any
 
 import platformdirs
@@ -138,3 +141,21 @@ def _warn_of_misspelt_variables() -> None:
         meant = [f"{key}_{name[len(key) :]}" for key in known if name.startswith(f"{key}_")]
         if table not in known and (meant := meant or difflib.get_close_matches(table, known, 1, 0.8)):
             log.warning("ATTRIBUTION_%s is not a setting; did you mean ATTRIBUTION_%s?", name, meant[0])
+
+
+def find_plugin(table: str, name: str) -> str:
+    """Returns the "module:Class" that an installed package offers for [TABLE.NAME], by its entry point."""
+    group = f"gpu_attribution.{table}"
+    offered = entry_points(group=group)
+    if name not in offered.names:
+        others = f", but {', '.join(sorted(offered.names))}" if offered.names else ""
+        raise ConfigError(f"{table}.{name}: no installed package has that entry point in {group}{others}")
+    return f"{offered[name].module}:{offered[name].attr}"
+
+
+def build_connector(table: str, path: str, arguments: Mapping[str, Any]) -> Any:
+    """Imports the class at "module:Class", and calls it with the keys of its table."""
+    try:
+        return resolve_name(path)(**arguments)
+    except Exception as error:  # a site's code may raise anything
+        raise ConfigError(f"{table}: {type(error).__name__}: {error}") from error

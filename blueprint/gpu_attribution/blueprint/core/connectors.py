@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from gpu_attribution.engine import Coverage, Observation, Workload
 
@@ -146,6 +146,30 @@ class Scheduler(Protocol):
 class Collector(Protocol):
     def collect(self, request: Request) -> Iterable[Observation | Coverage]:
         """The evidence, and a Coverage for whatever is missing. What is yielded before an exception is kept."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CollectorTraits:
+    """What the service needs to know about a collector, which may give it as the attribute `traits`."""
+
+    # The kinds of evidence that the collector may give.
+    reads: tuple[Literal["job_logs", "node_logs", "metrics"], ...] = ("job_logs", "node_logs")
+    # Tells from a scheduler's name whether the collector has anything to read for that scheduler's jobs.
+    serves: Callable[[str | None], bool] = lambda _: True
+    # `attribution check` tries a collector that has no `check()` on recent jobs. It calls the evidence by `label`,
+    # and advises `fixes` (keyed by a part of an error's text), or `missing_nodes_fix` if some node gave nothing.
+    label: str = "evidence"
+    fixes: Mapping[str, str] = field(default_factory=dict)
+    missing_nodes_fix: str | None = None
+
+    @property
+    def reads_only_job_logs(self) -> bool:
+        return self.reads == ("job_logs",)
+
+
+def traits_of(collector: Collector) -> CollectorTraits:
+    traits = getattr(collector, "traits", None)
+    return traits if isinstance(traits, CollectorTraits) else CollectorTraits()
 
 
 class Output(Protocol):

@@ -5,19 +5,26 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING
 
-from gpu_attribution.blueprint.collectors.clusters import sources_with_exclusions
 from gpu_attribution.blueprint.collectors.local.reader import DENIED
 from gpu_attribution.blueprint.collectors.local.shared_logs import mark_shared_logs
-from gpu_attribution.blueprint.collectors.runner import Collected, Collectors, collect, collect_second_look
+from gpu_attribution.blueprint.collectors.registry import build_collectors
+from gpu_attribution.blueprint.collectors.runner import (
+    Collected,
+    Collectors,
+    collect,
+    collect_second_look,
+    filter_stored,
+    serving,
+)
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, BackendError
 from gpu_attribution.blueprint.core.errors import StoreError, UnknownJob
 from gpu_attribution.blueprint.core.path_templates import escape_template
 from gpu_attribution.blueprint.core.settings.backends import KUEUE
-from gpu_attribution.blueprint.diagnosis import second_look, wiring
+from gpu_attribution.blueprint.diagnosis import second_look
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC, Lookup
 from gpu_attribution.blueprint.evidence import stored_evidence, supplies
@@ -27,6 +34,7 @@ from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence
 from gpu_attribution.blueprint.evidence.supplies import Supply
 from gpu_attribution.blueprint.fleet.topology.evidence import topology_evidence
+from gpu_attribution.blueprint.schedulers.routing import Schedulers
 from gpu_attribution.engine import Coverage, Diagnosis, Timeline
 from gpu_attribution.engine.conclude.coverage import late_nodes
 from gpu_attribution.engine.text.clock import fixed_zone, offset_at, parse_zone
@@ -35,7 +43,6 @@ from gpu_attribution.rules.loading.catalog import load_ruleset
 from gpu_attribution.rules.parsers.job_states import terminal_state
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.core.settings.loki import LokiSettings
     from gpu_attribution.blueprint.diagnosis.remote import RemoteEngine
     from gpu_attribution.blueprint.fleet.suspects.history_lookup import Recall
     from gpu_attribution.blueprint.store.database import Database
@@ -64,8 +71,8 @@ class Pipeline:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.ruleset = load_ruleset(config.rules)
-        self.scheduler = wiring.scheduler_of(config)
-        self.collectors: Collectors = wiring.collectors_of(config, self.ruleset)
+        self.scheduler = Schedulers(config)
+        self.collectors: Collectors = build_collectors(config, self.ruleset)
         self._zone = config.zone()
         self._recall: Recall | None = None
         self._database: Database | None = None
@@ -110,20 +117,14 @@ class Pipeline:
         # Slurm may have forgotten a path that an earlier diagnosis knew.
         known = [escape_template(each.header.source) for each in kept if each.header.collector == "job_files"]
         widened = replace(attempt, logs=tuple(dict.fromkeys((*attempt.logs, *known))))
-        offered, scheduler = collectors or self.collectors, attempt.workload.scheduler
-        serving = {name: each for name, each in offered.items() if wiring.serves(name, scheduler, self.config)}
-        collected = collect(serving, widened, self._zone)
+        collected = collect(serving(collectors or self.collectors, attempt.workload.scheduler), widened, self._zone)
         racks = topology_evidence(self.config, attempt, lambda: self._suspects(attempt))
         # Files last, as only their size is in the hands of the job's owner alone.
         pieces = sorted(collected.items, key=lambda piece: piece.header.collector == "job_files")
         pieces = self._with_shared_marked(pieces, attempt)
         outcome = self._run(attempt, self._dossier(attempt, [*self._timed(pieces), *racks], collected.coverage))
         outcome = self._with_second_look(self._with_other_users_jobs(outcome))
-        # What was kept of a source before it was known to hold two clusters may be the other's.
-        mixed = sources_with_exclusions(outcome.evidence.coverage)
-        kept = [each for each in kept if not each.header.source.startswith(mixed)]
-        if self.config.loki:
-            kept = self._still_selected(kept, outcome, self.config.loki)
+        kept = filter_stored(self.collectors, kept, outcome.dossier, attempt)
         if fuller := stored_evidence.restore(outcome.evidence, outcome.diagnosis, kept):
             outcome = self._run(attempt, fuller)
         outcome = self._with_supply(self._with_history(outcome), supply)
@@ -144,16 +145,6 @@ class Pipeline:
 
     def _timed_anew(self, pieces: Sequence[EvidenceItem]) -> list[EvidenceItem]:
         return [piece if piece.deadline is None else self._timed([piece])[0] for piece in pieces]
-
-    def _still_selected(
-        self, kept: Sequence[StoredEvidence], outcome: Outcome, loki: "LokiSettings"
-    ) -> list[StoredEvidence]:
-        from gpu_attribution.blueprint.collectors.loki.stored_lines import is_excluded
-
-        streams = {each.name for each in loki.streams}
-        return stored_evidence.still_selected(
-            kept, outcome.evidence, streams, partial(is_excluded, loki, outcome.attempt)
-        )
 
     def _with_shared_marked(
         self, pieces: Sequence[EvidenceItem], attempt: Attempt, *, by_anyone: bool = False

@@ -1,7 +1,7 @@
 """The evidence that is stored with a diagnosis, and how it stands in for a log that was emptied or rotated away."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpu_attribution.blueprint.core.compression import zstd
@@ -91,33 +91,6 @@ def restore(dossier: EvidenceSet, diagnosis: Diagnosis, kept: Sequence[StoredEvi
         fresh[source], restored = EvidenceItem(header, InMemory(keepsake.content)), True
     coverage = (*dossier.coverage, Coverage(collector=STORE, status="ok"))
     return replace(dossier, items=list(fresh.values()), coverage=coverage) if restored else None
-
-
-def still_selected(
-    kept: Sequence[StoredEvidence], dossier: EvidenceSet, streams: set[str], is_excluded: Callable[[str, str], bool]
-) -> list[StoredEvidence]:
-    """Without the lines of Loki that the configuration has since excluded, such as another cluster's.
-
-    Loki drops lines by age alone. So while it still has the job's time, only a stream that now gives nothing may have
-    lost any. For those, `is_excluded` asks Loki about a node and a line of it.
-    """
-
-    def stream_of(source: str) -> str | None:
-        return source.split("/")[1] if source.startswith("loki/") else None
-
-    failed = any(each.collector == "loki" and each.error and each.status != "empty" for each in dossier.coverage)
-    sources = (piece.header.source for piece in dossier.items)
-    held = {stream_of(source) for source in sources if not source.endswith("+further")} - {None}
-
-    def may_be_lost(keepsake: StoredEvidence) -> bool:
-        stream, node = stream_of(keepsake.header.source), keepsake.header.node
-        if failed or stream is None:
-            return True
-        if held and stream not in streams - held:
-            return False
-        return not (node and keepsake.quotes and is_excluded(node, keepsake.quotes[0]))
-
-    return list(filter(may_be_lost, kept))
 
 
 def _still_holds(piece: EvidenceItem, keepsake: StoredEvidence) -> bool:

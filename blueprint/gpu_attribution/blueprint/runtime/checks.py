@@ -11,13 +11,13 @@ from itertools import islice
 
 from gpu_attribution.blueprint.collectors.runner import Collected, collect
 from gpu_attribution.blueprint.core.backend import Check
-from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Scheduler
+from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Scheduler, traits_of
 from gpu_attribution.blueprint.core.errors import ConfigError, StoreError
 from gpu_attribution.blueprint.core.settings.backends import KUEUE
-from gpu_attribution.blueprint.diagnosis import wiring
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.features.alerts.commands import check_alerts
 from gpu_attribution.blueprint.fleet.racks.status import check_racks
+from gpu_attribution.blueprint.outputs.registry import build_outputs
 from gpu_attribution.blueprint.runtime.clock_checks import check_clocks
 from gpu_attribution.blueprint.schedulers.kueue.checks import check_kueue
 from gpu_attribution.blueprint.schedulers.routing import cursor_name
@@ -53,7 +53,7 @@ def run_checks(pipeline: Pipeline) -> Iterator[Check]:
         yield from _scheduler(pipeline, scheduler, of_all)
     for name, (collector, _) in pipeline.collectors.items():
         own = getattr(collector, "check", None)
-        recent = [each for each in of_all if wiring.serves(name, each.workload.scheduler, config)]
+        recent = [each for each in of_all if traits_of(collector).serves(each.workload.scheduler)]
         yield from _guarded(name, lambda: own(recent) if own else _tried(pipeline, name, recent))  # noqa: B023
         yield from _clocks(pipeline, name, recent)
     if not (config.files.node_logs or config.loki or config.collectors):
@@ -183,6 +183,6 @@ def _tried(pipeline: Pipeline, name: str, recent: Sequence[Attempt]) -> Iterator
 
 
 def _outputs(pipeline: Pipeline) -> Iterator[Check]:
-    for name, output in wiring.outputs_of(pipeline.config).items():
+    for name, output in build_outputs(pipeline.config).items():
         own = getattr(output, "check", None)
         yield from own() if own else [Check(f"output {name}", "ok", "loaded; nothing was sent to it")]

@@ -9,12 +9,13 @@ from gpu_attribution.blueprint.collectors.runner import Collectors
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.records import Record, key_of
-from gpu_attribution.blueprint.diagnosis import replay, wiring
+from gpu_attribution.blueprint.diagnosis import replay
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import NOT_READ, Outcome, Pipeline
 from gpu_attribution.blueprint.evidence import supplies
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.features.alerts.dispatcher import AlertDispatcher
+from gpu_attribution.blueprint.outputs.registry import build_outputs
 from gpu_attribution.blueprint.store import outbox
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses, replace_supply
@@ -36,7 +37,7 @@ class Service:
         self.pipeline, self.config, self.database = pipeline, pipeline.config, database
         pipeline.use_store(database)
         self.diagnoses = Diagnoses(database)
-        self.outputs = wiring.outputs_of(self.config)
+        self.outputs = build_outputs(self.config)
         self.alerts = AlertDispatcher(pipeline, database)
 
     @classmethod

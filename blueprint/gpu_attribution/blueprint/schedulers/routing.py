@@ -1,4 +1,4 @@
-"""Which scheduler an id goes to, and which are swept."""
+"""Builds the configured schedulers, and decides which one a job id goes to and which ones are swept."""
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -6,11 +6,12 @@ from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.config import Config, build_connector, find_plugin
 from gpu_attribution.blueprint.core.connectors import Attempt, Scheduler
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.core.settings.backends import KUEUE, KueueSettings
 from gpu_attribution.blueprint.schedulers.kueue.api import NO_CREDENTIALS
+from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.text.wording import shorten
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def swept_schedulers(config: Config) -> tuple[str, ...]:
-    """Kueue comes first, since its evidence does not wait."""
+    """The names of the schedulers to sweep. Kueue comes first, because Kubernetes soon deletes its evidence."""
     stated = config.model_fields_set & {"scheduler", "slurm"}
     if config.scheduler == KUEUE:
         return (KUEUE, "slurm") if "slurm" in stated else (KUEUE,)
@@ -28,17 +29,34 @@ def swept_schedulers(config: Config) -> tuple[str, ...]:
     return (KUEUE,) if config.kueue or KueueSettings().has_credentials() else (config.scheduler,)
 
 
-def may_use_kueue(config: Config) -> bool:
-    """A site's own scheduler may have ids with a slash, and keeps them unless Kueue is asked for."""
-    return bool(config.kueue) or config.scheduler in ("slurm", KUEUE)
+def kueue_settings(config: Config) -> KueueSettings | None:
+    """None if Kueue is never asked. A site's own scheduler keeps the ids with a slash, unless [kueue] is set."""
+    if config.scheduler in ("slurm", KUEUE):
+        return config.kueue or KueueSettings()
+    return config.kueue
+
+
+def cursor_name(config: Config, scheduler: str) -> str:
+    """Names a sweep's cursor. The name lists the clusters, so that a newly added one gets a first sweep."""
+    if scheduler == KUEUE:
+        kueue = config.kueue or KueueSettings()
+        return " ".join((KUEUE, kueue.cluster or kueue.context or "", *sorted(kueue.namespaces))).strip()
+    return " ".join((scheduler, *sorted(config.slurm.clusters)))
 
 
 class Schedulers:
-    """`other` is Slurm or the site's own; None where there is only Kueue."""
+    """Kueue and at most one other scheduler (Slurm or a plug-in), behind the `Scheduler` protocol."""
 
-    def __init__(self, config: Config, other: Scheduler | None) -> None:
-        self._config, self._other = config, other
+    def __init__(self, config: Config) -> None:
+        self._config = config
         self.swept = swept_schedulers(config)
+        self._other: Scheduler | None = None
+        name = config.scheduler
+        if name == "slurm" or "slurm" in self.swept:
+            self._other = Slurm(config.slurm)
+        elif name != KUEUE:
+            path = find_plugin("schedulers", name)
+            self._other = build_connector(f"schedulers.{name}", path, config.schedulers.get(name, {}))
 
     @cached_property
     def kueue(self) -> "Kueue":
@@ -50,7 +68,8 @@ class Schedulers:
         return self.kueue if name == KUEUE or self._other is None else self._other
 
     def name_for(self, job_id: str) -> str:
-        if self._other is None or ("/" in job_id and may_use_kueue(self._config)):
+        """The name of the scheduler that a job id goes to."""
+        if self._other is None or ("/" in job_id and kueue_settings(self._config)):
             return KUEUE
         return "slurm" if self._config.scheduler == KUEUE else self._config.scheduler
 
@@ -63,11 +82,3 @@ class Schedulers:
     def ended(self, since: datetime, until: datetime, wanted: Callable[[Workload], bool]) -> Iterator[Attempt]:
         for name in self.swept:
             yield from self[name].ended(since, until, wanted)
-
-
-def cursor_name(config: Config, scheduler: str) -> str:
-    """A cluster that is added to the list starts a new cursor, and so gets its own first sweep."""
-    if scheduler == KUEUE:
-        kueue = config.kueue or KueueSettings()
-        return " ".join((KUEUE, kueue.cluster or kueue.context or "", *sorted(kueue.namespaces))).strip()
-    return " ".join((scheduler, *sorted(config.slurm.clusters)))

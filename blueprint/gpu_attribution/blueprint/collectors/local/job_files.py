@@ -9,15 +9,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 from gpu_attribution.blueprint.collectors.local.attempt_part import LogPart, own_part
 from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog
-from gpu_attribution.blueprint.collectors.local.reader import FileReader, _may_be_there, _unmounted
+from gpu_attribution.blueprint.collectors.local.reader import FILE_FIXES, FileReader, _may_be_there, _unmounted
 from gpu_attribution.blueprint.core import path_templates
-from gpu_attribution.blueprint.core.connectors import Attempt, Request
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.connectors import Attempt, CollectorTraits, Request
 from gpu_attribution.blueprint.core.file_access import FileAccess
 from gpu_attribution.blueprint.core.path_templates import PathMatch, escape_template
-from gpu_attribution.blueprint.core.settings.backends import FileSettings
+from gpu_attribution.blueprint.core.settings.backends import KUEUE, FileSettings
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.text.wording import listed
@@ -28,6 +30,20 @@ from gpu_attribution.rules.parsers import last_write
 class JobFiles:
     settings: FileSettings
     ruleset: Ruleset
+
+    @classmethod
+    def from_config(cls, config: Config, ruleset: Ruleset) -> Self:
+        return cls(config.files, ruleset)
+
+    @property
+    def traits(self) -> CollectorTraits:
+        return CollectorTraits(
+            reads=("job_logs",),
+            # Kubernetes names no log files, so only a configured template can find one.
+            serves=lambda scheduler: scheduler != KUEUE or bool(self.settings.job_logs),
+            label="logs",
+            fixes=FILE_FIXES | {"no log at": "If the logs are kept elsewhere, add templates to files.job_logs."},
+        )
 
     def collect(self, request: Request) -> Iterator[Observation | Coverage]:
         attempt = request.attempt

@@ -7,15 +7,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import inf
 from pathlib import Path, PurePosixPath
+from typing import Self
 
 from gpu_attribution.blueprint.collectors.clusters import Domains
 from gpu_attribution.blueprint.collectors.local.attempt_part import LogPart
 from gpu_attribution.blueprint.collectors.local.central_log import CentralLog
 from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog
-from gpu_attribution.blueprint.collectors.local.reader import FileReader, _unmounted
+from gpu_attribution.blueprint.collectors.local.reader import FILE_FIXES, FileReader, _unmounted
 from gpu_attribution.blueprint.collectors.local.second_look import FaultSearch, SecondLook, days_around, usual_span
 from gpu_attribution.blueprint.core import path_templates
-from gpu_attribution.blueprint.core.connectors import Question, Request
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.connectors import CollectorTraits, Question, Request
 from gpu_attribution.blueprint.core.file_access import FileAccess
 from gpu_attribution.blueprint.core.path_templates import PathMatch
 from gpu_attribution.blueprint.core.settings.backends import FileSettings
@@ -31,6 +33,17 @@ class NodeFiles:
     settings: FileSettings
     ruleset: Ruleset
     domains: Domains = None
+
+    traits = CollectorTraits(
+        reads=("node_logs",),
+        label="node logs",
+        fixes=FILE_FIXES,
+        missing_nodes_fix="See that files.node_logs fits where these nodes' logs are.",
+    )
+
+    @classmethod
+    def from_config(cls, config: Config, ruleset: Ruleset) -> Self:
+        return cls(config.files, ruleset, config.node_domains)
 
     def collect(self, request: Request) -> Iterator[Observation | Coverage]:
         # By node, or None for a log of all nodes: when the logs that were too old to read were last written.

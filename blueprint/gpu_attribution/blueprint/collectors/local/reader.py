@@ -26,6 +26,10 @@ from gpu_attribution.engine.text.clock import Clock, parse_zone
 from gpu_attribution.engine.text.prefix import Prefixes
 
 DENIED = "permission denied"
+FILE_FIXES = {
+    "refused": "If those files are safe for any job's owner to see, add their folder to files.roots.",
+    "is it mounted": "Mount the file systems that hold the logs on this host.",
+}
 # Follows the path in the name of the second of the two parts in which such a log is read.
 LARGE_LOG_END_SUFFIX = " (end)"
 

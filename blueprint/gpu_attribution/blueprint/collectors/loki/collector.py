@@ -8,7 +8,7 @@ from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from gpu_attribution.blueprint.collectors import clusters
 from gpu_attribution.blueprint.collectors.loki.checks import check_streams
@@ -19,11 +19,15 @@ from gpu_attribution.blueprint.collectors.loki.origins import EntryOrigins, sort
 from gpu_attribution.blueprint.collectors.loki.paging import FIRST_SLICE, PagedReader, TimeSpan
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.second_look import earlier_lines, later_lines
+from gpu_attribution.blueprint.collectors.loki.stored_lines import drop_excluded
 from gpu_attribution.blueprint.collectors.loki.times import SECOND, nanoseconds, rfc3339
 from gpu_attribution.blueprint.core.backend import Check
+from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, Question, Request
 from gpu_attribution.blueprint.core.settings.loki import LokiSettings, LokiStream
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.spool import Spool
+from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.text.clock import Clock, parse_zone
@@ -49,6 +53,11 @@ class LokiCollector:
         """Without a ruleset, it neither looks for faults from before a job nor measures clocks."""
         self._settings, self._ruleset, self._domains = settings, ruleset, domains
         self._client = LokiClient(settings)
+
+    @classmethod
+    def from_config(cls, config: Config, ruleset: Ruleset) -> Self:
+        assert config.loki
+        return cls(config.loki, ruleset, config.node_domains)
 
     def collect(self, request: Request) -> Iterator[Observation | Coverage]:
         has_missing_pods = any(pod.missing for pod in request.attempt.pods)
@@ -101,6 +110,11 @@ class LokiCollector:
 
     def check(self, recent: Sequence[Attempt]) -> Iterable[Check]:
         return check_streams(self._settings, self._client, recent, self._domains)
+
+    def filter_stored(
+        self, stored: Sequence[StoredEvidence], fresh: EvidenceSet, attempt: Attempt
+    ) -> list[StoredEvidence]:
+        return drop_excluded(self._settings, stored, fresh, attempt)
 
     def clock_offsets(self, request: Request) -> Iterator[tuple[str, float]]:
         if self._ruleset:

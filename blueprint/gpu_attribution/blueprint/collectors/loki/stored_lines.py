@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from gpu_attribution.blueprint.collectors.loki.client import LokiClient, standalone_request
@@ -10,6 +11,8 @@ from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, nanoseconds
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.settings.loki import LokiSettings, LokiStream
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
+from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence
 from gpu_attribution.rules.parsers.prefixes import split_system_prefix
 
 _WORDS_COMPARED = 12
@@ -17,7 +20,36 @@ _WORDS_COMPARED = 12
 _MARGIN = HOUR // 2
 
 
-def is_excluded(settings: LokiSettings, attempt: Attempt, node: str, quote: str) -> bool:
+def drop_excluded(
+    settings: LokiSettings, stored: Sequence[StoredEvidence], fresh: EvidenceSet, attempt: Attempt
+) -> list[StoredEvidence]:
+    """Returns the stored evidence without the lines of Loki that the configuration has since excluded.
+
+    Loki drops lines by age alone. So while it still has the job's time, only a stream that now gives nothing may have
+    lost lines. A stored line that no stream gives, but that Loki still holds, has been excluded.
+    """
+    if any(each.collector == "loki" and each.error and each.status != "empty" for each in fresh.coverage):
+        return list(stored)
+    sources = (item.header.source for item in fresh.pieces)
+    answering = {_stream_name(source) for source in sources if not source.endswith("+further")} - {None}
+    silent = {stream.name for stream in settings.streams} - answering
+
+    def may_be_lost(evidence: StoredEvidence) -> bool:
+        stream, node = _stream_name(evidence.header.source), evidence.header.node
+        if stream is None:
+            return True
+        if answering and stream not in silent:
+            return False
+        return not (node and evidence.quotes and _is_still_in_loki(settings, attempt, node, evidence.quotes[0]))
+
+    return list(filter(may_be_lost, stored))
+
+
+def _stream_name(source: str) -> str | None:
+    return source.split("/")[1] if source.startswith("loki/") else None
+
+
+def _is_still_in_loki(settings: LokiSettings, attempt: Attempt, node: str, quote: str) -> bool:
     """Whether Loki still holds a node's line from the job's time. Ask only about one that no stream gave."""
     workload = attempt.workload
     # Only words are compared, because Loki may hold the line as JSON, with its punctuation escaped.

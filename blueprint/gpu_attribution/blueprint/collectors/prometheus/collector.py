@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from typing import Self
 from urllib.parse import quote
 
 from gpu_attribution.blueprint.collectors.clusters import Domains, Exclusion, SourceOrigin, exclusion_coverage
@@ -21,9 +22,11 @@ from gpu_attribution.blueprint.collectors.prometheus.search import (
     search_for,
 )
 from gpu_attribution.blueprint.core.backend import Check
-from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, BackendError, Request
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, BackendError, CollectorTraits, Request
 from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
 from gpu_attribution.engine import Coverage, Observation
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.diagnosis import CoverageStatus
 from gpu_attribution.engine.model.series import MetricSample, Series
 from gpu_attribution.engine.text.wording import duration
@@ -122,9 +125,16 @@ class MetricCollection:
 class PrometheusCollector:
     """Keeps nothing from one job to the next. Raises InputError if the site's queries cannot be read."""
 
+    traits = CollectorTraits(reads=("metrics",))
+
     def __init__(self, settings: PrometheusSettings, domains: Domains = None) -> None:
-        self._domains = domains
-        self._settings, self._queries = settings, load_queries(settings.queries)
+        self._settings, self._domains = settings, domains
+        self._queries = load_queries(settings.queries)
+
+    @classmethod
+    def from_config(cls, config: Config, ruleset: Ruleset) -> Self:
+        assert config.prometheus
+        return cls(config.prometheus, config.node_domains)
 
     def collect(self, request: Request) -> Iterator[Observation | Coverage]:
         nodes = request.workload.nodes

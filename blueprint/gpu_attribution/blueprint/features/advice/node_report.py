@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Literal
 
-from gpu_attribution.blueprint.collectors.pod_logs import POD_LOGS
 from gpu_attribution.blueprint.collectors.runner import collect, collect_second_look
-from gpu_attribution.blueprint.core.connectors import Attempt, Question
+from gpu_attribution.blueprint.core.connectors import Attempt, Question, traits_of
 from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
@@ -142,7 +141,7 @@ def diagnose_node(
 
 def _from_its_evidence(pipeline: Pipeline, window: Workload, cleared: Sequence[Record]) -> Diagnosis:
     config, ruleset = pipeline.config, pipeline.ruleset
-    of_nodes = {name: each for name, each in pipeline.collectors.items() if name not in ("job_files", POD_LOGS)}
+    of_nodes = {name: each for name, each in pipeline.collectors.items() if not traits_of(each[0]).reads_only_job_logs}
     collected = collect(of_nodes, Attempt(workload=window), config.zone())
     collected = collect_second_look(of_nodes, Attempt(workload=window), config.zone(), Question(), collected)
     described = {name: value for name, value in vars(window).items() if name in JobFile.model_fields}

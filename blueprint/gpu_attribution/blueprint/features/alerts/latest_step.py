@@ -5,19 +5,20 @@ import io
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from heapq import nlargest
 from itertools import chain, islice
 
+from gpu_attribution.blueprint.collectors.local.job_files import JobFiles
 from gpu_attribution.blueprint.collectors.local.reader import MAX_FILES
-from gpu_attribution.blueprint.collectors.runner import collect, with_breakers
+from gpu_attribution.blueprint.collectors.registry import build_collectors
+from gpu_attribution.blueprint.collectors.runner import collect, serving, with_breakers
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.config import Config
-from gpu_attribution.blueprint.core.connectors import Attempt, Request
+from gpu_attribution.blueprint.core.connectors import Attempt, Request, traits_of
 from gpu_attribution.blueprint.core.file_access import FileAccess
-from gpu_attribution.blueprint.core.settings.backends import FileSettings, KueueSettings
-from gpu_attribution.blueprint.diagnosis import wiring
+from gpu_attribution.blueprint.core.settings.backends import KueueSettings
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
@@ -27,14 +28,10 @@ from gpu_attribution.engine.correlate.ruleset import Ruleset
 _MOST_LOGS = 16
 _TAIL_BYTES = 256 * 2**10
 _LINES_OF_PODS, _LINES_FROM_LOKI = 2000, 20_000
-_WITHOUT_STEPS = ("node_files", "prometheus")
 
 
-@dataclass(frozen=True)
-class LogTails:
+class LogTails(JobFiles):
     """The ends of the job's logs that were written last."""
-
-    settings: FileSettings
 
     def collect(self, request: Request) -> Iterator[Observation]:
         attempt, values = request.attempt, path_templates.placeholder_values(request.attempt)
@@ -59,9 +56,11 @@ class LatestStepReader:
             "loki": config.loki and config.loki.model_copy(update={"max_lines": _LINES_FROM_LOKI}),
             "kueue": (config.kueue or KueueSettings()).model_copy(update={"max_lines": _LINES_OF_PODS}),
         }
-        offered = wiring.collectors_of(config.model_copy(update=brief), ruleset)
-        self._collectors = {name: each for name, each in with_breakers(offered).items() if name not in _WITHOUT_STEPS}
-        self._collectors["job_files"] = LogTails(config.files), config.files
+        offered = build_collectors(config.model_copy(update=brief), ruleset)
+        self._collectors = {
+            name: each for name, each in with_breakers(offered).items() if "job_logs" in traits_of(each[0]).reads
+        }
+        self._collectors["job_files"] = LogTails(config.files, ruleset), config.files
 
     def latest_step(self, attempt: Attempt, since: int) -> str | None:
         """Something that changes when the job advances; None if no step is in sight."""
@@ -70,10 +69,8 @@ class LatestStepReader:
         # The rank that prints the steps is nearly always the first or the last.
         pods = sorted(attempt.pods, key=lambda pod: pod.rank or 0)
         pods[_MOST_LOGS // 2 : max(_MOST_LOGS // 2, len(pods) - _MOST_LOGS // 2)] = []
-        serving = {
-            name: each for name, each in self._collectors.items() if wiring.serves(name, job.scheduler, self._config)
-        }
-        pieces = collect(serving, replace(attempt, workload=lately, pods=tuple(pods)), zone).items
+        collectors = serving(self._collectors, job.scheduler)
+        pieces = collect(collectors, replace(attempt, workload=lately, pods=tuple(pods)), zone).items
         if not pieces:
             return None
         deadline = time.monotonic() + self._config.scan_timeout.total_seconds()

@@ -13,12 +13,13 @@ from typing import Literal, NamedTuple
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.corrections import Correction, Verdict
 from gpu_attribution.blueprint.core.records import Filters, Record
-from gpu_attribution.blueprint.diagnosis import replay, wiring
+from gpu_attribution.blueprint.diagnosis import replay
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence
 from gpu_attribution.blueprint.features.corrections.evidence import PastEvidence
+from gpu_attribution.blueprint.outputs.registry import build_outputs
 from gpu_attribution.blueprint.store import outbox
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
@@ -86,7 +87,7 @@ class Rediagnosis:
         self, since: datetime | None, *, dry_run: bool, on_flip: Callable[[VerdictChange], None] = lambda _: None
     ) -> RediagnosisReport:
         found = RediagnosisReport(ruleset=self._rules.digest, dry_run=dry_run)
-        outputs = {} if dry_run else wiring.outputs_of(self._config)
+        outputs = {} if dry_run else build_outputs(self._config)
         for record in self._records(since):
             said = record.engine_diagnosis
             judged = None if said.ruleset == self._rules.digest else self._judge(said)
