@@ -7,9 +7,17 @@ from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    SecretStr,
+)
 
 from gpu_attribution.blueprint.core.connectors import BackendError
+from gpu_attribution.engine.errors import InputError
+from gpu_attribution.engine.text.clock import parse_zone
 
 
 @dataclass(frozen=True)
@@ -82,3 +90,14 @@ class HttpBackend(RetrySettings):
         if not self.verify:
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         return context
+
+
+def _known_zone(name: str) -> str:
+    try:
+        parse_zone(name or "UTC")
+    except InputError as error:
+        raise ValueError(str(error)) from error
+    return name
+
+
+ZoneName = Annotated[str, AfterValidator(_known_zone)]

@@ -16,6 +16,7 @@ import platformdirs
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
+from gpu_attribution.blueprint.core.backend import ZoneName
 from gpu_attribution.blueprint.core.durations import Duration
 from gpu_attribution.blueprint.core.errors import ConfigError, first_problem
 from gpu_attribution.blueprint.core.settings.alerts import AlertSettings
@@ -39,7 +40,6 @@ from gpu_attribution.blueprint.core.settings.service import (
     WorkerSettings,
     as_list,
 )
-from gpu_attribution.blueprint.evidence.job_file import ZoneName
 from gpu_attribution.engine.text.reading import decode
 
 log = logging.getLogger(__name__)

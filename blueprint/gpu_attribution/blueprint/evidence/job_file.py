@@ -6,7 +6,6 @@ from datetime import date, datetime
 from typing import Annotated, Any, Self
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -17,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from gpu_attribution.blueprint.core.backend import ZoneName
 from gpu_attribution.blueprint.core.errors import first_problem
 from gpu_attribution.blueprint.core.written_dates import AmbiguousDate, find_date_order, may_start_with_year, parse_date
 from gpu_attribution.blueprint.evidence.description import (
@@ -28,18 +28,9 @@ from gpu_attribution.blueprint.evidence.description import (
     plausible,
 )
 from gpu_attribution.engine.errors import InputError
-from gpu_attribution.engine.text.clock import parse_zone
 
 _CODE_AND_SIGNAL = r"^([0-9]{1,3}):([0-9]{1,3})$"
 _EXIT_CODE = {"anyOf": [{"type": "integer"}, {"type": "string", "pattern": _CODE_AND_SIGNAL}, {"type": "null"}]}
-
-
-def _known_zone(name: str) -> str:
-    try:
-        parse_zone(name or "UTC")
-    except InputError as error:
-        raise ValueError(str(error)) from error
-    return name
 
 
 def _read(text: str) -> date | str:
@@ -55,9 +46,6 @@ def _read(text: str) -> date | str:
     except ValueError as error:
         raise ValueError("should be a valid datetime or date, such as 2026-03-04T10:00:00+01:00") from error
     return written.time if written.has_time_of_day else written.time.date()
-
-
-ZoneName = Annotated[str, AfterValidator(_known_zone)]
 
 
 class JobFile(BaseModel):

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
+from gpu_attribution.blueprint.core.backend import ZoneName
 from gpu_attribution.blueprint.core.errors import first_problem
-from gpu_attribution.blueprint.evidence.job_file import ZoneName
 from gpu_attribution.engine import Coverage, InputError, Observation
 from gpu_attribution.engine.model.inputs import Kind
 from gpu_attribution.engine.text.reading import Readable
