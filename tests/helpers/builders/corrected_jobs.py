@@ -3,8 +3,9 @@
 import time
 from datetime import UTC, datetime
 
+from gpu_attribution.blueprint.core.corrections import Signed
 from gpu_attribution.blueprint.features.corrections import recording
-from gpu_attribution.blueprint.features.corrections.recording import Signed, Statement
+from gpu_attribution.blueprint.features.corrections.recording import Statement
 from helpers.support import OFF_THE_BUS, ruleset
 
 NO_SEAT = "[rank{}]: vault-agent: fatal: no licence seat left on host lic{} after {} tries"

@@ -8,11 +8,11 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from gpu_attribution.api.context import Here, Who, may_read, may_write
 from gpu_attribution.api.problems import documented
-from gpu_attribution.blueprint.core.corrections import Correction, Entry
+from gpu_attribution.blueprint.core.corrections import Correction, Entry, Signed
 from gpu_attribution.blueprint.core.durations import parse_duration
 from gpu_attribution.blueprint.diagnosis.lookup import Name
 from gpu_attribution.blueprint.features.corrections import recording
-from gpu_attribution.blueprint.features.corrections.recording import Signed, Statement
+from gpu_attribution.blueprint.features.corrections.recording import Statement
 from gpu_attribution.blueprint.features.corrections.unrecognised import Unrecognised, find_unrecognised
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.engine import Diagnosis

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from gpu_attribution.engine import Diagnosis, Symptom
 from gpu_attribution.engine.model.diagnosis import (
@@ -14,7 +16,7 @@ from gpu_attribution.engine.model.diagnosis import (
     SubDomain,
     TerminalState,
 )
-from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, shorten, to_ranges
+from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, printable, shorten, to_ranges
 
 CorrectionKind = Literal["confirmed", "corrected", "withdrawn"]
 # Nodes that are too many to drain are escalated, and are no less at fault for that.
@@ -180,3 +182,20 @@ def _recast(symptom: Symptom, said: Verdict, own: Verdict, author: str) -> Sympt
     if on_the_blamed or (cause_family(said.cause) == cause_family(own.cause) and cleared.isdisjoint(symptom.nodes)):
         return symptom
     return replace(symptom, role="unrelated", rule="operator", reason=f"the engine's root cause, overruled by {author}")
+
+
+_ONE_LINE = AfterValidator(lambda text: printable(" ".join(text.split())))
+Author = Annotated[str, Field(min_length=1, max_length=200), _ONE_LINE]
+Reason = Annotated[str, Field(min_length=1, max_length=2000), _ONE_LINE]
+
+
+class Signed(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, str_strip_whitespace=True)
+
+    author: Annotated[Author | None, Field(description="Needed unless the caller is known by name.")] = None
+    reason: Reason | None = None
+    ticket: Annotated[Author | None, Field(examples=["OPS-1234"])] = None
+
+    def by(self, name: str | None) -> Self:
+        """A caller who is known by name cannot sign as another."""
+        return self.model_copy(update={"author": printable(name)}) if name else self

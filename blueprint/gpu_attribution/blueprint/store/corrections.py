@@ -6,10 +6,16 @@ from typing import Any
 
 from sqlalchemy import Connection, Select, exists, insert, select
 
-from gpu_attribution.blueprint.core.corrections import Correction, CorrectionKind, Entry, OperatorVerdict, Verdict
+from gpu_attribution.blueprint.core.corrections import (
+    Correction,
+    CorrectionKind,
+    Entry,
+    OperatorVerdict,
+    Signed,
+    Verdict,
+)
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.core.records import Record, parse_correction
-from gpu_attribution.blueprint.features.corrections.recording import Signed
 from gpu_attribution.blueprint.store.attempt_rows import select_records
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses

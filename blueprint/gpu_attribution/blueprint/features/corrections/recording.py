@@ -3,14 +3,15 @@
 import difflib
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Self
+from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from gpu_attribution.blueprint.core.corrections import (
     Correction,
     CorrectionKind,
     OperatorVerdict,
+    Signed,
     Verdict,
     cause_family,
 )
@@ -33,21 +34,6 @@ from gpu_attribution.rules.advice.repairs import way_back_after, why_too_many
 from gpu_attribution.rules.parsers.job_states import terminal_state
 
 MAX_RANKS = 100_000
-_ONE_LINE = AfterValidator(lambda text: printable(" ".join(text.split())))
-Author = Annotated[str, Field(min_length=1, max_length=200), _ONE_LINE]
-Reason = Annotated[str, Field(min_length=1, max_length=2000), _ONE_LINE]
-
-
-class Signed(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, str_strip_whitespace=True)
-
-    author: Annotated[Author | None, Field(description="Needed unless the caller is known by name.")] = None
-    reason: Reason | None = None
-    ticket: Annotated[Author | None, Field(examples=["OPS-1234"])] = None
-
-    def by(self, name: str | None) -> Self:
-        """A caller who is known by name cannot sign as another."""
-        return self.model_copy(update={"author": printable(name)}) if name else self
 
 
 class Statement(Signed):
