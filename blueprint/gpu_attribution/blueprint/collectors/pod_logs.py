@@ -52,7 +52,9 @@ class PodLogs:
         serves=lambda scheduler: scheduler == KUEUE,
         label="pod logs",
         fixes={
-            "no Loki stream": "Ship pods' logs to Loki, and run `attribution sweep --watch`: a deleted pod's log is gone.",
+            "no Loki stream": (
+                "Ship pods' logs to Loki, and run `attribution sweep --watch`: a deleted pod's log is gone."
+            ),
             "pods/log": "Grant `get` on pods/log.",
         },
     )

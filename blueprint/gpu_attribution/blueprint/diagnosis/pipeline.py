@@ -124,7 +124,7 @@ class Pipeline:
         pieces = self._with_shared_marked(pieces, attempt)
         outcome = self._run(attempt, self._dossier(attempt, [*self._timed(pieces), *racks], collected.coverage))
         outcome = self._with_second_look(self._with_other_users_jobs(outcome))
-        kept = filter_stored(self.collectors, kept, outcome.dossier, attempt)
+        kept = filter_stored(self.collectors, kept, outcome.evidence, attempt)
         if fuller := stored_evidence.restore(outcome.evidence, outcome.diagnosis, kept):
             outcome = self._run(attempt, fuller)
         outcome = self._with_supply(self._with_history(outcome), supply)

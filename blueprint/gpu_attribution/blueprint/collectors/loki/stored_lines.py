@@ -30,7 +30,7 @@ def drop_excluded(
     """
     if any(each.collector == "loki" and each.error and each.status != "empty" for each in fresh.coverage):
         return list(stored)
-    sources = (item.header.source for item in fresh.pieces)
+    sources = (item.header.source for item in fresh.items)
     answering = {_stream_name(source) for source in sources if not source.endswith("+further")} - {None}
     silent = {stream.name for stream in settings.streams} - answering
 
