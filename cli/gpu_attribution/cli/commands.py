@@ -121,7 +121,7 @@ def list_rules(
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the catalog as a Markdown page.")] = False,
     rules: RuleFolders = None,
 ) -> None:
-    """List every rule, cause and signature."""
+    """List every rule, cause, tag and signature."""
     from gpu_attribution.cli.render import catalog
     from gpu_attribution.rules.loading.catalog import load_ruleset
 
@@ -131,11 +131,11 @@ def list_rules(
 @rules_app.command("show")
 def show_rule(
     name: Annotated[
-        str, typer.Argument(metavar="NAME", help="A rule, a cause, a signature, or a code such as xid-79.")
+        str, typer.Argument(metavar="NAME", help="A rule, cause, tag or signature, or a code such as xid-79.")
     ],
     rules: RuleFolders = None,
 ) -> None:
-    """Show one rule, cause, signature or Xid."""
+    """Show one rule, cause, tag, signature or Xid."""
     from gpu_attribution.cli.render import catalog
     from gpu_attribution.rules.loading.catalog import load_ruleset
 
@@ -147,20 +147,15 @@ def check_rules(
     folders: Annotated[list[Path] | None, typer.Argument(metavar="DIR", help="The same as --rules.")] = None,
     rules: RuleFolders = None,
 ) -> None:
-    """Run every signature's own examples."""
-    from gpu_attribution.engine.text.wording import plural, printable
+    """Check the tags, patterns and examples of every signature and metric."""
+    from gpu_attribution.engine.text.wording import printable
     from gpu_attribution.rules.loading.catalog import load_ruleset
-    from gpu_attribution.rules.loading.examples import check_examples
+    from gpu_attribution.rules.loading.check import check_ruleset
 
-    ruleset = load_ruleset([*(folders or []), *(rules or [])])
-    problems = list(check_examples(ruleset))
-    for problem in problems:
-        print(printable(problem))
-    examples = sum(len(each.matches + each.ignores) for each in ruleset.signatures)
-    examples += sum(len(each.matches + each.ignores) for each in ruleset.metrics)
-    counts = (len(ruleset.signatures), "signature"), (examples, "example"), (len(problems), "problem")
-    print(", ".join(plural(*count) for count in counts))
-    raise typer.Exit(int(bool(problems)))
+    report = check_ruleset(load_ruleset([*(folders or []), *(rules or [])]))
+    for line in report.lines():
+        print(printable(line))
+    raise typer.Exit(int(bool(report.problems)))
 
 
 def app_for(arguments: list[str]) -> typer.Typer:

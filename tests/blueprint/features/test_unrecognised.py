@@ -2,7 +2,7 @@ import pytest
 
 from gpu_attribution.blueprint.features.corrections.unrecognised import draft_signature, find_unrecognised, line_shape
 from gpu_attribution.rules.loading.catalog import load_ruleset
-from gpu_attribution.rules.loading.examples import check_examples
+from gpu_attribution.rules.loading.check import check_ruleset
 from helpers.builders.corrected_jobs import NO_SEAT, current, say
 from helpers.sites import NO_MODULE
 
@@ -27,7 +27,7 @@ def test_drafts_pass_the_check_once_they_have_a_cause(tmp_path):
         examples.setdefault(line_shape(line), []).append(line)
     drafts = "\n".join(draft_signature(shape, lines, None) for shape, lines in examples.items())
     (tmp_path / "site.toml").write_text(drafts.replace("FILL-IN", "storage.unavailable"))
-    assert list(check_examples(load_ruleset([tmp_path]))) == []
+    assert check_ruleset(load_ruleset([tmp_path])).problems == []
     assert draft_signature(line_shape("error0 12"), ["error0 12"], None) is None
 
 

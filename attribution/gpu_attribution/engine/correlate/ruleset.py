@@ -3,13 +3,14 @@
 A rule reads the timeline and returns rulings. A review runs once the verdict stands, and adds to the diagnosis.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import wraps
 
 from gpu_attribution.engine.correlate.rulings import Ruling
 from gpu_attribution.engine.correlate.timeline import Timeline
+from gpu_attribution.engine.model.definitions import Tag
 from gpu_attribution.engine.model.diagnosis import Action, Confidence, Diagnosis, Finding, Workload
 from gpu_attribution.engine.model.events import Event
 from gpu_attribution.engine.model.extraction_rules import ExtractionRules
@@ -89,6 +90,7 @@ class Ruleset(ExtractionRules):
     rules: tuple[Rule, ...]
     reviews: tuple[Review, ...] = ()
     advisor: Advisor
+    tags: Mapping[str, Tag]
 
 
 def rule(phase: Phase, *, name: str | None = None) -> Callable[[RuleFunction], Rule]:

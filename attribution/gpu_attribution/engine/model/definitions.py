@@ -12,14 +12,68 @@ Weight = Literal["firm", "vague", "weak"]
 LogClass = Literal["job", "node", "controller"]
 Reach = Literal["gpu", "process", "node", "job"]
 MetricKind = Literal["counter", "code", "flag", "start_time", "heartbeat"]
+Component = Literal["gpu", "nvlink", "network", "host", "driver", "storage", "container", "app", "scheduler", "other"]
+# gpu_lost: no job that uses the GPU outlives it. node_lost: the node is gone, and nothing says why.
+# power_fault: the cause of an incident in which GPUs were braked. time_limit: the job ran out of time.
+CauseKind = Literal["gpu_lost", "node_lost", "power_fault", "time_limit"]
+RepairKind = Literal[
+    "save_bug_report",
+    "save_logs",
+    "reset_gpu",
+    "reboot_node",
+    "inspect_hardware",
+    "repair_software",
+    "run_diagnostics",
+    "test_links",
+]
 
 WEIGHT_ORDER: Mapping[Weight, int] = {"firm": 0, "vague": 1, "weak": 2}
 NODE_LABELS = ("Hostname", "hostname", "node", "instance")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cause:
+class Definition:
+    """A table of a TOML file. docs/how-to/writing-rules.md describes the keys of each kind."""
+
     id: str
+    file: str = ""
+    line: int = 0
+    # Whether it comes from a site's rules folder. A site's patterns run under a time limit.
+    from_site: bool = False
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tag(Definition):
+    """A label by which rules select events."""
+
+    meaning: str
+    # The fields that the rules read from an event with this tag.
+    requires: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepairStep(Definition):
+    """One step of bringing a drained node back into service."""
+
+    kind: RepairKind
+    reason: str
+    # Runs on the node. `{gpu}` stands for the option that selects the faulty GPU, where that is known.
+    command: str
+    # Whether the command would end the jobs that still run on the node.
+    disrupts: bool = False
+    # The id of the step to take instead when the node's errors call for a reboot, and that step itself.
+    fallback: str | None = None
+    fallback_step: "RepairStep | None" = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cause(Definition):
+    """A reason for which a job can end, with everything that the product knows about it."""
+
     title: str
     sub_domain: SubDomain
     restart: Restart
@@ -31,13 +85,26 @@ class Cause:
     terminal_state: TerminalState = "fail"
     # Cause or signature ids (globs) that this cause can physically produce, by how far away.
     explains: Mapping[Reach, tuple[str, ...]] = field(default_factory=dict)
+    # The part of the cluster that failed. Failures of one shared component at one time are one incident.
+    component: Component = "other"
+    kind: CauseKind | None = None
+    # No program can cause it, so repeats in a single user's jobs can make a node a suspect.
+    hardware_only: bool = False
+    # It may have hit other jobs too, so the failure is recorded in the fleet's history.
+    may_be_shared: bool = False
+    # It names no node, yet a faulty node can produce it, so it counts a little against each node of the job.
+    may_be_node_fault: bool = False
+    # A fault on any node may have come first, so all of the job's nodes get a second look.
+    may_hide_fault: bool = False
+    # The ids of the steps that repair a node drained for this cause, and those steps themselves.
+    repair: tuple[str, ...] = ()
+    steps: tuple[RepairStep, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Signature:
-    """A line that an emitter prints, and what it means. See docs/how-to/writing-rules.md."""
+class Signature(Definition):
+    """A line that an emitter prints, and what it means."""
 
-    id: str
     pattern: str
     role: SignatureRole
     summary: str = ""
@@ -65,13 +132,11 @@ class Signature:
     search: str | None = None
     matches: tuple[str, ...] = ()
     ignores: tuple[str, ...] = ()
-    file: str = ""
-    line: int = 0
+    # Pairs of a tag and a field that it requires. An event that lacks the field does not get the tag.
+    tag_fields: tuple[tuple[str, str], ...] = ()
     # Hyperscan expressions, one of which is in every line that `pattern` matches.
     triggers: tuple[str, ...] = ()
     tests_digits: bool = False
-    # Its patterns then run under a time limit.
-    from_site: bool = False
     # For a line that only mentions a fault: the signature that a report of that fault has.
     mentioned: "Signature | None" = None
 
@@ -82,10 +147,9 @@ class Signature:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Metric:
-    """A series that an exporter offers, and what it means when it moves. See docs/how-to/writing-rules.md."""
+class Metric(Definition):
+    """A series that an exporter offers, and what it means when its value changes."""
 
-    id: str
     names: tuple[str, ...]
     kind: MetricKind
     role: Literal["cause", "context"] = "context"
@@ -112,8 +176,8 @@ class Metric:
     heartbeat: str | None = None
     matches: tuple[str, ...] = ()
     ignores: tuple[str, ...] = ()
-    file: str = ""
-    line: int = 0
+    # Pairs of a tag and a field that it requires. An event that lacks the field does not get the tag.
+    tag_fields: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -148,6 +148,9 @@ class Event:
     def __post_init__(self) -> None:
         signature = self.signature
         self.name, self.cause, self.tags = signature.id, signature.cause, signature.tags
+        for tag, name in signature.tag_fields:
+            if name not in self.fields:
+                self.tags = tuple(each for each in self.tags if each != tag)
         self.from_job = self.source.log_class == "job" and signature.log == "job"
 
     @property

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.model.definitions import Cause, Metric, Signature
+from gpu_attribution.engine.model.definitions import Cause, Metric, Signature, Tag
 from gpu_attribution.engine.text.wording import shorten
 from gpu_attribution.rules.parsers.decoders.tables import by_code
 
-_INTERNAL = ("id", "file", "line", "triggers", "tests_digits")
+_INTERNAL = ("id", "file", "line", "from_site", "triggers", "tests_digits", "tag_fields", "steps")
 
 
 def as_text(ruleset: Ruleset) -> Iterator[str]:
@@ -25,6 +25,8 @@ def as_text(ruleset: Ruleset) -> Iterator[str]:
     yield from (f"  {each.name:<37} {shorten(each.description, 112)}" for each in ruleset.reviews)
     yield "\nCauses"
     yield from (f"  {cause.id:<37} {cause.sub_domain:<16} {cause.title}" for cause in ruleset.causes.values())
+    yield "\nTags, by which rules select events"
+    yield from (f"  {tag.id:<37} {tag.meaning}" for tag in ruleset.tags.values())
     yield "\nSignatures"
     for signature in ruleset.signatures:
         yield f"  {signature.id:<37} {_meaning(signature):<32} {Path(signature.file).name}"
@@ -50,6 +52,9 @@ def as_markdown(ruleset: Ruleset) -> Iterator[str]:
     yield "\n## Reviews\n\nThey add findings and figures to a verdict, and never change it.\n"
     yield "| Review | What it adds |\n|---|---|"
     yield from (_row(f"`{each.name}`", each.description) for each in ruleset.reviews)
+    yield "\n## Tags\n\nRules select events by their tags.\n\n| Tag | Meaning | Required fields |\n|---|---|---|"
+    for tag in ruleset.tags.values():
+        yield _row(f"`{tag.id}`", tag.meaning, ", ".join(f"`{name}`" for name in tag.requires))
     yield "\n## Metrics\n\n| Metric | Kind | Meaning | Series |\n|---|---|---|---|"
     for metric in ruleset.metrics:
         yield _row(f"`{metric.id}`", metric.kind, _meaning(metric), ", ".join(f"`{name}`" for name in metric.names))
@@ -83,6 +88,8 @@ def describe(ruleset: Ruleset, name: str) -> Iterator[str]:
     elif signature := signatures.get(name):
         yield f"Signature {name} ({signature.file}:{signature.line})"
         yield from _settings(signature)
+        if tag := ruleset.tags.get(name):  # a few tags share the name of a signature
+            yield from _describe_tag(ruleset, tag)
     elif found := [metric for metric in ruleset.metrics if name in (metric.id, *metric.names)]:
         for metric in found:
             yield f"Metric {metric.id} ({metric.file}:{metric.line})"
@@ -97,15 +104,26 @@ def describe(ruleset: Ruleset, name: str) -> Iterator[str]:
         )
         if shown_by := [metric.id for metric in ruleset.metrics if metric.cause == name]:
             yield _setting("metrics", ", ".join(shown_by))
+    elif tag := ruleset.tags.get(name):
+        yield from _describe_tag(ruleset, tag)
     elif code and (row := by_code(code[1]).get(int(code[2]))):
         yield f"{code[1].replace('s', 'S').replace('x', 'X')} {code[2]}"
         yield from (_setting(column, value) for column, value in row.items() if value and column != "code")
     else:
-        near = difflib.get_close_matches(name, [*rules, *reviews, *signatures, *metrics, *ruleset.causes], n=3)
+        near = difflib.get_close_matches(
+            name, [*rules, *reviews, *signatures, *metrics, *ruleset.causes, *ruleset.tags], n=3
+        )
         raise WrongCall(
             f"nothing is named {name!r}; "
             + (f"did you mean {' or '.join(near)}?" if near else "see `attribution rules list`")
         )
+
+
+def _describe_tag(ruleset: Ruleset, tag: Tag) -> Iterator[str]:
+    definitions: list[Signature | Metric] = [*ruleset.signatures, *ruleset.metrics]
+    yield f"Tag {tag.id} ({tag.place})"
+    yield from _settings(tag)
+    yield _setting("set by", ", ".join(each.id for each in definitions if tag.id in each.tags) or "a rule or a decoder")
 
 
 def _meaning(signature: Signature | Metric) -> str:
@@ -118,7 +136,7 @@ def _row(*cells: str) -> str:
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
-def _settings(definition: Signature | Metric | Cause) -> Iterator[str]:
+def _settings(definition: Signature | Metric | Cause | Tag) -> Iterator[str]:
     for each in fields(definition):
         value = getattr(definition, each.name)
         if each.name in _INTERNAL or (each.default is not MISSING and value == each.default):

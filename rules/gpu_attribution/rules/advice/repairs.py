@@ -1,93 +1,122 @@
-"""What follows from the drains of a verdict: an escalation if they are many, else each node's way back."""
+"""What follows a drain: an escalation if too many nodes would be drained, else the steps that repair each node."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from gpu_attribution.engine import Diagnosis, Event, Timeline
 from gpu_attribution.engine.correlate.ruleset import review
 from gpu_attribution.engine.correlate.timeline import in_window
-from gpu_attribution.engine.model.diagnosis import Action, Workload
+from gpu_attribution.engine.model.definitions import Cause, RepairStep
+from gpu_attribution.engine.model.diagnosis import ESCALATE, Action, Workload
 from gpu_attribution.engine.text.wording import plural, printable
 from gpu_attribution.rules.advice import commands
-from gpu_attribution.rules.advice.remedies import Step, steps_for, steps_of
+from gpu_attribution.rules.parsers.decoders.tables import by_code
 
-# Under half of an NVL72 rack, so that the failure of a rack escalates.
+# Less than half of an NVL72 rack, so that the failure of a whole rack is escalated.
 MAX_DRAIN_NODES = 8
 SHARED_CAUSES = "look for what they share (a switch, power, cooling, an image, a health check)"
+# The signature of a node that a person or a script set down.
 SET_DOWN = "slurm-node-set-down"
+# The ids of the findings that cast doubt on a node's health start with these.
+NODE_WARNING_PREFIXES = ("gpu.", "nvlink.", "host.", "network.", "driver.", "fault.")
 
-_SLURMS_OWN_REASONS = ("Not responding", "Node unexpectedly rebooted")
+# The reasons that Slurm itself gives a node that it has lost.
+_SLURM_DOWN_REASONS = ("Not responding", "Node unexpectedly rebooted")
 _RETURN = "Return it to service only when all of that has passed. If someone else's reason holds it, ask them."
 
 
 def why_too_many(diagnosis: Diagnosis, limit: int | None) -> str | None:
+    """The reason to escalate instead of draining, if the diagnosis would drain more than `limit` nodes."""
     limit = MAX_DRAIN_NODES if limit is None else limit
-    count = sum(action.kind == "drain_node" and bool(action.node) for action in diagnosis.actions)
-    reason = f"{plural(count, 'node')} would be drained, and the limit is {limit}: first {SHARED_CAUSES}."
-    return reason if count > limit else None
+    count = sum(1 for drain in diagnosis.drains if drain.node)
+    if count <= limit:
+        return None
+    return f"{plural(count, 'node')} would be drained, and the limit is {limit}: first {SHARED_CAUSES}."
 
 
 @review
 def too_many_to_drain(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
-    """Many nodes seldom break at once, and draining them costs the cluster dearly: a person must decide."""
+    """Many nodes seldom break at once, and draining them all is costly, so a person must decide."""
     if not (reason := why_too_many(diagnosis, job.scope.max_drain_nodes)):
         return diagnosis
-    drains = [action for action in diagnosis.actions if action.kind == "drain_node"]
     escalations = [
-        replace(each, kind="escalate", reason=reason, command=commands.show(each.node or "", diagnosis.workload))
-        for each in drains
+        replace(drain, kind=ESCALATE, reason=reason, command=commands.show(drain.node or "", diagnosis.workload))
+        for drain in diagnosis.drains
     ]
-    others = [action for action in diagnosis.actions if action.kind != "drain_node"]
+    others = [action for action in diagnosis.actions if not action.is_drain]
     fired = (*diagnosis.rules_fired, "too_many_to_drain")
     return replace(diagnosis, actions=(*escalations, *others), rules_fired=fired)
 
 
 @review
 def way_back_into_service(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
-    """After a drain: save the evidence, mend what the cause calls for, test, and only then return the node.
+    """Adds the steps that follow each drain: save the evidence, repair the fault, test, and return the node.
 
-    A node that someone set down, and that shows no fault, is theirs to return.
+    A node that someone set down, and that shows no fault, is left for that person to return.
     """
-    steps: list[Action] = []
-    for drain in (action for action in diagnosis.actions if action.kind == "drain_node"):
+    actions: list[Action] = []
+    for drain in diagnosis.drains:
         roots = job.in_order(e for e in job.candidates if job.status(e).drain and job.status(e).node == drain.node)
+        faults = [root for root in roots if job.causes[root.cause or "unknown"].kind != "node_lost"]
         set_down = next((root for root in roots if root.name == SET_DOWN), None)
-        if set_down and all(root.cause == "host.down" for root in roots):
-            steps.append(_ask_who_set_it_down(drain, set_down, diagnosis.workload))
+        if set_down and not faults:
+            actions.append(_ask_who_set_it_down(drain, set_down, diagnosis.workload))
         elif roots:
-            steps += _way_back(job, drain, next((e for e in roots if e.cause != "host.down"), roots[0]), diagnosis)
-    return replace(diagnosis, actions=(*diagnosis.actions, *steps))
+            actions += _repair_from_events(job, (faults or roots)[0], drain, diagnosis.workload)
+    return replace(diagnosis, actions=(*diagnosis.actions, *actions))
+
+
+def repair_actions(cause: Cause, causes: Mapping[str, Cause], drain: Action, workload: Workload) -> Iterator[Action]:
+    """The steps after a drain for a cause that an operator named, where there are no events to refine them."""
+    return _as_actions(_steps_for(cause, causes), cause, "", drain, workload)
 
 
 def _ask_who_set_it_down(drain: Action, event: Event, workload: Workload) -> Action:
-    reason = f"{drain.node} was set down ({event.fields['message']}), and may be healthy: ask whoever did that."
+    message = event.fields.get("message", "no reason given")
+    reason = f"{drain.node} was set down ({message}), and may be healthy: ask whoever did that."
     command = drain.node and commands.show(drain.node, workload)
     return replace(drain, kind="collect_evidence", reason=printable(reason), command=command)
 
 
-def _way_back(job: Timeline, drain: Action, root: Event, diagnosis: Diagnosis) -> Iterator[Action]:
-    own = [event for event in job.events if event.node == root.node and in_window(event.last, job.scope)]
-    # A reset of the wrong GPU mends nothing, so where several failed, all are reset.
-    gpus = {e.device for e in own if e.device and "gpu" in e.tags and (e is root or job.is_node_fault(e))}
-    gpu = f"-i {root.device}.0" if gpus == {root.device} else ""
-    return _as_actions(steps_for(root, own), root.cause, gpu, drain, diagnosis.workload)
+def _repair_from_events(job: Timeline, root: Event, drain: Action, workload: Workload) -> Iterator[Action]:
+    cause = job.causes[root.cause or "unknown"]
+    on_node = [event for event in job.events if event.node == root.node and in_window(event.last, job.scope)]
+    # The driver may ask for a reset without saying why. The GPU is then repaired as for a fault of no specific kind.
+    asks_for_reset = "needs-reset" in root.tags or root.name == "gpu-needs-reset"
+    steps = _steps_for(job.causes["gpu.fault"] if asks_for_reset else cause, job.causes)
+    if any(map(_needs_reboot, on_node)):
+        steps = [step.fallback_step or step for step in steps]
+    # Resetting the wrong GPU fixes nothing, so all are reset where several have failed.
+    faults = [event for event in on_node if event is root or job.is_node_fault(event)]
+    failed_gpus = {event.device for event in faults if event.device and "gpu" in event.tags}
+    gpu_option = f"-i {root.device}.0" if failed_gpus == {root.device} else ""
+    return _as_actions(steps, cause, gpu_option, drain, workload)
 
 
-def way_back_after(cause: str, drain: Action, workload: Workload) -> Iterator[Action]:
-    """Where a person names the cause, and no event tells more."""
-    return _as_actions(steps_of(cause), cause, "", drain, workload)
+def _steps_for(cause: Cause, causes: Mapping[str, Cause]) -> Sequence[RepairStep]:
+    return cause.steps or causes["unknown"].steps
+
+
+def _needs_reboot(event: Event) -> bool:
+    """Whether the driver, or the Xid table, says that a GPU reset is not enough."""
+    if "needs-reset" in event.tags and "Reboot" in event.fields.get("kind", ""):
+        return True
+    row = by_code("xid").get(event.number("code") or 0) if "xid" in event.tags else None
+    return row is not None and row["immediate_action"] == "RESTART_BM"
 
 
 def _as_actions(
-    steps: Iterable[Step], cause: str | None, gpu: str, drain: Action, workload: Workload
+    steps: Sequence[RepairStep], cause: Cause, gpu_option: str, drain: Action, workload: Workload
 ) -> Iterator[Action]:
     node = drain.node
     for step in steps:
-        command, plain = None, step.command.format(gpu=gpu)
-        if node:
-            command = (
-                commands.once_out_of_service(node, plain, workload) if step.disrupts else commands.on_node(node, plain)
-            )
-        yield replace(drain, kind=step.kind, reason=step.reason, command=command)
-    reasons = (commands.drain_reason(drain) or "", *(_SLURMS_OWN_REASONS if cause == "host.down" else ()))
+        command = step.command.replace("{gpu}", gpu_option)
+        if node and step.disrupts:
+            command = commands.once_out_of_service(node, command, workload)
+        elif node:
+            command = commands.on_node(node, command)
+        yield replace(drain, kind=step.kind, reason=step.reason, command=command if node else None)
+    reasons = [commands.drain_reason(drain) or ""]
+    if cause.kind == "node_lost":
+        reasons += _SLURM_DOWN_REASONS
     yield replace(drain, kind="return_node", reason=_RETURN, command=node and commands.resume(node, reasons, workload))

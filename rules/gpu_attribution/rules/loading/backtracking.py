@@ -9,7 +9,7 @@ from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.model.signature_search import search
 
 # An ordinary line. Only a pattern whose time grows very steeply is slow on one.
-SHORT_LINE = 200
+ORDINARY_LINE_BYTES = 200
 
 _LIKELY = b"a0 A.:/-_"
 _SPOILER = b"\x01"
@@ -18,7 +18,7 @@ _FEW_REPEATS = 3
 Nodes = Any
 
 
-def try_patterns(signature: Signature, length: int) -> None:
+def check_backtracking(signature: Signature, length: int) -> None:
     """Raises RuleError if one of a site's patterns runs out of time."""
     for pattern in filter(None, (signature.pattern, signature.traceback, signature.before, signature.after)):
         for line in hostile_lines(pattern.encode(), length):

@@ -1,10 +1,12 @@
 """Assembles the ruleset: what is built in, then what a site adds, replaces or disables."""
 
+import functools
 import json
 import os
 import sys
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -15,7 +17,7 @@ from gpu_attribution import engine
 from gpu_attribution.engine import cache
 from gpu_attribution.engine.correlate.ruleset import Review, Rule, Ruleset
 from gpu_attribution.engine.errors import RuleError
-from gpu_attribution.engine.model.definitions import Cause, Metric, Signature
+from gpu_attribution.engine.model.definitions import Cause, Metric, RepairStep, Signature, Tag
 from gpu_attribution.rules.advice.commands import advise
 from gpu_attribution.rules.order import REVIEWS, RULES
 from gpu_attribution.rules.parsers import history
@@ -53,34 +55,63 @@ _PRINTOUT_READERS = (
 )
 
 Files = list[tuple[Path, bytes]]
-T = TypeVar("T", Signature, Metric)
+Detector = TypeVar("Detector", Signature, Metric)
 
 
 def load_ruleset(site_folders: Sequence[str | os.PathLike[str]] = ()) -> Ruleset:
-    own = _read(BUILT_IN.rglob("*"), ".py", ".toml", ".csv")
-    site = [file for folder in site_folders for file in _read(_listing(Path(folder)), ".py", ".toml")]
-    engine_code = _read(Path(engine.__file__).parent.rglob("*"), ".py")
-    digest = cache.digest(*(content for _, content in own + engine_code + site))
-    folder = Path(os.environ.get("ATTRIBUTION_CACHE_DIR") or platformdirs.user_cache_dir("gpu-attribution"))
+    """The built-in rules, with those in the site's folders on top. Raises RuleError if a file is broken."""
+    site = []
+    for folder in site_folders:
+        site += _read_files(_list_files(Path(folder)), ".py", ".toml")
+    cache_folder = Path(os.environ.get("ATTRIBUTION_CACHE_DIR") or platformdirs.user_cache_dir("gpu-attribution"))
+    return _assemble(site, cache_folder) if site else _built_in_ruleset(cache_folder)
 
-    toml = [(path, content) for path, content in own + site if path.suffix == ".toml"]
-    signatures, metrics, causes, disabled = _definitions(toml, digest, folder)
-    site_rules = [rule for path, content in site if path.suffix == ".py" for rule in _import_rules(path, content)]
-    rules: dict[str, Rule | Review] = {each.name: each for each in RULES + REVIEWS + tuple(site_rules)}
-    for name, file in disabled.items():
+
+@functools.cache
+def load_ruleset_once(*site_folders: Path) -> Ruleset:
+    """The same, for code that has only the configuration and needs the rules again and again."""
+    return load_ruleset(site_folders)
+
+
+@functools.cache
+def _built_in_ruleset(cache_folder: Path) -> Ruleset:
+    return _assemble([], cache_folder)
+
+
+@functools.cache
+def _built_in_files() -> tuple[Files, str]:
+    """The built-in TOML files, and a digest of all the code and data that decide a verdict."""
+    rules = _read_files(BUILT_IN.rglob("*"), ".py", ".toml", ".csv")
+    engine_code = _read_files(Path(engine.__file__).parent.rglob("*"), ".py")
+    return _toml_only(rules), cache.digest(*(content for _, content in rules + engine_code))
+
+
+def _assemble(site: Files, folder: Path) -> Ruleset:
+    built_in, built_in_digest = _built_in_files()
+    digest = cache.digest(built_in_digest.encode(), *(content for _, content in site))
+    defined = _load_definitions(built_in, _toml_only(site), digest, folder)
+    signatures = {name: Signature(**values) for name, values in defined["signatures"].items()}
+    metrics = {name: Metric(**values) for name, values in defined["metrics"].items()}
+    tags = {name: Tag(**values) for name, values in defined["tags"].items()}
+    steps = {name: RepairStep(**values) for name, values in defined["repair_steps"].items()}
+    steps = {name: _with_fallback(step, steps) for name, step in steps.items()}
+    causes = {name: _with_steps(Cause(**values), steps) for name, values in defined["causes"].items()}
+
+    rules: dict[str, Rule | Review] = {each.name: each for each in RULES + REVIEWS}
+    for path, content in site:
+        if path.suffix == ".py":
+            rules |= {rule.name: rule for rule in _import_rules(path, content)}
+    for name, file in defined["disabled"].items():
         if not (signatures.pop(name, None) or metrics.pop(name, None) or rules.pop(name, None)):
             hint = "; all codes come from one signature, so use a rule" if "xid-" in name else ""
             raise RuleError(f"{file}: cannot disable {name!r}: no signature or rule has that name{hint}")
-    for signature in signatures.values():
-        _check_references(signature, causes)
     for metric in metrics.values():
-        _check_references(metric, causes)
-        if metric.heartbeat and metric.heartbeat not in (*metrics, *disabled):
-            raise RuleError(f"{metric.file}:{metric.line}: metric {metric.id}: unknown heartbeat {metric.heartbeat!r}")
+        if metric.heartbeat and metric.heartbeat not in (*metrics, *defined["disabled"]):
+            raise RuleError(f"{metric.place}: metric {metric.id}: unknown heartbeat {metric.heartbeat!r}")
     return Ruleset(
         digest=digest,
         causes=causes,
-        signatures=tuple(signatures.values()),
+        signatures=tuple(_link(signature, causes, tags) for signature in signatures.values()),
         rules=tuple(sorted((each for each in rules.values() if isinstance(each, Rule)), key=lambda rule: rule.phase)),
         decoders=DECODERS,
         time_readers=TIME_READERS,
@@ -90,7 +121,8 @@ def load_ruleset(site_folders: Sequence[str | os.PathLike[str]] = ()) -> Ruleset
         error_like=ERROR_LIKE,
         not_an_error=NOT_AN_ERROR,
         advisor=advise,
-        metrics=tuple(metrics.values()),
+        tags=tags,
+        metrics=tuple(_link(metric, causes, tags) for metric in metrics.values()),
         artifact_readers=_ARTIFACT_READERS,
         printout_readers=_PRINTOUT_READERS,
         reviews=tuple(each for each in rules.values() if isinstance(each, Review)),
@@ -98,67 +130,44 @@ def load_ruleset(site_folders: Sequence[str | os.PathLike[str]] = ()) -> Ruleset
     )
 
 
-def _listing(folder: Path) -> list[Path]:
+def _list_files(folder: Path) -> Iterator[Path]:
     try:
         paths = [path for path in folder.iterdir() if not path.name.startswith((".", "_"))]
     except OSError as error:
         raise RuleError(f"{folder}: cannot read the rules folder: {error.strerror}") from error
-    return [file for path in paths for file in (_listing(path) if path.is_dir() else [path])]
+    for path in paths:
+        if path.is_dir():
+            yield from _list_files(path)
+        else:
+            yield path
 
 
-def _read(paths: Iterable[Path], *suffixes: str) -> Files:
+def _read_files(paths: Iterable[Path], *suffixes: str) -> Files:
     try:
         return [(path, path.read_bytes()) for path in sorted(path for path in paths if path.suffix in suffixes)]
     except OSError as error:
         raise RuleError(f"{error.filename}: {error.strerror}") from error
 
 
-def _definitions(
-    files: Files, digest: str, folder: Path
-) -> tuple[dict[str, Signature], dict[str, Metric], dict[str, Cause], dict[str, str]]:
-    name = cache.digest(digest.encode(), *(os.fsencode(path) for path, _ in files)) + ".json"
-    stored = cache.load(folder, name)
+def _toml_only(files: Files) -> Files:
+    return [(path, content) for path, content in files if path.suffix == ".toml"]
+
+
+def _load_definitions(built_in: Files, site: Files, digest: str, cache_folder: Path) -> dict[str, Any]:
+    """The fields of `Definitions`, as plain values. They are cached, because validating the files is slow."""
+    name = cache.digest(digest.encode(), *(os.fsencode(path) for path, _ in built_in + site)) + ".json"
+    stored = cache.load(cache_folder, name)
     if stored is None:
-        stored = json.dumps(_parse(files), default=vars).encode()
-        cache.store(folder, name, stored)
-    signatures, metrics, causes, disabled = json.loads(stored, object_hook=_with_tuples)
-    return (
-        {values["id"]: Signature(**values) for values in signatures},
-        {values["id"]: Metric(**values) for values in metrics},
-        {values["id"]: Cause(**values) for values in causes},
-        disabled,
-    )
+        # This imports pydantic, which a diagnosis with a warm cache does without.
+        from gpu_attribution.rules.loading.definitions import read_definitions
+
+        stored = json.dumps(read_definitions(built_in, site), default=vars).encode()
+        cache.store(cache_folder, name, stored)
+    definitions: dict[str, Any] = json.loads(stored, object_hook=_lists_to_tuples)
+    return definitions
 
 
-def _parse(files: Files) -> tuple[list[Signature], list[Metric], list[Cause], dict[str, str]]:
-    from gpu_attribution.rules.loading.definitions import (
-        read_definitions,  # slow to import, and not needed with a warm cache
-    )
-
-    signatures: dict[str, Signature] = {}
-    metrics: dict[str, Metric] = {}
-    causes: list[Cause] = []
-    disabled: dict[str, str] = {}
-    for path, content in files:
-        found = read_definitions(path, content, from_site=BUILT_IN not in path.parents)
-        _add(signatures, found.signatures, path)
-        _add(metrics, found.metrics, path)
-        causes += found.causes
-        disabled |= dict.fromkeys(found.disabled, str(path))
-    return list(signatures.values()), list(metrics.values()), causes, disabled
-
-
-def _add(known: dict[str, T], definitions: list[T], path: Path) -> None:
-    """A site may replace what is built in; any other repeat is a slip."""
-    for new in definitions:
-        earlier = known.get(new.id)
-        if earlier and (BUILT_IN in path.parents or BUILT_IN not in Path(earlier.file).parents):
-            kind = type(new).__name__.lower()
-            raise RuleError(f"{path}:{new.line}: {kind} {new.id} is also at {earlier.file}:{earlier.line}")
-        known[new.id] = new
-
-
-def _with_tuples(values: dict[str, Any]) -> dict[str, Any]:
+def _lists_to_tuples(values: dict[str, Any]) -> dict[str, Any]:
     return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
 
 
@@ -175,9 +184,30 @@ def _import_rules(path: Path, source: bytes) -> list[Rule]:
     return [value for value in vars(module).values() if isinstance(value, Rule)]
 
 
-def _check_references(definition: Signature | Metric, causes: dict[str, Cause]) -> None:
-    subject = f"{definition.file}:{definition.line}: {type(definition).__name__.lower()} {definition.id}"
+def _with_fallback(step: RepairStep, steps: Mapping[str, RepairStep]) -> RepairStep:
+    if step.fallback is None:
+        return step
+    if step.fallback not in steps:
+        raise RuleError(f"{step.place}: repair_step {step.id}: unknown fallback {step.fallback!r}")
+    return replace(step, fallback_step=steps[step.fallback])
+
+
+def _with_steps(cause: Cause, steps: Mapping[str, RepairStep]) -> Cause:
+    for name in cause.repair:
+        if name not in steps:
+            raise RuleError(f"{cause.place}: cause {cause.id}: unknown repair step {name!r}; use {', '.join(steps)}")
+    return replace(cause, steps=tuple(steps[name] for name in cause.repair))
+
+
+def _link(definition: Detector, causes: Mapping[str, Cause], tags: Mapping[str, Tag]) -> Detector:
+    """Checks that the cause and the decoder exist, and notes the fields that a site's tags require."""
+    subject = f"{definition.place}: {type(definition).__name__.lower()} {definition.id}"
     if definition.cause and definition.cause not in causes:
         raise RuleError(f"{subject}: unknown cause {definition.cause!r}; `attribution rules list` shows them all")
     if definition.decoder and definition.decoder not in DECODERS:
         raise RuleError(f"{subject}: unknown decoder {definition.decoder!r}")
+    if not definition.from_site:
+        return definition
+    # A site may never run `rules check`, and an optional group can be missing even if it does.
+    known_tags = [tags[name] for name in definition.tags if name in tags]
+    return replace(definition, tag_fields=tuple((tag.id, name) for tag in known_tags for name in tag.requires))

@@ -1,10 +1,9 @@
-"""Reads and checks the TOML files that hold signatures, metrics and causes. Every error names its file and line."""
+"""Parses and validates the TOML files of a ruleset. Every error names its file and line."""
 
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields, replace
-from functools import partial
 from pathlib import Path
 from string import Formatter
 from typing import Any, TypeVar
@@ -12,65 +11,55 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from gpu_attribution.engine.errors import RuleError
-from gpu_attribution.engine.model.definitions import Cause, Metric, Signature
+from gpu_attribution.engine.model.definitions import Cause, Metric, RepairStep, Signature, Tag
 from gpu_attribution.engine.text.patterns import MIN_TRIGGER_BYTES, find_triggers, tests_digits
 from gpu_attribution.engine.text.reading import decode
-from gpu_attribution.rules.loading.backtracking import SHORT_LINE, try_patterns
+from gpu_attribution.rules.loading.backtracking import ORDINARY_LINE_BYTES, check_backtracking
+from gpu_attribution.rules.loading.causes import INHERITED_KEYS, default_attributes
 
-T = TypeVar("T", Cause, Metric, Signature)
+Table = dict[str, Any]
+T = TypeVar("T", Cause, Metric, RepairStep, Signature, Tag)
+Detector = TypeVar("Detector", Signature, Metric)
 
-_DERIVED = {"file", "line", "triggers", "tests_digits", "from_site", "mentioned"}
-_TABLES = ("signature", "metric", "cause", "defaults", "disable")
-_ADAPTERS: dict[type, TypeAdapter[Any]] = {kind: TypeAdapter(kind) for kind in (Cause, Metric, Signature)}
+_TABLE_NAMES: dict[type, str] = {
+    Signature: "signature",
+    Metric: "metric",
+    Cause: "cause",
+    RepairStep: "repair_step",
+    Tag: "tag",
+}
+_TOP_LEVEL_KEYS = (*_TABLE_NAMES.values(), "defaults", "disable")
+_ADAPTERS: dict[type, TypeAdapter[Any]] = {kind: TypeAdapter(kind) for kind in _TABLE_NAMES}
+# The loader and the engine fill in these attributes, so a file may not set them.
+COMPUTED_KEYS = frozenset(
+    {"file", "line", "triggers", "tests_digits", "from_site", "mentioned", "tag_fields", "steps", "fallback_step"}
+)
+# Any line's prefix may supply these, so a summary can use them without a group.
 _PREFIX_FIELDS = {"node", "rank", "task", "pid"}
-_MOVE_FIELDS = {"value", "rise"}
+_METRIC_FIELDS = {"value", "rise"}
 _METRIC_DECODERS = (None, "gpu-labels", "xid-gauge")
 
 
 @dataclass
 class Definitions:
-    signatures: list[Signature] = field(default_factory=list)
-    metrics: list[Metric] = field(default_factory=list)
-    causes: list[Cause] = field(default_factory=list)
-    disabled: list[str] = field(default_factory=list)
+    """What the files define, by id."""
+
+    signatures: dict[str, Signature] = field(default_factory=dict)
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    causes: dict[str, Cause] = field(default_factory=dict)
+    repair_steps: dict[str, RepairStep] = field(default_factory=dict)
+    tags: dict[str, Tag] = field(default_factory=dict)
+    # For each name to disable, the file that lists it.
+    disabled: dict[str, str] = field(default_factory=dict)
 
 
-def read_definitions(path: Path, content: bytes, *, from_site: bool = False) -> Definitions:
-    text = decode(content)
-    try:
-        document = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        place = re.search(r"at line (\d+)", str(error))
-        raise RuleError(f"{path}:{place[1] if place else text.count(chr(10)) + 1}: not valid TOML: {error}") from error
-    if unknown := sorted(document.keys() - set(_TABLES)):
-        raise RuleError(f"{path}:{line_of(text, unknown[0])}: unknown key {unknown[0]!r}; use {', '.join(_TABLES)}")
-    defaults, disabled = document.get("defaults", {}), document.get("disable", [])
-    if not isinstance(defaults, dict):
-        raise RuleError(f"{path}:{line_of(text, 'defaults')}: write [defaults] as a table")
-    if not isinstance(disabled, list) or not all(isinstance(name, str) for name in disabled):
-        raise RuleError(
-            f"{path}:{line_of(text, 'disable')}: `disable` is a list of signature ids, metric ids and rule names"
-        )
-
-    found = Definitions(disabled=disabled)
-    for line, table in _tables(path, text, document, "cause"):
-        found.causes.append(_validated(Cause, table, f"{path}:{line}"))
-    for line, table in _tables(path, text, document, "signature"):
-        signature = _validated(Signature, _with_defaults(table, defaults, Signature), f"{path}:{line}")
-        found.signatures.append(_analysed(replace(signature, file=str(path), line=line, from_site=from_site)))
-    for line, table in _tables(path, text, document, "metric"):
-        metric = _validated(Metric, _with_defaults(table, defaults, Metric), f"{path}:{line}")
-        found.metrics.append(_checked(replace(metric, file=str(path), line=line)))
+def read_definitions(built_in: Iterable[tuple[Path, bytes]], site: Iterable[tuple[Path, bytes]]) -> Definitions:
+    found = Definitions()
+    for path, content in built_in:
+        _read_file(_File(path, content, from_site=False), found)
+    for path, content in site:
+        _read_file(_File(path, content, from_site=True), found)
     return found
-
-
-def _with_defaults(table: dict[str, Any], defaults: dict[str, Any], kind: type[T]) -> dict[str, Any]:
-    """A file may hold both signatures and metrics, so each is spared the keys that only the other has."""
-    not_its_own = {each.name for each in (*fields(Signature), *fields(Metric))} - {each.name for each in fields(kind)}
-    merged = {name: value for name, value in defaults.items() if name not in not_its_own} | table
-    if isinstance(defaults.get("tags"), list) and isinstance(table.get("tags"), list):
-        merged["tags"] = defaults["tags"] + table["tags"]
-    return merged
 
 
 def line_of(text: str, fragment: str, start: int = 1) -> int:
@@ -79,79 +68,173 @@ def line_of(text: str, fragment: str, start: int = 1) -> int:
     return next((number for number, line in lines if fragment in line), start)
 
 
-def _tables(path: Path, text: str, document: dict[str, Any], name: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    tables = document.get(name, [])
-    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
-        raise RuleError(f"{path}:{line_of(text, name)}: write each {name} under [[{name}]]")
-    lines = [number for number, line in enumerate(text.split("\n"), 1) if line.strip().startswith(f"[[{name}]]")]
-    yield from zip(lines + [1] * len(tables), tables, strict=False)
+def pattern_groups(signature: Signature) -> set[str]:
+    """The named groups of a signature's patterns, which become the fields of its events."""
+    groups: set[str] = set()
+    for name in ("pattern", "traceback", "before", "after", "writer", "lead_in"):
+        try:
+            groups.update(re.compile((getattr(signature, name) or "").encode(), re.MULTILINE).groupindex)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise _error_in(signature, f"{name} is not a regular expression: {error}") from error
+    return groups
 
 
-def _validated(kind: type[T], table: dict[str, Any], place: str) -> T:
-    subject = f"{place}: {kind.__name__.lower()} {table.get('id', 'without an id')}"
-    if unknown := sorted(table.keys() - ({each.name for each in fields(kind)} - _DERIVED)):
-        raise RuleError(f"{subject}: unknown key {unknown[0]!r}")
-    try:
-        value: T = _ADAPTERS[kind].validate_python(table)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise RuleError(f"{subject}: {first['loc'][0]}: {first['msg'].lower()}") from error
-    return value
+class _File:
+    """One parsed TOML file. It keeps the text, because tomllib gives no line numbers."""
+
+    def __init__(self, path: Path, content: bytes, *, from_site: bool) -> None:
+        self.path, self.from_site = path, from_site
+        self._text = decode(content)
+        try:
+            self._document = tomllib.loads(self._text)
+        except (ValueError, RecursionError) as error:
+            place = re.search(r"at line (\d+)", str(error))
+            line = place[1] if place else self._text.count("\n") + 1
+            raise RuleError(f"{path}:{line}: not valid TOML: {error}") from error
+        if unknown := sorted(self._document.keys() - set(_TOP_LEVEL_KEYS)):
+            raise self._error_at(unknown[0], f"unknown key {unknown[0]!r}; use {', '.join(_TOP_LEVEL_KEYS)}")
+        self._defaults = self._document.get("defaults", {})
+        if not isinstance(self._defaults, dict):
+            raise self._error_at("defaults", "write [defaults] as a table")
+        self.disabled = self._document.get("disable", [])
+        if not isinstance(self.disabled, list) or not all(isinstance(name, str) for name in self.disabled):
+            raise self._error_at("disable", "`disable` is a list of signature ids, metric ids and rule names")
+
+    def tables(self, kind: type[T]) -> Iterator[tuple[int, Table]]:
+        """Each table of a kind, with the line on which it starts."""
+        name = _TABLE_NAMES[kind]
+        tables = self._document.get(name, [])
+        if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+            raise self._error_at(name, f"write each {name} under [[{name}]]")
+        numbered = enumerate(self._text.split("\n"), 1)
+        starts = (number for number, line in numbered if line.strip().startswith(f"[[{name}]]"))
+        for table in tables:
+            yield next(starts, 1), table
+
+    def with_defaults(self, kind: type[Detector], table: Table) -> Table:
+        """Adds the file's [defaults], except for the keys that only the other of signatures and metrics has."""
+        other_kinds_keys = (_keys_of(Signature) | _keys_of(Metric)) - _keys_of(kind)
+        merged = {key: value for key, value in self._defaults.items() if key not in other_kinds_keys} | table
+        if isinstance(self._defaults.get("tags"), list) and isinstance(table.get("tags"), list):
+            merged["tags"] = self._defaults["tags"] + table["tags"]
+        return merged
+
+    def validate(self, kind: type[T], line: int, table: Table) -> T:
+        subject = f"{self.path}:{line}: {_TABLE_NAMES[kind]} {table.get('id', 'without an id')}"
+        if unknown := sorted(table.keys() - (_keys_of(kind) - COMPUTED_KEYS)):
+            raise RuleError(f"{subject}: unknown key {unknown[0]!r}")
+        place = {"file": str(self.path), "line": line, "from_site": self.from_site}
+        try:
+            definition: T = _ADAPTERS[kind].validate_python(table | place)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise RuleError(f"{subject}: {first['loc'][0]}: {first['msg'].lower()}") from error
+        return definition
+
+    def _error_at(self, key: str, problem: str) -> RuleError:
+        return RuleError(f"{self.path}:{line_of(self._text, key)}: {problem}")
 
 
-def _refusal(definition: Signature | Metric, problem: str) -> RuleError:
-    kind = type(definition).__name__.lower()
-    return RuleError(f"{definition.file}:{definition.line}: {kind} {definition.id}: {problem}")
+def _keys_of(kind: type[T]) -> set[str]:
+    return {each.name for each in fields(kind)}
+
+
+def _read_file(file: _File, found: Definitions) -> None:
+    for line, table in file.tables(Cause):
+        if replaced := found.causes.get(str(table.get("id"))):
+            defaults = {key: getattr(replaced, key) for key in INHERITED_KEYS}
+        else:
+            defaults = default_attributes(table)
+        cause = file.validate(Cause, line, defaults | table)
+        found.causes[cause.id] = cause
+    for line, table in file.tables(RepairStep):
+        _add(found.repair_steps, file.validate(RepairStep, line, table))
+    for line, table in file.tables(Tag):
+        tag = file.validate(Tag, line, table)
+        if replaced_tag := found.tags.get(tag.id):
+            # The built-in rules still read the fields that the built-in tag requires.
+            tag = replace(tag, requires=tuple(dict.fromkeys(replaced_tag.requires + tag.requires)))
+        _add(found.tags, tag)
+    for line, table in file.tables(Signature):
+        _add(found.signatures, _check_signature(file.validate(Signature, line, file.with_defaults(Signature, table))))
+    for line, table in file.tables(Metric):
+        _add(found.metrics, _check_metric(file.validate(Metric, line, file.with_defaults(Metric, table))))
+    found.disabled |= dict.fromkeys(file.disabled, str(file.path))
+
+
+def _add(known: dict[str, T], new: T) -> None:
+    """A site may replace a built-in definition. Any other repeated id is a mistake."""
+    earlier = known.get(new.id)
+    if earlier and earlier.from_site == new.from_site:
+        subject = f"{new.place}: {_TABLE_NAMES[type(new)]} {new.id}"
+        raise RuleError(f"{subject} is also at {earlier.place}")
+    known[new.id] = new
+
+
+def _check_signature(signature: Signature) -> Signature:
+    """Returns the signature with its summary and triggers filled in."""
+    groups = pattern_groups(signature) | _PREFIX_FIELDS
+    _check_role(signature)
+    missing = sorted(_fields_used(signature) - groups)
+    if missing and not signature.decoder:
+        raise _error_in(signature, f"no pattern has a group named {missing[0]!r}")
+    if signature.search and signature.role != "note":
+        raise _error_in(signature, '`search` is only for role = "note"')
+    triggers = _triggers_of(signature)
+    if signature.from_site:
+        check_backtracking(signature, ORDINARY_LINE_BYTES)
+    summary = _summary_of(signature)
+    return replace(signature, summary=summary, triggers=triggers, tests_digits=tests_digits(signature.pattern))
+
+
+def _triggers_of(signature: Signature) -> tuple[str, ...]:
+    if signature.search:
+        return (signature.search,)
+    if signature.role in ("progress", "noise"):
+        return ()
+    if triggers := find_triggers(signature.pattern):
+        return triggers
+    problem = f"every alternative of the pattern needs {MIN_TRIGGER_BYTES} or more characters of fixed text"
+    raise _error_in(signature, problem)
+
+
+def _check_metric(metric: Metric) -> Metric:
+    """Returns the metric with its summary filled in."""
+    if not metric.names:
+        raise _error_in(metric, "`names` is empty")
+    if metric.decoder not in _METRIC_DECODERS:
+        raise _error_in(metric, f"decoder {metric.decoder!r} does not read series")
+    _check_role(metric)
+    available = {*metric.fields, *_METRIC_FIELDS}
+    if metric.decoder == "xid-gauge":
+        available |= {"what", "code"}
+    if missing := sorted(_fields_used(metric) - available):
+        raise _error_in(metric, f"`fields` has none named {missing[0]!r}")
+    for key, kind in (("bits", "flag"), ("unless_bits", "flag"), ("at_least", "counter"), ("heartbeat", "code")):
+        if getattr(metric, key) and metric.kind != kind:
+            raise _error_in(metric, f'`{key}` is only for kind = "{kind}"')
+    return replace(metric, summary=_summary_of(metric))
+
+
+def _check_role(definition: Signature | Metric) -> None:
+    if (definition.role == "cause") != (definition.cause is not None):
+        raise _error_in(definition, 'role = "cause" needs a `cause`, and no other role takes one')
 
 
 def _fields_used(definition: Signature | Metric) -> set[str]:
-    """Checks the role and the summary, and gives the fields that the summary and the key need."""
-    if (definition.role == "cause") != (definition.cause is not None):
-        raise _refusal(definition, 'role = "cause" needs a `cause`, and no other role takes one')
+    """The fields that the summary and the key refer to."""
     try:
-        shown = {(name, spec, how) for _, name, spec, how in Formatter().parse(definition.summary) if name is not None}
+        parts = list(Formatter().parse(definition.summary))
     except ValueError as error:
-        raise _refusal(definition, f"summary: {error}") from error
-    if any(spec or how for _, spec, how in shown):
-        raise _refusal(definition, "summary takes plain {fields}, without formats")
-    return {*(name for name, _, _ in shown), *definition.key}
+        raise _error_in(definition, f"summary: {error}") from error
+    if any(format_spec or conversion for _, _, format_spec, conversion in parts):
+        raise _error_in(definition, "summary takes plain {fields}, without formats")
+    return {name for _, name, _, _ in parts if name is not None} | set(definition.key)
 
 
 def _summary_of(definition: Signature | Metric) -> str:
     return definition.summary or definition.id.replace("-", " ").replace("{", "").replace("}", "")
 
 
-def _checked(metric: Metric) -> Metric:
-    if not metric.names:
-        raise _refusal(metric, "`names` is empty")
-    if metric.decoder not in _METRIC_DECODERS:
-        raise _refusal(metric, f"decoder {metric.decoder!r} does not read series")
-    used = _fields_used(metric) - ({"what", "code"} if metric.decoder == "xid-gauge" else set())
-    if missing := sorted(used - {*metric.fields, *_MOVE_FIELDS}):
-        raise _refusal(metric, f"`fields` has none named {missing[0]!r}")
-    for key, kind in (("bits", "flag"), ("unless_bits", "flag"), ("at_least", "counter"), ("heartbeat", "code")):
-        if getattr(metric, key) and metric.kind != kind:
-            raise _refusal(metric, f'`{key}` is only for kind = "{kind}"')
-    return replace(metric, summary=_summary_of(metric))
-
-
-def _analysed(signature: Signature) -> Signature:
-    refuse = partial(_refusal, signature)
-    groups = set(_PREFIX_FIELDS)
-    for name in ("pattern", "traceback", "before", "after", "writer", "lead_in"):
-        try:
-            groups.update(re.compile((getattr(signature, name) or "").encode(), re.MULTILINE).groupindex)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise refuse(f"{name} is not a regular expression: {error}") from error
-    if (missing := sorted(_fields_used(signature) - groups)) and not signature.decoder:
-        raise refuse(f"no pattern has a group named {missing[0]!r}")
-    triggered = signature.role not in ("progress", "noise")
-    if signature.search and signature.role != "note":
-        raise refuse('`search` is only for role = "note"')
-    triggers = (signature.search,) if signature.search else find_triggers(signature.pattern) if triggered else ()
-    if triggered and not triggers:
-        raise refuse(f"every alternative of the pattern needs {MIN_TRIGGER_BYTES} or more characters of fixed text")
-    if signature.from_site:
-        try_patterns(signature, SHORT_LINE)
-    summary = _summary_of(signature)
-    return replace(signature, summary=summary, triggers=triggers, tests_digits=tests_digits(signature.pattern))
+def _error_in(definition: Signature | Metric, problem: str) -> RuleError:
+    return RuleError(f"{definition.place}: {_TABLE_NAMES[type(definition)]} {definition.id}: {problem}")

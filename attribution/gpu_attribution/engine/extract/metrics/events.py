@@ -161,7 +161,20 @@ def _earliest(metric: Metric, sighting: Sighting) -> float | None:
 
 
 def _signature(metric: Metric) -> Signature:
-    shared = ("id", "role", "summary", "cause", "weight", "tags", "blames_node", "drain", "finding", "file", "line")
+    shared = (
+        "id",
+        "role",
+        "summary",
+        "cause",
+        "weight",
+        "tags",
+        "tag_fields",
+        "blames_node",
+        "drain",
+        "finding",
+        "file",
+        "line",
+    )
     return Signature(pattern="", log="node", **{name: getattr(metric, name) for name in shared})
 
 

@@ -30,7 +30,7 @@ from gpu_attribution.engine.model.diagnosis import Action, TerminalState
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.wording import listed, natural_order, printable, shorten
 from gpu_attribution.rules.advice import commands
-from gpu_attribution.rules.advice.repairs import way_back_after, why_too_many
+from gpu_attribution.rules.advice.repairs import repair_actions, why_too_many
 from gpu_attribution.rules.parsers.job_states import terminal_state
 
 MAX_RANKS = 100_000
@@ -109,7 +109,7 @@ def _actions(
         *new,
         *rest,
         *(each for each in own if each.kind != "drain_node"),
-        *(step for each in new for step in way_back_after(cause.id, each, workload)),
+        *(step for each in new for step in repair_actions(cause, ruleset.causes, each, workload)),
     )
 
 

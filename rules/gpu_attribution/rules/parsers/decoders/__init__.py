@@ -15,3 +15,12 @@ DECODERS: dict[str, Decoder] = {
     "xid": decode_xid,
     "xid-gauge": decode_xid_gauge,
 }
+# The fields that each decoder adds to an event. They count towards the fields that its tags require.
+DECODER_FIELDS = {
+    "exit": ("ended",),
+    "gpu-labels": ("device", "gpu"),
+    "pci-address": ("device",),
+    "sxid": ("label", "what", "switch", "class"),
+    "xid": ("label", "what"),
+    "xid-gauge": ("label", "what", "code", "device", "gpu"),
+}

@@ -12,9 +12,11 @@ _INVALID_ACL = 11004
 
 
 def decode_sxid(signature: Signature, fields: Mapping[str, str]) -> tuple[Signature, Mapping[str, str]]:
+    if not fields.get("code", "").isdecimal():  # a site's pattern may lack the group
+        return signature, fields
     code = int(fields["code"])
     row = by_code("sxid").get(code)
-    fatal = row["class"] != "non-fatal" if row else fields["severity"].lower() in ("fatal", "severity 1")
+    fatal = row["class"] != "non-fatal" if row else fields.get("severity", "").lower() in ("fatal", "severity 1")
     found = with_address(fields)
     found |= {
         "label": f"SXid {code}",

@@ -23,6 +23,8 @@ _NEW_ACTION = re.compile(r"to 0x\w+ \(([^)]+)\)")
 
 
 def decode_xid(signature: Signature, fields: Mapping[str, str]) -> tuple[Signature, Mapping[str, str]]:
+    if not fields.get("code", "").isdecimal():  # a site's pattern may lack the group
+        return signature, fields
     code, detail = int(fields["code"]), fields.get("detail", "")
     found = with_address(fields) | {"label": f"Xid {code}"}
     row = by_code("xid").get(code)

@@ -1,0 +1,135 @@
+"""What `attribution rules check` tests: the tags, patterns and examples of every signature and metric."""
+
+import difflib
+import io
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpu_attribution.engine.correlate.ruleset import Ruleset
+from gpu_attribution.engine.errors import RuleError
+from gpu_attribution.engine.extract.logs import Extractor
+from gpu_attribution.engine.extract.matcher import SignatureMatcher
+from gpu_attribution.engine.model.definitions import Metric, Signature
+from gpu_attribution.engine.model.inputs import Observation, Scope
+from gpu_attribution.engine.model.signature_search import SEARCH_WINDOW_BYTES, match_line
+from gpu_attribution.engine.text.reading import decode
+from gpu_attribution.engine.text.wording import plural, shorten
+from gpu_attribution.rules.loading.backtracking import check_backtracking
+from gpu_attribution.rules.loading.definitions import line_of, pattern_groups
+from gpu_attribution.rules.parsers.decoders import DECODER_FIELDS
+
+# A metric's example lists its values. They are given the times of scrapes at this interval, from this time on.
+_FIRST_SCRAPE = 1_800_000_000
+_SCRAPE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    """Each problem and warning is one line that starts with its file and line. Only problems fail the check."""
+
+    problems: list[str]
+    warnings: list[str]
+    signatures: int
+    examples: int
+
+    def lines(self) -> list[str]:
+        counts = [plural(self.signatures, "signature"), plural(self.examples, "example")]
+        if self.warnings:
+            counts.append(plural(len(self.warnings), "warning"))
+        counts.append(plural(len(self.problems), "problem"))
+        return [*self.warnings, *self.problems, ", ".join(counts)]
+
+
+def check_ruleset(ruleset: Ruleset) -> CheckReport:
+    definitions: list[Signature | Metric] = [*ruleset.signatures, *ruleset.metrics]
+    examples = _ExampleRunner(ruleset)
+    problems: list[str] = []
+    warnings: list[str] = []
+    for definition in definitions:
+        subject = f"{definition.place}: {definition.id}"
+        for message in _unknown_tags(definition, ruleset):
+            if definition.from_site:  # the site's own Python rules may read the tag
+                warnings.append(f"{subject}: warning: {message}")
+            else:
+                problems.append(f"{subject}: {message}")
+        problems += (f"{subject}: {message}" for message in _missing_tag_fields(definition, ruleset))
+        if isinstance(definition, Signature) and definition.from_site:
+            try:
+                check_backtracking(definition, SEARCH_WINDOW_BYTES)
+            except RuleError as error:
+                problems.append(str(error))
+        problems += examples.problems_of(definition)
+    count = sum(len(each.matches + each.ignores) for each in definitions)
+    return CheckReport(problems, warnings, len(ruleset.signatures), count)
+
+
+def _unknown_tags(definition: Signature | Metric, ruleset: Ruleset) -> Iterator[str]:
+    for tag in definition.tags:
+        if tag in ruleset.tags:
+            continue
+        if similar := difflib.get_close_matches(tag, ruleset.tags, n=1):
+            yield f"unknown tag {tag!r}; did you mean {similar[0]!r}?"
+        else:
+            yield f"unknown tag {tag!r}; declare it under [[tag]]"
+
+
+def _missing_tag_fields(definition: Signature | Metric, ruleset: Ruleset) -> Iterator[str]:
+    is_metric = isinstance(definition, Metric)
+    available = set(definition.fields) if isinstance(definition, Metric) else pattern_groups(definition)
+    available.update(DECODER_FIELDS.get(definition.decoder or "", ()))
+    for tag in ruleset.tags.values():
+        if tag.id in definition.tags:
+            for name in sorted(set(tag.requires) - available):
+                yield f"the tag {tag.id!r} requires a {'field' if is_metric else 'group'} named {name!r}"
+
+
+class _ExampleRunner:
+    """Runs examples through the real extraction, so that each signature competes with all the others."""
+
+    def __init__(self, ruleset: Ruleset) -> None:
+        self._extractor = Extractor(ruleset, Scope())
+        self._matcher = SignatureMatcher(ruleset)
+
+    def problems_of(self, definition: Signature | Metric) -> Iterator[str]:
+        is_heartbeat = isinstance(definition, Metric) and definition.kind == "heartbeat"
+        if not definition.matches and not is_heartbeat:
+            yield f"{definition.place}: {definition.id}: has no example in `matches`"
+        for example in definition.matches:
+            winners = self._winners(definition, example)
+            if definition.id not in winners:
+                problem = f"is outranked by {', '.join(sorted(winners))} on" if winners else "does not match"
+                yield _at_example(definition, "matches", example, problem)
+        for example in definition.ignores:
+            if definition.id in self._winners(definition, example):
+                yield _at_example(definition, "ignores", example, "should ignore, but matches")
+
+    def _winners(self, definition: Signature | Metric, example: str) -> set[str]:
+        """The ids of the definitions that the example is attributed to."""
+        if isinstance(definition, Metric):
+            return {definition.id} if self._is_triggered(definition, example) else set()
+        text = example.encode()
+        if definition.role == "progress":
+            is_progress = match_line([definition], text) and self._matcher.progress.ends(text + b"\n")
+            return {definition.id} if is_progress else set()
+        found = self._extractor.extract([Observation(source="example", stream=io.BytesIO(text))])
+        if definition.role == "note":
+            return {note.name for source in found.sources for note in source.notes} & {definition.id}
+        if definition.role == "noise":
+            return {event.name for event in found.events} or {each.id for each, _ in match_line([definition], text)}
+        # A decoder renames its events, so they are recognised by where their signature is defined.
+        return {definition.id if event.signature.place == definition.place else event.name for event in found.events}
+
+    def _is_triggered(self, metric: Metric, example: str) -> bool:
+        values = [[_FIRST_SCRAPE + _SCRAPE_SECONDS * index, value] for index, value in enumerate(example.split())]
+        stream = io.BytesIO(json.dumps([{"metric": {"__name__": metric.names[0]}, "values": values}]).encode())
+        events = self._extractor.extract([Observation(source="example", stream=stream, kind="series")]).events
+        return any(event.signature.place == metric.place for event in events)
+
+
+def _at_example(definition: Signature | Metric, key: str, example: str, problem: str) -> str:
+    text = decode(Path(definition.file).read_bytes())
+    last_line = example.strip().split("\n")[-1]
+    line = line_of(text, last_line, line_of(text, key, definition.line))
+    return f"{definition.file}:{line}: {definition.id}: {problem}: {shorten(last_line, 120)}"
