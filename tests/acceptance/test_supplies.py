@@ -119,7 +119,7 @@ def test_a_sweep_and_a_refresh_keep_what_was_supplied(any_site, slurm, state):
     for diagnosis in (swept.diagnosis, site.diagnose("1", refresh=True)):
         assert diagnosis.cause == first.diagnosis.cause
         assert next(each.sources_read for each in diagnosis.coverage if each.collector == "supplied") == 2
-    kept = supplies.from_stored(service.diagnoses.kept(key_of(first.diagnosis.workload)))
+    kept = supplies.from_stored(service.diagnoses.stored_evidence(key_of(first.diagnosis.workload)))
     assert b"hunter2" not in b"".join(piece.open().read(999) for piece in kept.items)
     supply(site, {}, replace=True)
     assert "supplied" not in {each.collector for each in site.diagnose("1", refresh=True).coverage}

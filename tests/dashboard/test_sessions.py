@@ -53,7 +53,7 @@ def test_a_session_ends_with_its_token(site):
         shared, personal = sign_in(client, SHARED), sign_in(client, token_for(site, "ana"))
         assert client.get("/fleet", headers=with_cookie(personal)).status_code == 403
         tokens = PersonalTokens(site.database)
-        tokens.revoke([each.id for each in tokens.of("ana")])
+        tokens.revoke([each.id for each in tokens.for_user("ana")])
         assert (opens(client, shared), opens(client, personal)) == (True, False)
     with site.configure(server={"write_tokens": ["n" * 16]}).client() as client:
         assert not opens(client, shared)

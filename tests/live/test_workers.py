@@ -84,8 +84,8 @@ def test_2000_jobs_outlast_killed_workers_and_a_database_restart(site, slurm, po
                 workers[index] = start_worker()
         else:
             postgres_server.control("restart", mishap)
-        assert queue.live(), "the mishap came too late to show anything"
-    wait_for(lambda: not queue.live(), "the queue to empty", 600)
+        assert queue.unfinished(), "the mishap came too late to show anything"
+    wait_for(lambda: not queue.unfinished(), "the queue to empty", 600)
     stored = site.stored()
     assert sorted(int(each.diagnosis.workload.id) for each in stored) == list(range(1, 2001))
     assert {each.diagnosis.cause for each in stored} == {"app.gpu_oom"}
@@ -113,7 +113,7 @@ def test_a_job_is_queued_once_and_a_persons_request_goes_first(site, slurm, star
         start_worker()
         answers = [wait_for(lambda: one.get(place).json()["diagnosis"], "an answer") for place in places]  # noqa: B023
         assert {(each["id"], each["workload"]["id"]) for each in answers} == {("1", "20")}
-        wait_for(lambda: not WorkQueue(site.database).live(), "the rest")
+        wait_for(lambda: not WorkQueue(site.database).unfinished(), "the rest")
         assert [
             one.post("/v1/diagnoses", json={"job_id": "7", "refresh": again}).status_code for again in (False, True)
         ] == [200, 201]
@@ -140,7 +140,7 @@ def test_a_job_that_always_fails_is_parked_and_can_be_released(site, slurm, star
     failed_jobs(slurm, 3)
     site.configure(workers=site.settings["workers"] | {"tries": 2}).sweep()
     worker = start_worker(*fragile_rules(site, "raise KeyError('x')"))
-    wait_for(lambda: not WorkQueue(site.database).live(), "the queue to empty")
+    wait_for(lambda: not WorkQueue(site.database).unfinished(), "the queue to empty")
     assert (len(site.stored()), site.sweep().queued) == (2, 0)
     assert re.fullmatch(
         r"2 on lab, ended .* 2 tries: RuleError: .*fragile failed: KeyError: 'x'\n", site.run("parked")[1]
@@ -167,7 +167,7 @@ def test_a_job_that_kills_its_worker_is_parked_too(site, slurm, start_worker):
     for _ in range(2):
         assert start_worker(*flags).wait(120) == -signal.SIGKILL
     start_worker(*flags)
-    wait_for(lambda: not WorkQueue(site.database).live(), "the queue to empty")
+    wait_for(lambda: not WorkQueue(site.database).unfinished(), "the queue to empty")
     [parked] = Sweeps(site.database).parked()
     assert (parked.job_id, parked.reason[:15], len(site.stored())) == ("2", "its worker died", 2)
 
@@ -216,4 +216,7 @@ def test_a_failed_refresh_and_a_failed_window_do_not_stay_in_the_way(site, slurm
             200,
             500,
         ]
-    assert (Sweeps(site.database).release(), [each.cluster for each in Sweeps(site.database).parked()]) == (0, [None])
+    assert (Sweeps(site.database).release_parked(), [each.cluster for each in Sweeps(site.database).parked()]) == (
+        0,
+        [None],
+    )

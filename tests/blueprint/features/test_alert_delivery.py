@@ -93,7 +93,7 @@ def test_the_waits_grow_to_five_minutes(three, receiver, monkeypatch):
     receiver.answer, waits = lambda _: 503, []
     three.sweep()
     for _ in range(8):
-        waits.append(Deliveries(three.site.database).rest("ops")[1] - int(time.time()))
+        waits.append(Deliveries(three.site.database).backoff("ops")[1] - int(time.time()))
         rounds(three, monkeypatch, 1)
     assert waits == pytest.approx([5, 10, 20, 40, 80, 160, 300, 300], abs=3)
 

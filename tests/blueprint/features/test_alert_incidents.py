@@ -194,7 +194,7 @@ def test_a_crash_while_failures_are_sorted_neither_loses_nor_doubles_one(fleet, 
     fleet.establish().killed("gpu-1", 600)
     fleet.job("gpu-2", 600, log=[STALE_HANDLE])
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(AlertInbox, "done", lambda *_: 1 / 0)
+        patch.setattr(AlertInbox, "remove", lambda *_: 1 / 0)
         fleet.sweep()
     assert fleet.sweep() == [ONE, ("shared", [], 1)]
 

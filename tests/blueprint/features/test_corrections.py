@@ -112,7 +112,7 @@ def test_a_word_outlives_later_diagnoses_and_pruning(any_site, slurm, said):
     retention, soon = Retention(any_site.database, (), dry_run=False), int(time.time()) + 10
     assert (retention.superseded(soon), retention.evidence(soon)) == (1, 0)
     assert (current(any_site).as_dict(), figures(any_site)["totals"]) == (second.as_dict(), {cause: 1})
-    assert Diagnoses(any_site.database).kept(key_of(second.diagnosis.workload))
+    assert Diagnoses(any_site.database).stored_evidence(key_of(second.diagnosis.workload))
     assert (retention.attempts(soon), figures(any_site)["totals"]) == (1, {})
     assert Corrections(any_site.database).entries(10) == []
 

@@ -67,7 +67,7 @@ def test_without_an_interruption_mtbi_is_only_a_lower_bound(site):
 def test_a_long_jobs_exposure_is_split_and_its_interruption_is_not(site):
     store(site, attempt(1, 12, 300, "gpu.off_bus"))
     assert (report(site, first=10).previous, report(site, first=10).change) == (None, None)
-    Sweeps(site.database).move("slurm", Cursor(second(0), second(480)))
+    Sweeps(site.database).save_cursor("slurm", Cursor(second(0), second(480)))
     found = report(site, first=10)
     assert (found.previous.gpu_hours, found.previous.interruptions) == (80 * 228, 0)
     assert (found.total.gpu_hours, found.total.interruptions) == (80 * 60, 1)
@@ -209,9 +209,9 @@ def test_gaps_in_the_sweep_are_told(site):
     store(site, *mixed())
     assert "No sweep has run" in next(reliability_text.warnings(report(site)))
     sweeps = Sweeps(site.database)
-    sweeps.move("slurm", Cursor(second(24), second(200)))
-    sweeps.move("slurm retired", Cursor(0, 1))
-    sweeps.failed(Key("lab", "9", second(1)), second(30), "no answer")
+    sweeps.save_cursor("slurm", Cursor(second(24), second(200)))
+    sweeps.save_cursor("slurm retired", Cursor(0, 1))
+    sweeps.add_failure(Key("lab", "9", second(1)), second(30), "no answer")
     completeness = report(site).completeness
     assert [(gap.since, gap.until) for gap in completeness.gaps] == [(at(0), at(24)), (at(200), at(240))]
     assert (completeness.not_diagnosed, completeness.gaps_before) == (1, True)

@@ -161,7 +161,7 @@ def test_an_output_gets_what_it_was_owed_and_a_parked_job_stays_parked(released,
 def test_a_queued_job_runs(released, slurm):
     slurm.write("gpu-3.log", [f"2026-03-04T11:58:00+00:00 gpu-3 kernel: {OFF_THE_BUS}"])
     site = released.site.configure(workers={"enabled": True}, files={"node_logs": [f"{slurm.work}/{{node}}.log"]})
-    assert [key.job_id for key in WorkQueue(site.database).live()] == ["9"]
+    assert [key.job_id for key in WorkQueue(site.database).unfinished()] == ["9"]
     with subprocess.Popen([PROGRAM, "worker"], env=site.environment()) as worker:
         try:
             wait_for(lambda: site.stored(job_id="9"), "the queued job")

@@ -1,4 +1,4 @@
-"""Who is asking, and whose jobs are theirs."""
+"""Who is calling the service, and which jobs they may see."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,9 @@ from gpu_attribution.engine import Workload
 
 @dataclass(frozen=True, kw_only=True)
 class Caller:
-    # None for a shared token, for root and the service's own account, and where the service is open.
+    """An operator, who sees every job, or a user, who sees their own and those of their Kubernetes namespaces."""
+
+    # None for a shared token, for root and the service's own account, and on a service without authentication.
     name: str | None = None
     is_operator: bool = False
     may_write: bool = True
@@ -28,5 +30,6 @@ READER = Caller(is_operator=True, may_write=False)
 
 
 def caller_named(name: str, settings: ServerSettings) -> Caller:
+    """The caller with this user name, with the rights that the configuration gives them."""
     namespaces = tuple(namespace for namespace, users in settings.namespaces.items() if name in users)
     return Caller(name=name, is_operator=name in settings.operators, namespaces=namespaces)

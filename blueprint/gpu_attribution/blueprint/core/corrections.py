@@ -1,4 +1,7 @@
-"""An operator's word on an attempt's verdict."""
+"""Operators' confirmations and corrections of verdicts, and how a correction changes a diagnosis.
+
+The fields of these classes are stored as JSON, and served by the API.
+"""
 
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -19,13 +22,11 @@ from gpu_attribution.engine.model.diagnosis import (
 from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, printable, shorten, to_ranges
 
 CorrectionKind = Literal["confirmed", "corrected", "withdrawn"]
-# Nodes that are too many to drain are escalated, and are no less at fault for that.
-DRAINS = ("drain_node", "escalate")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """What two diagnoses must share to say the same."""
+    """The conclusion of a diagnosis. Two diagnoses agree if their verdicts are equal."""
 
     cause: str
     nodes: tuple[str, ...]
@@ -35,7 +36,7 @@ class Verdict:
 
     @classmethod
     def of(cls, diagnosis: Diagnosis) -> Self:
-        drains = {action.node for action in diagnosis.actions if action.kind in DRAINS and action.node}
+        drains = {action.node for action in diagnosis.actions if action.is_drain_or_escalation and action.node}
         return cls(
             cause=diagnosis.cause,
             nodes=diagnosis.responsible_nodes,
@@ -43,9 +44,15 @@ class Verdict:
             drains=tuple(sorted(drains, key=natural_order)),
         )
 
+    @property
+    def blamed_nodes(self) -> set[str]:
+        """The nodes that are responsible, or are to be drained."""
+        return {*self.nodes, *self.drains}
+
     def __str__(self) -> str:
         text = f"{self.cause} on {listed(self.nodes)}" if self.nodes else self.cause
-        text += f", {name_ranks(to_ranges(self.ranks))}" if self.ranks else ""
+        if self.ranks:
+            text += f", {name_ranks(to_ranges(self.ranks))}"
         if self.drains == self.nodes:
             return text
         return f"{text}, drain {listed(self.drains)}" if self.drains else f"{text}, no drain"
@@ -53,10 +60,10 @@ class Verdict:
 
 @dataclass(frozen=True, kw_only=True)
 class OperatorVerdict:
-    """A verdict with all that follows from it, as of the day it was given: reading it needs no ruleset."""
+    """An operator's verdict, with the advice that followed from it then, so that reading it needs no ruleset."""
 
     verdict: Verdict
-    # Whether the operator spoke of ranks at all.
+    # False if the operator left the ranks out, in which case any ranks agree with this verdict.
     ranks_stated: bool
     terminal_state: TerminalState
     sub_domain: SubDomain
@@ -64,17 +71,17 @@ class OperatorVerdict:
     restart: Restart
     actions: tuple[Action, ...]
 
-    def is_borne_out_by(self, verdict: Verdict) -> bool:
+    def agrees_with(self, other: Verdict) -> bool:
         own = self.verdict
-        same_ranks = verdict.ranks == own.ranks or not self.ranks_stated
-        # Who is to be drained follows from the cause and the nodes, unless it is one whom they do not name.
-        same_drains = {*verdict.drains, *verdict.nodes} == {*own.drains, *own.nodes}
-        return (verdict.cause, verdict.nodes) == (own.cause, own.nodes) and same_ranks and same_drains
+        same_ranks = other.ranks == own.ranks or not self.ranks_stated
+        # Drains of responsible nodes follow from the cause, so only drains of other nodes make a difference.
+        same_blame = other.blamed_nodes == own.blamed_nodes
+        return (other.cause, other.nodes) == (own.cause, own.nodes) and same_ranks and same_blame
 
 
 @dataclass(frozen=True, kw_only=True)
 class Correction:
-    """One entry of the record: a confirmation, a correction, or the withdrawal of either."""
+    """One entry in the log of corrections: a confirmation, a correction, or the withdrawal of either."""
 
     id: str
     kind: CorrectionKind
@@ -85,7 +92,7 @@ class Correction:
     cluster: str | None
     job_id: str | None
     attempt: int | None
-    # The diagnosis that the author had before them, which may since have been pruned, and what the engine said in it.
+    # The diagnosis that the author saw, which may have been pruned since, and the engine's verdict in it.
     diagnosis_id: str
     engine_said: Verdict
     # None in a withdrawal, which names the entry that it takes back instead.
@@ -93,7 +100,7 @@ class Correction:
     withdraws: str | None
 
     @property
-    def signed(self) -> str:
+    def byline(self) -> str:
         """Such as "corrected by ana, OPS-7: the cable was loose"."""
         who = ", ".join(filter(None, (self.author, self.ticket)))
         return f"{self.kind} by {who}" + (f": {self.reason}" if self.reason else "")
@@ -101,14 +108,14 @@ class Correction:
 
 @dataclass(frozen=True, kw_only=True)
 class Entry(Correction):
-    """With what has become of it."""
+    """A confirmation, correction or withdrawal, with its present status."""
 
     status: Literal["governs", "superseded", "withdrawn", "withdrawal"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineVerdict:
-    """What the stored diagnosis itself says. It has no actions, so that no script can take them for advice."""
+    """The engine's own verdict. It has no actions, so that no script acts on advice that was overruled."""
 
     overruled: bool
     cause: str
@@ -125,31 +132,33 @@ class EngineVerdict:
 
 
 def apply_correction(diagnosis: Diagnosis, correction: Correction | None) -> Diagnosis:
-    """The very same object, unless an operator says otherwise than it does."""
-    said = Verdict.of(diagnosis)
-    if correction is None or (ruling := correction.ruling) is None or ruling.is_borne_out_by(said):
+    """The diagnosis with the operator's conclusions in place of the engine's; what was observed stays.
+
+    Returns the same object if there is no correction, or if the two agree.
+    """
+    ruling = correction.ruling if correction else None
+    if correction is None or ruling is None:
         return diagnosis
-    own, racks = ruling.verdict, diagnosis.racks
-    if racks and (cause_family(said.cause), said.nodes, said.drains) != (
-        cause_family(own.cause),
-        own.nodes,
-        own.drains,
-    ):
+    old, new = Verdict.of(diagnosis), ruling.verdict
+    if ruling.agrees_with(old):
+        return diagnosis
+    racks = diagnosis.racks
+    if racks and (cause_family(old.cause), old.nodes, old.drains) != (cause_family(new.cause), new.nodes, new.drains):
         racks = replace(racks, blast_radius=(), replacements=())
     return replace(
         diagnosis,
         terminal_state=ruling.terminal_state,
         sub_domain=ruling.sub_domain,
-        cause=own.cause,
-        summary=f"{ruling.headline} ({shorten(correction.signed, 300)}).",
-        confidence="low" if own.cause in ("unknown", "ambiguous") else "high",
+        cause=new.cause,
+        summary=f"{ruling.headline} ({shorten(correction.byline, 300)}).",
+        confidence="low" if new.cause in ("unknown", "ambiguous") else "high",
         confidence_reasons=(),
-        responsible_nodes=own.nodes,
-        responsible_ranks=own.ranks,
-        origin=_origin(diagnosis.origin, said, own),
-        affected_nodes=() if own.cause == "none" else diagnosis.affected_nodes,
-        symptoms=tuple(_recast(each, said, own, correction.author) for each in diagnosis.symptoms),
-        alternatives=(Alternative(cause=said.cause, origin=None, reason=f"overruled; the engine said {said}"),),
+        responsible_nodes=new.nodes,
+        responsible_ranks=new.ranks,
+        origin=_corrected_origin(diagnosis.origin, old, new),
+        affected_nodes=() if new.cause == "none" else diagnosis.affected_nodes,
+        symptoms=tuple(_corrected_symptom(each, old, new, correction.author) for each in diagnosis.symptoms),
+        alternatives=(Alternative(cause=old.cause, origin=None, reason=f"overruled; the engine said {old}"),),
         restart=ruling.restart,
         actions=ruling.actions,
         racks=racks,
@@ -157,29 +166,33 @@ def apply_correction(diagnosis: Diagnosis, correction: Correction | None) -> Dia
 
 
 def cause_family(cause: str) -> str:
+    """Such as `gpu` for `gpu.memory`."""
     return cause.partition(".")[0]
 
 
-def _origin(origin: Origin | None, said: Verdict, own: Verdict) -> Origin | None:
-    node, rank = own.nodes[0] if len(own.nodes) == 1 else None, own.ranks[0] if len(own.ranks) == 1 else None
-    if origin and cause_family(said.cause) == cause_family(own.cause):
-        same_place = origin.node in own.nodes if said.nodes or own.nodes else said.ranks == own.ranks
+def _corrected_origin(origin: Origin | None, old: Verdict, new: Verdict) -> Origin | None:
+    """The engine's origin, with its GPU and time, is kept only for the same kind of fault in the same place."""
+    node = new.nodes[0] if len(new.nodes) == 1 else None
+    rank = new.ranks[0] if len(new.ranks) == 1 else None
+    if origin and cause_family(old.cause) == cause_family(new.cause):
+        same_place = origin.node in new.nodes if old.nodes or new.nodes else old.ranks == new.ranks
         if same_place:
-            return replace(origin, rank=origin.rank if origin.rank in own.ranks else rank)
+            return replace(origin, rank=origin.rank if origin.rank in new.ranks else rank)
     return Origin(node=node, rank=rank) if node or rank is not None else None
 
 
-def _recast(symptom: Symptom, said: Verdict, own: Verdict, author: str) -> Symptom:
-    """A root that stayed one would still count against its node among the suspects."""
+def _corrected_symptom(symptom: Symptom, old: Verdict, new: Verdict, author: str) -> Symptom:
+    """An overruled root symptom loses its role, or it would still count against its node among the suspects."""
     if symptom.role != "root":
         return symptom
-    cleared = {*said.nodes, *said.drains}.difference(own.nodes, own.drains)
-    on_the_blamed = bool(symptom.nodes) and set(symptom.nodes) <= {*own.nodes, *own.drains}
-    is_the_programs = cause_family(said.cause) == "app" and not symptom.name.startswith("xid-")
-    if on_the_blamed and is_the_programs:
+    cleared_nodes = old.blamed_nodes - new.blamed_nodes
+    on_blamed_nodes = bool(symptom.nodes) and set(symptom.nodes) <= new.blamed_nodes
+    is_program_error = cause_family(old.cause) == "app" and not symptom.name.startswith("xid-")
+    if on_blamed_nodes and is_program_error:
         reason = f"the engine's root cause; {author} put it down to the node"
         return replace(symptom, role="downstream", rule="operator", reason=reason)
-    if on_the_blamed or (cause_family(said.cause) == cause_family(own.cause) and cleared.isdisjoint(symptom.nodes)):
+    same_family = cause_family(old.cause) == cause_family(new.cause)
+    if on_blamed_nodes or (same_family and cleared_nodes.isdisjoint(symptom.nodes)):
         return symptom
     return replace(symptom, role="unrelated", rule="operator", reason=f"the engine's root cause, overruled by {author}")
 

@@ -1,11 +1,11 @@
-"""A stored diagnosis, and the key of its attempt."""
+"""The records that the store returns, and the filters that it takes. Front ends use them without importing SQL."""
 
 import json
 import time
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from pydantic import TypeAdapter
 
@@ -14,16 +14,29 @@ from gpu_attribution.blueprint.core.corrections import Correction, EngineVerdict
 from gpu_attribution.engine import Diagnosis, Workload
 from gpu_attribution.engine.model.diagnosis import to_json
 
+# A page's cursor: the time and the id of its last attempt.
+CURSOR_PATTERN = r"^[0-9]{1,12}-[0-9]{1,18}$"
+# The states of a StoredRequest.
+PENDING, DONE, FAILED = "pending", "done", "failed"
+# The key of a StoredRequest's `lookup` that holds the caller's name.
+ASKED_BY = "asked_by"
+
 
 class Key(NamedTuple):
+    """Identifies an attempt. Job ids wrap, and repeat across clusters, so the id alone does not."""
+
     cluster: str
     job_id: str
     started: int
 
 
 def key_of(workload: Workload) -> Key:
-    """Without a start, 0 while the job waits, and its end negated if it was cancelled first."""
-    started = workload.start.timestamp() if workload.start else -workload.end.timestamp() if workload.end else 0
+    """For a job that has not started, `started` is 0 while it waits, and its negated end once it is cancelled."""
+    started = 0.0
+    if workload.start:
+        started = workload.start.timestamp()
+    elif workload.end:
+        started = -workload.end.timestamp()
     return Key(workload.cluster or "", (workload.id or "")[:500], int(started))
 
 
@@ -33,25 +46,29 @@ def pack_diagnosis(diagnosis: Diagnosis) -> bytes:
 
 @dataclass(frozen=True)
 class Record:
+    """A stored diagnosis. Its body is unpacked only when it is used."""
+
     id: int
     attempt_id: int
     supersedes: int | None
     created: int
+    # Why it may still change; None if it is final.
     provisional: str | None
     body: bytes
+    # False once a later diagnosis of the attempt is stored.
     current: bool = True
-    # The operator's word that governs the attempt, and so each of its diagnoses.
+    # The confirmation or correction in force. It applies to every diagnosis of the attempt.
     correction_id: int | None = None
     correction_body: str | None = None
 
     @cached_property
     def engine_diagnosis(self) -> Diagnosis:
-        """As it was stored."""
-        return _reader().validate_json(zstd.decompress(self.body))
+        """The diagnosis as it was stored, without any correction."""
+        return cast(Diagnosis, _adapter(Diagnosis).validate_json(zstd.decompress(self.body)))
 
     @cached_property
     def diagnosis(self) -> Diagnosis:
-        """The one to act on: the engine's, with an operator's verdict in place of its own where they differ."""
+        """The diagnosis to act on: the engine's, with an operator's verdict in place of its own where they differ."""
         return apply_correction(self.engine_diagnosis, self.correction)
 
     @cached_property
@@ -74,43 +91,35 @@ class Record:
 
 
 def parse_correction(correction_id: int, body: str) -> Correction:
-    return _correction_reader().validate_python(json.loads(body) | {"id": str(correction_id)})
+    return cast(Correction, _adapter(Correction).validate_python(json.loads(body) | {"id": str(correction_id)}))
 
 
 def status_fields(record: Record | None, provisional: str | None) -> dict[str, Any]:
-    """What goes before the diagnosis of a job that was looked up; with no record, one that could not be stored."""
+    """The JSON fields that come before a diagnosis's own. `record` is None for a diagnosis that was not stored."""
+    correction = {"correction": None, "engine_verdict": None}
+    if record and record.correction:
+        engine_verdict = EngineVerdict.of(record.engine_diagnosis, overruled=record.overruled)
+        correction = json.loads(to_json({"correction": record.correction, "engine_verdict": engine_verdict}))
     return {
         "id": record and str(record.id),
         "created_at": record and f"{record.created_at:%Y-%m-%dT%H:%M:%SZ}",
         "provisional": provisional is not None,
         "provisional_reason": provisional,
         "supersedes": record and record.supersedes and str(record.supersedes),
-        **_correction_fields(record),
+        **correction,
     }
 
 
-def _correction_fields(record: Record | None) -> dict[str, Any]:
-    if not (record and record.correction):
-        return {"correction": None, "engine_verdict": None}
-    said = EngineVerdict.of(record.engine_diagnosis, overruled=record.overruled)
-    return dict(json.loads(to_json({"correction": record.correction, "engine_verdict": said})))
-
-
 @cache
-def _correction_reader() -> TypeAdapter[Correction]:
-    return TypeAdapter(Correction)
-
-
-@cache
-def _reader() -> TypeAdapter[Diagnosis]:
-    return TypeAdapter(Diagnosis)
-
-
-CURSOR_PATTERN = r"^[0-9]{1,12}-[0-9]{1,18}$"
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    """Building an adapter is slow, so it is done once, on first use."""
+    return TypeAdapter(kind)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Filters:
+    """Which attempts to list. A field that is None selects all."""
+
     job_id: str | None = None
     # A job's id, or that of an array, which stands for all its tasks.
     job_or_array: str | None = None
@@ -130,6 +139,8 @@ class Filters:
 
 @dataclass(frozen=True)
 class ParkedJob:
+    """A job whose diagnosis failed on every try, and is no longer retried."""
+
     cluster: str | None
     job_id: str
     end: datetime
@@ -137,12 +148,10 @@ class ParkedJob:
     reason: str
 
 
-PENDING, DONE, FAILED = "pending", "done", "failed"
-_ASKED_BY = "asked_by"
-
-
 @dataclass(frozen=True)
 class StoredRequest:
+    """A request for a diagnosis that took longer than its caller waited."""
+
     id: str
     created: int
     lookup: dict[str, Any]
@@ -151,16 +160,22 @@ class StoredRequest:
     error: dict[str, Any] | None
 
     @property
-    def asked_by(self) -> str | None:
-        return self.lookup.get(_ASKED_BY)
+    def is_pending(self) -> bool:
+        return self.state == PENDING
 
     @property
-    def question(self) -> dict[str, Any]:
-        return {name: value for name, value in self.lookup.items() if name != _ASKED_BY}
+    def asked_by(self) -> str | None:
+        return self.lookup.get(ASKED_BY)
+
+    @property
+    def lookup_fields(self) -> dict[str, Any]:
+        return {name: value for name, value in self.lookup.items() if name != ASKED_BY}
 
 
 @dataclass(frozen=True)
 class PersonalToken:
+    """A user's access token. Only a digest of its text is stored."""
+
     id: str
     user_name: str
     label: str
@@ -171,4 +186,6 @@ class PersonalToken:
 
     @property
     def state(self) -> str:
-        return "revoked" if self.revoked else "expired" if self.expires <= time.time() else "valid"
+        if self.revoked:
+            return "revoked"
+        return "expired" if self.expires <= time.time() else "valid"

@@ -67,7 +67,7 @@ def record_outages(database: Database, jobs: Sequence[DemoJob], now: datetime) -
         each._replace(ended=None) if each.ended and each.ended > until else each for each in _events(jobs, opens, until)
     )
     NodeEventStore(database).add(events, watches)
-    Sweeps(database).move("slurm", Cursor(until - DAYS * DAY, until))
+    Sweeps(database).save_cursor("slurm", Cursor(until - DAYS * DAY, until))
 
 
 def _events(jobs: Sequence[DemoJob], opens: int, until: int) -> Iterator[NodeStateEvent]:

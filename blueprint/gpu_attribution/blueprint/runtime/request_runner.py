@@ -110,7 +110,7 @@ class Dispatcher:
         followed = set(self._followed)
         for request in self.requests.pending():
             if request.created <= made_before and request.id not in followed:
-                self._follow(request.id, self._submit(Lookup(**request.question)))
+                self._follow(request.id, self._submit(Lookup(**request.lookup_fields)))
 
     def _keep_up(self) -> None:
         failed_at = -float("inf")

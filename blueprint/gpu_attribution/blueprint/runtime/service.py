@@ -59,30 +59,34 @@ class Service:
         before = self.diagnoses.current(key)
         if stored := self.settled(attempt, refresh=refresh):
             return StoredResult(stored, is_new=False)
-        outcome = self.pipeline.diagnose(attempt, self.diagnoses.kept(key) if before else ())
+        outcome = self.pipeline.diagnose(attempt, self.diagnoses.stored_evidence(key) if before else ())
         # A final one that someone else stores meanwhile is as good as this.
-        return self._save(outcome, over_final=refresh or bool(before and not before.provisional), if_same=True)
+        return self._save(
+            outcome, replace_final=refresh or bool(before and not before.provisional), replace_identical=True
+        )
 
     def sweep(self, attempt: Attempt, collectors: Collectors) -> StoredResult:
         """Reads no log of a small success, and adds nothing that says what is stored already."""
         outcome = None if self.config.fleet.reads_success(attempt.workload) else self.pipeline.diagnose_success(attempt)
-        outcome = outcome or self.pipeline.diagnose(attempt, self.diagnoses.kept(key_of(attempt.workload)), collectors)
+        outcome = outcome or self.pipeline.diagnose(
+            attempt, self.diagnoses.stored_evidence(key_of(attempt.workload)), collectors
+        )
         return self.keep(outcome)
 
     def store(self, outcome: Outcome) -> StoredResult:
         """As the attempt's current diagnosis, unless that says the same."""
-        return self._save(outcome, over_final=True, if_same=False)
+        return self._save(outcome, replace_final=True, replace_identical=False)
 
     def keep(self, outcome: Outcome) -> StoredResult:
         """The same, but a final diagnosis stays."""
-        return self._save(outcome, over_final=False, if_same=False)
+        return self._save(outcome, replace_final=False, replace_identical=False)
 
     def deliver(self) -> list[str]:
         """Returns the outputs that failed. Webhooks are not among them, as each keeps its own time."""
         self.alerts.deliver()
         return outbox.deliver(self.database, self.outputs)
 
-    def _save(self, outcome: Outcome, *, over_final: bool, if_same: bool) -> StoredResult:
+    def _save(self, outcome: Outcome, *, replace_final: bool, replace_identical: bool) -> StoredResult:
         attempt, diagnosis = outcome.attempt, outcome.diagnosis
         end, retry_at = attempt.workload.end, None
         if outcome.provisional and end and attempt.workload.scheduler != STATIC:
@@ -91,13 +95,13 @@ class Service:
         record, is_new = self.diagnoses.save(
             diagnosis,
             provisional=outcome.provisional,
-            kept=replay.evidence_to_store(outcome.evidence, diagnosis, self.pipeline.ruleset),
+            evidence=replay.evidence_to_store(outcome.evidence, diagnosis, self.pipeline.ruleset),
             submitted=attempt.submitted.timestamp() if attempt.submitted else None,
             retry_at=retry_at,
             seconds=outcome.seconds,
             outputs=[*outputs, *self.alerts.outputs_for(diagnosis)],
-            over_final=over_final,
-            if_same=if_same,
+            replace_final=replace_final,
+            replace_identical=replace_identical,
         )
         return StoredResult(record, is_new, outcome)
 
@@ -115,7 +119,7 @@ def answer_with(service: Service, attempt: Attempt, pieces: Sequence[EvidenceIte
     workload = attempt.workload
     if pieces and workload.start is None:
         raise WrongCall(f"job {workload.id} has not started, so no file can be its own")
-    kept = service.diagnoses.kept(key_of(workload))
+    kept = service.diagnoses.stored_evidence(key_of(workload))
     supply = supplies.from_upload(pieces, supplies.from_stored(() if replace else kept), running=workload.end is None)
     outcome = service.pipeline.diagnose(attempt, kept, supply=supply)
     copies = list(supplies.to_stored(supply, outcome.diagnosis))

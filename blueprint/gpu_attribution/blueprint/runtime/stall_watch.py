@@ -103,7 +103,7 @@ class StallWatch:
         lines = [line.text for each in diagnosis.findings if each.id == STALLED for line in each.evidence]
         uid = alert_id(*key_of(job), STALL, *lines)
         webhooks = [Incidents(self._service.database, name) for name in self._webhooks_for(job)]
-        untold = [each for each in webhooks if not each.has(uid)]
+        untold = [each for each in webhooks if not each.has_alert(uid)]
         silence = time.time() - diagnosis.stalled_since.timestamp()
         if untold and silence <= self._settings.max_age.total_seconds():
             record = self._service.keep(outcome).record

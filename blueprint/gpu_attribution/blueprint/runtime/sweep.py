@@ -24,7 +24,6 @@ from gpu_attribution.blueprint.runtime.stall_watch import StallWatch
 from gpu_attribution.blueprint.runtime.sweep_pool import SweepPool, in_batches
 from gpu_attribution.blueprint.schedulers.routing import cursor_name
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
-from gpu_attribution.blueprint.store.queue import encode_attempt
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
 from gpu_attribution.engine import Workload
 
@@ -113,7 +112,7 @@ class Sweep:
         schedulers, failures = self._service.pipeline.scheduler, []
         for name in takewhile(lambda _: not self.stop.is_set(), schedulers.swept):
             self._scheduler = name
-            self._service.alerts.note_sweep(name)
+            self._service.alerts.record_first_sweep(name)
             try:
                 begin = self._catch_up(since, look_back, report)
                 self._take_in_node_events(begin)
@@ -135,14 +134,14 @@ class Sweep:
         cursor = Cursor(
             min(cursor.swept_from, begin), min(cursor.swept_until, now) if begin >= cursor.swept_from else begin
         )
-        self._memory.move(name, cursor)
+        self._memory.save_cursor(name, cursor)
         for start in range(begin, now + 1, _LONGEST_LISTING):
             end = min(start + _LONGEST_LISTING, now)
             self._diagnose(self._unseen(start, end), report)
             if self.stop.is_set():
                 break
             cursor = cursor._replace(swept_until=max(cursor.swept_until, end))
-            self._memory.move(name, cursor)
+            self._memory.save_cursor(name, cursor)
         return begin
 
     def _take_in_node_events(self, begin: int) -> None:
@@ -167,11 +166,11 @@ class Sweep:
 
     def _unseen(self, start: int, end: int) -> Iterator[Attempt]:
         # In this order, as a job leaves the queue only once it is stored.
-        seen = self._queued() | self._memory.seen(start - 1, end + HOUR)
+        seen = self._queued() | self._memory.handled(start - 1, end + HOUR)
         return self._ended(start, end, lambda key: key not in seen)
 
     def _queued(self) -> set[Key]:
-        return self._queue.live() if self._queue else set()
+        return self._queue.unfinished() if self._queue else set()
 
     def _ended(self, start: int, end: int, wanted: Callable[[Key], bool]) -> Iterator[Attempt]:
         def is_wanted(workload: Workload) -> bool:
@@ -186,13 +185,13 @@ class Sweep:
         attempts = takewhile(lambda _: not self.stop.is_set(), attempts)
         if self._queue:
             for batch in in_batches(attempts, _QUEUED_AT_A_TIME):
-                report.queued += self._queue.add_swept({key_of(each.workload): encode_attempt(each) for each in batch})
+                report.queued += self._queue.add_swept(batch)
             return
         for attempt, answer in self._crew.diagnose(attempts):
             if isinstance(answer, str):
                 workload = attempt.workload
                 log.error("job %s was not diagnosed, and will be tried again: %s", workload.id, answer)
-                self._memory.failed(key_of(workload), int((workload.end or datetime.now(UTC)).timestamp()), answer)
+                self._memory.add_failure(key_of(workload), int((workload.end or datetime.now(UTC)).timestamp()), answer)
                 report.not_diagnosed += 1
                 continue
             diagnosis = answer.record.diagnosis

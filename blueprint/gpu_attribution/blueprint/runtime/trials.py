@@ -46,7 +46,7 @@ def run_trial(pipeline: Pipeline, database: Database, attempt: Attempt) -> tuple
     """The diagnosis and its status fields. Kept evidence, history and corrections count as for a stored one."""
     diagnoses, key = Diagnoses(database), key_of(attempt.workload)
     pipeline.use_store(database)
-    outcome = pipeline.diagnose(attempt, diagnoses.kept(key))
+    outcome = pipeline.diagnose(attempt, diagnoses.stored_evidence(key))
     status = status_fields(None, outcome.provisional)
     if not (stored := diagnoses.current(key)):
         return outcome, status

@@ -47,7 +47,7 @@ class Verdicts:
 
     def export_all(self, cluster: str | None, folder: Path) -> Iterator[tuple[Path, str | InputError]]:
         """Saves every confirmed or corrected job. Yields each case with its evidence's origin, or with its error."""
-        ids = Corrections(self._database).governed_diagnoses(cluster)
+        ids = Corrections(self._database).reviewed_diagnosis_ids(cluster)
         if not ids:
             raise WrongCall("no verdict is confirmed or corrected")
         pipeline, diagnoses = self._pipeline(), Diagnoses(self._database)
@@ -78,7 +78,7 @@ def save_bundle(config: Config, lookup: Lookup, folder: Path) -> tuple[Diagnosis
         database = Database(config.database())
         pipeline.use_store(database)
         diagnoses, key = Diagnoses(database), key_of(attempt.workload)
-        stored_evidence, record = diagnoses.kept(key), diagnoses.current(key)
+        stored_evidence, record = diagnoses.stored_evidence(key), diagnoses.current(key)
     except StoreError as error:
         log.warning("evidence that was stored earlier is left out: %s", error)
     outcome = pipeline.diagnose(attempt, stored_evidence)

@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.errors import Parked, StoreError
 from gpu_attribution.blueprint.core.records import Key, key_of
 from gpu_attribution.blueprint.runtime.service import Service, StoredResult
-from gpu_attribution.blueprint.store.queue import WorkQueue, encode_attempt
+from gpu_attribution.blueprint.store.queue import WorkQueue
 from gpu_attribution.blueprint.store.sweeps import Sweeps
 
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -30,7 +30,7 @@ class WorkerClient:
         if stored := self._service.settled(attempt, refresh=refresh):
             result.set_result(StoredResult(stored, is_new=False))
             return
-        self.queue.add_asked(key, encode_attempt(attempt), refresh=refresh)
+        self.queue.add_asked(attempt, refresh=refresh)
         self._awaited[result] = key
         self._news.set()
 
@@ -40,7 +40,7 @@ class WorkerClient:
             while awaited := dict(self._awaited):
                 time.sleep(_SECONDS_BETWEEN_LOOKS)
                 with contextlib.suppress(StoreError):
-                    live = self.queue.live(set(awaited.values()))
+                    live = self.queue.unfinished(set(awaited.values()))
                     for result, key in awaited.items():
                         if key not in live:
                             self._conclude(result, key)

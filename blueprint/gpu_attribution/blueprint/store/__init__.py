@@ -1,1 +1,1 @@
-"""All SQL. SQLite and PostgreSQL behave alike."""
+"""The database: its schema, its migrations and all SQL, for SQLite and PostgreSQL alike."""

@@ -1,14 +1,12 @@
-"""What was seen of Kueue's admissions while their pods lived."""
+"""Stores Kueue's admissions as they were seen while their pods existed."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, delete, func, literal, or_, select, true
 
-from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.database import MAX_PARAMETERS, Database, batched
 from gpu_attribution.blueprint.store.tables import admissions
-
-_MOST_PARAMETERS = 5000
 
 
 class AdmissionRow(NamedTuple):
@@ -29,13 +27,13 @@ _COLUMNS = [admissions.c[name] for name in AdmissionRow._fields]
 
 
 class Admissions:
-    """Those of one cluster."""
+    """The admissions of one cluster."""
 
     def __init__(self, database: Database, cluster: str) -> None:
         self._database, self._cluster = database, cluster
 
     def save(self, rows: Sequence[AdmissionRow]) -> None:
-        """A slow look neither replaces a later one nor reopens what has ended."""
+        """An older observation never replaces a newer one, and never reopens an admission that has ended."""
         if not rows:
             return
         new = self._database.insert(admissions)
@@ -46,40 +44,44 @@ class Admissions:
             & or_(admissions.c.ended.is_(None), new.excluded.ended.is_not(None)),
         )
         with self._database.writing() as connection:
-            # In one order for all writers, so that two cannot each hold a row that the other needs.
+            # All writers lock rows in the same order, which prevents deadlocks.
             ordered = sorted(rows, key=lambda row: (row.workload_uid, row.started))
             connection.execute(statement, [row._asdict() | {"cluster": self._cluster} for row in ordered])
 
-    def of_workloads(self, uids: Sequence[str]) -> list[AdmissionRow]:
+    def for_workloads(self, uids: Sequence[str]) -> list[AdmissionRow]:
         return [AdmissionRow(*row) for row in self._read(_COLUMNS, admissions.c.workload_uid.in_(uids))]
 
-    def of_jobs(self, uids: Sequence[str]) -> list[AdmissionRow]:
+    def for_jobs(self, uids: Sequence[str]) -> list[AdmissionRow]:
         return [AdmissionRow(*row) for row in self._read(_COLUMNS, admissions.c.job_uid.in_(uids))]
 
     def ended(self, since: int, until: int, namespaces: Sequence[str]) -> list[AdmissionRow]:
-        """Without their bodies."""
-        found = self._read([*_COLUMNS[:-1], literal(b"")], admissions.c.ended.between(since, until) & _in(namespaces))
+        """The admissions that ended in a period, with empty bodies."""
+        found = self._read(
+            [*_COLUMNS[:-1], literal(b"")], admissions.c.ended.between(since, until) & _in_namespaces(namespaces)
+        )
         return [AdmissionRow(*row) for row in found]
 
     def running(self, namespaces: Sequence[str]) -> list[AdmissionRow]:
-        under_way = ~admissions.c.settled & admissions.c.ended.is_(None) & (admissions.c.started > 0)
-        return [AdmissionRow(*row) for row in self._read(_COLUMNS, under_way & _in(namespaces))]
+        is_running = ~admissions.c.settled & admissions.c.ended.is_(None) & (admissions.c.started > 0)
+        return [AdmissionRow(*row) for row in self._read(_COLUMNS, is_running & _in_namespaces(namespaces))]
 
     def latest_job(self, namespace: str, name: str) -> str | None:
-        """The UID of the last job that had this name, or a Workload with it."""
+        """The UID of the last job that had this name, or whose Workload had it."""
         named = (admissions.c.namespace == namespace) & or_(admissions.c.job == name, admissions.c.workload == name)
         found = self._read([admissions.c.started, admissions.c.job_uid], named)
         return max(((abs(started), str(uid)) for started, uid in found), default=(0, None))[1]
 
     def unsettled(self, namespaces: Sequence[str]) -> dict[str, str]:
-        """The namespace of each Workload that needs another look, by its UID."""
+        """The namespace of each Workload that must be read again, by its UID."""
         columns = [admissions.c.workload_uid, admissions.c.namespace]
-        return dict(self._read(columns, ~admissions.c.settled & _in(namespaces)))
+        return dict(self._read(columns, ~admissions.c.settled & _in_namespaces(namespaces)))
 
     def versions(self, uids: Sequence[str]) -> dict[str, str]:
-        columns, found = [admissions.c.workload_uid, admissions.c.version], dict[str, str]()
-        for first in range(0, len(uids), _MOST_PARAMETERS):
-            found |= dict(self._read(columns, admissions.c.workload_uid.in_(uids[first : first + _MOST_PARAMETERS])))
+        """The resourceVersion that was last seen of each of these Workloads."""
+        columns = [admissions.c.workload_uid, admissions.c.version]
+        found: dict[str, str] = {}
+        for batch in batched(uids, MAX_PARAMETERS):
+            found |= dict(self._read(columns, admissions.c.workload_uid.in_(batch)))
         return found
 
     def _read(self, columns: Sequence[ColumnElement[Any]], condition: ColumnElement[bool]) -> list[Any]:
@@ -89,7 +91,7 @@ class Admissions:
 
 
 def delete_old_admissions(database: Database, before: int) -> int:
-    """Deletes those of jobs that were last seen before a time; a job's attempts are numbered by all of them."""
+    """Deletes jobs last seen before a time. A job's admissions go together, since they number its attempts."""
     each = admissions.alias()
     recent = select(each.c.job_uid).where(func.coalesce(each.c.ended, each.c.seen) >= before)
     with database.writing() as connection:
@@ -97,7 +99,7 @@ def delete_old_admissions(database: Database, before: int) -> int:
 
 
 def find_workload_job(database: Database, workload_id: str) -> str | None:
-    """The id under which a Workload's attempts are stored, which is its owner's."""
+    """The id of the job that owns a Kueue Workload. The Workload's attempts are stored under that id."""
     namespace, _, name = workload_id.partition("/")
     query = select(admissions.c.job).where(admissions.c.namespace == namespace, admissions.c.workload == name)
     with database.reading() as connection:
@@ -105,5 +107,6 @@ def find_workload_job(database: Database, workload_id: str) -> str | None:
     return job and f"{namespace}/{job}"
 
 
-def _in(namespaces: Sequence[str]) -> ColumnElement[bool]:
+def _in_namespaces(namespaces: Sequence[str]) -> ColumnElement[bool]:
+    """An empty list selects all namespaces."""
     return admissions.c.namespace.in_(namespaces) if namespaces else true()

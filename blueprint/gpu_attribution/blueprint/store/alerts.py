@@ -1,4 +1,4 @@
-"""How far each alert has come on its way to its receiver."""
+"""Stores alerts: the failures that wait to be grouped, the incidents, their delivery, and the jobs being watched."""
 
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Select, and_, delete, exists, func, or_, select, update
 
 from gpu_attribution.blueprint.core.records import Key, Record
-from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.attempt_rows import select_records
-from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.database import MAX_PARAMETERS, Database, batched
 from gpu_attribution.blueprint.store.history import repairs
 from gpu_attribution.blueprint.store.outbox import FOR_WEBHOOK
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore
@@ -19,6 +18,7 @@ from gpu_attribution.blueprint.store.tables import (
     alerts,
     attempt_nodes,
     attempts,
+    counters,
     diagnoses,
     first_sweeps,
     outbox,
@@ -27,10 +27,19 @@ from gpu_attribution.blueprint.store.tables import (
 )
 
 PENDING, SENT, REJECTED, EXPIRED, OVERRULED = STATES = ("pending", "sent", "rejected", "expired", "overruled")
+# An alert's subject is one of these prefixes, followed by the name of a node or a cause.
+NODE, CAUSE = "node ", "cause "
+
 _SENT_COUNT, _FAILURE_COUNT = "alerts_sent", "alert_failures"
+_MAX_NEAR_JOBS = 20
+_BATCH_SIZE = 500
+# A node that goes from drained to down ends one outage and begins the next. So short a gap is no return to service.
+_MAX_OUTAGE_GAP_SECONDS = 1
 
 
 class Alert(NamedTuple):
+    """A row of `alerts`."""
+
     id: int
     webhook: str
     uid: str
@@ -44,7 +53,7 @@ class Alert(NamedTuple):
 
 
 class WebhookStatus(NamedTuple):
-    """Of one webhook."""
+    """One webhook's alerts, counted by state, and its totals of sent alerts and failed tries."""
 
     states: dict[str, int]
     # Since when its oldest pending alert has waited.
@@ -54,36 +63,39 @@ class WebhookStatus(NamedTuple):
 
 
 class Deliveries:
+    """Tracks the delivery of each alert to its webhook."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def first(self, webhook: str) -> Alert | None:
+    def oldest_pending(self, webhook: str) -> Alert | None:
         return next(iter(self._read(_pending(webhook).order_by(alerts.c.id).limit(1))), None)
 
     def least_tried(self, behind: Alert) -> Alert | None:
+        """The pending alert after this one that has been tried least."""
         query = _pending(behind.webhook).where(alerts.c.id > behind.id).order_by(alerts.c.tries, alerts.c.id)
         return next(iter(self._read(query.limit(1))), None)
 
-    def recent(self, most: int, webhook: str | None = None, state: str | None = None) -> list[Alert]:
+    def recent(self, limit: int, webhook: str | None = None, state: str | None = None) -> list[Alert]:
         """The latest first."""
         wanted = {name: value for name, value in {"webhook": webhook, "state": state}.items() if value}
-        return self._read(select(alerts).filter_by(**wanted).order_by(alerts.c.id.desc()).limit(most))
+        return self._read(select(alerts).filter_by(**wanted).order_by(alerts.c.id.desc()).limit(limit))
 
     def jobs(self, alert: Alert) -> list[tuple[str, int]]:
-        """Each job's id and a diagnosis of it, in the order in which they were hit. A requeued job counts once."""
+        """Each job's id and one diagnosis id, in the order in which they failed. A requeued job counts once."""
         query = select(alert_jobs.c.job_id, func.min(alert_jobs.c.diagnosis_id)).filter_by(alert_id=alert.id)
         query = query.group_by(alert_jobs.c.job_id).order_by(func.min(alert_jobs.c.onset), alert_jobs.c.job_id)
         with self._database.reading() as connection:
             return [(job, diagnosis) for job, diagnosis in connection.execute(query)]
 
-    def tried(self, alert: Alert, state: str, error: str | None) -> None:
+    def record_try(self, alert: Alert, state: str, error: str | None) -> None:
         values = {"state": state, "error": error, "tried": int(time.time()), "tries": alerts.c.tries + 1}
         count = {"name": _SENT_COUNT if state == SENT else _FAILURE_COUNT, "label": alert.webhook, "value": 1}
         with self._database.writing() as connection:
             connection.execute(update(alerts).filter_by(id=alert.id).values(values))
-            connection.execute(self._database.add_to(tables.counters), count)
+            connection.execute(self._database.add_to(counters), count)
 
-    def overrule(self, alert: Alert) -> None:
+    def mark_overruled(self, alert: Alert) -> None:
         with self._database.writing() as connection:
             connection.execute(update(alerts).filter_by(id=alert.id).values(state=OVERRULED, error=None))
 
@@ -92,26 +104,26 @@ class Deliveries:
         with self._database.writing() as connection:
             return connection.execute(old.values(state=EXPIRED)).rowcount
 
-    def rest(self, webhook: str) -> tuple[int, int]:
-        """Its failures in a row, and when it may be called again."""
+    def backoff(self, webhook: str) -> tuple[int, int]:
+        """How often in a row the webhook has failed, and when it may be called again."""
         with self._database.reading() as connection:
             row = connection.execute(select(webhooks.c.failures, webhooks.c.due).filter_by(name=webhook)).first()
         return (row.failures, row.due) if row else (0, 0)
 
-    def set_rest(self, webhook: str, failures: int, due: int) -> None:
+    def set_backoff(self, webhook: str, failures: int, due: int) -> None:
         with self._database.writing() as connection:
             connection.execute(update(webhooks).filter_by(name=webhook).values(failures=failures, due=due))
 
     def requeue(self, webhook: str, uids: Collection[str]) -> int:
-        """Those with these ids that were given up."""
+        """Makes the rejected or expired alerts with these ids pending again. Returns how many there were."""
         lost = update(alerts).filter_by(webhook=webhook).where(alerts.c.state.in_((REJECTED, EXPIRED)))
         again = lost.where(alerts.c.uid.in_(uids)).values(state=PENDING, tries=0, queued=int(time.time()))
         with self._database.writing() as connection:
             return connection.execute(again).rowcount
 
-    def standing(self, webhook: str) -> WebhookStatus:
+    def status(self, webhook: str) -> WebhookStatus:
         by_state = select(alerts.c.state, func.count(), func.min(alerts.c.queued)).filter_by(webhook=webhook)
-        counted = select(tables.counters.c.name, tables.counters.c.value).filter_by(label=webhook)
+        counted = select(counters.c.name, counters.c.value).filter_by(label=webhook)
         with self._database.reading() as connection:
             rows = connection.execute(by_state.group_by(alerts.c.state)).all()
             counts = {name: int(value) for name, value in connection.execute(counted)}
@@ -123,7 +135,7 @@ class Deliveries:
         )
 
     def prune(self, before: int, webhooks_in_use: Collection[str], *, dry_run: bool) -> int:
-        """Not one that is yet to be sent, nor one whose incident has hit a job since."""
+        """Deletes old alerts, except those still to be sent and those whose incident has hit a job since."""
         old = (
             alerts.c.created < before,
             (alerts.c.state != PENDING) | alerts.c.webhook.not_in(webhooks_in_use),
@@ -144,12 +156,6 @@ def _pending(webhook: str) -> Select[Any]:
     return select(alerts).filter_by(webhook=webhook, state=PENDING)
 
 
-# A subject is one of these and a name.
-NODE, CAUSE = "node ", "cause "
-_NEAREST = 20
-_MOST_PARAMETERS = 5000
-# A node that goes from drained to down ends one event and begins the next.
-_NO_RETURN_SECONDS = 1
 _subject = alert_jobs.c.subject
 _STILL_BLAMED = (
     exists()
@@ -160,7 +166,7 @@ _STILL_BLAMED = (
     )
     .correlate(attempts, alert_jobs)
 )
-# A false alarm must not silence the true one that follows it.
+# Whether an operator has attributed the job to something else. A false alarm must not silence a later true one.
 _IS_OVERRULED = exists().where(
     *(attempts.c[name] == alert_jobs.c[name] for name in Key._fields),
     attempts.c.correction == "corrected",
@@ -172,6 +178,8 @@ _IS_OVERRULED = exists().where(
 
 
 class AffectedJob(NamedTuple):
+    """An attempt that an incident ended. Its failure began at `onset`, and it ran well until `well_until`."""
+
     cluster: str
     job_id: str
     started: int
@@ -185,30 +193,33 @@ class AffectedJob(NamedTuple):
 
 
 class AlertedJob(NamedTuple):
+    """An attempt that an alert already covers."""
+
     alert_id: int
     subject: str
-    casualty: AffectedJob
+    job: AffectedJob
 
 
 class Incidents:
+    """The incidents of one webhook. Each is an alert, with the attempts that it covers."""
+
     def __init__(self, database: Database, webhook: str) -> None:
         self._database, self._webhook = database, webhook
 
-    def of_attempt(self, key: Key) -> list[AlertedJob]:
-        return self._told(*(alert_jobs.c[name] == value for name, value in key._asdict().items()))
+    def for_attempt(self, key: Key) -> list[AlertedJob]:
+        return self._select_jobs(*(alert_jobs.c[name] == value for name, value in key._asdict().items()))
 
-    def near(self, casualty: AffectedJob, subjects: Sequence[str], seconds: int) -> list[AlertedJob]:
-        """The nearest in time come first. Not those that an operator has put down to something else."""
-        distance = func.abs(alert_jobs.c.onset - casualty.onset)
-        close = alert_jobs.c.onset.between(casualty.onset - seconds, casualty.onset + seconds)
+    def near(self, job: AffectedJob, subjects: Sequence[str], seconds: int) -> list[AlertedJob]:
+        """The jobs with one of these subjects that failed within so many seconds of this one, nearest first."""
+        distance = func.abs(alert_jobs.c.onset - job.onset)
+        is_close = alert_jobs.c.onset.between(job.onset - seconds, job.onset + seconds)
+        same_cluster = alert_jobs.c.cluster == job.cluster
         found = []
-        for first in range(0, len(subjects), _MOST_PARAMETERS):
-            named = alert_jobs.c.subject.in_(subjects[first : first + _MOST_PARAMETERS])
-            here = alert_jobs.c.cluster == casualty.cluster
-            found += self._told(named, here, close, ~_IS_OVERRULED, nearest=distance)
+        for batch in batched(subjects, MAX_PARAMETERS):
+            found += self._select_jobs(_subject.in_(batch), same_cluster, is_close, ~_IS_OVERRULED, nearest=distance)
         return found
 
-    def put_right(self, cluster: str, node: str, since: int) -> list[int]:
+    def recovery_times(self, cluster: str, node: str, since: int) -> list[int]:
         """When the node was repaired, or came back into service."""
         with self._database.reading() as connection:
             repaired = [each.time for each in repairs.listed(connection, since, name=node) if each.cluster == cluster]
@@ -216,51 +227,53 @@ class Incidents:
 
         def stayed_out(moment: int) -> bool:
             return any(
-                each.started <= moment + _NO_RETURN_SECONDS and (each.ended or 2**62) > moment for each in outages
+                each.started <= moment + _MAX_OUTAGE_GAP_SECONDS and (each.ended or 2**62) > moment for each in outages
             )
 
         return repaired + [each.ended for each in outages if each.ended and not stayed_out(each.ended)]
 
-    def has(self, uid: str) -> bool:
+    def has_alert(self, uid: str) -> bool:
         with self._database.reading() as connection:
             return bool(connection.scalar(select(alerts.c.id).filter_by(webhook=self._webhook, uid=uid)))
 
-    def open(self, content: Mapping[str, Any], subjects: Collection[str], casualty: AffectedJob) -> None:
-        """Queues an alert, unless there is one with its id."""
+    def open(self, content: Mapping[str, Any], subjects: Collection[str], job: AffectedJob) -> None:
+        """Opens an incident by queueing its alert, unless there is an alert with that id."""
         now = int(time.time())
         values = {"webhook": self._webhook, "uid": content["id"], "content": content, "state": PENDING, "tries": 0}
         new = self._database.insert(alerts).values(**values, created=now, queued=now)
         with self._database.writing() as connection:
             if alert_id := connection.scalar(new.on_conflict_do_nothing().returning(alerts.c.id)):
-                self._add(connection, dict.fromkeys(subjects, alert_id), casualty)
+                self._add(connection, dict.fromkeys(subjects, alert_id), job)
 
-    def join(self, alert_ids: Mapping[str, int], casualty: AffectedJob) -> None:
-        """Adds a job to alerts, by their subjects."""
+    def join(self, alert_ids: Mapping[str, int], job: AffectedJob) -> None:
+        """Adds a job to open incidents. `alert_ids` gives the alert for each subject."""
         if alert_ids:
             with self._database.writing() as connection:
-                self._add(connection, alert_ids, casualty)
+                self._add(connection, alert_ids, job)
 
-    def _add(self, connection: Connection, alert_ids: Mapping[str, int], casualty: AffectedJob) -> None:
-        rows = [{"alert_id": each, "subject": subject, **casualty._asdict()} for subject, each in alert_ids.items()]
+    def _add(self, connection: Connection, alert_ids: Mapping[str, int], job: AffectedJob) -> None:
+        rows = [{"alert_id": each, "subject": subject, **job._asdict()} for subject, each in alert_ids.items()]
         connection.execute(self._database.insert(alert_jobs).on_conflict_do_nothing(), rows)
 
-    def _told(self, *conditions: ColumnElement[bool], nearest: ColumnElement[Any] | None = None) -> list[AlertedJob]:
+    def _select_jobs(
+        self, *conditions: ColumnElement[bool], nearest: ColumnElement[Any] | None = None
+    ) -> list[AlertedJob]:
         columns = [alert_jobs.c[name] for name in ("alert_id", "subject", *AffectedJob._fields)]
         query = select(*columns).join(alerts).where(alerts.c.webhook == self._webhook, *conditions)
-        query = query if nearest is None else query.order_by(nearest, alerts.c.id).limit(_NEAREST)
+        if nearest is not None:
+            query = query.order_by(nearest, alerts.c.id).limit(_MAX_NEAR_JOBS)
         with self._database.reading() as connection:
             return [AlertedJob(each, subject, AffectedJob(*rest)) for each, subject, *rest in connection.execute(query)]
 
 
-_BATCH_SIZE = 500
-
-
 class AlertInbox:
+    """The stored failures that have yet to be grouped into incidents, and the times before which none alerts."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def enrol(self, names: Collection[str]) -> dict[str, int]:
-        """Since when each webhook has been known, which for a new one is now."""
+    def register_webhooks(self, names: Collection[str]) -> dict[str, int]:
+        """Returns since when each webhook has been known. For a new one, that is now."""
         query = select(webhooks.c.name, webhooks.c.since)
         with self._database.reading() as connection:
             known = {row.name: row.since for row in connection.execute(query)}
@@ -270,7 +283,7 @@ class AlertInbox:
                 known = {row.name: row.since for row in connection.execute(query)}
         return known
 
-    def note_sweep(self, cursor: str) -> None:
+    def record_first_sweep(self, cursor: str) -> None:
         if cursor not in self.first_sweeps():
             first = self._database.insert(first_sweeps).values(name=cursor, time=int(time.time()))
             with self._database.writing() as connection:
@@ -281,17 +294,17 @@ class AlertInbox:
             return {row.name: row.time for row in connection.execute(select(first_sweeps))}
 
     def waiting(self, webhook: str, settled_before: int) -> list[tuple[int, Record, bool]]:
-        """Each diagnosis's id, its attempt's current one, and whether it replaced a final one. Oldest first.
+        """The oldest waiting failures. A provisional one is left out unless it ended before `settled_before`.
 
-        A job with a provisional diagnosis is left waiting unless it ended before `settled_before`.
+        Each is the id of the queued diagnosis, its attempt's current diagnosis, and whether it replaced a final one.
         """
         queued, earlier = diagnoses.alias(), diagnoses.alias()
-        again = exists().where(
+        replaced_final = exists().where(
             earlier.c.attempt_id == queued.c.attempt_id, earlier.c.id < queued.c.id, earlier.c.provisional.is_(None)
         )
         query = (
             select_records()
-            .add_columns(queued.c.id, again)
+            .add_columns(queued.c.id, replaced_final)
             .join(queued, queued.c.attempt_id == attempts.c.id)
             .join(outbox, outbox.c.diagnosis_id == queued.c.id)
             .where(outbox.c.output == FOR_WEBHOOK + webhook, attempts.c.diagnosis_id == diagnoses.c.id)
@@ -301,13 +314,15 @@ class AlertInbox:
             rows = connection.execute(query.order_by(attempts.c.time, queued.c.id).limit(_BATCH_SIZE)).all()
         return [(queued_id, Record(*current), replaced) for *current, queued_id, replaced in rows]
 
-    def done(self, webhook: str, ids: Sequence[int]) -> None:
+    def remove(self, webhook: str, ids: Sequence[int]) -> None:
         taken = delete(outbox).where(outbox.c.output == FOR_WEBHOOK + webhook, outbox.c.diagnosis_id.in_(ids))
         with self._database.writing() as connection:
             connection.execute(taken)
 
 
 class WatchState(NamedTuple):
+    """What was last seen of a running job: the columns of `watched_jobs` after its key."""
+
     looked: int
     step: str | None
     moved: int
@@ -322,10 +337,10 @@ class WatchedJobs:
         with self._database.reading() as connection:
             return {Key(*row[:3]): WatchState(*row[3:]) for row in connection.execute(select(watched_jobs))}
 
-    def save(self, key: Key, sighting: WatchState) -> None:
-        new = self._database.insert(watched_jobs).values(key._asdict() | sighting._asdict())
+    def save(self, key: Key, state: WatchState) -> None:
+        new = self._database.insert(watched_jobs).values(key._asdict() | state._asdict())
         with self._database.writing() as connection:
-            connection.execute(new.on_conflict_do_update(index_elements=Key._fields, set_=sighting._asdict()))
+            connection.execute(new.on_conflict_do_update(index_elements=Key._fields, set_=state._asdict()))
 
     def forget(self, looked_before: int) -> None:
         with self._database.writing() as connection:

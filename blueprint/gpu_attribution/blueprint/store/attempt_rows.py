@@ -1,4 +1,4 @@
-"""What the tables hold of a diagnosis, besides its body."""
+"""How a diagnosis is written to the rows of its attempt, and the SQL clauses that find those rows."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -15,8 +15,8 @@ from sqlalchemy import (
 )
 
 from gpu_attribution.blueprint.core.callers import Caller
-from gpu_attribution.blueprint.core.corrections import DRAINS, Correction
-from gpu_attribution.blueprint.core.records import Key
+from gpu_attribution.blueprint.core.corrections import Correction, Verdict
+from gpu_attribution.blueprint.core.records import Key, Record
 from gpu_attribution.blueprint.store.tables import (
     AFFECTED,
     QUIET,
@@ -32,7 +32,18 @@ from gpu_attribution.engine.text.wording import printable, shorten
 Values = dict[str, Any]
 
 
+class DerivedTables(Protocol):
+    """Tables that follow each attempt's current diagnosis. They are updated in the transaction that stores it."""
+
+    def record(self, connection: Connection, attempt_id: int, diagnosis: Diagnosis, values: Mapping[str, Any]) -> None:
+        """Adds an attempt. `values` is its row of `attempts`."""
+
+    def forget(self, connection: Connection, attempt_ids: Sequence[int]) -> None:
+        """Removes attempts. It is called before they are deleted or diagnosed again, while their rows are unchanged."""
+
+
 def attempt_values(diagnosis: Diagnosis, provisional: bool, submitted: float | None) -> Values:
+    """The columns of `attempts` that are copied from the current diagnosis."""
     workload = diagnosis.workload
     moment = workload.end or workload.start
     seconds = (workload.end - workload.start).total_seconds() if workload.start and workload.end else 0
@@ -56,18 +67,19 @@ def attempt_values(diagnosis: Diagnosis, provisional: bool, submitted: float | N
     }
 
 
-def correction_values(said: Diagnosis, correction: Correction | None) -> Values:
-    """`said` is the engine's own."""
+def correction_values(engine_diagnosis: Diagnosis, correction: Correction | None) -> Values:
+    """The columns of `attempts` that name the correction in force, and the engine's own verdict."""
     return {
         "correction_id": correction and int(correction.id),
         "correction": correction and correction.kind,
-        "engine_cause": correction and said.cause,
-        "engine_nodes": correction and ",".join(said.responsible_nodes),
+        "engine_cause": correction and engine_diagnosis.cause,
+        "engine_nodes": correction and ",".join(engine_diagnosis.responsible_nodes),
     }
 
 
 def node_values(diagnosis: Diagnosis, when: int) -> list[Values]:
-    drained = {action.node for action in diagnosis.actions if action.kind in DRAINS and action.node}
+    """The attempt's rows of `attempt_nodes`."""
+    drained = set(Verdict.of(diagnosis).drains)
     # Each candidate of an ambiguous verdict is to be drained, though none is named as responsible.
     roles = (
         dict.fromkeys(diagnosis.workload.nodes, QUIET)
@@ -90,24 +102,21 @@ def node_values(diagnosis: Diagnosis, when: int) -> list[Values]:
     ]
 
 
-class DerivedTables(Protocol):
-    def record(self, connection: Connection, attempt_id: int, diagnosis: Diagnosis, values: Mapping[str, Any]) -> None:
-        """`values` is the attempt's row."""
-
-    def forget(self, connection: Connection, attempt_ids: Sequence[int]) -> None:
-        """Called before attempts are deleted or diagnosed again, while their rows are as they were recorded."""
-
-
 def select_records() -> Select[*tuple[Any, ...]]:
-    """Columns in the order of Record's fields."""
+    """A query whose columns are the fields of `Record`, in order."""
     current = (attempts.c.diagnosis_id == diagnoses.c.id).label("current")
     query = select(diagnoses, current, attempts.c.correction_id, corrections.c.body.label("correction_body"))
     query = query.join_from(diagnoses, attempts, diagnoses.c.attempt_id == attempts.c.id)
     return query.outerjoin(corrections, corrections.c.id == attempts.c.correction_id)
 
 
+def read_record(connection: Connection, diagnosis_id: int) -> Record | None:
+    row = connection.execute(select_records().where(diagnoses.c.id == diagnosis_id)).first()
+    return Record(*row) if row else None
+
+
 def matches_key(table: Any) -> ColumnElement[bool]:
-    """To be executed with `bound(key)`."""
+    """Selects one attempt's rows, in a statement that is executed with `key_parameters(key)`."""
     return and_(*(table.c[name] == bindparam(f"key_{name}") for name in Key._fields))
 
 
@@ -116,9 +125,10 @@ def key_parameters(key: Key) -> dict[str, Any]:
 
 
 def owned_by(user: Caller) -> ColumnElement[bool]:
-    """`Caller.may_see`, for rows of `attempts`. Only a Kueue job's id begins with its account and a slash."""
-    test = attempts.c.user_name == user.name if user.name else false()
+    """`Caller.may_see` as SQL, for rows of `attempts`. Only a Kueue job's id begins with its account and a slash."""
+    condition = attempts.c.user_name == user.name if user.name else false()
     for name in user.namespaces:
+        # "0" is the character after "/", so this is a prefix match that can use the index.
         in_namespace = (attempts.c.job_id > f"{name}/") & (attempts.c.job_id < f"{name}0")
-        test |= in_namespace & (attempts.c.account == name) & attempts.c.user_name.is_(None)
-    return test
+        condition |= in_namespace & (attempts.c.account == name) & attempts.c.user_name.is_(None)
+    return condition

@@ -1,4 +1,4 @@
-"""Personal tokens. Only a digest of each is stored."""
+"""Stores personal tokens and browser sessions. Only digests are stored, never a token or a cookie."""
 
 import hashlib
 import hmac
@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from sqlalchemy import delete, insert, select, update
 
 from gpu_attribution.blueprint.core.records import PersonalToken
-from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.database import Database, equals_if_given
 from gpu_attribution.blueprint.store.tables import personal_tokens, sessions
 
-TOKEN_ID = "[0-9a-f]{12}"
-_TOKEN = re.compile(f"attr_(?P<id>{TOKEN_ID})_[0-9a-f]{{48}}")
+_TOKEN = re.compile("attr_(?P<id>[0-9a-f]{12})_[0-9a-f]{48}")
 
 
 class PersonalTokens:
@@ -22,7 +21,7 @@ class PersonalTokens:
         self._database = database
 
     def create(self, user: str, seconds: float, label: str = "") -> tuple[PersonalToken, str]:
-        """With its text, which cannot be had again."""
+        """Returns the token and its text. The text cannot be recovered later."""
         token_id, now = secrets.token_hex(6), int(time.time())
         text = f"attr_{token_id}_{secrets.token_hex(24)}"
         token = PersonalToken(token_id, user, label, _digest(text), now, now + int(seconds))
@@ -30,10 +29,10 @@ class PersonalTokens:
             connection.execute(insert(personal_tokens), vars(token))
         return token, text
 
-    def of(self, user: str | None) -> list[PersonalToken]:
-        """One user's, or everyone's."""
-        query = select(personal_tokens).order_by(personal_tokens.c.user_name, personal_tokens.c.created)
-        query = query if user is None else query.where(personal_tokens.c.user_name == user)
+    def for_user(self, user: str | None) -> list[PersonalToken]:
+        """One user's tokens; with None, everyone's."""
+        query = select(personal_tokens).where(equals_if_given(personal_tokens.c.user_name, user))
+        query = query.order_by(personal_tokens.c.user_name, personal_tokens.c.created)
         with self._database.reading() as connection:
             return [PersonalToken(*row) for row in connection.execute(query)]
 
@@ -42,13 +41,16 @@ class PersonalTokens:
         with self._database.writing() as connection:
             connection.execute(chosen.values(revoked=int(time.time())))
 
-    def valid(self, token_id: str) -> PersonalToken | None:
+    def find_valid(self, token_id: str) -> PersonalToken | None:
         with self._database.reading() as connection:
             row = connection.execute(select(personal_tokens).where(personal_tokens.c.id == token_id)).first()
-        return token if row and (token := PersonalToken(*row)).state == "valid" else None
+        token = PersonalToken(*row) if row else None
+        return token if token and token.state == "valid" else None
 
-    def with_text(self, text: str) -> PersonalToken | None:
-        token = self.valid(match["id"]) if (match := _TOKEN.fullmatch(text)) else None
+    def verify(self, text: str) -> PersonalToken | None:
+        """The valid token that has this text, if there is one."""
+        match = _TOKEN.fullmatch(text)
+        token = self.find_valid(match["id"]) if match else None
         return token if token and hmac.compare_digest(token.digest, _digest(text)) else None
 
 
@@ -61,7 +63,7 @@ def _digest(text: str) -> str:
 class Session:
     # The SHA-256 of the cookie.
     id: str
-    # One of these two names the token that the session ends with. The HMAC's key is the cookie.
+    # One of these two identifies the token that began the session, and with which it ends. The cookie keys the HMAC.
     personal_token_id: str | None
     shared_token_hmac: str | None
     expires: int
@@ -72,12 +74,12 @@ class Sessions:
         self._database = database
 
     def add(self, session: Session) -> None:
-        """Also deletes those that have expired."""
+        """Adds a session, and deletes those that have expired."""
         with self._database.writing() as connection:
             connection.execute(delete(sessions).where(sessions.c.expires <= int(time.time())))
             connection.execute(insert(sessions), vars(session))
 
-    def valid(self, session_id: str) -> Session | None:
+    def find_valid(self, session_id: str) -> Session | None:
         query = select(sessions).where(sessions.c.id == session_id, sessions.c.expires > int(time.time()))
         with self._database.reading() as connection:
             row = connection.execute(query).first()

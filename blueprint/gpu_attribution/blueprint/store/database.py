@@ -1,30 +1,44 @@
-"""Opens the database, brings its schema up to date, and gives transactions and locks."""
+"""Opens the database, brings its schema up to date, and provides transactions and locks."""
 
 import fcntl
 import os
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy
-from sqlalchemy import Connection, Executable, Table, event, func, select, text
+from sqlalchemy import ColumnElement, Connection, Executable, Table, event, func, select, text, true
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
+from sqlalchemy.schema import CreateIndex, CreateTable
 
 from gpu_attribution.blueprint.core.errors import ConfigError, StoreError
+from gpu_attribution.blueprint.store.tables import metadata
 from gpu_attribution.engine.text.wording import shorten
 
-# The latest migration. Knowing it spares every command the import of Alembic.
+# The latest migration. It is named here so that opening an up-to-date store does not import Alembic, which is slow.
 HEAD = "0008"
 MIGRATIONS = Path(__file__).with_name("migrations")
 
+# Databases limit the number of parameters in one statement, so long lists are sent in batches.
+MAX_PARAMETERS = 5000
+
 _BUSY_SECONDS = 60
+# As Alembic creates it.
+_CREATE_VERSION_TABLE = (
+    "CREATE TABLE IF NOT EXISTS alembic_version "
+    "(version_num VARCHAR(32) NOT NULL, CONSTRAINT alembic_version_pkc PRIMARY KEY (version_num))"
+)
+
+T = TypeVar("T")
 
 
 class Database:
+    """An open SQLite or PostgreSQL database with an up-to-date schema. Its failures are raised as StoreError."""
+
     def __init__(self, url: str) -> None:
         try:
             parsed = sqlalchemy.make_url(url)
@@ -40,43 +54,46 @@ class Database:
         self.name = parsed.set(query={}).render_as_string(hide_password=True)
         self.conninfo = parsed.set(drivername="postgresql").render_as_string(hide_password=False)
         self._file = Path(parsed.database or "") if backend == "sqlite" else None
-        # SQLite's own waiting is by sleeps, which starve a thread among busy ones.
+        # SQLite waits for its write lock by sleeping, which can starve a thread. So threads queue on this lock first.
         self._one_writer = threading.Lock()
-        with self._errors():
+        with self._as_store_error():
             self.engine = self._open_sqlite(self._file) if self._file else self._open_postgresql(parsed)
         self._migrate()
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
-        with self._errors(), self.engine.connect() as connection:
+        with self._as_store_error(), self.engine.connect() as connection:
             yield connection
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
         if self._file is None:
-            with self._errors(), self.engine.begin() as connection:
+            with self._as_store_error(), self.engine.begin() as connection:
                 yield connection
             return
-        with self._one_writer, self._errors(), self.engine.begin() as connection:
-            # A reader that turns writer fails at once if another has written since; one that begins as a writer waits.
+        with self._one_writer, self._as_store_error(), self.engine.begin() as connection:
+            # Take the write lock first. A transaction that reads and then writes fails if another wrote in between.
             connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
 
     def insert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
-        """One that takes ON CONFLICT."""
+        """An INSERT in this database's dialect, which supports ON CONFLICT."""
         return sqlite.insert(table) if self._file else postgresql.insert(table)
 
     def add_to(self, table: Table) -> Executable:
-        """Adds a row's numbers to those of the row with its key."""
+        """An upsert that adds a row's numbers to those of the stored row with the same key."""
         adding = self.insert(table)
         sums = {column.name: column + adding.excluded[column.name] for column in table.c if not column.primary_key}
         return adding.on_conflict_do_update(index_elements=list(table.primary_key), set_=sums)
 
     @contextmanager
     def lock(self, name: str, *, wait: bool = False) -> Iterator[bool]:
-        """Among all processes that use this database. It ends with its holder, however that dies."""
+        """A lock among all processes that use this database. Yields whether it was acquired.
+
+        It is released when its holder dies, even by SIGKILL.
+        """
         if self._file:
-            with self._errors():
+            with self._as_store_error():
                 handle = os.open(f"{self._file.resolve()}-{name}.lock", os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o600)
             try:
                 yield _flock(handle, wait)
@@ -84,17 +101,18 @@ class Database:
                 os.close(handle)
             return
         key = zlib.crc32(f"gpu-attribution {name}".encode())
-        with self._errors():
+        with self._as_store_error():
             connection = self.engine.connect().execution_options(isolation_level="AUTOCOMMIT")
         try:
-            with self._errors():
+            with self._as_store_error():
                 held = connection.scalar(select(func.pg_advisory_lock(key) if wait else func.pg_try_advisory_lock(key)))
             yield wait or bool(held)
         finally:
-            connection.invalidate()  # closing the session is the one release that cannot fail
+            connection.invalidate()  # closing the session releases the lock, and cannot fail
             connection.close()
 
     def probe_writing(self) -> None:
+        """Raises StoreError if the database is read-only. Changes nothing."""
         with self.writing() as connection:
             connection.execute(text("UPDATE cursors SET name = name WHERE name = ''"))
 
@@ -122,20 +140,45 @@ class Database:
     def _migrate(self) -> None:
         if self.revision() == HEAD:
             return
+        with self.lock("migration", wait=True):
+            revision = self.revision()
+            if revision == HEAD:  # another process was quicker
+                return
+            if self._file and revision is None:
+                self._create_schema()
+            else:
+                self._upgrade_schema(revision)
+
+    def _create_schema(self) -> None:
+        """Creates a new SQLite store from the table definitions, which is much faster than running each migration."""
+        self._use_write_ahead_log()
+        with self.writing() as connection:
+            for table in metadata.sorted_tables:
+                connection.execute(CreateTable(table))
+                # In a fixed order, because SQLite's planner uses it to choose between equally good indexes.
+                for index in sorted(table.indexes, key=lambda index: str(index.name)):
+                    connection.execute(CreateIndex(index))
+            connection.execute(text(_CREATE_VERSION_TABLE))
+            connection.execute(text("INSERT INTO alembic_version VALUES (:head)"), {"head": HEAD})
+
+    def _upgrade_schema(self, revision: str | None) -> None:
         from alembic import command, config, script
 
         settings = config.Config()
         settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
         known = {each.revision for each in script.ScriptDirectory.from_config(settings).walk_revisions()}
-        with self.lock("migration", wait=True):
-            if (revision := self.revision()) and revision not in known:
-                raise StoreError(f"{self.name} has schema {revision}, from a later release; upgrade Attribution")
-            if self._file:
-                with self.reading() as connection:
-                    connection.exec_driver_sql("PRAGMA journal_mode=WAL")
-            with self.writing() as connection:
-                settings.attributes["connection"] = connection
-                command.upgrade(settings, "head")
+        if revision and revision not in known:
+            raise StoreError(f"{self.name} has schema {revision}, from a later release; upgrade Attribution")
+        if self._file:
+            self._use_write_ahead_log()
+        with self.writing() as connection:
+            settings.attributes["connection"] = connection
+            command.upgrade(settings, "head")
+
+    def _use_write_ahead_log(self) -> None:
+        """With it, SQLite's readers do not wait for its writer. The setting is saved in the file."""
+        with self.reading() as connection:
+            connection.exec_driver_sql("PRAGMA journal_mode=WAL")
 
     def revision(self) -> str | None:
         with self.reading() as connection:
@@ -145,12 +188,21 @@ class Database:
             return revision
 
     @contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _as_store_error(self) -> Iterator[None]:
         try:
             yield
         except (SQLAlchemyError, OSError) as error:
             cause = " ".join(str(error.orig if isinstance(error, DBAPIError) else error).split())
             raise StoreError(f"the database at {self.name}: {shorten(cause, 300)}") from error
+
+
+def equals_if_given(column: ColumnElement[Any], value: object) -> ColumnElement[bool]:
+    """The condition for an optional filter: a value of None selects every row."""
+    return true() if value is None else column == value
+
+
+def batched(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
+    return (items[first : first + size] for first in range(0, len(items), size))
 
 
 def _flock(handle: int, wait: bool) -> bool:

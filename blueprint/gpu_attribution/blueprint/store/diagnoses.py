@@ -1,10 +1,12 @@
-"""Stores diagnoses. None is ever changed: a new one becomes its attempt's current one."""
+"""Stores diagnoses and their evidence. A diagnosis never changes: a new one becomes its attempt's current one."""
 
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from gpu_attribution.blueprint.store.history.derived import DeviceLedger, HistoryLedger
+from gpu_attribution.blueprint.store.reliability.derived import ReliabilityLedger
 from sqlalchemy import (
     Connection,
     bindparam,
@@ -26,11 +28,10 @@ from gpu_attribution.blueprint.store.attempt_rows import (
     key_parameters,
     matches_key,
     node_values,
+    read_record,
     select_records,
 )
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.history.ledger import DeviceLedger, HistoryLedger
-from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
 from gpu_attribution.blueprint.store.tables import (
     attempt_nodes,
     attempts,
@@ -43,65 +44,68 @@ from gpu_attribution.blueprint.store.tables import (
 from gpu_attribution.blueprint.store.totals import changes_to_totals, counter_increments
 from gpu_attribution.engine import Diagnosis, Workload, cache
 
+# The keys of uploaded files begin with this. The keys of other evidence are hexadecimal, so they never do.
+_SUPPLIED_KEY = "supplied"
+_IS_SUPPLIED = evidence.c.source_key.startswith(_SUPPLIED_KEY)
+_ANY_SUPPLIED = select(evidence.c.source_key).join(attempts).where(matches_key(attempts), _IS_SUPPLIED).limit(1)
+
 
 def derived_tables(database: Database) -> tuple[DerivedTables, ...]:
-    return *_ledgers_of_verdicts(database), DeviceLedger()
+    return *_verdict_tables(database), DeviceLedger()
 
 
-def _ledgers_of_verdicts(database: Database) -> tuple[DerivedTables, ...]:
+def _verdict_tables(database: Database) -> tuple[DerivedTables, ...]:
+    """The derived tables that a correction changes."""
     return ReliabilityLedger(database), HistoryLedger(database)
 
 
 class Diagnoses:
     def __init__(self, database: Database) -> None:
         self._database = database
-        # Building a statement costs more than running it.
-        self._current = select_records().where(matches_key(attempts), attempts.c.diagnosis_id == diagnoses.c.id)
-        self._locked = select(attempts).where(matches_key(attempts)).with_for_update()
+        # The statements are built once, because building one takes longer than running it.
+        self._select_current = select_records().where(matches_key(attempts), attempts.c.diagnosis_id == diagnoses.c.id)
+        self._lock_attempt = select(attempts).where(matches_key(attempts)).with_for_update()
         self._new_attempt = database.insert(attempts).on_conflict_do_nothing().returning(attempts.c.id)
         self._change_attempt = update(attempts).where(attempts.c.id == bindparam("attempt"))
         self._new_diagnosis = insert(diagnoses).returning(diagnoses.c.id)
-        self._settled = delete(retries).where(matches_key(retries))
-        self._kept = select(evidence).join(attempts).where(matches_key(attempts)).order_by(evidence.c.source_key)
-        self._add_totals, self._count = database.add_to(totals), database.add_to(tables.counters)
-        self._ledgers, self._devices = _ledgers_of_verdicts(database), DeviceLedger()
-        keeping = database.insert(evidence)
-        self._keep = keeping.on_conflict_do_update(
-            index_elements=list(evidence.primary_key),
-            set_={name: keeping.excluded[name] for name in ("about", "content")},
+        self._delete_retry = delete(retries).where(matches_key(retries))
+        self._select_evidence = (
+            select(evidence).join(attempts).where(matches_key(attempts)).order_by(evidence.c.source_key)
         )
-        # One that is waiting keeps its turn; one that was parked starts afresh.
-        retrying = database.insert(retries)
-        self._retry = retrying.on_conflict_do_update(
+        self._add_totals, self._add_counters = database.add_to(totals), database.add_to(tables.counters)
+        self._verdict_tables, self._device_tables = _verdict_tables(database), DeviceLedger()
+        new_evidence = database.insert(evidence)
+        self._save_evidence = new_evidence.on_conflict_do_update(
+            index_elements=list(evidence.primary_key),
+            set_={name: new_evidence.excluded[name] for name in ("about", "content")},
+        )
+        # An attempt that already waits for a retry keeps its schedule. A parked one starts again.
+        new_retry = database.insert(retries)
+        self._save_retry = new_retry.on_conflict_do_update(
             index_elements=Key._fields,
-            set_={name: retrying.excluded[name] for name in ("ended", "tries", "due", "reason")},
+            set_={name: new_retry.excluded[name] for name in ("ended", "tries", "due", "reason")},
             where=retries.c.due.is_(None),
         )
 
     def get(self, diagnosis_id: int) -> Record | None:
         with self._database.reading() as connection:
-            row = connection.execute(select_records().where(diagnoses.c.id == diagnosis_id)).first()
-        return Record(*row) if row else None
+            return read_record(connection, diagnosis_id)
 
     def current(self, key: Key) -> Record | None:
         with self._database.reading() as connection:
-            row = connection.execute(self._current, key_parameters(key)).first()
+            row = connection.execute(self._select_current, key_parameters(key)).first()
         return Record(*row) if row else None
 
-    def governed(self, diagnosis: Diagnosis) -> Diagnosis:
-        """One that is not stored, under what an operator has said of its attempt."""
-        stored = self.current(key_of(diagnosis.workload))
-        return apply_correction(diagnosis, stored.correction if stored else None)
-
-    def kept(self, key: Key, *, with_recipe: bool = False) -> list[StoredEvidence]:
+    def stored_evidence(self, key: Key, *, with_manifest: bool = False) -> list[StoredEvidence]:
+        """An attempt's stored evidence; with `with_manifest`, also the manifest that says how to replay it."""
         with self._database.reading() as connection:
-            rows = connection.execute(self._kept, key_parameters(key)).all()
+            rows = connection.execute(self._select_evidence, key_parameters(key)).all()
         return [
             StoredEvidence(
                 Header(**row.about["header"]), frozenset(row.about["shows"]), tuple(row.about["quotes"]), row.content
             )
             for row in rows
-            if with_recipe or row.about["header"]["collector"] != REPLAY_MANIFEST
+            if with_manifest or row.about["header"]["collector"] != REPLAY_MANIFEST
         ]
 
     def save(
@@ -109,81 +113,86 @@ class Diagnoses:
         diagnosis: Diagnosis,
         *,
         provisional: str | None = None,
-        kept: Sequence[StoredEvidence] = (),
+        evidence: Sequence[StoredEvidence] = (),
         submitted: float | None = None,
         retry_at: float | None = None,
         seconds: float | None = None,
         outputs: Collection[str] = (),
-        over_final: bool = True,
-        if_same: bool = True,
-        only_over: int | None = None,
+        replace_final: bool = True,
+        replace_identical: bool = True,
+        replace_only_id: int | None = None,
     ) -> tuple[Record, bool]:
-        """The attempt's current diagnosis, and whether it is this one. All is stored, or nothing."""
+        """Stores a diagnosis and all that follows from it, in one transaction.
+
+        Nothing is stored if the attempt has a diagnosis that the `replace_` arguments protect. Returns the attempt's
+        current diagnosis, and whether it is the new one.
+        """
         key, body, now = key_of(diagnosis.workload), pack_diagnosis(diagnosis), int(time.time())
         values = attempt_values(diagnosis, provisional is not None, submitted) | key._asdict()
         with self._database.writing() as connection:
-            attempt_id, before = self._claim(connection, key, values)
-            earlier, governing = None, diagnosis
-            if before:
-                earlier = Record(
-                    *connection.execute(select_records().where(diagnoses.c.id == before["diagnosis_id"])).one()
-                )
-                same = (earlier.body, earlier.provisional) == (body, provisional)
-                if only_over not in (None, earlier.id):
+            attempt_id, before = self._lock_or_create_attempt(connection, key, values)
+            earlier = _current_record(connection, before) if before else None
+            corrected = diagnosis
+            if earlier:
+                if replace_only_id not in (None, earlier.id):
                     return earlier, False
-                if (earlier.provisional is None and not over_final) or (same and not if_same):
-                    if earlier.provisional is None:
-                        connection.execute(self._settled, key_parameters(key))
+                is_final = earlier.provisional is None
+                is_identical = (earlier.body, earlier.provisional) == (body, provisional)
+                if (is_final and not replace_final) or (is_identical and not replace_identical):
+                    if is_final:
+                        connection.execute(self._delete_retry, key_parameters(key))
                     return earlier, False
                 if earlier.correction:
-                    governing = apply_correction(diagnosis, earlier.correction)
-                    values |= attempt_values(governing, provisional is not None, submitted)
+                    corrected = apply_correction(diagnosis, earlier.correction)
+                    values |= attempt_values(corrected, provisional is not None, submitted)
                     values |= correction_values(diagnosis, earlier.correction)
-            supersedes = before["diagnosis_id"] if before else None
+
             new: dict[str, Any] = {
                 "attempt_id": attempt_id,
-                "supersedes": supersedes,
+                "supersedes": earlier.id if earlier else None,
                 "created": now,
                 "provisional": provisional,
+                "body": body,
             }
-            record = Record(id=connection.scalar(self._new_diagnosis, new | {"body": body}), body=body, **new)
+            record = Record(id=connection.scalar(self._new_diagnosis, new), **new)
+            changes = {"attempt": attempt_id, "diagnosis_id": record.id}
             if earlier:
                 record = replace(record, correction_id=earlier.correction_id, correction_body=earlier.correction_body)
-                self._forget(connection, attempt_id)
-                self._devices.forget(connection, [attempt_id])
-            changes = {"attempt": attempt_id, "diagnosis_id": record.id, **(values if before else {})}
+                changes |= values
+                self._remove_derived_rows(connection, attempt_id)
+                self._device_tables.forget(connection, [attempt_id])
             connection.execute(self._change_attempt, changes)
-            if rows := {row["source_key"]: row | {"attempt_id": attempt_id} for row in map(_as_row, kept)}:
-                connection.execute(self._keep, list(rows.values()))
+
+            if rows := {each.header.source: _evidence_row(attempt_id, each) for each in evidence}:
+                connection.execute(self._save_evidence, list(rows.values()))
             if outputs:
                 connection.execute(insert(outbox), [{"output": name, "diagnosis_id": record.id} for name in outputs])
             if retry_at is not None:
                 retry = {"ended": values["time"], "tries": 0, "due": int(retry_at), "reason": provisional}
-                connection.execute(self._retry, key._asdict() | retry)
+                connection.execute(self._save_retry, key._asdict() | retry)
             else:
-                connection.execute(self._settled, key_parameters(key))
-            self._enter(connection, attempt_id, governing, before, values)
-            self._devices.record(connection, attempt_id, diagnosis, values)
-            connection.execute(self._count, counter_increments(diagnosis, seconds))
+                connection.execute(self._delete_retry, key_parameters(key))
+            self._add_derived_rows(connection, attempt_id, corrected, before, values)
+            self._device_tables.record(connection, attempt_id, diagnosis, values)
+            connection.execute(self._add_counters, counter_increments(diagnosis, seconds))
         return record, True
 
-    def govern(self, connection: Connection, attempt: Mapping[Any, Any], correction: Correction | None) -> None:
-        """Counts an attempt, whose row the caller has locked, anew under an operator's word or under none."""
-        row = connection.execute(select_records().where(diagnoses.c.id == attempt["diagnosis_id"])).one()
-        said = Record(*row).engine_diagnosis
-        diagnosis = apply_correction(said, correction)
+    def recount(self, connection: Connection, attempt: Mapping[Any, Any], correction: Correction | None) -> None:
+        """Updates an attempt's rows and sums for the correction now in force. The caller has locked its row."""
+        engine_diagnosis = _current_record(connection, attempt).engine_diagnosis
+        diagnosis = apply_correction(engine_diagnosis, correction)
         changes = attempt_values(diagnosis, attempt["provisional"], attempt["time"])
-        changes |= correction_values(said, correction)
-        self._forget(connection, attempt["id"])
+        changes |= correction_values(engine_diagnosis, correction)
+        self._remove_derived_rows(connection, attempt["id"])
         connection.execute(self._change_attempt, {"attempt": attempt["id"], **changes})
-        self._enter(connection, attempt["id"], diagnosis, attempt, {**attempt, **changes})
+        self._add_derived_rows(connection, attempt["id"], diagnosis, attempt, {**attempt, **changes})
 
-    def _forget(self, connection: Connection, attempt_id: int) -> None:
-        for ledger in self._ledgers:
-            ledger.forget(connection, [attempt_id])
+    def _remove_derived_rows(self, connection: Connection, attempt_id: int) -> None:
+        for derived in self._verdict_tables:
+            derived.forget(connection, [attempt_id])
         connection.execute(delete(attempt_nodes).where(attempt_nodes.c.attempt_id == attempt_id))
 
-    def _enter(
+    def _add_derived_rows(
         self,
         connection: Connection,
         attempt_id: int,
@@ -194,51 +203,48 @@ class Diagnoses:
         if nodes := node_values(diagnosis, values["time"]):
             connection.execute(attempt_nodes.insert(), [row | {"attempt_id": attempt_id} for row in nodes])
         connection.execute(self._add_totals, changes_to_totals(before, values))
-        for ledger in self._ledgers:
-            ledger.record(connection, attempt_id, diagnosis, values)
+        for derived in self._verdict_tables:
+            derived.record(connection, attempt_id, diagnosis, values)
 
-    def _claim(
+    def _lock_or_create_attempt(
         self, connection: Connection, key: Key, values: Mapping[str, Any]
     ) -> tuple[int, Mapping[Any, Any] | None]:
-        """The attempt's id, locked until the transaction ends, and its row if it had one."""
-        # What was said of a job while it waited is superseded by the first word on how it ran.
+        """Returns the attempt's id, and its row unless it is new. The row is locked until the transaction ends."""
+        # A job that was diagnosed while it waited has a row with `started` 0, which its first attempt takes over.
         for candidate in (key, key._replace(started=0)):
-            if row := connection.execute(self._locked, key_parameters(candidate)).mappings().first():
+            if row := connection.execute(self._lock_attempt, key_parameters(candidate)).mappings().first():
                 return row["id"], row
         if attempt_id := connection.scalar(self._new_attempt, values):
             return attempt_id, None
-        row = connection.execute(self._locked, key_parameters(key)).mappings().one()  # another process was quicker
+        row = (
+            connection.execute(self._lock_attempt, key_parameters(key)).mappings().one()
+        )  # another process was quicker
         return row["id"], row
 
 
-def _as_row(keepsake: StoredEvidence) -> dict[str, Any]:
-    about = {"header": keepsake.header.model_dump(), "shows": sorted(keepsake.shows), "quotes": keepsake.quotes}
-    return {"source_key": cache.digest(keepsake.header.source.encode()), "about": about, "content": keepsake.content}
-
-
-# Keys that sort apart from those of other evidence, which are hexadecimal.
-_MARK = "supplied"
-_IS_SUPPLIED = evidence.c.source_key.startswith(_MARK)
-_ANY = select(evidence.c.source_key).join(attempts).where(matches_key(attempts), _IS_SUPPLIED).limit(1)
-
-
 def has_supply(database: Database, workload: Workload) -> bool:
+    """Whether the job's owner has uploaded files for this attempt."""
     with database.reading() as connection:
-        return connection.scalar(_ANY, key_parameters(key_of(workload))) is not None
+        return connection.scalar(_ANY_SUPPLIED, key_parameters(key_of(workload))) is not None
 
 
-def replace_supply(database: Database, attempt_id: int, kept: Sequence[StoredEvidence]) -> None:
-    rows = [
-        {
-            "attempt_id": attempt_id,
-            "source_key": _MARK + cache.digest(each.header.source.encode()),
-            "about": {"header": each.header.model_dump(), "shows": sorted(each.shows), "quotes": []},
-            "content": each.content,
-        }
-        for each in kept
-    ]
+def replace_supply(database: Database, attempt_id: int, copies: Sequence[StoredEvidence]) -> None:
+    """Replaces the copies of uploaded files. They are stored with the attempt's other evidence, and pruned with it."""
     with database.writing() as connection:
         connection.execute(select(attempts.c.id).where(attempts.c.id == attempt_id).with_for_update())
         connection.execute(delete(evidence).where(evidence.c.attempt_id == attempt_id, _IS_SUPPLIED))
-        if rows:
-            connection.execute(insert(evidence), rows)
+        if copies:
+            connection.execute(insert(evidence), [_evidence_row(attempt_id, each, _SUPPLIED_KEY) for each in copies])
+
+
+def _current_record(connection: Connection, attempt: Mapping[Any, Any]) -> Record:
+    return Record(*connection.execute(select_records().where(diagnoses.c.id == attempt["diagnosis_id"])).one())
+
+
+def _evidence_row(attempt_id: int, stored: StoredEvidence, key_prefix: str = "") -> dict[str, Any]:
+    return {
+        "attempt_id": attempt_id,
+        "source_key": key_prefix + cache.digest(stored.header.source.encode()),
+        "about": {"header": stored.header.model_dump(), "shows": sorted(stored.shows), "quotes": stored.quotes},
+        "content": stored.content,
+    }

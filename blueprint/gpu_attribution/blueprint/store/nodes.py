@@ -1,21 +1,24 @@
-"""What the stored diagnoses say about nodes."""
+"""Queries about nodes: their job history, the faults that they were blamed for, and advice to drain them."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, Select, func, select
 
-from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.database import Database, equals_if_given
 from gpu_attribution.blueprint.store.history import repairs
 from gpu_attribution.blueprint.store.tables import AFFECTED, AT_FAULT, RESPONSIBLE, attempt_nodes, attempts
 
-_own = attempt_nodes.c
-_MOST_FAULTS_WEIGHED = 500
-_MOST_NODES_WEIGHED = 40
+_nodes = attempt_nodes.c
+# `recently_blamed` considers only this many of the latest faults, and of the nodes in them.
+_MAX_RECENT_FAULTS = 500
+_MAX_RECENT_NODES = 40
 
 
 @dataclass(frozen=True)
 class Fault:
+    """How many jobs one cause on one GPU has ended, and when the last did."""
+
     cause: str
     gpu: str | None
     jobs: int
@@ -24,6 +27,8 @@ class Fault:
 
 @dataclass(frozen=True)
 class NodeHistory:
+    """Counts of the jobs that ran on a node."""
+
     clusters: list[str]
     jobs: int
     failed: int
@@ -52,91 +57,93 @@ class BlamedNode(NamedTuple):
 
 
 def node_history(database: Database, node: str, cluster: str | None = None) -> NodeHistory | None:
-    count = func.count()
-    parts = (_own.cause != "none", _own.role == AFFECTED, _own.role == RESPONSIBLE)
-    sums = select(_own.cluster, count, *map(count.filter, parts), func.min(_own.time), func.max(_own.time))
-    faults = select(_own.cause, _own.gpu, count, func.max(_own.time)).where(_own.node == node, AT_FAULT)
-    faults = faults if cluster is None else faults.where(_own.cluster == cluster)
+    """None if no stored job ran on the node. Its `clusters` are all that have such a node, whatever `cluster` is."""
+    count, last = func.count(), func.max(_nodes.time)
+    sums = select(
+        _nodes.cluster,
+        count.label("jobs"),
+        count.filter(_nodes.cause != "none").label("failed"),
+        count.filter(_nodes.role == AFFECTED).label("affected"),
+        count.filter(_nodes.role == RESPONSIBLE).label("responsible"),
+        func.min(_nodes.time).label("first"),
+        last.label("last"),
+    )
+    faults = select(_nodes.cause, _nodes.gpu, count, last).where(
+        _nodes.node == node, AT_FAULT, equals_if_given(_nodes.cluster, cluster)
+    )
     with database.reading() as connection:
-        every: list[list[Any]] = [
-            list(row) for row in connection.execute(sums.where(_own.node == node).group_by(_own.cluster))
-        ]
-        found = connection.execute(faults.group_by(_own.cause, _own.gpu).order_by(func.max(_own.time).desc())).all()
-    if not (rows := [row for row in every if cluster in (None, row[0])]):
+        by_cluster = connection.execute(sums.where(_nodes.node == node).group_by(_nodes.cluster)).all()
+        fault_rows = connection.execute(faults.group_by(_nodes.cause, _nodes.gpu).order_by(last.desc())).all()
+    rows = [row for row in by_cluster if cluster in (None, row.cluster)]
+    if not rows:
         return None
-    _, jobs, failed, affected, responsible, first, last = zip(*rows, strict=True)
-    counts, clusters = (sum(jobs), sum(failed), sum(affected), sum(responsible)), sorted(str(row[0]) for row in every)
-    return NodeHistory(clusters, *counts, min(first), max(last), [Fault(*row) for row in found])
+    return NodeHistory(
+        clusters=sorted(row.cluster for row in by_cluster),
+        jobs=sum(row.jobs for row in rows),
+        failed=sum(row.failed for row in rows),
+        affected=sum(row.affected for row in rows),
+        responsible=sum(row.responsible for row in rows),
+        first=min(row.first for row in rows),
+        last=max(row.last for row in rows),
+        faults=[Fault(*row) for row in fault_rows],
+    )
 
 
 def node_roles(database: Database, node: str, attempt_ids: list[int]) -> dict[int, int]:
-    query = select(_own.attempt_id, _own.role).where(_own.node == node, _own.attempt_id.in_(attempt_ids))
+    """The node's role in each of these attempts: QUIET, AFFECTED or RESPONSIBLE."""
+    query = select(_nodes.attempt_id, _nodes.role).where(_nodes.node == node, _nodes.attempt_id.in_(attempt_ids))
     with database.reading() as connection:
         return {row.attempt_id: row.role for row in connection.execute(query)}
 
 
-def recently_blamed(database: Database, since: int, cluster: str | None, most: int) -> list[BlamedNode]:
-    """Of the nodes blamed most lately and not repaired since, first those on which nothing has succeeded since."""
-    columns = (_own.node, _own.cluster, _own.cause, _own.gpu, _own.time, _own.drain)
+def recently_blamed(database: Database, since: int, cluster: str | None, limit: int) -> list[BlamedNode]:
+    """The nodes that were blamed most recently, and not repaired since. Those where no job has succeeded come first."""
+    columns = (_nodes.node, _nodes.cluster, _nodes.cause, _nodes.gpu, _nodes.time, _nodes.drain)
     query = select(*columns, attempts.c.job_id, attempts.c.diagnosis_id).join_from(attempt_nodes, attempts)
-    query = query.where(AT_FAULT, _own.time >= since).order_by(_own.time.desc())
-    query = query if cluster is None else query.where(_own.cluster == cluster)
+    query = query.where(AT_FAULT, _nodes.time >= since, equals_if_given(_nodes.cluster, cluster))
+    found = []
     with database.reading() as connection:
         repaired = {(each.name, each.cluster): each.time for each in repairs.listed(connection, since)}
-        rows = connection.execute(query.limit(_MOST_FAULTS_WEIGHED)).all()
+        rows = connection.execute(query.order_by(_nodes.time.desc()).limit(_MAX_RECENT_FAULTS)).all()
         rows = [row for row in rows if row.time > repaired.get((row.node, row.cluster), 0)]
         latest = {(row.node, row.cluster): row for row in reversed(rows)}
-        recent = sorted(latest.values(), key=lambda row: -row.time)[:_MOST_NODES_WEIGHED]
-        found = [
-            BlamedNode._make(
-                (*row, *_record(connection, row.node, row.cluster, repaired.get(row[:2], since), row.time))
+        for row in sorted(latest.values(), key=lambda row: -row.time)[:_MAX_RECENT_NODES]:
+            counted_from = repaired.get((row.node, row.cluster), since)
+            faults = select(func.count()).where(
+                _nodes.node == row.node, _nodes.cluster == row.cluster, _nodes.time >= counted_from, AT_FAULT
             )
-            for row in recent
-        ]
-    return sorted(found, key=lambda each: (each.worked_since, each.worked_since and -each.faults, -each.time))[:most]
-
-
-def _record(connection: Connection, node: str, cluster: str, since: int, last_fault: int) -> tuple[int, bool]:
-    own = (_own.node == node, _own.cluster == cluster)
-    faults = select(func.count()).where(*own, _own.time >= since, AT_FAULT)
-    # A job that was already running at the fault says little of the node's state after it.
-    later = (_own.time > last_fault, _own.cause == "none", attempts.c.state == "pass", attempts.c.started >= last_fault)
-    worked = select(_own.time).join_from(attempt_nodes, attempts).where(*own, *later).limit(1)
-    return connection.scalar(faults) or 0, connection.scalar(worked) is not None
-
-
-_nodes = attempt_nodes.c
+            success = connection.scalar(_successes_after(row.time, row.node, row.cluster).limit(1))
+            found.append(BlamedNode._make((*row, connection.scalar(faults) or 0, success is not None)))
+    return sorted(found, key=lambda each: (each.worked_since, each.worked_since and -each.faults, -each.time))[:limit]
 
 
 def unresolved_faults(database: Database, since: int, cluster: str | None) -> dict[tuple[str, str], int]:
-    """By cluster and node, the time of the last fault, if no job that began later has succeeded there."""
-    faults = select(_nodes.cluster, _nodes.node, func.max(_nodes.time).label("last")).where(
-        AT_FAULT, _nodes.time >= since
-    )
-    latest = faults.group_by(_nodes.cluster, _nodes.node).subquery()
-    same = (_nodes.node == latest.c.node, _nodes.cluster == latest.c.cluster, _nodes.time > latest.c.last)
-    passed = (_nodes.cause == "none", attempts.c.state == "pass", attempts.c.started >= latest.c.last)
-    query = select(latest).where(~select(_nodes.time).join_from(attempt_nodes, attempts).where(*same, *passed).exists())
-    query = query if cluster is None else query.where(latest.c.cluster == cluster)
+    """The time of each node's last fault, by cluster and node, unless a job has succeeded on the node since."""
+    faults = select(_nodes.cluster, _nodes.node, func.max(_nodes.time).label("last"))
+    latest = faults.where(AT_FAULT, _nodes.time >= since).group_by(_nodes.cluster, _nodes.node).subquery()
+    successes = _successes_after(latest.c.last, latest.c.node, latest.c.cluster)
+    query = select(latest).where(~successes.exists(), equals_if_given(latest.c.cluster, cluster))
     with database.reading() as connection:
         return {(row.cluster, row.node): row.last for row in connection.execute(query)}
 
 
-_drains = attempt_nodes.c
-
-
 def count_drained_nodes(connection: Connection, cluster: str, since: float, until: float) -> int:
     """How many of a cluster's nodes were to be drained, for jobs that ended in a period."""
-    period = _drains.time.between(int(since), int(until))
-    query = select(func.count(_drains.node.distinct())).where(
-        AT_FAULT, period, _drains.cluster == cluster, _drains.drain
-    )
+    period = _nodes.time.between(int(since), int(until))
+    query = select(func.count(_nodes.node.distinct())).where(AT_FAULT, period, _nodes.cluster == cluster, _nodes.drain)
     return connection.scalar(query) or 0
 
 
 def latest_drain_diagnosis(connection: Connection, node: str, cluster: str) -> int | None:
     """The id of the last diagnosis that advises to drain a node."""
     query = select(attempts.c.diagnosis_id).join_from(attempt_nodes, attempts)
-    query = query.where(AT_FAULT, _drains.node == node, _drains.cluster == cluster, _drains.drain)
-    found: int | None = connection.scalar(query.order_by(_drains.time.desc()).limit(1))
+    query = query.where(AT_FAULT, _nodes.node == node, _nodes.cluster == cluster, _nodes.drain)
+    found: int | None = connection.scalar(query.order_by(_nodes.time.desc()).limit(1))
     return found
+
+
+def _successes_after(fault_time: Any, node: Any, cluster: Any) -> Select[Any]:
+    """A job that was already running at the fault says little about the node's state after it, so it is left out."""
+    query = select(_nodes.time).join_from(attempt_nodes, attempts)
+    query = query.where(_nodes.node == node, _nodes.cluster == cluster, _nodes.time > fault_time)
+    return query.where(_nodes.cause == "none", attempts.c.state == "pass", attempts.c.started >= fault_time)

@@ -1,4 +1,4 @@
-"""Hands stored diagnoses to the outputs. One stays listed until its output has taken it, so none is lost."""
+"""Passes stored diagnoses to the outputs. Each stays in the outbox until its output has taken it, so none is lost."""
 
 import logging
 from collections.abc import Mapping
@@ -11,10 +11,10 @@ from gpu_attribution.blueprint.store.attempt_rows import select_records
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.tables import diagnoses, outbox
 
-# Begins the name of an entry that is for a webhook, which hears of incidents and not of each diagnosis.
+# The prefix of outbox entries for webhooks. Those are grouped into incidents, and not published one by one.
 FOR_WEBHOOK = "webhook:"
 
-_BATCH = 100
+_BATCH_SIZE = 100
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +23,8 @@ def deliver(database: Database, outputs: Mapping[str, Output]) -> list[str]:
     """Returns the outputs that failed; their diagnoses are offered again next time."""
     failed: list[str] = []
     for name, output in outputs.items():
-        # Whoever holds the lock looks again once it has let go, so what is added meanwhile is not left behind.
-        while name not in failed and _next(database, name, 1):
+        # The lock's holder checks again after releasing it, so a diagnosis added meanwhile is not left behind.
+        while name not in failed and _waiting_records(database, name, 1):
             with database.lock("outputs") as held:
                 if not held:
                     return failed
@@ -34,6 +34,7 @@ def deliver(database: Database, outputs: Mapping[str, Output]) -> list[str]:
 
 
 def undelivered(database: Database) -> dict[str, int]:
+    """How many diagnoses wait for each output."""
     query = select(outbox.c.output, func.count().label("waiting")).group_by(outbox.c.output)
     query = query.where(~outbox.c.output.startswith(FOR_WEBHOOK))
     with database.reading() as connection:
@@ -41,7 +42,8 @@ def undelivered(database: Database) -> dict[str, int]:
 
 
 def _deliver_all(database: Database, name: str, output: Output) -> bool:
-    while batch := _next(database, name, _BATCH):
+    """Returns False if the output failed."""
+    while batch := _waiting_records(database, name, _BATCH_SIZE):
         try:
             output.publish([record.as_dict() for record in batch])
         except Exception as error:  # a site's output may raise anything
@@ -53,7 +55,7 @@ def _deliver_all(database: Database, name: str, output: Output) -> bool:
     return True
 
 
-def _next(database: Database, name: str, limit: int) -> list[Record]:
+def _waiting_records(database: Database, name: str, limit: int) -> list[Record]:
     waiting = select_records().join(outbox, outbox.c.diagnosis_id == diagnoses.c.id).where(outbox.c.output == name)
     with database.reading() as connection:
         return [Record(*row) for row in connection.execute(waiting.order_by(outbox.c.diagnosis_id).limit(limit))]

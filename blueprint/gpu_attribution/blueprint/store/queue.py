@@ -1,10 +1,13 @@
-"""The workers' queue, which is Procrastinate's. An attempt is in it at most once."""
+"""The workers' queue, which Procrastinate keeps in PostgreSQL. An attempt is in it at most once.
+
+A queued job's `ticket` argument holds all that the scheduler said of the attempt, so a worker never asks it again.
+"""
 
 import json
 import time
 import zlib
 from base64 import b64decode, b64encode
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import is_dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,16 +22,18 @@ from sqlalchemy import Connection, func, select, text
 from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.errors import ConfigError, StoreError
-from gpu_attribution.blueprint.core.records import Key
+from gpu_attribution.blueprint.core.records import Key, key_of
 from gpu_attribution.blueprint.store.database import Database
 
 TASK = "diagnose"
-# A person's request goes ahead of the sweep's backlog.
+# Priorities: a person's request goes ahead of the sweep's backlog.
 SWEPT, ASKED = 0, 10
 
-_ONE_AT_A_TIME = select(func.pg_advisory_xact_lock(zlib.crc32(b"gpu-attribution queue")))
-# In two parts, as each has an index of its own.
-_LIVE = " UNION ALL ".join(
+_ATTEMPT = TypeAdapter(Attempt)
+
+_LOCK_QUEUE = select(func.pg_advisory_xact_lock(zlib.crc32(b"gpu-attribution queue")))
+# A union of two queries, because each status has an index of its own.
+_UNFINISHED = " UNION ALL ".join(
     f"SELECT queueing_lock FROM procrastinate_jobs WHERE status = '{status}' {{0}}" for status in ("todo", "doing")
 )
 _PROMOTE = text(
@@ -46,6 +51,8 @@ _STATE = text(
 
 
 class QueueState(NamedTuple):
+    """How many jobs wait, for a request and for the sweep; how many run; and how many workers are alive."""
+
     asked: int
     swept: int
     running: int
@@ -59,50 +66,53 @@ class WorkQueue:
         if database.engine.name != "postgresql":
             raise ConfigError(f"workers need PostgreSQL, and database_url is {database.name}")
         self._database = database
-        # It is given the store's connections, and opens none.
+        # Each call passes Procrastinate one of the store's connections, so this connector opens none.
         self._app = procrastinate.App(connector=procrastinate.SyncPsycopgConnector())
         self._install()
 
-    def add_swept(self, tickets: Mapping[Key, str]) -> int:
-        """Returns how many were not there already."""
+    def add_swept(self, attempts: Iterable[Attempt]) -> int:
+        """Queues attempts for the sweep. Returns how many were not queued already."""
+        tickets = {key_of(each.workload): encode_attempt(each) for each in attempts}
         with self._database.writing() as connection:
-            connection.execute(_ONE_AT_A_TIME)
-            live = self._live(connection, tickets)
-            new = {key: ticket for key, ticket in tickets.items() if key not in live}
+            connection.execute(_LOCK_QUEUE)
+            queued = self._unfinished(connection, tickets)
+            new = {key: ticket for key, ticket in tickets.items() if key not in queued}
             self._defer(connection, new, asked=False, refresh=False)
         return len(new)
 
-    def add_asked(self, key: Key, ticket: str, *, refresh: bool) -> None:
-        """One that waits is moved ahead, and one that is being diagnosed is left to finish."""
+    def add_asked(self, attempt: Attempt, *, refresh: bool) -> None:
+        """Queues an attempt for a request. If it already waits, it is moved ahead; if it runs, it is left to finish."""
+        key, ticket = key_of(attempt.workload), encode_attempt(attempt)
         with self._database.writing() as connection:
-            connection.execute(_ONE_AT_A_TIME)
-            if self._live(connection, [key]):
+            connection.execute(_LOCK_QUEUE)
+            if self._unfinished(connection, [key]):
                 connection.execute(
-                    _PROMOTE, {"priority": ASKED, "ticket": ticket, "refresh": refresh, "name": _name(key)}
+                    _PROMOTE, {"priority": ASKED, "ticket": ticket, "refresh": refresh, "name": _lock_name(key)}
                 )
             else:
                 self._defer(connection, {key: ticket}, asked=True, refresh=refresh)
 
-    def live(self, among: Collection[Key] | None = None) -> set[Key]:
-        """Those that wait or are being diagnosed."""
+    def unfinished(self, among: Collection[Key] | None = None) -> set[Key]:
+        """The attempts that wait or are being diagnosed."""
         with self._database.reading() as connection:
-            return self._live(connection, among)
+            return self._unfinished(connection, among)
 
     def state(self, alive_for: float) -> QueueState:
+        """A worker counts as alive if its last heartbeat is at most `alive_for` seconds old."""
         with self._database.reading() as connection:
             asked, swept, running, oldest, workers = connection.execute(_STATE, {"alive": alive_for}).one()
         return QueueState(asked, swept, running, max(0, time.time() - oldest) if oldest else 0, workers)
 
-    def _live(self, connection: Connection, among: Collection[Key] | None) -> set[Key]:
-        query = text(_LIVE.format("" if among is None else "AND queueing_lock = ANY(:names)"))
-        return set(map(parse_lock_name, connection.scalars(query, {"names": list(map(_name, among or ()))})))
+    def _unfinished(self, connection: Connection, among: Collection[Key] | None) -> set[Key]:
+        query = text(_UNFINISHED.format("" if among is None else "AND queueing_lock = ANY(:names)"))
+        return set(map(parse_lock_name, connection.scalars(query, {"names": list(map(_lock_name, among or ()))})))
 
     def _defer(self, connection: Connection, tickets: Mapping[Key, str], *, asked: bool, refresh: bool) -> None:
         common: dict[str, Any] = {"asked": asked, "refresh": refresh, "queued": int(time.time())}
         jobs = [
-            self._app.configure_task(TASK, queueing_lock=_name(key), priority=ASKED if asked else SWEPT).make_new_job(
-                ticket=ticket, **common
-            )
+            self._app.configure_task(
+                TASK, queueing_lock=_lock_name(key), priority=ASKED if asked else SWEPT
+            ).make_new_job(ticket=ticket, **common)
             for key, ticket in tickets.items()
         ]
         try:
@@ -112,44 +122,47 @@ class WorkQueue:
             raise StoreError(f"the queue at {self._database.name}: {error.__cause__ or error}") from error
 
     def _install(self) -> None:
-        """Procrastinate leaves its schema and its migrations to its users. The table's comment names the last."""
+        """Creates or migrates Procrastinate's tables, which it leaves to its users.
+
+        The comment of its jobs table records the last migration that was applied.
+        """
         migrations = sorted(Path(SchemaManager.get_migrations_path()).glob("*.sql"))
         with self._database.writing() as connection:
-            connection.execute(_ONE_AT_A_TIME)
+            connection.execute(_LOCK_QUEUE)
             applied = connection.scalar(text("SELECT obj_description(to_regclass('procrastinate_jobs'), 'pg_class')"))
-            later = [path.read_text("utf-8") for path in migrations if applied and path.name > applied]
-            if scripts := later if applied else [SchemaManager.get_schema()]:
-                raw: Any = connection.connection.driver_connection
-                try:
-                    for script in (*scripts, f"COMMENT ON TABLE procrastinate_jobs IS '{migrations[-1].name}'"):
-                        raw.execute(script)
-                except psycopg.Error as error:
-                    raise StoreError(f"cannot set up the queue at {self._database.name}: {error}") from error
+            if applied:
+                scripts = [path.read_text("utf-8") for path in migrations if path.name > applied]
+            else:
+                scripts = [SchemaManager.get_schema()]
+            if not scripts:
+                return
+            raw: Any = connection.connection.driver_connection
+            try:
+                for script in (*scripts, f"COMMENT ON TABLE procrastinate_jobs IS '{migrations[-1].name}'"):
+                    raw.execute(script)
+            except psycopg.Error as error:
+                raise StoreError(f"cannot set up the queue at {self._database.name}: {error}") from error
 
 
 def parse_lock_name(name: str) -> Key:
     return Key(*json.loads(name))
 
 
-def _name(key: Key) -> str:
+def _lock_name(key: Key) -> str:
     return json.dumps(key)
 
 
-_ATTEMPT = TypeAdapter(Attempt)
-
-
 def encode_attempt(attempt: Attempt) -> str:
-    """Packed, also because PostgreSQL's JSON cannot hold every path."""
-    return b64encode(
-        zstd.compress(json.dumps(replace(attempt, as_of=datetime.now(UTC)), default=_plain).encode())
-    ).decode()
+    """Compressed JSON in base64. That is smaller, and PostgreSQL's JSON cannot hold every file path."""
+    as_json = json.dumps(replace(attempt, as_of=datetime.now(UTC)), default=_to_json_value)
+    return b64encode(zstd.compress(as_json.encode())).decode()
 
 
 def decode_attempt(ticket: str) -> Attempt:
     return _ATTEMPT.validate_python(json.loads(zstd.decompress(b64decode(ticket))))
 
 
-def _plain(value: object) -> object:
+def _to_json_value(value: object) -> object:
     if isinstance(value, datetime):
         return value.isoformat()
     if isinstance(value, frozenset):

@@ -1,4 +1,4 @@
-"""Requests that outlasted their caller's wait. They are stored, so that they outlast a restart too."""
+"""Stores the API requests that took longer than their callers waited, so that they survive a restart."""
 
 import secrets
 import time
@@ -6,11 +6,11 @@ from typing import Any
 
 from sqlalchemy import delete, insert, select, update
 
-from gpu_attribution.blueprint.core.records import _ASKED_BY, DONE, FAILED, PENDING, StoredRequest
+from gpu_attribution.blueprint.core.records import ASKED_BY, DONE, FAILED, PENDING, StoredRequest
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.tables import requests
 
-_KEPT_SECONDS = 7 * 86400
+_RETENTION_SECONDS = 7 * 86400
 
 
 class Requests:
@@ -18,10 +18,11 @@ class Requests:
         self._database = database
 
     def add(self, lookup: dict[str, Any], asked_by: str | None = None) -> StoredRequest:
-        lookup = lookup | {_ASKED_BY: asked_by} if asked_by else lookup
+        """Adds a pending request, and deletes those that are over a week old."""
+        lookup = lookup | {ASKED_BY: asked_by} if asked_by else lookup
         request = StoredRequest(secrets.token_hex(16), int(time.time()), lookup, PENDING, None, None)
         with self._database.writing() as connection:
-            connection.execute(delete(requests).where(requests.c.created < request.created - _KEPT_SECONDS))
+            connection.execute(delete(requests).where(requests.c.created < request.created - _RETENTION_SECONDS))
             connection.execute(insert(requests), vars(request))
         return request
 

@@ -1,7 +1,8 @@
-"""Lists the current diagnoses, newest first, a page at a time."""
+"""Searches the stored attempts and their current diagnoses."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -11,40 +12,50 @@ from sqlalchemy import Row, Select, select, tuple_, union_all
 from gpu_attribution.blueprint.core.callers import OPERATOR, Caller
 from gpu_attribution.blueprint.core.records import CURSOR_PATTERN, Filters, Record
 from gpu_attribution.blueprint.store.attempt_rows import owned_by, select_records
-from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.tables import AT_FAULT, attempt_nodes, attempts, diagnoses
-from gpu_attribution.engine import Workload
+from gpu_attribution.blueprint.store.database import Database, batched, equals_if_given
+from gpu_attribution.blueprint.store.tables import AT_FAULT, attempt_nodes, attempts, corrections, diagnoses
+from gpu_attribution.engine import Diagnosis, Workload
 from gpu_attribution.engine.errors import WrongCall
 
-_LONGEST_HISTORY = 20
-_MOST_ATTEMPTS = 500
+_MAX_EARLIER_DIAGNOSES = 20
+MAX_ATTEMPTS_PER_JOB = 500
+_RECORDS_PER_QUERY = 200
+
+# A row of `attempts`.
+AttemptRow = Row[*tuple[Any, ...]]
 
 
 @dataclass(frozen=True)
 class AttemptPage:
-    # Rows of `attempts`.
-    rows: Sequence[Row[*tuple[Any, ...]]]
+    rows: Sequence[AttemptRow]
+    # The cursor of the next page; None on the last.
     next: str | None
 
 
 class DiagnosisSearch:
+    """Lists attempts for one caller. A user finds only their own jobs."""
+
     def __init__(self, database: Database, caller: Caller = OPERATOR) -> None:
-        """For a user, it is as if there were no jobs but theirs."""
         self._database, self._caller = database, caller
 
     def page(self, filters: Filters, limit: int, cursor: str | None = None) -> AttemptPage:
+        """The newest attempts first."""
         query = _query(filters, cursor)
-        query = query if self._caller.is_operator else query.where(owned_by(self._caller))
+        if not self._caller.is_operator:
+            query = query.where(owned_by(self._caller))
         with self._database.reading() as connection:
             rows = connection.execute(query.limit(limit + 1)).all()
         last = rows[limit - 1] if len(rows) > limit else None
         return AttemptPage(rows[:limit], f"{last.time}-{last.id}" if last else None)
 
-    def attempts_of(self, workload: Workload, attempt_id: int) -> list[Row[*tuple[Any, ...]]]:
-        """Oldest first. Ids and names are used again, and another job begins where the numbers start over."""
+    def attempts_of(self, workload: Workload, attempt_id: int) -> list[AttemptRow]:
+        """All attempts of the same job, oldest first.
+
+        Job ids are reused, so another job is taken to begin wherever the attempt numbers start over.
+        """
         same_id = Filters(job_id=workload.id or "", cluster=workload.cluster or "", user=workload.user)
-        jobs: list[list[Row[*tuple[Any, ...]]]] = []
-        for row in reversed(self.page(same_id, _MOST_ATTEMPTS).rows):
+        jobs: list[list[AttemptRow]] = []
+        for row in reversed(self.page(same_id, MAX_ATTEMPTS_PER_JOB).rows):
             if not jobs or (row.number or 1) <= (jobs[-1][-1].number or 1):
                 jobs.append([])
             jobs[-1].append(row)
@@ -55,15 +66,39 @@ class DiagnosisSearch:
         query = select(diagnoses.c.id, diagnoses.c.created, diagnoses.c.provisional)
         query = query.where(diagnoses.c.attempt_id == attempt_id).order_by(diagnoses.c.id.desc())
         with self._database.reading() as connection:
-            return list(connection.execute(query.limit(_LONGEST_HISTORY)))
+            return list(connection.execute(query.limit(_MAX_EARLIER_DIAGNOSES)))
 
     def records_of(self, page: AttemptPage) -> list[Record]:
+        """The current diagnosis of each attempt on a page."""
         ids = [row.diagnosis_id for row in page.rows]
+        query = select_records().where(diagnoses.c.id.in_(ids))
         with self._database.reading() as connection:
-            found = {
-                row.id: Record(*row) for row in connection.execute(select_records().where(diagnoses.c.id.in_(ids)))
-            }
+            found = {row.id: Record(*row) for row in connection.execute(query)}
         return [found[each] for each in ids if each in found]
+
+
+def unexplained_attempts(database: Database, since: int, cluster: str | None, limit: int) -> list[AttemptRow]:
+    """The latest attempts whose cause the engine does not know, including those whose cause an operator has given."""
+    columns = ("time", "cluster", "job_id", "user_name", "cause", "diagnosis_id", "engine_cause")
+    query = select(*attempts.c[columns]).where(equals_if_given(attempts.c.cluster, cluster))
+    unknown = query.where(attempts.c.cause == "unknown", attempts.c.time >= since)
+    unknown = unknown.order_by(attempts.c.time.desc(), attempts.c.id.desc()).limit(limit)
+    corrected = query.where(attempts.c.id.in_(select(corrections.c.attempt_id)), attempts.c.engine_cause == "unknown")
+    with database.reading() as connection:
+        rows = {*connection.execute(unknown), *connection.execute(corrected)}
+    rows = {row for row in rows if row.time >= since and row.engine_cause in (None, "unknown")}
+    return sorted(rows, key=lambda row: (-row.time, -row.diagnosis_id))[:limit]
+
+
+def with_engine_diagnoses(database: Database, rows: Sequence[AttemptRow]) -> Iterator[tuple[AttemptRow, Diagnosis]]:
+    """Each attempt with its uncorrected diagnosis. They are read in batches, to bound the memory."""
+    for batch in batched(rows, _RECORDS_PER_QUERY):
+        by_id = {row.diagnosis_id: row for row in batch}
+        query = select(diagnoses).where(diagnoses.c.id.in_(by_id)).order_by(diagnoses.c.id.desc())
+        with database.reading() as connection:
+            found = connection.execute(query).all()
+        for stored in found:
+            yield by_id[stored.id], Record(*stored).engine_diagnosis
 
 
 def _query(filters: Filters, cursor: str | None) -> Select[*tuple[Any, ...]]:
@@ -71,15 +106,19 @@ def _query(filters: Filters, cursor: str | None) -> Select[*tuple[Any, ...]]:
     time, number = attempts.c.time, attempts.c.id
     if filters.node is not None:
         query = query.join(attempt_nodes).where(attempt_nodes.c.node == filters.node)
-        query = query.where(AT_FAULT) if filters.responsible else query
+        if filters.responsible:
+            query = query.where(AT_FAULT)
         time, number = attempt_nodes.c.time, attempt_nodes.c.attempt_id
-    for name in ("cluster", "user", "cause", "sub_domain", "state"):
-        if (value := getattr(filters, name)) is not None:
-            query = query.where(attempts.c["user_name" if name == "user" else name] == value)
-    if filters.job_id is not None:
-        query = query.where(attempts.c.job_id == filters.job_id)
+    query = query.where(
+        equals_if_given(attempts.c.cluster, filters.cluster),
+        equals_if_given(attempts.c.user_name, filters.user),
+        equals_if_given(attempts.c.cause, filters.cause),
+        equals_if_given(attempts.c.sub_domain, filters.sub_domain),
+        equals_if_given(attempts.c.state, filters.state),
+        equals_if_given(attempts.c.job_id, filters.job_id),
+    )
     if (job := filters.job_or_array) is not None:
-        # As a subquery, or SQLite would rather walk all jobs in order of time than sort these few.
+        # Without the subquery, SQLite scans all jobs in order of time instead of sorting these few.
         tasks = (attempts.c.job_id > f"{job}_") & (attempts.c.job_id < f"{job}_~")
         ids = union_all(*(select(attempts.c.id).where(test) for test in (attempts.c.job_id == job, tasks)))
         query = query.where(attempts.c.id.in_(ids))
@@ -97,5 +136,5 @@ def _query(filters: Filters, cursor: str | None) -> Select[*tuple[Any, ...]]:
 
 
 def _seconds(time: datetime) -> int:
-    """Rounded up, as stored times are whole."""
-    return -int((datetime.fromtimestamp(0, UTC) - time.replace(tzinfo=time.tzinfo or UTC)).total_seconds() // 1)
+    """Seconds since the epoch, rounded up, since stored times are whole seconds. A time without a zone is UTC."""
+    return math.ceil(time.replace(tzinfo=time.tzinfo or UTC).timestamp())

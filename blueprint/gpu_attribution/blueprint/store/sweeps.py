@@ -1,4 +1,4 @@
-"""What a sweep remembers: how far it has come, and what it is to try again."""
+"""The sweep's state: how far each cursor has come, and which attempts are to be tried again."""
 
 import time
 from collections.abc import Collection
@@ -9,7 +9,7 @@ from sqlalchemy import and_, case, delete, func, select, update
 
 from gpu_attribution.blueprint.core.records import Key, ParkedJob
 from gpu_attribution.blueprint.store.attempt_rows import key_parameters, matches_key
-from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.database import Database, equals_if_given
 from gpu_attribution.blueprint.store.tables import attempts, cursors, retries
 
 # Seconds from each try to the next. After the last, the attempt is parked until someone asks for it.
@@ -18,6 +18,8 @@ _PARKED = retries.c.due.is_(None)
 
 
 class Cursor(NamedTuple):
+    """The period that has been swept, in seconds since the epoch."""
+
     swept_from: int
     swept_until: int
 
@@ -36,13 +38,13 @@ class Sweeps:
         with self._database.reading() as connection:
             return {name: Cursor(*bounds) for name, *bounds in connection.execute(select(cursors))}
 
-    def move(self, name: str, cursor: Cursor) -> None:
+    def save_cursor(self, name: str, cursor: Cursor) -> None:
         statement = self._database.insert(cursors).values(name=name, **cursor._asdict())
         with self._database.writing() as connection:
             connection.execute(statement.on_conflict_do_update(index_elements=["name"], set_=cursor._asdict()))
 
-    def seen(self, since: int, until: int) -> set[Key]:
-        """The attempts that ended in a period and have a diagnosis, or a turn to come."""
+    def handled(self, since: int, until: int) -> set[Key]:
+        """The attempts that ended in a period and have a final diagnosis, or are listed for a retry."""
         stored = select(*(attempts.c[name] for name in Key._fields)).where(attempts.c.time.between(since, until))
         waiting = select(*(retries.c[name] for name in Key._fields)).where(retries.c.ended.between(since, until))
         with self._database.reading() as connection:
@@ -50,13 +52,13 @@ class Sweeps:
             return {Key(*row) for row in rows}
 
     def due(self) -> dict[Key, int]:
-        """Each with its end."""
+        """The attempts whose retry is due, each with the time of its end."""
         query = select(retries.c.ended, *(retries.c[name] for name in Key._fields)).where(retries.c.due <= time.time())
         with self._database.reading() as connection:
             return {Key(*key): ended for ended, *key in connection.execute(query)}
 
     def postpone(self, keys: Collection[Key]) -> None:
-        """After a try; those that it settled are gone already."""
+        """Schedules the next retry after a try, or parks the attempt. Attempts that became final have no row left."""
         now = int(time.time())
         due = case({tries: now + seconds for tries, seconds in enumerate(BACKOFF)}, value=retries.c.tries)
         statement = update(retries).where(matches_key(retries), ~_PARKED).values(tries=retries.c.tries + 1, due=due)
@@ -64,8 +66,8 @@ class Sweeps:
             with self._database.writing() as connection:
                 connection.execute(statement, list(map(key_parameters, keys)))
 
-    def failed(self, key: Key, ended: int, reason: str) -> None:
-        """No diagnosis could be made. The attempt waits here, so that the cursor may pass it."""
+    def add_failure(self, key: Key, ended: int, reason: str) -> None:
+        """Lists an attempt that could not be diagnosed for a retry, so that the cursor can move past it."""
         values = key._asdict() | {"ended": ended, "tries": 0, "due": int(time.time()), "reason": reason}
         statement = self._database.insert(retries).values(values)
         with self._database.writing() as connection:
@@ -88,16 +90,19 @@ class Sweeps:
             )
         return reason
 
-    def parked(self, most: int | None = None) -> list[ParkedJob]:
+    def parked(self, limit: int | None = None) -> list[ParkedJob]:
         """The latest first."""
         with self._database.reading() as connection:
-            rows = connection.execute(select(retries).where(_PARKED).order_by(retries.c.ended.desc()).limit(most)).all()
+            rows = connection.execute(
+                select(retries).where(_PARKED).order_by(retries.c.ended.desc()).limit(limit)
+            ).all()
         return [
             ParkedJob(row.cluster or None, row.job_id, datetime.fromtimestamp(row.ended, UTC), row.tries, row.reason)
             for row in rows
         ]
 
-    def release(self) -> int:
+    def release_parked(self) -> int:
+        """Has the next sweep retry the parked attempts. Returns how many there are."""
         with self._database.writing() as connection:
             return connection.execute(
                 update(retries).where(_PARKED, retries.c.sweepable).values(tries=0, due=int(time.time()))
@@ -111,11 +116,10 @@ class Sweeps:
         return waiting, parked
 
     def unsettled(self, since: int, until: int, cluster: str | None) -> tuple[int, int]:
-        """Of the attempts that ended in a period and are to be tried again: those with no diagnosis, and with one."""
+        """Counts the attempts of a period that are listed for a retry: those with no diagnosis, and those with one."""
         same = and_(*(attempts.c[name] == retries.c[name] for name in Key._fields))
         query = select(func.count(), func.count(attempts.c.id)).outerjoin_from(retries, attempts, same)
-        query = query.where(retries.c.ended.between(since, until))
-        query = query if cluster is None else query.where(retries.c.cluster == cluster)
+        query = query.where(retries.c.ended.between(since, until), equals_if_given(retries.c.cluster, cluster))
         with self._database.reading() as connection:
             every, stored = connection.execute(query).one()
         return every - stored, stored

@@ -29,13 +29,13 @@ metadata = MetaData(
     }
 )
 
-# SQLite numbers a key by itself only if its type is INTEGER.
+# SQLite generates a primary key only if its type is INTEGER.
 Id = BigInteger().with_variant(Integer, "sqlite")
 _InByteOrder = Text().with_variant(Text(collation="C"), "postgresql")
 
-# The part that a node had in an attempt.
+# A node's role in an attempt: it showed no symptom, showed one, or was blamed.
 QUIET, AFFECTED, RESPONSIBLE = 0, 1, 2
-# As text: with a parameter for the number, a database does not see that the indexes of faults apply.
+# This is literal SQL because, with a bound parameter, the planner cannot tell that the partial indexes apply.
 AT_FAULT = text(f"role = {RESPONSIBLE}")
 _ONLY_FAULTS: dict[str, Any] = {"sqlite_where": AT_FAULT, "postgresql_where": AT_FAULT}
 
@@ -46,7 +46,7 @@ def _attempt_key(*, primary: bool) -> list[Column[Any]]:
     return [Column(name, kind, nullable=False, primary_key=primary) for name, kind in types.items()]
 
 
-# One row an attempt, with what lists and counts need of its current diagnosis.
+# One row for each attempt, with the fields of its current diagnosis that lists and counts need.
 attempts = Table(
     "attempts",
     metadata,
@@ -70,13 +70,13 @@ attempts = Table(
     Column("gpu_count", Integer),
     Column("gpu_seconds", Float, nullable=False),
     Column("responsible_nodes", Text, nullable=False),
-    # For an unknown cause, the collectors that failed or found nothing, between commas.
+    # For an unknown cause, the collectors that failed or found nothing, separated by commas.
     Column("gaps", Text, nullable=False),
-    # Null unless an operator's word governs the columns above: its id, its kind, and what the engine says instead.
+    # The confirmation or correction in force, if any: its id, its kind, and the engine's own cause and nodes.
     Column("correction_id", Id),
     *(Column(name, Text) for name in ("correction", "engine_cause", "engine_nodes")),
     UniqueConstraint("job_id", "cluster", "started"),
-    # Each holds every column that lists filter by, so that no mix of filters has to visit rows that it leaves out.
+    # Each index holds the columns that lists filter by, so that a search never reads rows which it then rejects.
     Index("ix_attempts_time", "time", "id", "cluster", "state", "sub_domain", "cause"),
     Index("ix_attempts_cause", "cause", "time", "id", "cluster", "state", "sub_domain", "user_name"),
     Index("ix_attempts_user", "user_name", "time", "id", "cluster", "state", "sub_domain", "cause"),
@@ -96,7 +96,7 @@ diagnoses = Table(
     sqlite_autoincrement=True,
 )
 
-# What operators have said of attempts. No row is ever changed.
+# Operators' confirmations, corrections and withdrawals. No row is ever changed.
 corrections = Table(
     "corrections",
     metadata,
@@ -166,7 +166,7 @@ retries = Table(
     # Null once it is parked.
     Column("due", BigInteger, index=True),
     Column("reason", Text, nullable=False),
-    # False for a window and a node list, which no scheduler lists.
+    # False for a job that was given as a window and a node list: no scheduler lists it, so no sweep can retry it.
     Column("sweepable", Boolean, nullable=False, default=True),
 )
 
@@ -198,7 +198,7 @@ requests = Table(
     Column("error", JSON),
 )
 
-# Kueue's admissions, as last seen. An eviction deletes the pods, and with them all word of where they ran.
+# Kueue's admissions, as last seen. An eviction deletes the pods, and with them the record of where they ran.
 admissions = Table(
     "admissions",
     metadata,
@@ -209,7 +209,7 @@ admissions = Table(
     *(Column(name, Text, nullable=False) for name in ("namespace", "workload", "job", "job_uid")),
     Column("ended", BigInteger, index=True),
     Column("seen", BigInteger, nullable=False),
-    # The Workload's resourceVersion then, and whether nothing more is to be learnt unless that changes.
+    # The Workload's resourceVersion when it was seen. A settled row is not updated unless that version changes.
     Column("version", Text, nullable=False),
     Column("settled", Boolean, nullable=False, index=True),
     # JSON, packed with zstd.
@@ -234,7 +234,7 @@ sessions = Table(
     Column("expires", BigInteger, nullable=False),
 )
 
-# By name only: a URL is a secret, and is never stored.
+# Webhooks are stored by name only, because a webhook's URL is a secret.
 webhooks = Table(
     "webhooks",
     metadata,
@@ -244,7 +244,7 @@ webhooks = Table(
     Column("failures", Integer, nullable=False, default=0),
     Column("due", BigInteger, nullable=False, default=0),
 )
-# When each cursor's first sweep began. What had ended before is backfill.
+# When each cursor's first sweep began. Jobs that ended before that are backfill, and raise no alert.
 first_sweeps = Table(
     "first_sweeps",
     metadata,
@@ -270,7 +270,7 @@ alerts = Table(
     Index("ix_alerts_state", "state", "webhook", "id"),
     sqlite_autoincrement=True,
 )
-# The attempts that each alert stands for, under each node or shared fault that they were put down to.
+# The attempts that each alert covers, with one row for each node or shared fault that an attempt is attributed to.
 alert_jobs = Table(
     "alert_jobs",
     metadata,
@@ -278,11 +278,12 @@ alert_jobs = Table(
     *(Column(name, Text, primary_key=True) for name in ("subject", "cluster", "job_id")),
     Column("started", BigInteger, primary_key=True),
     Column("diagnosis_id", Id, nullable=False),
-    # When its trouble began, and until when all is known to have been well.
+    # When the job's failure began, and until when it is known to have run well.
     *(Column(name, BigInteger, nullable=False) for name in ("onset", "well_until")),
     Index("ix_alert_jobs_subject", "subject", "cluster", "onset"),
     Index("ix_alert_jobs_job", "job_id", "cluster", "started"),
 )
+# The large running jobs that are watched for stalls.
 watched_jobs = Table(
     "watched_jobs",
     metadata,
@@ -292,6 +293,6 @@ watched_jobs = Table(
     # Its latest step, and when that was first seen.
     Column("step", Text),
     Column("moved", BigInteger, nullable=False),
-    # When all its logs may be read again; null for not before it has moved on.
+    # When its logs may next be read in full; null for not until it makes progress.
     Column("read_due", BigInteger),
 )

@@ -1,4 +1,8 @@
-"""Counts over many jobs, from the sums that are kept as diagnoses are stored."""
+"""Running totals of jobs and GPU time, and the counters of /metrics. Both are updated as diagnoses are stored.
+
+The counters are in the database because every process adds to them. Rows are sorted before they are written, so
+that all writers lock them in the same order and cannot deadlock.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,7 +17,7 @@ from sqlalchemy import (
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.store.attempt_rows import owned_by
-from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.database import Database, equals_if_given
 from gpu_attribution.blueprint.store.tables import (
     attempts,
     counters,
@@ -21,8 +25,17 @@ from gpu_attribution.blueprint.store.tables import (
 )
 from gpu_attribution.engine import Diagnosis
 
+# The names of the counters.
+VERDICTS, COLLECTOR_ERRORS, DURATIONS, SECONDS = "verdicts", "collector_errors", "durations", "seconds"
+# The upper bounds of the histogram of how long a diagnosis takes, in seconds.
+BUCKETS = ("0.05", "0.25", "1", "5", "15", "60", "300", "+Inf")
+
+_TOTALLED_BY = ("cluster", "sub_domain", "cause", "gaps")
+
 
 class Total(NamedTuple):
+    """The jobs of one hour or day that share a verdict."""
+
     time: int
     sub_domain: str
     cause: str
@@ -31,26 +44,45 @@ class Total(NamedTuple):
     gpu_seconds: float
 
 
+def changes_to_totals(before: Mapping[Any, Any] | None, after: Mapping[Any, Any] | None) -> list[dict[str, Any]]:
+    """The rows to add to `totals` when an attempt's row changes from `before` to `after`."""
+    changes = []
+    for row, sign in ((before, -1), (after, 1)):
+        if not row:
+            continue
+        for span in (HOUR, DAY):
+            period = {"span": span, "time": row["time"] - row["time"] % span}
+            amounts = {"jobs": sign, "gpu_seconds": sign * row["gpu_seconds"]}
+            changes.append(period | {name: row[name] for name in _TOTALLED_BY} | amounts)
+    return sorted(changes, key=lambda change: tuple(change.values()))
+
+
 def totals_since(database: Database, span: int, since: int, cluster: str | None) -> list[Total]:
-    """For each hour or each day, as `span` says."""
-    keys = [totals.c[name] for name in Total._fields[:4]]
-    query = select(*keys, cast(func.sum(totals.c.jobs), BigInteger), func.sum(totals.c.gpu_seconds))
-    query = query.where(totals.c.span == span, totals.c.time >= since, totals.c.jobs > 0)
-    query = query if cluster is None else query.where(totals.c.cluster == cluster)
+    """`span` is HOUR or DAY."""
+    keys = totals.c["time", "sub_domain", "cause", "gaps"]
+    query = select(*keys, cast(func.sum(totals.c.jobs), BigInteger), func.sum(totals.c.gpu_seconds)).where(
+        totals.c.span == span, totals.c.time >= since, totals.c.jobs > 0, equals_if_given(totals.c.cluster, cluster)
+    )
     with database.reading() as connection:
         return list(map(Total._make, connection.execute(query.group_by(*keys))))
 
 
 def user_totals_since(database: Database, user: Caller, span: int, since: int, cluster: str | None) -> list[Total]:
-    """No sums are kept for each user, so these are made from their jobs."""
-    bar = (attempts.c.time - attempts.c.time % span).label("bar")
-    keys = [bar, *(attempts.c[name] for name in Total._fields[1:4])]
+    """The totals of one user's jobs. No sums are stored for each user, so they are computed from `attempts`."""
+    period = (attempts.c.time - attempts.c.time % span).label("span_start")
+    keys = [period, *attempts.c["sub_domain", "cause", "gaps"]]
     query = select(*keys, func.count(), func.sum(attempts.c.gpu_seconds)).where(
-        owned_by(user), attempts.c.time >= since
+        owned_by(user), attempts.c.time >= since, equals_if_given(attempts.c.cluster, cluster)
     )
-    query = query if cluster is None else query.where(attempts.c.cluster == cluster)
     with database.reading() as connection:
         return list(map(Total._make, connection.execute(query.group_by(*keys))))
+
+
+def clusters(database: Database) -> list[str]:
+    """Every cluster that has a job. Jobs without a cluster count under the empty name."""
+    query = select(totals.c.cluster).where(totals.c.span == DAY, totals.c.jobs > 0).distinct()
+    with database.reading() as connection:
+        return sorted(connection.scalars(query))
 
 
 def user_clusters(database: Database, user: Caller) -> list[str]:
@@ -58,44 +90,20 @@ def user_clusters(database: Database, user: Caller) -> list[str]:
         return sorted(connection.scalars(select(attempts.c.cluster).where(owned_by(user)).distinct()))
 
 
-def clusters(database: Database) -> list[str]:
-    """Every one that has a job; the empty name among them, for jobs of no cluster."""
-    query = select(totals.c.cluster).where(totals.c.span == DAY, totals.c.jobs > 0).distinct()
-    with database.reading() as connection:
-        return sorted(connection.scalars(query))
-
-
-VERDICTS, COLLECTOR_ERRORS, DURATIONS, SECONDS = "verdicts", "collector_errors", "durations", "seconds"
-BUCKETS = ("0.05", "0.25", "1", "5", "15", "60", "300", "+Inf")
-
-
 def counter_increments(diagnosis: Diagnosis, seconds: float | None) -> list[dict[str, Any]]:
-    """In one order for all writers, so that two cannot each hold a row that the other needs."""
+    """The rows to add to `counters` for a diagnosis that took so many seconds."""
     counts = [(VERDICTS, f"{diagnosis.sub_domain} {diagnosis.cause}", 1.0)]
     counts += {(COLLECTOR_ERRORS, entry.collector, 1.0) for entry in diagnosis.coverage if entry.status == "error"}
     if seconds is not None:
-        counts += [(DURATIONS, next(each for each in BUCKETS if seconds <= float(each)), 1), (SECONDS, "", seconds)]
+        bucket = next(each for each in BUCKETS if seconds <= float(each))
+        counts += [(DURATIONS, bucket, 1), (SECONDS, "", seconds)]
     return [{"name": name, "label": label, "value": value} for name, label, value in sorted(counts)]
 
 
 def read_counts(database: Database) -> dict[str, dict[str, float]]:
+    """Each counter's values, by label."""
     found: dict[str, dict[str, float]] = {name: {} for name in (VERDICTS, COLLECTOR_ERRORS, DURATIONS, SECONDS)}
     with database.reading() as connection:
         for row in connection.execute(select(counters).where(counters.c.name.in_(found))):
             found[row.name][row.label] = row.value
     return found
-
-
-_TOTALLED_BY = ("cluster", "sub_domain", "cause", "gaps")
-
-
-def changes_to_totals(before: Mapping[Any, Any] | None, after: Mapping[Any, Any] | None) -> list[dict[str, Any]]:
-    """In one order for all writers, so that two cannot each hold a row that the other needs."""
-    changes = [
-        {"span": span, "time": row["time"] - row["time"] % span, **{name: row[name] for name in _TOTALLED_BY}}
-        | {"jobs": sign, "gpu_seconds": sign * row["gpu_seconds"]}
-        for row, sign in ((before, -1), (after, 1))
-        if row
-        for span in (HOUR, DAY)
-    ]
-    return sorted(changes, key=lambda change: tuple(change.values()))

@@ -24,16 +24,16 @@ class Credentials:
         self._shared |= {each.get_secret_value(): OPERATOR for each in settings.write_tokens}
         self._shared |= {startup_token: OPERATOR} if startup_token else {}
 
-    def of_token(self, text: str) -> Caller | None:
+    def caller_for_token(self, text: str) -> Caller | None:
         if shared := [caller for token, caller in self._shared.items() if _same(text, token)]:
             return shared[0]
-        personal = self._personal.with_text(text)
+        personal = self._personal.verify(text)
         return caller_named(personal.user_name, self._settings) if personal else None
 
     def begin_session(self, token: str, seconds: int) -> str:
         """Returns the cookie. It is not the token itself, so it opens only pages."""
         cookie, expires = secrets.token_hex(32), int(time.time()) + seconds
-        if personal := self._personal.with_text(token):
+        if personal := self._personal.verify(token):
             self._sessions.add(Session(_session_id(cookie), personal.id, None, expires))
         else:
             self._sessions.add(Session(_session_id(cookie), None, _hmac(cookie, token), expires))
@@ -44,17 +44,17 @@ class Credentials:
         if session := self._session(cookie):
             self._sessions.delete(session.id)
 
-    def of_session(self, cookie: str) -> Caller | None:
+    def caller_for_session(self, cookie: str) -> Caller | None:
         """None also once the token that began the session is revoked, has expired or is no longer configured."""
         if not (session := self._session(cookie)):
             return None
         if session.personal_token_id:
-            personal = self._personal.valid(session.personal_token_id)
+            personal = self._personal.find_valid(session.personal_token_id)
             return caller_named(personal.user_name, self._settings) if personal else None
         callers = {_hmac(cookie, token): caller for token, caller in self._shared.items()}
         return callers.get(session.shared_token_hmac or "")
 
-    def of_account(self, uid: int) -> Caller | None:
+    def caller_for_account(self, uid: int) -> Caller | None:
         """Root and the service's own account could open the store anyway. None for a uid without a name."""
         if uid in (0, os.geteuid()):
             return OPERATOR
@@ -63,7 +63,7 @@ class Credentials:
         except KeyError:
             return None
 
-    def of_proxy(self, peer: str, values_of: Callable[[str], Sequence[str]]) -> Caller | None:
+    def caller_for_proxy(self, peer: str, values_of: Callable[[str], Sequence[str]]) -> Caller | None:
         """`peer` is the other end of the connection, and never what a header says it is."""
         if not (proxy := self._settings.proxy):
             return None
@@ -82,7 +82,7 @@ class Credentials:
         return None
 
     def _session(self, cookie: str) -> Session | None:
-        return self._sessions.valid(_session_id(cookie)) if cookie else None
+        return self._sessions.find_valid(_session_id(cookie)) if cookie else None
 
 
 def _same(given: str, expected: str) -> bool:

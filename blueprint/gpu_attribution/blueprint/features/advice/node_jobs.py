@@ -112,7 +112,7 @@ def _diagnosed(pipeline: Pipeline, database: Database | None, job: Workload, pro
     try:
         attempts = pipeline.scheduler.attempts(job.id or "", job.cluster)
         attempt = next((each for each in attempts if each.workload.start == job.start), None)
-        kept = Diagnoses(database).kept(key_of(job)) if database else ()
+        kept = Diagnoses(database).stored_evidence(key_of(job)) if database else ()
         return pipeline.diagnose(attempt, kept).diagnosis if attempt else None
     except (BackendError, InputError, WrongCall) as error:
         problems.append(f"job {job.id}: {error}")

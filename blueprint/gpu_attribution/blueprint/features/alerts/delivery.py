@@ -38,19 +38,19 @@ class AlertSender:
         oldest = int(time.time() - self._config.alerts.give_up_after.total_seconds())
         if expired := self._deliveries.expire(self._name, oldest):
             log.error("webhook %s: gave up on %s (alerts.give_up_after)", self._name, plural(expired, "alert"))
-        failures, _ = self._deliveries.rest(self._name)
-        while alert := self._deliveries.first(self._name):
+        failures, _ = self._deliveries.backoff(self._name)
+        while alert := self._deliveries.oldest_pending(self._name):
             failure = self._try(alert)
             if failure and not failure.down and alert.tries + 1 >= _TRIES_IN_ORDER:
                 failure = self._try_past(alert, failure)
             if failure:
                 wait = max(failure.retry_after, min(_FIRST_WAIT * 2 ** min(failures, 16), _LONGEST_WAIT))
-                self._deliveries.set_rest(self._name, failures + 1, math.ceil(time.time() + wait))
+                self._deliveries.set_backoff(self._name, failures + 1, math.ceil(time.time() + wait))
                 log.warning("webhook %s failed, and is tried again in %s: %s", self._name, duration(wait), failure)
                 return
             if failures:
                 failures = 0
-                self._deliveries.set_rest(self._name, 0, 0)
+                self._deliveries.set_backoff(self._name, 0, 0)
 
     def _try_past(self, stuck: Alert, failure: NotDelivered) -> NotDelivered | None:
         """If the receiver takes another alert and then still not this one, it is this one that is at fault."""
@@ -58,25 +58,25 @@ class AlertSender:
         if other is None:
             return failure
         if self._as_corrected(other) is None:
-            self._deliveries.overrule(other)
+            self._deliveries.mark_overruled(other)
             return failure
         return self._try(other, excuse=False) or self._try(stuck, last=True)
 
     def _try(self, alert: Alert, *, last: bool = False, excuse: bool = True) -> NotDelivered | None:
         """None if it was sent or overruled, or, with `excuse`, rejected for good."""
         if (content := self._as_corrected(alert)) is None:
-            self._deliveries.overrule(alert)
+            self._deliveries.mark_overruled(alert)
             log.info("webhook %s is not sent alert %s, as an operator has overruled it", self._name, alert.uid)
             return None
         try:
             self._webhook.post(self._as_of_now(alert, content))
         except NotDelivered as failure:
             rejected = failure.rejected or (last and not failure.down)
-            self._deliveries.tried(alert, REJECTED if rejected else PENDING, str(failure))
+            self._deliveries.record_try(alert, REJECTED if rejected else PENDING, str(failure))
             if rejected:
                 log.error("webhook %s rejected alert %s, which is set aside: %s", self._name, alert.uid, failure)
             return None if rejected and excuse else failure
-        self._deliveries.tried(alert, SENT, None)
+        self._deliveries.record_try(alert, SENT, None)
         log.info("alerted %s: %s", self._name, content["title"])
         return None
 

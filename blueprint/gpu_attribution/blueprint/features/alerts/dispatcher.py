@@ -28,10 +28,10 @@ class AlertDispatcher:
             if unknown := [each for each in webhook.causes if not matching(self._causes, each)]:
                 raise ConfigError(f"alerts.webhooks.{name}.causes: no cause fits {unknown[0]!r}; see `rules list`")
         self._intake, self._deliveries = AlertInbox(database), Deliveries(database)
-        self._since = self._intake.enrol(self._settings.webhooks) if self._settings.webhooks else {}
+        self._since = self._intake.register_webhooks(self._settings.webhooks) if self._settings.webhooks else {}
 
-    def note_sweep(self, scheduler: str) -> None:
-        self._intake.note_sweep(cursor_name(self._config, scheduler))
+    def record_first_sweep(self, scheduler: str) -> None:
+        self._intake.record_first_sweep(cursor_name(self._config, scheduler))
 
     def outputs_for(self, diagnosis: Diagnosis) -> list[str]:
         """The outbox entries to store with a diagnosis, so that no crash can come between it and its alert."""
@@ -60,7 +60,7 @@ class AlertDispatcher:
                         from gpu_attribution.blueprint.features.alerts.delivery import AlertSender
 
                         AlertSender(self._config, self._database, name, self._causes).run()
-                        if self._deliveries.first(name):
+                        if self._deliveries.oldest_pending(name):
                             break
 
     def _is_wanted(self, name: str, diagnosis: Diagnosis) -> bool:
@@ -68,7 +68,7 @@ class AlertDispatcher:
         return diagnosis.cause != "none" and wants(diagnosis, for_operators=is_for_operators(diagnosis, self._causes))
 
     def _is_due(self, name: str) -> bool:
-        return bool(self._deliveries.first(name)) and self._deliveries.rest(name)[1] <= time.time()
+        return bool(self._deliveries.oldest_pending(name)) and self._deliveries.backoff(name)[1] <= time.time()
 
     def _waiting(self, name: str) -> list[tuple[int, Record, bool]]:
         """A verdict may still change while the job's logs settle, and an alert cannot be taken back."""
@@ -82,7 +82,7 @@ class AlertDispatcher:
             for record in sorted(news, key=_clearest_first):
                 if self._is_wanted(name, record.diagnosis):
                     triage.take(record)
-            self._intake.done(name, [queued for queued, _, _ in batch])
+            self._intake.remove(name, [queued for queued, _, _ in batch])
 
     def _is_news(self, record: Record, first_sweeps: dict[str, int]) -> bool:
         """A sweep that was down is catching up on what ended after its first run; all else that is old is backfill."""

@@ -51,7 +51,7 @@ class IncidentGrouper:
 
     def take(self, record: Record) -> None:
         casualty = as_affected_job(record)
-        own = self._incidents.of_attempt(casualty.key)
+        own = self._incidents.for_attempt(casualty.key)
         if nodes := suspects_of(record.diagnosis):
             self._of_nodes(record, casualty, nodes, own)
         elif not any(each.subject != STALL for each in own):
@@ -69,20 +69,20 @@ class IncidentGrouper:
     def _open_on(self, node: str, casualty: AffectedJob) -> int | None:
         quiet = int(self._settings.node_quiet.total_seconds())
         near = self._incidents.near(casualty, [NODE + node], quiet)
-        ends = self._incidents.put_right(casualty.cluster, node, casualty.onset - quiet) if near else []
+        ends = self._incidents.recovery_times(casualty.cluster, node, casualty.onset - quiet) if near else []
 
         def is_apart(other: AffectedJob) -> bool:
             earlier, later = sorted((casualty, other), key=lambda each: each.onset)
             return any(earlier.onset < end <= later.well_until for end in ends)
 
-        return next((each.alert_id for each in near if not is_apart(each.casualty)), None)
+        return next((each.alert_id for each in near if not is_apart(each.job)), None)
 
     def _of_no_node(self, record: Record, casualty: AffectedJob) -> None:
         diagnosis, job = record.diagnosis, record.diagnosis.workload
         if diagnosis.sub_domain not in _WITH_ITS_OWN_REASON and not diagnosis.cause.startswith("storage."):
             # It died on a node that failed just then, and its own logs show only the effect.
             for each in self._incidents.near(casualty, [NODE + node for node in job.nodes], _ONE_BLOW):
-                if each.casualty.onset >= casualty.started:
+                if each.job.onset >= casualty.started:
                     self._incidents.join({"beside " + each.subject: each.alert_id}, casualty)
                     return
         if is_for_operators(diagnosis, self._causes):

@@ -39,7 +39,7 @@ class RecollectedEvidence:
 class PastEvidence:
     def __init__(self, stored: Diagnosis, pipeline: Pipeline, store: Diagnoses) -> None:
         self._stored, self._pipeline = stored, pipeline
-        self._kept: list[StoredEvidence] = store.kept(key_of(stored.workload), with_recipe=True)
+        self._kept: list[StoredEvidence] = store.stored_evidence(key_of(stored.workload), with_manifest=True)
         self._supplied = [each for each in self._kept if supplies.is_supplied(each.header.source)]
         self.recipe = replay.find_manifest(self._kept, stored, pipeline.config.zone())
 

@@ -155,10 +155,10 @@ class Rediagnosis:
         stored, is_new = self._store.save(
             new,
             provisional=record.provisional,
-            kept=judged.to_keep(),
+            evidence=judged.to_keep(),
             retry_at=time.time() if record.provisional and new.workload.scheduler != STATIC else None,
             outputs=outputs,
-            only_over=record.id,
+            replace_only_id=record.id,
         )
         return str(stored.id) if is_new else None
 
@@ -184,6 +184,6 @@ def _flip(record: Record, judged: _Judged) -> VerdictChange:
         new=new,
         summary=judged.diagnosis.summary,
         evidence=judged.evidence,
-        operator=None if ruling is None else "agrees" if ruling.is_borne_out_by(new) else "contradicts",
+        operator=None if ruling is None else "agrees" if ruling.agrees_with(new) else "contradicts",
         correction=record.correction,
     )

@@ -2,17 +2,15 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tomli_w
-from sqlalchemy import Row, select
 
-from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.tables import attempts, corrections, diagnoses
+from gpu_attribution.blueprint.store.search import AttemptRow, unexplained_attempts, with_engine_diagnoses
 from gpu_attribution.engine import cache
 from gpu_attribution.engine.text.masking import MASK
 from gpu_attribution.engine.text.patterns import MIN_TRIGGER_BYTES
@@ -120,7 +118,7 @@ class _Tally:
     causes: Counter[str] = field(default_factory=Counter)
     examples: dict[str, Example] = field(default_factory=dict)
 
-    def add(self, row: Row[*tuple[Any, ...]], text: str) -> None:
+    def add(self, row: AttemptRow, text: str) -> None:
         self.jobs.add((row.cluster, row.job_id))
         self.users.update(filter(None, [row.user_name]))
         self.times.append(row.time)
@@ -142,10 +140,12 @@ def find_unrecognised(
     most_jobs: int = MAX_ATTEMPTS,
 ) -> Unrecognised:
     """From the latest `most_jobs` such attempts, so that the cost does not grow with the store."""
-    rows = _latest(database, since, cluster, most_jobs + 1)
+    rows = unexplained_attempts(database, int(since), cluster, most_jobs + 1)
     tallies: defaultdict[Shape, _Tally] = defaultdict(_Tally)
     without_lines = 0
-    for row, lines in _with_lines(database, rows[:most_jobs]):
+    for row, diagnosis in with_engine_diagnoses(database, rows[:most_jobs]):
+        symptoms = [each for each in diagnosis.symptoms if each.name == "unrecognised-error"]
+        lines = [evidence.text for each in symptoms for evidence in each.evidence]
         without_lines += not lines
         for shape, text in {line_shape(text): text for text in lines}.items():
             tallies[shape].add(row, text)
@@ -157,32 +157,6 @@ def find_unrecognised(
         truncated=len(rows) > most_jobs,
         items=[_candidate(*pair) for pair in recurring[:limit]],
     )
-
-
-def _latest(database: Database, since: float, cluster: str | None, most: int) -> list[Row[*tuple[Any, ...]]]:
-    """With those whose cause an operator has supplied: the engine still does not know it."""
-    own = attempts.c
-    query = select(own.time, own.cluster, own.job_id, own.user_name, own.cause, own.diagnosis_id, own.engine_cause)
-    query = query if cluster is None else query.where(own.cluster == cluster)
-    unknown = query.where(own.cause == "unknown", own.time >= int(since)).order_by(own.time.desc(), own.id.desc())
-    supplied = query.where(own.id.in_(select(corrections.c.attempt_id)), own.engine_cause == "unknown")
-    with database.reading() as connection:
-        rows = {*connection.execute(unknown.limit(most)), *connection.execute(supplied)}
-    rows = {row for row in rows if row.time >= int(since) and row.engine_cause in (None, "unknown")}
-    return sorted(rows, key=lambda row: (-row.time, -row.diagnosis_id))[:most]
-
-
-def _with_lines(
-    database: Database, rows: list[Row[*tuple[Any, ...]]]
-) -> Iterator[tuple[Row[*tuple[Any, ...]], list[str]]]:
-    for first in range(0, len(rows), _AT_A_TIME):
-        batch = {row.diagnosis_id: row for row in rows[first : first + _AT_A_TIME]}
-        query = select(diagnoses).where(diagnoses.c.id.in_(batch)).order_by(diagnoses.c.id.desc())
-        with database.reading() as connection:
-            found = connection.execute(query).all()
-        for stored in found:
-            symptoms = [each for each in Record(*stored).engine_diagnosis.symptoms if each.name == "unrecognised-error"]
-            yield batch[stored.id], [evidence.text for each in symptoms for evidence in each.evidence]
 
 
 def _candidate(shape: Shape, tally: _Tally) -> Candidate:

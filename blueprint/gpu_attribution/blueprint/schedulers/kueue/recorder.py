@@ -42,7 +42,7 @@ def record(api: KubernetesApi, store: Admissions, since: int) -> None:
         survey.enter(namespace, len(workloads))
         for uids in batches(list(workloads)):
             recorded: defaultdict[str, list[AdmissionRow]] = defaultdict(list)
-            for row in store.of_workloads(uids):
+            for row in store.for_workloads(uids):
                 recorded[row.workload_uid].append(row)
             rows = []
             for uid in uids:

@@ -94,7 +94,7 @@ class Kueue:
             needed[row.job_uid].add((row.workload_uid, row.started))
         for job_uids in batches(list(needed)):
             by_job: defaultdict[str, list[AdmissionRow]] = defaultdict(list)
-            for row in self._store.of_jobs(job_uids):
+            for row in self._store.for_jobs(job_uids):
                 by_job[row.job_uid].append(row)
             for job_uid, rows in by_job.items():
                 found = from_rows(rows)
@@ -124,7 +124,7 @@ class Kueue:
         """Of the job that is there, or else of the latest that had the name; or why the store cannot tell."""
         try:
             job_uid = live[0].owner.uid if live else self._store.latest_job(namespace, name)
-            return self._store.of_jobs([job_uid]) if job_uid else [], None
+            return self._store.for_jobs([job_uid]) if job_uid else [], None
         except StoreError as error:
             log.warning("%s", error)
             return [], "the database does not answer"  # its address is not for everyone
