@@ -68,7 +68,7 @@ class Corrections:
                 raise WrongCall(f"entry {correction_id} {problem}")
             return self._append(connection, attempt, record, authorship, "withdrawn", withdraws=correction_id)
 
-    def for_attempt(self, attempt_id: int) -> list[Entry]:
+    def of_attempt(self, attempt_id: int) -> list[Entry]:
         return self.entries(_MAX_ENTRIES_PER_ATTEMPT, attempt_id=attempt_id)
 
     def entries(

@@ -5,8 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gpu_attribution.blueprint.store.history.derived import DeviceLedger, HistoryLedger
-from gpu_attribution.blueprint.store.reliability.derived import ReliabilityLedger
 from sqlalchemy import (
     Connection,
     bindparam,
@@ -32,6 +30,8 @@ from gpu_attribution.blueprint.store.attempt_rows import (
     select_records,
 )
 from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.history.ledger import DeviceLedger, HistoryLedger
+from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
 from gpu_attribution.blueprint.store.tables import (
     attempt_nodes,
     attempts,

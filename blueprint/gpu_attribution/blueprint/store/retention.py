@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from gpu_attribution.blueprint.store.reliability.derived import ReliabilityLedger
 from sqlalchemy import Connection, Select, delete, exists, func, select, update
 
 from gpu_attribution.blueprint.store.admissions import delete_old_admissions
 from gpu_attribution.blueprint.store.database import Database, batched
 from gpu_attribution.blueprint.store.diagnoses import derived_tables
+from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
 from gpu_attribution.blueprint.store.tables import attempts, cursors, diagnoses, evidence, outbox, retries, totals
 from gpu_attribution.blueprint.store.totals import changes_to_totals
 

@@ -134,7 +134,7 @@ class JobViews:
             JobReport(diagnosis, self._causes, {"provisional_reason": record.provisional, "current_advice": advice}),
             attempts=self._search.attempts_of(diagnosis.workload, record.attempt_id),
             history=self._search.history(record.attempt_id),
-            corrections=Corrections(self._database).for_attempt(record.attempt_id),
+            corrections=Corrections(self._database).of_attempt(record.attempt_id),
         )
 
     def export(self, filters: Filters) -> Iterator[list[list[object]]]:

@@ -24,7 +24,7 @@ class Credentials:
         self._shared |= {each.get_secret_value(): OPERATOR for each in settings.write_tokens}
         self._shared |= {startup_token: OPERATOR} if startup_token else {}
 
-    def caller_for_token(self, text: str) -> Caller | None:
+    def of_token(self, text: str) -> Caller | None:
         if shared := [caller for token, caller in self._shared.items() if _same(text, token)]:
             return shared[0]
         personal = self._personal.verify(text)
@@ -44,7 +44,7 @@ class Credentials:
         if session := self._session(cookie):
             self._sessions.delete(session.id)
 
-    def caller_for_session(self, cookie: str) -> Caller | None:
+    def of_session(self, cookie: str) -> Caller | None:
         """None also once the token that began the session is revoked, has expired or is no longer configured."""
         if not (session := self._session(cookie)):
             return None
@@ -54,7 +54,7 @@ class Credentials:
         callers = {_hmac(cookie, token): caller for token, caller in self._shared.items()}
         return callers.get(session.shared_token_hmac or "")
 
-    def caller_for_account(self, uid: int) -> Caller | None:
+    def of_account(self, uid: int) -> Caller | None:
         """Root and the service's own account could open the store anyway. None for a uid without a name."""
         if uid in (0, os.geteuid()):
             return OPERATOR
@@ -63,7 +63,7 @@ class Credentials:
         except KeyError:
             return None
 
-    def caller_for_proxy(self, peer: str, values_of: Callable[[str], Sequence[str]]) -> Caller | None:
+    def of_proxy(self, peer: str, values_of: Callable[[str], Sequence[str]]) -> Caller | None:
         """`peer` is the other end of the connection, and never what a header says it is."""
         if not (proxy := self._settings.proxy):
             return None

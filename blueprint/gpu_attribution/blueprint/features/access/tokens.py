@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.records import PersonalToken
-from gpu_attribution.blueprint.core.settings.server import USER_NAME
+from gpu_attribution.blueprint.core.settings.service import USER_NAME
 from gpu_attribution.blueprint.store.credentials import PersonalTokens
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.engine.errors import WrongCall

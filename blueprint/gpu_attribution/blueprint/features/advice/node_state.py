@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.core.settings.backends import KUEUE, KueueSettings
-
 from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.settings.backends import KUEUE, KueueSettings
 from gpu_attribution.blueprint.fleet.topology.cache import ClusterRacks, RackSource, get_topology_cache
 from gpu_attribution.blueprint.fleet.topology.kubernetes import KubernetesRacks
 from gpu_attribution.blueprint.fleet.topology.slurm import SlurmRacks
