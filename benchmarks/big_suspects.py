@@ -9,9 +9,9 @@ from typing import Any
 from sqlalchemy import Connection, select
 
 from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.fleet_tables import device_events, exposure, failures, link_counts, link_readings
 from gpu_attribution.blueprint.store.history import rows
 from gpu_attribution.blueprint.store.history.links import LOOK_BACK, STRETCH
-from gpu_attribution.blueprint.store.history.tables import device_events, exposure, failures, link_counts, link_readings
 from gpu_attribution.blueprint.store.migrations.versions import history
 from gpu_attribution.blueprint.store.tables import RESPONSIBLE, attempt_nodes, attempts
 

@@ -15,7 +15,7 @@ from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import InMemory
 from gpu_attribution.blueprint.runtime.service import answer_with
-from gpu_attribution.blueprint.store.history.tables import device_events, failures
+from gpu_attribution.blueprint.store.fleet_tables import device_events, failures
 from gpu_attribution.blueprint.store.tables import AT_FAULT, attempt_nodes, retries
 from helpers.sites import NO_MODULE, OUT_OF_MEMORY, errors
 from helpers.support import CASES, read

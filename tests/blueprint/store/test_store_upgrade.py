@@ -8,7 +8,7 @@ import sqlalchemy
 from alembic import command, config
 
 from gpu_attribution.blueprint.store.database import HEAD, MIGRATIONS
-from gpu_attribution.blueprint.store.history.tables import device_events
+from gpu_attribution.blueprint.store.fleet_tables import device_events
 from helpers.builders.corrected_jobs import current, say, take_back
 from helpers.support import ROOT
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, and_, func, or_, select
 
-from gpu_attribution.blueprint.store.history.tables import device_events, gpu_slots, link_counts
+from gpu_attribution.blueprint.store.fleet_tables import device_events, gpu_slots, link_counts
 from gpu_attribution.blueprint.store.tables import attempts
 
 _own = device_events.c

@@ -9,8 +9,8 @@ from sqlalchemy import Connection, delete, func, select
 from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.store.attempt_rows import node_values
 from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.fleet_tables import device_events, exposure, failures
 from gpu_attribution.blueprint.store.history import rows
-from gpu_attribution.blueprint.store.history.tables import device_events, exposure, failures
 from gpu_attribution.blueprint.store.tables import attempt_nodes, attempts
 from gpu_attribution.engine import Diagnosis
 

@@ -7,8 +7,8 @@ from sqlalchemy import Connection, delete, select, tuple_
 
 from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.fleet_tables import gpu_slots, link_counts, link_readings
 from gpu_attribution.blueprint.store.history.reading import Sighting
-from gpu_attribution.blueprint.store.history.tables import gpu_slots, link_counts, link_readings
 
 # The seconds that one reading covers, and that are weighed.
 STRETCH, LOOK_BACK = 6 * HOUR, 7 * DAY

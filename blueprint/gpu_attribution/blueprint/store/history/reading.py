@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Select, Table, func, or_, select
 
 from gpu_attribution.blueprint.core.durations import DAY
+from gpu_attribution.blueprint.store.fleet_tables import device_events, exposure, failures, gpu_slots
 from gpu_attribution.blueprint.store.history.rows import NODE
-from gpu_attribution.blueprint.store.history.tables import device_events, exposure, failures, gpu_slots
 from gpu_attribution.blueprint.store.tables import attempt_nodes, attempts, diagnoses
 
 COUNTED = ("gpu", "program", "nvlink", "power", "port", "rdma")

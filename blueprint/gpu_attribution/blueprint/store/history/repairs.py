@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, delete, func, insert, select
 
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.history.tables import device_events, gpu_slots, link_counts, repairs
+from gpu_attribution.blueprint.store.fleet_tables import device_events, gpu_slots, link_counts, repairs
 from gpu_attribution.blueprint.store.tables import attempt_nodes
 
 
