@@ -13,8 +13,7 @@ from gpu_attribution.blueprint.fleet.suspects.survey import latest_survey
 from gpu_attribution.blueprint.store import nodes, totals
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.blueprint.store.fleet_tables import device_events, failures
-from gpu_attribution.blueprint.store.reliability.tables import fleet_sums
+from gpu_attribution.blueprint.store.fleet_tables import device_events, failures, fleet_sums
 from gpu_attribution.blueprint.store.retention import Retention
 from gpu_attribution.engine.errors import WrongCall
 from helpers.builders.corrected_jobs import current, lose_a_gpu, say, take_back

@@ -11,7 +11,7 @@ from sqlalchemy import select, text
 from gpu_attribution.blueprint.core.records import Key
 from gpu_attribution.blueprint.fleet.reliability import rates
 from gpu_attribution.blueprint.store.database import MIGRATIONS, Database
-from gpu_attribution.blueprint.store.reliability.tables import fleet_sums
+from gpu_attribution.blueprint.store.fleet_tables import fleet_sums
 from gpu_attribution.blueprint.store.retention import Retention
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
 from gpu_attribution.blueprint.views import reliability_text

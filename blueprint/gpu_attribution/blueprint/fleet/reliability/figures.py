@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.fleet.reliability import rates
 from gpu_attribution.blueprint.fleet.reliability.rates import Estimate, rounded, share
-from gpu_attribution.blueprint.store.reliability.entries import LAST_SECONDS
+from gpu_attribution.blueprint.store.fleet_tables import LAST_SECONDS
 from gpu_attribution.blueprint.store.reliability.ledger import Measures
 
 # The exposure that the published rates are stated for.

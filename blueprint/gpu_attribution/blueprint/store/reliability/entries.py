@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from gpu_attribution.blueprint.core.durations import DAY
+from gpu_attribution.blueprint.store.fleet_tables import LAST_SECONDS, MEASURES
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.sections.training import Training, is_cut_short, is_interrupted
 from gpu_attribution.engine.text.wording import printable, shorten
@@ -13,19 +14,6 @@ DIMENSIONS = ("account", "partition", "gpu_model", "size")
 CAUSE = "cause"
 # The most GPUs in each class of size. The last class has no limit.
 SIZES = (8, 64, 512, 4096)
-# `last_N` is the GPU-seconds in the last N seconds of work of attempts that were cut short and logged no checkpoint.
-# Whatever checkpoint interval is assumed later, their loss can be read off these.
-LAST_SECONDS = tuple(600 * 2**power for power in range(7))
-MEASURES = (
-    *("jobs", "interruptions", "infrastructure", "unknown", "recovered", "job_seconds", "node_seconds"),
-    # GPU-seconds: in all, of attempts that dated their checkpoints, and of those that timed them.
-    *("gpu_seconds", "measured", "timed"),
-    # GPU-seconds that were not productive, and all that interrupted attempts held.
-    *("startup", "saving", "recovering", "lost", "held"),
-    # Timed saves, each counted once for every GPU that waited.
-    "saves",
-    *(f"last_{seconds}" for seconds in LAST_SECONDS),
-)
 KEY = ("dimension", "day", "cluster", "value", "with_gpus", "withdrawn")
 
 _SURVIVED = "fault.survived"

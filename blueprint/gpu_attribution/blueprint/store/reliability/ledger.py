@@ -9,8 +9,8 @@ from sqlalchemy import Connection, bindparam, delete, func, select
 
 from gpu_attribution.blueprint.core.periods import Period
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.reliability.entries import KEY, MEASURES, AttemptEntry, make_entry, sum_rows
-from gpu_attribution.blueprint.store.reliability.tables import fleet_entries, fleet_sums, node_models
+from gpu_attribution.blueprint.store.fleet_tables import MEASURES, fleet_entries, fleet_sums, node_models
+from gpu_attribution.blueprint.store.reliability.entries import KEY, AttemptEntry, make_entry, sum_rows
 from gpu_attribution.engine import Diagnosis
 
 

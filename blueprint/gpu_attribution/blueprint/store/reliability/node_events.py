@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, case, delete, func, or_, select
 
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.reliability.tables import node_events, node_watches
+from gpu_attribution.blueprint.store.fleet_tables import node_events, node_watches
 
 # Beyond this many, it is quicker to read every node's events than to name the nodes.
 _MOST_NAMED = 500
