@@ -11,7 +11,7 @@ from sqlalchemy import Connection, select
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.fleet_tables import device_events, exposure, failures, link_counts, link_readings
 from gpu_attribution.blueprint.store.history import rows
-from gpu_attribution.blueprint.store.history.links import LOOK_BACK, STRETCH
+from gpu_attribution.blueprint.store.history.links import LOOK_BACK_SECONDS, READING_SECONDS
 from gpu_attribution.blueprint.store.migrations.versions import history
 from gpu_attribution.blueprint.store.tables import RESPONSIBLE, attempt_nodes, attempts
 
@@ -32,8 +32,8 @@ def fill(database: Database) -> None:
         found = list(_failures(connection))
         events = [event for each in found if (event := _event(each, chance))]
         found = [each for each in found if rows.may_be_shared(each["cause"])]
-        end = int(time.time()) // STRETCH * STRETCH
-        readings = [{"time": start, "gpus": 10_000} for start in range(end - LOOK_BACK, end, STRETCH)]
+        end = int(time.time()) // READING_SECONDS * READING_SECONDS
+        readings = [{"time": start, "gpus": 10_000} for start in range(end - LOOK_BACK_SECONDS, end, READING_SECONDS)]
         counts = [count for each in readings for count in _counts(each["time"], chance)]
         for table, own in (
             (failures, found),

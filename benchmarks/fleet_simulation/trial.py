@@ -32,8 +32,8 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.history import links as stored_links
 from gpu_attribution.blueprint.store.history import rows
-from gpu_attribution.blueprint.store.history.links import STRETCH, Count, Link
-from gpu_attribution.blueprint.store.history.reading import Failure, Reported, Use
+from gpu_attribution.blueprint.store.history.links import READING_SECONDS, LinkCount, NvLink
+from gpu_attribution.blueprint.store.history.reading import StoredDeviceEvent, StoredFailure, Usage
 
 OPENS = 20_000 * DAY
 KINDS = ("node", "link", "port", "switch")
@@ -70,11 +70,13 @@ def _names(suspects: list[Suspect]) -> Names:
     return found
 
 
-def _counts(world: World) -> list[Count]:
-    first = OPENS + world.plan.days * DAY - counters.READINGS * STRETCH
+def _counts(world: World) -> list[LinkCount]:
+    first = OPENS + world.plan.days * DAY - counters.READINGS * READING_SECONDS
     return [
-        Count(
-            first + reading * STRETCH, Link(CLUSTER, name_of(node), f"000{n}:01:00", f"GPU-{node:04}-{n}", ""), *amounts
+        LinkCount(
+            first + reading * READING_SECONDS,
+            NvLink(CLUSTER, name_of(node), f"000{n}:01:00", f"GPU-{node:04}-{n}", ""),
+            *amounts,
         )
         for reading, node, n, *amounts in counters.counts(world)
     ]
@@ -118,15 +120,15 @@ def _records(world: World) -> Records:
         attempt = {"cluster": CLUSTER, "job_id": job.id, "started": OPENS + job.start, "time": OPENS + job.end}
         attempt |= {"user_name": user.name, "account": user.account, "partition_name": partition_of(job)}
         attempt |= {"state": "fail", "node_count": job.size}
-        if failure := rows.failure_of(diagnosis, attempt):
-            failures.append(Failure(attempt_id=number, **failure))
-        for row in rows.events_of(diagnosis, diagnosis.device_events, attempt):
+        if failure := rows.failure_row(diagnosis, attempt):
+            failures.append(StoredFailure(attempt_id=number, **failure))
+        for row in rows.event_rows(diagnosis, diagnosis.device_events, attempt):
             row |= {"attempt_id": number, "repeats": row["count"]}
-            events.append(Reported._make(row[name] for name in Reported._fields))
-    uses: defaultdict[str, dict[str, Use]] = defaultdict(dict)
-    uses[rows.NODE] = {name_of(node): Use(*sums) for node, sums in enumerate(of_nodes.tolist()) if sums[0]}
+            events.append(StoredDeviceEvent._make(row[name] for name in StoredDeviceEvent._fields))
+    uses: defaultdict[str, dict[str, Usage]] = defaultdict(dict)
+    uses[rows.NODE] = {name_of(node): Usage(*sums) for node, sums in enumerate(of_nodes.tolist()) if sums[0]}
     for group, own in groups.items():
         for kind, name in rows.group_names(*group).items():
-            jobs, total, _, node_seconds = uses[kind].get(name, Use())
-            uses[kind][name] = Use(jobs + len(own), total + sum(own), 0, node_seconds + sum(own) * group[3])
+            jobs, total, _, node_seconds = uses[kind].get(name, Usage())
+            uses[kind][name] = Usage(jobs + len(own), total + sum(own), 0, node_seconds + sum(own) * group[3])
     return Records(CLUSTER, uses, failures, events, Slots(()), Repairs(()))

@@ -6,12 +6,12 @@ from scipy.stats import poisson
 from gpu_attribution.blueprint.fleet.suspects import links
 from gpu_attribution.blueprint.fleet.suspects.identity import Repairs, Slots
 from gpu_attribution.blueprint.fleet.suspects.outliers import LATE, Sign, single_out
-from gpu_attribution.blueprint.store.history.links import STRETCH, Count, Link
-from gpu_attribution.blueprint.store.history.reading import Sighting
-from gpu_attribution.blueprint.store.history.repairs import Repair
+from gpu_attribution.blueprint.store.history.links import READING_SECONDS, LinkCount, NvLink
+from gpu_attribution.blueprint.store.history.reading import GpuPlacement
+from gpu_attribution.blueprint.store.history.repairs import StoredRepair
 from gpu_attribution.rules.findings.history.significance import poisson_tail
 
-TIMES = [STRETCH * number for number in range(28)]
+TIMES = [READING_SECONDS * number for number in range(28)]
 RISING = [0] * 18 + [10 * 2**number for number in range(10)]
 
 
@@ -33,7 +33,9 @@ def test_healthy_units_that_share_jobs_are_rarely_singled_out():
 def weak(series, what="errors", racks=None, slots=(), repairs=(), times=TIMES):
     """The nodes whose links are listed, and whether each is decided."""
     counts = [
-        Count(time, Link("", node, "0000:3b:00", f"GPU-{node}", ""), **{"errors": 0, "recoveries": 0, what: value})
+        LinkCount(
+            time, NvLink("", node, "0000:3b:00", f"GPU-{node}", ""), **{"errors": 0, "recoveries": 0, what: value}
+        )
         for node, values in series.items()
         for time, value in zip(times, values, strict=True)
         if value
@@ -68,5 +70,7 @@ def test_links_that_rise_together_are_not_each_weak():
 
 
 def test_a_link_that_was_repaired_or_replaced_is_not_weak():
-    assert weak({"a": RISING}, repairs=[Repair(1, "", "a", "GPU-a", TIMES[-1], 0, None)]) == {}
-    assert weak({"a": RISING}, slots=[Sighting(TIMES[-1] + STRETCH, "", "a", "0000:3b:00", "GPU-new")]) == {}
+    assert weak({"a": RISING}, repairs=[StoredRepair(1, "", "a", "GPU-a", TIMES[-1], 0, None)]) == {}
+    assert (
+        weak({"a": RISING}, slots=[GpuPlacement(TIMES[-1] + READING_SECONDS, "", "a", "0000:3b:00", "GPU-new")]) == {}
+    )

@@ -28,7 +28,7 @@ def fleet(any_site):
 def contents(database):
     with database.reading() as connection:
         period = (connection, 0, 2**40, None)
-        return reading.uses(*period), reading.failures_in(*period), reading.events_in(*period)
+        return reading.usage_in(*period), reading.failures_in(*period), reading.events_in(*period)
 
 
 def test_diagnosing_again_counts_nothing_twice_even_from_many_threads(fleet):

@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.fleet.suspects.history_lookup import Recall
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.history import links, repairs
-from gpu_attribution.blueprint.store.history.links import LOOK_BACK, STRETCH, Count, Link
+from gpu_attribution.blueprint.store.history.links import LOOK_BACK_SECONDS, READING_SECONDS, LinkCount, NvLink
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 
 # A node, what befalls the jobs on it, their size, and how many days ago they began.
@@ -66,12 +66,12 @@ def _jobs(now: datetime, month: Sequence[DemoJob]) -> Iterator[DemoJob]:
 
 
 def _add_link_counters(database: Database, now: int) -> None:
-    nodes, chance, end = [node for rack in LARGE.racks for node in rack], Random(36), now - now % STRETCH
-    for start in range(end - LOOK_BACK, end, STRETCH):
+    nodes, chance, end = [node for rack in LARGE.racks for node in rack], Random(36), now - now % READING_SECONDS
+    for start in range(end - LOOK_BACK_SECONDS, end, READING_SECONDS):
         noisy = {(chance.choice(nodes), chance.randrange(GPUS_PER_TRAY)): chance.randint(1, 12) for _ in range(40)}
-        noisy[_WEAK_LINK] = round(chance.uniform(0.7, 1.3) * 9000 * 0.78 ** ((end - start) / STRETCH))
+        noisy[_WEAK_LINK] = round(chance.uniform(0.7, 1.3) * 9000 * 0.78 ** ((end - start) / READING_SECONDS))
         counts = [
-            Count(start, Link(LARGE.name, node, GPU_ADDRESSES[gpu], "", ""), errors, 0)
+            LinkCount(start, NvLink(LARGE.name, node, GPU_ADDRESSES[gpu], "", ""), errors, 0)
             for (node, gpu), errors in noisy.items()
         ]
         links.save(database, start, len(nodes) * GPUS_PER_TRAY, counts, ())

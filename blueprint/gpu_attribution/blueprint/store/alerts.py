@@ -222,7 +222,9 @@ class Incidents:
     def recovery_times(self, cluster: str, node: str, since: int) -> list[int]:
         """When the node was repaired, or came back into service."""
         with self._database.reading() as connection:
-            repaired = [each.time for each in repairs.listed(connection, since, name=node) if each.cluster == cluster]
+            repaired = [
+                each.time for each in repairs.list_repairs(connection, since, name=node) if each.cluster == cluster
+            ]
         outages = NodeEventStore(self._database).since(since, cluster, [node])
 
         def stayed_out(moment: int) -> bool:

@@ -103,7 +103,7 @@ def recently_blamed(database: Database, since: int, cluster: str | None, limit: 
     query = query.where(AT_FAULT, _nodes.time >= since, equals_if_given(_nodes.cluster, cluster))
     found = []
     with database.reading() as connection:
-        repaired = {(each.name, each.cluster): each.time for each in repairs.listed(connection, since)}
+        repaired = {(each.name, each.cluster): each.time for each in repairs.list_repairs(connection, since)}
         rows = connection.execute(query.order_by(_nodes.time.desc()).limit(_MAX_RECENT_FAULTS)).all()
         rows = [row for row in rows if row.time > repaired.get((row.node, row.cluster), 0)]
         latest = {(row.node, row.cluster): row for row in reversed(rows)}

@@ -128,7 +128,7 @@ def _since(database: Database, config: Config, diagnosis: Diagnosis, nodes: list
     after = int(origin.time.timestamp() if origin and origin.time and not workload.id else end)
     parts = [origin.port, *((origin.gpu.pci_address, origin.gpu.uuid) if origin.gpu else ())] if origin else []
     with database.reading() as connection:
-        mended = Repairs(repairs.listed(connection, after))
+        mended = Repairs(repairs.list_repairs(connection, after))
         together = count_drained_nodes(connection, cluster, end - window, end + window)
     repaired = {
         node: mended.last(cluster, node, *parts) if any(parts) else mended.last_of_any_part(cluster, node)

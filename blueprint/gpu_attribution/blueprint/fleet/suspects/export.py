@@ -52,16 +52,16 @@ def gpu_history(database: Database, name: str) -> GpuHistory | None:
         uuid = name if name.startswith("GPU-") else gpu.uuid_of_serial(connection, name)
         if not uuid or not (place := repairs.last_place_of(connection, uuid)):
             return None
-        slots = gpu.slots_of(connection, uuid)
-        sightings = reading.sightings(connection, 0, int(time.time()) + DAY, {node for _, node, _ in slots})
-        rows, known = gpu.events_of(connection, uuid, slots, MOST_EVENTS), Slots(sightings)
+        slots = gpu.slots_of_gpu(connection, uuid)
+        sightings = reading.gpu_placements(connection, 0, int(time.time()) + DAY, {node for _, node, _ in slots})
+        rows, known = gpu.events_of_gpu(connection, uuid, slots, MOST_EVENTS), Slots(sightings)
         rows = [
             row for row in rows if (row.uuid or known.uuid_in(row.cluster, row.node, row.address, row.time)) == uuid
         ]
-        counts = gpu.link_counts_of(connection, uuid)
+        counts = gpu.link_counts_of_gpu(connection, uuid)
         mended = [
             each.time
-            for each in repairs.listed(connection)
+            for each in repairs.list_repairs(connection)
             if each.part == uuid
             or any(
                 (each.cluster, each.name) == (cluster, node)

@@ -14,7 +14,7 @@ from gpu_attribution.blueprint.fleet.suspects.network_errors import End, Trouble
 from gpu_attribution.blueprint.fleet.suspects.outliers import FIRST_MINUTES, NAMED, Sign, Standout, single_out
 from gpu_attribution.blueprint.fleet.suspects.rates import NamedRates, exposure_of
 from gpu_attribution.blueprint.fleet.suspects.records import Records
-from gpu_attribution.blueprint.store.history.reading import Use
+from gpu_attribution.blueprint.store.history.reading import Usage
 from gpu_attribution.engine.text.wording import listed, natural_order
 
 # A switch is dearer to take out than a node, and a few chance errors add up on one.
@@ -23,7 +23,7 @@ _CAUTION_FOR_SWITCHES = 10
 
 def suspect_fabric_in(records: Records, cabling: Cabling) -> Iterator[Found]:
     troubles = {trouble.first.attempt_id: trouble for trouble in troubles_in(records, cabling)}
-    hosts = {node: Use(use.jobs, use.networked_seconds) for node, use in records.nodes.items()}
+    hosts = {node: Usage(use.jobs, use.networked_seconds) for node, use in records.nodes.items()}
     for switch in _switches(records, cabling, list(troubles.values()), hosts) if troubles else ():
         yield switch
         # An error that names no adapter cannot be tied to a switch, and may well be this one's.
@@ -32,7 +32,7 @@ def suspect_fabric_in(records: Records, cabling: Cabling) -> Iterator[Found]:
         for attempt in (*switch.attempts, *vague):
             troubles.pop(attempt, None)
     # An unknown address is given the benefit of the busiest node's exposure.
-    busiest = max(hosts.values(), key=lambda use: use.seconds, default=Use())
+    busiest = max(hosts.values(), key=lambda use: use.seconds, default=Usage())
     signs, rates, uses = _signs(list(troubles.values()), lambda end: end.host, hosts, busiest)
     exposure = {unit: exposure_of(use) for unit, use in uses.items()}
     for found in single_out(signs, exposure, len(hosts)):
@@ -62,10 +62,10 @@ def _common(trouble: Trouble, unit_of: Callable[[End], str | None]) -> tuple[str
 def _signs(
     troubles: Sequence[Trouble],
     unit_of: Callable[[End], str | None],
-    known: Mapping[str, Use],
-    otherwise: Use,
+    known: Mapping[str, Usage],
+    otherwise: Usage,
     of_switches: bool = False,
-) -> tuple[list[Sign], NamedRates, dict[str, Use]]:
+) -> tuple[list[Sign], NamedRates, dict[str, Usage]]:
     named = [
         (each, units, bool(each.failure and each.failure.onset - each.failure.started < FIRST_MINUTES))
         for each in troubles
@@ -83,14 +83,16 @@ def _signs(
     return signs, rates, uses
 
 
-def _switches(records: Records, cabling: Cabling, troubles: list[Trouble], hosts: Mapping[str, Use]) -> Iterator[Found]:
+def _switches(
+    records: Records, cabling: Cabling, troubles: list[Trouble], hosts: Mapping[str, Usage]
+) -> Iterator[Found]:
     """No host counts more than twice, so that one bad cable does not condemn its switch."""
     nodes: defaultdict[str, list[str]] = defaultdict(list)
     for cable in cabling.cables:
         nodes[cable.switch].append(cable.node)
     known = {
-        switch: Use(
-            *map(sum, zip(*([x / len(cabling.of_node[n]) for x in hosts.get(n, Use())] for n in own), strict=True))
+        switch: Usage(
+            *map(sum, zip(*([x / len(cabling.of_node[n]) for x in hosts.get(n, Usage())] for n in own), strict=True))
         )
         for switch, own in nodes.items()
     }
@@ -98,7 +100,7 @@ def _switches(records: Records, cabling: Cabling, troubles: list[Trouble], hosts
     def switch_of(end: End) -> str | None:
         return cable.switch if (cable := cabling.at(end.host, end.port)) else None
 
-    signs, rates, uses = _signs(troubles, switch_of, known, Use(), of_switches=True)
+    signs, rates, uses = _signs(troubles, switch_of, known, Usage(), of_switches=True)
     exposure = {unit: exposure_of(use) for unit, use in uses.items()}
     for found in single_out(signs, exposure, _CAUTION_FOR_SWITCHES * max(len(hosts), 1000)):
         switch, decided = found.units[0], len(found.units) == 1

@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.fleet.suspects.outliers import NAMED, Sign, Stand
 from gpu_attribution.blueprint.fleet.suspects.program_faults import ProgramFaults, share_of, total_of
 from gpu_attribution.blueprint.fleet.suspects.rates import NamedRates, exposure_of
 from gpu_attribution.blueprint.fleet.suspects.records import Records
-from gpu_attribution.blueprint.store.history.reading import Reported, Use
+from gpu_attribution.blueprint.store.history.reading import StoredDeviceEvent, Usage
 from gpu_attribution.engine import Gpu
 from gpu_attribution.engine.text.wording import listed
 from gpu_attribution.rules.findings.history.earlier_errors import xid_label
@@ -38,11 +38,11 @@ def suspect_gpus_in(records: Records) -> Iterator[Found]:
 
 def _by_errors(records: Records, kind: SuspectKind) -> Iterator[Found]:
     """What several GPUs of a job report together is the doing of something that they share."""
-    events: defaultdict[str, list[Reported]] = defaultdict(list)
+    events: defaultdict[str, list[StoredDeviceEvent]] = defaultdict(list)
     for event in (each for each in records.events if each.kind == kind and each.spread == 1):
         if not records.repairs.voids(event, key := records.slots.key(event)):
             events[key].append(event)
-    uses = {key: records.nodes.get(own[-1].node, Use()) for key, own in events.items()}
+    uses = {key: records.nodes.get(own[-1].node, Usage()) for key, own in events.items()}
     mentions = (((key,), False) for key, own in events.items() for _ in {each.attempt_id for each in own})
     rates = NamedRates(mentions, records.nodes, _FEWEST_GPUS_OF_A_NODE)
     signs = [_sign(each, key, rates.rate(key, uses[key], early=False)) for key, own in events.items() for each in own]
@@ -58,11 +58,11 @@ def _by_errors(records: Records, kind: SuspectKind) -> Iterator[Found]:
 def _by_users(records: Records) -> Iterator[Found]:
     faults, total = ProgramFaults(records.events, records.slots), total_of(records.nodes)
     for key in [key for key, own in faults.of_gpu.items() if len(own) > 1]:
-        groups: defaultdict[tuple[str, str | None], list[Reported]] = defaultdict(list)
+        groups: defaultdict[tuple[str, str | None], list[StoredDeviceEvent]] = defaultdict(list)
         for event in (each for each in faults.telling(key) if not records.repairs.voids(each, key)):
             groups[event.name, event.unit].append(event)
         for (name, unit), own in groups.items():
-            share = share_of(records.nodes.get(own[-1].node, Use()), total)
+            share = share_of(records.nodes.get(own[-1].node, Usage()), total)
             usual = faults.background(name, key, own[-1].address, share)
             signs = [_sign(each, key, 0) for each in own]
             found = Standout((key,), list({sign.user: sign for sign in signs}.values()), signs)
@@ -74,13 +74,18 @@ def _by_users(records: Records) -> Iterator[Found]:
                 yield from _found(records, "gpu", key, own, reason, wording.figures(found, usual.expected))
 
 
-def _sign(event: Reported, key: str, rate: float) -> Sign:
+def _sign(event: StoredDeviceEvent, key: str, rate: float) -> Sign:
     sources = () if event.kind == "nvlink" or event.name in _HARDWARE_ALONE else (event.user_name,)
     return Sign(event.attempt_id, event.time, event.user_name, str(event.attempt_id), (key,), NAMED, rate, sources)
 
 
 def _found(
-    records: Records, kind: SuspectKind, key: str, events: Sequence[Reported], reason: str, figures: dict[str, Any]
+    records: Records,
+    kind: SuspectKind,
+    key: str,
+    events: Sequence[StoredDeviceEvent],
+    reason: str,
+    figures: dict[str, Any],
 ) -> Iterator[Found]:
     """Nothing if the GPU has been taken out."""
     if not (place := records.slots.place_of(key, events[-1])):

@@ -14,7 +14,7 @@ from gpu_attribution.blueprint.fleet.suspects.identity import Repairs, Slots
 from gpu_attribution.blueprint.fleet.suspects.program_faults import ProgramFaults, share_of, total_of
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import reading, repairs
-from gpu_attribution.blueprint.store.history.reading import Reported, Use
+from gpu_attribution.blueprint.store.history.reading import StoredDeviceEvent, Usage
 from gpu_attribution.blueprint.store.history.rows import NODE
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
@@ -51,7 +51,7 @@ class Recall:
             gpus = tuple(self._gpus(connection, diagnosis, cluster, start))
             wanted = workload.nodes if diagnosis.cause in UNEXPLAINED else diagnosis.responsible_nodes
             nodes = [each for each in self._nodes(connection, cluster, start) if each.node in wanted] if wanted else []
-            mended = Repairs(repairs.listed(connection, start - start % DAY, start + 1) if nodes else ())
+            mended = Repairs(repairs.list_repairs(connection, start - start % DAY, start + 1) if nodes else ())
         nodes = [each for each in nodes if not mended.last_of_any_part(cluster, each.node)]
         history = HardwareHistory(days=self._seconds // DAY, gpus=gpus, nodes=tuple(nodes))
         return EvidenceItem.of_text(_HEADER, history.as_text()) if gpus or nodes else None
@@ -66,19 +66,19 @@ class Recall:
         earlier = (
             reading.events_on(connection, since, start, cluster, nodes | elsewhere, uuids) if elsewhere else earlier
         )
-        slots = Slots(reading.sightings(connection, since, start, nodes | elsewhere))
-        mended = Repairs(repairs.listed(connection, since, start + 1))
+        slots = Slots(reading.gpu_placements(connection, since, start, nodes | elsewhere))
+        mended = Repairs(repairs.list_repairs(connection, since, start + 1))
         programs = any(each.kind == "program" for each in events) and any(each.kind == "program" for each in earlier)
         faults = ProgramFaults(
             reading.events_in(connection, since, start, cluster, ["program"]) if programs else (), slots
         )
-        uses = reading.uses(connection, since, start, cluster, ())[cluster][NODE] if programs else {}
+        uses = reading.usage_in(connection, since, start, cluster, ())[cluster][NODE] if programs else {}
         user = diagnosis.workload.user or diagnosis.workload.account
         for node, gpu in gpus:
             uuid = gpu.uuid or slots.uuid_in(cluster, node, gpu.pci_address)
             key = uuid or f"{node} {gpu.pci_address}"
             own = [each for each in earlier if slots.key(each) == key and not mended.voids(each, key)][-_MOST_EVENTS:]
-            share = share_of(uses.get(node, Use()), total_of(uses))
+            share = share_of(uses.get(node, Usage()), total_of(uses))
             names = sorted({each.name for each in own if each.kind == "program"}) if programs and user else ()
             if own:
                 yield GpuRecord(
@@ -101,7 +101,9 @@ class Recall:
         return fresh[cluster, day][1]
 
 
-def _without_names(events: Sequence[Reported], telling: set[Reported], user: str | None) -> Iterator[EarlierError]:
+def _without_names(
+    events: Sequence[StoredDeviceEvent], telling: set[StoredDeviceEvent], user: str | None
+) -> Iterator[EarlierError]:
     numbers, last = {user: 0}, dict[str, int]()
     for event in events:
         # Each job on a shared node finds the same line.

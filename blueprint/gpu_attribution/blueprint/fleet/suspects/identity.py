@@ -3,17 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gpu_attribution.blueprint.store.history.reading import Reported, Sighting
-from gpu_attribution.blueprint.store.history.repairs import Repair
+from gpu_attribution.blueprint.store.history.reading import GpuPlacement, StoredDeviceEvent
+from gpu_attribution.blueprint.store.history.repairs import StoredRepair
 
 
 class Slots:
     """The driver names a GPU only before its first Xid, so a slot is taken to hold the last one named there."""
 
-    def __init__(self, sightings: Iterable[Sighting]) -> None:
+    def __init__(self, sightings: Iterable[GpuPlacement]) -> None:
         """Oldest first."""
-        self._of_slot: defaultdict[tuple[str, str | None], list[Sighting]] = defaultdict(list)
-        self._latest: dict[str, Sighting] = {}
+        self._of_slot: defaultdict[tuple[str, str | None], list[GpuPlacement]] = defaultdict(list)
+        self._latest: dict[str, GpuPlacement] = {}
         for each in sightings:
             self._of_slot[each.node, each.address].append(each)
             self._latest[each.uuid] = each
@@ -22,7 +22,7 @@ class Slots:
         seen = reversed(self._of_slot.get((node, address), ()))
         return next((each.uuid for each in seen if each.time <= time and each.cluster in (cluster, "")), None)
 
-    def key(self, event: Reported) -> str:
+    def key(self, event: StoredDeviceEvent) -> str:
         """Its GPU's UUID, else its slot."""
         uuid = event.uuid or self.uuid_in(event.cluster, event.node, event.address, event.time)
         return uuid or f"{event.node} {event.address}"
@@ -34,7 +34,7 @@ class Slots:
             return uuid is not None and self._is_taken(cluster, node, address, uuid, time)
         return latest.node != node or self._is_taken(cluster, node, latest.address, uuid, time)
 
-    def place_of(self, key: str, last: Reported) -> tuple[str, str | None] | None:
+    def place_of(self, key: str, last: StoredDeviceEvent) -> tuple[str, str | None] | None:
         """The node and the address of a GPU; None if another has taken its slot."""
         seen = self._latest.get(key)
         node, address = (seen.node, seen.address) if seen and seen.time >= last.time else (last.node, last.address)
@@ -47,7 +47,7 @@ class Slots:
 
 
 class Repairs:
-    def __init__(self, repairs: Iterable[Repair]) -> None:
+    def __init__(self, repairs: Iterable[StoredRepair]) -> None:
         """Oldest first."""
         self._of_part: dict[tuple[str, str, str], int] = {}
         self._of_any_part: dict[tuple[str, str], int] = {}
@@ -74,7 +74,7 @@ class Repairs:
     def in_cluster(self, cluster: str) -> dict[str, int]:
         return {name: time for (where, name), time in self._of_any_part.items() if where == cluster}
 
-    def voids(self, event: Reported, key: str) -> bool:
+    def voids(self, event: StoredDeviceEvent, key: str) -> bool:
         return event.time < self.last(event.cluster, event.node, event.address, key)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.fleet.suspects.model import Incident, IncidentKind
 from gpu_attribution.blueprint.fleet.suspects.records import Records
-from gpu_attribution.blueprint.store.history.reading import Failure
+from gpu_attribution.blueprint.store.history.reading import StoredFailure
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.wording import duration, plural, shorten
 from gpu_attribution.rules.findings.history.earlier_errors import UNEXPLAINED
@@ -34,7 +34,7 @@ _WHAT = {
 
 class Hit(NamedTuple):
     time: int
-    failure: Failure
+    failure: StoredFailure
     # The nodes on which it showed, if any are singled out.
     nodes: Sequence[str]
 

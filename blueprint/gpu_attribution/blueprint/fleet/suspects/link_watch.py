@@ -15,8 +15,8 @@ from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import links, reading
-from gpu_attribution.blueprint.store.history.links import LOOK_BACK, STRETCH, Count, Link
-from gpu_attribution.blueprint.store.history.reading import Sighting
+from gpu_attribution.blueprint.store.history.links import LOOK_BACK_SECONDS, READING_SECONDS, LinkCount, NvLink
+from gpu_attribution.blueprint.store.history.reading import GpuPlacement
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.model.hosts import Hosts, short_name
 from gpu_attribution.engine.model.series import node_from_labels
@@ -32,13 +32,19 @@ def read_link_counters(database: Database, config: Config, now: float | None = N
     if not (settings and config.history.link_counters):
         return
     end = int(time.time() if now is None else now) - _LATE_SAMPLES
-    end -= end % STRETCH
+    end -= end % READING_SECONDS
     since = end - int(config.history.window.total_seconds())
     with database.reading() as connection:
-        known = links.readings(connection, end - LOOK_BACK, end)
-        if not (missing := [each for each in range(end - STRETCH, end - LOOK_BACK - 1, -STRETCH) if each not in known]):
+        known = links.readings(connection, end - LOOK_BACK_SECONDS, end)
+        if not (
+            missing := [
+                each
+                for each in range(end - READING_SECONDS, end - LOOK_BACK_SECONDS - 1, -READING_SECONDS)
+                if each not in known
+            ]
+        ):
             return
-        uses = reading.uses(connection, since, end + 2 * STRETCH, None, ())
+        uses = reading.usage_in(connection, since, end + 2 * READING_SECONDS, None, ())
     fleet = _Fleet(
         {cluster: [node for own in kinds.values() for node in own] for cluster, kinds in uses.items()},
         settings,
@@ -55,10 +61,10 @@ def read_link_counters(database: Database, config: Config, now: float | None = N
         with closing(PrometheusClient(settings)) as client:
             counters = LinkCounters(client, settings, seconds_left)
             for start in missing if counters.metrics else ():
-                _read(database, counters, fleet, start, with_slots=start == end - STRETCH)
+                _read(database, counters, fleet, start, with_slots=start == end - READING_SECONDS)
     except BackendError as error:
         log.warning("the fleet's NVLink counters are not all read: %s", error)
-    links.forget(database, min(since, end - LOOK_BACK))
+    links.forget(database, min(since, end - LOOK_BACK_SECONDS))
 
 
 class _Fleet:
@@ -88,30 +94,30 @@ class _Fleet:
             refused.update(index for index, origin in origins.items() if origin in found)
         return [each for index, each in enumerate(devices) if index not in refused]
 
-    def link_of(self, device: Device) -> Link | None:
+    def link_of(self, device: Device) -> NvLink | None:
         """With its node as the scheduler spells it. The cluster is empty if nothing tells which it is."""
         name = node_from_labels(device.labels, self._labels, self._all)
         if not name or not (device.address or device.uuid):
             return None
         places = self._places.get(short_name(name).lower(), {})
         cluster = device.cluster or (next(iter(places)) if len(places) == 1 else "")
-        return Link(cluster, places.get(cluster, name), device.address, device.uuid, device.link)
+        return NvLink(cluster, places.get(cluster, name), device.address, device.uuid, device.link)
 
 
 def _read(database: Database, counters: LinkCounters, fleet: _Fleet, start: int, with_slots: bool) -> None:
-    end = start + STRETCH
-    gpus = counters.gpus_counted(end, STRETCH)
-    rises: defaultdict[Link, dict[str, float]] = defaultdict(dict)
-    risen = list(counters.rises(end, STRETCH)) if gpus else []
+    end = start + READING_SECONDS
+    gpus = counters.gpus_counted(end, READING_SECONDS)
+    rises: defaultdict[NvLink, dict[str, float]] = defaultdict(dict)
+    risen = list(counters.rises(end, READING_SECONDS)) if gpus else []
     # The GPUs whose counters stood still show whether a node's name is in use twice.
     present = counters.gpus(end) if risen or with_slots else []
     own_devices = set(map(id, fleet.own([*(device for device, _, _ in risen), *present])))
     for device, metric, rise in risen:
         if id(device) in own_devices and (link := fleet.link_of(device)):
             rises[link][metric] = rises[link].get(metric, 0) + round(rise)
-    counts = [Count(start, link, _largest(own, False), _largest(own, True)) for link, own in rises.items()]
+    counts = [LinkCount(start, link, _largest(own, False), _largest(own, True)) for link, own in rises.items()]
     seen = filter(None, (fleet.link_of(each) for each in present if with_slots and id(each) in own_devices))
-    slots = {each[:3]: Sighting(end, *each[:4]) for each in sorted(seen) if each.uuid and ":" in each.address}
+    slots = {each[:3]: GpuPlacement(end, *each[:4]) for each in sorted(seen) if each.uuid and ":" in each.address}
     links.save(database, start, gpus, counts, list(slots.values()))
 
 

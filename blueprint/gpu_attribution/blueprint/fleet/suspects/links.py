@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.fleet.suspects.gpus import LINK_ADVICE
 from gpu_attribution.blueprint.fleet.suspects.identity import Repairs, Slots
 from gpu_attribution.blueprint.fleet.suspects.model import Found, LinkReading, Suspect
-from gpu_attribution.blueprint.store.history.links import STRETCH, Count, Link
+from gpu_attribution.blueprint.store.history.links import READING_SECONDS, LinkCount, NvLink
 from gpu_attribution.engine import Gpu
 from gpu_attribution.engine.text.wording import duration
 from gpu_attribution.rules.findings.history.significance import poisson_tail
@@ -39,11 +39,11 @@ def recent_of(times: Sequence[int]) -> Sequence[int]:
     return times[-min(_RECENT_READINGS, len(times) - len(times) // 3) :]
 
 
-def outliers(recent: Sequence[Count], gpus: int) -> dict[Link, dict[str, float]]:
+def outliers(recent: Sequence[LinkCount], gpus: int) -> dict[NvLink, dict[str, float]]:
     """The links that stand out, and for each count that does, what the fleet's noisier links have."""
-    found: defaultdict[Link, dict[str, float]] = defaultdict(dict)
+    found: defaultdict[NvLink, dict[str, float]] = defaultdict(dict)
     for what, fewest in _FEWEST.items():
-        values: defaultdict[Link, list[float]] = defaultdict(list)
+        values: defaultdict[NvLink, list[float]] = defaultdict(list)
         for count in recent:
             if value := getattr(count, what):
                 values[count.link].append(value)
@@ -58,15 +58,15 @@ def outliers(recent: Sequence[Count], gpus: int) -> dict[Link, dict[str, float]]
 
 
 def weak_links(
-    standing_out: Mapping[Link, Mapping[str, float]],
-    counts: Sequence[Count],
+    standing_out: Mapping[NvLink, Mapping[str, float]],
+    counts: Sequence[LinkCount],
     times: Sequence[int],
     racks: Mapping[str, str],
     slots: Slots,
     repairs: Repairs,
 ) -> Iterator[Found]:
     """`counts` are those of the links that stand out, in all the readings at `times`."""
-    by_link: defaultdict[Link, dict[int, Count]] = defaultdict(dict)
+    by_link: defaultdict[NvLink, dict[int, LinkCount]] = defaultdict(dict)
     for count in counts:
         link = count.link
         if count.time >= repairs.last(link.cluster, link.node, link.address, link.uuid):
@@ -85,7 +85,7 @@ def weak_links(
         yield each
 
 
-def _rise(own: Mapping[int, Count], times: Sequence[int], what: str, usual: float) -> Rise | None:
+def _rise(own: Mapping[int, LinkCount], times: Sequence[int], what: str, usual: float) -> Rise | None:
     values, split = [getattr(own[time], what) if time in own else 0 for time in times], len(recent_of(times))
     before, recent = values[:-split], values[-split:]
     steady = sum(recent) - max(recent)
@@ -99,11 +99,11 @@ def _rise(own: Mapping[int, Count], times: Sequence[int], what: str, usual: floa
     return Rise(what, sum(recent), earlier, usual, beyond_chance and steady * split / (split - 1) >= _RISE * earlier)
 
 
-def _found(link: Link, own: Mapping[int, Count], times: Sequence[int], rise: Rise) -> Found:
-    span = duration(len(recent_of(times)) * STRETCH)
+def _found(link: NvLink, own: Mapping[int, LinkCount], times: Sequence[int], rise: Rise) -> Found:
+    span = duration(len(recent_of(times)) * READING_SECONDS)
     trend = f"up from {rise.before:,.0f} in as long before" if rise.rising else "far above the fleet, and not rising"
     number = int(link.link) if link.link.isdecimal() and len(link.link) < 4 else None
-    nothing = Count(0, link, 0, 0)
+    nothing = LinkCount(0, link, 0, 0)
     suspect = Suspect(
         kind="nvlink",
         cluster=link.cluster or None,
@@ -116,7 +116,7 @@ def _found(link: Link, own: Mapping[int, Count], times: Sequence[int], rise: Ris
         count=round(rise.recent),
         expected=round(max(rise.before, rise.usual) if rise.rising else rise.usual, 3),
         first_time=as_datetime(min(own)),
-        last_time=as_datetime(max(own) + STRETCH),
+        last_time=as_datetime(max(own) + READING_SECONDS),
         counter=rise.what,
         readings=tuple(
             LinkReading(time=as_datetime(time), errors=each.errors, recoveries=each.recoveries)

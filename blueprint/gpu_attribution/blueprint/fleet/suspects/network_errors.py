@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling
 from gpu_attribution.blueprint.fleet.suspects.identity import port_name
 from gpu_attribution.blueprint.fleet.suspects.records import Records
-from gpu_attribution.blueprint.store.history.reading import Failure, Reported
+from gpu_attribution.blueprint.store.history.reading import StoredDeviceEvent, StoredFailure
 
 # Under any other verdict, the peer stopped answering because its process or its node had died.
 _MAY_BE_THE_FABRIC = ("network.link", "network.transport", "network.nic", "unknown", "ambiguous")
@@ -22,14 +22,14 @@ class End(NamedTuple):
 class Trouble(NamedTuple):
     """One job's errors, each as the one or two ends that it names."""
 
-    first: Reported
-    failure: Failure | None
+    first: StoredDeviceEvent
+    failure: StoredFailure | None
     errors: list[tuple[End, ...]]
 
 
 def troubles_in(records: Records, cabling: Cabling) -> Iterator[Trouble]:
     failures = {each.attempt_id: each for each in records.failures}
-    by_job: defaultdict[int, list[Reported]] = defaultdict(list)
+    by_job: defaultdict[int, list[StoredDeviceEvent]] = defaultdict(list)
     for event in (each for each in records.events if each.kind in ("port", "rdma")):
         failure = failures.get(event.attempt_id)
         if event.kind == "port" or (event.own and failure and failure.cause in _MAY_BE_THE_FABRIC):
@@ -38,7 +38,7 @@ def troubles_in(records: Records, cabling: Cabling) -> Iterator[Trouble]:
     owners = _owners_of_addresses(records, failures, every)
     owners |= {each.peer: cable.node for each in every if each.peer and (cable := cabling.with_gid(each.peer_gid))}
 
-    def ends(event: Reported) -> tuple[End, ...]:
+    def ends(event: StoredDeviceEvent) -> tuple[End, ...]:
         near = End(event.node, event.port and port_name(event.port))
         if not (peer := event.peer):
             return (near,)
@@ -56,7 +56,7 @@ def troubles_in(records: Records, cabling: Cabling) -> Iterator[Trouble]:
 
 
 def _owners_of_addresses(
-    records: Records, failures: Mapping[int, Failure], events: Sequence[Reported]
+    records: Records, failures: Mapping[int, StoredFailure], events: Sequence[StoredDeviceEvent]
 ) -> dict[str, str]:
     """An address is a node's if no other node, its reporters aside, was in every job that names it."""
     possible: dict[str, set[str]] = {}

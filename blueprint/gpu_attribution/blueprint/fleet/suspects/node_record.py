@@ -44,9 +44,9 @@ class NodeRecord:
 
 def node_record(database: Database, config: Config, node: str, cluster: str | None) -> NodeRecord:
     with database.reading() as connection:
-        rows = gpu.latest_of_node(connection, node, cluster, MOST_EVENTS)
-        slots = Slots(reading.sightings(connection, rows[-1].time, 2**62, [node]) if rows else ())
-        mended, clusters = Repairs(repairs.listed(connection, name=node)), repairs.clusters_of(connection, node)
+        rows = gpu.latest_events_of_node(connection, node, cluster, MOST_EVENTS)
+        slots = Slots(reading.gpu_placements(connection, rows[-1].time, 2**62, [node]) if rows else ())
+        mended, clusters = Repairs(repairs.list_repairs(connection, name=node)), repairs.clusters_of(connection, node)
     events = []
     for row in rows:
         uuid = row.uuid or slots.uuid_in(row.cluster, node, row.address, row.time)

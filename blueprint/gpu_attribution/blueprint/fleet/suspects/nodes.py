@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.fleet.suspects.outliers import (
 )
 from gpu_attribution.blueprint.fleet.suspects.rates import NamedRates, exposure_of
 from gpu_attribution.blueprint.fleet.suspects.records import Records
-from gpu_attribution.blueprint.store.history.reading import Failure, Use
+from gpu_attribution.blueprint.store.history.reading import StoredFailure, Usage
 from gpu_attribution.blueprint.store.history.rows import PARTITION, USER, group_names
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.wording import natural_order, shorten
@@ -96,7 +96,7 @@ def unnamed_signs(records: Records) -> list[Sign]:
     failures = [each for each in records.failures if not each.blamed and each.cause in UNEXPLAINED]
     keys = [(e.user_name, e.account, e.partition_name, e.nodes.count(",") + 1, _is_early(e)) for e in failures]
     groups = {key: list(group_names(*key[:4]).items()) for key in set(keys)}
-    members: defaultdict[tuple[tuple[str, str], bool], list[Failure]] = defaultdict(list)
+    members: defaultdict[tuple[tuple[str, str], bool], list[StoredFailure]] = defaultdict(list)
     for each, key in zip(failures, keys, strict=True):
         for group in groups[key]:
             members[group, key[4]].append(each)
@@ -112,9 +112,9 @@ def unnamed_signs(records: Records) -> list[Sign]:
     return signs
 
 
-def _rate_of_group(records: Records, group: tuple[str, str], early: bool, failures: Sequence[Failure]) -> float:
+def _rate_of_group(records: Records, group: tuple[str, str], early: bool, failures: Sequence[StoredFailure]) -> float:
     """For each job, or for each second."""
-    use = records.uses[group[0]].get(group[1], Use())
+    use = records.uses[group[0]].get(group[1], Usage())
     work, least = (use.jobs, 1) if early else (use.seconds, HOUR)
     # One failure says little of a user, who may have run only a few jobs.
     rate = (len(failures) - (group[0] != PARTITION)) / max(work, least)
@@ -122,20 +122,20 @@ def _rate_of_group(records: Records, group: tuple[str, str], early: bool, failur
         return rate
     # Where failures are few, one node's would excuse themselves. All its work may have been in this group.
     [(node, most)] = Counter(node for each in failures for node in each.nodes.split(",")).most_common(1)
-    own = records.nodes.get(node, Use())
+    own = records.nodes.get(node, Usage())
     rest = work - (own.jobs if early else own.seconds)
     return min(rate, (len(failures) - most + 1) / rest) if rest >= least else rate
 
 
-def _user(failure: Failure) -> str:
+def _user(failure: StoredFailure) -> str:
     return failure.user_name or failure.account
 
 
-def _is_early(failure: Failure) -> bool:
+def _is_early(failure: StoredFailure) -> bool:
     return failure.onset - failure.started < FIRST_MINUTES
 
 
-def _is_void(records: Records, fault: Failure, node: str) -> bool:
+def _is_void(records: Records, fault: StoredFailure, node: str) -> bool:
     if fault.address is None and fault.uuid is None:
         mended = records.repairs.last_of_any_part if fault.cause.startswith("network.") else records.repairs.last
         return fault.onset < mended(records.cluster, node)

@@ -19,7 +19,7 @@ def find_nodes_to_avoid(database: Database, config: Config, cluster: str | None)
     blamed = unresolved_faults(database, since, cluster)
     back = returns_to_service(database, since, cluster, {node for _, node in blamed}) if blamed else {}
     with database.reading() as connection:
-        for repair in repairs.listed(connection, since):
+        for repair in repairs.list_repairs(connection, since):
             back.setdefault((repair.cluster, repair.name), []).append(repair.time)
     unrepaired = (key[1] for key, fault in blamed.items() if max(back.get(key, ()), default=0) <= fault)
     return suspect_nodes(database, config, cluster).union(unrepaired)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from itertools import pairwise
 
 from gpu_attribution.blueprint.fleet.suspects.identity import Slots
-from gpu_attribution.blueprint.store.history.reading import Reported, Use
+from gpu_attribution.blueprint.store.history.reading import StoredDeviceEvent, Usage
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
 from gpu_attribution.rules.parsers.history import XidBaseRate
 
@@ -15,9 +15,9 @@ _FEWEST_GPUS_OF_A_NODE = 4
 
 
 class ProgramFaults:
-    def __init__(self, events: Iterable[Reported], slots: Slots) -> None:
+    def __init__(self, events: Iterable[StoredDeviceEvent], slots: Slots) -> None:
         """Oldest first."""
-        self.of_gpu: defaultdict[str, list[Reported]] = defaultdict(list)
+        self.of_gpu: defaultdict[str, list[StoredDeviceEvent]] = defaultdict(list)
         self._gpus_of: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
         self._pairs: defaultdict[str, dict[tuple[str, str], str | None]] = defaultdict(dict)
         for event in (each for each in events if each.kind == "program" and each.own):
@@ -28,7 +28,7 @@ class ProgramFaults:
                 self._pairs[event.name][key, event.user_name] = event.address
         self._in_slot = {name: Counter(pairs.values()) for name, pairs in self._pairs.items()}
 
-    def telling(self, key: str) -> list[Reported]:
+    def telling(self, key: str) -> list[StoredDeviceEvent]:
         """Those whose user is known, and does not keep raising it on other GPUs."""
         events = self.of_gpu.get(key, [])
         # Two jobs that share a node both find one line, and nothing says whose it is.
@@ -55,10 +55,10 @@ class ProgramFaults:
         return len(gpus) - (key in gpus) >= _ROAMS
 
 
-def total_of(nodes: Mapping[str, Use]) -> Use:
-    return Use(*map(sum, zip(*nodes.values(), strict=True)))
+def total_of(nodes: Mapping[str, Usage]) -> Usage:
+    return Usage(*map(sum, zip(*nodes.values(), strict=True)))
 
 
-def share_of(use: Use, total: Use) -> float:
+def share_of(use: Usage, total: Usage) -> float:
     """By jobs or by hours, whichever is more."""
     return max(max(use.jobs, 1) / max(total.jobs, 1), use.seconds / max(total.seconds, 1))

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.fleet.suspects.identity import Repairs, Slots
 from gpu_attribution.blueprint.store.history import reading, repairs
-from gpu_attribution.blueprint.store.history.reading import Failure, Reported, Use
+from gpu_attribution.blueprint.store.history.reading import StoredDeviceEvent, StoredFailure, Usage
 from gpu_attribution.blueprint.store.history.rows import NODE
 
 # Of failures, and of events. More would take a page longer than a second, and add little.
@@ -20,17 +20,17 @@ MOST_ROWS = 12_000
 class Records:
     cluster: str
     # By kind and name.
-    uses: Mapping[str, Mapping[str, Use]]
+    uses: Mapping[str, Mapping[str, Usage]]
     # By onset, and by time.
-    failures: list[Failure]
-    events: list[Reported]
+    failures: list[StoredFailure]
+    events: list[StoredDeviceEvent]
     slots: Slots
     repairs: Repairs
     # The work that nodes did before the day of their last repair.
-    before_repairs: Mapping[str, Use] = field(default_factory=dict)
+    before_repairs: Mapping[str, Usage] = field(default_factory=dict)
 
     @property
-    def nodes(self) -> Mapping[str, Use]:
+    def nodes(self) -> Mapping[str, Usage]:
         return self.uses.get(NODE, {})
 
     def without(self, attempts: Collection[int]) -> "Records":
@@ -43,15 +43,15 @@ class Records:
 
 def load(connection: Connection, since: int, until: int, cluster: str | None) -> Iterator[Records]:
     """`since` is the start of a day."""
-    uses = reading.uses(connection, since, until, cluster)
+    uses = reading.usage_in(connection, since, until, cluster)
     failures = reading.failures_in(connection, since, until, cluster)
     events = reading.events_in(connection, since, until, cluster)
-    slots = Slots(reading.sightings(connection, since, until))
-    repaired = Repairs(repairs.listed(connection, since, until))
+    slots = Slots(reading.gpu_placements(connection, since, until))
+    repaired = Repairs(repairs.list_repairs(connection, since, until))
     for name in sorted(uses):
         nodes = uses[name][NODE]
         after = dict(_since_repairs(connection, name, until, repaired.in_cluster(name), nodes))
-        before = {node: Use(*map(sub, nodes[node], use)) for node, use in after.items()}
+        before = {node: Usage(*map(sub, nodes[node], use)) for node, use in after.items()}
         nodes.update({node: use for node, use in after.items() if repaired.last(name, node)})
         own = [each for each in failures if each.cluster == name], [each for each in events if each.cluster == name]
         yield Records(name, uses[name], *own, slots, repaired, before)
@@ -59,10 +59,10 @@ def load(connection: Connection, since: int, until: int, cluster: str | None) ->
 
 def _since_repairs(
     connection: Connection, cluster: str, until: int, repaired: Mapping[str, int], nodes: Collection[str]
-) -> Iterator[tuple[str, Use]]:
+) -> Iterator[tuple[str, Usage]]:
     """The whole day of a repair counts, which errs on the node's side."""
     days = {node: time - time % DAY for node, time in repaired.items() if node in nodes}
     for day in set(days.values()):
         own = [node for node in days if days[node] == day]
-        found = reading.uses(connection, day, until, cluster, own)[cluster][NODE]
-        yield from ((node, found.get(node, Use())) for node in own)
+        found = reading.usage_in(connection, day, until, cluster, own)[cluster][NODE]
+        yield from ((node, found.get(node, Usage())) for node in own)

@@ -34,7 +34,7 @@ class RecordedRepair:
     note: str | None
 
 
-def shown(repair: repairs.Repair) -> RecordedRepair:
+def shown(repair: repairs.StoredRepair) -> RecordedRepair:
     return RecordedRepair(
         id=str(repair.id),
         cluster=repair.cluster or None,
@@ -49,7 +49,7 @@ def shown(repair: repairs.Repair) -> RecordedRepair:
 def recorded_repairs(database: Database, name: str | None = None, cluster: str | None = None) -> list[RecordedRepair]:
     """The latest first."""
     with database.reading() as connection:
-        found = repairs.listed(connection, name=name and printable(name))
+        found = repairs.list_repairs(connection, name=name and printable(name))
     return [shown(each) for each in reversed(found) if cluster in (None, each.cluster)]
 
 

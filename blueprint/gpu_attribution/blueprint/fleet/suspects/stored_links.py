@@ -17,7 +17,7 @@ _MOST_LINKS = 200
 def weak_links_in(
     connection: Connection, config: Config, until: int, cluster: str | None, racks: Mapping[str, str], notes: list[str]
 ) -> Iterator[Found]:
-    since = until - stored_links.LOOK_BACK
+    since = until - stored_links.LOOK_BACK_SECONDS
     read = {time: gpus for time, gpus in stored_links.readings(connection, since, until).items() if gpus}
     if len(times := list(read)) < links.FEWEST_READINGS:
         remedy = "the sweep reads them from Prometheus, once dcgm-exporter lists them"
@@ -32,9 +32,11 @@ def weak_links_in(
     if not wanted:
         return
     counts = stored_links.counts(connection, since, until, wanted)
-    slots = Slots(reading.sightings(connection, since, until, {link.node for link in wanted}))
-    repaired = Repairs(repairs.listed(connection, since, until))
+    slots = Slots(reading.gpu_placements(connection, since, until, {link.node for link in wanted}))
+    repaired = Repairs(repairs.list_repairs(connection, since, until))
     for each in links.weak_links(standing_out, counts, times, racks, slots, repaired):
         suspect, first = each.suspect, links.recent_of(times)[0]
-        ran = reading.latest_on(connection, suspect.cluster or "", suspect.nodes[0], first, until, MOST_JOBS_SHOWN)
+        ran = reading.latest_attempts_on(
+            connection, suspect.cluster or "", suspect.nodes[0], first, until, MOST_JOBS_SHOWN
+        )
         yield each._replace(attempts=ran)

@@ -25,7 +25,7 @@ class HistoryLedger:
         nodes = [row["node"] for row in node_values(diagnosis, values["time"])]
         if sums := _as_rows([rows.exposure_of(values, nodes)], withdrawn=False):
             connection.execute(self._add, sums)
-        if failure := rows.failure_of(diagnosis, values):
+        if failure := rows.failure_row(diagnosis, values):
             connection.execute(self._new_failure, failure | {"attempt_id": attempt_id})
 
     def forget(self, connection: Connection, attempt_ids: Sequence[int]) -> None:
@@ -49,7 +49,7 @@ class DeviceLedger:
         self._new_events = device_events.insert()
 
     def record(self, connection: Connection, attempt_id: int, diagnosis: Diagnosis, values: Mapping[str, Any]) -> None:
-        if events := rows.events_of(diagnosis, diagnosis.device_events, values):
+        if events := rows.event_rows(diagnosis, diagnosis.device_events, values):
             connection.execute(self._new_events, [each | {"attempt_id": attempt_id} for each in events])
 
     def forget(self, connection: Connection, attempt_ids: Sequence[int]) -> None:

@@ -8,13 +8,13 @@ from sqlalchemy import Connection, delete, select, tuple_
 from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.fleet_tables import gpu_slots, link_counts, link_readings
-from gpu_attribution.blueprint.store.history.reading import Sighting
+from gpu_attribution.blueprint.store.history.reading import GpuPlacement
 
 # The seconds that one reading covers, and that are weighed.
-STRETCH, LOOK_BACK = 6 * HOUR, 7 * DAY
+READING_SECONDS, LOOK_BACK_SECONDS = 6 * HOUR, 7 * DAY
 
 
-class Link(NamedTuple):
+class NvLink(NamedTuple):
     """All of a GPU's links, unless the series tell them apart."""
 
     cluster: str
@@ -24,9 +24,9 @@ class Link(NamedTuple):
     link: str
 
 
-class Count(NamedTuple):
+class LinkCount(NamedTuple):
     time: int
-    link: Link
+    link: NvLink
     errors: float
     recoveries: float
 
@@ -34,19 +34,19 @@ class Count(NamedTuple):
 def readings(connection: Connection, since: int, until: int) -> dict[int, int]:
     """When each began, and how many GPUs had counters."""
     own = link_readings.c
-    query = select(own.time, own.gpus).where(own.time >= since, own.time <= until - STRETCH).order_by(own.time)
+    query = select(own.time, own.gpus).where(own.time >= since, own.time <= until - READING_SECONDS).order_by(own.time)
     return {row.time: row.gpus for row in connection.execute(query)}
 
 
-def counts(connection: Connection, since: int, until: int, links: Sequence[Link] | None = None) -> list[Count]:
+def counts(connection: Connection, since: int, until: int, links: Sequence[NvLink] | None = None) -> list[LinkCount]:
     own = link_counts.c
-    query = select(link_counts).where(own.time >= since, own.time <= until - STRETCH)
+    query = select(link_counts).where(own.time >= since, own.time <= until - READING_SECONDS)
     if links is not None:
-        query = query.where(tuple_(*(own[name] for name in Link._fields)).in_(links))
-    return [Count(row[0], Link._make(row[1:6]), row[6], row[7]) for row in connection.execute(query).all()]
+        query = query.where(tuple_(*(own[name] for name in NvLink._fields)).in_(links))
+    return [LinkCount(row[0], NvLink._make(row[1:6]), row[6], row[7]) for row in connection.execute(query).all()]
 
 
-def save(database: Database, time: int, gpus: int, found: Sequence[Count], slots: Sequence[Sighting]) -> None:
+def save(database: Database, time: int, gpus: int, found: Sequence[LinkCount], slots: Sequence[GpuPlacement]) -> None:
     """A stretch that another process has stored meanwhile stays as it is."""
     with database.writing() as connection:
         reading = database.insert(link_readings).on_conflict_do_nothing().returning(link_readings.c.time)

@@ -11,19 +11,19 @@ from gpu_attribution.blueprint.store.fleet_tables import device_events, exposure
 from gpu_attribution.blueprint.store.history.rows import NODE
 from gpu_attribution.blueprint.store.tables import attempt_nodes, attempts, diagnoses
 
-COUNTED = ("gpu", "program", "nvlink", "power", "port", "rdma")
+COUNTED_KINDS = ("gpu", "program", "nvlink", "power", "port", "rdma")
 
 _IDS_AT_A_TIME = 5000
 
 
-class Use(NamedTuple):
+class Usage(NamedTuple):
     jobs: float = 0
     seconds: float = 0
     networked_seconds: float = 0
     node_seconds: float = 0
 
 
-class Failure(NamedTuple):
+class StoredFailure(NamedTuple):
     attempt_id: int
     cluster: str
     time: int
@@ -41,7 +41,7 @@ class Failure(NamedTuple):
     uuid: str | None
 
 
-class Reported(NamedTuple):
+class StoredDeviceEvent(NamedTuple):
     attempt_id: int
     cluster: str
     time: int
@@ -62,7 +62,7 @@ class Reported(NamedTuple):
     repeats: int
 
 
-class Sighting(NamedTuple):
+class GpuPlacement(NamedTuple):
     """A GPU in a slot."""
 
     time: int
@@ -72,7 +72,7 @@ class Sighting(NamedTuple):
     uuid: str
 
 
-class Job(NamedTuple):
+class StoredJob(NamedTuple):
     id: int
     job_id: str
     number: int | None
@@ -86,7 +86,7 @@ class Job(NamedTuple):
 def first_day(connection: Connection, since: int, until: int, cluster: str | None, most: int) -> int:
     """The start of the day of `since`, or of a later one if there would be more than `most` rows to weigh."""
     first = since - since % DAY
-    for table, more in ((failures, ()), (device_events, (device_events.c.kind.in_(COUNTED),))):
+    for table, more in ((failures, ()), (device_events, (device_events.c.kind.in_(COUNTED_KINDS),))):
         latest = select(table.c.time).where(*_within(table, first, until, cluster), *more).order_by(table.c.time.desc())
         if (beyond := connection.scalar(latest.offset(most).limit(1))) is not None:
             first = min(beyond - beyond % DAY + DAY, until - 1 - (until - 1) % DAY)
@@ -103,72 +103,78 @@ def has_failures(connection: Connection, since: int, until: int, cluster: str, f
     return connection.scalar(query.offset(fewest - 1).limit(1)) is not None
 
 
-def uses(
+def usage_in(
     connection: Connection, since: int, until: int, cluster: str | None, nodes: Collection[str] | None = None
-) -> defaultdict[str, defaultdict[str, dict[str, Use]]]:
+) -> defaultdict[str, defaultdict[str, dict[str, Usage]]]:
     """By cluster, kind and name, of the days that the period touches. With `nodes`, only of those, or of all nodes."""
     own = exposure.c
-    query = select(own.cluster, own.kind, own.name, *(func.sum(own[name]) for name in Use._fields))
+    query = select(own.cluster, own.kind, own.name, *(func.sum(own[name]) for name in Usage._fields))
     query = query.where(own.day > since - DAY, own.day < until, *(() if cluster is None else [own.cluster == cluster]))
     if nodes is not None:
         query = query.where(own.kind == NODE, *([own.name.in_(nodes)] if nodes else ()))
-    found: defaultdict[str, defaultdict[str, dict[str, Use]]] = defaultdict(lambda: defaultdict(dict))
+    found: defaultdict[str, defaultdict[str, dict[str, Usage]]] = defaultdict(lambda: defaultdict(dict))
     for where, kind, name, *sums in connection.execute(query.group_by(own.cluster, own.kind, own.name)):
         if sums[0] > 0:
-            found[where][kind][name] = Use(*map(float, sums))
+            found[where][kind][name] = Usage(*map(float, sums))
     return found
 
 
-def failures_in(connection: Connection, since: int, until: int, cluster: str | None) -> list[Failure]:
-    query = select(*(failures.c[name] for name in Failure._fields)).where(*_within(failures, since, until, cluster))
-    return sorted(map(Failure._make, connection.execute(query).all()), key=lambda each: (each.onset, each.attempt_id))
+def failures_in(connection: Connection, since: int, until: int, cluster: str | None) -> list[StoredFailure]:
+    query = select(*(failures.c[name] for name in StoredFailure._fields)).where(
+        *_within(failures, since, until, cluster)
+    )
+    return sorted(
+        map(StoredFailure._make, connection.execute(query).all()), key=lambda each: (each.onset, each.attempt_id)
+    )
 
 
 def events_in(
-    connection: Connection, since: int, until: int, cluster: str | None, kinds: Sequence[str] = COUNTED
-) -> list[Reported]:
+    connection: Connection, since: int, until: int, cluster: str | None, kinds: Sequence[str] = COUNTED_KINDS
+) -> list[StoredDeviceEvent]:
     return _events(connection, device_events.c.kind.in_(kinds), *_within(device_events, since, until, cluster))
 
 
 def events_on(
     connection: Connection, since: int, until: int, cluster: str | None, nodes: Collection[str], uuids: Collection[str]
-) -> list[Reported]:
+) -> list[StoredDeviceEvent]:
     """Those of the nodes, and those of the GPUs wherever they were."""
     own = device_events.c
     here = own.node.in_(nodes) if cluster is None else own.node.in_(nodes) & (own.cluster == cluster)
     return _events(connection, or_(here, own.uuid.in_(uuids)), *_within(device_events, since, until, None))
 
 
-def sightings(connection: Connection, since: int, until: int, nodes: Collection[str] | None = None) -> list[Sighting]:
+def gpu_placements(
+    connection: Connection, since: int, until: int, nodes: Collection[str] | None = None
+) -> list[GpuPlacement]:
     """Oldest first: the first and the last that each slot was seen with each GPU."""
     own = device_events.c
     slot = (own.cluster, own.node, own.address, own.uuid)
     logged = select(func.min(own.time), func.max(own.time), *slot).where(
-        own.kind.in_((*COUNTED, "notice")), own.time >= since, own.time < until, own.uuid.is_not(None)
+        own.kind.in_((*COUNTED_KINDS, "notice")), own.time >= since, own.time < until, own.uuid.is_not(None)
     )
-    scraped = select(*(gpu_slots.c[name] for name in Sighting._fields)).where(gpu_slots.c.time < until)
+    scraped = select(*(gpu_slots.c[name] for name in GpuPlacement._fields)).where(gpu_slots.c.time < until)
     if nodes is not None:
         logged, scraped = logged.where(own.node.in_(nodes)), scraped.where(gpu_slots.c.node.in_(nodes))
     found = [
-        Sighting(time, cluster, node, address, uuid)
+        GpuPlacement(time, cluster, node, address, uuid)
         for first, last, cluster, node, address, uuid in connection.execute(logged.group_by(*slot))
         for time in {first, last}
         if address
     ]
-    return sorted([*found, *map(Sighting._make, connection.execute(scraped).all())])
+    return sorted([*found, *map(GpuPlacement._make, connection.execute(scraped).all())])
 
 
-def jobs_by_id(connection: Connection, attempt_ids: Collection[int]) -> dict[int, Job]:
+def jobs_by_id(connection: Connection, attempt_ids: Collection[int]) -> dict[int, StoredJob]:
     def batches() -> Iterator[Select[Any]]:
         ids = sorted(attempt_ids)
         for first in range(0, len(ids), _IDS_AT_A_TIME):
-            columns = (attempts.c[name] for name in Job._fields)
+            columns = (attempts.c[name] for name in StoredJob._fields)
             yield select(*columns).where(attempts.c.id.in_(ids[first : first + _IDS_AT_A_TIME]))
 
-    return {row.id: Job._make(row) for query in batches() for row in connection.execute(query)}
+    return {row.id: StoredJob._make(row) for query in batches() for row in connection.execute(query)}
 
 
-def latest_on(connection: Connection, cluster: str, node: str, since: int, until: int, most: int) -> list[int]:
+def latest_attempts_on(connection: Connection, cluster: str, node: str, since: int, until: int, most: int) -> list[int]:
     own = attempt_nodes.c
     query = select(own.attempt_id).where(own.node == node, *_within(attempt_nodes, since, until, cluster))
     return list(connection.scalars(query.order_by(own.time.desc()).limit(most)))
@@ -178,7 +184,7 @@ def _within(table: Table, since: int, until: int, cluster: str | None) -> list[C
     return [table.c.time >= since, table.c.time < until, *(() if cluster is None else [table.c.cluster == cluster])]
 
 
-def _events(connection: Connection, *conditions: ColumnElement[bool]) -> list[Reported]:
-    columns = (device_events.c["count" if name == "repeats" else name] for name in Reported._fields)
-    found = map(Reported._make, connection.execute(select(*columns).where(*conditions)).all())
+def _events(connection: Connection, *conditions: ColumnElement[bool]) -> list[StoredDeviceEvent]:
+    columns = (device_events.c["count" if name == "repeats" else name] for name in StoredDeviceEvent._fields)
+    found = map(StoredDeviceEvent._make, connection.execute(select(*columns).where(*conditions)).all())
     return sorted(found, key=lambda each: (each.time, each.attempt_id, each.name, each.node))

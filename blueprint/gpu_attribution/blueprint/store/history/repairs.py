@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.store.fleet_tables import device_events, gpu_slot
 from gpu_attribution.blueprint.store.tables import attempt_nodes
 
 
-class Repair(NamedTuple):
+class StoredRepair(NamedTuple):
     id: int
     cluster: str
     name: str
@@ -20,10 +20,10 @@ class Repair(NamedTuple):
     note: str | None
 
 
-def add(database: Database, cluster: str, name: str, part: str, moment: int, note: str | None) -> Repair:
+def add(database: Database, cluster: str, name: str, part: str, moment: int, note: str | None) -> StoredRepair:
     values = {"cluster": cluster, "name": name, "part": part, "time": moment, "recorded": int(time.time())}
     with database.writing() as connection:
-        return Repair._make(connection.execute(insert(repairs).returning(repairs), values | {"note": note}).one())
+        return StoredRepair._make(connection.execute(insert(repairs).returning(repairs), values | {"note": note}).one())
 
 
 def remove(database: Database, repair_id: int) -> bool:
@@ -31,11 +31,13 @@ def remove(database: Database, repair_id: int) -> bool:
         return bool(connection.execute(delete(repairs).where(repairs.c.id == repair_id)).rowcount)
 
 
-def listed(connection: Connection, since: int = 0, until: int = 2**62, name: str | None = None) -> list[Repair]:
+def list_repairs(
+    connection: Connection, since: int = 0, until: int = 2**62, name: str | None = None
+) -> list[StoredRepair]:
     """Oldest first."""
     query = select(repairs).where(repairs.c.time >= since, repairs.c.time < until)
     query = query if name is None else query.where(repairs.c.name == name)
-    return [Repair._make(row) for row in connection.execute(query.order_by(repairs.c.time, repairs.c.id))]
+    return [StoredRepair._make(row) for row in connection.execute(query.order_by(repairs.c.time, repairs.c.id))]
 
 
 def clusters_of(connection: Connection, node: str) -> list[str]:

@@ -56,7 +56,7 @@ def may_be_shared(cause: str) -> bool:
     return cause in _MAY_BE_A_NODES or not (cause == "none" or cause.startswith(("app.", "scheduler.")))
 
 
-def failure_of(diagnosis: Diagnosis, attempt: Mapping[Any, Any]) -> Row | None:
+def failure_row(diagnosis: Diagnosis, attempt: Mapping[Any, Any]) -> Row | None:
     braked = any(each.kind == "power" for each in diagnosis.device_events) and diagnosis.terminal_state == "fail"
     if not has_run(attempt) or not (may_be_shared(diagnosis.cause) or diagnosis.responsible_nodes or braked):
         return None
@@ -78,7 +78,7 @@ def failure_of(diagnosis: Diagnosis, attempt: Mapping[Any, Any]) -> Row | None:
     }
 
 
-def events_of(diagnosis: Diagnosis, events: Iterable[DeviceEvent], attempt: Mapping[Any, Any]) -> list[Row]:
+def event_rows(diagnosis: Diagnosis, events: Iterable[DeviceEvent], attempt: Mapping[Any, Any]) -> list[Row]:
     workload = diagnosis.workload
     common = {"cluster": attempt["cluster"], "user_name": attempt["user_name"] or attempt["account"] or ""}
     common |= {"gpu_model": workload.gpu_model, "driver_version": workload.driver_version}
