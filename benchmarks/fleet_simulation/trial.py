@@ -24,10 +24,10 @@ from gpu_attribution.blueprint.core.periods import Period
 from gpu_attribution.blueprint.core.settings.fleet import HistorySettings
 from gpu_attribution.blueprint.fleet.suspects import links
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling, read_cables
-from gpu_attribution.blueprint.fleet.suspects.identity import Repairs, Slots
+from gpu_attribution.blueprint.fleet.suspects.identity import GpuSlots, RepairTimes
 from gpu_attribution.blueprint.fleet.suspects.model import Suspect
-from gpu_attribution.blueprint.fleet.suspects.records import Records
-from gpu_attribution.blueprint.fleet.suspects.survey import survey_with, weigh
+from gpu_attribution.blueprint.fleet.suspects.records import ClusterRecords
+from gpu_attribution.blueprint.fleet.suspects.survey import analyse_cluster, survey_with_racks
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.history import links as stored_links
@@ -90,7 +90,7 @@ def through_the_store(world: World, database: Database, folder: Path) -> Result:
         stored_links.save(database, time, world.plan.nodes * RAILS, [each for each in counts if each.time == time], ())
     (cabling := folder / "fabric.txt").write_text(ibnetdiscover(world))
     config = Config.model_construct(history=HistorySettings(cabling=cabling))
-    found = survey_with(database, config, Period(OPENS, OPENS + world.plan.days * DAY), None, racks_of(world))
+    found = survey_with_racks(database, config, Period(OPENS, OPENS + world.plan.days * DAY), None, racks_of(world))
     return Result(_names(list(found.suspects)), sorted(each.kind for each in found.incidents))
 
 
@@ -100,14 +100,18 @@ def in_memory(world: World) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "fabric.txt")).write_text(ibnetdiscover(world))
         cabling = Cabling(read_cables(path), list(records.nodes))
-    found, incidents = weigh(records, racks, cabling, world.plan.days * DAY)
+    found, incidents = analyse_cluster(records, racks, cabling, world.plan.days * DAY)
     times = sorted({each.time for each in counts})
-    odd = links.outliers([each for each in counts if each.time >= links.recent_of(times)[0]], world.plan.nodes * RAILS)
-    found += links.weak_links(odd, [each for each in counts if each.link in odd], times, racks, Slots(()), Repairs(()))
+    odd = links.find_noisy_links(
+        [each for each in counts if each.time >= links.recent_readings(times)[0]], world.plan.nodes * RAILS
+    )
+    found += links.find_weak_links(
+        odd, [each for each in counts if each.link in odd], times, racks, GpuSlots(()), RepairTimes(())
+    )
     return Result(_names([each.suspect for each in found if each.decided]), sorted(each.kind for each, _ in incidents))
 
 
-def _records(world: World) -> Records:
+def _records(world: World) -> ClusterRecords:
     groups: defaultdict[tuple[str, str, str, int], list[int]] = defaultdict(list)
     of_nodes, failures, events = np.zeros((world.plan.nodes, 4)), [], []
     for number, job in enumerate(world.jobs, 1):
@@ -131,4 +135,4 @@ def _records(world: World) -> Records:
         for kind, name in rows.group_names(*group).items():
             jobs, total, _, node_seconds = uses[kind].get(name, Usage())
             uses[kind][name] = Usage(jobs + len(own), total + sum(own), 0, node_seconds + sum(own) * group[3])
-    return Records(CLUSTER, uses, failures, events, Slots(()), Repairs(()))
+    return ClusterRecords(CLUSTER, uses, failures, events, GpuSlots(()), RepairTimes(()))

@@ -4,8 +4,8 @@ import pytest
 from scipy.stats import poisson
 
 from gpu_attribution.blueprint.fleet.suspects import links
-from gpu_attribution.blueprint.fleet.suspects.identity import Repairs, Slots
-from gpu_attribution.blueprint.fleet.suspects.outliers import LATE, Sign, single_out
+from gpu_attribution.blueprint.fleet.suspects.identity import GpuSlots, RepairTimes
+from gpu_attribution.blueprint.fleet.suspects.outliers import LATE, UnitFailure, find_outliers
 from gpu_attribution.blueprint.store.history.links import READING_SECONDS, LinkCount, NvLink
 from gpu_attribution.blueprint.store.history.reading import GpuPlacement
 from gpu_attribution.blueprint.store.history.repairs import StoredRepair
@@ -25,8 +25,8 @@ def test_healthy_units_that_share_jobs_are_rarely_singled_out():
     for chance in map(Random, range(100)):
         firsts = [chance.randrange(200) for _ in range(150)]
         units = [[str((first + step) % 200) for step in range(4)] for first in firsts]
-        signs = [Sign(n, n * 10**5, str(n), str(n), own, LATE, 3.0) for n, own in enumerate(units)]
-        alarms += any(single_out(signs, exposure, 200))
+        signs = [UnitFailure(n, n * 10**5, str(n), str(n), own, LATE, 3.0) for n, own in enumerate(units)]
+        alarms += any(find_outliers(signs, exposure, 200))
     assert alarms <= 2
 
 
@@ -40,9 +40,9 @@ def weak(series, what="errors", racks=None, slots=(), repairs=(), times=TIMES):
         for time, value in zip(times, values, strict=True)
         if value
     ]
-    odd = links.outliers([each for each in counts if each.time >= links.recent_of(times)[0]], 1000)
+    odd = links.find_noisy_links([each for each in counts if each.time >= links.recent_readings(times)[0]], 1000)
     own = [each for each in counts if each.link in odd]
-    found = links.weak_links(odd, own, times, racks or {}, Slots(slots), Repairs(repairs))
+    found = links.find_weak_links(odd, own, times, racks or {}, GpuSlots(slots), RepairTimes(repairs))
     return {each.suspect.nodes[0]: each.decided for each in found}
 
 

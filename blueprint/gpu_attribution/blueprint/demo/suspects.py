@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.demo.clusters import GPU_ADDRESSES, GPUS_PER_TRAY
 from gpu_attribution.blueprint.demo.evidence import make_evidence
 from gpu_attribution.blueprint.demo.jobs import DemoJob, Scenario
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
-from gpu_attribution.blueprint.fleet.suspects.history_lookup import Recall
+from gpu_attribution.blueprint.fleet.suspects.history_lookup import HistoryLookup
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.history import links, repairs
@@ -31,7 +31,7 @@ _WAITS = tuple(timedelta(hours=hours) for hours in range(0, 48, 2))
 
 def add_suspects(database: Database, ruleset: Ruleset, now: datetime, month: Sequence[DemoJob]) -> None:
     """After the jobs of `month` are stored. These are held against their history, as a sweep's would be."""
-    store, recall = Diagnoses(database), Recall(database, Config.model_construct())
+    store, recall = Diagnoses(database), HistoryLookup(database, Config.model_construct())
     for job in sorted(_jobs(now, month), key=lambda job: job.end):
         dossier = make_evidence(job)
         diagnosis = analyse_evidence(dossier, ruleset).diagnosis

@@ -44,7 +44,7 @@ from gpu_attribution.rules.parsers.job_states import terminal_state
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.diagnosis.remote import RemoteEngine
-    from gpu_attribution.blueprint.fleet.suspects.history_lookup import Recall
+    from gpu_attribution.blueprint.fleet.suspects.history_lookup import HistoryLookup
     from gpu_attribution.blueprint.store.database import Database
 
 NOT_READ = Coverage(collector="job_files", status="empty", error="skipped: the job succeeded")
@@ -74,14 +74,14 @@ class Pipeline:
         self.scheduler = Schedulers(config)
         self.collectors: Collectors = build_collectors(config, self.ruleset)
         self._zone = config.zone()
-        self._recall: Recall | None = None
+        self._recall: HistoryLookup | None = None
         self._database: Database | None = None
 
     def use_store(self, database: "Database") -> None:
         """From now on, jobs are held against what this store knows of their GPUs and nodes."""
-        from gpu_attribution.blueprint.fleet.suspects.history_lookup import Recall
+        from gpu_attribution.blueprint.fleet.suspects.history_lookup import HistoryLookup
 
-        self._recall, self._database = Recall(database, self.config), database
+        self._recall, self._database = HistoryLookup(database, self.config), database
 
     @cached_property
     def remote(self) -> "RemoteEngine | None":

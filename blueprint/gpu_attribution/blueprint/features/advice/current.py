@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.core.records import Filters, Record
 from gpu_attribution.blueprint.features.advice.node_state import PAGE_WAIT_SECONDS, Present, cluster_nodes
 from gpu_attribution.blueprint.fleet.reliability.availability import returns_to_service
-from gpu_attribution.blueprint.fleet.suspects.identity import Repairs
+from gpu_attribution.blueprint.fleet.suspects.identity import RepairTimes
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.history import repairs
@@ -128,7 +128,7 @@ def _since(database: Database, config: Config, diagnosis: Diagnosis, nodes: list
     after = int(origin.time.timestamp() if origin and origin.time and not workload.id else end)
     parts = [origin.port, *((origin.gpu.pci_address, origin.gpu.uuid) if origin.gpu else ())] if origin else []
     with database.reading() as connection:
-        mended = Repairs(repairs.list_repairs(connection, after))
+        mended = RepairTimes(repairs.list_repairs(connection, after))
         together = count_drained_nodes(connection, cluster, end - window, end + window)
     repaired = {
         node: mended.last(cluster, node, *parts) if any(parts) else mended.last_of_any_part(cluster, node)

@@ -6,13 +6,13 @@ from datetime import datetime
 
 from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.core.periods import as_datetime
-from gpu_attribution.blueprint.fleet.suspects.identity import Slots
+from gpu_attribution.blueprint.fleet.suspects.identity import GpuSlots
 from gpu_attribution.blueprint.fleet.suspects.model import LinkReading
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import gpu, reading, repairs
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
 
-MOST_EVENTS = 2000
+MAX_EVENTS = 2000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +54,7 @@ def gpu_history(database: Database, name: str) -> GpuHistory | None:
             return None
         slots = gpu.slots_of_gpu(connection, uuid)
         sightings = reading.gpu_placements(connection, 0, int(time.time()) + DAY, {node for _, node, _ in slots})
-        rows, known = gpu.events_of_gpu(connection, uuid, slots, MOST_EVENTS), Slots(sightings)
+        rows, known = gpu.events_of_gpu(connection, uuid, slots, MAX_EVENTS), GpuSlots(sightings)
         rows = [
             row for row in rows if (row.uuid or known.uuid_in(row.cluster, row.node, row.address, row.time)) == uuid
         ]

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from gpu_attribution.blueprint.fleet.suspects import wording
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling
-from gpu_attribution.blueprint.fleet.suspects.model import Found, Suspect
+from gpu_attribution.blueprint.fleet.suspects.model import Detection, Suspect
 from gpu_attribution.blueprint.fleet.suspects.network_errors import End, Trouble, troubles_in
-from gpu_attribution.blueprint.fleet.suspects.outliers import FIRST_MINUTES, NAMED, Sign, Standout, single_out
-from gpu_attribution.blueprint.fleet.suspects.rates import NamedRates, exposure_of
-from gpu_attribution.blueprint.fleet.suspects.records import Records
+from gpu_attribution.blueprint.fleet.suspects.outliers import FIRST_MINUTES, NAMED, Outlier, UnitFailure, find_outliers
+from gpu_attribution.blueprint.fleet.suspects.rates import PeerRates, exposure_of
+from gpu_attribution.blueprint.fleet.suspects.records import ClusterRecords
 from gpu_attribution.blueprint.store.history.reading import Usage
 from gpu_attribution.engine.text.wording import listed, natural_order
 
@@ -21,7 +21,7 @@ from gpu_attribution.engine.text.wording import listed, natural_order
 _CAUTION_FOR_SWITCHES = 10
 
 
-def suspect_fabric_in(records: Records, cabling: Cabling) -> Iterator[Found]:
+def suspect_fabric_in(records: ClusterRecords, cabling: Cabling) -> Iterator[Detection]:
     troubles = {trouble.first.attempt_id: trouble for trouble in troubles_in(records, cabling)}
     hosts = {node: Usage(use.jobs, use.networked_seconds) for node, use in records.nodes.items()}
     for switch in _switches(records, cabling, list(troubles.values()), hosts) if troubles else ():
@@ -35,13 +35,13 @@ def suspect_fabric_in(records: Records, cabling: Cabling) -> Iterator[Found]:
     busiest = max(hosts.values(), key=lambda use: use.seconds, default=Usage())
     signs, rates, uses = _signs(list(troubles.values()), lambda end: end.host, hosts, busiest)
     exposure = {unit: exposure_of(use) for unit, use in uses.items()}
-    for found in single_out(signs, exposure, len(hosts)):
+    for found in find_outliers(signs, exposure, len(hosts)):
         host = found.units[0]
         # A port that goes by both a name and an unknown address has its errors split, and its neighbour has them all.
         unknown = Counter(unit for sign in found.signs for unit in sign.units if unit not in hosts and unit != host)
         for address, _ in unknown.most_common(1):
             rest = [sign._replace(units=(host,)) for sign in found.signs if address not in sign.units]
-            if not any(single_out(rest, exposure, len(hosts))):
+            if not any(find_outliers(rest, exposure, len(hosts))):
                 found = found._replace(units=tuple(dict.fromkeys((*found.units, address))))
         ports = Counter(
             port
@@ -65,13 +65,13 @@ def _signs(
     known: Mapping[str, Usage],
     otherwise: Usage,
     of_switches: bool = False,
-) -> tuple[list[Sign], NamedRates, dict[str, Usage]]:
+) -> tuple[list[UnitFailure], PeerRates, dict[str, Usage]]:
     named = [
         (each, units, bool(each.failure and each.failure.onset - each.failure.started < FIRST_MINUTES))
         for each in troubles
         if (units := _common(each, unit_of))
     ]
-    rates = NamedRates(((units, early) for _, units, early in named), known)
+    rates = PeerRates(((units, early) for _, units, early in named), known)
     uses = {unit: known.get(unit, otherwise) for _, units, _ in named for unit in units}
     signs = []
     for trouble, units, early in named:
@@ -79,13 +79,13 @@ def _signs(
         rate = min(rates.rate(unit, uses[unit], early) for unit in units)
         user = (f"user {first.user_name}",) if first.kind == "rdma" else ()
         sources = (*user, *(_common(trouble, lambda end: end.host) if of_switches else ()))
-        signs.append(Sign(first.attempt_id, first.time, first.user_name, family, units, NAMED, rate, sources))
+        signs.append(UnitFailure(first.attempt_id, first.time, first.user_name, family, units, NAMED, rate, sources))
     return signs, rates, uses
 
 
 def _switches(
-    records: Records, cabling: Cabling, troubles: list[Trouble], hosts: Mapping[str, Usage]
-) -> Iterator[Found]:
+    records: ClusterRecords, cabling: Cabling, troubles: list[Trouble], hosts: Mapping[str, Usage]
+) -> Iterator[Detection]:
     """No host counts more than twice, so that one bad cable does not condemn its switch."""
     nodes: defaultdict[str, list[str]] = defaultdict(list)
     for cable in cabling.cables:
@@ -102,7 +102,7 @@ def _switches(
 
     signs, rates, uses = _signs(troubles, switch_of, known, Usage(), of_switches=True)
     exposure = {unit: exposure_of(use) for unit, use in uses.items()}
-    for found in single_out(signs, exposure, _CAUTION_FOR_SWITCHES * max(len(hosts), 1000)):
+    for found in find_outliers(signs, exposure, _CAUTION_FOR_SWITCHES * max(len(hosts), 1000)):
         switch, decided = found.units[0], len(found.units) == 1
         expected = rates.expected(switch, uses[switch])
         suspect = Suspect(
@@ -115,12 +115,12 @@ def _switches(
             switch=switch if decided else None,
             **wording.figures(found, expected),
         )
-        yield Found(suspect, wording.attempts_of(found), decided)
+        yield Detection(suspect, wording.attempts_of(found), decided)
 
 
 def _host_port(
-    records: Records, cabling: Cabling, found: Standout, ports: Counter[str | None], expected: float
-) -> Found:
+    records: ClusterRecords, cabling: Cabling, found: Outlier, ports: Counter[str | None], expected: float
+) -> Detection:
     host, decided = found.units[0], len(found.units) == 1
     named = sorted(((count, port) for port, count in ports.items() if port), reverse=True)
     # One port has several names: the cabling's, the adapter's such as mlx5_0, and the kernel's such as ib0.
@@ -146,4 +146,4 @@ def _host_port(
         switch_port=(cable.switch_port or None) if cable else None,
         **wording.figures(found, expected),
     )
-    return Found(suspect, wording.attempts_of(found), decided)
+    return Detection(suspect, wording.attempts_of(found), decided)

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gpu_attribution.blueprint.fleet.suspects import wording
-from gpu_attribution.blueprint.fleet.suspects.model import Found, Suspect, SuspectKind
-from gpu_attribution.blueprint.fleet.suspects.outliers import NAMED, Sign, Standout, single_out
+from gpu_attribution.blueprint.fleet.suspects.model import Detection, Suspect, SuspectKind
+from gpu_attribution.blueprint.fleet.suspects.outliers import NAMED, Outlier, UnitFailure, find_outliers
 from gpu_attribution.blueprint.fleet.suspects.program_faults import ProgramFaults, share_of, total_of
-from gpu_attribution.blueprint.fleet.suspects.rates import NamedRates, exposure_of
-from gpu_attribution.blueprint.fleet.suspects.records import Records
+from gpu_attribution.blueprint.fleet.suspects.rates import PeerRates, exposure_of
+from gpu_attribution.blueprint.fleet.suspects.records import ClusterRecords
 from gpu_attribution.blueprint.store.history.reading import StoredDeviceEvent, Usage
 from gpu_attribution.engine import Gpu
 from gpu_attribution.engine.text.wording import listed
@@ -28,7 +28,7 @@ _HARDWARE_ALONE = frozenset(
 _GPU_ADVICE = "Drain the node and test the GPU; `attribution fleet gpu` exports its history for the vendor."
 
 
-def suspect_gpus_in(records: Records) -> Iterator[Found]:
+def suspect_gpus_in(records: ClusterRecords) -> Iterator[Detection]:
     listed_already = set()
     for found in (*_by_errors(records, "gpu"), *_by_errors(records, "nvlink"), *_by_users(records)):
         if (key := (found.suspect.kind, found.suspect.name)) not in listed_already:
@@ -36,7 +36,7 @@ def suspect_gpus_in(records: Records) -> Iterator[Found]:
             yield found
 
 
-def _by_errors(records: Records, kind: SuspectKind) -> Iterator[Found]:
+def _by_errors(records: ClusterRecords, kind: SuspectKind) -> Iterator[Detection]:
     """What several GPUs of a job report together is the doing of something that they share."""
     events: defaultdict[str, list[StoredDeviceEvent]] = defaultdict(list)
     for event in (each for each in records.events if each.kind == kind and each.spread == 1):
@@ -44,10 +44,10 @@ def _by_errors(records: Records, kind: SuspectKind) -> Iterator[Found]:
             events[key].append(event)
     uses = {key: records.nodes.get(own[-1].node, Usage()) for key, own in events.items()}
     mentions = (((key,), False) for key, own in events.items() for _ in {each.attempt_id for each in own})
-    rates = NamedRates(mentions, records.nodes, _FEWEST_GPUS_OF_A_NODE)
+    rates = PeerRates(mentions, records.nodes, _FEWEST_GPUS_OF_A_NODE)
     signs = [_sign(each, key, rates.rate(key, uses[key], early=False)) for key, own in events.items() for each in own]
     exposure = {key: exposure_of(use) for key, use in uses.items()}
-    for found in single_out(signs, exposure, _MOST_GPUS_OF_A_NODE * len(records.nodes)):
+    for found in find_outliers(signs, exposure, _MOST_GPUS_OF_A_NODE * len(records.nodes)):
         key = found.units[0]
         expected = rates.expected(key, uses[key])
         names = listed([xid_label(name) for name, _ in Counter(each.name for each in events[key]).most_common()])
@@ -55,7 +55,7 @@ def _by_errors(records: Records, kind: SuspectKind) -> Iterator[Found]:
         yield from _found(records, kind, key, events[key], reason, wording.figures(found, expected))
 
 
-def _by_users(records: Records) -> Iterator[Found]:
+def _by_users(records: ClusterRecords) -> Iterator[Detection]:
     faults, total = ProgramFaults(records.events, records.slots), total_of(records.nodes)
     for key in [key for key, own in faults.of_gpu.items() if len(own) > 1]:
         groups: defaultdict[tuple[str, str | None], list[StoredDeviceEvent]] = defaultdict(list)
@@ -65,7 +65,7 @@ def _by_users(records: Records) -> Iterator[Found]:
             share = share_of(records.nodes.get(own[-1].node, Usage()), total)
             usual = faults.background(name, key, own[-1].address, share)
             signs = [_sign(each, key, 0) for each in own]
-            found = Standout((key,), list({sign.user: sign for sign in signs}.values()), signs)
+            found = Outlier((key,), list({sign.user: sign for sign in signs}.values()), signs)
             if too_many_users(len(found.counted), usual.elsewhere, usual.expected):
                 place = f" on {unit}" if unit else ""
                 reason = (
@@ -74,19 +74,21 @@ def _by_users(records: Records) -> Iterator[Found]:
                 yield from _found(records, "gpu", key, own, reason, wording.figures(found, usual.expected))
 
 
-def _sign(event: StoredDeviceEvent, key: str, rate: float) -> Sign:
+def _sign(event: StoredDeviceEvent, key: str, rate: float) -> UnitFailure:
     sources = () if event.kind == "nvlink" or event.name in _HARDWARE_ALONE else (event.user_name,)
-    return Sign(event.attempt_id, event.time, event.user_name, str(event.attempt_id), (key,), NAMED, rate, sources)
+    return UnitFailure(
+        event.attempt_id, event.time, event.user_name, str(event.attempt_id), (key,), NAMED, rate, sources
+    )
 
 
 def _found(
-    records: Records,
+    records: ClusterRecords,
     kind: SuspectKind,
     key: str,
     events: Sequence[StoredDeviceEvent],
     reason: str,
     figures: dict[str, Any],
-) -> Iterator[Found]:
+) -> Iterator[Detection]:
     """Nothing if the GPU has been taken out."""
     if not (place := records.slots.place_of(key, events[-1])):
         return
@@ -104,4 +106,4 @@ def _found(
         link=link,
         **figures,
     )
-    yield Found(suspect, [each.attempt_id for each in events])
+    yield Detection(suspect, [each.attempt_id for each in events])

@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.fleet.suspects import records
-from gpu_attribution.blueprint.fleet.suspects.identity import Repairs, Slots
+from gpu_attribution.blueprint.fleet.suspects.identity import GpuSlots, RepairTimes
 from gpu_attribution.blueprint.fleet.suspects.program_faults import ProgramFaults, share_of, total_of
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import reading, repairs
@@ -27,7 +27,7 @@ _FEWEST_FAILURES = 4
 _FRESH_SECONDS = 900
 
 
-class Recall:
+class HistoryLookup:
     def __init__(self, database: Database, config: Config) -> None:
         self._database, self._config = database, config
         self._seconds = int(config.history.window.total_seconds())
@@ -51,7 +51,7 @@ class Recall:
             gpus = tuple(self._gpus(connection, diagnosis, cluster, start))
             wanted = workload.nodes if diagnosis.cause in UNEXPLAINED else diagnosis.responsible_nodes
             nodes = [each for each in self._nodes(connection, cluster, start) if each.node in wanted] if wanted else []
-            mended = Repairs(repairs.list_repairs(connection, start - start % DAY, start + 1) if nodes else ())
+            mended = RepairTimes(repairs.list_repairs(connection, start - start % DAY, start + 1) if nodes else ())
         nodes = [each for each in nodes if not mended.last_of_any_part(cluster, each.node)]
         history = HardwareHistory(days=self._seconds // DAY, gpus=gpus, nodes=tuple(nodes))
         return EvidenceItem.of_text(_HEADER, history.as_text()) if gpus or nodes else None
@@ -66,8 +66,8 @@ class Recall:
         earlier = (
             reading.events_on(connection, since, start, cluster, nodes | elsewhere, uuids) if elsewhere else earlier
         )
-        slots = Slots(reading.gpu_placements(connection, since, start, nodes | elsewhere))
-        mended = Repairs(repairs.list_repairs(connection, since, start + 1))
+        slots = GpuSlots(reading.gpu_placements(connection, since, start, nodes | elsewhere))
+        mended = RepairTimes(repairs.list_repairs(connection, since, start + 1))
         programs = any(each.kind == "program" for each in events) and any(each.kind == "program" for each in earlier)
         faults = ProgramFaults(
             reading.events_in(connection, since, start, cluster, ["program"]) if programs else (), slots
@@ -118,8 +118,8 @@ def _standing_out(connection: Connection, cluster: str, since: int, until: int) 
         return
     from gpu_attribution.blueprint.fleet.suspects import incidents, nodes, wording  # these import NumPy
 
-    since = reading.first_day(connection, since, until, cluster, records.MOST_ROWS)
-    for whole in records.load(connection, since, until, cluster):
+    since = reading.first_day(connection, since, until, cluster, records.MAX_ROWS)
+    for whole in records.load_records(connection, since, until, cluster):
         own = whole.without({each for _, ids in incidents.incidents_in(whole, {}, until - since) for each in ids})
         signs = nodes.unnamed_signs(own)
         for found in nodes.standing_out(own, signs):

@@ -7,7 +7,7 @@ from gpu_attribution.blueprint.store.history.reading import GpuPlacement, Stored
 from gpu_attribution.blueprint.store.history.repairs import StoredRepair
 
 
-class Slots:
+class GpuSlots:
     """The driver names a GPU only before its first Xid, so a slot is taken to hold the last one named there."""
 
     def __init__(self, sightings: Iterable[GpuPlacement]) -> None:
@@ -46,7 +46,7 @@ class Slots:
         return now is not None and now != uuid and self._latest[now].time > time
 
 
-class Repairs:
+class RepairTimes:
     def __init__(self, repairs: Iterable[StoredRepair]) -> None:
         """Oldest first."""
         self._of_part: dict[tuple[str, str, str], int] = {}

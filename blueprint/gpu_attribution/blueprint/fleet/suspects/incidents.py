@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.fleet.suspects.model import Incident, IncidentKind
-from gpu_attribution.blueprint.fleet.suspects.records import Records
+from gpu_attribution.blueprint.fleet.suspects.records import ClusterRecords
 from gpu_attribution.blueprint.store.history.reading import StoredFailure
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.wording import duration, plural, shorten
@@ -39,7 +39,9 @@ class Hit(NamedTuple):
     nodes: Sequence[str]
 
 
-def incidents_in(records: Records, racks: Mapping[str, str], seconds: int) -> Iterator[tuple[Incident, list[int]]]:
+def incidents_in(
+    records: ClusterRecords, racks: Mapping[str, str], seconds: int
+) -> Iterator[tuple[Incident, list[int]]]:
     """With the attempts of each. `seconds` is the length of the period."""
     power = list(_power_events(records))
     braked = {hit.failure.attempt_id for hits in power for hit in hits}
@@ -71,7 +73,7 @@ def _reason(cause: str) -> str:
     return family if family in (_STORAGE, "network", "nvlink") else _NO_CAUSE if cause in UNEXPLAINED[:4] else cause
 
 
-def _power_events(records: Records) -> Iterator[list[Hit]]:
+def _power_events(records: ClusterRecords) -> Iterator[list[Hit]]:
     """A brake on several nodes at one moment is no coincidence, whatever the jobs then died of."""
     failures = {each.attempt_id: each for each in records.failures}
     runs: list[list[Hit]] = []

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.fleet.suspects.gpus import LINK_ADVICE
-from gpu_attribution.blueprint.fleet.suspects.identity import Repairs, Slots
-from gpu_attribution.blueprint.fleet.suspects.model import Found, LinkReading, Suspect
+from gpu_attribution.blueprint.fleet.suspects.identity import GpuSlots, RepairTimes
+from gpu_attribution.blueprint.fleet.suspects.model import Detection, LinkReading, Suspect
 from gpu_attribution.blueprint.store.history.links import READING_SECONDS, LinkCount, NvLink
 from gpu_attribution.engine import Gpu
 from gpu_attribution.engine.text.wording import duration
@@ -34,12 +34,12 @@ class Rise(NamedTuple):
     rising: bool
 
 
-def recent_of(times: Sequence[int]) -> Sequence[int]:
+def recent_readings(times: Sequence[int]) -> Sequence[int]:
     """The readings that are held against the earlier ones."""
     return times[-min(_RECENT_READINGS, len(times) - len(times) // 3) :]
 
 
-def outliers(recent: Sequence[LinkCount], gpus: int) -> dict[NvLink, dict[str, float]]:
+def find_noisy_links(recent: Sequence[LinkCount], gpus: int) -> dict[NvLink, dict[str, float]]:
     """The links that stand out, and for each count that does, what the fleet's noisier links have."""
     found: defaultdict[NvLink, dict[str, float]] = defaultdict(dict)
     for what, fewest in _FEWEST.items():
@@ -57,14 +57,14 @@ def outliers(recent: Sequence[LinkCount], gpus: int) -> dict[NvLink, dict[str, f
     return found
 
 
-def weak_links(
+def find_weak_links(
     standing_out: Mapping[NvLink, Mapping[str, float]],
     counts: Sequence[LinkCount],
     times: Sequence[int],
     racks: Mapping[str, str],
-    slots: Slots,
-    repairs: Repairs,
-) -> Iterator[Found]:
+    slots: GpuSlots,
+    repairs: RepairTimes,
+) -> Iterator[Detection]:
     """`counts` are those of the links that stand out, in all the readings at `times`."""
     by_link: defaultdict[NvLink, dict[int, LinkCount]] = defaultdict(dict)
     for count in counts:
@@ -81,12 +81,14 @@ def weak_links(
         rack = racks.get(each.suspect.nodes[0])
         if rack and nodes[rack] >= _TOO_MANY_IN_A_RACK:
             reason = f"{each.suspect.reason}; so do links of {nodes[rack] - 1} more nodes of rack {rack}"
-            each = Found(replace(each.suspect, reason=reason, advice="Check the rack's switch trays first."), [], False)
+            each = Detection(
+                replace(each.suspect, reason=reason, advice="Check the rack's switch trays first."), [], False
+            )
         yield each
 
 
 def _rise(own: Mapping[int, LinkCount], times: Sequence[int], what: str, usual: float) -> Rise | None:
-    values, split = [getattr(own[time], what) if time in own else 0 for time in times], len(recent_of(times))
+    values, split = [getattr(own[time], what) if time in own else 0 for time in times], len(recent_readings(times))
     before, recent = values[:-split], values[-split:]
     steady = sum(recent) - max(recent)
     if steady < _FEWEST[what] or sum(map(bool, recent)) < _FEWEST_READINGS_WITH_ANY:
@@ -99,8 +101,8 @@ def _rise(own: Mapping[int, LinkCount], times: Sequence[int], what: str, usual: 
     return Rise(what, sum(recent), earlier, usual, beyond_chance and steady * split / (split - 1) >= _RISE * earlier)
 
 
-def _found(link: NvLink, own: Mapping[int, LinkCount], times: Sequence[int], rise: Rise) -> Found:
-    span = duration(len(recent_of(times)) * READING_SECONDS)
+def _found(link: NvLink, own: Mapping[int, LinkCount], times: Sequence[int], rise: Rise) -> Detection:
+    span = duration(len(recent_readings(times)) * READING_SECONDS)
     trend = f"up from {rise.before:,.0f} in as long before" if rise.rising else "far above the fleet, and not rising"
     number = int(link.link) if link.link.isdecimal() and len(link.link) < 4 else None
     nothing = LinkCount(0, link, 0, 0)
@@ -123,4 +125,4 @@ def _found(link: NvLink, own: Mapping[int, LinkCount], times: Sequence[int], ris
             for time, each in ((time, own.get(time, nothing)) for time in times)
         ),
     )
-    return Found(suspect, [], rise.rising)
+    return Detection(suspect, [], rise.rising)

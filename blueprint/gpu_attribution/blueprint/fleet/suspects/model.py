@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from gpu_attribution.engine import Gpu
 
-MOST_JOBS_SHOWN = 20
+MAX_JOBS_SHOWN = 20
 
 SuspectKind = Literal["node", "gpu", "nvlink", "host_port", "switch_port", "switch"]
 IncidentKind = Literal["rack", "power", "file_system", "network", "cluster"]
@@ -110,7 +110,7 @@ class Survey:
         return frozenset((each.cluster or "", node) for each in own for node in each.nodes)
 
 
-class Found(NamedTuple):
+class Detection(NamedTuple):
     """A suspect whose jobs are yet to be looked up."""
 
     suspect: Suspect

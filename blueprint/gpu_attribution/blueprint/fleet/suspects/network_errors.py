@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling
 from gpu_attribution.blueprint.fleet.suspects.identity import port_name
-from gpu_attribution.blueprint.fleet.suspects.records import Records
+from gpu_attribution.blueprint.fleet.suspects.records import ClusterRecords
 from gpu_attribution.blueprint.store.history.reading import StoredDeviceEvent, StoredFailure
 
 # Under any other verdict, the peer stopped answering because its process or its node had died.
@@ -27,7 +27,7 @@ class Trouble(NamedTuple):
     errors: list[tuple[End, ...]]
 
 
-def troubles_in(records: Records, cabling: Cabling) -> Iterator[Trouble]:
+def troubles_in(records: ClusterRecords, cabling: Cabling) -> Iterator[Trouble]:
     failures = {each.attempt_id: each for each in records.failures}
     by_job: defaultdict[int, list[StoredDeviceEvent]] = defaultdict(list)
     for event in (each for each in records.events if each.kind in ("port", "rdma")):
@@ -56,7 +56,7 @@ def troubles_in(records: Records, cabling: Cabling) -> Iterator[Trouble]:
 
 
 def _owners_of_addresses(
-    records: Records, failures: Mapping[int, StoredFailure], events: Sequence[StoredDeviceEvent]
+    records: ClusterRecords, failures: Mapping[int, StoredFailure], events: Sequence[StoredDeviceEvent]
 ) -> dict[str, str]:
     """An address is a node's if no other node, its reporters aside, was in every job that names it."""
     possible: dict[str, set[str]] = {}
@@ -67,7 +67,7 @@ def _owners_of_addresses(
     return {address: nodes.pop() for address, nodes in possible.items() if len(nodes) == 1}
 
 
-def _repaired(records: Records, cabling: Cabling, end: End, time: int) -> bool:
+def _repaired(records: ClusterRecords, cabling: Cabling, end: End, time: int) -> bool:
     if not records.repairs:
         return False
     cable, last = cabling.at(end.host, end.port), records.repairs.last

@@ -6,7 +6,7 @@ from datetime import datetime
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.fleet.reliability.availability import returns_to_service
-from gpu_attribution.blueprint.fleet.suspects.identity import Repairs, Slots
+from gpu_attribution.blueprint.fleet.suspects.identity import GpuSlots, RepairTimes
 from gpu_attribution.blueprint.fleet.suspects.model import Suspect
 from gpu_attribution.blueprint.fleet.suspects.repairs import RecordedRepair, recorded_repairs
 from gpu_attribution.blueprint.fleet.suspects.survey import latest_survey
@@ -14,7 +14,7 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import gpu, reading, repairs
 from gpu_attribution.engine import Gpu
 
-MOST_EVENTS = 50
+MAX_EVENTS = 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,9 +44,12 @@ class NodeRecord:
 
 def node_record(database: Database, config: Config, node: str, cluster: str | None) -> NodeRecord:
     with database.reading() as connection:
-        rows = gpu.latest_events_of_node(connection, node, cluster, MOST_EVENTS)
-        slots = Slots(reading.gpu_placements(connection, rows[-1].time, 2**62, [node]) if rows else ())
-        mended, clusters = Repairs(repairs.list_repairs(connection, name=node)), repairs.clusters_of(connection, node)
+        rows = gpu.latest_events_of_node(connection, node, cluster, MAX_EVENTS)
+        slots = GpuSlots(reading.gpu_placements(connection, rows[-1].time, 2**62, [node]) if rows else ())
+        mended, clusters = (
+            RepairTimes(repairs.list_repairs(connection, name=node)),
+            repairs.clusters_of(connection, node),
+        )
     events = []
     for row in rows:
         uuid = row.uuid or slots.uuid_in(row.cluster, node, row.address, row.time)
@@ -67,5 +70,5 @@ def node_record(database: Database, config: Config, node: str, cluster: str | No
         suspects=tuple(each for each in survey.suspects if node in each.nodes and each.kind != "switch"),
         events=tuple(events),
         repairs=tuple(recorded_repairs(database, node, cluster)),
-        returns=tuple(map(as_datetime, sorted(returns, reverse=True)[:MOST_EVENTS])),
+        returns=tuple(map(as_datetime, sorted(returns, reverse=True)[:MAX_EVENTS])),
     )

@@ -5,18 +5,18 @@ from collections.abc import Iterator, Sequence
 
 from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.fleet.suspects import wording
-from gpu_attribution.blueprint.fleet.suspects.model import Found, Suspect
+from gpu_attribution.blueprint.fleet.suspects.model import Detection, Suspect
 from gpu_attribution.blueprint.fleet.suspects.outliers import (
     EARLY,
     FIRST_MINUTES,
     LATE,
     NAMED,
-    Sign,
-    Standout,
-    single_out,
+    Outlier,
+    UnitFailure,
+    find_outliers,
 )
-from gpu_attribution.blueprint.fleet.suspects.rates import NamedRates, exposure_of
-from gpu_attribution.blueprint.fleet.suspects.records import Records
+from gpu_attribution.blueprint.fleet.suspects.rates import PeerRates, exposure_of
+from gpu_attribution.blueprint.fleet.suspects.records import ClusterRecords
 from gpu_attribution.blueprint.store.history.reading import StoredFailure, Usage
 from gpu_attribution.blueprint.store.history.rows import PARTITION, USER, group_names
 from gpu_attribution.engine.text import hostlist
@@ -38,7 +38,7 @@ _FEW_FAILURES = 60
 _FORMER = "former "
 
 
-def suspect_nodes_in(records: Records) -> Iterator[Found]:
+def suspect_nodes_in(records: ClusterRecords) -> Iterator[Detection]:
     named, unnamed = named_signs(records), unnamed_signs(records)
     usual = usual_rate(records, [*named, *unnamed])
     causes = {each.attempt_id: each.cause for each in records.failures}
@@ -51,20 +51,20 @@ def suspect_nodes_in(records: Records) -> Iterator[Found]:
         yield _found(records, found, usual, causes, one_user=True)
 
 
-def standing_out(records: Records, signs: Sequence[Sign]) -> Iterator[Standout]:
+def standing_out(records: ClusterRecords, signs: Sequence[UnitFailure]) -> Iterator[Outlier]:
     """A node as it was before its repair still competes for its failures, or its neighbours would inherit them."""
     uses = {**records.nodes, **{_FORMER + node: use for node, use in records.before_repairs.items()}}
-    for found in single_out(signs, {unit: exposure_of(use) for unit, use in uses.items()}, len(records.nodes)):
+    for found in find_outliers(signs, {unit: exposure_of(use) for unit, use in uses.items()}, len(records.nodes)):
         if not any(unit.startswith(_FORMER) for unit in found.units):
             yield found
 
 
-def usual_rate(records: Records, signs: Sequence[Sign]) -> float:
+def usual_rate(records: ClusterRecords, signs: Sequence[UnitFailure]) -> float:
     """How many signs a node has for each second of its jobs."""
     return sum(len(sign.units) for sign in signs) / max(sum(use.seconds for use in records.nodes.values()), DAY)
 
 
-def named_signs(records: Records) -> list[Sign]:
+def named_signs(records: ClusterRecords) -> list[UnitFailure]:
     faults = [
         (each, node)
         for each in records.failures
@@ -72,7 +72,7 @@ def named_signs(records: Records) -> list[Sign]:
         for node in each.blamed.split(",")
         if node in records.nodes
     ]
-    rates = NamedRates((((node,), _is_early(each)) for each, node in faults), records.nodes)
+    rates = PeerRates((((node,), _is_early(each)) for each, node in faults), records.nodes)
     # A partition of newer hardware may fail far more often than the rest.
     seconds: Counter[str] = Counter()
     for name, use in records.uses[PARTITION].items():
@@ -87,11 +87,11 @@ def named_signs(records: Records) -> list[Sign]:
         user = _user(each)
         sources = () if each.cause.startswith(_HARDWARE_ALONE) else (user,)
         unit = _FORMER + node if _is_void(records, each, node) else node
-        signs.append(Sign(each.attempt_id, each.onset, user, each.family, (unit,), NAMED, rate, sources))
+        signs.append(UnitFailure(each.attempt_id, each.onset, user, each.family, (unit,), NAMED, rate, sources))
     return signs
 
 
-def unnamed_signs(records: Records) -> list[Sign]:
+def unnamed_signs(records: ClusterRecords) -> list[UnitFailure]:
     """A job is held to fail as often as its user's, account's or partition's jobs do, whichever is the most."""
     failures = [each for each in records.failures if not each.blamed and each.cause in UNEXPLAINED]
     keys = [(e.user_name, e.account, e.partition_name, e.nodes.count(",") + 1, _is_early(e)) for e in failures]
@@ -108,11 +108,13 @@ def unnamed_signs(records: Records) -> list[Sign]:
         if not repaired.keys().isdisjoint(nodes):
             nodes = [_FORMER + node if each.onset < repaired.get(node, 0) else node for node in nodes]
         kind = EARLY if key[4] else LATE
-        signs.append(Sign(each.attempt_id, each.onset, user, each.family, nodes, kind, rates[key], (user,)))
+        signs.append(UnitFailure(each.attempt_id, each.onset, user, each.family, nodes, kind, rates[key], (user,)))
     return signs
 
 
-def _rate_of_group(records: Records, group: tuple[str, str], early: bool, failures: Sequence[StoredFailure]) -> float:
+def _rate_of_group(
+    records: ClusterRecords, group: tuple[str, str], early: bool, failures: Sequence[StoredFailure]
+) -> float:
     """For each job, or for each second."""
     use = records.uses[group[0]].get(group[1], Usage())
     work, least = (use.jobs, 1) if early else (use.seconds, HOUR)
@@ -135,7 +137,7 @@ def _is_early(failure: StoredFailure) -> bool:
     return failure.onset - failure.started < FIRST_MINUTES
 
 
-def _is_void(records: Records, fault: StoredFailure, node: str) -> bool:
+def _is_void(records: ClusterRecords, fault: StoredFailure, node: str) -> bool:
     if fault.address is None and fault.uuid is None:
         mended = records.repairs.last_of_any_part if fault.cause.startswith("network.") else records.repairs.last
         return fault.onset < mended(records.cluster, node)
@@ -145,7 +147,9 @@ def _is_void(records: Records, fault: StoredFailure, node: str) -> bool:
     return records.slots.has_left(records.cluster, node, fault.address, uuid, fault.onset)
 
 
-def _found(records: Records, found: Standout, usual: float, causes: dict[int, str], one_user: bool = False) -> Found:
+def _found(
+    records: ClusterRecords, found: Outlier, usual: float, causes: dict[int, str], one_user: bool = False
+) -> Detection:
     expected = usual * records.nodes[found.units[0]].seconds
     nodes = tuple(sorted(found.units, key=natural_order))
     counts = Counter(causes[sign.attempt] for sign in found.counted)
@@ -167,4 +171,4 @@ def _found(records: Records, found: Standout, usual: float, causes: dict[int, st
         advice=advice,
         **wording.figures(found, expected),
     )
-    return Found(suspect, wording.attempts_of(found), len(nodes) == 1 and not one_user)
+    return Detection(suspect, wording.attempts_of(found), len(nodes) == 1 and not one_user)

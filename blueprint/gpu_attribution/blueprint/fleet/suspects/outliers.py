@@ -35,7 +35,7 @@ Floats = NDArray[np.float64]
 Exposure = tuple[float, float, float]
 
 
-class Sign(NamedTuple):
+class UnitFailure(NamedTuple):
     """A failure that counts against any one of some units."""
 
     attempt: int
@@ -50,15 +50,15 @@ class Sign(NamedTuple):
     sources: tuple[str, ...] = ()
 
 
-class Standout(NamedTuple):
+class Outlier(NamedTuple):
     # Several if the evidence cannot tell them apart.
     units: tuple[str, ...]
     # Those that were counted, and all of them.
-    counted: list[Sign]
-    signs: list[Sign]
+    counted: list[UnitFailure]
+    signs: list[UnitFailure]
 
 
-def single_out(signs: Sequence[Sign], exposure: Mapping[str, Exposure], tested: int) -> Iterator[Standout]:
+def find_outliers(signs: Sequence[UnitFailure], exposure: Mapping[str, Exposure], tested: int) -> Iterator[Outlier]:
     """The strongest first. Failures in its jobs are then to be expected, and say little against its neighbours."""
     needed, signs = math.log(max(_FEWEST_ODDS, tested)), list(signs)
     own = _candidates(signs, exposure, needed - _MARGIN)
@@ -79,10 +79,10 @@ def single_out(signs: Sequence[Sign], exposure: Mapping[str, Exposure], tested: 
             alike = 2 * sum(weights.get(index, 0) for index in own[unit]) >= sum(weights.values())
             if alike and before > best - _MARGIN and scores[unit] < needed:
                 tied.append(unit)
-        yield Standout(tuple(tied), _separate(shown, work), shown)
+        yield Outlier(tuple(tied), _separate(shown, work), shown)
 
 
-def _candidates(signs: Sequence[Sign], exposure: Mapping[str, Exposure], needed: float) -> dict[str, list[int]]:
+def _candidates(signs: Sequence[UnitFailure], exposure: Mapping[str, Exposure], needed: float) -> dict[str, list[int]]:
     """The units whose odds suffice with every repeat counted, and the indexes of their signs."""
     if not signs or not exposure:
         return {}
@@ -97,7 +97,7 @@ def _candidates(signs: Sequence[Sign], exposure: Mapping[str, Exposure], needed:
     return {names[number]: of_sign[units == number].tolist() for number in passed}
 
 
-def _log_odds(signs: Sequence[Sign], exposure: Exposure) -> float:
+def _log_odds(signs: Sequence[UnitFailure], exposure: Exposure) -> float:
     kinds = np.array([sign.kind for sign in signs], np.int64)
     return float(_mixed(kinds, np.array([sign.rate * exposure[sign.kind] for sign in signs]), 1)[0])
 
@@ -112,7 +112,7 @@ def _mixed(cells: NDArray[np.int64], expected: Floats, units: int) -> Floats:
     return mean
 
 
-def _separate(signs: Sequence[Sign], exposure: Exposure) -> list[Sign]:
+def _separate(signs: Sequence[UnitFailure], exposure: Exposure) -> list[UnitFailure]:
     """Without the repeats of one fault, and with no source left able to convict a unit alone."""
     kept, last = [], -math.inf
     last_of: dict[str, int] = {}

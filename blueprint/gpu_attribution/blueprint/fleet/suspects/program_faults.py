@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
 
-from gpu_attribution.blueprint.fleet.suspects.identity import Slots
+from gpu_attribution.blueprint.fleet.suspects.identity import GpuSlots
 from gpu_attribution.blueprint.store.history.reading import StoredDeviceEvent, Usage
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
 from gpu_attribution.rules.parsers.history import XidBaseRate
@@ -15,7 +15,7 @@ _FEWEST_GPUS_OF_A_NODE = 4
 
 
 class ProgramFaults:
-    def __init__(self, events: Iterable[StoredDeviceEvent], slots: Slots) -> None:
+    def __init__(self, events: Iterable[StoredDeviceEvent], slots: GpuSlots) -> None:
         """Oldest first."""
         self.of_gpu: defaultdict[str, list[StoredDeviceEvent]] = defaultdict(list)
         self._gpus_of: defaultdict[tuple[str, str], set[str]] = defaultdict(set)

@@ -17,7 +17,7 @@ def exposure_of(use: Usage) -> Exposure:
     return seconds, seconds, max(use.jobs, 1)
 
 
-class NamedRates:
+class PeerRates:
     """Each unit is compared with all the others, so that its own failures do not excuse it."""
 
     def __init__(

@@ -7,25 +7,25 @@ from operator import sub
 from sqlalchemy import Connection
 
 from gpu_attribution.blueprint.core.durations import DAY
-from gpu_attribution.blueprint.fleet.suspects.identity import Repairs, Slots
+from gpu_attribution.blueprint.fleet.suspects.identity import GpuSlots, RepairTimes
 from gpu_attribution.blueprint.store.history import reading, repairs
 from gpu_attribution.blueprint.store.history.reading import StoredDeviceEvent, StoredFailure, Usage
 from gpu_attribution.blueprint.store.history.rows import NODE
 
 # Of failures, and of events. More would take a page longer than a second, and add little.
-MOST_ROWS = 12_000
+MAX_ROWS = 12_000
 
 
 @dataclass(frozen=True)
-class Records:
+class ClusterRecords:
     cluster: str
     # By kind and name.
     uses: Mapping[str, Mapping[str, Usage]]
     # By onset, and by time.
     failures: list[StoredFailure]
     events: list[StoredDeviceEvent]
-    slots: Slots
-    repairs: Repairs
+    slots: GpuSlots
+    repairs: RepairTimes
     # The work that nodes did before the day of their last repair.
     before_repairs: Mapping[str, Usage] = field(default_factory=dict)
 
@@ -33,7 +33,7 @@ class Records:
     def nodes(self) -> Mapping[str, Usage]:
         return self.uses.get(NODE, {})
 
-    def without(self, attempts: Collection[int]) -> "Records":
+    def without(self, attempts: Collection[int]) -> "ClusterRecords":
         """Without failures that are explained."""
         if not attempts:
             return self
@@ -41,20 +41,20 @@ class Records:
         return replace(self, failures=failures, events=[e for e in self.events if e.attempt_id not in attempts])
 
 
-def load(connection: Connection, since: int, until: int, cluster: str | None) -> Iterator[Records]:
+def load_records(connection: Connection, since: int, until: int, cluster: str | None) -> Iterator[ClusterRecords]:
     """`since` is the start of a day."""
     uses = reading.usage_in(connection, since, until, cluster)
     failures = reading.failures_in(connection, since, until, cluster)
     events = reading.events_in(connection, since, until, cluster)
-    slots = Slots(reading.gpu_placements(connection, since, until))
-    repaired = Repairs(repairs.list_repairs(connection, since, until))
+    slots = GpuSlots(reading.gpu_placements(connection, since, until))
+    repaired = RepairTimes(repairs.list_repairs(connection, since, until))
     for name in sorted(uses):
         nodes = uses[name][NODE]
         after = dict(_since_repairs(connection, name, until, repaired.in_cluster(name), nodes))
         before = {node: Usage(*map(sub, nodes[node], use)) for node, use in after.items()}
         nodes.update({node: use for node, use in after.items() if repaired.last(name, node)})
         own = [each for each in failures if each.cluster == name], [each for each in events if each.cluster == name]
-        yield Records(name, uses[name], *own, slots, repaired, before)
+        yield ClusterRecords(name, uses[name], *own, slots, repaired, before)
 
 
 def _since_repairs(

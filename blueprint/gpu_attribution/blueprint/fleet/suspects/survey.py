@@ -18,7 +18,7 @@ from gpu_attribution.blueprint.fleet.suspects.cabling import Cable, Cabling, rea
 from gpu_attribution.blueprint.fleet.suspects.fabric import suspect_fabric_in
 from gpu_attribution.blueprint.fleet.suspects.gpus import suspect_gpus_in
 from gpu_attribution.blueprint.fleet.suspects.incidents import incidents_in
-from gpu_attribution.blueprint.fleet.suspects.model import MOST_JOBS_SHOWN, Found, Incident, JobShown, Shown, Survey
+from gpu_attribution.blueprint.fleet.suspects.model import MAX_JOBS_SHOWN, Detection, Incident, JobShown, Shown, Survey
 from gpu_attribution.blueprint.fleet.suspects.nodes import suspect_nodes_in
 from gpu_attribution.blueprint.fleet.suspects.stored_links import weak_links_in
 from gpu_attribution.blueprint.fleet.topology.cache import get_topology_cache
@@ -28,7 +28,7 @@ from gpu_attribution.blueprint.store.tables import corrections
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.text import hostlist
 
-MOST_INCIDENTS = 100
+MAX_INCIDENTS = 100
 
 _LONGEST_KEPT, _QUICK = 60, 0.1
 
@@ -77,35 +77,37 @@ def survey(
     database: Database, config: Config, period: Period, cluster: str | None = None, patience: float | None = None
 ) -> Survey:
     """`patience` is how many seconds to wait for the scheduler to tell its racks."""
-    return survey_with(database, config, period, cluster, get_topology_cache(config).node_domains(patience=patience))
+    return survey_with_racks(
+        database, config, period, cluster, get_topology_cache(config).node_domains(patience=patience)
+    )
 
 
-def survey_with(
+def survey_with_racks(
     database: Database, config: Config, period: Period, cluster: str | None, racks: Mapping[str, str]
 ) -> Survey:
-    found: list[Found] = []
+    found: list[Detection] = []
     incidents: list[tuple[Incident, list[int]]] = []
     notes: list[str] = []
     with database.reading() as connection:
-        since = reading.first_day(connection, period.since, period.until, cluster, records.MOST_ROWS)
+        since = reading.first_day(connection, period.since, period.until, cluster, records.MAX_ROWS)
         if since > period.since:
             notes.append(f"So many jobs failed that only those since {as_datetime(since):%Y-%m-%d} were weighed.")
-        clusters = list(records.load(connection, since, period.until, cluster))
+        clusters = list(records.load_records(connection, since, period.until, cluster))
         for own in clusters:
             cabling = Cabling(_cables(config.history.cabling_of(own.cluster), notes), list(own.nodes))
             if config.history.cabling_of(own.cluster) and not cabling.cables:
                 notes.append(f"The cabling has no switch for any node of {own.cluster or 'the stored jobs'}.")
-            suspects, together = weigh(own, racks, cabling, period.until - since)
+            suspects, together = analyse_cluster(own, racks, cabling, period.until - since)
             found += suspects
             incidents += together
         weak = list(weak_links_in(connection, config, period.until, cluster, racks, notes))
         counted = {_gpu_of(each) for each in weak if each.decided}
         found = [each for each in found if each.suspect.kind != "nvlink" or _gpu_of(each) not in counted] + weak
         incidents = sorted(incidents, key=lambda each: each[0].start, reverse=True)
-        if len(incidents) > MOST_INCIDENTS:
-            notes.append(f"The latest {MOST_INCIDENTS} of {len(incidents):,} incidents are listed.")
+        if len(incidents) > MAX_INCIDENTS:
+            notes.append(f"The latest {MAX_INCIDENTS} of {len(incidents):,} incidents are listed.")
         shown = _with_jobs(connection, [each[:2] for each in found])
-        shown_incidents = _with_jobs(connection, incidents[:MOST_INCIDENTS])
+        shown_incidents = _with_jobs(connection, incidents[:MAX_INCIDENTS])
     ranked = sorted(zip(shown, found, strict=True), key=lambda each: (-each[0].last_time.timestamp(), each[0].name))
     result = Survey(
         since=as_datetime(since),
@@ -123,9 +125,9 @@ def survey_with(
     return replace(result, exclude={n: hostlist.fold([b for a, b in result.excluded if a == n]) for n in names})
 
 
-def weigh(
-    own: records.Records, racks: Mapping[str, str], cabling: Cabling, seconds: int
-) -> tuple[list[Found], list[tuple[Incident, list[int]]]]:
+def analyse_cluster(
+    own: records.ClusterRecords, racks: Mapping[str, str], cabling: Cabling, seconds: int
+) -> tuple[list[Detection], list[tuple[Incident, list[int]]]]:
     """What an incident explains is held against nothing, and what a port or a GPU explains not against a node."""
     incidents = list(incidents_in(own, racks, seconds))
     own = own.without({each for _, attempts in incidents for each in attempts})
@@ -134,7 +136,7 @@ def weigh(
     return [*parts, *nodes], incidents
 
 
-def _gpu_of(found: Found) -> object:
+def _gpu_of(found: Detection) -> object:
     return found.suspect.cluster, found.suspect.nodes, found.suspect.gpu and found.suspect.gpu.pci_address
 
 
@@ -147,7 +149,7 @@ def _cables(path: Path | None, notes: list[str]) -> Sequence[Cable]:
 
 
 def _with_jobs(connection: Connection, found: Sequence[tuple[Shown, list[int]]]) -> list[Shown]:
-    jobs = reading.jobs_by_id(connection, {each for _, own in found for each in sorted(set(own))[-MOST_JOBS_SHOWN:]})
+    jobs = reading.jobs_by_id(connection, {each for _, own in found for each in sorted(set(own))[-MAX_JOBS_SHOWN:]})
 
     def shown(attempts: list[int]) -> tuple[JobShown, ...]:
         own = sorted((jobs[each] for each in set(attempts) if each in jobs), key=lambda job: (-job.time, job.id))
@@ -161,7 +163,7 @@ def _with_jobs(connection: Connection, found: Sequence[tuple[Shown, list[int]]])
                 cause=job.cause,
                 node_count=job.node_count,
             )
-            for job in own[:MOST_JOBS_SHOWN]
+            for job in own[:MAX_JOBS_SHOWN]
         )
 
     return [replace(each, jobs=shown(attempts), job_count=len(set(attempts))) for each, attempts in found]
