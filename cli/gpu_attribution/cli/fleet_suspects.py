@@ -141,7 +141,7 @@ def gpu(
     config: ConfigFile = None,
 ) -> None:
     """Print one GPU's history without any user's data, for a return to the vendor."""
-    from gpu_attribution.blueprint.fleet.suspects.export import gpu_history
+    from gpu_attribution.blueprint.fleet.suspects.gpu_history import gpu_history
     from gpu_attribution.blueprint.store.database import Database
     from gpu_attribution.cli.render import suspects as suspects_report
     from gpu_attribution.cli.render import terminal

@@ -11,7 +11,7 @@ from gpu_attribution.api.problems import documented
 from gpu_attribution.blueprint.core.periods import parse_period
 from gpu_attribution.blueprint.diagnosis.lookup import Name
 from gpu_attribution.blueprint.fleet.suspects import repairs
-from gpu_attribution.blueprint.fleet.suspects.export import GpuHistory, gpu_history
+from gpu_attribution.blueprint.fleet.suspects.gpu_history import GpuHistory, gpu_history
 from gpu_attribution.blueprint.fleet.suspects.model import Survey
 from gpu_attribution.blueprint.fleet.suspects.repairs import RecordedRepair
 from gpu_attribution.blueprint.fleet.suspects.survey import survey

@@ -6,7 +6,8 @@ from datetime import timedelta
 from gpu_attribution.blueprint.core.periods import Period
 from gpu_attribution.blueprint.fleet.reliability import report
 from gpu_attribution.blueprint.fleet.reliability.model import Report
-from gpu_attribution.blueprint.fleet.suspects import export, repairs, survey
+from gpu_attribution.blueprint.fleet.suspects import gpu_history as export
+from gpu_attribution.blueprint.fleet.suspects import repairs, survey
 from gpu_attribution.blueprint.fleet.suspects.model import Survey
 from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.store import totals

@@ -4,7 +4,7 @@ import shlex
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from gpu_attribution.blueprint.fleet.suspects.export import GpuHistory
+from gpu_attribution.blueprint.fleet.suspects.gpu_history import GpuHistory
 from gpu_attribution.blueprint.fleet.suspects.model import KINDS, Incident, Survey, Suspect
 from gpu_attribution.blueprint.fleet.suspects.repairs import RecordedRepair
 from gpu_attribution.cli.render.terminal import Line, heading, note, table, width

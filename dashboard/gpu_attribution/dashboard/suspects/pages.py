@@ -5,7 +5,7 @@ from typing import Literal
 
 from fastapi import APIRouter, Depends, HTTPException, Response
 
-from gpu_attribution.blueprint.fleet.suspects.export import gpu_history
+from gpu_attribution.blueprint.fleet.suspects.gpu_history import gpu_history
 from gpu_attribution.blueprint.fleet.suspects.model import KINDS
 from gpu_attribution.blueprint.fleet.suspects.repairs import recorded_repairs
 from gpu_attribution.blueprint.fleet.suspects.survey import latest_survey
