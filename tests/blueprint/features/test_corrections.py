@@ -8,8 +8,7 @@ from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.core.records import key_of
 from gpu_attribution.blueprint.features.corrections.recording import stored_attempt
-from gpu_attribution.blueprint.fleet.suspects.nodes_to_avoid import find_nodes_to_avoid
-from gpu_attribution.blueprint.fleet.suspects.survey import latest_survey
+from gpu_attribution.blueprint.fleet.suspects.survey import find_nodes_to_avoid, latest_survey
 from gpu_attribution.blueprint.store import nodes, totals
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses

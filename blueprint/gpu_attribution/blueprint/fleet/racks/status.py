@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.fleet.racks import slices
 from gpu_attribution.blueprint.fleet.reliability.availability import measured_unavailability
-from gpu_attribution.blueprint.fleet.suspects.nodes_to_avoid import find_nodes_to_avoid
+from gpu_attribution.blueprint.fleet.suspects.survey import find_nodes_to_avoid
 from gpu_attribution.blueprint.fleet.topology.cache import ClusterRacks, get_topology_cache
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.engine import InputError

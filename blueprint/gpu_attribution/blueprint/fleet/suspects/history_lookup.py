@@ -36,7 +36,7 @@ class HistoryLookup:
 
     def suspects(self, cluster: str | None) -> frozenset[str]:
         """As of now. They decide only which spare is named, never a verdict."""
-        from gpu_attribution.blueprint.fleet.suspects.nodes_to_avoid import find_nodes_to_avoid
+        from gpu_attribution.blueprint.fleet.suspects.survey import find_nodes_to_avoid
 
         return find_nodes_to_avoid(self._database, self._config, cluster)
 

@@ -13,6 +13,7 @@ from sqlalchemy import Connection, func, select
 
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.periods import Period, as_datetime, parse_period
+from gpu_attribution.blueprint.fleet.reliability.availability import returns_to_service
 from gpu_attribution.blueprint.fleet.suspects import records
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cable, Cabling, read_cables
 from gpu_attribution.blueprint.fleet.suspects.fabric import suspect_fabric_in
@@ -24,6 +25,7 @@ from gpu_attribution.blueprint.fleet.suspects.stored_links import weak_links_in
 from gpu_attribution.blueprint.fleet.topology.cache import get_topology_cache
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import reading, repairs
+from gpu_attribution.blueprint.store.nodes import unresolved_faults
 from gpu_attribution.blueprint.store.tables import corrections
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.text import hostlist
@@ -167,3 +169,20 @@ def _with_jobs(connection: Connection, found: Sequence[tuple[Shown, list[int]]])
         )
 
     return [replace(each, jobs=shown(attempts), job_count=len(set(attempts))) for each, attempts in found]
+
+
+_REMEMBERED_SECONDS = 7 * 86400
+
+
+def find_nodes_to_avoid(database: Database, config: Config, cluster: str | None) -> frozenset[str]:
+    """Suspects, and nodes blamed lately that have since been neither repaired nor used with success."""
+    from gpu_attribution.blueprint.fleet.suspects.survey import suspect_nodes
+
+    since = int(time.time()) - _REMEMBERED_SECONDS
+    blamed = unresolved_faults(database, since, cluster)
+    back = returns_to_service(database, since, cluster, {node for _, node in blamed}) if blamed else {}
+    with database.reading() as connection:
+        for repair in repairs.list_repairs(connection, since):
+            back.setdefault((repair.cluster, repair.name), []).append(repair.time)
+    unrepaired = (key[1] for key, fault in blamed.items() if max(back.get(key, ()), default=0) <= fault)
+    return suspect_nodes(database, config, cluster).union(unrepaired)
