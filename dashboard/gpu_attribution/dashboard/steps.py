@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.diagnosis import Action
 from gpu_attribution.rules.advice.commands import safe_command
-from gpu_attribution.rules.advice.remedies import BRIEFLY
+from gpu_attribution.rules.advice.repairs import BRIEFLY
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.features.advice.current import CurrentAdvice

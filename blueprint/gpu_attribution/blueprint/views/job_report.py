@@ -15,7 +15,7 @@ from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.engine.model.diagnosis import ESCALATE, Action, Alternative
 from gpu_attribution.engine.text.wording import duration, printable
 from gpu_attribution.rules.advice.commands import safe_command
-from gpu_attribution.rules.advice.remedies import BRIEFLY
+from gpu_attribution.rules.advice.repairs import BRIEFLY
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.features.advice.current import CurrentAdvice

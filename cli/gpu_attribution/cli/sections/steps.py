@@ -10,7 +10,7 @@ from gpu_attribution.engine.model.diagnosis import Action
 from gpu_attribution.engine.text.hostlist import fold
 from gpu_attribution.engine.text.wording import listed, printable
 from gpu_attribution.rules.advice.commands import safe_command
-from gpu_attribution.rules.advice.remedies import BRIEFLY
+from gpu_attribution.rules.advice.repairs import BRIEFLY
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.features.advice.current import CurrentAdvice

@@ -120,3 +120,17 @@ def _as_actions(
     if cause.kind == "node_lost":
         reasons += _SLURM_DOWN_REASONS
     yield replace(drain, kind="return_node", reason=_RETURN, command=node and commands.resume(node, reasons, workload))
+
+
+# A short label for each kind of action that follows a drain.
+BRIEFLY = {
+    "save_bug_report": "nvidia-bug-report.sh",
+    "save_logs": "save its logs",
+    "reset_gpu": "reset the GPU",
+    "reboot_node": "reboot",
+    "inspect_hardware": "inspect the hardware",
+    "repair_software": "repair the software",
+    "run_diagnostics": "dcgmi diag",
+    "test_links": "link test",
+    "return_node": "return it",
+}
