@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.diagnosis import Action
 from gpu_attribution.rules.advice.commands import safe_command
-from gpu_attribution.rules.advice.repairs import BRIEFLY
+from gpu_attribution.rules.advice.repairs import REPAIR_LABELS
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.features.advice.current import CurrentAdvice
@@ -24,7 +24,7 @@ class Steps:
         self.ways_back: defaultdict[str | None, list[Action]] = defaultdict(list)
         for action in diagnosis.actions:
             advice = self.now.get(action.node or "")
-            if action.kind in BRIEFLY:
+            if action.kind in REPAIR_LABELS:
                 if not (advice and advice.is_past):
                     self.ways_back[action.node].append(action)
             elif action.kind not in ("drain_node", "escalate"):

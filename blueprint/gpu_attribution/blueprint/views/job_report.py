@@ -15,7 +15,7 @@ from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.engine.model.diagnosis import ESCALATE, Action, Alternative
 from gpu_attribution.engine.text.wording import duration, printable
 from gpu_attribution.rules.advice.commands import safe_command
-from gpu_attribution.rules.advice.repairs import BRIEFLY
+from gpu_attribution.rules.advice.repairs import REPAIR_LABELS
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.features.advice.current import CurrentAdvice
@@ -50,7 +50,7 @@ class NextSteps:
             advice = self.current.get(action.node or "")
             if action.is_drain_or_escalation:
                 self._add_drain_or_escalation(action, workload, advice)
-            elif action.kind not in BRIEFLY:
+            elif action.kind not in REPAIR_LABELS:
                 self.others.append(action)
             elif not (advice and advice.is_past):
                 self.repairs[action.node].append(action)

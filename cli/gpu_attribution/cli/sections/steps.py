@@ -10,7 +10,7 @@ from gpu_attribution.engine.model.diagnosis import Action
 from gpu_attribution.engine.text.hostlist import fold
 from gpu_attribution.engine.text.wording import listed, printable
 from gpu_attribution.rules.advice.commands import safe_command
-from gpu_attribution.rules.advice.repairs import BRIEFLY
+from gpu_attribution.rules.advice.repairs import REPAIR_LABELS
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.features.advice.current import CurrentAdvice
@@ -31,7 +31,7 @@ def rows(
             yield from _drain(action, workload, advice, wrap)
     for reason, nodes in escalated.items():
         yield from wrap(f"Escalate, and do not drain {fold(nodes)}. {reason}")
-    for action in (each for each in actions if each.kind not in ("drain_node", "escalate", *BRIEFLY)):
+    for action in (each for each in actions if each.kind not in ("drain_node", "escalate", *REPAIR_LABELS)):
         yield from wrap(action.reason)
         if action.command:
             yield [("  " + printable(action.command), "bold")]
@@ -52,8 +52,8 @@ def _plans(actions: Sequence[Action], now: Mapping[str, "CurrentAdvice"]) -> dic
     steps: defaultdict[str, list[str]] = defaultdict(list)
     for action in actions:
         advice = now.get(action.node or "")
-        if action.kind in BRIEFLY and action.kind != "return_node" and not (advice and advice.is_past):
-            steps[action.node or "that node"].append(BRIEFLY[action.kind])
+        if action.kind in REPAIR_LABELS and action.kind != "return_node" and not (advice and advice.is_past):
+            steps[action.node or "that node"].append(REPAIR_LABELS[action.kind])
     plans: defaultdict[str, list[str]] = defaultdict(list)
     for node, own in steps.items():
         plans[", ".join(own)].append(node)

@@ -123,7 +123,7 @@ def _as_actions(
 
 
 # A short label for each kind of action that follows a drain.
-BRIEFLY = {
+REPAIR_LABELS = {
     "save_bug_report": "nvidia-bug-report.sh",
     "save_logs": "save its logs",
     "reset_gpu": "reset the GPU",
