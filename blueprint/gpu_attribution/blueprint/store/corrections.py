@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import Connection, Select, exists, insert, select
 
@@ -11,6 +11,7 @@ from gpu_attribution.blueprint.core.corrections import (
     CorrectionKind,
     Entry,
     OperatorVerdict,
+    Signed,
     Verdict,
 )
 from gpu_attribution.blueprint.core.errors import UnknownJob
@@ -27,14 +28,6 @@ _later = corrections.alias()
 _IS_WITHDRAWN = exists().where(_later.c.attempt_id == corrections.c.attempt_id, _later.c.withdraws == corrections.c.id)
 
 
-class Authorship(NamedTuple):
-    """Who made an entry, and why."""
-
-    author: str | None
-    reason: str | None
-    ticket: str | None
-
-
 class Corrections:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -42,7 +35,7 @@ class Corrections:
     def add(
         self,
         diagnosis_id: int,
-        authorship: Authorship,
+        signed: Signed,
         decide: Callable[[Record], tuple[CorrectionKind, OperatorVerdict]],
     ) -> Correction:
         """Adds the entry that `decide` returns. It is called with the attempt locked, so no other can come between."""
@@ -52,9 +45,9 @@ class Corrections:
             if not (attempt and record):
                 raise UnknownJob(f"no diagnosis has the id {diagnosis_id}")
             kind, ruling = decide(record)
-            return self._append(connection, attempt, record, authorship, kind, ruling=ruling)
+            return self._append(connection, attempt, record, signed, kind, ruling=ruling)
 
-    def withdraw(self, correction_id: int, authorship: Authorship) -> Correction:
+    def withdraw(self, correction_id: int, signed: Signed) -> Correction:
         """Takes an entry back. The entry before it is in force again, or else the engine's verdict."""
         is_it = corrections.c.id == correction_id
         with self._database.writing() as connection:
@@ -66,7 +59,7 @@ class Corrections:
             if withdraws or withdrawn:
                 problem = "is a withdrawal; state the verdict again instead" if withdraws else "is withdrawn already"
                 raise WrongCall(f"entry {correction_id} {problem}")
-            return self._append(connection, attempt, record, authorship, "withdrawn", withdraws=correction_id)
+            return self._append(connection, attempt, record, signed, "withdrawn", withdraws=correction_id)
 
     def of_attempt(self, attempt_id: int) -> list[Entry]:
         return self.entries(_MAX_ENTRIES_PER_ATTEMPT, attempt_id=attempt_id)
@@ -107,7 +100,7 @@ class Corrections:
         connection: Connection,
         attempt: Mapping[Any, Any],
         record: Record,
-        authorship: Authorship,
+        signed: Signed,
         kind: CorrectionKind,
         *,
         ruling: OperatorVerdict | None = None,
@@ -117,7 +110,7 @@ class Corrections:
         fields = {
             "kind": kind,
             "created_at": int(time.time()),
-            **authorship._asdict(),
+            **signed.model_dump(include={*Signed.model_fields}),
             "cluster": workload.cluster,
             "job_id": workload.id,
             "attempt": workload.attempt,

@@ -16,6 +16,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 from sqlalchemy.schema import CreateIndex, CreateTable
 
 from gpu_attribution.blueprint.core.errors import ConfigError, StoreError
+from gpu_attribution.blueprint.store import fleet_tables  # noqa: F401 (adds its tables to `metadata`)
 from gpu_attribution.blueprint.store.tables import metadata
 from gpu_attribution.engine.text.wording import shorten
 

@@ -1,4 +1,7 @@
-"""The schema of history. A change here needs a migration. Times are whole seconds since the epoch."""
+"""The tables of node history and of reliability figures. A change here needs a migration.
+
+Times are whole seconds since the epoch.
+"""
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Float, ForeignKey, Index, Integer, Table, Text
 

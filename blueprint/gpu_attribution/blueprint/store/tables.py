@@ -1,4 +1,4 @@
-"""The schema. A change here needs a migration. Times are whole seconds since the epoch."""
+"""The schema, apart from `fleet_tables`. A change here needs a migration. Times are whole seconds since the epoch."""
 
 from typing import Any
 

@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.core.corrections import (
 )
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.core.records import Filters, Record
-from gpu_attribution.blueprint.store.corrections import Authorship, Corrections
+from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.search import DiagnosisSearch
@@ -209,19 +209,15 @@ def record_statement(
         return "confirmed", confirmation_of(record.engine_diagnosis, ruleset)
 
     _require(statement, "author", *(() if statement.confirms else ("reason",)))
-    return Corrections(database).add(diagnosis_id, _authorship(statement), decide)
+    return Corrections(database).add(diagnosis_id, statement, decide)
 
 
 def withdraw(database: Database, correction_id: int, signed: Signed) -> Correction:
     _require(signed, "author")
-    return Corrections(database).withdraw(correction_id, _authorship(signed))
+    return Corrections(database).withdraw(correction_id, signed)
 
 
 def _require(signed: Signed, *names: str) -> None:
     for name in names:
         if not getattr(signed, name):
             raise WrongCall(f"{name}: is missing")
-
-
-def _authorship(signed: Signed) -> Authorship:
-    return Authorship(signed.author, signed.reason, signed.ticket)
