@@ -8,11 +8,11 @@ from datetime import UTC, datetime
 
 import httpx
 import pytest
-from helpers.command import attribution
 
 from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.errors import ConfigError
+from helpers.command import attribution
 from helpers.fakes.loki import FakeLoki, push
 from helpers.fakes.slurm import FakeSlurm
 from helpers.servers.processes import free_port

@@ -6,11 +6,11 @@ import threading
 from datetime import datetime, timedelta
 
 import pytest
-from helpers.command import PROGRAM
 
 from gpu_attribution.blueprint.diagnosis import pipeline
 from gpu_attribution.blueprint.runtime.stall_watch import StallWatch
 from gpu_attribution.blueprint.store.alerts import Deliveries
+from helpers.command import PROGRAM
 from helpers.fakes.webhook import Receiver, alerting
 from helpers.servers.processes import wait_for
 from helpers.servers.slurm import cluster

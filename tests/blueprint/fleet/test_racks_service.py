@@ -6,12 +6,12 @@ import time
 
 import pytest
 import yaml
-from helpers.command import attribution
 
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.fleet.topology.cache import CachedCall
 from gpu_attribution.blueprint.fleet.topology.slurm import SlurmRacks
+from helpers.command import attribution
 from helpers.support import diagnose_paths, findings
 
 BLOCKS = "BlockName=a BlockIndex=0 Nodes=gpu-[1-4] BlockSize=4\nBlockName=b BlockIndex=1 Nodes=gpu-[5-8] BlockSize=4\n"

@@ -56,7 +56,7 @@ def record_gpu_models(database: Database) -> None:
     with database.writing() as connection:
         for cluster, model in ((LARGE, "gb200"), (SMALL, "gb300")):
             nodes = [node for rack in cluster.racks for node in rack]
-            ReliabilityLedger(database).learn_model(connection, cluster.name, nodes, model)
+            ReliabilityLedger(database).record_gpu_model(connection, cluster.name, nodes, model)
 
 
 def record_outages(database: Database, jobs: Sequence[DemoJob], now: datetime) -> None:

@@ -42,7 +42,7 @@ class FictionalRacks:
 
 
 def use_demo_racks(config: Config) -> None:
-    get_topology_cache(config).fix(
+    get_topology_cache(config).override(
         [ClusterRacks("slurm", each.name, FictionalRacks(each), None) for each in (LARGE, SMALL)]
     )
 

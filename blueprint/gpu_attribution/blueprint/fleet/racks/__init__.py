@@ -1,1 +1,1 @@
-"""NVLink domains, and how to fill them."""
+"""Shows the state of NVLink racks, and plans slice sizes and placements on them."""

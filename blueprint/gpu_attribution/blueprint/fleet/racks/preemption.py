@@ -1,4 +1,4 @@
-"""The cheapest set of jobs whose preemption makes room for some slices, as a mixed-integer program."""
+"""Finds the cheapest set of jobs whose preemption makes room for some slices, by mixed-integer programming."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -7,86 +7,91 @@ from itertools import count, pairwise
 
 
 @dataclass(frozen=True)
-class Room:
-    """One domain: its free nodes, and how many more nodes each set of jobs holds between them."""
+class DomainCapacity:
+    """The free nodes of one domain, and how many further nodes each set of jobs holds together."""
 
     free: int
     held: Counter[frozenset[str]]
 
-    def without(self, jobs: Collection[str]) -> int:
+    def free_without(self, jobs: Collection[str]) -> int:
         return self.free + sum(nodes for holders, nodes in self.held.items() if all(job in jobs for job in holders))
 
 
 @dataclass(frozen=True)
-class Choice:
+class Preemption:
     jobs: frozenset[str]
-    # False if time ran out first. No plan costs less than `least_cost`.
+    # False if the solver ran out of time. No plan costs less than `lower_bound`.
     optimal: bool
-    least_cost: float
+    lower_bound: float
 
 
-def cheapest(
-    rooms: Sequence[Room], costs: Mapping[str, float], slices: int, size: int, seconds: float
-) -> Choice | None:
-    """None if preempting every job would not do."""
+def cheapest_preemption(
+    domains: Sequence[DomainCapacity], costs: Mapping[str, float], slices: int, size: int, seconds: float
+) -> Preemption | None:
+    """Returns None if even preempting every job in `costs` would not make room."""
 
-    def fits(jobs: Collection[str]) -> bool:
-        return sum(room.without(jobs) // size for room in rooms) >= slices
+    def makes_room(jobs: Collection[str]) -> bool:
+        return sum(domain.free_without(jobs) // size for domain in domains) >= slices
 
-    def trimmed(jobs: Collection[str]) -> frozenset[str]:
-        kept = set(jobs)
-        for job in sorted(jobs, key=lambda job: (-costs[job], job)):
-            kept.remove(job)
-            if not fits(kept):
-                kept.add(job)
-        return frozenset(kept)
-
-    if not fits(costs):
+    if not makes_room(costs):
         return None
-    missing = slices - sum(room.free // size for room in rooms)
-    useful = [room for room in rooms if room.without(costs) // size > room.free // size]
-    jobs = sorted({job for room in useful for holders in room.held for job in holders})
-    found, optimal, bound = _solve(useful, {job: costs[job] for job in jobs}, missing, size, seconds)
-    if not fits(found):  # time ran out before the solver had any plan
-        found, optimal = set(jobs), False
-    return Choice(trimmed(found), optimal, bound)
+    missing = slices - sum(domain.free // size for domain in domains)
+    useful = [domain for domain in domains if domain.free_without(costs) // size > domain.free // size]
+    jobs = sorted({job for domain in useful for holders in domain.held for job in holders})
+    chosen, optimal, lower_bound = _solve(useful, {job: costs[job] for job in jobs}, missing, size, seconds)
+    if not makes_room(chosen):  # time ran out before the solver had any plan
+        chosen, optimal = set(jobs), False
+    # Spare any job that the plan can do without, the costliest first.
+    for job in sorted(chosen, key=lambda job: (-costs[job], job)):
+        chosen.remove(job)
+        if not makes_room(chosen):
+            chosen.add(job)
+    return Preemption(frozenset(chosen), optimal, lower_bound)
 
 
 def _solve(
-    rooms: Sequence[Room], costs: Mapping[str, float], missing: int, size: int, seconds: float
+    domains: Sequence[DomainCapacity], costs: Mapping[str, float], missing: int, size: int, seconds: float
 ) -> tuple[set[str], bool, float]:
-    """Its variables, all 0 or 1: a job is preempted; all of a node's jobs are; a domain gains one more slice."""
+    """Returns the jobs to preempt, whether that is optimal, and a lower bound on the cost.
+
+    The binary variables are of three kinds: a job is preempted; all the jobs on a shared node are preempted (`freed`);
+    a domain gains one more slice (`gains`).
+    """
     from scipy.optimize import Bounds, LinearConstraint, milp
     from scipy.sparse import coo_array
 
-    fresh = count()
-    preempted = {job: next(fresh) for job in costs}
-    # Each is a sum that may not be negative.
-    rows: list[dict[int, int]] = []
-    gains: list[int] = []
-    for room in rooms:
-        steps = min(missing, room.without(costs) // size - room.free // size)
-        lacking = [size - room.free % size, *[size] * (steps - 1)]
-        own = [next(fresh) for _ in lacking]
-        supply = {gain: -nodes for gain, nodes in zip(own, lacking, strict=True)}
-        for holders, nodes in sorted(room.held.items(), key=lambda item: sorted(item[0])):
-            freed = preempted[min(holders)] if len(holders) == 1 else next(fresh)
-            rows += [{preempted[job]: 1, freed: -1} for job in sorted(holders) if len(holders) > 1]
-            # Nodes beyond what the domain can use count for nothing, which tightens the relaxation.
-            supply[freed] = min(nodes, sum(lacking))
-            if room.without(costs) - nodes < room.free + lacking[0]:
-                rows.append({freed: 1, own[0]: -1})
-        rows += [supply, *({earlier: 1, later: -1} for earlier, later in pairwise(own))]
-        gains += own
-    rows.append(dict.fromkeys(gains, 1))
-    width = next(fresh)
-    places, columns, values = zip(
-        *((place, column, value) for place, row in enumerate(rows) for column, value in row.items()), strict=True
-    )
-    matrix = coo_array((values, (places, columns)), shape=(len(rows), width))
+    new_variable = count()
+    preempted = {job: next(new_variable) for job in costs}
+    # Each constraint maps variables to coefficients, and their sum may not be negative.
+    constraints: list[dict[int, int]] = []
+    all_gains: list[int] = []
+    for domain in domains:
+        max_gains = min(missing, domain.free_without(costs) // size - domain.free // size)
+        nodes_needed = [size - domain.free % size, *[size] * (max_gains - 1)]
+        gains = [next(new_variable) for _ in nodes_needed]
+        supply = {gain: -nodes for gain, nodes in zip(gains, nodes_needed, strict=True)}
+        for holders, nodes in sorted(domain.held.items(), key=lambda item: sorted(item[0])):
+            if len(holders) == 1:
+                freed = preempted[min(holders)]
+            else:
+                freed = next(new_variable)
+                constraints += [{preempted[job]: 1, freed: -1} for job in sorted(holders)]
+            # Capping the supply at what the domain can use tightens the linear relaxation.
+            supply[freed] = min(nodes, sum(nodes_needed))
+            if domain.free_without(costs) - nodes < domain.free + nodes_needed[0]:  # no slice without these nodes
+                constraints.append({freed: 1, gains[0]: -1})
+        constraints.append(supply)
+        constraints += [{earlier: 1, later: -1} for earlier, later in pairwise(gains)]
+        all_gains += gains
+    # The last constraint alone has another bound: the gains must add up to the missing slices.
+    minimums = [*[0] * len(constraints), missing]
+    constraints.append(dict.fromkeys(all_gains, 1))
+    variables = next(new_variable)
+    cells = [(row, column, value) for row, terms in enumerate(constraints) for column, value in terms.items()]
+    rows, columns, values = zip(*cells, strict=True)
     result = milp(
-        [*costs.values(), *[0] * (width - len(costs))],
-        constraints=LinearConstraint(matrix, [*[0] * (len(rows) - 1), missing]),
+        [*costs.values(), *[0] * (variables - len(costs))],
+        constraints=LinearConstraint(coo_array((values, (rows, columns)), shape=(len(minimums), variables)), minimums),
         integrality=1,
         bounds=Bounds(0, 1),
         options={"time_limit": seconds, "mip_rel_gap": 0},

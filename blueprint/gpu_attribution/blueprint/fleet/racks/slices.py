@@ -1,4 +1,4 @@
-"""How many nodes slices of each size can use, when every node is unavailable now and then."""
+"""Estimates how many nodes jobs can use at each slice size, given that some nodes are always out of service."""
 
 import math
 from collections import Counter
@@ -11,7 +11,7 @@ from gpu_attribution.rules.parsers.topology.model import Topology
 
 MAX_RACK_NODES = 576
 MAX_RACKS = 1_000_000
-# Near the 2.32% of the InfiniteHBD trace.
+# This is close to the 2.32% of the InfiniteHBD trace.
 ASSUMED_UNAVAILABLE = 0.02
 
 Basis = Literal["given", "measured", "assumed"]
@@ -21,25 +21,25 @@ Basis = Literal["given", "measured", "assumed"]
 class Slice:
     size: int
     usable_nodes: float
-    # Of all nodes.
+    # The usable nodes as a share of all nodes.
     share: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class SlicePlan:
     racks: int
-    # Of the largest, where they differ.
+    # The size of the largest rack, if racks differ.
     nodes_per_rack: int
     nodes: int
     unavailable: float
     unavailable_basis: Basis
-    # Of the even sizes above half a rack, the one that leaves most usable. Few models split in an odd number.
+    # The best size above half a rack. Only even sizes are considered, since few models split into an odd number.
     best_large_size: int
     slices: tuple[Slice, ...]
 
 
 def rack_sizes(topology: Topology | None, racks: int | None, nodes_per_rack: int | None) -> Counter[int]:
-    """How many racks there are of each size. What is not given is the fleet's own."""
+    """Counts the racks of each size. An argument that is None is taken from the topology."""
     own = Counter(map(len, topology.domains.values())) if topology else Counter[int]()
     if not own and not (racks and nodes_per_rack):
         raise WrongCall("no NVLink domains are known; give the number of racks and the nodes per rack")
@@ -49,10 +49,11 @@ def rack_sizes(topology: Topology | None, racks: int | None, nodes_per_rack: int
 
 
 def plan_slices(sizes: Mapping[int, int], unavailable: float, basis: Basis = "given") -> SlicePlan:
-    """Nodes fail independently, and the queue is full."""
+    """Assumes that nodes fail independently, and that the queue is always full."""
     if not 0 <= unavailable <= 1:
         raise WrongCall("unavailable: should be a share from 0 to 1, such as 0.02")
-    if (largest := max(sizes)) > MAX_RACK_NODES:
+    largest = max(sizes)
+    if largest > MAX_RACK_NODES:
         raise WrongCall(f"a domain of {largest:,} nodes is larger than the limit of {MAX_RACK_NODES}")
     # How many racks are expected to have each number of nodes in service.
     expected = [0.0] * (largest + 1)

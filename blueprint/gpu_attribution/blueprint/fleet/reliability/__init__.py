@@ -1,1 +1,1 @@
-"""How reliable the fleet is."""
+"""Computes the fleet's interruption rates, goodput and node availability."""

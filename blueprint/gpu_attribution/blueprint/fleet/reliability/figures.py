@@ -1,4 +1,4 @@
-"""Turns the sums of some jobs into reliability figures, under stated assumptions."""
+"""Turns the daily sums of some jobs into interruption rates, goodput and the best checkpoint interval."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,22 +21,22 @@ Change = Literal["better", "worse", "within_chance"]
 
 @dataclass(frozen=True, kw_only=True)
 class Assumptions:
-    """Of the jobs whose logs do not show these."""
+    """The values assumed for jobs whose logs do not show their own."""
 
     checkpoint_interval_seconds: float
     checkpoint_stall_seconds: float
     restart_seconds: float
 
     @classmethod
-    def of(cls, settings: FleetSettings) -> "Assumptions":
+    def from_settings(cls, settings: FleetSettings) -> "Assumptions":
         return cls(
             checkpoint_interval_seconds=settings.checkpoint_interval.total_seconds(),
             checkpoint_stall_seconds=settings.checkpoint_stall.total_seconds(),
             restart_seconds=settings.restart_time.total_seconds(),
         )
 
-    def loss(self, sums: Measures) -> float:
-        """In GPU-seconds: a restart and half an interval for each attempt, or all of a shorter one."""
+    def assumed_loss(self, sums: Measures) -> float:
+        """The GPU-seconds lost: a restart and half an interval for each attempt, or all of a shorter attempt."""
         seconds = self.restart_seconds + self.checkpoint_interval_seconds / 2
         points = [(0, 0), *((each, sums[f"last_{each}"]) for each in LAST_SECONDS)]
         (left, low), (right, high) = next(pair for pair in pairwise(points) if seconds <= pair[1][0])
@@ -45,9 +45,9 @@ class Assumptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Unproductive:
-    """GPU-hours."""
+    """The GPU-hours that did no useful work."""
 
-    # When attempts were cut short: their start-up, and the work since their last checkpoint.
+    # The start-up of attempts that were cut short, and their work since the last checkpoint.
     lost: float
     startup: float
     checkpoints: float
@@ -61,7 +61,7 @@ class Figures:
     jobs: int
     gpu_hours: float
     interruptions: int
-    # Those of them that hardware or system software caused, and those of unknown cause.
+    # The interruptions that hardware or system software caused, and those of unknown cause.
     infrastructure_interruptions: int
     unknown_interruptions: int
     unknown_share: float | None
@@ -77,15 +77,15 @@ class Figures:
     unproductive: Unproductive
 
 
-def figures_of(sums: Measures, assumptions: Assumptions) -> Figures:
+def compute_figures(sums: Measures, assumptions: Assumptions) -> Figures:
     count, whole = sums["interruptions"], sums["gpu_seconds"]
-    assumed_loss = assumptions.loss(sums)
+    assumed_loss = assumptions.assumed_loss(sums)
     working = max(0, whole - sums["lost"] - assumed_loss - sums["startup"] - sums["recovering"])
     stall, interval = assumptions.checkpoint_stall_seconds, assumptions.checkpoint_interval_seconds
     assumed_saving = working * (1 - sums["timed"] / whole) * stall / (interval + stall) if whole else 0
     return Figures(
         jobs=sums["jobs"],
-        gpu_hours=hours(whole),
+        gpu_hours=to_hours(whole),
         interruptions=count,
         infrastructure_interruptions=sums["infrastructure"],
         unknown_interruptions=sums["unknown"],
@@ -99,47 +99,48 @@ def figures_of(sums: Measures, assumptions: Assumptions) -> Figures:
         goodput=share(max(0, working - sums["saving"] - assumed_saving), whole),
         measured_share=share(sums["measured"], whole),
         unproductive=Unproductive(
-            lost=hours(sums["lost"] + assumed_loss),
-            startup=hours(sums["startup"]),
-            checkpoints=hours(sums["saving"] + assumed_saving),
-            recoveries=hours(sums["recovering"]),
-            assumed=hours(assumed_loss + assumed_saving),
+            lost=to_hours(sums["lost"] + assumed_loss),
+            startup=to_hours(sums["startup"]),
+            checkpoints=to_hours(sums["saving"] + assumed_saving),
+            recoveries=to_hours(sums["recovering"]),
+            assumed=to_hours(assumed_loss + assumed_saving),
         ),
     )
 
 
-def change_from(before: Measures, now: Measures) -> Change | None:
-    """In the rate of interruptions; None unless jobs ran in both periods."""
+def compare_rates(before: Measures, now: Measures) -> Change | None:
+    """Says how the rate of interruptions changed. Returns None unless jobs ran in both periods."""
     unit = "gpu_seconds" if now["gpu_seconds"] else "job_seconds"
     if not (before[unit] > 0 and now[unit] > 0):
         return None
-    if not rates.differs(now["interruptions"], now[unit], before["interruptions"], before[unit]):
+    if not rates.rates_differ(now["interruptions"], now[unit], before["interruptions"], before[unit]):
         return "within_chance"
     return "worse" if now["interruptions"] / now[unit] > before["interruptions"] / before[unit] else "better"
 
 
-def hours(seconds: float) -> float:
+def to_hours(seconds: float) -> float:
     return round(seconds / HOUR, 2) if seconds >= HOUR else rounded(seconds / HOUR)
 
 
-USUAL_SIZES = (8, 64, 512, 4096, 16384)
+_DEFAULT_JOB_GPUS = (8, 64, 512, 4096, 16384)
 
 
 @dataclass(frozen=True, kw_only=True)
 class BestInterval:
     gpus: int
-    # From infrastructure interruptions alone: a program's mistakes do not grow with its size.
+    # This counts only infrastructure interruptions, since a program's own mistakes do not grow with its size.
     mttf_hours: Estimate
     interval_minutes: Estimate
     stall_seconds: float
     stall_measured: bool
-    # At that interval, queueing aside.
+    # The goodput at that interval, without time in the queue.
     goodput: float | None
 
 
 def best_intervals(
     sums: Measures, sizes: Sequence[int], assumptions: Assumptions, *, stall_is_given: bool = False
 ) -> list[BestInterval]:
+    """The checkpoint interval that loses least, for each job size, after Young and Kokolis (arXiv 2410.21680)."""
     measured = not stall_is_given and sums["saves"] > 0 and sums["saving"] > 0
     stall = sums["saving"] / sums["saves"] if measured else assumptions.checkpoint_stall_seconds
 
@@ -162,6 +163,6 @@ def best_intervals(
             stall_measured=measured,
             goodput=mttf.value and goodput(mttf.value),
         )
-        for gpus in sizes
+        for gpus in sizes or _DEFAULT_JOB_GPUS
         if (mttf := rates.time_between(sums["infrastructure"], sums["gpu_seconds"] / HOUR / gpus))
     ]

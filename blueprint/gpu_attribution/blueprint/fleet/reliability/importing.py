@@ -1,4 +1,4 @@
-"""Takes a file of outages into the store, or only sums it up."""
+"""Brings node outages into the store, from a file or from Slurm's accounting."""
 
 import logging
 import sys
@@ -16,13 +16,15 @@ from gpu_attribution.blueprint.fleet.reliability.report import known_clusters
 from gpu_attribution.blueprint.schedulers.slurm.node_history import node_history
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore, NodeStateEvent, WatchedPeriod
+from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import listed
 
-# Where nothing is stored, any day will do for a trace's day 0.
-_ANY_DAY = 946684800
+log = logging.getLogger(__name__)
+
+# A dry run stores nothing, so any date will do for day 0 of a trace. This one is 2000-01-01.
+_ARBITRARY_DAY_ZERO = 946684800
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +33,7 @@ class ImportResult:
     outages: int
     # None if nothing was stored.
     new: int | None
-    # Those that began outside the period, and count as no fault in it.
+    # The outages that began outside the period. They do not count as faults in it.
     outside_period: int
     # False if the file counts days from a date that was not given.
     dated: bool
@@ -39,63 +41,59 @@ class ImportResult:
 
 
 def import_file(
-    path: Path, stated: ImportOptions, settings: FleetSettings, database: Database | None, *, replacing: bool = False
+    path: Path, options: ImportOptions, settings: FleetSettings, database: Database | None, *, replacing: bool = False
 ) -> ImportResult:
-    """All of the file is stored, or nothing. Without a database, it is only summed up."""
-    if stated.cluster and not stated.cluster.isprintable():
+    """Stores all of the file or none of it. Without a database, the file is only summarised."""
+    if options.cluster and not options.cluster.isprintable():
         raise WrongCall("--cluster: should be a name")
     store = database and NodeEventStore(database)
     known = store.watches() if store else []
     sizes = {watch.cluster: watch.nodes for watch in known if not (watch.guessed or (replacing and watch.imported))}
-    day_zero = stated.day_zero or (None if store or stated.since or stated.until else _ANY_DAY)
+    fallback_day_zero = None if store or options.since or options.until else _ARBITRARY_DAY_ZERO
     try:
         data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
-        events, opens = read_events(data, replace(stated, day_zero=day_zero))
-        if database and stated.cluster is None and not (events and all(event.cluster for event in events)):
-            stated = replace(stated, cluster=_only_cluster(database))
-            events = [event._replace(cluster=event.cluster or stated.cluster or "") for event in events]
-        watches = watched_periods(events, opens, stated, sizes | settings.nodes)
-        if store and watches[0].until > time.time() + DAY:
+        events, day_zero = read_events(data, replace(options, day_zero=options.day_zero or fallback_day_zero))
+        if database and options.cluster is None and not (events and all(event.cluster for event in events)):
+            cluster = _only_cluster(database)
+            options = replace(options, cluster=cluster)
+            events = [event._replace(cluster=event.cluster or cluster) for event in events]
+        watches = watched_periods(events, day_zero, options, sizes | settings.nodes)
+        since, until = watches[0].since, watches[0].until
+        if store and until > time.time() + DAY:
             raise InputError("its period ends in the future; check its dates, or end it with --until")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except InputError as error:
         raise type(error)(f"{path}: {error}") from error
-    period = Period(watches[0].since, watches[0].until)
+    # The configured sizes are already in `watches`, where --nodes outranks them.
+    history = OutageHistory(events, watches, settings.model_copy(update={"nodes": {}}))
     return ImportResult(
         clusters=[watch.cluster for watch in watches],
         outages=len(events),
         new=store.add(events, watches, replace=replacing) if store else None,
-        outside_period=sum(not period.since <= event.started <= period.until for event in events),
-        dated=opens != _ANY_DAY or stated.day_zero is not None,
-        availability=_summed(events, watches, settings),
+        outside_period=sum(not since <= event.started <= until for event in events),
+        dated=day_zero != _ARBITRARY_DAY_ZERO or options.day_zero is not None,
+        availability=history.availability(Period(since, until + 1)),
     )
-
-
-def _summed(events: list[NodeStateEvent], watches: list[WatchedPeriod], settings: FleetSettings) -> Availability | None:
-    record = OutageHistory(events, watches, settings.model_copy(update={"nodes": {}}))
-    return record.during(Period(watches[0].since, watches[0].until + 1))
 
 
 def _only_cluster(database: Database) -> str:
     clusters = known_clusters(database)
-    names = listed([each or "(none)" for each in clusters], 8)
     if len(clusters) > 1:
+        names = listed([each or "(none)" for each in clusters], 8)
         raise WrongCall(f"say with --cluster whose nodes these are; the store has {names}")
     return clusters[0] if clusters else ""
 
 
-log = logging.getLogger(__name__)
-
-
 def import_slurm_node_events(database: Database, slurm: Slurm, looked_from: int, swept_from: int) -> None:
-    """From where the last intake ended, or as far back as jobs were swept. A failure costs no job its diagnosis."""
+    """Reads on from where the last import ended, or as far back as jobs were swept. A failure is only logged."""
     store = NodeEventStore(database)
-    reached = {watch.cluster: watch.until for watch in store.watches() if not watch.imported}
-    ends = [reached.get(cluster, swept_from) for cluster in slurm.clusters] or [
-        max(reached.values(), default=swept_from)
-    ]
+    read_until = {watch.cluster: watch.until for watch in store.watches() if not watch.imported}
+    if slurm.clusters:
+        resume_at = min(read_until.get(cluster, swept_from) for cluster in slurm.clusters)
+    else:
+        resume_at = max(read_until.values(), default=swept_from)
     try:
-        store.add(*node_history(slurm.commands, slurm.clusters, min(looked_from, *ends), int(time.time())))
+        store.add(*node_history(slurm.commands, slurm.clusters, min(looked_from, resume_at), int(time.time())))
     except BackendError as error:
         log.warning("node events were not read, and the next sweep will make up for it: %s", error)

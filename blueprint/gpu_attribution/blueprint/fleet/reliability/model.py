@@ -1,4 +1,4 @@
-"""What the reliability report holds. docs/reference/reliability.md defines its figures."""
+"""The fields of the reliability report. docs/reference/reliability.md defines its figures."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -12,11 +12,12 @@ from gpu_attribution.blueprint.fleet.reliability.figures import (
     Figures,
 )
 from gpu_attribution.blueprint.fleet.reliability.rates import Estimate
-from gpu_attribution.blueprint.fleet.reliability.sweep_gaps import Completeness
 
 
 @dataclass(frozen=True)
 class Published:
+    """An interruption rate that another fleet has published."""
+
     name: str
     per_day_per_8000_gpus: float
     counts: Literal["all", "infrastructure", "node_faults"]
@@ -35,9 +36,29 @@ PUBLISHED = (
 )
 
 
+@dataclass(frozen=True)
+class SweepGap:
+    """A part of the period that no sweep has covered. Its jobs are missing from every figure."""
+
+    # The scheduler and its clusters; None if nothing was ever swept.
+    sweep: str | None
+    since: datetime
+    until: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completeness:
+    gaps: list[SweepGap]
+    # Whether the period before has gaps of its own.
+    gaps_before: bool
+    # Jobs that ended in the period and could not be diagnosed, and those whose diagnosis may still change.
+    not_diagnosed: int
+    provisional: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Group:
-    # None for the jobs of which it is not known. A size is in GPUs.
+    # None for the jobs whose group is not known. A job size is named in GPUs.
     name: str | None
     figures: Figures
     previous: Figures | None
@@ -51,7 +72,7 @@ class Loss:
     gpu_hours_lost: float
     gpu_hours_assumed: float
     previous_gpu_hours_lost: float
-    # All that the interrupted attempts held, saved or not.
+    # All the GPU-hours of the interrupted attempts, whether their work was saved or not.
     gpu_hours_held: float
 
 
@@ -71,7 +92,7 @@ class Nodes:
     total: Availability | None
     previous: Availability | None
     by_cluster: dict[str, Availability]
-    # From when to when the store has any node events.
+    # The whole period for which the store has node events.
     known_since: datetime | None
     known_until: datetime | None
 
@@ -97,7 +118,7 @@ class Report:
     published: tuple[Published, ...] = PUBLISHED
 
     def ours(self, other: Published) -> Estimate | None:
-        """The figure that counts what theirs does."""
+        """This fleet's rate of the same kind of event as a published rate counts."""
         if other.counts == "node_faults":
             return self.nodes.total.faults_per_1000_node_days if self.nodes.total else None
         total = self.total

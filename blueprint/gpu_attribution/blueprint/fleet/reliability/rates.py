@@ -8,7 +8,7 @@ CONFIDENCE = 0.95
 
 @dataclass(frozen=True)
 class Estimate:
-    """With its 95% interval. None stands for no limit: without an event, a time between events has only a `low`."""
+    """A value with its 95% interval. None means unbounded: with no event, a time between events has only a `low`."""
 
     value: float | None
     low: float
@@ -16,24 +16,24 @@ class Estimate:
 
 
 def rate(count: int, exposure: float) -> Estimate | None:
-    """Events for each unit of exposure."""
+    """Estimates the events per unit of exposure."""
     if exposure <= 0:
         return None
-    low, high = _bounds(count)
+    low, high = _poisson_bounds(count)
     return Estimate(rounded(count / exposure), rounded(low / exposure), rounded(high / exposure))
 
 
 def time_between(count: int, exposure: float) -> Estimate | None:
     if exposure <= 0:
         return None
-    low, high = _bounds(count)
+    low, high = _poisson_bounds(count)
     if not count:
         return Estimate(None, rounded(exposure / high), None)
     return Estimate(rounded(exposure / count), rounded(exposure / high), rounded(exposure / low))
 
 
-def differs(count: int, exposure: float, other_count: int, other_exposure: float) -> bool:
-    """Whether chance does not explain two rates. If they are equal, the split of their events is binomial."""
+def rates_differ(count: int, exposure: float, other_count: int, other_exposure: float) -> bool:
+    """Whether two rates differ by more than chance. For equal rates, the split of their events is binomial."""
     from scipy.special import bdtr
 
     total, share = count + other_count, exposure / (exposure + other_exposure)
@@ -49,7 +49,7 @@ def share(part: float, whole: float) -> float | None:
 
 
 @lru_cache(maxsize=4096)
-def _bounds(count: int) -> tuple[float, float]:
+def _poisson_bounds(count: int) -> tuple[float, float]:
     from scipy.special import gammaincinv
 
     tail = (1 - CONFIDENCE) / 2

@@ -1,48 +1,51 @@
-"""Makes the reliability report from the store."""
+"""Builds the reliability report from the store."""
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Literal
 
 from gpu_attribution.blueprint.core.config import Config
-from gpu_attribution.blueprint.core.durations import DAY
+from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.periods import Period, as_datetime
 from gpu_attribution.blueprint.fleet.reliability.availability import OutageHistory
 from gpu_attribution.blueprint.fleet.reliability.figures import (
-    USUAL_SIZES,
     Assumptions,
     best_intervals,
-    change_from,
-    figures_of,
-    hours,
+    compare_rates,
+    compute_figures,
+    to_hours,
 )
-from gpu_attribution.blueprint.fleet.reliability.model import Day, Group, Loss, Nodes, Report
-from gpu_attribution.blueprint.fleet.reliability.sweep_gaps import completeness_of
+from gpu_attribution.blueprint.fleet.reliability.model import Completeness, Day, Group, Loss, Nodes, Report, SweepGap
+from gpu_attribution.blueprint.schedulers.routing import cursor_name, swept_schedulers
 from gpu_attribution.blueprint.store import totals
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.reliability.entries import CAUSE, SIZES
 from gpu_attribution.blueprint.store.reliability.ledger import DailySums, Measures
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore
+from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import listed, shorten
 
 Dimension = Literal["cluster", "account", "partition", "gpu_model", "size"]
 DIMENSIONS: tuple[Dimension, ...] = ("cluster", "account", "partition", "gpu_model", "size")
 DEFAULT_DAYS = 30
-_LONGEST = 3662 * DAY
 
-_SIZE_NAMES = [*(f"{low + 1:,}-{high:,}" for low, high in zip((0, *SIZES), SIZES, strict=False)), f"over {SIZES[-1]:,}"]
+_MAX_PERIOD_SECONDS = 3662 * DAY
+# A sweep that runs every hour lags by up to this much without leaving a gap.
+_MAX_SWEEP_LAG_SECONDS = 2 * HOUR
+_SIZE_NAMES = [*(f"{low + 1:,}-{high:,}" for low, high in pairwise((0, *SIZES))), f"over {SIZES[-1]:,}"]
 
 
 def last_days(days: int = DEFAULT_DAYS) -> Period:
-    """Today is the last of them."""
+    """The period of so many UTC days that ends with today."""
     now = int(time.time())
     return Period(now - now % DAY - (days - 1) * DAY, now + 1)
 
 
 def known_clusters(database: Database) -> list[str]:
-    """Those with a job or with node events; the empty name among them, for what has no cluster."""
+    """The clusters that have jobs or node events. Records without a cluster are under the empty name."""
     return sorted({*totals.clusters(database), *(watch.cluster for watch in NodeEventStore(database).watches())})
 
 
@@ -56,9 +59,9 @@ def build_report(
     sizes: Sequence[int] = (),
     stall_is_given: bool = False,
 ) -> Report:
-    """Over whole UTC days. By default the last 30, or, if nothing is known of those, all that have node events."""
+    """Covers whole UTC days: by default the last 30, or every day with node events if the last 30 have no data."""
     asked = period or last_days()
-    if asked.seconds > _LONGEST:
+    if asked.seconds > _MAX_PERIOD_SECONDS:
         raise WrongCall("the period should be ten years or less")
     if cluster is not None and cluster not in (known := known_clusters(database)):
         names = f", but {listed(known, 8)}" if any(known) else ""
@@ -66,27 +69,28 @@ def build_report(
     days = Period(asked.since - asked.since % DAY, asked.until + -asked.until % DAY)
     before = Period(max(0, days.since - days.seconds), days.since)
     so_far = Period(days.since, max(days.since + 1, min(days.until, int(time.time()))))
-    record = OutageHistory.stored(database, before.since, cluster, config.fleet)
-    extent = record.extent()
+    outages = OutageHistory.load(database, before.since, cluster, config.fleet)
+    watched = outages.known_period()
 
-    others = _total(DailySums(database, cluster, with_gpus=False).by("size", days))
+    # Jobs without a GPU count are left out, unless no job has one.
+    left_out = _total(DailySums(database, cluster, with_gpus=False).by("size", days))
     sums = DailySums(database, cluster, with_gpus=True)
     daily = sums.by_day(days)
-    if others and not daily:
-        sums, others = DailySums(database, cluster, with_gpus=False), Counter()
+    if left_out and not daily:
+        sums, left_out = DailySums(database, cluster, with_gpus=False), Counter()
         daily = sums.by_day(days)
-    if period is None and not daily and extent and not record.during(days):
-        whole = Period(max(extent.since, extent.until - _LONGEST + 1), extent.until + 1)
-        return build_report(database, config, whole, cluster, by=by, sizes=sizes, stall_is_given=stall_is_given)
+    if period is None and not daily and watched and not outages.availability(days):
+        all_days = Period(max(watched.since, watched.until - _MAX_PERIOD_SECONDS + 1), watched.until + 1)
+        return build_report(database, config, all_days, cluster, by=by, sizes=sizes, stall_is_given=stall_is_given)
 
-    assumptions = Assumptions.of(config.fleet)
+    assumptions = Assumptions.from_settings(config.fleet)
     total, earlier = _total(daily), _total(sums.by("size", before))
-    completeness = completeness_of(database, config, so_far, before, cluster)
-    # A period that was not swept holds only the first days of jobs that outlived it, and would look flawless.
+    completeness = _completeness(database, config, so_far, before, cluster)
+    # A period that was not swept holds only the first days of jobs that ended later, so it would look flawless.
     if completeness.gaps_before and not earlier["jobs"]:
         earlier = Counter()
 
-    def compared(dimension: str) -> tuple[dict[str, Measures], dict[str, Measures]]:
+    def both_periods(dimension: str) -> tuple[dict[str, Measures], dict[str, Measures]]:
         return sums.by(dimension, days), sums.by(dimension, before) if earlier else {}
 
     return Report(
@@ -94,21 +98,21 @@ def build_report(
         until=as_datetime(so_far.until),
         previous_since=as_datetime(before.since),
         cluster=cluster,
-        total=figures_of(total, assumptions),
-        previous=figures_of(earlier, assumptions) if earlier else None,
-        change=change_from(earlier, total),
-        jobs_left_out=others["jobs"],
-        by={name: _groups(name, *compared(name), assumptions) for name in by},
-        losses=_losses(*compared(CAUSE), assumptions),
-        best_intervals=best_intervals(total, sizes or USUAL_SIZES, assumptions, stall_is_given=stall_is_given),
+        total=compute_figures(total, assumptions),
+        previous=compute_figures(earlier, assumptions) if earlier else None,
+        change=compare_rates(earlier, total),
+        jobs_left_out=left_out["jobs"],
+        by={name: _groups(name, *both_periods(name), assumptions) for name in by},
+        losses=_losses(*both_periods(CAUSE), assumptions),
+        best_intervals=best_intervals(total, sizes, assumptions, stall_is_given=stall_is_given),
         nodes=Nodes(
-            total=record.during(days),
-            previous=record.during(before),
-            by_cluster={name: own for name in record.clusters if (own := record.during(days, name))},
-            known_since=extent and as_datetime(extent.since),
-            known_until=extent and as_datetime(extent.until),
+            total=outages.availability(days),
+            previous=outages.availability(before),
+            by_cluster={name: own for name in outages.clusters if (own := outages.availability(days, name))},
+            known_since=watched and as_datetime(watched.since),
+            known_until=watched and as_datetime(watched.until),
         ),
-        days=_days(daily, record.unavailability_by_day(days), assumptions),
+        days=_days(daily, outages.unavailability_by_day(days), assumptions),
         completeness=completeness,
         assumptions=assumptions,
     )
@@ -119,52 +123,84 @@ def _total(parts: dict[str, Measures] | dict[int, Measures]) -> Measures:
 
 
 def _groups(
-    name: Dimension, now: dict[str, Measures], before: dict[str, Measures], assumptions: Assumptions
+    dimension: Dimension, now: dict[str, Measures], before: dict[str, Measures], assumptions: Assumptions
 ) -> list[Group]:
-    """Sizes from the smallest; the others from the most GPU-hours."""
-    order = sorted(now) if name == "size" else sorted(now, key=lambda key: (-now[key]["gpu_seconds"], key))
+    """Job sizes are listed from the smallest, and other groups from the one with most GPU-hours."""
+    order = sorted(now) if dimension == "size" else sorted(now, key=lambda key: (-now[key]["gpu_seconds"], key))
     return [
         Group(
-            name=(_SIZE_NAMES[int(key)] if key else None) if name == "size" else key or None,
-            figures=figures_of(now[key], assumptions),
-            previous=figures_of(before[key], assumptions) if key in before else None,
-            change=change_from(before.get(key, Counter()), now[key]),
+            name=_SIZE_NAMES[int(key)] if key and dimension == "size" else key or None,
+            figures=compute_figures(now[key], assumptions),
+            previous=compute_figures(before[key], assumptions) if key in before else None,
+            change=compare_rates(before.get(key, Counter()), now[key]),
         )
         for key in order
     ]
 
 
 def _losses(now: dict[str, Measures], before: dict[str, Measures], assumptions: Assumptions) -> list[Loss]:
-    def lost(sums: Measures) -> float:
-        return hours(sums["lost"] + assumptions.loss(sums))
+    def hours_lost(sums: Measures) -> float:
+        return to_hours(sums["lost"] + assumptions.assumed_loss(sums))
 
     losses = [
         Loss(
             cause=cause,
             attempts=sums["jobs"],
-            gpu_hours_lost=lost(sums),
-            gpu_hours_assumed=hours(assumptions.loss(sums)),
-            previous_gpu_hours_lost=lost(before.get(cause, Counter())),
-            gpu_hours_held=hours(sums["held"]),
+            gpu_hours_lost=hours_lost(sums),
+            gpu_hours_assumed=to_hours(assumptions.assumed_loss(sums)),
+            previous_gpu_hours_lost=hours_lost(before.get(cause, Counter())),
+            gpu_hours_held=to_hours(sums["held"]),
         )
         for cause, sums in now.items()
-        if sums["jobs"] or lost(sums)
+        if sums["jobs"] or hours_lost(sums)
     ]
     return sorted(losses, key=lambda loss: (-loss.gpu_hours_lost, -loss.attempts, loss.cause))
 
 
 def _days(daily: dict[int, Measures], unavailability: dict[int, float], assumptions: Assumptions) -> list[Day]:
-    """Those of which anything is known."""
-    figures = {day: figures_of(daily.get(day, Counter()), assumptions) for day in sorted({*daily, *unavailability})}
+    """Leaves out the days with neither jobs nor node events."""
+    by_day = {day: compute_figures(daily.get(day, Counter()), assumptions) for day in sorted({*daily, *unavailability})}
     return [
         Day(
             time=as_datetime(day),
-            gpu_hours=own.gpu_hours,
-            interruptions=own.interruptions,
-            infrastructure_interruptions=own.infrastructure_interruptions,
-            unknown_interruptions=own.unknown_interruptions,
-            goodput=own.goodput,
+            gpu_hours=figures.gpu_hours,
+            interruptions=figures.interruptions,
+            infrastructure_interruptions=figures.infrastructure_interruptions,
+            unknown_interruptions=figures.unknown_interruptions,
+            goodput=figures.goodput,
             unavailability=unavailability.get(day),
         )
-        for day, own in figures.items()
+        for day, figures in by_day.items()
     ]
+
+
+def _completeness(
+    database: Database, config: Config, period: Period, before: Period, cluster: str | None
+) -> Completeness:
+    sweeps = Sweeps(database)
+    cursors = {name: cursor for name, cursor in sweeps.cursors().items() if _may_cover(name, cluster)}
+    # A change to the list of clusters leaves the old cursor behind, so the configured cursors are preferred.
+    configured = {cursor_name(config, scheduler) for scheduler in swept_schedulers(config)}
+    cursors = {name: cursor for name, cursor in cursors.items() if name in configured} or cursors
+    not_diagnosed, provisional = sweeps.unsettled(period.since, period.until, cluster)
+    return Completeness(
+        gaps=list(_sweep_gaps(cursors, period)),
+        gaps_before=any(_sweep_gaps(cursors, before)),
+        not_diagnosed=not_diagnosed,
+        provisional=provisional,
+    )
+
+
+def _may_cover(cursor: str, cluster: str | None) -> bool:
+    scheduler, *clusters = cursor.split()
+    return cluster is None or scheduler != "slurm" or not clusters or cluster in clusters
+
+
+def _sweep_gaps(cursors: dict[str, Cursor], period: Period) -> Iterator[SweepGap]:
+    if not cursors:
+        yield SweepGap(None, as_datetime(period.since), as_datetime(period.until))
+    for name, cursor in sorted(cursors.items()):
+        if cursor.swept_from > period.since:
+            yield SweepGap(name, as_datetime(period.since), as_datetime(min(cursor.swept_from, period.until)))
+        if cursor.swept_until < period.until - _MAX_SWEEP_LAG_SECONDS:
+            yield SweepGap(name, as_datetime(max(cursor.swept_until, period.since)), as_datetime(period.until))

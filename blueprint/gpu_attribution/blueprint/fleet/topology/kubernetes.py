@@ -1,4 +1,4 @@
-"""Asks Kubernetes for its nodes' cliques, their state and the workloads on them."""
+"""Asks Kubernetes for its nodes' NVLink cliques, their states and the workloads that run on them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,17 +6,17 @@ from datetime import UTC, datetime, timedelta
 
 from gpu_attribution.blueprint.core.settings.backends import KueueSettings
 from gpu_attribution.blueprint.core.settings.fleet import RackSettings
-from gpu_attribution.blueprint.fleet.topology import running_jobs
+from gpu_attribution.blueprint.fleet.topology.running_jobs import classify_job, preemption_cost
 from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi
 from gpu_attribution.blueprint.schedulers.kueue.nodes import gpu_pods, node_states, pod_gpus
 from gpu_attribution.blueprint.schedulers.kueue.objects import KubeObject, clean_word, dig, parse_time
 from gpu_attribution.engine.model.inputs import NodeState
-from gpu_attribution.rules.parsers.topology.model import JobKind, RunningJob, Topology, grouped
+from gpu_attribution.rules.parsers.topology.model import JobKind, RunningJob, Topology, group_by_domain
 
-CHECKPOINT = "gpu-attribution/checkpoint"
+CHECKPOINT_ANNOTATION = "gpu-attribution/checkpoint"
 
-# Kueue puts it on the pods that it places by topology.
-_WORKLOAD = "kueue.x-k8s.io/workload"
+# Kueue puts this annotation on the pods that it places by topology.
+_WORKLOAD_ANNOTATION = "kueue.x-k8s.io/workload"
 
 
 class KubernetesRacks:
@@ -29,7 +29,7 @@ class KubernetesRacks:
 
     def topology(self) -> Topology:
         label = self._settings.label
-        domains = grouped(
+        domains = group_by_domain(
             (clique, node["metadata"]["name"])
             for node in self._api.items("/api/v1/nodes", labelSelector=label)
             if (clique := dig(node, "metadata", "labels", label))
@@ -42,33 +42,33 @@ class KubernetesRacks:
     def jobs(self) -> list[RunningJob]:
         groups: defaultdict[str, list[KubeObject]] = defaultdict(list)
         for pod in gpu_pods(self._api):
-            workload = clean_word(dig(pod, "metadata", "annotations", _WORKLOAD))
+            workload = clean_word(dig(pod, "metadata", "annotations", _WORKLOAD_ANNOTATION))
             groups[f"{pod['metadata']['namespace']}/{workload or 'pod/' + pod['metadata']['name']}"].append(pod)
-        return [self._job(name, pods) for name, pods in groups.items()]
+        return [self._running_job(name, pods) for name, pods in groups.items()]
 
-    def _job(self, name: str, pods: Sequence[KubeObject]) -> RunningJob:
+    def _running_job(self, name: str, pods: Sequence[KubeObject]) -> RunningJob:
         """A workload checkpoints only if all of its pods do, and is interactive if any is."""
-        kinds, intervals = zip(*(self._classify(name, pod) for pod in pods), strict=True)
-        kind: JobKind = "interactive" if "interactive" in kinds else "other" if "other" in kinds else "checkpointing"
+        kinds, intervals = zip(*(self._classify_pod(name, pod) for pod in pods), strict=True)
+        kind = min(kinds, key=("interactive", "other", "checkpointing").index)
         now = datetime.now(UTC).timestamp()
         ran = timedelta(seconds=now - min(parse_time(dig(pod, "status", "startTime")) or now for pod in pods))
         return RunningJob(
             id=name,
             nodes=tuple(sorted({pod["spec"]["nodeName"] for pod in pods})),
             kind=kind,
-            cost=running_jobs.cost(self._settings, sum(pod_gpus(pod) or 1 for pod in pods), ran, max(intervals)),
+            cost=preemption_cost(self._settings, sum(pod_gpus(pod) or 1 for pod in pods), ran, max(intervals)),
         )
 
-    def _classify(self, name: str, pod: KubeObject) -> tuple[JobKind, timedelta]:
+    def _classify_pod(self, name: str, pod: KubeObject) -> tuple[JobKind, timedelta]:
         metadata, containers = pod["metadata"], dig(pod, "spec", "containers") or ()
         labels = metadata.get("labels") or {}
         queues = (dig(pod, "spec", "priorityClassName"), labels.get("kueue.x-k8s.io/priority-class"))
-        return running_jobs.classify(
+        return classify_job(
             self._settings,
-            attended="notebook-name" in labels or any(each.get("tty") or each.get("stdin") for each in containers),
-            # Nothing makes a bare pod again once it is stopped.
-            restartable=bool(dig(metadata, "annotations", _WORKLOAD) and metadata.get("ownerReferences")),
+            has_terminal="notebook-name" in labels or any(each.get("tty") or each.get("stdin") for each in containers),
+            # A pod without an owner is not recreated once it is stopped.
+            restartable=bool(dig(metadata, "annotations", _WORKLOAD_ANNOTATION) and metadata.get("ownerReferences")),
             name=name,
             queues=[each for each in queues if each],
-            stated=dig(metadata, "annotations", CHECKPOINT),
+            checkpoint=dig(metadata, "annotations", CHECKPOINT_ANNOTATION),
         )

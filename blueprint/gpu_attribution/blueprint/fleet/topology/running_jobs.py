@@ -1,4 +1,4 @@
-"""Whether a running job may be preempted, and at what cost. In doubt, it may not."""
+"""Decides whether a running job may be preempted, and what that would cost. In doubt, it may not."""
 
 import re
 from collections.abc import Sequence
@@ -11,25 +11,33 @@ from gpu_attribution.rules.parsers.topology.model import JobKind
 _INTERACTIVE = re.compile(r"interactive|jupyter|notebook|vs-?code|code-server|rstudio|sys/dashboard|tunnel|sshd", re.I)
 
 
-def classify(
-    settings: RackSettings, *, attended: bool, restartable: bool, name: str, queues: Sequence[str], stated: str | None
+def classify_job(
+    settings: RackSettings,
+    *,
+    has_terminal: bool,
+    restartable: bool,
+    name: str,
+    queues: Sequence[str],
+    checkpoint: str | None,
 ) -> tuple[JobKind, timedelta]:
-    """`stated` is the job's own word on how often it checkpoints: a length of time, or true."""
+    """Returns the job's kind and checkpoint interval. `checkpoint` is what the job declares: a duration, or true."""
     interval = settings.checkpoint_interval
-    if attended or any(map(_INTERACTIVE.search, (name, *queues))) or set(queues) & set(settings.interactive):
+    if has_terminal or any(map(_INTERACTIVE.search, (name, *queues))) or set(queues) & set(settings.interactive):
         return "interactive", interval
-    if stated is None:
+    if checkpoint is None:
         checkpoints = bool(set(queues) & set(settings.checkpointing))
-    elif not (checkpoints := stated.lower() in ("true", "yes")):
+    elif checkpoint.lower() in ("true", "yes"):
+        checkpoints = True
+    else:
         try:
-            interval = parse_duration(stated)
+            interval = parse_duration(checkpoint)
         except ValueError:
             return "other", interval
         checkpoints = bool(interval)
     return "checkpointing" if checkpoints and restartable else "other", interval
 
 
-def cost(settings: RackSettings, gpus: int, ran: timedelta, interval: timedelta) -> float:
-    """GPU-hours: a restart, and half an interval of work on average; or all of it, before the first checkpoint."""
-    redone = interval / 2 if ran >= interval else max(ran, timedelta())
-    return round(gpus * ((redone + settings.restart_time) / timedelta(hours=1)), 2)
+def preemption_cost(settings: RackSettings, gpus: int, ran: timedelta, interval: timedelta) -> float:
+    """The GPU-hours of a restart plus the lost work: half an interval, or all of it before the first checkpoint."""
+    lost_work = interval / 2 if ran >= interval else max(ran, timedelta())
+    return round(gpus * ((lost_work + settings.restart_time) / timedelta(hours=1)), 2)

@@ -1,4 +1,4 @@
-"""Asks Slurm for its blocks, its nodes and the jobs on them."""
+"""Asks Slurm for its block topology, its nodes' states and the jobs that run on them."""
 
 import contextlib
 import re
@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.settings.backends import SlurmSettings
 from gpu_attribution.blueprint.core.settings.fleet import RackSettings
 from gpu_attribution.blueprint.evidence.sacct import read_time
-from gpu_attribution.blueprint.fleet.topology import running_jobs
+from gpu_attribution.blueprint.fleet.topology.running_jobs import classify_job, preemption_cost
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands
 from gpu_attribution.blueprint.schedulers.slurm.controller import Controller, node_states
 from gpu_attribution.engine.model.inputs import NodeState
@@ -25,9 +25,9 @@ _FIELDS = (
     *("JobID", "NodeList", "State", "StartTime", "BatchFlag", "Requeue", "HetJobID"),
     *("Partition", "QOS", "tres-alloc", "UserName", "Name", "Comment"),
 )
-_STATED = re.compile(r"(?:^|[\s,;])checkpoint=([^\s,;]*)")
+_CHECKPOINT_COMMENT = re.compile(r"(?:^|[\s,;])checkpoint=([^\s,;]*)")
 _GPUS = re.compile(r"gres/gpu=(\d+)")
-_WITH_SEGMENTS, _WITH_YAML = "24.05", "25.05"
+_FIRST_VERSION_WITH_SEGMENTS, _FIRST_VERSION_WITH_YAML = "24.05", "25.05"
 
 
 class SlurmRacks:
@@ -41,7 +41,7 @@ class SlurmRacks:
 
     def topology(self) -> Topology:
         try:
-            shown = self._ask("scontrol", "show", "topology")
+            shown = self._run("scontrol", "show", "topology")
         except BackendError as error:
             if "No topology information" not in str(error):
                 raise
@@ -50,23 +50,23 @@ class SlurmRacks:
         if "BlockName=" in shown:
             # With --clusters, a heading comes first.
             domains = parse_topology(shown[shown.index("BlockName=") :]).domains
-            enforced = not version or version >= _WITH_SEGMENTS
+            enforced = not version or version >= _FIRST_VERSION_WITH_SEGMENTS
             return Topology(domains=domains, source="scontrol show topology", enforced=enforced)
-        # That was the default topology, and a partition may have another.
-        if version >= _WITH_YAML:
+        # The default topology has no blocks, but a partition may use another topology.
+        if version >= _FIRST_VERSION_WITH_YAML:
             with contextlib.suppress(BackendError, ValueError):
-                if domains := parse_topology(self._ask("scontrol", "show", "topoconf")).domains:
+                if domains := parse_topology(self._run("scontrol", "show", "topoconf")).domains:
                     return Topology(domains=domains, source="scontrol show topoconf", enforced=True)
-        return self._beside_slurm_conf()
+        return self._read_topology_files()
 
     def states(self) -> dict[str, NodeState]:
-        return node_states(self._commands, self._remote())
+        return node_states(self._commands, self._remote_cluster())
 
     def jobs(self) -> list[RunningJob]:
-        # Names and comments are printed as they are, so a delimiter that a job's owner could know lets them forge rows.
+        # squeue does not escape names and comments, so a job's owner could forge rows with a predictable delimiter.
         delimiter = f"|{secrets.token_hex(6)}"
         form = ",".join(f"{name}:0{delimiter}" for name in _FIELDS)
-        *values, rest = self._ask("squeue", "--all", "--noheader", f"--Format={form}").split(delimiter)
+        *values, rest = self._run("squeue", "--all", "--noheader", f"--Format={form}").split(delimiter)
         if rest.strip() or len(values) % len(_FIELDS):
             raise BackendError("squeue's output is cut short, or is not in the format that was asked for")
         rows = (
@@ -74,43 +74,45 @@ class SlurmRacks:
             for first in range(0, len(values), len(_FIELDS))
         )
         now = datetime.now(UTC)
-        return [self._job(row, now) for row in rows if row["NodeList"].strip()]
+        return [self._running_job(row, now) for row in rows if row["NodeList"].strip()]
 
-    def _job(self, row: Mapping[str, str], now: datetime) -> RunningJob:
-        nodes, stated, gpus = expand(row["NodeList"]), _STATED.search(row["Comment"]), _GPUS.search(row["tres-alloc"])
-        kind, interval = running_jobs.classify(
+    def _running_job(self, row: Mapping[str, str], now: datetime) -> RunningJob:
+        nodes, gpus = expand(row["NodeList"]), _GPUS.search(row["tres-alloc"])
+        checkpoint = _CHECKPOINT_COMMENT.search(row["Comment"])
+        kind, interval = classify_job(
             self._settings,
-            attended=row["BatchFlag"] == "0",
+            has_terminal=row["BatchFlag"] == "0",
             # Requeueing one part of a heterogeneous job stops the others too.
             restartable=row["Requeue"] == "1" and row["State"] == "RUNNING" and row["HetJobID"] in ("N/A", "0"),
             name=row["Name"],
             queues=(row["Partition"], row["QOS"]),
-            stated=stated[1] if stated else None,
+            checkpoint=checkpoint[1] if checkpoint else None,
         )
         ran = now - (read_time(row["StartTime"], UTC) or now)
         return RunningJob(
             id=row["JobID"].split()[-1],
             nodes=nodes,
             kind=kind,
-            cost=running_jobs.cost(self._settings, int(gpus[1]) if gpus else len(nodes), ran, interval),
+            cost=preemption_cost(self._settings, int(gpus[1]) if gpus else len(nodes), ran, interval),
             name=shorten(printable(row["Name"]), 100),
             user=printable(row["UserName"]),
         )
 
-    def _beside_slurm_conf(self) -> Topology:
-        """Blocks that are written down, though the controller does not schedule by them."""
-        if not self._remote() and (configuration := self._setting("SLURM_CONF")):
+    def _read_topology_files(self) -> Topology:
+        """Reads the blocks from the files beside slurm.conf, which the controller may not be using."""
+        if not self._remote_cluster() and (configuration := self._setting("SLURM_CONF")):
             for path in (Path(configuration).with_name(name) for name in ("topology.yaml", "topology.conf")):
                 with contextlib.suppress(OSError, ValueError):
                     return Topology(domains=parse_topology(decode(path.read_bytes())).domains, source=str(path))
         return Topology()
 
-    def _ask(self, program: str, *arguments: str) -> str:
-        remote = self._remote()
-        return self._commands.run_once(program, *([f"--clusters={remote}"] if remote else []), *arguments)
+    def _run(self, program: str, *arguments: str) -> str:
+        if remote := self._remote_cluster():
+            arguments = (f"--clusters={remote}", *arguments)
+        return self._commands.run_once(program, *arguments)
 
-    def _remote(self) -> str | None:
-        """Naming a cluster makes a command ask the database first, which the local one does not need."""
+    def _remote_cluster(self) -> str | None:
+        """Returns None for the local cluster, since --clusters makes a command query the accounting database first."""
         with contextlib.suppress(BackendError):
             if self._cluster and self._controller.settings(None).get("ClusterName") == self._cluster:
                 return None
@@ -118,5 +120,5 @@ class SlurmRacks:
 
     def _setting(self, name: str) -> str:
         with contextlib.suppress(BackendError):
-            return self._controller.settings(self._remote()).get(name, "")
+            return self._controller.settings(self._remote_cluster()).get(name, "")
         return ""

@@ -1,1 +1,1 @@
-"""What reliability figures are summed from."""
+"""Stores the daily sums and node events from which the reliability report is computed."""

@@ -1,4 +1,7 @@
-"""What one attempt adds to the sums of the days on which it ran. No assumption of the configuration goes in here."""
+"""Computes what one attempt adds to the sums of the days on which it ran.
+
+The sums depend on no setting, so a change to the configured assumptions also applies to past jobs.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -12,19 +15,17 @@ from gpu_attribution.engine.text.wording import printable, shorten
 
 DIMENSIONS = ("account", "partition", "gpu_model", "size")
 CAUSE = "cause"
-# The most GPUs in each class of size. The last class has no limit.
+# The upper bounds of the classes of job size, in GPUs. One more class holds all larger jobs.
 SIZES = (8, 64, 512, 4096)
 KEY = ("dimension", "day", "cluster", "value", "with_gpus", "withdrawn")
 
 _SURVIVED = "fault.survived"
-# Bounds on what a mistyped window or count can add.
-_LONGEST_RUN, _MOST_GPUS = 732 * DAY, 10**7
-
-Sums = defaultdict[tuple[Any, ...], Counter[str]]
+# These limit the damage that a mistyped time or GPU count can do to the sums.
+_MAX_RUN_SECONDS, _MAX_GPUS = 732 * DAY, 10**7
 
 
 class AttemptEntry(NamedTuple):
-    """Lengths are in seconds."""
+    """What the sums need of one attempt. It is stored as a JSON list, in this order. Durations are in seconds."""
 
     cluster: str
     account: str
@@ -49,13 +50,13 @@ class AttemptEntry(NamedTuple):
 
 
 def make_entry(diagnosis: Diagnosis) -> AttemptEntry | None:
-    """None for an attempt that has not ended, or never ran."""
+    """Returns None for an attempt that has not ended, or never ran."""
     workload, training = diagnosis.workload, diagnosis.training or Training()
     if not (workload.start and workload.end) or workload.end < workload.start:
         return None
     end = int(workload.end.timestamp())
     interrupted = is_interrupted(diagnosis.sub_domain, diagnosis.terminal_state)
-    drains = any(action.kind in ("drain_node", "escalate") for action in diagnosis.actions)
+    drains = any(action.is_drain_or_escalation for action in diagnosis.actions)
     stall = training.checkpoint_stall_seconds
     return AttemptEntry(
         cluster=workload.cluster or "",
@@ -63,9 +64,9 @@ def make_entry(diagnosis: Diagnosis) -> AttemptEntry | None:
         partition=as_label(workload.partition),
         gpu_model=as_label(workload.gpu_model),
         cause=diagnosis.cause,
-        start=max(int(workload.start.timestamp()), end - _LONGEST_RUN),
+        start=max(int(workload.start.timestamp()), end - _MAX_RUN_SECONDS),
         end=end,
-        gpus=min(workload.gpu_count or 0, _MOST_GPUS),
+        gpus=min(workload.gpu_count or 0, _MAX_GPUS),
         nodes=len(workload.nodes),
         interrupted=interrupted,
         infrastructure=interrupted and (drains or diagnosis.sub_domain in ("hardware", "system_software")),
@@ -85,13 +86,14 @@ def as_label(text: str | None) -> str:
 
 
 def sum_rows(entries: Iterable[AttemptEntry], *, withdrawn: bool = False) -> list[dict[str, Any]]:
-    """In one order for all writers, so that two cannot each hold a row that the other needs."""
-    sums: Sums = defaultdict(Counter)
+    """Returns rows to add to `fleet_sums`. They are sorted, so that two writers cannot deadlock on them."""
+    sums: defaultdict[tuple[Any, ...], Counter[str]] = defaultdict(Counter)
     for entry in entries:
-        size = str(sum(entry.gpus > most for most in SIZES)) if entry.gpus else ""
+        size = str(sum(entry.gpus > limit for limit in SIZES)) if entry.gpus else ""
         values = dict(zip(DIMENSIONS, (entry.account, entry.partition, entry.gpu_model, size), strict=True))
-        values |= {CAUSE: entry.cause} if entry.cut_short else {}
-        for day, measures in _by_day(entry).items():
+        if entry.cut_short:
+            values[CAUSE] = entry.cause
+        for day, measures in _measures_by_day(entry).items():
             for dimension, value in values.items():
                 sums[dimension, day, entry.cluster, value, entry.gpus > 0, withdrawn].update(measures)
     sign = -1 if withdrawn else 1
@@ -101,11 +103,19 @@ def sum_rows(entries: Iterable[AttemptEntry], *, withdrawn: bool = False) -> lis
     ]
 
 
-def _by_day(entry: AttemptEntry) -> dict[int, Counter[str]]:
+def split_by_day(start: int, end: int) -> Iterator[tuple[int, int]]:
+    """Yields the start of each UTC day in a span of time, and the span's seconds in that day."""
+    if start < end:
+        for day in range(start - start % DAY, end, DAY):
+            yield day, min(end, day + DAY) - max(start, day)
+
+
+def _measures_by_day(entry: AttemptEntry) -> dict[int, Counter[str]]:
     days: defaultdict[int, Counter[str]] = defaultdict(Counter)
-    for name, start, end, per_second in _stretches(entry):
-        for day in range(start - start % DAY, end, DAY) if per_second else ():
-            days[day][name] += round(per_second * (min(end, day + DAY) - max(start, day)))
+    for name, start, end, per_second in _time_spans(entry):
+        if per_second:
+            for day, seconds in split_by_day(start, end):
+                days[day][name] += round(per_second * seconds)
     days[entry.end - entry.end % DAY].update(
         jobs=1,
         interruptions=entry.interrupted,
@@ -117,10 +127,14 @@ def _by_day(entry: AttemptEntry) -> dict[int, Counter[str]]:
     return days
 
 
-def _stretches(entry: AttemptEntry) -> Iterator[tuple[str, int, int, float]]:
-    """Each measure, from when to when it grew, and by how much a second. No second is lost twice."""
+def _time_spans(entry: AttemptEntry) -> Iterator[tuple[str, int, int, float]]:
+    """Yields a measure, the start and end of the time in which it grew, and its growth per second.
+
+    Each second of the attempt counts towards at most one kind of unproductive time.
+    """
     start, end, gpus = entry.start, entry.end, entry.gpus
-    yield from (("job_seconds", start, end, 1), ("node_seconds", start, end, entry.nodes))
+    yield "job_seconds", start, end, 1
+    yield "node_seconds", start, end, entry.nodes
     yield "gpu_seconds", start, end, gpus
     yield "measured", start, end, gpus * (entry.unsaved is not None)
     yield "timed", start, end, gpus * (entry.saving is not None)
@@ -135,5 +149,6 @@ def _stretches(entry: AttemptEntry) -> Iterator[tuple[str, int, int, float]]:
         yield "recovering", began, kept_until, gpus * recovering / working
         yield "saving", began, kept_until, gpus * min(entry.saving or 0, working - recovering) / working
         yield "saves", began, kept_until, gpus * entry.saves / working
-        for seconds in LAST_SECONDS if assumed else ():
-            yield f"last_{seconds}", kept_until - min(seconds, working - recovering), kept_until, gpus
+        if assumed:
+            for seconds in LAST_SECONDS:
+                yield f"last_{seconds}", kept_until - min(seconds, working - recovering), kept_until, gpus

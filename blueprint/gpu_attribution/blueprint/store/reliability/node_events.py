@@ -1,18 +1,23 @@
-"""When nodes were out of service, and for which periods that is known."""
+"""Stores when nodes were out of service, and for which periods that is known."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, case, delete, func, or_, select
 
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.fleet_tables import node_events, node_watches
 
-# Beyond this many, it is quicker to read every node's events than to name the nodes.
-_MOST_NAMED = 500
+# The primary key of `node_events`.
+EVENT_KEY = attrgetter("cluster", "node", "started", "imported")
+# Beyond this many nodes, reading every node's events is quicker than listing the nodes in the query.
+_MAX_NODES_IN_QUERY = 500
 
 
 class NodeStateEvent(NamedTuple):
+    """A time that a node was out of service. `imported` is true if it came from a file, and not from the scheduler."""
+
     cluster: str
     node: str
     started: int
@@ -23,6 +28,8 @@ class NodeStateEvent(NamedTuple):
 
 
 class WatchedPeriod(NamedTuple):
+    """A period for which all of a cluster's node events are known, and how many nodes the cluster had then."""
+
     cluster: str
     imported: bool
     since: int
@@ -36,11 +43,12 @@ class NodeEventStore:
         self._database = database
 
     def since(self, time: int, cluster: str | None, nodes: Collection[str] | None = None) -> list[NodeStateEvent]:
-        """Those that had not ended by then."""
+        """Returns the events that had not ended by that time."""
         query = select(node_events).where(or_(node_events.c.ended.is_(None), node_events.c.ended >= time))
-        query = query if cluster is None else query.where(node_events.c.cluster == cluster)
+        if cluster is not None:
+            query = query.where(node_events.c.cluster == cluster)
         wanted = None if nodes is None else set(nodes)
-        if wanted is not None and len(wanted) <= _MOST_NAMED:
+        if wanted is not None and len(wanted) <= _MAX_NODES_IN_QUERY:
             query = query.where(node_events.c.node.in_(wanted))
         with self._database.reading() as connection:
             found = map(NodeStateEvent._make, connection.execute(query).all())
@@ -48,43 +56,42 @@ class NodeEventStore:
 
     def watches(self, cluster: str | None = None) -> list[WatchedPeriod]:
         query = select(node_watches).order_by(node_watches.c.since)
-        query = query if cluster is None else query.where(node_watches.c.cluster == cluster)
+        if cluster is not None:
+            query = query.where(node_watches.c.cluster == cluster)
         with self._database.reading() as connection:
             return list(map(WatchedPeriod._make, connection.execute(query)))
 
     def add(self, events: Iterable[NodeStateEvent], watches: Sequence[WatchedPeriod], *, replace: bool = False) -> int:
-        """How many events are new. With `replace`, all that was imported for these clusters goes first."""
-        adding, table = self._database.insert(node_events), node_events.c
+        """Returns how many events are new. `replace` first deletes all that was imported for these clusters."""
+        insert, table = self._database.insert(node_events), node_events.c
         # An older export, in which the node was still out, does not undo its repair.
-        changes = {"ended": func.coalesce(adding.excluded.ended, table.ended)}
-        told = adding.excluded.reason != ""
-        statement = adding.on_conflict_do_update(
-            index_elements=list(node_events.primary_key),
-            set_=changes
-            | {name: case((told, adding.excluded[name]), else_=table[name]) for name in ("state", "reason")},
-        )
-        rows = [event._asdict() for event in distinct(events)]
+        changes: dict[str, Any] = {"ended": func.coalesce(insert.excluded.ended, table.ended)}
+        has_reason = insert.excluded.reason != ""
+        changes |= {name: case((has_reason, insert.excluded[name]), else_=table[name]) for name in ("state", "reason")}
+        statement = insert.on_conflict_do_update(index_elements=list(node_events.primary_key), set_=changes)
+        rows = [event._asdict() for event in remove_duplicates(events)]
         count = select(func.count()).select_from(node_events)
         with self._database.writing() as connection:
-            for each in (node_events, node_watches) if replace else ():
-                own = each.c.cluster.in_({watch.cluster for watch in watches})
-                connection.execute(delete(each).where(own, each.c.imported))
+            if replace:
+                clusters = {watch.cluster for watch in watches}
+                for each in (node_events, node_watches):
+                    connection.execute(delete(each).where(each.c.cluster.in_(clusters), each.c.imported))
             for watch in watches:
-                _watch(connection, watch)
+                _add_watched_period(connection, watch)
             before = connection.scalar(count) or 0
             if rows:
                 connection.execute(statement, rows)
             return (connection.scalar(count) or 0) - before
 
 
-def distinct(events: Iterable[NodeStateEvent]) -> list[NodeStateEvent]:
-    """Of those that begin together on one node, the one that is known to have ended last."""
-    ordered = sorted(events, key=lambda event: (*event[:4], event.ended or 0, event.reason))
-    return list({event[:4]: event for event in ordered}.values())
+def remove_duplicates(events: Iterable[NodeStateEvent]) -> list[NodeStateEvent]:
+    """Of the events that start together on one node, keeps the one that is known to have ended last."""
+    ordered = sorted(events, key=lambda event: (*EVENT_KEY(event), event.ended or 0, event.reason))
+    return list({EVENT_KEY(event): event for event in ordered}.values())
 
 
-def _watch(connection: Connection, new: WatchedPeriod) -> None:
-    """The latest word on a cluster's size holds, and voids a guess. Neighbours of one size become one row."""
+def _add_watched_period(connection: Connection, new: WatchedPeriod) -> None:
+    """The new size replaces older ones where they overlap, and any guess that it touches. Equal sizes are merged."""
     table = node_watches.c
     near = delete(node_watches).where(table.cluster == new.cluster, table.imported == new.imported)
     near = near.where(table.since <= new.until, table.until >= new.since)

@@ -98,7 +98,7 @@ def _echoed(job: Timeline) -> set[Event]:
 
 
 def _spelled(topology: Topology, nodes: Iterable[str | None]) -> set[str]:
-    return {name for node in nodes if node and (name := topology.spell(node))}
+    return {name for node in nodes if node and (name := topology.own_name(node))}
 
 
 def _behind_a_failed_switch(job: Timeline, diagnosis: Diagnosis, topology: Topology) -> set[str]:

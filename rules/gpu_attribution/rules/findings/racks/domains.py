@@ -15,7 +15,7 @@ def topology_of(job: Timeline) -> Topology | None:
     """Of several, the one that places most of the job's nodes; then the one with the latest states."""
 
     def worth(topology: Topology) -> tuple[int, float, int]:
-        placed = sum(topology.spell(node) is not None for node in job.workload.nodes)
+        placed = sum(topology.own_name(node) is not None for node in job.workload.nodes)
         return placed, topology.as_of.timestamp() if topology.as_of else 0, len(topology.node_domains)
 
     offered = sorted(job.artifacts(Topology), key=lambda each: each.source.name)
@@ -24,7 +24,7 @@ def topology_of(job: Timeline) -> Topology | None:
 
 def slices_of(job: Timeline, topology: Topology) -> dict[str, tuple[str, ...]]:
     """The job's nodes in each of its domains, as the topology spells them."""
-    own = set(map(topology.spell, job.workload.nodes))
+    own = set(map(topology.own_name, job.workload.nodes))
     slices = {name: tuple(node for node in nodes if node in own) for name, nodes in topology.domains.items()}
     return {name: nodes for name, nodes in slices.items() if nodes}
 

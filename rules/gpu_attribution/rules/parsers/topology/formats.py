@@ -11,7 +11,7 @@ from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.text.csv_tables import NoHeader, csv_rows
 from gpu_attribution.engine.text.hostlist import expand, shared_name_limit
 from gpu_attribution.engine.text.reading import decode
-from gpu_attribution.rules.parsers.topology.model import Topology, grouped
+from gpu_attribution.rules.parsers.topology.model import Topology, group_by_domain
 
 Members = Iterator[tuple[str, str]]
 
@@ -52,7 +52,7 @@ def parse_topology(text: str) -> Topology:
         return state_file.load(text)
     members = _format_of(_statements(text)[:1]) or _csv_table
     try:
-        return Topology(domains=grouped(members(text)))
+        return Topology(domains=group_by_domain(members(text)))
     except NoHeader as error:
         raise ValueError(f"not a list of NVLink domains; expected {_EXPECTED}") from error
     except InputError as error:

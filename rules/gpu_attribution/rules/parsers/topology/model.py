@@ -1,4 +1,4 @@
-"""Which nodes share an NVLink domain, and what was known of them at one time."""
+"""Which nodes share an NVLink domain, with their states and running jobs at one moment."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -29,7 +29,7 @@ class RunningJob:
 @dataclass(frozen=True, kw_only=True)
 class Topology:
     domains: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    # Where the domains were learnt.
+    # The command, label or file that the domains came from.
     source: str | None = None
     scheduler: str | None = None
     # Whether the scheduler knows these domains too, and so can keep a job's slices within them.
@@ -46,12 +46,16 @@ class Topology:
     def node_domains(self) -> dict[str, str]:
         return {node: name for name, nodes in self.domains.items() for node in nodes}
 
-    def spell(self, node: str) -> str | None:
-        """This topology's name for a node, which a log may give in full or short."""
+    def own_name(self, node: str) -> str | None:
+        """This topology's name for a node, which a log may give with or without its DNS domain."""
         return node if node in self.node_domains else self._by_short_name.get(short_name(node).lower())
 
+    def own_names(self, nodes: Iterable[str | None]) -> frozenset[str]:
+        """This topology's names for those of the nodes that it knows."""
+        return frozenset(name for node in nodes if node and (name := self.own_name(node)))
+
     def domain_of(self, node: str) -> str | None:
-        return self.node_domains.get(self.spell(node) or "")
+        return self.node_domains.get(self.own_name(node) or "")
 
     def state_of(self, node: str) -> NodeState:
         return self.states.get(node) or NodeState("unknown")
@@ -67,13 +71,13 @@ class Topology:
         return {short: node for node, short in names.items() if uses[short] == 1}
 
 
-def grouped(members: Iterable[tuple[str, str]]) -> dict[str, tuple[str, ...]]:
-    """From pairs of a domain and a node, in an order that does not depend on theirs."""
-    homes: dict[str, str] = {}
+def group_by_domain(members: Iterable[tuple[str, str]]) -> dict[str, tuple[str, ...]]:
+    """Groups (domain, node) pairs by domain, in natural order. Raises ValueError for a node in two domains."""
+    domain_by_node: dict[str, str] = {}
     for name, node in members:
-        if homes.setdefault(node, name) != name:
-            raise ValueError(shorten(printable(f"{node} is in two domains, {homes[node]} and {name}"), 300))
-    domains: dict[str, list[str]] = {name: [] for name in sorted(set(homes.values()), key=natural_order)}
-    for node in sorted(homes, key=natural_order):
-        domains[homes[node]].append(node)
+        if domain_by_node.setdefault(node, name) != name:
+            raise ValueError(shorten(printable(f"{node} is in two domains, {domain_by_node[node]} and {name}"), 300))
+    domains: dict[str, list[str]] = {name: [] for name in sorted(set(domain_by_node.values()), key=natural_order)}
+    for node in sorted(domain_by_node, key=natural_order):
+        domains[domain_by_node[node]].append(node)
     return {printable(name): tuple(nodes) for name, nodes in domains.items()}

@@ -12,7 +12,7 @@ from gpu_attribution.engine.model.diagnosis import to_json
 from gpu_attribution.engine.model.inputs import NodeState, State
 from gpu_attribution.engine.text.hostlist import expand
 from gpu_attribution.engine.text.wording import printable
-from gpu_attribution.rules.parsers.topology.model import JobKind, RunningJob, Topology, grouped
+from gpu_attribution.rules.parsers.topology.model import JobKind, RunningJob, Topology, group_by_domain
 
 
 def _expanded(value: object) -> object:
@@ -72,7 +72,7 @@ def load(text: str) -> Topology:
     if len({job.id for job in saved.jobs}) < len(saved.jobs):
         raise ValueError("jobs: two of them have the same id")
     return Topology(
-        domains=grouped((name, node) for name, nodes in saved.nvlink_domains.items() for node in nodes),
+        domains=group_by_domain((name, node) for name, nodes in saved.nvlink_domains.items() for node in nodes),
         source=saved.source and printable(saved.source),
         scheduler=saved.scheduler,
         enforced=saved.enforced,
