@@ -10,10 +10,10 @@ from sqlalchemy import Connection, select
 
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.fleet_tables import device_events, exposure, failures, link_counts, link_readings
-from gpu_attribution.blueprint.store.history import rows
 from gpu_attribution.blueprint.store.history.links import LOOK_BACK_SECONDS, READING_SECONDS
 from gpu_attribution.blueprint.store.migrations.versions import history
 from gpu_attribution.blueprint.store.tables import RESPONSIBLE, attempt_nodes, attempts
+from gpu_attribution.rules.loading.catalog import load_ruleset
 
 PAGES = ("/fleet/suspects", "/fleet/suspects?period=90d", "/fleet/suspects?cluster=large", "/v1/fleet/suspects")
 
@@ -31,7 +31,7 @@ def fill(database: Database) -> None:
         history.sum_exposure(connection)
         found = list(_failures(connection))
         events = [event for each in found if (event := _event(each, chance))]
-        found = [each for each in found if rows.may_be_shared(each["cause"])]
+        found = [each for each in found if _may_be_shared(each["cause"])]
         end = int(time.time()) // READING_SECONDS * READING_SECONDS
         readings = [{"time": start, "gpus": 10_000} for start in range(end - LOOK_BACK_SECONDS, end, READING_SECONDS)]
         counts = [count for each in readings for count in _counts(each["time"], chance)]
@@ -45,9 +45,13 @@ def fill(database: Database) -> None:
                 connection.execute(table.insert(), own)
 
 
+def _may_be_shared(cause: str) -> bool:
+    return load_ruleset().causes[cause].may_be_shared
+
+
 def _failures(connection: Connection) -> Iterator[Row]:
     causes = connection.scalars(select(attempts.c.cause).distinct()).all()
-    wanted = [cause for cause in causes if rows.may_be_shared(cause) or cause == "app.cuda_error"]
+    wanted = [cause for cause in causes if _may_be_shared(cause) or cause == "app.cuda_error"]
     stored = {
         *connection.scalars(select(failures.c.attempt_id)),
         *connection.scalars(select(device_events.c.attempt_id)),

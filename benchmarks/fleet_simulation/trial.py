@@ -34,6 +34,7 @@ from gpu_attribution.blueprint.store.history import links as stored_links
 from gpu_attribution.blueprint.store.history import rows
 from gpu_attribution.blueprint.store.history.links import READING_SECONDS, LinkCount, NvLink
 from gpu_attribution.blueprint.store.history.reading import StoredDeviceEvent, StoredFailure, Usage
+from gpu_attribution.rules.loading.catalog import load_ruleset
 
 OPENS = 20_000 * DAY
 KINDS = ("node", "link", "port", "switch")
@@ -85,7 +86,7 @@ def _counts(world: World) -> list[LinkCount]:
 def through_the_store(world: World, database: Database, folder: Path) -> Result:
     store, counts = Diagnoses(database), _counts(world)
     for job in world.jobs:
-        store.save(diagnosis_of(world, job, OPENS))
+        store.save(diagnosis_of(world, job, OPENS), load_ruleset().causes)
     for time in sorted({each.time for each in counts}):
         stored_links.save(database, time, world.plan.nodes * RAILS, [each for each in counts if each.time == time], ())
     (cabling := folder / "fabric.txt").write_text(ibnetdiscover(world))
@@ -124,7 +125,7 @@ def _records(world: World) -> ClusterRecords:
         attempt = {"cluster": CLUSTER, "job_id": job.id, "started": OPENS + job.start, "time": OPENS + job.end}
         attempt |= {"user_name": user.name, "account": user.account, "partition_name": partition_of(job)}
         attempt |= {"state": "fail", "node_count": job.size}
-        if failure := rows.failure_row(diagnosis, attempt):
+        if failure := rows.failure_row(diagnosis, attempt, load_ruleset().causes):
             failures.append(StoredFailure(attempt_id=number, **failure))
         for row in rows.event_rows(diagnosis, diagnosis.device_events, attempt):
             row |= {"attempt_id": number, "repeats": row["count"]}

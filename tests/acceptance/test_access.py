@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.store.search import DiagnosisSearch
 from gpu_attribution.blueprint.store.tables import personal_tokens
 from gpu_attribution.engine import Workload
 from helpers.sites import NO_MODULE, OUT_OF_MEMORY
-from helpers.support import EXAMPLE, diagnose_paths
+from helpers.support import EXAMPLE, diagnose_paths, ruleset
 from helpers.users import FOR_USERS, PUBLIC, assert_refused, bearer, filled, routes_of, token_for
 
 READ, SECRET = "r" * 16, "s" * 16
@@ -142,7 +142,7 @@ def test_a_kueue_job_belongs_to_the_users_of_its_namespace(any_site):
     ]
     example, ana = diagnose_paths(EXAMPLE), Caller(name="ana", namespaces=("ml",))
     for workload in workloads:
-        Diagnoses(any_site.database).save(replace(example, workload=workload))
+        Diagnoses(any_site.database).save(replace(example, workload=workload), ruleset().causes)
     assert [each.id for each in workloads if ana.may_see(each)] == ["ml/train"]
     assert [row.job_id for row in DiagnosisSearch(any_site.database, ana).page(Filters(), 9).rows] == ["ml/train"]
 

@@ -112,7 +112,7 @@ def test_a_jobs_page_links_its_other_attempts_and_says_when_it_is_superseded(any
     stored(any_site, nvlink(), 900, attempt=1)
     first = stored(any_site, nvlink(), 9, attempt=1)
     second = stored(any_site, success(), 1, id="75641", attempt=2)
-    again = any_site.service().diagnoses.save(first.diagnosis)[0]
+    again = any_site.service().diagnoses.save(first.diagnosis, ruleset().causes)[0]
     with any_site.client() as client:
         pages = [client.get(f"/diagnoses/{each.id}") for each in (first, second, again)]
     assert ["was superseded" in words(page) for page in pages] == [True, False, False]

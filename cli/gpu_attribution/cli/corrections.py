@@ -117,10 +117,12 @@ def withdraw(
     """Take back a confirmation or a correction. The one before it governs again, or else the engine."""
     from gpu_attribution.blueprint.features.corrections import recording
     from gpu_attribution.blueprint.store.database import Database
+    from gpu_attribution.rules.loading.catalog import load_ruleset
 
     signed = _statement(author, reason=reason, ticket=ticket)
-    database = Database(options.configuration(context, config).database())
-    _tell(database, recording.withdraw(database, entry, signed), as_json)
+    settings = options.configuration(context, config)
+    database = Database(settings.database())
+    _tell(database, recording.withdraw(database, load_ruleset(settings.rules), entry, signed), as_json)
 
 
 @record_app.command()

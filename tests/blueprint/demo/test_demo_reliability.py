@@ -18,7 +18,7 @@ def test_every_part_of_the_report_is_filled(site):
     jobs = schedule.month(now)
     record_gpu_models(site.database)
     for job in (job for job in jobs if job.project is PRETRAINING):
-        Diagnoses(site.database).save(analyse_evidence(make_evidence(job), ruleset()).diagnosis)
+        Diagnoses(site.database).save(analyse_evidence(make_evidence(job), ruleset()).diagnosis, ruleset().causes)
     record_outages(site.database, jobs, now)
     found = build_report(site.database, Config(), last_days(28))
     assert [group.name for group in found.by["gpu_model"]] == ["gb200"]

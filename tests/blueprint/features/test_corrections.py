@@ -18,7 +18,7 @@ from gpu_attribution.engine.errors import WrongCall
 from helpers.builders.corrected_jobs import current, lose_a_gpu, say, take_back
 from helpers.builders.history_jobs import Fleet
 from helpers.sites import NO_MODULE, OUT_OF_MEMORY
-from helpers.support import drained
+from helpers.support import drained, ruleset
 
 
 def figures(site):
@@ -136,7 +136,7 @@ def test_writers_at_once_leave_one_job_counted_once(any_site, slurm):
 
     def write(number):
         if number % 3 == 0:
-            return store.save(record.diagnosis)
+            return store.save(record.diagnosis, ruleset().causes)
         entry = say(any_site, record, cause=("app.crash", "storage.full")[number % 2])
         return take_back(any_site, entry) if number % 5 == 0 else None
 

@@ -110,7 +110,9 @@ def test_an_excerpt_that_never_gave_the_verdict_is_not_judged(site, slurm, rules
     # Only the evidence of a collector is kept.
     whole = EvidenceSet(dossier.job, [log._replace(header=Header(source="job.log"))])
     diagnosis = analyse_evidence(whole, ruleset()).diagnosis
-    Diagnoses(site.database).save(diagnosis, evidence=replay.evidence_to_store(whole, diagnosis, ruleset()))
+    Diagnoses(site.database).save(
+        diagnosis, ruleset().causes, evidence=replay.evidence_to_store(whole, diagnosis, ruleset())
+    )
     found = rediagnose(site.configure(rules=[rules]))
     assert (found.flips, "not known to give" in found.not_judged[0].reason) == ([], True)
 

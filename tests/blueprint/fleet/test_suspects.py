@@ -8,7 +8,7 @@ import pytest
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from helpers.builders.history_jobs import OTHER_UUID, Fleet, ago, named, retries
 from helpers.servers.prometheus import gpu, response, series
-from helpers.support import LINK_DOWN, link_event, xid
+from helpers.support import LINK_DOWN, link_event, ruleset, xid
 
 USERS = [f"user-{number}" for number in range(10)]
 LUSTRE = "OSError: [Errno 5] Input/output error: '/lustre/data/shard.bin'"
@@ -98,7 +98,9 @@ def test_a_gpu_is_listed_once_and_not_after_it_is_seen_replaced(fleet):
 def test_a_corrected_diagnosis_counts_as_corrected(fleet):
     found = [fleet.run(200 - 30 * n, user, "gpu-5", kernel={"gpu-5": [PANIC]}) for n, user in enumerate(USERS[:6])]
     for each in found:
-        Diagnoses(fleet.site.database).save(replace(each, cause="app.exception", responsible_nodes=(), actions=()))
+        Diagnoses(fleet.site.database).save(
+            replace(each, cause="app.exception", responsible_nodes=(), actions=()), ruleset().causes
+        )
     assert (fleet.survey().failures, fleet.suspects()) == (0, [])
 
 

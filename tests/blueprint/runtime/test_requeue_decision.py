@@ -17,6 +17,7 @@ from gpu_attribution.blueprint.runtime.requeue.decision import (
 from gpu_attribution.engine.model.diagnosis import Action, Diagnosis, Workload
 from gpu_attribution.engine.model.sections.performance import Performance
 from gpu_attribution.engine.model.sections.training import Training
+from helpers.support import ruleset
 
 START = datetime(2026, 1, 5, 12, tzinfo=UTC)
 PART = Component(id="7", partition="batch", size=2, eligible=frozenset(["n1", "n2", "n3", "n4"]))
@@ -37,7 +38,7 @@ def ended(state="FAILED", cause="gpu.off_bus", restart="other_nodes", nodes=("n2
 
 
 def decided(diagnosis, job=JOB, earlier=(), **settings):
-    decision = decide(job, diagnosis, earlier, HookSettings(**settings))
+    decision = decide(job, diagnosis, earlier, HookSettings(**settings), ruleset().causes)
     return decision.step, decision.exclude
 
 
@@ -123,7 +124,9 @@ def test_progress_starts_the_count_again_but_not_the_overall_cap(shown):
 
 @pytest.mark.parametrize("state", ["PREEMPTED", "REQUEUED"])
 def test_a_preemption_or_a_persons_requeue_is_neither_counted_nor_stopped(state):
-    decision = decide(QUEUED, ended(state), [AttemptFailure(cause="gpu.off_bus")] * 50, HookSettings())
+    decision = decide(
+        QUEUED, ended(state), [AttemptFailure(cause="gpu.off_bus")] * 50, HookSettings(), ruleset().causes
+    )
     assert (decision.step, decision.failure) == ("steer", None)
 
 
@@ -148,7 +151,7 @@ def steps(first, last, checkpoints=0, cause="a", seconds=9000):
     ],
 )
 def test_identical_failures(failures, count):
-    assert count_identical(failures, timedelta(hours=1)) == count
+    assert count_identical(failures, timedelta(hours=1), ruleset().causes) == count
 
 
 def test_a_note_replaces_the_last_one_and_keeps_the_sites_text():

@@ -12,6 +12,7 @@ from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.history import reading
 from gpu_attribution.blueprint.store.retention import Retention
 from helpers.builders.history_jobs import UUID, Fleet, ago
+from helpers.support import ruleset
 
 
 @pytest.fixture
@@ -42,9 +43,13 @@ def test_diagnosing_again_counts_nothing_twice_even_from_many_threads(fleet):
 def test_a_running_job_counts_once_it_has_ended(fleet):
     before, ended = contents(fleet.site.database), fleet.found[-1]
     store, workload = Diagnoses(fleet.site.database), replace(ended.workload, id="900")
-    store.save(replace(ended, terminal_state="running", workload=replace(workload, end=None)), provisional="it runs")
+    store.save(
+        replace(ended, terminal_state="running", workload=replace(workload, end=None)),
+        ruleset().causes,
+        provisional="it runs",
+    )
     assert contents(fleet.site.database) == before
-    store.save(replace(ended, workload=workload))
+    store.save(replace(ended, workload=workload), ruleset().causes)
     assert contents(fleet.site.database)[0]["lab"]["node"]["gpu-1"].jobs == 4
 
 
@@ -63,7 +68,7 @@ def test_the_migration_fills_them_from_the_lines_that_diagnoses_quote(fleet):
     database = fleet.site.database
     uses, failed, _ = contents(database)
     for each in fleet.found[:2]:  # the migration takes an event for the job's own if the verdict was sure
-        Diagnoses(database).save(replace(each, confidence="high"))
+        Diagnoses(database).save(replace(each, confidence="high"), ruleset().causes)
     settings = config.Config()
     settings.set_main_option("script_location", str(MIGRATIONS))
     with database.writing() as connection:

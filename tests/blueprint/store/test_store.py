@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.database import HEAD, MIGRATIONS, Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from helpers.sites import NO_MODULE, OUT_OF_MEMORY
-from helpers.support import CASES, EXAMPLE, diagnose_paths
+from helpers.support import CASES, EXAMPLE, diagnose_paths, ruleset
 
 
 def describe_schema(file):
@@ -56,7 +56,7 @@ def test_a_store_from_a_later_release_is_left_alone(any_site):
 def test_a_diagnosis_reads_back_as_it_was(any_site):
     store = Diagnoses(any_site.database)
     for diagnosis in (diagnose_paths(case / "input") for case in CASES[::4]):
-        assert store.get(store.save(diagnosis)[0].id).diagnosis.to_json() == diagnosis.to_json()
+        assert store.get(store.save(diagnosis, ruleset().causes)[0].id).diagnosis.to_json() == diagnosis.to_json()
 
 
 def test_diagnosing_again_keeps_the_earlier_one_and_moves_the_totals(any_site, slurm):
@@ -77,7 +77,7 @@ def test_diagnosing_again_keeps_the_earlier_one_and_moves_the_totals(any_site, s
 
 
 def test_filters(any_site):
-    Diagnoses(any_site.database).save(diagnose_paths(EXAMPLE))
+    Diagnoses(any_site.database).save(diagnose_paths(EXAMPLE), ruleset().causes)
     end = datetime(2026, 7, 25, 12, 11, tzinfo=UTC)
     fitting = [
         {"job_id": "75641"},

@@ -34,7 +34,7 @@ def say(site, record, **said):
 
 
 def take_back(site, entry):
-    return recording.withdraw(site.database, int(entry.id), Signed(author="bo"))
+    return recording.withdraw(site.database, ruleset(), int(entry.id), Signed(author="bo"))
 
 
 def current(site, job="1"):

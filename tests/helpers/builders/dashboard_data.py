@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from helpers.support import EXAMPLE, diagnose, diagnose_paths
+from helpers.support import EXAMPLE, diagnose, diagnose_paths, ruleset
 
 MARKUP = """"><img src=x onerror=alert(1)></script><script>alert(2)</script>{{7*7}}"""
 FORMULA = '=HYPERLINK("http://x.example";"y")'
@@ -15,7 +15,7 @@ def stored(site, diagnosis, hours_ago=1.0, hours=2, **workload):
     """As if the job had ended lately."""
     end = datetime.fromtimestamp(int(time.time()), UTC) - timedelta(hours=hours_ago)
     workload = replace(diagnosis.workload, start=end - timedelta(hours=hours), end=end, **workload)
-    return Diagnoses(site.database).save(replace(diagnosis, workload=workload))[0]
+    return Diagnoses(site.database).save(replace(diagnosis, workload=workload), ruleset().causes)[0]
 
 
 def nvlink():

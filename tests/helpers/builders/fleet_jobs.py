@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.core.periods import Period
 from gpu_attribution.blueprint.fleet.reliability.report import build_report
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.engine import Workload
-from helpers.support import OFF_THE_BUS, diagnose, job, kernel, raised
+from helpers.support import OFF_THE_BUS, diagnose, job, kernel, raised, ruleset
 
 MARCH = datetime(2026, 3, 1, tzinfo=UTC)
 _FILES = {
@@ -46,7 +46,7 @@ def attempt(name, start, end, cause="none", gpus=80, training=None, **workload):
 def store(site, *attempts):
     diagnoses = Diagnoses(site.database)
     for each in attempts:
-        diagnoses.save(each)
+        diagnoses.save(each, ruleset().causes)
 
 
 def report(site, first=0, days=10, **options):

@@ -71,7 +71,9 @@ def correct(id: _Id, statement: Statement, here: Here, caller: Who) -> Response:
 )
 def withdraw_correction(id: _Id, signed: Signed, here: Here, caller: Who) -> Response:
     """Take an entry back. It stays on record, and the one before it governs again, or else the engine."""
-    return _as_json(recording.withdraw(here.service.database, id, signed.by(caller.name)), 201)
+    return _as_json(
+        recording.withdraw(here.service.database, here.service.pipeline.ruleset, id, signed.by(caller.name)), 201
+    )
 
 
 @router.get("/corrections", response_model=CorrectionPage)

@@ -20,6 +20,7 @@ from gpu_attribution.engine.model.diagnosis import (
     TerminalState,
 )
 from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, printable, shorten, to_ranges
+from gpu_attribution.rules.parsers.decoders.tables import is_xid
 
 CorrectionKind = Literal["confirmed", "corrected", "withdrawn"]
 
@@ -145,6 +146,7 @@ def apply_correction(diagnosis: Diagnosis, correction: Correction | None) -> Dia
     racks = diagnosis.racks
     if racks and (cause_family(old.cause), old.nodes, old.drains) != (cause_family(new.cause), new.nodes, new.drains):
         racks = replace(racks, blast_radius=(), replacements=())
+    blamed_program = diagnosis.sub_domain == "application"
     return replace(
         diagnosis,
         terminal_state=ruling.terminal_state,
@@ -157,7 +159,9 @@ def apply_correction(diagnosis: Diagnosis, correction: Correction | None) -> Dia
         responsible_ranks=new.ranks,
         origin=_corrected_origin(diagnosis.origin, old, new),
         affected_nodes=() if new.cause == "none" else diagnosis.affected_nodes,
-        symptoms=tuple(_corrected_symptom(each, old, new, correction.author) for each in diagnosis.symptoms),
+        symptoms=tuple(
+            _corrected_symptom(each, old, new, correction.author, blamed_program) for each in diagnosis.symptoms
+        ),
         alternatives=(Alternative(cause=old.cause, origin=None, reason=f"overruled; the engine said {old}"),),
         restart=ruling.restart,
         actions=ruling.actions,
@@ -181,13 +185,13 @@ def _corrected_origin(origin: Origin | None, old: Verdict, new: Verdict) -> Orig
     return Origin(node=node, rank=rank) if node or rank is not None else None
 
 
-def _corrected_symptom(symptom: Symptom, old: Verdict, new: Verdict, author: str) -> Symptom:
+def _corrected_symptom(symptom: Symptom, old: Verdict, new: Verdict, author: str, blamed_program: bool) -> Symptom:
     """An overruled root symptom loses its role, or it would still count against its node among the suspects."""
     if symptom.role != "root":
         return symptom
     cleared_nodes = old.blamed_nodes - new.blamed_nodes
     on_blamed_nodes = bool(symptom.nodes) and set(symptom.nodes) <= new.blamed_nodes
-    is_program_error = cause_family(old.cause) == "app" and not symptom.name.startswith("xid-")
+    is_program_error = blamed_program and not is_xid(symptom.name)
     if on_blamed_nodes and is_program_error:
         reason = f"the engine's root cause; {author} put it down to the node"
         return replace(symptom, role="downstream", rule="operator", reason=reason)

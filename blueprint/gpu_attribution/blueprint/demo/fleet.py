@@ -31,7 +31,7 @@ def fill(database: Database, ruleset: Ruleset, now: datetime) -> Record:
     def diagnose(dossier: EvidenceSet) -> Record:
         failed = [entry.collector for entry in dossier.coverage if entry.status == "error"]
         provisional = f"{', '.join(failed)} failed" if failed else None
-        return store.save(analyse_evidence(dossier, ruleset).diagnosis, provisional=provisional)[0]
+        return store.save(analyse_evidence(dossier, ruleset).diagnosis, ruleset.causes, provisional=provisional)[0]
 
     record_gpu_models(database)
     jobs = sorted(schedule.month(now), key=lambda job: job.end)

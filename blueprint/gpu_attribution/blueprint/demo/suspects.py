@@ -31,13 +31,13 @@ _WAITS = tuple(timedelta(hours=hours) for hours in range(0, 48, 2))
 
 def add_suspects(database: Database, ruleset: Ruleset, now: datetime, month: Sequence[DemoJob]) -> None:
     """After the jobs of `month` are stored. These are held against their history, as a sweep's would be."""
-    store, recall = Diagnoses(database), HistoryLookup(database, Config.model_construct())
+    store, recall = Diagnoses(database), HistoryLookup(database, Config.model_construct(), ruleset)
     for job in sorted(_jobs(now, month), key=lambda job: job.end):
         dossier = make_evidence(job)
         diagnosis = analyse_evidence(dossier, ruleset).diagnosis
         if history := recall.piece_for(diagnosis):
             diagnosis = analyse_evidence(replace(dossier, items=[*dossier.items, history]), ruleset).diagnosis
-        store.save(diagnosis)
+        store.save(diagnosis, ruleset.causes)
     _add_link_counters(database, int(now.timestamp()))
     repairs.add(database, LARGE.name, "r15-t07", "", int(now.timestamp()) - 5 * 86400, "Tray reseated")
 

@@ -81,7 +81,7 @@ class Pipeline:
         """From now on, jobs are held against what this store knows of their GPUs and nodes."""
         from gpu_attribution.blueprint.fleet.suspects.history_lookup import HistoryLookup
 
-        self._recall, self._database = HistoryLookup(database, self.config), database
+        self._recall, self._database = HistoryLookup(database, self.config, self.ruleset), database
 
     @cached_property
     def remote(self) -> "RemoteEngine | None":

@@ -8,7 +8,6 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from gpu_attribution.blueprint.evidence.supplies import SUPPLIED, is_supplied
-from gpu_attribution.blueprint.store.history.rows import may_be_shared
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.engine.model.diagnosis import Alternative, Finding, Origin, Symptom
@@ -39,7 +38,7 @@ def limit_trust(joined: Diagnosis, own: Diagnosis, causes: Mapping[str, Cause]) 
     )
     if _blamed(joined):
         kept = replace(kept, origin=joined.origin and replace(joined.origin, gpu=_known_gpu(joined, own)))
-    if may_be_shared(joined.cause) and not joined.responsible_nodes:
+    if causes[joined.cause].may_be_shared and not joined.responsible_nodes:
         known = {node for each in own.symptoms if each.role == "root" for node in each.nodes}
         kept = replace(kept, symptoms=tuple(_only_on(known, each) for each in kept.symptoms))
     if own.cause != "unknown" and (joined.cause, _blamed(joined)) != (own.cause, _blamed(own)):

@@ -94,6 +94,7 @@ class Service:
         outputs = self.outputs if diagnosis.cause != "none" or self.config.outputs.successes else ()
         record, is_new = self.diagnoses.save(
             diagnosis,
+            self.pipeline.ruleset.causes,
             provisional=outcome.provisional,
             evidence=replay.evidence_to_store(outcome.evidence, diagnosis, self.pipeline.ruleset),
             submitted=attempt.submitted.timestamp() if attempt.submitted else None,

@@ -22,6 +22,7 @@ from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.errors import InputError, WrongCall
+from gpu_attribution.rules.loading.catalog import load_ruleset_once
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class Verdicts:
         return recording.record_statement(self._database, ruleset, self._diagnosis_id(target), statement, max_drains)
 
     def withdraw(self, correction_id: int, signed: Signed) -> Correction:
-        return recording.withdraw(self._database, correction_id, signed)
+        return recording.withdraw(self._database, load_ruleset_once(*self._config.rules), correction_id, signed)
 
     def export(self, target: int | Lookup, folder: Path) -> str:
         """Saves one confirmed or corrected job as a case. Returns where its evidence came from."""

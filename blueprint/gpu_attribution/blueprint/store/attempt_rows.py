@@ -1,7 +1,7 @@
 """How a diagnosis is written to the rows of its attempt, and the SQL clauses that find those rows."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from sqlalchemy import (
@@ -34,9 +34,6 @@ Values = dict[str, Any]
 
 class DerivedTables(Protocol):
     """Tables that follow each attempt's current diagnosis. They are updated in the transaction that stores it."""
-
-    def record(self, connection: Connection, attempt_id: int, diagnosis: Diagnosis, values: Mapping[str, Any]) -> None:
-        """Adds an attempt. `values` is its row of `attempts`."""
 
     def forget(self, connection: Connection, attempt_ids: Sequence[int]) -> None:
         """Removes attempts. It is called before they are deleted or diagnosed again, while their rows are unchanged."""

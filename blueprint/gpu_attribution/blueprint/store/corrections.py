@@ -21,6 +21,7 @@ from gpu_attribution.blueprint.store.database import Database, equals_if_given
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.tables import attempts, corrections, diagnoses
 from gpu_attribution.engine.errors import WrongCall
+from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.engine.model.diagnosis import to_json
 
 _MAX_ENTRIES_PER_ATTEMPT = 200
@@ -37,6 +38,7 @@ class Corrections:
         diagnosis_id: int,
         signed: Signed,
         decide: Callable[[Record], tuple[CorrectionKind, OperatorVerdict]],
+        causes: Mapping[str, Cause],
     ) -> Correction:
         """Adds the entry that `decide` returns. It is called with the attempt locked, so no other can come between."""
         with self._database.writing() as connection:
@@ -45,9 +47,9 @@ class Corrections:
             if not (attempt and record):
                 raise UnknownJob(f"no diagnosis has the id {diagnosis_id}")
             kind, ruling = decide(record)
-            return self._append(connection, attempt, record, signed, kind, ruling=ruling)
+            return self._append(connection, attempt, record, signed, kind, causes, ruling=ruling)
 
-    def withdraw(self, correction_id: int, signed: Signed) -> Correction:
+    def withdraw(self, correction_id: int, signed: Signed, causes: Mapping[str, Cause]) -> Correction:
         """Takes an entry back. The entry before it is in force again, or else the engine's verdict."""
         is_it = corrections.c.id == correction_id
         with self._database.writing() as connection:
@@ -59,7 +61,7 @@ class Corrections:
             if withdraws or withdrawn:
                 problem = "is a withdrawal; state the verdict again instead" if withdraws else "is withdrawn already"
                 raise WrongCall(f"entry {correction_id} {problem}")
-            return self._append(connection, attempt, record, signed, "withdrawn", withdraws=correction_id)
+            return self._append(connection, attempt, record, signed, "withdrawn", causes, withdraws=correction_id)
 
     def of_attempt(self, attempt_id: int) -> list[Entry]:
         return self.entries(_MAX_ENTRIES_PER_ATTEMPT, attempt_id=attempt_id)
@@ -102,6 +104,7 @@ class Corrections:
         record: Record,
         signed: Signed,
         kind: CorrectionKind,
+        causes: Mapping[str, Cause],
         *,
         ruling: OperatorVerdict | None = None,
         withdraws: int | None = None,
@@ -126,7 +129,9 @@ class Corrections:
             corrections.c.attempt_id == attempt["id"], corrections.c.withdraws.is_(None), ~_IS_WITHDRAWN
         )
         in_force = connection.execute(standing.order_by(corrections.c.id.desc()).limit(1)).first()
-        Diagnoses(self._database).recount(connection, attempt, parse_correction(*in_force) if in_force else None)
+        Diagnoses(self._database).recount(
+            connection, attempt, parse_correction(*in_force) if in_force else None, causes
+        )
         return parse_correction(new_id, body)
 
 

@@ -43,6 +43,7 @@ from gpu_attribution.blueprint.store.tables import (
 )
 from gpu_attribution.blueprint.store.totals import changes_to_totals, counter_increments
 from gpu_attribution.engine import Diagnosis, Workload, cache
+from gpu_attribution.engine.model.definitions import Cause
 
 # The keys of uploaded files begin with this. The keys of other evidence are hexadecimal, so they never do.
 _SUPPLIED_KEY = "supplied"
@@ -51,12 +52,7 @@ _ANY_SUPPLIED = select(evidence.c.source_key).join(attempts).where(matches_key(a
 
 
 def derived_tables(database: Database) -> tuple[DerivedTables, ...]:
-    return *_verdict_tables(database), DeviceLedger()
-
-
-def _verdict_tables(database: Database) -> tuple[DerivedTables, ...]:
-    """The derived tables that a correction changes."""
-    return ReliabilityLedger(database), HistoryLedger(database)
+    return ReliabilityLedger(database), HistoryLedger(database), DeviceLedger()
 
 
 class Diagnoses:
@@ -73,7 +69,9 @@ class Diagnoses:
             select(evidence).join(attempts).where(matches_key(attempts)).order_by(evidence.c.source_key)
         )
         self._add_totals, self._add_counters = database.add_to(totals), database.add_to(tables.counters)
-        self._verdict_tables, self._device_tables = _verdict_tables(database), DeviceLedger()
+        self._reliability_tables = ReliabilityLedger(database)
+        self._history_tables = HistoryLedger(database)
+        self._device_tables = DeviceLedger()
         new_evidence = database.insert(evidence)
         self._save_evidence = new_evidence.on_conflict_do_update(
             index_elements=list(evidence.primary_key),
@@ -111,6 +109,7 @@ class Diagnoses:
     def save(
         self,
         diagnosis: Diagnosis,
+        causes: Mapping[str, Cause],
         *,
         provisional: str | None = None,
         evidence: Sequence[StoredEvidence] = (),
@@ -172,12 +171,18 @@ class Diagnoses:
                 connection.execute(self._save_retry, key._asdict() | retry)
             else:
                 connection.execute(self._delete_retry, key_parameters(key))
-            self._add_derived_rows(connection, attempt_id, corrected, before, values)
+            self._add_derived_rows(connection, attempt_id, corrected, before, values, causes)
             self._device_tables.record(connection, attempt_id, diagnosis, values)
             connection.execute(self._add_counters, counter_increments(diagnosis, seconds))
         return record, True
 
-    def recount(self, connection: Connection, attempt: Mapping[Any, Any], correction: Correction | None) -> None:
+    def recount(
+        self,
+        connection: Connection,
+        attempt: Mapping[Any, Any],
+        correction: Correction | None,
+        causes: Mapping[str, Cause],
+    ) -> None:
         """Updates an attempt's rows and sums for the correction now in force. The caller has locked its row."""
         engine_diagnosis = _current_record(connection, attempt).engine_diagnosis
         diagnosis = apply_correction(engine_diagnosis, correction)
@@ -185,11 +190,11 @@ class Diagnoses:
         changes |= correction_values(engine_diagnosis, correction)
         self._remove_derived_rows(connection, attempt["id"])
         connection.execute(self._change_attempt, {"attempt": attempt["id"], **changes})
-        self._add_derived_rows(connection, attempt["id"], diagnosis, attempt, {**attempt, **changes})
+        self._add_derived_rows(connection, attempt["id"], diagnosis, attempt, {**attempt, **changes}, causes)
 
     def _remove_derived_rows(self, connection: Connection, attempt_id: int) -> None:
-        for derived in self._verdict_tables:
-            derived.forget(connection, [attempt_id])
+        self._reliability_tables.forget(connection, [attempt_id])
+        self._history_tables.forget(connection, [attempt_id])
         connection.execute(delete(attempt_nodes).where(attempt_nodes.c.attempt_id == attempt_id))
 
     def _add_derived_rows(
@@ -199,12 +204,13 @@ class Diagnoses:
         diagnosis: Diagnosis,
         before: Mapping[Any, Any] | None,
         values: Mapping[str, Any],
+        causes: Mapping[str, Cause],
     ) -> None:
         if nodes := node_values(diagnosis, values["time"]):
             connection.execute(attempt_nodes.insert(), [row | {"attempt_id": attempt_id} for row in nodes])
         connection.execute(self._add_totals, changes_to_totals(before, values))
-        for derived in self._verdict_tables:
-            derived.record(connection, attempt_id, diagnosis, values)
+        self._reliability_tables.record(connection, attempt_id, diagnosis, values)
+        self._history_tables.record(connection, attempt_id, diagnosis, values, causes)
 
     def _lock_or_create_attempt(
         self, connection: Connection, key: Key, values: Mapping[str, Any]

@@ -67,7 +67,7 @@ def render(
     findings = sorted(
         (each for each in diagnosis.findings if each.summary not in advised), key=lambda each: each.fix is None
     )
-    beside = performance.sentences(diagnosis) | racks.sentences(diagnosis)
+    beside = performance.sentences(diagnosis, cause) | racks.sentences(diagnosis)
     next_steps = steps.rows(diagnosis.actions, diagnosis.workload, current, lambda text: wrapped([text], room))
     sections = {
         {"ambiguous": "Candidates", "unknown": "Began", "none": "Success"}.get(cause.id, "Root cause"): table.roots(),

@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 
 from gpu_attribution.engine import Diagnosis
+from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.engine.model.sections.performance import Comparison, Performance
 from gpu_attribution.rules.findings.speed.baseline import describe_gap
 from gpu_attribution.rules.findings.speed.formatting import describe_test, format_bandwidth, format_seconds
 
 
-def sentences(diagnosis: Diagnosis) -> dict[str, list[str]]:
+def sentences(diagnosis: Diagnosis, cause: Cause) -> dict[str, list[str]]:
     # Why a job failed comes first: its speed is told only where that may be the question.
-    asked = diagnosis.cause in ("none", "unknown", "scheduler.time_limit") or diagnosis.baseline
+    asked = cause.id in ("none", "unknown") or cause.kind == "time_limit" or diagnosis.baseline
     slow = any(finding.id.startswith("perf.") for finding in diagnosis.findings)
     return {
         "Speed": list(_speed(diagnosis.performance)) if diagnosis.performance and (asked or slow) else [],

@@ -1,6 +1,6 @@
 """Diagnoses a node over a window, whether or not a job ran on it. Nothing of it is stored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from typing import Literal
@@ -32,15 +32,16 @@ from gpu_attribution.engine import (
 )
 from gpu_attribution.engine.correlate.ruleset import Rule
 from gpu_attribution.engine.errors import WrongCall
+from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.engine.model.diagnosis import Action
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.text.wording import printable, shorten
-from gpu_attribution.rules.advice.repairs import SET_DOWN
+from gpu_attribution.rules.advice.repairs import NODE_WARNING_PREFIXES, SET_DOWN
+from gpu_attribution.rules.loading.causes import find_cause
 
 Health = Literal["faulty", "doubtful", "out_of_service", "healthy", "unknown"]
 
 _LONGEST_WINDOW = timedelta(days=366)
-_DOUBTS = ("gpu.", "nvlink.", "host.", "network.", "driver.", "fault.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,7 +112,7 @@ def diagnose_node(
     jobs = find_node_jobs(pipeline, database, window)
     own = _from_its_evidence(pipeline, window, jobs.cleared)
     history = node_record(database, config, node, cluster) if database else None
-    in_jobs = [each for each in jobs.failed_by_it if not _was_only_set_down(each)]
+    in_jobs = [each for each in jobs.failed_by_it if not _was_only_set_down(each, pipeline.ruleset.causes)]
     fault = own if any(each.kind in ("drain_node", "escalate") for each in own.actions) else next(iter(in_jobs), None)
     findings = tuple(each for each in own.findings if each.id != "fault.out_of_scope" and "scope." not in each.id)
     health, verdict = _judged(pipeline, own, fault, findings, present, history)
@@ -153,8 +154,8 @@ def _from_its_evidence(pipeline: Pipeline, window: Workload, cleared: Sequence[R
     ).diagnosis
 
 
-def _was_only_set_down(job: Diagnosis) -> bool:
-    return job.cause == "host.down" and any(each.name == SET_DOWN for each in job.symptoms)
+def _was_only_set_down(job: Diagnosis, causes: Mapping[str, Cause]) -> bool:
+    return find_cause(causes, job.cause).kind == "node_lost" and any(each.name == SET_DOWN for each in job.symptoms)
 
 
 def _judged(
@@ -172,7 +173,7 @@ def _judged(
         return "faulty", f"had a fault: {named or next(roots, fault.cause)}"
     if present.out_of_service:
         return "out_of_service", f"is {present.state}: {present.reason}"
-    if any(each.id.startswith(_DOUBTS) for each in findings):
+    if any(each.id.startswith(NODE_WARNING_PREFIXES) for each in findings):
         return "doubtful", "shows warnings, and no fault that calls for a drain"
     if history and history.suspects:
         return "doubtful", "shows no fault now, but is a suspect"

@@ -9,6 +9,7 @@ from gpu_attribution.blueprint.store.alerts import CAUSE, NODE, AffectedJob, Ale
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.engine.text.wording import listed, natural_order
+from gpu_attribution.rules.loading.causes import find_cause
 
 STALL = "stall"
 
@@ -79,7 +80,8 @@ class IncidentGrouper:
 
     def _of_no_node(self, record: Record, casualty: AffectedJob) -> None:
         diagnosis, job = record.diagnosis, record.diagnosis.workload
-        if diagnosis.sub_domain not in _WITH_ITS_OWN_REASON and not diagnosis.cause.startswith("storage."):
+        is_storage = find_cause(self._causes, diagnosis.cause).component == "storage"
+        if diagnosis.sub_domain not in _WITH_ITS_OWN_REASON and not is_storage:
             # It died on a node that failed just then, and its own logs show only the effect.
             for each in self._incidents.near(casualty, [NODE + node for node in job.nodes], _ONE_BLOW):
                 if each.job.onset >= casualty.started:

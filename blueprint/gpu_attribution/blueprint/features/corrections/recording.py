@@ -209,12 +209,12 @@ def record_statement(
         return "confirmed", confirmation_of(record.engine_diagnosis, ruleset)
 
     _require(statement, "author", *(() if statement.confirms else ("reason",)))
-    return Corrections(database).add(diagnosis_id, statement, decide)
+    return Corrections(database).add(diagnosis_id, statement, decide, ruleset.causes)
 
 
-def withdraw(database: Database, correction_id: int, signed: Signed) -> Correction:
+def withdraw(database: Database, ruleset: Ruleset, correction_id: int, signed: Signed) -> Correction:
     _require(signed, "author")
-    return Corrections(database).withdraw(correction_id, signed)
+    return Corrections(database).withdraw(correction_id, signed, ruleset.causes)
 
 
 def _require(signed: Signed, *names: str) -> None:

@@ -154,6 +154,7 @@ class Rediagnosis:
         new = judged.diagnosis
         stored, is_new = self._store.save(
             new,
+            self._rules.causes,
             provisional=record.provisional,
             evidence=judged.to_keep(),
             retry_at=time.time() if record.provisional and new.workload.scheduler != STATIC else None,

@@ -17,6 +17,7 @@ from gpu_attribution.blueprint.store.history import reading, repairs
 from gpu_attribution.blueprint.store.history.reading import StoredDeviceEvent, Usage
 from gpu_attribution.blueprint.store.history.rows import NODE
 from gpu_attribution.engine import Diagnosis
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
 from gpu_attribution.rules.findings.history.earlier_errors import UNEXPLAINED
 from gpu_attribution.rules.parsers.history import EarlierError, GpuRecord, HardwareHistory, NodeFailures
@@ -28,8 +29,8 @@ _FRESH_SECONDS = 900
 
 
 class HistoryLookup:
-    def __init__(self, database: Database, config: Config) -> None:
-        self._database, self._config = database, config
+    def __init__(self, database: Database, config: Config, ruleset: Ruleset) -> None:
+        self._database, self._config, self._ruleset = database, config, ruleset
         self._seconds = int(config.history.window.total_seconds())
         # By cluster and day: when it was worked out, and the nodes. A sweep asks for the same few again and again.
         self._standing_out: dict[tuple[str, int], tuple[float, list[NodeFailures]]] = {}

@@ -1,16 +1,16 @@
 """What to do with a job whose attempt has ended. Pure: it asks nothing and changes nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal, Self
 
 from gpu_attribution.blueprint.core.settings.service import HookSettings
 from gpu_attribution.engine import Diagnosis, Workload
+from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.engine.text.hostlist import fold
 from gpu_attribution.engine.text.wording import plural
-
-TIME_LIMIT = "scheduler.time_limit"
+from gpu_attribution.rules.loading.causes import find_cause
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,22 +33,26 @@ class AttemptFailure:
         )
 
 
-def count_identical(failures: Sequence[AttemptFailure], long_run: timedelta) -> int:
+def count_identical(failures: Sequence[AttemptFailure], long_run: timedelta, causes: Mapping[str, Cause]) -> int:
     """How many failures since the last progress have the latest one's cause.
 
     The node is no part of it: a fault that follows a job from node to node is what a requeue does not cure.
     """
     since = max(
-        index for index, each in enumerate(failures) if not index or _advanced(each, failures[:index], long_run)
+        index for index, each in enumerate(failures) if not index or _advanced(each, failures[:index], long_run, causes)
     )
     return sum(each.cause == failures[-1].cause for each in failures[since:])
 
 
-def _advanced(failure: AttemptFailure, earlier: Sequence[AttemptFailure], long_run: timedelta) -> bool:
+def _advanced(
+    failure: AttemptFailure, earlier: Sequence[AttemptFailure], long_run: timedelta, causes: Mapping[str, Cause]
+) -> bool:
     stepped = [each for each in earlier if each.last_step is not None]
     if failure.last_step is None:
         # Any job that hangs runs until its time limit.
-        ran_long = failure.seconds >= long_run.total_seconds() and failure.cause != TIME_LIMIT
+        ran_long = (
+            failure.seconds >= long_run.total_seconds() and find_cause(causes, failure.cause).kind != "time_limit"
+        )
         return failure.checkpoints > 0 or (ran_long and not stepped)
     if all(failure.last_step > (each.last_step or 0) for each in stepped):
         return True
@@ -101,7 +105,11 @@ class Decision:
 
 
 def decide(
-    job: ControllerJob, diagnosis: Diagnosis, earlier: Sequence[AttemptFailure], settings: HookSettings
+    job: ControllerJob,
+    diagnosis: Diagnosis,
+    earlier: Sequence[AttemptFailure],
+    settings: HookSettings,
+    causes: Mapping[str, Cause],
 ) -> Decision:
     ending = _ending(diagnosis.workload)
     is_queued = (
@@ -110,13 +118,13 @@ def decide(
         and job.restarts >= (diagnosis.workload.attempt or 1)
     )
     if reason := why_ineligible(job, diagnosis.workload, settings) or (
-        not is_queued and _no_rerun(diagnosis, settings)
+        not is_queued and _no_rerun(diagnosis, settings, causes)
     ):
         return Decision("leave", f"left alone: {reason}")
 
     # A preemption, or a requeue that someone asked for, is no failure.
     failure = AttemptFailure.of(diagnosis) if ending == _LOST_A_NODE or not is_queued else None
-    if failure and (limit := _limit_reached([*earlier, failure], settings)):
+    if failure and (limit := _limit_reached([*earlier, failure], settings, causes)):
         return Decision("stop" if is_queued else "leave", f"stopped: {limit}", failure=failure)
 
     nodes = _nodes_to_avoid(diagnosis)
@@ -153,18 +161,20 @@ def _ending(attempt: Workload) -> str:
     return (attempt.state or "").partition(" ")[0]
 
 
-def _no_rerun(diagnosis: Diagnosis, settings: HookSettings) -> str | None:
+def _no_rerun(diagnosis: Diagnosis, settings: HookSettings, causes: Mapping[str, Cause]) -> str | None:
     if (ending := _ending(diagnosis.workload)) not in _FAILED:
         return f"Slurm ended it as {ending}"
     if diagnosis.restart not in ("other_nodes", "same_nodes"):
         return _ADVICE.get(diagnosis.restart, "no rerun is needed")
-    if diagnosis.cause == TIME_LIMIT and not settings.time_limit:
+    if find_cause(causes, diagnosis.cause).kind == "time_limit" and not settings.time_limit:
         return "hook.time_limit is off"
     return None
 
 
-def _limit_reached(failures: Sequence[AttemptFailure], settings: HookSettings) -> str | None:
-    if (count := count_identical(failures, settings.progress_after)) >= settings.max_identical:
+def _limit_reached(
+    failures: Sequence[AttemptFailure], settings: HookSettings, causes: Mapping[str, Cause]
+) -> str | None:
+    if (count := count_identical(failures, settings.progress_after, causes)) >= settings.max_identical:
         return f"{plural(count, 'identical failure')} with no progress (hook.max_identical)"
     if len(failures) >= settings.max_failures:
         return f"{plural(len(failures), 'failure')} in all (hook.max_failures)"

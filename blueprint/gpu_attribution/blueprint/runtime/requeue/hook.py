@@ -16,6 +16,7 @@ from gpu_attribution.blueprint.runtime.requeue.journal import Journal, JournalEn
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.engine import Diagnosis, Workload
 from gpu_attribution.engine.text.wording import shorten
+from gpu_attribution.rules.loading.catalog import load_ruleset_once
 
 _POLL_SECONDS = 1
 _UNDER_WAY = ("RUNNING", "SUSPENDED", "CONFIGURING")
@@ -76,7 +77,8 @@ class RequeueHook:
             return "left alone: someone else requeued it meanwhile"
         earlier = [each for each in entries if each.start != workload.start]
         job = self._queue.with_eligible_nodes(listing, workload.nodes)
-        decision = decide(job, diagnosis, [each.failure for each in earlier if each.failure], self._config.hook)
+        failures = [each.failure for each in earlier if each.failure]
+        decision = decide(job, diagnosis, failures, self._config.hook, load_ruleset_once(*self._config.rules).causes)
         # Not the summary: it quotes the job's log, and others can read a comment.
         note = f"attempt {workload.attempt} ended with {diagnosis.cause}, {decision.reason}"
         return RequeuePlan(decision, listing, attempt, note, journal, earlier)

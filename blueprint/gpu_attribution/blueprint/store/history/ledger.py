@@ -13,6 +13,7 @@ from gpu_attribution.blueprint.store.fleet_tables import device_events, exposure
 from gpu_attribution.blueprint.store.history import rows
 from gpu_attribution.blueprint.store.tables import attempt_nodes, attempts
 from gpu_attribution.engine import Diagnosis
+from gpu_attribution.engine.model.definitions import Cause
 
 
 class HistoryLedger:
@@ -20,12 +21,19 @@ class HistoryLedger:
         self._add = database.add_to(exposure)
         self._new_failure = failures.insert()
 
-    def record(self, connection: Connection, attempt_id: int, diagnosis: Diagnosis, values: Mapping[str, Any]) -> None:
+    def record(
+        self,
+        connection: Connection,
+        attempt_id: int,
+        diagnosis: Diagnosis,
+        values: Mapping[str, Any],
+        causes: Mapping[str, Cause],
+    ) -> None:
         # The nodes of `attempt_nodes`, which is where `forget` finds them.
         nodes = [row["node"] for row in node_values(diagnosis, values["time"])]
         if sums := _as_rows([rows.exposure_of(values, nodes)], withdrawn=False):
             connection.execute(self._add, sums)
-        if failure := rows.failure_row(diagnosis, values):
+        if failure := rows.failure_row(diagnosis, values, causes):
             connection.execute(self._new_failure, failure | {"attempt_id": attempt_id})
 
     def forget(self, connection: Connection, attempt_ids: Sequence[int]) -> None:

@@ -7,7 +7,9 @@ from typing import Any
 
 from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.engine import Diagnosis
+from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.engine.model.sections.devices import DeviceEvent
+from gpu_attribution.rules.loading.causes import find_cause
 
 Row = dict[str, Any]
 Key = tuple[int, str, str, str]
@@ -16,8 +18,6 @@ NODE, USER, ACCOUNT, PARTITION = "node", "user", "account", "partition"
 
 # The most nodes of each class of job. Those of one class fail about equally often.
 SIZES = (1, 4, 16, 64, 256)
-# A node can produce these without leaving a sign of its own.
-_MAY_BE_A_NODES = ("app.hang", "app.crash", "scheduler.health_check", "scheduler.evicted")
 _LONGEST_NAME = 200
 
 
@@ -51,14 +51,10 @@ def exposure_of(attempt: Mapping[Any, Any], nodes: Iterable[str]) -> dict[Key, t
     return {**sums, **{(day, attempt["cluster"], NODE, node): (*amounts, seconds) for node in nodes}}
 
 
-def may_be_shared(cause: str) -> bool:
-    """Whether anything but the job's own program, or the scheduler's policy, can be behind it."""
-    return cause in _MAY_BE_A_NODES or not (cause == "none" or cause.startswith(("app.", "scheduler.")))
-
-
-def failure_row(diagnosis: Diagnosis, attempt: Mapping[Any, Any]) -> Row | None:
+def failure_row(diagnosis: Diagnosis, attempt: Mapping[Any, Any], causes: Mapping[str, Cause]) -> Row | None:
+    cause = find_cause(causes, diagnosis.cause, diagnosis.sub_domain)
     braked = any(each.kind == "power" for each in diagnosis.device_events) and diagnosis.terminal_state == "fail"
-    if not has_run(attempt) or not (may_be_shared(diagnosis.cause) or diagnosis.responsible_nodes or braked):
+    if not has_run(attempt) or not (cause.may_be_shared or diagnosis.responsible_nodes or braked):
         return None
     origin, blamed = diagnosis.origin, diagnosis.responsible_nodes
     gpu = origin.gpu if origin and (origin.node,) == blamed else None
