@@ -14,7 +14,7 @@ from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.features.corrections import recording
 from gpu_attribution.blueprint.features.corrections.evidence import case_name, export_case
-from gpu_attribution.blueprint.features.corrections.recording import Signed, Statement
+from gpu_attribution.blueprint.features.corrections.recording import Statement
 from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.blueprint.store.database import Database
