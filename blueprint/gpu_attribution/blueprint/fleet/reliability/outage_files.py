@@ -101,7 +101,7 @@ class _TimeParser:
         return parse_date(text, self._order).time
 
 
-@hostlist.in_one_file()
+@hostlist.shared_name_limit()
 def read_events(data: bytes, options: ImportOptions) -> tuple[list[NodeStateEvent], int | None]:
     """Returns the file's events, and the time of day 0 if the file counts days.
 
