@@ -114,7 +114,7 @@ def test_a_small_budget_does_not_page_through_a_long_log(loki):
 
 
 def test_spooling_in_many_pieces_changes_nothing(loki, monkeypatch):
-    monkeypatch.setattr(log_builder, "_MOST_HELD", 100)
+    monkeypatch.setattr(log_builder, "_MAX_BUFFERED_BYTES", 100)
     assert read(loki)[0] == STEPS
 
 

@@ -157,8 +157,8 @@ def test_no_series_at_all_is_explained_and_is_no_error():
 
 
 def test_when_too_much_moved_the_largest_moves_are_read_and_the_cut_is_reported(monkeypatch):
-    monkeypatch.setattr(collector, "MOST_MOVERS", 1)
-    monkeypatch.setattr(collector, "MOST_SERIES_SECONDS", 3600)
+    monkeypatch.setattr(collector, "MAX_CHANGED_SERIES", 1)
+    monkeypatch.setattr(collector, "MAX_SERIES_SECONDS", 3600)
     with scripted(CENSUS, answer(mover("gpu-1", "2"), mover("gpu-2", "50")), SAMPLES) as (url, calls):
         _, notes = collect(url, NODES)
     assert re.search(r'Hostname=~"gpu-2".*\[3600s\]', calls[-1].form["query"][0])

@@ -1,1 +1,1 @@
-"""Sources of evidence for a job that is named by its id."""
+"""Collectors read a job's evidence from files, Kubernetes, Loki and Prometheus. `registry.py` lists them."""

@@ -1,4 +1,4 @@
-"""Tells this cluster's evidence from another's, where both are kept in one place. Node names and job ids repeat."""
+"""Tells this cluster's evidence from another's in a shared store, where node names and job ids may repeat."""
 
 import ipaddress
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -9,23 +9,23 @@ from gpu_attribution.engine import Coverage, Workload
 from gpu_attribution.engine.text.wording import listed, printable, shorten
 
 CLUSTER_LABELS = ("cluster", "cluster_name", "cluster_id", "slurm_cluster", "k8s_cluster", "k8s_cluster_name")
-# Some of one cluster's sources may well lack these, so only two different values show two clusters.
+# Some of one cluster's sources may lack these labels, so only two different values prove two clusters.
 _SITE_LABELS = ("site", "datacenter", "dc", "region", "env", "environment", "__tenant_id__")
 DISTINGUISHING_LABELS = (*CLUSTER_LABELS, *_SITE_LABELS)
 USER_LABELS = ("user", "username", "slurm_user", "slurm_job_user")
 
-_LEFT_OUT, _IN_DOUBT = "left out, as it is from another cluster", "not read, as two clusters may be mixed"
+_CERTAIN_PREFIX, _UNCERTAIN_PREFIX = "left out, as it is from another cluster", "not read, as two clusters may be mixed"
 
-# The `node_domains` setting; None if it is not set.
+# The value of the `node_domains` setting; None if it is not set.
 Domains = Sequence[str] | None
 
 
 class SourceOrigin(NamedTuple):
-    """All that a line or a series says of where it comes from."""
+    """What a log line or a series says about where it comes from."""
 
-    # One cluster's sources in the same group are labelled alike, such as those of one Loki stream.
+    # Within a group, such as one Loki stream, all of one cluster's sources are labelled alike.
     group: str
-    # In the scheduler's spelling; empty for a job's output.
+    # The node as the scheduler spells it; empty for a job's output.
     node: str
     domain: str
     labels: tuple[tuple[str, str], ...] = ()
@@ -35,14 +35,16 @@ class SourceOrigin(NamedTuple):
 
 
 class Exclusion(NamedTuple):
+    """Why the evidence of an origin is not read."""
+
     reason: str
-    # Whether the evidence is known to be another cluster's. If it may be this one's, a setting has to say.
+    # Whether the evidence is known to be another cluster's. If not, the operator must settle it with a setting.
     certain: bool
 
 
 @lru_cache(maxsize=2**16)
 def domain_of(host: str) -> str:
-    """Of a name that may have a port; empty for a short name or an address."""
+    """The domain of a host name, which may have a port. Empty for a short name or an IP address."""
     name = host.partition(":")[0].lower().rstrip(".")
     try:
         ipaddress.ip_address(name)
@@ -56,91 +58,107 @@ def labels_of(get: Callable[[str], str | None], names: Iterable[str]) -> tuple[t
     return tuple((name, value) for name in names if (value := get(name)))
 
 
-def is_marked_as_own(origin: SourceOrigin, workload: Workload) -> bool:
-    """Whether a label holds the scheduler's name for the cluster."""
+def _has_own_label(origin: SourceOrigin, workload: Workload) -> bool:
+    """Whether one of the origin's labels holds the scheduler's name for the cluster."""
     name = (workload.cluster or "").lower()
     return any(value.lower() == name for label, value in origin.labels if label in DISTINGUISHING_LABELS)
+
+
+def is_known_as_own(origin: SourceOrigin, workload: Workload, domains: Domains) -> bool:
+    return _has_own_label(origin, workload) or origin.domain in (domains or ())
+
+
+def labels_to_compare(selected: Collection[str | None], cluster_label: str | None) -> tuple[str, ...] | None:
+    """The labels that may tell clusters apart. None if the queries already select on a cluster's label."""
+    if any(label in selected for label in (*CLUSTER_LABELS, cluster_label or "")):
+        return None
+    return tuple(label for label in DISTINGUISHING_LABELS if label not in selected)
 
 
 def find_exclusions(
     origins: Collection[SourceOrigin], workload: Workload, domains: Domains, setting: str
 ) -> dict[SourceOrigin, Exclusion]:
-    """The origins that must not be read for this job. `setting` is where a label's value can be required."""
-    refused = dict(_by_user(origins, workload))
+    """The origins that must not be read for this job. `setting` names the key with which to choose a cluster."""
+    excluded = dict(_exclude_by_user(origins, workload.user)) if workload.user else {}
     if domains is not None:
         for each in origins:
             if each.domain and not any(_same_domain(each.domain, own) for own in domains):
-                refused[each] = Exclusion(f"the domain {each.domain} is not in node_domains", certain=True)
+                excluded[each] = Exclusion(f"the domain {each.domain} is not in node_domains", certain=True)
     for label in DISTINGUISHING_LABELS:
-        rest = [each for each in origins if each not in refused]
-        refused |= _by_label(label, rest, workload, setting, domains or ())
+        rest = [each for each in origins if each not in excluded]
+        excluded |= _exclude_by_label(label, rest, workload, setting, domains)
     if domains is None:
-        refused |= _by_domain([each for each in origins if each not in refused], workload)
-    return refused
+        excluded |= _exclude_by_domain([each for each in origins if each not in excluded], workload)
+    return excluded
 
 
-def exclusion_coverage(refused: Iterable[Exclusion], source: str) -> Iterator[Coverage]:
-    """Evidence that may be this cluster's and was not read fails the collector."""
-    for reason, certain in sorted(set(refused))[:5]:
-        lead = _LEFT_OUT if certain else _IN_DOUBT
-        yield Coverage(collector="", status="empty" if certain else "error", source=source, error=f"{lead}: {reason}")
+def exclusion_coverage(exclusions: Iterable[Exclusion], source: str) -> Iterator[Coverage]:
+    """Reports what was not read. Evidence that may be this cluster's counts as a failure of the collector."""
+    for reason, certain in sorted(set(exclusions))[:5]:
+        if certain:
+            yield Coverage(collector="", status="empty", source=source, error=f"{_CERTAIN_PREFIX}: {reason}")
+        else:
+            yield Coverage(collector="", status="error", source=source, error=f"{_UNCERTAIN_PREFIX}: {reason}")
 
 
 def sources_with_exclusions(coverage: Iterable[Coverage]) -> tuple[str, ...]:
-    """Each is a source's name, or how the names of several begin."""
-    return tuple(e.source for e in coverage if e.source and (e.error or "").startswith((_LEFT_OUT, _IN_DOUBT)))
+    """The sources that `exclusion_coverage` reported. Each is a source's name, or a prefix of several."""
+    prefixes = (_CERTAIN_PREFIX, _UNCERTAIN_PREFIX)
+    return tuple(entry.source for entry in coverage if entry.source and (entry.error or "").startswith(prefixes))
 
 
-def _by_user(origins: Iterable[SourceOrigin], workload: Workload) -> Iterator[tuple[SourceOrigin, Exclusion]]:
-    for origin in origins if workload.user else ():
-        users = [user for label, user in origin.labels if label in USER_LABELS and not user.isdecimal()]
-        if users and workload.user not in users:
+def _exclude_by_user(origins: Iterable[SourceOrigin], user: str) -> Iterator[tuple[SourceOrigin, Exclusion]]:
+    for origin in origins:
+        names = [name for label, name in origin.labels if label in USER_LABELS and not name.isdecimal()]
+        if names and user not in names:
             yield origin, Exclusion("a job of the same id that is another user's", certain=True)
 
 
-def _by_label(
-    label: str, origins: Sequence[SourceOrigin], workload: Workload, setting: str, domains: Sequence[str]
+def _exclude_by_label(
+    label: str, origins: Sequence[SourceOrigin], workload: Workload, setting: str, domains: Domains
 ) -> Iterator[tuple[SourceOrigin, Exclusion]]:
     values = {value for each in origins if (value := each.get(label))}
     if not values:
         return
-    own = {each for each in origins if is_marked_as_own(each, workload) or each.domain in domains}
+    own = {each for each in origins if is_known_as_own(each, workload, domains)}
     own_values = {value for each in own if (value := each.get(label))}
     own_groups = {each.group for each in own if each.get(label)}
     unlabelled_groups = {each.group for each in origins if not each.get(label)} if label in CLUSTER_LABELS else set()
     fix = f"say which is {workload.cluster or 'this cluster'} with {setting}"
-    shown = listed([_shown(value) for value in sorted(values)])
-    partly = Exclusion(f"some have the label {label} ({shown}) and some do not; {fix}", certain=False)
+    shown = listed([_printable(value) for value in sorted(values)])
+    partly_labelled = Exclusion(f"some have the label {label} ({shown}) and some do not; {fix}", certain=False)
     for origin in (each for each in origins if each not in own):
         value = origin.get(label)
         if value is None:
             if origin.group in own_groups & unlabelled_groups:
-                yield origin, partly
+                yield origin, partly_labelled
         elif own_values:
             if value not in own_values:
-                yield origin, Exclusion(f"the label {label} is {_shown(value)}", certain=True)
+                yield origin, Exclusion(f"the label {label} is {_printable(value)}", certain=True)
         elif len(values) > 1:
             yield origin, Exclusion(f"the label {label} is {shown}; {fix}", certain=False)
         elif origin.group in unlabelled_groups:
-            yield origin, partly
+            yield origin, partly_labelled
 
 
-def _by_domain(origins: Sequence[SourceOrigin], workload: Workload) -> Iterator[tuple[SourceOrigin, Exclusion]]:
-    stated = {domain_of(node) for node in workload.nodes} - {""}
+def _exclude_by_domain(origins: Sequence[SourceOrigin], workload: Workload) -> Iterator[tuple[SourceOrigin, Exclusion]]:
+    scheduler_domains = {domain_of(node) for node in workload.nodes} - {""}
     undecided = []
     for origin in (each for each in origins if each.domain):
-        # Where the scheduler gives full names, they decide.
-        expected = {domain_of(origin.node)} - {""} if origin.node else stated
+        # Where the scheduler gives nodes their full names, those names decide.
+        expected = {domain_of(origin.node)} - {""} if origin.node else scheduler_domains
         if any(_same_domain(origin.domain, each) for each in expected):
             continue
         if expected and origin.node:
-            yield origin, Exclusion(f"the scheduler's nodes are not in {_shown(origin.domain)}", certain=True)
+            yield origin, Exclusion(f"the scheduler's nodes are not in {_printable(origin.domain)}", certain=True)
         else:
             undecided.append(origin)
-    seen = {each.domain for each in undecided} | (stated if any(not each.node for each in undecided) else set())
-    own = {each.domain for each in undecided if is_marked_as_own(each, workload)}
-    own = own or {domain for domain in seen if (workload.cluster or "").lower() in domain.split(".")}
-    short = {(each.group, each.node) for each in origins if not each.domain}
+    all_domains = {each.domain for each in undecided} | (
+        scheduler_domains if any(not each.node for each in undecided) else set()
+    )
+    own = {each.domain for each in undecided if _has_own_label(each, workload)}
+    own = own or {domain for domain in all_domains if (workload.cluster or "").lower() in domain.split(".")}
+    without_domain = {(each.group, each.node) for each in origins if not each.domain}
     fix = "set node_domains to the domains of this cluster's hosts"
     for origin in undecided:
         if any(_same_domain(origin.domain, each) for each in own):
@@ -148,19 +166,22 @@ def _by_domain(origins: Sequence[SourceOrigin], workload: Workload) -> Iterator[
         if own:
             yield (
                 origin,
-                Exclusion(f"hosts in {_shown(origin.domain)}; if they are ours, set node_domains", certain=True),
+                Exclusion(f"hosts in {_printable(origin.domain)}; if they are ours, set node_domains", certain=True),
             )
-        elif not all(_same_domain(origin.domain, each) for each in seen):
-            yield origin, Exclusion(f"hosts are in {listed(list(map(_shown, sorted(seen))))}; {fix}", certain=False)
-        elif (origin.group, origin.node) in short:
-            reason = f"hosts are named with and without {_shown(origin.domain)}; {fix}, or to [] if they have none"
+        elif not all(_same_domain(origin.domain, each) for each in all_domains):
+            yield (
+                origin,
+                Exclusion(f"hosts are in {listed(list(map(_printable, sorted(all_domains))))}; {fix}", certain=False),
+            )
+        elif (origin.group, origin.node) in without_domain:
+            reason = f"hosts are named with and without {_printable(origin.domain)}; {fix}, or to [] if they have none"
             yield origin, Exclusion(reason, certain=False)
 
 
 def _same_domain(one: str, other: str) -> bool:
-    """A host may give only the first parts of its domain."""
+    """Whether one domain begins with the other. A host may log only the first parts of its domain."""
     return f"{one}.".startswith(f"{other}.") or f"{other}.".startswith(f"{one}.")
 
 
-def _shown(value: str) -> str:
+def _printable(value: str) -> str:
     return shorten(printable(value), 80)

@@ -1,4 +1,4 @@
-"""Reads the logs of an attempt's containers from their kubelets, and says which are gone."""
+"""The collector `pod_logs`: reads the logs of an attempt's containers from their kubelets, and reports lost ones."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,19 +21,21 @@ from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.diagnosis import CoverageStatus
 from gpu_attribution.engine.text.wording import listed, plural
 
-POD_LOGS = "pod_logs"
+_NAME = "pod_logs"
 
-_FEWEST_LINES = 200
-_BYTES_A_LINE = 1024
-# What the kubelet keeps in one file by default.
-_MOST_BYTES = 10 * 2**20
+_MIN_LINES = 200
+_BYTES_PER_LINE = 1024
+# The size at which the kubelet rotates a log by default.
+_MAX_BYTES = 10 * 2**20
 # A log that begins this long after its container did has been rotated, or its program was silent.
-_LATE_BEGINNING = timedelta(minutes=10)
-# One silent kubelet must not use up the time of all the others.
-_SHARE_OF_THE_TIME = 3
+_LATE_START = timedelta(minutes=10)
+# One log gets a third of the timeout, so that a silent kubelet does not use up the time of all the others.
+_TIMEOUT_DIVISOR = 3
+# The kubelet answers with one of these, and status 200, for a container that has been removed.
+_REMOVED_MESSAGES = (b"unable to retrieve container logs for ", b"failed to try resolving symlinks in path ")
 
 
-class _Remark(NamedTuple):
+class _Problem(NamedTuple):
     status: CoverageStatus
     text: str
     # Whether the log was not read at all.
@@ -42,8 +44,17 @@ class _Remark(NamedTuple):
 
 class _Result(NamedTuple):
     observation: Observation | None = None
-    remark: _Remark | None = None
+    problem: _Problem | None = None
     detail: str = ""
+
+
+@dataclass(frozen=True)
+class _Tail:
+    text: bytes
+    lines: int
+    # Whether bytes were dropped from its start.
+    cut: bool
+    first_time: datetime | None
 
 
 class PodLogs:
@@ -68,67 +79,67 @@ class PodLogs:
         return cls(config.kueue or KueueSettings(), loki_has_pods=loki_has_pods)
 
     def collect(self, request: Request) -> Iterator[Observation | Coverage]:
-        remarks: defaultdict[_Remark, list[Pod]] = defaultdict(list)
-        details: dict[_Remark, str] = {}
+        problems: defaultdict[_Problem, list[Pod]] = defaultdict(list)
+        details: dict[_Problem, str] = {}
         for pod in request.attempt.pods:
             if pod.missing and self._loki_has_pods:
-                remarks[_Remark("empty", f"{pod.missing}, so left to Loki")].append(pod)
+                problems[_Problem("empty", f"{pod.missing}, so left to Loki")].append(pod)
             elif pod.missing:
-                remarks[_Remark("partial", f"{pod.missing}, and no Loki stream has a pod_label")].append(pod)
+                problems[_Problem("partial", f"{pod.missing}, and no Loki stream has a pod_label")].append(pod)
         logs = [(pod, log) for pod in request.attempt.pods if not pod.missing for log in pod.logs]
-        most = self._settings.max_logs
-        for pod, _ in logs[most:]:
-            remarks[_Remark("partial", f"beyond the first {plural(most, 'log')} (kueue.max_logs)")].append(pod)
-        logs = logs[:most]
-        lines = max(min(_FEWEST_LINES, self._settings.max_lines), self._settings.max_lines // (len(logs) or 1))
-        with ThreadPoolExecutor(self._settings.parallel, POD_LOGS) as pool:
-            results = pool.map(partial(self._result, request, Spool(), lines), logs)
-            for (pod, _), (observation, remark, detail) in zip(logs, results, strict=True):
+        limit = self._settings.max_logs
+        for pod, _ in logs[limit:]:
+            problems[_Problem("partial", f"beyond the first {plural(limit, 'log')} (kueue.max_logs)")].append(pod)
+        logs = logs[:limit]
+        lines = max(min(_MIN_LINES, self._settings.max_lines), self._settings.max_lines // (len(logs) or 1))
+        with ThreadPoolExecutor(self._settings.parallel, _NAME) as pool:
+            results = pool.map(partial(self._read_or_explain, request, Spool(), lines), logs)
+            for (pod, _), (observation, problem, detail) in zip(logs, results, strict=True):
                 if observation:
                     yield observation
-                if remark:
-                    remarks[remark].append(pod)
-                    details.setdefault(remark, detail)
-        yield from (_as_coverage(remark, pods, details.get(remark)) for remark, pods in remarks.items())
+                if problem:
+                    problems[problem].append(pod)
+                    details.setdefault(problem, detail)
+        yield from (_as_coverage(problem, pods, details.get(problem)) for problem, pods in problems.items())
 
-    def _result(self, request: Request, spool: Spool, lines: int, wanted: tuple[Pod, PodLog]) -> _Result:
+    def _read_or_explain(self, request: Request, spool: Spool, lines: int, wanted: tuple[Pod, PodLog]) -> _Result:
         try:
             return request.retry(partial(self._read, request, spool, lines, *wanted))
         except BackendError as error:
             status = error.status if isinstance(error, KubernetesError) else None
             if status == HTTPStatus.NOT_FOUND:
-                return _Result(remark=_Remark("partial", "deleted just now, or on a node that is gone"))
+                return _Result(problem=_Problem("partial", "deleted just now, or on a node that is gone"))
             if status == HTTPStatus.BAD_REQUEST:
-                return _Result(remark=_Remark("partial", "the kubelet no longer has a log"), detail=str(error))
+                return _Result(problem=_Problem("partial", "the kubelet no longer has a log"), detail=str(error))
             if status == HTTPStatus.FORBIDDEN:
-                return _Result(remark=_Remark("error", "pods/log needs a grant of its own"), detail=str(error))
-            return _Result(remark=_Remark("error", "not read"), detail=str(error))
+                return _Result(problem=_Problem("error", "pods/log needs a grant of its own"), detail=str(error))
+            return _Result(problem=_Problem("error", "not read"), detail=str(error))
 
     def _read(self, request: Request, spool: Spool, lines: int, pod: Pod, log: PodLog) -> _Result:
         namespace = (request.workload.id or "").partition("/")[0]
-        # With no sinceTime, which is cut to whole seconds: the lines' own times are held against the window.
+        # sinceTime is not used, because it is cut to whole seconds. Each line's own time is compared with the window.
         chunks = self._api.stream(
             f"/api/v1/namespaces/{namespace}/pods/{pod.name}/log",
-            request.deadline - max(0, request.seconds_left() - self._settings.timeout / _SHARE_OF_THE_TIME),
+            request.deadline - max(0, request.seconds_left() - self._settings.timeout / _TIMEOUT_DIVISOR),
             container=log.container,
             previous=str(log.previous).lower(),
             timestamps="true",
             tailLines=lines,
         )
-        tail = read_tail(
-            chunks, min(_MOST_BYTES, max(lines, _FEWEST_LINES) * _BYTES_A_LINE), request.start, request.end
-        )
+        max_bytes = min(_MAX_BYTES, max(lines, _MIN_LINES) * _BYTES_PER_LINE)
+        tail = _read_tail(chunks, max_bytes, request.start, request.end)
         if tail is None:
-            return _Result(remark=_Remark("partial", "the kubelet no longer has a log"))
-        remark = None
+            return _Result(problem=_Problem("partial", "the kubelet no longer has a log"))
+        problem = None
         if tail.cut or tail.lines >= lines:
-            remark = _Remark("empty", f"read from the end, up to {plural(lines, 'line')} (kueue.max_lines)", False)
-        elif tail.first_time and log.started and tail.first_time - log.started > _LATE_BEGINNING:
-            remark = _Remark("empty", "the log begins late; the kubelet serves only its newest file", False)
+            problem = _Problem("empty", f"read from the end, up to {plural(lines, 'line')} (kueue.max_lines)", False)
+        elif tail.first_time and log.started and tail.first_time - log.started > _LATE_START:
+            problem = _Problem("empty", "the log begins late; the kubelet serves only its newest file", False)
         if not tail.text:
-            return _Result(remark=remark)
+            return _Result(problem=problem)
+        suffix = "-previous" if log.previous else ""
         observation = Observation(
-            source=f"pods/{pod.name}/{log.container}" + "-previous" * log.previous + ".log",
+            source=f"pods/{pod.name}/{log.container}{suffix}.log",
             stream=spool.stream([spool.add(tail.text)]),
             node=pod.node,
             rank=pod.rank,
@@ -136,63 +147,53 @@ class PodLogs:
             timezone="UTC",
             first_line=None,
         )
-        return _Result(observation, remark)
+        return _Result(observation, problem)
 
 
-def _as_coverage(remark: _Remark, pods: Sequence[Pod], detail: str | None) -> Coverage:
+def _as_coverage(problem: _Problem, pods: Sequence[Pod], detail: str | None) -> Coverage:
     names = list(dict.fromkeys(pod.name for pod in pods))
     return Coverage(
-        collector=POD_LOGS,
-        status=remark.status,
-        missing_nodes=tuple(dict.fromkeys(pod.node for pod in pods if remark.unread)),
-        error=f"{plural(len(names), 'pod')} ({listed(names)}): {remark.text}" + (f": {detail}" if detail else ""),
+        collector=_NAME,
+        status=problem.status,
+        missing_nodes=tuple(dict.fromkeys(pod.node for pod in pods if problem.unread)),
+        error=f"{plural(len(names), 'pod')} ({listed(names)}): {problem.text}" + (f": {detail}" if detail else ""),
     )
 
 
-# The kubelet answers so, with 200, for a container that has been removed.
-_REMOVED = (b"unable to retrieve container logs for ", b"failed to try resolving symlinks in path ")
-
-
-@dataclass(frozen=True)
-class Tail:
-    text: bytes
-    lines: int
-    # Whether bytes were dropped from its start.
-    cut: bool
-    first_time: datetime | None
-
-
-def read_tail(chunks: Iterable[bytes], most_bytes: int, start: datetime, end: datetime) -> Tail | None:
-    """The lines within a window, dated as Loki's are. None if the log has been removed."""
-    body, cut = _last_bytes(chunks, most_bytes)
-    if body.startswith(_REMOVED):
+def _read_tail(chunks: Iterable[bytes], max_bytes: int, start: datetime, end: datetime) -> _Tail | None:
+    """The last lines within a window, dated in the same way as Loki's. None if the log has been removed."""
+    body, cut = _last_bytes(chunks, max_bytes)
+    if body.startswith(_REMOVED_MESSAGES):
         return None
     entries = list(_entries(body.decode(errors="replace"), end))
-    dated = JobLineDater()
-    lines = [dated.render(nanoseconds(time), text) for time, text in entries if start <= time <= end]
+    dater = JobLineDater()
+    lines = [dater.render(nanoseconds(time), text) for time, text in entries if start <= time <= end]
     first_time = entries[-1][0] if entries else None
-    return Tail("".join(reversed(lines)).encode(errors="replace"), len(entries), cut, first_time)
+    return _Tail("".join(reversed(lines)).encode(errors="replace"), len(entries), cut, first_time)
 
 
-def _last_bytes(chunks: Iterable[bytes], most: int) -> tuple[bytes, bool]:
-    """The API's own limitBytes would keep the beginning, and the failure is at the end."""
-    held: deque[bytes] = deque()
+def _last_bytes(chunks: Iterable[bytes], limit: int) -> tuple[bytes, bool]:
+    """Keeps the end of a log. The API's own limitBytes would keep the beginning, and the failure is at the end."""
+    buffered: deque[bytes] = deque()
     size = total = 0
     for chunk in chunks:
-        held.append(chunk)
+        buffered.append(chunk)
         size, total = size + len(chunk), total + len(chunk)
-        while size - len(held[0]) >= most:
-            size -= len(held.popleft())
-    return b"".join(held)[-most:], total > most
+        while size - len(buffered[0]) >= limit:
+            size -= len(buffered.popleft())
+    return b"".join(buffered)[-limit:], total > limit
 
 
 def _entries(text: str, time: datetime) -> Iterator[tuple[datetime, str]]:
-    """Newest first. A line whose stamp was cut off has the time of the one below it."""
-    for line in reversed(text.removesuffix("\n").split("\n") if text else []):
+    """Yields each line with its time, newest first. A line whose stamp was cut off takes the next line's time."""
+    if not text:
+        return
+    for line in reversed(text.removesuffix("\n").split("\n")):
         stamp, _, rest = line.partition(" ")
         try:
             stated = datetime.fromisoformat(stamp)
         except ValueError:
             stated = None
-        time, line = (stated, rest) if stated and stated.tzinfo else (time, line)
+        if stated and stated.tzinfo:
+            time, line = stated, rest
         yield time, line

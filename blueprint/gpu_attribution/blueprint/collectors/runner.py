@@ -1,4 +1,4 @@
-"""Runs collectors side by side, so that one that fails or hangs costs only its own evidence."""
+"""Runs collectors in parallel threads, so that one that fails or hangs costs only its own evidence."""
 
 import threading
 import time
@@ -24,7 +24,10 @@ from gpu_attribution.engine.text.wording import printable, shorten
 # A collector that keeps to its deadline needs a moment more to hand over what it has.
 _HANDOVER_SECONDS = 2
 _SEVERITY: tuple[CoverageStatus, ...] = ("ok", "empty", "partial", "error")
+_MAX_FAILURES_IN_A_ROW = 3
+_BREAKER_PAUSE_SECONDS = 60
 
+# The collectors by name, each with its timeout and retries.
 Collectors = Mapping[str, tuple[Collector, RetrySettings]]
 
 
@@ -35,7 +38,7 @@ class Collected:
 
     @property
     def observations(self) -> list[Observation]:
-        return [piece.header.with_stream(piece.content.again()) for piece in self.items]
+        return [item.header.with_stream(item.content.again()) for item in self.items]
 
 
 def serving(collectors: Collectors, scheduler: str | None) -> Collectors:
@@ -44,27 +47,21 @@ def serving(collectors: Collectors, scheduler: str | None) -> Collectors:
 
 
 def collect(collectors: Collectors, attempt: Attempt, timezone: str) -> Collected:
-    """Each collector gets one coverage entry under its name, after which come its notes on single sources."""
+    """Runs the collectors. Each gets one coverage entry under its name, followed by its entries for single sources."""
     workload, collected = attempt.workload, Collected()
     if workload.start is None:
         return collected
-    bounds = (datetime.now(UTC), workload.end and workload.end + timedelta(seconds=WINDOW_GRACE_SECONDS))
-    end = max(workload.start, min(filter(None, (*bounds, attempt.next_start))))
+    graced_end = workload.end and workload.end + timedelta(seconds=WINDOW_GRACE_SECONDS)
+    start = workload.start
+    end = max(start, min(filter(None, (datetime.now(UTC), graced_end, attempt.next_start))))
     runs = []
-    for name, (collector, patience) in collectors.items():
-        deadline = time.monotonic() + patience.timeout
-        request = Request(
-            attempt=attempt,
-            start=workload.start,
-            end=end,
-            timezone=timezone,
-            deadline=deadline,
-            retries=patience.retries,
-        )
-        runs.append(_Run(name, collector, request, patience.timeout))
+    for name, (collector, settings) in collectors.items():
+        deadline, retries = time.monotonic() + settings.timeout, settings.retries
+        request = Request(attempt=attempt, start=start, end=end, timezone=timezone, deadline=deadline, retries=retries)
+        runs.append(_CollectorThread(name, collector, request, settings.timeout))
     for run in runs:
-        pieces, coverage = run.result()
-        collected.items += pieces
+        evidence, coverage = run.result()
+        collected.items += evidence
         collected.coverage += coverage
     return collected
 
@@ -72,22 +69,22 @@ def collect(collectors: Collectors, attempt: Attempt, timezone: str) -> Collecte
 def collect_second_look(
     collectors: Collectors, attempt: Attempt, timezone: str, question: Question, first: Collected
 ) -> Collected:
-    """`first`, with what the collectors add that can search beyond what they read for every job."""
-    # One that failed would only be waited for again, and may have missed the boot that ended an earlier fault.
+    """Returns `first`, with what the collectors that have a `second_look` method find for the question."""
+    # A collector that failed would only be waited for again, and may have missed the boot that ended an earlier fault.
     failed = {each.collector for each in first.coverage if each.error and each.status != "empty" and not each.source}
-    able = {
-        name: (_Further(collector, question), patience)
-        for name, (collector, patience) in collectors.items()
-        if hasattr(collector, "look_further") and name not in failed
+    capable = {
+        name: (_SecondLookCollector(collector, question), settings)
+        for name, (collector, settings) in collectors.items()
+        if hasattr(collector, "second_look") and name not in failed
     }
-    found = collect(able, attempt, timezone)
-    replaced = {piece.header.source + end for piece in found.items for end in ("", LARGE_LOG_END_SUFFIX)}
+    found = collect(capable, attempt, timezone)
+    replaced = {item.header.source + end for item in found.items for end in ("", LARGE_LOG_END_SUFFIX)}
     # Each collector keeps one entry under its name, which fails if its second look did.
     failed = {each.collector for each in found.coverage if each.status == "error"}
     coverage = [replace(e, status="error") if e.collector in failed and not e.source else e for e in first.coverage]
     notes = [replace(each, source=each.source or "second look") for each in found.coverage if each.error]
     return Collected(
-        [*found.items, *(piece for piece in first.items if piece.header.source not in replaced)],
+        [*found.items, *(item for item in first.items if item.header.source not in replaced)],
         [*coverage, *(note for note in notes if note not in coverage)],
     )
 
@@ -106,29 +103,30 @@ def filter_stored(
 
 
 @dataclass(frozen=True)
-class _Further:
+class _SecondLookCollector:
     collector: Any
     question: Question
 
     def collect(self, request: Request) -> Iterable[Observation | Coverage]:
-        found: Iterable[Observation | Coverage] = self.collector.look_further(request, self.question)
+        found: Iterable[Observation | Coverage] = self.collector.second_look(request, self.question)
         return found
 
 
-class _Run:
+class _CollectorThread:
     def __init__(self, name: str, collector: Collector, request: Request, timeout: float) -> None:
         self._name, self._collector, self._request, self._timeout = name, collector, request, timeout
         self._items: list[EvidenceItem | Coverage] = []
         self._error: str | None = None
-        # A daemon, because nothing can end a call that is stuck on a dead mount.
+        # The thread is a daemon, because nothing can end a call that is stuck on a dead mount.
         self._thread = threading.Thread(target=self._collect, name=f"collect-{name}", daemon=True)
         self._thread.start()
 
     def result(self) -> tuple[list[EvidenceItem], list[Coverage]]:
+        """Waits until the deadline, and returns what the collector has yielded by then."""
         self._thread.join(max(0, self._request.deadline - time.monotonic()) + min(_HANDOVER_SECONDS, self._timeout))
         error = f"timed out after {self._timeout:g} s" if self._thread.is_alive() else self._error
         items = list(self._items)
-        pieces = [item for item in items if isinstance(item, EvidenceItem)]
+        evidence = [item for item in items if isinstance(item, EvidenceItem)]
         notes = [item for item in items if isinstance(item, Coverage)]
         if error:
             notes.append(Coverage(collector=self._name, status="error", error=error))
@@ -136,14 +134,14 @@ class _Run:
         statuses = [note.status for note in notes if note.status != "empty"]
         summary = Coverage(
             collector=self._name,
-            status=max(["ok" if pieces else "empty", *statuses], key=_SEVERITY.index),
+            status=max(["ok" if evidence else "empty", *statuses], key=_SEVERITY.index),
             missing_nodes=tuple(dict.fromkeys(node for note in general for node in note.missing_nodes)),
             error="; ".join(dict.fromkeys(note.error for note in general if note.error)) or None,
         )
         entries = [summary, *(note for note in notes if note.source is not None)]
-        return pieces, [self._as_shown(entry) for entry in entries]
+        return evidence, [self._printable(entry) for entry in entries]
 
-    def _as_shown(self, entry: Coverage) -> Coverage:
+    def _printable(self, entry: Coverage) -> Coverage:
         source, error = (text and shorten(printable(text), 1000) for text in (entry.source, entry.error))
         return replace(entry, collector=self._name, source=source, error=error)
 
@@ -160,13 +158,14 @@ class _Run:
         spool = Spool()
         try:
             for item in self._collector.collect(self._request):
-                items.append(self._held(item, spool))
-                if len(items) >= len(self._items):  # a retry that gets less far loses nothing
+                items.append(self._spooled(item, spool))
+                if len(items) >= len(self._items):  # keeps the items of whichever try got furthest
                     self._items = items
         except OSError as error:
             raise BackendError(str(error), transient=True) from error
 
-    def _held(self, item: Observation | Coverage, spool: Spool) -> EvidenceItem | Coverage:
+    def _spooled(self, item: Observation | Coverage, spool: Spool) -> EvidenceItem | Coverage:
+        """Copies a stream that can be read only once to the spool, since evidence is read several times."""
         if isinstance(item, Coverage):
             return item
         if not isinstance(item, Observation):
@@ -177,33 +176,32 @@ class _Run:
         return EvidenceItem(Header.of(replace(item, collector=self._name)), stream)
 
 
-_FAILURES_IN_A_ROW = 3
-_REST_SECONDS = 60
-
-
 class CircuitBreaker:
-    """After a few failures in a row, gives the last error at once for a while. Those jobs are retried like any."""
+    """Spares a sweep a dead backend's timeout for every job.
+
+    After a few failures in a row, it raises the last error at once for a while. Those jobs are retried like any other.
+    """
 
     def __init__(self, collector: Collector) -> None:
         self._collector = collector
         self.traits = traits_of(collector)
         self._failures = 0
         self._error = ""
-        self._rests_until = 0.0
-        # Calls that have not come back, by their deadline.
-        self._open: dict[object, float] = {}
+        self._paused_until = 0.0
+        # The deadline of each call that has not returned.
+        self._pending: dict[object, float] = {}
 
     def collect(self, request: Request) -> Iterator[Observation | Coverage]:
         now = time.monotonic()
-        if sum(deadline < now for deadline in list(self._open.values())) >= _FAILURES_IN_A_ROW:
+        if sum(deadline < now for deadline in list(self._pending.values())) >= _MAX_FAILURES_IN_A_ROW:
             raise BackendError("not asked, as earlier calls are still stuck")
-        if now < self._rests_until:
+        if now < self._paused_until:
             raise BackendError(self._error)
-        error, gave, call = None, False, object()
-        self._open[call] = request.deadline
+        error, gave_evidence, call = None, False, object()
+        self._pending[call] = request.deadline
         try:
             for item in self._collector.collect(request):
-                gave = gave or isinstance(item, Observation)
+                gave_evidence = gave_evidence or isinstance(item, Observation)
                 if isinstance(item, Coverage) and item.status == "error" and item.source is None:
                     error = item.error
                 yield item
@@ -211,15 +209,15 @@ class CircuitBreaker:
             error = str(failure)
             raise
         finally:
-            del self._open[call]
-            self._failures = self._failures + 1 if error and not gave else 0
-            if error and self._failures >= _FAILURES_IN_A_ROW:
-                self._error, self._rests_until = error, time.monotonic() + _REST_SECONDS
+            del self._pending[call]
+            self._failures = self._failures + 1 if error and not gave_evidence else 0
+            if error and self._failures >= _MAX_FAILURES_IN_A_ROW:
+                self._error, self._paused_until = error, time.monotonic() + _BREAKER_PAUSE_SECONDS
 
 
 def with_breakers(collectors: Collectors) -> Collectors:
-    """But not for job logs: one user's dead mount, or one node's kubelet, says nothing of the next job's."""
+    """Adds breakers, but not for job logs: one user's dead mount or one kubelet says nothing about the next job."""
     return {
-        name: (collector if traits_of(collector).reads_only_job_logs else CircuitBreaker(collector), patience)
-        for name, (collector, patience) in collectors.items()
+        name: (collector if traits_of(collector).reads_only_job_logs else CircuitBreaker(collector), settings)
+        for name, (collector, settings) in collectors.items()
     }

@@ -1,4 +1,4 @@
-"""What all backends have in common: their settings, and the result of checking one."""
+"""What all backends share: the base classes of their settings, and the result of checking one."""
 
 import ssl
 from base64 import b64encode
@@ -37,12 +37,12 @@ class Section(BaseModel):
 
 
 class RetrySettings(Section):
-    # Seconds for all of one job's calls, retries included.
+    # Seconds for all the calls that are made for one job, retries included.
     timeout: Annotated[float, Field(gt=0, le=86400)] = 60
     retries: Annotated[int, Field(ge=0, le=20)] = 2
 
 
-def _base_url(url: str) -> str:
+def _validate_base_url(url: str) -> str:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query:
         raise ValueError("should be an address such as http://host:port")
@@ -52,7 +52,9 @@ def _base_url(url: str) -> str:
 
 
 class HttpBackend(RetrySettings):
-    url: Annotated[str, AfterValidator(_base_url)]
+    """The address, credentials and TLS settings of a server."""
+
+    url: Annotated[str, AfterValidator(_validate_base_url)]
     tenant: str | None = None
     token: SecretStr | None = None
     token_file: Path | None = None
@@ -64,7 +66,7 @@ class HttpBackend(RetrySettings):
     verify: bool = True
 
     def headers(self) -> dict[str, str]:
-        """Call it for each request: a token's file may be renewed."""
+        """The tenant and authorization headers. Call this for each request, since `token_file` may be renewed."""
         headers = {"X-Scope-OrgID": self.tenant} if self.tenant else {}
         try:
             token = self.token_file.read_text() if self.token_file else self.token and self.token.get_secret_value()
@@ -92,7 +94,7 @@ class HttpBackend(RetrySettings):
         return context
 
 
-def _known_zone(name: str) -> str:
+def _validate_zone(name: str) -> str:
     try:
         parse_zone(name or "UTC")
     except InputError as error:
@@ -100,4 +102,4 @@ def _known_zone(name: str) -> str:
     return name
 
 
-ZoneName = Annotated[str, AfterValidator(_known_zone)]
+ZoneName = Annotated[str, AfterValidator(_validate_zone)]

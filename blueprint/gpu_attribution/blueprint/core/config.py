@@ -1,4 +1,4 @@
-"""The configuration: one TOML file, under ATTRIBUTION_* variables. docs/reference/configuration.md lists every key."""
+"""The configuration: one TOML file, overridden by ATTRIBUTION_* variables. See docs/reference/configuration.md."""
 
 import difflib
 import logging
@@ -45,8 +45,9 @@ from gpu_attribution.engine.text.reading import decode
 log = logging.getLogger(__name__)
 
 
-def _domain(text: str) -> str:
-    if not re.fullmatch(r"[\w-]+(?:\.[\w-]+)*", domain := text.strip().strip(".").lower()):
+def _validate_domain(text: str) -> str:
+    domain = text.strip().strip(".").lower()
+    if not re.fullmatch(r"[\w-]+(?:\.[\w-]+)*", domain):
         raise ValueError("should be what follows a host's name, such as hpc.example.org")
     return domain
 
@@ -61,10 +62,10 @@ class Config(BaseSettings):
     rules: Annotated[tuple[Path, ...], NoDecode, BeforeValidator(as_list)] = ()
     # How long after a job's end its logs may still grow.
     settle: Duration = timedelta(minutes=2)
-    # How long after a job's end a node's log that does not reach the failure is waited for.
+    # How long after a job's end to wait for a node's log that does not yet reach the failure.
     late_logs: Duration = timedelta(hours=2)
-    # The domains of this cluster's hosts, where logs or metrics of other clusters are kept with its own.
-    node_domains: tuple[Annotated[str, AfterValidator(_domain)], ...] | None = None
+    # The domains of this cluster's hosts. Needed where other clusters' logs or metrics are stored with its own.
+    node_domains: tuple[Annotated[str, AfterValidator(_validate_domain)], ...] | None = None
     scan_timeout: Duration = timedelta(minutes=5)
     scheduler: str = "slurm"
     slurm: SlurmSettings = SlurmSettings()
@@ -96,14 +97,16 @@ class Config(BaseSettings):
         dotenv_settings: PydanticBaseSettingsSource,
         file_secret_settings: PydanticBaseSettingsSource,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
+        """Makes variables override the file, whose values are passed as arguments."""
         return env_settings, init_settings
 
     def database(self) -> str:
+        """The database's URL; by default, a SQLite file in the user's data folder."""
         default = platformdirs.user_data_path("gpu-attribution") / "attribution.db"
         return self.database_url.get_secret_value() if self.database_url else f"sqlite:///{default}"
 
     def zone(self) -> str:
-        """A cluster's nodes mostly keep the same time as its login and service hosts."""
+        """The configured zone, or else this host's, which the cluster's nodes mostly share."""
         if self.timezone:
             return self.timezone
         import tzlocal
@@ -116,30 +119,39 @@ class Config(BaseSettings):
 
 def load_config(path: Path | None = None) -> Config:
     _warn_of_misspelt_variables()
-    named = path or os.environ.get("ATTRIBUTION_CONFIG")
+    file = path or os.environ.get("ATTRIBUTION_CONFIG")
     try:
-        values = tomllib.loads(decode(Path(named).read_bytes())) if named else {}
-        if private := next((key for key in values if key.startswith("_")), None):  # BaseSettings' own arguments
-            raise ConfigError(f"{named}: {private}: unknown key")
+        values = tomllib.loads(decode(Path(file).read_bytes())) if file else {}
+        # BaseSettings would take it as an option
+        if private := next((key for key in values if key.startswith("_")), None):
+            raise ConfigError(f"{file}: {private}: unknown key")
         return Config(**values)
     except OSError as error:
-        raise ConfigError(f"{named}: {error.strerror}") from error
+        raise ConfigError(f"{file}: {error.strerror}") from error
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{named}: not valid TOML: {error}") from error
-    except (ValidationError, SettingsError) as error:
-        problem = first_problem(error) if isinstance(error, ValidationError) else str(error)
-        section = f"ATTRIBUTION_{error.errors()[0]['loc'][0]}" if isinstance(error, ValidationError) else "ATTRIBUTION_"
-        variables = [name for name in os.environ if name.upper().startswith(section.upper())]
-        raise ConfigError(f"{' or '.join(map(str, filter(None, (named, *variables))))}: {problem}") from None
+        raise ConfigError(f"{file}: not valid TOML: {error}") from error
+    except ValidationError as error:
+        places = _name_sources(file, f"ATTRIBUTION_{error.errors()[0]['loc'][0]}")
+        raise ConfigError(f"{places}: {first_problem(error)}") from None
+    except SettingsError as error:
+        raise ConfigError(f"{_name_sources(file, 'ATTRIBUTION_')}: {error}") from None
+
+
+def _name_sources(file: Path | str | None, prefix: str) -> str:
+    """Names the file and the variables that a bad value may have come from."""
+    variables = [name for name in os.environ if name.upper().startswith(prefix.upper())]
+    return " or ".join([str(file), *variables] if file else variables)
 
 
 def _warn_of_misspelt_variables() -> None:
-    """Not an error, as Kubernetes sets variables such as ATTRIBUTION_PORT for a service of that name."""
+    """Only warns, because Kubernetes sets variables such as ATTRIBUTION_PORT for a Service so named."""
     known = [*map(str.upper, Config.model_fields), "CONFIG", "CACHE_DIR"]
     for name in (name.removeprefix("ATTRIBUTION_") for name in os.environ if name.startswith("ATTRIBUTION_")):
         table = name.partition("__")[0]
-        meant = [f"{key}_{name[len(key) :]}" for key in known if name.startswith(f"{key}_")]
-        if table not in known and (meant := meant or difflib.get_close_matches(table, known, 1, 0.8)):
+        if table in known:
+            continue
+        with_double_underscore = [f"{key}_{name[len(key) :]}" for key in known if name.startswith(f"{key}_")]
+        if meant := with_double_underscore or difflib.get_close_matches(table, known, 1, 0.8):
             log.warning("ATTRIBUTION_%s is not a setting; did you mean ATTRIBUTION_%s?", name, meant[0])
 
 

@@ -1,8 +1,8 @@
-"""What a site implements to add a scheduler, a source of evidence or an output. See docs/how-to/connectors.md."""
+"""The protocols that a site implements to add a scheduler, a collector or an output. See docs/how-to/connectors.md."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
@@ -10,12 +10,12 @@ from gpu_attribution.engine import Coverage, Observation, Workload
 
 T = TypeVar("T")
 
-# Begins the error of a Coverage whose backend answered with only a part of what it holds. A later try may get it all.
+# Starts the error of a Coverage whose backend answered with only part of its data, so that a later try may get it all.
 PARTIAL_ANSWER = "the server warns"
 
 
 class BackendError(Exception):
-    """A backend did not give what was asked. The message names the cause, and what to fix if that is known."""
+    """A backend failed to answer. The message names the cause, and what to fix if that is known."""
 
     def __init__(self, message: str, *, transient: bool = False) -> None:
         super().__init__(message)
@@ -25,7 +25,7 @@ class BackendError(Exception):
 
 class PodLog(NamedTuple):
     container: str
-    # Whether it is of the instance before the container's last restart.
+    # Whether this is the log from before the container's last restart.
     previous: bool
     started: datetime | None
 
@@ -37,7 +37,7 @@ class Pod(NamedTuple):
     # None unless the pod is exactly one rank.
     rank: int | None
     logs: tuple[PodLog, ...]
-    # Why its kubelet cannot give its logs, if it cannot.
+    # Why the kubelet cannot serve the pod's logs; None if it can.
     missing: str | None
 
 
@@ -49,7 +49,7 @@ class Attempt:
     submitted: datetime | None = None
     # When the job ran again, if it did.
     next_start: datetime | None = None
-    # When each of the job's attempts started, and whether each adds to the log instead of emptying it.
+    # When each of the job's attempts started, and whether each appends to the log instead of truncating it.
     all_starts: tuple[datetime, ...] = ()
     appends: bool = False
     # Other ids that the job goes by in logs and labels.
@@ -58,16 +58,21 @@ class Attempt:
     # Path templates of the job's own output, and the values of placeholders beyond the workload's.
     logs: tuple[str, ...] = ()
     placeholders: Mapping[str, str] = field(default_factory=dict)
-    # The scheduler's own text, by the name to quote it under.
+    # The scheduler's records as text, keyed by the source name under which a diagnosis quotes them.
     records: Mapping[str, str] = field(default_factory=dict)
-    # When the scheduler said all this, if that may have been a while ago.
+    # When the scheduler was asked, if that may have been a while ago.
     as_of: datetime | None = field(default=None, compare=False)
-    # What the scheduler could not tell.
+    # What could not be read from the scheduler.
     coverage: tuple[Coverage, ...] = ()
-    # On Kubernetes; those that failed first come first.
+    # The pods of a Kubernetes job, with those that failed first at the front.
     pods: tuple[Pod, ...] = ()
     # How many nodes the job asked to have together in each NVLink domain.
     segment: int | None = None
+
+
+def with_nodes(attempt: Attempt, nodes: Iterable[str]) -> Attempt:
+    """A copy of the attempt, with which collectors read only these nodes."""
+    return replace(attempt, workload=replace(attempt.workload, nodes=tuple(nodes)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,11 +81,11 @@ class Request:
 
     attempt: Attempt
     start: datetime
-    # A minute after the attempt ended, short of the next one; or now, if that is sooner.
+    # A minute after the attempt ended, or the next attempt's start, or now: whichever is earliest.
     end: datetime
-    # The zone of times that state none.
+    # The time zone of log times that state none.
     timezone: str
-    # On the clock of `time.monotonic`.
+    # When collecting must stop, as a value of `time.monotonic`.
     deadline: float
     retries: int = 0
 
@@ -89,13 +94,13 @@ class Request:
         return self.attempt.workload
 
     def seconds_left(self) -> float:
-        """Raises BackendError once there are none."""
+        """The time until the deadline. Raises BackendError once the deadline has passed."""
         if (left := self.deadline - time.monotonic()) <= 0:
             raise BackendError("timed out")
         return left
 
     def retry(self, call: Callable[[], T]) -> T:
-        """Make one call to a backend, again after each transient BackendError while there are retries and time."""
+        """Calls `call`, and repeats it after a transient BackendError while retries and time are left."""
         return call_with_retries(call, self.retries, self.seconds_left())
 
 
@@ -105,47 +110,48 @@ class Question:
 
     # The nodes whose logs could change the verdict.
     nodes: frozenset[str] = frozenset()
-    # Those on which a fault would overturn it, and whose kernel log has no line at or after the failure.
+    # The nodes on which a fault would overturn the verdict, and whose kernel log ends before the failure.
     quiet: tuple[str, ...] = ()
-    # Seconds since the epoch; 0 if the job has not ended.
+    # When the job failed, in seconds since the epoch; 0 if it has not ended.
     failed_at: float = 0
-    # The nodes on which a fault from before the job, which lasts until a boot, would overturn it.
+    # The nodes on which a lasting fault from before the job, such as a lost GPU, would overturn the verdict.
     earlier: frozenset[str] = frozenset()
 
 
 def call_with_retries(call: Callable[[], T], retries: int, seconds: float) -> T:
+    """Calls `call`, and repeats it after a transient BackendError, at most `retries` times within `seconds`."""
     from tenacity import Retrying, retry_if_exception, stop_after_attempt, stop_before_delay, wait_exponential
 
-    again = Retrying(
+    retrying = Retrying(
         retry=retry_if_exception(lambda error: isinstance(error, BackendError) and error.transient),
         stop=stop_after_attempt(retries + 1) | stop_before_delay(seconds),
         wait=wait_exponential(multiplier=0.25, max=5),
         reraise=True,
     )
     try:
-        return again(call)
+        return retrying(call)
     except BackendError as error:
-        error.transient = False  # or the caller would try it all again on top
+        error.transient = False  # keeps an outer caller from retrying the retries
         raise
 
 
 class Scheduler(Protocol):
-    """For alerts on stalls, it may also have `running(wanted)`, which gives the attempts that are under way.
+    """Finds a job's attempts.
 
-    With `alongside(workload)`, which gives the user's other attempts of the same time, shared logs are noticed. For a
-    workload without a user, it gives anyone's.
+    Two more methods are optional. `running(wanted)` gives the running attempts, for stall alerts. `alongside(workload)`
+    gives the user's other attempts of the same time (anyone's, if the workload has no user), to find shared logs.
     """
 
     def attempts(self, job_id: str, cluster: str | None) -> Sequence[Attempt]:
         """Every attempt of a job, oldest first; none if the scheduler does not know the job."""
 
     def ended(self, since: datetime, until: datetime, wanted: Callable[[Workload], bool]) -> Iterable[Attempt]:
-        """The attempts that ended in a period. `wanted` tells from a cluster, id and start if one is still needed."""
+        """The attempts that ended in a period. `wanted` tells from a cluster, id and start which are still needed."""
 
 
 class Collector(Protocol):
     def collect(self, request: Request) -> Iterable[Observation | Coverage]:
-        """The evidence, and a Coverage for whatever is missing. What is yielded before an exception is kept."""
+        """Yields the evidence, and a Coverage for what is missing. Whatever it yields before raising is kept."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,4 +180,4 @@ def traits_of(collector: Collector) -> CollectorTraits:
 
 class Output(Protocol):
     def publish(self, records: Sequence[Mapping[str, Any]]) -> None:
-        """Pass on stored diagnoses, or raise. After a crash, the last of them may be offered a second time."""
+        """Sends stored diagnoses, or raises. After a crash, the last ones may be passed a second time."""

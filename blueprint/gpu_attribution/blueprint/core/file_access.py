@@ -1,4 +1,4 @@
-"""Opens only what a job's owner may have us read. They choose its path, and this process may be privileged."""
+"""Opens only the files that a job's owner may have the service read: they choose the path, and it may be privileged."""
 
 import errno
 import io
@@ -9,13 +9,15 @@ from pathlib import Path
 
 
 class FileAccess:
+    """Allows the regular files that belong to `uid` or lie under one of `roots`."""
+
     def __init__(self, uid: int | None, roots: Sequence[Path]) -> None:
         self._uid = uid
         self._roots = roots
 
     def open(self, path: str) -> io.FileIO:
-        """What is checked is the open file, so swapping a link in after the check gains nothing."""
-        # O_PATH does not open the file itself: that would wait on a FIFO, and may set a device going.
+        """Checks the opened file and not its path, so that swapping in a link after the check gains nothing."""
+        # O_PATH avoids a real open, which would block on a FIFO and may start a device.
         handle = os.open(path, os.O_PATH | os.O_CLOEXEC)
         try:
             status, opened = os.fstat(handle), Path(f"/proc/self/fd/{handle}")

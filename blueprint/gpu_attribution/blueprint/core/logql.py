@@ -1,4 +1,4 @@
-"""The little LogQL that is needed: reading a selector, and writing text so that it stays text."""
+"""The part of LogQL that is needed: parsing a stream selector, and quoting text so that it is never read as syntax."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _NOT_RE2 = re.compile(r"\(\?<?[=!]|\\[1-9]")
 class LabelMatcher(NamedTuple):
     label: str
     operator: str
-    # With its quotes.
+    # The value as LogQL writes it, with its quotes.
     literal: str
 
     def __str__(self) -> str:
@@ -28,7 +28,7 @@ class LabelMatcher(NamedTuple):
 
     @property
     def narrows(self) -> bool:
-        """Loki refuses a selector unless one of its matchers needs a value."""
+        """Whether the matcher requires a non-empty value. Loki refuses a selector with no such matcher."""
         return self.operator in ("=", "=~") and self.literal[1:-1] not in ("", ".*")
 
 
@@ -56,14 +56,15 @@ def any_of(texts: Iterable[str]) -> str:
 
 
 def check_line_regex(regex: str) -> str:
+    """Returns the regex, or raises ValueError if Loki would refuse it."""
     tokens = _REGEX_TOKEN.findall(regex)
-    if foreign := next(filter(_NOT_RE2.fullmatch, tokens), None):
-        raise ValueError(f"holds {foreign}, but Loki's regexes (RE2) have no lookaround and no backreferences")
+    if unsupported := next(filter(_NOT_RE2.fullmatch, tokens), None):
+        raise ValueError(f"holds {unsupported}, but Loki's regexes (RE2) have no lookaround and no backreferences")
     if tokens.count("(") != tokens.count(")") or "[" in tokens or "\\" in tokens:
         raise ValueError("has an unmatched bracket, or ends in a backslash")
     return regex
 
 
 def line_filter(regex: str) -> str:
-    """Loki rewrites `text.*(a|b)` into a filter that misses lines, but leaves `[^\\n]*` alone."""
+    """A line filter, with `.*` spelled `[^\\n]*`: Loki optimises `text.*(a|b)` into a filter that misses lines."""
     return "|~ " + quote("".join(r"[^\n]*" if token == ".*" else token for token in _REGEX_TOKEN.findall(regex)))

@@ -1,4 +1,4 @@
-"""Path templates: `{placeholders}` and `*`. Whatever fills a placeholder stays text."""
+"""Path templates, which hold `{placeholders}` and `*`. A placeholder's value is never read as a wildcard."""
 
 import glob
 import os
@@ -16,7 +16,7 @@ JOB_FIELDS = (
     *("job_id", "raw_job_id", "array_job_id", "array_task_id", "attempt", "name", "user", "account", "partition"),
     *("work_dir", "rank", "number"),
 )
-_NUMBERS = {"rank": r"(\d{1,9})", "number": r"\d+"}
+_NUMBER_PATTERNS = {"rank": r"(\d{1,9})", "number": r"\d+"}
 
 
 class PathMatch(NamedTuple):
@@ -28,6 +28,7 @@ class PathMatch(NamedTuple):
 
 
 def escape_template(text: str) -> str:
+    """A template that matches exactly this text."""
     return text.replace("{", "{{").replace("}", "}}").replace("*", "{star}")
 
 
@@ -41,7 +42,7 @@ def validate_template(template: str, allowed: Collection[str]) -> str:
 
 
 def fixed_folder(template: str) -> str:
-    """The folder that all of a template's paths lie in."""
+    """The deepest folder that holds all the paths of a template."""
     return re.split(r"[{*]", template)[0].rpartition("/")[0] or "/"
 
 
@@ -53,32 +54,41 @@ def placeholder_values(attempt: Attempt) -> dict[str, str]:
 
 
 def expand(template: str, values: Mapping[str, str], nodes: Sequence[str]) -> Iterator[PathMatch]:
-    """Without a wildcard, a path is given whether or not it exists. With a value missing, there is no path."""
-    pieces = [(text, name) for text, name, _, _ in Formatter().parse(template)]
-    names = {name for _, name in pieces if name}
-    if not names <= {*values, *_NUMBERS, "node", "short_node"}:
+    """Yields a template's paths; none if a value is missing. A path without wildcards need not exist."""
+    parts = [(text, name or "") for text, name, _, _ in Formatter().parse(template)]
+    names = {name for _, name in parts if name}
+    if not names <= {*values, *_NUMBER_PATTERNS, "node", "short_node"}:
         return
-    for node in nodes if names & {"node", "short_node"} else (None,):
+    has_wildcard = bool(names & _NUMBER_PATTERNS.keys()) or any("*" in text for text, _ in parts)
+    each_node: Sequence[str | None] = nodes if names & {"node", "short_node"} else [None]
+    for node in each_node:
         known = {**values, "node": node, "short_node": short_name(node)} if node else values
-        if not names & _NUMBERS.keys() and not any("*" in text for text, _ in pieces):
-            yield PathMatch(_tidy("".join(text + (known[name] if name else "") for text, name in pieces)), node, None)
-            continue
-        wildcard = pattern = ""
-        for text, name in pieces:
-            value = known.get(name or "", "")
-            wildcard += "*".join(map(glob.escape, text.split("*"))) + ("*" if name in _NUMBERS else glob.escape(value))
-            pattern += "[^/]*".join(map(re.escape, text.split("*"))) + _NUMBERS.get(name or "", re.escape(value))
-        folder = re.split(r"(?<!\[)\*", wildcard)[0].rpartition("/")[0]
-        try:
-            os.scandir(re.sub(r"\[(.)\]", r"\1", folder) or "/").close()
-        except (OSError, ValueError) as error:  # glob would take it for an empty folder
-            if isinstance(error, OSError):
-                yield PathMatch(error.filename, node, None, error)
-            continue
-        for path in sorted(glob.iglob(_tidy(wildcard))):  # noqa: PTH207
-            if match := re.fullmatch(_tidy(pattern), path):
-                yield PathMatch(path, node, int(match[1]) if "rank" in names else None)
+        if has_wildcard:
+            yield from _search(parts, known, node)
+        else:
+            yield PathMatch(_normalize("".join(text + known.get(name, "") for text, name in parts)), node, None)
 
 
-def _tidy(path: str) -> str:
+def _search(parts: Sequence[tuple[str, str]], values: Mapping[str, str], node: str | None) -> Iterator[PathMatch]:
+    """A glob lists the candidates, and a regular expression checks their numbers and captures the rank."""
+    wildcard = pattern = ""
+    for text, name in parts:
+        value = values.get(name, "")
+        wildcard += "*".join(map(glob.escape, text.split("*")))
+        wildcard += "*" if name in _NUMBER_PATTERNS else glob.escape(value)
+        pattern += "[^/]*".join(map(re.escape, text.split("*"))) + _NUMBER_PATTERNS.get(name, re.escape(value))
+    folder = re.split(r"(?<!\[)\*", wildcard)[0].rpartition("/")[0]
+    try:
+        os.scandir(re.sub(r"\[(.)\]", r"\1", folder) or "/").close()
+    except OSError as error:  # glob would treat an unreadable folder as empty
+        yield PathMatch(error.filename, node, None, error)
+        return
+    except ValueError:
+        return
+    for path in sorted(glob.iglob(_normalize(wildcard))):  # noqa: PTH207
+        if match := re.fullmatch(_normalize(pattern), path):
+            yield PathMatch(path, node, int(match[1]) if match.groups() else None)
+
+
+def _normalize(path: str) -> str:
     return re.sub(r"/(?:\\?\./|/)+", os.sep, path)

@@ -1,1 +1,1 @@
-"""Where stored diagnoses are also sent."""
+"""Outputs send stored diagnoses on: to a JSON lines file, to Loki, or to a site's plug-in."""

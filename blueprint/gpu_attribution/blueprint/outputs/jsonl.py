@@ -12,8 +12,8 @@ from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.private_files import private_opener
 
-_START = b'{"id":"'
-_STAMP = re.compile(rb'\{"id":"\d+","created_at":"[^"]*"')
+_LINE_START = b'{"id":"'
+_IDENTITY = re.compile(rb'\{"id":"\d+","created_at":"[^"]*"')
 
 
 class JsonLines:
@@ -25,35 +25,41 @@ class JsonLines:
         try:
             with open(self._path, "a+b", opener=private_opener) as file:
                 fcntl.flock(file, fcntl.LOCK_EX)
-                written = {_stamp(line) for line in _last_lines(file, len(lines) + 100)}
-                file.write(b"".join(line for line in lines if _stamp(line) not in written))
+                # A writer that was killed may have written lines that are now offered again.
+                written = {_identity(line) for line in _last_lines(file, len(lines) + 100)}
+                file.write(b"".join(line for line in lines if _identity(line) not in written))
                 file.flush()
                 os.fsync(file.fileno())
         except OSError as error:
             raise BackendError(f"{self._path}: {error.strerror}") from error
 
     def check(self) -> Iterator[Check]:
-        if self._path.is_file() if self._path.exists() else self._path.parent.is_dir():  # noqa: SIM102
-            if os.access(self._path if self._path.exists() else self._path.parent, os.W_OK):
-                yield Check("output jsonl", "ok", f"{self._path} can be written")
-                return
-        yield Check("output jsonl", "failed", f"{self._path} cannot be written", "Create its folder, for this user.")
+        path = self._path
+        if path.exists():
+            writable = path.is_file() and os.access(path, os.W_OK)
+        else:
+            writable = path.parent.is_dir() and os.access(path.parent, os.W_OK)
+        if writable:
+            yield Check("output jsonl", "ok", f"{path} can be written")
+        else:
+            yield Check("output jsonl", "failed", f"{path} cannot be written", "Create its folder, for this user.")
 
 
-def _stamp(line: bytes) -> bytes:
-    return match[0] if (match := _STAMP.match(line)) else line
+def _identity(line: bytes) -> bytes:
+    match = _IDENTITY.match(line)
+    return match[0] if match else line
 
 
 def _last_lines(file: BinaryIO, count: int) -> list[bytes]:
-    """A writer that was killed may have left whole lines that it is offered again, and half a line, which is cut."""
+    """Returns the file's last whole lines, and cuts off any half line that a killed writer left."""
     size = file.seek(0, os.SEEK_END)
     tail, start = b"", size
     while start and tail.count(b"\n") <= count:
         end, start = start, max(0, start - max(2**16, len(tail)))
         tail = os.pread(file.fileno(), end - start, start) + tail
-    *lines, torn = tail.split(b"\n")
-    if torn and _START.startswith(torn[: len(_START)]):
-        file.truncate(size - len(torn))
-    elif torn:
+    *lines, partial_line = tail.split(b"\n")
+    if partial_line and _LINE_START.startswith(partial_line[: len(_LINE_START)]):
+        file.truncate(size - len(partial_line))
+    elif partial_line:
         file.write(b"\n")
     return lines

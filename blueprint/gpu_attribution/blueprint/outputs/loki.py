@@ -20,14 +20,14 @@ from gpu_attribution.blueprint.core.logql import quote
 from gpu_attribution.blueprint.core.settings.loki import LokiOutputSettings
 
 _TOO_LATE = re.compile("timestamp too old|too far behind|out of order")
-_LATE_STEP = 600 * SECOND
-# The most items in a list and characters in a text, tried in turn until a line fits.
-_CUTS = ((1000, 2000), (200, 2000), (50, 1000), (20, 500), (8, 300), (3, 300), (1, 200), (0, 100))
+_LATE_STAMP_STEP = 600 * SECOND
+# Limits on the items in a list and the characters in a text, which are tried in turn until the line fits.
+_TRUNCATION_STEPS = ((1000, 2000), (200, 2000), (50, 1000), (20, 500), (8, 300), (3, 300), (1, 200), (0, 100))
 _NOT_LOKI = "the answer to a push is not Loki's: check that `url` is not a login page or Grafana"
 
 
 class _Session:
-    """Takes the place of the library's own, which knows no tenant, token, timeout or private CA."""
+    """Replaces the library's own session, which supports no tenant, token, timeout or private CA."""
 
     def __init__(self, settings: LokiOutputSettings, client: LokiClient) -> None:
         self._settings, self._client = settings, client
@@ -40,7 +40,7 @@ class _Session:
 
 
 class _Emitter(LokiEmitterV1):  # type: ignore[misc]
-    """Version "1": Loki accepts the library's default format and then drops the line.
+    """The emitter of version "1", since Loki accepts the library's default format and then drops the line.
 
     It is called directly, because the library's logging handler swallows failures.
     """
@@ -66,17 +66,17 @@ class LokiOutput:
         self._emit = _Emitter(self._session)
 
     def publish(self, records: Sequence[Mapping[str, Any]]) -> None:
-        """Loki keeps one of the entries with the same labels, time and line, so a record may be offered again."""
-        for record in sorted(records, key=_created):
-            labels, line = self._labels(record), _line(record, self._settings.max_line_bytes)
+        """Loki keeps only one of the entries with equal labels, time and line, so a record may be sent twice."""
+        for record in sorted(records, key=_created_at):
+            labels, line = self._labels(record), _format_line(record, self._settings.max_line_bytes)
             try:
-                self._push(labels, _created(record), line)
-            except LokiError as refusal:
-                if not _TOO_LATE.search(refusal.text):
+                self._push(labels, _created_at(record), line)
+            except LokiError as error:
+                if not _TOO_LATE.search(error.text):
                     raise
-                if not self._is_there(record, labels):
-                    # Rounded, so that repeats still collapse where the credentials may not query.
-                    self._push(labels, time.time_ns() // _LATE_STEP * _LATE_STEP, line)
+                if not self._is_in_loki(record, labels):
+                    # The stamp is rounded, so that repeats still collapse if the credentials may not query.
+                    self._push(labels, time.time_ns() // _LATE_STAMP_STEP * _LATE_STAMP_STEP, line)
 
     def check(self) -> Iterator[Check]:
         try:
@@ -96,40 +96,40 @@ class LokiOutput:
     def _push(self, labels: Mapping[str, str], stamp: int, line: str) -> None:
         self._emit(logging.makeLogRecord({"tags": labels, "stamp": stamp}), line)
 
-    def _is_there(self, record: Mapping[str, Any], labels: Mapping[str, str]) -> bool:
+    def _is_in_loki(self, record: Mapping[str, Any], labels: Mapping[str, str]) -> bool:
         selector = ", ".join(f"{name}={quote(value)}" for name, value in labels.items())
         opening = _dumps({"id": record["id"]}).removesuffix("}") + ","
-        reading = PagedReader(
-            self._client, standalone_request(self._settings), TimeSpan(_created(record), time.time_ns())
+        reader = PagedReader(
+            self._client, standalone_request(self._settings), TimeSpan(_created_at(record), time.time_ns())
         )
-        entries = reading.newest_first([f"{{{selector}}} |= {quote(opening)}"])
+        entries = reader.newest_first([f"{{{selector}}} |= {quote(opening)}"])
         return any(entry.line.startswith(opening) for entry in entries)
 
 
-def _created(record: Mapping[str, Any]) -> int:
+def _created_at(record: Mapping[str, Any]) -> int:
     return nanoseconds(datetime.fromisoformat(record["created_at"]))
 
 
-def _line(record: Mapping[str, Any], most_bytes: int) -> str:
-    """Where it must be cut, `truncated` names the fields that were."""
+def _format_line(record: Mapping[str, Any], max_bytes: int) -> str:
+    """The record as JSON. If it must be shortened, `truncated` names the fields that were."""
     whole = json.loads(json.dumps(record, sort_keys=True))
     line = _dumps({"id": record["id"], **whole})
-    for items, characters in _CUTS:
-        if len(line) <= most_bytes:
+    for items, characters in _TRUNCATION_STEPS:
+        if len(line) <= max_bytes:
             break
-        kept = {name: _cut(value, items, characters) for name, value in whole.items() if name != "id"}
+        kept = {name: _truncate(value, items, characters) for name, value in whole.items() if name != "id"}
         truncated = [name for name in kept if kept[name] != whole[name]]
         line = _dumps({"id": record["id"], **kept, "truncated": truncated})
     return line
 
 
-def _cut(value: object, items: int, characters: int) -> object:
+def _truncate(value: object, items: int, characters: int) -> object:
     if isinstance(value, dict):
-        return {name: _cut(each, items, characters) for name, each in value.items()}
+        return {name: _truncate(each, items, characters) for name, each in value.items()}
     if isinstance(value, list):
         # A range of ranks is a pair.
         is_range = len(value) == 2 and all(isinstance(each, int) for each in value)
-        return value if is_range else [_cut(each, items, characters) for each in value[:items]]
+        return value if is_range else [_truncate(each, items, characters) for each in value[:items]]
     return value[:characters] if isinstance(value, str) else value
 
 

@@ -1,17 +1,17 @@
-"""Tests each configured backend with recent jobs, and says what to fix."""
+"""`attribution check`: tests each configured backend with recent jobs, and says what to fix."""
 
 import contextlib
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from itertools import islice
 
 from gpu_attribution.blueprint.collectors.runner import Collected, collect
 from gpu_attribution.blueprint.core.backend import Check
-from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Scheduler, traits_of
+from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Scheduler, traits_of, with_nodes
 from gpu_attribution.blueprint.core.errors import ConfigError, StoreError
 from gpu_attribution.blueprint.core.settings.backends import KUEUE
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
@@ -26,52 +26,49 @@ from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.outbox import undelivered
 from gpu_attribution.blueprint.store.sweeps import Sweeps
-from gpu_attribution.engine import Workload
+from gpu_attribution.engine import Coverage, Workload
 from gpu_attribution.engine.text.wording import duration, listed, plural
 
-SAMPLE = 50
+_MAX_RECENT_JOBS = 50
 
 _LOOK_BACKS = (timedelta(hours=1), timedelta(days=1), timedelta(days=7))
-_NODES_OF_A_JOB = 16
-_STALE_SWEEP = 3 * 3600
-_FIXES = {
+_MAX_NODES_PER_JOB = 16
+_STALE_SWEEP_SECONDS = 3 * 3600
+_GENERAL_FIXES = {
     "Permission denied": "Run as a user who may read them, or give the service CAP_DAC_READ_SEARCH.",
-    "refused": "If those files are safe for any job's owner to see, add their folder to files.roots.",
-    "no Loki stream": "Ship pods' logs to Loki, and run `attribution sweep --watch`: a deleted pod's log is gone.",
-    "pods/log": "Grant `get` on pods/log.",
-    "is it mounted": "Mount the file systems that hold the logs on this host.",
-    "no log at": "If the logs are kept elsewhere, add templates to files.job_logs.",
 }
 
 
 def run_checks(pipeline: Pipeline) -> Iterator[Check]:
     config = pipeline.config
     yield Check("rules", "ok", f"{plural(len(pipeline.ruleset.signatures), 'signature')}; times are in {config.zone()}")
-    yield from _guarded("store", lambda: _store(pipeline))
-    of_all: list[Attempt] = []
+    yield from _catching_errors("store", lambda: _check_store(pipeline))
+    recent: list[Attempt] = []
     for scheduler in pipeline.scheduler.swept:
-        yield from _scheduler(pipeline, scheduler, of_all)
-    for name, (collector, _) in pipeline.collectors.items():
-        own = getattr(collector, "check", None)
-        recent = [each for each in of_all if traits_of(collector).serves(each.workload.scheduler)]
-        yield from _guarded(name, lambda: own(recent) if own else _tried(pipeline, name, recent))  # noqa: B023
-        yield from _clocks(pipeline, name, recent)
-    if not (config.files.node_logs or config.loki or config.collectors):
+        yield from _check_scheduler(pipeline, scheduler, recent)
+    for name in pipeline.collectors:
+        yield from _check_collector(pipeline, name, recent)
+    if not any("node_logs" in traits_of(collector).reads for collector, _ in pipeline.collectors.values()):
         fix = "Set files.node_logs or [loki]: without kernel logs, most hardware faults cannot be named."
         yield Check("node logs", "warning", "no source of kernel logs is configured", fix)
-    yield from _guarded("racks", lambda: check_racks(config))
-    yield from _guarded("engine", lambda: pipeline.remote.check() if pipeline.remote else ())
-    yield from _guarded("outputs", lambda: _outputs(pipeline))
-    yield from _guarded("alerts", lambda: check_alerts(pipeline) if config.alerts.webhooks else ())
+    yield from _catching_errors("racks", lambda: check_racks(config))
+    yield from _catching_errors("engine", lambda: pipeline.remote.check() if pipeline.remote else ())
+    yield from _catching_errors("outputs", lambda: _check_outputs(pipeline))
+    if config.alerts.webhooks:
+        yield from _catching_errors("alerts", lambda: check_alerts(pipeline))
 
 
-def _clocks(pipeline: Pipeline, name: str, recent: Sequence[Attempt]) -> Iterator[Check]:
-    # The collector's own check has just said what is wrong with its backend.
-    with contextlib.suppress(BackendError):
-        yield from check_clocks(pipeline, name, recent)
+def _check_collector(pipeline: Pipeline, name: str, recent: Sequence[Attempt]) -> Iterator[Check]:
+    """Runs the collector's own `check(recent)`, or else tries it on the recent jobs."""
+    collector, _ = pipeline.collectors[name]
+    served = [each for each in recent if traits_of(collector).serves(each.workload.scheduler)]
+    check = getattr(collector, "check", None) or partial(_check_by_collecting, pipeline, name)
+    yield from _catching_errors(name, lambda: check(served))
+    with contextlib.suppress(BackendError):  # the check above has reported a failing backend
+        yield from check_clocks(pipeline, name, served)
 
 
-def _guarded(subject: str, checks: Callable[[], Iterable[Check]]) -> Iterator[Check]:
+def _catching_errors(subject: str, checks: Callable[[], Iterable[Check]]) -> Iterator[Check]:
     try:
         yield from checks()
     except (BackendError, StoreError, ConfigError) as error:
@@ -81,17 +78,21 @@ def _guarded(subject: str, checks: Callable[[], Iterable[Check]]) -> Iterator[Ch
         yield Check(subject, "failed", f"{type(error).__name__}: {error}")
 
 
-def _scheduler(pipeline: Pipeline, name: str, of_all: list[Attempt]) -> Iterator[Check]:
-    scheduler, recent = pipeline.scheduler[name], list[Attempt]()
-    own = list(check_slurm(scheduler)) if isinstance(scheduler, Slurm) else []
-    own += _guarded(name, lambda: check_kueue(pipeline.scheduler.kueue.api)) if name == KUEUE else ()
-    yield from own
-    if not (own and own[0].status == "failed"):
-        yield from _guarded("recent jobs", lambda: _find_recent(scheduler, recent))
-    of_all += recent
+def _check_scheduler(pipeline: Pipeline, name: str, all_recent: list[Attempt]) -> Iterator[Check]:
+    """Checks a scheduler, and adds its recent jobs to `all_recent` if it answers."""
+    scheduler, checks = pipeline.scheduler[name], list[Check]()
+    if isinstance(scheduler, Slurm):
+        checks += check_slurm(scheduler)
+    elif name == KUEUE:
+        checks += _catching_errors(name, lambda: check_kueue(pipeline.scheduler.kueue.api))
+    yield from checks
+    if not (checks and checks[0].status == "failed"):
+        recent: list[Attempt] = []
+        yield from _catching_errors("recent jobs", lambda: _find_recent_jobs(scheduler, recent))
+        all_recent += recent
 
 
-def _store(pipeline: Pipeline) -> Iterator[Check]:
+def _check_store(pipeline: Pipeline) -> Iterator[Check]:
     database = Database(pipeline.config.database())
     database.probe_writing()
     yield Check("store", "ok", database.name)
@@ -100,7 +101,7 @@ def _store(pipeline: Pipeline) -> Iterator[Check]:
     for name in pipeline.scheduler.swept:
         if cursor := sweeps.cursor(cursor_name(pipeline.config, name)):
             behind = time.time() - cursor.swept_until
-            fix = "See that its cron job or unit runs." if behind > _STALE_SWEEP else None
+            fix = "See that its cron job or unit runs." if behind > _STALE_SWEEP_SECONDS else None
             summary = f"{name} is {duration(behind)} behind; {waiting:,} to try again"
             yield Check("sweep", "warning" if fix else "ok", summary, fix)
     if parked:
@@ -109,80 +110,78 @@ def _store(pipeline: Pipeline) -> Iterator[Check]:
         from gpu_attribution.blueprint.store.queue import WorkQueue
 
         state = WorkQueue(database).state(pipeline.config.workers.stalled_after.total_seconds())
-        summary = (
-            f"{state.workers} alive; {state.asked + state.swept:,} jobs wait, the oldest for {duration(state.lag)}"
-        )
-        yield (
-            Check("workers", "ok", summary)
-            if state.workers
-            else Check("workers", "failed", summary, "Start `attribution worker`.")
-        )
+        waiting = state.asked + state.swept
+        summary = f"{state.workers} alive; {waiting:,} jobs wait, the oldest for {duration(state.lag)}"
+        fix = None if state.workers else "Start `attribution worker`."
+        yield Check("workers", "failed" if fix else "ok", summary, fix)
     for name, count in undelivered(database).items():
         yield Check(
             f"output {name}", "warning", f"{count:,} diagnoses wait for it", "The next sweep offers them again."
         )
 
 
-def _find_recent(scheduler: Scheduler, recent: list[Attempt]) -> Iterator[Check]:
+def _find_recent_jobs(scheduler: Scheduler, recent: list[Attempt]) -> Iterator[Check]:
+    """Fills `recent` with the jobs that ended last, newest first, and warns if there are none."""
     now, chosen = datetime.now(UTC), set[tuple[object, ...]]()
 
     def wanted(workload: Workload) -> bool:
-        if workload.start and len(chosen) < SAMPLE:
+        if workload.start and len(chosen) < _MAX_RECENT_JOBS:
             chosen.add((workload.cluster, workload.id, workload.start))
         return (workload.cluster, workload.id, workload.start) in chosen
 
     for look_back in _LOOK_BACKS:
         chosen.clear()
-        recent[:] = islice(
-            (each for each in scheduler.ended(now - look_back, now, wanted) if wanted(each.workload)), SAMPLE
-        )
-        if len(recent) == SAMPLE:
+        ended = scheduler.ended(now - look_back, now, wanted)
+        recent[:] = islice((each for each in ended if wanted(each.workload)), _MAX_RECENT_JOBS)
+        if len(recent) == _MAX_RECENT_JOBS:
             break
     recent.sort(key=lambda attempt: attempt.workload.end or now, reverse=True)
     if not recent:
-        yield Check(
-            "recent jobs", "warning", "none ended in the last week, so no log was tried", "Run a job, then this."
-        )
+        fix = "Run a job, then run this check again."
+        yield Check("recent jobs", "warning", "none ended in the last week, so no log was tried", fix)
 
 
-def _tried(pipeline: Pipeline, name: str, recent: Sequence[Attempt]) -> Iterator[Check]:
-    """By collecting for recent jobs, as a diagnosis would."""
+def _check_by_collecting(pipeline: Pipeline, name: str, recent: Sequence[Attempt]) -> Iterator[Check]:
+    """Collects for the recent jobs as a diagnosis would, and reports for how many that worked."""
     if not recent:
         return
-
-    def collected(attempt: Attempt) -> Collected:
-        if name == "node_files":
-            attempt = replace(
-                attempt, workload=replace(attempt.workload, nodes=attempt.workload.nodes[:_NODES_OF_A_JOB])
-            )
-        return collect({name: pipeline.collectors[name]}, attempt, pipeline.config.zone())
-
+    traits = traits_of(pipeline.collectors[name][0])
+    if traits.reads == ("node_logs",):
+        recent = [with_nodes(each, each.workload.nodes[:_MAX_NODES_PER_JOB]) for each in recent]
+    collect_one = partial(collect, {name: pipeline.collectors[name]}, timezone=pipeline.config.zone())
     with ThreadPoolExecutor(len(recent)) as pool:
-        results = list(pool.map(collected, recent))
+        results = list(pool.map(collect_one, recent))
     read = sum(bool(result.items) for result in results)
-    what = {"job_files": "logs", "pod_logs": "pod logs", "node_files": "node logs"}.get(name, "evidence")
-    summary = f"can read the {what} of {read} of {plural(len(recent), 'recent job')} ({read / len(recent):.0%})"
-    problems = [next(filter(lambda entry: entry.error, each.coverage), None) for each in results if not each.items]
-    kinds = Counter(
-        next((key for key in _FIXES if key in entry.error), entry.error) for entry in problems if entry and entry.error
-    )
+    summary = f"can read the {traits.label} of {read} of {plural(len(recent), 'recent job')} ({read / len(recent):.0%})"
     missing = sorted({node for result in results for entry in result.coverage for node in entry.missing_nodes})
     if read == len(recent) and not missing:
         yield Check(name, "ok", summary)
         return
-    fixes = [_FIXES[kind] for kind, _ in kinds.most_common() if kind in _FIXES]
-    for kind, count in kinds.most_common(3):
-        example = next(entry for entry in problems if entry and kind in (entry.error or ""))
-        summary += f"; {count} like {': '.join(filter(None, (example.source, example.error)))}"
+
+    known_fixes = {**_GENERAL_FIXES, **traits.fixes}
+    problems = _group_problems(results, known_fixes)
+    fixes = [known_fixes[kind] for kind in problems if kind in known_fixes]
+    for entries in list(problems.values())[:3]:
+        summary += f"; {len(entries)} like {': '.join(filter(None, (entries[0].source, entries[0].error)))}"
     if missing:
         summary += f"; nothing for {listed(missing)}"
-        fixes += ["See that files.node_logs fits where these nodes' logs are."] * (name == "node_files")
-    # Job logs may be in Loki instead.
-    useless = not read and not (name in ("job_files", "pod_logs") and pipeline.config.loki)
-    yield Check(name, "failed" if useless else "warning", summary, " ".join(fixes) or None)
+        if traits.missing_nodes_fix:
+            fixes.append(traits.missing_nodes_fix)
+    may_be_in_loki = traits.reads_only_job_logs and pipeline.config.loki
+    yield Check(name, "warning" if read or may_be_in_loki else "failed", summary, " ".join(fixes) or None)
 
 
-def _outputs(pipeline: Pipeline) -> Iterator[Check]:
+def _group_problems(results: Iterable[Collected], kinds: Collection[str]) -> dict[str, list[Coverage]]:
+    """Groups the first error of each job that gave nothing by the kind that it contains, most frequent first."""
+    groups: defaultdict[str, list[Coverage]] = defaultdict(list)
+    for result in results:
+        entry = next((entry for entry in result.coverage if entry.error), None)
+        if entry and entry.error and not result.items:
+            groups[next((kind for kind in kinds if kind in entry.error), entry.error)].append(entry)
+    return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
+
+
+def _check_outputs(pipeline: Pipeline) -> Iterator[Check]:
     for name, output in build_outputs(pipeline.config).items():
         own = getattr(output, "check", None)
         yield from own() if own else [Check(f"output {name}", "ok", "loaded; nothing was sent to it")]

@@ -1,1 +1,1 @@
-"""Logs on this machine's file systems, found by path templates."""
+"""The collectors of log files on this machine's file systems, which are found by path templates."""

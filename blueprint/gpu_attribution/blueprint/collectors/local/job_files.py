@@ -1,4 +1,4 @@
-"""The collectors `job_files` and `node_files`."""
+"""The collector `job_files`: a job's own logs, and the dumps and captures that it left."""
 
 import contextlib
 import io
@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from gpu_attribution.blueprint.collectors.local.attempt_part import LogPart, own_part
+from gpu_attribution.blueprint.collectors.local.attempt_part import CLOCK_SLACK_SECONDS, LogPart, find_attempt_part
 from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog
-from gpu_attribution.blueprint.collectors.local.reader import FILE_FIXES, FileReader, _may_be_there, _unmounted
+from gpu_attribution.blueprint.collectors.local.reader import FILE_FIXES, FileReader, find_unmounted, folder_may_exist
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt, CollectorTraits, Request
@@ -24,6 +24,12 @@ from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.text.wording import listed
 from gpu_attribution.rules.parsers import last_write
+
+_ARTIFACT_TEMPLATES = ("{work_dir}/captures-{raw_job_id}/*", "{work_dir}/traces-{raw_job_id}/*")
+# PyTorch's default paths. All of a user's jobs share them, so they are read only if the job's log mentions a dump.
+_HOME_DUMP_TEMPLATES = ("/.cache/torch/comm_lib_trace_rank_{rank}", "/.cache/torch/nccl_trace_rank_{rank}")
+_DUMP_MESSAGES = (b"dump signal", b"preparing to dump debug info")
+_TAIL_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -48,59 +54,57 @@ class JobFiles:
     def collect(self, request: Request) -> Iterator[Observation | Coverage]:
         attempt = request.attempt
         named = [each for each in attempt.logs if each != os.devnull]
-        access = FileAccess(_uid(attempt), [root.resolve() for root in self.settings.roots])
-        reading = FileReader(self.settings, self.ruleset, request, access, _how_to_supply(attempt))
+        access = FileAccess(_owner_uid(attempt), [root.resolve() for root in self.settings.roots])
+        reader = FileReader(self.settings, self.ruleset, request, access, _supply_advice(attempt))
         found = dumped = False
 
-        def choose(match: path_templates.PathMatch, log: DatedLog, modified: float, *, appends: bool) -> LogPart | str:
+        def choose(match: PathMatch, log: DatedLog, modified: float, *, appends: bool) -> LogPart | str:
             nonlocal dumped
-            part = own_part(request, match.path, log, modified, appends)
-            dumped = dumped or (isinstance(part, LogPart) and tells_of_dumps(log, part))
+            part = find_attempt_part(request, match.path, log, modified, appends)
+            dumped = dumped or (isinstance(part, LogPart) and _mentions_dump(log, part))
             return part
 
-        # A program that writes its own log may well add to it in each attempt.
+        # A log that the program writes itself (`job_logs`) may be appended to by every attempt.
         for patterns, appends in ((named, attempt.appends), (self.settings.job_logs, True)):
-            for item in reading.read(reading.matches(patterns), partial(choose, appends=appends)):
+            for item in reader.read(reader.matches(patterns), partial(choose, appends=appends)):
                 found = True
                 yield item
-        if reading.last_write and request.workload.end is None:
-            stream = io.BytesIO(last_write.as_text(reading.last_write).encode())
+        if reader.last_write and request.workload.end is None:
+            stream = io.BytesIO(last_write.as_text(reader.last_write).encode())
             yield Observation(source="last write to a log", stream=stream, kind="fact", first_line=None)
-        patterns = (*self.settings.artifacts, *usual_places(_uid(attempt), dumped=dumped))
-        for item in reading.read(reading.matches(patterns), partial(if_written_by, request)):
+        patterns = (*self.settings.artifacts, *_default_artifact_templates(_owner_uid(attempt), dumped=dumped))
+        for item in reader.read(reader.matches(patterns), partial(_choose_artifact, request)):
             yield replace(item, kind="artifact") if isinstance(item, Observation) else item
         if not found:
             work_dir = attempt.placeholders.get("work_dir")
-            unmounted = [*_unmounted([work_dir] if named and work_dir else ())]
-            unmounted += _unmounted(sorted(set(_mount_points(named, work_dir))), may_be_empty=False)
-            reason = _why_no_log(attempt, [*named, *self.settings.job_logs])
+            unmounted = list(find_unmounted([work_dir])) if named and work_dir else []
+            unmounted += find_unmounted(sorted(set(_mount_points(named, work_dir))), may_be_empty=False)
+            reason = _explain_missing_log(attempt, [*named, *self.settings.job_logs])
             yield from unmounted or [Coverage(collector="", status="empty", error=reason)]
 
 
 def _mount_points(patterns: Iterable[str], work_dir: str | None) -> Iterator[str]:
-    """The last folder that exists on the way to each log. One in the working folder is on the same mount."""
+    """The deepest existing folder on the way to each log. Those in the working folder share its mount."""
     for folder in (Path(path_templates.fixed_folder(each)) for each in patterns if each.startswith("/")):
-        existing = next(each for each in (folder, *folder.parents) if _may_be_there(str(each)))
+        existing = next(each for each in (folder, *folder.parents) if folder_may_exist(str(each)))
         if not (work_dir and existing.is_relative_to(work_dir)):
             yield str(existing)
 
 
-def _how_to_supply(attempt: Attempt) -> str:
-    workload = attempt.workload
-    which = f" --attempt {workload.attempt}" if attempt.next_start else ""
-    return (
-        f"its owner can send it with `attribution diagnose --job {shlex.quote(workload.id or '')}{which} --server URL`"
-    )
+def _supply_advice(attempt: Attempt) -> str:
+    job = shlex.quote(attempt.workload.id or "")
+    which = f" --attempt {attempt.workload.attempt}" if attempt.next_start else ""
+    return f"its owner can send it with `attribution diagnose --job {job}{which} --server URL`"
 
 
-def _uid(attempt: Attempt) -> int | None:
+def _owner_uid(attempt: Attempt) -> int | None:
     with contextlib.suppress(KeyError, ValueError):
         if attempt.uid is None and attempt.workload.user and attempt.workload.scheduler != "static":
             return pwd.getpwnam(attempt.workload.user).pw_uid
     return attempt.uid
 
 
-def _why_no_log(attempt: Attempt, patterns: list[str]) -> str:
+def _explain_missing_log(attempt: Attempt, patterns: list[str]) -> str:
     if patterns:
         values = path_templates.placeholder_values(attempt)
         shown = [each.format_map(_Wildcards(values)) for each in patterns]
@@ -115,30 +119,22 @@ class _Wildcards(dict[str, str]):
         return "*"
 
 
-_BESIDE_THE_JOB = ("{work_dir}/captures-{raw_job_id}/*", "{work_dir}/traces-{raw_job_id}/*")
-# PyTorch's defaults. All of a user's jobs share them, so they are read only if the job's log tells of a dump.
-_DUMPS_IN_HOME = ("/.cache/torch/comm_lib_trace_rank_{rank}", "/.cache/torch/nccl_trace_rank_{rank}")
-_SIGNS_OF_A_DUMP = (b"dump signal", b"preparing to dump debug info")
-_TAIL_BYTES = 2**20
-# A file server's clock may differ from the scheduler's.
-_CLOCK_SLACK = 60
-
-
-def tells_of_dumps(log: DatedLog, part: LogPart) -> bool:
+def _mentions_dump(log: DatedLog, part: LogPart) -> bool:
     tail = log.read(max(part.start, part.end - _TAIL_BYTES), part.end)
-    return any(sign in tail for sign in _SIGNS_OF_A_DUMP)
+    return any(message in tail for message in _DUMP_MESSAGES)
 
 
-def usual_places(uid: int | None, *, dumped: bool) -> Iterator[str]:
-    yield from _BESIDE_THE_JOB
+def _default_artifact_templates(uid: int | None, *, dumped: bool) -> Iterator[str]:
+    yield from _ARTIFACT_TEMPLATES
     if dumped and uid is not None:
         with contextlib.suppress(KeyError):
-            yield from (escape_template(pwd.getpwuid(uid).pw_dir) + name for name in _DUMPS_IN_HOME)
+            yield from (escape_template(pwd.getpwuid(uid).pw_dir) + name for name in _HOME_DUMP_TEMPLATES)
 
 
-def if_written_by(request: Request, _: PathMatch, file: DatedLog, modified: float) -> LogPart | str:
-    if modified < request.start.timestamp() - _CLOCK_SLACK:
+def _choose_artifact(request: Request, _: PathMatch, file: DatedLog, modified: float) -> LogPart | str:
+    """An artifact is read whole, if it was written during the attempt."""
+    if modified < request.start.timestamp() - CLOCK_SLACK_SECONDS:
         return ""
-    if request.workload.end and modified > request.end.timestamp() + _CLOCK_SLACK:
+    if request.workload.end and modified > request.end.timestamp() + CLOCK_SLACK_SECONDS:
         return "written after this attempt had ended"
     return LogPart(0, file.size)

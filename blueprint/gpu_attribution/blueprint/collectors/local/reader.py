@@ -1,4 +1,4 @@
-"""Reads the files that path templates stand for, as far as their owner and size allow."""
+"""Reads the files that path templates match, within the limits on their owner, number and size."""
 
 import contextlib
 import errno
@@ -12,13 +12,14 @@ from itertools import chain
 from pathlib import Path
 
 from gpu_attribution.blueprint.collectors.local.attempt_part import LogPart
-from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog, after_hole
+from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog, skip_hole
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.connectors import Request
 from gpu_attribution.blueprint.core.file_access import FileAccess
+from gpu_attribution.blueprint.core.path_templates import PathMatch
 from gpu_attribution.blueprint.core.settings.backends import FileSettings
 from gpu_attribution.blueprint.evidence.files.streams import describe_error
-from gpu_attribution.blueprint.evidence.spool import Spool
+from gpu_attribution.blueprint.evidence.spool import Rereadable, Spool
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.diagnosis import CoverageStatus
@@ -30,18 +31,18 @@ FILE_FIXES = {
     "refused": "If those files are safe for any job's owner to see, add their folder to files.roots.",
     "is it mounted": "Mount the file systems that hold the logs on this host.",
 }
-# Follows the path in the name of the second of the two parts in which such a log is read.
+# A very large log is read as two parts. This follows the path in the name of the second part.
 LARGE_LOG_END_SUFFIX = " (end)"
 
 MAX_FILES = 200_000
-# Up to here a file is copied at once, so that nothing can change it while the job is diagnosed.
+# A file up to this size is copied at once, so that nothing can change it while the job is diagnosed.
 SMALL_FILE_BYTES = 2**20
-_MOST_COPIED = 64 * 2**20
-_MOST_COUNTED = 256 * 2**20
-_MOST_NOTES = 20
+_MAX_COPIED_BYTES = 64 * 2**20
+_MAX_OFFSET_FOR_LINE_NUMBERS = 256 * 2**20
+MAX_COVERAGE_NOTES = 20
 
-# Gives the part of a log to read, or the reason that there is none; an empty one is not worth telling.
-_Chooser = Callable[[path_templates.PathMatch, DatedLog, float], LogPart | str]
+# Takes a file and its modification time. Returns the part to read, or the reason to skip it ("" to skip it silently).
+_Chooser = Callable[[PathMatch, DatedLog, float], LogPart | str]
 
 
 class FileReader:
@@ -53,12 +54,12 @@ class FileReader:
         ruleset: Ruleset,
         request: Request,
         access: FileAccess,
-        if_denied: str | None = None,
+        advice_if_denied: str | None = None,
     ) -> None:
-        """With `if_denied`, a private file is no failure that a later try may mend, and that advice is given once."""
-        self._if_denied, self._denied = if_denied, False
+        """With `advice_if_denied`, a file without read permission is no error. It gets that advice, once."""
+        self._advice_if_denied, self._reported_denial = advice_if_denied, False
         self._settings, self._request, self._access = settings, request, access
-        self._spool, self._copied, self._notes = Spool(), 0, 0
+        self._spool, self._copied_bytes, self._note_count = Spool(), 0, 0
         self._seen: set[tuple[int, int]] = set()
         self.last_write = 0.0
 
@@ -68,7 +69,7 @@ class FileReader:
 
         self.prefixes_in = prefixes_in
 
-    def matches(self, patterns: Iterable[str]) -> Iterator[path_templates.PathMatch]:
+    def matches(self, patterns: Iterable[str]) -> Iterator[PathMatch]:
         values, nodes = path_templates.placeholder_values(self._request.attempt), self._request.workload.nodes
         return chain.from_iterable(path_templates.expand(each, values, nodes) for each in patterns)
 
@@ -78,7 +79,7 @@ class FileReader:
             status, zone = os.fstat(file.fileno()), self._request.timezone
             yield DatedLog(file, status.st_size, lambda each: self.prefixes_in(each).time_of, zone), status
 
-    def read(self, matches: Iterable[path_templates.PathMatch], choose: _Chooser) -> Iterator[Observation | Coverage]:
+    def read(self, matches: Iterable[PathMatch], choose: _Chooser) -> Iterator[Observation | Coverage]:
         for match in matches:
             self._request.seconds_left()
             if len(self._seen) == MAX_FILES:
@@ -89,15 +90,14 @@ class FileReader:
             except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
                 continue
             except OSError as error:
-                if error.errno != errno.EACCES or not self._if_denied:
+                if error.errno != errno.EACCES or not self._advice_if_denied:
                     yield from self._note("error", match.path, describe_error(error))
-                elif not self._denied:
-                    self._denied = True
-                    yield Coverage(
-                        collector="", status="empty", source=match.path, error=f"{DENIED}; {self._if_denied}"
-                    )
+                elif not self._reported_denial:
+                    self._reported_denial = True
+                    advice = f"{DENIED}; {self._advice_if_denied}"
+                    yield Coverage(collector="", status="empty", source=match.path, error=advice)
 
-    def _read_one(self, match: path_templates.PathMatch, choose: _Chooser) -> Iterator[Observation | Coverage]:
+    def _read_one(self, match: PathMatch, choose: _Chooser) -> Iterator[Observation | Coverage]:
         if match.error:
             raise match.error
         with self.open(match.path) as (log, status):
@@ -106,40 +106,43 @@ class FileReader:
             self._seen.add((status.st_dev, status.st_ino))
             part = choose(match, log, status.st_mtime)
             if isinstance(part, str):
-                yield from self._note("empty", match.path, part) if part else ()
+                if part:
+                    yield from self._note("empty", match.path, part)
                 return
             self.last_write = max(self.last_write, status.st_mtime)
             spans, half = {match.path: (part.start, part.end)}, self._settings.max_log_mib * 2**19
-            if min(part.end - part.start, status.st_blocks * 512) > 2 * half and not log.is_packed:
-                spans = {
-                    match.path: (part.start, part.start + half),
-                    match.path + LARGE_LOG_END_SUFFIX: (part.end - half, part.end),
-                }
+            if min(part.end - part.start, status.st_blocks * 512) > 2 * half and not log.is_compressed:
+                spans[match.path] = part.start, part.start + half
+                spans[match.path + LARGE_LOG_END_SUFFIX] = part.end - half, part.end
                 yield from self._note("partial", match.path, "only its two ends were read (files.max_log_mib)")
             for source, (start, end) in spans.items():
-                small = end - start <= SMALL_FILE_BYTES and self._copied < _MOST_COPIED
-                self._copied += small * (end - start)
+                stream: Rereadable
+                if end - start <= SMALL_FILE_BYTES and self._copied_bytes < _MAX_COPIED_BYTES:
+                    self._copied_bytes += end - start
+                    stream = self._spool.stream([self._spool.add(log.read(start, end))])
+                else:
+                    stream = FileRegion(self._access, match.path, status.st_ino, start, end, self._settings.timeout)
                 yield Observation(
                     source=source,
-                    stream=self._spool.stream([self._spool.add(log.read(start, end))])
-                    if small
-                    else FileRegion(self._access, match.path, status.st_ino, start, end, self._settings.timeout),
+                    stream=stream,
                     node=match.node,
                     rank=match.rank,
                     timezone=part.timezone,
-                    first_line=1 + log.lines_before(start) if start <= _MOST_COUNTED else None,
+                    first_line=1 + log.lines_before(start) if start <= _MAX_OFFSET_FOR_LINE_NUMBERS else None,
                     uncertain=part.uncertain,
                     shared=part.shared,
                 )
 
     def _note(self, status: CoverageStatus, path: str, error: str) -> Iterator[Coverage]:
-        self._notes += 1
-        if self._notes <= _MOST_NOTES:
+        self._note_count += 1
+        if self._note_count <= MAX_COVERAGE_NOTES:
             yield Coverage(collector="", status=status, source=path, error=error)
 
 
 @dataclass
 class FileRegion:
+    """A byte range of a file, as a stream that opens the file anew for each read."""
+
     access: FileAccess
     path: str
     inode: int
@@ -154,7 +157,7 @@ class FileRegion:
         if size <= 0:
             return b""
         result: Future[tuple[int, bytes]] = Future()
-        # Nothing can end a read that is stuck on a dead mount, so it is left to a thread of its own.
+        # Nothing can end a read that is stuck on a dead mount, so each read gets a thread that can be abandoned.
         threading.Thread(target=self._read, args=(self.start + self.position, size, result), daemon=True).start()
         try:
             offset, data = result.result(self.timeout)
@@ -172,16 +175,16 @@ class FileRegion:
                 status = os.fstat(file.fileno())
                 if status.st_ino != self.inode or status.st_size < self.end:
                     raise OSError(errno.ESTALE, "it was emptied or replaced while it was being read")
-                offset = after_hole(file, offset, self.end)
+                offset = skip_hole(file, offset, self.end)
                 result.set_result((offset, os.pread(file.fileno(), min(size, self.end - offset), offset)))
         except OSError as error:
             result.set_exception(error)
 
 
-def _unmounted(folders: Iterable[str], *, may_be_empty: bool = True) -> Iterator[Coverage]:
-    """Unlike a missing file, these may be back for a later try."""
+def find_unmounted(folders: Iterable[str], *, may_be_empty: bool = True) -> Iterator[Coverage]:
+    """Reports the folders that seem not to be mounted. Unlike a missing file, they may be back for a later try."""
     for folder in folders:
-        if not _may_be_there(folder):
+        if not folder_may_exist(folder):
             yield Coverage(collector="", status="error", source=folder, error="no such folder; is it mounted here?")
         elif not may_be_empty and _is_empty(Path(folder)):
             yield Coverage(collector="", status="error", source=folder, error="an empty folder; is it mounted here?")
@@ -195,7 +198,7 @@ def _is_empty(folder: Path) -> bool:
         return False
 
 
-def _may_be_there(folder: str) -> bool:
+def folder_may_exist(folder: str) -> bool:
     try:
         return Path(folder).is_dir()
     except PermissionError:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from os.path import realpath
 from pathlib import Path
 
-from gpu_attribution.blueprint.collectors.local.attempt_part import names_the_job
+from gpu_attribution.blueprint.collectors.local.attempt_part import path_has_job_id
 from gpu_attribution.blueprint.collectors.local.reader import LARGE_LOG_END_SUFFIX
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Scheduler
@@ -15,34 +15,34 @@ from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 
 
 def mark_shared_logs(
-    pieces: Sequence[EvidenceItem], attempt: Attempt, scheduler: Scheduler, job_logs: Sequence[str], *, by_anyone: bool
+    items: Sequence[EvidenceItem], attempt: Attempt, scheduler: Scheduler, job_logs: Sequence[str], *, by_anyone: bool
 ) -> list[EvidenceItem]:
-    """Nothing in a log need show a second writer, so the scheduler is asked where a path lacks the job's id.
+    """Sets `shared` on the job logs that another job also wrote to.
 
-    It is asked about the jobs of the same user; with `by_anyone`, about all jobs, if others can write to the file.
+    A log need not show its second writer, so the scheduler is asked if a path lacks the job's id: about the same user's
+    jobs, or with `by_anyone` about all jobs, if others can write to the file.
     """
     paths = {
-        piece.header.source: piece.header.source.removesuffix(LARGE_LOG_END_SUFFIX)
-        for piece in pieces
-        if piece.header.collector == "job_files" and piece.header.kind == "log"
+        item.header.source: item.header.source.removesuffix(LARGE_LOG_END_SUFFIX)
+        for item in items
+        if item.header.collector == "job_files" and item.header.kind == "log"
     }
-    unsure = {path for path in paths.values() if not names_the_job(attempt, path)}
+    candidates = {path for path in paths.values() if not path_has_job_id(attempt, path)}
     if by_anyone:
-        unsure = {path for path in unsure if _others_can_write(path, attempt)}
+        candidates = {path for path in candidates if _others_can_write(path, attempt)}
     alongside = getattr(scheduler, "alongside", None)
-    if not (unsure and alongside and attempt.workload.user):
-        return list(pieces)
+    if not (candidates and alongside and attempt.workload.user):
+        return list(items)
     try:
-        shared = _written_by(
-            alongside(replace(attempt.workload, user=None) if by_anyone else attempt.workload), unsure, job_logs
-        )
+        others = alongside(replace(attempt.workload, user=None) if by_anyone else attempt.workload)
+        shared = _find_shared(others, candidates, job_logs)
     except BackendError:
-        shared = unsure
+        shared = candidates
     return [
-        piece._replace(header=piece.header.model_copy(update={"shared": True}))
-        if paths.get(piece.header.source) in shared
-        else piece
-        for piece in pieces
+        item._replace(header=item.header.model_copy(update={"shared": True}))
+        if paths.get(item.header.source) in shared
+        else item
+        for item in items
     ]
 
 
@@ -56,7 +56,8 @@ def _others_can_write(path: str, attempt: Attempt) -> bool:
     return bool(by_group or status.st_mode & stat.S_IWOTH or status.st_uid != attempt.uid)
 
 
-def _written_by(others: Iterable[Attempt], paths: set[str], job_logs: Sequence[str]) -> set[str]:
+def _find_shared(others: Iterable[Attempt], paths: set[str], job_logs: Sequence[str]) -> set[str]:
+    """Those of the paths that are also a log of one of the other attempts."""
     unclaimed = {realpath(path): path for path in paths}
     for other in others:
         values = path_templates.placeholder_values(other)

@@ -1,4 +1,4 @@
-"""Finds out why a stream would be empty. Loki answers a wrong tenant or label with a success."""
+"""What `attribution check` asks of Loki. A wrong tenant or label gets an empty answer, so it finds out why."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from gpu_attribution.engine.text.wording import listed, printable, shorten
 
 _HOURS_BACK = 24
 _SAMPLE_LINES = 200
-_JOBS_TRIED = 5
+_MAX_JOBS = 5
 
 
 def check_streams(
@@ -33,15 +33,15 @@ def check_streams(
     for stream in settings.streams:
         if stream.pod_label and stream in DEFAULT_STREAMS and not any(attempt.pods for attempt in recent):
             continue
-        examination = _Examination(settings, client, stream, domains)
+        check = _StreamCheck(settings, client, stream, domains)
         try:
-            yield from examination.run(recent)
+            yield from check.run(recent)
         except BackendError as error:
             bad_query = isinstance(error, LokiError) and "parse error" in error.text
-            yield examination.result("failed", str(error), "correct `selector` or `line_regex`" if bad_query else None)
+            yield check.result("failed", str(error), "correct `selector` or `line_regex`" if bad_query else None)
 
 
-class _Examination:
+class _StreamCheck:
     def __init__(self, settings: LokiSettings, client: LokiClient, stream: LokiStream, domains: Domains) -> None:
         self._settings, self._stream, self._domains = settings, stream, domains
         self._query = partial(client.query, standalone_request(settings), direction="backward", limit=_SAMPLE_LINES)
@@ -57,13 +57,13 @@ class _Examination:
             fix += "; then the stream's `selector`, its labels and `structured_metadata`"
             yield self.result("warning", f"no lines with {wanted} in the last {_HOURS_BACK} hours", fix)
         elif stream.tying_labels and not tied:
-            yield self.result("failed", *self._why_absent(f"{stream.kind}_label", stream.tying_labels, sample))
+            yield self.result("failed", *self._explain_absent(f"{stream.kind}_label", stream.tying_labels, sample))
         else:
-            yield from self._other_labels(sample)
-            yield self._match([attempt for attempt in recent if any(JobQueries(stream, attempt))], sample)
+            yield from self._check_optional_labels(sample)
+            yield self._check_recent_jobs([attempt for attempt in recent if any(JobQueries(stream, attempt))], sample)
 
     def _sample(self, *labels: str) -> list[LokiEntry]:
-        """The latest lines that have all of these labels where the settings say they are."""
+        """The latest lines that have all of these labels, each indexed or as metadata as the settings say."""
         conditions = [LabelMatcher(label, "=~", "`.+`") for label in labels]
         indexed = [each for each in conditions if each.label not in self._stream.structured_metadata]
         if not any(each.narrows for each in (*self._stream.matchers, *indexed)):
@@ -71,45 +71,47 @@ class _Examination:
         now, query = time.time_ns(), build_query(self._stream, conditions, filtered=False)
         return self._query(query, now - _HOURS_BACK * HOUR, now).entries
 
-    def _other_labels(self, sample: list[LokiEntry]) -> Iterator[Check]:
+    def _check_optional_labels(self, sample: list[LokiEntry]) -> Iterator[Check]:
         stream = self._stream
         tie = [label for label in stream.tying_labels if sample[0].get(label)][:1]
         for setting in ("cluster_label", "namespace_label"):
             if (label := getattr(stream, setting)) and not self._sample(*tie, label):
-                yield self.result("failed", *self._why_absent(setting, [label], sample))
+                yield self.result("failed", *self._explain_absent(setting, [label], sample))
         hints = {"rank_label": [stream.rank_label] if stream.rank_label else [], "node_label": stream.node_label}
         for setting, labels in hints.items():
-            if labels and not _values(sample, labels) and stream not in DEFAULT_STREAMS:
-                summary, fix = self._why_absent(setting, labels, sample)
+            if labels and not _label_values(sample, labels) and stream not in DEFAULT_STREAMS:
+                summary, fix = self._explain_absent(setting, labels, sample)
                 yield self.result("warning", summary, f"{fix}, or leave it out")
         repeats = "whose node names and job ids may repeat"
-        for label in () if stream.cluster_label else CLUSTER_LABELS:
-            if len(clusters := _values(sample, [label])) > 1:
+        if stream.cluster_label:
+            return
+        for label in CLUSTER_LABELS:
+            if len(clusters := _label_values(sample, [label])) > 1:
                 summary = f"lines come from several clusters ({listed(clusters)}), {repeats}"
                 yield self.result("warning", summary, f'set cluster_label = "{label}"')
-        domains = sorted(set(map(domain_of, _values(sample, stream.node_label))) - {""})
-        if len(domains) > 1 and self._domains is None and not stream.cluster_label:
+        domains = sorted(set(map(domain_of, _label_values(sample, stream.node_label))) - {""})
+        if len(domains) > 1 and self._domains is None:
             summary = f"hosts are in several domains ({listed(domains)}), {repeats}"
             yield self.result("warning", summary, "set node_domains to the domains of this cluster's hosts")
 
-    def _why_absent(self, setting: str, labels: Sequence[str], sample: list[LokiEntry]) -> tuple[str, str]:
+    def _explain_absent(self, setting: str, labels: Sequence[str], sample: list[LokiEntry]) -> tuple[str, str]:
+        """Returns a summary and a fix for labels that the sampled lines lack."""
         for label in labels:
             if any(label in entry.metadata for entry in sample):
                 return f"{label} is structured metadata, not an indexed label", "add it to `structured_metadata`"
         present = sorted({printable(name) for entry in sample for name in (*entry.labels, *entry.metadata)})
         return f"recent lines have no label {' or '.join(labels)}", f"set `{setting}` to one of: {listed(present, 20)}"
 
-    def _match(self, attempts: list[Attempt], sample: list[LokiEntry]) -> Check:
-        stream, tried = self._stream, attempts[:_JOBS_TRIED]
+    def _check_recent_jobs(self, attempts: list[Attempt], sample: list[LokiEntry]) -> Check:
+        stream, tried = self._stream, attempts[:_MAX_JOBS]
         if not tried:
             return self.result("ok", "has recent lines; there is no recent job to try its labels on")
         if found := next(filter(self._has_lines, tried), None):
-            return self.result(
-                "ok", f"has lines for {'the nodes of ' * (stream.kind == 'node')}job {found.workload.id}"
-            )
+            subject = "the nodes of job" if stream.kind == "node" else "job"
+            return self.result("ok", f"has lines for {subject} {found.workload.id}")
         workload = tried[0].workload
         if stream.cluster_label and workload.cluster:
-            clusters = _values(sample, [stream.cluster_label])
+            clusters = _label_values(sample, [stream.cluster_label])
             if clusters and workload.cluster not in clusters:
                 summary = f"{stream.cluster_label} is {listed(clusters)}, but the scheduler says {workload.cluster}"
                 return self.result("warning", summary, "leave out `cluster_label`, and name the cluster in `selector`")
@@ -117,18 +119,18 @@ class _Examination:
         fixes = ["check that `line_regex` is not too narrow"] if stream.line_regex else []
         if stream.tying_labels:
             wanted = listed(workload.nodes) if stream.kind == "node" else workload.id
-            summary += f": Loki has {listed(_values(sample, stream.tying_labels))}, the scheduler {wanted}"
+            summary += f": Loki has {listed(_label_values(sample, stream.tying_labels))}, the scheduler {wanted}"
             fixes.insert(0, f"set `{stream.kind}_label` to a label that is spelled as the scheduler does")
         return self.result("warning", summary, "; ".join(fixes) or None)
 
     def _has_lines(self, attempt: Attempt) -> bool:
         job, end = JobQueries(self._stream, attempt), time.time_ns()
-        # A job's output ends with it, while a node may be quiet for all of a short job.
+        # A job's output ends with the job. A node may be quiet for all of a short job, so its search ends now.
         if self._stream.kind == "job" and attempt.workload.end:
             end = nanoseconds(attempt.workload.end) + WINDOW_GRACE_SECONDS * SECOND
         return any(any(map(job.owns, self._query(query, end - _HOURS_BACK * HOUR, end).entries)) for query in job)
 
 
-def _values(sample: list[LokiEntry], labels: Sequence[str]) -> list[str]:
+def _label_values(sample: list[LokiEntry], labels: Sequence[str]) -> list[str]:
     values = {value for entry in sample for label in labels if (value := entry.get(label))}
     return sorted(shorten(printable(value), 80) for value in values)

@@ -1,11 +1,8 @@
-"""Single HTTP calls to Loki, and what their failures mean."""
+"""Makes single calls to Loki's HTTP API, and explains their failures."""
 
 import json
 import re
-import ssl
-import threading
 import time
-import weakref
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import partial
@@ -14,7 +11,12 @@ from typing import Any, Literal, NamedTuple
 
 import httpx
 
-from gpu_attribution.blueprint.collectors.http import signs_of_a_partial_answer
+from gpu_attribution.blueprint.collectors.http import (
+    HttpClient,
+    fix_for_status,
+    is_transient_status,
+    partial_answer_warnings,
+)
 from gpu_attribution.blueprint.core.backend import HttpBackend
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Request
 from gpu_attribution.engine import Workload
@@ -24,9 +26,9 @@ QUERY_PATH = "/loki/api/v1/query_range"
 PUSH_PATH = "/loki/api/v1/push"
 
 DEFAULT_LIMIT = 5000
-_SERVER_LIMIT = re.compile(r"max entries limit per query exceeded.*?\(\d+ > (\d+)\)")
-# Between Loki's own parts, an answer may hold only a few megabytes.
-_ANSWER_TOO_LARGE = "message larger than max"
+_SERVER_LIMIT_MESSAGE = re.compile(r"max entries limit per query exceeded.*?\(\d+ > (\d+)\)")
+# Loki's components pass an answer to each other in one message, which may hold only a few megabytes.
+_TOO_LARGE_MESSAGE = "message larger than max"
 _FIXES = {
     401: "check `token`, `token_file`, or `username` and `password`",
     403: "check that these credentials are allowed this for this `tenant`",
@@ -50,39 +52,37 @@ class LokiEntry(NamedTuple):
 class LokiPage(NamedTuple):
     # Oldest first.
     entries: list[LokiEntry]
-    # Nothing else in an answer shows that there is more.
+    # Whether the page reached its limit. That is the only sign that there are more entries.
     full: bool
-    # Why it may lack entries that Loki holds.
+    # Why the page may lack entries that Loki holds.
     warnings: tuple[str, ...] = ()
 
 
 class LokiError(BackendError):
+    """Loki answered with an error status."""
+
     def __init__(self, status: int, text: str) -> None:
-        said = "" if text.lstrip().startswith("<") else shorten(printable(" ".join(text.split())), 300)
-        fix = "set `tenant`" if "no org id" in text else _FIXES.get(status)
-        fix = "set `url` to the address that it redirects to" if 300 <= status < 400 else fix
-        super().__init__(
-            f"Loki answered {status}" + (f" ({said})" if said else "") + (f": {fix}" if fix else ""),
-            transient=(status in (408, 429) or status >= 500) and _ANSWER_TOO_LARGE not in text,
-        )
+        message = f"Loki answered {status}"
+        if text.strip() and not text.lstrip().startswith("<"):  # a proxy's HTML page is not worth quoting
+            message += f" ({shorten(printable(' '.join(text.split())), 300)})"
+        fix = "set `tenant`" if "no org id" in text else fix_for_status(status, _FIXES)
+        if fix:
+            message += f": {fix}"
+        super().__init__(message, transient=is_transient_status(status) and _TOO_LARGE_MESSAGE not in text)
         self.status, self.text = status, text
 
 
 def standalone_request(settings: HttpBackend) -> Request:
-    """The time and retries for calls that collect for no job."""
+    """A Request that carries only a deadline and retries, for calls that are not about any one job."""
     now, deadline = datetime.now(UTC), time.monotonic() + settings.timeout
     nobody = Attempt(workload=Workload())
     return Request(attempt=nobody, start=now, end=now, timezone="UTC", deadline=deadline, retries=settings.retries)
 
 
-class LokiClient:
-    """Safe to share between threads."""
-
-    def __init__(self, settings: HttpBackend) -> None:
-        self._settings = settings
-        self._lock = threading.Lock()
-        self._http: httpx.Client | None = None
-        self._server_limit = DEFAULT_LIMIT
+class LokiClient(HttpClient):
+    server_name = "Loki"
+    # The server's limit on entries per query, which is lowered when an error states it.
+    _server_limit = DEFAULT_LIMIT
 
     def query(
         self,
@@ -94,16 +94,16 @@ class LokiClient:
         direction: Literal["forward", "backward"] = "forward",
         limit: int = DEFAULT_LIMIT,
     ) -> LokiPage:
-        """One page from `start` up to, but not including, `end`. It is made smaller until Loki will serve it."""
+        """One page from `start` up to, but not including, `end`. The limit is lowered until Loki accepts it."""
         limit = min(limit, self._server_limit)
         while True:
             form = {"query": query, "start": start, "end": end, "limit": limit, "direction": direction}
             try:
-                entries, warnings = _read(self.post(request, QUERY_PATH, data=form))
-            except LokiError as refusal:
-                if (stated := _SERVER_LIMIT.search(refusal.text)) and 0 < int(stated[1]) < limit:
+                entries, warnings = _parse_answer(self.post(request, QUERY_PATH, data=form))
+            except LokiError as error:
+                if (stated := _SERVER_LIMIT_MESSAGE.search(error.text)) and 0 < int(stated[1]) < limit:
                     limit = self._server_limit = int(stated[1])
-                elif _ANSWER_TOO_LARGE in refusal.text and limit > 1:
+                elif _TOO_LARGE_MESSAGE in error.text and limit > 1:
                     limit = max(1, limit // 4)
                 else:
                     raise
@@ -114,60 +114,26 @@ class LokiClient:
         return request.retry(partial(self._post_once, request, path, body))
 
     def _post_once(self, request: Request, path: str, body: Mapping[str, Any]) -> httpx.Response:
-        url = self._settings.url
-        # Without the flag, structured metadata splits a stream, and the order of its simultaneous lines is lost.
-        headers = {"X-Loki-Response-Encoding-Flags": "categorize-labels", **self._settings.headers()}
-        try:
-            with self._client().stream(
-                "POST", url + path, headers=headers, timeout=request.seconds_left(), **body
-            ) as response:
-                blocks = []
-                for block in response.iter_bytes():
-                    blocks.append(block)
-                    request.seconds_left()  # httpx times each read, not the whole answer
-        except httpx.TimeoutException as error:
-            raise BackendError(f"timed out waiting for {url}: raise `timeout`, or narrow the selectors") from error
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise _unreachable(url, error) from error
-        answer = httpx.Response(response.status_code, content=b"".join(blocks))
+        # Without this flag, structured metadata splits a stream, and the order of its simultaneous lines is lost.
+        headers = {"X-Loki-Response-Encoding-Flags": "categorize-labels"}
+        answer = self._post(path, request.seconds_left, headers, **body)
         if not answer.is_success:
             raise LokiError(answer.status_code, answer.text)
         return answer
 
-    def _client(self) -> httpx.Client:
-        """Made on first use, so that an unreadable certificate fails a call and not the start of the service."""
-        with self._lock:
-            if self._http is None:
-                # Loading the system's certificates is slow, and plain HTTP needs none.
-                plain = httpx.URL(self._settings.url).scheme == "http"
-                context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if plain else self._settings.tls()
-                self._http = httpx.Client(verify=context)
-                weakref.finalize(self, self._http.close)
-            return self._http
+    def _timeout_error(self) -> BackendError:
+        return BackendError(f"timed out waiting for {self._settings.url}: raise `timeout`, or narrow the selectors")
 
 
-def _unreachable(url: str, error: Exception) -> BackendError:
-    cause: BaseException | None = error
-    while cause and not isinstance(cause, ssl.SSLError):
-        cause = cause.__cause__ or cause.__context__
-    if isinstance(cause, ssl.SSLCertVerificationError):
-        fix = "set `ca_file` to its issuer's certificate, and use in `url` a name that it was issued for"
-        return BackendError(f"the TLS certificate of {url} is not trusted ({cause.verify_message}): {fix}")
-    if cause and not isinstance(cause, ssl.SSLEOFError):
-        fix = "check that it speaks https, and whether it asks for `cert_file` and `key_file`"
-        return BackendError(f"TLS with {url} failed ({cause}): {fix}")
-    return BackendError(f"cannot reach {url} ({error}): check `url`, and that Loki is running", transient=True)
-
-
-def _read(answer: httpx.Response) -> tuple[list[LokiEntry], tuple[str, ...]]:
+def _parse_answer(answer: httpx.Response) -> tuple[list[LokiEntry], tuple[str, ...]]:
     try:
         document = json.loads(answer.content.decode(errors="replace"))
         streams = document["data"]["result"] or []
-        entries = [
-            LokiEntry(int(stamp), line, stream["stream"], (more[0].get("structuredMetadata") or {}) if more else {})
-            for stream in sorted(streams, key=lambda stream: sorted(stream["stream"].items()))
-            for stamp, line, *more in stream["values"]
-        ]
+        entries = []
+        for stream in sorted(streams, key=lambda stream: sorted(stream["stream"].items())):
+            for stamp, line, *extra in stream["values"]:
+                metadata = extra[0].get("structuredMetadata") if extra else None
+                entries.append(LokiEntry(int(stamp), line, stream["stream"], metadata or {}))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise BackendError("the answer is not Loki's: check that `url` is not a login page or Grafana") from error
-    return sorted(entries, key=attrgetter("time")), signs_of_a_partial_answer(answer.status_code, document)
+    return sorted(entries, key=attrgetter("time")), partial_answer_warnings(answer.status_code, document)

@@ -17,17 +17,18 @@ from gpu_attribution.blueprint.core.settings.loki import LokiStream
 from gpu_attribution.engine.text.clock import OFFSETS
 from gpu_attribution.engine.text.prefix import Prefixes
 
-_HOURS_BACK, _HOURS_AHEAD = 24, 15
+_HOURS_BACK = 24
+_HOURS_AHEAD = 15
 _SAMPLE_LINES = 2000
-_MOST_LAUNCHES = 50_000
-# Seconds from a job's start to its launch on a node.
-_LONGEST_LAUNCH = 180
+_MAX_LAUNCH_LINES = 50_000
+# The longest time from a job's start to its launch on a node.
+_MAX_LAUNCH_SECONDS = 180
 
 
-def offsets_in(
+def measure_clock_offsets(
     client: LokiClient, stream: LokiStream, request: Request, prefixes: Prefixes
 ) -> Iterator[tuple[str, float]]:
-    """By how much each node's own dates are ahead of Loki's times, and those of the present."""
+    """Yields by how many seconds each node's own dates are ahead of Loki's stamps, and those stamps ahead of now."""
     job, now = JobQueries(stream, request.attempt), time.time_ns()
     differences: defaultdict[str, list[float]] = defaultdict(list)
     latest: dict[str, int] = {}
@@ -36,34 +37,36 @@ def offsets_in(
         for entry in client.query(request, query, *period, direction="backward", limit=_SAMPLE_LINES).entries:
             if node := job.node_of(entry):
                 latest[node] = max(latest.get(node, 0), entry.time)
-                if own := prefixes.time_of(unwrap(entry.line, stream.message_keys).text.encode(errors="replace")):
-                    differences[node].append(own - entry.time / SECOND)
+                text = unwrap(entry.line, stream.message_keys).text
+                if stated := prefixes.time_of(text.encode(errors="replace")):
+                    differences[node].append(stated - entry.time / SECOND)
     yield from ((f"loki/{stream.name}/{node}", median(each)) for node, each in differences.items())
     yield from ((f"loki/{stream.name}/{node}", (last - now) / SECOND) for node, last in latest.items() if last > now)
 
 
-def launch_offsets(client: LokiClient, stream: LokiStream, request: Request) -> dict[str, float]:
-    """Of the nodes that seem to have launched the job while it was not running: by how long after its start."""
-    if not (pattern := launch_pattern(request.attempt)):
+def measure_launch_offsets(client: LokiClient, stream: LokiStream, request: Request) -> dict[str, float]:
+    """For each node that seems to have launched the job while it was not running: how long after its start."""
+    pattern = launch_pattern(request.attempt)
+    if not pattern:
         return {}
     job, start, end = JobQueries(stream, request.attempt), nanoseconds(request.start), nanoseconds(request.end)
     span = TimeSpan(start - _HOURS_AHEAD * HOUR, start + _HOURS_AHEAD * HOUR)
-    reading = PagedReader(client, request, span, first_slice=span.end - span.start)
+    reader = PagedReader(client, request, span, first_slice=span.end - span.start)
     launches: defaultdict[str, list[int]] = defaultdict(list)
-    for entry in islice(reading.newest_first(job.queries(line_regex=pattern)), _MOST_LAUNCHES):
+    for entry in islice(reader.newest_first(job.queries(line_regex=pattern)), _MAX_LAUNCH_LINES):
         if node := job.node_of(entry):
             launches[node].append(entry.time)
-    if reading.failure:
-        raise reading.failure
+    if reader.failure:
+        raise reader.failure
     outside = {node: min(own) for node, own in launches.items() if not any(start <= each <= end for each in own)}
     return {node: (first - start) / SECOND for node, first in outside.items()}
 
 
-def zone_errors(client: LokiClient, stream: LokiStream, request: Request) -> dict[str, int]:
-    """By how many seconds Loki's times are ahead, where a shipper read a node's dates in the wrong zone."""
-    return {
-        node: zone
-        for node, offset in launch_offsets(client, stream, request).items()
-        for zone in OFFSETS
-        if zone and abs(offset - zone) <= _LONGEST_LAUNCH
-    }
+def find_zone_errors(client: LokiClient, stream: LokiStream, request: Request) -> dict[str, int]:
+    """By how many seconds Loki's stamps are ahead, for each node whose dates a shipper read in the wrong zone."""
+    errors: dict[str, int] = {}
+    for node, offset in measure_launch_offsets(client, stream, request).items():
+        for zone in OFFSETS:
+            if zone and abs(offset - zone) <= _MAX_LAUNCH_SECONDS:
+                errors[node] = zone
+    return errors

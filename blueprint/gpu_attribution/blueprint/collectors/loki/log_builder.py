@@ -1,4 +1,4 @@
-"""Sorts one stream's entries into logs, which are written to a spool from their ends."""
+"""Sorts one stream's entries into separate logs. Entries come newest first, so each log is built from its end."""
 
 import re
 from collections import defaultdict
@@ -17,12 +17,12 @@ from gpu_attribution.blueprint.evidence.spool import Segment, Spool
 from gpu_attribution.engine import Observation
 from gpu_attribution.engine.text.clock import parse_zone
 
-_MOST_HELD = 4 * 2**20
-_LONGEST_NAME = 160
+_MAX_BUFFERED_BYTES = 4 * 2**20
+_MAX_NAME_LENGTH = 160
 _NO_ORIGIN = SourceOrigin("", "", "")
 
 
-class _Key(NamedTuple):
+class _LogKey(NamedTuple):
     node: str | None
     rank: int | None
     # The values of the stream's `log_labels`.
@@ -33,10 +33,10 @@ class _Key(NamedTuple):
 
 @dataclass
 class _Log:
-    # Both newest first.
-    held: list[str] = field(default_factory=list)
+    # Both lists are newest first.
+    buffered: list[str] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
-    job_lines: JobLineDater = field(default_factory=JobLineDater)
+    dater: JobLineDater = field(default_factory=JobLineDater)
 
 
 class LogBuilder:
@@ -45,9 +45,9 @@ class LogBuilder:
         self._ahead = ahead
         self._stream, self._job, self._timezone, self._spool = stream, job, timezone, spool
         self._zone = parse_zone(timezone)
-        self._logs: defaultdict[_Key, _Log] = defaultdict(_Log)
-        self._daemons: dict[_Key, lines.Daemon] = {}
-        self._held = 0
+        self._logs: defaultdict[_LogKey, _Log] = defaultdict(_Log)
+        self._daemons: dict[_LogKey, lines.Daemon] = {}
+        self._buffered_bytes = 0
 
     @property
     def origins(self) -> set[SourceOrigin]:
@@ -58,14 +58,14 @@ class LogBuilder:
         entry = entry._replace(time=entry.time - self._ahead) if self._ahead else entry
         names = tuple(filter(None, map(entry.get, stream.log_labels)))
         pod, rank = self._job.pod_of(entry), _as_rank(entry.get(stream.rank_label))
-        key = _Key(self._job.node_of(entry), pod.rank if pod and rank is None else rank, names, origin)
+        key = _LogKey(self._job.node_of(entry), pod.rank if pod and rank is None else rank, names, origin)
         message = unwrap(entry.line, stream.message_keys)
         if stream.kind == "job":
             log = self._logs[key]
-            text = log.job_lines.render(entry.time, message.text)
+            text = log.dater.render(entry.time, message.text)
         elif daemon := self._daemon(key, message):
             log = self._logs[key._replace(daemon=daemon)]
-            text = lines.as_daemon_log(entry.time, daemon, message, self._zone)
+            text = lines.format_as_daemon_log(entry.time, daemon, message, self._zone)
         else:
             log = self._logs[key]
             program = message.program or next(filter(None, map(entry.get, stream.program_label)), None)
@@ -74,48 +74,50 @@ class LogBuilder:
             text = lines.format_as_syslog(
                 entry.time, key.node or "", EntryMessage(message.text, program), self._job.hosts
             )
-        log.held.append(text)
-        self._held += len(text)
-        if self._held > _MOST_HELD:
+        log.buffered.append(text)
+        self._buffered_bytes += len(text)
+        if self._buffered_bytes > _MAX_BUFFERED_BYTES:
             self._flush()
 
-    def finish(self, refused: Collection[SourceOrigin] = ()) -> Iterator[Observation]:
+    def finish(self, excluded: Collection[SourceOrigin] = ()) -> Iterator[Observation]:
+        """Yields each log, but for those of the excluded origins."""
         self._flush()
-        namesakes: defaultdict[str, int] = defaultdict(int)
-        keys = (key for key in self._logs if key.origin not in refused)
+        name_counts: defaultdict[str, int] = defaultdict(int)
+        keys = (key for key in self._logs if key.origin not in excluded)
         for name, _, key in sorted((self._name(key), repr(key), key) for key in keys):
-            namesakes[name.lower()] += 1
-            number = namesakes[name.lower()]
+            name_counts[name.lower()] += 1
+            number = name_counts[name.lower()]
+            timezone = "UTC" if self._stream.pod_label else None
             yield Observation(
                 source=f"loki/{self._stream.name}/{name}" + (f"+{number}" if number > 1 else ""),
                 stream=self._spool.stream(reversed(self._logs[key].segments)),
                 node=key.node,
                 rank=key.rank,
-                timezone=self._timezone if key.daemon else "UTC" if self._stream.pod_label else None,
+                timezone=self._timezone if key.daemon else timezone,
                 first_line=None,
             )
 
-    def _daemon(self, key: _Key, message: EntryMessage) -> lines.Daemon | None:
+    def _daemon(self, key: _LogKey, message: EntryMessage) -> lines.Daemon | None:
         if self._stream.kind == "slurmctld":
             return "slurm"
         daemon = lines.daemon_of(message.text)
-        # A file is one daemon's throughout, so its lines without a prefix belong with the others.
+        # One daemon writes a whole file, so the file's lines without a prefix belong to that daemon too.
         if daemon and key.names:
             self._daemons[key] = daemon
         return daemon or self._daemons.get(key)
 
-    def _name(self, key: _Key) -> str:
+    def _name(self, key: _LogKey) -> str:
         rank = None if key.rank is None else f"rank{key.rank}"
         names = [PurePosixPath(name).name for name in key.names] or [key.daemon or ""]
         name = "_".join(filter(None, (key.node, rank, *names)))
-        return re.sub(r"[^A-Za-z0-9_.-]", "_", name)[:_LONGEST_NAME].strip(".") or "output"
+        return re.sub(r"[^A-Za-z0-9_.-]", "_", name)[:_MAX_NAME_LENGTH].strip(".") or "output"
 
     def _flush(self) -> None:
         for log in self._logs.values():
-            if text := "".join(reversed(log.held)):
+            if text := "".join(reversed(log.buffered)):
                 log.segments.append(self._spool.add(text.encode(errors="replace")))
-            log.held.clear()
-        self._held = 0
+            log.buffered.clear()
+        self._buffered_bytes = 0
 
 
 def _as_rank(value: str | None) -> int | None:

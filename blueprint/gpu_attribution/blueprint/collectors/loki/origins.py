@@ -1,4 +1,4 @@
-"""Works out which cluster each of Loki's entries comes from, and asks Loki whether it holds another."""
+"""Works out which cluster each Loki entry comes from, and asks Loki whether it also holds another cluster's logs."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -15,27 +15,29 @@ from gpu_attribution.blueprint.core.logql import LabelMatcher
 from gpu_attribution.blueprint.core.settings.loki import LokiStream
 from gpu_attribution.engine.model.hosts import short_name
 
-SETTING = "each stream's `cluster_label`, or its `selector`"
+_CLUSTER_SETTING = "each stream's `cluster_label`, or its `selector`"
 
 _HOST_LABELS = ("host", "hostname", "node")
-# A node's own name stands this near the start of a line.
+# A host name in a line's prefix starts within this many characters.
 _PREFIX_LENGTH = 48
 _LOOK_BACK = 24 * HOUR
-_MOST_WITNESSES = 1000
+_MAX_SAMPLE_LINES = 1000
 
 
 class EntryOrigins:
-    """Of the entries of one stream, for one job."""
+    """Finds the origin of each entry of one stream, for one job."""
 
     def __init__(self, stream: LokiStream, job: JobQueries, request: Request) -> None:
         self._stream, self._job = stream, job
-        # An operator who names such a label has chosen the cluster already.
-        named = {stream.cluster_label if request.workload.cluster else None, *(each.label for each in stream.matchers)}
-        self._chosen = bool(named.intersection((*clusters.CLUSTER_LABELS, stream.cluster_label or "")))
-        self._labels = [] if self._chosen else [each for each in clusters.DISTINGUISHING_LABELS if each not in named]
-        self._labels += clusters.USER_LABELS if stream.kind == "job" and not stream.pod_label else ()
-        self._hosts = stream.node_label or _HOST_LABELS
-        # Every origin that was given, and those that only a line's own prefix showed.
+        selected = {each.label for each in stream.matchers}
+        if stream.cluster_label and request.workload.cluster:
+            selected.add(stream.cluster_label)
+        labels = clusters.labels_to_compare(selected, stream.cluster_label)
+        self._cluster_is_chosen, self._labels = labels is None, labels or ()
+        if stream.kind == "job" and not stream.pod_label:
+            self._labels += clusters.USER_LABELS
+        self._host_labels = stream.node_label or _HOST_LABELS
+        # Every origin that `of` returned, and those that only a line's own prefix showed.
         self.seen: set[SourceOrigin] = set()
         self._last: tuple[object, object, SourceOrigin] | None = None
 
@@ -44,11 +46,11 @@ class EntryOrigins:
         if not (self._last and self._last[0] is entry.labels and self._last[1] == entry.metadata):
             self._last = entry.labels, entry.metadata, self._from_labels(entry)
         origin = self._last[2]
-        if origin.node and not (origin.domain or self._chosen):
+        if origin.node and not (origin.domain or self._cluster_is_chosen):
             name = short_name(origin.node)
             if (start := entry.line.find(f" {name}", 0, _PREFIX_LENGTH + len(name))) >= 0:
                 host = entry.line[start + 1 : start + 256].partition(" ")[0]
-                # In a group of its own: that a line has no prefix says nothing of its domain.
+                # Prefixes form a group of their own, since a line without a prefix says nothing about its domain.
                 in_prefix = origin._replace(group=f"{origin.group} prefix", domain=clusters.domain_of(host))
                 if short_name(host) == name:
                     self.seen.add(in_prefix)
@@ -58,38 +60,40 @@ class EntryOrigins:
 
     def _from_labels(self, entry: LokiEntry) -> SourceOrigin:
         node = self._job.node_of(entry) if self._stream.kind == "node" else None
-        hosts = [host for label in self._hosts if (host := entry.get(label))]
+        hosts = [host for label in self._host_labels if (host := entry.get(label))]
         # Another of the labels may name a relay.
         hosts = [host for host in hosts if not node or self._job.hosts.allocated(host.partition(":")[0]) == node]
-        domain = "" if self._chosen else next(filter(None, map(clusters.domain_of, hosts)), "")
+        domain = "" if self._cluster_is_chosen else next(filter(None, map(clusters.domain_of, hosts)), "")
         return SourceOrigin(self._stream.name, node or "", domain, clusters.labels_of(entry.get, self._labels))
 
 
-def sort_out(
+def find_excluded_origins(
     seen: set[SourceOrigin],
     client: LokiClient,
     streams: Sequence[LokiStream],
     request: Request,
     domains: clusters.Domains,
 ) -> dict[SourceOrigin, Exclusion]:
-    """Those that must not be read. This cluster's nodes may be quiet, so a job's own lines may show only the other."""
+    """The origins not to read. Loki is also asked for other clusters, since all lines in the window may be theirs."""
     workload = request.workload
-    refused = clusters.find_exclusions(seen, workload, domains, SETTING)
-    unsure = [each for each in seen if each not in refused and not clusters.is_marked_as_own(each, workload)]
-    unsure = [each for each in unsure if each.domain not in (domains or ())]
+    excluded = clusters.find_exclusions(seen, workload, domains, _CLUSTER_SETTING)
+    unsure = [each for each in seen if each not in excluded and not clusters.is_known_as_own(each, workload, domains)]
     try:
-        witnesses = {*_other_labels(unsure, client, streams, request)}
-        witnesses.update(_other_domains(unsure, client, streams, request) if domains is None else ())
+        others_in_loki = set(_find_other_labels(unsure, client, streams, request))
+        if domains is None:
+            others_in_loki.update(_find_other_domains(unsure, client, streams, request))
     except BackendError as error:
         named = [each for each in unsure if each.domain or any(map(each.get, clusters.CLUSTER_LABELS))]
-        return refused | dict.fromkeys(named, Exclusion(f"Loki did not say what else it holds: {error}", certain=False))
-    if not witnesses:
-        return refused
-    refused |= clusters.find_exclusions(seen | witnesses, workload, domains, SETTING)
-    return {origin: refusal for origin, refusal in refused.items() if origin in seen}
+        return excluded | dict.fromkeys(
+            named, Exclusion(f"Loki did not say what else it holds: {error}", certain=False)
+        )
+    if not others_in_loki:
+        return excluded
+    excluded |= clusters.find_exclusions(seen | others_in_loki, workload, domains, _CLUSTER_SETTING)
+    return {origin: exclusion for origin, exclusion in excluded.items() if origin in seen}
 
 
-def _other_labels(
+def _find_other_labels(
     unsure: Sequence[SourceOrigin], client: LokiClient, streams: Sequence[LokiStream], request: Request
 ) -> Iterator[SourceOrigin]:
     for label in clusters.CLUSTER_LABELS:
@@ -98,34 +102,35 @@ def _other_labels(
             own = [LabelMatcher(label, "=", logql.quote(request.workload.cluster))] if request.workload.cluster else []
             for conditions in filter(None, (own, others)):
                 queries = [
-                    build_query(stream, [*conditions, LabelMatcher(tie, "=~", "`.+`")], filtered=False)
+                    build_query(stream, [*conditions, LabelMatcher(label_of_job, "=~", "`.+`")], filtered=False)
                     for stream in streams
-                    for tie in stream.tying_labels
+                    for label_of_job in stream.tying_labels
                 ]
-                if entries := _latest(client, request, queries, 1):
+                if entries := _latest_entries(client, request, queries, 1):
                     yield SourceOrigin("", "", "", clusters.labels_of(entries[0].get, [label]))
                     break
 
 
-def _other_domains(
+def _find_other_domains(
     unsure: Sequence[SourceOrigin], client: LokiClient, streams: Sequence[LokiStream], request: Request
 ) -> Iterator[SourceOrigin]:
-    if not (domains := {each.domain for each in unsure} - {""}):
+    domains = {each.domain for each in unsure} - {""}
+    if not domains:
         return
-    in_those = logql.quote(rf"(?i:[^.]+\.{logql.any_of(domains)}\.?(?::\d+)?)")
+    in_known_domains = logql.quote(rf"(?i:[^.]+\.{logql.any_of(domains)}\.?(?::\d+)?)")
     for stream in (each for each in streams if each.kind == "node"):
         job = JobQueries(stream, request.attempt)
-        queries = job.queries([LabelMatcher(label, "!~", in_those) for label in stream.node_label])
+        queries = job.queries([LabelMatcher(label, "!~", in_known_domains) for label in stream.node_label])
         origins = EntryOrigins(stream, job, request)
-        for entry in filter(job.owns, _latest(client, request, queries, _MOST_WITNESSES)):
+        for entry in filter(job.owns, _latest_entries(client, request, queries, _MAX_SAMPLE_LINES)):
             origins.of(entry)
         yield from origins.seen
 
 
-def _latest(client: LokiClient, request: Request, queries: Iterable[str], most: int) -> list[LokiEntry]:
+def _latest_entries(client: LokiClient, request: Request, queries: Iterable[str], limit: int) -> list[LokiEntry]:
     end = nanoseconds(request.end) + HOUR
-    reading = PagedReader(client, request, TimeSpan(end - _LOOK_BACK, end), first_slice=_LOOK_BACK)
-    entries = list(islice(reading.samples(queries, most), most))
-    if reading.failure:
-        raise reading.failure
+    reader = PagedReader(client, request, TimeSpan(end - _LOOK_BACK, end), first_slice=_LOOK_BACK)
+    entries = list(islice(reader.samples(queries, limit), limit))
+    if reader.failure:
+        raise reader.failure
     return entries

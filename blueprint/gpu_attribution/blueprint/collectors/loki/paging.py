@@ -1,4 +1,4 @@
-"""Reads all that some queries match, newest first, so that whatever stops the read leaves the end of the window."""
+"""Pages through what queries match, newest first, so that a read that stops early still has the window's end."""
 
 import heapq
 from collections.abc import Iterable, Iterator
@@ -11,13 +11,13 @@ from gpu_attribution.blueprint.core.connectors import BackendError, Request
 
 FIRST_SLICE = HOUR // 4
 _SLICE_GROWTH = 8
-_LONGEST_SLICE = 168 * HOUR
+_MAX_SLICE = 168 * HOUR
 _RANGE_TOO_LONG = "query time range exceeds the limit"
 
 
 class TimeSpan(NamedTuple):
     start: int
-    # Not included.
+    # The end is exclusive.
     end: int
 
     def halves(self) -> list["TimeSpan"]:
@@ -26,14 +26,14 @@ class TimeSpan(NamedTuple):
 
 
 class PagedReader:
-    """One pass over a window. A failure ends it early but is not raised, so that what was fetched is still given."""
+    """One pass over a window. A failure ends it and is kept in `failure`, so that what was fetched is still used."""
 
     def __init__(self, client: LokiClient, request: Request, window: TimeSpan, first_slice: int = FIRST_SLICE) -> None:
         self._first_slice = first_slice
         self._client, self._request, self._window = client, request, window
-        self._longest = _LONGEST_SLICE
+        self._max_slice = _MAX_SLICE
         self.failure: BackendError | None = None
-        # After a failure: nothing is missing from this time on.
+        # After a failure, nothing is missing from this time on.
         self.complete_from = window.start
         # Timestamps that hold more entries than Loki will give.
         self.overfull: list[int] = []
@@ -43,14 +43,14 @@ class PagedReader:
         merged = heapq.merge(*map(self._read, queries), key=itemgetter(0), reverse=True)
         return (entry for _, entry in merged if entry)
 
-    def samples(self, queries: Iterable[str], most: int) -> Iterator[LokiEntry]:
+    def samples(self, queries: Iterable[str], limit: int) -> Iterator[LokiEntry]:
         """One small page of each query, from the latest period in which it has any entry."""
         for query in queries:
             stack = [self._window] if self._window.start < self._window.end else []
             while stack and self.failure is None:
                 span = stack.pop()
                 try:
-                    page = self._page(query, span, most)
+                    page = self._page(query, span, limit)
                 except BackendError as error:
                     self.failure, self.complete_from = error, span.end
                     return
@@ -60,29 +60,29 @@ class PagedReader:
                     yield from page.entries
                     break
 
-    def _page(self, query: str, span: TimeSpan, most: int = DEFAULT_LIMIT) -> LokiPage | None:
-        """None if the span is longer than Loki allows."""
-        if span.end - span.start > self._longest:
+    def _page(self, query: str, span: TimeSpan, limit: int = DEFAULT_LIMIT) -> LokiPage | None:
+        """Fetches one page; None if the span is longer than Loki allows."""
+        if span.end - span.start > self._max_slice:
             return None
         try:
-            page = self._client.query(self._request, query, *span, limit=most)
-        except LokiError as refusal:
-            if _RANGE_TOO_LONG not in refusal.text or span.end - span.start < HOUR // 60:
+            page = self._client.query(self._request, query, *span, limit=limit)
+        except LokiError as error:
+            if _RANGE_TOO_LONG not in error.text or span.end - span.start < HOUR // 60:
                 raise
-            self._longest = (span.end - span.start + 1) // 2
+            self._max_slice = (span.end - span.start + 1) // 2
             return None
         self.warnings.update(page.warnings)
         return page
 
     def _read(self, query: str) -> Iterator[tuple[int, LokiEntry | None]]:
-        for piece in self._slices():
-            stack: list[TimeSpan | list[LokiEntry]] = [piece]
+        for time_slice in self._slices():
+            stack: list[TimeSpan | list[LokiEntry]] = [time_slice]
             while stack:
                 part = stack.pop()
                 if isinstance(part, list):
                     yield from ((entry.time, entry) for entry in reversed(part))
                     continue
-                # This holds the call back until every other query has been read this far.
+                # This placeholder delays the call until the merge has read every other query back to this time.
                 yield part.end, None
                 if self.failure is None:
                     try:
@@ -93,12 +93,12 @@ class PagedReader:
     def _slices(self) -> Iterator[TimeSpan]:
         end, length = self._window.end, self._first_slice
         while end > self._window.start and self.failure is None:
-            start = max(self._window.start, end - min(length, self._longest))
+            start = max(self._window.start, end - min(length, self._max_slice))
             yield TimeSpan(start, end)
             end, length = start, length * _SLICE_GROWTH
 
     def _fetch(self, query: str, span: TimeSpan) -> Iterable[TimeSpan | list[LokiEntry]]:
-        """A span's first page and what is left of the span, oldest first."""
+        """Returns a span's first page and the spans that remain, oldest first."""
         if (page := self._page(query, span)) is None:
             return span.halves()
         entries, full, _ = page
@@ -108,17 +108,17 @@ class PagedReader:
         if not span.start <= first <= last < span.end:
             raise BackendError("Loki answered with entries outside the period that was asked for")
         if first == last:
-            entries, rest = self._all_at_once(query, entries), TimeSpan(last + 1, span.end)
+            entries, rest = self._fetch_one_timestamp(query, entries), TimeSpan(last + 1, span.end)
         else:
-            # The page may end amid the entries of one timestamp, so the next page takes them all.
+            # The page may end among the entries of one timestamp, so the next page reads all of those.
             entries, rest = [entry for entry in entries if entry.time < last], TimeSpan(last, span.end)
         if rest.start == rest.end:
             return [entries]
-        # Where several more pages are likely, those of the newer half come first.
+        # If several more pages are likely, the rest is halved, so that the newer half is read first.
         return [entries, *(rest.halves() if rest.end - rest.start > 2 * (last - first) else [rest])]
 
-    def _all_at_once(self, query: str, first: list[LokiEntry]) -> list[LokiEntry]:
-        """No cursor leads through one timestamp, but a second page can be had from its other end."""
+    def _fetch_one_timestamp(self, query: str, first: list[LokiEntry]) -> list[LokiEntry]:
+        """Loki cannot page within one timestamp, but a query in the other direction gives a second page."""
         time = first[0].time
         last, full, warnings = self._client.query(self._request, query, time, time + 1, direction="backward")
         self.warnings.update(warnings)

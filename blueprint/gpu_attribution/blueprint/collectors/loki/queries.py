@@ -1,4 +1,4 @@
-"""Writes the queries for one stream of one job, and tells whose the answers are."""
+"""Builds the queries for one stream of one job, and tells which job, pod and node an entry belongs to."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.core.logql import LabelMatcher
 from gpu_attribution.blueprint.core.settings.loki import LokiStream
 from gpu_attribution.engine.model.hosts import Hosts, short_name
 
-# Loki takes 128 KiB, and a query may hold its list once for each of four labels.
+# Loki accepts queries of 128 KiB, and a query may repeat its list of names for each of four labels.
 _BATCH_BYTES = 12_000
 _DOMAIN_OR_PORT = "(?:[.:].+)?"
 _CLOCK_SLACK = 2 * SECOND
@@ -34,10 +34,10 @@ class JobQueries:
         if stream.namespace_label and self._namespace:
             self._ids.add(name)
         self._pods: defaultdict[str | None, list[Pod]] = defaultdict(list)
-        for pod in sorted(attempt.pods, key=lambda pod: pod.began) if stream.pod_label else ():
-            self._pods[pod.name].append(pod)
         if stream.pod_label:
-            # The others come from their kubelets, and would be counted twice.
+            for pod in sorted(attempt.pods, key=lambda pod: pod.began):
+                self._pods[pod.name].append(pod)
+            # The other pods' logs come from their kubelets, and would be counted twice.
             self._ids = {pod.name for pod in attempt.pods if pod.missing}
         self._nodes = {node.lower(): node for node in attempt.workload.nodes}
         self.hosts = Hosts(attempt.workload.nodes)
@@ -47,42 +47,38 @@ class JobQueries:
         return self.queries()
 
     def queries(self, conditions: Sequence[LabelMatcher] = (), line_regex: str | None = None) -> Iterator[str]:
-        """With more conditions on labels, or with another filter in place of the stream's."""
+        """Yields the queries, optionally with more label conditions, or with another filter than the stream's."""
         stream = self._stream.model_copy(update={"line_regex": line_regex}) if line_regex else self._stream
-        fixed = [
-            LabelMatcher(label, "=", logql.quote(value))
-            for label, value in (
-                (stream.cluster_label, self._workload.cluster),
-                (stream.namespace_label, self._namespace),
-            )
-            if label and value
-        ]
+        required = ((stream.cluster_label, self._workload.cluster), (stream.namespace_label, self._namespace))
+        fixed = [LabelMatcher(label, "=", logql.quote(value)) for label, value in required if label and value]
         fixed += conditions
         if not stream.tying_labels:
             yield build_query(stream, fixed)
         for regex in self._regexes():
-            taken: list[LabelMatcher] = []
+            exclusions: list[LabelMatcher] = []
             for label in stream.tying_labels:
                 # In a pipeline, Loki lets some regexes match a part of the value.
                 literal = logql.quote(f"^{regex}$" if label in stream.structured_metadata else regex)
-                yield build_query(stream, [*fixed, LabelMatcher(label, "=~", literal), *taken])
+                yield build_query(stream, [*fixed, LabelMatcher(label, "=~", literal), *exclusions])
                 # A line with two of the labels must come only once.
-                taken.append(LabelMatcher(label, "!~", literal))
+                exclusions.append(LabelMatcher(label, "!~", literal))
 
     def owns(self, entry: LokiEntry) -> bool:
+        """Whether an entry is the job's. A query's regex may also match others."""
         if self._stream.pod_label:
-            return bool((pod := self.pod_of(entry)) and pod.missing)
+            pod = self.pod_of(entry)
+            return bool(pod and pod.missing)
         if self._stream.kind == "job":
             return any(entry.get(label) in self._ids for label in self._stream.job_label)
         return self._stream.kind != "node" or self.node_of(entry) is not None
 
     def pod_of(self, entry: LokiEntry) -> Pod | None:
-        """A pod may be made again under the same name, on another node."""
-        namesakes = self._pods.get(entry.get(self._stream.pod_label), ())
-        return next((pod for pod in reversed(namesakes) if nanoseconds(pod.began) - _CLOCK_SLACK <= entry.time), None)
+        """The pod that wrote an entry. Its time counts too, since a pod may be recreated under the same name."""
+        same_name = self._pods.get(entry.get(self._stream.pod_label), ())
+        return next((pod for pod in reversed(same_name) if nanoseconds(pod.began) - _CLOCK_SLACK <= entry.time), None)
 
     def node_of(self, entry: LokiEntry) -> str | None:
-        """In the scheduler's spelling; None unless it is one of the job's."""
+        """The entry's node as the scheduler spells it; None unless it is one of the job's nodes."""
         if pod := self.pod_of(entry):
             return pod.node
         for label in self._stream.node_label:

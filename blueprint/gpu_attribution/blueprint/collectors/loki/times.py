@@ -1,4 +1,4 @@
-"""Loki counts in nanoseconds, which a float cannot hold."""
+"""Converts times to and from Loki's nanoseconds. These are integers, since a float cannot hold them exactly."""
 
 from datetime import UTC, datetime, timedelta
 

@@ -6,18 +6,20 @@ from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
 
+from gpu_attribution.blueprint.collectors.http import QueryRejected
 from gpu_attribution.blueprint.collectors.prometheus import promql
-from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient, QueryRejected
+from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient
 from gpu_attribution.blueprint.collectors.prometheus.queries import MetricQuery
-from gpu_attribution.blueprint.collectors.prometheus.search import MetricInventory, search_for
+from gpu_attribution.blueprint.collectors.prometheus.search import MetricInventory, start_search
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Request
 from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.text.wording import listed, plural
 
-_RECENT = 86400
-_JOBS_TRIED, _NODES_TRIED = 3, 64
+_RECENT_SECONDS = 86400
+_MAX_JOBS = 3
+_MAX_NODES_PER_JOB = 64
 
 
 def check_server(
@@ -28,11 +30,13 @@ def check_server(
             answer = client.query("vector(1)", time.time(), lambda: settings.timeout)
             yield Check("prometheus", "ok", f"{settings.url} answers queries")
             yield from (Check("prometheus", "warning", f"the server warns: {text}") for text in answer.warnings)
-            yield from _check_syntax(client, settings, queries)
-            present = set(client.label_values("__name__", _any_series(settings, queries), _RECENT))
+            if settings.queries:
+                yield from _check_syntax(client, settings, queries)
+            present = set(client.label_values("__name__", _any_series(settings, queries), _RECENT_SECONDS))
             served = [query for query in queries if not present.isdisjoint(query.names)]
             yield from _check_metrics(queries, served)
-            yield from _check_nodes(client, settings, served, recent) if served else ()
+            if served:
+                yield from _check_nodes(client, settings, served, recent)
     except BackendError as error:
         yield Check("prometheus", "failed", str(error), "check the [prometheus] table, and that the server is up")
 
@@ -42,11 +46,11 @@ def _check_syntax(
 ) -> Iterator[Check]:
     """Only the server can parse PromQL, so each query runs once, for a node that does not exist."""
     workload = Workload(cluster="none", nodes=("no-such-node",))
-    search = search_for(client, settings, _request(settings, Attempt(workload=workload)))
-    for query in queries if settings.queries else ():
-        census = MetricInventory(set(), {query.metrics[0]: {settings.node_labels[0]}})
+    search = start_search(client, settings, _request(settings, Attempt(workload=workload)))
+    for query in queries:
+        inventory = MetricInventory(set(), {query.metrics[0]: {settings.node_labels[0]}})
         try:
-            search.movers(workload.nodes, [query], census)
+            search.find_changed(workload.nodes, [query], inventory)
         except QueryRejected as error:
             yield Check(f"prometheus query {query.id}", "failed", str(error), f"correct `moved` in {settings.queries}")
 
@@ -71,34 +75,34 @@ def _check_nodes(
         yield Check(subject, "warning", "no recent job to compare the node labels with", "check again after a job")
         return
     asked: set[str] = set()
-    heard: set[str] = set()
-    answering: set[str] = set()
-    for attempt in sorted(ran, key=lambda each: each.workload.start or datetime.now(UTC))[-_JOBS_TRIED:]:
-        workload = replace(attempt.workload, nodes=attempt.workload.nodes[:_NODES_TRIED])
-        search = search_for(client, settings, _request(settings, replace(attempt, workload=workload)))
-        census = search.census(workload.nodes, queries)
+    found: set[str] = set()
+    found_metrics: set[str] = set()
+    for attempt in sorted(ran, key=lambda each: each.workload.start or datetime.now(UTC))[-_MAX_JOBS:]:
+        workload = replace(attempt.workload, nodes=attempt.workload.nodes[:_MAX_NODES_PER_JOB])
+        search = start_search(client, settings, _request(settings, replace(attempt, workload=workload)))
+        inventory = search.take_inventory(workload.nodes, queries)
         asked.update(workload.nodes)
-        heard |= census.nodes
-        answering.update(census.labels)
-    missing = sorted(asked - heard)
+        found |= inventory.nodes
+        found_metrics.update(inventory.labels)
+    missing = sorted(asked - found)
     # One exporter's labels may fit while the other's hold only an address.
-    unmatched = [query for query in queries if answering.isdisjoint(query.names)]
+    unmatched = [query for query in queries if found_metrics.isdisjoint(query.names)]
     fix = "set `node_labels` to the labels that hold the scheduler's node names; check `cluster_label` and `matchers`"
     if missing:
-        summary = f"no series names {listed(missing)}{_examples(client, settings, queries)}"
-        yield Check(subject, "warning" if heard else "failed", summary, fix)
+        summary = f"no series names {listed(missing)}{_example_labels(client, settings, queries)}"
+        yield Check(subject, "warning" if found else "failed", summary, fix)
     elif unmatched:
         names = listed([query.id for query in unmatched])
-        summary = f"the series of {names} name no node of recent jobs{_examples(client, settings, unmatched)}"
+        summary = f"the series of {names} name no node of recent jobs{_example_labels(client, settings, unmatched)}"
         yield Check(subject, "warning", summary, fix)
     else:
         yield Check(subject, "ok", f"series name all {plural(len(asked), 'node')} of recent jobs")
 
 
-def _examples(client: PrometheusClient, settings: PrometheusSettings, queries: Sequence[MetricQuery]) -> str:
+def _example_labels(client: PrometheusClient, settings: PrometheusSettings, queries: Sequence[MetricQuery]) -> str:
     selector = _any_series(settings, queries)
-    values = {label: client.label_values(label, selector, _RECENT) for label in settings.node_labels}
-    pairs = [f"{label}={promql.literal(found[0])}" for label, found in values.items() if found]
+    values = {label: client.label_values(label, selector, _RECENT_SECONDS) for label in settings.node_labels}
+    pairs = [f"{label}={promql.literal(each[0])}" for label, each in values.items() if each]
     return f"; the labels look like {', '.join(pairs)}" if pairs else ""
 
 

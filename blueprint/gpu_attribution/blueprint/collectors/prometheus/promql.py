@@ -1,4 +1,4 @@
-"""Writes PromQL. Names and values are only ever text in it, whatever characters they hold."""
+"""Builds PromQL, with names and values quoted so that they are never read as syntax."""
 
 import json
 import math
@@ -9,11 +9,11 @@ from collections.abc import Iterable, Mapping
 from gpu_attribution.engine.model.hosts import short_name
 
 _SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$]")
-_LISTED_IN_FULL = 64
+_MAX_LISTED_NODES = 64
 
 
 def literal(text: str) -> str:
-    """PromQL reads JSON's escapes."""
+    """Quotes a string. PromQL accepts JSON's escapes."""
     return json.dumps(text.encode(errors="replace").decode(), ensure_ascii=False)
 
 
@@ -22,35 +22,35 @@ def equal_to(labels: Mapping[str, str]) -> list[str]:
 
 
 def one_of(label: str, values: Iterable[str]) -> str:
-    return f"{label}=~{literal('|'.join(map(_escaped, sorted(set(values)))))}"
+    return f"{label}=~{literal('|'.join(map(_escape, sorted(set(values)))))}"
 
 
 def any_node(nodes: Iterable[str]) -> str:
-    """The literal of a regular expression for these nodes, in any case, with or without a domain and a port."""
+    """A quoted regular expression for these nodes, in any case, with or without a domain and a port."""
     names = sorted({short_name(node).lower() for node in nodes})
-    choice = "|".join(map(_escaped, names)) if len(names) <= _LISTED_IN_FULL else _factored(names)
+    choice = "|".join(map(_escape, names)) if len(names) <= _MAX_LISTED_NODES else _factored(names)
     return literal(rf"(?i:{choice})(?:\.[^:]*)?(?::\d+)?")
 
 
 def selector(matchers: Iterable[str], seconds: float, offset: float = 0) -> str:
-    """The raw samples of so many seconds, that end `offset` seconds before the time of the query."""
+    """Selects the raw samples of a range that ends `offset` seconds before the time of the query."""
     shift = f" offset {int(offset)}s" if offset >= 1 else ""
     return f"{{{','.join(matchers)}}}[{max(1, math.ceil(seconds))}s]{shift}"
 
 
 def tagged(expression: str, tags: Mapping[str, str]) -> str:
-    """Functions drop a metric's name, and `or` merges results with equal labels, so each gets labels of its own."""
+    """Adds labels to a result, since functions drop a metric's name and `or` merges results with equal labels."""
     for label, value in tags.items():
         expression = f'label_replace({expression}\n, "{label}", {literal(value.replace("$", "$$"))}, "", "")'
     return expression
 
 
-def _escaped(text: str) -> str:
+def _escape(text: str) -> str:
     return _SPECIAL.sub(r"\\\g<0>", text)
 
 
 def _factored(names: Iterable[str]) -> str:
-    """Shares the beginnings and ends of names, so that thousands in a row take a line."""
+    """A regular expression that shares the names' common beginnings and ends, so that thousands fit on a line."""
     rests: defaultdict[str, list[str]] = defaultdict(list)
     for name in names:
         rests[name[:1]].append(name[1:])
@@ -58,11 +58,13 @@ def _factored(names: Iterable[str]) -> str:
     for head, endings in rests.items():
         if head:
             heads[_factored(endings)].append(head)
-    choices = [_any_character(characters) + rest for rest, characters in heads.items()] + [""] * ("" in rests)
+    choices = [_any_character(characters) + rest for rest, characters in heads.items()]
+    if "" in rests:
+        choices.append("")
     return choices[0] if len(choices) == 1 else f"(?:{'|'.join(choices)})"
 
 
 def _any_character(characters: list[str]) -> str:
     if len(characters) == 1:
-        return _escaped(characters[0])
-    return "[" + _escaped("".join(characters)).replace("-", r"\-") + "]"
+        return _escape(characters[0])
+    return "[" + _escape("".join(characters)).replace("-", r"\-") + "]"

@@ -1,4 +1,4 @@
-"""Reads the queries: those that are shipped, then what a site adds, replaces or disables."""
+"""Loads the metric queries: the shipped ones, and then those that a site adds, replaces or disables."""
 
 import tomllib
 from pathlib import Path
@@ -11,15 +11,15 @@ from gpu_attribution.blueprint.core.backend import Section
 from gpu_attribution.blueprint.core.settings.backends import LabelName
 from gpu_attribution.engine import InputError
 
-SHIPPED = Path(__file__).with_name("queries.toml")
+_SHIPPED_FILE = Path(__file__).with_name("queries.toml")
 
 MetricName = Annotated[str, Field(pattern=r"^[A-Za-z_:][A-Za-z0-9_:]*$")]
 
-# The value is by how much, so that the largest moves are kept when there are too many.
+# The result's value is the size of the change, so that the largest changes are kept when there are too many.
 _NOT_CONSTANT = "max by ($by) (max_over_time($window)) - min by ($by) (min_over_time($window)) > 0"
 
 
-def _template(text: str) -> str:
+def _validate_template(text: str) -> str:
     template = Template(text)
     used = set(template.get_identifiers())
     if not template.is_valid() or "window" not in used or used - {"window", "before", "by"}:
@@ -31,9 +31,9 @@ class MetricQuery(Section):
     id: str
     metrics: Annotated[tuple[MetricName, ...], Field(min_length=1)]
     by: tuple[LabelName, ...] = ()
-    moved: Annotated[str, AfterValidator(_template)] = _NOT_CONSTANT
+    moved: Annotated[str, AfterValidator(_validate_template)] = _NOT_CONSTANT
     heartbeats: tuple[MetricName, ...] = ()
-    # Seconds past the job's window. The default lets the exporter's next reading be scraped.
+    # How many seconds past the job's window to read. The default lets the exporter's next reading be scraped.
     after: Annotated[int, Field(ge=0, le=86400)] = 60
     # What `attribution check` advises if the metrics are absent.
     enable: str | None = None
@@ -43,14 +43,14 @@ class MetricQuery(Section):
         return (*self.metrics, *self.heartbeats)
 
 
-class _File(Section):
+class _QueryFile(Section):
     disable: tuple[str, ...] = ()
     query: tuple[MetricQuery, ...] = ()
 
 
 def load_queries(site_file: Path | None = None) -> tuple[MetricQuery, ...]:
     queries: dict[str, MetricQuery] = {}
-    for path in filter(None, (SHIPPED, site_file)):
+    for path in filter(None, (_SHIPPED_FILE, site_file)):
         file = _read(path)
         if len({query.id for query in file.query}) < len(file.query):
             raise InputError(f"{path}: two queries have the same id")
@@ -63,9 +63,9 @@ def load_queries(site_file: Path | None = None) -> tuple[MetricQuery, ...]:
     return tuple(queries.values())
 
 
-def _read(path: Path) -> _File:
+def _read(path: Path) -> _QueryFile:
     try:
-        return _File.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return _QueryFile.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except OSError as error:
         raise InputError(f"{path}: cannot read the queries: {error.strerror}") from error
     except ValidationError as error:

@@ -19,7 +19,7 @@ Count = Annotated[int, Field(ge=0)]
 
 
 def validate_url(url: str) -> str:
-    """The message never quotes it, as it may be a secret."""
+    """Returns a usable URL, or raises ValueError. The message never quotes the URL, which may be a secret."""
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -30,21 +30,21 @@ def validate_url(url: str) -> str:
     return url
 
 
-def _secret_url(url: SecretStr) -> SecretStr:
+def _validate_secret_url(url: SecretStr) -> SecretStr:
     return SecretStr(validate_url(url.get_secret_value().strip()))
 
 
-def _header_value(token: SecretStr) -> SecretStr:
+def _validate_token(token: SecretStr) -> SecretStr:
     if not all("!" <= character <= "~" for character in token.get_secret_value()):
         raise ValueError("should be ASCII, without spaces")
     return token
 
 
 class WebhookSettings(Section):
-    url: Annotated[SecretStr, AfterValidator(_secret_url)] | None = None
+    url: Annotated[SecretStr, AfterValidator(_validate_secret_url)] | None = None
     url_file: Path | None = None
     format: Literal["json", "slack"] = "json"
-    token: Annotated[SecretStr, AfterValidator(_header_value)] | None = None
+    token: Annotated[SecretStr, AfterValidator(_validate_token)] | None = None
     ca_file: Path | None = None
     timeout: Annotated[float, Field(gt=0, le=300)] = 10
 
@@ -67,29 +67,33 @@ class WebhookSettings(Section):
         return self
 
     def covers(self, job: Workload) -> bool:
+        """Whether a job passes this webhook's filters."""
         return (
-            _fits(job.cluster, self.clusters)
-            and _fits(job.partition, self.partitions)
-            and _fits(job.account, self.accounts)
-            and _fits(job.user, self.users)
+            _matches_any(job.cluster, self.clusters)
+            and _matches_any(job.partition, self.partitions)
+            and _matches_any(job.account, self.accounts)
+            and _matches_any(job.user, self.users)
             and (job.gpu_count or 0) >= self.min_gpus
             and len(job.nodes) >= self.min_nodes
         )
 
     def wants(self, diagnosis: Diagnosis, *, for_operators: bool) -> bool:
-        """A failure. With no cause or sub-domain named, those that are the operators' to fix."""
+        """Whether to alert on a failure.
+
+        Unless causes or sub-domains are set, only on those that operators must fix.
+        """
         return (
             self.failures
             and (for_operators or bool(self.causes or self.sub_domains))
-            and _fits(diagnosis.cause, self.causes)
-            and _fits(diagnosis.sub_domain, self.sub_domains)
+            and _matches_any(diagnosis.cause, self.causes)
+            and _matches_any(diagnosis.sub_domain, self.sub_domains)
             and _CONFIDENCES.index(diagnosis.confidence) >= _CONFIDENCES.index(self.min_confidence)
             and self.covers(diagnosis.workload)
         )
 
 
 class StallSettings(Section):
-    # A job is large if it reaches either.
+    # A job is large if it reaches either of these.
     min_gpus: Count = 64
     min_nodes: Count = 8
     interval: Duration = timedelta(minutes=5)
@@ -108,5 +112,5 @@ class AlertSettings(Section):
     webhooks: dict[Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,39}$")], WebhookSettings] = Field(default={})
 
 
-def _fits(value: str | None, patterns: tuple[str, ...]) -> bool:
+def _matches_any(value: str | None, patterns: tuple[str, ...]) -> bool:
     return not patterns or any(fnmatchcase(value or "", pattern) for pattern in patterns)

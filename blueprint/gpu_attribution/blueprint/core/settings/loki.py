@@ -12,19 +12,19 @@ from gpu_attribution.blueprint.core.backend import HttpBackend, Section
 DIAGNOSIS_LABELS = ("cluster", "sub_domain", "cause")
 
 
-def _label_name(name: str) -> str:
+def _validate_label(name: str) -> str:
     if not re.fullmatch(logql.LABEL_NAME, name):
         raise ValueError("should be a label's name: letters, digits and underscores, not starting with a digit")
     return name
 
 
-def _one_or_many(value: object) -> object:
+def _as_tuple(value: object) -> object:
     return (value,) if isinstance(value, str) else value
 
 
-Label = Annotated[str, AfterValidator(_label_name)]
-Labels = Annotated[tuple[Label, ...], BeforeValidator(_one_or_many)]
-# Each is a query of its own, and repeats the node list of those before it.
+Label = Annotated[str, AfterValidator(_validate_label)]
+Labels = Annotated[tuple[Label, ...], BeforeValidator(_as_tuple)]
+# At most four, because each label needs a query of its own, which repeats the node list for every label before it.
 Alternatives = Annotated[Labels, Field(max_length=4)]
 
 
@@ -40,12 +40,12 @@ class LokiStream(Section):
     rank_label: Label | None = None
     cluster_label: Label | None = None
     namespace_label: Label | None = None
-    # Their values tell one log from another on the same node.
+    # The labels whose values tell one log from another on the same node.
     log_labels: Labels = ("filename", "pod", "container")
     program_label: Labels = ("syslog_identifier", "app_name", "appname", "unit", "transport")
     structured_metadata: Labels = ()
     line_regex: Annotated[str, Field(min_length=1), AfterValidator(logql.check_line_regex)] | None = None
-    message_keys: Annotated[tuple[str, ...], BeforeValidator(_one_or_many)] = (
+    message_keys: Annotated[tuple[str, ...], BeforeValidator(_as_tuple)] = (
         *("log", "message", "MESSAGE", "msg", "_entry"),
         *("error", "exception", "exc_info"),
     )
@@ -56,18 +56,18 @@ class LokiStream(Section):
 
     @property
     def tying_labels(self) -> tuple[str, ...]:
-        """The labels, any one of which ties a line to a job."""
-        of_job = (self.pod_label,) if self.pod_label else self.job_label
-        return {"node": self.node_label, "job": of_job, "slurmctld": ()}[self.kind]
+        """The labels that tie a line to a job. Any one of them is enough."""
+        job_labels = (self.pod_label,) if self.pod_label else self.job_label
+        return {"node": self.node_label, "job": job_labels, "slurmctld": ()}[self.kind]
 
     @field_validator("selector")
     @classmethod
-    def _is_a_selector(cls, selector: str) -> str:
+    def _validate_selector(cls, selector: str) -> str:
         logql.parse_selector(selector)
         return selector
 
     @model_validator(mode="after")
-    def _can_be_queried(self) -> Self:
+    def _validate_labels(self) -> Self:
         if self.kind != "slurmctld" and not self.tying_labels:
             raise ValueError(
                 f"a {self.kind} stream needs `{self.kind}_label`, or it would read every {self.kind}'s log"
@@ -96,7 +96,7 @@ DEFAULT_STREAMS = (
         selector='{job=~".*(syslog|journal|varlogs|messages|kern|dmesg|fabricmanager).*"}',
         node_label=("host", "hostname", "node"),
     ),
-    # No node label: the host that ships a job's file is not where all of its ranks ran.
+    # This has no node label, because the host that ships a job's file is not where all of its ranks ran.
     LokiStream(name="job", kind="job", job_label=("job_id", "slurm_job_id", "jobid"), rank_label="rank"),
     LokiStream(name="pods", kind="job", pod_label="pod", namespace_label="namespace"),
 )
@@ -104,27 +104,27 @@ DEFAULT_STREAMS = (
 
 class LokiSettings(HttpBackend):
     streams: Annotated[tuple[LokiStream, ...], Field(min_length=1)] = DEFAULT_STREAMS
-    # For each stream of one job, so that a talkative job cannot crowd out its nodes' logs.
+    # The limit is for each stream of one job, so that a verbose job cannot crowd out its nodes' logs.
     max_lines: Annotated[int, Field(ge=1)] = 500_000
 
     @field_validator("streams")
     @classmethod
-    def _are_named_apart(cls, streams: tuple[LokiStream, ...]) -> tuple[LokiStream, ...]:
+    def _validate_names(cls, streams: tuple[LokiStream, ...]) -> tuple[LokiStream, ...]:
         names = [stream.name.lower() for stream in streams]
-        if twice := next((name for name in names if names.count(name) > 1), None):
-            raise ValueError(f"two streams are named {twice}")
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"two streams are named {repeated}")
         return streams
 
 
 class LokiOutputSettings(HttpBackend):
-    # Added to job="attribution", which they may replace.
+    # These are added to the label job="attribution", which they may replace.
     labels: dict[Label, Annotated[str, Field(min_length=1, max_length=1024)]] = Field(default={}, max_length=8)
-    # Loki's own default is 256 KB.
+    # Loki's own default limit is 256 KB.
     max_line_bytes: Annotated[int, Field(ge=4096)] = 65_536
 
     @field_validator("labels")
     @classmethod
-    def _are_not_taken(cls, labels: dict[str, str]) -> dict[str, str]:
+    def _validate_labels(cls, labels: dict[str, str]) -> dict[str, str]:
         if taken := [name for name in labels if name in DIAGNOSIS_LABELS or name.startswith("__")]:
             raise ValueError(f"{taken[0]} is reserved; {', '.join(DIAGNOSIS_LABELS)} come from each diagnosis")
         return labels
