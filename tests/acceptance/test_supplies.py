@@ -114,7 +114,7 @@ def test_a_sweep_and_a_refresh_keep_what_was_supplied(any_site, slurm, state):
     first = supply(site, {"a.log": f"token=hunter2hunter2\n{OUT_OF_MEMORY}\n"})
     supply(site, {"b.log": "starting\n"})
     service = site.configure(settle="0s").service()
-    swept = service.sweep(service.pipeline.find(Lookup(job_id="1")), service.pipeline.collectors).record
+    swept = service.diagnose_swept(service.pipeline.find(Lookup(job_id="1")), service.pipeline.collectors).record
     assert first.provisional and not swept.provisional
     for diagnosis in (swept.diagnosis, site.diagnose("1", refresh=True)):
         assert diagnosis.cause == first.diagnosis.cause

@@ -47,6 +47,6 @@ def test_lines_are_counted_by_jobs_and_users(any_site, slurm):
     assert (found.attempts_read, found.attempts_without_lines, found.truncated) == (5, 1, False)
     assert 'cause = "app.environment"' in found.items[0].signature
     assert len(find_unrecognised(any_site.database, 0, None, limit=9, fewest_jobs=2).items) == 1
-    bounded = find_unrecognised(any_site.database, 0, None, limit=9, fewest_jobs=1, most_jobs=2)
+    bounded = find_unrecognised(any_site.database, 0, None, limit=9, fewest_jobs=1, max_attempts=2)
     assert (bounded.attempts_read, bounded.truncated) == (2, True)
     assert find_unrecognised(any_site.database, 0, "other", limit=9, fewest_jobs=1).attempts_read == 0

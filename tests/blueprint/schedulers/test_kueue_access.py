@@ -44,7 +44,7 @@ def test_a_round_costs_a_few_requests_however_many_jobs_run_or_have_settled(kube
 
 
 def test_attempts_reach_the_sweeps_other_processes(kube_stand_in, kueue_site, monkeypatch):
-    monkeypatch.setattr(sweep_pool, "_WORTH_PROCESSES", 1)
+    monkeypatch.setattr(sweep_pool, "_MIN_JOBS_FOR_PROCESSES", 1)
     oom_killed(kube_stand_in)
     kueue_site.configure(sweep={"processes": 2}).sweep()
     assert [coverage(each.diagnosis, "pod_logs").sources_read for each in kueue_site.stored()] == [2]

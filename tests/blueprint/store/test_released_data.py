@@ -104,7 +104,7 @@ def test_each_diagnosis_is_served_as_it_was_stored(released):
 def test_kept_evidence_gives_the_stored_verdict_again(released, job):
     service, said = released.site.service(), current(released.site, job).engine_diagnosis
     evidence = PastEvidence(said, service.pipeline, service.diagnoses)
-    again = evidence.judged(evidence.kept, ruleset())
+    again = evidence.diagnose(evidence.stored, ruleset())
     assert (again.cause, again.responsible_nodes) == (said.cause, said.responsible_nodes)
     assert again.workload.start == said.workload.start
 

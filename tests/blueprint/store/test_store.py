@@ -1,4 +1,5 @@
 import json
+import re
 import stat
 from datetime import UTC, datetime
 
@@ -21,12 +22,12 @@ from helpers.support import CASES, EXAMPLE, diagnose_paths, ruleset
 
 
 def describe_schema(file):
-    """Each table's columns and indexes, with the indexes in the order in which SQLite's planner considers them."""
+    """The SQL that defines each table and index, without its white space."""
     engine = sqlalchemy.create_engine(f"sqlite:///{file}")
     with engine.connect() as connection:
-        rows = connection.exec_driver_sql("SELECT tbl_name, sql FROM sqlite_master ORDER BY tbl_name, rowid").all()
+        rows = connection.exec_driver_sql("SELECT name, sql FROM sqlite_master WHERE sql IS NOT NULL").all()
     engine.dispose()
-    return [(table, sorted(line.strip(" \t,") for line in (sql or "").splitlines())) for table, sql in rows]
+    return {name: re.sub(r"\s", "", sql) for name, sql in rows}
 
 
 def test_a_new_sqlite_store_is_what_the_migrations_would_make(tmp_path):

@@ -1,4 +1,4 @@
-"""Diagnoses jobs and keeps the diagnoses: the one path of the command, the API and the sweep."""
+"""Diagnoses jobs and stores the diagnoses. The command, the API, the sweep and the workers all go through it."""
 
 import time
 from collections.abc import Sequence
@@ -19,12 +19,13 @@ from gpu_attribution.blueprint.outputs.registry import build_outputs
 from gpu_attribution.blueprint.store import outbox
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses, replace_supply
-from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.errors import WrongCall
 
 
 @dataclass(frozen=True)
 class StoredResult:
+    """A stored diagnosis, and how it came about."""
+
     record: Record
     # Whether it was stored just now.
     is_new: bool
@@ -33,6 +34,8 @@ class StoredResult:
 
 
 class Service:
+    """A pipeline, a store, and the outputs and alerts that follow from each stored diagnosis."""
+
     def __init__(self, pipeline: Pipeline, database: Database) -> None:
         self.pipeline, self.config, self.database = pipeline, pipeline.config, database
         pipeline.use_store(database)
@@ -44,49 +47,47 @@ class Service:
     def of(cls, config: Config) -> Self:
         return cls(Pipeline(config), Database(config.database()))
 
-    def settled(self, attempt: Attempt, *, refresh: bool = False) -> Record | None:
-        """The stored diagnosis, if it is final and there is no call to make another."""
+    def find_final(self, attempt: Attempt, *, refresh: bool = False) -> Record | None:
+        """The stored diagnosis, if it is final and no new one is asked for."""
         stored = self.diagnoses.current(key_of(attempt.workload))
-        if stored and attempt.workload.scheduler == STATIC != stored.diagnosis.workload.scheduler:
+        if stored is None:
+            return None
+        if attempt.workload.scheduler == STATIC and stored.diagnosis.workload.scheduler != STATIC:
             raise WrongCall(
                 f"job {attempt.workload.id} is stored as its scheduler knows it; leave out `start` and `nodes`"
             )
-        return stored if stored and not (stored.provisional or refresh) and _same_question(stored, attempt) else None
+        if stored.provisional or refresh or not _describes_same_job(stored, attempt):
+            return None
+        return stored
 
     def answer(self, attempt: Attempt, *, refresh: bool = False) -> StoredResult:
-        """The final diagnosis if one is stored; else, or with `refresh`, a new one."""
+        """The final diagnosis if one is stored. Otherwise, or with `refresh`, a new one."""
         key = key_of(attempt.workload)
         before = self.diagnoses.current(key)
-        if stored := self.settled(attempt, refresh=refresh):
+        if stored := self.find_final(attempt, refresh=refresh):
             return StoredResult(stored, is_new=False)
         outcome = self.pipeline.diagnose(attempt, self.diagnoses.stored_evidence(key) if before else ())
-        # A final one that someone else stores meanwhile is as good as this.
-        return self._save(
-            outcome, replace_final=refresh or bool(before and not before.provisional), replace_identical=True
-        )
+        # A final diagnosis that another process stores meanwhile is as good as this one, and is not replaced.
+        was_final = before is not None and not before.provisional
+        return self.save(outcome, replace_final=refresh or was_final, replace_identical=True)
 
-    def sweep(self, attempt: Attempt, collectors: Collectors) -> StoredResult:
-        """Reads no log of a small success, and adds nothing that says what is stored already."""
-        outcome = None if self.config.fleet.reads_success(attempt.workload) else self.pipeline.diagnose_success(attempt)
-        outcome = outcome or self.pipeline.diagnose(
-            attempt, self.diagnoses.stored_evidence(key_of(attempt.workload)), collectors
-        )
-        return self.keep(outcome)
-
-    def store(self, outcome: Outcome) -> StoredResult:
-        """As the attempt's current diagnosis, unless that says the same."""
-        return self._save(outcome, replace_final=True, replace_identical=False)
-
-    def keep(self, outcome: Outcome) -> StoredResult:
-        """The same, but a final diagnosis stays."""
-        return self._save(outcome, replace_final=False, replace_identical=False)
+    def diagnose_swept(self, attempt: Attempt, collectors: Collectors) -> StoredResult:
+        """Diagnoses a job for the sweep, which reads no log of a small success and replaces no final diagnosis."""
+        outcome = None
+        if not self.config.fleet.reads_success(attempt.workload):
+            outcome = self.pipeline.diagnose_success(attempt)
+        if outcome is None:
+            stored_evidence = self.diagnoses.stored_evidence(key_of(attempt.workload))
+            outcome = self.pipeline.diagnose(attempt, stored_evidence, collectors)
+        return self.save(outcome)
 
     def deliver(self) -> list[str]:
-        """Returns the outputs that failed. Webhooks are not among them, as each keeps its own time."""
+        """Sends waiting alerts and diagnoses. Returns the outputs that failed; webhooks retry by themselves."""
         self.alerts.deliver()
         return outbox.deliver(self.database, self.outputs)
 
-    def _save(self, outcome: Outcome, *, replace_final: bool, replace_identical: bool) -> StoredResult:
+    def save(self, outcome: Outcome, *, replace_final: bool = False, replace_identical: bool = False) -> StoredResult:
+        """Stores an outcome and its evidence, queues it for the outputs, and schedules a retry if it is provisional."""
         attempt, diagnosis = outcome.attempt, outcome.diagnosis
         end, retry_at = attempt.workload.end, None
         if outcome.provisional and end and attempt.workload.scheduler != STATIC:
@@ -107,33 +108,32 @@ class Service:
         return StoredResult(record, is_new, outcome)
 
 
-def _same_question(stored: Record, attempt: Attempt) -> bool:
-    """With no scheduler to ask, a caller may describe the same job differently the next time."""
+def _describes_same_job(stored: Record, attempt: Attempt) -> bool:
+    """A job without a scheduler is described by the caller, who may describe it differently the next time."""
     asked, answered = attempt.workload, stored.diagnosis.workload
     if answered.scheduler != STATIC:
         return True
     return all(getattr(answered, name) == getattr(asked, name) for name in ("scheduler", "end", "nodes", "state"))
 
 
-def answer_with(service: Service, attempt: Attempt, pieces: Sequence[EvidenceItem], *, replace: bool) -> StoredResult:
-    """With `replace`, what was supplied earlier is dropped."""
+def answer_with(service: Service, attempt: Attempt, items: Sequence[EvidenceItem], *, replace: bool) -> StoredResult:
+    """Diagnoses a job with files that its owner uploaded. With `replace`, earlier uploads are dropped."""
     workload = attempt.workload
-    if pieces and workload.start is None:
+    if items and workload.start is None:
         raise WrongCall(f"job {workload.id} has not started, so no file can be its own")
-    kept = service.diagnoses.stored_evidence(key_of(workload))
-    supply = supplies.from_upload(pieces, supplies.from_stored(() if replace else kept), running=workload.end is None)
-    outcome = service.pipeline.diagnose(attempt, kept, supply=supply)
+    stored_evidence = service.diagnoses.stored_evidence(key_of(workload))
+    supply = supplies.from_upload(
+        items, supplies.from_stored(() if replace else stored_evidence), running=workload.end is None
+    )
+    outcome = service.pipeline.diagnose(attempt, stored_evidence, supply=supply)
     copies = list(supplies.to_stored(supply, outcome.diagnosis))
-    answer = service.store(outcome)
+    answer = service.save(outcome, replace_final=True)
     replace_supply(service.database, answer.record.attempt_id, copies)
     return answer
 
 
 def answer_in_full(service: Service, attempt: Attempt, *, refresh: bool = False) -> StoredResult:
-    """As `Service.answer`, but a success that a sweep stored without reading its logs gets a new diagnosis."""
-    stored = service.settled(attempt, refresh=refresh)
-    return service.answer(attempt, refresh=refresh or bool(stored and is_unread(stored.diagnosis)))
-
-
-def is_unread(diagnosis: Diagnosis) -> bool:
-    return NOT_READ in diagnosis.coverage
+    """Also diagnoses a success again if the sweep stored it without reading its logs, which judging its speed needs."""
+    stored = service.find_final(attempt, refresh=refresh)
+    logs_unread = stored is not None and NOT_READ in stored.diagnosis.coverage
+    return service.answer(attempt, refresh=refresh or logs_unread)

@@ -1,6 +1,6 @@
 """Watches large running jobs, and alerts once for each stall.
 
-A glance at the ends of a job's logs shows whether it has moved on. Only if it has not are they read in full.
+The tails of a job's logs show whether it has made progress. The logs are read in full only if it has not.
 """
 
 import logging
@@ -23,10 +23,10 @@ from gpu_attribution.engine import Workload
 from gpu_attribution.engine.text.wording import duration, printable
 from gpu_attribution.rules.findings.stalls import STALLED
 
-# The jobs that a round has no time for come first in the next.
-_SECONDS_A_ROUND = 60
-_LONGEST_UNREAD = 6 * HOUR
-_REMEMBERED = 7 * DAY
+# Jobs that a round has no time for come first in the next.
+_MAX_ROUND_SECONDS = 60
+_MAX_SECONDS_BETWEEN_READS = 6 * HOUR
+_RETENTION_SECONDS = 7 * DAY
 
 log = logging.getLogger(__name__)
 
@@ -36,28 +36,31 @@ class StallWatch:
         self._service, self._stop = service, stop
         self._settings = service.config.alerts
         self._watched = WatchedJobs(service.database)
-        self._glance = LatestStepReader(service.config, service.pipeline.ruleset)
+        self._step_reader = LatestStepReader(service.config, service.pipeline.ruleset)
         self._collectors = with_breakers(service.pipeline.collectors)
 
     def look(self) -> None:
+        """Checks the jobs that are due, unless another process is doing so."""
         with self._service.database.lock("stalls") as held:
             if not held:
                 return
-            seen, deadline = self._watched.all(), time.monotonic() + _SECONDS_A_ROUND
-            due = {key_of(each.workload): each for each in self._due(seen)}
+            seen, deadline = self._watched.all(), time.monotonic() + _MAX_ROUND_SECONDS
+            due = {key_of(each.workload): each for each in self._due_jobs(seen)}
             for key in sorted(due, key=lambda key: seen[key].looked if key in seen else 0):
-                self._watched.save(key, self._look_at(due[key], seen.get(key)))
+                self._watched.save(key, self._check_job(due[key], seen.get(key)))
                 if self._stop.is_set() or time.monotonic() > deadline:
                     break
-            if any(each.looked < time.time() - _REMEMBERED for each in seen.values()):
-                self._watched.forget(int(time.time() - _REMEMBERED))
+            if any(each.looked < time.time() - _RETENTION_SECONDS for each in seen.values()):
+                self._watched.forget(int(time.time() - _RETENTION_SECONDS))
 
-    def _due(self, seen: dict[Key, WatchState]) -> Iterator[Attempt]:
-        rested = time.time() - self._settings.stalls.interval.total_seconds()
+    def _due_jobs(self, seen: dict[Key, WatchState]) -> Iterator[Attempt]:
+        checked_before = time.time() - self._settings.stalls.interval.total_seconds()
 
         def wanted(job: Workload) -> bool:
             last = seen.get(key_of(job))
-            return bool(job.start and not job.end and self._webhooks_for(job)) and (not last or last.looked <= rested)
+            return bool(job.start and not job.end and self._webhooks_for(job)) and (
+                not last or last.looked <= checked_before
+            )
 
         schedulers = self._service.pipeline.scheduler
         for name in schedulers.swept:
@@ -68,24 +71,26 @@ class StallWatch:
                 log.warning("%s did not list its running jobs: %s", name, printable(str(error)))
 
     def _webhooks_for(self, job: Workload) -> list[str]:
-        webhooks = self._settings.webhooks.items() if self._settings.stalls.is_large(job) else ()
-        return [name for name, each in webhooks if each.stalls and each.covers(job)]
+        if not self._settings.stalls.is_large(job):
+            return []
+        return [name for name, each in self._settings.webhooks.items() if each.stalls and each.covers(job)]
 
-    def _look_at(self, attempt: Attempt, last: WatchState | None) -> WatchState:
+    def _check_job(self, attempt: Attempt, last: WatchState | None) -> WatchState:
+        """Checks one job, and returns its new state."""
         now, interval = int(time.time()), int(self._settings.stalls.interval.total_seconds())
         seen = last._replace(looked=now) if last else WatchState(now, None, now, now)
         try:
-            step = self._glance.latest_step(attempt, (last.looked if last else now) - interval)
+            step = self._step_reader.latest_step(attempt, (last.looked if last else now) - interval)
             if step is not None and step != seen.step:
                 seen = WatchState(now, step, now, now)
                 if last:
                     return seen
             if seen.read_due is None or now < seen.read_due:
                 return seen
-            # The longer a silence has been normal, the less often it is questioned.
-            seen = seen._replace(read_due=now + min((now - seen.moved) // 2, _LONGEST_UNREAD))
-            stalled = self._alert(self._service.pipeline.diagnose(attempt, (), self._collectors))
-            # Where a glance finds no step, only reading again can tell that the job has moved on.
+            # The longer a job has been silent without stalling, the less often its logs are read in full.
+            seen = seen._replace(read_due=now + min((now - seen.moved) // 2, _MAX_SECONDS_BETWEEN_READS))
+            stalled = self._alert_if_stalled(self._service.pipeline.diagnose(attempt, (), self._collectors))
+            # A stalled job is not read again until its tails show a new step. If they never show one, it has to be.
             return seen._replace(read_due=None) if stalled and seen.step else seen
         except StoreError:
             raise
@@ -94,20 +99,21 @@ class StallWatch:
             log.warning("job %s was not checked for a stall: %s", attempt.workload.id, reason)
             return seen
 
-    def _alert(self, outcome: Outcome) -> bool:
-        """Whether the job has stalled."""
+    def _alert_if_stalled(self, outcome: Outcome) -> bool:
+        """Returns whether the job has stalled."""
         diagnosis, job = outcome.diagnosis, outcome.attempt.workload
         if not diagnosis.stalled_since:
             return False
-        # A stall goes by its last step. Its time would not do: an undated step's moves with each write to the log.
+        # A stall is identified by its last step's line. The time of an undated step changes with each write to the log.
         lines = [line.text for each in diagnosis.findings if each.id == STALLED for line in each.evidence]
         uid = alert_id(*key_of(job), STALL, *lines)
         webhooks = [Incidents(self._service.database, name) for name in self._webhooks_for(job)]
-        untold = [each for each in webhooks if not each.has_alert(uid)]
+        not_alerted = [each for each in webhooks if not each.has_alert(uid)]
         silence = time.time() - diagnosis.stalled_since.timestamp()
-        if untold and silence <= self._settings.max_age.total_seconds():
-            record = self._service.keep(outcome).record
+        if not_alerted and silence <= self._settings.max_age.total_seconds():
+            record = self._service.save(outcome).record
             title = f"Job {job.id} has made no progress for {duration(silence)}"
-            for each in untold if record.diagnosis.stalled_since else ():  # or it has ended meanwhile
-                each.open(alert_content(uid, STALL, title, (), record), [STALL], as_affected_job(record))
+            if record.diagnosis.stalled_since:  # otherwise the job has ended, and has a final diagnosis by now
+                for each in not_alerted:
+                    each.open(alert_content(uid, STALL, title, (), record), [STALL], as_affected_job(record))
         return True

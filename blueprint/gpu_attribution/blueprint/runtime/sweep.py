@@ -1,7 +1,7 @@
 """Diagnoses every job that has ended since the last sweep.
 
-It can be killed at any moment. Each job is stored in one transaction, the cursor moves only past periods that are
-done, and a job that is listed twice is known by its key.
+A sweep can be killed at any moment. Each job is stored in one transaction, the cursor moves only past periods that
+are done, and a job that is listed twice is recognised by its key.
 """
 
 import logging
@@ -32,67 +32,69 @@ if TYPE_CHECKING:
 
 FIRST_SWEEP = timedelta(hours=24)
 
-# Every sweep looks back at least this far for late records; while watching, most look no further.
+# Every sweep looks back at least this far for late records. `watch` looks further only once an hour.
 _SHORT_LOOK_BACK = timedelta(minutes=15)
-_LONGEST_LISTING = DAY
-_QUEUED_AT_A_TIME = 200
+_MAX_LISTING_SECONDS = DAY
+_QUEUE_BATCH_SIZE = 200
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class SweepReport:
-    # By `sub_domain`, of the diagnoses that were stored.
+    """What one sweep did."""
+
+    # The diagnoses that were stored, counted by `sub_domain`.
     stored: Counter[str] = field(default_factory=Counter)
     provisional: int = 0
-    # Handed to the workers.
+    # The jobs that were queued for the workers.
     queued: int = 0
     not_diagnosed: int = 0
     collector_errors: Counter[str] = field(default_factory=Counter)
 
 
 class Sweep:
-    def __init__(self, service: Service, on_answer: Callable[[StoredResult], None] = lambda _: None) -> None:
-        self._service, self._on_answer = service, on_answer
+    def __init__(self, service: Service, on_result: Callable[[StoredResult], None] = lambda _: None) -> None:
+        self._service, self._on_result = service, on_result
         self._settings = service.config.sweep
-        self._memory = Sweeps(service.database)
-        self._crew = SweepPool(service)
+        self._state = Sweeps(service.database)
+        self._pool = SweepPool(service)
         self._queue: WorkQueue | None = None
         if service.config.workers.enabled:
             from gpu_attribution.blueprint.store import queue
 
             self._queue = queue.WorkQueue(service.database)
         self.stop = threading.Event()
-        # The scheduler whose turn it is.
+        # The name of the scheduler that is being swept.
         self._scheduler = service.pipeline.scheduler.swept[0]
 
     def run(self, since: timedelta | None = None, look_back: timedelta | None = None) -> SweepReport | None:
-        """None if another sweep is under way, which will do the work."""
+        """Sweeps once. Returns None if another sweep is running, which will do the work."""
         with self._service.database.lock("sweep") as held:
             if not held:
                 return None
             report, queued = SweepReport(), self._queued()
-            due = {key: ended for key, ended in self._memory.due().items() if key not in queued}
+            due = {key: ended for key, ended in self._state.due().items() if key not in queued}
             try:
-                self._take_turns(since, look_back or self._settings.late_records, due, report)
+                self._sweep_schedulers(since, look_back or self._settings.late_records, due, report)
                 self._read_link_counters()
             finally:
                 self._service.deliver()
             return report
 
     def watch(self, since: timedelta | None, on_report: Callable[[SweepReport | None], None]) -> None:
-        """Until `stop` is set. A backend that is down costs a round, not the watch."""
-        looked_far, stalls = -float("inf"), self._stall_watch()
+        """Sweeps until `stop` is set. If a backend is down, that round fails and the next one tries again."""
+        last_full_look_back, stalls = -float("inf"), self._stall_watch()
         while not self.stop.is_set():
-            far = time.monotonic() - looked_far > HOUR
+            is_full = time.monotonic() - last_full_look_back > HOUR
             try:
-                report = self.run(since, None if far else _SHORT_LOOK_BACK)
+                report = self.run(since, None if is_full else _SHORT_LOOK_BACK)
             except (BackendError, StoreError) as error:
                 log.warning("this round failed, and the next will make up for it: %s", error)
             else:
                 on_report(report)
-                if report and far:
-                    since, looked_far = None, time.monotonic()
+                if report and is_full:
+                    since, last_full_look_back = None, time.monotonic()
             try:
                 if stalls and not self.stop.is_set():
                     stalls.look()
@@ -105,7 +107,7 @@ class Sweep:
         wanted = any(each.stalls for each in self._service.config.alerts.webhooks.values())
         return StallWatch(self._service, self.stop) if wanted else None
 
-    def _take_turns(
+    def _sweep_schedulers(
         self, since: timedelta | None, look_back: timedelta, due: dict[Key, int], report: SweepReport
     ) -> None:
         """Each scheduler has its own cursor, so that one that is down does not hold up another."""
@@ -115,7 +117,7 @@ class Sweep:
             self._service.alerts.record_first_sweep(name)
             try:
                 begin = self._catch_up(since, look_back, report)
-                self._take_in_node_events(begin)
+                self._store_node_events(begin)
                 self._retry({key: end for key, end in due.items() if schedulers.name_for(key.job_id) == name}, report)
             except BackendError as error:
                 failures.append(str(error))
@@ -123,31 +125,33 @@ class Sweep:
             raise BackendError("; ".join(failures))
 
     def _catch_up(self, since: timedelta | None, look_back: timedelta, report: SweepReport) -> int:
-        """Returns the time from which it looked."""
+        """Diagnoses the jobs that ended since the cursor, and moves it. Returns the time from which it looked."""
         name, now = cursor_name(self._service.config, self._scheduler), int(time.time())
-        asked = now - int((FIRST_SWEEP if since is None else since).total_seconds())
-        cursor = self._memory.cursor(name) or Cursor(asked, asked)
+        requested = now - int((FIRST_SWEEP if since is None else since).total_seconds())
+        cursor = self._state.cursor(name) or Cursor(requested, requested)
         look_back = max(look_back, _SHORT_LOOK_BACK)
         begin = max(cursor.swept_from, min(cursor.swept_until, now) - int(look_back.total_seconds()))
-        begin = begin if since is None else min(begin, asked)
-        # Stored first, so that the next run begins here even if this one does not finish a period.
-        cursor = Cursor(
-            min(cursor.swept_from, begin), min(cursor.swept_until, now) if begin >= cursor.swept_from else begin
-        )
-        self._memory.save_cursor(name, cursor)
-        for start in range(begin, now + 1, _LONGEST_LISTING):
-            end = min(start + _LONGEST_LISTING, now)
-            self._diagnose(self._unseen(start, end), report)
+        if since is not None:
+            begin = min(begin, requested)
+        # The cursor is saved first, so that the next run begins here even if this one does not finish a period.
+        if begin < cursor.swept_from:
+            cursor = Cursor(begin, begin)
+        else:
+            cursor = cursor._replace(swept_until=min(cursor.swept_until, now))
+        self._state.save_cursor(name, cursor)
+        for start in range(begin, now + 1, _MAX_LISTING_SECONDS):
+            end = min(start + _MAX_LISTING_SECONDS, now)
+            self._diagnose(self._unhandled(start, end), report)
             if self.stop.is_set():
                 break
             cursor = cursor._replace(swept_until=max(cursor.swept_until, end))
-            self._memory.save_cursor(name, cursor)
+            self._state.save_cursor(name, cursor)
         return begin
 
-    def _take_in_node_events(self, begin: int) -> None:
+    def _store_node_events(self, begin: int) -> None:
         config, scheduler = self._service.config, self._service.pipeline.scheduler[self._scheduler]
         if config.fleet.node_events and isinstance(scheduler, Slurm) and not self.stop.is_set():
-            cursor = self._memory.cursor(cursor_name(config, self._scheduler)) or Cursor(begin, begin)
+            cursor = self._state.cursor(cursor_name(config, self._scheduler)) or Cursor(begin, begin)
             import_slurm_node_events(self._service.database, scheduler, begin, cursor.swept_from)
 
     def _read_link_counters(self) -> None:
@@ -157,17 +161,17 @@ class Sweep:
             read_link_counters(self._service.database, self._service.config)
 
     def _retry(self, due: dict[Key, int], report: SweepReport) -> None:
-        for start, end in _periods(due.values()):
+        for start, end in _covering_periods(due.values()):
             keys = {key for key, ended in due.items() if start <= ended <= end}
             self._diagnose(self._ended(start, end, keys.__contains__), report)
             if self.stop.is_set():
                 return
-            self._memory.postpone(keys)
+            self._state.postpone(keys)
 
-    def _unseen(self, start: int, end: int) -> Iterator[Attempt]:
-        # In this order, as a job leaves the queue only once it is stored.
-        seen = self._queued() | self._memory.handled(start - 1, end + HOUR)
-        return self._ended(start, end, lambda key: key not in seen)
+    def _unhandled(self, start: int, end: int) -> Iterator[Attempt]:
+        # The queue is read first. A job leaves it only once it is stored, so none is missed by both reads.
+        handled = self._queued() | self._state.handled(start - 1, end + HOUR)
+        return self._ended(start, end, lambda key: key not in handled)
 
     def _queued(self) -> set[Key]:
         return self._queue.unfinished() if self._queue else set()
@@ -176,7 +180,7 @@ class Sweep:
         def is_wanted(workload: Workload) -> bool:
             return wanted(key_of(workload))
 
-        # A second wider, whether or not the scheduler's bounds are inclusive.
+        # The period is widened by a second, so it does not matter whether the scheduler's bounds are inclusive.
         since, until = datetime.fromtimestamp(start - 1, UTC), datetime.fromtimestamp(end + 1, UTC)
         listed = self._service.pipeline.scheduler[self._scheduler].ended(since, until, is_wanted)
         return (attempt for attempt in listed if is_wanted(attempt.workload))
@@ -184,31 +188,30 @@ class Sweep:
     def _diagnose(self, attempts: Iterable[Attempt], report: SweepReport) -> None:
         attempts = takewhile(lambda _: not self.stop.is_set(), attempts)
         if self._queue:
-            for batch in in_batches(attempts, _QUEUED_AT_A_TIME):
+            for batch in in_batches(attempts, _QUEUE_BATCH_SIZE):
                 report.queued += self._queue.add_swept(batch)
             return
-        for attempt, answer in self._crew.diagnose(attempts):
-            if isinstance(answer, str):
+        for attempt, result in self._pool.diagnose(attempts):
+            if isinstance(result, str):
                 workload = attempt.workload
-                log.error("job %s was not diagnosed, and will be tried again: %s", workload.id, answer)
-                self._memory.add_failure(key_of(workload), int((workload.end or datetime.now(UTC)).timestamp()), answer)
+                log.error("job %s was not diagnosed, and will be tried again: %s", workload.id, result)
+                self._state.add_failure(key_of(workload), int((workload.end or datetime.now(UTC)).timestamp()), result)
                 report.not_diagnosed += 1
                 continue
-            diagnosis = answer.record.diagnosis
+            diagnosis = result.record.diagnosis
             report.collector_errors.update({entry.collector for entry in diagnosis.coverage if entry.status == "error"})
-            if answer.is_new:
+            if result.is_new:
                 report.stored[diagnosis.sub_domain] += 1
-                report.provisional += answer.record.provisional is not None
-                self._on_answer(answer)
+                report.provisional += result.record.provisional is not None
+                self._on_result(result)
 
 
-def _periods(times: Iterable[int]) -> Iterator[tuple[int, int]]:
-    """A few short periods that hold all the times."""
-    start = end = None
+def _covering_periods(times: Iterable[int]) -> list[tuple[int, int]]:
+    """Groups times into a few short periods, so that the scheduler is asked once for each."""
+    periods: list[tuple[int, int]] = []
     for each in sorted(times):
-        if start is not None and end is not None and (each - end > HOUR or each - start > _LONGEST_LISTING):
-            yield start, end
-            start = None
-        start, end = each if start is None else start, each
-    if start is not None and end is not None:
-        yield start, end
+        if periods and each - periods[-1][1] <= HOUR and each - periods[-1][0] <= _MAX_LISTING_SECONDS:
+            periods[-1] = periods[-1][0], each
+        else:
+            periods.append((each, each))
+    return periods

@@ -1,4 +1,4 @@
-"""A trial is a diagnosis under other settings than the site's. It is shown to whoever asked, and stored nowhere."""
+"""Trials: diagnoses under other settings than the site's. A trial is shown to whoever asked, and never stored."""
 
 import os
 import tomllib
@@ -18,32 +18,41 @@ from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.engine.text.reading import decode
 
 _PREFIX = "attribution_"
-# The variables that do what `--timezone` and `--rules` do.
-_LIKE_FLAGS = ("timezone", "rules")
-# Any setting but these may change a verdict, so a new one counts as such until it is listed.
+# The settings that do what `--timezone` and `--rules` do.
+_FLAG_SETTINGS = ("timezone", "rules")
+# The settings that cannot change a verdict. A new setting is assumed to change it until it is listed here.
 _NO_EFFECT_ON_VERDICTS = (
-    *("database_url", "server", "sweep", "workers", "retention"),
-    *("outputs", "alerts", "hook", "settle"),
+    "database_url",
+    "server",
+    "sweep",
+    "workers",
+    "retention",
+    "outputs",
+    "alerts",
+    "hook",
+    "settle",
 )
 _CONNECTION_KEYS = HttpBackend.model_fields.keys() - {"url", "tenant"}
 _HOST_ZONE = Path("/etc/localtime")
 
 
 def overriding_variables(config: Config, path: Path | None) -> list[str]:
-    """The variables that may give another verdict than the configuration file does.
+    """The environment variables that may give another verdict than the configuration file does.
 
-    A variable for a key that the file leaves out completes the site's configuration, as a backend's address does in a
-    container. With no file, the variables are the whole of it.
+    A variable for a key that the file leaves out overrides nothing: it completes the site's configuration, as a
+    backend's address does in a container. With no file, the variables are the site's configuration.
     """
     if path is None:
         return []
     in_file = tomllib.loads(decode(path.read_bytes()))
     found = [name for name, value in sorted(os.environ.items()) if value and _overrides(name, value, in_file)]
-    return found + (["TZ"] if config.timezone is None and _has_own_zone() else [])
+    if config.timezone is None and _has_own_zone():
+        found.append("TZ")
+    return found
 
 
 def run_trial(pipeline: Pipeline, database: Database, attempt: Attempt) -> tuple[Outcome, dict[str, Any]]:
-    """The diagnosis and its status fields. Kept evidence, history and corrections count as for a stored one."""
+    """Returns the outcome and its status fields. Stored evidence, history and corrections apply as usual."""
     diagnoses, key = Diagnoses(database), key_of(attempt.workload)
     pipeline.use_store(database)
     outcome = pipeline.diagnose(attempt, diagnoses.stored_evidence(key))
@@ -63,7 +72,7 @@ def _overrides(name: str, value: str, in_file: dict[str, Any]) -> bool:
     setting: Any = in_file
     for key in keys:
         setting = setting.get(key) if isinstance(setting, dict) else None
-    return setting != value and (setting is not None or keys[0] in _LIKE_FLAGS)
+    return setting != value and (setting is not None or keys[0] in _FLAG_SETTINGS)
 
 
 def _has_own_zone() -> bool:

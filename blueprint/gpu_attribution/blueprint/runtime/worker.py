@@ -1,4 +1,4 @@
-"""Takes attempts from the queue and diagnoses them, and takes over those of workers that have died."""
+"""A worker: diagnoses the attempts in the queue, and takes over those of workers that have died."""
 
 import asyncio
 import contextlib
@@ -26,9 +26,9 @@ from gpu_attribution.blueprint.store.sweeps import Sweeps
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.text.wording import printable
 
-# A database that is down is not the job's fault, but one that refuses this job's rows may be.
-_TRIES_WITHOUT_A_STORE = 50
-_SECONDS_TO_RECONNECT = 2
+# A StoreError is usually no fault of the job, so it gets many tries. But the job's own rows may be what is refused.
+_MAX_TRIES_AFTER_STORE_ERROR = 50
+_RECONNECT_SECONDS = 2
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +40,10 @@ class Worker:
         self._sweeps = Sweeps(service.database)
         self._collectors = with_breakers(service.pipeline.collectors)
         self._threads = ThreadPoolExecutor(self._settings.parallel, "diagnose")
-        self._in_hand: list[Job] = []
+        self._running: list[Job] = []
 
     async def run(self) -> None:
-        """Until SIGINT or SIGTERM, after which the jobs in hand are finished. It outlasts a database that is down."""
+        """Runs until SIGINT or SIGTERM, then finishes the running jobs. It survives an outage of the database."""
         stop = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -59,14 +59,14 @@ class Worker:
             except (ConnectorException, psycopg.Error) as error:
                 log.warning("the database is not answering, and is tried again: %s", error.__cause__ or error)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(stopping, _SECONDS_TO_RECONNECT)
+                await asyncio.wait_for(stopping, _RECONNECT_SECONDS)
 
     async def _work(self) -> None:
         connector = procrastinate.PsycopgConnector(
-            conninfo=self._service.database.conninfo, min_size=1, max_size=4, timeout=_SECONDS_TO_RECONNECT * 2
+            conninfo=self._service.database.conninfo, min_size=1, max_size=4, timeout=_RECONNECT_SECONDS * 2
         )
         app = procrastinate.App(connector=connector)
-        app.job_manager = _Persistent(connector)
+        app.job_manager = _RetryingJobManager(connector)
         app.task(name=TASK, pass_context=True, retry=_Retry())(self._task)
         stalled_after = self._settings.stalled_after.total_seconds()
         async with app.open_async():
@@ -87,21 +87,22 @@ class Worker:
         self, context: procrastinate.JobContext, /, ticket: str, asked: bool, refresh: bool, **_: Any
     ) -> None:
         work = partial(self._diagnose, context.job, ticket, asked, refresh)
-        self._in_hand.append(context.job)
+        self._running.append(context.job)
         try:
             await asyncio.get_running_loop().run_in_executor(self._threads, work)
         finally:
-            self._in_hand.remove(context.job)
+            self._running.remove(context.job)
 
     def _diagnose(self, job: Job, ticket: str, asked: bool, refresh: bool) -> None:
         try:
             if asked:
                 self._service.answer(decode_attempt(ticket), refresh=refresh)
             else:
-                self._service.sweep(decode_attempt(ticket), self._collectors)
+                self._service.diagnose_swept(decode_attempt(ticket), self._collectors)
         except Exception as error:  # a site's rule may raise anything
             reason = printable(f"{type(error).__name__}: {error}")
-            if job.attempts + 1 < (_TRIES_WITHOUT_A_STORE if isinstance(error, StoreError) else self._settings.tries):
+            max_tries = _MAX_TRIES_AFTER_STORE_ERROR if isinstance(error, StoreError) else self._settings.tries
+            if job.attempts + 1 < max_tries:
                 log.warning("job %s will be tried again: %s", parse_lock_name(job.queueing_lock or "").job_id, reason)
                 raise
             self._park(job, reason)
@@ -118,48 +119,48 @@ class Worker:
         while True:
             await asyncio.sleep(stalled_after / 3)
             with contextlib.suppress(StoreError, ConnectorException), contextlib.ExitStack() as held:
-                # Procrastinate's own heartbeat ends as soon as it is told to stop, while these still run.
-                for worker_id in {job.worker_id for job in self._in_hand if job.worker_id}:
+                # Procrastinate ends its own heartbeat as soon as it is told to stop, though jobs may still be running.
+                for worker_id in {job.worker_id for job in self._running if job.worker_id}:
                     await manager.update_heartbeat(worker_id)
                 stalled = partial(manager.get_stalled_jobs, seconds_since_heartbeat=stalled_after)
-                # Alone, or a job that one worker has just handed on could be taken from its new owner by another.
+                # Without the lock, a job that one worker has just requeued could be taken from its new owner by another.
                 if any(await stalled()) and held.enter_context(self._service.database.lock("take-over")):
                     for job in await stalled():
-                        await self._hand_on(manager, job)
+                        await self._requeue_or_park(manager, job)
 
-    async def _hand_on(self, manager: JobManager, job: Job) -> None:
+    async def _requeue_or_park(self, manager: JobManager, job: Job) -> None:
         if job.attempts + 1 >= self._settings.tries:
             await asyncio.to_thread(self._park, job, "its worker died, as it would from lack of memory")
             await manager.finish_job(job, Status.FAILED, delete_job=True)
             return
         log.warning("job %s is taken over from a worker that died", parse_lock_name(job.queueing_lock or "").job_id)
-        # Apart, so that a job which kills its worker does not take the same others along each time.
+        # A random delay separates the jobs, so that one which kills its worker does not take the same others along.
         await manager.retry_job(job, datetime.now(UTC) + timedelta(seconds=random.uniform(0, 2 * job.attempts)))
 
 
 class _Retry(procrastinate.BaseRetryStrategy):
-    """The task itself decides when to give up."""
+    """Always retries, with backoff. The task itself decides when to give up."""
 
     def get_retry_decision(self, *, exception: BaseException, job: Job) -> procrastinate.RetryDecision:
         return procrastinate.RetryDecision(retry_in={"seconds": min(2**job.attempts, 30)})
 
 
-class _Persistent(JobManager):
-    """A job whose end could not be recorded would stay with a worker that lives, where no other takes it over."""
+class _RetryingJobManager(JobManager):
+    """Keeps trying to record a job's end. Otherwise the job would stay with a live worker, and never be taken over."""
 
     async def finish_job(self, *arguments: Any, **keywords: Any) -> None:
-        await _once_connected(partial(super().finish_job, *arguments, **keywords))
+        await _retry_until_connected(partial(super().finish_job, *arguments, **keywords))
 
     async def retry_job(self, *arguments: Any, **keywords: Any) -> None:
-        await _once_connected(partial(super().retry_job, *arguments, **keywords))
+        await _retry_until_connected(partial(super().retry_job, *arguments, **keywords))
 
 
-async def _once_connected(call: Callable[[], Awaitable[None]]) -> None:
-    for _ in range(_TRIES_WITHOUT_A_STORE):
+async def _retry_until_connected(call: Callable[[], Awaitable[None]]) -> None:
+    for _ in range(_MAX_TRIES_AFTER_STORE_ERROR):
         try:
             return await call()
         except ConnectorException as error:
             if not isinstance(error.__cause__, psycopg.OperationalError):  # another worker has finished it
                 return None
-            await asyncio.sleep(_SECONDS_TO_RECONNECT)
+            await asyncio.sleep(_RECONNECT_SECONDS)
     return None

@@ -1,4 +1,4 @@
-"""Has the workers answer a request, and tells when they have."""
+"""Queues a request for the workers, and waits until one of them has stored its diagnosis."""
 
 import contextlib
 import threading
@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.runtime.service import Service, StoredResult
 from gpu_attribution.blueprint.store.queue import WorkQueue
 from gpu_attribution.blueprint.store.sweeps import Sweeps
 
-_SECONDS_BETWEEN_LOOKS = 0.1
+_POLL_SECONDS = 0.1
 
 
 class WorkerClient:
@@ -20,32 +20,32 @@ class WorkerClient:
         self._service, self.queue = service, WorkQueue(service.database)
         self._sweeps = Sweeps(service.database)
         self._awaited: dict[Future[StoredResult], Key] = {}
-        self._news = threading.Event()
-        threading.Thread(target=self._watch, name="handoff", daemon=True).start()
+        self._has_work = threading.Event()
+        threading.Thread(target=self._watch, name="worker-client", daemon=True).start()
 
     def answer(self, attempt: Attempt, result: Future[StoredResult], *, refresh: bool) -> None:
-        """Sets `result`, now or later."""
+        """Sets `result` at once if a final diagnosis is stored, and otherwise when a worker has finished."""
         key = key_of(attempt.workload)
         self._sweeps.unpark(key)
-        if stored := self._service.settled(attempt, refresh=refresh):
+        if stored := self._service.find_final(attempt, refresh=refresh):
             result.set_result(StoredResult(stored, is_new=False))
             return
         self.queue.add_asked(attempt, refresh=refresh)
         self._awaited[result] = key
-        self._news.set()
+        self._has_work.set()
 
     def _watch(self) -> None:
-        while self._news.wait():
-            self._news.clear()
+        while self._has_work.wait():
+            self._has_work.clear()
             while awaited := dict(self._awaited):
-                time.sleep(_SECONDS_BETWEEN_LOOKS)
+                time.sleep(_POLL_SECONDS)
                 with contextlib.suppress(StoreError):
-                    live = self.queue.unfinished(set(awaited.values()))
+                    unfinished = self.queue.unfinished(set(awaited.values()))
                     for result, key in awaited.items():
-                        if key not in live:
-                            self._conclude(result, key)
+                        if key not in unfinished:
+                            self._finish(result, key)
 
-    def _conclude(self, result: Future[StoredResult], key: Key) -> None:
+    def _finish(self, result: Future[StoredResult], key: Key) -> None:
         reason, record = self._sweeps.why_parked(key), self._service.diagnoses.current(key)
         del self._awaited[result]
         if record and not reason:

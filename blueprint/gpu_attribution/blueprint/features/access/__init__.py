@@ -1,1 +1,1 @@
-"""Who sees what: callers, what a user is shown, and the files that users supply."""
+"""Access control: who a caller is, what a user may see, and how a user uploads their own job's files."""

@@ -1,4 +1,4 @@
-"""Asks a service about one's own job, and sends it the files that it may not read."""
+"""The client of `diagnose --server`: asks a service about the user's job, and uploads files that it cannot read."""
 
 import json
 import os
@@ -25,11 +25,9 @@ from gpu_attribution.engine.text.wording import shorten
 T = TypeVar("T")
 
 _TIMEOUT = httpx.Timeout(1800, connect=10)
-_SECONDS_BETWEEN_LOOKS = 2
+_POLL_SECONDS = 2
 _STATUS_FIELDS = ("id", "created_at", "provisional", "provisional_reason", "supersedes", "correction", "engine_verdict")
-_WHERE_TO_PUT_IT = (
-    "put your token in $ATTRIBUTION_TOKEN, or in {}; an operator makes one with `attribution token create`"
-)
+_TOKEN_HINT = "put your token in $ATTRIBUTION_TOKEN, or in {}; an operator makes one with `attribution token create`"
 
 
 def token_path() -> Path:
@@ -38,7 +36,7 @@ def token_path() -> Path:
 
 
 def read_token() -> str | None:
-    """Never from the command line, which every user of the host can read."""
+    """The token from the environment or a private file. It is never an argument, which other users could read."""
     if token := os.environ.get("ATTRIBUTION_TOKEN", "").strip():
         return token
     path = token_path()
@@ -53,6 +51,8 @@ def read_token() -> str | None:
 
 
 class ServiceClient:
+    """`diagnose` and `supply` return the diagnosis and its status fields, such as its id and its URL."""
+
     def __init__(self, url: str, token: str | None) -> None:
         try:
             backend = HttpBackend.model_validate({"url": url, "token": token})
@@ -62,31 +62,32 @@ class ServiceClient:
         self._http = httpx.Client(base_url=self.url, headers=backend.headers(), verify=backend.tls(), timeout=_TIMEOUT)
 
     def whereabouts(self, lookup: Lookup) -> Whereabouts:
-        return self._parsed(Whereabouts, self._call("GET", "/v1/whereabouts", params=_naming(lookup)))
+        return self._parse(Whereabouts, self._call("GET", "/v1/whereabouts", params=_job_query(lookup)))
 
     def diagnose(self, lookup: Lookup) -> tuple[Diagnosis, dict[str, Any]]:
-        """From what the service can read by itself."""
+        """Has the service diagnose the job from what it can read itself."""
         body = self._call("POST", "/v1/diagnoses", json=lookup.model_dump(mode="json", exclude_defaults=True))
         while body.get("state") == "pending":
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_POLL_SECONDS)
             body = self._call("GET", f"/v1/requests/{body.get('id')}")
         if body.get("state") == "failed":
-            raise self._refusal(body["error"]["status"], body["error"]["detail"])
-        return self._stored(body.get("diagnosis", body))
+            raise self._error_for(body["error"]["status"], body["error"]["detail"])
+        return self._parse_diagnosis(body.get("diagnosis", body))
 
     def supply(
-        self, lookup: Lookup, pieces: Sequence[EvidenceItem], *, replace: bool
+        self, lookup: Lookup, items: Sequence[EvidenceItem], *, replace: bool
     ) -> tuple[Diagnosis, dict[str, Any]]:
-        manifest = {"observations": [piece.header.model_dump(exclude_defaults=True) for piece in pieces]}
+        """Uploads files, and has the job diagnosed with them. With `replace`, earlier uploads are dropped."""
+        manifest = {"observations": [item.header.model_dump(exclude_defaults=True) for item in items]}
         parts: list[Any] = [("manifest", (None, json.dumps(manifest), "application/json"))]
-        parts += [("stream", (None, piece.content.again(), "application/octet-stream")) for piece in pieces]
-        query = _naming(lookup) | {"replace": replace}
-        return self._stored(self._call("POST", "/v1/supplies", params=query, files=parts))
+        parts += [("stream", (None, item.content.again(), "application/octet-stream")) for item in items]
+        query = _job_query(lookup) | {"replace": replace}
+        return self._parse_diagnosis(self._call("POST", "/v1/supplies", params=query, files=parts))
 
-    def _stored(self, body: dict[str, Any]) -> tuple[Diagnosis, dict[str, Any]]:
+    def _parse_diagnosis(self, body: dict[str, Any]) -> tuple[Diagnosis, dict[str, Any]]:
         status = {name: body.get(name) for name in _STATUS_FIELDS}
-        status["current_advice"] = self._parsed(list[CurrentAdvice], body.get("current_advice", []))
-        return self._parsed(Diagnosis, body), status | {"url": f"{self.url}/diagnoses/{status['id']}"}
+        status["current_advice"] = self._parse(list[CurrentAdvice], body.get("current_advice", []))
+        return self._parse(Diagnosis, body), status | {"url": f"{self.url}/diagnoses/{status['id']}"}
 
     def _call(self, method: str, path: str, **options: Any) -> dict[str, Any]:
         try:
@@ -102,23 +103,23 @@ class ServiceClient:
         if not isinstance(body, dict):
             raise BackendError(f"{self.url} answered {response.status_code}, and not as this service does")
         if not response.is_success:
-            raise self._refusal(response.status_code, str(body.get("detail")))
+            raise self._error_for(response.status_code, str(body.get("detail")))
         return body
 
-    def _refusal(self, status: int, detail: str) -> Exception:
+    def _error_for(self, status: int, detail: str) -> Exception:
         if status == httpx.codes.UNAUTHORIZED:
-            known = detail if "authorization" in self._http.headers else "it needs a token"
-            return BackendError(f"{self.url}: {known}; {_WHERE_TO_PUT_IT.format(token_path())}")
+            problem = detail if "authorization" in self._http.headers else "it needs a token"
+            return BackendError(f"{self.url}: {problem}; {_TOKEN_HINT.format(token_path())}")
         if status in (httpx.codes.NOT_FOUND, httpx.codes.UNPROCESSABLE_ENTITY) and detail != "Not Found":
             return WrongCall(shorten(detail, 2000))
         return BackendError(f"{self.url} answered {status}: {shorten(detail, 2000)}")
 
-    def _parsed(self, kind: type[T], body: object) -> T:
+    def _parse(self, kind: type[T], body: object) -> T:
         try:
             return TypeAdapter(kind).validate_python(body)
         except ValidationError as error:
             raise BackendError(f"{self.url} gave an answer that is not understood: {first_problem(error)}") from error
 
 
-def _naming(lookup: Lookup) -> dict[str, Any]:
+def _job_query(lookup: Lookup) -> dict[str, Any]:
     return lookup.model_dump(include={"job_id", "cluster", "attempt"}, exclude_none=True)

@@ -1,4 +1,4 @@
-"""Tells who a token, a browser's session, a local account or a proxy's header stands for."""
+"""Identifies the caller from a token, a browser session, a local account or a proxy's header."""
 
 import hashlib
 import hmac
@@ -17,21 +17,25 @@ from gpu_attribution.blueprint.store.database import Database
 
 
 class Credentials:
+    """Each method that identifies a caller returns None if the credential is not valid."""
+
     def __init__(self, settings: ServerSettings, database: Database, startup_token: str | None = None) -> None:
         self._settings, self._personal, self._sessions = settings, PersonalTokens(database), Sessions(database)
         # Writing includes reading, so a token in both lists writes.
         self._shared = {each.get_secret_value(): READER for each in settings.read_tokens}
         self._shared |= {each.get_secret_value(): OPERATOR for each in settings.write_tokens}
-        self._shared |= {startup_token: OPERATOR} if startup_token else {}
+        if startup_token:
+            self._shared[startup_token] = OPERATOR
 
     def of_token(self, text: str) -> Caller | None:
-        if shared := [caller for token, caller in self._shared.items() if _same(text, token)]:
+        # Every shared token is compared, so that the time taken does not tell which one matched.
+        if shared := [caller for token, caller in self._shared.items() if _equal_secrets(text, token)]:
             return shared[0]
         personal = self._personal.verify(text)
         return caller_named(personal.user_name, self._settings) if personal else None
 
     def begin_session(self, token: str, seconds: int) -> str:
-        """Returns the cookie. It is not the token itself, so it opens only pages."""
+        """Returns the session's cookie. It opens only the dashboard's pages, and cannot stand in for the token."""
         cookie, expires = secrets.token_hex(32), int(time.time()) + seconds
         if personal := self._personal.verify(token):
             self._sessions.add(Session(_session_id(cookie), personal.id, None, expires))
@@ -41,12 +45,12 @@ class Credentials:
 
     def end_session(self, cookie: str) -> None:
         # Anyone may ask for this, so only a real session takes the store's write lock.
-        if session := self._session(cookie):
+        if session := self._find_session(cookie):
             self._sessions.delete(session.id)
 
     def of_session(self, cookie: str) -> Caller | None:
-        """None also once the token that began the session is revoked, has expired or is no longer configured."""
-        if not (session := self._session(cookie)):
+        """A session ends when the token that began it is revoked, expires or is no longer configured."""
+        if not (session := self._find_session(cookie)):
             return None
         if session.personal_token_id:
             personal = self._personal.find_valid(session.personal_token_id)
@@ -55,7 +59,7 @@ class Credentials:
         return callers.get(session.shared_token_hmac or "")
 
     def of_account(self, uid: int) -> Caller | None:
-        """Root and the service's own account could open the store anyway. None for a uid without a name."""
+        """Root and the service's own account are operators, since they could open the store anyway."""
         if uid in (0, os.geteuid()):
             return OPERATOR
         try:
@@ -63,8 +67,8 @@ class Credentials:
         except KeyError:
             return None
 
-    def of_proxy(self, peer: str, values_of: Callable[[str], Sequence[str]]) -> Caller | None:
-        """`peer` is the other end of the connection, and never what a header says it is."""
+    def of_proxy(self, peer: str, header_values: Callable[[str], Sequence[str]]) -> Caller | None:
+        """`peer` must be the address at the other end of the connection, and never one that a header gives."""
         if not (proxy := self._settings.proxy):
             return None
         try:
@@ -72,20 +76,22 @@ class Credentials:
         except ValueError:
             return None
         address = getattr(address, "ipv4_mapped", None) or address
-        # A second value is the browser's own, which the proxy should have replaced.
-        names, proofs = values_of(proxy.user_header), values_of(proxy.secret_header)
-        if not any(address in network for network in proxy.addresses) or len(names) != 1 or len(proofs) != 1:
+        # If a header has two values, one came from the browser, and the proxy failed to replace it.
+        names, proxy_secrets = header_values(proxy.user_header), header_values(proxy.secret_header)
+        if not any(address in network for network in proxy.addresses) or len(names) != 1 or len(proxy_secrets) != 1:
             return None
         name = names[0].strip().removesuffix(proxy.strip_suffix)
-        if _same(proofs[0], proxy.secret.get_secret_value()) and re.fullmatch(USER_NAME, name, re.ASCII):
+        if _equal_secrets(proxy_secrets[0], proxy.secret.get_secret_value()) and re.fullmatch(
+            USER_NAME, name, re.ASCII
+        ):
             return caller_named(name, self._settings)
         return None
 
-    def _session(self, cookie: str) -> Session | None:
+    def _find_session(self, cookie: str) -> Session | None:
         return self._sessions.find_valid(_session_id(cookie)) if cookie else None
 
 
-def _same(given: str, expected: str) -> bool:
+def _equal_secrets(given: str, expected: str) -> bool:
     return hmac.compare_digest(given.encode(errors="replace"), expected.encode())
 
 

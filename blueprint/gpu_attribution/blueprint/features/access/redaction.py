@@ -1,6 +1,6 @@
-"""Hides what a node's or a scheduler's line says of processes, users and other jobs.
+"""Redacts processes, users and other jobs from the lines of a node's or a scheduler's log.
 
-A job's own are hidden too: only its log could show that a process is its own, and its owner writes that log.
+The job's own processes are redacted too. Only its log could show which they are, and its owner writes that log.
 """
 
 import re
@@ -8,10 +8,10 @@ from collections.abc import Collection
 
 HIDDEN = "[hidden]"
 
-# Every group is hidden.
-_FORMS = tuple(
-    re.compile(form, re.IGNORECASE)
-    for form in (
+# The text that each capturing group matches is replaced with HIDDEN.
+_PATTERNS = tuple(
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
         r"\b(?:name|task|comm)=(?!'?<unknown>)(\"[^\"]*\"|[^,]*)",
         r"\b(?:task_memcg|oom_memcg|cpuset|user|pod|namespace)=([^,\s]+)",
         r"\bprocess (\d+)(?: \((.{0,16})\)| uid \d+ \"([^\"]*)\")?",
@@ -29,13 +29,14 @@ _FORMS = tuple(
         r"\b(?:preemptor path:|preempted by(?: pod)?) (\S+)",
     )
 )
-_JOB = re.compile(r"\b(?:job|jobid|stepid|job_id)[ =_:#]+(\d+(?:[_+]\d+)?)", re.IGNORECASE)
+_JOB_ID = re.compile(r"\b(?:job|jobid|stepid|job_id)[ =_:#]+(\d+(?:[_+]\d+)?)", re.IGNORECASE)
 
 
 def redact(text: str, job_ids: Collection[str]) -> str:
-    for form in _FORMS:
-        text = form.sub(_hide_groups, text)
-    return _JOB.sub(lambda match: match[0] if match[1] in job_ids else _hide_groups(match), text)
+    """`job_ids` are the caller's own jobs, whose ids stay."""
+    for pattern in _PATTERNS:
+        text = pattern.sub(_hide_groups, text)
+    return _JOB_ID.sub(lambda match: match[0] if match[1] in job_ids else _hide_groups(match), text)
 
 
 def _hide_groups(match: re.Match[str]) -> str:

@@ -1,4 +1,4 @@
-"""Makes the files that a person names ready to be sent."""
+"""Collects a user's own files for upload to the service: those that they name, or those that the job wrote."""
 
 import os
 from collections.abc import Sequence
@@ -20,45 +20,44 @@ from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import Spool
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 
+_COLLECT_TIMEOUT_SECONDS = 600
+
 
 def prepare_upload(paths: Sequence[str], job_id: str | None, ruleset: Ruleset) -> Collected:
-    """What `diagnose PATH --job ID` would read: no source code, and no log of another job."""
-    gathered, spool = Collected(), Spool()
+    """Compresses the files that `diagnose PATH --job ID` would read: no source code, and no log of another job."""
+    collected, spool = Collected(), Spool()
     for path in dict.fromkeys(paths):
-        # Named from the root, a file is known as the same one when it is found or sent again.
-        whole = path if path == "-" else os.path.abspath(path)  # noqa: PTH100 (links are left as they are)
+        # With an absolute name, a file is recognised when it is found or sent again.
+        absolute = path if path == "-" else os.path.abspath(path)  # noqa: PTH100 (links are left as they are)
         with ExitStack() as resources:
-            files = Paths([whole], resources)
+            files = Paths([absolute], resources)
             found = survey_files(files, ruleset.artifact_readers)
-            is_folder = Path(whole).is_dir()
+            is_folder = Path(absolute).is_dir()
             left_out = select(found, job_id, None, None).left_out if is_folder and found.logs else {}
             wanted = {*found.logs, *found.artifacts}.difference(left_out)
-            gathered.coverage += [each for each in found.not_read if each.status == "error" or not is_folder]
+            collected.coverage += [each for each in found.not_read if each.status == "error" or not is_folder]
             for entry in files.walk():
                 if entry.stream is None or entry.name not in wanted:
                     continue
-                source = entry.name if path == "-" else str(Path(whole, entry.name))
+                source = entry.name if path == "-" else str(Path(absolute, entry.name))
                 header = Header(source=source[-4000:], kind="artifact" if entry.name in found.artifacts else "log")
                 try:
-                    gathered.items.append(_packed(header, entry.stream, spool))
+                    collected.items.append(_compress(header, entry.stream, spool))
                 except OSError as error:
-                    gathered.coverage.append(not_read(source, error=describe_error(error)))
-    return gathered
+                    collected.coverage.append(not_read(source, error=describe_error(error)))
+    return collected
 
 
-def _packed(header: Header, stream: FileStream, spool: Spool) -> EvidenceItem:
-    packer, segments = zstd.ZstdCompressor(1), []
+def _compress(header: Header, stream: FileStream, spool: Spool) -> EvidenceItem:
+    compressor, segments = zstd.ZstdCompressor(1), []
     while block := stream.read(2**20):
-        segments.append(spool.add(packer.compress(block)))
-    return EvidenceItem(header, spool.stream([*segments, spool.add(packer.flush())]))
-
-
-_SECONDS_TO_FIND = 600
+        segments.append(spool.add(compressor.compress(block)))
+    return EvidenceItem(header, spool.stream([*segments, spool.add(compressor.flush())]))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Whereabouts:
-    """An attempt, and the templates of its files' paths."""
+    """Where an attempt's files are. The service gives it to the job's owner, who can then find them as it would."""
 
     attempt: Attempt
     job_logs: tuple[str, ...] = ()
@@ -67,19 +66,22 @@ class Whereabouts:
     timezone: str = "UTC"
 
     @classmethod
-    def of(cls, attempt: Attempt, files: FileSettings, timezone: str, most_mib: int) -> "Whereabouts":
+    def of(cls, attempt: Attempt, files: FileSettings, timezone: str, max_upload_mib: int) -> "Whereabouts":
         return cls(
             attempt=replace(attempt, records={}, coverage=(), pods=()),
             job_logs=files.job_logs,
             artifacts=files.artifacts,
             # A log that is cut to its two ends must leave room in the upload for the others.
-            max_log_mib=max(2, min(files.max_log_mib, most_mib // 2)),
+            max_log_mib=max(2, min(files.max_log_mib, max_upload_mib // 2)),
             timezone=timezone,
         )
 
     def collect(self, ruleset: Ruleset) -> Collected:
-        """Only this attempt's part of files that the job's user owns."""
+        """Reads this attempt's part of each file that the job's user owns."""
         settings = FileSettings(
-            job_logs=self.job_logs, artifacts=self.artifacts, max_log_mib=self.max_log_mib, timeout=_SECONDS_TO_FIND
+            job_logs=self.job_logs,
+            artifacts=self.artifacts,
+            max_log_mib=self.max_log_mib,
+            timeout=_COLLECT_TIMEOUT_SECONDS,
         )
         return collect({"job_files": (JobFiles(settings, ruleset), settings)}, self.attempt, self.timezone)

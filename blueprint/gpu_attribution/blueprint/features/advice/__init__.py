@@ -1,1 +1,1 @@
-"""Drain advice as it stands now, and the diagnosis of a node."""
+"""Advice that depends on the present: whether a node should still be drained, and the diagnosis of a node."""

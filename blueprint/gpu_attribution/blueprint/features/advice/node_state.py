@@ -1,4 +1,7 @@
-"""What a node's scheduler says of it now. Nobody waits for that longer than they choose, and it is never an error."""
+"""Asks the schedulers for a node's present state, and for the cluster that it is in.
+
+A scheduler that is slow or down is never an error here: the caller waits for a limited time, and gets a `problem`.
+"""
 
 import difflib
 import re
@@ -18,16 +21,23 @@ from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.inputs import NodeState, State
 from gpu_attribution.engine.text.wording import listed, shorten
 
-# Seconds. Only the first to ask waits at all.
+# How long to wait for the scheduler. Its answer is cached, so only the first caller waits.
 PAGE_WAIT_SECONDS = 0.5
 COMMAND_WAIT_SECONDS = 5
 
-_FRESH = timedelta(minutes=5)
+_MAX_STATE_AGE = timedelta(minutes=5)
+# A node's name goes into paths, queries and commands, so it is checked first.
+_NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
+
+# The clusters that the topology cache does not query, because racks are turned off or the cluster is not configured.
+_other_clusters: dict[tuple[object, str, str | None], ClusterRacks] = {}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Present:
-    # None if the scheduler has never told.
+    """A node's state, as its scheduler last reported it."""
+
+    # None if the scheduler has never answered.
     state: State | None = None
     reason: str | None = None
     as_of: datetime | None = None
@@ -36,7 +46,7 @@ class Present:
 
     @property
     def is_fresh(self) -> bool:
-        return bool(self.state and self.as_of and datetime.now(UTC) - self.as_of < _FRESH)
+        return bool(self.state and self.as_of and datetime.now(UTC) - self.as_of < _MAX_STATE_AGE)
 
     @property
     def out_of_service(self) -> bool:
@@ -47,29 +57,30 @@ class Present:
         if not (self.state and self.as_of):
             return f"state not known: {self.problem}"
         state = "in service" if self.state == "unknown" else self.state
-        reason, problem = f" ({self.reason})" * bool(self.reason), f"; since then: {self.problem}" * bool(self.problem)
+        reason = f" ({self.reason})" if self.reason else ""
+        problem = f"; since then: {self.problem}" if self.problem else ""
         return f"{state}{reason} as of {self.as_of:%Y-%m-%d %H:%M:%S} UTC{problem}"
 
 
 class ClusterNodes(NamedTuple):
-    """A cluster's nodes."""
+    """The states of all of a cluster's nodes."""
 
     states: Mapping[str, NodeState]
     as_of: datetime | None
     problem: str | None
 
-    def of(self, node: str) -> Present:
+    def state_of(self, node: str) -> Present:
         if (found := self.states.get(node)) is None:
             return Present(problem=self.problem or "the scheduler lists no node of this name")
         return Present(state=found.state, reason=found.reason, as_of=self.as_of, problem=self.problem)
 
 
-def cluster_nodes(config: Config, scheduler: str | None, cluster: str | None, patience: float) -> ClusterNodes:
+def cluster_nodes(config: Config, scheduler: str | None, cluster: str | None, wait_seconds: float) -> ClusterNodes:
     if scheduler not in ("slurm", KUEUE):
         return ClusterNodes({}, None, "the job is not from Slurm or Kueue, so neither was asked")
-    asked = cluster_of(config, scheduler, cluster)
-    answer, problem = asked.present.get(patience)
-    if answer and scheduler == KUEUE and cluster and not asked.is_called(cluster, patience):
+    source = _cluster_source(config, scheduler, cluster)
+    answer, problem = source.present.get(wait_seconds)
+    if answer and scheduler == KUEUE and cluster and not source.is_called(cluster, wait_seconds):
         return ClusterNodes({}, None, f"{cluster} is not the Kubernetes cluster that is configured")
     as_of, states = answer or (None, {})
     return ClusterNodes(states, as_of, problem)
@@ -78,26 +89,26 @@ def cluster_nodes(config: Config, scheduler: str | None, cluster: str | None, pa
 _beyond_the_atlas: dict[tuple[object, str, str | None], ClusterRacks] = {}
 
 
-def cluster_of(config: Config, scheduler: str, cluster: str | None) -> ClusterRacks:
-    """Not by `Atlas.of`, which may wait for a hung controller to tell its name, and asks nothing if racks are off."""
-    atlas, cluster = get_topology_cache(config), cluster if scheduler == "slurm" else None
-    for each in atlas.clusters():
+def _cluster_source(config: Config, scheduler: str, cluster: str | None) -> ClusterRacks:
+    """The cached source of a cluster's node states.
+
+    The topology cache's own lookup will not do: it may wait for a hung controller, and asks nothing if racks are off.
+    """
+    cache = get_topology_cache(config)
+    if scheduler != "slurm":
+        cluster = None
+    for each in cache.clusters():
         if each.source and (each.scheduler, each.cluster) == (scheduler, cluster):
             return each
-    key = atlas, scheduler, cluster
-    return _beyond_the_atlas.get(key) or _beyond_the_atlas.setdefault(
-        key, ClusterRacks(scheduler, cluster, _source(config, scheduler, cluster), None)
-    )
-
-
-def _source(config: Config, scheduler: str, cluster: str | None) -> RackSource:
+    key = cache, scheduler, cluster
+    if key in _other_clusters:
+        return _other_clusters[key]
+    source: RackSource
     if scheduler == KUEUE:
-        return KubernetesRacks(config.kueue or KueueSettings(), config.racks)
-    return SlurmRacks(config.slurm, config.racks, cluster)
-
-
-# It goes into paths, queries and commands.
-_NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
+        source = KubernetesRacks(config.kueue or KueueSettings(), config.racks)
+    else:
+        source = SlurmRacks(config.slurm, config.racks, cluster)
+    return _other_clusters.setdefault(key, ClusterRacks(scheduler, cluster, source, None))
 
 
 class NodeLocation(NamedTuple):
@@ -107,30 +118,38 @@ class NodeLocation(NamedTuple):
 
 
 def find_node(database: Database | None, config: Config, node: str, cluster: str | None) -> NodeLocation:
-    """A name is refused only if every scheduler answered, none has it, and no stored job ran on it."""
+    """Finds a node's scheduler and cluster.
+
+    A name is refused only if every scheduler answered, none has it, and no stored job ran on it.
+    """
     if not _NAME.fullmatch(node):
         raise WrongCall(f"{shorten(node, 80)!r} is not the name of one node")
-    places, names = [], set[str]()
-    for scheduler, configured in _clusters(config, cluster):
-        roster = cluster_nodes(config, scheduler, configured, COMMAND_WAIT_SECONDS)
-        place = NodeLocation(scheduler, configured or _own_name(config, scheduler), roster.of(node))
-        places.append((place, roster.as_of is not None))
-        names.update(roster.states)
-    if len(found := [place for place, _ in places if place.present.state]) > 1:
+    locations, unanswered, known_names = [], [], set[str]()
+    for scheduler, configured in _clusters_to_search(config, cluster):
+        nodes = cluster_nodes(config, scheduler, configured, COMMAND_WAIT_SECONDS)
+        location = NodeLocation(scheduler, configured or _default_cluster_name(config, scheduler), nodes.state_of(node))
+        locations.append(location)
+        if nodes.as_of is None:
+            unanswered.append(location)
+        known_names.update(nodes.states)
+    found = [each for each in locations if each.present.state]
+    if len(found) > 1:
         clusters = listed([each.cluster or each.scheduler for each in found], 20)
         raise WrongCall(f"there is a node {node} on {clusters}; name its cluster")
-    if found := found or [place for place, answered in places if not answered]:
-        return found[0]
+    if found or unanswered:
+        return (found or unanswered)[0]
     if database:
         with database.reading() as connection:
             stored = repairs.clusters_of(connection, node)
-        if retired := [place for place, _ in places if (place.cluster or "") in stored]:
+        if retired := [each for each in locations if (each.cluster or "") in stored]:
             return retired[0]
-    close = difflib.get_close_matches(node.lower(), sorted(names), 3)
-    raise WrongCall(f"the scheduler knows no node {node}" + (f"; did you mean {' or '.join(close)}?" if close else ""))
+    similar = difflib.get_close_matches(node.lower(), sorted(known_names), 3)
+    hint = f"; did you mean {' or '.join(similar)}?" if similar else ""
+    raise WrongCall(f"the scheduler knows no node {node}{hint}")
 
 
-def _clusters(config: Config, name: str | None) -> list[tuple[str, str | None]]:
+def _clusters_to_search(config: Config, name: str | None) -> list[tuple[str, str | None]]:
+    """Pairs of scheduler and cluster: the named cluster, or else all that are configured."""
     known = get_topology_cache(config).clusters()
     if name is None:
         return [(each.scheduler, each.cluster) for each in known]
@@ -141,7 +160,7 @@ def _clusters(config: Config, name: str | None) -> list[tuple[str, str | None]]:
     return [("slurm", name)]
 
 
-def _own_name(config: Config, scheduler: str) -> str | None:
-    return (
-        cluster_of(config, scheduler, None).own_name(COMMAND_WAIT_SECONDS) if scheduler in ("slurm", "kueue") else None
-    )
+def _default_cluster_name(config: Config, scheduler: str) -> str | None:
+    if scheduler not in ("slurm", KUEUE):
+        return None
+    return _cluster_source(config, scheduler, None).own_name(COMMAND_WAIT_SECONDS)

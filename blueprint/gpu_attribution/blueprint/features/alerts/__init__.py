@@ -1,1 +1,1 @@
-"""Tells people of incidents and stalls, once each. See docs/how-to/alerts.md."""
+"""Alerts: groups failures into incidents, and sends each incident or stall to the webhooks once."""

@@ -1,4 +1,4 @@
-"""What an alert says, as JSON. docs/how-to/alerts.md lists the fields."""
+"""Builds the JSON of an alert. docs/how-to/alerts.md lists its fields."""
 
 import json
 import secrets
@@ -15,28 +15,29 @@ from gpu_attribution.engine.text.wording import printable, shorten
 
 Content = dict[str, Any]
 
+# The most jobs, actions or pieces of advice that one alert lists.
 MAX_LISTED = 50
 
-_OF_THE_DIAGNOSIS = ("summary", "cause", "sub_domain", "confidence", "restart", "origin", "stalled_since")
-_OF_THE_JOB = ("id", "attempt", "name", "user", "account", "partition", "start", "end", "gpu_count")
+_DIAGNOSIS_FIELDS = ("summary", "cause", "sub_domain", "confidence", "restart", "origin", "stalled_since")
+_JOB_FIELDS = ("id", "attempt", "name", "user", "account", "partition", "start", "end", "gpu_count")
 
 
 def alert_id(*identity: object) -> str:
-    """The same in every process, for every webhook and at every try."""
+    """A digest, so that an alert has the same id in every process, for every webhook and at every try."""
     return cache.digest(json.dumps(identity).encode())
 
 
 def alert_content(uid: str, kind: str, title: str, nodes: Sequence[str], record: Record) -> Content:
     diagnosis, job = record.diagnosis, record.diagnosis.workload
-    own = [each for each in diagnosis.actions if not nodes or each.node in (None, *nodes)]
-    described = {name: getattr(job, name) for name in _OF_THE_JOB} | {"node_count": len(job.nodes)}
-    shown = {name: getattr(diagnosis, name) for name in _OF_THE_DIAGNOSIS} | {
+    actions = [each for each in diagnosis.actions if not nodes or each.node in (None, *nodes)]
+    job_fields = {name: getattr(job, name) for name in _JOB_FIELDS} | {"node_count": len(job.nodes)}
+    diagnosis_fields = {name: getattr(diagnosis, name) for name in _DIAGNOSIS_FIELDS} | {
         "id": str(record.id),
         "provisional": record.provisional is not None,
-        "actions": own[:MAX_LISTED],
-        "workload": {name: _tidy(value) for name, value in described.items()},
+        "actions": actions[:MAX_LISTED],
+        "workload": {name: _clean_text(value) for name, value in job_fields.items()},
     }
-    return _envelope(uid, kind, title, job.cluster, nodes, shown)
+    return _envelope(uid, kind, title, job.cluster, nodes, diagnosis_fields)
 
 
 def sample_alert() -> Content:
@@ -45,7 +46,7 @@ def sample_alert() -> Content:
 
 
 def with_links(content: Content, jobs: Sequence[tuple[str, int]], config: Config) -> Content:
-    """Added at each try, so that a receiver that was down hears of all the jobs so far."""
+    """Adds the URLs and the jobs. This is done at each try, so that a late alert lists all the jobs so far."""
     base = dashboard_url(config)
     listed = [{"id": job, "url": f"{base}/diagnoses/{diagnosis}"} for job, diagnosis in jobs[:MAX_LISTED]]
     page = f"diagnoses/{content['diagnosis']['id']}" if content["diagnosis"] else ""
@@ -56,17 +57,19 @@ def dashboard_url(config: Config) -> str:
     if config.alerts.dashboard_url:
         return config.alerts.dashboard_url.rstrip("/")
     host = socket.gethostname() if config.server.host in ("", "0.0.0.0", "::") else config.server.host
-    return f"http://{f'[{host}]' if ':' in host else host}:{config.server.port}"
+    if ":" in host:
+        host = f"[{host}]"
+    return f"http://{host}:{config.server.port}"
 
 
 def _envelope(
     uid: str, kind: str, title: str, cluster: str | None, nodes: Sequence[str], diagnosis: Content | None
 ) -> Content:
     fields = {"schema_version": 1, "id": uid, "kind": kind, "created_at": datetime.now(UTC).replace(microsecond=0)}
-    fields |= {"title": _tidy(title), "cluster": cluster, "nodes": list(nodes), "diagnosis": diagnosis}
+    fields |= {"title": _clean_text(title), "cluster": cluster, "nodes": list(nodes), "diagnosis": diagnosis}
     content: Content = json.loads(to_json(fields))
     return content
 
 
-def _tidy(value: object) -> object:
+def _clean_text(value: object) -> object:
     return shorten(printable(value), 300) if isinstance(value, str) else value

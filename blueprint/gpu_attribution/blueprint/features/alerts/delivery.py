@@ -1,4 +1,4 @@
-"""Sends one webhook its alerts, in order, and waits longer after each failure."""
+"""Sends one webhook its alerts in order, with exponential backoff after failures."""
 
 import json
 import logging
@@ -19,15 +19,15 @@ from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.engine.model.diagnosis import to_json
 from gpu_attribution.engine.text.wording import duration, plural
 
-_FIRST_WAIT, _LONGEST_WAIT = 5, 300
-# After this many, the alert itself is suspected.
-_TRIES_IN_ORDER = 3
+_MIN_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 5, 300
+# After this many failed tries, the alert itself may be the problem, so a later one is tried.
+_MAX_TRIES_IN_ORDER = 3
 
 log = logging.getLogger(__name__)
 
 
 class AlertSender:
-    """Its caller holds the webhook's lock."""
+    """Delivers one webhook's pending alerts. The caller holds the webhook's lock."""
 
     def __init__(self, config: Config, database: Database, name: str, causes: Mapping[str, Cause]) -> None:
         self._config, self._database, self._name, self._causes = config, database, name, causes
@@ -41,10 +41,11 @@ class AlertSender:
         failures, _ = self._deliveries.backoff(self._name)
         while alert := self._deliveries.oldest_pending(self._name):
             failure = self._try(alert)
-            if failure and not failure.down and alert.tries + 1 >= _TRIES_IN_ORDER:
-                failure = self._try_past(alert, failure)
+            if failure and not failure.down and alert.tries + 1 >= _MAX_TRIES_IN_ORDER:
+                failure = self._try_another(alert, failure)
             if failure:
-                wait = max(failure.retry_after, min(_FIRST_WAIT * 2 ** min(failures, 16), _LONGEST_WAIT))
+                backoff = min(_MIN_BACKOFF_SECONDS * 2 ** min(failures, 16), _MAX_BACKOFF_SECONDS)
+                wait = max(failure.retry_after, backoff)
                 self._deliveries.set_backoff(self._name, failures + 1, math.ceil(time.time() + wait))
                 log.warning("webhook %s failed, and is tried again in %s: %s", self._name, duration(wait), failure)
                 return
@@ -52,43 +53,43 @@ class AlertSender:
                 failures = 0
                 self._deliveries.set_backoff(self._name, 0, 0)
 
-    def _try_past(self, stuck: Alert, failure: NotDelivered) -> NotDelivered | None:
-        """If the receiver takes another alert and then still not this one, it is this one that is at fault."""
+    def _try_another(self, stuck: Alert, failure: NotDelivered) -> NotDelivered | None:
+        """If the receiver takes another alert and then refuses the stuck one again, the stuck one is set aside."""
         other = self._deliveries.least_tried(stuck)
         if other is None:
             return failure
-        if self._as_corrected(other) is None:
+        if self._corrected_content(other) is None:
             self._deliveries.mark_overruled(other)
             return failure
-        return self._try(other, excuse=False) or self._try(stuck, last=True)
+        return self._try(other, skip_if_rejected=False) or self._try(stuck, is_last_try=True)
 
-    def _try(self, alert: Alert, *, last: bool = False, excuse: bool = True) -> NotDelivered | None:
-        """None if it was sent or overruled, or, with `excuse`, rejected for good."""
-        if (content := self._as_corrected(alert)) is None:
+    def _try(self, alert: Alert, *, is_last_try: bool = False, skip_if_rejected: bool = True) -> NotDelivered | None:
+        """Returns the failure. None if the alert was sent or overruled, or is skipped as rejected for good."""
+        if (content := self._corrected_content(alert)) is None:
             self._deliveries.mark_overruled(alert)
             log.info("webhook %s is not sent alert %s, as an operator has overruled it", self._name, alert.uid)
             return None
         try:
-            self._webhook.post(self._as_of_now(alert, content))
+            self._webhook.post(self._with_current_advice(alert, content))
         except NotDelivered as failure:
-            rejected = failure.rejected or (last and not failure.down)
+            rejected = failure.rejected or (is_last_try and not failure.down)
             self._deliveries.record_try(alert, REJECTED if rejected else PENDING, str(failure))
             if rejected:
                 log.error("webhook %s rejected alert %s, which is set aside: %s", self._name, alert.uid, failure)
-            return None if rejected and excuse else failure
+            return None if rejected and skip_if_rejected else failure
         self._deliveries.record_try(alert, SENT, None)
         log.info("alerted %s: %s", self._name, content["title"])
         return None
 
-    def _as_corrected(self, alert: Alert) -> Content | None:
-        """None if nothing is left of it after what operators have said while it waited."""
+    def _corrected_content(self, alert: Alert) -> Content | None:
+        """The alert after any corrections that were made while it waited. None if they overrule all of it."""
         first = self._diagnoses.get(int(alert.content["diagnosis"]["id"]))
         if not (first and first.overruled) or alert.content["kind"] == STALL:
             return alert.content
         jobs = filter(None, (self._diagnoses.get(each) for _, each in self._deliveries.jobs(alert)))
         return rebuild_after_correction(alert.content, jobs, self._causes)
 
-    def _as_of_now(self, alert: Alert, content: Content) -> Content:
+    def _with_current_advice(self, alert: Alert, content: Content) -> Content:
         """By the time an alert arrives, its node may have been drained or repaired, or be one of too many."""
         nodes, advice = content["nodes"], []
         if nodes and (record := self._diagnoses.get(int(content["diagnosis"]["id"]))):

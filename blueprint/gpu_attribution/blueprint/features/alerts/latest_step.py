@@ -25,25 +25,25 @@ from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.engine import Observation, Progress
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 
-_MOST_LOGS = 16
+_MAX_LOGS = 16
 _TAIL_BYTES = 256 * 2**10
-_LINES_OF_PODS, _LINES_FROM_LOKI = 2000, 20_000
+_MAX_POD_LINES, _MAX_LOKI_LINES = 2000, 20_000
 
 
 class LogTails(JobFiles):
-    """The ends of the job's logs that were written last."""
+    """Collects only the tails of the job's most recently written logs."""
 
     def collect(self, request: Request) -> Iterator[Observation]:
         attempt, values = request.attempt, path_templates.placeholder_values(request.attempt)
         access = FileAccess(attempt.uid, [root.resolve() for root in self.settings.roots])
         patterns = (*attempt.logs, *self.settings.job_logs)
         matches = chain.from_iterable(path_templates.expand(each, values, attempt.workload.nodes) for each in patterns)
-        written = {}
+        modified_at = {}
         for match in islice(matches, MAX_FILES):
             request.seconds_left()
             with contextlib.suppress(OSError, ValueError), access.open(match.path) as file:
-                written[match.path] = os.fstat(file.fileno()).st_mtime
-        for path in nlargest(_MOST_LOGS, written, key=written.__getitem__):
+                modified_at[match.path] = os.fstat(file.fileno()).st_mtime
+        for path in nlargest(_MAX_LOGS, modified_at, key=modified_at.__getitem__):
             with contextlib.suppress(OSError), access.open(path) as file:
                 file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))
                 yield Observation(source=path, stream=io.BytesIO(file.read(_TAIL_BYTES)), first_line=None)
@@ -52,32 +52,33 @@ class LogTails(JobFiles):
 class LatestStepReader:
     def __init__(self, config: Config, ruleset: Ruleset) -> None:
         self._config, self._ruleset = config, ruleset
-        brief = {
-            "loki": config.loki and config.loki.model_copy(update={"max_lines": _LINES_FROM_LOKI}),
-            "kueue": (config.kueue or KueueSettings()).model_copy(update={"max_lines": _LINES_OF_PODS}),
+        limits = {
+            "loki": config.loki and config.loki.model_copy(update={"max_lines": _MAX_LOKI_LINES}),
+            "kueue": (config.kueue or KueueSettings()).model_copy(update={"max_lines": _MAX_POD_LINES}),
         }
-        offered = build_collectors(config.model_copy(update=brief), ruleset)
+        offered = build_collectors(config.model_copy(update=limits), ruleset)
         self._collectors = {
             name: each for name, each in with_breakers(offered).items() if "job_logs" in traits_of(each[0]).reads
         }
         self._collectors["job_files"] = LogTails(config.files, ruleset), config.files
 
     def latest_step(self, attempt: Attempt, since: int) -> str | None:
-        """Something that changes when the job advances; None if no step is in sight."""
+        """A text that changes whenever the job logs a new step. None if the tails show no step."""
         job, zone = attempt.workload, self._config.zone()
-        lately = replace(job, start=max(filter(None, (job.start, datetime.fromtimestamp(since, UTC)))))
-        # The rank that prints the steps is nearly always the first or the last.
+        recent_part = replace(job, start=max(filter(None, (job.start, datetime.fromtimestamp(since, UTC)))))
+        # Only the pods at either end are read: the rank that prints the steps is nearly always the first or the last.
         pods = sorted(attempt.pods, key=lambda pod: pod.rank or 0)
-        pods[_MOST_LOGS // 2 : max(_MOST_LOGS // 2, len(pods) - _MOST_LOGS // 2)] = []
+        if len(pods) > _MAX_LOGS:
+            pods = pods[: _MAX_LOGS // 2] + pods[-_MAX_LOGS // 2 :]
         collectors = serving(self._collectors, job.scheduler)
-        pieces = collect(collectors, replace(attempt, workload=lately, pods=tuple(pods)), zone).items
-        if not pieces:
+        items = collect(collectors, replace(attempt, workload=recent_part, pods=tuple(pods)), zone).items
+        if not items:
             return None
         deadline = time.monotonic() + self._config.scan_timeout.total_seconds()
-        dossier = EvidenceSet(JobFile(timezone=zone), [piece._replace(deadline=deadline) for piece in pieces])
-        last = max(analyse_evidence(dossier, self._ruleset).timeline.progress, key=_lateness, default=None)
+        evidence = EvidenceSet(JobFile(timezone=zone), [item._replace(deadline=deadline) for item in items])
+        last = max(analyse_evidence(evidence, self._ruleset).timeline.progress, key=_time_and_line, default=None)
         return last and f"{last.step} at {last.at.time}"
 
 
-def _lateness(mark: Progress) -> tuple[float, int]:
-    return mark.at.time or 0, mark.at.line
+def _time_and_line(progress: Progress) -> tuple[float, int]:
+    return progress.at.time or 0, progress.at.line

@@ -1,4 +1,4 @@
-"""Posts one alert to one receiver. Its URL is a secret, so no error and no log line holds any part of it."""
+"""Posts one alert to one receiver. The URL is a secret, so no error and no log line contains any part of it."""
 
 import contextlib
 import json
@@ -19,20 +19,21 @@ from gpu_attribution.blueprint.core.settings.alerts import WebhookSettings, vali
 from gpu_attribution.blueprint.features.alerts.content import Content
 from gpu_attribution.blueprint.features.alerts.slack import format_for_slack
 
-_ITS_OWN_FAULT = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
-_LONGEST_RETRY_AFTER = 3600
-# Such as Slack's invalid_payload. Any other answer may quote the URL.
+# The statuses that say that the alert itself is unacceptable.
+_REJECTIONS = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
+_MAX_RETRY_AFTER_SECONDS = 3600
+# Only a body like Slack's `invalid_payload` is shown, because any other may quote the URL.
 _ERROR_CODE = re.compile(rb"[a-z]+(?:_[a-z]+){1,5}")
 
 _posting = threading.local()
-# httpx logs each request's URL.
+# httpx logs each request's URL, so its log is silenced in the thread that is posting.
 logging.getLogger("httpx").addFilter(lambda _: not getattr(_posting, "now", False))
 
 
 class NotDelivered(BackendError):
     def __init__(self, message: str, *, rejected: bool = False, down: bool = False, retry_after: float = 0) -> None:
         super().__init__(message)
-        # The receiver will never take this alert; or it takes none just now. With neither, it may be either.
+        # `rejected`: the receiver will never take this alert. `down`: it takes none just now. Neither: not known.
         self.rejected, self.down = rejected, down
         self.retry_after = retry_after
 
@@ -42,7 +43,7 @@ class Webhook:
         self._settings = settings
 
     def url(self) -> str:
-        """Read for each alert: its file may be renewed."""
+        """The file is read for each alert, since it may be renewed."""
         file = self._settings.url_file
         if file is None:
             return self._settings.url.get_secret_value() if self._settings.url else ""
@@ -63,7 +64,8 @@ class Webhook:
         url, token = self.url(), self._settings.token
         body = json.dumps(format_for_slack(alert) if self._settings.format == "slack" else alert)
         headers = {"Content-Type": "application/json", "Idempotency-Key": alert["id"], "User-Agent": "gpu-attribution"}
-        headers |= {"Authorization": f"Bearer {token.get_secret_value()}"} if token else {}
+        if token:
+            headers["Authorization"] = f"Bearer {token.get_secret_value()}"
         _posting.now = True
         try:
             with (
@@ -71,15 +73,15 @@ class Webhook:
                 client.stream("POST", url, content=body, headers=headers) as answer,
             ):
                 if not answer.is_success:
-                    raise _refusal(answer, url)
+                    raise _error_for(answer, url)
         except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
             down = isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
-            raise NotDelivered(self._why(error), down=down) from None
+            raise NotDelivered(self._describe(error), down=down) from None
         finally:
             _posting.now = False
 
-    def _why(self, error: BaseException) -> str:
-        """In words of our own or the system's, as a library's may name the address."""
+    def _describe(self, error: BaseException) -> str:
+        """A library's own message may contain the address, so it is never used."""
         if isinstance(error, httpx.TimeoutException):
             return f"no answer in {self._settings.timeout:g} s"
         cause: BaseException | None = error
@@ -96,29 +98,25 @@ class Webhook:
         return f"the request failed ({type(error).__name__})"
 
 
-def _refusal(answer: httpx.Response, url: str) -> NotDelivered:
+def _error_for(answer: httpx.Response, url: str) -> NotDelivered:
     status, body = answer.status_code, b""
     with contextlib.suppress(httpx.HTTPError):
         body = next(answer.iter_raw(), b"").strip()
     code = f" ({body.decode()})" if _ERROR_CODE.fullmatch(body) and body.decode() not in url else ""
     hint = "; redirects are not followed" if answer.is_redirect else ""
-    wait = _seconds(answer.headers.get("Retry-After", ""))
+    wait = _parse_retry_after(answer.headers.get("Retry-After", ""))
     return NotDelivered(
         f"HTTP {status} {httpx.codes.get_reason_phrase(status)}".rstrip() + code + hint,
-        rejected=status in _ITS_OWN_FAULT,
+        rejected=status in _REJECTIONS,
         down=bool(wait) or status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE),
         retry_after=wait,
     )
 
 
-def _seconds(retry_after: str) -> float:
-    """It is a number or a date."""
+def _parse_retry_after(header: str) -> float:
+    """The seconds to wait. The header holds a number or a date."""
     try:
-        wait = (
-            int(retry_after)
-            if retry_after.isdecimal()
-            else parsedate_to_datetime(retry_after).timestamp() - time.time()
-        )
+        wait = int(header) if header.isdecimal() else parsedate_to_datetime(header).timestamp() - time.time()
     except (ValueError, OverflowError):
         return 0
-    return min(max(wait, 0), _LONGEST_RETRY_AFTER)
+    return min(max(wait, 0), _MAX_RETRY_AFTER_SECONDS)

@@ -1,1 +1,1 @@
-"""What operators say of verdicts, and what a site learns from that."""
+"""Operators' corrections, and the tools that improve a site's rules: rediagnosis, cases and unrecognised errors."""

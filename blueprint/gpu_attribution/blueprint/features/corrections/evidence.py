@@ -1,4 +1,4 @@
-"""Finds the evidence of a stored diagnosis again: where it was collected, or else in the store."""
+"""Recovers the evidence of a stored diagnosis, from its sources or from the store, and exports it as a case."""
 
 import re
 from collections import Counter
@@ -24,103 +24,114 @@ from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.errors import WrongCall
 
 _FROM_THE_STORE = Coverage(collector=STORE, status="ok")
-# The states of nodes change by the minute, and decide no verdict.
-_NOT_EVIDENCE = ("topology",)
+# These collectors are not compared: the states of nodes change by the minute, and decide no verdict.
+_IGNORED_COLLECTORS = ("topology",)
 
 
 @dataclass(frozen=True)
 class RecollectedEvidence:
+    """The result of collecting a stored attempt's evidence again."""
+
     outcome: Outcome
-    # Whether each source gave just as much as it did for the stored diagnosis, and whether at least as much.
+    # Whether each collector gave exactly as much as it did for the stored diagnosis, and whether at least as much.
     is_the_same: bool
     lacks_nothing: bool
 
 
 class PastEvidence:
-    def __init__(self, stored: Diagnosis, pipeline: Pipeline, store: Diagnoses) -> None:
-        self._stored, self._pipeline = stored, pipeline
-        self._kept: list[StoredEvidence] = store.stored_evidence(key_of(stored.workload), with_manifest=True)
-        self._supplied = [each for each in self._kept if supplies.is_supplied(each.header.source)]
-        self.recipe = replay.find_manifest(self._kept, stored, pipeline.config.zone())
+    """The two ways to get a stored diagnosis's evidence back: `collected` again, or as `stored`."""
+
+    def __init__(self, diagnosis: Diagnosis, pipeline: Pipeline, store: Diagnoses) -> None:
+        self._diagnosis, self._pipeline = diagnosis, pipeline
+        self._stored_items: list[StoredEvidence] = store.stored_evidence(key_of(diagnosis.workload), with_manifest=True)
+        self._supplied = [each for each in self._stored_items if supplies.is_supplied(each.header.source)]
+        self.manifest = replay.find_manifest(self._stored_items, diagnosis, pipeline.config.zone())
 
     @cached_property
-    def kept(self) -> EvidenceSet | None:
-        if self.recipe is None:
+    def stored(self) -> EvidenceSet | None:
+        if self.manifest is None:
             return None
-        dossier = self.recipe.to_evidence_set(self._kept)
-        return replace(dossier, coverage=tuple(dict.fromkeys((*dossier.coverage, _FROM_THE_STORE))))
+        evidence_set = self.manifest.to_evidence_set(self._stored_items)
+        return replace(evidence_set, coverage=tuple(dict.fromkeys((*evidence_set.coverage, _FROM_THE_STORE))))
 
     @cached_property
     def collected(self) -> RecollectedEvidence | None:
-        """What is still out there, diagnosed with the pipeline's rules."""
+        """What the sources still hold, diagnosed with the pipeline's rules. None if that fails."""
         attempt = self._attempt()
-        known = [escape_template(each.header.source) for each in self._kept if each.header.collector == "job_files"]
+        known = [
+            escape_template(each.header.source) for each in self._stored_items if each.header.collector == "job_files"
+        ]
         attempt = replace(attempt, logs=tuple(dict.fromkeys((*attempt.logs, *known))))
         try:
             outcome = self._pipeline.diagnose(attempt, self._supplied)
         except (InputError, BackendError):
             return None
-        then, now = _amounts(self._stored), _amounts(outcome.diagnosis)
+        before, now = _amounts_read(self._diagnosis), _amounts_read(outcome.diagnosis)
         # An excerpt's size says nothing of the log that it was cut from.
-        comparable = _FROM_THE_STORE not in self._stored.coverage
-        return RecollectedEvidence(outcome, comparable and then == now, comparable and then <= now)
+        comparable = _FROM_THE_STORE not in self._diagnosis.coverage
+        return RecollectedEvidence(outcome, comparable and before == now, comparable and before <= now)
 
-    def joined(self, dossier: EvidenceSet) -> EvidenceSet:
-        """With the files that the job's owner supplied; the very same, if they add nothing."""
+    def with_supplied(self, evidence_set: EvidenceSet) -> EvidenceSet:
+        """Adds the files that the job's owner uploaded. Returns the same object if they add nothing."""
         supply = supplies.from_stored(self._supplied)
-        read = {supplies.PREFIX + piece.header.source for piece in dossier.items}
-        if not (added := [piece for piece in supply.items if piece.header.source not in read]):
-            return dossier
-        return EvidenceSet(dossier.job, [*dossier.items, *added], [*dossier.coverage, supply.coverage])
+        read = {supplies.PREFIX + item.header.source for item in evidence_set.items}
+        if not (added := [item for item in supply.items if item.header.source not in read]):
+            return evidence_set
+        return EvidenceSet(evidence_set.job, [*evidence_set.items, *added], [*evidence_set.coverage, supply.coverage])
 
-    def judged(self, dossier: EvidenceSet, ruleset: Ruleset) -> Diagnosis:
-        """As the pipeline would: what was supplied may explain a failure, but accuses no node."""
-        own = analyse_evidence(dossier, ruleset).diagnosis
-        if (joined := self.joined(dossier)) is dossier:
+    def diagnose(self, evidence_set: EvidenceSet, ruleset: Ruleset) -> Diagnosis:
+        """Diagnoses as the pipeline does: uploaded files may explain a failure, but may not blame a node."""
+        own = analyse_evidence(evidence_set, ruleset).diagnosis
+        if (joined := self.with_supplied(evidence_set)) is evidence_set:
             return own
         return limit_trust(analyse_evidence(joined, ruleset).diagnosis, own, ruleset.causes)
 
     def _attempt(self) -> Attempt:
-        """As the scheduler has it, unless that has forgotten it, is down, or has given its id to another job."""
-        workload = self._stored.workload
+        """The scheduler's record of the attempt. If that is unavailable, the stored workload stands in for it."""
+        workload = self._diagnosis.workload
         try:
-            asked = workload.id and workload.scheduler != STATIC
-            known = self._pipeline.scheduler.attempts(workload.id or "", workload.cluster) if asked else []
+            has_scheduler = workload.id and workload.scheduler != STATIC
+            known = self._pipeline.scheduler.attempts(workload.id or "", workload.cluster) if has_scheduler else []
         except (InputError, BackendError):
             known = []
         return next((each for each in known if key_of(each.workload) == key_of(workload)), Attempt(workload=workload))
 
 
-def _amounts(diagnosis: Diagnosis) -> Counter[tuple[str, str]]:
+def _amounts_read(diagnosis: Diagnosis) -> Counter[tuple[str, str]]:
     amounts = Counter[tuple[str, str]]()
-    for entry in (each for each in diagnosis.coverage if each.collector not in _NOT_EVIDENCE):
+    for entry in diagnosis.coverage:
+        if entry.collector in _IGNORED_COLLECTORS:
+            continue
         amounts[entry.collector, "sources"] += entry.sources_read
         amounts[entry.collector, "bytes"] += entry.bytes_read
     return amounts
 
 
 def case_name(record: Record) -> str:
-    """The entry's id keeps it apart from a job that had the same id."""
+    """A folder name. It includes the correction's id, since job ids are reused."""
     workload = record.diagnosis.workload
     job = "-".join(filter(None, (workload.cluster, workload.id)))
     return re.sub(r"[^\w.+-]", "_", f"{job[:100]}-entry-{record.correction_id}", flags=re.ASCII).lstrip(".-")
 
 
 def export_case(record: Record, pipeline: Pipeline, store: Diagnoses, folder: Path) -> str:
-    """Returns where the evidence came from."""
-    said = record.engine_diagnosis
+    """Writes a confirmed or corrected attempt as a case for `eval`. Returns where its evidence came from."""
+    diagnosis = record.engine_diagnosis
     if record.correction is None:
         raise WrongCall(
-            f"job {said.workload.id} is neither confirmed nor corrected; `attribution bundle` saves any job"
+            f"job {diagnosis.workload.id} is neither confirmed nor corrected; `attribution bundle` saves any job"
         )
-    evidence = PastEvidence(said, pipeline, store)
-    if (found := evidence.collected) and (found.is_the_same if evidence.kept else found.lacks_nothing):
-        dossier, source = found.outcome.evidence, "its logs"
-    elif evidence.kept:
-        dossier, source = evidence.kept, "kept evidence"
+    evidence = PastEvidence(diagnosis, pipeline, store)
+    found = evidence.collected
+    if found and (found.is_the_same if evidence.stored else found.lacks_nothing):
+        evidence_set, source = found.outcome.evidence, "its logs"
+    elif evidence.stored:
+        evidence_set, source = evidence.stored, "kept evidence"
     else:
-        raise InputError(f"job {said.workload.id}: its logs have changed or are gone, and no evidence is kept")
-    # `eval` believes every file, so supplied ones stay out if neither the engine nor the operator did.
-    disbelieved = not record.overruled and any(finding.id == UNCONFIRMED for finding in said.findings)
-    write_case(dossier if disbelieved else evidence.joined(dossier), make_label(said, record.correction), folder)
+        raise InputError(f"job {diagnosis.workload.id}: its logs have changed or are gone, and no evidence is kept")
+    # `eval` trusts every file. So uploaded files are left out if the engine distrusted them and the operator agreed.
+    is_distrusted = not record.overruled and any(finding.id == UNCONFIRMED for finding in diagnosis.findings)
+    if not is_distrusted:
+        evidence_set = evidence.with_supplied(evidence_set)
+    write_case(evidence_set, make_label(diagnosis, record.correction), folder)
     return source

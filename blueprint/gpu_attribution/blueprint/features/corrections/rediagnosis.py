@@ -1,6 +1,6 @@
-"""Judges stored attempts again, to find the verdicts that a change of rules flips.
+"""Diagnoses stored attempts again, to find the verdicts that a change of rules flips.
 
-A verdict has flipped only if the evidence is known to be as good as it was. Otherwise the job is not judged.
+A verdict counts as flipped only if the evidence is known to be as complete as it was. Otherwise the job is not judged.
 """
 
 import time
@@ -28,7 +28,7 @@ from gpu_attribution.engine import Diagnosis, InputError
 from gpu_attribution.engine.model.sections.devices import DeviceEvent
 from gpu_attribution.rules.loading.catalog import load_ruleset
 
-_AT_A_TIME = 100
+_PAGE_SIZE = 100
 _GONE = "its logs have changed or are gone, and no evidence is kept"
 _TOO_LITTLE = "its logs have changed or are gone, and what is kept is not known to give the stored verdict"
 
@@ -47,7 +47,7 @@ class VerdictChange(RediagnosedJob):
     new: Verdict
     summary: str
     evidence: Literal["collected", "kept"]
-    # How the new verdict stands to the operator's word, which governs either way.
+    # Whether the new verdict agrees with the operator's, which stays in force either way.
     operator: Literal["agrees", "contradicts"] | None
     correction: Correction | None
     # The id of the new diagnosis, if it was stored.
@@ -68,19 +68,21 @@ class RediagnosisReport:
     not_judged: list[NotJudged] = field(default_factory=list)
 
 
-class _Judged(NamedTuple):
+class _NewDiagnosis(NamedTuple):
     diagnosis: Diagnosis
     evidence: Literal["collected", "kept"]
-    to_keep: Callable[[], Sequence[StoredEvidence]]
+    evidence_to_store: Callable[[], Sequence[StoredEvidence]]
 
 
 class Rediagnosis:
+    """Diagnoses stored attempts with the site's rules and `more_rules`."""
+
     def __init__(self, config: Config, more_rules: Sequence[Path], database: Database) -> None:
-        # A remote engine would judge by its own rules.
+        # A remote engine would use its own rules, so it is turned off.
         self._pipeline = Pipeline(config.model_copy(update={"rules": (*config.rules, *more_rules), "engine": None}))
         self._pipeline.use_store(database)
         self._rules = self._pipeline.ruleset
-        self._in_force = load_ruleset(config.rules) if more_rules else self._rules
+        self._site_rules = load_ruleset(config.rules) if more_rules else self._rules
         self._config, self._database, self._store = config, database, Diagnoses(database)
 
     def run(
@@ -89,15 +91,15 @@ class Rediagnosis:
         found = RediagnosisReport(ruleset=self._rules.digest, dry_run=dry_run)
         outputs = {} if dry_run else build_outputs(self._config)
         for record in self._records(since):
-            said = record.engine_diagnosis
-            judged = None if said.ruleset == self._rules.digest else self._judge(said)
-            if isinstance(judged, str):
-                found.not_judged.append(NotJudged(**vars(_job(record)), reason=judged))
-            elif judged is None or Verdict.of(judged.diagnosis) == Verdict.of(said):
+            old = record.engine_diagnosis
+            result = None if old.ruleset == self._rules.digest else self._rediagnose(old)
+            if isinstance(result, str):
+                found.not_judged.append(NotJudged(**vars(_job(record)), reason=result))
+            elif result is None or Verdict.of(result.diagnosis) == Verdict.of(old):
                 found.unchanged += 1
             else:
-                stored_as = None if dry_run else self._save(record, judged, list(outputs))
-                found.flips.append(replace(_flip(record, judged), stored_as=stored_as))
+                stored_as = None if dry_run else self._save(record, result, list(outputs))
+                found.flips.append(replace(_describe_change(record, result), stored_as=stored_as))
                 on_flip(found.flips[-1])
         outbox.deliver(self._database, outputs)
         return found
@@ -106,57 +108,64 @@ class Rediagnosis:
         search, filters = DiagnosisSearch(self._database), Filters(since=since)
         cursor: str | None = ""
         while cursor is not None:
-            page = search.page(filters, _AT_A_TIME, cursor)
-            # Nothing is kept of a success, and most were never read.
+            page = search.page(filters, _PAGE_SIZE, cursor)
+            # Successes are skipped: no evidence of them is stored, and the logs of most were never read.
             rows = [row for row in page.rows if row.state != "running" and (row.cause != "none" or row.correction)]
-            yield from search.records_of(replace(page, rows=rows)) if rows else ()
+            if rows:
+                yield from search.records_of(replace(page, rows=rows))
             cursor = page.next
 
-    def _judge(self, said: Diagnosis) -> _Judged | str:
-        """Whole logs come first: a new signature may match where nothing was kept."""
+    def _rediagnose(self, old: Diagnosis) -> _NewDiagnosis | str:
+        """The new diagnosis, or why there is none. Whole logs come first, since a new signature may match any line."""
         try:
-            evidence = PastEvidence(said, self._pipeline, self._store)
-            return self._from_collected(said, evidence) or self._from_kept(said, evidence)
+            evidence = PastEvidence(old, self._pipeline, self._store)
+            return self._from_collected(old, evidence) or self._from_stored(old, evidence)
         except InputError as error:
             return str(error)
 
-    def _from_collected(self, said: Diagnosis, evidence: PastEvidence) -> _Judged | None:
-        if not ((found := evidence.collected) and found.lacks_nothing):
+    def _from_collected(self, old: Diagnosis, evidence: PastEvidence) -> _NewDiagnosis | None:
+        found = evidence.collected
+        if not (found and found.lacks_nothing):
             return None
-        new, dossier = found.outcome.diagnosis, found.outcome.evidence
-        # Where the rules that gave the stored verdict are at hand, they are the better witness.
-        as_then = found.is_the_same and self._in_force.digest != said.ruleset
-        if Verdict.of(new) == Verdict.of(said) or as_then or self._gives_the_same(said, evidence, dossier):
-            return _Judged(new, "collected", lambda: replay.evidence_to_store(dossier, new, self._rules))
+        new, evidence_set = found.outcome.diagnosis, found.outcome.evidence
+        # Equal sizes suggest that the evidence is unchanged. If the old rules are at hand, they are run instead.
+        looks_unchanged = found.is_the_same and self._site_rules.digest != old.ruleset
+        if (
+            Verdict.of(new) == Verdict.of(old)
+            or looks_unchanged
+            or self._site_rules_reproduce(old, evidence, evidence_set)
+        ):
+            return _NewDiagnosis(new, "collected", lambda: replay.evidence_to_store(evidence_set, new, self._rules))
         return None
 
-    def _from_kept(self, said: Diagnosis, evidence: PastEvidence) -> _Judged | str:
-        if not ((dossier := evidence.kept) and (recipe := evidence.recipe)):
+    def _from_stored(self, old: Diagnosis, evidence: PastEvidence) -> _NewDiagnosis | str:
+        evidence_set, manifest = evidence.stored, evidence.manifest
+        if not (evidence_set and manifest):
             return _GONE
-        new = evidence.judged(dossier, self._rules)
-        stays = Verdict.of(new) == Verdict.of(said)
-        if not (stays or recipe.reproduces(said) or self._gives_the_same(said, evidence, dossier)):
+        new = evidence.diagnose(evidence_set, self._rules)
+        is_unchanged = Verdict.of(new) == Verdict.of(old)
+        if not (is_unchanged or manifest.reproduces(old) or self._site_rules_reproduce(old, evidence, evidence_set)):
             return _TOO_LITTLE
-        recipe = recipe.model_copy(update={"ruleset": new.ruleset, "gave": Verdict.of(new)})
-        # These were measured on the whole of the logs.
-        measured = {name: getattr(said, name) for name in ("workload", "training", "performance")}
-        new = replace(new, **measured, device_events=_with_the_unkept(new, said))
-        return _Judged(new, "kept", lambda: [recipe.as_keepsake()])
+        manifest = manifest.model_copy(update={"ruleset": new.ruleset, "gave": Verdict.of(new)})
+        # These fields are kept, because they were measured on the whole logs.
+        measured = {name: getattr(old, name) for name in ("workload", "training", "performance")}
+        new = replace(new, **measured, device_events=_merge_device_events(new, old))
+        return _NewDiagnosis(new, "kept", lambda: [manifest.as_keepsake()])
 
-    def _gives_the_same(self, said: Diagnosis, evidence: PastEvidence, dossier: EvidenceSet) -> bool:
-        """Under the rules in force, without those that are being tried."""
-        if self._in_force is self._rules:
+    def _site_rules_reproduce(self, old: Diagnosis, evidence: PastEvidence, evidence_set: EvidenceSet) -> bool:
+        """Whether the site's rules, without those being tried, give the stored verdict on this evidence."""
+        if self._site_rules is self._rules:
             return False
-        return Verdict.of(evidence.judged(dossier, self._in_force)) == Verdict.of(said)
+        return Verdict.of(evidence.diagnose(evidence_set, self._site_rules)) == Verdict.of(old)
 
-    def _save(self, record: Record, judged: _Judged, outputs: Sequence[str]) -> str | None:
-        """Not over a diagnosis that someone has stored meanwhile."""
-        new = judged.diagnosis
+    def _save(self, record: Record, result: _NewDiagnosis, outputs: Sequence[str]) -> str | None:
+        """Returns the new diagnosis's id. Stores nothing, and returns None, if another was stored meanwhile."""
+        new = result.diagnosis
         stored, is_new = self._store.save(
             new,
             self._rules.causes,
             provisional=record.provisional,
-            evidence=judged.to_keep(),
+            evidence=result.evidence_to_store(),
             retry_at=time.time() if record.provisional and new.workload.scheduler != STATIC else None,
             outputs=outputs,
             replace_only_id=record.id,
@@ -164,10 +173,10 @@ class Rediagnosis:
         return str(stored.id) if is_new else None
 
 
-def _with_the_unkept(new: Diagnosis, said: Diagnosis) -> tuple[DeviceEvent, ...]:
-    """History must not lose the events whose lines were not kept."""
-    again = {(each.name, each.node) for each in new.device_events}
-    return (*new.device_events, *(each for each in said.device_events if (each.name, each.node) not in again))
+def _merge_device_events(new: Diagnosis, old: Diagnosis) -> tuple[DeviceEvent, ...]:
+    """Keeps the old events whose lines were not stored, so that the node's history does not lose them."""
+    in_new = {(each.name, each.node) for each in new.device_events}
+    return (*new.device_events, *(each for each in old.device_events if (each.name, each.node) not in in_new))
 
 
 def _job(record: Record) -> RediagnosedJob:
@@ -177,14 +186,17 @@ def _job(record: Record) -> RediagnosedJob:
     )
 
 
-def _flip(record: Record, judged: _Judged) -> VerdictChange:
-    new, ruling = Verdict.of(judged.diagnosis), record.correction.ruling if record.correction else None
+def _describe_change(record: Record, result: _NewDiagnosis) -> VerdictChange:
+    new, ruling = Verdict.of(result.diagnosis), record.correction.ruling if record.correction else None
+    operator: Literal["agrees", "contradicts"] | None = None
+    if ruling:
+        operator = "agrees" if ruling.agrees_with(new) else "contradicts"
     return VerdictChange(
         **vars(_job(record)),
         old=Verdict.of(record.engine_diagnosis),
         new=new,
-        summary=judged.diagnosis.summary,
-        evidence=judged.evidence,
-        operator=None if ruling is None else "agrees" if ruling.agrees_with(new) else "contradicts",
+        summary=result.diagnosis.summary,
+        evidence=result.evidence,
+        operator=operator,
         correction=record.correction,
     )

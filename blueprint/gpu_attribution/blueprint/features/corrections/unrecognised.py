@@ -1,4 +1,4 @@
-"""The lines that no signature knows, behind the verdicts that are `unknown`, by how many jobs they ended."""
+"""Finds the recurring error lines behind `unknown` verdicts, and drafts a signature for each."""
 
 import re
 from collections import Counter, defaultdict
@@ -16,47 +16,53 @@ from gpu_attribution.engine.text.masking import MASK
 from gpu_attribution.engine.text.patterns import MIN_TRIGGER_BYTES
 from gpu_attribution.rules.parsers.prefixes import split_prefix
 
-ANY = "<*>"
+_WILDCARD = "<*>"
 NO_CAUSE_YET = "FILL-IN"
-_LONGEST_LINE, _MOST_PARTS = 400, 16
+# Only the latest attempts are read, so that the cost does not grow with the store.
+_MAX_ATTEMPTS = 5000
+_MAX_EXAMPLES = 3
+_MAX_LINE_LENGTH, _MAX_FIXED_PARTS = 400, 16
+# The variable parts of a line: masked or unreadable text, quoted strings, paths and URLs, and words with a digit.
 _VARIABLE = re.compile(
     rf"{re.escape(MASK)}|\ufffd+"
     r"""|(?<!\w)'[^']{0,200}'(?!\w)|"[^"]{0,200}\""""
     r"""|(?:\b[a-z]\w*:/|(?<![\w/])[.~]{0,2})/[^\s,;'"()\[\]]*[^\s,;:.'"()\[\]]"""
     r"|(?<![\w.-])(?=(?:\w+[.:-])*?\w*?\d)\w+(?:[.:-]\w+)*"
 )
-# The name of an exception tells one failure from another, digits and all.
-_IS_A_NAME = re.compile(r"[\w.]*(?:Error|Exception)")
+# An exception's name identifies the failure, so it stays fixed even if it has digits.
+_EXCEPTION_NAME = re.compile(r"[\w.]*(?:Error|Exception)")
 
 
 class Shape(NamedTuple):
+    """What lines that differ only in their variable parts have in common. Its repr goes into a draft's id."""
+
     # The fixed text, with a variable part between each two.
     parts: tuple[str, ...]
     of_a_node: bool
 
     def __str__(self) -> str:
-        return ANY.join(self.parts)
+        return _WILDCARD.join(self.parts)
 
 
 def line_shape(line: str) -> Shape:
     prefix, text = split_prefix(line)
-    if len(text) > _LONGEST_LINE or text.endswith(" ..."):
-        text = text[:_LONGEST_LINE].removesuffix(" ...").rpartition(" ")[0] or text[:_LONGEST_LINE]
+    if len(text) > _MAX_LINE_LENGTH or text.endswith(" ..."):
+        text = text[:_MAX_LINE_LENGTH].removesuffix(" ...").rpartition(" ")[0] or text[:_MAX_LINE_LENGTH]
     text = " ".join(text.replace("\0", "\ufffd").split())
-    marked = _VARIABLE.sub(lambda match: match[0] if _IS_A_NAME.fullmatch(match[0]) else "\0", text)
+    marked = _VARIABLE.sub(lambda match: match[0] if _EXCEPTION_NAME.fullmatch(match[0]) else "\0", text)
     # A list is one variable part, however long it is.
     parts = re.split(r"\0(?:[ ,;/]*\0)*", marked)
-    return Shape(tuple(parts[:_MOST_PARTS]), prefix.of_kernel)
+    return Shape(tuple(parts[:_MAX_FIXED_PARTS]), prefix.of_kernel)
 
 
 def draft_signature(shape: Shape, examples: Sequence[str], cause: str | None) -> str | None:
-    """As TOML. None if too little of the lines is fixed to find them by."""
+    """A signature for such lines, as TOML. None if they have too little fixed text to be found by."""
     words = re.findall(r"[A-Za-z]{2,}", " ".join(shape.parts))
     if max(map(len, " ".join(shape.parts).split()), default=0) < MIN_TRIGGER_BYTES or not words:
         return None
     parts = [part for part in shape.parts if part.strip()]
     spaces = r"\s+" if any(re.search(r"\s\s|\t", each) for each in examples) else " "
-    pattern = ".+?".join(spaces.join(map(_escaped, part.split())) for part in parts)
+    pattern = ".+?".join(spaces.join(map(_escape_regex, part.split())) for part in parts)
     signature = {
         "id": f"site-{'-'.join(words[:5]).lower()[:50]}-{cache.digest(repr(shape).encode())[:4]}",
         "pattern": pattern,
@@ -69,17 +75,14 @@ def draft_signature(shape: Shape, examples: Sequence[str], cause: str | None) ->
     return f"[[signature]]\n{tomli_w.dumps(signature)}"
 
 
-def _escaped(word: str) -> str:
+def _escape_regex(word: str) -> str:
     return re.sub(r"[\\.^$*+?{}\[\]|()]", r"\\\g<0>", word)
-
-
-MAX_ATTEMPTS = 5000
-
-_AT_A_TIME, _MOST_EXAMPLES = 200, 3
 
 
 @dataclass(frozen=True, kw_only=True)
 class Example:
+    """One job that printed the line."""
+
     cluster: str | None
     job_id: str
     diagnosis_id: str
@@ -88,13 +91,15 @@ class Example:
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
+    """An error line that no signature knows, with a draft of one."""
+
     line: str
     # The attempts of a requeued job count once.
     jobs: int
     users: int
     first_time: datetime
     last_time: datetime
-    # What operators found the cause to be, in how many of them.
+    # The causes that operators gave for these jobs, each with the number of attempts.
     corrected_to: dict[str, int]
     examples: list[Example]
     signature: str | None
@@ -103,9 +108,9 @@ class Candidate:
 @dataclass(frozen=True, kw_only=True)
 class Unrecognised:
     attempts_read: int
-    # Those that show no such line at all.
+    # The attempts that show no unrecognised error line.
     attempts_without_lines: int
-    # Whether earlier ones were left out.
+    # Whether older attempts were left out.
     truncated: bool
     items: list[Candidate]
 
@@ -120,10 +125,12 @@ class _Tally:
 
     def add(self, row: AttemptRow, text: str) -> None:
         self.jobs.add((row.cluster, row.job_id))
-        self.users.update(filter(None, [row.user_name]))
+        if row.user_name:
+            self.users.add(row.user_name)
         self.times.append(row.time)
-        self.causes.update([row.cause] if row.cause != "unknown" else [])
-        if len(self.examples) < _MOST_EXAMPLES:
+        if row.cause != "unknown":
+            self.causes[row.cause] += 1
+        if len(self.examples) < _MAX_EXAMPLES:
             example = Example(
                 cluster=row.cluster or None, job_id=row.job_id, diagnosis_id=str(row.diagnosis_id), text=text
             )
@@ -137,24 +144,25 @@ def find_unrecognised(
     *,
     limit: int,
     fewest_jobs: int,
-    most_jobs: int = MAX_ATTEMPTS,
+    max_attempts: int = _MAX_ATTEMPTS,
 ) -> Unrecognised:
-    """From the latest `most_jobs` such attempts, so that the cost does not grow with the store."""
-    rows = unexplained_attempts(database, int(since), cluster, most_jobs + 1)
+    """The unrecognised lines that ended the most jobs."""
+    rows = unexplained_attempts(database, int(since), cluster, max_attempts + 1)
     tallies: defaultdict[Shape, _Tally] = defaultdict(_Tally)
     without_lines = 0
-    for row, diagnosis in with_engine_diagnoses(database, rows[:most_jobs]):
+    for row, diagnosis in with_engine_diagnoses(database, rows[:max_attempts]):
         symptoms = [each for each in diagnosis.symptoms if each.name == "unrecognised-error"]
         lines = [evidence.text for each in symptoms for evidence in each.evidence]
-        without_lines += not lines
+        if not lines:
+            without_lines += 1
         for shape, text in {line_shape(text): text for text in lines}.items():
             tallies[shape].add(row, text)
     recurring = [(shape, tally) for shape, tally in tallies.items() if len(tally.jobs) >= fewest_jobs]
     recurring.sort(key=lambda pair: (-len(pair[1].jobs), -len(pair[1].users), pair[0]))
     return Unrecognised(
-        attempts_read=min(len(rows), most_jobs),
+        attempts_read=min(len(rows), max_attempts),
         attempts_without_lines=without_lines,
-        truncated=len(rows) > most_jobs,
+        truncated=len(rows) > max_attempts,
         items=[_candidate(*pair) for pair in recurring[:limit]],
     )
 
