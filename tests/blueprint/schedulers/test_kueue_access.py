@@ -24,7 +24,7 @@ def oom_killed(kube, name="train"):
 
 
 def test_lists_are_paged(kube, kueue_site, monkeypatch):
-    monkeypatch.setattr(api, "PAGE", 2)
+    monkeypatch.setattr(api, "PAGE_SIZE", 2)
     for number in range(7):
         oom_killed(kube, f"train{number}")
     assert kueue_site.sweep().stored == {"application": 7}

@@ -1,1 +1,1 @@
-"""What schedulers record about a job."""
+"""Schedulers find a job's attempts, with their windows, nodes and records: Slurm, Kueue, or a site's plug-in."""

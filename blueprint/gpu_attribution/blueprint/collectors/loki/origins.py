@@ -96,19 +96,22 @@ def find_excluded_origins(
 def _find_other_labels(
     unsure: Sequence[SourceOrigin], client: LokiClient, streams: Sequence[LokiStream], request: Request
 ) -> Iterator[SourceOrigin]:
+    """For each cluster label in use, looks for one line with this cluster's name, or else with any other value."""
     for label in clusters.CLUSTER_LABELS:
-        if values := {value for each in unsure if (value := each.get(label))}:
-            others = [LabelMatcher(label, "=~", "`.+`"), LabelMatcher(label, "!~", logql.quote(logql.any_of(values)))]
-            own = [LabelMatcher(label, "=", logql.quote(request.workload.cluster))] if request.workload.cluster else []
-            for conditions in filter(None, (own, others)):
-                queries = [
-                    build_query(stream, [*conditions, LabelMatcher(label_of_job, "=~", "`.+`")], filtered=False)
-                    for stream in streams
-                    for label_of_job in stream.tying_labels
-                ]
-                if entries := _latest_entries(client, request, queries, 1):
-                    yield SourceOrigin("", "", "", clusters.labels_of(entries[0].get, [label]))
-                    break
+        values = {value for each in unsure if (value := each.get(label))}
+        if not values:
+            continue
+        others = [LabelMatcher(label, "=~", "`.+`"), LabelMatcher(label, "!~", logql.quote(logql.any_of(values)))]
+        own = [LabelMatcher(label, "=", logql.quote(request.workload.cluster))] if request.workload.cluster else []
+        for conditions in filter(None, (own, others)):
+            queries = [
+                build_query(stream, [*conditions, LabelMatcher(tying_label, "=~", "`.+`")], filtered=False)
+                for stream in streams
+                for tying_label in stream.tying_labels
+            ]
+            if entries := _latest_entries(client, request, queries, 1):
+                yield SourceOrigin("", "", "", clusters.labels_of(entries[0].get, [label]))
+                break
 
 
 def _find_other_domains(

@@ -115,7 +115,8 @@ class PagedReader:
         if rest.start == rest.end:
             return [entries]
         # If several more pages are likely, the rest is halved, so that the newer half is read first.
-        return [entries, *(rest.halves() if rest.end - rest.start > 2 * (last - first) else [rest])]
+        is_long = rest.end - rest.start > 2 * (last - first)
+        return [entries, *rest.halves()] if is_long else [entries, rest]
 
     def _fetch_one_timestamp(self, query: str, first: list[LokiEntry]) -> list[LokiEntry]:
         """Loki cannot page within one timestamp, but a query in the other direction gives a second page."""

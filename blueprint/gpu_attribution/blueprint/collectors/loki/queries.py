@@ -82,7 +82,8 @@ class JobQueries:
         if pod := self.pod_of(entry):
             return pod.node
         for label in self._stream.node_label:
-            if (host := entry.get(label)) and (node := self._allocated(host)):
+            host = entry.get(label)
+            if node := host and self._allocated(host):
                 return node
         return None
 

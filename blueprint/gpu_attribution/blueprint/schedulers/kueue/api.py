@@ -1,4 +1,4 @@
-"""Reads from the Kubernetes API. The official client signs each request, and is imported only for the first."""
+"""Reads from the Kubernetes API, through the official client. That is slow to import, so it is loaded on first use."""
 
 import json
 import os
@@ -17,16 +17,18 @@ from gpu_attribution.engine.text.wording import printable, shorten
 if TYPE_CHECKING:
     from kubernetes.client import ApiClient
 
-PAGE = 500
+PAGE_SIZE = 500
 NO_CREDENTIALS = "there is no kubeconfig ($KUBECONFIG or ~/.kube/config), and this is not a pod of a cluster"
 
-_IN_CLUSTER = "kubernetes"
+_IN_CLUSTER_NAME = "kubernetes"
 _CONNECT_SECONDS = 10.0
-_CHUNK = 2**18
-_LONGEST_REFUSAL = 2**16
+_CHUNK_BYTES = 2**18
+_MAX_ERROR_BYTES = 2**16
 
 
 class KubernetesError(BackendError):
+    """The API server answered with an error status."""
+
     def __init__(self, status: int, path: str, body: bytes) -> None:
         text = body.decode(errors="replace")
         try:
@@ -68,45 +70,47 @@ class KubernetesApi:
         return answer
 
     def find(self, path: str) -> KubeObject | None:
+        """Like `get`, but returns None if there is no such object."""
         try:
             return self.get(path)
-        except KubernetesError as refusal:
-            if refusal.status == HTTPStatus.NOT_FOUND:
+        except KubernetesError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
                 return None
             raise
 
     def items(self, path: str, **query: str) -> Iterator[KubeObject]:
-        """With no resourceVersion: given 0, the server ignores `limit`."""
+        """Lists objects page by page. No resourceVersion is sent, because with 0 the server ignores `limit`."""
         while True:
-            page = self.get(path, limit=PAGE, **query)
+            page = self.get(path, limit=PAGE_SIZE, **query)
             yield from page.get("items") or ()
-            if not (token := (page.get("metadata") or {}).get("continue")):
+            token = (page.get("metadata") or {}).get("continue")
+            if not token:
                 return
             query["continue"] = token
 
     def stream(self, path: str, deadline: float, **query: str | int) -> Iterator[bytes]:
-        """Bytes, since a log may be cut in the middle of a character. `deadline` is on `time.monotonic`."""
+        """Yields the answer as bytes, since a log may be cut inside a character. `deadline` is a `time.monotonic`."""
         client, _ = self._connected()
-        with self._errors():
+        with self._translating_errors():
             # A request for text/plain is refused, even for a log.
             method, url, headers, *_ = client.param_serialize(
                 "GET", path, None, list(query.items()), {"Accept": "*/*"}, auth_settings=["BearerToken"]
             )
-            seconds = _left(deadline)
+            seconds = _seconds_left(deadline)
             timeouts = (min(_CONNECT_SECONDS, seconds), seconds)
             response: Any = client.call_api(method, url, headers, _request_timeout=timeouts).response
             try:
                 if response.status >= HTTPStatus.MULTIPLE_CHOICES:
-                    raise KubernetesError(response.status, path, response.read(_LONGEST_REFUSAL))
-                for chunk in response.stream(_CHUNK):
+                    raise KubernetesError(response.status, path, response.read(_MAX_ERROR_BYTES))
+                for chunk in response.stream(_CHUNK_BYTES):
                     yield chunk
-                    _left(deadline)
+                    _seconds_left(deadline)
             finally:
-                response.close()  # one that was read to its end is back in the pool already
+                response.close()  # a response that was read to its end is already back in the pool
                 response.release_conn()
 
     @contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         from kubernetes.client.exceptions import ApiException
         from kubernetes.config.config_exception import ConfigException
         from urllib3.exceptions import HTTPError
@@ -123,7 +127,7 @@ class KubernetesApi:
             return self._connection
 
 
-def _left(deadline: float) -> float:
+def _seconds_left(deadline: float) -> float:
     if (seconds := deadline - time.monotonic()) <= 0:
         raise BackendError("Kubernetes did not answer within kueue.timeout")
     return seconds
@@ -136,7 +140,7 @@ def _connect(settings: KueueSettings) -> "tuple[ApiClient, str]":
     from kubernetes.config.incluster_config import load_incluster_config
     from kubernetes.config.kube_config import load_kube_config
 
-    configuration, cluster = Configuration(), _IN_CLUSTER
+    configuration, cluster = Configuration(), _IN_CLUSTER_NAME
     files = os.pathsep.join(map(str, settings.kubeconfigs()))
     try:
         if files:
@@ -148,7 +152,7 @@ def _connect(settings: KueueSettings) -> "tuple[ApiClient, str]":
         configuration.connection_pool_maxsize = 4 * settings.parallel
         return ApiClient(configuration), cluster
     except Exception as error:  # a damaged file or a credential plugin may raise anything
-        # A YAML error goes on to quote the file, which holds secrets.
+        # Only the first line is shown, because a YAML error goes on to quote the file, which holds secrets.
         cause = printable(str(error).partition("\n")[0])
         raise BackendError(f"cannot use {files or 'the service account of this pod'}: {cause}") from None
 

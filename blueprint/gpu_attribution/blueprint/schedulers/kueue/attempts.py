@@ -1,4 +1,4 @@
-"""Turns a job's admissions into attempts, each saying what of it is already gone."""
+"""Turns a job's admissions into attempts, with coverage that says which of their evidence is already gone."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,24 +10,25 @@ from gpu_attribution.blueprint.core.settings.backends import KUEUE
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission, PodRecord
 from gpu_attribution.blueprint.schedulers.kueue.outcomes import SUCCEEDED, state_of
 from gpu_attribution.blueprint.schedulers.kueue.owners import POD_KEYS
-from gpu_attribution.blueprint.schedulers.kueue.record_text import record_of
+from gpu_attribution.blueprint.schedulers.kueue.record_text import format_record
 from gpu_attribution.engine import Coverage, Workload
+from gpu_attribution.engine.model.diagnosis import CoverageStatus
 from gpu_attribution.engine.text.wording import plural
 
-RECORD = "kubernetes"
+_RECORD_NAME = "kubernetes"
 
 # The default of the API server's --event-ttl.
-_EVENTS_KEPT = 3600
+_EVENT_TTL_SECONDS = 3600
 _note = partial(Coverage, collector=KUEUE)
 
 
-def as_attempt(admissions: Sequence[Admission], index: int, cluster: str, *, ask_kubelets: bool) -> connectors.Attempt:
+def to_attempt(admissions: Sequence[Admission], index: int, cluster: str, *, ask_kubelets: bool) -> connectors.Attempt:
     admission, state = admissions[index], state_of(admissions[index])
-    starts = [_moment(each.start) for each in admissions]
-    # The pods that a job outlived would make its success look like a failure.
-    pods = [pod for pod in admission.pods.values() if pod.node and (state != SUCCEEDED or _did_well(pod))]
+    starts = [_to_datetime(each.start) for each in admissions]
+    # A job that succeeded may have replaced failed pods, whose logs would make it look like a failure.
+    pods = [pod for pod in admission.pods.values() if pod.node and (state != SUCCEEDED or _succeeded(pod))]
     workload = Workload(
-        # By its owner's name, whichever name it was asked for by.
+        # The id uses the owner's name, whichever name the job was asked for by.
         id=f"{admission.namespace}/{admission.owner.name}",
         attempt=index + 1,
         cluster=cluster,
@@ -37,7 +38,7 @@ def as_attempt(admissions: Sequence[Admission], index: int, cluster: str, *, ask
         partition=admission.queue,
         state=state,
         start=starts[index],
-        end=_moment(admission.end),
+        end=_to_datetime(admission.end),
         nodes=tuple(admission.nodes),
         gpus_per_node=_gpus_per_node(admission),
         gpu_count=admission.gpus or None,
@@ -47,34 +48,34 @@ def as_attempt(admissions: Sequence[Admission], index: int, cluster: str, *, ask
         next_start=next(filter(None, starts[index + 1 :]), None),
         all_starts=tuple(filter(None, starts)),
         placeholders={"raw_job_id": admission.workload},
-        records={RECORD: record_of(admission)},
+        records={_RECORD_NAME: format_record(admission)},
         coverage=() if state == "PENDING" else tuple(_coverage(admissions, admission, state)),
-        pods=tuple(_as_pod(admission, pod, ask_kubelets, state) for pod in sorted(pods, key=_most_telling)),
+        pods=tuple(_to_pod(admission, pod, ask_kubelets, state) for pod in sorted(pods, key=_failure_order)),
         segment=_slice_in_nodes(admission),
     )
 
 
 def _slice_in_nodes(admission: Admission) -> int | None:
-    """Kueue counts a slice in pods, several of which may share a node."""
+    """The slice size in nodes. Kueue counts it in pods, several of which may share a node."""
     sharing = Counter(pod.node for pod in admission.pods.values() if pod.node and pod.gpus and not pod.gone)
     return admission.slice_size and max(1, admission.slice_size // max(sharing.values(), default=1))
 
 
-def _moment(time: int | None) -> datetime | None:
+def _to_datetime(time: int | None) -> datetime | None:
     return None if time is None else datetime.fromtimestamp(time, UTC)
 
 
-def _did_well(pod: PodRecord) -> bool:
+def _succeeded(pod: PodRecord) -> bool:
     return not pod.gone and not any(run.exit_code for run in {run.container: run for run in pod.runs}.values())
 
 
-def _most_telling(pod: PodRecord) -> tuple[bool, int, int, str]:
-    """Those that failed first come first."""
+def _failure_order(pod: PodRecord) -> tuple[bool, int, int, str]:
+    """A sort key that puts the pods that failed first at the front."""
     failures = [run.finished for run in pod.runs if run.exit_code and run.finished]
     return not failures, min(failures, default=0), pod.index or 0, pod.name
 
 
-def _as_pod(admission: Admission, pod: PodRecord, ask_kubelets: bool, state: str) -> connectors.Pod:
+def _to_pod(admission: Admission, pod: PodRecord, ask_kubelets: bool, state: str) -> connectors.Pod:
     missing = None
     if pod.gone:
         missing = "deleted"
@@ -86,37 +87,37 @@ def _as_pod(admission: Admission, pod: PodRecord, ask_kubelets: bool, state: str
     for container, has_previous in pod.logs.items():
         runs = [run for run in pod.runs if run.container == container][::-1]
         wanted = runs[: 2 if has_previous and state != SUCCEEDED else 1]
-        logs += [connectors.PodLog(container, age > 0, _moment(run.started)) for age, run in enumerate(wanted)]
+        logs += [connectors.PodLog(container, age > 0, _to_datetime(run.started)) for age, run in enumerate(wanted)]
     began = datetime.fromtimestamp(pod.began, UTC)
     return connectors.Pod(pod.name, pod.node or "", began, pod.rank, tuple(logs), missing)
 
 
 def _gpus_per_node(admission: Admission) -> int | None:
-    held: Counter[str | None] = Counter()
+    gpus: Counter[str | None] = Counter()
     for pod in admission.pods.values():
-        held[pod.node] += pod.gpus
-    # Pods that replaced others would be counted twice.
-    counts = set(held.values()) if held.total() <= admission.gpus else set()
-    return counts.pop() or None if len(counts) == 1 else None
+        gpus[pod.node] += pod.gpus
+    if gpus.total() > admission.gpus:  # pods that replaced others have been counted twice
+        return None
+    counts = set(gpus.values())
+    return (counts.pop() or None) if len(counts) == 1 else None
 
 
 def _coverage(admissions: Sequence[Admission], admission: Admission, state: str) -> Iterator[Coverage]:
-    gone = [] if state == SUCCEEDED else list(_what_is_gone(admission))
-    passing = any(admission.gaps.values())
-    yield _note(
-        status="error" if passing else "partial" if gone or admission.gaps else "ok",
-        error="; ".join([*admission.gaps, *gone]) or None,
-    )
+    gone = [] if state == SUCCEEDED else list(_describe_losses(admission))
+    status: CoverageStatus = "partial" if gone or admission.gaps else "ok"
+    if any(admission.gaps.values()):  # a temporary failure, so the job is diagnosed again
+        status = "error"
+    yield _note(status=status, error="; ".join([*admission.gaps, *gone]) or None)
     evicted = sum(bool(each.ending and each.ending.what == "Evicted") for each in admissions)
     if (unrecorded := admissions[-1].evictions - evicted) > 0:
         error = f"Kueue counts {plural(unrecorded, 'eviction')} with no record left; attempts are numbered without them"
         yield _note(status="empty", source="earlier attempts", error=error)
-    if state != SUCCEEDED and admission.end and admission.first_seen > admission.end + _EVENTS_KEPT:
+    if state != SUCCEEDED and admission.end and admission.first_seen > admission.end + _EVENT_TTL_SECONDS:
         error = "Events last an hour by default, and this attempt was first looked at later than that"
         yield _note(status="empty", source="events", error=error)
 
 
-def _what_is_gone(admission: Admission) -> Iterator[str]:
+def _describe_losses(admission: Admission) -> Iterator[str]:
     ending = admission.ending
     if admission.start is None:
         if ending and ending.what == "Evicted":

@@ -11,8 +11,8 @@ from gpu_attribution.blueprint.schedulers.kueue.workloads import WorkloadFinder
 from gpu_attribution.engine.text.wording import listed
 
 _GRANT = "Bind the ClusterRole in deploy/kubernetes/rbac.yaml to this user."
-# A role is checked before a name is looked up, so any name shows whether it may be read.
-_ANY = "attribution-check"
+# Kubernetes checks the role before it looks up a name, so any name shows whether a kind may be read.
+_PROBE_NAME = "attribution-check"
 
 
 def check_kueue(api: KubernetesApi) -> Iterator[Check]:
@@ -33,12 +33,12 @@ def check_kueue(api: KubernetesApi) -> Iterator[Check]:
     for namespace in settings.namespaces or ("default",):
         base = f"/api/v1/namespaces/{namespace}"
         probes += [("pods", f"{base}/pods"), ("events", f"{base}/events")]
-        probes += [("pods/log", f"{base}/pods/{_ANY}/log")] * settings.pod_logs
-        probes += [(kind.plural, owners.path_of(name, namespace, _ANY)) for name, kind in owners.KINDS.items()]
+        if settings.pod_logs:
+            probes.append(("pods/log", f"{base}/pods/{_PROBE_NAME}/log"))
+        probes += [(kind.plural, owners.path_of(name, namespace, _PROBE_NAME)) for name, kind in owners.KINDS.items()]
     if hidden := list(dict.fromkeys(what for what, path in probes if _is_forbidden(api, path))):
-        yield Check(
-            "kueue access", "failed" if "pods" in hidden else "warning", f"may not read {listed(hidden, 20)}", _GRANT
-        )
+        summary = f"may not read {listed(hidden, 20)}"
+        yield Check("kueue access", "failed" if "pods" in hidden else "warning", summary, _GRANT)
     else:
         yield Check("kueue access", "ok", "may read pods, Events, nodes and every kind of job")
 
@@ -46,6 +46,6 @@ def check_kueue(api: KubernetesApi) -> Iterator[Check]:
 def _is_forbidden(api: KubernetesApi, path: str) -> bool:
     try:
         api.get(path, limit=1)
-    except KubernetesError as refusal:
-        return refusal.status == HTTPStatus.FORBIDDEN
+    except KubernetesError as error:
+        return error.status == HTTPStatus.FORBIDDEN
     return False

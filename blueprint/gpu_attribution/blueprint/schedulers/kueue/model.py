@@ -1,17 +1,20 @@
-"""What is remembered of an admission, since Kubernetes forgets it. Stored as JSON: a new field needs a default."""
+"""The record of an admission, which Kubernetes soon forgets.
+
+It is stored as JSON, so a field cannot be renamed, and a new one needs a default.
+"""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 # With these reasons, the kubelet says only that it found the container gone.
-_UNWITNESSED = ("Unknown", "ContainerStatusUnknown")
+_UNOBSERVED_REASONS = ("Unknown", "ContainerStatusUnknown")
 
 
 class StatusNote(NamedTuple):
-    """A condition or an Event."""
+    """A Kubernetes condition or Event."""
 
     time: int
-    # Kind/name.
+    # The object that it is about, as Kind/name.
     subject: str
     # An Event's type, or a condition's type and status, such as Ready=Unknown.
     what: str
@@ -26,7 +29,7 @@ class ContainerRun:
     container: str
     # "container", "init" or "sidecar".
     role: str
-    # How often the container had been restarted before.
+    # How many times the container had been restarted before.
     number: int
     started: int | None
     finished: int | None = None
@@ -35,8 +38,8 @@ class ContainerRun:
     message: str = ""
 
     @property
-    def witnessed_end(self) -> int | None:
-        return None if self.reason in _UNWITNESSED else self.finished
+    def observed_end(self) -> int | None:
+        return None if self.reason in _UNOBSERVED_REASONS else self.finished
 
 
 @dataclass
@@ -50,25 +53,25 @@ class PodRecord:
     index: int | None = None
     rank: int | None = None
     runs: list[ContainerRun] = field(default_factory=list)
-    # The containers that have a log, and whether the instance before has one too.
+    # The containers that have a log, each with whether its previous instance has one too.
     logs: dict[str, bool] = field(default_factory=dict)
-    # What its status said last, and what has happened to it.
+    # Why its containers were last seen waiting, and the notable conditions and Events of the pod.
     waiting: list[StatusNote] = field(default_factory=list)
     notes: list[StatusNote] = field(default_factory=list)
     # When its deletion was asked for, and when the kubelet last started and stopped a container, by its Events.
     deleted: int | None = None
     started: int | None = None
     stopped: int | None = None
-    # For a pod that is gone: the last look that found it, and the first that did not.
+    # For a pod that is gone: when it was last seen, and when it was first found missing.
     gone: tuple[int, int] | None = None
-    # For a pod that its own kubelet failed: the latest time in its status.
+    # For a pod that its own kubelet marked as failed: the latest time in its status.
     failed: int | None = None
 
     @property
     def finished(self) -> int | None:
-        """When the kubelet saw the last of its work end."""
+        """When the kubelet saw the pod's last main container end, or saw the pod fail to start."""
         latest = {run.container: run for run in self.runs if run.role == "container"}
-        ends = [run.witnessed_end for run in latest.values()]
+        ends = [run.observed_end for run in latest.values()]
         if ends and all(ends):
             return max(filter(None, ends))
         return self._failed_to_start()
@@ -77,7 +80,8 @@ class PodRecord:
         if self.failed is None or any(run.started for run in self.runs if run.role == "container"):
             return None
         inits = {run.container: run for run in self.runs if run.role == "init"}
-        if ends := [end for run in inits.values() if run.exit_code and (end := run.witnessed_end)]:
+        ends = [run.observed_end for run in inits.values() if run.exit_code and run.observed_end]
+        if ends:
             return max(ends)
         # After a reboot, a kubelet may also reject a pod that had been running.
         return None if self.runs or self.started else self.failed
@@ -103,10 +107,12 @@ class Ending:
 
 @dataclass
 class Admission:
+    """One period for which Kueue gave a Workload its quota. It is one attempt of the job."""
+
     namespace: str
     workload: str
     workload_uid: str
-    # For a group of pods, or a Workload with no owner, the Workload stands in.
+    # For a group of pods, or a Workload with no owner, this names the Workload itself.
     owner: Owner
     start: int | None
     ending: Ending | None = None
@@ -118,7 +124,7 @@ class Admission:
     assigned: list[str] = field(default_factory=list)
     pods: dict[str, PodRecord] = field(default_factory=dict)
     notes: list[StatusNote] = field(default_factory=list)
-    # At the latest look: the nodes that could serve no log, and what could not be read, each with whether it may pass.
+    # As of the latest look: the nodes that could serve no logs, and each failed read with whether it is temporary.
     unreachable: list[str] = field(default_factory=list)
     gaps: dict[str, bool] = field(default_factory=dict)
     first_seen: int = 0

@@ -1,29 +1,33 @@
 """The present state of Kubernetes nodes."""
 
-from collections.abc import Iterable
-
 from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi, KubernetesError
 from gpu_attribution.blueprint.schedulers.kueue.objects import KubeObject, clean_message, clean_word, dig, gpus_of
 from gpu_attribution.engine.model.inputs import NodeState
 
-# Other NoSchedule taints mostly set GPU nodes aside for GPU jobs, which tolerate them.
-_BARRING = ("node.kubernetes.io/", "ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")
+# Only these NoSchedule taints count. Most others reserve GPU nodes for GPU jobs, which tolerate them.
+_BLOCKING_TAINTS = ("node.kubernetes.io/", "ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")
 _PRESSURES = ("MemoryPressure", "DiskPressure", "PIDPressure", "NetworkUnavailable")
 
 
 def node_states(api: KubernetesApi) -> dict[str, NodeState]:
-    """Without the right to list every namespace's pods, a node in service is `unknown`."""
+    """Every node's state. Without the right to list all namespaces' pods, a node in service is `unknown`."""
     try:
         pods = gpu_pods(api)
-    except KubernetesError as refusal:
-        if refusal.transient:
+    except KubernetesError as error:
+        if error.transient:
             raise
         pods = None
-    return states_of(api.items("/api/v1/nodes"), pods)
+    busy = {pod["spec"]["nodeName"] for pod in pods or ()}
+    unused = NodeState("unknown" if pods is None else "idle")
+    states = {}
+    for node in api.items("/api/v1/nodes"):
+        name = node["metadata"]["name"]
+        states[name] = _out_of_service(node) or (NodeState("allocated") if name in busy else unused)
+    return states
 
 
 def gpu_pods(api: KubernetesApi) -> list[KubeObject]:
-    """Those that hold, or may hold, a node's GPUs."""
+    """The pods that hold, or may hold, a node's GPUs."""
     return [
         pod
         for pod in api.items("/api/v1/pods", fieldSelector="status.phase!=Succeeded,status.phase!=Failed")
@@ -35,19 +39,10 @@ def pod_gpus(pod: KubeObject) -> int:
     return sum(map(gpus_of, dig(pod, "spec", "containers") or ()))
 
 
-def states_of(nodes: Iterable[KubeObject], pods: Iterable[KubeObject] | None) -> dict[str, NodeState]:
-    busy = {pod["spec"]["nodeName"] for pod in pods or ()}
-    unused = NodeState("unknown" if pods is None else "idle")
-    return {
-        (name := node["metadata"]["name"]): _out_of_service(node)
-        or (NodeState("allocated") if name in busy else unused)
-        for node in nodes
-    }
-
-
 def _out_of_service(node: KubeObject) -> NodeState | None:
     conditions = {each.get("type"): each for each in dig(node, "status", "conditions") or ()}
-    if (ready := conditions.get("Ready", {})).get("status") != "True":
+    ready = conditions.get("Ready", {})
+    if ready.get("status") != "True":
         return NodeState("down", clean_message(ready.get("message") or ready.get("reason")) or "not ready")
     if dig(node, "spec", "unschedulable"):
         return NodeState("drained", "cordoned")
@@ -55,9 +50,11 @@ def _out_of_service(node: KubeObject) -> NodeState | None:
         return NodeState("drained", pressure)
     for taint in dig(node, "spec", "taints") or ():
         key, effect = taint.get("key", ""), taint.get("effect")
-        if effect == "NoExecute" or (effect == "NoSchedule" and key.startswith(_BARRING)):
+        if effect == "NoExecute" or (effect == "NoSchedule" and key.startswith(_BLOCKING_TAINTS)):
             return NodeState("drained", f"tainted {clean_message(key)}")
-    fitted, usable = (clean_word(dig(node, "status", table, "nvidia.com/gpu")) for table in ("capacity", "allocatable"))
-    if fitted and usable and (fitted != usable or usable == "0"):
-        return NodeState("drained", f"{usable} of {fitted} GPUs are allocatable")
+    capacity, usable = (
+        clean_word(dig(node, "status", table, "nvidia.com/gpu")) for table in ("capacity", "allocatable")
+    )
+    if capacity and usable and (capacity != usable or usable == "0"):
+        return NodeState("drained", f"{usable} of {capacity} GPUs are allocatable")
     return None

@@ -7,7 +7,7 @@ from gpu_attribution.engine.text.wording import printable, shorten
 
 KubeObject = dict[str, Any]
 
-_LONGEST_MESSAGE = 600
+_MAX_MESSAGE_LENGTH = 600
 
 
 class Condition(NamedTuple):
@@ -18,44 +18,39 @@ class Condition(NamedTuple):
     time: int
 
     @property
-    def holds(self) -> bool:
+    def is_true(self) -> bool:
         return self.status == "True"
 
 
 def dig(value: Any, *keys: str) -> Any:
+    """The value under a path of keys; None if any of them is missing."""
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
 
 
 def parse_time(stamp: str | None) -> int | None:
-    """None also for the zero time, which a container that never ran may have."""
+    """Seconds since the epoch. None for no stamp, and for the zero time that a container that never ran may have."""
     time = int(datetime.fromisoformat(stamp.upper()).timestamp()) if stamp else 0
     return time if time > 0 else None
 
 
 def clean_word(text: object) -> str:
-    """Anyone who may write a status chooses its words, and none may pass for another field of a record."""
+    """Keeps only a name's characters, so that whoever writes a status cannot forge another field of a record."""
     return "".join(each for each in str(text or "")[:253] if each.isascii() and (each.isalnum() or each in "._-"))
 
 
 def clean_message(text: object) -> str:
-    return shorten(printable(" ".join(str(text or "").split())), _LONGEST_MESSAGE)
+    return shorten(printable(" ".join(str(text or "").split())), _MAX_MESSAGE_LENGTH)
 
 
-def conditions_of(thing: KubeObject) -> dict[str, Condition]:
-    found = (
-        Condition(
-            clean_word(each["type"]),
-            clean_word(each["status"]),
-            clean_word(each.get("reason")),
-            clean_message(each.get("message")),
-            at,
-        )
-        for each in dig(thing, "status", "conditions") or ()
-        if (at := parse_time(each.get("lastTransitionTime")))
-    )
-    return {each.type: each for each in found}
+def conditions_of(resource: KubeObject) -> dict[str, Condition]:
+    conditions = {}
+    for each in dig(resource, "status", "conditions") or ():
+        if time := parse_time(each.get("lastTransitionTime")):
+            name, status, reason = clean_word(each["type"]), clean_word(each["status"]), clean_word(each.get("reason"))
+            conditions[name] = Condition(name, status, reason, clean_message(each.get("message")), time)
+    return conditions
 
 
 def gpus_of(container: KubeObject) -> int:

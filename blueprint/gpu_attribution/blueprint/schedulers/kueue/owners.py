@@ -1,4 +1,4 @@
-"""The kinds of job that own Workloads, and how each one's pods are told from all others."""
+"""The kinds of job that own Workloads, and how to select the pods of each."""
 
 from typing import NamedTuple
 
@@ -19,11 +19,11 @@ JOBSET_NAME = "jobset.sigs.k8s.io/jobset-name"
 GROUP_NAME = "kueue.x-k8s.io/pod-group-name"
 KUBEFLOW_NAME = "training.kubeflow.org/job-name"
 RAY_CLUSTER = "ray.io/cluster"
-# A field, where the others are labels.
+# This is a field selector. The others are labels.
 POD_NAME = "metadata.name"
 
 
-class Kind(NamedTuple):
+class _Kind(NamedTuple):
     api: str
     plural: str
 
@@ -34,40 +34,43 @@ class Selector(NamedTuple):
 
 
 KINDS = {
-    "Job": Kind("/apis/batch/v1", "jobs"),
-    "JobSet": Kind("/apis/jobset.x-k8s.io/v1alpha2", "jobsets"),
-    "TrainJob": Kind("/apis/trainer.kubeflow.org/v1alpha1", "trainjobs"),
-    "PyTorchJob": Kind("/apis/kubeflow.org/v1", "pytorchjobs"),
-    "RayJob": Kind("/apis/ray.io/v1", "rayjobs"),
-    "Pod": Kind("/api/v1", "pods"),
+    "Job": _Kind("/apis/batch/v1", "jobs"),
+    "JobSet": _Kind("/apis/jobset.x-k8s.io/v1alpha2", "jobsets"),
+    "TrainJob": _Kind("/apis/trainer.kubeflow.org/v1alpha1", "trainjobs"),
+    "PyTorchJob": _Kind("/apis/kubeflow.org/v1", "pytorchjobs"),
+    "RayJob": _Kind("/apis/ray.io/v1", "rayjobs"),
+    "Pod": _Kind("/api/v1", "pods"),
 }
 POD_KEYS = {
     "Job": JOB_NAME,
     "JobSet": JOBSET_NAME,
     "TrainJob": JOBSET_NAME,
     "PyTorchJob": KUBEFLOW_NAME,
-    # The Job that submits it has its name, and prints the driver's output.
+    # The Job that submits a RayJob has the same name, and prints the driver's output.
     "RayJob": JOB_NAME,
     "Pod": POD_NAME,
     POD_GROUP: GROUP_NAME,
 }
 
-_LONGEST_LABEL = 63
+_MAX_LABEL_LENGTH = 63
 
 
 def path_of(kind: str, namespace: str, name: str) -> str:
     return f"{KINDS[kind].api}/namespaces/{namespace}/{KINDS[kind].plural}/{name}"
 
 
-def selectors_of(owner: Owner, thing: KubeObject | None) -> list[Selector]:
+def selectors_of(owner: Owner, resource: KubeObject | None) -> list[Selector]:
     found = [Selector(POD_KEYS[owner.kind], owner.name)] if owner.kind in POD_KEYS else []
-    if owner.kind == "RayJob" and (cluster := clean_word(dig(thing, "status", "rayClusterName"))):
+    if owner.kind == "RayJob" and (cluster := clean_word(dig(resource, "status", "rayClusterName"))):
         found.append(Selector(RAY_CLUSTER, cluster))
-    return [each for each in found if each.key == POD_NAME or len(each.value) <= _LONGEST_LABEL]
+    return [each for each in found if each.key == POD_NAME or len(each.value) <= _MAX_LABEL_LENGTH]
 
 
 def may_own(owner: Owner, pod: KubeObject) -> bool:
-    """Names get reused. Where a pod does not carry its job's UID, only the time that it began can tell."""
+    """False if the pod belongs to another job of the same name.
+
+    Without an owner's UID, only its start time can tell.
+    """
     metadata = pod["metadata"]
     if owner.kind == "Pod":
         return bool(metadata["uid"] == owner.uid)
@@ -77,12 +80,13 @@ def may_own(owner: Owner, pod: KubeObject) -> bool:
     return not parents or owner.uid in parents
 
 
-def notes_of(owner: Owner, thing: KubeObject) -> list[StatusNote]:
+def notes_of(owner: Owner, resource: KubeObject) -> list[StatusNote]:
+    """The owner's true conditions, as notes."""
     subject = f"{owner.kind}/{owner.name}"
-    held = (each for each in conditions_of(thing).values() if each.holds)
-    notes = [StatusNote(each.time, subject, f"{each.type}=True", each.reason, each.message) for each in held]
-    status = thing.get("status") or {}
-    if owner.kind == "RayJob" and (end := parse_time(status.get("endTime"))):  # it has no conditions
+    true_conditions = (each for each in conditions_of(resource).values() if each.is_true)
+    notes = [StatusNote(each.time, subject, f"{each.type}=True", each.reason, each.message) for each in true_conditions]
+    status = resource.get("status") or {}
+    if owner.kind == "RayJob" and (end := parse_time(status.get("endTime"))):  # a RayJob has no conditions
         failed = "FAILED" in (
             clean_word(status.get("jobStatus")),
             clean_word(status.get("jobDeploymentStatus")).upper(),

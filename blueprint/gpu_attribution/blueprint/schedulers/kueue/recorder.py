@@ -1,9 +1,9 @@
-"""A sweep's round: records every admission that is new, running or only just over."""
+"""Records admissions in the store. Each round of a sweep records those that are new, running or just ended."""
 
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from pydantic import TypeAdapter
 
@@ -16,31 +16,33 @@ from gpu_attribution.blueprint.schedulers.kueue.snapshot import ClusterSnapshot
 from gpu_attribution.blueprint.schedulers.kueue.tracking import is_settled, track
 from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, WorkloadFinder, read_workload
 from gpu_attribution.blueprint.store.admissions import AdmissionRow, Admissions
+from gpu_attribution.blueprint.store.database import batched
 
-_BATCH = 200
+BATCH_SIZE = 200
 
 log = logging.getLogger(__name__)
+_ADMISSION = TypeAdapter(Admission)
 
 
-def record(api: KubernetesApi, store: Admissions, since: int) -> None:
-    """Workloads that have been idle from before `since` are left out."""
-    # Before the list: what another process records meanwhile would look as if its Workload had gone.
+def record_admissions(api: KubernetesApi, store: Admissions, since: int) -> None:
+    """Workloads that have not changed since `since` are skipped, unless they are running or not yet settled."""
+    # This is read before the list. Otherwise, a Workload that another process records meanwhile would seem deleted.
     unsettled = store.unsettled(api.settings.namespaces)
-    refused: set[str | None] = set()
-    listed, present = _listed(api, since, set(unsettled), refused)
-    versions = store.versions([each.uid for each in listed])
+    forbidden: set[str | None] = set()
+    candidates, present = _list_workloads(api, since, set(unsettled), forbidden)
+    versions = store.versions([each.uid for each in candidates])
     due: defaultdict[str, dict[str, KueueWorkload | None]] = defaultdict(dict)
-    for workload in listed:
+    for workload in candidates:
         if workload.uid in unsettled or versions.get(workload.uid) != workload.version:
             due[workload.namespace][workload.uid] = workload
     for uid, namespace in unsettled.items():
-        if uid not in present and namespace not in refused:
+        if uid not in present and namespace not in forbidden:
             due[namespace][uid] = None
 
-    survey = ClusterSnapshot(api)
+    snapshot = ClusterSnapshot(api)
     for namespace, workloads in due.items():
-        survey.enter(namespace, len(workloads))
-        for uids in batches(list(workloads)):
+        snapshot.enter_namespace(namespace, len(workloads))
+        for uids in batched(list(workloads), BATCH_SIZE):
             recorded: defaultdict[str, list[AdmissionRow]] = defaultdict(list)
             for row in store.for_workloads(uids):
                 recorded[row.workload_uid].append(row)
@@ -48,43 +50,37 @@ def record(api: KubernetesApi, store: Admissions, since: int) -> None:
             for uid in uids:
                 current = workloads[uid]
                 try:
-                    found = track(survey, current, from_rows(recorded[uid]), int(time.time()), asked=False)
-                except (ValueError, TypeError, LookupError, AttributeError) as error:  # its owner may write anything
+                    found = track(snapshot, current, from_rows(recorded[uid]), int(time.time()), asked=False)
+                # a job's owner can write anything into it
+                except (ValueError, TypeError, LookupError, AttributeError) as error:
                     log.warning("the Workload %s in %s could not be read: %r", uid, namespace, error)
                     continue
-                rows += as_rows(found, current.version if current else "")
+                rows += to_rows(found, current.version if current else "")
             store.save(rows)
 
 
-def batches(items: Sequence[str]) -> Iterator[Sequence[str]]:
-    return (items[first : first + _BATCH] for first in range(0, len(items), _BATCH))
-
-
-def _listed(
-    api: KubernetesApi, since: int, unsettled: set[str], refused: set[str | None]
+def _list_workloads(
+    api: KubernetesApi, since: int, unsettled: set[str], forbidden: set[str | None]
 ) -> tuple[list[KueueWorkload], set[str]]:
-    """Those that may have news, and the UIDs of all."""
-    listed, present = [], set()
-    for thing in WorkloadFinder(api).every(refused):
-        present.add(dig(thing, "metadata", "uid"))
+    """Returns the Workloads that may have changed, and the UIDs of all Workloads."""
+    candidates, present = [], set()
+    for resource in WorkloadFinder(api).every(forbidden):
+        present.add(dig(resource, "metadata", "uid"))
         try:
-            workload = read_workload(thing)
+            workload = read_workload(resource)
         except BackendError as error:
-            log.warning("%s", error)  # one must not hold up all the others
+            log.warning("%s", error)  # one bad Workload must not stop the others
             continue
-        finished = workload.holding("Finished")
-        running = workload.holding("Admitted") and not finished
+        finished = workload.true_condition("Finished")
+        running = workload.true_condition("Admitted") and not finished
         changed = any(each.time >= since for each in workload.conditions.values())
         has_run = finished or workload.past_seconds is not None or workload.evictions
         if running or (changed and has_run) or workload.uid in unsettled:
-            listed.append(workload)
-    return listed, present
+            candidates.append(workload)
+    return candidates, present
 
 
-_ADMISSION = TypeAdapter(Admission)
-
-
-def as_rows(admissions: Sequence[Admission], version: str) -> list[AdmissionRow]:
+def to_rows(admissions: Sequence[Admission], version: str) -> list[AdmissionRow]:
     """`version` is the Workload's resourceVersion; empty if it is gone."""
     return [
         AdmissionRow(

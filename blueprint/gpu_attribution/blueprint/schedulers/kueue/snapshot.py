@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from http import HTTPStatus
 from typing import Any, TypeVar
 
@@ -23,89 +24,91 @@ from gpu_attribution.blueprint.schedulers.kueue.owners import POD_NAME, Selector
 T = TypeVar("T")
 Conditions = Mapping[str, Condition]
 
-# Beyond these, one list of all is cheaper than a request for each.
-_FEW_WORKLOADS = 4
-_FEW_NODES = 32
+# Beyond these numbers, one list of all objects is cheaper than a request for each.
+_MAX_SINGLE_WORKLOADS = 4
+_MAX_SINGLE_NODES = 32
 _POD_LABELS = {*owners.POD_KEYS.values(), owners.RAY_CLUSTER} - {POD_NAME}
 
 
 class ClusterSnapshot:
-    """A read that fails gives None, and leaves its reason in `gaps` with whether it may pass."""
+    """A read that fails returns nothing. Its error goes into `gaps`, with whether the failure is temporary."""
 
     def __init__(self, api: KubernetesApi) -> None:
         self._api = api
         self._namespace, self._in_bulk = "", False
-        self._of_cluster: dict[object, Any] = {}
-        self._of_namespace: dict[object, Any] = {}
+        self._cluster_cache: dict[object, Any] = {}
+        self._namespace_cache: dict[object, Any] = {}
         self.gaps: dict[str, bool] = {}
 
-    def enter(self, namespace: str, workloads: int) -> None:
-        self._namespace, self._in_bulk, self._of_namespace = namespace, workloads > _FEW_WORKLOADS, {}
+    def enter_namespace(self, namespace: str, workloads: int) -> None:
+        self._namespace, self._in_bulk, self._namespace_cache = namespace, workloads > _MAX_SINGLE_WORKLOADS, {}
 
     def events(self) -> Mapping[str, list[StatusNote]]:
-        """By the UID of their object. A selector could name only one object, and a job has thousands."""
+        """The namespace's Events by their object's UID. All are listed, since a selector can name only one object."""
         path = f"/api/v1/namespaces/{self._namespace}/events"
-        return self._once(self._of_namespace, path, lambda: _by_object(self._api.items(path), "uid")) or {}
+        return self._cached(self._namespace_cache, path, lambda: _index_events(self._api.items(path), "uid")) or {}
 
     def node_events(self) -> Mapping[str, list[StatusNote]]:
-        """By name: the kubelet puts a node's name where its UID belongs."""
+        """The nodes' Events by node name, because the kubelet puts the name where the UID belongs."""
 
         def read() -> dict[str, list[StatusNote]]:
-            return _by_object(self._api.items("/api/v1/events", fieldSelector="involvedObject.kind=Node"), "name")
+            return _index_events(self._api.items("/api/v1/events", fieldSelector="involvedObject.kind=Node"), "name")
 
-        return self._once(self._of_cluster, "events", read) or {}
+        return self._cached(self._cluster_cache, "events", read) or {}
 
     def owner(self, owner: Owner) -> KubeObject | None:
         if owner.kind not in owners.KINDS or owner.kind == "Pod":
             return None
         path = owners.path_of(owner.kind, self._namespace, owner.name)
-        thing = self._once(self._of_namespace, path, lambda: self._api.find(path))
-        return thing if dig(thing, "metadata", "uid") == owner.uid else None
+        resource = self._cached(self._namespace_cache, path, lambda: self._api.find(path))
+        return resource if dig(resource, "metadata", "uid") == owner.uid else None
 
     def pods(self, selector: Selector) -> Sequence[KubeObject] | None:
         path = f"/api/v1/namespaces/{self._namespace}/pods"
         if self._in_bulk:
-            index = self._once(self._of_namespace, path, lambda: _by_selector(self._api.items(path)))
+            index = self._cached(self._namespace_cache, path, lambda: _index_by_selector(self._api.items(path)))
             return None if index is None else index.get(selector, [])
         query = {"fieldSelector" if selector.key == POD_NAME else "labelSelector": "=".join(selector)}
-        return self._once(self._of_namespace, selector, lambda: list(self._api.items(path, **query)))
+        return self._cached(self._namespace_cache, selector, lambda: list(self._api.items(path, **query)))
 
     def nodes(self, names: Collection[str]) -> Mapping[str, Conditions | None]:
-        """None for a node that is gone. One that could not be read is left out."""
+        """Each node's conditions, or None if it is gone. A node that could not be read is left out."""
         path = "/api/v1/nodes"
 
-        def every() -> dict[str, Conditions]:
+        def read_all() -> dict[str, Conditions]:
             return {each["metadata"]["name"]: conditions_of(each) for each in self._api.items(path)}
 
-        def one(name: str) -> dict[str, Conditions | None]:
-            return {name: conditions_of(node) if (node := self._api.find(f"{path}/{name}")) else None}
+        def read_one(name: str) -> dict[str, Conditions | None]:
+            node = self._api.find(f"{path}/{name}")
+            return {name: conditions_of(node) if node else None}
 
-        if len(names) + len(self._of_cluster) > _FEW_NODES or path in self._of_cluster:
-            listed = self._once(self._of_cluster, path, every)
+        if len(names) + len(self._cluster_cache) > _MAX_SINGLE_NODES or path in self._cluster_cache:
+            listed = self._cached(self._cluster_cache, path, read_all)
             return {} if listed is None else {name: listed.get(name) for name in names}
         found: dict[str, Conditions | None] = {}
         for name in names:
-            if (node := self._once(self._of_cluster, (path, name), lambda: one(name))) is None:  # noqa: B023
+            node = self._cached(self._cluster_cache, (path, name), partial(read_one, name))
+            if node is None:
                 break
             found |= node
         return found
 
-    def _once(self, known: dict[object, Any], key: object, read: Callable[[], T]) -> T | None:
-        if key not in known:
+    def _cached(self, cache: dict[object, Any], key: object, read: Callable[[], T]) -> T | None:
+        if key not in cache:
             try:
-                known[key] = read()
+                cache[key] = read()
             except BackendError as error:
-                known[key] = error
-        if isinstance(failure := known[key], BackendError):
+                cache[key] = error
+        if isinstance(failure := cache[key], BackendError):
             self.gaps[str(failure)] = not (
                 isinstance(failure, KubernetesError) and failure.status == HTTPStatus.FORBIDDEN
             )
             return None
-        result: T = known[key]
+        result: T = cache[key]
         return result
 
 
-def _by_selector(pods: Iterable[KubeObject]) -> dict[Selector, list[KubeObject]]:
+def _index_by_selector(pods: Iterable[KubeObject]) -> dict[Selector, list[KubeObject]]:
     index = defaultdict(list)
     for pod in pods:
         metadata = pod["metadata"]
@@ -117,15 +120,15 @@ def _by_selector(pods: Iterable[KubeObject]) -> dict[Selector, list[KubeObject]]
     return index
 
 
-def _by_object(events: Iterable[KubeObject], key: str) -> dict[str, list[StatusNote]]:
+def _index_events(events: Iterable[KubeObject], key: str) -> dict[str, list[StatusNote]]:
     index: defaultdict[str, list[StatusNote]] = defaultdict(list)
     for event in events:
-        index[dig(event, "involvedObject", key)] += _as_notes(event)
+        index[dig(event, "involvedObject", key)] += _event_notes(event)
     return index
 
 
-def _as_notes(event: KubeObject) -> Iterator[StatusNote]:
-    """At its first and last time, which the two Event APIs keep in different fields."""
+def _event_notes(event: KubeObject) -> Iterator[StatusNote]:
+    """Notes for an Event's first and last time, which the two Event APIs keep in different fields."""
     subject = "/".join(clean_word(dig(event, "involvedObject", key)) for key in ("kind", "name"))
     stamps = [
         *map(event.get, ("firstTimestamp", "lastTimestamp", "eventTime")),

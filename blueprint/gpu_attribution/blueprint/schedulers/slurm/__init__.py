@@ -1,1 +1,1 @@
-"""A live Slurm, through its own commands."""
+"""Slurm, which is asked through its own commands: sacct, sacctmgr, scontrol and sinfo."""

@@ -11,32 +11,35 @@ from gpu_attribution.blueprint.store.reliability.node_events import NodeStateEve
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.text import hostlist
 
-# The reason comes last, since it may hold the delimiter.
 _FIELDS = ("Cluster", "NodeName", "ClusterNodes", "TimeStart", "TimeEnd", "State", "Reason")
 
 
 def is_outage(state: str, reason: str) -> bool:
-    """Power saving and nodes that are yet to be installed leave events too."""
+    """Whether a node event is an outage. Power saving, and nodes that are not yet installed, also leave events."""
     return reason.lower() not in ("powered down", "future") and not state.upper().startswith("FUT")
 
 
 def node_history(
     commands: Commands, clusters: Sequence[str], since: int, until: int
 ) -> tuple[list[NodeStateEvent], list[WatchedPeriod]]:
-    """Every event that overlaps the period. A cluster has its own for each stretch in which it kept its nodes."""
+    """The outages that overlap a period, and each cluster's size. Slurm records the size as events without a node."""
     start, end = (format_time_argument(datetime.fromtimestamp(time, UTC)) for time in (since, until + 1))
     named = [f"clusters={','.join(clusters)}"] if clusters else []
-    selection = (*named, f"start={start}", f"end={end}", f"format={','.join(_FIELDS)}")
-    output = commands.run("sacctmgr", "--parsable2", "--noheader", "show", "event", *selection)
-    rows = [values for line in output.split("\n") if len(values := line.split("|", len(_FIELDS) - 1)) == len(_FIELDS)]
+    rows = commands.show_events(_FIELDS, *named, f"start={start}", f"end={end}")
     events, watches = [], []
     for cluster, node, members, start, end, state, reason in rows:
-        began, ended = (int(time.timestamp()) if (time := read_time(text, UTC)) else None for text in (start, end))
+        began, ended = _timestamp(start), _timestamp(end)
         if began and node and is_outage(state, reason):
-            events.append(
-                NodeStateEvent(cluster, node, began, False, ended and max(began, ended), state, as_label(reason))
-            )
-        elif began and not node and (opens := max(began, since)) < (closes := min(ended or until, until)):
-            with contextlib.suppress(InputError):  # it lists no nodes while its controller is down
-                watches.append(WatchedPeriod(cluster, False, opens, closes, len(hostlist.expand(members))))
+            ended = ended and max(began, ended)
+            events.append(NodeStateEvent(cluster, node, began, False, ended, state, as_label(reason)))
+        elif began and not node:
+            opens, closes = max(began, since), min(ended or until, until)
+            if opens < closes:
+                with contextlib.suppress(InputError):  # a cluster lists no nodes while its controller is down
+                    watches.append(WatchedPeriod(cluster, False, opens, closes, len(hostlist.expand(members))))
     return events, sorted(watches)
+
+
+def _timestamp(text: str) -> int | None:
+    time = read_time(text, UTC)
+    return int(time.timestamp()) if time else None

@@ -16,7 +16,7 @@ _OPTION = re.compile(r"(?:--(?P<long>out(?:put)?|err(?:or)?)(?:=|$)|-(?P<short>[
 _DIRECTIVE = re.compile(r"#SBATCH[ \t]+(.*)")
 _JOB_SYMBOL = re.compile(r"%\d*[AJjS]")
 # The usual options of sbatch and srun that take no value after a space.
-_FLAGS = {
+_OPTIONS_WITHOUT_VALUE = {
     *("-E", "-H", "-I", "-K", "-O", "-Q", "-W", "-X", "-Z", "-k", "-l", "-s", "-u", "-v", "--contiguous", "--exact"),
     *("--exclusive", "--hold", "--kill-on-bad-exit", "--label", "--no-kill", "--no-requeue", "--overcommit"),
     *("--overlap", "--oversubscribe", "--parsable", "--pty", "--quiet", "--requeue", "--unbuffered", "--verbose"),
@@ -26,38 +26,54 @@ _SEGMENT = re.compile(r"(?<!\S)--segment[= ]([0-9]{1,5})\b")
 _APPEND = re.compile(r"--open-mode[= ]a")
 _STREAMS = ("stdout", "stderr")
 _NO_ARRAY_TASK = "4294967294"
-_MOST_WORDS_IN_A_PATH = 4
-_MOST_PATHS = 64
+_MAX_WORDS_PER_PATH = 4
+_MAX_PATHS = 64
+_MAX_SCRIPT_BYTES = 64 * 1024
+_MAX_SCRIPT_PATHS = 16
+_SCRIPT_TIMEOUT_SECONDS = 5
 
 
-def output_templates(run: SacctRun, remembered: Mapping[str, str], script: str | None) -> list[str]:
-    """Path templates, from the best source that there is: the controller, accounting, or the submission."""
+def output_templates(run: SacctRun, from_controller: Mapping[str, str], script: str | None) -> list[str]:
+    """Templates of the job's output paths, from the controller, or else accounting, or else the submission."""
     row = run.row
     found = []
     if batch := next((step for step in run.steps if step.id.endswith(".batch")), None):
-        stated = [remembered.get("StdOut"), remembered.get("StdErr")] if remembered else [*map(row.get, _STREAMS)]
-        # scontrol cuts a path at a line break, and expands symbols in the folder's name too.
+        if from_controller:
+            stated = [from_controller.get("StdOut"), from_controller.get("StdErr")]
+        else:
+            stated = [row.get(stream) for stream in _STREAMS]
+        patterns = list(filter(None, stated))
+        # scontrol cuts a path at a line break, and also expands symbols in the folder's name.
         garbled = "\n" in f"{row.get('jobname')}{row.get('workdir')}" or "%" in f"{row.get('workdir')}"
-        patterns = [*filter(None, stated), *(_from_submission(row, script) if garbled or not stated[0] else ())]
-        values = _values(row) | {"J": _raw(row), "s": "batch", "t": "0", "n": "0", "N": batch.get("nodelist") or ""}
-        found += [_template(pattern, row, values) for pattern in patterns]
+        if garbled or not stated[0]:
+            patterns += _paths_from_submission(row, script)
+        values = _symbol_values(row) | {
+            "J": _raw_id(row),
+            "s": "batch",
+            "t": "0",
+            "n": "0",
+            "N": batch.get("nodelist") or "",
+        }
+        found += [_to_template(pattern, row, values) for pattern in patterns]
     for step in run.steps:
         number = step.id.partition(".")[2].partition("+")[0]
         if number.isdecimal():
-            owner = next((each for each in run.components if _raw(each) == _raw(step)), row)
-            values = _values(owner) | {"J": f"{_raw(step)}.{number}", "s": number}
-            in_line = [path for _, paths in _in_command(step.get("submitline")) for path in paths]
+            owner = next((each for each in run.components if _raw_id(each) == _raw_id(step)), row)
+            values = _symbol_values(owner) | {"J": f"{_raw_id(step)}.{number}", "s": number}
+            in_line = [path for _, paths in _paths_in_command(step.get("submitline")) for path in paths]
             patterns = list(filter(None, map(step.get, _STREAMS))) or in_line
-            found += [_template(pattern, owner, values) for pattern in patterns]
+            found += [_to_template(pattern, owner, values) for pattern in patterns]
     paths = list(dict.fromkeys(found))
-    return paths if len(paths) <= _MOST_PATHS else paths[:2] + paths[2 - _MOST_PATHS :]
+    return paths if len(paths) <= _MAX_PATHS else paths[:2] + paths[2 - _MAX_PATHS :]
 
 
 def script_paths(row: SacctRow) -> list[str]:
     """The words of the submission that may be the batch script's file."""
     words = (row.get("submitline") or "").split()[1:]
     folder = PurePosixPath(row.get("workdir") or "/")
-    return [] if any(word.startswith("--wrap") for word in words) else [str(folder / w) for w in words if w[0] != "-"]
+    if any(word.startswith("--wrap") for word in words):
+        return []
+    return [str(folder / word) for word in words if not word.startswith("-")]
 
 
 def appends(row: SacctRow, script: str | None) -> bool:
@@ -65,38 +81,41 @@ def appends(row: SacctRow, script: str | None) -> bool:
 
 
 def segment(row: SacctRow, script: str | None) -> int | None:
-    """From accounting where it has the field, else from the command line or the script."""
+    """The job's --segment size: from accounting if it has the field, or else from the command line or the script."""
     submitted = _SEGMENT.findall(" ".join((*_directives(script), row.get("submitline") or "")))
     sizes = (row.get("segmentsize") or "", *reversed(submitted))
     return next((int(size) for size in sizes if size.isdecimal() and int(size)), None)
 
 
-def _from_submission(row: SacctRow, script: str | None) -> list[str]:
-    """The command line outranks the script, but may be misread, so both are tried."""
-    in_script = {stream: [words[0]] for _, stream, words in _options(_directives(script))}
-    in_line = dict(_in_command(re.split(r"\s(?:--wrap\b|:\s)", row.get("submitline") or "")[0]))
+def _paths_from_submission(row: SacctRow, script: str | None) -> list[str]:
+    """The command line overrides the script, but may be misread, so the paths of both are returned."""
+    in_script = {stream: [words[0]] for _, stream, words in _output_options(_directives(script))}
+    in_line = dict(_paths_in_command(re.split(r"\s(?:--wrap\b|:\s)", row.get("submitline") or "")[0]))
     default = ["slurm-%A_%a.out" if "_" in row.id else "slurm-%j.out"]
     paths = [*in_line.get("o", ()), *in_script.get("o", default), *in_line.get("e", ()), *in_script.get("e", ())]
-    # One that was overridden and has no job id in it may be in use by another job.
+    # A path that was overridden, and that has no job id in it, may be in use by another job.
     overridden = [path for stream in in_line for path in in_script.get(stream, ()) if not _JOB_SYMBOL.search(path)]
     return [path for path in paths if path not in overridden or any(path in own for own in in_line.values())]
 
 
-def _in_command(line: str | None) -> Iterator[tuple[str, list[str]]]:
-    """The line has lost its quotes, so each reading is given. Past the command's own options, a program's begin."""
+def _paths_in_command(line: str | None) -> Iterator[tuple[str, list[str]]]:
+    """Yields each output option's stream and possible paths. Slurm records the command line without its quotes.
+
+    After the first operand, an option may be the program's own, so it counts only if its path has a job symbol.
+    """
     words = (line or "").split()
     operands = (
         index for index in range(1, len(words)) if words[index][0] != "-" and not _takes_value(words[index - 1])
     )
     first_operand = next(operands, len(words))
-    for index, stream, rest in _options(words):
-        if readings := [path for path in _readings(rest) if index < first_operand or _JOB_SYMBOL.search(path)]:
-            yield stream, readings
+    for index, stream, rest in _output_options(words):
+        if paths := [path for path in _possible_paths(rest) if index < first_operand or _JOB_SYMBOL.search(path)]:
+            yield stream, paths
 
 
 def _takes_value(word: str) -> bool:
     long = word.startswith("--") and "=" not in word
-    return (long or (len(word) == 2 and word[0] == "-")) and word not in _FLAGS
+    return (long or (len(word) == 2 and word[0] == "-")) and word not in _OPTIONS_WITHOUT_VALUE
 
 
 def _directives(script: str | None) -> list[str]:
@@ -114,16 +133,17 @@ def _directives(script: str | None) -> list[str]:
     return words
 
 
-def _options(words: Sequence[str]) -> Iterator[tuple[int, str, list[str]]]:
-    """Each output option: its place, its stream as "o" or "e", and its value with the words after it."""
+def _output_options(words: Sequence[str]) -> Iterator[tuple[int, str, list[str]]]:
+    """Yields each output option's index, its stream ("o" or "e"), and its value with the words after it."""
     for index, word in enumerate(words):
         if option := _OPTION.fullmatch(word):
-            rest = list(filter(None, (option["value"], *words[index + 1 : index + 1 + _MOST_WORDS_IN_A_PATH])))
+            rest = list(filter(None, (option["value"], *words[index + 1 : index + 1 + _MAX_WORDS_PER_PATH])))
             if rest:
-                yield index, (option["long"] or option["short"])[0], rest[:_MOST_WORDS_IN_A_PATH]
+                yield index, (option["long"] or option["short"])[0], rest[:_MAX_WORDS_PER_PATH]
 
 
-def _readings(words: Iterable[str]) -> Iterator[str]:
+def _possible_paths(words: Iterable[str]) -> Iterator[str]:
+    """A path may hold spaces, so this yields the first word, then the first two, and so on."""
     path = ""
     for word in words:
         if path and word.startswith("-"):
@@ -132,18 +152,19 @@ def _readings(words: Iterable[str]) -> Iterator[str]:
         yield path
 
 
-def _raw(row: SacctRow) -> str:
+def _raw_id(row: SacctRow) -> str:
     return (row.get("jobidraw") or row.id).partition(".")[0]
 
 
-def _values(row: SacctRow) -> dict[str, str]:
+def _symbol_values(row: SacctRow) -> dict[str, str]:
+    """The values of the symbols in a filename pattern, such as %j, by their letters."""
     array, _, task = row.id.partition("_")
-    values = {"j": _raw(row), "A": array if task else _raw(row), "a": task or _NO_ARRAY_TASK, "%": "%"}
+    values = {"j": _raw_id(row), "A": array if task else _raw_id(row), "a": task or _NO_ARRAY_TASK, "%": "%"}
     values |= {"b": values["a"][-1], "u": row.get("user") or "", "x": row.get("jobname") or ""}
     return values | {letter: value for letter, name in (("S", "sluid"), ("r", "restarts")) if (value := row.get(name))}
 
 
-def _template(pattern: str, row: SacctRow, values: Mapping[str, str]) -> str:
+def _to_template(pattern: str, row: SacctRow, values: Mapping[str, str]) -> str:
     folder = "" if pattern.startswith("/") else escape_template((row.get("workdir") or "").rstrip("/") + "/")
     if "\\" in pattern:  # a backslash turns every symbol off
         return folder + escape_template(pattern.replace("\\", ""))
@@ -160,24 +181,19 @@ def _template(pattern: str, row: SacctRow, values: Mapping[str, str]) -> str:
     return folder + "".join(parts) + escape_template(pattern[position:])
 
 
-_LONGEST_HEAD = 64 * 1024
-_MOST_TRIED = 16
-_SECONDS = 5
-
-
-def script_on_disk(paths: Sequence[str], uid: int | None) -> str | None:
-    """The file may have been edited since, which is why this comes last."""
+def read_script(paths: Sequence[str], uid: int | None) -> str | None:
+    """Reads a batch script from its file. This is the last resort, because the file may have been edited since."""
     found: list[str] = []
 
-    def look() -> None:
-        for path in paths[:_MOST_TRIED]:
+    def read_first() -> None:
+        for path in paths[:_MAX_SCRIPT_PATHS]:
             with contextlib.suppress(OSError, ValueError), FileAccess(uid, ()).open(path) as file:
-                if (head := file.read(_LONGEST_HEAD)).startswith(b"#!"):
+                if (head := file.read(_MAX_SCRIPT_BYTES)).startswith(b"#!"):
                     found.append(head.decode(errors="surrogateescape"))
                     return
 
     if paths:
-        reader = threading.Thread(target=look, daemon=True)  # a dead mount must not stop the lookup
+        reader = threading.Thread(target=read_first, daemon=True)  # a dead mount must not stop the lookup
         reader.start()
-        reader.join(_SECONDS)
+        reader.join(_SCRIPT_TIMEOUT_SECONDS)
     return found[0] if found else None

@@ -1,4 +1,4 @@
-"""Turns accounting rows into attempts, each with the text that the engine is given."""
+"""Turns accounting rows into attempts, each with its sacct table as the text that the engine reads."""
 
 import re
 from collections import defaultdict
@@ -10,12 +10,16 @@ from gpu_attribution.blueprint.core import connectors
 from gpu_attribution.blueprint.evidence.description import Description
 from gpu_attribution.blueprint.evidence.sacct import SacctRow, SacctRun, attempts_by_job, read_time
 from gpu_attribution.blueprint.evidence.scope import build_scope
-from gpu_attribution.blueprint.schedulers.slurm.accounting import SacctmgrEvent
+from gpu_attribution.blueprint.schedulers.slurm.accounting import EVENT_FIELDS, SacctmgrEvent
 from gpu_attribution.engine.text.wording import printable
 
-_SHOWN = "JobID JobIDRaw Cluster JobName User Account Partition State ExitCode Start End NodeList AllocTRES FailedNode"
-# A requeue submits a job anew at once. A later record with its id is another job's: ids wrap.
-_LONGEST_REQUEUE = timedelta(days=1)
+_COLUMNS = (
+    *("JobID", "JobIDRaw", "Cluster", "JobName", "User", "Account", "Partition"),
+    *("State", "ExitCode", "Start", "End", "NodeList", "AllocTRES", "FailedNode"),
+)
+_KEYS = [column.lower() for column in _COLUMNS]
+# A requeue resubmits a job at once. A record with the same id that comes later is another job's, since ids wrap.
+_MAX_REQUEUE_DELAY = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -26,71 +30,74 @@ class SlurmJob:
 
 
 def jobs_in(rows: Iterable[SacctRow]) -> list[SlurmJob]:
-    """Where an id was used again, the later job comes later."""
+    """Groups rows into jobs. Where an id was reused, the later job comes later."""
     by_cluster: defaultdict[str, list[SacctRow]] = defaultdict(list)
     for row in rows:
         by_cluster[row.get("cluster") or ""].append(row)
-    return [
-        SlurmJob(name, cluster, runs)
-        for cluster, own in by_cluster.items()
-        for name, every in attempts_by_job(own, UTC).items()
-        for runs in _lineages(every)
-    ]
+    jobs = []
+    for cluster, cluster_rows in by_cluster.items():
+        for job_id, all_runs in attempts_by_job(cluster_rows, UTC).items():
+            jobs += [SlurmJob(job_id, cluster, runs) for runs in _split_reused_id(all_runs)]
+    return jobs
 
 
 def as_attempt(job: SlurmJob, run: SacctRun) -> connectors.Attempt:
     row, later = run.row, job.runs[run.number :]
     array, _, task = job.id.partition("_")
     rows = [each.row for each in job.runs[: run.number]] + [*run.components, *run.steps] + [each.row for each in later]
-    shown = [_cleaned(each) for each in rows]
-    described = SacctRun(_cleaned(row), run.start, run.end, run.number, run.components)
+    shown = [_clean_row(each) for each in rows]
+    described = SacctRun(_clean_row(row), run.start, run.end, run.number, run.components)
+    uid = row.get("uid") or ""
+    placeholders = {"raw_job_id": row.get("jobidraw") or job.id, "work_dir": row.get("workdir") or ""}
+    if task:
+        placeholders |= {"array_job_id": array, "array_task_id": task}
     return connectors.Attempt(
         workload=build_scope(job.id, Description(), described, (), None, UTC).workload,
         submitted=read_time(row.get("submit"), UTC),
         next_start=later[0].start if later else None,
         all_starts=tuple(each.start for each in job.runs if each.start),
         aliases=frozenset(run.aliases),
-        uid=int(uid) if (uid := row.get("uid") or "").isdecimal() else None,
-        placeholders={
-            "raw_job_id": row.get("jobidraw") or job.id,
-            "work_dir": row.get("workdir") or "",
-            **({"array_job_id": array, "array_task_id": task} if task else {}),
-        },
-        records={"sacct": _table(_SHOWN.split(), ([each.values[n] for n in _SHOWN.lower().split()] for each in shown))},
+        uid=int(uid) if uid.isdecimal() else None,
+        placeholders=placeholders,
+        records={"sacct": _table(_COLUMNS, ([each.values[key] for key in _KEYS] for each in shown))},
     )
 
 
 def events_table(events: Sequence[SacctmgrEvent]) -> str:
-    rows = ([each.node, _stamp(each.start), _stamp(each.end), each.state, printable(each.reason)] for each in events)
-    return _table(["NodeName", "TimeStart", "TimeEnd", "State", "Reason"], rows)
+    rows = (
+        [each.node, _format_time(each.start), _format_time(each.end), each.state, printable(each.reason)]
+        for each in events
+    )
+    return _table(EVENT_FIELDS, rows)
 
 
-def _lineages(runs: Sequence[SacctRun]) -> Iterator[list[SacctRun]]:
-    lineage: list[SacctRun] = []
+def _split_reused_id(runs: Sequence[SacctRun]) -> Iterator[list[SacctRun]]:
+    """Splits the runs of one id into the jobs that had it, and numbers each job's runs from 1."""
+    same_job: list[SacctRun] = []
     for run in runs:
-        if lineage and not _is_rerun(lineage[-1], run):
-            yield lineage
-            lineage = []
-        lineage.append(run)
-        run.number = len(lineage)
-    yield lineage
+        if same_job and not _is_rerun(same_job[-1], run):
+            yield same_job
+            same_job = []
+        same_job.append(run)
+        run.number = len(same_job)
+    yield same_job
 
 
 def _is_rerun(before: SacctRun, run: SacctRun) -> bool:
     submitted = read_time(run.row.get("submit"), UTC)
-    soon = not (submitted and before.end) or submitted - before.end < _LONGEST_REQUEUE
+    soon = not (submitted and before.end) or submitted - before.end < _MAX_REQUEUE_DELAY
     return soon and before.row.get("user") == run.row.get("user")
 
 
-def _cleaned(row: SacctRow) -> SacctRow:
-    """On one line, and with times that say their zone."""
-    values = {name: printable(re.sub(r"[\r\n]", " ", row.get(name) or "")) for name in _SHOWN.lower().split()}
+def _clean_row(row: SacctRow) -> SacctRow:
+    """Returns the row on one line, and with times that state their zone."""
+    values = {name: printable(re.sub(r"[\r\n]", " ", row.get(name) or "")) for name in _KEYS}
     values = {name: text if name == "jobname" else text.replace("|", "/") for name, text in values.items()}
-    times = {name: f"{_stamp(time)}Z" for name in ("start", "end") if (time := read_time(row.get(name), UTC))}
+    times = {name: f"{_format_time(time)}Z" for name in ("start", "end") if (time := read_time(row.get(name), UTC))}
     return row._replace(values=values | times)
 
 
-def _stamp(time: datetime | None) -> str:
+def _format_time(time: datetime | None) -> str:
     return f"{time:%Y-%m-%dT%H:%M:%S}" if time else "Unknown"
 
 

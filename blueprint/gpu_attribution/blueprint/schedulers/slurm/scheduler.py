@@ -1,4 +1,4 @@
-"""Finds Slurm jobs: a few commands for a batch of them, whatever its size."""
+"""The Slurm scheduler. It needs only a few commands for a whole batch of jobs."""
 
 import contextlib
 import re
@@ -17,22 +17,25 @@ from gpu_attribution.blueprint.schedulers.slurm import output_paths
 from gpu_attribution.blueprint.schedulers.slurm.accounting import Accounting, SacctmgrEvent, is_stub
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands
 from gpu_attribution.blueprint.schedulers.slurm.controller import Controller
-from gpu_attribution.blueprint.schedulers.slurm.output_paths import script_on_disk
+from gpu_attribution.blueprint.schedulers.slurm.output_paths import read_script
 from gpu_attribution.blueprint.schedulers.slurm.records import SlurmJob, as_attempt, events_table, jobs_in
 from gpu_attribution.engine import Coverage, Workload
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import listed, natural_order, shorten
 from gpu_attribution.rules.parsers.job_states import terminal_state
 
-# sacct takes 0, and a number that overflows, for "every job".
+# sacct treats 0, and a number that overflows, as "every job", so the pattern allows neither.
 _JOB_ID = re.compile(r"(?P<job>[1-9][0-9]{0,8})(?:_[0-9]{1,9}|\+[0-9]{1,3})?")
 _CLUSTER = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
-_BATCH = 500
+_BATCH_SIZE = 500
 # Slurm marks a silent node down only after SlurmdTimeout.
 _EVENTS_AFTER_THE_END = timedelta(minutes=10)
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
-Run = tuple[SlurmJob, sacct.SacctRun]
+_JobRun = tuple[SlurmJob, sacct.SacctRun]
+# The pauses between looks at accounting, which hears of new jobs from the controller only every five seconds.
+_POLL_SECONDS = (0.25, 0.5, 1, 1, 1.5, 2, 2)
+_TASK_RANGE = re.compile(r"(\d+)(?:-(\d+)(?::(\d+))?)?")
 
 
 class Slurm:
@@ -46,21 +49,23 @@ class Slurm:
         if not _JOB_ID.fullmatch(job_id):
             raise UnknownJob(f"{shorten(job_id, 80)!r} is not a Slurm job id, such as 4711, 4711_2 or 4711+1")
         if cluster and not (cluster in self.clusters if self.clusters else _CLUSTER.fullmatch(cluster)):
-            raise UnknownJob(
-                f"no cluster {shorten(cluster, 80)!r}" + (f", but {listed(self.clusters, 8)}" * bool(self.clusters))
-            )
-        jobs = find_jobs(self.accounting, self.controller, job_id, [cluster] if cluster else self.clusters)
+            known = f", but {listed(self.clusters, 8)}" if self.clusters else ""
+            raise UnknownJob(f"no cluster {shorten(cluster, 80)!r}{known}")
+        jobs = _find_jobs(self.accounting, self.controller, job_id, [cluster] if cluster else self.clusters)
         if len(names := sorted({job.cluster for job in jobs})) > 1:
-            raise WrongCall(f"there is a job {job_id} on {listed(names, _MOST_LISTED)}; name its cluster")
+            raise WrongCall(f"there is a job {job_id} on {listed(names, _MAX_LISTED)}; name its cluster")
         if len(jobs) > 1:
             jobs.sort(key=lambda job: (job.runs[-1].state == "COMPLETED", natural_order(job.id)))
-            tasks = listed([f"{job.id} ({job.runs[-1].state})" for job in jobs], _MOST_LISTED)
+            tasks = listed([f"{job.id} ({job.runs[-1].state})" for job in jobs], _MAX_LISTED)
             raise WrongCall(f"job {job_id} is an array; name one of its tasks: {tasks}")
-        return [attempt for job in jobs for attempt in self._completed([(job, run) for run in job.runs], job.cluster)]
+        if not jobs:
+            return []
+        [job] = jobs
+        return self._build_attempts([(job, run) for run in job.runs], job.cluster)
 
     def ended(self, since: datetime, until: datetime, wanted: Callable[[Workload], bool]) -> Iterator[Attempt]:
         if self.clusters and (unknown := sorted(set(self.clusters).difference(self.accounting.clusters))):
-            # sacct would list no job for it, and the cursor would move on.
+            # sacct would list no jobs for an unknown cluster, and the sweep's cursor would move on.
             raise BackendError(
                 f"slurm.clusters: accounting has no {listed(unknown)}, but {listed(self.accounting.clusters, 20)}"
             )
@@ -70,15 +75,15 @@ class Slurm:
             start, end = (sacct.read_time(row.get(column), UTC) for column in ("start", "end"))
             cluster = row.get("cluster") or ""
             if not component.strip("0") and wanted(Workload(id=name, cluster=cluster, start=start, end=end)):
-                asked = row.get("jobidraw") or name if "[" in name else name
+                # Array tasks that never started share one row, which only its raw id selects.
+                asked = (row.get("jobidraw") or name) if "[" in name else name
                 needed[cluster].setdefault(asked, set()).add((name, end))
         for cluster, by_id in needed.items():
-            ids = list(by_id)
-            for batch in (ids[first : first + _BATCH] for first in range(0, len(ids), _BATCH)):
+            for batch in _batches(list(by_id)):
                 keys = set().union(*(by_id[asked] for asked in batch))
                 jobs = jobs_in(self.accounting.jobs(batch, [cluster]))
                 runs = [(job, run) for job in jobs for run in job.runs if (job.id, run.end) in keys]
-                yield from self._completed(runs, cluster)
+                yield from self._build_attempts(runs, cluster)
 
     def running(self, wanted: Callable[[Workload], bool]) -> Iterator[Attempt]:
         needed: defaultdict[str, list[str]] = defaultdict(list)
@@ -86,11 +91,10 @@ class Slurm:
             if wanted(as_attempt(job, job.runs[-1]).workload):
                 needed[job.cluster].append(job.id)
         for cluster, ids in needed.items():
-            for first in range(0, len(ids), _BATCH):
-                batch = ids[first : first + _BATCH]
+            for batch in _batches(ids):
                 jobs = [job for job in jobs_in(self.accounting.jobs(batch, [cluster])) if job.id in batch]
                 runs = [(job, job.runs[-1]) for job in jobs if job.runs[-1].state == "RUNNING"]
-                yield from self._completed(runs, cluster)
+                yield from self._build_attempts(runs, cluster)
 
     def alongside(self, workload: Workload) -> Iterator[Attempt]:
         """The other jobs that ran while this attempt did: its user's, or anyone's if it names no user."""
@@ -101,62 +105,64 @@ class Slurm:
             return job.id != workload.id and run.start is not None and run.start < end and start < (run.end or now)
 
         if workload.end:
-            self.accounting.await_starts(workload.end)
+            self.accounting.wait_for_starts(workload.end)
         listed_jobs = jobs_in(self.accounting.of_user(workload.user or "", start, end, cluster))
         ids = [job.id for job in listed_jobs if any(overlaps(job, run) for run in job.runs)]
-        for first in range(0, len(ids), _BATCH):
-            jobs = jobs_in(self.accounting.jobs(ids[first : first + _BATCH], [cluster]))
-            yield from self._completed([(job, run) for job in jobs for run in job.runs if overlaps(job, run)], cluster)
+        for batch in _batches(ids):
+            jobs = jobs_in(self.accounting.jobs(batch, [cluster]))
+            runs = [(job, run) for job in jobs for run in job.runs if overlaps(job, run)]
+            yield from self._build_attempts(runs, cluster)
 
-    def _completed(self, runs: Sequence[Run], cluster: str) -> list[Attempt]:
-        """With what accounting's rows do not hold: the paths of the logs, and the nodes' events."""
+    def _build_attempts(self, runs: Sequence[_JobRun], cluster: str) -> list[Attempt]:
+        """Builds attempts, with what accounting's rows lack: the paths of the logs, and the nodes' events."""
         attempts = [as_attempt(*run) for run in runs]
         started = [(job, run) for job, run in runs if run.start]
         if not started:
             return attempts
-        remembered, always_appends = self._ask_controller(started, cluster)
+        from_controller, always_appends = self._ask_controller(started, cluster)
         scripts = self._scripts(started, cluster)
         events, note = self._node_events([run for _, run in started], cluster)
 
-        def completed(attempt: Attempt, job: SlurmJob, run: sacct.SacctRun) -> Attempt:
-            known = remembered.get(run.row.get("jobidraw") or "", {})
+        def with_details(attempt: Attempt, job: SlurmJob, run: sacct.SacctRun) -> Attempt:
+            known = from_controller.get(run.row.get("jobidraw") or "", {})
             script = scripts.get(run.row.id)
             if not (script or known or run.row.get("stdout")):
-                script = script_on_disk(output_paths.script_paths(run.row), attempt.uid)
-            own = [event for node in attempt.workload.nodes for event in events.get(node, ()) if _during(run, event)]
+                script = read_script(output_paths.script_paths(run.row), attempt.uid)
+            of_nodes = (event for node in attempt.workload.nodes for event in events.get(node, ()))
+            own = [event for event in of_nodes if _is_during(run, event)]
             return replace(
                 attempt,
                 logs=tuple(output_paths.output_templates(run, known, script)),
                 appends=always_appends or output_paths.appends(run.row, script),
-                records={**attempt.records, **({"sacctmgr-events": events_table(own)} if own else {})},
+                records={**attempt.records, "sacctmgr-events": events_table(own)} if own else attempt.records,
                 coverage=note,
                 segment=output_paths.segment(run.row, script),
             )
 
-        return [completed(each, *run) if run[1].start else each for each, run in zip(attempts, runs, strict=True)]
+        return [with_details(each, *run) if run[1].start else each for each, run in zip(attempts, runs, strict=True)]
 
-    def _ask_controller(self, runs: Sequence[Run], cluster: str) -> tuple[Mapping[str, Mapping[str, str]], bool]:
-        """Without it, accounting still tells where most logs are."""
+    def _ask_controller(self, runs: Sequence[_JobRun], cluster: str) -> tuple[Mapping[str, Mapping[str, str]], bool]:
+        """What the controller knows of the jobs, and whether it always appends to logs. Nothing, if it is down."""
         try:
-            settings = self.controller.settings(self._remote(cluster))
+            settings = self.controller.settings(self._remote_cluster(cluster))
             kept_for = int(re.sub(r"\D", "", settings.get("MinJobAge", "")) or 0) or 10**9
             # The controller purges once a minute.
             oldest = datetime.now(UTC) - timedelta(seconds=kept_for + 120)
             recent = [run for job, run in runs if (job.runs[-1].end or oldest) >= oldest or "REQUEUE" in run.state]
             ids = sorted({raw for run in recent if (raw := run.row.get("jobidraw"))})
-            remembered = self.controller.jobs(ids, self._remote(cluster))
+            from_controller = self.controller.jobs(ids, self._remote_cluster(cluster))
         except BackendError:
             return {}, False
-        return remembered, settings.get("JobFileAppend") in ("1", "yes")
+        return from_controller, settings.get("JobFileAppend") in ("1", "yes")
 
-    def _remote(self, cluster: str) -> str | None:
-        """Naming a cluster makes scontrol ask the database first, which the local one does not need."""
+    def _remote_cluster(self, cluster: str) -> str | None:
+        """None for the local cluster, because naming a cluster makes scontrol ask the database first."""
         with contextlib.suppress(BackendError):
             if self.controller.settings(None).get("ClusterName") == cluster:
                 return None
         return cluster
 
-    def _scripts(self, runs: Sequence[Run], cluster: str) -> dict[str, str]:
+    def _scripts(self, runs: Sequence[_JobRun], cluster: str) -> dict[str, str]:
         ids = sorted({job.id for job, run in runs if len(job.runs) > 1 or not run.row.get("stdout")})
         with contextlib.suppress(BackendError):
             return self.accounting.scripts(ids, [cluster]) if ids else {}
@@ -176,24 +182,23 @@ class Slurm:
         return by_node, ()
 
 
-def _during(run: sacct.SacctRun, event: SacctmgrEvent) -> bool:
+def _is_during(run: sacct.SacctRun, event: SacctmgrEvent) -> bool:
     ends = run.end + _EVENTS_AFTER_THE_END if run.end else event.start
-    # The event that ended the attempt before may still be open.
+    # An event from before the start is left out: the one that ended the previous attempt may still be open.
     return run.start is not None and run.start <= event.start <= ends
 
 
-# The controller tells accounting of new jobs only every five seconds.
-_PAUSES = (0.25, 0.5, 1, 1, 1.5, 2, 2)
-_TASKS = re.compile(r"(\d+)(?:-(\d+)(?::(\d+))?)?")
+def _batches(ids: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (ids[first : first + _BATCH_SIZE] for first in range(0, len(ids), _BATCH_SIZE))
 
 
-def find_jobs(accounting: Accounting, controller: Controller, job_id: str, clusters: Sequence[str]) -> list[SlurmJob]:
-    """Of the jobs that had the same id on a cluster, the latest."""
-    for pause in (*_PAUSES, None):
-        rows = _rows(accounting, job_id, clusters)
+def _find_jobs(accounting: Accounting, controller: Controller, job_id: str, clusters: Sequence[str]) -> list[SlurmJob]:
+    """The jobs that an id stands for, such as an array's tasks. Of jobs that had the same id, only the latest."""
+    for pause in (*_POLL_SECONDS, None):
+        rows = _find_rows(accounting, job_id, clusters)
         jobs = list({(job.cluster, job.id): job for job in jobs_in(rows)}.values())
         stub = any(map(is_stub, rows))
-        if not stub and (len(jobs) > 1 or not _is_behind(controller, job_id, jobs, clusters)):
+        if not stub and (len(jobs) > 1 or not _accounting_is_behind(controller, job_id, jobs, clusters)):
             break
         if pause:
             time.sleep(pause)
@@ -202,23 +207,25 @@ def find_jobs(accounting: Accounting, controller: Controller, job_id: str, clust
     return jobs
 
 
-def _rows(accounting: Accounting, job_id: str, clusters: Sequence[str]) -> list[SacctRow]:
+def _find_rows(accounting: Accounting, job_id: str, clusters: Sequence[str]) -> list[SacctRow]:
     rows = accounting.jobs([job_id], clusters)
     array, _, task = job_id.partition("_")
     if task and not rows:
-        rows = [row for row in accounting.jobs([array], clusters) if _waits_in(row, int(task))]
+        rows = [row for row in accounting.jobs([array], clusters) if _has_pending_task(row, int(task))]
     if leaders := {row.id.partition("+")[0] for row in rows if "+" in row.id.partition(".")[0]} - {job_id}:
         rows = accounting.jobs(sorted(leaders), clusters)
     return [row._replace(values={**row.values, "jobid": job_id}) if task and "[" in row.id else row for row in rows]
 
 
-def _waits_in(row: SacctRow, task: int) -> bool:
-    """Tasks that have not started share one row, such as 5236_[0-9%2]."""
-    ranges = _TASKS.findall(row.id.partition("[")[2].partition("%")[0])
+def _has_pending_task(row: SacctRow, task: int) -> bool:
+    """Whether a row includes the task. Tasks that have not started share one row, such as 5236_[0-9%2]."""
+    ranges = _TASK_RANGE.findall(row.id.partition("[")[2].partition("%")[0])
     return any(task in range(int(low), int(high or low) + 1, int(step or 1) or 1) for low, high, step in ranges)
 
 
-def _is_behind(controller: Controller, job_id: str, jobs: Sequence[SlurmJob], clusters: Sequence[str]) -> bool:
+def _accounting_is_behind(
+    controller: Controller, job_id: str, jobs: Sequence[SlurmJob], clusters: Sequence[str]
+) -> bool:
     """Whether the controller knows of a submission, a start or an end that accounting has yet to record."""
     run = jobs[0].runs[-1] if jobs else None
     if run and terminal_state(run.state) != "running":
