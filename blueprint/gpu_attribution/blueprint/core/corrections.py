@@ -207,6 +207,8 @@ Reason = Annotated[str, Field(min_length=1, max_length=2000), _ONE_LINE]
 
 
 class Signed(BaseModel):
+    """The author, the reason and the ticket of a confirmation, a correction or a withdrawal."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, str_strip_whitespace=True)
 
     author: Annotated[Author | None, Field(description="Needed unless the caller is known by name.")] = None
@@ -214,5 +216,5 @@ class Signed(BaseModel):
     ticket: Annotated[Author | None, Field(examples=["OPS-1234"])] = None
 
     def by(self, name: str | None) -> Self:
-        """A caller who is known by name cannot sign as another."""
+        """Sets the author to the caller's name, if that is known, so that nobody can sign as someone else."""
         return self.model_copy(update={"author": printable(name)}) if name else self

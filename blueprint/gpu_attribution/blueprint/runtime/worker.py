@@ -123,7 +123,7 @@ class Worker:
                 for worker_id in {job.worker_id for job in self._running if job.worker_id}:
                     await manager.update_heartbeat(worker_id)
                 stalled = partial(manager.get_stalled_jobs, seconds_since_heartbeat=stalled_after)
-                # Without the lock, a job that one worker has just requeued could be taken from its new owner by another.
+                # The random delay keeps a job that kills its worker from taking the same others along each time.
                 if any(await stalled()) and held.enter_context(self._service.database.lock("take-over")):
                     for job in await stalled():
                         await self._requeue_or_park(manager, job)
@@ -134,7 +134,7 @@ class Worker:
             await manager.finish_job(job, Status.FAILED, delete_job=True)
             return
         log.warning("job %s is taken over from a worker that died", parse_lock_name(job.queueing_lock or "").job_id)
-        # A random delay separates the jobs, so that one which kills its worker does not take the same others along.
+        # The delay is random, so that a job which kills its worker does not always take the same others along.
         await manager.retry_job(job, datetime.now(UTC) + timedelta(seconds=random.uniform(0, 2 * job.attempts)))
 
 

@@ -1,4 +1,4 @@
-"""Diagnoses a node over a window, whether or not a job ran on it. Nothing of it is stored."""
+"""Diagnoses a node over a window of time, whether or not a job ran on it. The result is not stored."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -41,18 +41,20 @@ from gpu_attribution.rules.loading.causes import find_cause
 
 Health = Literal["faulty", "doubtful", "out_of_service", "healthy", "unknown"]
 
-_LONGEST_WINDOW = timedelta(days=366)
+_MAX_WINDOW = timedelta(days=366)
 
 
 @dataclass(frozen=True, kw_only=True)
 class NodeReport:
+    """What `attribution node` shows."""
+
     node: str
     cluster: str | None
     scheduler: str
     since: datetime
     until: datetime
     health: Health
-    # These three are of the fault, if there is one.
+    # These three describe the fault, if there is one.
     cause: str | None
     symptoms: tuple[Symptom, ...]
     actions: tuple[Action, ...]
@@ -68,7 +70,7 @@ class NodeReport:
 
 @rule(Phase.ORDER)
 def only_the_nodes_own_faults(job: Timeline) -> Iterator[Ruling]:
-    """With no job to explain, a program's error must not hide a later fault, nor a warning pass for one."""
+    """Leaves only faults that call for a drain, so that no program's error or warning hides a later fault."""
     for event in job.candidates:
         status = job.status(event)
         if not (status.blames_node or status.drain):
@@ -80,6 +82,8 @@ def only_the_nodes_own_faults(job: Timeline) -> Iterator[Ruling]:
 
 
 def _has_cleared(job: Timeline, fault: Event) -> bool:
+    """Whether a later line about the same device reports that the fault is over."""
+
     def subject(event: Event) -> tuple[object, ...]:
         return event.source, event.device, event.fields.get("port")
 
@@ -87,10 +91,10 @@ def _has_cleared(job: Timeline, fault: Event) -> bool:
     return any(subject(each) == subject(fault) and each.last.line > fault.last.line for each in cleared_by)
 
 
-def _as_operators_found(cleared: Sequence[Record]) -> Rule:
+def _rule_for_cleared_jobs(cleared: Sequence[Record]) -> Rule:
     @rule(Phase.SCOPE)
     def cleared_by_an_operator(job: Timeline) -> Iterator[Ruling]:
-        """What the node logged only during a job that it was cleared of calls for no drain."""
+        """If an operator cleared the node of a job's failure, what it logged only during that job is no fault."""
         for record in cleared:
             workload = record.diagnosis.workload
             opens, closes = Scope(workload=workload).window
@@ -104,18 +108,22 @@ def _as_operators_found(cleared: Sequence[Record]) -> Rule:
 def diagnose_node(
     pipeline: Pipeline, database: Database | None, node: str, period: timedelta, cluster: str | None = None
 ) -> NodeReport:
-    if not timedelta(0) < period <= _LONGEST_WINDOW:
+    if not timedelta(0) < period <= _MAX_WINDOW:
         raise WrongCall("--since takes from a second to 366 days")
     config, until = pipeline.config, datetime.now(UTC).replace(microsecond=0) + timedelta(seconds=1)
     scheduler, cluster, present = find_node(database, config, node, cluster)
     window = Workload(scheduler=scheduler, cluster=cluster, nodes=(node,), start=until - period, end=until)
     jobs = find_node_jobs(pipeline, database, window)
-    own = _from_its_evidence(pipeline, window, jobs.cleared)
+    node_diagnosis = _diagnose_from_node_logs(pipeline, window, jobs.cleared)
     history = node_record(database, config, node, cluster) if database else None
-    in_jobs = [each for each in jobs.failed_by_it if not _was_only_set_down(each, pipeline.ruleset.causes)]
-    fault = own if any(each.kind in ("drain_node", "escalate") for each in own.actions) else next(iter(in_jobs), None)
-    findings = tuple(each for each in own.findings if each.id != "fault.out_of_scope" and "scope." not in each.id)
-    health, verdict = _judged(pipeline, own, fault, findings, present, history)
+    fault: Diagnosis | None = node_diagnosis
+    if not any(each.is_drain_or_escalation for each in node_diagnosis.actions):
+        causes = pipeline.ruleset.causes
+        fault = next((each for each in jobs.failed_by_it if not _was_only_set_down(each, causes)), None)
+    findings = tuple(
+        each for each in node_diagnosis.findings if each.id != "fault.out_of_scope" and "scope." not in each.id
+    )
+    health, verdict = _assess_health(pipeline, node_diagnosis, fault, findings, present, history)
     current = current_advice(database, config, fault, COMMAND_WAIT_SECONDS) if fault else []
     return NodeReport(
         node=node,
@@ -125,8 +133,8 @@ def diagnose_node(
         until=until,
         health=health,
         cause=fault.cause if fault else None,
-        symptoms=tuple(each for each in (fault.symptoms if fault else ()) if each.role == "root"),
-        actions=tuple(each for each in (fault.actions if fault else ()) if each.node == node),
+        symptoms=tuple(each for each in fault.symptoms if each.role == "root") if fault else (),
+        actions=tuple(each for each in fault.actions if each.node == node) if fault else (),
         summary=printable(f"Node {node} {verdict}"),
         present=present,
         current_advice=tuple(each for each in current if each.node == node),
@@ -134,38 +142,41 @@ def diagnose_node(
         jobs=tuple(jobs.listed),
         history=history,
         coverage=(
-            *(each for each in own.coverage if each.collector != "job_logs"),
+            *(each for each in node_diagnosis.coverage if each.collector != "job_logs"),
             *(Coverage(collector="jobs", status="error", error=printable(each)) for each in jobs.problems),
         ),
     )
 
 
-def _from_its_evidence(pipeline: Pipeline, window: Workload, cleared: Sequence[Record]) -> Diagnosis:
+def _diagnose_from_node_logs(pipeline: Pipeline, window: Workload, cleared: Sequence[Record]) -> Diagnosis:
     config, ruleset = pipeline.config, pipeline.ruleset
-    of_nodes = {name: each for name, each in pipeline.collectors.items() if not traits_of(each[0]).reads_only_job_logs}
-    collected = collect(of_nodes, Attempt(workload=window), config.zone())
-    collected = collect_second_look(of_nodes, Attempt(workload=window), config.zone(), Question(), collected)
+    collectors = {
+        name: each for name, each in pipeline.collectors.items() if not traits_of(each[0]).reads_only_job_logs
+    }
+    collected = collect(collectors, Attempt(workload=window), config.zone())
+    collected = collect_second_look(collectors, Attempt(workload=window), config.zone(), Question(), collected)
     described = {name: value for name, value in vars(window).items() if name in JobFile.model_fields}
     job = JobFile(**described, timezone=config.zone(), max_drain_nodes=config.advice.max_drain_nodes)
-    added = (_as_operators_found(cleared), only_the_nodes_own_faults)
+    added = (_rule_for_cleared_jobs(cleared), only_the_nodes_own_faults)
     rules = tuple(sorted((*added, *ruleset.rules), key=lambda each: each.phase))
-    return analyse_evidence(
-        EvidenceSet(job, collected.items, collected.coverage), replace(ruleset, rules=rules)
-    ).diagnosis
+    evidence = EvidenceSet(job, collected.items, collected.coverage)
+    return analyse_evidence(evidence, replace(ruleset, rules=rules)).diagnosis
 
 
 def _was_only_set_down(job: Diagnosis, causes: Mapping[str, Cause]) -> bool:
+    """Whether the job failed only because the node was set down, which shows no fault by itself."""
     return find_cause(causes, job.cause).kind == "node_lost" and any(each.name == SET_DOWN for each in job.symptoms)
 
 
-def _judged(
+def _assess_health(
     pipeline: Pipeline,
-    own: Diagnosis,
+    node_diagnosis: Diagnosis,
     fault: Diagnosis | None,
     findings: Sequence[Finding],
     present: Present,
     history: NodeRecord | None,
 ) -> tuple[Health, str]:
+    """The node's health, and the words that follow its name in the summary."""
     if fault:
         cause = pipeline.ruleset.causes.get(fault.cause)
         named = cause.title if cause and cause.blames_node else None
@@ -177,9 +188,10 @@ def _judged(
         return "doubtful", "shows warnings, and no fault that calls for a drain"
     if history and history.suspects:
         return "doubtful", "shows no fault now, but is a suspect"
-    heard = [e for e in own.coverage if e.collector in ("kernel_logs", "metrics") and e.status == "ok"]
-    if not heard:
+    if not any(
+        each.collector in ("kernel_logs", "metrics") and each.status == "ok" for each in node_diagnosis.coverage
+    ):
         return "unknown", "cannot be judged: no kernel log and no metric of it was read"
-    if any(each.status == "error" for each in own.coverage):
+    if any(each.status == "error" for each in node_diagnosis.coverage):
         return "unknown", "shows no fault, but some of its evidence could not be read"
     return "healthy", "looks healthy"

@@ -86,9 +86,6 @@ def cluster_nodes(config: Config, scheduler: str | None, cluster: str | None, wa
     return ClusterNodes(states, as_of, problem)
 
 
-_beyond_the_atlas: dict[tuple[object, str, str | None], ClusterRacks] = {}
-
-
 def _cluster_source(config: Config, scheduler: str, cluster: str | None) -> ClusterRacks:
     """The cached source of a cluster's node states.
 

@@ -7,7 +7,7 @@ from gpu_attribution.blueprint.core.errors import ConfigError
 from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
-from gpu_attribution.blueprint.features.alerts.incidents import IncidentGrouper, is_for_operators, suspects_of
+from gpu_attribution.blueprint.features.alerts.incidents import IncidentGrouper, blamed_nodes, is_for_operators
 from gpu_attribution.blueprint.schedulers.routing import cursor_name
 from gpu_attribution.blueprint.store.alerts import AlertInbox, Deliveries, Incidents
 from gpu_attribution.blueprint.store.database import Database
@@ -83,7 +83,7 @@ class AlertDispatcher:
             ]
             for record in sorted(news, key=_clearest_first):
                 if self._is_wanted(name, record.diagnosis):
-                    grouper.take(record)
+                    grouper.add(record)
             self._inbox.remove(name, [queued for queued, _, _ in batch])
 
     def _is_news(self, record: Record, first_sweeps: dict[str, int]) -> bool:
@@ -98,4 +98,4 @@ class AlertDispatcher:
 
 def _clearest_first(record: Record) -> tuple[bool, bool]:
     """Failures that name a node come first, so that they open the incidents which the others then join."""
-    return not record.diagnosis.responsible_nodes, not suspects_of(record.diagnosis)
+    return not record.diagnosis.responsible_nodes, not blamed_nodes(record.diagnosis)

@@ -1,7 +1,8 @@
-"""Decides whether a failure is part of an incident that a webhook knows of, or begins one."""
+"""Groups failures into incidents: a failure joins one that the webhook has been alerted to, or opens a new one."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from gpu_attribution.blueprint.core.corrections import Verdict
 from gpu_attribution.blueprint.core.records import Record, key_of
 from gpu_attribution.blueprint.core.settings.alerts import AlertSettings
 from gpu_attribution.blueprint.features.alerts.content import Content, alert_content, alert_id
@@ -13,110 +14,120 @@ from gpu_attribution.rules.loading.causes import find_cause
 
 STALL = "stall"
 
-_OUT_OF_SERVICE = ("drain_node", "escalate")
-_OPERATORS = ("hardware", "system_software")
-_WITH_ITS_OWN_REASON = ("application", "scheduler")
-# How far apart one fault's signs may lie: a collective times out after ten minutes, and Slurm misses a node after five.
-_ONE_BLOW = 900
+# The sub-domains whose faults operators must fix, and those in which a job fails for a reason of its own.
+_OPERATOR_DOMAINS = ("hardware", "system_software")
+_JOB_DOMAINS = ("application", "scheduler")
+# How far apart one fault's symptoms can be. A collective times out after ten minutes; Slurm misses a node after five.
+_SAME_FAULT_SECONDS = 900
 
 
-def suspects_of(diagnosis: Diagnosis) -> list[str]:
+def blamed_nodes(diagnosis: Diagnosis) -> list[str]:
     """The nodes at fault, or those that an ambiguous verdict cannot choose between."""
-    drained = (action.node for action in diagnosis.actions if action.kind in _OUT_OF_SERVICE and action.node)
-    return sorted({*diagnosis.responsible_nodes, *drained}, key=natural_order)
+    return sorted(Verdict.of(diagnosis).blamed_nodes, key=natural_order)
 
 
 def is_for_operators(diagnosis: Diagnosis, causes: Mapping[str, Cause]) -> bool:
     if diagnosis.cause == "ambiguous":
-        rivals = [causes.get(each.cause) for each in diagnosis.alternatives]
-        if rivals and all(each and each.sub_domain in _OPERATORS for each in rivals):
+        alternatives = [causes.get(each.cause) for each in diagnosis.alternatives]
+        if alternatives and all(each and each.sub_domain in _OPERATOR_DOMAINS for each in alternatives):
             return True
-    return diagnosis.sub_domain in _OPERATORS or bool(suspects_of(diagnosis))
+    return diagnosis.sub_domain in _OPERATOR_DOMAINS or bool(blamed_nodes(diagnosis))
 
 
 def as_affected_job(record: Record) -> AffectedJob:
+
     diagnosis, job = record.diagnosis, record.diagnosis.workload
     end = int(job.end.timestamp()) if job.end else record.created
     start = int(job.start.timestamp()) if job.start else end
     if not (diagnosis.origin and diagnosis.origin.time):
         return AffectedJob(*key_of(job), record.id, onset=end, well_until=start)
     onset = min(max(int(diagnosis.origin.time.timestamp()), start), end)
-    return AffectedJob(*key_of(job), record.id, onset, well_until=max(start, onset - _ONE_BLOW))
+    return AffectedJob(*key_of(job), record.id, onset, well_until=max(start, onset - _SAME_FAULT_SECONDS))
 
 
 class IncidentGrouper:
-    """For one webhook, whose lock the caller holds. To take a failure twice changes nothing."""
+    """Groups one webhook's failures. The caller holds its lock. Adding the same failure twice changes nothing."""
 
     def __init__(self, settings: AlertSettings, causes: Mapping[str, Cause], incidents: Incidents) -> None:
         self._settings, self._causes, self._incidents = settings, causes, incidents
 
-    def take(self, record: Record) -> None:
-        casualty = as_affected_job(record)
-        own = self._incidents.for_attempt(casualty.key)
-        if nodes := suspects_of(record.diagnosis):
-            self._of_nodes(record, casualty, nodes, own)
-        elif not any(each.subject != STALL for each in own):
-            self._of_no_node(record, casualty)
+    def add(self, record: Record) -> None:
+        job = as_affected_job(record)
+        already_alerted = self._incidents.for_attempt(job.key)
+        if nodes := blamed_nodes(record.diagnosis):
+            self._add_node_fault(record, job, nodes, already_alerted)
+        elif all(each.subject == STALL for each in already_alerted):
+            self._add_other_failure(record, job)
 
-    def _of_nodes(self, record: Record, casualty: AffectedJob, nodes: list[str], own: list[AlertedJob]) -> None:
-        told = {each.subject: each.alert_id for each in own}
-        known = {node: alert for node in nodes if (alert := told.get(NODE + node) or self._open_on(node, casualty))}
-        new, certain = [node for node in nodes if node not in known], record.diagnosis.responsible_nodes
-        # A known fault on one candidate explains an ambiguous verdict.
-        if new and (certain or not known):
-            self._open(record, casualty, "node", [NODE + node for node in new], new)
-        self._incidents.join({NODE + node: alert for node, alert in known.items()}, casualty)
+    def _add_node_fault(
+        self, record: Record, job: AffectedJob, nodes: list[str], already_alerted: list[AlertedJob]
+    ) -> None:
+        by_subject = {each.subject: each.alert_id for each in already_alerted}
+        known = {}
+        for node in nodes:
+            if alert := by_subject.get(NODE + node) or self._find_open_incident(node, job):
+                known[NODE + node] = alert
+        new_nodes = [node for node in nodes if NODE + node not in known]
+        # A known fault on one of its candidates explains an ambiguous verdict, so the others get no alert.
+        if new_nodes and (record.diagnosis.responsible_nodes or not known):
+            self._open(record, job, "node", [NODE + node for node in new_nodes], new_nodes)
+        self._incidents.join(known, job)
 
-    def _open_on(self, node: str, casualty: AffectedJob) -> int | None:
+    def _find_open_incident(self, node: str, job: AffectedJob) -> int | None:
+        """The alert for an incident on this node at about the same time, unless the node recovered in between."""
         quiet = int(self._settings.node_quiet.total_seconds())
-        near = self._incidents.near(casualty, [NODE + node], quiet)
-        ends = self._incidents.recovery_times(casualty.cluster, node, casualty.onset - quiet) if near else []
+        near = self._incidents.near(job, [NODE + node], quiet)
+        recoveries = self._incidents.recovery_times(job.cluster, node, job.onset - quiet) if near else []
 
-        def is_apart(other: AffectedJob) -> bool:
-            earlier, later = sorted((casualty, other), key=lambda each: each.onset)
-            return any(earlier.onset < end <= later.well_until for end in ends)
+        def recovered_between(other: AffectedJob) -> bool:
+            earlier, later = sorted((job, other), key=lambda each: each.onset)
+            return any(earlier.onset < recovery <= later.well_until for recovery in recoveries)
 
-        return next((each.alert_id for each in near if not is_apart(each.job)), None)
+        return next((each.alert_id for each in near if not recovered_between(each.job)), None)
 
-    def _of_no_node(self, record: Record, casualty: AffectedJob) -> None:
-        diagnosis, job = record.diagnosis, record.diagnosis.workload
+    def _add_other_failure(self, record: Record, job: AffectedJob) -> None:
+
+        diagnosis = record.diagnosis
         is_storage = find_cause(self._causes, diagnosis.cause).component == "storage"
-        if diagnosis.sub_domain not in _WITH_ITS_OWN_REASON and not is_storage:
-            # It died on a node that failed just then, and its own logs show only the effect.
-            for each in self._incidents.near(casualty, [NODE + node for node in job.nodes], _ONE_BLOW):
-                if each.job.onset >= casualty.started:
-                    self._incidents.join({"beside " + each.subject: each.alert_id}, casualty)
+        if diagnosis.sub_domain not in _JOB_DOMAINS and not is_storage:
+            # The job may have died of another job's node fault, of which its own logs show only the effect.
+            subjects = [NODE + node for node in diagnosis.workload.nodes]
+            for each in self._incidents.near(job, subjects, _SAME_FAULT_SECONDS):
+                if each.job.onset >= job.started:
+                    self._incidents.join({"beside " + each.subject: each.alert_id}, job)
                     return
         if is_for_operators(diagnosis, self._causes):
             kind, subject = "shared", CAUSE + diagnosis.cause
         else:
-            # Its requeues, and the other tasks of a Slurm array, share an alert.
-            family = casualty.job_id if "/" in casualty.job_id else casualty.job_id.partition("_")[0]
+            # A job's requeues, and the other tasks of a Slurm array, share an alert.
+            family = job.job_id if "/" in job.job_id else job.job_id.partition("_")[0]
             kind, subject = "job", f"job {family}"
-        if near := self._incidents.near(casualty, [subject], int(self._settings.shared_quiet.total_seconds())):
-            self._incidents.join({subject: near[0].alert_id}, casualty)
+        if near := self._incidents.near(job, [subject], int(self._settings.shared_quiet.total_seconds())):
+            self._incidents.join({subject: near[0].alert_id}, job)
         else:
-            self._open(record, casualty, kind, [subject], [])
+            self._open(record, job, kind, [subject], [])
 
-    def _open(self, record: Record, casualty: AffectedJob, kind: str, subjects: list[str], nodes: list[str]) -> None:
+    def _open(self, record: Record, job: AffectedJob, kind: str, subjects: list[str], nodes: list[str]) -> None:
         title = _title(kind, record.diagnosis, nodes, self._causes)
-        content = alert_content(alert_id(*casualty.key, *subjects), kind, title, nodes, record)
-        self._incidents.open(content, subjects, casualty)
+        content = alert_content(alert_id(*job.key, *subjects), kind, title, nodes, record)
+        self._incidents.open(content, subjects, job)
 
 
 def rebuild_after_correction(content: Content, jobs: Iterable[Record], causes: Mapping[str, Cause]) -> Content | None:
-    """An alert whose job was corrected before it went out, by the first of its jobs that still bears it out."""
+    """Rebuilds an unsent alert from the first of its jobs that still supports it. None if none does."""
     for record in jobs:
         kind, diagnosis = content["kind"], record.diagnosis
-        nodes = [node for node in suspects_of(diagnosis) if node in content["nodes"]]
-        if nodes if kind == "node" else diagnosis.cause == content["diagnosis"]["cause"]:
-            anew = alert_content(content["id"], kind, _title(kind, diagnosis, nodes, causes), nodes, record)
-            return anew | {"created_at": content["created_at"]}
+        nodes = [node for node in blamed_nodes(diagnosis) if node in content["nodes"]]
+        supports_it = bool(nodes) if kind == "node" else diagnosis.cause == content["diagnosis"]["cause"]
+        if supports_it:
+            rebuilt = alert_content(content["id"], kind, _title(kind, diagnosis, nodes, causes), nodes, record)
+            return rebuilt | {"created_at": content["created_at"]}
     return None
 
 
 def _title(kind: str, diagnosis: Diagnosis, nodes: Sequence[str], causes: Mapping[str, Cause]) -> str:
-    title = cause.title if (cause := causes.get(diagnosis.cause)) else diagnosis.cause
+    cause = causes.get(diagnosis.cause)
+    title = cause.title if cause else diagnosis.cause
     title = title[:1].upper() + title[1:]
     if kind == "node":
         return f"{title if diagnosis.responsible_nodes else 'Possible fault, not confirmed,'} on {listed(nodes)}"

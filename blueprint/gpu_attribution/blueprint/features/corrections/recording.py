@@ -1,4 +1,4 @@
-"""Confirms, corrects and withdraws: the one path of the command and the API."""
+"""Records an operator's confirmation, correction or withdrawal, after checking it and deriving its advice."""
 
 import difflib
 from collections.abc import Sequence
@@ -20,13 +20,13 @@ from gpu_attribution.blueprint.core.records import Filters, Record
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.blueprint.store.search import DiagnosisSearch
+from gpu_attribution.blueprint.store.search import MAX_ATTEMPTS_PER_JOB, DiagnosisSearch
 from gpu_attribution.engine import Diagnosis, InputError, Workload
 from gpu_attribution.engine.conclude.verdict import headline
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.definitions import Cause
-from gpu_attribution.engine.model.diagnosis import Action, TerminalState
+from gpu_attribution.engine.model.diagnosis import DRAIN, ESCALATE, Action, TerminalState
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.wording import listed, natural_order, printable, shorten
 from gpu_attribution.rules.advice import commands
@@ -36,23 +36,23 @@ from gpu_attribution.rules.parsers.job_states import terminal_state
 MAX_RANKS = 100_000
 
 
+_Rank = Annotated[int, Field(ge=0, lt=10**9, strict=True)]
+_Nodes = Annotated[list[str] | str | None, Field(description="Those at fault: names or a hostlist; [] for none.")]
+
+
 class Statement(Signed):
-    """With none of `cause`, `nodes` and `ranks`, a confirmation."""
+    """What an operator says of a verdict. Without `cause`, `nodes` and `ranks`, it confirms the verdict."""
 
     cause: Annotated[str | None, Field(max_length=200, examples=["network.link"])] = None
-    nodes: Annotated[list[str] | str | None, Field(description="Those at fault: names or a hostlist; [] for none.")] = (
-        None
-    )
-    ranks: Annotated[list[Annotated[int, Field(ge=0, lt=10**9, strict=True)]] | None, Field(max_length=MAX_RANKS)] = (
-        None
-    )
+    nodes: _Nodes = None
+    ranks: Annotated[list[_Rank] | None, Field(max_length=MAX_RANKS)] = None
 
     @property
     def confirms(self) -> bool:
         return self.cause is None and self.nodes is None and self.ranks is None
 
 
-def confirmation_of(diagnosis: Diagnosis, ruleset: Ruleset) -> OperatorVerdict:
+def _confirmed_verdict(diagnosis: Diagnosis, ruleset: Ruleset) -> OperatorVerdict:
     cause, verdict = ruleset.causes.get(diagnosis.cause), Verdict.of(diagnosis)
     title = cause and headline(diagnosis.workload, diagnosis.terminal_state, cause, verdict.nodes, verdict.ranks)
     return OperatorVerdict(
@@ -66,20 +66,24 @@ def confirmation_of(diagnosis: Diagnosis, ruleset: Ruleset) -> OperatorVerdict:
     )
 
 
-def correction_of(
-    diagnosis: Diagnosis, statement: Statement, ruleset: Ruleset, most_drains: int | None
+def _corrected_verdict(
+    diagnosis: Diagnosis, statement: Statement, ruleset: Ruleset, max_drains: int | None
 ) -> OperatorVerdict:
     """What the statement leaves out is taken from the diagnosis, as far as it still fits."""
     workload = diagnosis.workload
-    cause = _cause(diagnosis.cause if statement.cause is None else statement.cause, ruleset)
-    nodes = _nodes_left(diagnosis, cause) if statement.nodes is None else _nodes(statement.nodes, workload, cause)
+    cause = _checked_cause(diagnosis.cause if statement.cause is None else statement.cause, ruleset)
+    if statement.nodes is None:
+        nodes = _inherited_nodes(diagnosis, cause)
+    else:
+        nodes = _checked_nodes(statement.nodes, workload, cause)
     if statement.ranks is not None:
-        ranks = _ranks(statement.ranks, cause)
+        ranks = _checked_ranks(statement.ranks, cause)
     elif (cause_family(cause.id), nodes) == (cause_family(diagnosis.cause), diagnosis.responsible_nodes):
         ranks = diagnosis.responsible_ranks
     else:
         ranks = ()
-    drains, state = nodes if cause.drain else (), _state(diagnosis, cause)
+    drains = nodes if cause.drain else ()
+    state = _terminal_state(diagnosis, cause)
     return OperatorVerdict(
         verdict=Verdict(cause=cause.id, nodes=nodes, ranks=ranks, drains=drains),
         ranks_stated=statement.ranks is not None,
@@ -87,33 +91,37 @@ def correction_of(
         sub_domain=cause.sub_domain,
         headline=printable(headline(workload, state, cause, nodes, ranks)),
         restart=cause.restart,
-        actions=_actions(diagnosis, cause, drains, ruleset, most_drains),
+        actions=_actions(diagnosis, cause, drains, ruleset, max_drains),
     )
 
 
 def _actions(
-    diagnosis: Diagnosis, cause: Cause, nodes: Sequence[str], ruleset: Ruleset, most_drains: int | None
+    diagnosis: Diagnosis, cause: Cause, nodes: Sequence[str], ruleset: Ruleset, max_drains: int | None
 ) -> tuple[Action, ...]:
+    """The advice for a corrected verdict: the drains, then the cause's own action, then the repair steps."""
     workload, reason = diagnosis.workload, f"an operator found the cause: {cause.title}"
-    drains = tuple(ruleset.advisor("drain_node", node, reason, cause.title, "high", workload) for node in nodes)
-    rest = () if cause.id == "none" else (ruleset.advisor(cause.action, None, cause.advice, "", "high", workload),)
-    if too_many := why_too_many(replace(diagnosis, actions=drains), most_drains):
-        looks = (replace(each, command=commands.show(each.node or "", workload)) for each in drains)
-        return (*(replace(each, kind="escalate", reason=too_many) for each in looks), *rest)
-    # Where only other nodes were cleared, the engine's steps for a node still hold, its way back into service too.
-    drained = {each.node for each in diagnosis.actions if each.kind == "drain_node" and cause.id == diagnosis.cause}
-    own = [each for each in diagnosis.actions if each.node in drained.intersection(nodes)]
-    new = [each for each in drains if each.node not in drained]
+    drains = tuple(ruleset.advisor(DRAIN, node, reason, cause.title, "high", workload) for node in nodes)
+    general = () if cause.id == "none" else (ruleset.advisor(cause.action, None, cause.advice, "", "high", workload),)
+    if too_many := why_too_many(replace(diagnosis, actions=drains), max_drains):
+        escalations = [
+            replace(each, kind=ESCALATE, reason=too_many, command=commands.show(each.node or "", workload))
+            for each in drains
+        ]
+        return (*escalations, *general)
+    # If the cause is unchanged, the engine's steps still hold for each node that is still blamed.
+    already_drained = {each.node for each in diagnosis.drains} if cause.id == diagnosis.cause else set()
+    kept = [each for each in diagnosis.actions if each.node in already_drained and each.node in nodes]
+    new_drains = [each for each in drains if each.node not in already_drained]
     return (
-        *(each for each in own if each.kind == "drain_node"),
-        *new,
-        *rest,
-        *(each for each in own if each.kind != "drain_node"),
-        *(step for each in new for step in repair_actions(cause, ruleset.causes, each, workload)),
+        *(each for each in kept if each.is_drain),
+        *new_drains,
+        *general,
+        *(each for each in kept if not each.is_drain),
+        *(step for each in new_drains for step in repair_actions(cause, ruleset.causes, each, workload)),
     )
 
 
-def _cause(name: str, ruleset: Ruleset) -> Cause:
+def _checked_cause(name: str, ruleset: Ruleset) -> Cause:
     if name in ruleset.causes:
         return ruleset.causes[name]
     near = difflib.get_close_matches(name.lower(), ruleset.causes, n=3)
@@ -121,8 +129,8 @@ def _cause(name: str, ruleset: Ruleset) -> Cause:
     raise WrongCall(f"cause: none is named {shorten(name, 80)!r}; {hint}")
 
 
-def _nodes_left(diagnosis: Diagnosis, cause: Cause) -> tuple[str, ...]:
-    """Blame is carried over only to a cause of the same kind."""
+def _inherited_nodes(diagnosis: Diagnosis, cause: Cause) -> tuple[str, ...]:
+    """The nodes at fault, if the statement names none. Blame is carried over only to a cause of the same family."""
     blamed = diagnosis.responsible_nodes
     if cause.id == diagnosis.cause or (cause.blames_node and cause_family(cause.id) == cause_family(diagnosis.cause)):
         return blamed
@@ -133,7 +141,7 @@ def _nodes_left(diagnosis: Diagnosis, cause: Cause) -> tuple[str, ...]:
     return ()
 
 
-def _nodes(given: Sequence[str] | str, workload: Workload, cause: Cause) -> tuple[str, ...]:
+def _checked_nodes(given: Sequence[str] | str, workload: Workload, cause: Cause) -> tuple[str, ...]:
     text = given if isinstance(given, str) else ",".join(given)
     try:
         names = hostlist.expand(text) if text.strip() else ()
@@ -142,20 +150,20 @@ def _nodes(given: Sequence[str] | str, workload: Workload, cause: Cause) -> tupl
     if names and not (cause.blames_node or cause.sub_domain in ("hardware", "system_software")):
         raise WrongCall(f"nodes: {cause.id} is no node's fault; name a cause that is, or give ranks instead")
     known = set(workload.nodes)
-    if strangers := [name for name in names if known and name not in known]:
+    if foreign := [name for name in names if known and name not in known]:
         ran_on = shorten(hostlist.fold(workload.nodes), 200)
-        raise WrongCall(f"nodes: job {workload.id} did not run on {listed(strangers)}, but on {ran_on}")
+        raise WrongCall(f"nodes: job {workload.id} did not run on {listed(foreign)}, but on {ran_on}")
     return tuple(sorted(names, key=natural_order))
 
 
-def _ranks(given: Sequence[int], cause: Cause) -> tuple[int, ...]:
+def _checked_ranks(given: Sequence[int], cause: Cause) -> tuple[int, ...]:
     if given and cause.id in ("none", "ambiguous"):
         raise WrongCall(f"ranks: {cause.id} singles out no rank")
     return tuple(sorted(set(given)))
 
 
-def _state(diagnosis: Diagnosis, cause: Cause) -> TerminalState:
-    """A job that the scheduler calls complete has failed if it has a cause."""
+def _terminal_state(diagnosis: Diagnosis, cause: Cause) -> TerminalState:
+    """The corrected terminal state. A job that the scheduler calls complete has failed if it has a cause."""
     stated = terminal_state(diagnosis.workload.state)
     if cause.id != "none":
         return "fail" if diagnosis.terminal_state == "pass" else diagnosis.terminal_state
@@ -166,17 +174,15 @@ def _state(diagnosis: Diagnosis, cause: Cause) -> TerminalState:
     return "pass"
 
 
-_MOST_ATTEMPTS = 500
-
-
 def stored_attempt(database: Database, job_id: str, cluster: str | None, attempt: int | None) -> Record:
-    """From the store alone, as the scheduler may have forgotten the job. It never guesses among several."""
-    rows = DiagnosisSearch(database).page(Filters(job_id=job_id, cluster=cluster), _MOST_ATTEMPTS).rows
+    """Finds an attempt in the store, since the scheduler may have forgotten it. It is an error if several fit."""
+    rows = DiagnosisSearch(database).page(Filters(job_id=job_id, cluster=cluster), MAX_ATTEMPTS_PER_JOB).rows
     job = f"job {shorten(job_id, 80)}"
     if not rows:
         place = f" on {cluster}" if cluster else ""
         raise UnknownJob(f"no {job}{place} is stored; `attribution diagnose --job` stores it")
-    if len(clusters := sorted({row.cluster for row in rows})) > 1:
+    clusters = sorted({row.cluster for row in rows})
+    if len(clusters) > 1:
         raise WrongCall(f"there is a {job} on each of {listed(clusters, 8)}; pick one with --cluster")
     chosen = [row for row in rows if attempt in (None, row.number or 1)]
     if len(chosen) != 1:
@@ -192,32 +198,30 @@ def stored_diagnosis(database: Database, diagnosis_id: int) -> Record:
 
 
 def record_statement(
-    database: Database, ruleset: Ruleset, diagnosis_id: int, statement: Statement, most_drains: int | None = None
+    database: Database, ruleset: Ruleset, diagnosis_id: int, statement: Statement, max_drains: int | None = None
 ) -> Correction:
     def decide(record: Record) -> tuple[CorrectionKind, OperatorVerdict]:
         job = f"job {record.diagnosis.workload.id}"
         if record.engine_diagnosis.terminal_state == "running":
-            raise WrongCall(f"{job} had not ended at this diagnosis; a word on it now would govern however it ends")
+            raise WrongCall(f"{job} had not ended at this diagnosis; confirm or correct it once it has ended")
         if not statement.confirms:
-            return "corrected", correction_of(record.diagnosis, statement, ruleset, most_drains)
-        if record.overruled and (standing := record.correction):
-            # Whichever of the two verdicts was meant, taking the other could blame a node that was cleared.
+            return "corrected", _corrected_verdict(record.diagnosis, statement, ruleset, max_drains)
+        if record.overruled and (in_force := record.correction):
+            # It is unclear which of the two verdicts is being confirmed, and a wrong guess could blame a healthy node.
             raise WrongCall(
-                f"the engine's verdict on {job} is overruled by entry {standing.id} ({shorten(standing.byline, 120)}); "
+                f"the engine's verdict on {job} is overruled by entry {in_force.id} ({shorten(in_force.byline, 120)}); "
                 "withdraw that first, or state the verdict as a correction"
             )
-        return "confirmed", confirmation_of(record.engine_diagnosis, ruleset)
+        return "confirmed", _confirmed_verdict(record.engine_diagnosis, ruleset)
 
-    _require(statement, "author", *(() if statement.confirms else ("reason",)))
+    if not statement.author:
+        raise WrongCall("author: is missing")
+    if not (statement.confirms or statement.reason):
+        raise WrongCall("reason: is missing")
     return Corrections(database).add(diagnosis_id, statement, decide, ruleset.causes)
 
 
 def withdraw(database: Database, ruleset: Ruleset, correction_id: int, signed: Signed) -> Correction:
-    _require(signed, "author")
+    if not signed.author:
+        raise WrongCall("author: is missing")
     return Corrections(database).withdraw(correction_id, signed, ruleset.causes)
-
-
-def _require(signed: Signed, *names: str) -> None:
-    for name in names:
-        if not getattr(signed, name):
-            raise WrongCall(f"{name}: is missing")

@@ -1,1 +1,1 @@
-"""The opt-in requeue hook: the only part that changes a job. See docs/how-to/requeue.md."""
+"""The optional requeue hook, which is the only part of Attribution that changes a job."""

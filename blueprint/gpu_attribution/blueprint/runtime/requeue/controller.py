@@ -1,4 +1,4 @@
-"""Reads a job from Slurm's controller, and changes it there."""
+"""Reads a job from Slurm's controller, and requeues it, excludes nodes or sets its comment there."""
 
 import re
 from collections.abc import Sequence
@@ -15,22 +15,30 @@ from gpu_attribution.engine.text.hostlist import expand, fold
 from gpu_attribution.engine.text.wording import shorten
 
 _JOB_ID = re.compile(r"[1-9][0-9]{0,8}(?:_[0-9]{1,9})?")
-# scontrol would list the job's name and comment too, which can imitate any field. A constraint may hold "|".
+# squeue is used because scontrol also prints the job's name and comment, in which a user can imitate any field.
+# The constraint (%f) comes last, since it may contain "|".
 _PLACEMENT = "%i|%T|%V|%N|%P|%D|%n|%x|%v|%f"
 _FLAGS = "JobArrayID:0|,BatchFlag:0|,Requeue:0|,RestartCnt:0|,admin_comment:0\x1f"
 _UNSET = ("", "(null)")
 
+_NOTE_PREFIX = "attribution: "
+_EARLIER_NOTE = re.compile(rf"(?:^|; ){_NOTE_PREFIX}[^;]*")
+# sacctmgr rewrites quotes. A comment that has them is probably JSON that some program reads, so it is left alone.
+_FRAGILE = re.compile(r"""["'\\\n]""")
+
 
 @dataclass(frozen=True)
 class JobListing:
+    """What squeue lists of a job."""
+
     job: ControllerJob
-    # A requeue renews it, but not before the job leaves COMPLETING. Its start is overwritten at once.
+    # This identifies the attempt: a requeue overwrites the start at once, but this only after COMPLETING.
     submitted: datetime | None
     # Whether any of its nodes is still ending its processes.
     is_ending: bool
     admin_comment: str
     # Each component's reservation and constraint.
-    wishes: tuple[tuple[str, str], ...]
+    constraints: tuple[tuple[str, str], ...]
 
 
 class JobControl:
@@ -44,12 +52,13 @@ class JobControl:
         rows = sorted((row for row in rows if len(row) == 10), key=lambda row: (len(row[0]), row[0]))
         if not rows:
             raise UnknownJob(f"Slurm's controller knows no job {job_id}; it forgets one MinJobAge after its end")
-        # To scontrol, an array's own id means every task.
+        # An array's own id is refused, because scontrol would apply it to every task.
         if any(row[0].partition("+")[0] != job_id for row in rows):
             raise WrongCall(f"name an array's task, such as 4711_2, or a heterogeneous job's leader, not {job_id}")
         _, state, submitted, *_ = rows[0]
         flags = [row.split("|", 4) for row in self._squeue(job_id, f"--Format={_FLAGS}").split("\x1f\n")]
-        if not (leader := next((row for row in flags if row[0] == rows[0][0]), None)):
+        leader = next((row for row in flags if row[0] == rows[0][0]), None)
+        if not leader:
             raise BackendError(f"squeue lists job {job_id} no longer")
         _, batch, requeue, restarts, comment = leader
         job = ControllerJob(
@@ -65,33 +74,35 @@ class JobControl:
             submitted=read_time(submitted, UTC),
             is_ending=any(row[1] == "COMPLETING" and row[3] for row in rows),
             admin_comment="" if comment in _UNSET else comment,
-            wishes=tuple((row[8], row[9]) for row in rows),
+            constraints=tuple((row[8], row[9]) for row in rows),
         )
 
     def with_eligible_nodes(self, listing: JobListing, used: Sequence[str]) -> ControllerJob:
-        """Those of its partition and reservation that have the features which it asked for and got."""
+        """Adds the nodes that could run the job: those of its partition and reservation with the features it got."""
         output = self._commands.run("sinfo", "--all", "--Node", "--noheader", "--format=%N|%R|%f")
-        rows = [row for line in output.splitlines() if len(row := line.split("|", 2)) == 3]
+        rows = [line.split("|", 2) for line in output.splitlines() if line.count("|") >= 2]
         features = {node: set(listed.split(",")) for node, _, listed in rows}
         parts = []
-        for part, (reservation, constraint) in zip(listing.job.components, listing.wishes, strict=True):
+        for part, (reservation, constraint) in zip(listing.job.components, listing.constraints, strict=True):
             nodes = {node for node, partition, _ in rows if partition in part.partition.split(",")}
             if reservation not in _UNSET:
-                nodes &= self._reserved(reservation)
+                nodes &= self._reserved_nodes(reservation)
             asked = set(re.findall(r"[\w.=-]+", constraint))
             got = {frozenset(asked & features[node]) for node in nodes.intersection(used)}
             eligible = (node for node in nodes if any(each <= features[node] for each in got))
             parts.append(replace(part, eligible=frozenset(eligible)))
         return replace(listing.job, components=tuple(parts))
 
-    def carry_out(self, job: ControllerJob, decision: Decision) -> None:
-        """No hold is needed: a job stays COMPLETING until the hook returns, and a requeued one then waits on."""
+    def apply(self, job: ControllerJob, decision: Decision) -> None:
+        """No hold is needed. The job stays COMPLETING until the hook returns, so it cannot start in between."""
         if decision.step == "stop":
             self._commands.run("scancel", job.id)
         if decision.step == "requeue":
             self._commands.run_once("scontrol", "requeue", job.id)
-        # Slurm takes exclusions only for a pending job.
-        for part in job.components if decision.exclude else ():
+        if not decision.exclude:
+            return
+        # This comes after the requeue, because Slurm takes exclusions only for a pending job.
+        for part in job.components:
             nodes = fold(list(part.excluded.union(decision.exclude)))
             self._commands.run("scontrol", "update", f"JobId={part.id}", f"ExcNodeList={nodes}")
 
@@ -104,37 +115,31 @@ class JobControl:
                 raise
             return ""
 
-    def _reserved(self, names: str) -> frozenset[str]:
+    def _reserved_nodes(self, names: str) -> frozenset[str]:
         shown = "".join(self._commands.run("scontrol", "show", "reservation", name) for name in names.split(","))
         return frozenset().union(*map(_nodes, re.findall(r"^ +Nodes=(\S*)", shown, re.MULTILINE)))
 
 
 def _component(row: Sequence[str]) -> Component:
     name, _, _, _, partition, size, required, excluded, *_ = row
-    least = int(size.partition("-")[0])
-    return Component(id=name, partition=partition, size=least, required=_nodes(required), excluded=_nodes(excluded))
+    min_size = int(size.partition("-")[0])
+    return Component(id=name, partition=partition, size=min_size, required=_nodes(required), excluded=_nodes(excluded))
 
 
 def _nodes(hostlist: str) -> frozenset[str]:
     return frozenset(() if hostlist in _UNSET else expand(hostlist))
 
 
-_MARK = "attribution: "
-_OURS = re.compile(rf"(?:^|; ){_MARK}[^;]*")
-# sacctmgr rewrites quotes. A comment that has them is likely JSON, which some program reads.
-_FRAGILE = re.compile(r"""["'\\\n]""")
-
-
 def with_note(comment: str, note: str) -> str | None:
-    """The site's own text stays, and the hook's last note goes. None if the comment is better left as it is."""
+    """The AdminComment with this note in place of the hook's earlier one. None if it is better left unchanged."""
     if _FRAGILE.search(comment):
         return None
     plain = shorten(re.sub(r"[^\w .,:()\[\]=+-]", " ", note, flags=re.ASCII), 500)
-    return "; ".join(filter(None, (_OURS.sub("", comment).removeprefix("; "), _MARK + plain)))
+    return "; ".join(filter(None, (_EARLIER_NOTE.sub("", comment).removeprefix("; "), _NOTE_PREFIX + plain)))
 
 
 def write_comment(commands: Commands, job_id: str, cluster: str, comment: str) -> None:
-    """The controller takes it for a queued job; for one that has ended, only accounting does."""
+    """Sets the AdminComment: through the controller for a queued job, and through accounting for one that ended."""
     try:
         commands.run_once("scontrol", "update", f"JobId={job_id}", f"AdminComment={comment}")
     except BackendError:

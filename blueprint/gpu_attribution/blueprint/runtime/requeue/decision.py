@@ -1,10 +1,11 @@
-"""What to do with a job whose attempt has ended. Pure: it asks nothing and changes nothing."""
+"""Decides what to do with a job whose attempt has ended. The functions here are pure."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal, Self
 
+from gpu_attribution.blueprint.core.corrections import Verdict
 from gpu_attribution.blueprint.core.settings.service import HookSettings
 from gpu_attribution.engine import Diagnosis, Workload
 from gpu_attribution.engine.model.definitions import Cause
@@ -12,9 +13,20 @@ from gpu_attribution.engine.text.hostlist import fold
 from gpu_attribution.engine.text.wording import plural
 from gpu_attribution.rules.loading.causes import find_cause
 
+# leave: change nothing. requeue: the hook requeues the job. steer: Slurm has requeued it, and the hook excludes nodes.
+# stop: Slurm has requeued it, and the hook cancels it.
+Step = Literal["leave", "requeue", "steer", "stop"]
+
+_FAILED = ("FAILED", "OUT_OF_MEMORY", "TIMEOUT")
+_LOST_A_NODE = "NODE_FAIL"
+_REQUEUED_BY_OTHERS = (_LOST_A_NODE, "PREEMPTED", "REQUEUED")
+_NO_RERUN_REASONS = {"fix_first": "it needs a fix first", "unknown": "it is not known whether a rerun would help"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class AttemptFailure:
+    """How an attempt failed, and how far it got. The journal stores these fields."""
+
     cause: str
     seconds: float = 0
     first_step: int | None = None
@@ -34,40 +46,30 @@ class AttemptFailure:
 
 
 def count_identical(failures: Sequence[AttemptFailure], long_run: timedelta, causes: Mapping[str, Cause]) -> int:
-    """How many failures since the last progress have the latest one's cause.
+    """How many failures since the job last made progress have the same cause as the latest.
 
-    The node is no part of it: a fault that follows a job from node to node is what a requeue does not cure.
+    Nodes are ignored, because a requeue does not cure a fault that follows the job from node to node.
     """
-    since = max(
-        index for index, each in enumerate(failures) if not index or _advanced(each, failures[:index], long_run, causes)
-    )
+    since = 0
+    for index in range(1, len(failures)):
+        if _made_progress(failures[index], failures[:index], long_run, causes):
+            since = index
     return sum(each.cause == failures[-1].cause for each in failures[since:])
 
 
-def _advanced(
+def _made_progress(
     failure: AttemptFailure, earlier: Sequence[AttemptFailure], long_run: timedelta, causes: Mapping[str, Cause]
 ) -> bool:
-    stepped = [each for each in earlier if each.last_step is not None]
+    with_steps = [each for each in earlier if each.last_step is not None]
     if failure.last_step is None:
-        # Any job that hangs runs until its time limit.
-        ran_long = (
-            failure.seconds >= long_run.total_seconds() and find_cause(causes, failure.cause).kind != "time_limit"
-        )
-        return failure.checkpoints > 0 or (ran_long and not stepped)
-    if all(failure.last_step > (each.last_step or 0) for each in stepped):
+        # Running until the time limit shows no progress, since a job that hangs does that too.
+        timed_out = find_cause(causes, failure.cause).kind == "time_limit"
+        ran_long = failure.seconds >= long_run.total_seconds() and not timed_out
+        return failure.checkpoints > 0 or (ran_long and not with_steps)
+    if all(failure.last_step > (each.last_step or 0) for each in with_steps):
         return True
-    # Short of the furthest step, a checkpoint counts only in a job that resumes from them.
-    return failure.checkpoints > 0 and all((failure.first_step or 0) > (each.first_step or 0) for each in stepped)
-
-
-# requeue: the hook does. steer: Slurm has, and the hook adds exclusions. stop: the hook undoes Slurm's requeue.
-Step = Literal["leave", "requeue", "steer", "stop"]
-
-_FAILED = ("FAILED", "OUT_OF_MEMORY", "TIMEOUT")
-_LOST_A_NODE = "NODE_FAIL"
-_REQUEUED_BY_OTHERS = (_LOST_A_NODE, "PREEMPTED", "REQUEUED")
-_OUT_OF_SERVICE = ("drain_node", "escalate")
-_ADVICE = {"fix_first": "it needs a fix first", "unknown": "it is not known whether a rerun would help"}
+    # An attempt that got no further than the others made progress only if it saved, and resumed from a later step.
+    return failure.checkpoints > 0 and all((failure.first_step or 0) > (each.first_step or 0) for each in with_steps)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +87,7 @@ class Component:
 
 @dataclass(frozen=True, kw_only=True)
 class ControllerJob:
-    """As the controller has it now."""
+    """A job as Slurm's controller has it now."""
 
     id: str
     state: str
@@ -100,7 +102,7 @@ class Decision:
     step: Step
     reason: str
     exclude: tuple[str, ...] = ()
-    # What counts toward the limits from now on.
+    # The failure to count toward the limits, if this attempt was one.
     failure: AttemptFailure | None = None
 
 
@@ -112,25 +114,26 @@ def decide(
     causes: Mapping[str, Cause],
 ) -> Decision:
     ending = _ending(diagnosis.workload)
-    is_queued = (
+    already_requeued = (
         job.state in ("COMPLETING", "PENDING")
         and ending in _REQUEUED_BY_OTHERS
         and job.restarts >= (diagnosis.workload.attempt or 1)
     )
-    if reason := why_ineligible(job, diagnosis.workload, settings) or (
-        not is_queued and _no_rerun(diagnosis, settings, causes)
-    ):
+    reason = why_ineligible(job, diagnosis.workload, settings)
+    if not reason and not already_requeued:
+        reason = _why_no_rerun(diagnosis, settings, causes)
+    if reason:
         return Decision("leave", f"left alone: {reason}")
 
     # A preemption, or a requeue that someone asked for, is no failure.
-    failure = AttemptFailure.of(diagnosis) if ending == _LOST_A_NODE or not is_queued else None
+    failure = AttemptFailure.of(diagnosis) if ending == _LOST_A_NODE or not already_requeued else None
     if failure and (limit := _limit_reached([*earlier, failure], settings, causes)):
-        return Decision("stop" if is_queued else "leave", f"stopped: {limit}", failure=failure)
+        return Decision("stop" if already_requeued else "leave", f"stopped: {limit}", failure=failure)
 
     nodes = _nodes_to_avoid(diagnosis)
-    obstacle = _obstacle(job, frozenset(nodes))
+    obstacle = _why_unschedulable(job, frozenset(nodes))
     away = f" away from {fold(nodes)}" if nodes else ""
-    if not is_queued:
+    if not already_requeued:
         if obstacle:
             return Decision("leave", f"left alone: {obstacle}")
         return Decision("requeue", f"requeued{away}", nodes, failure)
@@ -140,7 +143,7 @@ def decide(
 
 
 def why_ineligible(job: ControllerJob, attempt: Workload, settings: HookSettings) -> str | None:
-    """To touching the job at all, which needs no diagnosis."""
+    """Why the hook must not touch the job at all, whatever its diagnosis."""
     ending = _ending(attempt)
     if ending == "COMPLETED":
         return "it succeeded"
@@ -161,11 +164,12 @@ def _ending(attempt: Workload) -> str:
     return (attempt.state or "").partition(" ")[0]
 
 
-def _no_rerun(diagnosis: Diagnosis, settings: HookSettings, causes: Mapping[str, Cause]) -> str | None:
-    if (ending := _ending(diagnosis.workload)) not in _FAILED:
+def _why_no_rerun(diagnosis: Diagnosis, settings: HookSettings, causes: Mapping[str, Cause]) -> str | None:
+    ending = _ending(diagnosis.workload)
+    if ending not in _FAILED:
         return f"Slurm ended it as {ending}"
     if diagnosis.restart not in ("other_nodes", "same_nodes"):
-        return _ADVICE.get(diagnosis.restart, "no rerun is needed")
+        return _NO_RERUN_REASONS.get(diagnosis.restart, "no rerun is needed")
     if find_cause(causes, diagnosis.cause).kind == "time_limit" and not settings.time_limit:
         return "hook.time_limit is off"
     return None
@@ -174,7 +178,8 @@ def _no_rerun(diagnosis: Diagnosis, settings: HookSettings, causes: Mapping[str,
 def _limit_reached(
     failures: Sequence[AttemptFailure], settings: HookSettings, causes: Mapping[str, Cause]
 ) -> str | None:
-    if (count := count_identical(failures, settings.progress_after, causes)) >= settings.max_identical:
+    count = count_identical(failures, settings.progress_after, causes)
+    if count >= settings.max_identical:
         return f"{plural(count, 'identical failure')} with no progress (hook.max_identical)"
     if len(failures) >= settings.max_failures:
         return f"{plural(len(failures), 'failure')} in all (hook.max_failures)"
@@ -182,19 +187,20 @@ def _limit_reached(
 
 
 def _nodes_to_avoid(diagnosis: Diagnosis) -> tuple[str, ...]:
-    """An ambiguous verdict names its candidates only in its actions. A switch is no node that Slurm knows."""
+    """The blamed nodes among the job's own. That leaves out a switch, which Slurm does not know as a node."""
     if diagnosis.restart != "other_nodes":
         return ()
-    named = {*diagnosis.responsible_nodes, *(each.node for each in diagnosis.actions if each.kind in _OUT_OF_SERVICE)}
-    return tuple(node for node in diagnosis.workload.nodes if node in named)
+    blamed = Verdict.of(diagnosis).blamed_nodes
+    return tuple(node for node in diagnosis.workload.nodes if node in blamed)
 
 
-def _obstacle(job: ControllerJob, nodes: frozenset[str]) -> str | None:
+def _why_unschedulable(job: ControllerJob, nodes: frozenset[str]) -> str | None:
     """Why the job could never start without these nodes."""
     for part in job.components:
         if asked := part.required & nodes:
             return f"its --nodelist asks for {fold(list(asked))}"
         needed = sum(each.size for each in job.components if each.eligible <= part.eligible)
-        if nodes and len(left := part.eligible - part.excluded - nodes) < needed:
+        left = part.eligible - part.excluded - nodes
+        if nodes and len(left) < needed:
             return f"it needs {plural(needed, 'node')}, and without {fold(list(nodes))} only {len(left)} could run it"
     return None

@@ -1,4 +1,4 @@
-"""One run of the hook: `consider` changes no job and may be abandoned; `carry_out` is a few quick commands."""
+"""One run of the hook. `consider` changes no job and may be abandoned; `carry_out` then runs a few quick commands."""
 
 import logging
 import time
@@ -19,7 +19,9 @@ from gpu_attribution.engine.text.wording import shorten
 from gpu_attribution.rules.loading.catalog import load_ruleset_once
 
 _POLL_SECONDS = 1
-_UNDER_WAY = ("RUNNING", "SUSPENDED", "CONFIGURING")
+_REQUEST_POLL_SECONDS = 0.5
+_MAX_REQUEST_WAIT_SECONDS = 20
+_RUNNING_STATES = ("RUNNING", "SUSPENDED", "CONFIGURING")
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ class RequeuePlan:
     decision: Decision
     listing: JobListing
     attempt: Attempt
-    # What the owner and the operator are told.
+    # The text for the job's comment and the hook's log.
     note: str
     journal: Journal
     earlier: list[JournalEntry]
@@ -39,21 +41,21 @@ class RequeueHook:
     def __init__(self, config: Config, folder: Path, seconds: float) -> None:
         self._config, self._folder = config, folder
         self._slurm = Slurm(config.slurm)
-        self._queue = JobControl(self._slurm.commands)
+        self._control = JobControl(self._slurm.commands)
         self._deadline = time.monotonic() + seconds
-        # A node that cannot end its processes must not use up the time for the diagnosis.
-        self._patience = time.monotonic() + seconds / 2
-        # What a missed deadline is put down to.
+        # Waiting for processes and logs gets only half the time, so that the diagnosis gets the rest.
+        self._stop_waiting_at = time.monotonic() + seconds / 2
+        # This is named in the message if the deadline passes.
         self.waiting_for = "Slurm's controller"
 
     def consider(self, job_id: str) -> RequeuePlan | str:
-        """Or, in words, why there is nothing to decide."""
-        listing = self._queue.read(job_id)
-        if listing.job.state in _UNDER_WAY:
+        """Returns the plan, or a sentence that says why there is nothing to decide."""
+        listing = self._control.read(job_id)
+        if listing.job.state in _RUNNING_STATES:
             return "left alone: it is running"
-        while listing.is_ending and time.monotonic() < self._patience:
+        while listing.is_ending and time.monotonic() < self._stop_waiting_at:
             time.sleep(_POLL_SECONDS)
-            listing = self._queue.read(job_id)
+            listing = self._control.read(job_id)
         cluster = self._slurm.controller.settings(None).get("ClusterName", "")
         attempt = self._ended_attempt(listing, cluster)
         workload = attempt.workload
@@ -68,38 +70,39 @@ class RequeueHook:
 
         self.waiting_for = "the diagnosis"
         arrival = (workload.end + self._config.hook.log_delay).timestamp()
-        time.sleep(max(0, min(arrival - time.time(), self._patience - time.monotonic())))
+        time.sleep(max(0, min(arrival - time.time(), self._stop_waiting_at - time.monotonic())))
         diagnosis = diagnose_and_store(self._config, attempt)
 
         self.waiting_for = "Slurm's controller"
-        before, listing = listing, self._queue.read(job_id)
+        before, listing = listing, self._control.read(job_id)
         if listing.job.restarts != before.job.restarts:
             return "left alone: someone else requeued it meanwhile"
         earlier = [each for each in entries if each.start != workload.start]
-        job = self._queue.with_eligible_nodes(listing, workload.nodes)
+        job = self._control.with_eligible_nodes(listing, workload.nodes)
         failures = [each.failure for each in earlier if each.failure]
         decision = decide(job, diagnosis, failures, self._config.hook, load_ruleset_once(*self._config.rules).causes)
-        # Not the summary: it quotes the job's log, and others can read a comment.
+        # The note leaves out the summary, which quotes the job's log, because other users can read a comment.
         note = f"attempt {workload.attempt} ended with {diagnosis.cause}, {decision.reason}"
         return RequeuePlan(decision, listing, attempt, note, journal, earlier)
 
     def carry_out(self, plan: RequeuePlan) -> None:
         decision, job, start = plan.decision, plan.listing.job, plan.attempt.workload.start
         if start and (decision.failure or decision.step != "leave"):
-            # First, so that a failure which cannot be counted is never requeued.
+            # The journal is written first, so that a job is never requeued without its failure being counted.
             entry = JournalEntry(start, decision.failure)
             plan.journal.write([*plan.earlier, entry])
-            self._queue.carry_out(job, decision)
+            self._control.apply(job, decision)
             plan.journal.write([*plan.earlier, replace(entry, note=plan.note)])
             plan.journal.forget_old_jobs()
-        if self._config.hook.admin_comment and (comment := with_note(plan.listing.admin_comment, plan.note)):
+        comment = with_note(plan.listing.admin_comment, plan.note)
+        if comment and self._config.hook.admin_comment:
             try:
                 write_comment(self._slurm.commands, job.id, plan.attempt.workload.cluster or "", comment)
             except BackendError as error:
                 log.warning("job %s: its AdminComment could not be set: %s", job.id, error)
 
     def _ended_attempt(self, listing: JobListing, cluster: str) -> Attempt:
-        """Accounting hears of an end some seconds after the hook does."""
+        """Waits for accounting to record the attempt's end, which it learns some seconds after the hook does."""
         self.waiting_for = "Slurm's accounting"
         while True:
             try:
@@ -114,18 +117,15 @@ class RequeueHook:
 
 
 def _is_recorded(last: Attempt, listing: JobListing) -> bool:
-    """After a short run, the last attempt that accounting knows may still be the one before."""
+    """Whether accounting's last attempt is the one that just ended. After a short run, it may be the one before."""
     if listing.job.state == "PENDING":
         return bool(last.workload.end or not last.workload.start)
     is_older = last.submitted and listing.submitted and last.submitted < listing.submitted
     return bool(last.workload.end) and not (is_older and listing.job.state == "COMPLETING")
 
 
-_REQUEST_POLL_SECONDS = 0.5
-_LONGEST_WAIT = 20
-
-
 def diagnose_and_store(config: Config, attempt: Attempt) -> Diagnosis:
+    """Through the service if `hook.server` is set, and otherwise in this process."""
     if server := config.hook.server:
         return call_with_retries(lambda: ask_service(server, attempt.workload), server.retries, server.timeout)
     from gpu_attribution.blueprint.runtime.service import Service
@@ -134,22 +134,24 @@ def diagnose_and_store(config: Config, attempt: Attempt) -> Diagnosis:
 
 
 def ask_service(server: HttpBackend, workload: Workload) -> Diagnosis:
-    """The hook's deadline ends the wait for a request that stays pending."""
+    """Has the service diagnose the attempt. Only the hook's deadline ends the wait for a pending request."""
     import httpx
 
     lookup = {"job_id": workload.id, "cluster": workload.cluster, "attempt": workload.attempt}
-    wait = {"wait": min(_LONGEST_WAIT, server.timeout / 2)}
+    wait = {"wait": min(_MAX_REQUEST_WAIT_SECONDS, server.timeout / 2)}
     try:
         with httpx.Client(
             base_url=server.url, headers=server.headers(), verify=server.tls(), timeout=server.timeout
         ) as client:
             response = client.post("/v1/diagnoses", json=lookup, params=wait)
-            followed = response.status_code == httpx.codes.ACCEPTED
+            was_pending = response.status_code == httpx.codes.ACCEPTED
             while response.status_code == httpx.codes.ACCEPTED:
                 time.sleep(_REQUEST_POLL_SECONDS)
                 response = client.get(f"/v1/requests/{response.json()['id']}")
-        if response.is_success and (body := response.json()["diagnosis"] if followed else response.json()):
-            return TypeAdapter(Diagnosis).validate_python(body)
+        if response.is_success:
+            body = response.json()["diagnosis"] if was_pending else response.json()
+            if body:
+                return TypeAdapter(Diagnosis).validate_python(body)
     except httpx.HTTPError as error:
         raise BackendError(f"{server.url}: {error or type(error).__name__}", transient=True) from error
     except (ValueError, LookupError, TypeError) as error:

@@ -1,6 +1,6 @@
-"""What the hook has done with a job so far.
+"""The hook's record of what it has done with each job, in one JSON file per job.
 
-The store cannot tell: a requeue rewrites the attempt's state and empties its log, and diagnoses are superseded.
+The store cannot serve for this: a requeue rewrites the attempt's state and empties its log, and diagnoses are replaced.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from gpu_attribution.blueprint.runtime.requeue.decision import AttemptFailure
 from gpu_attribution.engine.errors import InputError
 
-_KEPT_SECONDS = 90 * 86400
+_RETENTION_SECONDS = 90 * 86400
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Journal:
         self._path = folder / "jobs" / f"{cluster}-{job_id}.json"
 
     def read(self, starts: Sequence[datetime]) -> list[JournalEntry]:
-        """Of the attempts that began at these times. Any others are of an earlier job with the same id."""
+        """The entries of the attempts that began at these times. Any others belong to an earlier job with this id."""
         try:
             return [entry for entry in _ENTRIES.validate_json(self._path.read_bytes()) if entry.start in starts]
         except FileNotFoundError:
@@ -51,5 +51,5 @@ class Journal:
     def forget_old_jobs(self) -> None:
         for path in self._path.parent.glob("*.json"):
             with contextlib.suppress(FileNotFoundError):  # another hook was quicker
-                if path.stat().st_mtime < time.time() - _KEPT_SECONDS:
+                if path.stat().st_mtime < time.time() - _RETENTION_SECONDS:
                     path.unlink()
