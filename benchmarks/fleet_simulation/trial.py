@@ -127,7 +127,7 @@ def _records(world: World) -> ClusterRecords:
         attempt |= {"state": "fail", "node_count": job.size}
         if failure := rows.failure_row(diagnosis, attempt, load_ruleset().causes):
             failures.append(StoredFailure(attempt_id=number, **failure))
-        for row in rows.event_rows(diagnosis, diagnosis.device_events, attempt):
+        for row in rows.event_rows(diagnosis, attempt):
             row |= {"attempt_id": number, "repeats": row["count"]}
             events.append(StoredDeviceEvent._make(row[name] for name in StoredDeviceEvent._fields))
     uses: defaultdict[str, dict[str, Usage]] = defaultdict(dict)
@@ -136,4 +136,4 @@ def _records(world: World) -> ClusterRecords:
         for kind, name in rows.group_names(*group).items():
             jobs, total, _, node_seconds = uses[kind].get(name, Usage())
             uses[kind][name] = Usage(jobs + len(own), total + sum(own), 0, node_seconds + sum(own) * group[3])
-    return ClusterRecords(CLUSTER, uses, failures, events, GpuSlots(()), RepairTimes(()))
+    return ClusterRecords(CLUSTER, uses, failures, events, GpuSlots(()), RepairTimes(()), load_ruleset())

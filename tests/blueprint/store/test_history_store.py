@@ -36,7 +36,7 @@ def test_diagnosing_again_counts_nothing_twice_even_from_many_threads(fleet):
     before, store = contents(fleet.site.database), Diagnoses(fleet.site.database)
     assert before[0]["lab"]["node"]["gpu-1"][:3] == (3, (480 + 4) * 3600, (480 + 2) * 3600)
     with ThreadPoolExecutor(6) as pool:
-        list(pool.map(store.save, fleet.found * 10))
+        list(pool.map(lambda each: store.save(each, ruleset().causes), fleet.found * 10))
     assert contents(fleet.site.database) == before
 
 

@@ -42,7 +42,7 @@ class RepairList(BaseModel):
 def _survey(here: Here, since: _When = None, until: _When = None, cluster: Name | None = None) -> Survey:
     config = here.service.config
     return survey(
-        here.service.database, config, parse_period(since, until, config.history.window), cluster, patience=0.3
+        here.service.database, config, parse_period(since, until, config.history.window), cluster, wait_seconds=0.3
     )
 
 

@@ -94,6 +94,8 @@ class Cause(Definition):
     may_be_shared: bool = False
     # It names no node, yet a faulty node can produce it, so it counts a little against each node of the job.
     may_be_node_fault: bool = False
+    # RDMA errors in a job that ended like this count against the ports and switches that they name.
+    may_be_fabric_fault: bool = False
     # A fault on any node may have come first, so all of the job's nodes get a second look.
     may_hide_fault: bool = False
     # The ids of the steps that repair a node drained for this cause, and those steps themselves.

@@ -30,7 +30,7 @@ from gpu_attribution.blueprint.store.attempt_rows import (
     select_records,
 )
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.history.ledger import DeviceLedger, HistoryLedger
+from gpu_attribution.blueprint.store.history.rows import DeviceEventTable, HistoryTables
 from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
 from gpu_attribution.blueprint.store.tables import (
     attempt_nodes,
@@ -52,7 +52,7 @@ _ANY_SUPPLIED = select(evidence.c.source_key).join(attempts).where(matches_key(a
 
 
 def derived_tables(database: Database) -> tuple[DerivedTables, ...]:
-    return ReliabilityLedger(database), HistoryLedger(database), DeviceLedger()
+    return ReliabilityLedger(database), HistoryTables(database), DeviceEventTable()
 
 
 class Diagnoses:
@@ -70,8 +70,8 @@ class Diagnoses:
         )
         self._add_totals, self._add_counters = database.add_to(totals), database.add_to(tables.counters)
         self._reliability_tables = ReliabilityLedger(database)
-        self._history_tables = HistoryLedger(database)
-        self._device_tables = DeviceLedger()
+        self._history_tables = HistoryTables(database)
+        self._device_tables = DeviceEventTable()
         new_evidence = database.insert(evidence)
         self._save_evidence = new_evidence.on_conflict_do_update(
             index_elements=list(evidence.primary_key),

@@ -50,7 +50,7 @@ class FleetViews:
 
     def suspects(self, period: Period, wait_seconds: float | None = None) -> Survey:
         """`wait_seconds` limits the wait for the scheduler's NVLink domains."""
-        return survey.survey(self._database, self._config, period, self._cluster, patience=wait_seconds)
+        return survey.survey(self._database, self._config, period, self._cluster, wait_seconds)
 
     def recent_suspects(self, length: timedelta | None = None) -> Survey:
         """The suspects of the period that ends now. The result is cached, for pages that are reloaded often."""

@@ -13,6 +13,7 @@ INHERITED_KEYS = (
     "hardware_only",
     "may_be_shared",
     "may_be_node_fault",
+    "may_be_fabric_fault",
     "may_hide_fault",
     "repair",
 )
@@ -31,6 +32,7 @@ def default_attributes(table: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "component": component,
         "hardware_only": component in _HARDWARE_ONLY_COMPONENTS,
+        "may_be_fabric_fault": component == "network" and table.get("sub_domain") == "hardware",
         "may_be_shared": may_be_the_node or table.get("sub_domain") not in _UNSHARED_SUB_DOMAINS,
     }
 

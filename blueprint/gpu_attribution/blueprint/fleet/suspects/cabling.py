@@ -1,4 +1,4 @@
-"""Which switch port each host port is cabled to, from the output of `ibnetdiscover` or from CSV."""
+"""Reads which switch port each host port is cabled to, from the output of `ibnetdiscover` or from CSV."""
 
 import ipaddress
 import re
@@ -15,7 +15,7 @@ from gpu_attribution.engine.text.csv_tables import NoHeader, csv_rows
 from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.engine.text.wording import printable
 
-_LARGEST = 256 * 2**20
+_MAX_FILE_BYTES = 256 * 2**20
 _DEVICE = re.compile(r'(Switch|Ca|Rt)\s+\d+\s+"[SHR]-([0-9a-f]+)"(?:\s*#\s*"(.*)")?')
 _TO_A_HOST = re.compile(
     r'\[(\d+)\](?:\[ext \d+\])?\s*"H-[0-9a-f]+"\[(\d+)\](?:\[ext \d+\])?\s*\(([0-9a-f]+)\)\s*#\s*"(.*)"'
@@ -24,7 +24,7 @@ _TO_A_HOST = re.compile(
 _PORTS = re.compile(r"SW +\d+ +(\d+) 0x([0-9a-f]+) .*? - CA +\d+ +(\d+) 0x([0-9a-f]+) \( '(.*)' - '(.*)' \)")
 # How a managed switch describes itself: MF0;leaf-01:MQM9700/U1.
 _MANAGED = re.compile(r"MF\d+;([^:]+):.*")
-# By their names without case, spaces or marks.
+# The CSV columns, by their headings in lower case and without spaces or punctuation.
 _COLUMNS = {
     **dict.fromkeys(("node", "nodename", "host", "hostname"), "node"),
     **dict.fromkeys(("port", "hostport", "hca", "device"), "port"),
@@ -44,41 +44,47 @@ class Cable(NamedTuple):
 
 
 class Cabling:
-    """The cables of one cluster, whose nodes are spelled as its scheduler does."""
+    """The cables of one cluster's nodes, with the node names spelled as its scheduler spells them."""
 
     def __init__(self, cables: Sequence[Cable], nodes: Sequence[str]) -> None:
         hosts = Hosts(nodes)
         spelled = {name: hosts.allocated(name) for name in {each.node for each in cables}}
-        own = [each._replace(node=node) for each in cables if (node := spelled[each.node])]
-        self.cables = [each for each in own if each.switch]
-        self._by_address = {each.address: each.node for each in own if each.address}
-        self._by_guid = {each.guid: each for each in own if each.guid}
+        in_cluster = [each._replace(node=spelled[each.node] or "") for each in cables if spelled[each.node]]
+        self.cables = [each for each in in_cluster if each.switch]
+        self._by_address = {each.address: each.node for each in in_cluster if each.address}
+        self._by_guid = {each.guid: each for each in in_cluster if each.guid}
         self.of_node: defaultdict[str, dict[str, Cable]] = defaultdict(dict)
         for cable in self.cables:
             self.of_node[cable.node][cable.port] = cable
 
     def at(self, node: str, port: str | None) -> Cable | None:
+        """The cable at a port. A node's only cable also fits if either the caller or the file names no port."""
         ports = self.of_node.get(node, {})
-        only = next(iter(ports.values())) if len(ports) == 1 else None
-        return ports.get(port or "") or (only if only and not (port and only.port) else None)
+        if len(ports) == 1:
+            [only] = ports.values()
+            if not (port and only.port):
+                return only
+        return ports.get(port or "")
 
     def node_at(self, address: str) -> str | None:
         return self._by_address.get(address)
 
     def with_gid(self, gid: str | None) -> Cable | None:
-        """An InfiniBand port's GID ends in its GUID."""
+        """The cable at the port with this GID. An InfiniBand port's GID ends in its GUID."""
+        if not (gid and self._by_guid):
+            return None
         try:
-            return self._by_guid.get(int(ipaddress.IPv6Address(gid)) % 2**64) if gid and self._by_guid else None
+            return self._by_guid.get(int(ipaddress.IPv6Address(gid)) % 2**64)
         except ValueError:
             return None
 
 
 def read_cables(path: Path) -> Sequence[Cable]:
-    """Raises InputError."""
+    """The cables that a file lists. Raises InputError if it cannot be read."""
     try:
         status = path.stat()
-        if status.st_size > _LARGEST:
-            raise ValueError(f"it is larger than {_LARGEST >> 20} MiB")
+        if status.st_size > _MAX_FILE_BYTES:
+            raise ValueError(f"it is larger than {_MAX_FILE_BYTES >> 20} MiB")
         return _read(path, status.st_mtime_ns, status.st_size)
     except NoHeader as error:
         problem = "it is neither the output of ibnetdiscover, nor CSV headed node,port,switch,switch_port"
@@ -89,6 +95,7 @@ def read_cables(path: Path) -> Sequence[Cable]:
 
 @lru_cache(maxsize=8)
 def _read(path: Path, *version: int) -> Sequence[Cable]:
+    """`version` is unused, but makes the cache miss when the file has changed."""
     text = decode(path.read_bytes())
     lines = [line.strip() for line in text.splitlines()]
     if any(_DEVICE.match(line) or _PORTS.match(line) for line in lines):
@@ -107,16 +114,17 @@ def _from_ibnetdiscover(lines: Sequence[str]) -> list[Cable]:
     for line in lines:
         if device := _DEVICE.match(line):
             switch = device[2] if device[1] == "Switch" else None
-            names |= {switch: device[3] or ""} if switch else {}
+            if switch:
+                names[switch] = device[3] or ""
         elif switch and (link := _TO_A_HOST.match(line)):
             found.append((switch, *link.groups()))
         elif row := _PORTS.match(line):
             names[row[2]] = row[5]
             found.append((row[2], row[1], row[3], row[4], row[6]))
     names = {guid: _MANAGED.sub(r"\1", name).strip() for guid, name in names.items()}
-    # Unmanaged switches all bear their maker's name.
-    bearers = Counter(names.values())
-    names = {guid: printable(name) if name and bearers[name] == 1 else f"S-{guid}" for guid, name in names.items()}
+    # Unmanaged switches all have their maker's name, so a name that repeats is replaced by the GUID.
+    name_counts = Counter(names.values())
+    names = {guid: printable(name) if name and name_counts[name] == 1 else f"S-{guid}" for guid, name in names.items()}
     cables = []
     for switch, switch_port, number, guid, description in found:
         node, _, adapter = printable(description).strip().partition(" ")
@@ -132,10 +140,11 @@ def _columns(header: Sequence[str]) -> dict[str, int]:
 
 
 def _from_csv(text: str) -> Iterator[Cable]:
-    for row in (each for each in csv_rows(text, _columns) if not each.is_footer):
+    for row in csv_rows(text, _columns):
+        if row.is_footer:
+            continue
         cells = defaultdict(str, {name: printable(cell) for name, cell in row.cells.items()})
         if not cells["node"] or not (cells["switch"] or cells["address"]):
             raise ValueError(f"{row.place} should name a node, and a switch or an address")
-        yield Cable(
-            cells["node"], port_name(cells["port"]), cells["switch"], cells["switch_port"], None, cells["address"]
-        )
+        port = port_name(cells["port"])
+        yield Cable(cells["node"], port, cells["switch"], cells["switch_port"], address=cells["address"])

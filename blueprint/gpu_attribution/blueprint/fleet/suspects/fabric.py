@@ -1,149 +1,259 @@
-"""RDMA errors that concentrate on one host port, switch port or switch.
+"""Finds the host ports, switch ports and switches on which RDMA errors concentrate.
 
-An error names two ends, and its reporter is usually the victim. A job counts against the ends that most of its errors
-have in common; with one error, that is both, and other jobs must tell them apart.
+An error names two ends, and the one that reports it is usually the victim. A job counts against the ends that most of
+its errors have in common. With a single error that is both ends, and other jobs must tell them apart.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from gpu_attribution.blueprint.fleet.suspects import wording
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling
+from gpu_attribution.blueprint.fleet.suspects.identity import port_name
 from gpu_attribution.blueprint.fleet.suspects.model import Detection, Suspect
-from gpu_attribution.blueprint.fleet.suspects.network_errors import End, Trouble, troubles_in
-from gpu_attribution.blueprint.fleet.suspects.outliers import FIRST_MINUTES, NAMED, Outlier, UnitFailure, find_outliers
-from gpu_attribution.blueprint.fleet.suspects.rates import PeerRates, exposure_of
+from gpu_attribution.blueprint.fleet.suspects.outliers import (
+    NAMED,
+    Exposure,
+    Outlier,
+    PeerRates,
+    UnitFailure,
+    exposure_of,
+    find_outliers,
+    is_early,
+)
 from gpu_attribution.blueprint.fleet.suspects.records import ClusterRecords
-from gpu_attribution.blueprint.store.history.reading import Usage
+from gpu_attribution.blueprint.store.history.reading import StoredDeviceEvent, StoredFailure, Usage
 from gpu_attribution.engine.text.wording import listed, natural_order
 
-# A switch is dearer to take out than a node, and a few chance errors add up on one.
-_CAUTION_FOR_SWITCHES = 10
+# A switch needs this much more evidence than a host: it costs more to take out, and chance errors add up on it.
+_SWITCH_THRESHOLD_FACTOR = 10
 
 
-def suspect_fabric_in(records: ClusterRecords, cabling: Cabling) -> Iterator[Detection]:
-    troubles = {trouble.first.attempt_id: trouble for trouble in troubles_in(records, cabling)}
-    hosts = {node: Usage(use.jobs, use.networked_seconds) for node, use in records.nodes.items()}
-    for switch in _switches(records, cabling, list(troubles.values()), hosts) if troubles else ():
+class _Endpoint(NamedTuple):
+    # A node, or an address that no node is known to have.
+    host: str
+    port: str | None
+
+
+class _JobErrors(NamedTuple):
+    """One job's network errors, each as the one or two endpoints that it names."""
+
+    first: StoredDeviceEvent
+    failure: StoredFailure | None
+    errors: list[tuple[_Endpoint, ...]]
+
+    @property
+    def endpoints(self) -> set[_Endpoint]:
+        return {end for error in self.errors for end in error}
+
+    def common_units(self, unit_of: Callable[[_Endpoint], str | None]) -> tuple[str, ...]:
+        """Every unit that is in most of the errors. The most frequent one may be a victim that lost two peers."""
+        counts = Counter(unit for error in self.errors for unit in set(map(unit_of, error)) if unit)
+        half = len(self.errors) / 2
+        found = [unit for unit in counts if counts[unit] > half] or [unit for unit in counts if counts[unit] == half]
+        return tuple(sorted(found))
+
+
+class _Comparison:
+    """The failures that count against a set of hosts or switches, with the rates and exposure to judge them by."""
+
+    def __init__(
+        self,
+        jobs: Iterable[_JobErrors],
+        unit_of: Callable[[_Endpoint], str | None],
+        usage: Mapping[str, Usage],
+        usage_if_unknown: Usage,
+    ) -> None:
+        named = []
+        for job in jobs:
+            if units := job.common_units(unit_of):
+                named.append((job, units, job.failure is not None and is_early(job.failure)))
+        self._rates = PeerRates(((units, early) for _, units, early in named), usage)
+        self._usage = {unit: usage.get(unit, usage_if_unknown) for _, units, _ in named for unit in units}
+        self.exposure: dict[str, Exposure] = {unit: exposure_of(each) for unit, each in self._usage.items()}
+        self.failures = []
+        for job, units, early in named:
+            first = job.first
+            family = job.failure.family if job.failure else str(first.attempt_id)
+            rate = min(self._rates.rate(unit, self._usage[unit], early) for unit in units)
+            confounders = (f"user {first.user_name}",) if first.kind == "rdma" else ()
+            self.failures.append(
+                UnitFailure(first.attempt_id, first.time, first.user_name, family, units, NAMED, rate, confounders)
+            )
+
+    def expected(self, unit: str) -> float:
+        return self._rates.expected(unit, self._usage[unit])
+
+
+def find_fabric_suspects(records: ClusterRecords, cabling: Cabling) -> Iterator[Detection]:
+    jobs = {job.first.attempt_id: job for job in _network_errors(records, cabling)}
+    if not jobs:
+        return
+    hosts = {node: Usage(usage.jobs, usage.networked_seconds) for node, usage in records.nodes.items()}
+    for switch in _suspect_switches(records, cabling, jobs, hosts):
         yield switch
-        # An error that names no adapter cannot be tied to a switch, and may well be this one's.
-        cabled = {End(node, None) for node in switch.suspect.nodes}
-        vague = [key for key, each in troubles.items() if any(not cabled.isdisjoint(error) for error in each.errors)]
-        for attempt in (*switch.attempts, *vague):
-            troubles.pop(attempt, None)
-    # An unknown address is given the benefit of the busiest node's exposure.
-    busiest = max(hosts.values(), key=lambda use: use.seconds, default=Usage())
-    signs, rates, uses = _signs(list(troubles.values()), lambda end: end.host, hosts, busiest)
-    exposure = {unit: exposure_of(use) for unit, use in uses.items()}
-    for found in find_outliers(signs, exposure, len(hosts)):
-        host = found.units[0]
-        # A port that goes by both a name and an unknown address has its errors split, and its neighbour has them all.
-        unknown = Counter(unit for sign in found.signs for unit in sign.units if unit not in hosts and unit != host)
-        for address, _ in unknown.most_common(1):
-            rest = [sign._replace(units=(host,)) for sign in found.signs if address not in sign.units]
-            if not any(find_outliers(rest, exposure, len(hosts))):
-                found = found._replace(units=tuple(dict.fromkeys((*found.units, address))))
-        ports = Counter(
-            port
-            for sign in found.signs
-            for port in {end.port for error in troubles[sign.attempt].errors for end in error if end.host == host}
-        )
-        yield _host_port(records, cabling, found, ports, rates.expected(host, uses[host]))
+        # An error that names no adapter cannot be tied to a switch, but may well come from this one.
+        portless = {_Endpoint(node, None) for node in switch.suspect.nodes}
+        explained = set(switch.attempts)
+        jobs = {key: job for key, job in jobs.items() if key not in explained and portless.isdisjoint(job.endpoints)}
+    yield from _suspect_ports(records, cabling, jobs, hosts)
 
 
-def _common(trouble: Trouble, unit_of: Callable[[End], str | None]) -> tuple[str, ...]:
-    """All that are in most of the errors: a victim that loses its peers on both sides may well be in the most."""
-    counts = Counter(unit for error in trouble.errors for unit in set(map(unit_of, error)) if unit)
-    half = len(trouble.errors) / 2
-    found = [unit for unit in counts if counts[unit] > half] or [unit for unit in counts if counts[unit] == half]
-    return tuple(sorted(found))
-
-
-def _signs(
-    troubles: Sequence[Trouble],
-    unit_of: Callable[[End], str | None],
-    known: Mapping[str, Usage],
-    otherwise: Usage,
-    of_switches: bool = False,
-) -> tuple[list[UnitFailure], PeerRates, dict[str, Usage]]:
-    named = [
-        (each, units, bool(each.failure and each.failure.onset - each.failure.started < FIRST_MINUTES))
-        for each in troubles
-        if (units := _common(each, unit_of))
-    ]
-    rates = PeerRates(((units, early) for _, units, early in named), known)
-    uses = {unit: known.get(unit, otherwise) for _, units, _ in named for unit in units}
-    signs = []
-    for trouble, units, early in named:
-        first, family = trouble.first, trouble.failure.family if trouble.failure else str(trouble.first.attempt_id)
-        rate = min(rates.rate(unit, uses[unit], early) for unit in units)
-        user = (f"user {first.user_name}",) if first.kind == "rdma" else ()
-        sources = (*user, *(_common(trouble, lambda end: end.host) if of_switches else ()))
-        signs.append(UnitFailure(first.attempt_id, first.time, first.user_name, family, units, NAMED, rate, sources))
-    return signs, rates, uses
-
-
-def _switches(
-    records: ClusterRecords, cabling: Cabling, troubles: list[Trouble], hosts: Mapping[str, Usage]
+def _suspect_switches(
+    records: ClusterRecords, cabling: Cabling, jobs: Mapping[int, _JobErrors], hosts: Mapping[str, Usage]
 ) -> Iterator[Detection]:
-    """No host counts more than twice, so that one bad cable does not condemn its switch."""
     nodes: defaultdict[str, list[str]] = defaultdict(list)
+    # A node's usage is divided among its cables.
+    shares: defaultdict[str, list[list[float]]] = defaultdict(list)
     for cable in cabling.cables:
+        cables = len(cabling.of_node[cable.node])
         nodes[cable.switch].append(cable.node)
-    known = {
-        switch: Usage(
-            *map(sum, zip(*([x / len(cabling.of_node[n]) for x in hosts.get(n, Usage())] for n in own), strict=True))
-        )
-        for switch, own in nodes.items()
-    }
+        shares[cable.switch].append([amount / cables for amount in hosts.get(cable.node, Usage())])
+    usage = {switch: Usage(*map(sum, zip(*shares[switch], strict=True))) for switch in shares}
 
-    def switch_of(end: End) -> str | None:
-        return cable.switch if (cable := cabling.at(end.host, end.port)) else None
+    def switch_of(end: _Endpoint) -> str | None:
+        cable = cabling.at(end.host, end.port)
+        return cable.switch if cable else None
 
-    signs, rates, uses = _signs(troubles, switch_of, known, Usage(), of_switches=True)
-    exposure = {unit: exposure_of(use) for unit, use in uses.items()}
-    for found in find_outliers(signs, exposure, _CAUTION_FOR_SWITCHES * max(len(hosts), 1000)):
-        switch, decided = found.units[0], len(found.units) == 1
-        expected = rates.expected(switch, uses[switch])
+    comparison = _Comparison(jobs.values(), switch_of, usage, Usage())
+    # Each host is a confounder, so that one bad cable does not condemn its switch.
+    failures = [
+        each._replace(confounders=each.confounders + jobs[each.attempt].common_units(lambda end: end.host))
+        for each in comparison.failures
+    ]
+    for outlier in find_outliers(failures, comparison.exposure, _SWITCH_THRESHOLD_FACTOR * max(len(hosts), 1000)):
+        switch, decided = outlier.units[0], len(outlier.units) == 1
+        expected = comparison.expected(switch)
         suspect = Suspect(
             kind="switch",
             cluster=records.cluster or None,
-            name=" or ".join(found.units),
-            nodes=tuple(sorted({node for each in found.units for node in nodes[each]}, key=natural_order)),
-            reason=f"{wording.against_peers(found, 'RDMA failure', expected)}, on several of its ports",
+            name=" or ".join(outlier.units),
+            nodes=tuple(sorted({node for each in outlier.units for node in nodes[each]}, key=natural_order)),
+            reason=f"{outlier.describe('RDMA failure', expected)}, on several of its ports",
             advice="Check the switch and its uplinks; its nodes are not at fault.",
             switch=switch if decided else None,
-            **wording.figures(found, expected),
+            **outlier.suspect_fields(expected),
         )
-        yield Detection(suspect, wording.attempts_of(found), decided)
+        yield Detection(suspect, outlier.attempts, decided)
 
 
-def _host_port(
-    records: ClusterRecords, cabling: Cabling, found: Outlier, ports: Counter[str | None], expected: float
+def _suspect_ports(
+    records: ClusterRecords, cabling: Cabling, jobs: Mapping[int, _JobErrors], hosts: Mapping[str, Usage]
+) -> Iterator[Detection]:
+    # An unknown address is assumed to have run as much as the busiest node, which errs in its favour.
+    busiest = max(hosts.values(), key=lambda usage: usage.seconds, default=Usage())
+    comparison = _Comparison(jobs.values(), lambda end: end.host, hosts, busiest)
+    for outlier in find_outliers(comparison.failures, comparison.exposure, len(hosts)):
+        host = outlier.units[0]
+        # A port that is known both by name and by an unknown address has its errors split between the two, and its
+        # neighbour then seems the worst. So a host must still stand out without the errors that name such an address.
+        others = Counter(unit for each in outlier.failures for unit in each.units if unit != host)
+        if address := next((unit for unit, _ in others.most_common() if unit not in hosts), None):
+            rest = [each._replace(units=(host,)) for each in outlier.failures if address not in each.units]
+            if not any(find_outliers(rest, comparison.exposure, len(hosts))):
+                outlier = outlier._replace(units=tuple(dict.fromkeys((*outlier.units, address))))
+        ports: Counter[str] = Counter()
+        for attempt in outlier.attempts:
+            ports.update(end.port for end in jobs[attempt].endpoints if end.host == host and end.port)
+        yield _port_detection(records, cabling, outlier, ports, comparison.expected(host))
+
+
+def _port_detection(
+    records: ClusterRecords, cabling: Cabling, outlier: Outlier, ports: Counter[str], expected: float
 ) -> Detection:
-    host, decided = found.units[0], len(found.units) == 1
-    named = sorted(((count, port) for port, count in ports.items() if port), reverse=True)
-    # One port has several names: the cabling's, the adapter's such as mlx5_0, and the kernel's such as ib0.
-    cabled = [each for each in named if each[1] in cabling.of_node.get(host, ())]
-    named = cabled or [each for each in named if "_" in each[1]] or named
-    port = named[0][1] if decided and named and 3 * named[0][0] >= 2 * sum(count for count, _ in named) else None
+    host, decided = outlier.units[0], len(outlier.units) == 1
+    port = _dominant_port(cabling, host, ports) if decided else None
     cable = cabling.at(host, port) if decided else None
-    name = " ".join(filter(None, (host, port))) if decided else f"one of {listed(sorted(found.units), 6)}"
+    name = f"{host} {port}" if port else host
     advice = "Check the cable and both its ends."
     if not decided:
+        name = f"one of {listed(sorted(outlier.units), 6)}"
         advice = "Read the error counters at each end, or split them between jobs."
     elif host not in records.nodes:
         advice = "Find the node that has this address, and check its cable; a cabling file can list addresses."
+    if cable:
+        name = f"{cable.switch} port {cable.switch_port or '?'}, to {name}"
+        port = port or cable.port or None
     suspect = Suspect(
         kind="switch_port" if cable else "host_port",
         cluster=records.cluster or None,
-        name=f"{cable.switch} port {cable.switch_port or '?'}, to {name}" if cable else name,
-        nodes=tuple(sorted((each for each in found.units if each in records.nodes), key=natural_order)),
-        reason=wording.against_peers(found, "RDMA failure", expected),
+        name=name,
+        nodes=tuple(sorted((each for each in outlier.units if each in records.nodes), key=natural_order)),
+        reason=outlier.describe("RDMA failure", expected),
         advice=advice,
-        port=port or (cable.port if cable else None) or None,
+        port=port,
         switch=cable.switch if cable else None,
         switch_port=(cable.switch_port or None) if cable else None,
-        **wording.figures(found, expected),
+        **outlier.suspect_fields(expected),
     )
-    return Detection(suspect, wording.attempts_of(found), decided)
+    return Detection(suspect, outlier.attempts, decided)
+
+
+def _dominant_port(cabling: Cabling, host: str, jobs_of_port: Counter[str]) -> str | None:
+    """The port of a host that at least two thirds of its failures name, if there is one."""
+    # One port has several names. The cabling's is preferred, then the adapter's (mlx5_0), then the kernel's (ib0).
+    cabled = [port for port in jobs_of_port if port in cabling.of_node.get(host, ())]
+    ports = cabled or [port for port in jobs_of_port if "_" in port] or list(jobs_of_port)
+    total = sum(jobs_of_port[port] for port in ports)
+    return next((port for port in ports if 3 * jobs_of_port[port] >= 2 * total), None)
+
+
+def _network_errors(records: ClusterRecords, cabling: Cabling) -> Iterator[_JobErrors]:
+    """Each job's port and RDMA errors, unless one of their endpoints has been repaired since."""
+    failures = {each.attempt_id: each for each in records.failures}
+    by_job: defaultdict[int, list[StoredDeviceEvent]] = defaultdict(list)
+    for event in records.events:
+        if event.kind == "port":
+            by_job[event.attempt_id].append(event)
+        elif event.kind == "rdma" and event.own:
+            # With most causes, the peer stopped answering because its process or its node had died.
+            failure = failures.get(event.attempt_id)
+            if failure and records.cause_of(failure).may_be_fabric_fault:
+                by_job[event.attempt_id].append(event)
+    owners = _owners_of_addresses(records, cabling, failures, [each for events in by_job.values() for each in events])
+
+    def endpoints(event: StoredDeviceEvent) -> tuple[_Endpoint, ...]:
+        near = _Endpoint(event.node, event.port and port_name(event.port))
+        if not event.peer:
+            return (near,)
+        if cable := cabling.with_gid(event.peer_gid):
+            return near, _Endpoint(cable.node, cable.port)
+        # NCCL connects the adapters of one rail, so the peer's port has the same name as the reporter's.
+        return near, _Endpoint(cabling.node_at(event.peer) or owners.get(event.peer, event.peer), near.port)
+
+    for attempt, events in by_job.items():
+        # A port that went down explains the retries, which then say nothing more.
+        events = [each for each in events if each.kind == "port" and each.own] or events
+        job = _JobErrors(events[0], failures.get(attempt), list(dict.fromkeys(map(endpoints, events))))
+        if not records.repairs or all(job.first.time >= _last_repair(records, cabling, end) for end in job.endpoints):
+            yield job
+
+
+def _owners_of_addresses(
+    records: ClusterRecords,
+    cabling: Cabling,
+    failures: Mapping[int, StoredFailure],
+    events: Sequence[StoredDeviceEvent],
+) -> dict[str, str]:
+    """The node behind each peer address, where that can be worked out.
+
+    A GID in the cabling settles it. Otherwise it is the only node, reporters aside, that was in every job naming it.
+    """
+    candidates: dict[str, set[str]] = {}
+    by_gid = {}
+    for event in events:
+        if not event.peer:
+            continue
+        if cable := cabling.with_gid(event.peer_gid):
+            by_gid[event.peer] = cable.node
+        if event.peer not in records.nodes:
+            nodes = set(failures[event.attempt_id].nodes.split(",")) - {event.node}
+            candidates[event.peer] = candidates.get(event.peer, nodes) & nodes
+    return {address: nodes.pop() for address, nodes in candidates.items() if len(nodes) == 1} | by_gid
+
+
+def _last_repair(records: ClusterRecords, cabling: Cabling, end: _Endpoint) -> int:
+    cable = cabling.at(end.host, end.port)
+    of_switch = records.repairs.last(records.cluster, cable.switch, cable.switch_port) if cable else 0
+    # Any repair on the host counts, because the kernel and NCCL have different names for the same port.
+    return max(of_switch, records.repairs.last_of_any_part(records.cluster, end.host))

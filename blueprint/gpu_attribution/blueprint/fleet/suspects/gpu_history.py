@@ -1,15 +1,19 @@
-"""One GPU's history, for its vendor. It names no user, job, account or process, and quotes no note."""
+"""Exports one GPU's history for its vendor. It names no user, job, account or process, and quotes no note."""
 
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
+
+from sqlalchemy import Row
 
 from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.fleet.suspects.identity import GpuSlots
 from gpu_attribution.blueprint.fleet.suspects.model import LinkReading
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.history import gpu, reading, repairs
+from gpu_attribution.blueprint.store.history import links, reading, repairs
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
 
 MAX_EVENTS = 2000
@@ -27,7 +31,7 @@ class GpuEvent:
     unit: str | None
     detail: str | None
     driver_version: str | None
-    # False if the line did not name the GPU, and this is the one that was last named in its slot.
+    # False if the line did not name the GPU, so the event was attributed by its slot.
     named: bool
 
 
@@ -38,54 +42,56 @@ class GpuHistory:
     model: str | None
     # Where it was last seen.
     node: str
-    # The latest, oldest first, also those before a repair.
+    # The latest events, oldest first, including those from before a repair.
     events: tuple[GpuEvent, ...]
     link_readings: tuple[LinkReading, ...]
     repairs: tuple[datetime, ...]
 
 
 def gpu_history(database: Database, name: str) -> GpuHistory | None:
-    """By its UUID or its serial number."""
+    """`name` is the GPU's UUID or serial number. None if nothing is stored about it."""
     if not name.isprintable():
         return None
     with database.reading() as connection:
-        uuid = name if name.startswith("GPU-") else gpu.uuid_of_serial(connection, name)
-        if not uuid or not (place := repairs.last_place_of(connection, uuid)):
+        uuid = name if name.startswith("GPU-") else reading.uuid_of_serial(connection, name)
+        last_place = repairs.last_place_of(connection, uuid) if uuid else None
+        if not (uuid and last_place):
             return None
-        slots = gpu.slots_of_gpu(connection, uuid)
-        sightings = reading.gpu_placements(connection, 0, int(time.time()) + DAY, {node for _, node, _ in slots})
-        rows, known = gpu.events_of_gpu(connection, uuid, slots, MAX_EVENTS), GpuSlots(sightings)
-        rows = [
-            row for row in rows if (row.uuid or known.uuid_in(row.cluster, row.node, row.address, row.time)) == uuid
-        ]
-        counts = gpu.link_counts_of_gpu(connection, uuid)
-        mended = [
-            each.time
-            for each in repairs.list_repairs(connection)
-            if each.part == uuid
-            or any(
-                (each.cluster, each.name) == (cluster, node)
-                and each.part in ("", address)
-                and known.uuid_in(cluster, node, address, each.time) == uuid
-                for cluster, node, address in slots
-            )
-        ]
-    events, last = [], dict[tuple[str, int | None], int]()
-    for row in rows:
-        # Each job on a shared node finds the same line.
-        if row.time - last.get((row.name, row.link), -BURST_SILENCE) > BURST_SILENCE:
-            plain = {
-                name: row._mapping[name] for name in ("name", "summary", "count", "node", "link", "unit", "detail")
-            }
-            more = {"pci_address": row.address, "driver_version": row.driver_version, "named": bool(row.uuid)}
-            events.append(GpuEvent(time=as_datetime(row.time), **plain, **more))
-        last[row.name, row.link] = row.time
+        its_slots = reading.slots_of_gpu(connection, uuid)
+        nodes = {node for _, node, _ in its_slots}
+        slots = GpuSlots(reading.gpu_placements(connection, 0, int(time.time()) + DAY, nodes))
+        rows = reading.events_of_gpu(connection, uuid, its_slots, MAX_EVENTS)
+        counts = links.counts_of_gpu(connection, uuid)
+        all_repairs = repairs.list_repairs(connection)
+
+    def covers_the_gpu(repair: repairs.StoredRepair) -> bool:
+        for cluster, node, address in its_slots:
+            is_of_slot = (repair.cluster, repair.name) == (cluster, node) and repair.part in ("", address)
+            if is_of_slot and slots.uuid_in(cluster, node, address, repair.time) == uuid:
+                return True
+        return repair.part == uuid
+
+    rows = [row for row in rows if (row.uuid or slots.uuid_in(row.cluster, row.node, row.address, row.time)) == uuid]
     return GpuHistory(
         uuid=uuid,
         serial=next((row.serial for row in reversed(rows) if row.serial), None),
         model=next((row.gpu_model for row in reversed(rows) if row.gpu_model), None),
-        node=place[1],
-        events=tuple(events),
-        link_readings=tuple(LinkReading(time=as_datetime(at), errors=e, recoveries=r) for at, e, r in counts),
-        repairs=tuple(map(as_datetime, mended)),
+        node=last_place[1],
+        events=tuple(_distinct_events(rows)),
+        link_readings=tuple(
+            LinkReading(time=as_datetime(start), errors=errors, recoveries=recoveries)
+            for start, errors, recoveries in counts
+        ),
+        repairs=tuple(as_datetime(repair.time) for repair in all_repairs if covers_the_gpu(repair)),
     )
+
+
+def _distinct_events(rows: Sequence[Row[Any]]) -> Iterator[GpuEvent]:
+    """Leaves out repeats, because every job on a shared node finds the same line."""
+    last_time: dict[tuple[str, int | None], int] = {}
+    for row in rows:
+        if row.time - last_time.get((row.name, row.link), -BURST_SILENCE) > BURST_SILENCE:
+            copied = ("name", "summary", "count", "node", "link", "unit", "detail", "driver_version")
+            columns = {name: row._mapping[name] for name in copied}
+            yield GpuEvent(time=as_datetime(row.time), pci_address=row.address, named=bool(row.uuid), **columns)
+        last_time[row.name, row.link] = row.time

@@ -1,98 +1,122 @@
-"""GPUs and their links, from the raw errors that they reported."""
+"""Finds suspect GPUs and NVLinks from the errors that they reported, whatever the verdicts were."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gpu_attribution.blueprint.fleet.suspects import wording
-from gpu_attribution.blueprint.fleet.suspects.model import Detection, Suspect, SuspectKind
-from gpu_attribution.blueprint.fleet.suspects.outliers import NAMED, Outlier, UnitFailure, find_outliers
-from gpu_attribution.blueprint.fleet.suspects.program_faults import ProgramFaults, share_of, total_of
-from gpu_attribution.blueprint.fleet.suspects.rates import PeerRates, exposure_of
+from gpu_attribution.blueprint.fleet.suspects.identity import uuid_in_key
+from gpu_attribution.blueprint.fleet.suspects.model import LINK_ADVICE, Detection, Suspect, SuspectKind
+from gpu_attribution.blueprint.fleet.suspects.outliers import (
+    NAMED,
+    Outlier,
+    PeerRates,
+    UnitFailure,
+    exposure_of,
+    find_outliers,
+)
+from gpu_attribution.blueprint.fleet.suspects.program_faults import MIN_GPUS_PER_NODE, ProgramFaults
 from gpu_attribution.blueprint.fleet.suspects.records import ClusterRecords
 from gpu_attribution.blueprint.store.history.reading import StoredDeviceEvent, Usage
 from gpu_attribution.engine import Gpu
+from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.text.wording import listed
 from gpu_attribution.rules.findings.history.earlier_errors import xid_label
 from gpu_attribution.rules.findings.history.significance import too_many_users
+from gpu_attribution.rules.parsers.decoders.tables import xid_names
 
-LINK_ADVICE = "Drain the node, reseat the tray or its cables, and test the link."
-
-# The fewest for its rate and the most for the number of tests, which both err on the GPU's side.
-_FEWEST_GPUS_OF_A_NODE, _MOST_GPUS_OF_A_NODE = 4, 8
-# Memory errors and a lost bus. A program can bring about a timeout, or an error of the firmware.
-_HARDWARE_ALONE = frozenset(
-    {*(f"xid-{code}" for code in (48, 64, 79, 94, 95, 140, 171, 172))}
-    | {"gpu-off-the-bus", "gpu-double-bit-errors", "gpu-row-remap-failed"}
-)
+# A high estimate of the number of GPUs raises the threshold, which errs in the GPU's favour.
+_MAX_GPUS_PER_NODE = 8
 _GPU_ADVICE = "Drain the node and test the GPU; `attribution fleet gpu` exports its history for the vendor."
 
 
-def suspect_gpus_in(records: ClusterRecords) -> Iterator[Detection]:
-    listed_already = set()
-    for found in (*_by_errors(records, "gpu"), *_by_errors(records, "nvlink"), *_by_users(records)):
-        if (key := (found.suspect.kind, found.suspect.name)) not in listed_already:
-            listed_already.add(key)
+def find_suspect_gpus(records: ClusterRecords) -> list[Detection]:
+    found: dict[tuple[str, str], Detection] = {}
+    for each in (*_by_error_rate(records, "gpu"), *_by_error_rate(records, "nvlink"), *_by_user_count(records)):
+        found.setdefault((each.suspect.kind, each.suspect.name), each)
+    return list(found.values())
+
+
+def _by_error_rate(records: ClusterRecords, kind: SuspectKind) -> Iterator[Detection]:
+    """The GPUs that report errors of this kind too often."""
+    events: defaultdict[str, list[StoredDeviceEvent]] = defaultdict(list)
+    for event in records.events:
+        # An error that several GPUs of a job report together comes from something that they share.
+        if event.kind == kind and event.spread == 1:
+            key = records.slots.key(event)
+            if not records.repairs.is_repaired_since(event, key):
+                events[key].append(event)
+    usage = {key: records.nodes.get(of_gpu[-1].node, Usage()) for key, of_gpu in events.items()}
+    jobs = {(key, each.attempt_id) for key, of_gpu in events.items() for each in of_gpu}
+    rates = PeerRates((((key,), False) for key, _ in jobs), records.nodes, MIN_GPUS_PER_NODE)
+    hardware_only = _hardware_only_names(records.ruleset)
+    failures = []
+    for key, of_gpu in events.items():
+        rate = rates.rate(key, usage[key], early=False)
+        for event in of_gpu:
+            may_be_program = kind != "nvlink" and event.name not in hardware_only
+            failures.append(_as_failure(event, key, rate, may_be_program=may_be_program))
+
+    exposure = {key: exposure_of(usage[key]) for key in usage}
+    for outlier in find_outliers(failures, exposure, _MAX_GPUS_PER_NODE * len(records.nodes)):
+        key = outlier.units[0]
+        expected = rates.expected(key, usage[key])
+        names = listed([xid_label(name) for name, _ in Counter(each.name for each in events[key]).most_common()])
+        reason = f"{outlier.describe('error', expected)} ({names})"
+        if found := _detection(records, kind, key, events[key], reason, outlier.suspect_fields(expected)):
             yield found
 
 
-def _by_errors(records: ClusterRecords, kind: SuspectKind) -> Iterator[Detection]:
-    """What several GPUs of a job report together is the doing of something that they share."""
-    events: defaultdict[str, list[StoredDeviceEvent]] = defaultdict(list)
-    for event in (each for each in records.events if each.kind == kind and each.spread == 1):
-        if not records.repairs.voids(event, key := records.slots.key(event)):
-            events[key].append(event)
-    uses = {key: records.nodes.get(own[-1].node, Usage()) for key, own in events.items()}
-    mentions = (((key,), False) for key, own in events.items() for _ in {each.attempt_id for each in own})
-    rates = PeerRates(mentions, records.nodes, _FEWEST_GPUS_OF_A_NODE)
-    signs = [_sign(each, key, rates.rate(key, uses[key], early=False)) for key, own in events.items() for each in own]
-    exposure = {key: exposure_of(use) for key, use in uses.items()}
-    for found in find_outliers(signs, exposure, _MOST_GPUS_OF_A_NODE * len(records.nodes)):
-        key = found.units[0]
-        expected = rates.expected(key, uses[key])
-        names = listed([xid_label(name) for name, _ in Counter(each.name for each in events[key]).most_common()])
-        reason = f"{wording.against_peers(found, 'error', expected)} ({names})"
-        yield from _found(records, kind, key, events[key], reason, wording.figures(found, expected))
-
-
-def _by_users(records: ClusterRecords) -> Iterator[Detection]:
-    faults, total = ProgramFaults(records.events, records.slots), total_of(records.nodes)
-    for key in [key for key, own in faults.of_gpu.items() if len(own) > 1]:
+def _by_user_count(records: ClusterRecords) -> Iterator[Detection]:
+    """The GPUs on which too many different users met an Xid that is usually the program's fault."""
+    faults = ProgramFaults(records.events, records.slots, records.nodes)
+    for key in [key for key, events in faults.of_gpu.items() if len(events) > 1]:
         groups: defaultdict[tuple[str, str | None], list[StoredDeviceEvent]] = defaultdict(list)
-        for event in (each for each in faults.telling(key) if not records.repairs.voids(each, key)):
-            groups[event.name, event.unit].append(event)
-        for (name, unit), own in groups.items():
-            share = share_of(records.nodes.get(own[-1].node, Usage()), total)
-            usual = faults.background(name, key, own[-1].address, share)
-            signs = [_sign(each, key, 0) for each in own]
-            found = Outlier((key,), list({sign.user: sign for sign in signs}.values()), signs)
-            if too_many_users(len(found.counted), usual.elsewhere, usual.expected):
-                place = f" on {unit}" if unit else ""
-                reason = (
-                    f"{xid_label(name)}{place} for {len(found.counted)} users, who do not keep raising it elsewhere"
-                )
-                yield from _found(records, "gpu", key, own, reason, wording.figures(found, usual.expected))
+        for event in faults.against_gpu(key):
+            if not records.repairs.is_repaired_since(event, key):
+                groups[event.name, event.unit].append(event)
+        for (name, unit), events in groups.items():
+            base_rate = faults.base_rate(name, key, events[-1].node, events[-1].address)
+            failures = [_as_failure(event, key, 0, may_be_program=True) for event in events]
+            one_per_user = list({each.user: each for each in failures}.values())
+            if not too_many_users(len(one_per_user), base_rate.elsewhere, base_rate.expected):
+                continue
+            place = f" on {unit}" if unit else ""
+            reason = f"{xid_label(name)}{place} for {len(one_per_user)} users, who do not keep raising it elsewhere"
+            fields = Outlier((key,), one_per_user, failures).suspect_fields(base_rate.expected)
+            if found := _detection(records, "gpu", key, events, reason, fields):
+                yield found
 
 
-def _sign(event: StoredDeviceEvent, key: str, rate: float) -> UnitFailure:
-    sources = () if event.kind == "nvlink" or event.name in _HARDWARE_ALONE else (event.user_name,)
-    return UnitFailure(
-        event.attempt_id, event.time, event.user_name, str(event.attempt_id), (key,), NAMED, rate, sources
-    )
+def _hardware_only_names(ruleset: Ruleset) -> set[str]:
+    """The names of the GPU errors that no program can cause."""
+    names = set(xid_names("hardware_only"))
+    for definitions in (ruleset.signatures, ruleset.metrics):
+        for each in definitions:
+            has_hardware_cause = each.cause is not None and ruleset.causes[each.cause].hardware_only
+            if "hardware-only" in each.tags or (each.from_site and has_hardware_cause):
+                names.add(each.id)
+    return names
 
 
-def _found(
+def _as_failure(event: StoredDeviceEvent, key: str, rate: float, *, may_be_program: bool) -> UnitFailure:
+    confounders = (event.user_name,) if may_be_program else ()
+    family = str(event.attempt_id)
+    return UnitFailure(event.attempt_id, event.time, event.user_name, family, (key,), NAMED, rate, confounders)
+
+
+def _detection(
     records: ClusterRecords,
     kind: SuspectKind,
     key: str,
     events: Sequence[StoredDeviceEvent],
     reason: str,
-    figures: dict[str, Any],
-) -> Iterator[Detection]:
-    """Nothing if the GPU has been taken out."""
-    if not (place := records.slots.place_of(key, events[-1])):
-        return
-    (node, address), links = place, {each.link for each in events}
+    fields: dict[str, Any],
+) -> Detection | None:
+    """None if the GPU has been replaced."""
+    if not (slot := records.slots.current_slot(key, events[-1])):
+        return None
+    node, address = slot
+    links = {each.link for each in events}
     link = links.pop() if len(links) == 1 else None
     serial = next((each.serial for each in reversed(events) if each.serial), None)
     suspect = Suspect(
@@ -102,8 +126,8 @@ def _found(
         nodes=(node,),
         reason=reason,
         advice=LINK_ADVICE if kind == "nvlink" else _GPU_ADVICE,
-        gpu=Gpu(pci_address=address, uuid=None if " " in key else key, serial=serial),
+        gpu=Gpu(pci_address=address, uuid=uuid_in_key(key), serial=serial),
         link=link,
-        **figures,
+        **fields,
     )
-    yield Detection(suspect, [each.attempt_id for each in events])
+    return Detection(suspect, [each.attempt_id for each in events])

@@ -1,5 +1,6 @@
-"""Which GPU an event belongs to, where that GPU is now, and which events a repair has made void."""
+"""Tracks which GPU was in which slot and what was repaired when, so that old errors do not count against new parts."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -7,48 +8,68 @@ from gpu_attribution.blueprint.store.history.reading import GpuPlacement, Stored
 from gpu_attribution.blueprint.store.history.repairs import StoredRepair
 
 
-class GpuSlots:
-    """The driver names a GPU only before its first Xid, so a slot is taken to hold the last one named there."""
+def gpu_key(uuid: str | None, node: str, address: str | None) -> str:
+    """Identifies a GPU by its UUID, or else by its slot."""
+    return uuid or f"{node} {address}"
 
-    def __init__(self, sightings: Iterable[GpuPlacement]) -> None:
-        """Oldest first."""
+
+def uuid_in_key(key: str) -> str | None:
+    return None if " " in key else key
+
+
+def port_name(port: str) -> str:
+    """One spelling for a port: `mlx5_0:1` is `mlx5_0`."""
+    return port.removesuffix(":1")
+
+
+class GpuSlots:
+    """The driver names a GPU only before its first Xid, so a slot is assumed to hold the last GPU named there."""
+
+    def __init__(self, placements: Iterable[GpuPlacement]) -> None:
+        """The placements must come oldest first."""
         self._of_slot: defaultdict[tuple[str, str | None], list[GpuPlacement]] = defaultdict(list)
         self._latest: dict[str, GpuPlacement] = {}
-        for each in sightings:
+        for each in placements:
             self._of_slot[each.node, each.address].append(each)
             self._latest[each.uuid] = each
 
-    def uuid_in(self, cluster: str, node: str, address: str | None, time: float = float("inf")) -> str | None:
-        seen = reversed(self._of_slot.get((node, address), ()))
-        return next((each.uuid for each in seen if each.time <= time and each.cluster in (cluster, "")), None)
+    def uuid_in(self, cluster: str, node: str, address: str | None, time: float = math.inf) -> str | None:
+        """The GPU that was in a slot at a time; by default, the one that is there now."""
+        latest_first = reversed(self._of_slot.get((node, address), ()))
+        return next((each.uuid for each in latest_first if each.time <= time and each.cluster in (cluster, "")), None)
 
     def key(self, event: StoredDeviceEvent) -> str:
-        """Its GPU's UUID, else its slot."""
+        """The `gpu_key` of the GPU that reported an event."""
         uuid = event.uuid or self.uuid_in(event.cluster, event.node, event.address, event.time)
-        return uuid or f"{event.node} {event.address}"
+        return gpu_key(uuid, event.node, event.address)
 
     def has_left(self, cluster: str, node: str, address: str | None, uuid: str | None, time: int) -> bool:
-        """Whether the GPU that was in a slot has been seen replaced, or in another node, since."""
+        """Whether the GPU that was in a slot at `time` has since been replaced, or seen in another node."""
         uuid = uuid or self.uuid_in(cluster, node, address, time)
-        if uuid is None or (latest := self._latest.get(uuid)) is None:
-            return uuid is not None and self._is_taken(cluster, node, address, uuid, time)
-        return latest.node != node or self._is_taken(cluster, node, latest.address, uuid, time)
+        if uuid is None:
+            return False
+        if latest := self._latest.get(uuid):
+            return latest.node != node or self._is_replaced(cluster, node, latest.address, uuid, time)
+        return self._is_replaced(cluster, node, address, uuid, time)
 
-    def place_of(self, key: str, last: StoredDeviceEvent) -> tuple[str, str | None] | None:
-        """The node and the address of a GPU; None if another has taken its slot."""
-        seen = self._latest.get(key)
-        node, address = (seen.node, seen.address) if seen and seen.time >= last.time else (last.node, last.address)
-        is_uuid = " " not in key
-        return None if is_uuid and self._is_taken(last.cluster, node, address, key, last.time) else (node, address)
+    def current_slot(self, key: str, last_event: StoredDeviceEvent) -> tuple[str, str | None] | None:
+        """The node and the address of a GPU. None if another GPU has taken its slot."""
+        latest = self._latest.get(key)
+        place = latest if latest and latest.time >= last_event.time else last_event
+        if uuid_in_key(key) and self._is_replaced(last_event.cluster, place.node, place.address, key, last_event.time):
+            return None
+        return place.node, place.address
 
-    def _is_taken(self, cluster: str, node: str, address: str | None, uuid: str, time: int) -> bool:
-        now = self.uuid_in(cluster, node, address)
-        return now is not None and now != uuid and self._latest[now].time > time
+    def _is_replaced(self, cluster: str, node: str, address: str | None, uuid: str, time: int) -> bool:
+        current = self.uuid_in(cluster, node, address)
+        return current is not None and current != uuid and self._latest[current].time > time
 
 
 class RepairTimes:
+    """When each node, switch and part was last repaired. A time of 0 means never."""
+
     def __init__(self, repairs: Iterable[StoredRepair]) -> None:
-        """Oldest first."""
+        """The repairs must come oldest first."""
         self._of_part: dict[tuple[str, str, str], int] = {}
         self._of_any_part: dict[tuple[str, str], int] = {}
         self._of_gpu: dict[str, int] = {}
@@ -62,22 +83,19 @@ class RepairTimes:
         return bool(self._of_part)
 
     def last(self, cluster: str, name: str, *parts: str | None) -> int:
-        """When a node or a switch as a whole, or one of these parts of it, was last repaired; 0 if never."""
+        """The last repair of a node or a switch as a whole, or of one of these parts of it."""
         if (cluster, name) not in self._of_any_part and not self._of_gpu:
             return 0
-        named = ["", *(port_name(part) for part in parts if part)]
-        return max(max(self._of_part.get((cluster, name, part), 0), self._of_gpu.get(part, 0)) for part in named)
+        names = ["", *(port_name(part) for part in parts if part)]
+        return max(max(self._of_part.get((cluster, name, part), 0), self._of_gpu.get(part, 0)) for part in names)
 
     def last_of_any_part(self, cluster: str, name: str) -> int:
         return self._of_any_part.get((cluster, name), 0)
 
     def in_cluster(self, cluster: str) -> dict[str, int]:
-        return {name: time for (where, name), time in self._of_any_part.items() if where == cluster}
+        """`last_of_any_part` for each repaired node and switch of a cluster."""
+        return {name: time for (in_cluster, name), time in self._of_any_part.items() if in_cluster == cluster}
 
-    def voids(self, event: StoredDeviceEvent, key: str) -> bool:
+    def is_repaired_since(self, event: StoredDeviceEvent, key: str) -> bool:
+        """Whether the event's node, slot or GPU was repaired after it."""
         return event.time < self.last(event.cluster, event.node, event.address, key)
-
-
-def port_name(port: str) -> str:
-    """`mlx5_0:1` and `mlx5_0` are one port."""
-    return port.removesuffix(":1")

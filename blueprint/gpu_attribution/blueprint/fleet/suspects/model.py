@@ -1,15 +1,17 @@
-"""What `fleet suspects` answers. Scripts depend on these names; see docs/how-to/suspects.md."""
+"""The result of `fleet suspects`. Scripts depend on these names; see docs/how-to/suspects.md."""
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 from gpu_attribution.engine import Gpu
 
 MAX_JOBS_SHOWN = 20
+LINK_ADVICE = "Drain the node, reseat the tray or its cables, and test the link."
 
 SuspectKind = Literal["node", "gpu", "nvlink", "host_port", "switch_port", "switch"]
 IncidentKind = Literal["rack", "power", "file_system", "network", "cluster"]
+# What each kind of suspect or incident is called in the terminal and on pages.
 KINDS = {
     "node": "node",
     "gpu": "GPU",
@@ -48,7 +50,8 @@ class Suspect:
     kind: SuspectKind
     cluster: str | None
     name: str
-    # The node that it is or is in; for a switch, those cabled to it; if undecided, all that it may be.
+    # The node itself, or the node that holds the part.
+    # For a switch, the nodes cabled to it. If undecided, all candidates.
     nodes: tuple[str, ...]
     reason: str
     advice: str
@@ -57,16 +60,16 @@ class Suspect:
     port: str | None = None
     switch: str | None = None
     switch_port: str | None = None
-    # Separate failures or errors, repeats left out, and how many its peers have in as much work.
+    # Its failures or errors without their repeats, and how many its peers have in the same amount of work.
     count: int
     expected: float
     users: int | None = None
     first_time: datetime
     last_time: datetime
-    # The latest jobs that show it, and how many do.
+    # The latest jobs that it affected, and the number of all of them.
     jobs: tuple[JobShown, ...] = ()
     job_count: int = 0
-    # For a link that its counters show: which of them stands out, and their last week.
+    # For a link that was found by its counters: the counter that is too high, and the last week's readings.
     counter: str | None = None
     readings: tuple[LinkReading, ...] = ()
 
@@ -80,7 +83,7 @@ class Incident:
     rack: str | None
     start: datetime
     end: datetime
-    # A hostlist of the nodes on which it showed.
+    # A hostlist of the nodes on which the failures began.
     nodes: str
     users: int
     jobs: tuple[JobShown, ...] = ()
@@ -92,11 +95,11 @@ class Survey:
     since: datetime
     until: datetime
     cluster: str | None
-    # What was weighed.
+    # How many nodes and failures were compared.
     nodes: int
     failures: int
     suspects: tuple[Suspect, ...]
-    # Evidence that stands out, and does not settle what is at fault. None of it is in `exclude`.
+    # Outliers whose evidence does not settle what is at fault. None of them is in `exclude`.
     undecided: tuple[Suspect, ...]
     incidents: tuple[Incident, ...]
     # A hostlist for each cluster; jobs with no cluster are under "".
@@ -105,17 +108,14 @@ class Survey:
 
     @property
     def excluded(self) -> frozenset[tuple[str, str]]:
-        """Clusters and nodes. A switch's nodes are healthy, and there are many."""
-        own = (each for each in self.suspects if each.kind != "switch")
-        return frozenset((each.cluster or "", node) for each in own for node in each.nodes)
+        """The cluster and name of each node to exclude. A suspect switch excludes none, as its nodes are healthy."""
+        in_nodes = (each for each in self.suspects if each.kind != "switch")
+        return frozenset((each.cluster or "", node) for each in in_nodes for node in each.nodes)
 
 
 class Detection(NamedTuple):
-    """A suspect whose jobs are yet to be looked up."""
+    """A suspect with the ids of its attempts, before those are looked up."""
 
     suspect: Suspect
     attempts: list[int]
     decided: bool = True
-
-
-Shown = TypeVar("Shown", Suspect, Incident)

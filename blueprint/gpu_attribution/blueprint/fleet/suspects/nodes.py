@@ -1,165 +1,170 @@
-"""Nodes that fail more than their exposure explains: by faults that name them, and by failures that name no node."""
+"""Finds the nodes that fail too often, both from faults that name them and from failures that name no node."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from gpu_attribution.blueprint.core.durations import DAY, HOUR
-from gpu_attribution.blueprint.fleet.suspects import wording
 from gpu_attribution.blueprint.fleet.suspects.model import Detection, Suspect
 from gpu_attribution.blueprint.fleet.suspects.outliers import (
     EARLY,
-    FIRST_MINUTES,
     LATE,
     NAMED,
     Outlier,
+    PeerRates,
     UnitFailure,
+    exposure_of,
     find_outliers,
+    is_early,
 )
-from gpu_attribution.blueprint.fleet.suspects.rates import PeerRates, exposure_of
 from gpu_attribution.blueprint.fleet.suspects.records import ClusterRecords
 from gpu_attribution.blueprint.store.history.reading import StoredFailure, Usage
 from gpu_attribution.blueprint.store.history.rows import PARTITION, USER, group_names
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.wording import natural_order, shorten
-from gpu_attribution.rules.findings.history.earlier_errors import UNEXPLAINED
 
-# No program brings these about. Any other fault may be one user's doing: a job can exhaust a node, or wedge a driver.
-_HARDWARE_ALONE = (
-    "gpu.memory",
-    "gpu.off_bus",
-    "gpu.thermal",
-    "gpu.power",
-    "host.memory",
-    "host.pcie",
-    "nvlink.",
-    "network.",
-)
 _FEW_FAILURES = 60
-_FORMER = "former "
+# A node as it was before its repair is a unit of its own, named with this prefix.
+_BEFORE_REPAIR = "former "
+
+# A kind and a name in `ClusterRecords.usage`.
+_Group = tuple[str, str]
 
 
-def suspect_nodes_in(records: ClusterRecords) -> Iterator[Detection]:
-    named, unnamed = named_signs(records), unnamed_signs(records)
-    usual = usual_rate(records, [*named, *unnamed])
+def find_suspect_nodes(records: ClusterRecords) -> Iterator[Detection]:
+    named = _named_failures(records)
+    failures = [*named, *unexplained_failures(records)]
+    rate = mean_failure_rate(records, failures)
     causes = {each.attempt_id: each.cause for each in records.failures}
-    listed: set[str] = set()
-    for found in standing_out(records, [*named, *unnamed]):
-        listed.update(found.units)
-        yield _found(records, found, usual, causes)
-    uncapped = [sign._replace(sources=()) for sign in named if sign.units[0] not in listed]
-    for found in standing_out(records, uncapped):
-        yield _found(records, found, usual, causes, one_user=True)
+    found: set[str] = set()
+    for outlier in find_node_outliers(records, failures):
+        found.update(outlier.units)
+        yield _detection(records, outlier, rate, causes)
+    # A node that stands out only if one user's jobs all count is listed as undecided.
+    uncapped = [each._replace(confounders=()) for each in named if each.units[0] not in found]
+    for outlier in find_node_outliers(records, uncapped):
+        yield _detection(records, outlier, rate, causes, too_few_users=True)
 
 
-def standing_out(records: ClusterRecords, signs: Sequence[UnitFailure]) -> Iterator[Outlier]:
-    """A node as it was before its repair still competes for its failures, or its neighbours would inherit them."""
-    uses = {**records.nodes, **{_FORMER + node: use for node, use in records.before_repairs.items()}}
-    for found in find_outliers(signs, {unit: exposure_of(use) for unit, use in uses.items()}, len(records.nodes)):
-        if not any(unit.startswith(_FORMER) for unit in found.units):
-            yield found
+def find_node_outliers(records: ClusterRecords, failures: Sequence[UnitFailure]) -> Iterator[Outlier]:
+    """A repaired node still competes for its earlier failures, or its neighbours would be blamed for them."""
+    exposure = {node: exposure_of(usage) for node, usage in records.nodes.items()}
+    exposure |= {_BEFORE_REPAIR + node: exposure_of(usage) for node, usage in records.usage_before_repair.items()}
+    for outlier in find_outliers(failures, exposure, len(records.nodes)):
+        if not any(unit.startswith(_BEFORE_REPAIR) for unit in outlier.units):
+            yield outlier
 
 
-def usual_rate(records: ClusterRecords, signs: Sequence[UnitFailure]) -> float:
-    """How many signs a node has for each second of its jobs."""
-    return sum(len(sign.units) for sign in signs) / max(sum(use.seconds for use in records.nodes.values()), DAY)
+def mean_failure_rate(records: ClusterRecords, failures: Sequence[UnitFailure]) -> float:
+    """How many failures count against an average node, per second of its jobs."""
+    seconds = sum(usage.seconds for usage in records.nodes.values())
+    return sum(len(each.units) for each in failures) / max(seconds, DAY)
 
 
-def named_signs(records: ClusterRecords) -> list[UnitFailure]:
-    faults = [
-        (each, node)
-        for each in records.failures
-        if each.blamed
-        for node in each.blamed.split(",")
-        if node in records.nodes
-    ]
-    rates = PeerRates((((node,), _is_early(each)) for each, node in faults), records.nodes)
-    # A partition of newer hardware may fail far more often than the rest.
-    seconds: Counter[str] = Counter()
-    for name, use in records.uses[PARTITION].items():
-        seconds[name.partition(":")[2]] += int(use.node_seconds)
-    in_partition = Counter(each.partition_name for each, _ in faults)
-    of_node = Counter((each.partition_name, node) for each, node in faults)
-    signs = []
-    for each, node in faults:
-        use, partition = records.nodes[node], each.partition_name
-        beside = (in_partition[partition] - of_node[partition, node]) / max(seconds[partition] - use.seconds, DAY)
-        rate = max(rates.rate(node, use, _is_early(each)), beside)
-        user = _user(each)
-        sources = () if each.cause.startswith(_HARDWARE_ALONE) else (user,)
-        unit = _FORMER + node if _is_void(records, each, node) else node
-        signs.append(UnitFailure(each.attempt_id, each.onset, user, each.family, (unit,), NAMED, rate, sources))
-    return signs
+def unexplained_failures(records: ClusterRecords) -> list[UnitFailure]:
+    """The failures that blame no node, but that a node can cause. Each counts against all of its job's nodes.
+
+    A job is expected to fail as often as the jobs of its user, its account or its partition, whichever is the most.
+    """
+    failures = [each for each in records.failures if not each.blamed and records.cause_of(each).may_be_node_fault]
+    # Many jobs have the same user, account, partition and size, so their groups are worked out once.
+    profiles = [(each.user_name, each.account, each.partition_name, each.nodes.count(",") + 1) for each in failures]
+    groups = {profile: list(group_names(*profile).items()) for profile in set(profiles)}
+    members: defaultdict[tuple[_Group, bool], list[StoredFailure]] = defaultdict(list)
+    for failure, profile in zip(failures, profiles, strict=True):
+        early = is_early(failure)
+        for group in groups[profile]:
+            members[group, early].append(failure)
+    rates = {key: _group_rate(records, *key, of_group) for key, of_group in members.items()}
+
+    repaired_at = records.repairs.in_cluster(records.cluster)
+    found = []
+    for failure, profile in zip(failures, profiles, strict=True):
+        nodes, user, early = failure.nodes.split(","), _user_of(failure), is_early(failure)
+        if not repaired_at.keys().isdisjoint(nodes):
+            nodes = [_BEFORE_REPAIR + node if failure.onset < repaired_at.get(node, 0) else node for node in nodes]
+        rate = max([rates[group, early] for group in groups[profile]])
+        kind = EARLY if early else LATE
+        found.append(UnitFailure(failure.attempt_id, failure.onset, user, failure.family, nodes, kind, rate, (user,)))
+    return found
 
 
-def unnamed_signs(records: ClusterRecords) -> list[UnitFailure]:
-    """A job is held to fail as often as its user's, account's or partition's jobs do, whichever is the most."""
-    failures = [each for each in records.failures if not each.blamed and each.cause in UNEXPLAINED]
-    keys = [(e.user_name, e.account, e.partition_name, e.nodes.count(",") + 1, _is_early(e)) for e in failures]
-    groups = {key: list(group_names(*key[:4]).items()) for key in set(keys)}
-    members: defaultdict[tuple[tuple[str, str], bool], list[StoredFailure]] = defaultdict(list)
-    for each, key in zip(failures, keys, strict=True):
-        for group in groups[key]:
-            members[group, key[4]].append(each)
-    of_group = {key: _rate_of_group(records, *key, own) for key, own in members.items()}
-    rates = {key: max(of_group[group, key[4]] for group in own) for key, own in groups.items()}
-    signs, repaired = [], records.repairs.in_cluster(records.cluster)
-    for each, key in zip(failures, keys, strict=True):
-        nodes, user = each.nodes.split(","), _user(each)
-        if not repaired.keys().isdisjoint(nodes):
-            nodes = [_FORMER + node if each.onset < repaired.get(node, 0) else node for node in nodes]
-        kind = EARLY if key[4] else LATE
-        signs.append(UnitFailure(each.attempt_id, each.onset, user, each.family, nodes, kind, rates[key], (user,)))
-    return signs
-
-
-def _rate_of_group(
-    records: ClusterRecords, group: tuple[str, str], early: bool, failures: Sequence[StoredFailure]
-) -> float:
-    """For each job, or for each second."""
-    use = records.uses[group[0]].get(group[1], Usage())
-    work, least = (use.jobs, 1) if early else (use.seconds, HOUR)
-    # One failure says little of a user, who may have run only a few jobs.
-    rate = (len(failures) - (group[0] != PARTITION)) / max(work, least)
-    if group[0] == USER or len(failures) > _FEW_FAILURES:
+def _group_rate(records: ClusterRecords, group: _Group, early: bool, failures: Sequence[StoredFailure]) -> float:
+    """A group's early failures per job, or its later failures per second."""
+    kind, name = group
+    usage = records.usage[kind].get(name, Usage())
+    work, min_work = (usage.jobs, 1) if early else (usage.seconds, HOUR)
+    # One failure says little about a user or an account, which may have run only a few jobs.
+    count = len(failures) if kind == PARTITION else len(failures) - 1
+    rate = count / max(work, min_work)
+    if kind == USER or len(failures) > _FEW_FAILURES:
         return rate
-    # Where failures are few, one node's would excuse themselves. All its work may have been in this group.
-    [(node, most)] = Counter(node for each in failures for node in each.nodes.split(",")).most_common(1)
-    own = records.nodes.get(node, Usage())
-    rest = work - (own.jobs if early else own.seconds)
-    return min(rate, (len(failures) - most + 1) / rest) if rest >= least else rate
+    # With few failures, one bad node would raise the rate enough to excuse itself. So the rate is also computed
+    # without the worst node, as if all of that node's work had been in this group.
+    [(worst_node, its_failures)] = Counter(node for each in failures for node in each.nodes.split(",")).most_common(1)
+    its_usage = records.nodes.get(worst_node, Usage())
+    other_work = work - (its_usage.jobs if early else its_usage.seconds)
+    return min(rate, (len(failures) - its_failures + 1) / other_work) if other_work >= min_work else rate
 
 
-def _user(failure: StoredFailure) -> str:
+def _named_failures(records: ClusterRecords) -> list[UnitFailure]:
+    """One failure for each node that a diagnosis blamed."""
+    faults: list[tuple[StoredFailure, str]] = []
+    for failure in records.failures:
+        if failure.blamed:
+            faults += ((failure, node) for node in failure.blamed.split(",") if node in records.nodes)
+    rates = PeerRates((((node,), is_early(failure)) for failure, node in faults), records.nodes)
+    # A partition of newer hardware may fail far more often than the rest, so its own rate counts if that is higher.
+    partition_seconds: Counter[str] = Counter()
+    for name, usage in records.usage[PARTITION].items():
+        partition_seconds[name.partition(":")[2]] += int(usage.node_seconds)
+    of_partition = Counter(failure.partition_name for failure, _ in faults)
+    of_node = Counter((failure.partition_name, node) for failure, node in faults)
+
+    found = []
+    for failure, node in faults:
+        usage, partition, user = records.nodes[node], failure.partition_name, _user_of(failure)
+        of_others = of_partition[partition] - of_node[partition, node]
+        partition_rate = of_others / max(partition_seconds[partition] - usage.seconds, DAY)
+        rate = max(rates.rate(node, usage, is_early(failure)), partition_rate)
+        # A job can exhaust a node's memory or wedge its driver, so most faults may be one user's doing.
+        confounders = () if records.cause_of(failure).hardware_only else (user,)
+        unit = _BEFORE_REPAIR + node if _is_fixed(records, failure, node) else node
+        found.append(
+            UnitFailure(failure.attempt_id, failure.onset, user, failure.family, (unit,), NAMED, rate, confounders)
+        )
+    return found
+
+
+def _user_of(failure: StoredFailure) -> str:
     return failure.user_name or failure.account
 
 
-def _is_early(failure: StoredFailure) -> bool:
-    return failure.onset - failure.started < FIRST_MINUTES
-
-
-def _is_void(records: ClusterRecords, fault: StoredFailure, node: str) -> bool:
+def _is_fixed(records: ClusterRecords, fault: StoredFailure, node: str) -> bool:
+    """Whether the part that failed has since been repaired or replaced."""
+    cluster = records.cluster
     if fault.address is None and fault.uuid is None:
-        mended = records.repairs.last_of_any_part if fault.cause.startswith("network.") else records.repairs.last
-        return fault.onset < mended(records.cluster, node)
-    uuid = fault.uuid or records.slots.uuid_in(records.cluster, node, fault.address, fault.onset)
-    if fault.onset < records.repairs.last(records.cluster, node, fault.address, uuid):
+        if records.cause_of(fault).component == "network":  # the row does not say which port failed
+            return fault.onset < records.repairs.last_of_any_part(cluster, node)
+        return fault.onset < records.repairs.last(cluster, node)
+    uuid = fault.uuid or records.slots.uuid_in(cluster, node, fault.address, fault.onset)
+    if fault.onset < records.repairs.last(cluster, node, fault.address, uuid):
         return True
-    return records.slots.has_left(records.cluster, node, fault.address, uuid, fault.onset)
+    return records.slots.has_left(cluster, node, fault.address, uuid, fault.onset)
 
 
-def _found(
-    records: ClusterRecords, found: Outlier, usual: float, causes: dict[int, str], one_user: bool = False
+def _detection(
+    records: ClusterRecords, outlier: Outlier, rate: float, causes: Mapping[int, str], too_few_users: bool = False
 ) -> Detection:
-    expected = usual * records.nodes[found.units[0]].seconds
-    nodes = tuple(sorted(found.units, key=natural_order))
-    counts = Counter(causes[sign.attempt] for sign in found.counted)
-    kinds = ", ".join(f"{count} {cause}" for cause, count in sorted(counts.items(), key=lambda e: (-e[1], e[0])))
-    reason = f"{wording.against_peers(found, 'failure', expected)} ({kinds})"
+    expected = rate * records.nodes[outlier.units[0]].seconds
+    nodes = tuple(sorted(outlier.units, key=natural_order))
+    counts = Counter(sorted(causes[each.attempt] for each in outlier.counted))
+    by_cause = ", ".join(f"{count} {cause}" for cause, count in counts.most_common())
+    reason = f"{outlier.describe('failure', expected)} ({by_cause})"
     advice = "Drain it and run its diagnostics under load."
     if len(nodes) > 1:
         reason += f"; these {len(nodes):,} nodes ran those jobs together"
         advice = "Test them one by one, or split them between jobs."
-    elif one_user:
+    elif too_few_users:
         reason += "; too few users to rule out their programs"
         advice = "Run another user's job there, or these jobs elsewhere."
     suspect = Suspect(
@@ -169,6 +174,6 @@ def _found(
         nodes=nodes,
         reason=reason,
         advice=advice,
-        **wording.figures(found, expected),
+        **outlier.suspect_fields(expected),
     )
-    return Detection(suspect, wording.attempts_of(found), len(nodes) == 1 and not one_user)
+    return Detection(suspect, outlier.attempts, decided=len(nodes) == 1 and not too_few_users)

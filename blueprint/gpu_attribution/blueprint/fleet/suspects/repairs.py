@@ -1,4 +1,4 @@
-"""Records a repair, which restarts the history of what was repaired."""
+"""Records, lists and undoes repairs. Errors from before a repair no longer count against what was repaired."""
 
 import re
 import time
@@ -17,8 +17,9 @@ from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import listed, printable, shorten
 
 _ADDRESS = re.compile(r"(?:[0-9a-f]{4})?([0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2})(?:\.\d)?")
-_LONGEST_NAME, _LONGEST_NOTE = 200, 1000
-_CLOCK_SKEW = 300
+_MAX_NAME_LENGTH = 200
+_MAX_NOTE_LENGTH = 1000
+_MAX_CLOCK_SKEW_SECONDS = 300
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,14 +28,14 @@ class RecordedRepair:
     cluster: str | None
     # A node or a switch.
     name: str
-    # A GPU's UUID or PCI address, or a port; null for all of it.
+    # A GPU's UUID or PCI address, or a port; null for the whole node or switch.
     part: str | None
     time: datetime
     recorded_at: datetime
     note: str | None
 
 
-def shown(repair: repairs.StoredRepair) -> RecordedRepair:
+def _as_recorded(repair: repairs.StoredRepair) -> RecordedRepair:
     return RecordedRepair(
         id=str(repair.id),
         cluster=repair.cluster or None,
@@ -50,7 +51,7 @@ def recorded_repairs(database: Database, name: str | None = None, cluster: str |
     """The latest first."""
     with database.reading() as connection:
         found = repairs.list_repairs(connection, name=name and printable(name))
-    return [shown(each) for each in reversed(found) if cluster in (None, each.cluster)]
+    return [_as_recorded(each) for each in reversed(found) if cluster in (None, each.cluster)]
 
 
 def undo_repair(database: Database, repair_id: str) -> bool:
@@ -68,31 +69,31 @@ def record_repair(
     moment: float | None = None,
     note: str | None = None,
 ) -> RecordedRepair:
-    """`name` is a node, a switch or a GPU's UUID. Raises WrongCall, because a slip would go unnoticed for good."""
-    if not all(
-        text.isprintable() and len(text) <= _LONGEST_NAME for text in (name, cluster or "", gpu or "", port or "")
-    ):
-        raise WrongCall(f"a name should be printable, and no longer than {_LONGEST_NAME} characters")
-    if note and len(note) > _LONGEST_NOTE:
-        raise WrongCall(f"the note should be no longer than {_LONGEST_NOTE:,} characters")
-    if moment is not None and not 0 < moment <= time.time() + _CLOCK_SKEW:
+    """`name` is a node, a switch or a GPU's UUID. An unknown name raises WrongCall, or a typo would go unnoticed."""
+    for text in filter(None, (name, cluster, gpu, port)):
+        if not text.isprintable() or len(text) > _MAX_NAME_LENGTH:
+            raise WrongCall(f"a name should be printable, and no longer than {_MAX_NAME_LENGTH} characters")
+    if note and len(note) > _MAX_NOTE_LENGTH:
+        raise WrongCall(f"the note should be no longer than {_MAX_NOTE_LENGTH:,} characters")
+    if moment is not None and not 0 < moment <= time.time() + _MAX_CLOCK_SKEW_SECONDS:
         raise WrongCall("the time of a repair should be in the past; record it once it is done")
     if sum(map(bool, (gpu, port, name.startswith("GPU-")))) > 1:
         raise WrongCall("name one GPU or one port; record several repairs one by one")
     with database.reading() as connection:
         if name.startswith("GPU-"):
-            gpu, (found, name) = name, _place_of(connection, name)
-            clusters = [found] if found else repairs.clusters_of(connection, name)
+            gpu = name
+            its_cluster, name = _place_of(connection, gpu)
+            clusters = [its_cluster] if its_cluster else repairs.clusters_of(connection, name)
         else:
             clusters = repairs.clusters_of(connection, name) or _clusters_of_switch(database, config, name)
-        part = _gpu_in(connection, name, gpu) if gpu else port or ""
+        part = _gpu_name(connection, name, gpu) if gpu else port or ""
     if not clusters:
         raise WrongCall(f"no stored job ran on a node named {name}, and the cabling has no such switch")
     if cluster not in clusters and (cluster is not None or len(clusters) > 1):
         raise WrongCall(f"{name} is in {listed([each or '(no cluster)' for each in clusters], 8)}; name its cluster")
     when = int(time.time() if moment is None else moment)
     where = clusters[0] if cluster is None else cluster
-    return shown(repairs.add(database, where, name, part, when, printable(note) if note else None))
+    return _as_recorded(repairs.add(database, where, name, part, when, printable(note) if note else None))
 
 
 def _place_of(connection: Connection, uuid: str) -> tuple[str, str]:
@@ -101,22 +102,26 @@ def _place_of(connection: Connection, uuid: str) -> tuple[str, str]:
     return place
 
 
-def _gpu_in(connection: Connection, node: str, gpu: str) -> str:
+def _gpu_name(connection: Connection, node: str, gpu: str) -> str:
+    """The PCI address in its stored form, or the UUID of a GPU that is in the node."""
     if address := _ADDRESS.fullmatch(gpu.lower()):
         return address[1]
     if not gpu.startswith("GPU-"):
         raise WrongCall(f"{shorten(gpu, 60)!r} is not a GPU's UUID, or a PCI address such as 0000:3b:00")
-    if (last := _place_of(connection, gpu)[1]) != node:
-        raise WrongCall(f"{gpu} was last seen in {last}, not in {node}")
+    _, last_node = _place_of(connection, gpu)
+    if last_node != node:
+        raise WrongCall(f"{gpu} was last seen in {last_node}, not in {node}")
     return gpu
 
 
 def _clusters_of_switch(database: Database, config: Config, switch: str) -> list[str]:
-    def has_it(cluster: str) -> bool:
+    def has_switch(cluster: str) -> bool:
         path = config.history.cabling_of(cluster)
-        nodes = [each.node for each in (read_cables(path) if path else ()) if each.switch == switch]
+        if path is None:
+            return False
+        nodes = [each.node for each in read_cables(path) if each.switch == switch]
         with database.reading() as connection:
             known = {each for node in nodes for each in repairs.clusters_of(connection, node)}
         return bool(nodes) and (cluster in known or not known)
 
-    return list(filter(has_it, totals.clusters(database)))
+    return list(filter(has_switch, totals.clusters(database)))

@@ -1,188 +1,229 @@
-"""What to repair: weighs a period of the store, cluster by cluster."""
+"""Builds the survey of suspects and incidents for a period, and caches the latest one for pages and sweeps."""
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection
 
 from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.core.periods import Period, as_datetime, parse_period
 from gpu_attribution.blueprint.fleet.reliability.availability import returns_to_service
-from gpu_attribution.blueprint.fleet.suspects import records
-from gpu_attribution.blueprint.fleet.suspects.cabling import Cable, Cabling, read_cables
-from gpu_attribution.blueprint.fleet.suspects.fabric import suspect_fabric_in
-from gpu_attribution.blueprint.fleet.suspects.gpus import suspect_gpus_in
-from gpu_attribution.blueprint.fleet.suspects.incidents import incidents_in
-from gpu_attribution.blueprint.fleet.suspects.model import MAX_JOBS_SHOWN, Detection, Incident, JobShown, Shown, Survey
-from gpu_attribution.blueprint.fleet.suspects.nodes import suspect_nodes_in
-from gpu_attribution.blueprint.fleet.suspects.stored_links import weak_links_in
+from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling, read_cables
+from gpu_attribution.blueprint.fleet.suspects.fabric import find_fabric_suspects
+from gpu_attribution.blueprint.fleet.suspects.gpus import find_suspect_gpus
+from gpu_attribution.blueprint.fleet.suspects.incidents import find_incidents
+from gpu_attribution.blueprint.fleet.suspects.links import load_weak_links
+from gpu_attribution.blueprint.fleet.suspects.model import (
+    MAX_JOBS_SHOWN,
+    Detection,
+    Incident,
+    JobShown,
+    Survey,
+    Suspect,
+)
+from gpu_attribution.blueprint.fleet.suspects.nodes import find_suspect_nodes
+from gpu_attribution.blueprint.fleet.suspects.records import MAX_ROWS, ClusterRecords, load_records
 from gpu_attribution.blueprint.fleet.topology.cache import get_topology_cache
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import reading, repairs
 from gpu_attribution.blueprint.store.nodes import unresolved_faults
-from gpu_attribution.blueprint.store.tables import corrections
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.text import hostlist
+from gpu_attribution.rules.loading.catalog import load_ruleset_once
 
 MAX_INCIDENTS = 100
 
-_LONGEST_KEPT, _QUICK = 60, 0.1
+_CACHE_SECONDS = 60
+# A survey that takes less processor time than this is made again for every new diagnosis.
+_CHEAP_SECONDS = 0.1
+# How long a page waits for the scheduler to list its racks.
+_RACK_WAIT_SECONDS = 0.3
+# How long a node that a diagnosis blamed is avoided, unless it is repaired or runs a job successfully.
+_AVOID_SECONDS = 7 * DAY
+
+_HasJobs = TypeVar("_HasJobs", Suspect, Incident)
 
 
-class _Kept(NamedTuple):
+class _CachedSurvey(NamedTuple):
     survey: Survey
-    made: float
-    seconds: float
-    # The settings, repairs and corrections that it was made with, and the last diagnosis.
-    basis: object
-    newest: int | None
+    made_at: float
+    cpu_seconds: float
+    # The settings, repairs and corrections that it was made with.
+    inputs: object
+    newest_diagnosis: int | None
 
 
-_kept: WeakKeyDictionary[Database, dict[tuple[str | None, timedelta], _Kept]] = WeakKeyDictionary()
-_one_at_a_time = threading.Lock()
+_cache: WeakKeyDictionary[Database, dict[tuple[str | None, timedelta], _CachedSurvey]] = WeakKeyDictionary()
+_cache_lock = threading.Lock()
 
 
-def suspect_nodes(database: Database, config: Config, cluster: str | None) -> frozenset[str]:
-    """The nodes to keep jobs off. With no cluster, those of all."""
-    return frozenset(node for _, node in latest_survey(database, config, cluster, quick=0).excluded)
+def find_nodes_to_avoid(database: Database, config: Config, cluster: str | None) -> frozenset[str]:
+    """The nodes not to offer as spares or give to a job, even if the scheduler thinks them healthy.
+
+    These are the suspects, and the recently blamed nodes that have neither been repaired nor run a job successfully.
+    """
+    since = int(time.time()) - _AVOID_SECONDS
+    blamed_at = unresolved_faults(database, since, cluster)
+    back_at = returns_to_service(database, since, cluster, {node for _, node in blamed_at}) if blamed_at else {}
+    with database.reading() as connection:
+        for repair in repairs.list_repairs(connection, since):
+            back_at.setdefault((repair.cluster, repair.name), []).append(repair.time)
+    unrepaired = {key for key, fault in blamed_at.items() if max(back_at.get(key, ()), default=0) <= fault}
+    suspects = latest_survey(database, config, cluster, cheap_seconds=0).excluded
+    return frozenset(node for _, node in suspects | unrepaired)
 
 
 def latest_survey(
-    database: Database, config: Config, cluster: str | None, length: timedelta | None = None, quick: float = _QUICK
+    database: Database,
+    config: Config,
+    cluster: str | None,
+    length: timedelta | None = None,
+    cheap_seconds: float = _CHEAP_SECONDS,
 ) -> Survey:
-    """The one that pages and sweeps share. It knows of every repair and correction, and if `quick`, of every job."""
-    key = cluster, length or config.history.window
+    """A cached survey up to now. It reflects every repair and correction, but may lack the last minute's jobs.
+
+    It has those jobs too if it can be made within `cheap_seconds`.
+    """
+    length = length or config.history.window
     with database.reading() as connection:
-        basis = config.history, repairs.latest(connection), connection.scalar(select(func.max(corrections.c.id)))
-        newest = reading.newest_diagnosis(connection)
-    with _one_at_a_time:
+        newest_diagnosis, newest_correction = reading.newest_ids(connection)
+        inputs = config.history, repairs.version(connection), newest_correction
+    with _cache_lock:
         now = time.monotonic()
-        fresh = _kept[database] = {
-            name: each
-            for name, each in _kept.get(database, {}).items()
-            if each.basis == basis and now - each.made < _LONGEST_KEPT
+        valid = _cache[database] = {
+            key: each
+            for key, each in _cache.get(database, {}).items()
+            if each.inputs == inputs and now - each.made_at < _CACHE_SECONDS
         }
-        if key not in fresh or (fresh[key].newest != newest and fresh[key].seconds < quick):
-            began = time.thread_time()
-            found = survey(database, config, parse_period(None, None, key[1]), cluster, patience=0.3)
-            fresh[key] = _Kept(found, now, time.thread_time() - began, basis, newest)
-        return fresh[key].survey
+        cached = valid.get((cluster, length))
+        if cached and (cached.newest_diagnosis == newest_diagnosis or cached.cpu_seconds >= cheap_seconds):
+            return cached.survey
+        began = time.thread_time()
+        found = survey(database, config, parse_period(None, None, length), cluster, _RACK_WAIT_SECONDS)
+        valid[cluster, length] = _CachedSurvey(found, now, time.thread_time() - began, inputs, newest_diagnosis)
+        return found
 
 
 def survey(
-    database: Database, config: Config, period: Period, cluster: str | None = None, patience: float | None = None
+    database: Database, config: Config, period: Period, cluster: str | None = None, wait_seconds: float | None = None
 ) -> Survey:
-    """`patience` is how many seconds to wait for the scheduler to tell its racks."""
-    return survey_with_racks(
-        database, config, period, cluster, get_topology_cache(config).node_domains(patience=patience)
-    )
+    """`wait_seconds` is how long to wait for the scheduler to list its racks."""
+    return survey_with_racks(database, config, period, cluster, get_topology_cache(config).node_domains(wait_seconds))
 
 
 def survey_with_racks(
     database: Database, config: Config, period: Period, cluster: str | None, racks: Mapping[str, str]
 ) -> Survey:
-    found: list[Detection] = []
+    """`racks` gives the rack of each node."""
+    ruleset = load_ruleset_once(*config.rules)
+    detections: list[Detection] = []
     incidents: list[tuple[Incident, list[int]]] = []
     notes: list[str] = []
     with database.reading() as connection:
-        since = reading.first_day(connection, period.since, period.until, cluster, records.MAX_ROWS)
+        since = reading.first_day(connection, period.since, period.until, cluster, MAX_ROWS)
         if since > period.since:
             notes.append(f"So many jobs failed that only those since {as_datetime(since):%Y-%m-%d} were weighed.")
-        clusters = list(records.load_records(connection, since, period.until, cluster))
-        for own in clusters:
-            cabling = Cabling(_cables(config.history.cabling_of(own.cluster), notes), list(own.nodes))
-            if config.history.cabling_of(own.cluster) and not cabling.cables:
-                notes.append(f"The cabling has no switch for any node of {own.cluster or 'the stored jobs'}.")
-            suspects, together = analyse_cluster(own, racks, cabling, period.until - since)
-            found += suspects
-            incidents += together
-        weak = list(weak_links_in(connection, config, period.until, cluster, racks, notes))
-        counted = {_gpu_of(each) for each in weak if each.decided}
-        found = [each for each in found if each.suspect.kind != "nvlink" or _gpu_of(each) not in counted] + weak
-        incidents = sorted(incidents, key=lambda each: each[0].start, reverse=True)
+        clusters = list(load_records(connection, ruleset, since, period.until, cluster))
+        for records in clusters:
+            cabling = _load_cabling(config, records, notes)
+            its_detections, its_incidents = analyse_cluster(records, racks, cabling, period.until - since)
+            detections += its_detections
+            incidents += its_incidents
+
+        weak_links = load_weak_links(connection, period.until, cluster, racks)
+        if weak_links is None:
+            notes.append(_no_counters_note(config))
+        else:
+            # A link that both its counters and the logs point to is listed once, with its counters.
+            by_counters = {_gpu_of(each.suspect) for each in weak_links if each.decided}
+            detections = [
+                each for each in detections if each.suspect.kind != "nvlink" or _gpu_of(each.suspect) not in by_counters
+            ]
+            detections += weak_links
+
+        detections.sort(key=lambda each: (-each.suspect.last_time.timestamp(), each.suspect.name))
+        incidents.sort(key=lambda each: each[0].start, reverse=True)
         if len(incidents) > MAX_INCIDENTS:
             notes.append(f"The latest {MAX_INCIDENTS} of {len(incidents):,} incidents are listed.")
-        shown = _with_jobs(connection, [each[:2] for each in found])
-        shown_incidents = _with_jobs(connection, incidents[:MAX_INCIDENTS])
-    ranked = sorted(zip(shown, found, strict=True), key=lambda each: (-each[0].last_time.timestamp(), each[0].name))
-    result = Survey(
-        since=as_datetime(since),
-        until=as_datetime(period.until),
-        cluster=cluster,
-        nodes=sum(len(each.nodes) for each in clusters),
-        failures=sum(len(each.failures) for each in clusters),
-        suspects=tuple(suspect for suspect, each in ranked if each.decided),
-        undecided=tuple(suspect for suspect, each in ranked if not each.decided),
-        incidents=tuple(shown_incidents),
-        exclude={},
-        notes=tuple(dict.fromkeys(notes)),
-    )
-    names = sorted({name for name, _ in result.excluded})
-    return replace(result, exclude={n: hostlist.fold([b for a, b in result.excluded if a == n]) for n in names})
+        result = Survey(
+            since=as_datetime(since),
+            until=as_datetime(period.until),
+            cluster=cluster,
+            nodes=sum(len(each.nodes) for each in clusters),
+            failures=sum(len(each.failures) for each in clusters),
+            suspects=_with_jobs(connection, [each[:2] for each in detections if each.decided]),
+            undecided=_with_jobs(connection, [each[:2] for each in detections if not each.decided]),
+            incidents=_with_jobs(connection, incidents[:MAX_INCIDENTS]),
+            exclude={},
+            notes=tuple(dict.fromkeys(notes)),
+        )
+    excluded: defaultdict[str, list[str]] = defaultdict(list)
+    for name, node in sorted(result.excluded):
+        excluded[name].append(node)
+    return replace(result, exclude={name: hostlist.fold(nodes) for name, nodes in excluded.items()})
 
 
 def analyse_cluster(
-    own: records.ClusterRecords, racks: Mapping[str, str], cabling: Cabling, seconds: int
+    records: ClusterRecords, racks: Mapping[str, str], cabling: Cabling, seconds: int
 ) -> tuple[list[Detection], list[tuple[Incident, list[int]]]]:
-    """What an incident explains is held against nothing, and what a port or a GPU explains not against a node."""
-    incidents = list(incidents_in(own, racks, seconds))
-    own = own.without({each for _, attempts in incidents for each in attempts})
-    parts = [*suspect_fabric_in(own, cabling), *suspect_gpus_in(own)]
-    nodes = suspect_nodes_in(own.without({attempt for each in parts for attempt in each.attempts}))
+    """Each failure is explained once: by an incident, or else by a port or a GPU, or else by a node."""
+    incidents = list(find_incidents(records, racks, seconds))
+    records = records.without({attempt for _, attempts in incidents for attempt in attempts})
+    parts = [*find_fabric_suspects(records, cabling), *find_suspect_gpus(records)]
+    nodes = find_suspect_nodes(records.without({attempt for each in parts for attempt in each.attempts}))
     return [*parts, *nodes], incidents
 
 
-def _gpu_of(found: Detection) -> object:
-    return found.suspect.cluster, found.suspect.nodes, found.suspect.gpu and found.suspect.gpu.pci_address
-
-
-def _cables(path: Path | None, notes: list[str]) -> Sequence[Cable]:
+def _load_cabling(config: Config, records: ClusterRecords, notes: list[str]) -> Cabling:
+    """A cabling file that is of no use gives an empty cabling, and adds to `notes`."""
+    path = config.history.cabling_of(records.cluster)
     try:
-        return read_cables(path) if path else ()
+        cables = read_cables(path) if path else ()
     except InputError as error:
         notes.append(f"{error}.")
-        return ()
+        cables = ()
+    cabling = Cabling(cables, list(records.nodes))
+    if path and not cabling.cables:
+        notes.append(f"The cabling has no switch for any node of {records.cluster or 'the stored jobs'}.")
+    return cabling
 
 
-def _with_jobs(connection: Connection, found: Sequence[tuple[Shown, list[int]]]) -> list[Shown]:
-    jobs = reading.jobs_by_id(connection, {each for _, own in found for each in sorted(set(own))[-MAX_JOBS_SHOWN:]})
+def _no_counters_note(config: Config) -> str:
+    remedy = "configure [prometheus]"
+    if config.prometheus:
+        remedy = "the sweep reads them from Prometheus, once dcgm-exporter lists them"
+    return f"Less than a day of NVLink counters is known, so weak links show only in the logs of failed jobs; {remedy}."
 
-    def shown(attempts: list[int]) -> tuple[JobShown, ...]:
-        own = sorted((jobs[each] for each in set(attempts) if each in jobs), key=lambda job: (-job.time, job.id))
-        return tuple(
+
+def _gpu_of(suspect: Suspect) -> object:
+    return suspect.cluster, suspect.nodes, suspect.gpu and suspect.gpu.pci_address
+
+
+def _with_jobs(connection: Connection, entries: Sequence[tuple[_HasJobs, list[int]]]) -> tuple[_HasJobs, ...]:
+    """Fills in the latest jobs of each suspect or incident, from the ids of its attempts."""
+    wanted = {attempt for _, attempts in entries for attempt in sorted(set(attempts))[-MAX_JOBS_SHOWN:]}
+    rows = reading.attempts_by_id(connection, wanted)
+    completed = []
+    for entry, attempts in entries:
+        latest = sorted((rows[each] for each in set(attempts) if each in rows), key=lambda row: (-row.time, row.id))
+        jobs = tuple(
             JobShown(
-                job_id=job.job_id,
-                attempt=job.number,
-                diagnosis_id=str(job.diagnosis_id),
-                time=as_datetime(job.time),
-                user=job.user_name,
-                cause=job.cause,
-                node_count=job.node_count,
+                job_id=row.job_id,
+                attempt=row.number,
+                diagnosis_id=str(row.diagnosis_id),
+                time=as_datetime(row.time),
+                user=row.user_name,
+                cause=row.cause,
+                node_count=row.node_count,
             )
-            for job in own[:MAX_JOBS_SHOWN]
+            for row in latest[:MAX_JOBS_SHOWN]
         )
-
-    return [replace(each, jobs=shown(attempts), job_count=len(set(attempts))) for each, attempts in found]
-
-
-_REMEMBERED_SECONDS = 7 * 86400
-
-
-def find_nodes_to_avoid(database: Database, config: Config, cluster: str | None) -> frozenset[str]:
-    """Suspects, and nodes blamed lately that have since been neither repaired nor used with success."""
-    from gpu_attribution.blueprint.fleet.suspects.survey import suspect_nodes
-
-    since = int(time.time()) - _REMEMBERED_SECONDS
-    blamed = unresolved_faults(database, since, cluster)
-    back = returns_to_service(database, since, cluster, {node for _, node in blamed}) if blamed else {}
-    with database.reading() as connection:
-        for repair in repairs.list_repairs(connection, since):
-            back.setdefault((repair.cluster, repair.name), []).append(repair.time)
-    unrepaired = (key[1] for key, fault in blamed.items() if max(back.get(key, ()), default=0) <= fault)
-    return suspect_nodes(database, config, cluster).union(unrepaired)
+        completed.append(replace(entry, jobs=jobs, job_count=len(set(attempts))))
+    return tuple(completed)

@@ -1,1 +1,1 @@
-"""Each node's exposure, and the raw events of its GPUs, links and ports."""
+"""The SQL of the fleet's history: how much each node ran, what failed, what its devices reported, and its repairs."""

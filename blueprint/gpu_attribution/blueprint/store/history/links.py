@@ -1,21 +1,22 @@
-"""What was read of the fleet's NVLink counters."""
+"""Stores and reads the fleet's NVLink error counters. One reading holds how much they rose in six hours."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sqlalchemy import Connection, delete, select, tuple_
+from sqlalchemy import Connection, delete, func, select, tuple_
 
 from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.fleet_tables import gpu_slots, link_counts, link_readings
 from gpu_attribution.blueprint.store.history.reading import GpuPlacement
 
-# The seconds that one reading covers, and that are weighed.
-READING_SECONDS, LOOK_BACK_SECONDS = 6 * HOUR, 7 * DAY
+READING_SECONDS = 6 * HOUR
+# How far back readings are fetched and compared.
+LOOK_BACK_SECONDS = 7 * DAY
 
 
 class NvLink(NamedTuple):
-    """All of a GPU's links, unless the series tell them apart."""
+    """One link of a GPU; or all of its links together, with an empty `link`, if the series do not separate them."""
 
     cluster: str
     node: str
@@ -25,6 +26,8 @@ class NvLink(NamedTuple):
 
 
 class LinkCount(NamedTuple):
+    """How much a link's counters rose in the reading that began at `time`."""
+
     time: int
     link: NvLink
     errors: float
@@ -32,22 +35,33 @@ class LinkCount(NamedTuple):
 
 
 def readings(connection: Connection, since: int, until: int) -> dict[int, int]:
-    """When each began, and how many GPUs had counters."""
-    own = link_readings.c
-    query = select(own.time, own.gpus).where(own.time >= since, own.time <= until - READING_SECONDS).order_by(own.time)
+    """For the start of each reading, how many GPUs had counters."""
+    column = link_readings.c
+    query = (
+        select(column.time, column.gpus)
+        .where(column.time >= since, column.time <= until - READING_SECONDS)
+        .order_by(column.time)
+    )
     return {row.time: row.gpus for row in connection.execute(query)}
 
 
 def counts(connection: Connection, since: int, until: int, links: Sequence[NvLink] | None = None) -> list[LinkCount]:
-    own = link_counts.c
-    query = select(link_counts).where(own.time >= since, own.time <= until - READING_SECONDS)
+    column = link_counts.c
+    query = select(link_counts).where(column.time >= since, column.time <= until - READING_SECONDS)
     if links is not None:
-        query = query.where(tuple_(*(own[name] for name in NvLink._fields)).in_(links))
+        query = query.where(tuple_(*(column[name] for name in NvLink._fields)).in_(links))
     return [LinkCount(row[0], NvLink._make(row[1:6]), row[6], row[7]) for row in connection.execute(query).all()]
 
 
+def counts_of_gpu(connection: Connection, uuid: str) -> list[tuple[int, float, float]]:
+    """The time, errors and recoveries of each reading, summed over the GPU's links."""
+    column = link_counts.c
+    query = select(column.time, func.sum(column.errors), func.sum(column.recoveries)).where(column.uuid == uuid)
+    return [(row[0], row[1], row[2]) for row in connection.execute(query.group_by(column.time).order_by(column.time))]
+
+
 def save(database: Database, time: int, gpus: int, found: Sequence[LinkCount], slots: Sequence[GpuPlacement]) -> None:
-    """A stretch that another process has stored meanwhile stays as it is."""
+    """Stores one reading, unless another process has stored it meanwhile."""
     with database.writing() as connection:
         reading = database.insert(link_readings).on_conflict_do_nothing().returning(link_readings.c.time)
         if connection.scalar(reading, {"time": time, "gpus": gpus}) is None:
@@ -56,13 +70,13 @@ def save(database: Database, time: int, gpus: int, found: Sequence[LinkCount], s
             rows = [each._asdict() | each.link._asdict() for each in found]
             connection.execute(link_counts.insert(), rows)
         if slots:
-            seen = database.insert(gpu_slots)
-            changed = seen.on_conflict_do_update(
+            new_slot = database.insert(gpu_slots)
+            upsert = new_slot.on_conflict_do_update(
                 index_elements=list(gpu_slots.primary_key),
-                set_={name: seen.excluded[name] for name in ("uuid", "time")},
-                where=(gpu_slots.c.uuid != seen.excluded.uuid) & (gpu_slots.c.time < seen.excluded.time),
+                set_={name: new_slot.excluded[name] for name in ("uuid", "time")},
+                where=(gpu_slots.c.uuid != new_slot.excluded.uuid) & (gpu_slots.c.time < new_slot.excluded.time),
             )
-            connection.execute(changed, [each._asdict() for each in sorted(slots)])
+            connection.execute(upsert, [each._asdict() for each in sorted(slots)])
 
 
 def forget(database: Database, before: int) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, delete, func, insert, select
 
-from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.database import Database, equals_if_given
 from gpu_attribution.blueprint.store.fleet_tables import device_events, gpu_slots, link_counts, repairs
 from gpu_attribution.blueprint.store.tables import attempt_nodes
 
@@ -36,12 +36,12 @@ def list_repairs(
 ) -> list[StoredRepair]:
     """Oldest first."""
     query = select(repairs).where(repairs.c.time >= since, repairs.c.time < until)
-    query = query if name is None else query.where(repairs.c.name == name)
+    query = query.where(equals_if_given(repairs.c.name, name))
     return [StoredRepair._make(row) for row in connection.execute(query.order_by(repairs.c.time, repairs.c.id))]
 
 
 def clusters_of(connection: Connection, node: str) -> list[str]:
-    """Those in which a node of this name ran a job, else those in which its metrics were read."""
+    """The clusters in which a node of this name ran a job, or else those in which its metrics were read."""
     for table in (attempt_nodes, gpu_slots, link_counts):
         if found := connection.scalars(select(table.c.cluster).where(table.c.node == node).distinct()).all():
             return sorted(found)
@@ -49,20 +49,15 @@ def clusters_of(connection: Connection, node: str) -> list[str]:
 
 
 def last_place_of(connection: Connection, uuid: str) -> tuple[str, str] | None:
-    """A GPU's cluster and node."""
-    places = [
-        (row.time, row.cluster, row.node)
-        for table in (device_events, gpu_slots, link_counts)
-        for row in connection.execute(
-            select(table.c.time, table.c.cluster, table.c.node)
-            .where(table.c.uuid == uuid)
-            .order_by(table.c.time.desc())
-            .limit(1)
-        )
-    ]
+    """The cluster and the node in which a GPU was last seen."""
+    places = []
+    for table in (device_events, gpu_slots, link_counts):
+        query = select(table.c.time, table.c.cluster, table.c.node).where(table.c.uuid == uuid)
+        if row := connection.execute(query.order_by(table.c.time.desc()).limit(1)).first():
+            places.append((row.time, row.cluster, row.node))
     return max(places)[1:] if places else None
 
 
-def latest(connection: Connection) -> tuple[int, ...]:
-    """Changes whenever a repair is recorded or removed."""
+def version(connection: Connection) -> tuple[int, ...]:
+    """A value that changes whenever a repair is recorded or removed."""
     return tuple(connection.execute(select(func.count(), func.max(repairs.c.id))).one())
