@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from gpu_attribution.engine.extract.bulk.columns import Columns
+from gpu_attribution.engine.extract.bulk.columns import ColumnReader
 from gpu_attribution.engine.model.inputs import Tuning
 from helpers.support import DAY, events_in, ruleset, timeouts
 
@@ -22,14 +22,14 @@ ABORTED = "[rank{0}]: torch.distributed.DistBackendError: NCCL communicator was 
 @pytest.fixture
 def read_in_bulk(monkeypatch):
     """The lines that were."""
-    lines, read = [], Columns.read
+    lines, read = [], ColumnReader.read
 
     def noting(*arguments):
         found = read(*arguments) and list(read(*arguments))
         lines.extend(filter(None, found or ()))
         return found
 
-    monkeypatch.setattr(Columns, "read", noting)
+    monkeypatch.setattr(ColumnReader, "read", noting)
     return lines
 
 

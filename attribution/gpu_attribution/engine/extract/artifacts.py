@@ -1,4 +1,4 @@
-"""Hands the files that a reader recognises to that reader."""
+"""Reads the files that are not logs, such as dumps. Each is read whole by the reader that knows its first bytes."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,13 +18,13 @@ class ArtifactLoader:
         self._shared: defaultdict[str, dict[Any, Any]] = defaultdict(dict)
 
     def read(self, stream: PeekableStream, source: Source) -> Artifact[object] | None:
-        """None if no reader knows the file. One that cannot be used has no content, and its source says why."""
+        """None if no reader knows the file. An unusable file gives no content, and its source says why."""
         reader = next((each for each in self._readers if each.recognises(stream.head)), None)
         if reader is None:
             return None
         source.format, source.log_class = reader.name, "node"
         try:
-            data = _whole(stream, reader.most_bytes)
+            data = _read_whole(stream, reader.most_bytes)
             content = reader.read(data, source, self._shared[reader.name])
         except (OSError, ValueError) as error:
             source.error = printable(shorten(getattr(error, "strerror", None) or str(error), 300))
@@ -33,10 +33,11 @@ class ArtifactLoader:
         return Artifact(source, content)
 
 
-def _whole(stream: Readable, limit: int) -> bytes:
+def _read_whole(stream: Readable, limit: int) -> bytes:
     parts, size = [], 0
     while part := stream.read(_BLOCK_BYTES):
         parts.append(part)
-        if (size := size + len(part)) > limit:
+        size += len(part)
+        if size > limit:
             raise ValueError(f"larger than the limit of {limit // 2**20} MiB")
     return b"".join(parts)

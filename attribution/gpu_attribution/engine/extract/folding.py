@@ -1,26 +1,34 @@
-"""Folds repeats of a line into one event, so that memory follows ranks and not bytes."""
+"""Folds the repeats of a line into one event, so that memory grows with the number of ranks and not of bytes.
+
+Two lines are repeats if they agree in signature, node, rank, task, device and variant (the values of the signature's
+key), and lie on the same side of the job's window. If rank 3 logs one timeout 10,000 times, the result is one event
+with a count of 10,000, its first and last line, and its *resumptions*: the repeats that followed a pause or a progress
+line, and so may belong to a new incident.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-from gpu_attribution.engine.extract.lines import Found
+from gpu_attribution.engine.extract.lines import LineEvents
 from gpu_attribution.engine.model.events import Event, Occurrence
 from gpu_attribution.engine.model.inputs import Scope
 
-# A repeat after this much silence may be a new incident, so its time is kept.
+# A repeat after this much silence is a resumption.
 PAUSE_SECONDS = 30
 MAX_RESUMPTIONS = 16
-# Beyond this many different keys of one signature in one log, further ones share an event, the job's own excepted.
-MOST_VARIANTS = 2000
+# Beyond this many variants of one signature in one log, further ones share an event, unless they name this job.
+MAX_VARIANTS = 2000
 # The sides of the job's window.
 BEFORE, INSIDE, AFTER = -1, 0, 1
 
 
 @dataclass(slots=True)
 class Fold:
+    """An event that may still get more repeats."""
+
     event: Event
-    # The line of the latest progress that came before the latest occurrence.
+    # The number of the last progress line before the event's last occurrence.
     progress_line: int
 
     def add(self, occurrence: Occurrence, progress_line: int) -> None:
@@ -38,23 +46,25 @@ class Fold:
 
 
 class Folds:
+    """The events of one log."""
+
     def __init__(self, scope: Scope) -> None:
+        self.events: list[Event] = []
+        # The number of the last progress line so far.
+        self.progress_line = 0
         self._job_ids = scope.job_ids
         self._opens, self._closes = scope.window
-        # The line of the latest progress.
-        self.progress_line = 0
         self._open: dict[Hashable, Fold] = {}
         self._variants: defaultdict[str, set[Hashable]] = defaultdict(set)
-        self.events: list[Event] = []
-        self._speakers: set[Hashable] = set()
-        self._counted = 0
+        self._origins: set[Hashable] = set()
+        self._events_counted = 0
 
-    def add(self, found: Found) -> list[Fold]:
-        """Returns the folds that a line's events went into."""
+    def add(self, events: LineEvents) -> list[Fold]:
+        """Adds one line's events, and returns the folds that they went into."""
         folds = []
-        for event, variant in found:
+        for event, variant in events:
             if variant and variant not in (known := self._variants[event.name]):
-                if len(known) < MOST_VARIANTS or event.fields.get("job") in self._job_ids:
+                if len(known) < MAX_VARIANTS or event.fields.get("job") in self._job_ids:
                     known.add(variant)
                 else:
                     variant = None
@@ -68,23 +78,26 @@ class Folds:
         return folds
 
     def side(self, at: Occurrence) -> int:
-        if (time := at.earliest) is not None:
-            return BEFORE if time < self._opens else AFTER if time > self._closes else INSIDE
-        return BEFORE if at.latest is not None and at.latest < self._opens else INSIDE
+        time = at.earliest
+        if time is None:
+            return BEFORE if at.latest is not None and at.latest < self._opens else INSIDE
+        if time < self._opens:
+            return BEFORE
+        return AFTER if time > self._closes else INSIDE
 
-    def side_of_all(self, times: Iterable[float]) -> int | None:
-        """The side that all these times are on, if they are on one."""
-        sides = {self.side(Occurrence(0, b"", time, time, time)) for time in times} or {INSIDE}
+    def common_side(self, times: Iterable[float | None]) -> int | None:
+        """The side that all the known times are on, or None if they are on several."""
+        sides = {self.side(Occurrence(0, b"", time, time, time)) for time in times if time} or {INSIDE}
         return sides.pop() if len(sides) == 1 else None
 
-    def count_speakers(self) -> int:
-        """A rank is one, however its lines are labelled."""
-        for event in self.events[self._counted :]:
+    def count_origins(self) -> int:
+        """How many ranks, nodes and devices have events. A rank counts once, however its lines are labelled."""
+        for event in self.events[self._events_counted :]:
             number = event.task if event.rank is None else event.rank
-            self._speakers.add((event.node, event.device) if number is None else number)
-        self._counted = len(self.events)
-        return len(self._speakers)
+            self._origins.add((event.node, event.device) if number is None else number)
+        self._events_counted = len(self.events)
+        return len(self._origins)
 
     def close(self) -> None:
-        """What comes next folds apart from all that came before."""
+        """Later lines start new events, even if they repeat earlier ones."""
         self._open.clear()

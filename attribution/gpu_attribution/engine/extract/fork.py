@@ -1,4 +1,4 @@
-"""Does a piece of work in a copy of this process, which starts in milliseconds with the rules already loaded."""
+"""Runs a function in a forked copy of this process, which starts in milliseconds with the rules already loaded."""
 
 import os
 import pickle
@@ -16,18 +16,18 @@ def available_cores() -> int:
 
 @contextmanager
 def run_in_fork(work: Callable[[], T]) -> Iterator[Callable[[], T | None]]:
-    """Gives a function that waits for the result. That is None if no helper could start, or it failed in any way."""
+    """Yields a function that waits for the result. It returns None if the child could not start, or failed."""
     try:
-        # Unlike a pipe, a file takes the whole result at once, so the helper ends and frees its memory.
-        answer = os.fdopen(os.memfd_create("answer"), "w+b")
-        helper = os.fork()
+        # Unlike a pipe, a file takes the whole result at once, so the child ends and frees its memory.
+        result_file = os.fdopen(os.memfd_create("result"), "w+b")
+        child = os.fork()
     except (OSError, AttributeError):
         yield lambda: None
         return
-    if helper == 0:
+    if child == 0:
         try:
-            pickle.dump(work(), answer, pickle.HIGHEST_PROTOCOL)
-            answer.flush()
+            pickle.dump(work(), result_file, pickle.HIGHEST_PROTOCOL)
+            result_file.flush()
             os._exit(0)
         finally:
             os._exit(1)
@@ -35,22 +35,22 @@ def run_in_fork(work: Callable[[], T]) -> Iterator[Callable[[], T | None]]:
 
     def result() -> T | None:
         nonlocal running
-        succeeded, running = _ends_well(helper), False
-        answer.seek(0)
-        return pickle.load(answer) if succeeded else None
+        succeeded, running = _wait_for_success(child), False
+        result_file.seek(0)
+        return pickle.load(result_file) if succeeded else None
 
-    with answer:
+    with result_file:
         try:
             yield result
         finally:
             if running:
                 with suppress(ProcessLookupError):
-                    os.kill(helper, signal.SIGKILL)
-                _ends_well(helper)
+                    os.kill(child, signal.SIGKILL)
+                _wait_for_success(child)
 
 
-def _ends_well(helper: int) -> bool:
+def _wait_for_success(child: int) -> bool:
     try:
-        return os.waitpid(helper, 0)[1] == 0
-    except ChildProcessError:  # whoever started us ignores SIGCHLD, so no status is kept
+        return os.waitpid(child, 0)[1] == 0
+    except ChildProcessError:  # SIGCHLD is ignored, as inherited from our parent, so no status was kept
         return False

@@ -1,4 +1,13 @@
-"""Reads one candidate line into events."""
+"""Turns one line that holds a trigger into events.
+
+The slow work is done once for each shape of line (see `text.patterns`), and kept in a `ShapePlan`: which signatures
+match, where their groups lie, and whether the line reports the fault or only mentions it. For the shape
+
+    [rank00]: RuntimeError: CUDA error: uncorrectable ECC error encountered
+
+the plan says that `rank` is bytes 5 to 7. Reading another such line then only slices out its fields and its time, and
+checks any conditions on the lines around it. A line gives at most one event besides its facts: the most specific.
+"""
 
 import re
 from collections.abc import Hashable, Mapping, Sequence
@@ -7,61 +16,70 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpu_attribution.engine.extract.matcher import matcher_for
-from gpu_attribution.engine.extract.reports import Form, Reports, Wording, as_mention, as_unclear, is_continuation
+from gpu_attribution.engine.extract.reports import (
+    Form,
+    ReportClassifier,
+    Wording,
+    as_mention,
+    as_unclear,
+    is_continuation,
+)
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.extraction_rules import ExtractionRules
-from gpu_attribution.engine.model.signature_search import SEARCH_WINDOW_BYTES, match_line, search
+from gpu_attribution.engine.model.signature_search import SEARCH_WINDOW_BYTES, match_line
 from gpu_attribution.engine.text.clock import Clock
-from gpu_attribution.engine.text.patterns import MASK_DIGITS, MAX_CACHED_SHAPES
+from gpu_attribution.engine.text.patterns import MASK_DIGITS, MAX_CACHED_SHAPES, group_spans
 from gpu_attribution.engine.text.prefix import Layout, Prefixes
 from gpu_attribution.engine.text.wording import to_ranges
 
-# A signature with this tag closes an attempt: what follows it in the log never folds with what came before.
+# A signature with this tag closes an attempt: later lines of the log never fold into earlier events.
 ENDS_ATTEMPT = "ends-attempt"
 MAX_QUOTE_BYTES = 2000
-_LONGEST_FIELD = 300
-# A long line with more triggers than this costs as much as a thousand others.
-CROWDED = 256
+MAX_FIELD_BYTES = 300
+# A long line with more triggers than this is "crowded", and costs as much as a thousand others.
+MAX_TRIGGERS_PER_LINE = 256
+
 _IDENTIFYING_FIELDS = ("node", "rank", "task", "device", "time")
 _MASK_DIGITS = str.maketrans("123456789", "0" * 9)
 _DIGITS = re.compile(rb"\d+")
 _NUMBERS = re.compile(r"\b\w*?\d\w*")
 
-Captured = Mapping[str, bytes]
-_NOTHING: Captured = {}
-# A line's events, each with what sets it apart from similar ones.
-Found = Sequence[tuple[Event, Hashable]]
+# The start and end of a line in its chunk's buffer.
+Bounds = tuple[int, int]
+# A line's events, each with its variant: the values of its signature's key, by which it is folded.
+LineEvents = Sequence[tuple[Event, Hashable]]
 
 
-class Match(NamedTuple):
+class SignatureMatch(NamedTuple):
     signature: Signature
     start: int
     groups: dict[str, slice]
-    # Of the speaker's fields and those groups: the ones that every line of the shape has alike, and where the rest lie.
-    alike: dict[str, str]
+    # The fields (groups and origin) of the line that was matched.
+    fields: dict[str, str]
+    # The fields that hold digits. Only these differ in another line of the same shape.
     varying: list[tuple[str, slice]]
     wording: Wording
-    # How the line states the fault, once the kind of log is known.
+    # This is set once the kind of log is known.
     form: Form = "report"
 
 
 @dataclass(eq=False, slots=True)
-class Plan:
-    """What is known of every line of one shape, that is, with the same text but for its digits."""
+class ShapePlan:
+    """What holds for all lines of one shape."""
 
     signatures: list[Signature]
     layout: Layout
-    # The parts in which two such lines must agree to be repeats.
+    # The digits in which two such lines must agree to be repeats of one event.
     identity: list[slice]
-    # False where equal lines can mean different things, by what they take from other lines.
+    # False where equal lines can give different events, because fields come from other lines.
     repeatable: bool
     ends_attempt: bool
-    # Where no digit can change a match: each signature that matches, with where it begins and where its groups lie.
-    matches: list[Match] | None
-    # Those of them that count, by the format of the log.
-    counted: dict[str, list[Match]] = field(default_factory=dict)
+    # None if a pattern tests digits, so that each line must be matched on its own.
+    matches: list[SignatureMatch] | None
+    # The result of `effective_matches`, for each format of log.
+    matches_by_format: dict[str, list[SignatureMatch]] = field(default_factory=dict)
 
 
 class LineReader:
@@ -69,79 +87,44 @@ class LineReader:
         self.ruleset = ruleset
         self.matcher = matcher_for(ruleset)
         self.prefixes = Prefixes(ruleset, clock)
-        self._reports = Reports(ruleset, self.prefixes)
-        self.plans: dict[bytes, Plan] = {}
         self.crowded_lines = 0
+        self._classifier = ReportClassifier(ruleset, self.prefixes)
+        # A plan is keyed by the shape but built from the line itself, which `lru_cache` cannot do.
+        self._plans: dict[bytes, ShapePlan] = {}
 
-    def plan(self, line: bytes) -> Plan:
-        return self.plans.get(line.translate(MASK_DIGITS)) or self._learn(line)
-
-    def _learn(self, line: bytes) -> Plan:
-        self.crowded_lines += len(line) > SEARCH_WINDOW_BYTES and len(self.matcher.events.ends(line)) > CROWDED
-        layout = self.prefixes.layout(line)
-        spans = [span for name, span in layout.origin.items() if name != "pid"]
-        triggered = self.matcher.triggered(line)
-        # These may match other lines of this shape, or mean something else there.
-        signatures = [signature for signature in triggered if signature.tests_digits or signature.decoder]
-        spans += _all_but(layout.stamp, layout.uptime) if signatures else []
-        varying = {signature.id for signature in signatures}
-        decided, hits = False, []
-        for hit in self._matches([each for each in triggered if each.id not in varying], line, layout):
-            signature, is_fact = hit.signature, hit.signature.role == "fact"
-            if not decided or is_fact:
-                decided = decided or (not is_fact and not signature.has_conditions and hit.wording.is_plain)
-                hits.append(hit)
-                names = {*_IDENTIFYING_FIELDS, *signature.key} - {"message"}
-                spans += [span for name, span in hit.groups.items() if name in names]
-                spans += [layout.origin[name] for name in signature.key if name in layout.origin]
-        signatures += [hit.signature for hit in hits]
-        if any(signature.tests_digits for signature in signatures):
-            matches = None
-        else:
-            matches = self._matches(signatures, line, layout) if varying else hits
-        plan = Plan(
-            signatures,
-            layout,
-            identity=_digits_within(spans, line),
-            repeatable=not any(map(_reads_beyond_prefix_and_line, signatures)),
-            ends_attempt=any(ENDS_ATTEMPT in signature.tags for signature in signatures),
-            matches=matches,
-        )
+    def plan(self, line: bytes) -> ShapePlan:
+        shape = line.translate(MASK_DIGITS)
+        if plan := self._plans.get(shape):
+            return plan
+        plan = self._build_plan(line)
         if len(line) <= MAX_QUOTE_BYTES:
-            if len(self.plans) > MAX_CACHED_SHAPES:
-                self.plans.clear()
-            self.plans[line.translate(MASK_DIGITS)] = plan
+            if len(self._plans) > MAX_CACHED_SHAPES:
+                self._plans.clear()
+            self._plans[shape] = plan
         return plan
 
     def read(
-        self,
-        plan: Plan,
-        line: bytes,
-        number: int,
-        bounds: tuple[int, int],
-        around: Surroundings,
-        source: Source,
-    ) -> Found:
+        self, plan: ShapePlan, line: bytes, number: int, bounds: Bounds, around: Surroundings, source: Source
+    ) -> LineEvents:
         """The line's most specific event, and all its facts."""
-        found: list[tuple[Event, Hashable]] = []
+        events: list[tuple[Event, Hashable]] = []
         explained, layout = False, plan.layout
-        time = self.prefixes.time(line, layout)
+        line_time = self.prefixes.time_of(line, layout)
         above = around.lines_before(bounds[0], b"") if is_continuation(line, source) else b""
-        for signature, start, groups, alike, varying, _, form in self.counted(plan, line, source, above):
+        for match in self.effective_matches(plan, line, source, above):
+            signature, form = match.signature, match.form
             if explained and signature.role != "fact":
                 continue
             if signature.role == "noise":
                 explained = True
                 continue
-            nearby = _NOTHING
-            if signature.traceback or signature.before or signature.after:
-                if not around.may_meet(signature):
-                    continue
-                if (met := _nearby(signature, line[layout.tag] if layout.tag else b"", bounds, around)) is None:
-                    continue
-                nearby = met
+            nearby: dict[str, bytes] | None = {}
+            if signature.has_conditions:
+                nearby = around.check_conditions(signature, line[layout.tag] if layout.tag else b"", bounds)
+            if nearby is None:
+                continue
             explained = explained or signature.role != "fact"
-            fields: Mapping[str, str] = self._fields(line, alike, varying, nearby, around.before_redraws(bounds[0]))
+            fields: Mapping[str, str] = self._fields(line, match, nearby, around.head_before_redraws(bounds[0]))
             if signature.decoder:
                 signature, fields = self.ruleset.decoders[signature.decoder](signature, fields)
             if form == "mention":
@@ -150,116 +133,155 @@ class LineReader:
                 signature, fields = as_mention(signature, fields)
             elif form == "unclear":
                 signature = as_unclear(signature)
-            stamp = nearby.get("time") or (line[groups["time"]] if "time" in groups else None)
-            stated = self.prefixes.time_of(stamp) if stamp else None
-            skipped = max(0, start - 200) if len(line) > MAX_QUOTE_BYTES else 0
-            at = _place(line[skipped : skipped + MAX_QUOTE_BYTES], number, bounds, stated or time, around)
+            # A `time` group outranks the time in the line's prefix.
+            stamp = nearby.get("time") or (line[match.groups["time"]] if "time" in match.groups else None)
+            stated_time = self.prefixes.time_of(stamp) if stamp else None
+            quote_start = max(0, match.start - 200) if len(line) > MAX_QUOTE_BYTES else 0
+            quote = line[quote_start : quote_start + MAX_QUOTE_BYTES]
+            at = _occurrence(quote, number, bounds, stated_time or line_time, around)
             if layout.uptime:
                 at = at._replace(uptime=layout.uptime_of(line))
             variant = variant_of(signature, fields)
-            found.append((_event(signature, source, at, fields), variant if form == "report" else (form, variant)))
-        return found
+            events.append((_event(signature, source, at, fields), variant if form == "report" else (form, variant)))
+        return events
 
-    def counted(self, plan: Plan, line: bytes, source: Source, above: bytes = b"") -> list[Match]:
-        """A line's matches in this log, the most specific first, each with its form.
+    def effective_matches(
+        self, plan: ShapePlan, line: bytes, source: Source, above: bytes = b""
+    ) -> list[SignatureMatch]:
+        """The matches that count in this log, the most specific first, each with its form.
 
-        `above` holds the lines before one that continues a system log's message, and so has their writer.
+        For a line that continues a system log's message, `above` holds the lines before it, which name its writer.
         """
-        if above and (writer := self._reports.writer_above(above)):
-            matches = self._matches(plan.signatures, line, plan.layout)
-            return self._in_order([m._replace(wording=m.wording._replace(writer=writer)) for m in matches], source)
+        if above and (writer := self._classifier.last_writer(above)):
+            matches = self._match(plan.signatures, line, plan.layout)
+            matches = [each._replace(wording=each.wording._replace(writer=writer)) for each in matches]
+            return self._classify(matches, source)
         if plan.matches is None:
-            return self._in_order(self._matches(plan.signatures, line, plan.layout), source)
-        if source.format not in plan.counted:
-            plan.counted[source.format] = self._in_order(plan.matches, source)
-        return plan.counted[source.format]
+            return self._classify(self._match(plan.signatures, line, plan.layout), source)
+        if source.format not in plan.matches_by_format:
+            plan.matches_by_format[source.format] = self._classify(plan.matches, source)
+        return plan.matches_by_format[source.format]
 
-    def _in_order(self, matches: list[Match], source: Source) -> list[Match]:
-        """A line that mentions a fault reports no vaguer one, unless it is an exception's line or a daemon's own."""
-        counted, mentions = [], list[Match]()
-        for match in matches:
-            signature, form = match.signature, self._reports.form(match.signature, match.wording, source)
-            stands_alone = form == "report" and (match.wording.exception or signature.log != "job")
-            if form == "mention" and not signature.has_conditions:
-                mentions.append(match._replace(form=form))
-            elif not mentions or stands_alone or signature.role in ("fact", "noise"):
-                counted.append(match._replace(form=form))
-        return counted + mentions
+    def locate(self, line: bytes, number: int, bounds: Bounds, around: Surroundings) -> Occurrence:
+        """Dates any line, by its own timestamp or by its neighbours'."""
+        return _occurrence(line[:MAX_QUOTE_BYTES], number, bounds, self.prefixes.time_of(line), around)
 
-    def _matches(self, signatures: list[Signature], line: bytes, layout: Layout) -> list[Match]:
+    def origin_of(self, line: bytes) -> tuple[str | None, int | None, int | None]:
+        """The node, rank and task that the line's own prefix names."""
+        layout = self.prefixes.layout(line)
+        rank, task = layout.origin.get("rank"), layout.origin.get("task")
+        return layout.node_of(line), int(line[rank]) if rank else None, int(line[task]) if task else None
+
+    def _build_plan(self, line: bytes) -> ShapePlan:
+        if len(line) > SEARCH_WINDOW_BYTES and len(self.matcher.triggers.ends(line)) > MAX_TRIGGERS_PER_LINE:
+            self.crowded_lines += 1
+        layout, triggered = self.prefixes.layout(line), self.matcher.triggered(line)
+        identity = [span for name, span in layout.origin.items() if name != "pid"]
+        # For these signatures any digit may change the match or its meaning, so repeats may differ only in their time.
+        digit_sensitive = [signature for signature in triggered if signature.tests_digits or signature.decoder]
+        if digit_sensitive:
+            identity += _spans_outside(layout.stamp, layout.uptime)
+        others = [signature for signature in triggered if not (signature.tests_digits or signature.decoder)]
+        # Once a match is certain to give the line's event, less specific ones are dropped. Facts always stay.
+        decided, matches = False, []
+        for match in self._match(others, line, layout):
+            signature = match.signature
+            if signature.role != "fact":
+                if decided:
+                    continue
+                decided = not signature.has_conditions and match.wording.is_report_in_any_log
+            matches.append(match)
+            names = {*_IDENTIFYING_FIELDS, *signature.key} - {"message"}
+            identity += [span for name, span in match.groups.items() if name in names]
+            identity += [layout.origin[name] for name in signature.key if name in layout.origin]
+        signatures = digit_sensitive + [match.signature for match in matches]
+        tests_digits = any(signature.tests_digits for signature in digit_sensitive)
+        if digit_sensitive and not tests_digits:
+            matches = self._match(signatures, line, layout)
+        return ShapePlan(
+            signatures,
+            layout,
+            identity=_digits_within(identity, line),
+            repeatable=not any(map(_takes_time_or_other_lines, signatures)),
+            ends_attempt=any(ENDS_ATTEMPT in signature.tags for signature in signatures),
+            matches=None if tests_digits else matches,
+        )
+
+    def _match(self, signatures: list[Signature], line: bytes, layout: Layout) -> list[SignatureMatch]:
         matches = []
         for signature, match in match_line(signatures, line):
-            wording = self._reports.wording(signature, line, match.span())
+            wording = self._classifier.wording(signature, line, match.span())
+            # Built-in noise never silences an exception's line.
             if signature.role == "noise" and wording.exception and not signature.from_site:
                 continue
-            groups = {name: slice(*match.span(name)) for name, text in match.groupdict().items() if text}
+            groups = group_spans(match)
             spans = {
-                name: slice(span.start, min(span.stop, span.start + _LONGEST_FIELD))
+                name: slice(span.start, min(span.stop, span.start + MAX_FIELD_BYTES))
                 for name, span in (layout.origin | groups).items()
             }
-            alike = {name: decoded(line[span]) for name, span in spans.items()}
+            fields = {name: decode_field(line[span]) for name, span in spans.items()}
             varying = [(name, span) for name, span in spans.items() if _DIGITS.search(line, span.start, span.stop)]
-            matches.append(Match(signature, match.start(), groups, alike, varying, wording))
+            matches.append(SignatureMatch(signature, match.start(), groups, fields, varying, wording))
         return matches
 
-    def locate(self, line: bytes, number: int, bounds: tuple[int, int], around: Surroundings) -> Occurrence:
-        return _place(line[:MAX_QUOTE_BYTES], number, bounds, self.prefixes.time_of(line), around)
+    def _classify(self, matches: list[SignatureMatch], source: Source) -> list[SignatureMatch]:
+        """Sets each match's form, and moves mentions to the end.
 
-    def speaker_of(self, line: bytes) -> tuple[str | None, int | None, int | None]:
-        """The node, rank and task that the line's own prefix names."""
-        spans = self.prefixes.layout(line).origin
-        node = line[spans["node"]] if "node" in spans else None
-        rank = line[spans["rank"]] if "rank" in spans else None
-        task = line[spans["task"]] if "task" in spans else None
-        return node.decode(errors="replace") if node else None, int(rank) if rank else None, int(task) if task else None
+        A mention hides the less specific matches after it, unless the line is an exception's or a daemon's own.
+        """
+        kept, mentions = [], list[SignatureMatch]()
+        for match in matches:
+            signature, form = match.signature, self._classifier.form(match.signature, match.wording, source)
+            is_firm_report = form == "report" and (match.wording.exception or signature.log != "job")
+            if form == "mention" and not signature.has_conditions:
+                mentions.append(match._replace(form=form))
+            elif not mentions or is_firm_report or signature.role in ("fact", "noise"):
+                kept.append(match._replace(form=form))
+        return kept + mentions
 
-    def _fields(
-        self, line: bytes, alike: dict[str, str], varying: list[tuple[str, slice]], nearby: Captured, head: bytes
-    ) -> dict[str, str]:
-        fields = alike.copy()
-        for name, span in varying:
-            fields[name] = decoded(line[span])
-        if nearby:
-            fields |= {name: decoded(text[:_LONGEST_FIELD]) for name, text in nearby.items()}
-        # A launcher labels a line once, however often a progress bar redraws it.
+    def _fields(self, line: bytes, match: SignatureMatch, nearby: dict[str, bytes], head: bytes) -> dict[str, str]:
+        fields = match.fields.copy()
+        for name, span in match.varying:
+            fields[name] = decode_field(line[span])
+        for name, text in nearby.items():
+            fields[name] = decode_field(text[:MAX_FIELD_BYTES])
+        # A launcher labels a line only once, at its head, however often a progress bar redraws it.
         if head:
-            labels = self.prefixes.layout(head).origin
-            return {name: decoded(head[labels[name]]) for name in ("node", "task") if name in labels} | fields
+            origin = self.prefixes.layout(head).origin
+            return {name: decode_field(head[origin[name]]) for name in ("node", "task") if name in origin} | fields
         return fields
 
 
-def _reads_beyond_prefix_and_line(signature: Signature) -> bool:
-    nearby = (signature.traceback, signature.before, signature.after)
-    return "(?P<time>" in signature.pattern or any("(?P<" in pattern for pattern in nearby if pattern)
-
-
 @lru_cache(maxsize=MAX_CACHED_SHAPES)
-def decoded(field: bytes) -> str:
-    """Thousands of ranks report the same values, which then take memory once."""
+def decode_field(field: bytes) -> str:
+    """This is cached so that a value which thousands of ranks report takes memory once."""
     return field.decode(errors="replace").strip()
 
 
-def _nearby(signature: Signature, tag: bytes, bounds: tuple[int, int], around: Surroundings) -> dict[str, bytes] | None:
-    """The named groups of a signature's conditions on other lines; None if one fails."""
-    captured: dict[str, bytes] = {}
-    for pattern, lines, position in (
-        (signature.traceback, around.traceback, bounds[0]),
-        (signature.before, around.lines_before, bounds[0]),
-        (signature.after, around.lines_after, bounds[1]),
-    ):
-        if pattern:
-            if not (nearby := search(signature, pattern, lines(position, tag))):
-                return None
-            captured |= {name: text for name, text in nearby.groupdict().items() if text}
-    return captured
+def variant_of(signature: Signature, fields: Mapping[str, str]) -> Hashable:
+    """The values of the signature's key. Messages that differ only in their numbers are one variant."""
+    if "message" in signature.key:
+        fields = {**fields, "message": _without_numbers(fields.get("message", "").translate(_MASK_DIGITS))}
+    return tuple(map(fields.get, signature.key))
 
 
-def _place(raw: bytes, number: int, bounds: tuple[int, int], time: float | None, around: Surroundings) -> Occurrence:
+@lru_cache(maxsize=1024)
+def _without_numbers(message: str) -> str:
+    return _NUMBERS.sub("0", message)
+
+
+def _takes_time_or_other_lines(signature: Signature) -> bool:
+    """Whether the signature captures a time of its own, or any field from the lines around its match."""
+    conditions = (signature.traceback, signature.before, signature.after)
+    return "(?P<time>" in signature.pattern or any("(?P<" in pattern for pattern in conditions if pattern)
+
+
+def _occurrence(raw: bytes, number: int, bounds: Bounds, time: float | None, around: Surroundings) -> Occurrence:
     if time is not None:
         return Occurrence(number, raw, time, time, time)
     earliest, latest = around.time_before(bounds[0]), around.time_after(bounds[1])
     if earliest is not None and latest is not None and latest < earliest:
-        # Buffered output arrives late, so the neighbour below can be the older one.
+        # Buffered output arrives late, so the dated line below can be the older one.
         latest = None
     return Occurrence(number, raw, None, earliest, latest)
 
@@ -275,29 +297,16 @@ def _event(signature: Signature, source: Source, at: Occurrence, fields: Mapping
     return event
 
 
-def variant_of(signature: Signature, fields: Mapping[str, str]) -> Hashable:
-    if "message" in signature.key:
-        fields = {**fields, "message": _without_numbers(fields.get("message", "").translate(_MASK_DIGITS))}
-    return tuple(map(fields.get, signature.key))
-
-
-@lru_cache(maxsize=1024)
-def _without_numbers(message: str) -> str:
-    return _NUMBERS.sub("0", message)
-
-
 def _digits_within(spans: list[slice], line: bytes) -> list[slice]:
-    """Lines of one shape differ in nothing else."""
-    places = {
-        place
-        for span in spans
-        for run in _DIGITS.finditer(line, *span.indices(len(line))[:2])
-        for place in range(*run.span())
-    }
-    return [slice(low, high + 1) for low, high in to_ranges(places)]
+    """The runs of digits inside the spans, merged and in order."""
+    offsets: set[int] = set()
+    for span in spans:
+        for run in _DIGITS.finditer(line, *span.indices(len(line))[:2]):
+            offsets.update(range(*run.span()))
+    return [slice(low, high + 1) for low, high in to_ranges(offsets)]
 
 
-def _all_but(*skipped: slice | None) -> list[slice]:
+def _spans_outside(*skipped: slice | None) -> list[slice]:
     spans, start = [], 0
     for span in sorted(filter(None, skipped), key=lambda span: span.start):
         spans.append(slice(start, span.start))

@@ -1,4 +1,8 @@
-"""Picks tools' printouts out of a log while it is scanned. Lines are walked only where one is under way."""
+"""Picks the printouts of tools such as `nvidia-smi` out of any log, while it is scanned.
+
+A printout opens at a line that a `PrintoutReader` knows. Several nodes may print at once, so there is one open printout
+for each label, such as srun's `3:`. Lines are read one by one only while a printout is open.
+"""
 
 import re
 from bisect import bisect_left
@@ -11,55 +15,61 @@ from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.artifacts import Artifact, Printout, PrintoutLine, PrintoutReader
 from gpu_attribution.engine.model.events import Event, Source
 from gpu_attribution.engine.text.chunks import Chunk, line_at
-from gpu_attribution.engine.text.patterns import compiled
+from gpu_attribution.engine.text.patterns import compile_any, compiled, matched_index
 
 # The format of a file that holds printouts and little else.
 CAPTURES = "captures"
-# Enough for `nvidia-smi -q` on a thousand nodes.
+# This is enough for `nvidia-smi -q` on a thousand nodes.
 MAX_LINES = 2_000_000
 
-_MOST_PRINTOUTS, _MOST_KEPT, _MOST_SPEAKERS = 20_000, 20_000, 8192
-_LONGEST_LINE = 2048
-# A printout is over after so many other lines of its speaker, or of all speakers.
-_STRAYS, _SILENCE = 24, 2000
-_TRIGGER_BYTES = 64
+_MAX_PRINTOUTS = 20_000
+_MAX_KEPT_LINES = 20_000
+_MAX_OPEN_PRINTOUTS = 8192
+_MAX_LINE_BYTES = 2048
+# A printout ends after this many foreign lines with its label. All end after this many lines that belong to none.
+_MAX_STRAY_LINES = 24
+_MAX_IDLE_LINES = 2000
+_MAX_TRIGGER_BYTES = 64
 _BYTES_ABOVE, _LINES_ABOVE = 600, 5
-# A file of printouts may have so many prompts and headings, and so many more for each printout.
+# A file of printouts may also have prompts and headings: this many in all, and this many more for each printout.
 _OTHER_LINES, _OTHER_LINES_EACH = 12, 5
 _LINE_END = re.compile(rb"[\r\n]")
-# As a web page or a chat leaves it in what is pasted.
-_HARD_SPACE = "\N{NO-BREAK SPACE}".encode()
+# Text that is pasted from a web page or a chat has these in place of spaces.
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
 
 
 @dataclass
-class _Open:
+class _OpenPrintout:
     reader: PrintoutReader
+    # Its first line and its origin, without content.
     start: Printout
     last_line: int
     time: float | None = None
-    lines: list[PrintoutLine] = field(default_factory=list)
+    kept_lines: list[PrintoutLine] = field(default_factory=list)
+    # The values of the `unit` group in its opening lines. One that repeats starts the next printout.
     units: set[bytes] = field(default_factory=set)
-    count: int = 0
-    size: int = 0
-    strays: int = 0
+    line_count: int = 0
+    byte_count: int = 0
+    stray_lines: int = 0
 
 
 class PrintoutCollector:
-    def __init__(self, source: Source, readers: Sequence[PrintoutReader], lines: LineReader) -> None:
-        self._source, self._readers, self._lines = source, tuple(readers), lines
-        self._open: dict[bytes, _Open] = {}
+    def __init__(self, source: Source, readers: Sequence[PrintoutReader], line_reader: LineReader) -> None:
+        self._source, self._readers, self._line_reader = source, tuple(readers), line_reader
+        self._prefixes, self._openings = line_reader.prefixes, line_reader.matcher.printouts
+        self._open: dict[bytes, _OpenPrintout] = {}
         self._done: list[tuple[PrintoutReader, Artifact[Printout]]] = []
-        self._walked = self._silence = 0
+        self._lines_read = self._idle_lines = 0
         self._stopped_at: int | None = None
 
-    def feed(self, chunk: Chunk, number: int, hits: Sequence[int] | None) -> None:
-        """`number` is that of the chunk's first line. `hits` hold all of our triggers; None if they are not known."""
-        if self._stopped_at or not (self._open or hits is None or (hits and self._any_is_ours(chunk, hits))):
+    def read(self, chunk: Chunk, number: int, hits: Sequence[int] | None) -> None:
+        """`number` is that of the chunk's first line. `hits` are the ends of all its triggers, if those are known."""
+        if self._stopped_at or not (self._open or hits is None or self._has_opening(chunk, hits)):
             return
         buffer, position = chunk.buffer, chunk.start
-        ends = self._lines.matcher.printouts.ends(memoryview(buffer)[chunk.start : chunk.end])
+        ends = self._openings.ends(memoryview(buffer)[chunk.start : chunk.end])
         while position < chunk.end and not self._stopped_at:
-            if not self._open:
+            if not self._open:  # skip to the next line that may open one
                 index = bisect_left(ends, position - chunk.start + 1)
                 if index == len(ends):
                     return
@@ -67,82 +77,91 @@ class PrintoutCollector:
                 number, position = number + buffer.count(b"\n", position, start), start
             line_end = _LINE_END.search(buffer, position, chunk.end)
             end = line_end.start() if line_end else chunk.end
-            self._take(buffer, position, min(end, position + _LONGEST_LINE), number)
+            self._read_line(buffer, position, min(end, position + _MAX_LINE_BYTES), number)
             number, position = number + buffer.startswith(b"\n", end), end + 1
 
     def finish(self, events: list[Event], has_more: bool) -> tuple[list[Event], list[Artifact[object]]]:
-        """The events that no printout replaces, and the printouts. `has_more`: the log shows progress or errors."""
+        """Returns the events that no printout replaces, and the printouts.
+
+        `has_more` says that the log shows progress or unknown errors, and so is not just a file of printouts.
+        """
         self._close_all()
         if not self._done:
             return events, []
         events = [event for event in events if not self._is_replaced(event)]
         has_more = has_more or any(event.from_job and not event.signature.mentioned for event in events)
-        room = _OTHER_LINES + sum(each.source.lines_read + _OTHER_LINES_EACH for _, each in self._done)
-        if self._source.log_class == "job" and not has_more and self._source.lines_read <= room:
+        max_lines = _OTHER_LINES + sum(each.source.lines_read + _OTHER_LINES_EACH for _, each in self._done)
+        if self._source.log_class == "job" and not has_more and self._source.lines_read <= max_lines:
             self._source.format, self._source.log_class = CAPTURES, "node"
         if self._stopped_at:
             cut = f"tools' printouts were read up to line {self._stopped_at:,}; save later ones in files of their own"
             self._done[-1][1].source.error = cut
         return events, [each for _, each in sorted(self._done, key=lambda done: done[1].content.at.line)]
 
-    def covers(self, line: int, name: str | None = None) -> bool:
-        """Whether a line lies in a printout; with a signature's name, in one that replaces it."""
+    def covers(self, line: int, signature_id: str | None = None) -> bool:
+        """Whether a line lies in a printout or, given a signature, in a printout that replaces it."""
         self._close_all()
-        found = (each.content for reader, each in self._done if name is None or name in reader.replaces)
+        found = (each.content for reader, each in self._done if signature_id is None or signature_id in reader.replaces)
         return any(printout.at.line <= line <= printout.last_line for printout in found)
 
-    def _any_is_ours(self, chunk: Chunk, hits: Sequence[int]) -> bool:
-        """The scanner's search has these triggers among its own, which spares a second one of every chunk."""
-        around = b"\n".join(chunk.buffer[max(0, hit - _TRIGGER_BYTES) : hit + 1] for hit in hits)
-        return bool(self._lines.matcher.printouts.ends(around))
+    def _has_opening(self, chunk: Chunk, hits: Sequence[int]) -> bool:
+        """The scanner's triggers include the openings, so only the text at its hits needs a second search."""
+        return self._openings.finds(
+            b"\n".join(chunk.buffer[max(0, hit - _MAX_TRIGGER_BYTES) : hit + 1] for hit in hits)
+        )
 
-    def _take(self, buffer: bytes, start: int, end: int, number: int) -> None:
-        label, host, text = self._lines.prefixes.split_label(buffer[start:end].replace(_HARD_SPACE, b" "))
-        bare, current = text.strip(), self._open.get(label)
-        self._walked, self._silence = self._walked + 1, self._silence + 1
-        if opening := _openers(self._readers).match(bare):
-            reader = self._readers[int((opening.lastgroup or "")[1:])]
-            units = {match["unit"] for match in [compiled(reader.opens).match(bare)] if match and match.lastgroup}
-            if not current or current.reader is not reader or not current.units.isdisjoint(units - {None}):
+    def _read_line(self, buffer: bytes, start: int, end: int, number: int) -> None:
+        label, host, text = self._prefixes.split_label(buffer[start:end].replace(_NO_BREAK_SPACE, b" "))
+        stripped, current = text.strip(), self._open.get(label)
+        self._lines_read += 1
+        self._idle_lines += 1
+        if opening := _compile_openings(self._readers).match(stripped):
+            reader = self._readers[matched_index(opening)]
+            match = compiled(reader.opens).match(stripped)
+            unit = match.groupdict().get("unit") if match else None
+            if not current or current.reader is not reader or unit in current.units:
                 self._close(label)
-                current = _Open(reader, self._start(buffer, (start, end), number, label, host), number)
+                current = _OpenPrintout(reader, self._start(buffer, (start, end), number, label, host), number)
                 self._open[label] = current
-            current.units |= units
+            if unit is not None:
+                current.units.add(unit)
             self._add(current, text, number, keep=True)
-        elif current and compiled(current.reader.holds).match(bare):
-            self._add(current, text, number, keep=bool(compiled(current.reader.keeps).match(bare)))
+        elif current and compiled(current.reader.holds).match(stripped):
+            self._add(current, text, number, keep=bool(compiled(current.reader.keeps).match(stripped)))
         elif current:
-            current.strays += 1
-        if current and (current.strays > _STRAYS or len(current.lines) >= _MOST_KEPT):
+            current.stray_lines += 1
+        if current and (current.stray_lines > _MAX_STRAY_LINES or len(current.kept_lines) >= _MAX_KEPT_LINES):
             self._close(label)
-        if self._walked >= MAX_LINES or len(self._done) >= _MOST_PRINTOUTS or len(self._open) > _MOST_SPEAKERS:
+        if self._lines_read >= MAX_LINES or len(self._done) >= _MAX_PRINTOUTS or len(self._open) > _MAX_OPEN_PRINTOUTS:
             self._stopped_at = number
-        if self._silence > _SILENCE:
+        if self._idle_lines > _MAX_IDLE_LINES:
             self._close_all()
 
     def _start(self, buffer: bytes, span: tuple[int, int], number: int, label: bytes, host: bytes | None) -> Printout:
-        line, prefixes = buffer[slice(*span)], self._lines.prefixes
-        speaker = {name: line[part] for name, part in prefixes.layout(line).origin.items()} if label else {}
+        line = buffer[slice(*span)]
+        node, rank, task = self._line_reader.origin_of(line) if label else (None, None, None)
         above = buffer[max(0, span[0] - _BYTES_ABOVE) : span[0]].decode(errors="replace").splitlines()
         return Printout(
             log=self._source,
-            at=self._lines.locate(line, number, span, Surroundings(buffer, prefixes)),
+            at=self._line_reader.locate(line, number, span, Surroundings(buffer, self._prefixes)),
             last_line=number,
             label=label.decode(errors="replace"),
-            host=(speaker.get("node") or host or b"").decode(errors="replace") or None,
-            task=int(speaker["task"]) if "task" in speaker else None,
-            rank=int(speaker["rank"]) if "rank" in speaker else self._source.stated_rank,
+            host=node or (host.decode(errors="replace") if host else None),
+            task=task,
+            rank=self._source.stated_rank if rank is None else rank,
             above=tuple(above[-_LINES_ABOVE:]),
             content=None,
         )
 
-    def _add(self, current: _Open, text: bytes, number: int, *, keep: bool) -> None:
-        current.last_line, current.strays, self._silence = number, 0, 0
-        current.count, current.size = current.count + 1, current.size + len(text) + 1
+    def _add(self, current: _OpenPrintout, text: bytes, number: int, *, keep: bool) -> None:
+        current.last_line = number
+        current.stray_lines = self._idle_lines = 0
+        current.line_count += 1
+        current.byte_count += len(text) + 1
         if keep:
-            current.lines.append(PrintoutLine(number, text.decode(errors="replace").rstrip()))
+            current.kept_lines.append(PrintoutLine(number, text.decode(errors="replace").rstrip()))
             if current.time is None and current.reader.dated_by and compiled(current.reader.dated_by).search(text):
-                current.time = self._lines.prefixes.time_of(text)
+                current.time = self._prefixes.time_of(text)
 
     def _close_all(self) -> None:
         for label in list(self._open):
@@ -150,10 +169,10 @@ class PrintoutCollector:
 
     def _close(self, label: bytes) -> None:
         ended = self._open.pop(label, None)
-        if ended is None or (content := ended.reader.read(ended.lines)) is None:
+        if ended is None or (content := ended.reader.read(ended.kept_lines)) is None:
             return
         source = replace(self._source, format=ended.reader.name, log_class="node", collector=None, error=None)
-        source.lines_read, source.bytes_read = ended.count, ended.size
+        source.lines_read, source.bytes_read = ended.line_count, ended.byte_count
         at = ended.start.at
         if at.time is None and ended.time is not None:
             at = at._replace(time=ended.time, earliest=ended.time, latest=ended.time)
@@ -162,12 +181,10 @@ class PrintoutCollector:
 
     def _is_replaced(self, event: Event) -> bool:
         name = (event.signature.mentioned or event.signature).id
-        named = any(name in reader.replaces for reader in self._readers)
-        return named and self.covers(event.first.line, name) and self.covers(event.last.line, name)
+        is_replaceable = any(name in reader.replaces for reader in self._readers)
+        return is_replaceable and self.covers(event.first.line, name) and self.covers(event.last.line, name)
 
 
 @cache
-def _openers(readers: tuple[PrintoutReader, ...]) -> re.Pattern[bytes]:
-    """One pattern for all, whose last group names the reader by its index."""
-    patterns = (reader.opens.replace("(?P<unit>", "(?:") for reader in readers)
-    return compiled("|".join(f"(?P<r{index}>{pattern})" for index, pattern in enumerate(patterns)))
+def _compile_openings(readers: tuple[PrintoutReader, ...]) -> re.Pattern[bytes]:
+    return compile_any(reader.opens for reader in readers)

@@ -1,13 +1,19 @@
-"""Tells a report of a fault from a mention of one.
+"""Tells a report of a fault from a mention of one. See docs/internals/reports.md.
 
 A report is a line in which the thing that would know states the fault: the kernel or a daemon in a system log, an
 exception's line, or an emitter's own wording where a message starts. This is an allow-list, because nobody can list the
 ways to mention a fault. Only a report blames a node. Any other cause may also rest on an `unclear` line, whose wording
 is not known and which is not plainly a quotation.
+
+The decision rests mostly on the *lead-in*, the text between the line's prefix and the signature's match:
+
+    prefix     lead-in                      match
+    [rank3]:   RuntimeError: CUDA error:    uncorrectable ECC error encountered    (a report)
+    wandb:     Run notes: retry after       GPU is lost                            (a mention)
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Literal, NamedTuple
@@ -21,22 +27,21 @@ from gpu_attribution.engine.text.prefix import KERNEL, Prefix, Prefixes, PrefixP
 
 Form = Literal["report", "unclear", "mention"]
 
-# The tags of the events that are no reports.
+# The tags of events that are not reports.
 MENTION, UNCLEAR = "mention", "unclear"
+# A lead-in is judged by this many bytes.
+MAX_LEAD_IN_BYTES = 600
 
-_SPEAKER_FIELDS = ("node", "rank", "task", "pid", "device")
+# This much of a lead-in is searched for quotation marks, and for the starts of new messages.
+_MAX_SEARCHED_BYTES = 2048
+_MAX_NEW_MESSAGES = 3
+# Two messages begin alike if their lead-ins agree, and this many bytes of their matches.
+_COMPARED_MATCH_BYTES = 6
+_MAX_BYTES_AFTER_MATCH = 24
+_ORIGIN_FIELDS = ("node", "rank", "task", "pid", "device")
 # The journal and the Loki collector give this name where they know no sender.
 _NO_WRITER = "unknown"
-_LONGEST_WORD = 24
-# What makes a fault's words a question, the subject of a sentence, or a key with a value.
-_SENTENCE_AFTER = re.compile(rb"\?| [a-z]{1,20}\b|(?::| =) \w{1,12}$")
 
-
-# A lead-in is judged by this many bytes, and searched for quotation marks and new messages in that many.
-MAX_LEAD_IN_BYTES, _LONGEST_SEARCHED = 600, 2048
-_MOST_NEW_MESSAGES = 3
-# Two messages begin alike if their lead-ins do, and this much of what follows.
-_FIRST_BYTES = 6
 _NUMBERS = re.compile(rb"\d+")
 _WORD_START = re.compile(rb"\b\w{1,40}$")
 # A quotation mark opens after a space or a bracket, and closes before one. An apostrophe in a word does neither.
@@ -45,36 +50,57 @@ _QUOTE_MARKS = re.compile(
     rb"""|(?:["'`]|\xe2\x80[\x99\x9d])(?!\w)"""
 )
 _SENTENCE = re.compile(rb"(?<![\w./-])(?:[A-Za-z][a-z]{1,20},? [a-z]{1,20}[ :,]|[a-z]{2,20} $)")
+# After a match, this makes the fault's words a question, the subject of a sentence, or a key with a value.
+_SENTENCE_AFTER = re.compile(rb"\?| [a-z]{1,20}\b|(?::| =) \w{1,12}$")
 
 
-class Message:
-    """A line, read on the assumption that its message starts after one prefix."""
+class Wording(NamedTuple):
+    """What a line's text says about one signature's match, whichever log the line is in."""
+
+    form: Form = "report"
+    exception: bool = False
+    # The sender in a system log's prefix, without its pid.
+    writer: str | None = None
+    quoted: bool = False
+    # Whether the line has a `dmesg` timestamp, and its lead-in is not a sentence.
+    like_dmesg: bool = False
+
+    @property
+    def is_report_in_any_log(self) -> bool:
+        return self.form == "report" and self.writer is None
+
+
+class _Message:
+    """A line, read on the assumption that its message starts after `prefix`. The match starts at `start`.
+
+    Nothing here depends on the signature, so all signatures that match at one place of a line share the results.
+    """
 
     def __init__(self, forms: ReportForms, line: bytes, prefix: Prefix, start: int) -> None:
         self._forms, self._line, self._start = forms, line, start
         self.prefix = prefix
         self.lead_in = line[prefix.message : start]
-        self._opens: dict[str, bool] = {}
-        self._fits: dict[str, bool] = {}
+        self._opens_with: dict[str, bool] = {}
+        self._lead_in_is: dict[str, bool] = {}
         self.is_exception = self.opens_with(forms.exception)
 
     def opens_with(self, pattern: str) -> bool:
-        if pattern not in self._opens:
-            self._opens[pattern] = bool(compiled(pattern).match(self._line, self.prefix.message))
-        return self._opens[pattern]
+        if pattern not in self._opens_with:
+            self._opens_with[pattern] = bool(compiled(pattern).match(self._line, self.prefix.message))
+        return self._opens_with[pattern]
 
     def lead_in_is(self, pattern: str) -> bool:
-        if pattern not in self._fits:
+        if pattern not in self._lead_in_is:
             fits = len(self.lead_in) <= MAX_LEAD_IN_BYTES and compiled(pattern).fullmatch(self.lead_in)
-            self._fits[pattern] = bool(fits) and not self.is_code_or_data
-        return self._fits[pattern]
+            self._lead_in_is[pattern] = bool(fits) and not self.is_code_or_data
+        return self._lead_in_is[pattern]
 
     @cached_property
     def beginning(self) -> bytes:
-        """How the message begins, without its numbers and its spacing."""
+        """The lead-in and the first bytes of the match, with numbers and spacing normalised."""
         lead_in = b" ".join(_NUMBERS.sub(b"0", self.lead_in[: 2 * MAX_LEAD_IN_BYTES]).split())
-        words = _NUMBERS.sub(b"0", self._line[self._start : self._start + 4 * _FIRST_BYTES])
-        return lead_in + b"|" + words[:_FIRST_BYTES]
+        match = _NUMBERS.sub(b"0", self._line[self._start : self._start + 4 * _COMPARED_MATCH_BYTES])
+        return lead_in + b"|" + match[:_COMPARED_MATCH_BYTES]
 
     @cached_property
     def is_code_or_data(self) -> bool:
@@ -83,7 +109,7 @@ class Message:
 
     @cached_property
     def is_sentence(self) -> bool:
-        """A longer lead-in is other output, which lacked its newline."""
+        """A very long lead-in is not a sentence, but other output that lacked its newline."""
         return len(self.lead_in) <= MAX_LEAD_IN_BYTES and bool(_SENTENCE.search(self.lead_in))
 
     @cached_property
@@ -94,124 +120,98 @@ class Message:
     def is_quoted(self) -> bool:
         """Whether the lead-in ends inside quotation marks, other than those that an emitter puts around its error."""
         opened: list[int] = []
-        text = self.lead_in[-_LONGEST_SEARCHED:]
-        # The fault's first letter follows, so a mark at the very end opens.
+        text = self.lead_in[-_MAX_SEARCHED_BYTES:]
+        # The "x" takes the place of the match's first letter, so that a mark at the very end opens a quotation.
         for mark in _QUOTE_MARKS.finditer(text + b"x"):
             if mark["opens"]:
                 opened.append(mark.start())
             elif opened:
                 opened.pop()
-        own = self._forms.before_own_quote
-        return not all(compiled(own).search(text[max(0, at - MAX_LEAD_IN_BYTES) : at]) for at in opened)
+        own_quote = self._forms.before_own_quote
+        return not all(compiled(own_quote).search(text[max(0, at - MAX_LEAD_IN_BYTES) : at]) for at in opened)
 
 
-class LeadIn:
-    """Every place before an offset at which the line's message may start."""
+class _MessageStarts:
+    """Every place before a match at which the line's message may start."""
 
-    def __init__(self, forms: ReportForms, parser: PrefixParser, line: bytes, offset: int) -> None:
+    def __init__(self, forms: ReportForms, parser: PrefixParser, line: bytes, match_start: int) -> None:
         self._forms, self._parser, self._line = forms, parser, line
-        self._start = _start_of_word(line, offset)
-        # After each part of the prefix; the last is after all of it.
-        self.messages = [Message(forms, line, each, self._start) for each in parser.readings(line, self._start)]
-        self.last = self.messages[-1]
+        self._start = _start_of_word(line, match_start)
+        self.in_prefix = [
+            _Message(forms, line, each, self._start) for each in parser.partial_prefixes(line, self._start)
+        ]
+        self.after_prefix = self.in_prefix[-1]
 
     @cached_property
-    def in_mid_line(self) -> list[Message]:
+    def in_mid_line(self) -> list[_Message]:
         """The messages that begin after a progress bar, or after another rank's unfinished line."""
-        return [Message(self._forms, self._line, each, self._start) for each in self._prefixes_in_mid_line()]
-
-    def _prefixes_in_mid_line(self) -> Iterator[Prefix]:
-        outer, line, high = self.last.prefix, self._line, self._start
+        outer, line, high = self.after_prefix.prefix, self._line, self._start
         if outer.message == high:
-            return
-        low = max(outer.message, high - _LONGEST_SEARCHED)
+            return []
+        messages = []
+        low = max(outer.message, high - _MAX_SEARCHED_BYTES)
         marks = compiled(self._forms.before_new_message).finditer(line[low : high + MAX_LEAD_IN_BYTES])
-        for mark in [mark for mark in marks if low + mark.end() <= high][-_MOST_NEW_MESSAGES:]:
+        for mark in [mark for mark in marks if low + mark.end() <= high][-_MAX_NEW_MESSAGES:]:
             at = low + mark.end()
-            # A mark at the very start only lengthens the outer prefix, so the program that signed that still speaks.
+            # A mark at the very start only lengthens the outer prefix, so the message is still that program's.
             program = outer.program if mark.start() == 0 else None
-            for prefix in self._parser.readings(line[at : high + MAX_LEAD_IN_BYTES], high - at):
-                yield prefix._replace(message=prefix.message + at, program=program or prefix.program)
+            for inner in self._parser.partial_prefixes(line[at : high + MAX_LEAD_IN_BYTES], high - at):
+                prefix = inner._replace(message=inner.message + at, program=program or inner.program)
+                messages.append(_Message(self._forms, line, prefix, high))
+        return messages
 
 
-def _start_of_word(line: bytes, position: int) -> int:
-    """A pattern may begin in the middle of a name, such as an error code's."""
-    in_a_word = position and line[position - 1 : position + 1].replace(b"_", b"x").isalnum()
-    word = _WORD_START.search(line, max(0, position - 41), position) if in_a_word else None
-    return word.start() if word and not word[0][:1].isdigit() else position
+class ReportClassifier:
+    """Decides in two steps: `wording` judges the text, once for each shape, and `form` adds the kind of log."""
 
-
-class Wording(NamedTuple):
-    """What a line says of one signature's match, whatever log it is in."""
-
-    # By the text alone.
-    form: Form = "report"
-    exception: bool = False
-    # The sender in a system log's prefix, without its pid.
-    writer: str | None = None
-    quoted: bool = False
-    # Whether it is dated as `dmesg` dates lines, and its lead-in is no sentence.
-    like_dmesg: bool = False
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether it is a report in any log."""
-        return self.form == "report" and self.writer is None
-
-
-class Reports:
     def __init__(self, ruleset: ExtractionRules, prefixes: Prefixes) -> None:
         self._forms, self._causes, self._prefixes = ruleset.report_forms, ruleset.causes, prefixes
-        self._lead_in = lru_cache(maxsize=8)(partial(LeadIn, self._forms, prefixes))
+        self._message_starts = lru_cache(maxsize=8)(partial(_MessageStarts, self._forms, prefixes))
         self._examples: dict[str, frozenset[bytes]] = {}
-
-    def form(self, signature: Signature, wording: Wording, source: Source) -> Form:
-        """How a line of this log states a signature's fault."""
-        if wording.quoted or not self._is_checked(signature):
-            return wording.form
-        of_the_system, in_system_log = signature.log != "job", source.log_class != "job"
-        if wording.writer and signature.writer and (of_the_system or in_system_log):
-            return "report" if _is_its_writer(signature, wording.writer) else "mention"
-        if wording.writer:
-            # The rules decide what a program's exception in a system log has to do with the job.
-            trusted = wording.writer == KERNEL if of_the_system else wording.exception and in_system_log
-            return "report" if trusted else wording.form
-        # With no sender in the line, a log's format may say who wrote all of it.
-        writer = KERNEL if source.format == "dmesg" and wording.like_dmesg else source.format
-        if in_system_log and (
-            _is_its_writer(signature, writer) or (of_the_system and not signature.writer and writer == KERNEL)
-        ):
-            return "report"
-        return wording.form
 
     def wording(self, signature: Signature, line: bytes, span: tuple[int, int]) -> Wording:
         if signature.role == "noise":
-            return Wording(exception=any(each.is_exception for each in self._lead_in(line, len(line)).messages))
+            return Wording(exception=any(each.is_exception for each in self._message_starts(line, len(line)).in_prefix))
         if not self._is_checked(signature):
             return Wording()
-        lead_in = self._lead_in(line, span[0])
-        last = lead_in.last
+        starts = self._message_starts(line, span[0])
+        message, prefix = starts.after_prefix, starts.after_prefix.prefix
         # A pattern may begin inside the system log's prefix, to name the sender itself.
-        whole = self._prefixes.prefix(line) if signature.writer and not last.prefix.of_system_log else last.prefix
-        writer = _writer_of(whole)
-        if last.is_quoted and last.beginning not in self._wordings(signature):
+        if signature.writer and not prefix.is_system_log:
+            prefix = self._prefixes.prefix(line)
+        writer = _writer_of(prefix)
+        if message.is_quoted and message.beginning not in self._example_wordings(signature):
             return Wording("mention", writer=writer, quoted=True)
 
-        messages = lead_in.messages if writer else [*lead_in.messages, *lead_in.in_mid_line]
-        strict, rest = self._needs_a_report(signature), line[span[1] : span[1] + _LONGEST_WORD]
-        is_report = any(self._is_report(signature, each, rest, strict=strict) for each in reversed(messages))
-        return Wording(
-            "report" if is_report else "mention" if strict else _lesser_form(signature, last),
-            exception=any(each.is_exception and not each.prefix.program for each in messages),
-            writer=writer,
-            like_dmesg=whole.dmesg and not last.is_sentence,
-        )
+        messages = starts.in_prefix if writer else [*starts.in_prefix, *starts.in_mid_line]
+        # The test is strict for a system log's signature, and for any that blames a node.
+        strict = signature.log != "job" or self._is_node_fault(signature)
+        rest = line[span[1] : span[1] + _MAX_BYTES_AFTER_MATCH]
+        form: Form = "report"
+        if not any(self._is_report(signature, each, rest, strict=strict) for each in reversed(messages)):
+            form = "mention" if strict else _lenient_form(signature, message)
+        exception = any(each.is_exception and not each.prefix.program for each in messages)
+        return Wording(form, exception, writer, like_dmesg=prefix.dmesg and not message.is_sentence)
 
-    def writer_above(self, lines: bytes) -> str | None:
-        """The sender of the last of these lines of a system log that names one."""
-        return next(
-            filter(None, (_writer_of(self._prefixes.prefix(line)) for line in reversed(lines.split(b"\n")))), None
-        )
+    def form(self, signature: Signature, wording: Wording, source: Source) -> Form:
+        if wording.quoted or not self._is_checked(signature):
+            return wording.form
+        is_system_fault, in_system_log = signature.log != "job", source.log_class != "job"
+        if wording.writer and signature.writer and (is_system_fault or in_system_log):
+            return "report" if _accepts_writer(signature, wording.writer) else "mention"
+        if wording.writer:
+            # A program's exception in a system log is a report. The rules decide whether it concerns the job.
+            trusted = wording.writer == KERNEL if is_system_fault else wording.exception and in_system_log
+            return "report" if trusted else wording.form
+        # The line names no sender, but the log's format may say who wrote all of it.
+        writer = KERNEL if source.format == "dmesg" and wording.like_dmesg else source.format
+        trusted = _accepts_writer(signature, writer) or (is_system_fault and not signature.writer and writer == KERNEL)
+        return "report" if in_system_log and trusted else wording.form
+
+    def last_writer(self, lines: bytes) -> str | None:
+        """The last sender that these lines of a system log name."""
+        writers = (_writer_of(self._prefixes.prefix(line)) for line in reversed(lines.split(b"\n")))
+        return next(filter(None, writers), None)
 
     def _is_checked(self, signature: Signature) -> bool:
         """A site's pattern counts anywhere in a line, unless it blames a node or names its writer."""
@@ -223,15 +223,12 @@ class Reports:
         cause = self._causes.get(signature.cause or "")
         return bool(signature.blames_node or signature.drain or (cause and cause.blames_node))
 
-    def _needs_a_report(self, signature: Signature) -> bool:
-        return signature.log != "job" or self._is_node_fault(signature)
-
-    def _is_report(self, signature: Signature, message: Message, rest: bytes, *, strict: bool) -> bool:
-        """Whether this message states the fault. `rest` follows the match."""
+    def _is_report(self, signature: Signature, message: _Message, rest: bytes, *, strict: bool) -> bool:
+        """Whether this message states the fault. `rest` is the text after the match."""
         prefix, forms = message.prefix, self._forms
-        # A program that signs a line is passing on what it was told, unless it logs an error or is the emitter.
-        signer = prefix.program or (_writer_of(prefix) if strict and signature.log == "job" else None)
-        if signer and prefix.level != "error" and not _is_its_writer(signature, signer):
+        # A program that puts its name on a line only passes the words on, unless it logs an error or is the emitter.
+        program = prefix.program or (_writer_of(prefix) if strict and signature.log == "job" else None)
+        if program and prefix.level != "error" and not _accepts_writer(signature, program):
             return False
         if message.is_exception:
             return not (strict and message.opens_with(forms.from_a_server))
@@ -240,40 +237,41 @@ class Reports:
         if message.opens_with(forms.job_opener if signature.log == "job" else forms.kernel_opener):
             return True
         if not message.lead_in:
-            return not strict or self._stands_alone(signature, message, rest)
-        known = (signature.lead_in, forms.failed_call, None if strict else forms.names_only)
-        return any(map(message.lead_in_is, filter(None, known))) or message.beginning in self._wordings(signature)
+            return not strict or self._is_whole_message(signature, message, rest)
+        allowed = filter(None, (signature.lead_in, forms.failed_call, None if strict else forms.names_only))
+        return any(map(message.lead_in_is, allowed)) or message.beginning in self._example_wordings(signature)
 
-    def _stands_alone(self, signature: Signature, message: Message, rest: bytes) -> bool:
-        """Whether a fault's words at the start of a message are all of it, and not the subject of a sentence."""
-        if message.prefix.topic and not message.prefix.level and message.beginning not in self._wordings(signature):
+    def _is_whole_message(self, signature: Signature, message: _Message, rest: bytes) -> bool:
+        """Whether a match at the start of a message is the whole statement, and not the subject of a sentence."""
+        prefix = message.prefix
+        if prefix.topic and not prefix.level and message.beginning not in self._example_wordings(signature):
             return False
-        goes_on = _SENTENCE_AFTER.match(rest)
-        return not goes_on or b"\n" + goes_on[0] in self._wordings(signature)
+        sentence = _SENTENCE_AFTER.match(rest)
+        return not sentence or b"\n" + sentence[0] in self._example_wordings(signature)
 
-    def _wordings(self, signature: Signature) -> frozenset[bytes]:
-        """How the message begins in each of a signature's examples; and, after a newline, the word after the match."""
+    def _example_wordings(self, signature: Signature) -> frozenset[bytes]:
+        """The `beginning` of each of the signature's examples, and a newline plus the word that follows its match."""
         if signature.id not in self._examples:
             found = set()
-            for line in (line for example in signature.matches for line in example.encode().split(b"\n")):
+            for line in "\n".join(signature.matches).encode().split(b"\n"):
                 if match := search_line(signature, line):
-                    found |= {each.beginning for each in self._lead_in(line, match.start()).messages}
-                    if goes_on := _SENTENCE_AFTER.match(line, match.end()):
-                        found.add(b"\n" + goes_on[0])
+                    found |= {each.beginning for each in self._message_starts(line, match.start()).in_prefix}
+                    if sentence := _SENTENCE_AFTER.match(line, match.end()):
+                        found.add(b"\n" + sentence[0])
             self._examples[signature.id] = frozenset(found)
         return self._examples[signature.id]
 
 
 def is_continuation(line: bytes, source: Source) -> bool:
-    """`journalctl` indents the further lines of a message, and gives them no prefix."""
+    """Whether the line continues the message above it. `journalctl` indents such lines, and gives them no prefix."""
     return source.format in ("syslog", "journal") and line.startswith((b"    ", b"\t"))
 
 
 def as_mention(signature: Signature, fields: Mapping[str, str]) -> tuple[Signature, dict[str, str]]:
-    """The signature and fields of an event that can be no more than a lead."""
+    """The signature and fields for the event of a mention, which can be no more than a lead."""
     nowhere = Occurrence(0, b"")
     fault = Event(signature, Source(name="", log=""), nowhere, nowhere, fields).summary
-    return _mention_of(signature), {name: fields[name] for name in _SPEAKER_FIELDS if name in fields} | {"fault": fault}
+    return _mention_of(signature), {name: fields[name] for name in _ORIGIN_FIELDS if name in fields} | {"fault": fault}
 
 
 @lru_cache(maxsize=1024)
@@ -294,22 +292,24 @@ def _mention_of(signature: Signature) -> Signature:
 
 
 def _writer_of(prefix: Prefix) -> str | None:
-    """A process that writes to the kernel's log, or calls itself the kernel, has a pid; the kernel has none."""
+    """The sender's name, without its path and pid. A "kernel" with a pid is a process, and so keeps the pid."""
     writer = prefix.writer
-    if prefix.of_kernel and (prefix.program or "").endswith("]"):
+    if prefix.is_kernel and (prefix.program or "").endswith("]"):  # a process wrote to the kernel's log
         writer = prefix.program
     if not writer:
         return None
     path, _, pid = writer.removesuffix("]").partition("[")
     name = path.rpartition("/")[2]
-    return None if name == _NO_WRITER else writer if name == KERNEL and pid.strip("0") else name
+    if name == KERNEL and pid.strip("0"):
+        return writer
+    return None if name == _NO_WRITER else name
 
 
-def _is_its_writer(signature: Signature, writer: str) -> bool:
+def _accepts_writer(signature: Signature, writer: str) -> bool:
     return signature.writer is not None and bool(compiled(signature.writer).fullmatch(writer.encode()))
 
 
-def _lesser_form(signature: Signature, message: Message) -> Form:
+def _lenient_form(signature: Signature, message: _Message) -> Form:
     """The form of a line that is not worded as a report, where its signature blames no node."""
     if message.is_code_or_data:
         return "mention"
@@ -319,3 +319,10 @@ def _lesser_form(signature: Signature, message: Message) -> Form:
     if message.is_sentence and (level == "info" or not (level == "error" or message.is_about_a_failure)):
         return "mention"
     return "unclear"
+
+
+def _start_of_word(line: bytes, position: int) -> int:
+    """A match may begin in the middle of a name, such as an error code. The lead-in then ends before that name."""
+    in_a_word = position and line[position - 1 : position + 1].replace(b"_", b"x").isalnum()
+    word = _WORD_START.search(line, max(0, position - 41), position) if in_a_word else None
+    return word.start() if word and not word[0][:1].isdigit() else position

@@ -1,110 +1,138 @@
-"""What lies around a line: its dated neighbours, its speaker's other lines, its traceback."""
+"""Looks at the lines around a line: its dated neighbours, the other lines of its origin, and its traceback.
+
+Ranks share a log, so their lines are interleaved. A `tag` is the text that marks one origin's lines, such as
+`[rank3]:`. It is empty for lines that have none.
+"""
 
 import re
 from collections.abc import Iterator
 from itertools import islice
 
 from gpu_attribution.engine.model.definitions import Signature
-from gpu_attribution.engine.model.signature_search import SEARCH_WINDOW_BYTES
+from gpu_attribution.engine.model.signature_search import SEARCH_WINDOW_BYTES, search
 from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, line_at
-from gpu_attribution.engine.text.patterns import required_texts
+from gpu_attribution.engine.text.patterns import compiled, required_texts
 from gpu_attribution.engine.text.prefix import LINE_HEAD_BYTES, Prefixes
 
 _LINES_BEFORE = 12
 _LINES_AFTER = 40
-_MOST_TRACEBACK_LINES = 300
-# Patterns on these lines are anchored at the end, so their time may grow with the square of this.
-_MOST_BYTES_BEFORE = 2 * SEARCH_WINDOW_BYTES
-TRACEBACK_START = b"Traceback (most recent call last)"
+_MAX_TRACEBACK_LINES = 300
+# `before` patterns are anchored at the end, so their time may be quadratic in this.
+_MAX_BYTES_BEFORE = 2 * SEARCH_WINDOW_BYTES
+# Only a line that holds something like `10:14` is parsed for a timestamp.
 _CLOCK_HINT = re.compile(rb":\d\d(?<=\d\d:\d\d)")
-_FIRST_LOOK = 192
+_FIRST_SEARCH_BYTES = 192
+
+# An offset inside a dated line, and that line's time.
+_DatedLine = tuple[int, float]
 
 
 class Surroundings:
-    def __init__(self, buffer: bytes, prefixes: Prefixes) -> None:
+    """Answers for one buffer. Ask about lines in order, so that no text is searched for dates twice."""
+
+    def __init__(self, buffer: bytes, prefixes: Prefixes, traceback_start: str = "") -> None:
         self._buffer = buffer
         self._prefixes = prefixes
-        # Lines are asked about in order, so each stretch of the buffer is searched for dates only once.
-        self._behind: tuple[int, float] | None = None
-        self._searched_behind = 0
-        self._ahead: tuple[int, float] | None = None
-        self._searched_ahead = 0
-        self._may_hold: dict[str, bool] = {}
+        self._traceback_start = traceback_start
+        self._dated_above: _DatedLine | None = None
+        self._dated_below: _DatedLine | None = None
+        self._searched_above = self._searched_below = 0
+        self._may_contain: dict[str, bool] = {}
         self._may_meet: dict[str, bool] = {}
-        self._traceback = (-1, b"")
+        self._last_traceback = (-1, b"")
 
     def time_before(self, start: int) -> float | None:
-        floor = max(self._searched_behind, start - CONTEXT_BYTES)
-        end, size = start, _FIRST_LOOK
+        """The time of the nearest dated line above the offset, within CONTEXT_BYTES."""
+        floor = max(self._searched_above, start - CONTEXT_BYTES)
+        end, size = start, _FIRST_SEARCH_BYTES
         while end > floor:
             begin = max(floor, end - size)
             hints = list(_CLOCK_HINT.finditer(self._buffer, begin, min(start, end + 2)))
             if found := self._first_dated(reversed(hints)):
-                self._behind = found
+                self._dated_above = found
                 break
             end, size = begin, size * 4
-        self._searched_behind = max(self._searched_behind, start)
-        return self._behind[1] if self._behind and self._behind[0] >= start - CONTEXT_BYTES else None
+        self._searched_above = max(self._searched_above, start)
+        return self._dated_above[1] if self._dated_above and self._dated_above[0] >= start - CONTEXT_BYTES else None
 
     def time_after(self, end: int) -> float | None:
-        if self._ahead is None or self._ahead[0] < end:
-            hints = _CLOCK_HINT.finditer(self._buffer, max(end, self._searched_ahead - 2), end + CONTEXT_BYTES)
-            self._ahead = self._first_dated(hints)
-            self._searched_ahead = self._ahead[0] if self._ahead else end + CONTEXT_BYTES
-        return self._ahead[1] if self._ahead else None
+        """The time of the nearest dated line below the offset, within CONTEXT_BYTES."""
+        if self._dated_below is None or self._dated_below[0] < end:
+            hints = _CLOCK_HINT.finditer(self._buffer, max(end, self._searched_below - 2), end + CONTEXT_BYTES)
+            self._dated_below = self._first_dated(hints)
+            self._searched_below = self._dated_below[0] if self._dated_below else end + CONTEXT_BYTES
+        return self._dated_below[1] if self._dated_below else None
 
     def dated_lines(self) -> list[bytes]:
         """The lines that gave the latest answers of `time_before` and `time_after`."""
-        places = (found[0] for found in (self._behind, self._ahead) if found)
-        return [self._buffer[slice(*line_at(self._buffer, place))][:LINE_HEAD_BYTES] for place in places]
+        offsets = (found[0] for found in (self._dated_above, self._dated_below) if found)
+        return [self._buffer[slice(*line_at(self._buffer, offset))][:LINE_HEAD_BYTES] for offset in offsets]
 
-    def may_meet(self, signature: Signature) -> bool:
-        """False if no line of the buffer can meet the signature's conditions."""
-        known = self._may_meet.get(signature.id)
-        if known is None:
+    def check_conditions(self, signature: Signature, tag: bytes, bounds: tuple[int, int]) -> dict[str, bytes] | None:
+        """Tests the signature's `traceback`, `before` and `after`. Returns their named groups, or None if one fails."""
+        if not self.may_meet_conditions(signature):
+            return None
+        captured: dict[str, bytes] = {}
+        for pattern, gather_lines, position in (
+            (signature.traceback, self._traceback, bounds[0]),
+            (signature.before, self.lines_before, bounds[0]),
+            (signature.after, self._lines_after, bounds[1]),
+        ):
+            if pattern:
+                if not (match := search(signature, pattern, gather_lines(position, tag))):
+                    return None
+                captured |= {name: text for name, text in match.groupdict().items() if text}
+        return captured
+
+    def may_meet_conditions(self, signature: Signature) -> bool:
+        """False if no line of the buffer can meet the signature's conditions, which spares gathering any lines."""
+        if signature.id not in self._may_meet:
             patterns = filter(None, (signature.traceback, signature.before, signature.after))
-            known = self._may_meet[signature.id] = all(map(self.may_hold, patterns))
-        return known
+            self._may_meet[signature.id] = all(map(self.may_contain, patterns))
+        return self._may_meet[signature.id]
 
-    def may_hold(self, pattern: str) -> bool:
-        """False if the whole buffer lacks the fixed text of a pattern, which spares gathering lines to try it on."""
-        if pattern not in self._may_hold:
+    def may_contain(self, pattern: str) -> bool:
+        """False if the whole buffer lacks the pattern's fixed text."""
+        if pattern not in self._may_contain:
             texts = required_texts(pattern)
-            self._may_hold[pattern] = not texts or any(caseless or text in self._buffer for text, caseless in texts)
-        return self._may_hold[pattern]
+            self._may_contain[pattern] = not texts or any(caseless or text in self._buffer for text, caseless in texts)
+        return self._may_contain[pattern]
 
-    def before_redraws(self, start: int) -> bytes:
-        """The head of the line, if a carriage return came before `start`."""
+    def head_before_redraws(self, start: int) -> bytes:
+        """If `start` follows a carriage return, the head of the line that is being redrawn. Otherwise empty."""
         if start == 0 or self._buffer[start - 1] != ord("\r"):
             return b""
         begin = self._buffer.rfind(b"\n", max(0, start - CONTEXT_BYTES), start) + 1
         return self._buffer[begin : min(start, begin + LINE_HEAD_BYTES)] if start - begin < CONTEXT_BYTES else b""
 
     def lines_before(self, start: int, tag: bytes) -> bytes:
-        return b"\n".join(reversed(list(islice(self._backwards(start, tag), _LINES_BEFORE))))[-_MOST_BYTES_BEFORE:]
+        lines = list(islice(self._backwards(start, tag), _LINES_BEFORE))
+        return b"\n".join(reversed(lines))[-_MAX_BYTES_BEFORE:]
 
-    def lines_after(self, end: int, tag: bytes) -> bytes:
+    def _lines_after(self, end: int, tag: bytes) -> bytes:
         return b"\n".join(islice(self._forwards(end, tag), _LINES_AFTER))
 
-    def traceback(self, start: int, tag: bytes) -> bytes:
-        """The speaker's frames above an exception, from the line before `Traceback` if that is there."""
-        if self._traceback[0] == start:
-            return self._traceback[1]
-        lines = []
-        earlier = islice(self._backwards(start, tag), _MOST_TRACEBACK_LINES)
-        for line in earlier:
-            lines.append(line)
-            if TRACEBACK_START in line:
-                lines.extend(islice((line for line in earlier if line.replace(tag, b"").strip()), 1))
-                break
-        self._traceback = start, b"\n".join(reversed(lines))
-        return self._traceback[1]
+    def _traceback(self, start: int, tag: bytes) -> bytes:
+        """The frames above an exception, with the traceback's heading and the last line with any text before that."""
+        if self._last_traceback[0] != start:
+            lines, heading = [], compiled(self._traceback_start)
+            earlier = islice(self._backwards(start, tag), _MAX_TRACEBACK_LINES)
+            for line in earlier:
+                lines.append(line)
+                if heading.search(line):
+                    lines.extend(islice((line for line in earlier if line.replace(tag, b"").strip()), 1))
+                    break
+            self._last_traceback = start, b"\n".join(reversed(lines))
+        return self._last_traceback[1]
 
-    def _first_dated(self, hints: Iterator[re.Match[bytes]]) -> tuple[int, float] | None:
+    def _first_dated(self, hints: Iterator[re.Match[bytes]]) -> _DatedLine | None:
+        start = end = 0
         for hint in hints:
             position = hint.start()
-            if self._ahead and self._ahead[0] == position:
-                return self._ahead
+            if self._dated_below and self._dated_below[0] == position:
+                return self._dated_below
+            if start <= position < end and end - start < CONTEXT_BYTES:  # this line has just been tried
+                continue
             start, end = line_at(self._buffer, position)
             if (time := self._prefixes.time_of(self._buffer[start:end])) is not None:
                 return position, time
@@ -114,16 +142,16 @@ class Surroundings:
         buffer, floor = self._buffer, max(0, start - CONTEXT_BYTES)
         while start > floor and (found := buffer.rfind(tag, floor, start - 1)) >= 0:
             start, end = line_at(buffer, found)
-            if self._speaks(line := buffer[start:end], tag):
+            if self._has_tag(line := buffer[start:end], tag):
                 yield line[:SEARCH_WINDOW_BYTES]
 
     def _forwards(self, end: int, tag: bytes) -> Iterator[bytes]:
         buffer, ceiling = self._buffer, min(len(self._buffer), end + CONTEXT_BYTES)
         while end + 1 < ceiling and (found := buffer.find(tag, end + 1, ceiling)) >= 0:
             start, end = line_at(buffer, found)
-            if not tag or self._speaks(buffer[start:end], tag):
+            if not tag or self._has_tag(buffer[start:end], tag):
                 yield buffer[start : min(end, start + SEARCH_WINDOW_BYTES)]
 
-    def _speaks(self, line: bytes, tag: bytes) -> bool:
+    def _has_tag(self, line: bytes, tag: bytes) -> bool:
         span = self._prefixes.layout(line).tag
         return tag == (line[span] if span else b"")

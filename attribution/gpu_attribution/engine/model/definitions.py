@@ -211,6 +211,8 @@ class ReportForms:
     chained: str
     # A traceback's source line that raises a fixed text, which its one group captures.
     raised_literal: str
+    # Found in the line that opens a traceback.
+    traceback_start: str
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,3 +1,5 @@
+"""A metric's series, in the form that the Prometheus HTTP API returns."""
+
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -10,7 +12,7 @@ _RESPONSE = re.compile(rb'"resultType"\s*:\s*"matrix"')
 _RESULT = re.compile(rb'(?:^\s*|"result"\s*:\s*)\[\s*\{\s*"(?:metric"\s*:\s*\{|values"\s*:\s*\[\s*\[)')
 _OPENING = re.compile(rb'\s*(?:\{\s*"(?:status|data|resultType|result|warnings|infos)"|\[\s*\{\s*"(?:metric|values)")')
 _HOST_AND_PORT = re.compile(r"(?:\[([0-9a-fA-F:]{2,45})\]|([^\s:/]{1,253}))(?::\d+)?")
-# From 1980 to 2200. A time in milliseconds lies far beyond.
+# The years 1980 and 2200, in seconds. A time that is given in milliseconds lies far beyond them.
 _EARLIEST, _LATEST = 315_532_800, 7_258_118_400
 
 
@@ -21,7 +23,7 @@ class MetricSample(NamedTuple):
 
 class Series(NamedTuple):
     labels: Mapping[str, str]
-    # In order of time, and all finite.
+    # The samples are in order of time, and their values are finite.
     samples: Sequence[MetricSample]
 
     @property
@@ -30,13 +32,13 @@ class Series(NamedTuple):
 
 
 def is_series(head: bytes) -> bool:
-    """Whether the start of a file is that of a saved answer to a range query."""
+    """Whether a file that starts with these bytes is a saved answer to a range query."""
     head = head[:4096].removeprefix(b"\xef\xbb\xbf")
     return bool(_OPENING.match(head) and (_RESPONSE.search(head) or _RESULT.search(head)))
 
 
 def to_series(entry: object) -> Series:
-    """One element of a result. Raises ValueError if it is not a named series."""
+    """Validates one element of a query's result. Raises ValueError if it is not a named series."""
     if not isinstance(entry, dict) or not isinstance(labels := entry.get("metric"), dict):
         raise ValueError("no `metric` holds the labels")
     if not all(isinstance(value, str) for value in labels.values()):
@@ -56,7 +58,7 @@ def to_series(entry: object) -> Series:
 
 
 def node_from_labels(labels: Mapping[str, str], node_labels: Sequence[str], hosts: Hosts) -> str | None:
-    """The first label that names one of the cluster's nodes wins: another may be a pod's name, or a proxy's."""
+    """The series' node. A label that names a cluster node is preferred, because others may name a pod or a proxy."""
     found = (_HOST_AND_PORT.fullmatch(labels.get(label, "")) for label in node_labels)
     names = [name for match in found if match and (name := hosts.canonical_name(printable(match[1] or match[2])))]
     known = (name for name in names if hosts.allocated(name) or hosts.is_named_like_a_node(name))

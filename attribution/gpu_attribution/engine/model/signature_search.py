@@ -1,4 +1,4 @@
-"""Runs a signature's patterns so that neither a long line nor a site's pattern can hold the scan up."""
+"""Runs a signature's patterns on a line, so that neither a long line nor a site's pattern can stall the scan."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -9,33 +9,41 @@ from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.text.patterns import compiled, required_texts
 
-# A longer line is searched in windows of this size, because many a pattern's time grows with the square of the length.
+# A longer line is searched in windows of this size, because many patterns take time quadratic in the length.
 SEARCH_WINDOW_BYTES = 4096
-# For one search with a site's pattern, of processor time.
+# The processor time that one search with a site's pattern may take.
 MAX_SEARCH_SECONDS = 1.0
 
-_MARGIN = SEARCH_WINDOW_BYTES // 4
-_MOST_WINDOWS = 8
+_MARGIN_BYTES = SEARCH_WINDOW_BYTES // 4
+_MAX_WINDOWS = 8
+_ROLE_ORDER = {"cause": 0, "downstream": 1, "context": 2}
+
+
+def match_line(signatures: Sequence[Signature], line: bytes) -> list[tuple[Signature, re.Match[bytes]]]:
+    """The signatures whose pattern is in the line, the most specific first."""
+    hits = [(each, match) for each in signatures if (match := search_line(each, line))]
+    hits.sort(key=lambda hit: (-hit[0].priority, _ROLE_ORDER.get(hit[0].role, 3), hit[1].start(), hit[0].id))
+    return hits
 
 
 def search_line(signature: Signature, line: bytes) -> re.Match[bytes] | None:
     if len(line) <= SEARCH_WINDOW_BYTES:
         return search(signature, signature.pattern, line)
-    for start in _windows(signature.pattern, line):
-        match = search(signature, signature.pattern, line, start, start + SEARCH_WINDOW_BYTES)
-        # `$` also matches where a window ends. A match that begins that late belongs to the next one.
-        if match and (
-            start + SEARCH_WINDOW_BYTES >= len(line) or match.start() < start + SEARCH_WINDOW_BYTES - _MARGIN
-        ):
+    for start in _window_starts(signature.pattern, line):
+        end = start + SEARCH_WINDOW_BYTES
+        match = search(signature, signature.pattern, line, start, end)
+        # `$` also matches at the end of a window, so a match that starts near there is left to the next window.
+        if match and (end >= len(line) or match.start() < end - _MARGIN_BYTES):
             return match
     return None
 
 
 def search(signature: Signature, pattern: str, text: bytes, *bounds: int) -> re.Match[bytes] | None:
+    """Searches with one of the signature's patterns. Raises RuleError if a site's pattern takes too long."""
     if not signature.from_site:
         return compiled(pattern).search(text, *bounds)
     try:
-        match: re.Match[bytes] | None = _timed(pattern).search(
+        match: re.Match[bytes] | None = _compile_with_timeout(pattern).search(
             text, *bounds, concurrent=False, timeout=MAX_SEARCH_SECONDS
         )
     except TimeoutError:
@@ -49,37 +57,26 @@ def search(signature: Signature, pattern: str, text: bytes, *bounds: int) -> re.
 
 
 @cache
-def _timed(pattern: str) -> Any:
-    """Nothing can stop `re` outside the main thread."""
+def _compile_with_timeout(pattern: str) -> Any:
+    """Uses the `regex` package, because nothing can interrupt `re` outside the main thread."""
     import regex
 
     return regex.compile(pattern.encode(), regex.MULTILINE | regex.VERSION0)
 
 
-def _windows(pattern: str, line: bytes) -> Iterator[int]:
-    """Their starts: a little before the first few places that hold the pattern's fixed text, and before the last."""
+def _window_starts(pattern: str, line: bytes) -> Iterator[int]:
+    """A window starts a little before each of the first few places with the pattern's fixed text, and the last."""
     texts = required_texts(pattern)
     if not texts:
         yield from (0, len(line) - SEARCH_WINDOW_BYTES)
         return
-    ended = line + b"\n"
-    sought = [(ended.lower(), text.lower()) if caseless else (ended, text) for text, caseless in texts]
+    line += b"\n"
+    searches = [(line.lower(), text.lower()) if caseless else (line, text) for text, caseless in texts]
     position = 0
-    for _ in range(_MOST_WINDOWS):
-        places = [place for whole, text in sought if (place := whole.find(text, position)) >= 0]
+    for _ in range(_MAX_WINDOWS):
+        places = [place for haystack, text in searches if (place := haystack.find(text, position)) >= 0]
         if not places:
             return
-        yield max(0, min(places) - _MARGIN)
-        position = min(places) + _MARGIN
-    yield max(0, max(whole.rfind(text) for whole, text in sought) - _MARGIN)
-
-
-Hit = tuple[Signature, re.Match[bytes]]
-_ROLE_ORDER = {"cause": 0, "downstream": 1, "context": 2}
-
-
-def match_line(signatures: Sequence[Signature], line: bytes) -> list[Hit]:
-    """The signatures whose pattern is in the line, the most specific first."""
-    hits = [(each, match) for each in signatures if (match := search_line(each, line))]
-    hits.sort(key=lambda hit: (-hit[0].priority, _ROLE_ORDER.get(hit[0].role, 3), hit[1].start(), hit[0].id))
-    return hits
+        yield max(0, min(places) - _MARGIN_BYTES)
+        position = min(places) + _MARGIN_BYTES
+    yield max(0, max(haystack.rfind(text) for haystack, text in searches) - _MARGIN_BYTES)

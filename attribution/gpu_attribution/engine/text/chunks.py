@@ -1,3 +1,14 @@
+"""Cuts a log into chunks, and finds lines and their numbers in a chunk.
+
+A chunk is a few MiB of whole lines. Its buffer also holds CONTEXT_BYTES of the log on either side:
+
+    buffer:  [ context | the chunk's own lines | context ]
+                       start                   end
+
+Every line belongs to exactly one chunk, and code that looks for its traceback or its dated neighbours never looks
+further than CONTEXT_BYTES. So a log of any size is read in bounded memory, and where it was cut changes no result.
+"""
+
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
@@ -8,24 +19,26 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-# How far a line's traceback and dated neighbours are looked for.
 CONTEXT_BYTES = 64 * 1024
+
+# NumPy counts newlines in slices of this size, which stay in the processor's cache.
+_SLICE_BYTES = 512 * 1024
+# Below these sizes, importing NumPy and copying the text each cost more than they save.
+_MIN_BYTES_FOR_NUMPY = 2 * 2**20
+_MIN_BYTES_FOR_COPY = 4096
 
 
 class Chunk(NamedTuple):
-    """Whole lines at `buffer[start:end]`, with what surrounds them on either side."""
-
     buffer: bytes
     start: int
     end: int
 
 
 def split_into_chunks(blocks: Iterable[bytes]) -> Iterator[Chunk]:
-    """Every line is in one chunk, and sees the same context wherever the blocks were cut."""
     buffer, start = b"", 0
     for block in blocks:
         keep = max(0, start - CONTEXT_BYTES)
-        # Unlike `+`, `join` copies without the interpreter's lock.
+        # Unlike `+`, `join` releases the GIL while it copies.
         buffer, start = b"".join([buffer[keep:], block]), start - keep
         limit = len(buffer) - CONTEXT_BYTES
         if limit > start:
@@ -40,7 +53,7 @@ def split_into_chunks(blocks: Iterable[bytes]) -> Iterator[Chunk]:
 
 
 def line_at(buffer: bytes, position: int) -> tuple[int, int]:
-    """The bounds of the line that holds a byte. Each redraw of a progress bar is a line."""
+    """The start and end of the line that holds a byte. Each redraw of a progress bar counts as a line."""
     floor = position - CONTEXT_BYTES if position > CONTEXT_BYTES else 0
     start = buffer.rfind(b"\n", floor, position) + 1 or floor
     start = buffer.rfind(b"\r", start, position) + 1 or start
@@ -55,59 +68,52 @@ def line_end(buffer: bytes, position: int) -> int:
     return end if redraw < 0 else redraw
 
 
-# Short enough to stay in the processor's cache.
-_PIECE_BYTES = 512 * 1024
-_WORTH_NUMPY = 2 * 2**20
-_WORTH_COPYING = 4096
-
-
 class LineCounter:
+    """Gives the line number of any offset in a chunk. It counts from the nearest offset that it already knows."""
+
     def __init__(self, buffer: bytes, start: int) -> None:
-        # Not known until the chunks before have been counted.
+        # The scanner sets this once it has counted the earlier chunks.
         self.first_line = 1
         self._buffer = buffer
-        self._text: NDArray[np.uint8] | None = None
+        self._array: NDArray[np.uint8] | None = None
         self._offsets = [start]
-        self._ends_before = [0]
+        self._newlines_before = [0]
 
-    def at(self, offset: int) -> int:
+    def number_at(self, offset: int) -> int:
         index = max(1, bisect_right(self._offsets, offset))
-        before = self._offsets[index - 1]
-        if index < len(self._offsets) and self._offsets[index] - offset < offset - before:
-            count = self._ends_before[index] - self._count(offset, self._offsets[index])
+        previous = self._offsets[index - 1]
+        if index < len(self._offsets) and self._offsets[index] - offset < offset - previous:
+            count = self._newlines_before[index] - self._count(offset, self._offsets[index])
         else:
-            count = self._ends_before[index - 1] + self._count(before, offset)
-        if offset > before:
+            count = self._newlines_before[index - 1] + self._count(previous, offset)
+        if offset > previous:
             self._offsets.insert(index, offset)
-            self._ends_before.insert(index, count)
+            self._newlines_before.insert(index, count)
         return self.first_line + count
 
-    def learn(self, offset: int, ends_before: int) -> None:
+    def record(self, offset: int, newlines_before: int) -> None:
+        """Records a count for an offset beyond all the known ones."""
         self._offsets.append(offset)
-        self._ends_before.append(ends_before)
+        self._newlines_before.append(newlines_before)
 
-    def count_until(self, end: int) -> None:
-        """Count a large chunk in advance, and without the interpreter's lock."""
+    def count_ahead(self, end: int) -> None:
+        """Counts a large chunk in advance. NumPy releases the GIL, so a prefetching thread can do this."""
         start = self._offsets[-1]
-        if end - start < _WORTH_NUMPY:
+        if end - start < _MIN_BYTES_FOR_NUMPY:
             return
         import numpy as np
 
-        text = self._text = np.frombuffer(self._buffer, np.uint8)
-        for low in range(start, end, _PIECE_BYTES):
-            piece = text[low : min(end, low + _PIECE_BYTES)]
-            self.learn(low + len(piece), self._ends_before[-1] + _line_ends(piece))
+        self._array = np.frombuffer(self._buffer, np.uint8)
+        for low in range(start, end, _SLICE_BYTES):
+            high = min(end, low + _SLICE_BYTES)
+            self.record(high, self._newlines_before[-1] + self._count(low, high))
 
     def _count(self, start: int, end: int) -> int:
-        if end - start < _WORTH_COPYING:
+        if end - start < _MIN_BYTES_FOR_COPY:
             return self._buffer.count(b"\n", start, end)
-        if self._text is not None:
-            return _line_ends(self._text[start:end])
-        # `bytes.replace` finds line ends with memchr, at twice the speed of `bytes.count`.
+        if self._array is not None:
+            import numpy as np
+
+            return int(np.count_nonzero(self._array[start:end] == ord("\n")))
+        # `bytes.replace` finds newlines with memchr, at twice the speed of `bytes.count`.
         return end - start - len(self._buffer[start:end].replace(b"\n", b""))
-
-
-def _line_ends(text: "NDArray[np.uint8]") -> int:
-    import numpy as np
-
-    return int(np.count_nonzero(text == 10))

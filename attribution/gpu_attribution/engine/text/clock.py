@@ -1,25 +1,37 @@
-"""Turns the timestamps that logs print into seconds since the epoch, without asking the host's clock.
+"""Converts the timestamps that logs print to seconds since the epoch, without using the host's clock or zone.
 
 This is a first reading, made while a log is scanned. `dating` corrects it once all the evidence is known.
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import cache, lru_cache
+from itertools import product
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from gpu_attribution.engine.errors import InputError
 
 HOUR, DAY = 3600, 86400
+_FRACTIONAL_HOURS = (-9.5, -3.5, -2.5, 3.5, 4.5, 5.5, 5.75, 6.5, 9.5, 10.5, 12.75)
+# Every offset from UTC that is in use, in seconds, the smallest first.
+OFFSETS = tuple(sorted((int(hours * HOUR) for hours in (*range(-12, 15), *_FRACTIONAL_HOURS)), key=abs))
 
 _OFFSET = re.compile(rb"([+-])(\d\d):?(\d\d)?")
 _NAMED_OFFSET = re.compile(r"(?:UTC)?([+-])([01]?\d)(?::?([0-5]\d))?")
 
-# Until a year is known, times without one are put in this (leap) year, which no GPU job ran in.
+# Until the year is known, times without one are put in this leap year, in which no GPU job ran.
 _PLACEHOLDER_YEAR = 1972
 _YEARLESS_BELOW = datetime(1980, 1, 1, tzinfo=UTC).timestamp()
+
+_ENGLISH_MONTHS = dict(zip(b"Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split(), range(1, 13), strict=True))
+# The languages that servers are set to. Babel takes seconds to load all that it knows.
+_LANGUAGES = (
+    "en de de_AT fr es pt it nl sv da nb fi is pl cs sk sl hr hu ro ca et lv lt ru uk be bg sr el tr he ar fa hi th id "
+    "ms ja zh ko"
+)
+_MIN_ABBREVIATION_LENGTH = 3
 
 
 def parse_zone(name: str) -> tzinfo:
@@ -47,7 +59,7 @@ def offset_at(zone: tzinfo, time: float) -> int:
 
 
 def written_offset(text: bytes) -> int | None:
-    """The seconds in a stamp's `+02:00`; None for `Z` or `UTC`."""
+    """The seconds in a timestamp's `+02:00`; None for `Z` or `UTC`."""
     if not (offset := _OFFSET.search(text)):
         return None
     seconds = int(offset[2]) * HOUR + int(offset[3] or 0) * 60
@@ -55,6 +67,7 @@ def written_offset(text: bytes) -> int | None:
 
 
 def is_yearless(time: float) -> bool:
+    """Whether a time is still in the placeholder year."""
     return time < _YEARLESS_BELOW
 
 
@@ -63,35 +76,34 @@ def to_datetime(time: float | None) -> datetime | None:
 
 
 def in_nearest_year(stamp: datetime, near: float) -> datetime:
+    """The same date and time of day, in the year that brings it closest to `near`."""
     year = datetime.fromtimestamp(near, UTC).year
     choices = []
     for candidate in (year, year - 1, year + 1, year - year % 4):
-        try:
+        with suppress(ValueError):  # 29 February
             choices.append(stamp.replace(year=candidate))
-        except ValueError:  # 29 February
-            continue
     return min(choices, key=lambda choice: abs(choice.timestamp() - near), default=stamp)
 
 
 class Clock:
-    """Reads zoneless times in `zone`, and takes a missing year from `near`."""
+    """Reads times without a zone in `zone`, and takes a missing year from `near`."""
 
     def __init__(self, zone: tzinfo, near: float | None = None) -> None:
         self._zone = zone
         self._near = near
 
     def read(self, parts: Mapping[str, bytes | None]) -> float | None:
-        """The whole seconds in a reader's named groups; None for an impossible or ambiguous date, or an unset clock."""
+        """The time in a timestamp's named groups; None for an impossible or ambiguous date, or an unset clock."""
         if epoch := parts.get("epoch"):
             return None if is_yearless(int(epoch)) else float(epoch)
         hour, minute, second = (int(parts.get(name) or 0) for name in ("hour", "minute", "second"))
         if half := parts.get("half"):
             hour = hour % 12 + (12 if half == b"PM" else 0)
+        written_zone, year = parts.get("zone"), parts.get("year")
         try:
-            stamp = datetime(_PLACEHOLDER_YEAR, *_month_and_day(parts), hour, minute, second).replace(
-                tzinfo=fixed_zone(written_offset(zone) or 0) if (zone := parts.get("zone")) else self._zone
-            )
-            if not (year := parts.get("year")):
+            zone = fixed_zone(written_offset(written_zone) or 0) if written_zone else self._zone
+            stamp = datetime(_PLACEHOLDER_YEAR, *_month_and_day(parts), hour, minute, second, tzinfo=zone)
+            if not year:
                 return (stamp if self._near is None else in_nearest_year(stamp, self._near)).timestamp()
             full_year = int(year) + (2000 if len(year) == 2 else 0)
             return stamp.replace(year=full_year).timestamp() if 1980 < full_year < 2200 else None
@@ -102,63 +114,34 @@ class Clock:
 def _month_and_day(parts: Mapping[str, bytes | None]) -> tuple[int, int]:
     """The month is 0 if it is not known, as in 07/06/2026 where either number may be the day."""
     if "one" not in parts:
-        return month_number(parts["month"] or b"0") or 0, int(parts.get("day") or 0)
+        name = parts["month"] or b"0"
+        month = int(name) if name.isdigit() else _ENGLISH_MONTHS.get(name) or _month_in_any_language(name)
+        return month, int(parts.get("day") or 0)
     low, high = sorted(int(parts[name] or 0) for name in ("one", "other"))
     return low if low == high or high > 12 else 0, high
 
 
-# Every offset from UTC that is in use, the nearest first.
-OFFSETS = tuple(
-    sorted(
-        (
-            int(hours * HOUR)
-            for hours in (*range(-12, 15), -9.5, -3.5, -2.5, 3.5, 4.5, 5.5, 5.75, 6.5, 9.5, 10.5, 12.75)
-        ),
-        key=abs,
-    )
-)
-
-_ENGLISH = {name: number for number, name in enumerate(b"Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split(), 1)}
-# Babel takes seconds to load all of its languages.
-_LANGUAGES = (
-    "en de de_AT fr es pt it nl sv da nb fi is pl cs sk sl hr hu ro ca et lv lt ru uk be bg sr el tr he ar fa hi th id "
-    "ms ja zh ko"
-)
-_SHORTEST_ABBREVIATION = 3
-
-
-def month_number(name: bytes) -> int | None:
-    """None for a word that is no month's name, or is that of different months in different languages."""
-    return int(name) if name.isdigit() else _ENGLISH.get(name) or _in_any_language(name)
-
-
 @lru_cache(maxsize=256)
-def _in_any_language(name: bytes) -> int | None:
-    try:
-        word = _plain(name.decode())
-    except UnicodeDecodeError:
-        word = _plain(name.decode("latin-1"))
-    names = _names()
+def _month_in_any_language(name: bytes) -> int:
+    """0 for a word that names no month, or names different months in different languages."""
+    word, names = _normalise_month(name.decode(errors="replace")), _month_names()
     months = names.get(word, set())
-    # The C library shortens some names further than CLDR does.
-    if not months and len(word) >= _SHORTEST_ABBREVIATION:
+    # The C library shortens some names further than Babel's data, CLDR, does.
+    if not months and len(word) >= _MIN_ABBREVIATION_LENGTH:
         months = {month for known, numbers in names.items() if known.startswith(word) for month in numbers}
-    return min(months) if len(months) == 1 else None
+    return min(months) if len(months) == 1 else 0
 
 
 @cache
-def _names() -> dict[str, set[int]]:
+def _month_names() -> dict[str, set[int]]:
     from babel import Locale
 
-    names: defaultdict[str, set[int]] = defaultdict(set)
-    for language in _LANGUAGES.split():
-        months = Locale.parse(language).months
-        for context in ("format", "stand-alone"):
-            for width in ("abbreviated", "wide"):
-                for number, name in months[context][width].items():
-                    names[_plain(name)].add(number)
-    return dict(names)
+    names: dict[str, set[int]] = {}
+    for language, context, width in product(_LANGUAGES.split(), ("format", "stand-alone"), ("abbreviated", "wide")):
+        for number, name in Locale.parse(language).months[context][width].items():
+            names.setdefault(_normalise_month(name), set()).add(number)
+    return names
 
 
-def _plain(name: str) -> str:
+def _normalise_month(name: str) -> str:
     return name.casefold().rstrip(".").lstrip("0")

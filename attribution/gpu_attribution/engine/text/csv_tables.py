@@ -8,20 +8,20 @@ from typing import NamedTuple
 
 from gpu_attribution.engine.errors import InputError
 
-_MOST_LINES_ABOVE = 30
+_MAX_LINES_ABOVE_HEADER = 30
 # The cells of an empty row, a ruler or a Markdown fence.
 _FILLER = re.compile(r"[-=`\s]*")
 _FOOTER = re.compile(r"(?:grand )?totals?\b|sum\b|.*[a-z]:? [a-z0-9]", re.IGNORECASE)
 
 
 class CsvRow(NamedTuple):
-    # Such as "line 4".
+    # Where the row is, for a message: "line 4".
     place: str
     cells: dict[str, str]
 
     @property
     def is_footer(self) -> bool:
-        """A total or a remark under the table."""
+        """Whether the row is a total or a remark under the table."""
         filled = list(filter(None, self.cells.values()))
         is_total = not filled or filled[0].lower().rstrip(":") in ("total", "totals", "grand total", "sum")
         return is_total or (len(filled) == 1 and bool(_FOOTER.match(filled[0])))
@@ -32,25 +32,26 @@ class NoHeader(InputError):
 
 
 def csv_rows(text: str, columns_in: Callable[[Sequence[str]], Mapping[str, int]]) -> Iterator[CsvRow]:
-    """`columns_in` gives the place of each wanted column in a header, and nothing for a line that is no header."""
+    """Yields the rows. `columns_in` gives the index of each wanted column in a header, and {} for any other line."""
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True, strict=True)
         columns: Mapping[str, int] = {}
         width = 0
         try:
             for cells in reader:
-                if header := columns_in(list(map(_plain, cells))):  # joined files repeat it
+                if header := columns_in(list(map(_clean_cell, cells))):  # concatenated files repeat the header
                     columns, width = header, len(cells)
                 elif not columns:
-                    if reader.line_num > _MOST_LINES_ABOVE:
+                    if reader.line_num > _MAX_LINES_ABOVE_HEADER:
                         break
                 elif not all(map(_FILLER.fullmatch, cells)) and not cells[0].startswith("#"):
                     if delimiter != "|" and any(cell.strip() for cell in cells[width:]):
                         raise InputError(
                             f"line {reader.line_num}: has more cells than the header; quote any {delimiter!r}"
                         )
-                    own = {name: _plain(cells[index]) if index < len(cells) else "" for name, index in columns.items()}
-                    yield CsvRow(f"line {reader.line_num}", own)
+                    cells += [""] * (width - len(cells))
+                    wanted = {name: _clean_cell(cells[index]) for name, index in columns.items()}
+                    yield CsvRow(f"line {reader.line_num}", wanted)
         except csv.Error as error:
             if columns:
                 raise InputError(f"line {reader.line_num}: a quote is out of place: {error}") from error
@@ -59,6 +60,6 @@ def csv_rows(text: str, columns_in: Callable[[Sequence[str]], Mapping[str, int]]
     raise NoHeader("has no header")
 
 
-def _plain(cell: str) -> str:
-    """Without what makes a spreadsheet keep a cell as text."""
+def _clean_cell(cell: str) -> str:
+    """Strips invisible characters, and the `'` or `="..."` with which a spreadsheet keeps a cell as text."""
     return re.sub(r"""^'|^="(.*)"$""", r"\1", " ".join(cell.replace("\u200b", "").replace("\ufeff", "").split()))

@@ -1,6 +1,9 @@
+"""Searches for many expressions at once with Hyperscan, and caches the compiled expressions on disk."""
+
 import platform
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import hyperscan
@@ -8,15 +11,19 @@ import hyperscan
 from gpu_attribution.engine import cache as disk
 from gpu_attribution.engine.errors import RuleError
 
+# An id, and a Hyperscan expression. Several expressions may share an id.
+Expression = tuple[int, str]
+
 
 class Finder:
-    """Where in a buffer any of some expressions ends. Hyperscan runs without the interpreter's lock."""
+    """Finds the offsets at which any of its expressions ends. Threads may share one: a search releases the GIL."""
 
-    def __init__(self, expressions: Sequence[tuple[int, str]], flags: int, cache_folder: Path | None) -> None:
-        self._database = _database(expressions, flags, cache_folder) if expressions else None
-        self._own = threading.local()
+    def __init__(self, expressions: Sequence[Expression], flags: int, cache_folder: Path | None) -> None:
+        self._database = _load_or_compile(expressions, flags, cache_folder) if expressions else None
+        self._per_thread = threading.local()
 
     def ends(self, data: bytes | memoryview) -> list[int]:
+        """The end offset of each match, in order."""
         found: list[int] = []
         add = found.append
         self._scan(data, lambda _id, _start, end, _flags, _context: add(end))
@@ -24,47 +31,43 @@ class Finder:
         return found
 
     def finds(self, data: bytes | memoryview) -> bool:
-        return self.ends_and_ids(data, lambda _: True) is None
+        return bool(self.ends_and_ids(data, stop_at=lambda _: True))
 
-    def ends_and_ids(self, data: bytes | memoryview, stop_at: Callable[[int], bool]) -> list[tuple[int, int]] | None:
-        """None as soon as `stop_at` is true of an id."""
+    def ends_and_ids(
+        self, data: bytes | memoryview, stop_at: Callable[[int], bool] = lambda _: False
+    ) -> list[tuple[int, int]]:
+        """The end offset and id of each match, in order. The search ends after a match whose id `stop_at` accepts."""
         found: list[tuple[int, int]] = []
 
         def add(index: int, _start: int, end: int, _flags: int, _context: object) -> bool:
             found.append((end, index))
             return stop_at(index)
 
-        try:
+        with suppress(hyperscan.ScanTerminated):
             self._scan(data, add)
-        except hyperscan.ScanTerminated:
-            return None
         return sorted(found)
 
-    def ids(self, line: bytes) -> list[int]:
+    def ids(self, data: bytes) -> list[int]:
         found: set[int] = set()
-        self._scan(line, lambda index, _start, _end, _flags, _context: found.add(index))
+        self._scan(data, lambda index, _start, _end, _flags, _context: found.add(index))
         return sorted(found)
 
     def _scan(self, data: bytes | memoryview, on_match: Callable[[int, int, int, int, object], bool | None]) -> None:
-        if self._database is not None and data:
-            if not hasattr(self._own, "scratch"):
-                self._own.scratch = hyperscan.Scratch(self._database)
-            self._database.scan(data, match_event_handler=on_match, scratch=self._own.scratch)  # type: ignore[type-var]
+        if self._database is None or not data:
+            return
+        if not hasattr(self._per_thread, "scratch"):
+            self._per_thread.scratch = hyperscan.Scratch(self._database)
+        self._database.scan(data, match_event_handler=on_match, scratch=self._per_thread.scratch)  # type: ignore[type-var]
 
 
-def _database(expressions: Sequence[tuple[int, str]], flags: int, cache_folder: Path | None) -> hyperscan.Database:
-    # Home folders are shared between x86-64 and Grace nodes.
-    name = (
-        disk.digest(repr((expressions, flags, vars(hyperscan)["__version__"], platform.machine())).encode())
-        + ".hyperscan"
-    )
+def _load_or_compile(expressions: Sequence[Expression], flags: int, cache_folder: Path | None) -> hyperscan.Database:
+    # The key includes the processor's architecture, because x86-64 and Grace nodes share home folders.
+    key = repr((expressions, flags, vars(hyperscan)["__version__"], platform.machine()))
+    name = f"{disk.digest(key.encode())}.hyperscan"
     if stored := disk.load(cache_folder, name):
-        try:
+        with suppress(hyperscan.error):  # it was built for another processor
             database = hyperscan.loadb(stored, hyperscan.HS_MODE_BLOCK)
             database.scratch = hyperscan.Scratch(database)
-        except hyperscan.error:  # built for another processor
-            pass
-        else:
             return database
     database = hyperscan.Database()
     try:

@@ -14,7 +14,7 @@ MAX_NODES = 200_000
 MAX_NAMES_PER_FILE = 1_000_000
 MAX_NAME_LENGTH = 255
 
-# The limit on its parts bounds the matcher's memory.
+# A group is one name with its ranges. The limit of 256 parts bounds the memory that `re` uses.
 _NEXT_GROUP = re.compile(r"(?:\A|[,\s]++)((?:[\w.-]++|\[[\d,-]++\]){1,256})", re.ASCII)
 _RANGES = re.compile(r"\[([\d,-]+)\]")
 _RANGE = re.compile(r"[0-9]{1,30}(?:-[0-9]{1,30})?")
@@ -22,12 +22,12 @@ _names_left: ContextVar[float] = ContextVar("names_left", default=math.inf)
 
 
 class HostlistTooLarge(InputError):
-    """A hostlist is sound, but beyond a limit."""
+    """A hostlist is valid, but names too many nodes."""
 
 
 @contextmanager
 def shared_name_limit() -> Iterator[None]:
-    """The hostlists that are expanded meanwhile share one limit."""
+    """Within this block, all expanded hostlists together may name MAX_NAMES_PER_FILE nodes."""
     token = _names_left.set(MAX_NAMES_PER_FILE)
     try:
         yield
@@ -36,15 +36,15 @@ def shared_name_limit() -> Iterator[None]:
 
 
 def expand(hostlist: str) -> tuple[str, ...]:
-    """In the order given, which is the order in which tasks are numbered."""
+    """The nodes of a hostlist. They keep the order given, because tasks are numbered in that order."""
     shown = repr(shorten(hostlist, 80))
-    groups = _groups(hostlist.strip())
+    groups = _split_groups(hostlist.strip())
     ranges = (part for each in _RANGES.findall(hostlist) for part in each.split(","))
     if not groups or any(group.startswith("-") for group in groups) or not all(map(_RANGE.fullmatch, ranges)):
         raise InputError(f"{shown} is not a node name or a hostlist such as node-[01-04]")
-    if any(_longest_name(group) > MAX_NAME_LENGTH for group in groups):
+    if any(_longest_name_length(group) > MAX_NAME_LENGTH for group in groups):
         raise InputError(f"{shown} is not a node name: it is longer than the limit of {MAX_NAME_LENGTH} characters")
-    if (size := sum(map(_size, groups))) > MAX_NODES:
+    if (size := sum(map(_count_names, groups))) > MAX_NODES:
         raise HostlistTooLarge(f"{shown} names more than {MAX_NODES:,} nodes")
     _names_left.set(_names_left.get() - size)
     if _names_left.get() < 0:
@@ -69,12 +69,15 @@ def fold(nodes: Sequence[str]) -> str:
     groups = []
     for (stem, width), numbers in sorted(series.items(), key=lambda item: (natural_order(item[0][0]), item[0][1])):
         ranges = ["-".join(f"{each:0{width}}" for each in dict.fromkeys(pair)) for pair in to_ranges(numbers)]
-        groups.append(stem if not width else stem + ranges[0] if len(numbers) == 1 else f"{stem}[{','.join(ranges)}]")
+        if not width:
+            groups.append(stem)
+        else:
+            groups.append(stem + ranges[0] if len(numbers) == 1 else f"{stem}[{','.join(ranges)}]")
     return ",".join(groups)
 
 
-def _groups(hostlist: str) -> list[str]:
-    """Empty if anything but commas and spaces stands between them."""
+def _split_groups(hostlist: str) -> list[str]:
+    """Returns no groups if anything but commas and spaces separates them."""
     groups: list[str] = []
     position = 0
     while position < len(hostlist) and len(groups) <= MAX_NODES:
@@ -85,11 +88,11 @@ def _groups(hostlist: str) -> list[str]:
     return groups
 
 
-def _longest_name(group: str) -> int:
+def _longest_name_length(group: str) -> int:
     return len(_RANGES.sub(lambda ranges: max(re.split("[,-]", ranges[1]), key=len) or "0", group))
 
 
-def _size(group: str) -> int:
+def _count_names(group: str) -> int:
     def span(part: str) -> int:
         low, _, high = part.partition("-")
         return abs(int(high or low) - int(low)) + 1

@@ -1,4 +1,8 @@
-"""Makes plain UTF-8 lines out of a log as it was saved, and cuts them into chunks."""
+"""Reads a log as it was saved, and yields blocks of clean UTF-8 text.
+
+Cleaning removes NUL bytes, byte-order marks, terminal escapes and Windows line ends, and shortens huge lines. A lone
+carriage return is kept: it separates the redraws of a progress bar, and each redraw counts as a line.
+"""
 
 import codecs
 import re
@@ -6,16 +10,20 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Protocol
 
+# How much of a file is inspected to tell what kind of file it is, and how much of a log to tell its format.
 PEEK_BYTES = 4096
 HEAD_BYTES = 16 * 1024
-# Of a longer line only the two ends are read, so that no line takes unbounded memory or time.
+# Only the two ends of a longer line are read, so that no line takes unbounded memory or time.
 MAX_LINE_BYTES = 4 * 1024 * 1024
 
-# What the start of a log has plenty of is no longer searched for when threads begin to work ahead.
-_FIRST_BLOCK = 256 * 1024
+# The first block is small, so that frequent `note` signatures reach their limit before prefetching starts.
+_FIRST_BLOCK_BYTES = 256 * 1024
 _TERMINAL_ESCAPE = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][A-B0-2]|[=>78M])")
 _RETURNS_AT_END = re.compile(rb"(?<!\r)\r+\n")
+# The first bytes of a Windows line end, a terminal escape and a byte-order mark.
 _NEEDS_CLEANING = b"\r\x1b\xef"
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_LONE_NUL = re.compile(rb"\0(?<!\0\0)(?!\0)")
 _NOT_TEXT = bytes(set(range(32)) - set(b"\0\a\b\t\n\v\f\r\x1b"))
 _BINARY_MAGIC = (
     b"\x7fELF",
@@ -34,6 +42,8 @@ class Readable(Protocol):
 
 
 class ReadStatus(Protocol):
+    """Where the readers here record their progress and any error. A `Source` is one."""
+
     bytes_read: int
     error: str | None
 
@@ -67,103 +77,58 @@ class PeekableStream:
         return b"".join(parts)
 
 
-def wide_encoding(head: bytes) -> str | None:
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if head.find(0, 0, 256) < 0:
-        return None
-    even, odd = head[:256:2], head[1:256:2]
-    for zeros, letters, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
-        if len(head) >= 8 and zeros.count(0) > 0.8 * len(zeros) and 0 not in letters:
-            return encoding
-    return None
-
-
 def decode(data: bytes) -> str:
-    return data.decode(wide_encoding(data) or "utf-8-sig", errors="replace")
+    """Decodes UTF-16 if a byte-order mark says so, and UTF-8 otherwise."""
+    return data.decode("utf-16" if data.startswith(_UTF16_MARKS) else "utf-8-sig", errors="replace")
 
 
 def is_binary(head: bytes) -> bool:
-    """Runs of zeros do not count: a crash leaves them in good logs."""
-    if wide_encoding(head):
+    """Whether a file that starts with these bytes is not text. Runs of NUL are allowed: a crash leaves them in logs."""
+    if head.startswith(_UTF16_MARKS):
         return False
     content = head.replace(b"\0", b"")
     controls = len(content) - len(content.translate(None, _NOT_TEXT))
-    return head.startswith(_BINARY_MAGIC) or controls > 8 + 0.05 * len(content)
+    return head.startswith(_BINARY_MAGIC) or controls > 8 + 0.05 * len(content) or _has_many_lone_nuls(head)
 
 
-def read_blocks(stream: Readable, source: ReadStatus, size: int) -> Iterator[bytes]:
-    """Clean blocks, the last ending a line. An error is noted on `source`, and what came before it is kept."""
-    raw = read_raw(stream, source, min(size, MAX_LINE_BYTES))
-    return _cleaned(_without_middles(as_utf8(raw), source))
+def _has_many_lone_nuls(head: bytes) -> bool:
+    """UTF-16 without a byte-order mark has a NUL in every other byte, and so is refused as binary."""
+    return len(_LONE_NUL.findall(head)) > 8 + len(head) / 4
 
 
-def _without_middles(blocks: Iterator[bytes], source: ReadStatus) -> Iterator[bytes]:
-    """Shortens the lines that are too long. Each redraw of a progress bar is a line, and zeros do not count."""
-    half = MAX_LINE_BYTES // 2
-    # Of the line under way: how much has been passed on, and the end of the rest.
-    passed, held = 0, bytearray()
-    for block in blocks:
-        if b"\0" in block:
-            block = b"" if block == bytes(len(block)) else block.translate(None, b"\0")
-        end = _first_line_end(block)
-        if held or passed + end > half:
-            room = half - passed
-            yield block[:room]
-            held += memoryview(block)[room:end]
-            passed = half
-            if len(held) > half:
-                del held[:-half]
-                limit = f"{MAX_LINE_BYTES / 2**20:g} MiB"
-                source.error = source.error or f"a line is longer than the limit of {limit}; only its ends were read"
-            if end == len(block):
-                continue
-            yield bytes(held)
-            block, end = block[end:], 0
-            held.clear()
-        if end == len(block):
-            passed += end
-            yield block
-            continue
-        newline = block.rfind(b"\n")
-        start = max(newline, block.rfind(b"\r", newline + 1)) + 1
-        passed = min(half, len(block) - start)
-        held += block[start + half :]
-        yield block[: start + half]
-    yield bytes(held)
+def read_blocks(stream: Readable, status: ReadStatus, size: int) -> Iterator[bytes]:
+    """Yields clean blocks; the last ends with a newline. After an error, the blocks before it remain valid."""
+    raw = read_raw(stream, status, min(size, MAX_LINE_BYTES))
+    return _clean_blocks(_shorten_long_lines(as_utf8(raw, status), status))
 
 
-def _first_line_end(block: bytes) -> int:
-    newline = block.find(b"\n")
-    end = len(block) if newline < 0 else newline
-    return end if (redraw := block.find(b"\r", 0, end)) < 0 else redraw
+def read_raw(stream: Readable, status: ReadStatus, size: int) -> Iterator[bytes]:
+    """Yields the bytes as they were saved. An error ends the blocks, and is recorded on `status`."""
+    while True:
+        try:
+            block = stream.read(size if status.bytes_read >= _FIRST_BLOCK_BYTES else min(size, _FIRST_BLOCK_BYTES))
+        except OSError as error:
+            status.error = error.strerror or str(error)
+            return
+        if not block:
+            return
+        status.bytes_read += len(block)
+        yield block
 
 
-def _cleaned(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    held: list[bytes] = []
-    held_size, ended = 0, True
-    for block in filter(None, blocks):
-        ended = block.endswith(b"\n")
-        if not held_size and not any(byte in block for byte in _NEEDS_CLEANING):
-            yield block
-            continue
-        # An escape or a line end may lie across two blocks, so only whole lines are cleaned.
-        cut = block.rfind(b"\n") + 1
-        if not cut and held_size + len(block) > MAX_LINE_BYTES:
-            cut = block.rfind(b"\r", 0, -1) + 1 or len(block)
-        elif cut and not any(byte in block[cut:] for byte in _NEEDS_CLEANING):
-            cut = len(block)
-        if cut:
-            yield _clean(b"".join([*held, memoryview(block)[:cut]]))
-            held, held_size = [], 0
-        held.append(block[cut:])
-        held_size += len(block) - cut
-    if not ended:
-        yield _clean(b"".join([*held, b"\n"]))
+def as_utf8(blocks: Iterator[bytes], status: ReadStatus) -> Iterator[bytes]:
+    """Converts UTF-16 that has a byte-order mark. Without the mark, it yields nothing and records an error."""
+    head, blocks = peek_head(blocks, PEEK_BYTES)
+    if head.startswith(_UTF16_MARKS):
+        return (text.encode() for text in codecs.iterdecode(blocks, "utf-16", errors="replace"))
+    if _has_many_lone_nuls(head):
+        status.error = "not text; save it as UTF-8, or as UTF-16 with a byte-order mark"
+        return iter(())
+    return blocks
 
 
 def peek_head(blocks: Iterator[bytes], size: int = HEAD_BYTES) -> tuple[bytes, Iterator[bytes]]:
-    """The start of a log, and the log with its start put back."""
+    """Returns the first `size` bytes, and an iterator that still yields all the blocks."""
     taken: list[bytes] = []
     for block in blocks:
         taken.append(block)
@@ -183,6 +148,7 @@ def split_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def join_lines(lines: Iterable[bytes], size: int) -> Iterator[bytes]:
+    """Joins lines into clean blocks of about `size` bytes."""
     batch = bytearray()
     for line in lines:
         batch += line + b"\n"
@@ -193,24 +159,69 @@ def join_lines(lines: Iterable[bytes], size: int) -> Iterator[bytes]:
         yield _clean(bytes(batch))
 
 
-def read_raw(stream: Readable, source: ReadStatus, size: int) -> Iterator[bytes]:
-    while True:
-        try:
-            block = stream.read(size if source.bytes_read >= _FIRST_BLOCK else min(size, _FIRST_BLOCK))
-        except OSError as error:
-            source.error = error.strerror or str(error)
-            return
-        if not block:
-            return
-        source.bytes_read += len(block)
-        yield block
+def _shorten_long_lines(blocks: Iterator[bytes], status: ReadStatus) -> Iterator[bytes]:
+    """Drops NUL bytes, and the middle of each line that is still over MAX_LINE_BYTES."""
+    half = MAX_LINE_BYTES // 2
+    # The first half of the current line is yielded as it comes. Of the rest, `tail` keeps the last half.
+    yielded, tail = 0, bytearray()
+    for block in blocks:
+        if b"\0" in block:
+            block = b"" if block == bytes(len(block)) else block.translate(None, b"\0")
+        end = _first_line_end(block)
+        if tail or yielded + end > half:
+            room = half - yielded
+            yield block[:room]
+            tail += memoryview(block)[room:end]
+            yielded = half
+            if len(tail) > half:
+                del tail[:-half]
+                limit = f"{MAX_LINE_BYTES / 2**20:g} MiB"
+                status.error = status.error or f"a line is longer than the limit of {limit}; only its ends were read"
+            if end == len(block):
+                continue
+            yield bytes(tail)
+            block, end = block[end:], 0
+            tail.clear()
+        if end == len(block):
+            yielded += end
+            yield block
+            continue
+        newline = block.rfind(b"\n")
+        last_line = max(newline, block.rfind(b"\r", newline + 1)) + 1
+        yielded = min(half, len(block) - last_line)
+        tail += block[last_line + half :]
+        yield block[: last_line + half]
+    yield bytes(tail)
 
 
-def as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    head, blocks = peek_head(blocks, 256)
-    if encoding := wide_encoding(head):
-        return (text.encode() for text in codecs.iterdecode(blocks, encoding, errors="replace"))
-    return blocks
+def _first_line_end(block: bytes) -> int:
+    newline = block.find(b"\n")
+    end = len(block) if newline < 0 else newline
+    redraw = block.find(b"\r", 0, end)
+    return end if redraw < 0 else redraw
+
+
+def _clean_blocks(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """An escape or a line end may span two blocks, so an unfinished line that needs cleaning is held back."""
+    held: list[bytes] = []
+    held_size, ends_with_newline = 0, True
+    for block in filter(None, blocks):
+        ends_with_newline = block.endswith(b"\n")
+        if not held_size and not any(byte in block for byte in _NEEDS_CLEANING):
+            yield block
+            continue
+        cut = block.rfind(b"\n") + 1
+        if not cut and held_size + len(block) > MAX_LINE_BYTES:
+            cut = block.rfind(b"\r", 0, -1) + 1 or len(block)
+        elif cut and not any(byte in block[cut:] for byte in _NEEDS_CLEANING):
+            cut = len(block)
+        if cut:
+            yield _clean(b"".join([*held, memoryview(block)[:cut]]))
+            held, held_size = [], 0
+        held.append(block[cut:])
+        held_size += len(block) - cut
+    if not ends_with_newline:
+        yield _clean(b"".join([*held, b"\n"]))
 
 
 def _clean(lines: bytes) -> bytes:
@@ -222,5 +233,6 @@ def _clean(lines: bytes) -> bytes:
         lines = _TERMINAL_ESCAPE.sub(b"", lines)
     if b"\r" in lines:
         lines = lines.replace(b"\r\n", b"\n")
-        lines = _RETURNS_AT_END.sub(b"\n", lines) if b"\r\n" in lines else lines
+        if b"\r\n" in lines:
+            lines = _RETURNS_AT_END.sub(b"\n", lines)
     return lines

@@ -1,4 +1,4 @@
-"""Small pieces of the sentences that a diagnosis is made of."""
+"""Formats counts, durations, lists and untrusted text for the sentences of a diagnosis."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,22 +6,22 @@ from functools import lru_cache
 
 from gpu_attribution.engine.text.masking import mask
 
-# Controls but for tab and newline; what sets the direction of text or breaks a line; invisible tags; surrogates.
-_STEERING = (
+# Control characters other than tab and newline, marks that set direction or break a line, invisible tags, surrogates.
+_CONTROLS = (
     r"\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u206f\ufff9-\ufffb"
     r"\U000e0000-\U000e007f\ud800-\udfff"
 )
-_UNPRINTABLE = re.compile(rf"[\n{_STEERING}]")
-_UNSAFE = re.compile(rf"[{_STEERING}]")
+_UNPRINTABLE = re.compile(rf"[\n{_CONTROLS}]")
+_UNSAFE = re.compile(rf"[{_CONTROLS}]")
 
 
 def printable(text: str) -> str:
-    """Text from a log or a file name, without its secrets and unable to steer a terminal."""
+    """Makes text from a log or a file name safe to show: secrets are masked, and control characters replaced."""
     return _UNPRINTABLE.sub("\ufffd", mask(text))
 
 
 def terminal_safe(output: str) -> str:
-    """Whole lines of output that cannot steer a terminal."""
+    """Replaces the control characters in a command's output, but keeps its newlines."""
     return _UNSAFE.sub("\ufffd", output)
 
 
@@ -34,6 +34,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Such as "90s", "45m" or "3h"."""
     seconds = abs(seconds)
     for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= 2 * size:
@@ -41,12 +42,14 @@ def duration(seconds: float) -> str:
     return f"{round(seconds)}s"
 
 
-def listed(items: Sequence[str], most: int = 3) -> str:
-    rest = len(items) - most
-    return ", ".join(items[:most]) + f" and {rest:,} more" if rest > 1 else ", ".join(items)
+def listed(items: Sequence[str], limit: int = 3) -> str:
+    """Such as "a, b, c and 5 more"."""
+    rest = len(items) - limit
+    return ", ".join(items[:limit]) + f" and {rest:,} more" if rest > 1 else ", ".join(items)
 
 
 def to_ranges(numbers: Iterable[int]) -> tuple[tuple[int, int], ...]:
+    """The runs of consecutive numbers, as inclusive (first, last) pairs."""
     ranges: list[tuple[int, int]] = []
     for number in sorted(set(numbers)):
         if ranges and ranges[-1][1] == number - 1:
@@ -57,6 +60,7 @@ def to_ranges(numbers: Iterable[int]) -> tuple[tuple[int, int], ...]:
 
 
 def name_ranks(ranges: Sequence[tuple[int, int]]) -> str:
+    """Such as "ranks 0-7, 12"."""
     noun = "rank" if len(ranges) == 1 and ranges[0][0] == ranges[0][1] else "ranks"
     return f"{noun} {listed([str(low) if low == high else f'{low}-{high}' for low, high in ranges], 5)}"
 

@@ -191,7 +191,7 @@ def _with_nodes(nodes: Sequence[str], sentence: str) -> str:
 def _without_kernel_prefix(line: str) -> str:
     """Any other sender's name stays, because it tells a report from a mention."""
     prefix, text = split_system_prefix(line)
-    while prefix.of_kernel:
+    while prefix.is_kernel:
         line = text
         prefix, text = split_system_prefix(line)
     return line

@@ -168,12 +168,12 @@ PREFIX_PARTS = (*_SYSTEM_LOGS, *_LAUNCHERS, *_HEADERS)
 def split_prefix(line: str) -> tuple[Prefix, str]:
     """What a line's prefix says, and its message. A name that the program put first, as in `wandb: `, stays."""
     raw = line.encode(errors="replace")
-    prefix = [each for each in PrefixParser(PREFIX_PARTS).readings(raw) if not each.program][-1]
+    prefix = [each for each in PrefixParser(PREFIX_PARTS).partial_prefixes(raw) if not each.program][-1]
     return prefix, raw[prefix.message :].decode(errors="replace")
 
 
 def split_system_prefix(line: str) -> tuple[Prefix, str]:
     """What a system log put before a line, and all that the sender wrote. Any other line is left whole."""
     raw = line.encode(errors="replace")
-    prefix = next((each for each in PrefixParser(PREFIX_PARTS).readings(raw) if each.of_system_log), Prefix())
+    prefix = next((each for each in PrefixParser(PREFIX_PARTS).partial_prefixes(raw) if each.is_system_log), Prefix())
     return prefix, raw[prefix.message :].decode(errors="replace")

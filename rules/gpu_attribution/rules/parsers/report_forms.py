@@ -151,6 +151,7 @@ _CHAINED = r"(?s:(?!Traceback \(most recent).)*?(?:During handling of the above 
 _RAISED_LITERAL = r"  raise [\w.]{1,80}\(f?[\"'](.{1,400})"
 
 REPORT_FORMS = ReportForms(
+    traceback_start=r"Traceback \(most recent call last\)",
     exception=_EXCEPTION,
     from_a_server=_FROM_A_SERVER,
     job_opener="|".join(_JOB_OPENERS),

@@ -1,9 +1,16 @@
-"""Counts the lines of an error storm in bulk.
+"""Counts the lines of an error storm in bulk. A storm is a chunk with `Tuning.storm_hits` triggers or more.
 
-Thousands of ranks print a few shapes of line over and over. Each shape is understood once, each speaker's first line
-is read in full, and its repeats are counted without a Python call apiece. Counts stay exact. A repeat is taken to have
-the same traceback as the line that it repeats. Where the lines beside it can change its meaning, as in a chain of
-exceptions, each speaker's first few are read in full.
+When a job fails, thousands of ranks print a few shapes of line over and over:
+
+    [rank0041]:[E304 16:10:00.482 ProcessGroupNCCL.cpp:632] Watchdog caught collective operation timeout: ...
+
+A line's *identity* is the digits that decide which event it folds into, here `0041`. The first line of each identity is
+read in full. Its repeats are only counted, in NumPy arrays that also keep the last of them, and `flush` adds the counts
+to the events. A *batch*, the lines between two flushes, spans no pause, no progress line and no edge of the job's
+window, so that no counted repeat can be a resumption (see `folding`).
+
+Counts stay exact. Two things are approximate: a repeat is taken to have the same traceback as the line that it repeats,
+and an undated repeat is dated by the lines around its whole part of the chunk.
 """
 
 from collections import Counter
@@ -13,224 +20,242 @@ from operator import itemgetter
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_attribution.engine.extract.bulk.columns import Columns, texts_in
+from gpu_attribution.engine.extract.bulk.columns import ColumnReader
 from gpu_attribution.engine.extract.bulk.shapes import (
-    FEWEST_IN_BULK,
-    Alike,
+    MIN_LINES_IN_BULK,
+    LineGroup,
     Numbers,
     Rows,
-    Shapes,
-    are_alike,
-    numbers_in,
+    SortedLines,
+    hash_digits,
+    is_constant,
+    texts_in,
 )
 from gpu_attribution.engine.extract.folding import PAUSE_SECONDS, Fold, Folds
-from gpu_attribution.engine.extract.lines import MAX_QUOTE_BYTES, Found, LineReader, Plan
+from gpu_attribution.engine.extract.lines import MAX_QUOTE_BYTES, LineEvents, LineReader, ShapePlan
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.events import Occurrence, Source
 from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, Chunk
 
-_MOST_REMEMBERED = 500_000
-_MOST_SHAPES = 2000
-_READ_IN_A_CHAIN = 4
+_MAX_IDENTITIES = 500_000
+_MAX_SHAPES = 2000
+# Where the lines beside a line can change its meaning, as in a chain of exceptions, this many of each identity are
+# read in full.
+_FULL_READS_IN_A_CHAIN = 4
 
-# A line's place in its chunk, and its plan.
-_Line = tuple[int, Plan]
-_Speaker = tuple[Plan, bytes, int | None]
-# The lines that were read in bulk, by their place.
-_Ready = dict[int, tuple[_Speaker, Found]]
+# A line's shape, its identity, and its side of the window.
+_Key = tuple[ShapePlan, bytes, int | None]
+# The lines that were read by columns, by their index in the chunk.
+_AlreadyRead = dict[int, tuple[_Key, LineEvents]]
 
 
 class _Repeats:
-    """The lines of one shape that are counted, but not yet added to their folds, in order of speaker."""
+    """The counts of one shape's lines in a batch. The arrays are parallel, and sorted by the identity's hash."""
 
     def __init__(self, width: int) -> None:
-        self.speakers = np.zeros(0, np.uint64)
-        self.counts, self.numbers = np.zeros(0, np.intp), np.zeros(0, np.intp)
-        self.latest = np.zeros(0, f"V{width}")
+        self.identities = np.zeros(0, np.uint64)
+        self.counts, self.last_numbers = np.zeros(0, np.intp), np.zeros(0, np.intp)
+        self.last_lines = np.zeros(0, f"V{width}")
 
-    def add(self, speakers: NDArray[np.uint64], numbers: Numbers, rows: Rows) -> list[int]:
-        """Returns the rows at which a speaker is first heard."""
+    def add(self, identities: NDArray[np.uint64], numbers: Numbers, rows: Rows) -> list[int]:
+        """Counts the rows, and returns those that are the first of their identity in the batch."""
         firsts = np.zeros(0, np.intp)
-        slots = self.speakers.searchsorted(speakers)
-        is_new = self.speakers.take(slots, mode="clip") != speakers if len(self.speakers) else slots == 0
+        slots = self.identities.searchsorted(identities)
+        is_new = self.identities.take(slots, mode="clip") != identities if len(self.identities) else slots == 0
         if is_new.any():
-            new, firsts = np.unique(speakers[is_new], return_index=True)
+            new, firsts = np.unique(identities[is_new], return_index=True)
             firsts = np.flatnonzero(is_new)[firsts]
-            self._make_room(new)
-            slots = self.speakers.searchsorted(speakers)
+            self._insert(new)
+            slots = self.identities.searchsorted(identities)
         self.counts += np.bincount(slots, minlength=len(self.counts))
-        self.numbers[slots], self.latest[slots] = numbers, rows.view(self.latest.dtype).ravel()
+        self.last_numbers[slots], self.last_lines[slots] = numbers, rows.view(self.last_lines.dtype).ravel()
         return firsts.tolist()
 
-    def _make_room(self, new: NDArray[np.uint64]) -> None:
-        places = self.speakers.searchsorted(new)
-        self.speakers = np.insert(self.speakers, places, new)
-        self.counts, self.numbers, self.latest = (
-            np.insert(each, places, np.zeros(1, each.dtype)) for each in (self.counts, self.numbers, self.latest)
+    def _insert(self, new: NDArray[np.uint64]) -> None:
+        slots = self.identities.searchsorted(new)
+        self.identities = np.insert(self.identities, slots, new)
+        self.counts, self.last_numbers, self.last_lines = (
+            np.insert(each, slots, np.zeros(1, each.dtype))
+            for each in (self.counts, self.last_numbers, self.last_lines)
         )
 
 
 class Storm:
     def __init__(self, reader: LineReader, source: Source, folds: Folds) -> None:
-        self._reader = reader
-        self._source = source
-        self._folds = folds
-        self._heard: dict[_Speaker, list[Fold]] = {}
-        self._times_read: Counter[_Speaker] = Counter()
-        self._chained: set[Plan] = set()
-        # One batch spans no pause and no progress, so only a speaker's first line in it can start anything new.
-        self._batch: dict[Plan, _Repeats] = {}
-        self._times: list[float] = []
+        self._reader, self._source, self._folds = reader, source, folds
+        self._folds_by_key: dict[_Key, list[Fold]] = {}
+        # The shapes whose meaning may depend on the lines beside them, and how often each key was read in full.
+        self._chained: set[ShapePlan] = set()
+        self._full_reads: Counter[_Key] = Counter()
+        self._batch: dict[ShapePlan, _Repeats] = {}
+        # The batch's earliest and latest time (or nothing), and its side of the window.
+        self._time_range: list[float] = []
         self._side: int | None = None
-        self._bounds: tuple[float | None, float | None] = (None, None)
+        # The times between which an undated repeat lies.
+        self._undated_bounds: tuple[float | None, float | None] = (None, None)
 
-    def absorb(self, part: Chunk, shapes: Shapes, first_line: int, around: Surroundings) -> bool:
-        """Fold a stretch without progress, of a chunk that begins at `first_line`. False if it must go line by line."""
-        low, high = np.searchsorted(shapes.starts, (part.start, part.end)).tolist()
-        if high - low < FEWEST_IN_BULK and high - low < len(shapes.starts):
+    def fold(self, part: Chunk, lines: SortedLines, first_line: int, around: Surroundings) -> bool:
+        """Folds a part of the chunk that has no progress line. False means that it must be read line by line."""
+        low, high = np.searchsorted(lines.starts, (part.start, part.end)).tolist()
+        if high - low < MIN_LINES_IN_BULK and high - low < len(lines.starts):
             return False
-        common = list(self._common(shapes, low, high))
-        rare = shapes.rare[slice(*np.searchsorted(shapes.rare, (low, high)))]
-        texts = _texts(part.buffer, shapes, rare)
+        common = list(self._common_groups(lines, low, high))
+        rare_indexes = lines.rare[slice(*np.searchsorted(lines.rare, (low, high)))]
+        spans = zip(lines.starts[rare_indexes].tolist(), lines.ends[rare_indexes].tolist(), strict=True)
+        texts = [part.buffer[start:end] for start, end in spans]
         if any(len(text) > CONTEXT_BYTES for text in texts):
             return False
-        singles = [(plan, text) for text in texts for plan in [self._reader.plan(text)]]
-        if any(plan.ends_attempt for plan, _ in (*common, *singles)):
+        rare = [(self._reader.plan(text), text) for text in texts]
+        plans = {plan for plan, _ in (*common, *rare)}
+        if any(plan.ends_attempt for plan in plans):
             return False
-        changes = [(plan, text) for plan, lines in common for text in _one_for_each_second(plan, lines.rows)]
-        steady = self._join_batch(part, [each for each in (*changes, *singles) if each[0].signatures])
+        samples = [(plan, text) for plan, group in common for text in _one_line_per_second(plan, group.rows)]
+        has_no_pause = self._extend_batch(part, [(plan, text) for plan, text in (*samples, *rare) if plan.signatures])
         if self._side is None:
             return False
 
-        self._note_chains(part, shapes, {plan for plan, _ in (*common, *singles)})
-        lines: list[_Line] = [
-            (index, plan) for index, (plan, _) in zip(rare.tolist(), singles, strict=True) if plan.signatures
+        self._find_chained(part, lines, plans)
+        to_fold = [
+            (index, plan) for index, (plan, _) in zip(rare_indexes.tolist(), rare, strict=True) if plan.signatures
         ]
-        columns, ready = Columns(self._reader, self._source, part.buffer, shapes, first_line, around), _Ready()
+        columns = ColumnReader(self._reader, self._source, part.buffer, lines, first_line, around)
+        already_read: _AlreadyRead = {}
         for plan, (indexes, rows) in sorted(common, key=lambda each: not each[0].layout.stamp):
-            if steady and plan.repeatable and plan not in self._chained:
-                repeats = self._batch.get(plan) or self._batch.setdefault(plan, _Repeats(rows.shape[1]))
-                firsts = repeats.add(numbers_in(rows, plan.identity), shapes.numbers[indexes] + first_line, rows)
+            if has_no_pause and plan.repeatable and plan not in self._chained:
+                if plan not in self._batch:
+                    self._batch[plan] = _Repeats(rows.shape[1])
+                numbers = lines.newlines_before[indexes] + first_line
+                firsts = self._batch[plan].add(hash_digits(rows, plan.identity), numbers, rows)
                 indexes = indexes[firsts]
-                if len(firsts) >= FEWEST_IN_BULK:
-                    ready.update(self._read_new(plan, Alike(indexes, rows[firsts]), columns))
-            lines += [(index, plan) for index in indexes.tolist()]
-        lines.sort(key=itemgetter(0))
-        self._fold_each(lines, ready, part.buffer, shapes, first_line, around)
-        if len(self._heard) > _MOST_REMEMBERED or len(self._batch) > _MOST_SHAPES:
-            self.settle()
-            self._heard.clear()
-            self._times_read.clear()
+                if len(firsts) >= MIN_LINES_IN_BULK:
+                    already_read |= self._read_by_columns(plan, LineGroup(indexes, rows[firsts]), columns)
+            to_fold += [(index, plan) for index in indexes.tolist()]
+        to_fold.sort(key=itemgetter(0))
+        self._fold_each(to_fold, already_read, part.buffer, lines, first_line, around)
+        if len(self._folds_by_key) > _MAX_IDENTITIES or len(self._batch) > _MAX_SHAPES:
+            self.flush()
+            self._folds_by_key.clear()
+            self._full_reads.clear()
             self._chained.clear()
         return True
 
-    def settle(self) -> None:
-        """Add the counted repeats to their folds, and start a new batch."""
+    def flush(self) -> None:
+        """Adds the counted repeats to their events, and starts a new batch."""
         for plan, repeats in self._batch.items():
             repeated = np.flatnonzero(repeats.counts > 1)
-            columns = (each[repeated].tolist() for each in (repeats.counts, repeats.numbers, repeats.latest))
-            for heard, number, line in zip(*columns, strict=True):
+            columns = (each[repeated].tolist() for each in (repeats.counts, repeats.last_numbers, repeats.last_lines))
+            for count, number, line in zip(*columns, strict=True):
                 last = self._occurrence(plan, number, line[:-1])
-                for fold in self._heard[plan, _speaker(plan, line), self._side]:
-                    fold.event.count += heard - 1
+                for fold in self._folds_by_key[plan, _identity(plan, line), self._side]:
+                    fold.event.count += count - 1
                     fold.event.last = max(fold.event.last, last, key=itemgetter(0))
         self._batch.clear()
-        self._times = []
+        self._time_range = []
 
-    def _note_chains(self, part: Chunk, shapes: Shapes, plans: set[Plan]) -> None:
-        """Finds the plans with a condition on the lines beside them that some line here may meet."""
-        edges = part.buffer[: shapes.starts[0]], part.buffer[shapes.ends[-1] :]
-        around = Surroundings(b"".join([shapes.digest, *edges]), self._reader.prefixes)
-        self._chained |= {
-            plan
-            for plan in plans - self._chained
-            for signature in plan.signatures
-            if any(map(around.may_hold, filter(None, (signature.before, signature.after))))
-        }
-
-    def _common(self, shapes: Shapes, low: int, high: int) -> Iterator[tuple[Plan, Alike]]:
-        for indexes, rows in shapes.common:
+    def _common_groups(self, lines: SortedLines, low: int, high: int) -> Iterator[tuple[ShapePlan, LineGroup]]:
+        """The lines with indexes from `low` to `high`, of each common shape that matches a signature."""
+        for indexes, rows in lines.common:
             inside = slice(*np.searchsorted(indexes, (low, high)))
             if inside.start < inside.stop and (plan := self._reader.plan(rows[0, :-1].tobytes())).signatures:
-                yield plan, Alike(indexes[inside], rows[inside])
+                yield plan, LineGroup(indexes[inside], rows[inside])
 
-    def _read_new(self, plan: Plan, lines: Alike, columns: Columns) -> _Ready:
-        """Of each speaker's first line in the batch, those whose speaker no earlier batch has heard."""
-        identity = [column for span in plan.identity for column in range(span.start, span.stop)]
-        keys = [(plan, speaker, self._side) for speaker in texts_in(lines.rows, identity)]
-        new = [row for row, key in enumerate(keys) if key not in self._heard]
-        if len(new) < FEWEST_IN_BULK or not (read := columns.read(plan, Alike(lines.indexes[new], lines.rows[new]))):
-            return {}
-        indexes = lines.indexes.tolist()
-        return {indexes[row]: (keys[row], found) for row, found in zip(new, read, strict=True) if found}
-
-    def _fold_each(
-        self, lines: list[_Line], ready: _Ready, buffer: bytes, shapes: Shapes, first_line: int, around: Surroundings
-    ) -> None:
-        indexes = np.array([index for index, _ in lines], np.intp)
-        places = (each[indexes].tolist() for each in (shapes.starts, shapes.ends, shapes.numbers))
-        for (index, plan), start, end, ends_before in zip(lines, *places, strict=True):
-            if first := ready.get(index):
-                self._heard[first[0]] = self._folds.add(first[1])
-                continue
-            line, number = buffer[start:end], first_line + ends_before
-            key = plan, _speaker(plan, line), self._side
-            folds = self._heard.get(key) if plan.repeatable else None
-            if plan in self._chained and self._times_read[key] < _READ_IN_A_CHAIN:
-                self._times_read[key] += 1
-                folds = None
-            if folds is None:
-                self._heard[key] = self._folds.add(
-                    self._reader.read(plan, line, number, (start, end), around, self._source)
-                )
-            for fold in folds or ():
-                fold.add(self._occurrence(plan, number, line), self._folds.progress_line)
-
-    def _join_batch(self, part: Chunk, lines: list[tuple[Plan, bytes]]) -> bool:
-        """Settle the batch if this stretch does not fit into it. False if there may be a pause inside the stretch."""
+    def _extend_batch(self, part: Chunk, samples: list[tuple[ShapePlan, bytes]]) -> bool:
+        """Flushes the batch if this part does not fit into it. Returns False if the part itself may span a pause."""
         prefixes = self._reader.prefixes
         times: list[float] = []
-        for plan, line in lines:
-            if plan.layout.stamp or plan.layout.uptime:
-                time = prefixes.time(line, plan.layout) if plan.layout.stamp else plan.layout.uptime_of(line)
-                times += [time] if time is not None else []
-        times = [min(times), max(times)] if times else []
+        for plan, line in samples:
+            time = prefixes.time_of(line, plan.layout) if plan.layout.stamp else plan.layout.uptime_of(line)
+            if time is not None:
+                times.append(time)
+        times = _extremes(times)
         around = Surroundings(part.buffer, prefixes)
         before, after = around.time_before(part.start), around.time_after(part.end)
-        dated = any(plan.layout.stamp for plan, _ in lines)
-        side = self._folds.side_of_all(
-            [*filter(None, (before, around.time_before(part.end))), *(times if dated else ())]
-        )
-        together = self._times + times
-        if side != self._side or (together and max(together) - min(together) > PAUSE_SECONDS):
-            self.settle()
-            together = times
-        self._side, self._bounds = side, (before, after if (after or 0) >= (before or 0) else None)
-        self._times = [min(together), max(together)] if together else []
-        return not times or times[1] - times[0] <= PAUSE_SECONDS
+        dates = [before, around.time_before(part.end)]
+        if any(plan.layout.stamp for plan, _ in samples):  # otherwise `times` are uptimes
+            dates += times
+        side = self._folds.common_side(dates)
+        if side != self._side or _spans_a_pause(self._time_range + times):
+            self.flush()
+        self._side, self._time_range = side, _extremes(self._time_range + times)
+        self._undated_bounds = before, after if (after or 0) >= (before or 0) else None
+        return not _spans_a_pause(times)
 
-    def _occurrence(self, plan: Plan, number: int, line: bytes) -> Occurrence:
-        time = self._reader.prefixes.time(line, plan.layout)
-        uptime = plan.layout.uptime_of(line)
-        return Occurrence(number, line[:MAX_QUOTE_BYTES], time, *((time, time) if time else self._bounds), uptime)
+    def _find_chained(self, part: Chunk, lines: SortedLines, plans: set[ShapePlan]) -> None:
+        """Notes the shapes that have a `before` or `after` condition which some line of this chunk may meet."""
+        context = part.buffer[: lines.starts[0]], part.buffer[lines.ends[-1] :]
+        around = Surroundings(b"".join([lines.digest, *context]), self._reader.prefixes)
+        for plan in plans - self._chained:
+            conditions = [pattern for each in plan.signatures for pattern in (each.before, each.after) if pattern]
+            if any(map(around.may_contain, conditions)):
+                self._chained.add(plan)
+
+    def _read_by_columns(self, plan: ShapePlan, firsts: LineGroup, columns: ColumnReader) -> _AlreadyRead:
+        """Reads the batch's first line of each identity, unless an earlier batch had that identity."""
+        identity = [column for span in plan.identity for column in range(span.start, span.stop)]
+        keys = [(plan, text, self._side) for text in texts_in(firsts.rows, identity)]
+        new = [row for row, key in enumerate(keys) if key not in self._folds_by_key]
+        if len(new) < MIN_LINES_IN_BULK:
+            return {}
+        read = columns.read(plan, LineGroup(firsts.indexes[new], firsts.rows[new]))
+        if not read:
+            return {}
+        indexes = firsts.indexes.tolist()
+        return {indexes[row]: (keys[row], events) for row, events in zip(new, read, strict=True) if events}
+
+    def _fold_each(
+        self,
+        to_fold: list[tuple[int, ShapePlan]],
+        already_read: _AlreadyRead,
+        buffer: bytes,
+        lines: SortedLines,
+        first_line: int,
+        around: Surroundings,
+    ) -> None:
+        """Folds the lines that were not just counted, in their order in the log."""
+        indexes = np.array([index for index, _ in to_fold], np.intp)
+        places = (each[indexes].tolist() for each in (lines.starts, lines.ends, lines.newlines_before))
+        for (index, plan), start, end, newlines_before in zip(to_fold, *places, strict=True):
+            if index in already_read:
+                key, events = already_read[index]
+                self._folds_by_key[key] = self._folds.add(events)
+                continue
+            line, number = buffer[start:end], first_line + newlines_before
+            key = plan, _identity(plan, line), self._side
+            folds = self._folds_by_key.get(key) if plan.repeatable else None
+            if plan in self._chained and self._full_reads[key] < _FULL_READS_IN_A_CHAIN:
+                self._full_reads[key] += 1
+                folds = None
+            if folds is None:
+                events = self._reader.read(plan, line, number, (start, end), around, self._source)
+                self._folds_by_key[key] = self._folds.add(events)
+                continue
+            for fold in folds:
+                fold.add(self._occurrence(plan, number, line), self._folds.progress_line)
+
+    def _occurrence(self, plan: ShapePlan, number: int, line: bytes) -> Occurrence:
+        time = self._reader.prefixes.time_of(line, plan.layout)
+        earliest, latest = (time, time) if time else self._undated_bounds
+        return Occurrence(number, line[:MAX_QUOTE_BYTES], time, earliest, latest, plan.layout.uptime_of(line))
 
 
-def _speaker(plan: Plan, line: bytes) -> bytes:
-    """The text in which a line's repeats agree with it."""
+def _identity(plan: ShapePlan, line: bytes) -> bytes:
     return b"".join([line[span] for span in plan.identity])
 
 
-def _texts(buffer: bytes, shapes: Shapes, indexes: Numbers) -> list[bytes]:
-    spans = zip(shapes.starts[indexes].tolist(), shapes.ends[indexes].tolist(), strict=True)
-    return [buffer[start:end] for start, end in spans]
+def _extremes(times: list[float]) -> list[float]:
+    return [min(times), max(times)] if times else []
 
 
-def _one_for_each_second(plan: Plan, rows: Rows) -> list[bytes]:
-    """And the first line, whether it is dated or not."""
-    span = plan.layout.second or plan.layout.uptime
-    if span is None or are_alike(rows, span):
+def _spans_a_pause(times: list[float]) -> bool:
+    return bool(times) and max(times) - min(times) > PAUSE_SECONDS
+
+
+def _one_line_per_second(plan: ShapePlan, rows: Rows) -> list[bytes]:
+    """The first line, and one line for each other second that the timestamps show."""
+    span = plan.layout.whole_seconds or plan.layout.uptime
+    if span is None or is_constant(rows, span):
         return [rows[0, :-1].tobytes()]
-    stamps = numbers_in(rows, [span])
+    stamps = hash_digits(rows, [span])
     changes = np.flatnonzero(stamps[1:] != stamps[:-1]) + 1
     distinct = dict(zip(stamps[changes].tolist(), changes.tolist(), strict=True))
     return [rows[row, :-1].tobytes() for row in (0, *distinct.values())]

@@ -46,7 +46,7 @@ def read_series(stream: Readable, source: Source) -> Iterator[Series]:
 
 def _whole(stream: Readable, source: Source) -> str:
     content = bytearray()
-    for block in as_utf8(read_raw(stream, source, 2**20)):
+    for block in as_utf8(read_raw(stream, source, 2**20), source):
         content += block
         if len(content) > MAX_SOURCE_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_SOURCE_BYTES >> 20} MiB")

@@ -1,112 +1,118 @@
-"""Keeps a bounded series of one log's progress lines, from the first to the last.
+"""Keeps a bounded sample of a log's progress lines, from which reviews measure the job's speed.
 
-A short log is kept whole. In a longer one, each sample is the first progress line a stride beyond the last, and the
-stride grows whenever there are too many. Where two samples show a pause, or a step that goes back, the two lines on
-either side of it are found by bisection. All of this follows offsets in the log, so chunks do not change it.
+Samplers jump to byte offsets and read the first progress line there, so the cost hardly depends on the log's size.
+The offsets are those of the whole log, so the cuts between chunks change nothing.
 """
 
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from operator import attrgetter
 from statistics import median
-from typing import NamedTuple
 
-from gpu_attribution.engine.extract.progress.seek import Page, Probe
+from gpu_attribution.engine.extract.progress.seek import PlacedChunk, Probe
 from gpu_attribution.engine.model.events import Sample, Source
 
 # A step that takes this much longer than usual is a pause.
-_SHORTEST_PAUSE = 20
-_PACES_REMEMBERED = 5
-_FIRST_STRIDE = 64
-# The text between two samples is held for bisection, so this bounds memory.
-_LONGEST_STRIDE = 8 * 1024 * 1024
-_MOST_OF_OTHER_KINDS = 8
+_MIN_PAUSE_SECONDS = 20
+_RECENT_STEP_TIMES = 5
+_FIRST_STRIDE_BYTES = 64
+# The text between two samples is held for bisection, so this limit bounds memory.
+_MAX_STRIDE_BYTES = 8 * 1024 * 1024
+_MAX_LINES_OF_OTHER_KINDS = 8
+_MAX_DETAILED_LOGS = 16
 
-
-class Detail(NamedTuple):
-    samples: int
-    breaks: int
-
-
-_FINE = Detail(samples=512, breaks=64)
-_COARSE = Detail(samples=16, breaks=0)
-_FINE_LOGS = 16
+_MAX_RANK_GROUPS = 8
+_MAX_LINES_PER_GROUP = 4096
+# A group starts anywhere within a step, so it needs two steps to include every rank.
+_STEPS_PER_GROUP = 2
+_MIN_GROUP_STRIDE_BYTES = 4096
 
 
 @dataclass(frozen=True)
 class _Break:
+    """A pause, or a step number that goes back, between two neighbouring progress lines."""
+
     seconds: float
     before: Probe
     after: Probe
 
 
-class Sampler:
-    def __init__(self, detail: Detail) -> None:
-        self._detail = detail
+class SeriesSampler:
+    """Samples the steps from the first progress line to the last.
+
+    A short log is kept whole. In a longer one, each sample is the first progress line one stride after the previous
+    sample. Whenever there are too many samples, every other one is dropped and the stride at least doubles. Where two
+    samples show a break, bisection finds the lines on either side of it, and the longest breaks are kept too.
+    """
+
+    def __init__(self, max_samples: int, max_breaks: int) -> None:
+        self._max_samples, self._max_breaks = max_samples, max_breaks
         self._kept: list[Probe] = []
         self._breaks: list[_Break] = []
-        self._pages: list[Page] = []
-        self._paces: deque[float] = deque(maxlen=_PACES_REMEMBERED)
+        # The chunks since the previous sample.
+        self._chunks: list[PlacedChunk] = []
+        self._step_times: deque[float] = deque(maxlen=_RECENT_STEP_TIMES)
         self._previous: Probe | None = None
         self._last: Probe | None = None
-        self._next = 0
-        self._stride = 0
+        self._next_offset = self._stride = 0
 
-    def read(self, page: Page, last: Probe) -> None:
-        """`last` is the page's last progress line."""
-        self._pages.append(page)
+    def read(self, chunk: PlacedChunk, last: Probe) -> None:
+        """`last` is the chunk's last progress line."""
+        self._chunks.append(chunk)
         self._last = last
-        while self._next <= last.offset and (probe := page.first_from(self._next)):
+        while self._next_offset <= last.offset and (probe := chunk.first_from(self._next_offset)):
             self._keep(probe)
-        kept = takewhile(lambda probe: not probe.is_settled, reversed(self._kept))
-        for probe in (*kept, *(side for each in self._breaks for side in (each.before, each.after))):
-            probe.settle()
+        for probe in (*takewhile(attrgetter("holds_chunk"), reversed(self._kept)), *self._break_lines()):
+            probe.to_sample()
 
     def finish(self) -> list[Sample]:
         if not self._last:
             return []
         if self._previous and self._last.offset > self._previous.offset:
-            self._look_between(self._previous, self._last)
-        sides = (side for each in self._breaks for side in (each.before, each.after))
-        probes = {probe.offset: probe for probe in (*self._kept, *sides, self._last)}
-        return [probes[offset].settle() for offset in sorted(probes)]
+            self._look_for_break(self._previous, self._last)
+        probes = {probe.offset: probe for probe in (*self._kept, *self._break_lines(), self._last)}
+        return [probes[offset].to_sample() for offset in sorted(probes)]
+
+    def _break_lines(self) -> list[Probe]:
+        return [probe for each in self._breaks for probe in (each.before, each.after)]
 
     def _keep(self, probe: Probe) -> None:
         if self._previous:
-            self._look_between(self._previous, probe)
-        self._previous, self._pages = probe, self._pages[-1:]
+            self._look_for_break(self._previous, probe)
+        self._previous, self._chunks = probe, self._chunks[-1:]
         self._kept.append(probe)
-        if len(self._kept) > self._detail.samples:
+        if len(self._kept) > self._max_samples:
             self._kept = self._kept[::2]
-            gaps = [after.offset - before.offset for before, after in zip(self._kept, self._kept[1:], strict=False)]
-            self._stride = min(_LONGEST_STRIDE, max(_FIRST_STRIDE, 2 * self._stride, int(median(gaps)) - 1))
-        self._next = max(probe.end, probe.offset + self._stride)
+            usual_gap = int(median(after.offset - before.offset for before, after in pairwise(self._kept)))
+            self._stride = min(_MAX_STRIDE_BYTES, max(_FIRST_STRIDE_BYTES, 2 * self._stride, usual_gap - 1))
+        self._next_offset = max(probe.end, probe.offset + self._stride)
 
-    def _look_between(self, before: Probe, after: Probe) -> None:
-        if not self._detail.breaks or before.kind != after.kind:
+    def _look_for_break(self, before: Probe, after: Probe) -> None:
+        if not self._max_breaks or before.kind != after.kind:
             return
-        full = len(self._breaks) == self._detail.breaks
-        least = min(each.seconds for each in self._breaks) if full else _SHORTEST_PAUSE
-        if self._lost(before, after) > least:
-            near = self._narrowed(before, after)
-            if (seconds := self._lost(*near)) > least:
-                if full:
+        is_full = len(self._breaks) == self._max_breaks
+        threshold = min(each.seconds for each in self._breaks) if is_full else _MIN_PAUSE_SECONDS
+        if self._seconds_lost(before, after) > threshold:
+            neighbours = self._bisect(before, after)
+            if (seconds := self._seconds_lost(*neighbours)) > threshold:
+                if is_full:
                     self._breaks.remove(min(self._breaks, key=attrgetter("seconds")))
-                self._breaks.append(_Break(seconds, *near))
+                self._breaks.append(_Break(seconds, *neighbours))
         if (steps := _steps_between(before, after)) and before.time and after.time:
-            self._paces.append((after.time - before.time) / steps)
+            self._step_times.append((after.time - before.time) / steps)
 
-    def _lost(self, before: Probe, after: Probe) -> float:
-        """The seconds between two lines that their steps do not account for. A step that goes back always counts."""
+    def _seconds_lost(self, before: Probe, after: Probe) -> float:
+        """The time between two lines that their steps do not account for. A step that goes back is always a break."""
         elapsed = after.time - before.time if before.time and after.time else 0
         if after.position < before.position:
-            return _SHORTEST_PAUSE + 1 + max(0, elapsed)
-        return elapsed - _steps_between(before, after) * (median(self._paces) if self._paces else 0)
+            return _MIN_PAUSE_SECONDS + 1 + max(0, elapsed)
+        return elapsed - _steps_between(before, after) * (median(self._step_times) if self._step_times else 0)
 
-    def _narrowed(self, before: Probe, after: Probe) -> tuple[Probe, Probe]:
+    def _bisect(self, before: Probe, after: Probe) -> tuple[Probe, Probe]:
+        """Narrows a break down to neighbouring lines, always taking the half that lost more time."""
         ceiling = after.offset
         while before.end < ceiling:
             middle = (before.end + ceiling) // 2
@@ -114,7 +120,8 @@ class Sampler:
             if probe is None:
                 ceiling = middle
             elif probe.position < before.position or (
-                probe.position <= after.position and self._lost(before, probe) >= self._lost(probe, after)
+                probe.position <= after.position
+                and self._seconds_lost(before, probe) >= self._seconds_lost(probe, after)
             ):
                 after, ceiling = probe, middle
             else:
@@ -122,8 +129,8 @@ class Sampler:
         return before, after
 
     def _first_of_kind(self, kind: str, offset: int, ceiling: int) -> Probe | None:
-        for _ in range(_MOST_OF_OTHER_KINDS):
-            probe = next(filter(None, (page.first_from(offset) for page in self._pages)), None)
+        for _ in range(_MAX_LINES_OF_OTHER_KINDS):
+            probe = next(filter(None, (chunk.first_from(offset) for chunk in self._chunks)), None)
             if probe is None or probe.offset >= ceiling:
                 break
             if probe.kind == kind:
@@ -132,74 +139,80 @@ class Sampler:
         return None
 
 
-_ROUNDS_KEPT = 8
-_MOST_LINES = 4096
-# A round begins anywhere within a step, so it takes two to hear every rank.
-_STEPS_IN_A_ROUND = 2
-_SHORTEST_STRIDE = 4096
+class RankSampler:
+    """Keeps every rank's line for a few steps of a log that many ranks share, so that the ranks can be compared.
 
-
-class Rounds:
-    """Each round lies half as far again into the progress as the one before."""
+    It takes groups of consecutive progress lines. Their offsets grow by 1.5x, so that a long log needs few of them.
+    """
 
     def __init__(self) -> None:
-        self._rounds: deque[list[Sample]] = deque(maxlen=_ROUNDS_KEPT)
-        self._open: list[Probe] = []
+        self._groups: deque[list[Sample]] = deque(maxlen=_MAX_RANK_GROUPS)
+        self._group: list[Probe] = []
         self._steps: set[tuple[float, ...]] = set()
-        self._first: int | None = None
-        self._next = 0
+        self._first_offset: int | None = None
+        self._next_offset = 0
 
-    def read(self, page: Page, last: Probe) -> None:
-        while self._next <= last.offset and (probe := page.first_from(self._next)):
-            self._first = probe.offset if self._first is None else self._first
+    def read(self, chunk: PlacedChunk, last: Probe) -> None:
+        while self._next_offset <= last.offset and (probe := chunk.first_from(self._next_offset)):
+            if self._first_offset is None:
+                self._first_offset = probe.offset
             self._steps.add(probe.position)
-            if len(self._steps) > _STEPS_IN_A_ROUND or len(self._open) == _MOST_LINES:
-                self._close()
-                self._next = probe.end + max(_SHORTEST_STRIDE, (probe.offset - self._first) // 2)
+            self._next_offset = probe.end
+            if len(self._steps) > _STEPS_PER_GROUP or len(self._group) == _MAX_LINES_PER_GROUP:
+                self._close_group()
+                self._next_offset += max(_MIN_GROUP_STRIDE_BYTES, (probe.offset - self._first_offset) // 2)
             else:
-                self._open.append(probe)
-                self._next = probe.end
-        for probe in self._open:
-            probe.settle()
+                self._group.append(probe)
+        for probe in self._group:
+            probe.to_sample()
 
     def finish(self) -> list[Sample]:
-        self._close()
-        return [sample for samples in self._rounds for sample in samples]
+        self._close_group()
+        return [sample for group in self._groups for sample in group]
 
-    def _close(self) -> None:
-        if len(self._open) > 2 * _STEPS_IN_A_ROUND:
-            self._rounds.append([probe.settle() for probe in self._open])
-        self._open, self._steps = [], set()
+    def _close_group(self) -> None:
+        # With two ranks or fewer, there is nothing to compare.
+        if len(self._group) > 2 * _STEPS_PER_GROUP:
+            self._groups.append([probe.to_sample() for probe in self._group])
+        self._group, self._steps = [], set()
+
+
+Sampler = SeriesSampler | RankSampler
 
 
 class SampleBudget:
-    """Thousands of ranks may log the same steps, so only the first few logs by name keep a fine series."""
+    """Thousands of ranks may log the same steps, so only the first few logs by name keep detailed samples."""
 
     def __init__(self) -> None:
-        self._fine: dict[Source, list[Sample]] = {}
+        # Each log that has detailed samples, with the coarse ones that it gets back if it loses its place.
+        self._detailed: dict[Source, list[Sample]] = {}
 
     @contextmanager
-    def samplers_for(self, source: Source) -> Iterator[list[Sampler | Rounds]]:
-        """The samplers to scan a log with. Afterwards, it has its samples."""
-        fine = len(self._fine) < _FINE_LOGS or any(source.sort_key < other.sort_key for other in self._fine)
-        coarse, closer, rounds = Sampler(_COARSE), Sampler(_FINE), Rounds()
-        yield [coarse, closer, rounds] if fine else [coarse]
-        source.samples = few = coarse.finish()
-        if fine and few:
-            self._fine[source], source.samples, source.rank_samples = few, closer.finish(), rounds.finish()
+    def samplers_for(self, source: Source) -> Iterator[list[Sampler]]:
+        """Yields the samplers to scan a log with, and then stores their samples on its source."""
+        has_room = len(self._detailed) < _MAX_DETAILED_LOGS
+        is_detailed = has_room or any(source.sort_key < other.sort_key for other in self._detailed)
+        coarse = SeriesSampler(max_samples=16, max_breaks=0)
+        fine, ranks = SeriesSampler(max_samples=512, max_breaks=64), RankSampler()
+        yield [coarse, fine, ranks] if is_detailed else [coarse]
+        source.samples = coarse_samples = coarse.finish()
+        if is_detailed and coarse_samples:
+            self._detailed[source] = coarse_samples
+            source.samples, source.rank_samples = fine.finish(), ranks.finish()
         self._trim()
 
     def merge(self, other: "SampleBudget") -> None:
-        self._fine |= other._fine
+        self._detailed |= other._detailed
         self._trim()
 
     def _trim(self) -> None:
-        while len(self._fine) > _FINE_LOGS:
-            last = max(self._fine, key=attrgetter("sort_key"))
-            last.samples, last.rank_samples = self._fine.pop(last), ()
+        while len(self._detailed) > _MAX_DETAILED_LOGS:
+            last = max(self._detailed, key=attrgetter("sort_key"))
+            last.samples, last.rank_samples = self._detailed.pop(last), ()
 
 
 def _steps_between(before: Probe, after: Probe) -> float:
-    if not before.position or before.position[:-1] != after.position[:-1] or not after.position:
+    """0 unless both lines are of one epoch, that is, their positions differ only in the last number."""
+    if not before.position or not after.position or before.position[:-1] != after.position[:-1]:
         return 0
     return max(0, after.position[-1] - before.position[-1])

@@ -1,28 +1,74 @@
-"""Finds the first progress line from any offset of a log on, and reads no more of it than is asked for."""
+"""Finds progress lines without reading a whole chunk: the last few in it, or the first from any offset on.
+
+Both searches start with a small range of bytes, and widen it until they find what they need.
+"""
+
+from typing import NamedTuple
 
 from gpu_attribution.engine.extract.lines import LineReader
-from gpu_attribution.engine.extract.progress.last_steps import LONGEST_PROGRESS_LINE, Mark
+from gpu_attribution.engine.extract.matcher import SignatureMatcher
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.events import Occurrence, Sample, parse_step
 from gpu_attribution.engine.text.chunks import Chunk, LineCounter, line_at, line_end
 
-_FIRST_LOOK = 256
-# Only a line this near dates a sample.
-_NEIGHBOURHOOD = 2048
+# A verdict rests on this many last steps.
+STEPS_KEPT = 6
+
+_MAX_LINE_BYTES = 1000
+# The backward search gives up on further steps after this many candidate lines.
+_MAX_LINES_READ = 512
+_FIRST_BACKWARD_BYTES = 4096
+_FIRST_FORWARD_BYTES = 256
+# An undated sample is dated only by lines this near.
+_NEIGHBOUR_BYTES = 2048
 
 
-class Page:
-    """A chunk, addressed by offsets in the whole log."""
+class ProgressLine(NamedTuple):
+    # Its offsets in the chunk's buffer.
+    start: int
+    end: int
+    line: bytes
+    step: str
+    # The id of the signature that it matched.
+    kind: str
 
-    def __init__(self, chunk: Chunk, offset: int, numbering: LineCounter, reader: LineReader) -> None:
-        self.chunk = chunk
-        self.shift = offset - chunk.start
-        self.numbering = numbering
-        self.reader = reader
+
+def find_last_steps(matcher: SignatureMatcher, chunk: Chunk, *, every: bool) -> list[ProgressLine]:
+    """The lines of the chunk's last few steps, or of `every` step, the latest first."""
+    buffer = chunk.buffer
+    found: list[ProgressLine] = []
+    steps = lines_read = 0
+    stop, size = chunk.end, _FIRST_BACKWARD_BYTES
+    while stop > chunk.start:
+        begin = max(chunk.start, line_at(buffer, max(0, stop - size))[0])
+        start = stop
+        for hit in reversed(matcher.progress.ends(memoryview(buffer)[begin:stop])):
+            if begin + hit > start:  # another hit in the line just read
+                continue
+            start, end = line_at(buffer, begin + hit - 1)
+            lines_read += 1
+            if line := _read_progress_line(matcher, buffer, start, end):
+                steps += not found or found[-1].step != line.step
+                found.append(line)
+            if not every and (steps > STEPS_KEPT or (found and lines_read > _MAX_LINES_READ)):
+                return found
+        stop, size = begin, size * 8
+    return found
+
+
+class PlacedChunk(NamedTuple):
+    """A chunk that is addressed by offsets in the whole log."""
+
+    chunk: Chunk
+    # Adding this to an offset in the buffer gives the offset in the log.
+    shift: int
+    counter: LineCounter
+    reader: LineReader
 
     def first_from(self, offset: int) -> "Probe | None":
+        """The chunk's first progress line that starts at or after the offset."""
         buffer, stop, matcher = self.chunk.buffer, self.chunk.end, self.reader.matcher
-        begin, size = max(self.chunk.start, offset - self.shift), _FIRST_LOOK
+        begin, size = max(self.chunk.start, offset - self.shift), _FIRST_FORWARD_BYTES
         if self.chunk.start < begin < stop:
             begin = line_end(buffer, begin - 1) + 1
         while begin < stop:
@@ -30,41 +76,56 @@ class Page:
             for hit in matcher.progress.ends(memoryview(buffer)[begin:until]):
                 if begin + hit - 1 > end:
                     start, end = line_at(buffer, begin + hit - 1)
-                    line = buffer[start : min(end, start + LONGEST_PROGRESS_LINE)]
-                    if start >= begin and (found := matcher.step(line)):
-                        return Probe(self, Mark(start, end, line, found[1], found[0].id))
+                    if start >= begin and (line := _read_progress_line(matcher, buffer, start, end)):
+                        return Probe(self, line)
             begin, size = until, size * 4
         return None
 
 
 class Probe:
-    """A progress line. It holds on to its page until it is settled."""
+    """A progress line that may become a sample.
 
-    __slots__ = ("_mark", "_state", "end", "kind", "offset", "position", "time")
+    Most probes are thrown away, so the line's number and origin are worked out only by `to_sample`. Until then the
+    probe keeps its whole chunk in memory.
+    """
 
-    def __init__(self, page: Page, mark: Mark) -> None:
-        self._state: Page | Sample = page
-        self._mark = mark
-        self.kind = mark.kind
-        self.offset, self.end = mark.start + page.shift, mark.end + page.shift + 1
-        self.time, self.position = page.reader.prefixes.time_of(mark.line), parse_step(mark.step)
+    __slots__ = ("_line", "_state", "end", "kind", "offset", "position", "time")
+
+    def __init__(self, placed: PlacedChunk, line: ProgressLine) -> None:
+        self._state: PlacedChunk | Sample = placed
+        self._line = line
+        self.kind = line.kind
+        self.offset, self.end = line.start + placed.shift, line.end + placed.shift + 1
+        self.time, self.position = placed.reader.prefixes.time_of(line.line), parse_step(line.step)
 
     @property
-    def is_settled(self) -> bool:
-        return isinstance(self._state, Sample)
+    def holds_chunk(self) -> bool:
+        return isinstance(self._state, PlacedChunk)
 
-    def settle(self) -> Sample:
-        if isinstance(page := self._state, Sample):
-            return page
-        mark, time, number = self._mark, self.time, page.numbering.at(self._mark.start)
-        at = _among_neighbours(page, mark, number) if time is None else Occurrence(number, mark.line, time, time, time)
-        self._state = Sample(at, mark.step, mark.kind, *page.reader.speaker_of(mark.line))
+    def to_sample(self) -> Sample:
+        """Completes the sample, and releases the chunk."""
+        placed, found, time = self._state, self._line, self.time
+        if not isinstance(placed, PlacedChunk):
+            return placed
+        number = placed.counter.number_at(found.start)
+        if time is None:
+            at = _date_by_neighbours(placed, found, number)
+        else:
+            at = Occurrence(number, found.line, time, time, time)
+        self._state = Sample(at, found.step, found.kind, *placed.reader.origin_of(found.line))
         return self._state
 
 
-def _among_neighbours(page: Page, mark: Mark, number: int) -> Occurrence:
-    buffer, floor = page.chunk.buffer, max(0, mark.start - _NEIGHBOURHOOD)
-    floor = floor and (buffer.find(b"\n", floor, mark.start) + 1 or mark.start)
-    near = buffer[floor : max(mark.end, buffer.rfind(b"\n", mark.end, mark.end + _NEIGHBOURHOOD))]
-    around = Surroundings(near, page.reader.prefixes)
-    return page.reader.locate(mark.line, number, (mark.start - floor, mark.end - floor), around)
+def _read_progress_line(matcher: SignatureMatcher, buffer: bytes, start: int, end: int) -> ProgressLine | None:
+    line = buffer[start : min(end, start + _MAX_LINE_BYTES)]
+    found = matcher.find_step(line)
+    return ProgressLine(start, end, line, step=found[1], kind=found[0].id) if found else None
+
+
+def _date_by_neighbours(placed: PlacedChunk, found: ProgressLine, number: int) -> Occurrence:
+    buffer, low = placed.chunk.buffer, max(0, found.start - _NEIGHBOUR_BYTES)
+    if low:
+        low = buffer.find(b"\n", low, found.start) + 1 or found.start
+    high = max(found.end, buffer.rfind(b"\n", found.end, found.end + _NEIGHBOUR_BYTES))
+    around = Surroundings(buffer[low:high], placed.reader.prefixes)
+    return placed.reader.locate(found.line, number, (found.start - low, found.end - low), around)

@@ -1,4 +1,4 @@
-"""Secrets that a name gives away: settings, variables, long options, headers and netrc entries."""
+"""Finds secrets by the name before them: settings, variables, long options, headers and netrc entries."""
 
 import re
 from collections.abc import Iterator
@@ -39,14 +39,14 @@ _CREDENTIAL = re.compile(
     re.IGNORECASE,
 )
 _VARIABLE = re.compile(r"(?:^|[A-Z\d]_)(?:KEY|TOKEN|PAT|JWT|CREDENTIALS?|CREDS)$")
-# Keys of tables and caches, and a tokenizer's tokens.
-_NO_SECRET = re.compile(
+# These name keys of tables and caches, and a tokenizer's tokens.
+_HARMLESS_NAME = re.compile(
     r"(?:^|[_.-])(?:(?:sort|primary|foreign|partition|group|index|cache|hash|dict|json|data|text|label|input|output"
     r"|target|prompt|metric|monitor|missing|unexpected|store|rdzv|object|s3|topology|public|pub|host|p|q|r|l)[_.-]?key"
     r"|(?:[be]o[sdt]|pad|unk|sep|cls|mask|stop|start|end|image|special|next|per|first)[_.-]?token)$",
     re.IGNORECASE,
 )
-_WORD_OF_A_MESSAGE = re.compile(
+_MESSAGE_WORD = re.compile(
     r"(?:required|expired|incorrect|invalid|missing|empty|changed|updated|accepted|failed|denied|mismatch|reset|set"
     r"|unauthorized|forbidden|timeout|error|prompt|authentication|is|for|not|and|or|to|was|must)[.:!]?",
     re.IGNORECASE,
@@ -74,102 +74,120 @@ _NEXT_COOKIE = re.compile(r"""["'], ?["']([\w.%$-]{1,100}=[^"'\n]*+)(?=["'][,\]]
 _COOKIE_FILE = re.compile(r"\t(?:TRUE|FALSE)\t\d{1,12}\t[^\t\n]{1,100}\t(\S+)")
 
 
-def settings(text: str) -> Iterator[Span]:
+def find_settings(text: str) -> Iterator[Span]:
     position = 0
     while found := _NAME.search(text, position):
         value, position = value_at(text, found.end()), found.end("word")
-        if value.is_stated and _is_secret(found, value):
+        if value.is_literal and _is_secret(found, value):
             # A shell's trace quotes the whole of 'NAME=two words'.
             if not value.quote and _QUOTED_ASSIGNMENT.search(line_before(text, found.end(), 100)):
                 value = quoted_at(text, found.end(), "'")
-            yield (span := value.span)
-            position = span[1]
+            start, position = value.span
+            yield start, position
 
 
 def _is_secret(found: re.Match[str], value: Value) -> bool:
+    """Judges the value after a match of `_NAME`. The vaguer the name, the more the value must look like a secret."""
     before = line_before(found.string, found.start(), 300)
-    qualifier = _QUALIFIER.match(before[:-60:-1])
-    name = (qualifier[0][::-1] if qualifier else "") + found["word"]
-    name = name[1:] if before.endswith("\\" + name.removesuffix(found["word"])) else name  # after an escaped line end
-    is_option = name.startswith("--") and not name.startswith("--no-")
-    if not value.quote and value.text.lower() in (name.lower(), found["word"].lower()):
+    word, text = found["word"], value.text
+    name = _full_name(before, word)
+    if not value.quote and text.lower() in (name.lower(), word.lower()):
         return False
-    if _NO_SECRET.search(name):
-        return name.isupper() and bool(found["assigned"]) and not name.startswith(("CACHE", "PUB")) and _is_mixed(value)
-    if found["next"] and not is_option:
-        return _follows_a_word(name, before, value)
-    if found["next"] and value.text.startswith("-"):
-        return False
-    # After a colon comes a value in YAML, but the rest of a sentence in a message.
-    in_a_sentence = (found["assigned"] or "").strip() == ":" and not value.quote
-    if _PASSWORD.search(name):
-        if value.is_path and not name.lower().endswith("password"):
+    if _HARMLESS_NAME.search(name):
+        is_variable = name.isupper() and bool(found["assigned"]) and not name.startswith(("CACHE", "PUB"))
+        return is_variable and _mixes_letters_and_digits(value)
+    if found["next"]:
+        if not name.startswith("--") or name.startswith("--no-"):
+            return _is_secret_after_space(name, before, value)
+        if text.startswith("-"):
             return False
-        return not (value.text.startswith("/") and name.islower() and in_a_sentence) and (
-            not in_a_sentence or _is_no_word(value.text) or _is_last_word(value)
-        )
+    # After a colon comes a value in YAML, but the rest of a sentence in a message.
+    may_be_prose = (found["assigned"] or "").strip() == ":" and not value.quote
+    if _PASSWORD.search(name):
+        return _is_password(name, value, may_be_prose)
     if value.is_path:
         return False
-    if _VARIABLE.search(name) and not in_a_sentence:
+    if _VARIABLE.search(name) and not may_be_prose:
         return True
     if _CREDENTIAL.search(name) or _VARIABLE.search(name):
-        is_plain = name.lower() == "token"  # which may be a parser's or a tokenizer's
-        if _is_no_word(value.text) and len(value.text) >= (12 if is_plain else 6):
-            return True
-        return not is_plain and len(value.text) >= 6 and (not in_a_sentence or _is_last_word(value))
-    if name.lower() == found["word"].lower() == "key":
-        is_token = is_random(value.text, 20) or (before.endswith("login(") and is_generated(value.text))
-        return is_token and not re.search(r"[/. ]", value.text)
+        if name.lower() == "token":  # which may be a parser's or a tokenizer's
+            return len(text) >= 12 and _is_unlike_a_word(text)
+        return len(text) >= 6 and (not may_be_prose or _is_unlike_a_word(text) or _is_last_word(value))
+    if name.lower() == word.lower() == "key":
+        is_token = is_random(text, 20) or (before.endswith("login(") and is_generated(text))
+        return is_token and not re.search(r"[/. ]", text)
+    looks_generated = is_generated(text) and " " not in text
     if name.lower() == "pass" or name.lower().endswith(("_key", "-key")):
-        return _is_mixed(value) or (is_generated(value.text) and " " not in value.text)
-    is_a_words_end = name[: -len(found["word"])][-1:].islower() and found["word"].islower()  # as in "compat"
-    return not is_a_words_end and found["word"].lower() != "pass" and is_generated(value.text) and " " not in value.text
+        return looks_generated or _mixes_letters_and_digits(value)
+    ends_another_word = name[: -len(word)][-1:].islower() and word.islower()  # as "pat" does in "compat"
+    return looks_generated and not ends_another_word and word.lower() != "pass"
 
 
-def _follows_a_word(name: str, before: str, value: Value) -> bool:
-    """With only a space between them, as in netrc and in `aws configure set`."""
+def _full_name(before: str, word: str) -> str:
+    """The whole of a name such as `WANDB_API_KEY`, given its last word and the text before that."""
+    backwards = _QUALIFIER.match(before[:-60:-1])
+    qualifier = backwards[0][::-1] if backwards else ""
+    # After a backslash, the first letter is that of an escaped line end.
+    name = qualifier + word
+    return name[1:] if before.endswith("\\" + qualifier) else name
+
+
+def _is_password(name: str, value: Value, may_be_prose: bool) -> bool:
+    if value.is_path and not name.lower().endswith("password"):
+        return False
+    if not may_be_prose:
+        return True
+    if value.text.startswith("/") and name.islower():
+        return False
+    return _is_unlike_a_word(value.text) or _is_last_word(value)
+
+
+def _is_secret_after_space(name: str, before: str, value: Value) -> bool:
+    """Judges a value that only a space separates from its name, as in netrc and in `aws configure set`."""
     if name.lower() in ("password", "passwd"):
-        if _WORD_OF_A_MESSAGE.fullmatch(value.text) or value.is_path:
+        if _MESSAGE_WORD.fullmatch(value.text) or value.is_path:
             return False
         is_alone = bool(_LINE_START.search(before)) and _is_last_word(value)
         is_quoted = bool(value.quote) and not before.endswith(("'", '"'))
-        return is_alone or is_quoted or bool(_NETRC_BEFORE.search(before)) or _is_no_word(value.text)
+        return is_alone or is_quoted or bool(_NETRC_BEFORE.search(before)) or _is_unlike_a_word(value.text)
     if _PASSWORD.search(name) and name.lower() != "secret":  # which Kubernetes follows with a secret's name
-        return _is_mixed(value)
+        return _mixes_letters_and_digits(value)
     if name.lower() == "bearer" or _CREDENTIAL.search(name) or _VARIABLE.search(name):
         return len(value.text) >= 12 and is_generated(value.text) and not value.is_path
     return False
 
 
-def _is_mixed(value: Value) -> bool:
-    """Letters and digits in one word, unlike a name such as layer_12.weight or a number such as 12ms or 0x7f."""
+def _mixes_letters_and_digits(value: Value) -> bool:
+    """Names such as layer_12.weight, and numbers such as 12ms or 0x7f, do not count."""
     word = re.fullmatch(r"(?!0x|[\d.]+[a-z]{0,3}$)[^\s/._]{7,}", value.text)
     return bool(word and re.search(r"\d", value.text) and re.search("[A-Za-z]", value.text))
 
 
-def _is_no_word(text: str) -> bool:
+def _is_unlike_a_word(text: str) -> bool:
     return len(text) >= 4 and bool(re.search(r"[\d!@#$%^&*+]", text) or is_random(text))
 
 
 def _is_last_word(value: Value) -> bool:
     ends_the_line = _LINE_END.match(value.source, value.start + len(value.text) + len(value.quote))
-    return bool(ends_the_line) and not _WORD_OF_A_MESSAGE.fullmatch(value.text)
+    return bool(ends_the_line) and not _MESSAGE_WORD.fullmatch(value.text)
 
 
-def authorizations(text: str) -> Iterator[Span]:
+def find_authorizations(text: str) -> Iterator[Span]:
     for found in _AUTHORIZATION.finditer(text):
         if found["scheme"] or is_generated(found["secret"]):
             yield found.span("secret")
 
 
-def cookies(text: str) -> Iterator[Span]:
+def find_cookies(text: str) -> Iterator[Span]:
     for found in _COOKIE.finditer(text):
         if found["table"]:
             yield from (each.span(1) for each in _VALUE_IN_A_TABLE.finditer(text, *found.span("table")))
         elif found["header"]:
-            yield (span := found.span("header"))
-            while more := _NEXT_COOKIE.match(text, span[1]):
-                yield (span := more.span(1))
+            yield found.span("header")
+            position = found.end("header")
+            while more := _NEXT_COOKIE.match(text, position):
+                yield more.span(1)
+                position = more.end(1)
         elif is_generated(found["bare"]) and not found["bare"].startswith("/"):
             yield found.span("bare")
     yield from (found.span(1) for found in _COOKIE_FILE.finditer(text))

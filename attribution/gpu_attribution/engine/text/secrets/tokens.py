@@ -1,4 +1,4 @@
-"""Secrets that their own form gives away: the patterns of detect-secrets, and ours for the services that it lacks."""
+"""Finds secrets by their own form, with the patterns of detect-secrets and ours for the services that it lacks."""
 
 import re
 from collections.abc import Iterator
@@ -18,30 +18,31 @@ _PREFIXED = re.compile(
 _KEY_IN_ONE_LINE = re.compile(r"-----BEGIN [A-Z ]{0,40}PRIVATE KEY-----((?:[A-Za-z0-9+/= ]|\\{1,2}n){16,})")
 _WORD = re.compile(r"[\w+/.:-]{20,500}=*", re.ASCII)
 _HASH = re.compile(r"\b[\da-f]{20,}\b(?!-us)")
-# Detectors for what the other finders cover in more spellings: a value after a name, a URL's password, JWT and PEM.
+# These detectors are skipped, because our finders know more spellings of named values, URL passwords, JWT and PEM.
 _COVERED = ("BasicAuth", "Cloudant", "Ibm", "Jwt", "PrivateKey", "Softlayer")
 
 
-def prefixed(text: str) -> Iterator[Span]:
+def find_prefixed(text: str) -> Iterator[Span]:
     yield from (found.span() for found in _PREFIXED.finditer(text))
     yield from (found.span(1) for found in _KEY_IN_ONE_LINE.finditer(text))
 
 
-def of_vendors(text: str) -> Iterator[Span]:
-    """The library takes 0.15 s to import and reads about 1 MB a second, so it sees only words that look random."""
+def find_vendor_tokens(text: str) -> Iterator[Span]:
+    """detect-secrets takes 0.15 s to import and reads about 1 MB a second, so it sees only words that look random."""
     for word in _WORD.finditer(text):
-        yield from ((word.start() + start, word.start() + end) for start, end in _in_a_word(word[0]))
+        yield from ((word.start() + start, word.start() + end) for start, end in _vendor_tokens_in(word[0]))
 
 
 @lru_cache(maxsize=4096)
-def _in_a_word(word: str) -> list[Span]:
-    is_suspect = is_random(_HASH.sub("", word.replace("_", " ")), 20)
-    return [found.span() for pattern in _vendor_patterns() for found in pattern.finditer(word)] if is_suspect else []
+def _vendor_tokens_in(word: str) -> list[Span]:
+    if not is_random(_HASH.sub("", word.replace("_", " ")), 20):
+        return []
+    return [found.span() for pattern in _vendor_patterns() for found in pattern.finditer(word)]
 
 
 @cache
 def _vendor_patterns() -> list[re.Pattern[str]]:
-    """Only the patterns: a detector's own methods may call its vendor, to see whether a token is valid."""
+    """Takes only the detectors' patterns, because their methods may send a token to its vendor to verify it."""
     from detect_secrets.core.plugins.util import get_mapping_from_secret_type_to_class
 
     detectors: list[type] = list(get_mapping_from_secret_type_to_class().values())

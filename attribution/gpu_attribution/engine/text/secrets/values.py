@@ -14,7 +14,7 @@ LINE_BREAK = r"\r?\n(?:[^\n\"']{0,80}?[:\]] )?[ \t]{0,40}"
 NEXT_ARGUMENT = rf"(?:[ \t]{{1,40}}(?:\\{LINE_BREAK})?|{QUOTE},(?: |{LINE_BREAK})?(?=[bu]?{QUOTE}))"
 
 # A value is judged by this much of its start, so that a line full of names takes linear time.
-_JUDGED = 200
+_JUDGED_LENGTH = 200
 _OPENING = re.compile(rf"(?:[bru$]|SecretStr\()?({QUOTE})")
 # A bare value ends before the next setting of a list, and at "|", which separates the fields of sacct.
 _BARE = re.compile(r"""(?:[^\s"'`\\|&;,<]|[&;,](?![\w. -]{1,40}=|[\s"'\\])|<(?!/)|\\(?![nrt"'\\]))*+""", re.ASCII)
@@ -32,24 +32,29 @@ _PATH = re.compile(r"(?:~|\.{1,2}|\$\w+)?/.*|[a-z\d]+://.*|[\w./-]+\.(?:pem|key|
 _BASE64_KEY = re.compile(r"(?=.*[A-Z])(?=.*\d)[A-Za-z\d+/]{40,}=*")
 _RUN = re.compile(r"[A-Za-z\d]{12,}")
 _WORDS = re.compile(r"(?:[A-Z]*+[a-z]{2,20}+)++[A-Z]{0,5}")
+_USER_NAME = re.compile(r"[A-Za-z._-]{0,19}\d{0,6}|[${<\[*].*")
 _UUID = re.compile(r"[\da-fA-F]{8}(?:-[\da-fA-F]{4}){3}-[\da-fA-F]{12}")
 
 
 class Value(NamedTuple):
+    """The value that starts at `source[start]`."""
+
     source: str
     start: int
-    # Its start, without quotes.
+    # The first _JUDGED_LENGTH characters of the value, without quotes.
     text: str
+    # The opening quote; empty for a bare value.
     quote: str
 
     @property
     def span(self) -> Span:
-        short = len(self.text) < _JUDGED - 10
-        return self.start, self.start + len(self.text) if short else _end(self.source, self.start, self.quote, None)
+        if len(self.text) < _JUDGED_LENGTH - 10:
+            return self.start, self.start + len(self.text)
+        return self.start, _value_end(self.source, self.start, self.quote, None)
 
     @property
-    def is_stated(self) -> bool:
-        """False for what stands in for a value: nothing, a variable, a mask or a piece of source code."""
+    def is_literal(self) -> bool:
+        """Whether this is a real value, and not empty, a placeholder, a variable, a mask or source code."""
         if self.quote:  # in `input("Password: ")`, the quote closes a string
             return not (_PLACEHOLDER.fullmatch(self.text) or self.text.startswith((" ", ")", ",", "]", "}")))
         return not (_PLACEHOLDER.fullmatch(self.text) or _CODE.fullmatch(self.text))
@@ -65,19 +70,18 @@ def value_at(text: str, position: int) -> Value:
 
 
 def quoted_at(text: str, start: int, quote: str) -> Value:
-    """`quote` is the one that opened it; empty for a bare value."""
-    return Value(text, start, text[start : _end(text, start, quote, _JUDGED)], quote)
+    return Value(text, start, text[start : _value_end(text, start, quote, _JUDGED_LENGTH)], quote)
 
 
-def _end(text: str, start: int, quote: str, most: int | None) -> int:
+def _value_end(text: str, start: int, quote: str, limit: int | None) -> int:
     pattern = _QUOTED.get(quote, _IN_ESCAPED_QUOTES) if quote else _BARE
-    found = pattern.match(text, start, start + most if most else len(text))
+    found = pattern.match(text, start, start + limit if limit else len(text))
     value = found[0] if found else ""
     return start + len(value if quote or value.endswith("[masked]") else value.rstrip(",;)]}"))
 
 
 def is_random(text: str, length: int = 12) -> bool:
-    """Whether it holds so many letters and digits in a row that are no number and no words."""
+    """Whether the text holds `length` letters and digits in a row that are neither a number nor words."""
     return any(len(run) >= length and not (run.isdigit() or _WORDS.fullmatch(run)) for run in _RUN.findall(text))
 
 
@@ -86,14 +90,14 @@ def is_generated(text: str) -> bool:
 
 
 def user_and_password(text: str, start: int, end: int) -> Iterator[Span]:
-    """Of `user:password`, the password, and the user too if that is a token."""
+    """Yields the password in `user:password`, and the user too if that is a token."""
     user, _, password = text[start:end].partition(":")
-    is_a_name = password or "@" in user or "%40" in user or re.fullmatch(r"[A-Za-z._-]{0,19}\d{0,6}|[${<\[*].*", user)
-    if is_generated(user) or not is_a_name:
+    is_user_name = password or "@" in user or "%40" in user or _USER_NAME.fullmatch(user)
+    if is_generated(user) or not is_user_name:
         yield start, start + len(user)
     if password and not re.fullmatch(r"\*+|\$[A-Z_]+|\$[({].*|\{\w*\}|<\w+>", password):
         yield end - len(password), end
 
 
-def line_before(text: str, position: int, most: int) -> str:
-    return text[max(0, position - most) : position].rpartition("\n")[2]
+def line_before(text: str, position: int, limit: int) -> str:
+    return text[max(0, position - limit) : position].rpartition("\n")[2]

@@ -52,7 +52,7 @@ def line_shape(line: str) -> Shape:
     marked = _VARIABLE.sub(lambda match: match[0] if _EXCEPTION_NAME.fullmatch(match[0]) else "\0", text)
     # A list is one variable part, however long it is.
     parts = re.split(r"\0(?:[ ,;/]*\0)*", marked)
-    return Shape(tuple(parts[:_MAX_FIXED_PARTS]), prefix.of_kernel)
+    return Shape(tuple(parts[:_MAX_FIXED_PARTS]), prefix.is_kernel)
 
 
 def draft_signature(shape: Shape, examples: Sequence[str], cause: str | None) -> str | None:
