@@ -8,6 +8,8 @@ REPORTING_DELAY = 5
 REPORTING_SLACK = 60
 # A training step that was under way when a fault struck may still be logged this long after it.
 STEP_IN_FLIGHT = 20
+# No two time zones differ by more than this.
+MAX_ZONE_DIFFERENCE = 26 * 3600
 
 # PyTorch's longest default timeout for a collective. It is assumed where a line or a dump does not state one.
 COLLECTIVE_TIMEOUT = 1800

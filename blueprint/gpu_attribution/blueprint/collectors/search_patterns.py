@@ -3,7 +3,7 @@
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.definitions import Signature
-from gpu_attribution.rules.correlation.lost_gpus import CONDITION_SIGNATURES
+from gpu_attribution.rules.correlation.gpu_state import CONDITION_SIGNATURES
 
 # How far before a job to look for a lasting fault: one that only a boot ends.
 LOOK_BACK_SECONDS = 30 * 86400

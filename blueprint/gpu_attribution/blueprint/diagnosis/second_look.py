@@ -10,8 +10,8 @@ from gpu_attribution.engine.conclude.coverage import late_nodes
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.diagnosis import Symptom
 from gpu_attribution.engine.text.wording import listed
-from gpu_attribution.rules.correlation.lost_gpus import lacked_gpus
-from gpu_attribution.rules.correlation.reprints import UNCONFIRMED
+from gpu_attribution.rules.correlation.order.lost_gpus import lacked_gpus
+from gpu_attribution.rules.correlation.recovery.unconfirmed import UNCONFIRMED
 
 # A fault may have stalled the job before it was stopped, or be all there is to find.
 _OPEN_CAUSES = ("unknown", "ambiguous", "scheduler.time_limit", "scheduler.cancelled")

@@ -1,1 +1,1 @@
-"""The general rules, by phase. They know no particular scheduler, interconnect or framework."""
+"""The general rules, in a module or package for each phase, and the questions that the phases share."""

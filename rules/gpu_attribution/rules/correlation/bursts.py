@@ -1,146 +1,126 @@
-"""Bursts: one node's Xids close in time are one incident."""
+"""The bursts phase: one node's Xids that come close together are one incident."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, downstream, noted, rule, upheld
-from gpu_attribution.engine.correlate.tolerances import REPORTING_DELAY
 from gpu_attribution.engine.model.events import Occurrence
+from gpu_attribution.engine.text.clock import DAY
 from gpu_attribution.engine.text.wording import plural
+from gpu_attribution.rules.correlation.ranking import burst_leader
 
+# A burst ends after this many seconds without an Xid.
 BURST_SILENCE = 180
 
-_DAY = 86400
-# A program's bad address can leave a context that never switches out.
-_FOLLOWS_PROGRAM_FAULT = "xid-109"
-_BURSTS_THAT_CONVICT = 3
-_AFTERMATH = ("gpu.row_remap_pending", "gpu.reset_pending")
+_MIN_BURSTS_TO_BLAME_A_UNIT = 3
+# The findings of the Xids with which the driver follows up on a fault.
+_FOLLOW_UP_FINDINGS = ("gpu.row_remap_pending", "gpu.reset_pending")
 
 
 @rule(Phase.BURSTS, name="HandleXidBurstEvents")
 def xid_bursts(job: Timeline) -> Iterator[Ruling]:
-    """One node's Xids, until three minutes of silence, are one incident.
+    """One node's Xids are one incident until there are three minutes of silence.
 
-    Its first hardware fault leads it, else the program's fault, and the rest follow from that one.
+    The first hardware fault leads the burst, or else the program's fault, and the other Xids follow from it.
     """
-    live = [
+    xids = [
         event
         for event in job.ever_tagged("xid")
         if job.status(event).standing != "unrelated" or not job.status(event).decided_by
     ]
     candidates = set(job.candidates)
-    for burst in _bursts(job, live):
-        leader = _leader(job, [event for event in burst if event in candidates])
+    for burst in _split_into_bursts(job, xids):
+        leader = burst_leader(job, [event for event in burst if event in candidates])
         if leader is None:
             continue
-        reset = [event for event in burst if "needs-reset" in event.tags]
+        resets = [event for event in burst if "needs-reset" in event.tags]
         lines = plural(sum(event.count for event in burst), "line")
         reason = f"it leads a burst of {lines} on its node" if len(burst) > 1 else "it is the only Xid of its burst"
-        yield upheld(leader, reason, drain=True if reset and job.is_node_fault(leader) else None)
+        yield upheld(leader, reason, drain=True if resets and job.is_node_fault(leader) else None)
         if "needs-reset" in leader.tags:
-            yield from _errors_of_a_gpu_in_need_of_reset(job, leader)
-        if reset and leader is not reset[0] and not job.is_node_fault(leader):
-            yield noted(reset[0], reset[0].summary, finding="gpu.reset_pending")
+            yield from _explain_errors_by_reset(job, leader)
+        if resets and leader is not resets[0] and not job.is_node_fault(leader):
+            yield noted(resets[0], resets[0].summary, finding="gpu.reset_pending")
         for event in burst:
-            if event is not leader and (event.signature.role != "context" or event.signature.finding in _AFTERMATH):
+            is_harmless = event.signature.role == "context" and event.signature.finding not in _FOLLOW_UP_FINDINGS
+            if event is not leader and not is_harmless:
                 yield downstream(event, f"same burst as {leader.fields.get('label', leader.name)}", of=leader)
 
 
-def _errors_of_a_gpu_in_need_of_reset(job: Timeline, reset: Event) -> Iterator[Ruling]:
+def _explain_errors_by_reset(job: Timeline, reset: Event) -> Iterator[Ruling]:
     for event in job.candidates:
-        on_its_node = event.node is None or event.node == reset.node
-        if event.from_job and on_its_node and "gpu" in event.tags and job.weight(event) != "firm":
+        if event.from_job and event.node in (None, reset.node) and "gpu" in event.tags and job.weight(event) != "firm":
             yield downstream(event, "the GPU there needs a reset", of=reset)
 
 
-def _moment(at: Occurrence) -> float | None:
-    return at.time if at.time is not None else at.uptime
-
-
-def _bursts(job: Timeline, events: Iterable[Event]) -> Iterator[list[Event]]:
+def _split_into_bursts(job: Timeline, events: Iterable[Event]) -> Iterator[list[Event]]:
     by_node: defaultdict[object, list[Event]] = defaultdict(list)
     for event in job.in_order(events):
-        at = job.onset(event)
-        # Only wall clocks compare across logs.
-        by_node[event.node if event.node and at.time is not None else (event.source.log, event.node)].append(event)
-    for members in by_node.values():
+        # Uptimes cannot be compared across logs, so undated lines form bursts within their own log.
+        is_dated = event.node and job.onset(event).time is not None
+        by_node[event.node if is_dated else (event.source.log, event.node)].append(event)
+    for xids in by_node.values():
         burst: list[Event] = []
-        until = None
-        for event in members:
-            begins = _moment(job.onset(event))
-            if burst and begins is not None and until is not None and begins - until > BURST_SILENCE:
+        end = None
+        for event in xids:
+            start = _time_or_uptime(job.onset(event))
+            if burst and start is not None and end is not None and start - end > BURST_SILENCE:
                 yield burst
                 burst = []
             burst.append(event)
-            until = max(filter(None, (until, _end_of_run(job, event))), default=None)
+            end = max(filter(None, (end, _end_of_repeats(job, event))), default=None)
         yield burst
 
 
-def _end_of_run(job: Timeline, event: Event) -> float | None:
-    """When the repeats that began at the event's onset fell silent."""
-    until = _moment(job.onset(event))
-    for moment in filter(None, map(_moment, event.occurrences)):
-        if until is not None and until < moment <= until + BURST_SILENCE:
-            until = moment
-    return until
+def _end_of_repeats(job: Timeline, event: Event) -> float | None:
+    """The time of the last repeat that follows the event's onset without a silence."""
+    end = _time_or_uptime(job.onset(event))
+    for time in filter(None, map(_time_or_uptime, event.occurrences)):
+        if end is not None and end < time <= end + BURST_SILENCE:
+            end = time
+    return end
 
 
-def _leader(job: Timeline, burst: list[Event]) -> Event | None:
-    first_program = next(
-        (event for event in burst if "per-process" in event.tags and not job.is_node_fault(event)), None
-    )
-    if first_program:
-        burst = [event for event in burst if event.name != _FOLLOWS_PROGRAM_FAULT or job.precedes(event, first_program)]
-    strong = [event for event in burst if job.weight(event) != "weak"]
-    programs = [event for event in strong if not job.is_node_fault(event)]
-    faults = [event for event in strong if job.is_node_fault(event)][:64]
-    faults = [event for event in faults if not any(job.explains(other, event) for other in faults)] or faults
-    if faults:
-        at_once = (event for event in faults if (job.gap(faults[0], event) or 0) <= REPORTING_DELAY)
-        return next((event for event in at_once if job.weight(event) == "firm"), faults[0])
-    pool = programs or burst
-    return min(
-        pool,
-        key=lambda event: (job.weight(event) != "firm", event.cause == "unknown", event.name == "xid-45"),
-        default=None,
-    )
+def _time_or_uptime(at: Occurrence) -> float | None:
+    return at.time if at.time is not None else at.uptime
 
 
 @rule(Phase.BURSTS)
 def one_unit_keeps_faulting(job: Timeline) -> Iterator[Ruling]:
     """Xid 13 and 31 are the program's, unless separate bursts within a day keep hitting one GPU (31) or one TPC (13).
 
-    That is a finding; from three bursts confined to a single TPC, it is the cause.
+    That is a finding. Three or more bursts that never leave a single TPC are the cause.
     """
     by_gpu: defaultdict[tuple[str | None, str | None, str], list[Event]] = defaultdict(list)
     for event in job.in_order(job.of_kind(lambda event: event.name in ("xid-13", "xid-31"))):
         if event.name == "xid-31" or "unit" in event.fields:
             by_gpu[event.node, event.device, event.name].append(event)
     for events in by_gpu.values():
-        current = [event for event in events if job.status(event).standing != "unrelated"]
-        if not current or len({event.fields.get("unit") for event in events}) > 1:
+        related = [event for event in events if job.status(event).standing != "unrelated"]
+        if not related or len({event.fields.get("unit") for event in events}) > 1:
             continue
-        latest = current[-1]
-        end = _moment(latest.last) or 0
-        moments = sorted(
-            m for event in events for at in event.occurrences if (m := _moment(at)) and 0 <= end - m <= _DAY
-        )
-        bursts = 1 + sum(later - earlier > BURST_SILENCE for earlier, later in pairwise(moments))
+        latest = related[-1]
+        bursts = _count_bursts_of_a_day(events, until=_time_or_uptime(latest.last) or 0)
         unit = latest.fields.get("unit")
-        sentence = f"{latest.fields['label']} hit {unit + ' of ' if unit else ''}GPU {latest.device} in {bursts} bursts"
-        if unit and bursts >= _BURSTS_THAT_CONVICT:
-            reason = "a program's faults spread over the GPU; these never leave one TPC"
+        place = f"{unit} of GPU {latest.device}" if unit else f"GPU {latest.device}"
+        summary = f"{latest.fields['label']} hit {place} in {bursts} bursts"
+        if unit and bursts >= _MIN_BURSTS_TO_BLAME_A_UNIT:
             yield derived(
                 latest,
-                reason,
+                "a program's faults spread over the GPU; these never leave one TPC",
                 name="one-tpc-faults",
                 cause="gpu.fault",
-                summary=sentence,
+                summary=summary,
                 weight="vague",
                 node=latest.node,
             )
         elif bursts > 1:
-            yield noted(
-                latest, f"{sentence}: have it tested if they were different programs", finding="gpu.recurring_xid"
-            )
+            sentence = f"{summary}: have it tested if they were different programs"
+            yield noted(latest, sentence, finding="gpu.recurring_xid")
+
+
+def _count_bursts_of_a_day(events: list[Event], until: float) -> int:
+    times = (_time_or_uptime(at) for event in events for at in event.occurrences)
+    recent = sorted(time for time in times if time and 0 <= until - time <= DAY)
+    return 1 + sum(later - earlier > BURST_SILENCE for earlier, later in pairwise(recent))

@@ -1,34 +1,57 @@
-"""Depth: a fault explains what it can physically produce, where and when it happened."""
+"""The depth phase: a fault explains the errors that it can physically produce, where and when it happened."""
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import chain, islice
 
-from gpu_attribution.engine import Event, Phase, Ruling, Timeline, downstream, rule
+from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, downstream, rule
+from gpu_attribution.engine.text.wording import listed, natural_order
+from gpu_attribution.rules.correlation.common import AWAITED, NOT_THE_CAUSE, dismiss
+from gpu_attribution.rules.correlation.ranking import is_deeper_fault, loses_to_awaited_node
 
-# The earliest few faults of a cause in one place explain whatever later ones would.
-_MOST_TRIED = 32
+# The earliest faults of one cause in one place explain whatever later ones would, so only this many are tried.
+_MAX_FAULTS_TRIED = 32
+
+
+@rule(Phase.DEPTH)
+def fault_beneath_the_awaited(job: Timeline) -> Iterator[Ruling]:
+    """If the evidence shows which node the others waited for, a fault on that node outranks a fault elsewhere.
+
+    A fault elsewhere that jobs often survive is not the cause.
+    """
+    nodes = {event.node for event in job.tagged(AWAITED)}
+    if not nodes or None in nodes:
+        return
+    faults = [event for event in job.candidates if job.is_node_fault(event) and event.node]
+    has_firm_fault = any(event.node in nodes and job.weight(event) == "firm" for event in faults)
+    reason = f"the others were waiting for {listed(sorted(filter(None, nodes), key=natural_order))}"
+    for event in faults:
+        if event.node in nodes:
+            continue
+        if loses_to_awaited_node(job, event, has_firm_fault=has_firm_fault):
+            yield dismiss(job, event, f"{reason}, and not for {event.node}", NOT_THE_CAUSE, alternative=True)
+        elif not has_firm_fault:
+            yield doubtful(event, f"{reason}, which shows no fault")
 
 
 @rule(Phase.DEPTH)
 def explained_by_a_deeper_fault(job: Timeline) -> Iterator[Ruling]:
-    """A memory fault explains that GPU's CUDA error, and a lost node its peers' retries.
+    """A memory fault explains that GPU's CUDA error, and a lost node explains its peers' retries.
 
-    What each cause explains, and how far it reaches, is in causes.toml.
+    causes.toml says what each cause explains, and how far it reaches.
     """
     candidates = job.in_order(job.candidates)
-    faults = _Faults(candidates)
-    explained: dict[Event, Event] = {}
+    index = _FaultIndex(candidates)
+    explained_by: dict[Event, Event] = {}
     for effect in candidates:
-        for fault in faults.near(job, effect):
-            if _may_explain(job, fault, effect) and not _stems_from(explained, fault, effect):
-                explained[effect] = fault
+        for fault in index.faults_near(job, effect):
+            if is_deeper_fault(job, fault, effect) and not _would_form_a_cycle(explained_by, fault, effect):
+                explained_by[effect] = fault
                 where = f" on {fault.node}" if fault.node else ""
                 yield downstream(effect, f"explained by {job.causes[fault.cause or ''].title}{where}", of=fault)
                 break
 
 
-class _Faults:
+class _FaultIndex:
     """Candidates by cause and place, so that thousands of ranks are not compared in pairs."""
 
     def __init__(self, candidates: list[Event]) -> None:
@@ -38,33 +61,20 @@ class _Faults:
             for place in ((), ("node", event.node), ("rank", event.rank)):
                 self._by_place[(event.cause, *place)].append(event)
 
-    def near(self, job: Timeline, effect: Event) -> Iterator[Event]:
+    def faults_near(self, job: Timeline, effect: Event) -> Iterator[Event]:
+        """For each cause that can produce the effect: its first faults anywhere, then on the same node and rank."""
         for cause in self._causes:
-            if not (reaches := job.reaches(cause, effect)):
+            reaches = job.reaches(cause, effect)
+            if not reaches:
                 continue
-            places = [(), ("node", effect.node), ("node", None), ("rank", effect.rank)]
-            groups = (self._by_place.get((cause, *place), ()) for place in places[: 1 if reaches == ["job"] else None])
-            yield from chain.from_iterable(islice(group, _MOST_TRIED) for group in groups)
+            places: list[tuple[object, ...]] = [()]
+            if reaches != ["job"]:
+                places += [("node", effect.node), ("node", None), ("rank", effect.rank)]
+            for place in places:
+                yield from self._by_place.get((cause, *place), [])[:_MAX_FAULTS_TRIED]
 
 
-def _may_explain(job: Timeline, fault: Event, effect: Event) -> bool:
-    if job.weight(fault) == "weak":
-        is_programs = job.causes[fault.cause or ""].sub_domain == "application"
-        if is_programs or (job.weight(effect) == "firm" and effect.cause != "app.hang"):
-            return False
-        # A library that gives up says so in its own words; one that only stumbled at start-up raises nothing.
-        if "start-up" in fault.tags and "exception" in effect.tags:
-            return False
-        # A system log's complaint is any process's, so it needs an error that shows the same trouble.
-        if not fault.from_job and effect.from_job and job.reaches(fault.cause or "", effect) == ["process"]:
-            return False
-        if effect.cause == "app.hang" and job.is_node_fault(fault) and effect.node not in (None, fault.node):
-            return False
-    # A preemption's grace time begins with a plain cancellation of the steps.
-    return job.explains(fault, effect) or ("step" in effect.tags and "kill" in fault.tags)
-
-
-def _stems_from(explained: dict[Event, Event], fault: Event | None, effect: Event) -> bool:
+def _would_form_a_cycle(explained_by: dict[Event, Event], fault: Event | None, effect: Event) -> bool:
     while fault is not None and fault is not effect:
-        fault = explained.get(fault)
+        fault = explained_by.get(fault)
     return fault is effect

@@ -1,20 +1,21 @@
-"""Order: among unrelated candidates the earlier wins, and a kill that ends a stalled job is not the cause."""
+"""Which fault wins? Every comparison between candidates is here. The rules pick the rivals and word the ruling.
 
-from collections.abc import Iterator
-from itertools import pairwise
-from statistics import median
+The sections are in the order in which the phases use them. No cause wins by a fixed priority.
+"""
 
-from gpu_attribution.engine import Event, Phase, Ruling, Timeline, downstream, noted, rule, upheld
+from gpu_attribution.engine import Event, Timeline
+from gpu_attribution.engine.correlate.tolerances import REPORTING_DELAY
 from gpu_attribution.engine.model.definitions import WEIGHT_ORDER
-from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules.correlation.signs import follows_kill, is_uncaught, set_aside, standing_kills
+from gpu_attribution.rules.correlation.common import component_of, is_uncaught
 
-NOT_THE_CAUSE = "fault.not_the_cause"
-SIGNAL_BEFORE_NOTICE = 30
+# Comparing in pairs is slow for thousands of ranks, so only the earliest events are compared.
+_MAX_FAULTS_OF_A_BURST = 64
+_MAX_EARLIER_RIVALS = 200
 
-_SHORTEST_STALL = 60
-_MISSED_REPORTS = 3
-_MOST_COMPARED = 200
+# A context-switch timeout. A program's bad address can leave a context that never switches out.
+_XID_AFTER_PROGRAM_FAULT = "xid-109"
+# The driver's clean-up after some other error.
+_XID_OF_CLEAN_UP = "xid-45"
 _PROGRAM_BUGS = (
     "KeyError",
     "AttributeError",
@@ -26,131 +27,152 @@ _PROGRAM_BUGS = (
 )
 
 
-@rule(Phase.ORDER)
-def stalled_before_the_kill(job: Timeline) -> Iterator[Ruling]:
-    """A time limit or a cancellation that ends a job already stalled by a fault is not the cause: the fault is."""
-    kills = standing_kills(job)
-    if not kills:
-        return
-    kill = kills[0]
-    stall = stall_before(job, kill)
-    signs = [event for event in job.tagged("timeout", "exit") if failed_before(job, event, kill)]
-    others = job.in_order(event for event in job.candidates if "kill" not in event.tags)
-    faults = [event for event in others if _stalled_it(job, event, kill, stall, bool(signs))]
-    if first := next(iter(faults + signs), None):
-        yield from (downstream(each, f"the job had already failed: {first.summary}", of=first) for each in kills)
-        return
-    running = "training was under way until the kill" if stall == 0 else "nothing had stopped the job before it"
-    yield from (upheld(each, running, ranks=()) for each in kills)
-    yield from (set_aside(job, event, running, NOT_THE_CAUSE, alternative=stall != 0) for event in others)
-    if stall:
-        sentence = f"The job logged no progress in the {duration(stall)} before it was killed, so it may have hung."
-        yield noted(kill, sentence, finding="job.stalled")
+def is_program_bug(job: Timeline, event: Event) -> bool:
+    """Whether the event is an exception that no hardware fault can raise, and so ranks as a firm cause."""
+    return job.weight(event) == "vague" and event.fields.get("exception", "").rstrip(": ") in _PROGRAM_BUGS
 
 
-def stall_before(job: Timeline, kill: Event) -> float | None:
-    """For how long progress had stopped: 0 if it went on until the kill, None if the logs cannot tell."""
-    marks = [mark for mark in job.progress if mark.at.time is not None]
-    if marks and kill.first.time is not None:
-        times = sorted(mark.at.time or 0 for mark in marks)
-        pauses = [later - earlier for earlier, later in pairwise(times) if later > earlier]
-        silence = kill.first.time - times[-1]
-        if silence <= max(_SHORTEST_STALL, _MISSED_REPORTS * median(pauses or [0])):
-            return 0
-        return silence if pauses else None
-    return None
+# Within one burst of Xids
 
 
-def failed_before(job: Timeline, event: Event, kill: Event) -> bool:
-    if follows_kill(job, event) or not job.precedes(event, kill):
+def burst_leader(job: Timeline, burst: list[Event]) -> Event | None:
+    """The Xid from which the rest of a burst follow: its first hardware fault, or else the program's fault."""
+    program_faults = [event for event in burst if "per-process" in event.tags and not job.is_node_fault(event)]
+    if program_faults:
+        first = program_faults[0]
+        burst = [event for event in burst if event.name != _XID_AFTER_PROGRAM_FAULT or job.precedes(event, first)]
+    strong = [event for event in burst if job.weight(event) != "weak"]
+    faults = [event for event in strong if job.is_node_fault(event)][:_MAX_FAULTS_OF_A_BURST]
+    if faults:
+        faults = [event for event in faults if not any(job.explains(other, event) for other in faults)] or faults
+        simultaneous = (event for event in faults if (job.gap(faults[0], event) or 0) <= REPORTING_DELAY)
+        return next((event for event in simultaneous if job.weight(event) == "firm"), faults[0])
+    return min(
+        strong or burst,
+        key=lambda event: (job.weight(event) != "firm", event.cause == "unknown", event.name == _XID_OF_CLEAN_UP),
+        default=None,
+    )
+
+
+# A metric against another candidate
+
+
+def outranks_metric(job: Timeline, rival: Event, metric: Event, *, job_failed: bool) -> bool:
+    """Whether `rival` is a better cause than a change in a metric. `job_failed` says that the job logged a failure."""
+    if "kill" in rival.tags:
+        return not job_failed and not job.precedes(metric, rival)
+    same_node = rival.node in (None, metric.node)
+    if rival.cause == metric.cause and not job.is_node_fault(metric):
+        return not rival.from_metrics
+    if rival.cause == metric.cause and same_node:
         return False
-    # The signal can reach the workers before the scheduler's notice reaches the log.
-    long_before = (job.gap(event, kill) or 0) > SIGNAL_BEFORE_NOTICE and kill.cause != "scheduler.preempted"
-    return "timeout" in event.tags or long_before
+    if job.weight(metric) != "weak":
+        is_firm_line = not rival.from_metrics and (job.weight(rival) == "firm" or is_program_bug(job, rival))
+        # A lost node makes its peers raise almost any exception, but not one that shows a bug in the program.
+        is_explained = job.explains(metric, rival) and not is_program_bug(job, rival)
+        return is_firm_line and not is_explained and not job.precedes(metric, rival)
+    if job.weight(rival) == "weak" and rival.from_job and rival.cause != "unknown":
+        return False
+    if rival.cause == "app.hang":
+        return not same_node
+    return job.weight(rival) == "firm" or not job.explains(metric, rival)
 
 
-def _stalled_it(job: Timeline, event: Event, kill: Event, stall: float | None, failed: bool) -> bool:
-    weight = job.weight(event)
-    if weight == "weak":
-        return bool(stall or failed) and not job.precedes(kill, event)
-    if failed or stall or "step" in kill.tags or "record" in event.tags:
+# A fault against the node that the other ranks waited for
+
+
+def loses_to_awaited_node(job: Timeline, fault: Event, *, has_firm_fault: bool) -> bool:
+    """Whether a fault on another node is ruled out. `has_firm_fault` says that the awaited node shows one itself."""
+    if job.weight(fault) != "firm":
         return True
-    if job.precedes(event, kill):
-        return weight == "firm" or is_uncaught(event) or stall is None
-    # Nothing orders the two, so the fault counts only against a job that never showed progress.
+    # One end of an NVLink may report what broke at the other end, so the NVLink rules decide between such faults.
+    return has_firm_fault and component_of(job, fault) != "nvlink"
+
+
+# A fault against an error that it can produce
+
+
+def is_deeper_fault(job: Timeline, fault: Event, effect: Event) -> bool:
+    """Whether `effect` counts as a consequence of `fault`."""
+    if job.weight(fault) == "weak" and not _weak_fault_may_explain(job, fault, effect):
+        return False
+    # A preemption's grace time begins with a plain cancellation of the steps.
+    return job.explains(fault, effect) or ("step" in effect.tags and "kill" in fault.tags)
+
+
+def _weak_fault_may_explain(job: Timeline, fault: Event, effect: Event) -> bool:
+    if job.causes[fault.cause or ""].sub_domain == "application":
+        return False
+    if job.weight(effect) == "firm" and effect.cause != "app.hang":
+        return False
+    # A library that gives up at start-up raises its own error, so another exception is not the result of its retries.
+    if "start-up" in fault.tags and "exception" in effect.tags:
+        return False
+    # A system log's line may be about any process, so it explains nothing that only the same process could suffer.
+    if not fault.from_job and effect.from_job and job.reaches(fault.cause or "", effect) == ["process"]:
+        return False
+    is_hang_elsewhere = effect.cause == "app.hang" and effect.node not in (None, fault.node)
+    return not (is_hang_elsewhere and job.is_node_fault(fault))
+
+
+# A fault against the scheduler's kill
+
+
+def outranks_kill(job: Timeline, fault: Event, kill: Event, *, silence: float | None, job_failed: bool) -> bool:
+    """Whether the fault had stopped the job before the kill. `silence` is from `FailureWindow.silence_before`."""
+    weight = job.weight(fault)
+    if weight == "weak":
+        return bool(silence or job_failed) and not job.precedes(kill, fault)
+    if job_failed or silence or "step" in kill.tags or "record" in fault.tags:
+        return True
+    if job.precedes(fault, kill):
+        return weight == "firm" or is_uncaught(fault) or silence is None
+    # Nothing orders the two, so the fault wins only if the job never showed progress.
     return weight == "firm" and not job.progress
 
 
-@rule(Phase.ORDER)
-def earliest_fault(job: Timeline) -> Iterator[Ruling]:
-    """Among unrelated candidates the earlier wins. Where clocks cannot separate them, all stand: `ambiguous`."""
-    candidates = job.in_order(job.candidates)
+# Among faults of which none explains another
+
+
+def first_faults(job: Timeline, candidates: list[Event]) -> list[Event]:
+    """The earliest of the candidates, which must be in order. Those that nothing separates are all returned."""
     strong = [event for event in candidates if job.weight(event) != "weak"] or candidates
-    leaders: dict[tuple[object, ...], Event] = {}
+    first_of_each: dict[tuple[object, ...], Event] = {}
     for event in strong:
-        leaders.setdefault((*_incident(job, event), event.name, event.source.log), event)
-    rivals = list(leaders.values())
-    first = [event for event in rivals if not any(job.precedes(other, event) for other in rivals[:_MOST_COMPARED])]
-    winners = _break_tie(job, first or rivals)
-    incidents = {_incident(job, event) for event in winners}
-    tied = len({event.cause for event in winners}) > 1
-    for event in candidates:
-        if _incident(job, event) in incidents or any(_same_cause_seen_twice(event, each) for each in winners[:8]):
-            if tied:
-                yield upheld(event, "no clock separates it from another fault")
-            elif job.status(event).decided_by is None:
-                yield upheld(event, "nothing earlier or deeper explains it")
-        else:
-            yield _lost(job, event, winners[0])
+        first_of_each.setdefault((*incident_key(job, event), event.name, event.source.log), event)
+    rivals = list(first_of_each.values())
+    earlier = rivals[:_MAX_EARLIER_RIVALS]
+    earliest = [event for event in rivals if not any(job.precedes(other, event) for other in earlier)]
+    return _break_tie(job, earliest or rivals)
 
 
-def _incident(job: Timeline, event: Event) -> tuple[object, ...]:
-    """Events of one incident stand or fall together: one fault of one node, or one error on many ranks."""
+def incident_key(job: Timeline, event: Event) -> tuple[object, ...]:
+    """Events with the same key win or lose together: one fault of one node, or one error on many ranks."""
     if job.is_node_fault(event) and not event.from_job:
         return event.cause, event.node
     return event.cause, event.fields.get("exception") if event.cause == "app.exception" else None
 
 
-def _same_cause_seen_twice(event: Event, winner: Event) -> bool:
-    same_place = event.node is None or winner.node is None or event.node == winner.node
-    return event.cause == winner.cause != "app.exception" and same_place
-
-
 def _break_tie(job: Timeline, tied: list[Event]) -> list[Event]:
-    def strength(event: Event) -> tuple[bool, int, bool]:
-        undated = not event.from_job and "record" not in event.tags and event.last.estimate is None
+    def weakness(event: Event) -> tuple[bool, int, bool]:
+        is_undated = not event.from_job and "record" not in event.tags and event.last.estimate is None
         return (
-            undated and job.has_job_log,
-            0 if is_a_bug(job, event) else WEIGHT_ORDER[job.weight(event)],
+            is_undated and job.has_job_log,
+            0 if is_program_bug(job, event) else WEIGHT_ORDER[job.weight(event)],
             event.cause == "unknown",
         )
 
-    best = min(map(strength, tied), default=None)
-    tied = [event for event in tied if strength(event) == best]
+    best = min(map(weakness, tied), default=None)
+    tied = [event for event in tied if weakness(event) == best]
     if len({event.cause for event in tied}) < 2:
         return tied
-    # One node's system log knows more about it than a program does, and any diagnosis says more than "it raised".
+    # A node's system log knows more about that node than a program does.
     nodes = {event.node for event in tied} - {None}
     if len(nodes) <= 1 and all(map(job.is_node_fault, tied)):
         return [min(tied, key=lambda event: event.from_job)]
     if all(event.from_job for event in tied):
-        tied = [event for event in tied if not is_a_bug(job, event)] or tied
+        tied = [event for event in tied if not is_program_bug(job, event)] or tied
     if all(event.from_job for event in tied) and len({event.source.log for event in tied}) == 1:
         return [min(tied, key=lambda event: job.onset(event).line)]
-    return [event for event in tied if event.cause != "app.exception" or is_a_bug(job, event)] or tied
-
-
-def is_a_bug(job: Timeline, event: Event) -> bool:
-    """No fault of a node raises these, so they are as firm as any other cause."""
-    return job.weight(event) == "vague" and event.fields.get("exception", "").rstrip(": ") in _PROGRAM_BUGS
-
-
-def _lost(job: Timeline, event: Event, winner: Event) -> Ruling:
-    title = job.causes[winner.cause or ""].title
-    if job.weight(event) == "weak" and job.weight(winner) != "weak":
-        return set_aside(job, event, f"jobs often survive it, and there is a firmer cause: {title}", NOT_THE_CAUSE)
-    later = job.precedes(winner, event)
-    reason = f"it came after the first failure: {title}" if later else f"there is firmer evidence for: {title}"
-    if later and (event.from_job or event.node == winner.node):
-        return downstream(event, reason, of=winner, alternative=job.weight(event) == "firm")
-    return set_aside(job, event, reason, NOT_THE_CAUSE, alternative=True)
+    # Any specific cause says more than a generic exception does.
+    return [event for event in tied if event.cause != "app.exception" or is_program_bug(job, event)] or tied

@@ -1,97 +1,163 @@
-"""Scope, recovery and teardown on Kubernetes, whose record can show them when the job's own logs are gone."""
+"""Rules for jobs on Kubernetes. Its record shows where the pods ran and how they ended, even without their logs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from math import inf
 
-from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, downstream, rule, unrelated, upheld
+from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, downstream, noted, rule, unrelated, upheld
+from gpu_attribution.engine.correlate.tolerances import REPORTING_DELAY, REPORTING_SLACK
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules.correlation.recovery import SURVIVED
-from gpu_attribution.rules.correlation.scope import OUT_OF_SCOPE
-from gpu_attribution.rules.correlation.signs import KUBERNETES, recorded, set_aside, standing_kills, times_of
+from gpu_attribution.rules.correlation.common import (
+    KUBERNETES,
+    OUT_OF_SCOPE,
+    SURVIVED,
+    dismiss,
+    has_kind,
+    is_kubernetes_record,
+    kubernetes_records,
+    pod_of,
+    times_of,
+    without_blame,
+)
+from gpu_attribution.rules.correlation.failure_window import failure_window
+from gpu_attribution.rules.correlation.order.blame import MIN_NODES_FOR_SHARED_FAULT, node_is_not_at_fault
+from gpu_attribution.rules.correlation.scope.neighbours import fault_of_a_neighbour
 
-# A restart that fails sooner may have failed for what brought it about.
-_SURELY_RESTARTED = 600
-# A kubelet that is restarted is back within this.
-_SHORT_SILENCE = 120
-# A node may log a fault this long after the pod that it ended.
-_AFTER_A_POD = 60
-_CLOCK_SLACK = 5
+# A job that fails sooner after a restart may have failed of the fault that caused the restart.
+_MIN_RUN_AFTER_RESTART_SECONDS = 600
+_MAX_KUBELET_RESTART_SECONDS = 120
+
+
+@fault_of_a_neighbour.case
+def names_another_pod(job: Timeline, event: Event) -> Iterator[Ruling]:
+    """An OOM kill in the cgroup of a pod that is not one of the job's pods on that node is a neighbour's."""
+    if not pod_of(event) or job.status(event).standing != "candidate":
+        return
+    stays = _records(job, "stay", event.node)
+    if stays and pod_of(event) not in map(pod_of, stays):
+        yield unrelated(event, "it happened in a pod that is not the job's")
+
+
+@fault_of_a_neighbour.case
+def while_no_pod_was_there(job: Timeline, event: Event) -> Iterator[Ruling]:
+    """A node's logs and metrics count only for the time that the job had a pod there."""
+    if event.source.log_class != "node" or not kubernetes_records(job)["stay"]:
+        return
+    stays = _records(job, "stay", event.node)
+    if stays and not any(_is_during(stay, event) for stay in stays):
+        yield dismiss(job, event, f"the job had no pod on {event.node} then", OUT_OF_SCOPE)
+    elif _records(job, "stay-unknown", event.node) and job.status(event).standing == "candidate":
+        reason = f"nothing shows that the job still had a pod on {event.node}"
+        yield without_blame(event, reason)
+        yield doubtful(event, reason, weight="weak")
+
+
+def _is_during(stay: Event, event: Event) -> bool:
+    start, end = _time(stay) - REPORTING_DELAY, inf
+    if until := stay.fields.get("until"):
+        # A node may log a fault a little after the pod that it ended.
+        end = datetime.fromisoformat(until).timestamp() + REPORTING_SLACK + event.signature.lag
+    return any((at.latest or inf) >= start and (at.earliest or 0) <= end for at in event.occurrences)
 
 
 @rule(Phase.SCOPE)
 def printed_by_a_pod(job: Timeline) -> Iterator[Ruling]:
-    """A pod may print anything about a node. Where there is Kubernetes' own record, only that says a node was lost."""
+    """A pod may print anything about a node. If Kubernetes' own record is there, only that can say a node was lost."""
     if not any(source.format == KUBERNETES for source in job.sources):
         return
-    for event in job.related:
-        about_a_node = not {"node-status", "not-ready", "disrupted"}.isdisjoint(event.tags)
-        if about_a_node and event.cause == "host.down" and event.source.log_class == "job":
+    for event in job.tagged("node-status", "not-ready", "disrupted"):
+        if has_kind(job, event, "node_lost") and event.source.log_class == "job":
             yield unrelated(event, "the job printed it, and only Kubernetes' own record tells a node's state")
-
-
-@rule(Phase.SCOPE)
-def while_no_pod_was_there(job: Timeline) -> Iterator[Ruling]:
-    """A node's logs and metrics count only for the time that the job had a pod there."""
-    stays, unknown = recorded(job, "stay"), recorded(job, "stay-unknown")
-    for event in job.related if stays else ():
-        if event.source.log_class != "node" and not event.from_metrics:
-            continue
-        if event.node in stays and not any(_during(stay, event) for stay in stays[event.node]):
-            yield set_aside(job, event, f"the job had no pod on {event.node} then", OUT_OF_SCOPE)
-        elif event.node in unknown and job.status(event).standing == "candidate":
-            reason = f"nothing shows that the job still had a pod on {event.node}"
-            yield upheld(event, reason, blames_node=False, drain=False)
-            yield doubtful(event, reason, weight="weak")
-
-
-def _during(stay: Event, event: Event) -> bool:
-    until = stay.fields.get("until")
-    opens = _time(stay) - _CLOCK_SLACK
-    closes = datetime.fromisoformat(until).timestamp() + _AFTER_A_POD + event.signature.lag if until else inf
-    return any((at.latest or inf) >= opens and (at.earliest or 0) <= closes for at in event.occurrences)
 
 
 @rule(Phase.RECOVERY)
 def node_came_back(job: Timeline) -> Iterator[Ruling]:
-    """Containers run on while their kubelet is silent. A node that is ready again, with its pods, ended nothing."""
-    end = job.workload.end.timestamp() if job.workload.end else float("inf")
-    returns, disruptions = recorded(job, "node-ready"), recorded(job, "disrupted")
+    """Containers keep running while their kubelet is silent, so a node that came back with its pods ended nothing."""
+    end = failure_window(job).job_end or inf
     for event in job.tagged("not-ready"):
         left = _time(event)
-        back = min((time for time in times_of(returns[event.node]) if time >= left), default=inf)
-        lost_a_pod = any(_came_of_the_absence(each, left, back) for each in disruptions[event.node])
-        if back < max(end, left + _SHORT_SILENCE) and not lost_a_pod:
-            yield set_aside(job, event, "the node was ready again, and had kept its pods", SURVIVED, alternative=True)
+        back = min((time for time in times_of(_records(job, "node-ready", event.node)) if time >= left), default=inf)
+        lost_a_pod = any(_is_due_to_outage(each, left, back) for each in _records(job, "disrupted", event.node))
+        if back < max(end, left + _MAX_KUBELET_RESTART_SECONDS) and not lost_a_pod:
+            yield dismiss(job, event, "the node was ready again, and had kept its pods", SURVIVED, alternative=True)
 
 
-def _came_of_the_absence(disruption: Event, left: float, back: float) -> bool:
-    """A pod is evicted while its node is away; what the kubelet lost, it finds soon after its return."""
-    closes = back + (_CLOCK_SLACK if "kill" in disruption.tags else _SHORT_SILENCE)
-    return any(left <= time <= closes for time in times_of([disruption]))
+def _is_due_to_outage(disruption: Event, left: float, back: float) -> bool:
+    # A pod is evicted while its node is away, but the kubelet notices a lost pod only after it is back.
+    latest = back + (REPORTING_DELAY if "kill" in disruption.tags else _MAX_KUBELET_RESTART_SECONDS)
+    return any(left <= time <= latest for time in times_of([disruption]))
 
 
 @rule(Phase.RECOVERY)
 def pods_were_restarted(job: Timeline) -> Iterator[Ruling]:
-    """What came before every container was started anew did not end a job that then ran on."""
+    """If every container was restarted and the job then kept running, nothing before the restart ended it."""
     restart = max((_time(fact) for fact in job.facts if "all-restarted" in fact.tags), default=None)
     if restart is None:
         return
-    ran_on = job.workload.end.timestamp() - restart if job.workload.end else None
-    if ran_on is None or ran_on > _SURELY_RESTARTED:
-        reason = "the job was restarted after it" + (f", and ran for another {duration(ran_on)}" if ran_on else "")
-        for event in job.related:
-            if event.last.latest is not None and event.last.latest <= restart:
-                yield set_aside(job, event, reason, SURVIVED)
+    reason = "the job was restarted after it"
+    if end := failure_window(job).job_end:
+        if end - restart <= _MIN_RUN_AFTER_RESTART_SECONDS:
+            return
+        reason += f", and ran for another {duration(end - restart)}"
+    for event in job.related:
+        if event.last.latest is not None and event.last.latest <= restart:
+            yield dismiss(job, event, reason, SURVIVED)
 
 
 @rule(Phase.TEARDOWN)
 def out_of_memory_while_stopping(job: Timeline) -> Iterator[Ruling]:
     """A container that is told to stop may run out of memory as it saves its state."""
-    for kill in standing_kills(job)[:1]:
-        for event in job.tagged("oom-killed"):
-            if job.precedes(kill, event):
-                yield downstream(event, f"it came after the kill: {kill.summary}", of=kill)
+    kills = failure_window(job).kills
+    for event in job.tagged("oom-killed"):
+        if kills and job.precedes(kills[0], event):
+            yield downstream(event, f"it came after the kill: {kills[0].summary}", of=kills[0])
+
+
+@node_is_not_at_fault.case
+def node_left_for_no_fault_of_its_own(job: Timeline, loss: Event) -> Iterator[Ruling]:
+    """A lost node is not at fault if it was removed, announced its shutdown, or went silent with many others."""
+    is_recorded = is_kubernetes_record(loss) or loss.from_metrics
+    if not has_kind(job, loss, "node_lost") or not is_recorded or not job.status(loss).blames_node:
+        return
+    returns = times_of(_records(job, "node-ready", loss.node))
+    silences = [each for each in _records(job, "silent-together", loss.node) if _began_with(loss, each, returns)]
+    silent_nodes = max((each.number("count") or 0 for each in silences), default=0)
+    if any(_is_in_same_outage(loss, time, returns) for time in times_of(_records(job, "removed", loss.node))):
+        yield without_blame(loss, "the node was removed from the cluster, and nothing is left to drain")
+    elif any(_began_with(loss, shutdown, returns) for shutdown in _records(job, "shutting-down", loss.node)):
+        yield without_blame(loss, "the node had announced its shutdown")
+    elif silent_nodes >= MIN_NODES_FOR_SHARED_FAULT:
+        reason = f"{silent_nodes} of the cluster's nodes went silent together, which points at what they share"
+        yield without_blame(loss, reason)
+
+
+def _began_with(loss: Event, record: Event, returns: Sequence[float]) -> bool:
+    """Whether the record is from the start of the outage. A node shut down after it failed is still at fault."""
+    latest = (loss.last.estimate or 0) + REPORTING_SLACK
+    return any(time <= latest and _is_in_same_outage(loss, time, returns) for time in times_of([record]))
+
+
+def _is_in_same_outage(loss: Event, time: float, returns: Sequence[float]) -> bool:
+    first, last = sorted((loss.last.time or loss.last.estimate or time, time))
+    # A reboot is reported just as the node returns.
+    return not any(first < back < last - REPORTING_DELAY for back in returns)
+
+
+@node_is_not_at_fault.case
+def node_behind_a_pod(job: Timeline, root: Event) -> Iterator[Ruling]:
+    """If a node is at fault but the line names only a pod or a container, the diagnosis asks where that ran."""
+    host = root.fields.get("node")
+    if host and job.status(root).blames_node and job.status(root).node is None:
+        sentence = (
+            f"{host} may be the name of a pod or a container, and nothing shows its node. "
+            "Add that node's kernel log, or name the node in job.toml; `kubectl get pod -o wide` shows a pod's."
+        )
+        yield upheld(root, f"{host} is not known to be a node", drain=False)
+        yield noted(root, sentence, finding="scope.node_not_named", collect=True)
+
+
+def _records(job: Timeline, tag: str, node: str | None) -> list[Event]:
+    return kubernetes_records(job)[tag].get(node, [])
 
 
 def _time(event: Event) -> float:

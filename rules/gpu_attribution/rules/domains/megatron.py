@@ -1,22 +1,20 @@
-"""Downstream: what Megatron's reruns of a bad step show. They never prove which GPU computed wrongly."""
+"""Rules for Megatron's reruns of a step with a bad result. A rerun never proves which GPU computed wrongly."""
 
 from collections.abc import Iterator
 from math import isclose, isfinite
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, downstream, noted, rule
 
-LEAD = "lead.rerun_differed"
-
-# Megatron compares exactly by default, and kernels that add in any order differ by less than this.
-_ROUNDING = 0.01
-_MOST_LEADS = 8
+# Megatron compares exactly by default, but kernels that add in any order may differ by up to this share.
+_MAX_ROUNDING_ERROR = 0.01
+_MAX_LEADS = 8
 
 
 @rule(Phase.DOWNSTREAM)
 def rerun_was_bad_too(job: Timeline) -> Iterator[Ruling]:
     """A rerun that differs only by rounding, or is not finite either, shows no fault of a GPU."""
     differing = [event for event in job.candidates if "rerun-differed" in event.tags]
-    if not differing or not _no_better(job):
+    if not differing or not _reruns_were_bad_too(job):
         return
     reason = "the rerun's result differs only by rounding, or is not finite either"
     ruling = derived(
@@ -31,17 +29,17 @@ def rerun_was_bad_too(job: Timeline) -> Iterator[Ruling]:
     yield from (downstream(event, reason, of=ruling.event) for event in differing)
 
 
-def _no_better(job: Timeline) -> bool:
-    compared = _ever(job, "rerun-compared")
-    return bool(compared) and not any(map(_came_out_well, compared))
+def _reruns_were_bad_too(job: Timeline) -> bool:
+    compared = job.ever_tagged("rerun-compared")
+    return bool(compared) and not any(map(_rerun_was_good, compared))
 
 
-def _came_out_well(comparison: Event) -> bool:
+def _rerun_was_good(comparison: Event) -> bool:
     try:
         rerun, initial = float(comparison.fields["rerun"]), float(comparison.fields["initial"])
     except ValueError:  # a program may compare anything, with a tolerance of its own
         return True
-    return isfinite(rerun) and not isclose(rerun, initial, rel_tol=_ROUNDING)
+    return isfinite(rerun) and not isclose(rerun, initial, rel_tol=_MAX_ROUNDING_ERROR)
 
 
 @rule(Phase.DOWNSTREAM)
@@ -49,9 +47,10 @@ def where_the_bad_result_was_computed(job: Timeline) -> Iterator[Ruling]:
     """The GPU that reports a "persistent error" gave the good result. The suspect ran that rank in the run before."""
     # In a log that two runs share, the report comes after the first run's launcher gave up.
     reports = job.in_order(job.tagged("second-gpu"))
-    if not reports or _no_better(job):
+    if not reports or _reruns_were_bad_too(job):
         return
-    earlier = {_step(event): event.node for event in _ever(job, "rerun-repeated")}
+    # `ever_tagged` includes the lines of an earlier attempt that wrote to the same log.
+    earlier = {_step(event): event.node for event in job.ever_tagged("rerun-repeated")}
     for report in reports:
         node = earlier.get(_step(report))
         where = node or f"the node that ran rank {report.rank} in the run before"
@@ -76,19 +75,16 @@ def where_the_bad_result_was_computed(job: Timeline) -> Iterator[Ruling]:
 @rule(Phase.DOWNSTREAM)
 def nodes_whose_rerun_differed(job: Timeline) -> Iterator[Ruling]:
     """A node whose result did not reproduce is a lead, also if training went on."""
-    differing = [event for event in _ever(job, "rerun-differed") if event.node and "second-gpu" not in event.tags]
-    if not differing or _no_better(job):
+    differing = [event for event in job.ever_tagged("rerun-differed") if event.node and "second-gpu" not in event.tags]
+    if not differing or _reruns_were_bad_too(job):
         return
     by_node = {event.node: event for event in job.in_order(differing)}
     # A value that many nodes report has spread to them from one that the log does not single out.
-    for node, event in by_node.items() if len(by_node) <= _MOST_LEADS else ():
-        sentence = f"A bad result on {node} did not reproduce: test that node first, though it may have been passed it."
-        yield noted(event, sentence, finding=LEAD, lead=node)
-
-
-def _ever(job: Timeline, tag: str) -> list[Event]:
-    """Also those of an earlier attempt that wrote to the same log."""
-    return job.ever_tagged(tag)
+    if len(by_node) > _MAX_LEADS:
+        return
+    for node, event in by_node.items():
+        sentence = f"A bad result on {node} did not reproduce: test that node first, though another may have sent it."
+        yield noted(event, sentence, finding="lead.rerun_differed", lead=node)
 
 
 def _step(event: Event) -> tuple[int | None, str | None]:

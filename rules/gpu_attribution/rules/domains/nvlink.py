@@ -1,4 +1,4 @@
-"""NVLink: one bad link makes every GPU of a rack complain."""
+"""Rules for NVLink. One bad link makes every GPU of a rack report errors, so they look for where it broke."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, downstream, noted, rule, upheld
 from gpu_attribution.engine.correlate.tolerances import REPORTING_DELAY
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
+from gpu_attribution.rules.correlation.common import component_of
 
 _NVLINK5_XIDS = frozenset(f"xid-{code}" for code in (*range(144, 151), 155))
-# What a GPU or a rank reports when the fabric under it fails.
+# A GPU or a rank reports one of these causes when the fabric under it fails.
 _FABRIC_SYMPTOMS = ("app.cuda_error", "app.crash", "app.hang", "network.transport", "unknown")
 
 
@@ -21,9 +22,11 @@ def switch_tray(job: Timeline) -> Iterator[Ruling]:
     by_link: defaultdict[int, list[Event]] = defaultdict(list)
     for event in job.in_order(job.tagged("link-down")):
         link = event.number("link")
-        if link is not None and link >= 0 and event.node and all(_together(job, e, event) for e in by_link[link][:1]):
+        if link is None or link < 0 or not event.node:
+            continue
+        if not by_link[link] or _are_simultaneous(job, by_link[link][0], event):
             by_link[link].append(event)
-    shared = {link: events for link, events in by_link.items() if _across_the_rack(job, events)}
+    shared = {link: events for link, events in by_link.items() if _failed_across_the_rack(job, events)}
     if not shared:
         return
     on_shared_links = {event for events in shared.values() for event in events}
@@ -48,37 +51,41 @@ def switch_tray(job: Timeline) -> Iterator[Ruling]:
             yield downstream(event, f"link {link} failed across the rack", of=tray.event)
 
 
-def _together(job: Timeline, one: Event, other: Event) -> bool:
+def _are_simultaneous(job: Timeline, one: Event, other: Event) -> bool:
     return max(job.gap(one, other) or 0, job.gap(other, one) or 0) <= BURST_SILENCE
 
 
-def _across_the_rack(job: Timeline, events: list[Event]) -> bool:
-    """A tray that blames its own end of the link has a fault of its own, unless most trays do."""
+def _failed_across_the_rack(job: Timeline, events: list[Event]) -> bool:
+    """Whether one link failed on several trays. A tray that blames its own end is at fault, unless many trays do."""
     trays = {event.node for event in events}
     blaming_themselves = {event.node for event in events if job.weight(event) == "firm"}
     if not blaming_themselves:
         return len(trays) > 1
-    everyone = len(job.workload.nodes) or len(trays)
-    return len(blaming_themselves) > 1 and (len(blaming_themselves) > 2 or 2 * len(blaming_themselves) > everyone)
+    is_majority = 2 * len(blaming_themselves) > len(job.workload.nodes or trays)
+    return len(blaming_themselves) > 2 or (len(blaming_themselves) == 2 and is_majority)
 
 
 @rule(Phase.BURSTS, name="Xid149AndNvlinkFiltering")
 def nvlink_origin(job: Timeline) -> Iterator[Ruling]:
     """The error words of an NVLink Xid say at which end the fault is.
 
-    One link that failed for a physical or local reason outranks any number that only saw their peer go down.
+    One link that failed for a physical or local reason outranks any number of links that only saw their peer go down.
     """
     errors = job.in_order(event for event in job.candidates if "nvlink" in event.tags)
     origins = [event for event in errors if job.weight(event) == "firm"]
     for event in origins:
-        if (origin := event.fields.get("origin")) and origin != "unstated":
+        origin = event.fields.get("origin")
+        if origin and origin != "unstated":
             yield upheld(event, f"its error words give a {origin} reason, so the fault is at this end of the link")
     physical = [event for event in origins if event.fields.get("origin") == "physical"]
     for event in errors:
-        rivals = (
-            origins if job.weight(event) != "firm" else physical if event.fields.get("origin") == "unstated" else []
-        )
-        if fault := next((other for other in rivals if _together(job, other, event)), None):
+        if job.weight(event) != "firm":
+            rivals = origins
+        elif event.fields.get("origin") == "unstated":
+            rivals = physical
+        else:
+            continue
+        if fault := next((other for other in rivals if _are_simultaneous(job, other, event)), None):
             where = fault.node or "another GPU"
             yield downstream(event, f"it shows no fault of its own; the link failed at {where}", of=fault)
 
@@ -90,15 +97,16 @@ def fabric_outranks_symptoms(job: Timeline) -> Iterator[Ruling]:
     if not faults:
         return
     fault = min(job.in_order(faults), key=lambda event: job.weight(event) != "firm")
-    reason = f"it follows a fault in the rack's NVLink fabric{f' at {fault.node}' if fault.node else ''}"
+    reason = "it follows a fault in the rack's NVLink fabric" + (f" at {fault.node}" if fault.node else "")
     for event in job.related:
         if event is fault or (event.node == fault.node and fault.node) or "kill" in event.tags:
             continue
         ruling = job.status(event).decided_by
         if (ruling and ruling.follows) or (job.gap(event, fault) or 0) > REPORTING_DELAY:
             continue
-        echo = job.weight(event) != "firm" and (event.cause or "").startswith("nvlink.") and job.weight(fault) == "firm"
-        if event.cause is None or event.cause in _FABRIC_SYMPTOMS or echo:
+        is_symptom = event.cause is None or event.cause in _FABRIC_SYMPTOMS
+        is_weaker = job.weight(event) != "firm" and job.weight(fault) == "firm"
+        if is_symptom or (is_weaker and component_of(job, event) == "nvlink"):
             yield downstream(event, reason, of=fault)
 
 
@@ -109,9 +117,9 @@ def _is_rack_fault(event: Event) -> bool:
 @rule(Phase.ORDER)
 def nvlink_error_of_a_domain(job: Timeline) -> Iterator[Ruling]:
     """CUDA reports one bad link on every GPU that uses it, so only kernel logs can name the node."""
-    for event in job.in_order(event for event in job.candidates if "nvlink-domain" in event.tags)[:1]:
+    if errors := job.in_order(event for event in job.candidates if "nvlink-domain" in event.tags):
         sentence = (
             "Collect the kernel logs of every node in the NVLink domain, and the switches' logs. "
             "Every GPU that uses a bad link reports this error, so the reporter may be healthy."
         )
-        yield noted(event, sentence, finding="lead.nvlink_domain", collect=True)
+        yield noted(errors[0], sentence, finding="lead.nvlink_domain", collect=True)

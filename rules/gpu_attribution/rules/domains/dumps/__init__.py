@@ -1,1 +1,1 @@
-"""Reads Flight Recorder dumps, and finds the ranks that the others wait for."""
+"""Finds, in Flight Recorder dumps, the ranks that the others wait for. `parsers.dumps` reads the files."""

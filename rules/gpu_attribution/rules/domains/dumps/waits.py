@@ -1,56 +1,80 @@
-"""Follows the waits across groups to their end: a stuck rank, a mismatch, a circle, a missing dump, or nobody."""
+"""Follows who waits for whom across process groups, to find what blocks the job, and words the result."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
-from gpu_attribution.rules.domains.dumps.meetings import Meeting, meetings, operations_at, positions_in
+from gpu_attribution.engine.text.wording import name_ranks, to_ranges
+from gpu_attribution.rules.domains.dumps.collectives import PendingCall, find_pending_calls, operations_at, positions_in
 from gpu_attribution.rules.domains.dumps.roster import Roster
-from gpu_attribution.rules.parsers.dumps.model import Call, Group, Operation
+from gpu_attribution.rules.parsers.dumps.model import Call, Dump, Group, Operation
 
-Kind = Literal["absent", "frozen", "unfinished", "mismatch", "alone", "circle", "no_dump", "all_inside"]
+BlockerKind = Literal["absent", "frozen", "unfinished", "mismatch", "alone", "circle", "no_dump", "all_inside"]
+
+# A mismatch and a circle (a deadlock between groups) are worded from their sides instead.
+_SUMMARIES = {
+    "absent": "{ranks} never entered {call}, in which {waiting} waited",
+    "frozen": "the GPU work of {ranks} stopped at {call}, which {waiting} had {reached}",
+    "unfinished": "{ranks} never finished {call}, which {waiting} did",
+    "alone": "only {ranks} called {call}, and {waiting} did not",
+    "no_dump": "every rank with a dump waited in {call}, and {ranks} left no dump",
+    "all_inside": "no rank with a dump was late for {call}, and it did not finish",
+}
+_MAX_SIDES_SHOWN = 3
 
 
 @dataclass(frozen=True)
-class End:
-    """Where a chain of waits ends."""
+class Blocker:
+    """The end of a chain of waits: a call that cannot finish, and the ranks that keep it from finishing."""
 
-    kind: Kind
+    kind: BlockerKind
     call: Call
     ranks: Sequence[int]
-    # The ranks that are in the call, and wait directly.
+    # The ranks that wait for them directly.
     waiting: Sequence[int]
-    # Of a mismatch or a circle: who is in what.
-    sides: Sequence[tuple[Operation | Call, Sequence[int]]] = field(default_factory=tuple)
+    # For a mismatch or a circle: each operation or call with the ranks that are in it, the largest side first.
+    sides: Sequence[tuple[Operation | Call, Sequence[int]]] = ()
 
 
-class Waits:
+class WaitGraph:
+    """Which call each rank waits in. `timed_out` are the ranks whose logs show them waiting, perhaps unrecorded."""
+
     def __init__(self, roster: Roster, timed_out: Collection[int]) -> None:
-        """`timed_out` are the ranks whose logs show them waiting, which may be in a call that is not recorded."""
         self._roster, self._timed_out = roster, timed_out
-        self._meetings = list(meetings(roster))
-        # The oldest unfinished call of each waiting rank: what it made later queues behind that.
-        self.heads = {rank: dump.waits[0] for rank, dump in roster.dumps.items() if dump.waits}
-        self._meeting_of: dict[int, Meeting] = {}
-        for meeting in sorted(self._meetings, key=lambda meeting: meeting.call.time or 0):
-            for rank, call in meeting.inside.items():
-                if self.heads.setdefault(rank, call) is call or self.heads[rank].group == call.group:
-                    self._meeting_of.setdefault(rank, meeting)
+        self._pending = list(find_pending_calls(roster))
+        self._by_time = sorted(self._pending, key=lambda pending: pending.call.time or 0)
+        # The oldest unfinished call of each waiting rank. Its later calls are queued behind that one.
+        self.oldest_calls = {rank: dump.waits[0] for rank, dump in roster.dumps.items() if dump.waits}
+        self._waits_in: dict[int, PendingCall] = {}
+        for pending in self._by_time:
+            for rank, call in pending.inside.items():
+                if self.oldest_calls.setdefault(rank, call) is call or self.oldest_calls[rank].group == call.group:
+                    self._waits_in.setdefault(rank, pending)
 
-    def ends(self) -> list[End]:
-        """Of the most telling kind that there is."""
-        for kind in (self._mismatch, self._stuck, self._no_dump, self._unfinished, self._all_inside, self._circle):
-            if found := list(kind()):
+    def find_blockers(self) -> list[Blocker]:
+        """The blockers of the most informative kind that the dumps show."""
+        for find in (
+            self._find_mismatch,
+            self._find_stuck,
+            self._find_no_dump,
+            self._find_unfinished,
+            self._find_all_inside,
+            self._find_circle,
+        ):
+            if found := list(find()):
                 return found
         return []
 
-    def _mismatch(self) -> Iterator[End]:
-        stalled = {meeting.call.group: meeting.call.sequence for meeting in self._meetings if meeting.call.peer is None}
-        found = [end for group in self._roster.groups if (end := self._parting(group, stalled.get(group)))]
-        yield from sorted(found, key=lambda end: end.call.time or 0)[:1]
+    def _find_mismatch(self) -> Iterator[Blocker]:
+        stalled = {pending.call.group: pending.call.sequence for pending in self._pending if pending.call.peer is None}
+        found = filter(None, (self._mismatch_in(group, stalled.get(group)) for group in self._roster.groups))
+        yield from sorted(found, key=lambda blocker: blocker.call.time or 0)[:1]
 
-    def _parting(self, group: Group, stalled_at: int | None) -> End | None:
-        """Calls that differ count only if the group then stopped: some that look different do fit together."""
+    def _mismatch_in(self, group: Group, stalled_at: int | None) -> Blocker | None:
+        """The first collective at which the ranks made different calls, if the group stopped there.
+
+        A group that went on had no mismatch, because some calls that look different do fit together.
+        """
         positions = positions_in(self._roster, group)
         if not positions:
             return None
@@ -67,72 +91,122 @@ class Waits:
         usual = positions[sides[0][1][0]]
         call = usual.unfinished or usual.last
         first = Call(group, sequence, sides[0][0], call.time, call.timeout)
-        return End("mismatch", first, _minority([ranks for _, ranks in sides]), sides[0][1], sides)
+        return Blocker("mismatch", first, _minority([ranks for _, ranks in sides]), sides[0][1], sides)
 
-    def _stuck(self) -> Iterator[End]:
-        idle = {rank for meeting in self._meetings for rank in meeting.absent if rank not in self.heads}
+    def _find_stuck(self) -> Iterator[Blocker]:
+        idle = {rank for pending in self._pending for rank in pending.absent if rank not in self.oldest_calls}
         idle = idle.difference(self._timed_out) or idle
-        frozen = {rank: meeting for meeting in reversed(self._in_order()) for rank in self._frozen_in(meeting)}
-        if not frozen and len(idle) > len(self.heads):
-            meeting = next(meeting for meeting in self._in_order() if idle.intersection(meeting.absent))
-            yield End("alone", meeting.call, sorted(meeting.inside), sorted(idle))
+        frozen = {rank: pending for pending in reversed(self._by_time) for rank in self._frozen_in(pending)}
+        if not frozen and len(idle) > len(self.oldest_calls):
+            pending = next(pending for pending in self._by_time if idle.intersection(pending.absent))
+            yield Blocker("alone", pending.call, sorted(pending.inside), sorted(idle))
             return
-        for meeting in sorted(self._in_order(), key=lambda meeting: meeting.call.peer is not None):
-            if ranks := [rank for rank in meeting.inside if frozen.get(rank) is meeting]:
-                yield End("frozen", meeting.call, ranks, sorted(meeting.passed) or sorted({*meeting.inside} - {*ranks}))
-            if ranks := [rank for rank in meeting.absent if rank in idle]:
+        for pending in sorted(self._by_time, key=lambda pending: pending.call.peer is not None):
+            if ranks := [rank for rank in pending.inside if frozen.get(rank) is pending]:
+                ahead = pending.passed.keys() or pending.inside.keys() - ranks
+                yield Blocker("frozen", pending.call, ranks, sorted(ahead))
+            if ranks := [rank for rank in pending.absent if rank in idle]:
                 idle.difference_update(ranks)
-                yield End("absent", meeting.call, ranks, sorted(meeting.inside))
+                yield Blocker("absent", pending.call, ranks, sorted(pending.inside))
 
-    def _frozen_in(self, meeting: Meeting) -> list[int]:
-        """Ranks whose GPU, or whose view of it, has stopped: peers began the call, or finished it and the next."""
-        if meeting.absent:
+    def _frozen_in(self, pending: PendingCall) -> list[int]:
+        """The ranks whose GPU, or whose view of it, has stopped: peers began the call, or finished the next too."""
+        if pending.absent:
             return []
-        if max(meeting.passed.values(), default=0) > 1 and meeting.call.operation.needs_everyone:
-            return list(meeting.inside) if len(meeting.inside) <= len(meeting.passed) else []
-        unstarted = [rank for rank, call in meeting.inside.items() if not call.started and self.heads[rank] is call]
-        started = sum(call.started for call in meeting.inside.values())
-        return unstarted if len(unstarted) <= started and meeting.call.peer is None else []
+        if max(pending.passed.values(), default=0) > 1 and pending.call.operation.needs_everyone:
+            return list(pending.inside) if len(pending.inside) <= len(pending.passed) else []
+        unstarted = [
+            rank for rank, call in pending.inside.items() if not call.started and self.oldest_calls[rank] is call
+        ]
+        started = sum(call.started for call in pending.inside.values())
+        return unstarted if len(unstarted) <= started and pending.call.peer is None else []
 
-    def _no_dump(self) -> Iterator[End]:
-        for meeting in self._complete():
-            if ranks := [rank for rank in meeting.no_dump if rank not in self._timed_out]:
-                yield End("no_dump", meeting.call, ranks, sorted(meeting.inside))
+    def _find_no_dump(self) -> Iterator[Blocker]:
+        for pending in self._entered_by_all():
+            if ranks := [rank for rank in pending.no_dump if rank not in self._timed_out]:
+                yield Blocker("no_dump", pending.call, ranks, sorted(pending.inside))
 
-    def _unfinished(self) -> Iterator[End]:
-        for meeting in self._complete():
-            if len(meeting.inside) <= len(meeting.passed) and meeting.call.operation.needs_everyone:
-                yield End("unfinished", meeting.call, sorted(meeting.inside), sorted(meeting.passed))
+    def _find_unfinished(self) -> Iterator[Blocker]:
+        for pending in self._entered_by_all():
+            if len(pending.inside) <= len(pending.passed) and pending.call.operation.needs_everyone:
+                yield Blocker("unfinished", pending.call, sorted(pending.inside), sorted(pending.passed))
 
-    def _all_inside(self) -> Iterator[End]:
-        yield from (End("all_inside", meeting.call, (), sorted(meeting.inside)) for meeting in self._complete()[:1])
+    def _find_all_inside(self) -> Iterator[Blocker]:
+        for pending in self._entered_by_all()[:1]:
+            yield Blocker("all_inside", pending.call, (), sorted(pending.inside))
 
-    def _circle(self) -> Iterator[End]:
-        path: dict[Meeting, None] = {}
-        meeting = next(iter(self._meeting_of.values()), None)
-        while meeting is not None and meeting not in path:
-            path[meeting] = None
-            late = (self._meeting_of.get(rank) for rank in (*meeting.absent, *meeting.inside))
-            meeting = next((each for each in late if each is not None and each is not meeting), None)
-        if meeting is None:
+    def _find_circle(self) -> Iterator[Blocker]:
+        # The dict is an ordered set of the calls visited so far.
+        path: dict[PendingCall, None] = {}
+        pending = next(iter(self._waits_in.values()), None)
+        while pending is not None and pending not in path:
+            path[pending] = None
+            late = (self._waits_in.get(rank) for rank in (*pending.absent, *pending.inside))
+            pending = next((each for each in late if each is not None and each is not pending), None)
+        if pending is None:
             return
-        circle = list(path)[list(path).index(meeting) :]
-        sides = [(each.call, [rank for rank in each.inside if self._meeting_of.get(rank) is each]) for each in circle]
+        circle = list(path)[list(path).index(pending) :]
+        sides = [(each.call, [rank for rank in each.inside if self._waits_in.get(rank) is each]) for each in circle]
         sides.sort(key=lambda side: (-len(side[1]), side[1]))
-        yield End("circle", sides[0][0], _minority([ranks for _, ranks in sides]), sides[0][1], sides)
+        yield Blocker("circle", sides[0][0], _minority([ranks for _, ranks in sides]), sides[0][1], sides)
 
-    def _in_order(self) -> list[Meeting]:
-        return sorted(self._meetings, key=lambda meeting: meeting.call.time or 0)
-
-    def _complete(self) -> list[Meeting]:
-        """The calls that no member with a dump is late for."""
+    def _entered_by_all(self) -> list[PendingCall]:
+        """The pending calls that no member with a dump is late for."""
         return [
-            meeting
-            for meeting in self._in_order()
-            if not meeting.absent and all(self._meeting_of.get(rank) is meeting for rank in meeting.inside)
+            pending
+            for pending in self._by_time
+            if not pending.absent and all(self._waits_in.get(rank) is pending for rank in pending.inside)
         ]
 
 
 def _minority(sides: Sequence[Sequence[int]]) -> list[int]:
-    """Everyone outside the first side, if that is the largest; between equals, nothing says who is right."""
+    """The ranks outside the first side, if that is the largest. In a tie nothing says who is right, so none."""
     return sorted(rank for side in sides[1:] for rank in side) if len(sides[0]) > len(sides[1]) else []
+
+
+# A dump has no lines to quote, so the functions below word its evidence from its values.
+
+
+def describe_blocker(roster: Roster, blocker: Blocker) -> str:
+    call, sides = blocker.call, blocker.sides[:_MAX_SIDES_SHOWN]
+    if blocker.kind == "mismatch":
+        calls = [f"{_ranks(ranks)} called {operation}" for operation, ranks in sides]
+        return f"at collective {call.sequence} of {roster.describe_group(call.group)}, {' and '.join(calls)}"
+    if blocker.kind == "circle":
+        calls = [f"{_ranks(ranks)} in {_describe_call(roster, own)}" for own, ranks in sides if isinstance(own, Call)]
+        return f"the ranks wait for each other: {' and '.join(calls)}"
+    if blocker.kind == "absent" and call.peer is not None:
+        return f"{_ranks(blocker.waiting)} waited in vain in {_describe_call(roster, call)}"
+    first_waiter = roster.dumps.get(blocker.waiting[0]) if blocker.waiting else None
+    has_begun = first_waiter is not None and any(each.started for each in first_waiter.waits)
+    return _SUMMARIES[blocker.kind].format(
+        ranks=_ranks(blocker.ranks),
+        call=_describe_call(roster, call),
+        waiting=_ranks(blocker.waiting),
+        reached="begun" if has_begun else "finished",
+    )
+
+
+def describe_rank(roster: Roster, dump: Dump, oldest_unfinished: Call | None) -> str:
+    """Where a rank stands: in its oldest unfinished call, or idle after its last one."""
+    call = oldest_unfinished or dump.last
+    if call is None:
+        return f"rank {dump.rank}: no unfinished call in any group"
+    state = "oldest unfinished call" if oldest_unfinished else "idle after its last call"
+    place = f", from {call.code}" if call.code else ""
+    size = f" ({call.operation.size})" if call.operation.size else ""
+    return f"rank {dump.rank}: {state}{place}: {_describe_call(roster, call)}{size}"
+
+
+def _describe_call(roster: Roster, call: Call) -> str:
+    group = roster.describe_group(call.group)
+    if call.peer is None:
+        return f"{call.operation.name} {call.sequence} of {group}"
+    members = roster.members(call.group)
+    peer = f"rank {members[call.peer]}" if call.peer < len(members) else "a peer"
+    transfer = "send to" if call.operation.name == "send" else "receive from"
+    return f"the {transfer} {peer} in {group}"
+
+
+def _ranks(numbers: Iterable[int]) -> str:
+    return name_ranks(to_ranges(numbers))

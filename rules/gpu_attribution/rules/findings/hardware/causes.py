@@ -9,7 +9,7 @@ from gpu_attribution.engine.correlate.ruleset import review
 from gpu_attribution.engine.extract.printouts import CAPTURES
 from gpu_attribution.engine.model.artifacts import PrintoutLine
 from gpu_attribution.engine.model.definitions import Signature
-from gpu_attribution.rules.correlation.failure import Span, failure_signs, failure_span
+from gpu_attribution.rules.correlation.failure_window import Span, failure_window
 from gpu_attribution.rules.findings.hardware.network import weak_ports
 from gpu_attribution.rules.findings.hardware.problems import NEAR_THE_JOB, away_from_job, findings_without
 from gpu_attribution.rules.findings.hardware.tool_outputs import Reading, is_foreign, readings
@@ -54,11 +54,11 @@ def fault_in_a_capture(job: Timeline) -> Iterator[Ruling]:
             yield upheld(event, "nothing else is there to explain", drain=False)
             yield doubtful(event, "a capture shows a node's state, and not that a job failed of it")
         return
-    signs = failure_signs(job)
+    signs = failure_window(job).signs
     succeeded = any(event.cause == "none" for event in job.candidates)
     if succeeded or not (signs or job.scope.terminal_state in ("fail", "timeout")):
         return
-    failure = failure_span(job)
+    failure = failure_window(job).span
     for reading, event in faulty:
         if _is_of_another_time_or_place(job, reading, failure):
             continue

@@ -8,7 +8,7 @@ from gpu_attribution.engine import Diagnosis, Event, Evidence, Finding, Timeline
 from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.model.artifacts import PrintoutLine
 from gpu_attribution.engine.text.wording import duration, listed, natural_order, printable, shorten
-from gpu_attribution.rules.correlation.scope import OUT_OF_SCOPE
+from gpu_attribution.rules.correlation.common import OUT_OF_SCOPE
 from gpu_attribution.rules.findings.hardware.tool_outputs import Reading, is_foreign
 
 # A capture by a prolog, an epilog or a quick operator still shows the node as the job had it.

@@ -12,14 +12,14 @@ from gpu_attribution.engine.correlate.timeline import in_window
 from gpu_attribution.engine.model.sections.devices import DeviceEvent, DeviceEventKind
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import printable, shorten
-from gpu_attribution.rules.correlation import scope
+from gpu_attribution.rules.correlation.scope import attempt
 
 MOST_OF_A_KIND = 32
 PROGRAM_XIDS = ("xid-13", "xid-31")
 
 # Every killed process leaves these.
 _CLEAN_UP = ("xid-43", "xid-45")
-_OTHER_RUNS = (scope.far_from_the_jobs_log.name, scope.left_by_an_earlier_attempt.name)
+_OTHER_RUNS = (attempt.far_from_the_jobs_log.name, attempt.left_by_an_earlier_attempt.name)
 # A watchdog may keep a job for this long after its GPU's fault.
 _SHORTLY_BEFORE_THE_END = 1800
 _PROCESS = re.compile(r"(?:pid|name)=[^,]*")

@@ -1,4 +1,4 @@
-"""For each group, the first call that did not finish everywhere, and where each member stands towards it."""
+"""Finds, for each process group, the first call that did not finish on every rank, and each member's state in it."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,23 +9,24 @@ from gpu_attribution.rules.parsers.dumps.model import Call, Dump, Group, Operati
 
 
 @dataclass(eq=False)
-class Meeting:
-    """One collective, or one transfer between two ranks."""
+class PendingCall:
+    """A collective, or a transfer between two ranks, that has not finished on all of its ranks."""
 
     call: Call
-    # Each member is in one of these.
+    # Each member is in exactly one of the fields below. These ranks wait in the call.
     inside: dict[int, Call] = field(default_factory=dict)
+    # These have not made the call.
     absent: list[int] = field(default_factory=list)
-    # With how many of the group's collectives each has finished, from this one on.
+    # These have finished it. The value counts the group's collectives that each has finished, from this one on.
     passed: dict[int, int] = field(default_factory=dict)
     no_dump: list[int] = field(default_factory=list)
 
 
-def meetings(roster: Roster) -> Iterator[Meeting]:
+def find_pending_calls(roster: Roster) -> Iterator[PendingCall]:
     for group in roster.groups:
-        if meeting := _collective(roster, group):
-            yield meeting
-    yield from _transfers(roster)
+        if pending := _pending_collective(roster, group):
+            yield pending
+    yield from _pending_transfers(roster)
 
 
 def positions_in(roster: Roster, group: Group) -> dict[int, Position]:
@@ -34,54 +35,58 @@ def positions_in(roster: Roster, group: Group) -> dict[int, Position]:
 
 
 def operations_at(positions: dict[int, Position], sequence: int) -> dict[Operation, list[int]]:
+    """The operations that were called at one sequence number, each with the ranks that called it."""
     callers = defaultdict(list)
     for rank, position in positions.items():
-        waiting = position.unfinished if position.unfinished and position.unfinished.sequence == sequence else None
-        if operation := position.operation_at(sequence) or (waiting and waiting.operation):
+        operation = position.operation_at(sequence)
+        if not operation and position.unfinished and position.unfinished.sequence == sequence:
+            operation = position.unfinished.operation
+        if operation:
             callers[operation].append(rank)
     return callers
 
 
-def _collective(roster: Roster, group: Group) -> Meeting | None:
+def _pending_collective(roster: Roster, group: Group) -> PendingCall | None:
     positions = positions_in(roster, group)
     calls = [position.unfinished for position in positions.values() if position.unfinished]
     calls += _failed_and_retired(roster, group, positions)
-    calls = calls or _last_words(roster, group, positions)
+    calls = calls or _last_calls(roster, group, positions)
     if not calls:
         return None
-    meeting = Meeting(min(calls, key=lambda call: (call.sequence, call.time or 0)))
-    sequence, furthest = meeting.call.sequence, max(position.last.sequence for position in positions.values())
+    pending = PendingCall(min(calls, key=lambda call: (call.sequence, call.time or 0)))
+    sequence, furthest = pending.call.sequence, max(position.last.sequence for position in positions.values())
     for rank in roster.members(group):
         position = positions.get(rank)
         if rank not in roster.dumps:
-            meeting.no_dump.append(rank)
+            pending.no_dump.append(rank)
         elif position is None:
             if finished := _finished_without_entries(roster.dumps[rank], sequence, furthest):
-                meeting.passed[rank] = finished
+                pending.passed[rank] = finished
             else:
-                meeting.absent.append(rank)
+                pending.absent.append(rank)
         elif position.last.sequence < sequence:
-            meeting.absent.append(rank)
+            pending.absent.append(rank)
         elif position.unfinished and position.unfinished.sequence == sequence:
-            meeting.inside[rank] = position.unfinished
+            pending.inside[rank] = position.unfinished
         else:
             next_up = position.unfinished.sequence if position.unfinished else position.last.sequence + 1
-            meeting.passed[rank] = next_up - sequence
-    if (meeting.absent and meeting.call.operation.needs_everyone) or not meeting.inside:
+            pending.passed[rank] = next_up - sequence
+    if (pending.absent and pending.call.operation.needs_everyone) or not pending.inside:
         # Nobody can have finished it: Gloo retires a call that failed, and an aborted NCCL call looks complete.
-        for rank in [rank for rank in meeting.passed if rank in positions]:
-            meeting.inside[rank] = replace(meeting.call, time=positions[rank].last.time)
-            del meeting.passed[rank]
-    return meeting
+        for rank in [rank for rank in pending.passed if rank in positions]:
+            pending.inside[rank] = replace(pending.call, time=positions[rank].last.time)
+            del pending.passed[rank]
+    return pending
 
 
 def _failed_and_retired(roster: Roster, group: Group, positions: dict[int, Position]) -> list[Call]:
-    """The first call that a member never made, which cannot have succeeded although no entry shows it waiting."""
+    """The first call that some member never made. It cannot have succeeded, although no entry shows it waiting."""
     if not positions or any(position.has_transfers for position in positions.values()):
         return []
     first_unmade = 1 + min(position.last.sequence for position in positions.values())
-    if any(rank in roster.dumps and rank not in positions for rank in roster.members(group)):
-        first_unmade = 1 if all(position.operation_at(1) for position in positions.values()) else first_unmade
+    has_member_without_calls = any(rank in roster.dumps and rank not in positions for rank in roster.members(group))
+    if has_member_without_calls and all(position.operation_at(1) for position in positions.values()):
+        first_unmade = 1
     return [
         replace(
             position.last,
@@ -93,34 +98,40 @@ def _failed_and_retired(roster: Roster, group: Group, positions: dict[int, Posit
     ]
 
 
-def _last_words(roster: Roster, group: Group, positions: dict[int, Position]) -> list[Call]:
-    """A call after which no member made another may have failed, for want of a member that left no dump."""
+def _last_calls(roster: Roster, group: Group, positions: dict[int, Position]) -> list[Call]:
+    """The group's last call, if no member made another after it. It may have failed for a member that left no dump."""
     if all(rank in roster.dumps for rank in roster.members(group)):
         return []
-    silent = (
+    stopped_there = (
         each.last == roster.dumps[rank].last and each.completed < each.last.sequence for rank, each in positions.items()
     )
-    return [position.last for position in positions.values()] if all(silent) else []
+    return [position.last for position in positions.values()] if all(stopped_there) else []
 
 
 def _finished_without_entries(dump: Dump, sequence: int, furthest: int) -> int:
-    """A dump of unfinished calls alone says of other groups only how far they count. If in doubt, it has not come."""
+    """How many collectives, from `sequence` on, a rank with no entry for the group has finished; 0 if in doubt.
+
+    A dump that holds only unfinished calls gives just counts for its other groups, and does not name them.
+    """
     if any(enqueued == sequence - 1 for enqueued, _ in dump.nameless_counts) or sequence == 1:
         return 0
     return min((done + 1 - sequence for _, done in dump.nameless_counts if sequence <= done <= furthest), default=0)
 
 
-def _transfers(roster: Roster) -> Iterator[Meeting]:
+def _pending_transfers(roster: Roster) -> Iterator[PendingCall]:
     waiting: dict[tuple[Group, int, int, bool], Call] = {}
     for dump in roster.dumps.values():
         for call in dump.waits:
-            if call.peer is not None and call.peer < len(members := roster.members(call.group)):
+            if call.peer is None:
+                continue
+            members = roster.members(call.group)
+            if call.peer < len(members):
                 waiting[call.group, dump.rank, members[call.peer], call.operation.name == "send"] = call
     for (group, rank, peer, sends), call in waiting.items():
         if counterpart := waiting.get((group, peer, rank, not sends)):
             if sends:
-                yield Meeting(call, {rank: call, peer: counterpart})
+                yield PendingCall(call, {rank: call, peer: counterpart})
         elif peer in roster.dumps:
-            yield Meeting(call, {rank: call}, absent=[peer])
+            yield PendingCall(call, {rank: call}, absent=[peer])
         else:
-            yield Meeting(call, {rank: call}, no_dump=[peer])
+            yield PendingCall(call, {rank: call}, no_dump=[peer])

@@ -1,0 +1,177 @@
+"""Order rules that pick the root cause among the remaining candidates, and point out what could still overturn it."""
+
+from collections.abc import Iterator
+
+from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, downstream, noted, rule, upheld
+from gpu_attribution.engine.conclude.coverage import build_coverage, has_kernel_log
+from gpu_attribution.engine.correlate.timeline import in_window
+from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK
+from gpu_attribution.engine.dating.verdicts import CLOCK_UNDECIDED
+from gpu_attribution.engine.extract.reports import MENTION
+from gpu_attribution.engine.model.definitions import Cause
+from gpu_attribution.engine.text.clock import DAY, OFFSETS, fixed_zone, offset_at
+from gpu_attribution.engine.text.wording import duration
+from gpu_attribution.rules.correlation.common import AWAITED, NOT_THE_CAUSE, dismiss, node_of
+from gpu_attribution.rules.correlation.failure_window import Span, failure_window
+from gpu_attribution.rules.correlation.ranking import first_faults, incident_key, outranks_kill
+
+MENTIONED = "lead.mention"
+
+# If the failure's time is less certain than this, a fault lies some zone's offset from it by chance.
+_MAX_FAILURE_SPAN_SECONDS = 900
+_MAX_WINNERS_COMPARED = 8
+
+
+@rule(Phase.ORDER)
+def stalled_before_the_kill(job: Timeline) -> Iterator[Ruling]:
+    """If a fault had already stalled the job, the time limit or cancellation that ends it is not the cause."""
+    window = failure_window(job)
+    if not window.kills:
+        return
+    kill = window.kills[0]
+    silence, signs = window.silence_before(kill), window.signs_before(kill)
+    others = job.in_order(event for event in job.candidates if "kill" not in event.tags)
+    faults = [event for event in others if outranks_kill(job, event, kill, silence=silence, job_failed=bool(signs))]
+    if faults or signs:
+        first = (faults or signs)[0]
+        yield from (downstream(each, f"the job had already failed: {first.summary}", of=first) for each in window.kills)
+        return
+    reason = "training was under way until the kill" if silence == 0 else "nothing had stopped the job before it"
+    yield from (upheld(each, reason, ranks=()) for each in window.kills)
+    yield from (dismiss(job, event, reason, NOT_THE_CAUSE, alternative=silence != 0) for event in others)
+    if silence:
+        sentence = f"The job logged no progress in the {duration(silence)} before it was killed, so it may have hung."
+        yield noted(kill, sentence, finding="job.stalled")
+
+
+@rule(Phase.ORDER)
+def earliest_fault(job: Timeline) -> Iterator[Ruling]:
+    """Among unrelated candidates the earliest wins. If clocks cannot separate them, the cause is `ambiguous`."""
+    candidates = job.in_order(job.candidates)
+    winners = first_faults(job, candidates)
+    incidents = {incident_key(job, event) for event in winners}
+    is_tied = len({event.cause for event in winners}) > 1
+    for event in candidates:
+        wins = incident_key(job, event) in incidents or any(
+            _is_same_fault(event, winner) for winner in winners[:_MAX_WINNERS_COMPARED]
+        )
+        if not wins:
+            yield _rule_on_loser(job, event, winners[0])
+        elif is_tied:
+            yield upheld(event, "no clock separates it from another fault")
+        elif job.status(event).decided_by is None:
+            yield upheld(event, "nothing earlier or deeper explains it")
+
+
+def _is_same_fault(event: Event, winner: Event) -> bool:
+    """Whether both lines show one fault, as when the job and the kernel each report it."""
+    same_node = event.node is None or winner.node is None or event.node == winner.node
+    return event.cause == winner.cause != "app.exception" and same_node
+
+
+def _rule_on_loser(job: Timeline, event: Event, winner: Event) -> Ruling:
+    title = job.causes[winner.cause or ""].title
+    if job.weight(event) == "weak" and job.weight(winner) != "weak":
+        return dismiss(job, event, f"jobs often survive it, and there is a firmer cause: {title}", NOT_THE_CAUSE)
+    is_later = job.precedes(winner, event)
+    reason = f"it came after the first failure: {title}" if is_later else f"there is firmer evidence for: {title}"
+    if is_later and (event.from_job or event.node == winner.node):
+        return downstream(event, reason, of=winner, alternative=job.weight(event) == "firm")
+    return dismiss(job, event, reason, NOT_THE_CAUSE, alternative=True)
+
+
+@rule(Phase.ORDER)
+def coincident_in_another_zone(job: Timeline) -> Iterator[Ruling]:
+    """A fault that lies exactly a time zone's offset from the failure is pointed out, if the zone was only guessed."""
+    if job.scope.timezone_stated or any(map(job.is_node_fault, job.candidates)):
+        return
+    faults = [
+        event
+        for event in job.of_kind(lambda event: event.source.log_class == "node" and job.is_node_fault(event))
+        if event.signature.weight == "firm"
+        and event.last.time is not None
+        and job.status(event).standing == "unrelated"
+        and (not job.workload.nodes or node_of(job, event) in job.workload.nodes)
+        and _is_zone_guessed(job, event)
+    ]
+    span = failure_window(job).span if faults else None
+    if span is None or span[1] - span[0] > _MAX_FAILURE_SPAN_SECONDS:
+        return
+    for fault in faults:
+        time = fault.last.time or 0
+        shift = _zone_shift_into(span, time)
+        if shift is None:
+            continue
+        if all(stamp.has_zone for stamp in fault.source.stamps):
+            setting = "the zone of the job's times: give `start` and `end` in job.toml with their offsets"
+        else:
+            zone = fixed_zone((offset_at(fault.source.zone, time) + shift + DAY // 2) % DAY - DAY // 2)
+            setting = f"the zone of {fault.source.name}: if that is {zone}, set --timezone"
+        sentence = f"{fault.summary}: it lies {duration(shift)} from the failure."
+        yield noted(fault, f"{sentence} Whether it is the cause depends on {setting}.", finding=CLOCK_UNDECIDED)
+        for root in job.candidates:
+            yield doubtful(root, "a node's fault may be the cause, if its log is in another time zone", kind="time")
+
+
+def _is_zone_guessed(job: Timeline, fault: Event) -> bool:
+    if not (fault.source.zone_stated or all(stamp.has_zone for stamp in fault.source.stamps)):
+        return True
+    return job.scope.window_is_zoneless or not (job.workload.start or job.workload.end)
+
+
+def _zone_shift_into(span: Span, time: float) -> int | None:
+    """The offset of some time zone, east or west, that moves the time into the span."""
+    for offset in filter(None, OFFSETS):
+        for shift in (offset, -offset):
+            if span[0] - REPORTING_SLACK <= time - shift <= span[1] + REPORTING_SLACK:
+                return shift
+    return None
+
+
+@rule(Phase.ORDER)
+def nothing_beneath_was_read(job: Timeline) -> Iterator[Ruling]:
+    """A hang is the program's only if its node shows no fault, so confidence is lower without the kernel log."""
+    hangs = [event for event in job.candidates if event.cause == "app.hang" and AWAITED in event.tags]
+    if not hangs:
+        return
+    coverage = build_coverage(job)
+    for event in hangs:
+        if not has_kernel_log(coverage, event.node):
+            reason = "a node fault can produce this, and the node's kernel log was not read up to the failure"
+            yield doubtful(event, reason, kind="coverage")
+
+
+@rule(Phase.ORDER)
+def mentioned_fault(job: Timeline) -> Iterator[Ruling]:
+    """A line that only mentions a fault counts if that node's own evidence shows the fault. Otherwise it is a lead."""
+    mentions = [event for event in job.ever_tagged(MENTION) if _is_in_scope(job, event)]
+    if not mentions:
+        return
+    node_faults = {(event.cause or "", event.node): event for event in job.candidates if not event.from_job}
+    for event in mentions:
+        cause = job.causes[(event.signature.mentioned and event.signature.mentioned.cause) or "unknown"]
+        fault = node_faults.get((cause.id, event.node))
+        if fault and event.node and event.from_job:
+            yield downstream(event, "the node's own evidence shows the fault that this line mentions", of=fault)
+        elif _is_useful_lead(job, event, cause):
+            sentence = f"{event.source.name} mentions this fault, but does not report it: {event.fields['fault']}"
+            # If the mention is in a system log, that log has been read, and there is nothing more to collect.
+            lead = event.node if cause.blames_node and event.from_job else None
+            yield noted(event, sentence, finding=MENTIONED, lead=lead)
+
+
+def _is_in_scope(job: Timeline, event: Event) -> bool:
+    is_allocated = event.node is None or not job.workload.nodes or job.hosts.allocated(event.node)
+    return bool(is_allocated) and (in_window(event.first, job.scope) or in_window(event.last, job.scope))
+
+
+def _is_useful_lead(job: Timeline, mention: Event, cause: Cause) -> bool:
+    """Whether the mention is near the end of a failed job, and its fault could explain every root cause, if any."""
+    if job.scope.terminal_state in ("pass", "running") or job.progress_after(mention):
+        return False
+    # A boot's line is a fault only by its time in a system log. Programs print the same words to give the OS's version.
+    if mention.signature.mentioned and "needs-window" in mention.signature.mentioned.tags:
+        return False
+    return all(
+        cause.blames_node and job.reaches(cause.id, root) and not job.is_node_fault(root) for root in job.candidates
+    )

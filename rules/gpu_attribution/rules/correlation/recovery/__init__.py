@@ -1,0 +1,1 @@
+"""The recovery phase: did the job survive the event, or only print it?"""

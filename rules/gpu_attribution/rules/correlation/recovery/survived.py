@@ -1,0 +1,207 @@
+"""Recovery rules for errors that the job survived, and which therefore did not end it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from math import inf
+
+from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, rule, unrelated, upheld
+from gpu_attribution.engine.correlate.tolerances import MAX_SHUTDOWN
+from gpu_attribution.engine.model.events import Occurrence
+from gpu_attribution.engine.text.wording import duration
+from gpu_attribution.rules.correlation.common import SURVIVED, dismiss, is_uncaught
+from gpu_attribution.rules.correlation.failure_window import failure_window
+
+# RDMA retries ride out an outage of up to this length.
+_MAX_SURVIVABLE_OUTAGE_SECONDS = 30
+# Buffers and retries may hide a fault for this long before collectives stop, or before the job shows an error.
+_MAX_FAULT_TO_STALL_SECONDS = 300
+_MAX_FAULT_TO_ERROR_SECONDS = 900
+# An adapter reports the first state of its ports within this time of its driver loading.
+_MAX_PROBE_SECONDS = 300
+# A rank that prints more exceptions than one chain holds is catching them.
+_MAX_CHAINED_EXCEPTIONS = 4
+_MAX_LATER_ERRORS_COMPARED = 32
+_MAX_HEAD_LENGTH = 240
+
+_WARNING = re.compile(r"Warning: |(?<![=\w])WARN(?:ING)?\b|(?:^|[\[ ])W(?:\d{3,4})? |\[warning\]")
+# NCCL and UCX log their errors as warnings.
+_LIBRARY_ERROR = re.compile(r"(?:NCCL|UCX|\.(?:cc|cu|h):\d+) +WARN ")
+_INFO = re.compile(r"(?<![=\w])(?:INFO|DEBUG)\b")
+# Programs often try something optional that fails with one of these causes.
+_OFTEN_HARMLESS = ("app.environment", "app.exception", "app.launch", "app.checkpoint")
+
+
+@rule(Phase.RECOVERY)
+def survived_errors(job: Timeline) -> Iterator[Ruling]:
+    """An error after which training went on did not end the job. Progress while a killed job stops does not count."""
+    if not job.progress:
+        return
+    last_step = max(mark.at.earliest or 0 for mark in job.progress)
+    kills = [kill for kill in failure_window(job).kills if last_step <= (kill.last.latest or last_step) + MAX_SHUTDOWN]
+    first_kill, final_kills = next(iter(kills), None), set(kills)
+    restarts = [event for event in job.ever_tagged("exit", "restart") if job.progress_after(event)]
+    exceptions: Counter[int | None] = Counter()
+    for event in job.tagged("exception"):
+        exceptions[event.rank] += event.count
+    for event in job.related:
+        if event in final_kills or not job.progress_since(event, first_kill):
+            continue
+        progress = job.progress_after(event, first_kill)
+        ended_its_rank = event.cause and is_uncaught(event) and exceptions[event.rank] <= _MAX_CHAINED_EXCEPTIONS
+        if ended_its_rank and not (restarts and job.logged_before(event, restarts[-1])):
+            # The steps below a dead rank's traceback are another rank's, flushed late, unless they go on for long.
+            if progress and (progress.at.earliest or 0) > (event.last.latest or inf) + MAX_SHUTDOWN:
+                yield doubtful(event, f"training went on until {progress.when}", weight="weak")
+        elif progress:
+            yield dismiss(job, event, f"training went on until {progress.when}", SURVIVED)
+        elif event.cause == "app.exception":
+            yield doubtful(event, "a step was logged after the error", weight="weak")
+
+
+@rule(Phase.RECOVERY)
+def restarted_since(job: Timeline) -> Iterator[Ruling]:
+    """A failure after which the launcher restarted its workers did not end the job, if they then failed another way."""
+    restart = max(job.ever_tagged("restart"), key=lambda event: event.last.line, default=None)
+    if restart is None:
+        return
+    errors = [event for event in job.candidates if event.source is restart.source and job.weight(event) != "weak"]
+    later = [event for event in errors if event.last.line > restart.last.line and "start-up" not in event.tags]
+    later = later[:_MAX_LATER_ERRORS_COMPARED]
+    for event in errors:
+        if later and event.last.line < restart.last.line and not any(job.explains(event, other) for other in later):
+            yield dismiss(job, event, "the launcher restarted the workers after it", SURVIVED)
+
+
+@rule(Phase.RECOVERY)
+def only_a_warning(job: Timeline) -> Iterator[Ruling]:
+    """A program that logs an error as a warning has handled it."""
+    for event in job.candidates:
+        if not event.from_job or "counts-as-warning" in event.tags:
+            continue
+        head = event.last.text.partition("Error: ")[0][:_MAX_HEAD_LENGTH]
+        is_warning = _WARNING.search(head) and not _LIBRARY_ERROR.search(head)
+        if not (is_warning or (job.weight(event) == "weak" and _INFO.search(head))):
+            continue
+        if event.cause in _OFTEN_HARMLESS:
+            yield unrelated(event, "the program logged it and carried on")
+        else:
+            yield doubtful(event, "the error was logged only as a warning", weight="weak")
+
+
+@rule(Phase.RECOVERY)
+def script_went_on(job: Timeline) -> Iterator[Ruling]:
+    """A shell goes on after a command that it cannot run. If the program then started, that command did not matter."""
+    commands = job.tagged("script-goes-on")
+    if not commands:
+        return
+    last_program_line = {
+        event.source: event.last.line
+        for event in sorted(job.related, key=lambda event: event.last.line)
+        if event.from_job and {"exit", "stop", "script-goes-on"}.isdisjoint(event.tags)
+    }
+    for event in commands:
+        if event.last.line < last_program_line.get(event.source, 0):
+            yield unrelated(event, "the script went on after it")
+
+
+@rule(Phase.RECOVERY)
+def cleared_faults(job: Timeline) -> Iterator[Ruling]:
+    """If a link or a server was soon back, the job may not have noticed that it was gone."""
+    recoveries: dict[tuple[str | None, ...], Event] = {}
+    for event in job.in_order(job.of_kind(lambda event: event.signature.clears)):
+        recoveries.update({(name, *_device_key(event)): event for name in event.signature.clears})
+    if not recoveries:
+        return
+    for event in job.candidates:
+        recovery = recoveries.get((event.name, *_device_key(event)))
+        if recovery and recovery.source is event.source and recovery.last.line > event.last.line:
+            outage = _time_or_uptime(recovery.last) - _time_or_uptime(event.last)
+            if outage < _MAX_SURVIVABLE_OUTAGE_SECONDS + event.signature.lag:
+                yield doubtful(event, f"the fault cleared: {recovery.summary}", weight="weak")
+
+
+def _device_key(event: Event) -> tuple[str | None, ...]:
+    return event.node, event.device or event.fields.get("port")
+
+
+@rule(Phase.RECOVERY)
+def port_was_never_up(job: Timeline) -> Iterator[Ruling]:
+    """When its driver loads, an adapter reports each unused port as down or unplugged. That is not a fault."""
+    probes = {(fact.source, fact.node, fact.device): fact for fact in job.facts if fact.name == "adapter-probed"}
+    for event in job.tagged("link"):
+        probe, time = probes.get((event.source, event.node, event.device)), _time_or_uptime(event.last)
+        if probe and time and any(0 <= time - _time_or_uptime(at) <= _MAX_PROBE_SECONDS for at in probe.occurrences):
+            yield unrelated(event, "the driver had only just loaded, and was reporting the port's first state")
+
+
+@rule(Phase.RECOVERY)
+def long_before_the_failure(job: Timeline) -> Iterator[Ruling]:
+    """A watchdog fires one timeout after a stall begins, so the job was still running until then.
+
+    A fault long before that, or long before the job's first error, was survived even if no progress was logged.
+    """
+    window = failure_window(job)
+    for event in job.candidates:
+        time = event.last.latest
+        if time is None or "kill" in event.tags or (event.from_job and job.weight(event) != "weak"):
+            continue
+        stall, error = window.stall_start, window.first_error_time
+        if stall is not None:
+            survived_for = min(stall, inf if error is None else error) - time
+            if survived_for > _MAX_FAULT_TO_STALL_SECONDS:
+                yield dismiss(job, event, f"collectives were still completing {duration(survived_for)} later", SURVIVED)
+        elif error is not None and error - time > _MAX_FAULT_TO_ERROR_SECONDS:
+            yield doubtful(event, f"the job's first error came {duration(error - time)} later", weight="weak")
+
+
+@rule(Phase.RECOVERY)
+def an_earlier_program(job: Timeline) -> Iterator[Ruling]:
+    """Without the job's start or its log, a process fault long before a node's last fault ended some earlier run."""
+    if job.workload.start or job.has_job_log:
+        return
+    faults = job.in_order(event for event in job.candidates if job.weight(event) != "weak")
+    if not faults:
+        return
+    last = max(faults, key=lambda event: (event.last.time or 0, event.last.line))
+    for event in faults:
+        if "per-process" in event.tags and event.cause != last.cause and not job.is_node_fault(event):
+            age = _time_or_uptime(last.last) - _time_or_uptime(event.last)
+            if age > _MAX_FAULT_TO_ERROR_SECONDS:
+                yield unrelated(event, f"it ended a process {duration(age)} before the last fault")
+
+
+def _time_or_uptime(at: Occurrence) -> float:
+    return at.time or at.uptime or 0
+
+
+@rule(Phase.RECOVERY)
+def job_succeeded(job: Timeline) -> Iterator[Ruling]:
+    """A job that succeeded has no root cause. Without a scheduler's state, only the launcher can report success."""
+    state = job.scope.terminal_state
+    successes = [event for event in job.candidates if event.cause == "none"]
+    if state != "pass" and not successes:
+        return
+    others = [event for event in job.related if event.cause != "none"]
+    last_success = {event.source.log: _position(event) for event in sorted(successes, key=_position)}
+    later = [event for event in others if event.from_job and _position(event) > last_success.get(event.source.log, ())]
+    if state == "pass":
+        # A batch script that ignores its last step's failure still ends as COMPLETED.
+        succeeded = job.scope.steps_known or not any("exit" in event.tags for event in later)
+    else:
+        # Each worker and each node reports its own success, so no success makes up for a reported failure.
+        failed = job.tagged("exit", "kill") or any(_is_failure(job, event) for event in later)
+        succeeded = state == "unknown" and not failed
+    if succeeded:
+        yield from (upheld(event, "nothing failed after it") for event in successes)
+        yield from (dismiss(job, event, "the job succeeded", SURVIVED) for event in others)
+    else:
+        yield from (unrelated(event, "one part of the job finished, but not all of it") for event in successes)
+
+
+def _position(event: Event) -> tuple[int, int]:
+    return event.source.part, event.last.line
+
+
+def _is_failure(job: Timeline, event: Event) -> bool:
+    return "timeout" in event.tags or (event.cause is not None and job.weight(event) != "weak")
