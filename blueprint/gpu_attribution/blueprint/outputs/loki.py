@@ -11,8 +11,14 @@ from typing import Any
 import httpx
 from logging_loki.emitter import LokiEmitterV1
 
-from gpu_attribution.blueprint.collectors.loki.client import PUSH_PATH, LokiClient, LokiError, standalone_request
-from gpu_attribution.blueprint.collectors.loki.paging import PagedReader, TimeSpan
+from gpu_attribution.blueprint.collectors.loki.client import (
+    PUSH_PATH,
+    LokiClient,
+    LokiError,
+    PagedReader,
+    TimeSpan,
+    standalone_request,
+)
 from gpu_attribution.blueprint.collectors.loki.times import SECOND, nanoseconds
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import BackendError

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from itertools import islice
 from statistics import median
 
-from gpu_attribution.blueprint.collectors.loki.client import LokiClient
+from gpu_attribution.blueprint.collectors.loki.client import LokiClient, PagedReader, TimeSpan
 from gpu_attribution.blueprint.collectors.loki.lines import unwrap
-from gpu_attribution.blueprint.collectors.loki.paging import PagedReader, TimeSpan
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, SECOND, nanoseconds
 from gpu_attribution.blueprint.collectors.search_patterns import launch_pattern

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 
 from gpu_attribution.blueprint.collectors import clusters
 from gpu_attribution.blueprint.collectors.loki.checks import check_streams
-from gpu_attribution.blueprint.collectors.loki.client import LokiClient
+from gpu_attribution.blueprint.collectors.loki.client import FIRST_SLICE, LokiClient, PagedReader, TimeSpan
 from gpu_attribution.blueprint.collectors.loki.clocks import (
     find_zone_errors,
     measure_clock_offsets,
@@ -20,7 +20,6 @@ from gpu_attribution.blueprint.collectors.loki.clocks import (
 )
 from gpu_attribution.blueprint.collectors.loki.log_builder import LogBuilder
 from gpu_attribution.blueprint.collectors.loki.origins import EntryOrigins, find_excluded_origins
-from gpu_attribution.blueprint.collectors.loki.paging import FIRST_SLICE, PagedReader, TimeSpan
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.second_look import earlier_lines, later_lines
 from gpu_attribution.blueprint.collectors.loki.stored_lines import drop_excluded

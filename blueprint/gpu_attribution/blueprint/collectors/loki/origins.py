@@ -5,8 +5,7 @@ from itertools import islice
 
 from gpu_attribution.blueprint.collectors import clusters
 from gpu_attribution.blueprint.collectors.clusters import Exclusion, SourceOrigin
-from gpu_attribution.blueprint.collectors.loki.client import LokiClient, LokiEntry
-from gpu_attribution.blueprint.collectors.loki.paging import PagedReader, TimeSpan
+from gpu_attribution.blueprint.collectors.loki.client import LokiClient, LokiEntry, PagedReader, TimeSpan
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries, build_query
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, nanoseconds
 from gpu_attribution.blueprint.core import logql

@@ -6,8 +6,7 @@ from itertools import islice
 from operator import attrgetter
 
 from gpu_attribution.blueprint.collectors import search_patterns
-from gpu_attribution.blueprint.collectors.loki.client import LokiClient, LokiEntry
-from gpu_attribution.blueprint.collectors.loki.paging import PagedReader, TimeSpan
+from gpu_attribution.blueprint.collectors.loki.client import LokiClient, LokiEntry, PagedReader, TimeSpan
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, SECOND
 from gpu_attribution.blueprint.core import logql

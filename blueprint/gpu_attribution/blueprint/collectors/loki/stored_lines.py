@@ -4,8 +4,7 @@ import re
 import time
 from collections.abc import Sequence
 
-from gpu_attribution.blueprint.collectors.loki.client import LokiClient, standalone_request
-from gpu_attribution.blueprint.collectors.loki.paging import PagedReader, TimeSpan
+from gpu_attribution.blueprint.collectors.loki.client import LokiClient, PagedReader, TimeSpan, standalone_request
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, nanoseconds
 from gpu_attribution.blueprint.core.connectors import Attempt, with_nodes
