@@ -19,10 +19,9 @@ from gpu_attribution.blueprint.collectors.loki.clocks import (
     measure_launch_offsets,
 )
 from gpu_attribution.blueprint.collectors.loki.log_builder import LogBuilder
-from gpu_attribution.blueprint.collectors.loki.origins import EntryOrigins, find_excluded_origins
+from gpu_attribution.blueprint.collectors.loki.origins import EntryOrigins, drop_excluded, find_excluded_origins
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.second_look import earlier_lines, later_lines
-from gpu_attribution.blueprint.collectors.loki.stored_lines import drop_excluded
 from gpu_attribution.blueprint.collectors.loki.times import SECOND, nanoseconds, rfc3339
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.config import Config
