@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from gpu_attribution.blueprint.collectors.local.job_files import mark_shared_logs
 from gpu_attribution.blueprint.collectors.local.reader import DENIED
-from gpu_attribution.blueprint.collectors.local.shared_logs import mark_shared_logs
 from gpu_attribution.blueprint.collectors.registry import build_collectors
 from gpu_attribution.blueprint.collectors.runner import (
     Collected,

@@ -1,25 +1,40 @@
 """The collector `job_files`: a job's own logs, and the dumps and captures that it left."""
 
 import contextlib
+import grp
 import io
 import os
 import pwd
 import shlex
-from collections.abc import Iterable, Iterator
+import stat
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from os.path import realpath
 from pathlib import Path
 from typing import Self
 
-from gpu_attribution.blueprint.collectors.local.attempt_part import CLOCK_SLACK_SECONDS, LogPart, find_attempt_part
+from gpu_attribution.blueprint.collectors.local.attempt_part import (
+    CLOCK_SLACK_SECONDS,
+    LogPart,
+    find_attempt_part,
+    path_has_job_id,
+)
 from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog
-from gpu_attribution.blueprint.collectors.local.reader import FILE_FIXES, FileReader, find_unmounted, folder_may_exist
+from gpu_attribution.blueprint.collectors.local.reader import (
+    FILE_FIXES,
+    LARGE_LOG_END_SUFFIX,
+    FileReader,
+    find_unmounted,
+    folder_may_exist,
+)
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.config import Config
-from gpu_attribution.blueprint.core.connectors import Attempt, CollectorTraits, Request
+from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, CollectorTraits, Request, Scheduler
 from gpu_attribution.blueprint.core.file_access import FileAccess
 from gpu_attribution.blueprint.core.path_templates import PathMatch, escape_template
 from gpu_attribution.blueprint.core.settings.backends import KUEUE, FileSettings
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.text.wording import listed
@@ -138,3 +153,58 @@ def _choose_artifact(request: Request, _: PathMatch, file: DatedLog, modified: f
     if request.workload.end and modified > request.end.timestamp() + CLOCK_SLACK_SECONDS:
         return "written after this attempt had ended"
     return LogPart(0, file.size)
+
+
+def mark_shared_logs(
+    items: Sequence[EvidenceItem], attempt: Attempt, scheduler: Scheduler, job_logs: Sequence[str], *, by_anyone: bool
+) -> list[EvidenceItem]:
+    """Sets `shared` on the job logs that another job also wrote to.
+
+    A log need not show its second writer, so the scheduler is asked if a path lacks the job's id: about the same user's
+    jobs, or with `by_anyone` about all jobs, if others can write to the file.
+    """
+    paths = {
+        item.header.source: item.header.source.removesuffix(LARGE_LOG_END_SUFFIX)
+        for item in items
+        if item.header.collector == "job_files" and item.header.kind == "log"
+    }
+    candidates = {path for path in paths.values() if not path_has_job_id(attempt, path)}
+    if by_anyone:
+        candidates = {path for path in candidates if _others_can_write(path, attempt)}
+    alongside = getattr(scheduler, "alongside", None)
+    if not (candidates and alongside and attempt.workload.user):
+        return list(items)
+    try:
+        others = alongside(replace(attempt.workload, user=None) if by_anyone else attempt.workload)
+        shared = _find_shared(others, candidates, job_logs)
+    except BackendError:
+        shared = candidates
+    return [
+        item._replace(header=item.header.model_copy(update={"shared": True}))
+        if paths.get(item.header.source) in shared
+        else item
+        for item in items
+    ]
+
+
+def _others_can_write(path: str, attempt: Attempt) -> bool:
+    try:
+        status = Path(path).stat()
+        # Many sites give each user a group of the same name, and make files writable for it.
+        by_group = status.st_mode & stat.S_IWGRP and grp.getgrgid(status.st_gid).gr_name != attempt.workload.user
+    except (OSError, KeyError):
+        return True
+    return bool(by_group or status.st_mode & stat.S_IWOTH or status.st_uid != attempt.uid)
+
+
+def _find_shared(others: Iterable[Attempt], paths: set[str], job_logs: Sequence[str]) -> set[str]:
+    """Those of the paths that are also a log of one of the other attempts."""
+    unclaimed = {realpath(path): path for path in paths}
+    for other in others:
+        values = path_templates.placeholder_values(other)
+        for template in (*other.logs, *job_logs):
+            for match in path_templates.expand(template, values, other.workload.nodes):
+                unclaimed.pop(realpath(match.path), None)
+        if not unclaimed:
+            break
+    return paths - set(unclaimed.values())
