@@ -1,7 +1,14 @@
 """The present state of Kubernetes nodes."""
 
-from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi, KubernetesError
-from gpu_attribution.blueprint.schedulers.kueue.objects import KubeObject, clean_message, clean_word, dig, gpus_of
+from gpu_attribution.blueprint.schedulers.kueue.objects import (
+    KubeObject,
+    KubernetesApi,
+    KubernetesError,
+    clean_message,
+    clean_word,
+    dig,
+    gpus_of,
+)
 from gpu_attribution.engine.model.inputs import NodeState
 
 # Only these NoSchedule taints count. Most others reserve GPU nodes for GPU jobs, which tolerate them.

@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.kueue import owners
-from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi, KubernetesError
 from gpu_attribution.blueprint.schedulers.kueue.model import Owner, StatusNote
 from gpu_attribution.blueprint.schedulers.kueue.objects import (
     Condition,
     KubeObject,
+    KubernetesApi,
+    KubernetesError,
     clean_message,
     clean_word,
     conditions_of,
