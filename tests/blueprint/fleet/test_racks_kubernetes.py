@@ -5,8 +5,8 @@ import json
 import pytest
 
 from gpu_attribution.blueprint.core.settings.backends import KueueSettings
+from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi
 from gpu_attribution.blueprint.schedulers.kueue.nodes import node_states
-from gpu_attribution.blueprint.schedulers.kueue.objects import KubernetesApi
 from helpers.support import findings
 
 CLIQUE = "nvidia.com/gpu.clique"

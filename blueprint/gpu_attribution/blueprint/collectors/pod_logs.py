@@ -15,7 +15,7 @@ from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import BackendError, CollectorTraits, Pod, PodLog, Request
 from gpu_attribution.blueprint.core.settings.backends import KUEUE, KueueSettings
 from gpu_attribution.blueprint.evidence.spool import Spool
-from gpu_attribution.blueprint.schedulers.kueue.objects import KubernetesApi, KubernetesError
+from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi, KubernetesError
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.diagnosis import CoverageStatus

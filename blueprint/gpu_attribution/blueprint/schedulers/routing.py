@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.core.config import Config, build_connector, find_
 from gpu_attribution.blueprint.core.connectors import Attempt, Scheduler
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.core.settings.backends import KUEUE, KueueSettings
-from gpu_attribution.blueprint.schedulers.kueue.objects import NO_CREDENTIALS
+from gpu_attribution.blueprint.schedulers.kueue.api import NO_CREDENTIALS
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.text.wording import shorten

@@ -7,8 +7,8 @@ from datetime import UTC, datetime, timedelta
 from gpu_attribution.blueprint.core.settings.backends import KueueSettings
 from gpu_attribution.blueprint.core.settings.fleet import RackSettings
 from gpu_attribution.blueprint.fleet.topology.running_jobs import classify_job, preemption_cost
+from gpu_attribution.blueprint.schedulers.kueue.api import KubeObject, KubernetesApi, clean_word, dig, parse_time
 from gpu_attribution.blueprint.schedulers.kueue.nodes import gpu_pods, node_states, pod_gpus
-from gpu_attribution.blueprint.schedulers.kueue.objects import KubeObject, KubernetesApi, clean_word, dig, parse_time
 from gpu_attribution.engine.model.inputs import NodeState
 from gpu_attribution.rules.parsers.topology.model import JobKind, RunningJob, Topology, group_by_domain
 

@@ -6,7 +6,7 @@ from http import HTTPStatus
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.kueue import owners
-from gpu_attribution.blueprint.schedulers.kueue.objects import KubernetesApi, KubernetesError
+from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi, KubernetesError
 from gpu_attribution.blueprint.schedulers.kueue.workloads import WorkloadFinder
 from gpu_attribution.engine.text.wording import listed
 

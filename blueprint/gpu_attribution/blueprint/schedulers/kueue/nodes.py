@@ -1,6 +1,6 @@
 """The present state of Kubernetes nodes."""
 
-from gpu_attribution.blueprint.schedulers.kueue.objects import (
+from gpu_attribution.blueprint.schedulers.kueue.api import (
     KubeObject,
     KubernetesApi,
     KubernetesError,

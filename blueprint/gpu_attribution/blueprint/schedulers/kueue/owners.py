@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.schedulers.kueue.model import Owner, StatusNote
-from gpu_attribution.blueprint.schedulers.kueue.objects import (
+from gpu_attribution.blueprint.schedulers.kueue.api import (
     KubeObject,
     clean_message,
     clean_word,
@@ -11,6 +10,7 @@ from gpu_attribution.blueprint.schedulers.kueue.objects import (
     dig,
     parse_time,
 )
+from gpu_attribution.blueprint.schedulers.kueue.model import Owner, StatusNote
 
 POD_GROUP = "PodGroup"
 

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from gpu_attribution.blueprint.schedulers.kueue.model import ContainerRun, PodRecord, StatusNote
-from gpu_attribution.blueprint.schedulers.kueue.objects import (
+from gpu_attribution.blueprint.schedulers.kueue.api import (
     KubeObject,
     clean_message,
     clean_word,
@@ -14,6 +13,7 @@ from gpu_attribution.blueprint.schedulers.kueue.objects import (
     gpus_of,
     parse_time,
 )
+from gpu_attribution.blueprint.schedulers.kueue.model import ContainerRun, PodRecord, StatusNote
 
 _MAX_RUNS = 40
 _MAX_NOTES = 40

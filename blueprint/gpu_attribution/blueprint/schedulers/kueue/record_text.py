@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
+from gpu_attribution.blueprint.schedulers.kueue.api import clean_word
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission, ContainerRun, PodRecord, StatusNote
-from gpu_attribution.blueprint.schedulers.kueue.objects import clean_word
 from gpu_attribution.blueprint.schedulers.kueue.workloads import unhealthy_nodes_in
 
 # A container's start and the Event that reports it may be dated a moment apart.

@@ -9,8 +9,8 @@ from pydantic import TypeAdapter
 
 from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.core.connectors import BackendError
+from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi, dig
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission
-from gpu_attribution.blueprint.schedulers.kueue.objects import KubernetesApi, dig
 from gpu_attribution.blueprint.schedulers.kueue.snapshot import ClusterSnapshot
 from gpu_attribution.blueprint.schedulers.kueue.tracking import is_settled, track
 from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, WorkloadFinder, read_workload

@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.kueue import owners
-from gpu_attribution.blueprint.schedulers.kueue.model import Owner, StatusNote
-from gpu_attribution.blueprint.schedulers.kueue.objects import (
+from gpu_attribution.blueprint.schedulers.kueue.api import (
     Condition,
     KubeObject,
     KubernetesApi,
@@ -20,6 +19,7 @@ from gpu_attribution.blueprint.schedulers.kueue.objects import (
     dig,
     parse_time,
 )
+from gpu_attribution.blueprint.schedulers.kueue.model import Owner, StatusNote
 from gpu_attribution.blueprint.schedulers.kueue.owners import POD_NAME, Selector
 
 T = TypeVar("T")

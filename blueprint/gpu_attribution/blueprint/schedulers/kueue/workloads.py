@@ -8,8 +8,7 @@ from http import HTTPStatus
 
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.kueue import owners
-from gpu_attribution.blueprint.schedulers.kueue.model import Owner
-from gpu_attribution.blueprint.schedulers.kueue.objects import (
+from gpu_attribution.blueprint.schedulers.kueue.api import (
     Condition,
     KubeObject,
     KubernetesApi,
@@ -19,6 +18,7 @@ from gpu_attribution.blueprint.schedulers.kueue.objects import (
     dig,
     gpus_of,
 )
+from gpu_attribution.blueprint.schedulers.kueue.model import Owner
 from gpu_attribution.blueprint.schedulers.kueue.owners import POD_GROUP
 from gpu_attribution.engine.text.wording import listed
 
