@@ -12,8 +12,8 @@ from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.errors import StoreError, UnknownJob
 from gpu_attribution.blueprint.core.settings.backends import NAMESPACE, KueueSettings
 from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi
+from gpu_attribution.blueprint.schedulers.kueue.attempts import to_attempt
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission
-from gpu_attribution.blueprint.schedulers.kueue.outcomes import to_attempt
 from gpu_attribution.blueprint.schedulers.kueue.recorder import BATCH_SIZE, from_rows, record_admissions, to_rows
 from gpu_attribution.blueprint.schedulers.kueue.snapshot import ClusterSnapshot
 from gpu_attribution.blueprint.schedulers.kueue.tracking import track

@@ -6,9 +6,9 @@ from itertools import chain, zip_longest
 
 from gpu_attribution.blueprint.schedulers.kueue import owners
 from gpu_attribution.blueprint.schedulers.kueue.api import Condition
+from gpu_attribution.blueprint.schedulers.kueue.attempts import SUCCEEDED, ending_of_vanished, state_of
 from gpu_attribution.blueprint.schedulers.kueue.history import admissions_of
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission, PodRecord, StatusNote
-from gpu_attribution.blueprint.schedulers.kueue.outcomes import SUCCEEDED, ending_of_vanished, state_of
 from gpu_attribution.blueprint.schedulers.kueue.owners import Selector, may_own
 from gpu_attribution.blueprint.schedulers.kueue.pods import add_events, drop_repeats, merge_pod, read_pod
 from gpu_attribution.blueprint.schedulers.kueue.snapshot import ClusterSnapshot
