@@ -1,10 +1,17 @@
 """Works out a Workload's admissions. Its status holds only the latest, so Events and stored records supply the rest."""
 
-from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, zip_longest
 
-from gpu_attribution.blueprint.schedulers.kueue.model import Admission, Ending, StatusNote
-from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload
+from gpu_attribution.blueprint.schedulers.kueue import owners
+from gpu_attribution.blueprint.schedulers.kueue.api import Condition
+from gpu_attribution.blueprint.schedulers.kueue.attempts import SUCCEEDED, ending_of_vanished, state_of
+from gpu_attribution.blueprint.schedulers.kueue.model import Admission, Ending, PodRecord, StatusNote
+from gpu_attribution.blueprint.schedulers.kueue.owners import Selector, may_own
+from gpu_attribution.blueprint.schedulers.kueue.pods import add_events, drop_repeats, merge_pod, read_pod
+from gpu_attribution.blueprint.schedulers.kueue.snapshot import ClusterSnapshot
+from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, unhealthy_nodes_in
 
 # An Event is dated a moment after the condition that it announces.
 _EVENT_DELAY_SECONDS = 10
@@ -119,3 +126,157 @@ def _ending_with_no_start(workload: KueueWorkload, found: Sequence[Admission]) -
     if not found and (finished := workload.true_condition("Finished")):
         return Ending(finished.time, "Finished", finished.reason, finished.message)
     return None
+
+
+# How long an admission is still tracked after its end: pods stop slowly, and a silent node is noticed late.
+_AFTERMATH_SECONDS = 600
+_CLOCK_SLACK_SECONDS = 2
+_MAX_NOTES = 10_000
+_REMOVAL_EVENTS = ("Shutdown", "RemovingNode", "DeletingNode")
+_NODE_EVENTS = ("NodeNotReady", "NodeReady", "NodeNotSchedulable", *_REMOVAL_EVENTS)
+# Kubelets report every 10 seconds and are checked every 5, so one outage is noticed over about this long.
+_SAME_OUTAGE_SECONDS = 20
+
+
+def track(
+    snapshot: ClusterSnapshot, workload: KueueWorkload | None, recorded: Sequence[Admission], now: int, *, asked: bool
+) -> list[Admission]:
+    """Returns the updated admissions. `workload` is None if it is gone.
+
+    Unless a user `asked` for the job, one that is running well costs no request of its own.
+    """
+    snapshot.gaps = {}
+    events = snapshot.events()
+    found = admissions_of(workload, recorded, events.get(workload.uid, ())) if workload else list(recorded)
+    if not found:
+        return []
+    owner = found[0].owner
+    in_detail = asked or workload is None or any(map(_is_a_recent_failure, found))
+    resource = snapshot.owner(owner) if in_detail or owner.kind == "RayJob" else None
+    pods = _list_pods(snapshot, found, workload, owners.selectors_of(owner, resource))
+    uids = {found[0].workload_uid} if owner.kind == "Pod" else {found[0].workload_uid, owner.uid}
+    notes = [note for uid in uids for note in events.get(uid, ())]
+    if resource:
+        notes += owners.notes_of(owner, resource)
+
+    for admission, next_admission in zip_longest(found, found[1:]):
+        until = next_admission.time if next_admission else None
+        if workload:
+            _copy_workload_fields(admission, workload, is_latest=next_admission is None)
+        if pods is not None:
+            _update_pods(admission, pods, until, now)
+        for pod in admission.pods.values():
+            add_events(pod, events.get(pod.uid, ()))
+        node_notes = _node_notes(snapshot, admission, with_conditions=in_detail)
+        _add_notes(admission, [*notes, *node_notes], until)
+        admission.gaps = dict(snapshot.gaps)
+        if workload is None and admission.ending is None:
+            admission.ending = ending_of_vanished(admission, admission.seen, now)
+        admission.first_seen, admission.seen = admission.first_seen or now, now
+    return found
+
+
+def is_settled(admission: Admission) -> bool:
+    """Whether another look could add nothing."""
+    if admission.end is None or any(admission.gaps.values()):
+        return False
+    return admission.seen > admission.end + _AFTERMATH_SECONDS
+
+
+def _is_a_recent_failure(admission: Admission) -> bool:
+    return admission.end is not None and not is_settled(admission) and state_of(admission) != SUCCEEDED
+
+
+def _list_pods(
+    snapshot: ClusterSnapshot, found: Sequence[Admission], workload: KueueWorkload | None, selectors: Sequence[Selector]
+) -> list[PodRecord] | None:
+    """The job's pods. None if they could not be listed, which does not mean that they are gone."""
+    owner, lists = found[0].owner, list(map(snapshot.pods, selectors))
+    if any(each is None for each in lists):
+        return None
+    pod_sets = workload.pod_sets if workload else ()
+    resources = chain.from_iterable(each or () for each in lists)
+    pods = [read_pod(resource, owner.kind, pod_sets) for resource in resources if may_own(owner, resource)]
+    # Once the Workload is gone, a new pod belongs to a later job of the same name.
+    known = {uid for admission in found for uid in admission.pods}
+    return [pod for pod in pods if workload or pod.uid in known]
+
+
+def _copy_workload_fields(admission: Admission, workload: KueueWorkload, *, is_latest: bool) -> None:
+    admission.queue, admission.priority_class = workload.queue, workload.priority_class
+    admission.gpus = admission.gpus or sum(count * gpus for count, gpus in workload.pod_sets)
+    admission.evictions = sum(workload.evictions.values())
+    admitted, ending = workload.true_condition("Admitted"), admission.ending
+    # After an eviction, the assignment is cleared, or is that of the next admission.
+    current = workload.nodes if is_latest and admitted and admitted.time == admission.start else ()
+    named = unhealthy_nodes_in(ending.message) if ending and ending.reason == "NodeFailures" else ()
+    admission.assigned = list(dict.fromkeys([*admission.assigned, *current, *named]))
+
+
+def _began_in(admission: Admission, pod: PodRecord) -> bool:
+    if admission.start is None:
+        return False
+    return admission.start - _CLOCK_SLACK_SECONDS <= pod.began <= (admission.end or pod.began)
+
+
+def _update_pods(admission: Admission, pods: Sequence[PodRecord], until: int | None, now: int) -> None:
+    own = (pod for pod in pods if pod.uid in admission.pods or _began_in(admission, pod))
+    present = {pod.uid: merge_pod(admission.pods.get(pod.uid), pod) for pod in own}
+    for pod in admission.pods.values():
+        if pod.uid not in present:
+            pod.gone = pod.gone or (admission.seen, now)
+    admission.pods |= present
+    # Pods are listed after Workloads, so an earlier look may have recorded the next admission's pods in this one.
+    if until:
+        admission.pods = {uid: pod for uid, pod in admission.pods.items() if pod.began < until - _CLOCK_SLACK_SECONDS}
+
+
+def _node_notes(snapshot: ClusterSnapshot, admission: Admission, *, with_conditions: bool) -> list[StatusNote]:
+    nodes = admission.nodes
+    if not nodes:
+        return []
+    events = snapshot.node_events()
+    all_events = chain.from_iterable(events.get(node, ()) for node in nodes)
+    notes = [event for event in all_events if event.what == "Warning" or event.reason in _NODE_EVENTS]
+    notes += list(_shared_outage_notes(notes, events))
+    if not with_conditions:
+        return notes
+    admission.unreachable = []
+    for node, conditions in snapshot.nodes(nodes).items():
+        if conditions is None or ("Ready" in conditions and conditions["Ready"].status == "Unknown"):
+            admission.unreachable.append(node)
+        for each in filter(_is_notable, (conditions or {}).values()):
+            notes.append(StatusNote(each.time, f"Node/{node}", f"{each.type}={each.status}", each.reason, each.message))
+    return notes
+
+
+def _shared_outage_notes(own: Sequence[StatusNote], events: Mapping[str, Sequence[StatusNote]]) -> Iterator[StatusNote]:
+    """Notes how many of the cluster's nodes went silent with each of the job's, apart from autoscaled ones."""
+    losses = [note for note in own if note.reason == "NodeNotReady"]
+    if not losses:
+        return
+    staying = (notes for notes in events.values() if not any(note.reason in _REMOVAL_EVENTS for note in notes))
+    silences = sorted((note.time, note.subject) for notes in staying for note in notes if note.reason == "NodeNotReady")
+    for loss in losses:
+        first = bisect_left(silences, (loss.time - _SAME_OUTAGE_SECONDS,))
+        last = bisect_left(silences, (loss.time + _SAME_OUTAGE_SECONDS + 1,))
+        count = len({loss.subject, *(node for _, node in silences[first:last])})
+        if count > 1:
+            yield StatusNote(loss.time, loss.subject, "Silent", "Together", f"{count} of the cluster's nodes")
+
+
+def _is_notable(condition: Condition) -> bool:
+    """Most conditions name a problem, and matter when true. Those that name readiness matter when false."""
+    if condition.type == "Ready":
+        return True
+    return condition.status == ("False" if condition.type.endswith(("Ready", "Healthy")) else "True")
+
+
+def _add_notes(admission: Admission, notes: Iterable[StatusNote], until: int | None) -> None:
+    opens, closes = admission.time, admission.end + _AFTERMATH_SECONDS if admission.end else None
+    own = (
+        note
+        for note in (*admission.notes, *notes)
+        if opens <= note.time <= (closes or note.time) and (until is None or note.time < until)
+    )
+    admission.notes = drop_repeats(own, _MAX_NOTES)
