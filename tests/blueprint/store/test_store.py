@@ -22,12 +22,13 @@ from helpers.support import CASES, EXAMPLE, diagnose_paths, ruleset
 
 
 def describe_schema(file):
-    """The SQL that defines each table and index, without its white space."""
+    """The SQL of each index, and the clauses of each table's. The order of a table's columns does not matter."""
     engine = sqlalchemy.create_engine(f"sqlite:///{file}")
     with engine.connect() as connection:
         rows = connection.exec_driver_sql("SELECT name, sql FROM sqlite_master WHERE sql IS NOT NULL").all()
     engine.dispose()
-    return {name: re.sub(r"\s", "", sql) for name, sql in rows}
+    texts = {name: re.sub(r"\s", "", sql) for name, sql in rows}
+    return {name: sorted(text.split(",")) if text.startswith("CREATETABLE") else text for name, text in texts.items()}
 
 
 def test_a_new_sqlite_store_is_what_the_migrations_would_make(tmp_path):

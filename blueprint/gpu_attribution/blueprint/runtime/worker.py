@@ -123,7 +123,7 @@ class Worker:
                 for worker_id in {job.worker_id for job in self._running if job.worker_id}:
                     await manager.update_heartbeat(worker_id)
                 stalled = partial(manager.get_stalled_jobs, seconds_since_heartbeat=stalled_after)
-                # The random delay keeps a job that kills its worker from taking the same others along each time.
+                # Without the lock, two workers could both requeue a job, the second taking it from its new owner.
                 if any(await stalled()) and held.enter_context(self._service.database.lock("take-over")):
                     for job in await stalled():
                         await self._requeue_or_park(manager, job)
