@@ -29,7 +29,8 @@ from gpu_attribution.blueprint.fleet.reliability.outage_files import ImportOptio
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling, read_cables
 from gpu_attribution.blueprint.schedulers.slurm import output_paths, records
 from gpu_attribution.blueprint.schedulers.slurm.controller import Controller, node_states
-from gpu_attribution.cli.render import report
+from gpu_attribution.blueprint.views.job_report import JobReport
+from gpu_attribution.cli.render.report import render_events, render_report
 from gpu_attribution.dashboard.job_page import standalone_page
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.conclude import explanation
@@ -86,9 +87,10 @@ def shown(analyse):
         found = analyse()
         events = explanation.explain(found.timeline)
         json.loads(to_json(vars(found.diagnosis) | {"events": events}), parse_constant=pytest.fail)
-        lines = report.render(found.diagnosis, ruleset().causes, 100) + report.render_explanation(events, 100)
+        report = JobReport(found.diagnosis, ruleset().causes)
+        lines = render_report(report, 100) + render_events(events, 100)
         assert all(terminal_safe(text) == text for line in lines for text, _ in line)
-        standalone_page(found.diagnosis, ruleset().causes, None)
+        standalone_page(report)
 
 
 def diagnosed(files):

@@ -12,9 +12,10 @@ from itertools import takewhile
 import httpx
 import pytest
 
+from gpu_attribution.blueprint.views.job_report import JobReport
 from gpu_attribution.dashboard.allocation import Allocation
 from gpu_attribution.dashboard.job_page import standalone_page
-from gpu_attribution.dashboard.spread import Spread
+from gpu_attribution.dashboard.timeline import NodeTimeline
 from gpu_attribution.engine.text import hostlist
 from helpers.builders.dashboard_data import FORMULA, MARKUP, nvlink, stored, success, with_markup
 from helpers.command import PROGRAM, attribution
@@ -122,7 +123,7 @@ def test_a_jobs_page_links_its_other_attempts_and_says_when_it_is_superseded(any
 
 def test_every_case_has_a_page_with_its_verdict_rules_and_quotes():
     for diagnosis in (diagnose_paths(case / "input") for case in CASES):
-        page = html.unescape(standalone_page(diagnosis, ruleset().causes))
+        page = html.unescape(standalone_page(JobReport(diagnosis, ruleset().causes)))
         assert all(
             symptom.rule in page and each.text in page for symptom in diagnosis.symptoms for each in symptom.evidence
         )
@@ -141,10 +142,10 @@ def test_the_timeline_has_each_nodes_own_time():
         nccl(f"12:00:{second}", node, "socketProgress: Connection closed by remote peer gpu-3<1>")
         for second, node in (("05", "gpu-4"), ("40", "gpu-1"))
     ]
-    spread = Spread(
+    timeline = NodeTimeline(
         diagnose({"job.toml": job(), "slurm-77.out": log, "gpu-3/syslog": [kernel("12:00:00", "gpu-3", OFF_THE_BUS)]})
     )
-    assert [(lane.nodes, lane.marks[0].when) for lane in spread.lanes] == [
+    assert [(lane.nodes, lane.marks[0].when) for lane in timeline.lanes] == [
         (("gpu-3",), "0s"),
         (("gpu-4",), "+5s"),
         (("gpu-1",), "+40s"),
@@ -166,9 +167,9 @@ def test_the_map_and_the_timeline_stay_small_at_any_size(nodes, rows, drawn):
     )
     allocation = Allocation(diagnosis)
     assert (len(allocation.rows), sum(len(row.nodes) for row in allocation.rows)) == (rows, drawn)
-    assert [len(each) for each in allocation.by_part.values()] == [1, 39, 0, len(names) - 40]
-    assert [len(lane.nodes) for lane in Spread(diagnosis).lanes] == [1, 39]
-    assert hostlist.expand(hostlist.fold(allocation.by_part["unheard"])) == names[40:]
+    assert [len(each) for each in allocation.by_role.values()] == [1, 39, 0, len(names) - 40]
+    assert [len(lane.nodes) for lane in NodeTimeline(diagnosis).lanes] == [1, 39]
+    assert hostlist.expand(hostlist.fold(allocation.by_role["unread"])) == names[40:]
 
 
 def test_folding_keeps_padding_and_odd_names():

@@ -1,4 +1,4 @@
-"""Puts the service together."""
+"""Builds the application from the routes, the dashboard and the error handlers."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -9,9 +9,8 @@ from fastapi import Depends, FastAPI
 from pydantic.json_schema import models_json_schema
 
 from gpu_attribution.api import problems
-from gpu_attribution.api.context import Context, may_read
-from gpu_attribution.api.guards import Guards
-from gpu_attribution.api.metrics import registry_of
+from gpu_attribution.api.body_limits import BodyLimits
+from gpu_attribution.api.context import AppState, may_read
 from gpu_attribution.api.routes import (
     attributions,
     corrections,
@@ -24,37 +23,41 @@ from gpu_attribution.api.routes import (
     supplies,
 )
 from gpu_attribution.api.schemas import AttributionRequest
-from gpu_attribution.blueprint.runtime.request_runner import Dispatcher
+from gpu_attribution.blueprint.runtime.deployment import Deployment
+from gpu_attribution.blueprint.runtime.request_runner import RequestRunner
 from gpu_attribution.blueprint.runtime.service import Service
-from gpu_attribution.dashboard.mounting import mount
+from gpu_attribution.blueprint.views.jobs import JobViews
+from gpu_attribution.blueprint.views.metrics import create_registry
+from gpu_attribution.dashboard.app import mount
 from gpu_attribution.dashboard.site import Site
 
 
 class _App(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """With the schema of the one body that is not read by FastAPI."""
+        """Adds the schema of an upload's body, which `uploads` reads without FastAPI."""
         document = super().openapi()
         schemas = document["components"]["schemas"]
         if "AttributionRequest" not in schemas:
-            _, own = models_json_schema(
+            _, extra = models_json_schema(
                 [(AttributionRequest, "validation")], ref_template="#/components/schemas/{model}"
             )
-            schemas |= own["$defs"] | schemas
+            schemas |= extra["$defs"] | schemas
         return document
 
 
 def create_app(service: Service, *, demo: bool = False, startup_token: str | None = None) -> FastAPI:
-    dispatcher = Dispatcher(service)
-    site = Site(service.database, service.pipeline.ruleset, service.config, demo, startup_token)
-    metrics = registry_of(service, dispatcher.handoff.queue if dispatcher.handoff else None)
+    deployment, ruleset = Deployment.of(service), service.pipeline.ruleset
+    site = Site(deployment, ruleset, JobViews(deployment, ruleset), demo, startup_token)
+    runner = RequestRunner(service, lambda error: problems.to_problem(error).model_dump())
+    metrics = create_registry(service, runner)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        scans = CapacityLimiter(service.config.server.parallel)
-        app.state.context = Context(service, dispatcher, metrics, scans, site.view)
-        dispatcher.start()
+        upload_threads = CapacityLimiter(service.config.server.parallel)
+        app.state.api = AppState(service, deployment, runner, metrics, upload_threads)
+        runner.start()
         yield
-        await to_thread.run_sync(dispatcher.stop)
+        await to_thread.run_sync(runner.stop)
 
     app = _App(
         title="Attribution",
@@ -63,7 +66,7 @@ def create_app(service: Service, *, demo: bool = False, startup_token: str | Non
         version="1",
         lifespan=lifespan,
         generate_unique_id_function=lambda route: route.name,
-        # Both pages load scripts from other hosts.
+        # FastAPI's documentation pages load scripts from other hosts, so they are turned off.
         docs_url=None,
         redoc_url=None,
     )
@@ -81,5 +84,5 @@ def create_app(service: Service, *, demo: bool = False, startup_token: str | Non
     app.include_router(probes.router)
     mount(app, site)
     problems.install(app)
-    app.add_middleware(Guards, settings=service.config.server)
+    app.add_middleware(BodyLimits, settings=service.config.server)
     return app

@@ -43,7 +43,7 @@ def listen(settings: ServerSettings) -> socket.socket:
     return listener
 
 
-def url_of(listener: socket.socket) -> str:
+def listener_url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
@@ -55,7 +55,7 @@ def serve(service: Service, listener: socket.socket, *, demo: bool = False) -> N
     by_default = not (settings.is_configured or settings.is_open)
     # A service that listens further is often in a container, where forwarded ports arrive as root's, from loopback.
     by_account = by_default and is_loopback(host) and can_identify_peers(host)
-    log.info("listening on %s", url_of(listener))
+    log.info("listening on %s", listener_url(listener))
     with startup_token(knows_local_accounts=by_account) if by_default else nullcontext() as token:
         config = uvicorn.Config(
             create_app(service, demo=demo, startup_token=token),

@@ -11,7 +11,7 @@ from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
-from gpu_attribution.api.guards import MIB
+from gpu_attribution.api.body_limits import MIB
 from gpu_attribution.api.schemas import MOST_OBSERVATIONS, AttributionRequest
 from gpu_attribution.blueprint.core.errors import first_problem
 from gpu_attribution.blueprint.core.settings.service import ServerSettings

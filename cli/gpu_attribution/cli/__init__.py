@@ -1,10 +1,11 @@
-"""The `attribution` command. These settings must come before its imports."""
+"""The `attribution` command."""
 
 import atexit
 import gc
 import os
 
-# Imports and events make many objects and few cycles, and what is left at exit needs no collecting.
+# These settings shorten start-up and exit, and must be made before anything else is imported.
+# Imports and events create many objects but few cycles, and nothing needs collecting at exit.
 gc.set_threshold(100_000)
 atexit.register(gc.freeze)
 # NumPy would start a thread for each core, for linear algebra that is never used.

@@ -1,1 +1,1 @@
-"""Read-only pages over the store."""
+"""The read-only web pages over the store."""

@@ -1,26 +1,25 @@
-"""The map of a job's nodes."""
+"""The map of a job's nodes, each coloured by its role in the failure."""
 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.text.wording import natural_order
 
-PARTS = {"responsible": "Responsible", "affected": "Affected", "quiet": "Quiet", "unheard": "Not heard from"}
+_ROLE_LABELS = {"responsible": "Responsible", "affected": "Affected", "quiet": "Quiet", "unread": "Not heard from"}
+# Up to this many nodes are listed by name. More are drawn as rows of cells.
+_MAX_NAMED_NODES = 24
+# Above this many nodes, a row whose nodes all have the most common role is only counted.
+_MAX_DRAWN_NODES = 2048
+_NODES_PER_ROW = 32
+_MAX_RACK_NODES = 40
+# The widest row that fits a narrow column, in characters. A cell is two characters wide.
+_MAX_NARROW_ROW_WIDTH = 44
 
-_MOST_NAMED = 24
-_ROW = 32
-_LONGEST_ROW = 40
-# In characters of a label; a cell is as wide as two.
-_NARROW_ROW = 44
-# Beyond this many nodes, rows in which all are alike are only counted.
-_MOST_DRAWN = 2048
 
-
-@dataclass(frozen=True)
-class Row:
+class MapRow(NamedTuple):
     label: str
     nodes: Sequence[str]
     has_responsible: bool
@@ -28,37 +27,38 @@ class Row:
 
 class Allocation:
     def __init__(self, diagnosis: Diagnosis) -> None:
-        drained = {action.node for action in diagnosis.actions if action.kind == "drain_node" and action.node}
-        blamed = {*diagnosis.responsible_nodes, *drained}
-        kernel = next((entry for entry in diagnosis.coverage if entry.collector == "kernel_logs"), None)
-        self.is_known = bool(diagnosis.workload.nodes)
+        blamed = {*diagnosis.responsible_nodes, *diagnosis.drained_nodes}
+        kernel_logs = next((entry for entry in diagnosis.coverage if entry.collector == "kernel_logs"), None)
         nodes = sorted({*diagnosis.workload.nodes, *diagnosis.affected_nodes, *blamed}, key=natural_order)
-        self.part = (
+        self.is_known = bool(diagnosis.workload.nodes)
+        self.labels = _ROLE_LABELS | {"responsible": "Candidate"} if diagnosis.cause == "ambiguous" else _ROLE_LABELS
+        self.roles = (
             dict.fromkeys(nodes, "quiet")
-            | dict.fromkeys(kernel.missing_nodes if kernel else (), "unheard")
+            | dict.fromkeys(kernel_logs.missing_nodes if kernel_logs else (), "unread")
             | dict.fromkeys(diagnosis.affected_nodes, "affected")
             | dict.fromkeys(blamed, "responsible")
         )
-        self.by_part = {part: [node for node in nodes if self.part[node] == part] for part in PARTS}
-        self.named = nodes if len(nodes) <= _MOST_NAMED else []
-        rows = [] if self.named else [Row(label, own, not blamed.isdisjoint(own)) for label, own in _rows(nodes)]
-        commonest = max(PARTS, key=lambda part: len(self.by_part[part]))
-        self.rows = [
-            row for row in rows if len(nodes) <= _MOST_DRAWN or {*map(self.part.get, row.nodes)} != {commonest}
-        ]
-        self.not_drawn = (
-            len(nodes) - sum(len(row.nodes) for row in self.rows) if rows else 0,
-            PARTS[commonest].lower(),
-        )
+        self.by_role = {role: [node for node in nodes if self.roles[node] == role] for role in _ROLE_LABELS}
+        self.most_common_role = max(_ROLE_LABELS, key=lambda role: len(self.by_role[role]))
+
+        self.named = nodes if len(nodes) <= _MAX_NAMED_NODES else []
+        self.rows: list[MapRow] = []
+        self.not_drawn = 0
+        if not self.named:
+            for label, members in _split_into_rows(nodes):
+                if len(nodes) > _MAX_DRAWN_NODES and {self.roles[node] for node in members} == {self.most_common_role}:
+                    self.not_drawn += len(members)
+                else:
+                    self.rows.append(MapRow(label, members, not blamed.isdisjoint(members)))
         self.label_width = max((len(row.label) for row in self.rows), default=0)
-        self.is_wide = any(2 * len(row.nodes) + self.label_width > _NARROW_ROW for row in self.rows)
+        self.is_wide = any(2 * len(row.nodes) + self.label_width > _MAX_NARROW_ROW_WIDTH for row in self.rows)
 
 
-def _rows(nodes: Sequence[str]) -> list[tuple[str, Sequence[str]]]:
-    """Names that differ only in their last number are often one rack."""
+def _split_into_rows(nodes: Sequence[str]) -> list[tuple[str, Sequence[str]]]:
+    """Names that differ only in their last number are often one rack, so they share a row where that looks right."""
     racks = defaultdict(list)
     for node in nodes:
         racks[node.rstrip("0123456789")].append(node)
-    if 1 < len(racks) <= len(nodes) / 4 and max(map(len, racks.values())) <= _LONGEST_ROW:
-        return [(re.sub(r"(?<=\d)\D+$", "", stem), own) for stem, own in racks.items()]
-    return [(nodes[first], nodes[first : first + _ROW]) for first in range(0, len(nodes), _ROW)]
+    if 1 < len(racks) <= len(nodes) / 4 and max(map(len, racks.values())) <= _MAX_RACK_NODES:
+        return [(re.sub(r"(?<=\d)\D+$", "", stem), members) for stem, members in racks.items()]
+    return [(nodes[first], nodes[first : first + _NODES_PER_ROW]) for first in range(0, len(nodes), _NODES_PER_ROW)]

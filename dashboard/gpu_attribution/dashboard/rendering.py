@@ -1,4 +1,4 @@
-"""Fills templates. Everything that goes into one is escaped."""
+"""Fills the templates, with every value escaped, and defines their filters."""
 
 import shlex
 import time
@@ -10,6 +10,8 @@ from urllib.parse import quote, urlencode
 
 import jinja2
 
+from gpu_attribution.blueprint.views.coverage import coverage_label
+from gpu_attribution.blueprint.views.job_report import format_offset
 from gpu_attribution.engine import cache as digests
 from gpu_attribution.engine.text import hostlist, wording
 
@@ -53,11 +55,13 @@ def ago(moment: datetime | float) -> str:
 
 
 def amount(number: float) -> str:
-    """Three figures or so: 0.4, 87, 9,120, 48.2k, 1.3M."""
+    """A number with about three significant digits: 0.4, 87, 9,120, 48.2k, 1.3M."""
     for limit, size, unit in ((10**6, 10**6, "M"), (10**4, 10**3, "k")):
         if number >= limit:
-            return f"{number / size:,.{int(number < 100 * size)}f}".removesuffix(".0") + unit
-    return f"{number:,.{int(number < 10)}f}".removesuffix(".0")
+            decimals = 1 if number < 100 * size else 0
+            return f"{number / size:,.{decimals}f}".removesuffix(".0") + unit
+    decimals = 1 if number < 10 else 0
+    return f"{number:,.{decimals}f}".removesuffix(".0")
 
 
 def share(part: float, whole: float) -> str:
@@ -66,19 +70,21 @@ def share(part: float, whole: float) -> str:
 
 
 def sentence(text: str) -> str:
-    """With a capital, unless it begins with a name such as node-02 or mlx5_0."""
+    """Capitalises the text, unless it begins with a name such as node-02 or mlx5_0."""
     word = text.partition(" ")[0].rstrip(":,")
     return text[0].upper() + text[1:] if word.replace("-", "").isalpha() and word.islower() else text
 
 
-def length(seconds: float) -> str:
+def length_of_time(seconds: float) -> str:
     hours, minutes = divmod(round(seconds / 60), 60)
-    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m" if seconds >= 120 else f"{seconds:.0f}s"
+    if hours:
+        return f"{hours}h {minutes:02}m"
+    return f"{minutes}m" if seconds >= 120 else f"{seconds:.0f}s"
 
 
 @cache
 def _environment(operator: bool) -> jinja2.Environment:
-    """One for operators and one for users, as imported macros see only globals."""
+    """There is one environment for operators and one for users, because imported macros see only globals."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -87,11 +93,13 @@ def _environment(operator: bool) -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters |= {"time": as_time, "ago": ago, "amount": amount, "length_of_time": length}
+    environment.filters |= {"time": as_time, "ago": ago, "amount": amount, "length_of_time": length_of_time}
     environment.filters |= {"fold": hostlist.fold, "ranks": wording.name_ranks, "ranges": wording.to_ranges}
     environment.filters |= {"plural": wording.plural, "listed": wording.listed, "shorten": wording.shorten}
-    environment.filters |= {"shell": shlex.quote, "sentence": sentence}
-    environment.globals |= {"url": url, "share": share, "OWNERS": OWNERS, "STATES": STATES, "operator": operator}
-    # Part of each asset's address, so that a browser may keep it for good.
+    environment.filters |= {"shell": shlex.quote, "sentence": sentence, "offset": format_offset}
+    environment.filters |= {"coverage_label": coverage_label}
+    environment.globals |= {"url": url, "share": share, "zip": zip}
+    environment.globals |= {"OWNERS": OWNERS, "STATES": STATES, "operator": operator}
+    # This digest is part of each asset's URL, so that a browser may cache the asset forever.
     environment.globals["assets"] = digests.digest(*(path.read_bytes() for path in sorted(STATIC.iterdir())))
     return environment

@@ -1,22 +1,20 @@
-"""What every page works with, and how a page is sent."""
+"""The state that every page needs, and the sending of a page."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from http import HTTPStatus
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from fastapi import Depends, Request
 from fastapi.responses import HTMLResponse
+from pydantic import BeforeValidator
 
 from gpu_attribution.blueprint.core.callers import OPERATOR, Caller
-from gpu_attribution.blueprint.core.config import Config
-from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.core.settings.service import ServerSettings
+from gpu_attribution.blueprint.diagnosis.lookup import Name
 from gpu_attribution.blueprint.features.access.credentials import Credentials
-from gpu_attribution.blueprint.features.access.visibility import UserView
-from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.blueprint.store.search import DiagnosisSearch
+from gpu_attribution.blueprint.runtime.deployment import Deployment
+from gpu_attribution.blueprint.views.jobs import JobViews
 from gpu_attribution.dashboard.rendering import render
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 
@@ -31,57 +29,61 @@ HEADERS = {
     "Cache-Control": "no-store",
 }
 
+# A form sends its empty fields too.
+BLANK_IS_NONE = BeforeValidator(lambda value: (value.strip() or None) if isinstance(value, str) else value)
+OptionalName = Annotated[Name | None, BLANK_IS_NONE]
+
+
+class NavigationLink(NamedTuple):
+    label: str
+    path: str
+    is_for_users: bool
+
 
 @dataclass(frozen=True)
 class Site:
-    database: Database
+    """There is one for the application. Each request gets a copy, with the last three fields filled in."""
+
+    deployment: Deployment
     ruleset: Ruleset
-    config: Config
+    jobs: JobViews
     demo: bool = False
     startup_token: str | None = field(default=None, repr=False)
-    # Whether the request has a session's cookie.
-    signed_in: bool = False
-    # Only the pages that are open to users are given these.
+    navigation: Sequence[NavigationLink] = ()
+    has_session_cookie: bool = False
     caller: Caller = OPERATOR
+    # The address at which the caller reached the service.
     url: str = "URL"
 
     @property
     def server(self) -> ServerSettings:
-        return self.config.server
+        return self.deployment.config.server
 
     @property
     def credentials(self) -> Credentials:
-        return Credentials(self.server, self.database, self.startup_token)
-
-    @cached_property
-    def view(self) -> UserView:
-        return UserView(self.config, self.ruleset)
-
-    @property
-    def search(self) -> DiagnosisSearch:
-        return DiagnosisSearch(self.database, self.caller)
-
-    def record(self, diagnosis_id: int) -> Record | None:
-        """As the caller may see it; None if it is another's."""
-        record = Diagnoses(self.database).get(diagnosis_id)
-        if record is None or not (self.caller.is_operator or self.caller.may_see(record.diagnosis.workload)):
-            return None
-        return self.view.shown(record, self.caller)
+        return self.deployment.credentials(self.startup_token)
 
     def page(self, template: str, status: int = 200, **values: Any) -> HTMLResponse:
-        common = {"inline": None, "demo": self.demo, "signed_in": self.signed_in, "causes": self.ruleset.causes}
-        text = render(
-            template, operator=self.caller.is_operator, caller=self.caller, site_url=self.url, **common | values
-        )
-        return HTMLResponse(text, status, HEADERS)
+        is_operator = self.caller.is_operator
+        common = {
+            "inline": None,
+            "demo": self.demo,
+            "signed_in": self.has_session_cookie,
+            "caller": self.caller,
+            "site_url": self.url,
+            "navigation": [link for link in self.navigation if is_operator or link.is_for_users],
+            "causes": self.ruleset.causes,
+        }
+        return HTMLResponse(render(template, operator=is_operator, **common | values), status, HEADERS)
 
     def error_page(self, status: int, detail: str) -> HTMLResponse:
         return self.page("error.html", status, title=HTTPStatus(status).phrase, detail=detail, signed_in=False)
 
 
-async def site_of(request: Request) -> Site:
+async def get_site(request: Request) -> Site:
     site: Site = request.app.state.site
-    return replace(site, signed_in=COOKIE in request.cookies)
+    return replace(site, has_session_cookie=COOKIE in request.cookies)
 
 
-Here = Annotated[Site, Depends(site_of)]
+# The site before the caller is identified. A page uses `admission.CallerSite` instead.
+PublicSite = Annotated[Site, Depends(get_site)]

@@ -17,7 +17,8 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.nodes import node_history
 from gpu_attribution.blueprint.store.search import DiagnosisSearch
-from gpu_attribution.cli.render.report import render
+from gpu_attribution.blueprint.views.job_report import JobReport
+from gpu_attribution.cli.render.report import render_report
 from gpu_attribution.engine.conclude.coverage import find_gaps
 from gpu_attribution.rules.loading.catalog import load_ruleset
 from helpers.support import EXAMPLE
@@ -60,7 +61,7 @@ def stored(database, returned):
 
 def report(diagnosis, ruleset):
     """But for the cluster, which the example's folder does not name."""
-    lines = render(diagnosis, ruleset.causes, 100)
+    lines = render_report(JobReport(diagnosis, ruleset.causes), 100)
     return ["".join(text for text, _ in line).replace(" -M pebble", "") for line in lines]
 
 

@@ -6,6 +6,7 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpu_attribution.blueprint.views.job_report import JobReport
 from gpu_attribution.dashboard.job_page import standalone_page
 from gpu_attribution.rules.findings.speed.baseline import compare_with_baseline
 from helpers.builders.speed_logs import megatron, nccl_start, nccl_test, setting, stamp
@@ -44,4 +45,4 @@ def test_scrambled_logs_give_a_diagnosis_a_comparison_and_a_page(log, rng, odd, 
     own, good = diagnose({"run.log": f"start\n{text}"}), diagnose({"good.log": log})
     for diagnosis in (compare_with_baseline(own, good, "good.log"), compare_with_baseline(good, own, "run.log")):
         assert json.loads(diagnosis.to_json(), parse_constant=refuse)["responsible_nodes"] == []
-        assert "How fast it ran" in standalone_page(diagnosis, ruleset().causes)
+        assert "How fast it ran" in standalone_page(JobReport(diagnosis, ruleset().causes))

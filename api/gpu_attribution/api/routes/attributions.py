@@ -1,9 +1,9 @@
-"""The engine alone: evidence in, a diagnosis out."""
+"""Diagnoses uploaded evidence with the engine alone."""
 
 from anyio import to_thread
 from fastapi import APIRouter, Depends, Request, Response
 
-from gpu_attribution.api.context import Here, may_write
+from gpu_attribution.api.context import State, may_write
 from gpu_attribution.api.problems import documented
 from gpu_attribution.api.uploads import read_dossier
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
@@ -36,11 +36,11 @@ UPLOAD = {
     responses=documented(400, 401, 403, 413, 415, 422),
     openapi_extra={"requestBody": UPLOAD},
 )
-async def attribute(request: Request, here: Here) -> Response:
+async def attribute(request: Request, state: State) -> Response:
     """Diagnose the evidence in the request. Nothing is collected, and nothing is stored."""
-    dossier = await read_dossier(request, here.service.config.server)
+    dossier = await read_dossier(request, state.service.config.server)
 
     def scan() -> str:
-        return analyse_evidence(dossier, here.service.pipeline.ruleset).diagnosis.to_json()
+        return analyse_evidence(dossier, state.service.pipeline.ruleset).diagnosis.to_json()
 
-    return Response(await to_thread.run_sync(scan, limiter=here.scans), media_type="application/json")
+    return Response(await to_thread.run_sync(scan, limiter=state.upload_threads), media_type="application/json")

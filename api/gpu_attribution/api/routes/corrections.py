@@ -1,23 +1,21 @@
-"""Operators' confirmations and corrections, and the lines that no signature knows."""
+"""Operators' confirmations and corrections, and the recurring lines that no signature matches."""
 
-import time
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Path, Query, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from gpu_attribution.api.context import Here, Who, may_read, may_write
+from gpu_attribution.api.context import CurrentCaller, State, json_response, may_read, may_write
 from gpu_attribution.api.problems import documented
 from gpu_attribution.blueprint.core.corrections import Correction, Entry, Signed
 from gpu_attribution.blueprint.core.durations import parse_duration
 from gpu_attribution.blueprint.diagnosis.lookup import Name
-from gpu_attribution.blueprint.features.corrections import recording
 from gpu_attribution.blueprint.features.corrections.recording import Statement
-from gpu_attribution.blueprint.features.corrections.unrecognised import Unrecognised, find_unrecognised
-from gpu_attribution.blueprint.store.corrections import Corrections
+from gpu_attribution.blueprint.features.corrections.unrecognised import Unrecognised
+from gpu_attribution.blueprint.runtime.verdicts import Verdicts
+from gpu_attribution.blueprint.views import corrections as views
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.model.diagnosis import to_json
 
 router = APIRouter(prefix="/v1", dependencies=[Depends(may_read)], responses=documented(401, 403, 422, 503))
 
@@ -54,12 +52,10 @@ class LineListing(BaseModel):
     response_model=Correction,
     responses=documented(400, 404),
 )
-def correct(id: _Id, statement: Statement, here: Here, caller: Who) -> Response:
-    """Confirm a verdict, or correct it with `cause`, `nodes` or `ranks`. This governs all diagnoses of the attempt."""
-    service, statement = here.service, statement.by(caller.name)
-    most_drains = service.config.advice.max_drain_nodes
-    made = recording.record_statement(service.database, service.pipeline.ruleset, id, statement, most_drains)
-    return _as_json(made, 201)
+def correct(id: _Id, statement: Statement, state: State, caller: CurrentCaller) -> Response:
+    """Confirm a verdict, or correct its `cause`, `nodes` or `ranks`. It applies to every diagnosis of the attempt."""
+    entry = Verdicts(state.deployment).record(id, statement.by(caller.name), state.service.pipeline.ruleset)
+    return json_response(entry, 201)
 
 
 @router.post(
@@ -69,39 +65,34 @@ def correct(id: _Id, statement: Statement, here: Here, caller: Who) -> Response:
     response_model=Correction,
     responses=documented(400, 404),
 )
-def withdraw_correction(id: _Id, signed: Signed, here: Here, caller: Who) -> Response:
-    """Take an entry back. It stays on record, and the one before it governs again, or else the engine."""
-    return _as_json(
-        recording.withdraw(here.service.database, here.service.pipeline.ruleset, id, signed.by(caller.name)), 201
-    )
+def withdraw_correction(id: _Id, signed: Signed, state: State, caller: CurrentCaller) -> Response:
+    """Take an entry back. It stays on record, and the entry before it applies again, or else the engine's verdict."""
+    entry = Verdicts(state.deployment).withdraw(id, signed.by(caller.name), state.service.pipeline.ruleset)
+    return json_response(entry, 201)
 
 
 @router.get("/corrections", response_model=CorrectionPage)
-def list_corrections(listing: Annotated[CorrectionListing, Query()], here: Here) -> Response:
-    """What operators have said, the latest first."""
-    store, limit = Corrections(here.service.database), listing.limit
-    found = store.entries(limit + 1, before=listing.cursor, job_id=listing.job_id, cluster=listing.cluster)
-    return _as_json({"items": found[:limit], "next": found[limit - 1].id if len(found) > limit else None})
+def list_corrections(listing: Annotated[CorrectionListing, Query()], state: State) -> Response:
+    """Confirmations, corrections and withdrawals, the latest first."""
+    entries, cursor = views.list_corrections(
+        state.deployment, listing.limit, listing.job_id, listing.cluster, listing.cursor
+    )
+    return json_response({"items": entries, "next": cursor})
 
 
 @router.get("/diagnoses/{id}/original", response_model=Diagnosis, responses=documented(404))
-def get_original_diagnosis(id: _Id, here: Here) -> Response:
+def get_original_diagnosis(id: _Id, state: State) -> Response:
     """The diagnosis as the engine made it, whatever an operator has said since. It is not advice to act on."""
-    return _as_json(recording.stored_diagnosis(here.service.database, id).engine_diagnosis)
+    return json_response(views.read_verdict(state.deployment, id, original=True))
 
 
 @router.get("/unrecognised", response_model=Unrecognised)
-def list_unrecognised(listing: Annotated[LineListing, Query()], here: Here) -> Response:
+def list_unrecognised(listing: Annotated[LineListing, Query()], state: State) -> Response:
     """The recurring lines behind the latest `unknown` verdicts, each with a draft of a signature."""
     try:
-        since = time.time() - parse_duration(listing.since).total_seconds()
+        max_age = parse_duration(listing.since)
     except ValueError as error:
         raise WrongCall(f"since: {error}") from error
-    database = here.service.database
-    return _as_json(
-        find_unrecognised(database, since, listing.cluster, limit=listing.limit, fewest_jobs=listing.min_jobs)
+    return json_response(
+        views.list_unrecognised(state.deployment, max_age, listing.cluster, listing.limit, listing.min_jobs)
     )
-
-
-def _as_json(body: object, status: int = 200) -> Response:
-    return Response(to_json(body, indent=None), status, media_type="application/json")

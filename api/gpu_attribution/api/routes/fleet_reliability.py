@@ -1,17 +1,17 @@
-"""How reliable the fleet is."""
+"""The fleet's reliability report."""
 
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from gpu_attribution.api.context import Here, may_read
+from gpu_attribution.api.context import State, json_response, may_read
 from gpu_attribution.api.problems import documented
 from gpu_attribution.blueprint.core.periods import parse_period
 from gpu_attribution.blueprint.diagnosis.lookup import Name
 from gpu_attribution.blueprint.fleet.reliability.model import Nodes, Report
-from gpu_attribution.blueprint.fleet.reliability.report import DIMENSIONS, Dimension, build_report
-from gpu_attribution.engine.model.diagnosis import to_json
+from gpu_attribution.blueprint.fleet.reliability.report import DIMENSIONS, Dimension
+from gpu_attribution.blueprint.views.fleet import FleetViews
 
 router = APIRouter(prefix="/v1/fleet", dependencies=[Depends(may_read)], responses=documented(401, 403, 422, 503))
 
@@ -36,18 +36,17 @@ class ReportQuery(FleetPeriod):
 
 
 @router.get("/report", response_model=Report)
-def get_fleet_report(here: Here, query: Annotated[ReportQuery, Query()]) -> Response:
+def get_fleet_report(state: State, query: Annotated[ReportQuery, Query()]) -> Response:
     """Interruptions, their cost, goodput and node availability, against the period before."""
-    report = _report(here, query, query.by or list(DIMENSIONS), sorted(set(query.gpus)))
-    return Response(to_json(report, indent=None), media_type="application/json")
+    return json_response(_report(state, query, query.by or list(DIMENSIONS), query.gpus))
 
 
 @router.get("/availability", response_model=Nodes)
-def get_fleet_availability(here: Here, query: Annotated[FleetPeriod, Query()]) -> Response:
+def get_fleet_availability(state: State, query: Annotated[FleetPeriod, Query()]) -> Response:
     """Node faults, unavailability and repair time: the `nodes` of the report."""
-    return Response(to_json(_report(here, query, [], []).nodes, indent=None), media_type="application/json")
+    return json_response(_report(state, query, [], []).nodes)
 
 
-def _report(here: Here, query: FleetPeriod, by: list[Dimension], sizes: list[int]) -> Report:
+def _report(state: State, query: FleetPeriod, by: list[Dimension], sizes: list[int]) -> Report:
     period = parse_period(query.since, query.until) if query.since or query.until else None
-    return build_report(here.service.database, here.service.config, period, query.cluster, by=by, sizes=sizes)
+    return FleetViews(state.deployment, query.cluster).reliability(period, by, sizes)

@@ -1,4 +1,4 @@
-"""A job's owner supplies the files that the service may not read."""
+"""Lets a job's owner upload the files that the service has no permission to read."""
 
 import logging
 from typing import Annotated
@@ -7,10 +7,10 @@ from anyio import to_thread
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from gpu_attribution.api.context import Here, Who, as_served, may_write
+from gpu_attribution.api.context import CallerJobs, CurrentCaller, State, may_write
 from gpu_attribution.api.problems import documented
 from gpu_attribution.api.routes.attributions import UPLOAD
-from gpu_attribution.api.routes.diagnoses import as_json
+from gpu_attribution.api.routes.diagnoses import stored_response
 from gpu_attribution.api.schemas import StoredDiagnosis
 from gpu_attribution.api.uploads import read_dossier
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup, Name
@@ -21,12 +21,12 @@ from gpu_attribution.dashboard.admission import for_users
 
 router = APIRouter(prefix="/v1", responses=documented(401, 403, 404, 422, 503))
 
-_MOST_UPLOADS_A_USER = 2
+_MAX_UPLOADS_PER_USER = 2
 
 log = logging.getLogger(__name__)
 
 
-class Naming(BaseModel):
+class AttemptQuery(BaseModel):
     model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
 
     job_id: Name
@@ -37,16 +37,16 @@ class Naming(BaseModel):
         return Lookup(job_id=self.job_id, cluster=self.cluster, attempt=self.attempt)
 
 
-class Supplying(Naming):
+class SupplyQuery(AttemptQuery):
     replace: Annotated[bool, Field(description="Drop what was supplied for this attempt before.")] = False
 
 
 @router.get("/whereabouts")
 @for_users
-def get_whereabouts(naming: Annotated[Naming, Query()], here: Here, caller: Who) -> Whereabouts:
+def get_whereabouts(query: Annotated[AttemptQuery, Query()], state: State, caller: CurrentCaller) -> Whereabouts:
     """Where an attempt's files may be. It is for `diagnose --server`, and reads none of them."""
-    config = here.service.config
-    attempt = find_visible_attempt(caller, here.service.pipeline, naming.lookup())
+    config = state.service.config
+    attempt = find_visible_attempt(caller, state.service.pipeline, query.lookup())
     return Whereabouts.of(attempt, config.files, config.zone(), config.server.max_upload_mib)
 
 
@@ -60,29 +60,27 @@ def get_whereabouts(naming: Annotated[Naming, Query()], here: Here, caller: Who)
     openapi_extra={"requestBody": UPLOAD},
 )
 @for_users
-async def supply(naming: Annotated[Supplying, Query()], request: Request, here: Here, caller: Who) -> Response:
+async def supply(
+    query: Annotated[SupplyQuery, Query()], request: Request, state: State, caller: CurrentCaller, jobs: CallerJobs
+) -> Response:
     """Diagnose a job with these logs, dumps and captures too, and store the diagnosis. They cannot blame a node."""
-    service = here.service
-    attempt = await to_thread.run_sync(find_visible_attempt, caller, service.pipeline, naming.lookup())
-    uploads = here.uploads
-    if not caller.is_operator and uploads[caller.name] >= _MOST_UPLOADS_A_USER:
+    service = state.service
+    attempt = await to_thread.run_sync(find_visible_attempt, caller, service.pipeline, query.lookup())
+    uploads = state.uploads
+    if not caller.is_operator and uploads[caller.name] >= _MAX_UPLOADS_PER_USER:
         raise HTTPException(429, "two of your uploads are under way; wait for one to end", {"Retry-After": "30"})
     uploads[caller.name] += 1
     try:
-        dossier = await read_dossier(request, service.config.server, may_be_empty=naming.replace)
+        dossier = await read_dossier(request, service.config.server, may_be_empty=query.replace)
         if dossier.job.model_fields_set or dossier.coverage:
             raise HTTPException(422, "send only `observations`; the scheduler describes the job")
 
-        def answer() -> Response:
-            stored = answer_with(service, attempt, dossier.items, replace=naming.replace)
-            record, who = stored.record, caller.name or "an operator's token"
-            log.info("%s supplied %d files for diagnosis %d", who, len(dossier.items), record.id)
-            body, location = (
-                as_served(here, caller, here.view.shown(record, caller)),
-                {"Location": f"/v1/diagnoses/{record.id}"},
-            )
-            return as_json(body, 201 if stored.is_new else 200, location)
+        def diagnose() -> Response:
+            stored = answer_with(service, attempt, dossier.items, replace=query.replace)
+            sender = caller.name or "an operator's token"
+            log.info("%s supplied %d files for diagnosis %d", sender, len(dossier.items), stored.record.id)
+            return stored_response(jobs, stored)
 
-        return await to_thread.run_sync(answer, limiter=here.scans)
+        return await to_thread.run_sync(diagnose, limiter=state.upload_threads)
     finally:
         uploads[caller.name] -= 1

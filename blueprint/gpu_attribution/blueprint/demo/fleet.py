@@ -4,23 +4,35 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from random import Random
 
+from pydantic import SecretStr
+
+from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.demo import example, schedule
 from gpu_attribution.blueprint.demo.clusters import LARGE, SMALL
 from gpu_attribution.blueprint.demo.evidence import make_evidence
 from gpu_attribution.blueprint.demo.jobs import DemoJob
-from gpu_attribution.blueprint.demo.racks import with_racks
+from gpu_attribution.blueprint.demo.racks import use_demo_racks, with_racks
 from gpu_attribution.blueprint.demo.random_jobs import DAYS
 from gpu_attribution.blueprint.demo.suspects import add_suspects
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
+from gpu_attribution.blueprint.runtime.service import Service
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore, NodeStateEvent, WatchedPeriod
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
 from gpu_attribution.engine.correlate.ruleset import Ruleset
+
+
+def create_demo(folder: str) -> tuple[Service, Record]:
+    """A service on a new store in `folder`, filled with the fictional fleet, and the record of the NVLink example."""
+    # The configuration is made without the environment, which may name a real store.
+    service = Service.of(Config.model_construct(database_url=SecretStr(f"sqlite:///{folder}/demo.db")))
+    use_demo_racks(service.config)
+    return service, fill(service.database, service.pipeline.ruleset, datetime.now(UTC))
 
 
 def fill(database: Database, ruleset: Ruleset, now: datetime) -> Record:

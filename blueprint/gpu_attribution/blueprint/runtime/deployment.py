@@ -1,8 +1,13 @@
 """The handle by which the command line, the API and the dashboard refer to a store without touching it."""
 
+from typing import TYPE_CHECKING, Self
+
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.features.access.credentials import Credentials
 from gpu_attribution.blueprint.store.database import Database
+
+if TYPE_CHECKING:
+    from gpu_attribution.blueprint.runtime.service import Service
 
 
 class Deployment:
@@ -11,6 +16,11 @@ class Deployment:
     def __init__(self, config: Config, database: Database | None = None) -> None:
         self.config = config
         self._database = database
+
+    @classmethod
+    def of(cls, service: "Service") -> Self:
+        """Shares the service's connections to the store."""
+        return cls(service.config, service.database)
 
     @property
     def database(self) -> Database:

@@ -1,8 +1,9 @@
 """Operations on stored verdicts: confirming, correcting and withdrawing them, and saving them as case folders."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 
 from gpu_attribution.blueprint.core.config import Config
@@ -15,6 +16,7 @@ from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.features.corrections import recording
 from gpu_attribution.blueprint.features.corrections.evidence import case_name, export_case
 from gpu_attribution.blueprint.features.corrections.recording import Statement
+from gpu_attribution.blueprint.features.corrections.rediagnosis import Rediagnosis, RediagnosisReport, VerdictChange
 from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.blueprint.store.database import Database
@@ -22,7 +24,6 @@ from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.errors import InputError, WrongCall
-from gpu_attribution.rules.loading.catalog import load_ruleset_once
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +39,8 @@ class Verdicts:
         max_drains = self._config.advice.max_drain_nodes
         return recording.record_statement(self._database, ruleset, self._diagnosis_id(target), statement, max_drains)
 
-    def withdraw(self, correction_id: int, signed: Signed) -> Correction:
-        return recording.withdraw(self._database, load_ruleset_once(*self._config.rules), correction_id, signed)
+    def withdraw(self, correction_id: int, signed: Signed, ruleset: Ruleset) -> Correction:
+        return recording.withdraw(self._database, ruleset, correction_id, signed)
 
     def export(self, target: int | Lookup, folder: Path) -> str:
         """Saves one confirmed or corrected job as a case. Returns where its evidence came from."""
@@ -68,6 +69,13 @@ class Verdicts:
         pipeline = Pipeline(self._config)
         pipeline.use_store(self._database)
         return pipeline
+
+
+def rediagnose_stored(
+    config: Config, rules: list[Path], since: datetime, on_change: Callable[[VerdictChange], None], *, dry_run: bool
+) -> RediagnosisReport:
+    """Diagnoses the jobs that ended after `since` again, with the extra rule folders."""
+    return Rediagnosis(config, rules, Database(config.database())).run(since, dry_run=dry_run, on_flip=on_change)
 
 
 def save_bundle(config: Config, lookup: Lookup, folder: Path) -> tuple[Diagnosis, int]:

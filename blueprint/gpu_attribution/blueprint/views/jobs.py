@@ -10,7 +10,7 @@ from typing import Any, Self
 from gpu_attribution.blueprint.core.callers import OPERATOR, Caller
 from gpu_attribution.blueprint.core.corrections import Entry
 from gpu_attribution.blueprint.core.periods import as_datetime
-from gpu_attribution.blueprint.core.records import Filters, Record
+from gpu_attribution.blueprint.core.records import Filters, ParkedJob, Record
 from gpu_attribution.blueprint.features.access.visibility import UserView
 from gpu_attribution.blueprint.features.advice.current import as_json_with_advice, current_advice
 from gpu_attribution.blueprint.runtime.deployment import Deployment
@@ -19,6 +19,7 @@ from gpu_attribution.blueprint.store.admissions import find_workload_job
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.search import AttemptPage, DiagnosisSearch
+from gpu_attribution.blueprint.store.sweeps import Sweeps
 from gpu_attribution.blueprint.views.job_report import JobReport
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.correlate.ruleset import Ruleset
@@ -144,6 +145,10 @@ class JobViews:
             page = self.page(filters, _EXPORT_BATCH_ROWS, cursor)
             yield list(self._export_rows(page))
             cursor = page.next
+
+    def parked(self, limit: int) -> list[ParkedJob]:
+        """The latest attempts that failed every try, of all users. It is for operators only."""
+        return Sweeps(self._database).parked(limit)
 
     @property
     def _search(self) -> DiagnosisSearch:

@@ -1,0 +1,1 @@
+"""Turns reports into lines of text for the terminal."""

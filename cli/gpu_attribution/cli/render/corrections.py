@@ -1,61 +1,60 @@
-"""Operators' words and unrecognised lines, for a person to read."""
+"""Operators' corrections, changed verdicts and unrecognised lines."""
 
-import textwrap
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
 
-from gpu_attribution.cli.render.terminal import Line
+from gpu_attribution.blueprint.core.corrections import Entry
+from gpu_attribution.blueprint.features.corrections.rediagnosis import VerdictChange
+from gpu_attribution.blueprint.features.corrections.unrecognised import Unrecognised
+from gpu_attribution.cli.render.terminal import Line, note, table
 from gpu_attribution.engine.text.wording import plural, printable, shorten
 
-if TYPE_CHECKING:
-    from gpu_attribution.blueprint.core.corrections import Entry
-    from gpu_attribution.blueprint.features.corrections.unrecognised import Unrecognised
-from gpu_attribution.cli.render.terminal import note, table
 
-_MARGIN = 13
-
-
-def beside_a_diagnosis(fields: Mapping[str, Any], width: int) -> list[Line]:
-    """From the `correction` and `engine_verdict` of a stored diagnosis, as JSON has them."""
-    if not (word := fields.get("correction")):
-        return []
-    who = ", ".join(filter(None, (f"by {word['author']} on {word['created_at'][:10]}", word["ticket"])))
-    sections = {word["kind"].capitalize(): f"{who}: {word['reason']}" if word["reason"] else who}
-    if fields["engine_verdict"]["overruled"]:
-        sections["Overruled"] = f"The engine said: {fields['engine_verdict']['summary']}"
-    return [
-        [(("" if index else label).ljust(_MARGIN), "bold"), (row, "")]
-        for label, text in sections.items()
-        for index, row in enumerate(textwrap.wrap(printable(text), width - _MARGIN, break_on_hyphens=False))
-    ]
-
-
-def job_name(job_id: str | None, attempt: int | None, cluster: str | None) -> str:
-    number = f" attempt {attempt}" if (attempt or 1) > 1 else ""
-    return f"{job_id}{number}" + (f" on {cluster}" if cluster else "")
-
-
-def entries(found: Sequence["Entry"]) -> list[Line]:
+def render_entries(entries: Sequence[Entry]) -> list[Line]:
     rows = [
         (
-            *(each.id, f"{each.created_at:%Y-%m-%d %H:%M}", job_name(each.job_id, each.attempt, each.cluster)),
-            f"{each.kind}: {each.ruling.verdict}" if each.ruling else f"withdrew entry {each.withdraws}",
-            *(each.status if each.ruling else None, each.author, each.ticket, each.reason and shorten(each.reason, 80)),
+            entry.id,
+            f"{entry.created_at:%Y-%m-%d %H:%M}",
+            _job_name(entry.job_id, entry.attempt, entry.cluster),
+            f"{entry.kind}: {entry.ruling.verdict}" if entry.ruling else f"withdrew entry {entry.withdraws}",
+            entry.status if entry.ruling else None,
+            entry.author,
+            entry.ticket,
+            entry.reason and shorten(entry.reason, 80),
         )
-        for each in found
+        for entry in entries
     ]
     return table((">Id", "UTC", "Job", "Entry", "Now", "Author", "Ticket", "Reason"), rows)
 
 
-def candidates(found: "Unrecognised") -> list[Line]:
-    lines: list[Line] = []
-    for each in found.items:
-        lines += note(f"{plural(each.jobs, 'job')}, {plural(each.users, 'user')}: {each.line}", "bold")
-        notes = [f"job {example.job_id}: {shorten(example.text, 200)}" for example in each.examples]
-        notes += [f"operators found {cause} in {count:,}" for cause, count in each.corrected_to.items()]
-        lines += [*([(f"  {printable(note)}", "")] for note in notes), []]
-    read = f"{'the latest ' if found.truncated else ''}{plural(found.attempts_read, 'unknown verdict')}"
-    silent = f", of which {found.attempts_without_lines:,} show no such line" if found.attempts_without_lines else ""
+def format_change(change: VerdictChange) -> str:
+    text = f"Job {_job_name(change.job_id, change.attempt, change.cluster)}: {change.old} -> {change.new}"
+    if change.evidence == "kept":
+        text += " (from kept evidence)"
+    correction = change.correction
+    if correction and correction.ruling:
+        stance = "agrees with" if change.operator == "agrees" else "CONTRADICTS"
+        text += f"; {stance} {correction.ruling.verdict}, as {correction.kind} by {correction.author}"
+    return printable(text)
+
+
+def render_unrecognised(found: Unrecognised) -> list[Line]:
+    basis = plural(found.attempts_read, "unknown verdict")
+    if found.truncated:
+        basis = f"the latest {basis}"
+    if found.attempts_without_lines:
+        basis += f", of which {found.attempts_without_lines:,} show no such line"
     if not found.items:
-        return note(f"No unrecognised line recurs in {read}{silent}.")
-    return lines + note(f"From {read}{silent}. --signatures drafts a signature for each.", "dim")
+        return note(f"No unrecognised line recurs in {basis}.")
+    lines: list[Line] = []
+    for item in found.items:
+        lines += note(f"{plural(item.jobs, 'job')}, {plural(item.users, 'user')}: {item.line}", "bold")
+        details = [f"job {example.job_id}: {shorten(example.text, 200)}" for example in item.examples]
+        details += [f"operators found {cause} in {count:,}" for cause, count in item.corrected_to.items()]
+        lines += [[(f"  {printable(detail)}", "")] for detail in details]
+        lines.append([])
+    return lines + note(f"From {basis}. --signatures drafts a signature for each.", "dim")
+
+
+def _job_name(job_id: str | None, attempt: int | None, cluster: str | None) -> str:
+    number = f" attempt {attempt}" if (attempt or 1) > 1 else ""
+    return f"{job_id}{number}" + (f" on {cluster}" if cluster else "")

@@ -1,62 +1,46 @@
-"""Racks, slice sizes and placements, as a terminal shows them."""
+"""Racks, slice sizes and placements."""
 
 import shlex
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
 
 from gpu_attribution.blueprint.fleet.racks.placement import JobPlacement, SchedulerRequest
 from gpu_attribution.blueprint.fleet.racks.slices import SlicePlan
+from gpu_attribution.blueprint.fleet.racks.status import HOW_TO_GIVE_DOMAINS, RackSurvey
+from gpu_attribution.blueprint.views.racks import nodes_needing_attention
 from gpu_attribution.cli.render.terminal import Line, heading, note, table
 from gpu_attribution.engine.text.hostlist import fold
 from gpu_attribution.engine.text.wording import plural, printable, shorten
 
-if TYPE_CHECKING:
-    from gpu_attribution.blueprint.fleet.racks.status import RackSurvey
-
-_BASES = {"given": "", "measured": ", as measured", "assumed": " (assumed: the store has no node events)"}
-_BAR = 40
+_STATE_COLUMNS = ("allocated", "reserved", "drained", "down", "unknown")
+_BASIS_WORDS = {"given": "", "measured": ", as measured", "assumed": " (assumed: the store has no node events)"}
+_BAR_WIDTH = 40
 
 
-def racks(found: "RackSurvey") -> list[Line]:
-    from gpu_attribution.blueprint.fleet.racks.status import HOW_TO_GIVE_DOMAINS
-
-    problem = note(f"Could not ask: {found.problem}", "yellow") if found.problem else []
-    if not found.racks:
-        return [*heading(f"{found.cluster}: no NVLink domains are known"), *problem, *note(HOW_TO_GIVE_DOMAINS)]
-    shown = ("allocated", "reserved", "drained", "down", "unknown")
-    states = [state for state in shown if any(state in rack.states for rack in found.racks)]
-    rows = [
-        [
-            rack.name,
-            rack.size,
-            rack.free if found.as_of else None,
-            *(rack.states.get(each, 0) for each in states),
-            rack.suspects,
-        ]
-        for rack in found.racks
+def render_racks(survey: RackSurvey) -> list[Line]:
+    problem = note(f"Could not ask: {survey.problem}", "yellow") if survey.problem else []
+    if not survey.racks:
+        return heading(f"{survey.cluster}: no NVLink domains are known") + problem + note(HOW_TO_GIVE_DOMAINS)
+    states = [state for state in _STATE_COLUMNS if any(state in rack.states for rack in survey.racks)]
+    rows = []
+    for rack in survey.racks:
+        counts = [rack.states.get(state, 0) for state in states]
+        rows.append([rack.name, rack.size, rack.free if survey.as_of else None, *counts, rack.suspects])
+    title = f"{survey.cluster}: {plural(len(rows), 'NVLink domain')}, from {survey.source}{_as_of(survey.as_of)}"
+    headers = ["Domain", ">Nodes", ">Free", *(f">{state.capitalize()}" for state in states), ">Suspect"]
+    lines = heading(title) + problem + table(headers, rows)
+    node_rows = [
+        (rack.name, node.name, f"{node.state}, suspect" if node.suspect else node.state, node.reason)
+        for rack, node in nodes_needing_attention(survey)
     ]
-    notable = [
-        (rack.name, node.name, node.state + ", suspect" * node.suspect, node.reason)
-        for rack in found.racks
-        for node in rack.nodes
-        if node.suspect or node.state in ("drained", "down")
-    ]
-    return [
-        *heading(f"{found.cluster}: {plural(len(rows), 'NVLink domain')}, from {found.source}{_when(found.as_of)}"),
-        *problem,
-        *table(["Domain", ">Nodes", ">Free", *(f">{each.capitalize()}" for each in states), ">Suspect"], rows),
-        *(
-            heading("Out of service or suspect") + table(["Domain", "Node", "State", "Reason"], notable)
-            if notable
-            else ()
-        ),
-    ]
+    if node_rows:
+        lines += heading("Out of service or suspect") + table(["Domain", "Node", "State", "Reason"], node_rows)
+    return lines
 
 
-def slices(plan: SlicePlan) -> list[Line]:
+def render_slices(plan: SlicePlan) -> list[Line]:
     title = f"{plural(plan.racks, 'rack')}, {plural(plan.nodes, 'node')}, {plan.unavailable:.2%} unavailable"
     rows = [
-        (each.size, f"{each.usable_nodes:,.1f}", f"{each.share:.1%}", "#" * round(_BAR * each.share))
+        (each.size, f"{each.usable_nodes:,.1f}", f"{each.share:.1%}", "#" * round(_BAR_WIDTH * each.share))
         for each in plan.slices
     ]
     best, whole = plan.slices[plan.best_large_size - 1], plan.slices[-1]
@@ -64,37 +48,35 @@ def slices(plan: SlicePlan) -> list[Line]:
     if best is not whole:
         advice += f": {best.usable_nodes:,.0f}, against {whole.usable_nodes:,.0f} for whole racks"
     return [
-        *heading(title + _BASES[plan.unavailable_basis])[1:],
+        *note(title + _BASIS_WORDS[plan.unavailable_basis], "bold"),
         *table([">Slice", ">Usable nodes", ">Share", ""], rows),
         [],
         *note(f"{advice}. This assumes a full queue, and nodes that fail independently."),
     ]
 
 
-def placement(plan: JobPlacement, advice: SchedulerRequest) -> list[Line]:
-    lines = note(plan.summary, "bold")
-    avoided = [shorten(fold(plan.suspects_avoided), 200)] if plan.suspects_avoided else []
-    lines += note(
-        f"Nodes' states{_when(plan.as_of) or ' from the file'}"
-        + "".join(f"; avoiding {each}" for each in avoided)
-        + "."
-    )
-    if not plan.fits:
+def render_placement(placement: JobPlacement, request: SchedulerRequest) -> list[Line]:
+    basis = f"Nodes' states{_as_of(placement.as_of) or ' from the file'}"
+    if placement.suspects_avoided:
+        basis += f"; avoiding {shorten(fold(placement.suspects_avoided), 200)}"
+    lines = note(placement.summary, "bold") + note(f"{basis}.")
+    if not placement.fits:
         return lines
-    lines += [[], *table(["Domain", ">Nodes", ""], [(e.domain, len(e.nodes), fold(e.nodes)) for e in plan.domains])]
-    if plan.preempt:
-        rows = [(job.id, job.user, job.name, len(job.nodes), f"{job.cost:,.1f}") for job in plan.preempt]
+    domains = [(each.domain, len(each.nodes), fold(each.nodes)) for each in placement.domains]
+    lines += [[], *table(["Domain", ">Nodes", ""], domains)]
+    if placement.preempt:
+        rows = [(job.id, job.user, job.name, len(job.nodes), f"{job.cost:,.1f}") for job in placement.preempt]
         lines += heading("Preempt") + table(["Job", "User", "Name", ">Nodes", ">GPU-hours lost"], rows)
-    if advice.pod_template:
-        import yaml  # type: ignore[import-untyped,unused-ignore]
+    if request.pod_template:
+        import yaml  # type: ignore[import-untyped,unused-ignore]  # slow to import, and only Kueue needs it
 
-        request = yaml.safe_dump(advice.pod_template, default_flow_style=False, sort_keys=False).splitlines()
-        lines += heading("Add to the pod template, with one pod a node") + _verbatim(request)
+        template = yaml.safe_dump(request.pod_template, default_flow_style=False, sort_keys=False)
+        lines += heading("Add to the pod template, with one pod a node") + _verbatim(template.splitlines())
     else:
-        lines += heading("Submit with") + _verbatim([f"sbatch {shlex.join(advice.slurm_flags)}"])
-    if plan.preempt:
-        lines += heading("Then make room") + _verbatim(advice.preempt_commands)
-        lines += heading("Once it runs, let them queue again") + _verbatim(advice.release_commands)
+        lines += heading("Submit with") + _verbatim([f"sbatch {shlex.join(request.slurm_flags)}"])
+    if placement.preempt:
+        lines += heading("Then make room") + _verbatim(request.preempt_commands)
+        lines += heading("Once it runs, let them queue again") + _verbatim(request.release_commands)
     return lines
 
 
@@ -102,5 +84,5 @@ def _verbatim(texts: list[str]) -> list[Line]:
     return [[(printable(text), "")] for text in texts]
 
 
-def _when(time: datetime | None) -> str:
+def _as_of(time: datetime | None) -> str:
     return f" as of {time.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC" if time else ""

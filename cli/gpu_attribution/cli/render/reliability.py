@@ -32,7 +32,7 @@ _OF_JOBS: Mapping[str, Callable[[Figures], str]] = {
 }
 
 
-def render(report: Report, *, in_full: bool) -> Iterator[Line]:
+def render_reliability(report: Report, *, all_groups: bool) -> Iterator[Line]:
     has_jobs = bool(report.total.jobs or report.total.gpu_hours)
     subject = "all clusters" if report.cluster is None else report.cluster
     yield from note(f"Reliability of {subject}, {reliability_text.dates(report.since, report.until)} (UTC)", "bold")
@@ -43,7 +43,7 @@ def render(report: Report, *, in_full: bool) -> Iterator[Line]:
         yield from note(f"Note: {warning}", "yellow")
     yield []
     if has_jobs:
-        yield from _jobs(report, None if in_full else _MOST_ROWS)
+        yield from _jobs(report, None if all_groups else _MOST_ROWS)
     else:
         yield from note("No stored job ran in this period. `attribution sweep --since 30d` stores them.")
     yield from heading("Node availability")

@@ -1,243 +1,280 @@
-"""A diagnosis for a person: the verdict first, then the quoted line with its place, then what to do."""
+"""A job's report: the verdict first, then the quoted lines with their places, then what to do."""
 
 import re
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
-from gpu_attribution.cli.render.terminal import Line
-from gpu_attribution.cli.sections import performance, racks, steps
-from gpu_attribution.engine import Coverage, Diagnosis, Evidence, Finding, Symptom
+from gpu_attribution.blueprint.views.coverage import has_only_captures, summarise_coverage
+from gpu_attribution.blueprint.views.job_report import JobReport, NextSteps, failure_start, format_offset
+from gpu_attribution.cli.render.terminal import LABEL_WIDTH, Line, labelled
+from gpu_attribution.engine import Diagnosis, Evidence, Finding, Symptom
 from gpu_attribution.engine.conclude.explanation import ExplainedEvent
-from gpu_attribution.engine.conclude.verdict import headline
-from gpu_attribution.engine.model.definitions import Cause
-from gpu_attribution.engine.text.wording import duration, listed, name_ranks, plural, printable, shorten
-from gpu_attribution.rules.parsers.formats import FORMATS
+from gpu_attribution.engine.text.hostlist import fold
+from gpu_attribution.engine.text.wording import listed, name_ranks, plural, printable, shorten
+from gpu_attribution.rules.advice.repairs import REPAIR_LABELS
+from gpu_attribution.rules.findings.speed.baseline import describe_gap
+from gpu_attribution.rules.findings.speed.formatting import describe_test, format_bandwidth, format_seconds
 from gpu_attribution.rules.parsers.prefixes import split_system_prefix
 
-if TYPE_CHECKING:
-    from gpu_attribution.blueprint.features.advice.current import CurrentAdvice
-
-MARGIN = 13
-_MOST_ROWS = 8
-_AS_NAMED = {"sacct": "sacct", "node_events": "node events", "store": "evidence kept from an earlier diagnosis"}
-_COUNTED = {"flight_recorder": "Flight Recorder dump", "captures": "capture"}
-# The other entries of coverage name the collectors that brought these.
-_KINDS_OF_LOG = {"job_logs", "kernel_logs", *(each.name for each in FORMATS)}
+_MAX_ROWS = 8
+_MAX_ROOTS = 3
+_MAX_DETAIL_ROWS = 24
 _COLOURS = {"hardware": "red", "system_software": "magenta", "application": "yellow", "none": "green"}
-# The time, the node and what the error words mean are in the row above a quote.
-_ERROR_WORDS = re.compile(r"(?<=[Ff]atal) +XC\d i\d Link .*")
+# An NVLink Xid's register values are cut from a quote, because the row above it says what they mean.
+_NVLINK_REGISTERS = re.compile(r"(?<=[Ff]atal) +XC\d i\d Link .*")
 
 
-def render(
-    diagnosis: Diagnosis,
-    causes: Mapping[str, Cause],
-    width: int,
-    provisional: str | None = None,
-    current: Sequence["CurrentAdvice"] = (),
-) -> list[Line]:
-    cause, room = causes[diagnosis.cause], width - MARGIN
-    title = printable(
-        headline(
-            diagnosis.workload,
-            diagnosis.terminal_state,
-            cause,
-            diagnosis.responsible_nodes,
-            diagnosis.responsible_ranks,
-        )
-    )
-    owner = "" if cause.sub_domain == "none" else f"{cause.sub_domain.replace('_', ' ')}, "
-    tag = f"{owner}{diagnosis.confidence} confidence"
-    gap = " " * max(3, min(width, 94) - len(title) - len(tag))
-    lines: list[Line] = [[(title, f"bold {_COLOURS.get(cause.sub_domain, '')}"), (gap, ""), (tag, "dim")], []]
-    if without_a_job := _is_of_captures_alone(diagnosis):
-        found = plural(len(diagnosis.findings), "finding") if diagnosis.findings else "nothing wrong"
-        lines[0] = [(f"No job's log was given; the captures show {found}", "bold")]
-
-    roots, followers, others = (
+def render_report(report: JobReport, width: int) -> list[Line]:
+    diagnosis, steps, room = report.diagnosis, report.steps, width - LABEL_WIDTH
+    has_job = not has_only_captures(diagnosis)
+    roots, downstream, unrelated = (
         [symptom for symptom in diagnosis.symptoms if symptom.role == role]
         for role in ("root", "downstream", "unrelated")
     )
-    unknown = [symptom for symptom in others if symptom.name == "unrecognised-error"]
-    noted = {evidence for finding in diagnosis.findings for evidence in finding.evidence}
-    others = [symptom for symptom in others if symptom not in unknown and noted.isdisjoint(symptom.evidence)]
-    table = Table(roots, followers[:_MOST_ROWS], room)
-    # A finding that is also the advice is told once, under "Next".
-    advised = set() if without_a_job else {action.reason for action in diagnosis.actions if not action.command}
-    findings = sorted(
-        (each for each in diagnosis.findings if each.summary not in advised), key=lambda each: each.fix is None
-    )
-    beside = performance.sentences(diagnosis, cause) | racks.sentences(diagnosis)
-    next_steps = steps.rows(diagnosis.actions, diagnosis.workload, current, lambda text: wrapped([text], room))
+    unrecognised = [symptom for symptom in unrelated if symptom.name == "unrecognised-error"]
+    # An unrelated symptom that a finding quotes is shown only there.
+    quoted = {evidence for finding in diagnosis.findings for evidence in finding.evidence}
+    unrelated = [each for each in unrelated if each not in unrecognised and quoted.isdisjoint(each.evidence)]
+    symptoms = SymptomTable(roots, downstream[:_MAX_ROWS], room)
+    racks = diagnosis.racks
+
     sections = {
-        {"ambiguous": "Candidates", "unknown": "Began", "none": "Success"}.get(cause.id, "Root cause"): table.roots(),
-        "Downstream" if roots else "Symptoms": _capped(table.followers(), len(followers)),
-        "Unrecognised": [_quote(evidence, room) for symptom in unknown for evidence in symptom.evidence],
-        "Alternatives": wrapped(
-            (f"{each.cause}: {each.reason}" for each in diagnosis.alternatives if cause.id != "ambiguous"), room
-        ),
-        "Progress": wrapped(_progress(diagnosis), room),
-        "Found" if without_a_job else "Also found": _capped(
-            [row for each in findings[:_MOST_ROWS] for row in finding_rows(each, room)], len(findings)
-        ),
-        **{label: wrapped(text, room, most=24) for label, text in beside.items()},
-        "Unrelated": wrapped((f"{shorten(each.summary, 80)}: {each.reason}" for each in others), room, most=3),
-        "Now": wrapped(steps.states(current), room),
-        "Next": [] if without_a_job else list(next_steps),
-        "Less sure": wrapped(diagnosis.confidence_reasons if cause.id not in ("unknown", "ambiguous") else (), room),
-        "Read": wrapped([_what_was_read(diagnosis)], room),
-        "Not read": wrapped((f"{e.source or e.collector}: {e.error}" for e in _unread(diagnosis, files=False)), room),
-        "Files": wrapped((f"{e.source}: {e.error}" for e in _unread(diagnosis, files=True)), room, most=5),
-        "Provisional": wrapped([f"It may still change: {provisional}."] if provisional else (), room),
+        report.root_heading: symptoms.roots(),
+        "Downstream" if roots else "Symptoms": _with_remainder(symptoms.downstream(), len(downstream)),
+        "Unrecognised": [_quote(evidence, room) for symptom in unrecognised for evidence in symptom.evidence],
+        "Alternatives": wrap((f"{each.cause}: {each.reason}" for each in report.alternatives), room),
+        "Progress": wrap(_progress(diagnosis), room),
+        "Also found" if has_job else "Found": _findings(diagnosis, has_job, room),
+        "Speed": wrap(_speed(report), room, _MAX_DETAIL_ROWS),
+        "Baseline": wrap(_comparison(diagnosis), room, _MAX_DETAIL_ROWS),
     }
-    return lines + labelled(sections)
+    if racks:
+        sections["Blast radius"] = wrap((each.summary for each in racks.blast_radius), room, _MAX_DETAIL_ROWS)
+        sections["Spare"] = wrap((each.summary for each in racks.replacements), room, _MAX_DETAIL_ROWS)
+    sections |= {
+        "Unrelated": wrap((f"{shorten(each.summary, 80)}: {each.reason}" for each in unrelated), room, 3),
+        "Now": wrap(_node_states(steps), room),
+        "Next": list(step_rows(steps, room)) if has_job else [],
+        "Less sure": wrap(report.doubts, room),
+        "Read": wrap([summarise_coverage(diagnosis)], room),
+        "Not read": wrap(_read_errors(diagnosis, of_files=False), room),
+        "Files": wrap(_read_errors(diagnosis, of_files=True), room, 5),
+        **_status_sections(report, room),
+    }
+    return [_title(report, has_job, width), [], *labelled(sections)]
 
 
-def labelled(sections: Mapping[str, list[Line]]) -> list[Line]:
-    return [
-        [(("" if index else label).ljust(MARGIN), "bold"), *row]
-        for label, rows in sections.items()
-        for index, row in enumerate(rows)
-    ]
-
-
-def render_explanation(events: Sequence[ExplainedEvent], width: int) -> list[Line]:
+def render_events(events: Sequence[ExplainedEvent], width: int) -> list[Line]:
+    """What --explain adds: each event, with the rulings on it."""
     lines: list[Line] = [[], [(f"{plural(len(events), 'event')}, in order of time", "bold")]]
-    indent: Line = [(" " * MARGIN, "")]
+    room = width - LABEL_WIDTH
     for event in events:
         time = f"{event.evidence.time:%H:%M:%S}" if event.evidence.time else None
         rank = None if event.rank is None else f"rank {event.rank}"
-        facts = (event.cause, time, event.node, rank, f"{event.count:,} times" if event.count > 1 else None)
-        lines.append(
-            [(event.role.ljust(MARGIN), "bold"), (event.name, ""), ("  " + "  ".join(filter(None, facts)), "dim")]
-        )
-        lines.append(indent + _quote(event.evidence, width - MARGIN))
-        rulings = [
-            f"{event.rule}: {event.reason}",
-            *(f"also {step.rule}: {step.reason}" for step in event.other_rulings),
-        ]
-        lines += [indent + row for row in wrapped(rulings, width - MARGIN)]
+        count = f"{event.count:,} times" if event.count > 1 else None
+        facts = "  ".join(filter(None, (event.cause, time, event.node, rank, count)))
+        rulings = [f"{event.rule}: {event.reason}"]
+        rulings += [f"also {ruling.rule}: {ruling.reason}" for ruling in event.other_rulings]
+        name_row = [(event.name, ""), (f"  {facts}", "dim")]
+        lines += labelled({event.role: [name_row, _quote(event.evidence, room), *wrap(rulings, room)]})
     return lines
 
 
-class Table:
-    """Rows of time, node and what happened."""
+class SymptomTable:
+    """Rows of time, node and symptom, aligned across the root and the downstream symptoms."""
 
-    def __init__(self, roots: Sequence[Symptom], followers: Sequence[Symptom], room: int) -> None:
-        self._roots, self._followers, self._room = roots[:3], followers, room
-        self._began = next((symptom.first_time for symptom in roots if symptom.first_time), None)
-        self._node_width = max((len(_nodes(symptom.nodes)) for symptom in (*self._roots, *followers)), default=0)
-        self._timed = any(symptom.first_time for symptom in (*self._roots, *followers))
+    def __init__(self, roots: Sequence[Symptom], downstream: Sequence[Symptom], room: int) -> None:
+        self._roots, self._downstream, self._room = roots[:_MAX_ROOTS], downstream, room
+        self._start = failure_start(roots)
+        shown = [*self._roots, *downstream]
+        self._node_width = max((len(_name_nodes(symptom.nodes)) for symptom in shown), default=0)
+        self._has_times = any(symptom.first_time for symptom in shown)
 
     def roots(self) -> list[Line]:
-        return [
-            line
-            for symptom in self._roots
-            for line in (*self._row(symptom, relative=False), _quote(symptom.evidence[0], self._room))
-        ]
+        lines = []
+        for symptom in self._roots:
+            lines += [*self._rows(symptom, is_root=True), _quote(symptom.evidence[0], self._room)]
+        return lines
 
-    def followers(self) -> list[Line]:
-        return [self._row(symptom, relative=True, whole=False)[0] for symptom in self._followers]
+    def downstream(self) -> list[Line]:
+        return [self._rows(symptom, is_root=False)[0] for symptom in self._downstream]
 
-    def _row(self, symptom: Symptom, *, relative: bool, whole: bool = True) -> list[Line]:
+    def _rows(self, symptom: Symptom, *, is_root: bool) -> list[Line]:
         time = ""
-        if symptom.first_time and relative and self._began:
-            seconds = (symptom.first_time - self._began).total_seconds()
-            time = ("-" if seconds <= -1 else "+") + duration(seconds)
+        if symptom.first_time and self._start and not is_root:
+            time = format_offset((symptom.first_time - self._start).total_seconds())
         elif symptom.first_time:
             time = f"{'~' if symptom.time_estimated else ''}{symptom.first_time:%H:%M:%S}"
-        head = time.ljust(10) if self._timed else ""
-        head += _nodes(symptom.nodes).ljust(self._node_width + 2) if self._node_width else ""
+        columns = time.ljust(10) if self._has_times else ""
+        if self._node_width:
+            columns += _name_nodes(symptom.nodes).ljust(self._node_width + 2)
         ranks = name_ranks(symptom.ranks) if symptom.ranks else ""
-        suffix = f", {ranks}" if ranks not in symptom.summary and (relative or not symptom.nodes) else ""
-        room = max(30, self._room - len(head))
-        text = (symptom.summary if whole else shorten(symptom.summary, max(20, room - len(suffix)))) + suffix
-        parts = textwrap.wrap(text, room) or [""]
-        return [[(" " * len(head) if index else head, "cyan"), (part, "")] for index, part in enumerate(parts)]
+        suffix = "" if ranks in symptom.summary or (is_root and symptom.nodes) else f", {ranks}"
+        room = max(30, self._room - len(columns))
+        summary = symptom.summary if is_root else shorten(symptom.summary, max(20, room - len(suffix)))
+        parts = textwrap.wrap(summary + suffix, room) or [""]
+        return [[(" " * len(columns) if index else columns, "cyan"), (part, "")] for index, part in enumerate(parts)]
 
 
-def _nodes(nodes: Sequence[str]) -> str:
-    return f"{len(nodes):,} nodes" if len(nodes) > 1 else "".join(nodes)
+def finding_rows(finding: Finding, room: int) -> list[Line]:
+    names_its_nodes = all(node in finding.summary for node in finding.nodes[:3])
+    rows = wrap([finding.summary if names_its_nodes else f"{listed(finding.nodes)}: {finding.summary}"], room)
+    if finding.fix:
+        advice = [f"Fix: {finding.fix}"]
+        if finding.confirm:
+            advice.append(f"Confirm: {finding.confirm}")
+        details = [_quote(evidence, room - 2) for evidence in finding.evidence[:1]] + wrap(advice, room - 2)
+        rows += [[("  ", ""), *row] for row in details]
+    return rows
 
 
-def _is_of_captures_alone(diagnosis: Diagnosis) -> bool:
-    read = {entry.collector for entry in diagnosis.coverage if entry.sources_read}
-    nothing_failed = (diagnosis.cause, diagnosis.terminal_state) == ("unknown", "unknown") and not diagnosis.symptoms
-    return nothing_failed and "captures" in read and read.isdisjoint(_KINDS_OF_LOG)
+def step_rows(steps: NextSteps, room: int) -> Iterator[Line]:
+    for drain in steps.drains:
+        if drain.command:
+            yield [(f"Drain {drain.node}:  ", ""), (printable(drain.command), "bold")]
+        else:
+            unnamed = "Drain the node that these lines came from; they do not name it."
+            yield from wrap([drain.obsolete_because or unnamed], room)
+    for reason, nodes in steps.escalations.items():
+        yield from wrap([f"Escalate, and do not drain {fold(nodes)}. {reason}"], room)
+    for action in steps.others:
+        yield from wrap([action.reason], room)
+        if action.command:
+            yield [("  " + printable(action.command), "bold")]
+    # Nodes that need the same repairs share a row.
+    nodes_by_plan = defaultdict(list)
+    for node, actions in steps.repairs.items():
+        if plan := ", ".join(REPAIR_LABELS[action.kind] for action in actions if action.kind != "return_node"):
+            nodes_by_plan[plan].append(node or "that node")
+    for plan, nodes in nodes_by_plan.items():
+        yield from wrap([f"Then on {listed(nodes)}: {plan} (commands in --json)."], room)
+
+
+def wrap(sentences: Iterable[str], room: int, limit: int = _MAX_ROWS) -> list[Line]:
+    """The first `limit` sentences, each wrapped to `room` columns, and a count of the rest."""
+    sentences = list(sentences)
+    rows: list[Line] = []
+    for sentence in sentences[:limit]:
+        parts = textwrap.wrap(printable(sentence), room, subsequent_indent="  ", break_on_hyphens=False)
+        rows += [[(part, "")] for part in parts]
+    return _with_remainder(rows, len(sentences), limit)
+
+
+def _with_remainder(rows: list[Line], total: int, limit: int = _MAX_ROWS) -> list[Line]:
+    return [*rows, [(f"and {total - limit:,} more (--json shows all)", "dim")]] if total > limit else rows
+
+
+def _title(report: JobReport, has_job: bool, width: int) -> Line:
+    diagnosis, title = report.diagnosis, report.title
+    if not has_job:
+        found = plural(len(diagnosis.findings), "finding") if diagnosis.findings else "nothing wrong"
+        return [(f"No job's log was given; the captures show {found}", "bold")]
+    owner = "" if diagnosis.sub_domain == "none" else f"{diagnosis.sub_domain.replace('_', ' ')}, "
+    tag = f"{owner}{diagnosis.confidence} confidence"
+    gap = " " * max(3, min(width, 94) - len(title) - len(tag))
+    return [(title, f"bold {_COLOURS.get(diagnosis.sub_domain, '')}"), (gap, ""), (tag, "dim")]
+
+
+def _findings(diagnosis: Diagnosis, has_job: bool, room: int) -> list[Line]:
+    # A finding that is also the advice is shown only once, under "Next".
+    advised = {action.reason for action in diagnosis.actions if not action.command} if has_job else set()
+    findings = [finding for finding in diagnosis.findings if finding.summary not in advised]
+    findings.sort(key=lambda finding: finding.fix is None)
+    rows = [row for finding in findings[:_MAX_ROWS] for row in finding_rows(finding, room)]
+    return _with_remainder(rows, len(findings))
 
 
 def _progress(diagnosis: Diagnosis) -> Iterator[str]:
-    """Of a running job that has not stalled; one that has says so in a finding."""
+    """The last step of a running job. A stalled job has a finding that says this instead."""
     run = diagnosis.performance
     if diagnosis.terminal_state == "running" and not diagnosis.stalled_since and run and run.last_step is not None:
         when = f" at {run.last_progress_time:%Y-%m-%d %H:%M:%S} UTC" if run.last_progress_time else ""
         yield f"Step {run.last_step:,} was logged{when}."
 
 
-def finding_rows(finding: Finding, room: int) -> list[Line]:
-    named = all(node in finding.summary for node in finding.nodes[:3])
-    rows = wrapped([_with_nodes(() if named else finding.nodes, finding.summary)], room)
-    if finding.fix:
-        advice = (f"Fix: {finding.fix}", *([f"Confirm: {finding.confirm}"] if finding.confirm else ()))
-        details = [*(_quote(each, room - 2) for each in finding.evidence[:1]), *wrapped(advice, room - 2)]
-        rows += [[("  ", ""), *row] for row in details]
-    return rows
+def _speed(report: JobReport) -> Iterator[str]:
+    """The job's speed, shown only where it may be the question, so that it does not distract from a failure."""
+    diagnosis, run = report.diagnosis, report.diagnosis.performance
+    is_slow = any(finding.id.startswith("perf.") for finding in diagnosis.findings)
+    cause = report.causes.get(diagnosis.cause)
+    timed_out = cause is not None and cause.kind == "time_limit"
+    if not run or not (is_slow or timed_out or diagnosis.baseline or diagnosis.cause in ("none", "unknown")):
+        return
+    if run.step_seconds:
+        steps = f"steps {run.first_step:,} to {run.last_step:,}"
+        yield f"{format_seconds(run.step_seconds)} a step (the median of {steps})"
+    for result in run.largest_messages():
+        test = describe_test(result.collective, result.ranks, result.message_bytes)
+        yield f"{format_bandwidth(result.gigabytes_per_second)} of bus bandwidth: {test}"
+    if run.nccl and (run.nccl.transports or run.nccl.networks):
+        yield f"NCCL used {', '.join(run.nccl.transports or run.nccl.networks)}"
+    if run.topology:
+        yield f"The NCCL topology file describes {run.topology}"
 
 
-def _with_nodes(nodes: Sequence[str], sentence: str) -> str:
-    return f"{listed(nodes)}: {sentence}" if nodes else sentence
+def _comparison(diagnosis: Diagnosis) -> Iterator[str]:
+    comparison = diagnosis.baseline
+    if not comparison:
+        return
+    yield comparison.summary
+    yield from map(describe_gap, comparison.gaps)
+    yield from comparison.caveats
+    for each in comparison.differences:
+        yield f"{each.name}: {each.value or 'not set'} here, {each.baseline_value or 'not set'} in the baseline"
+    if not comparison.differences:
+        yield "Nothing that both runs show differs."
 
 
-def _without_kernel_prefix(line: str) -> str:
-    """Any other sender's name stays, because it tells a report from a mention."""
+def _node_states(steps: NextSteps) -> list[str]:
+    """The current state of the nodes at fault. Nodes in the same state share a row."""
+    nodes_by_state = defaultdict(list)
+    for node, advice in steps.current.items():
+        nodes_by_state[advice.present.in_words].append(node)
+    return [f"{fold(nodes)}: {state}" for state, nodes in nodes_by_state.items()]
+
+
+def _read_errors(diagnosis: Diagnosis, *, of_files: bool) -> list[str]:
+    """Why sources were not read. Failures come before sources that were skipped on purpose."""
+    entries = [entry for entry in diagnosis.coverage if entry.error and (entry.collector == "files") == of_files]
+    entries.sort(key=lambda entry: entry.status == "empty")
+    return [f"{entry.source or entry.collector}: {entry.error}" for entry in entries]
+
+
+def _status_sections(report: JobReport, room: int) -> dict[str, list[Line]]:
+    """What only a job that was looked up has: whether it is provisional, an operator's verdict, and its page."""
+    sections = {}
+    if report.provisional_reason:
+        sections["Provisional"] = wrap([f"It may still change: {report.provisional_reason}."], room)
+    if correction := report.status.get("correction"):
+        text = f"by {correction['author']} on {correction['created_at'][:10]}"
+        if correction["ticket"]:
+            text += f", {correction['ticket']}"
+        if correction["reason"]:
+            text += f": {correction['reason']}"
+        sections[correction["kind"].capitalize()] = wrap([text], room)
+        engine_verdict = report.status["engine_verdict"]
+        if engine_verdict["overruled"]:
+            sections["Overruled"] = wrap([f"The engine said: {engine_verdict['summary']}"], room)
+    if url := report.status.get("url"):
+        sections["Page"] = [[(printable(url), "")]]
+    return sections
+
+
+def _name_nodes(nodes: Sequence[str]) -> str:
+    return f"{len(nodes):,} nodes" if len(nodes) > 1 else "".join(nodes)
+
+
+def _quote(evidence: Evidence, room: int) -> Line:
+    place = f"{evidence.source}:{evidence.line}" if evidence.line else evidence.source
+    text = _NVLINK_REGISTERS.sub(" ...", _strip_kernel_prefix(evidence.text))
+    return [(place + "  ", "dim"), (shorten(text.expandtabs(1), max(60, room - len(place) - 2)), "italic")]
+
+
+def _strip_kernel_prefix(line: str) -> str:
+    """Another program's prefix stays, because its name shows whether the line is a report or a mention."""
     prefix, text = split_system_prefix(line)
     while prefix.is_kernel:
         line = text
         prefix, text = split_system_prefix(line)
     return line
-
-
-def _quote(evidence: Evidence, room: int) -> Line:
-    place = f"{evidence.source}:{evidence.line}" if evidence.line else evidence.source
-    text = _ERROR_WORDS.sub(" ...", _without_kernel_prefix(evidence.text))
-    return [(place + "  ", "dim"), (shorten(text.expandtabs(1), max(60, room - len(place) - 2)), "italic")]
-
-
-def wrapped(sentences: Iterable[str], room: int, most: int = _MOST_ROWS) -> list[Line]:
-    every = list(sentences)
-    parts = [
-        part
-        for sentence in every[:most]
-        for part in textwrap.wrap(printable(sentence), room, subsequent_indent="  ", break_on_hyphens=False)
-    ]
-    return _capped([[(part, "")] for part in parts], len(every), most)
-
-
-def _capped(rows: list[Line], total: int, most: int = _MOST_ROWS) -> list[Line]:
-    return [*rows, [(f"and {total - most:,} more (--json shows all)", "dim")]] if total > most else rows
-
-
-def _unread(diagnosis: Diagnosis, *, files: bool) -> list[Coverage]:
-    """Errors before what was left out on purpose."""
-    entries = (entry for entry in diagnosis.coverage if entry.error and (entry.collector == "files") == files)
-    return sorted(entries, key=lambda entry: entry.status == "empty")
-
-
-def _what_was_read(diagnosis: Diagnosis) -> str:
-    parts, metrics = [], "no metrics"
-    nodes = len(diagnosis.workload.nodes)
-    for entry in diagnosis.coverage:
-        name = entry.collector.replace("_", " ").removesuffix(" logs")
-        missing = f" (not {listed(entry.missing_nodes)})" if entry.missing_nodes else ""
-        heard = f" of {nodes - len(entry.missing_nodes):,}/{nodes:,} nodes{missing}" if nodes else ""
-        if entry.collector == "metrics":
-            metrics = f"metrics{heard}" if entry.status != "empty" else metrics
-        elif entry.collector == "kernel_logs" and entry.sources_read and nodes:
-            parts.append(f"kernel logs{heard}")
-        elif entry.collector in _COUNTED:
-            parts.append(plural(entry.sources_read, _COUNTED[entry.collector]))
-        elif entry.collector in _AS_NAMED:
-            parts.append(_AS_NAMED[entry.collector])
-        elif entry.collector in _KINDS_OF_LOG:
-            parts.append(plural(entry.sources_read, f"{name} log") if entry.sources_read else f"no {name} log")
-    return ", ".join([*parts, metrics])

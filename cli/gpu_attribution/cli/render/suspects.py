@@ -1,96 +1,101 @@
-"""Suspects, repairs and a GPU's history, for a terminal."""
+"""Suspects, repairs and a GPU's history."""
 
 import shlex
-import textwrap
 from collections.abc import Iterator, Sequence
 
 from gpu_attribution.blueprint.fleet.suspects.gpu_history import GpuHistory
 from gpu_attribution.blueprint.fleet.suspects.model import KINDS, Incident, Survey, Suspect
 from gpu_attribution.blueprint.fleet.suspects.repairs import RecordedRepair
-from gpu_attribution.cli.render.terminal import Line, heading, note, table, width
+from gpu_attribution.cli.render.terminal import Line, heading, note, table
 from gpu_attribution.engine.text.wording import plural, printable
 
-_JOBS_NAMED = 6
+_MAX_JOBS_NAMED = 6
 _MINUTE = "%Y-%m-%d %H:%M"
 
 
-def of_survey(found: Survey) -> list[Line]:
-    period = f"{found.since:%Y-%m-%d} to {found.until:{_MINUTE}} UTC"
-    if not found.nodes and not found.suspects:
+def render_survey(survey: Survey) -> list[Line]:
+    period = f"{survey.since:%Y-%m-%d} to {survey.until:{_MINUTE}} UTC"
+    if not survey.nodes and not survey.suspects:
         return note(f"No stored job ended from {period}. `attribution sweep` stores them.")
-    title = f"{plural(len(found.suspects), 'suspect')} among {plural(found.nodes, 'node')}, {period}"
-    lines = heading(title.replace("0 suspects", "No suspect", 1) if not found.suspects else title)[1:]
-    several = len({each.cluster for each in (*found.suspects, *found.undecided)}) > 1
-    lines += [[], *_suspects(found.suspects, several)] if found.suspects else []
-    if found.undecided:
-        lines += [*heading("Undecided, and not excluded"), *_suspects(found.undecided, several)]
-    if found.incidents:
-        rows = [(f"{e.start:{_MINUTE}}", KINDS[e.kind], e.cluster, e.job_count) for e in found.incidents]
-        header, *own = table(["Began", "Kind", "Cluster", ">Jobs"], rows)
-        lines += [*heading("Incidents, which count against no node"), header]
-        for line, each in zip(own, found.incidents, strict=True):
-            lines += [line, *_below(f"{each.summary}. {_jobs(each)}")]
-    if found.exclude:
+    count = plural(len(survey.suspects), "suspect") if survey.suspects else "No suspect"
+    lines: list[Line] = [[(f"{count} among {plural(survey.nodes, 'node')}, {period}", "bold")]]
+    name_clusters = len({each.cluster for each in (*survey.suspects, *survey.undecided)}) > 1
+    if survey.suspects:
+        lines += [[], *_suspect_table(survey.suspects, name_clusters)]
+    if survey.undecided:
+        lines += [*heading("Undecided, and not excluded"), *_suspect_table(survey.undecided, name_clusters)]
+    if survey.incidents:
+        lines += [*heading("Incidents, which count against no node"), *_incident_table(survey.incidents)]
+    if survey.exclude:
         lines += heading("To keep jobs off them")
-        for cluster, nodes in found.exclude.items():
-            lines += [
-                [(printable(f"--exclude={shlex.quote(nodes)}"), ""), (printable(f"  on {cluster}") * several, "dim")]
-            ]
-    return lines + [line for each in found.notes for line in ([], *note(each, "dim"))]
+        for cluster, nodes in survey.exclude.items():
+            place = f"  on {cluster}" if name_clusters else ""
+            lines.append([(printable(f"--exclude={shlex.quote(nodes)}"), ""), (printable(place), "dim")])
+    for text in survey.notes:
+        lines += [[], *note(text, "dim")]
+    return lines
 
 
-def _suspects(suspects: Sequence[Suspect], several: bool) -> Iterator[Line]:
+def render_repairs(repairs: Sequence[RecordedRepair]) -> list[Line]:
+    if not repairs:
+        return note("No repair is recorded.")
+    rows = [(each.id, f"{each.time:{_MINUTE}}", each.cluster, each.name, each.part, each.note) for each in repairs]
+    return table([">Id", "Time (UTC)", "Cluster", "Name", "Part", "Note"], rows)
+
+
+def render_gpu(gpu: GpuHistory) -> list[Line]:
+    facts = (gpu.model, gpu.serial and f"serial {gpu.serial}", f"last seen in {gpu.node}")
+    lines = [*note(gpu.uuid, "bold"), *note(", ".join(filter(None, facts))), []]
+    rows = []
+    for event in gpu.events:
+        text = " ".join(filter(None, (event.summary, event.detail)))
+        rows.append((f"{event.time:{_MINUTE}:%S}", event.node, event.driver_version, event.count, text))
+    rows += [(f"{time:{_MINUTE}:%S}", "", "", 1, "A repair was recorded") for time in gpu.repairs]
+    rows.sort(key=lambda row: row[0])
+    lines += table(["Time (UTC)", "Node", "Driver", ">Count", "Event"], rows) if rows else note("It reported no error.")
+    if gpu.link_readings:
+        counts = [
+            (f"{reading.time:{_MINUTE}}", f"{reading.errors:,.0f}", f"{reading.recoveries:,.0f}")
+            for reading in gpu.link_readings
+        ]
+        lines += heading("NVLink counters") + table(["Six hours from", ">Errors", ">Recoveries"], counts)
+    return lines
+
+
+def _suspect_table(suspects: Sequence[Suspect], name_clusters: bool) -> Iterator[Line]:
     rows = [
         (
-            f"{e.name} ({e.cluster})" if several else e.name,
-            KINDS[e.kind],
-            f"{e.count:,}",
-            f"{e.expected:,.1f}",
-            e.users,
-            f"{e.last_time:{_MINUTE}}",
+            f"{suspect.name} ({suspect.cluster})" if name_clusters else suspect.name,
+            KINDS[suspect.kind],
+            f"{suspect.count:,}",
+            f"{suspect.expected:,.1f}",
+            suspect.users,
+            f"{suspect.last_time:{_MINUTE}}",
         )
-        for e in suspects
+        for suspect in suspects
     ]
     header, *lines = table(["What", "Kind", ">Seen", ">Usual", ">Users", "Last"], rows)
     yield header
-    for line, each in zip(lines, suspects, strict=True):
-        uuid = f" {each.gpu.uuid}." if each.gpu and each.gpu.uuid else ""
+    for line, suspect in zip(lines, suspects, strict=True):
+        uuid = f" {suspect.gpu.uuid}." if suspect.gpu and suspect.gpu.uuid else ""
         yield line
-        yield from _below(f"{each.reason}.{uuid} {_jobs(each)}")
-        yield from _below(each.advice)
+        yield from note(f"{suspect.reason}.{uuid} {_name_jobs(suspect)}", "dim", indent=4)
+        yield from note(suspect.advice, "dim", indent=4)
 
 
-def _jobs(shown: Suspect | Incident) -> str:
-    ids = list(dict.fromkeys(job.job_id for job in shown.jobs[:_JOBS_NAMED]))
-    more = shown.job_count - len(shown.jobs[:_JOBS_NAMED])
-    return f"Jobs {', '.join(ids)}{f' and {more:,} more' if more else ''}." if ids else ""
+def _incident_table(incidents: Sequence[Incident]) -> Iterator[Line]:
+    rows = [(f"{each.start:{_MINUTE}}", KINDS[each.kind], each.cluster, each.job_count) for each in incidents]
+    header, *lines = table(["Began", "Kind", "Cluster", ">Jobs"], rows)
+    yield header
+    for line, incident in zip(lines, incidents, strict=True):
+        yield line
+        yield from note(f"{incident.summary}. {_name_jobs(incident)}", "dim", indent=4)
 
 
-def _below(text: str) -> list[Line]:
-    rows = textwrap.wrap(printable(text), width() - 4, break_long_words=False, break_on_hyphens=False)
-    return [[(f"    {row}", "dim")] for row in rows]
-
-
-def of_repairs(repairs: Sequence[RecordedRepair]) -> list[Line]:
-    rows = [(each.id, f"{each.time:{_MINUTE}}", each.cluster, each.name, each.part, each.note) for each in repairs]
-    return (
-        table([">Id", "Time (UTC)", "Cluster", "Name", "Part", "Note"], rows)
-        if rows
-        else note("No repair is recorded.")
-    )
-
-
-def of_gpu(found: GpuHistory) -> list[Line]:
-    facts = (found.model, found.serial and f"serial {found.serial}", f"last seen in {found.node}")
-    lines = [*heading(found.uuid)[1:], *note(", ".join(filter(None, facts))), []]
-    rows = [
-        (f"{e.time:{_MINUTE}:%S}", e.node, e.driver_version, e.count, " ".join(filter(None, (e.summary, e.detail))))
-        for e in found.events
-    ]
-    rows += [(f"{each:{_MINUTE}:%S}", "", "", 1, "A repair was recorded") for each in found.repairs]
-    rows.sort(key=lambda row: row[0])
-    lines += table(["Time (UTC)", "Node", "Driver", ">Count", "Event"], rows) if rows else note("It reported no error.")
-    if found.link_readings:
-        counts = [(f"{e.time:{_MINUTE}}", f"{e.errors:,.0f}", f"{e.recoveries:,.0f}") for e in found.link_readings]
-        lines += [*heading("NVLink counters"), *table(["Six hours from", ">Errors", ">Recoveries"], counts)]
-    return lines
+def _name_jobs(subject: Suspect | Incident) -> str:
+    named = subject.jobs[:_MAX_JOBS_NAMED]
+    if not named:
+        return ""
+    ids = ", ".join(dict.fromkeys(job.job_id for job in named))
+    more = subject.job_count - len(named)
+    return f"Jobs {ids} and {more:,} more." if more else f"Jobs {ids}."

@@ -1,26 +1,29 @@
-"""Colour and a progress bar on a terminal; plain text anywhere else."""
+"""Lines, tables and a progress bar: in colour on a terminal, and as plain text anywhere else.
+
+Rich is imported only where it is needed, because `diagnose PATH` must start quickly.
+"""
 
 import shutil
 import sys
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-
-from rich.cells import cell_len
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from typing import TextIO
 
 from gpu_attribution.blueprint.core.standard_streams import unguarded
 from gpu_attribution.blueprint.diagnosis.from_files import Watcher
 from gpu_attribution.engine.text.wording import printable, terminal_safe
 
-# Pieces of text, each with a Rich style.
+# Runs of text, each with its Rich style.
 Line = list[tuple[str, str]]
 
-_WIDTH_IN_A_PIPE = 120
-_WORTH_A_BAR = 32 * 2**20
+LABEL_WIDTH = 13
+_PIPE_WIDTH = 120
+_MIN_BYTES_FOR_PROGRESS_BAR = 32 * 2**20
 
 
 def width() -> int:
-    return max(60, min(shutil.get_terminal_size().columns, 160)) if sys.stdout.isatty() else _WIDTH_IN_A_PIPE
+    return max(60, min(shutil.get_terminal_size().columns, 160)) if sys.stdout.isatty() else _PIPE_WIDTH
 
 
 def show(lines: Iterable[Line]) -> None:
@@ -36,48 +39,70 @@ def show(lines: Iterable[Line]) -> None:
 
 
 @contextmanager
+def reserve_stdout() -> Iterator[TextIO]:
+    """Sends whatever a site's own rules print to standard error, and yields the real standard output."""
+    stdout = sys.stdout
+    with redirect_stdout(sys.stderr):
+        yield stdout
+
+
+def heading(text: str) -> list[Line]:
+    """A bold line after a blank one."""
+    return [[], [(printable(text), "bold")]]
+
+
+def note(text: str, style: str = "", *, indent: int = 0, room: int | None = None) -> list[Line]:
+    """Text wrapped to `room` columns, by default to the terminal's width."""
+    rows = textwrap.wrap(printable(text), (room or width()) - indent, break_long_words=False, break_on_hyphens=False)
+    return [[(" " * indent + row, style)] for row in rows]
+
+
+def labelled(sections: Mapping[str, list[Line]], label_width: int = LABEL_WIDTH, style: str = "bold") -> list[Line]:
+    """Each section's rows, with its label to the left of the first. An empty section is left out."""
+    lines = []
+    for label, rows in sections.items():
+        for index, row in enumerate(rows):
+            lines.append([(("" if index else label).ljust(label_width), style), *row])
+    return lines
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> list[Line]:
+    """One line for each row, never wrapped. A header that begins with `>` aligns right, and None shows as a dash."""
+    from rich.cells import cell_len
+
+    cells = [[header.removeprefix(">") for header in headers]]
+    cells += [["-" if value is None else printable(str(value)).expandtabs(1) for value in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+
+    def pad(text: str, header: str, room: int) -> str:
+        padding = " " * (room - cell_len(text))
+        return padding + text if header.startswith(">") else text + padding
+
+    header, *body = ("  ".join(map(pad, row, headers, widths)).rstrip() for row in cells)
+    lines: list[Line] = [[(header, "dim")]] if header else []
+    return lines + [[(text, "")] for text in body]
+
+
+@contextmanager
 def progress_bar() -> Iterator[Watcher]:
-    with ExitStack() as shown:
+    with ExitStack() as stack:
 
         def watch(total: int) -> Callable[[int], None] | None:
             # The size of a pipe is not known, and is given as 0.
-            if not sys.stderr.isatty() or 0 < total < _WORTH_A_BAR:
+            if not sys.stderr.isatty() or 0 < total < _MIN_BYTES_FOR_PROGRESS_BAR:
                 return None
 
             from rich import progress
             from rich.console import Console
 
             columns = ("Reading", progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
-            # Redirected to the bar's console, what others print would pass the guard by.
+            # Other output is not redirected to the bar's console, where it would bypass the filter for escape codes.
             console = Console(file=unguarded(sys.stderr))
             bar = progress.Progress(
                 *columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False
             )
-            shown.enter_context(bar)
+            stack.enter_context(bar)
             task = bar.add_task("", total=total or None)
             return lambda size: bar.advance(task, size)
 
         yield watch
-
-
-def heading(text: str) -> list[Line]:
-    return [[], [(printable(text), "bold")]]
-
-
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> list[Line]:
-    """A header that begins with `>` aligns its column to the right. None shows as a dash."""
-    names = [header.removeprefix(">") for header in headers]
-    cells = [names, *(["-" if value is None else printable(str(value)).expandtabs(1) for value in row] for row in rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-
-    def padded(text: str, header: str, room: int) -> str:
-        padding = " " * (room - cell_len(text))
-        return padding + text if header.startswith(">") else text + padding
-
-    texts = ["  ".join(padded(*each) for each in zip(row, headers, widths, strict=True)).rstrip() for row in cells]
-    return [[(text, "" if index else "dim")] for index, text in enumerate(texts) if index or text]
-
-
-def note(text: str, style: str = "") -> list[Line]:
-    rows = textwrap.wrap(printable(text), width(), break_long_words=False, break_on_hyphens=False)
-    return [[(row, style)] for row in rows]

@@ -1,0 +1,198 @@
+"""`diagnose`: one job from its files or by its id, or one node.
+
+`diagnose PATH` must start quickly. The other ways need pydantic, SQLAlchemy, httpx or Jinja, so this module imports
+their code only when an option asks for it.
+"""
+
+import gc
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gpu_attribution.blueprint.core.private_files import private_opener
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
+from gpu_attribution.blueprint.views.job_report import JobReport
+from gpu_attribution.cli import options
+from gpu_attribution.cli.render import terminal
+from gpu_attribution.cli.render.report import render_events, render_report
+from gpu_attribution.engine.conclude.explanation import explain as explain_events
+from gpu_attribution.engine.errors import InputError, WrongCall
+from gpu_attribution.engine.extract.fork import available_cores
+from gpu_attribution.engine.model.diagnosis import to_json
+from gpu_attribution.rules.findings.speed.baseline import compare_with_baseline
+from gpu_attribution.rules.loading.catalog import load_ruleset
+
+# A Slurm job id, or a Kubernetes namespace/name.
+_JOB_ID = re.compile(r"\d+(?:[_+]\d+)?|[a-z0-9-]+/[a-z0-9.-]+(?<!\.log)(?<!\.out)(?<!\.txt)")
+
+
+def diagnose(
+    paths: Annotated[
+        list[str] | None, typer.Argument(metavar="PATH", help="Files, folders or archives; - reads standard input.")
+    ] = None,
+    job: Annotated[
+        str | None, typer.Option(metavar="ID", help="The job to look up; with paths, the job to pick among them.")
+    ] = None,
+    attempt: options.AttemptNumber = None,
+    cluster: options.Cluster = None,
+    nodes: options.Nodes = None,
+    start: options.Start = None,
+    end: options.End = None,
+    refresh: Annotated[bool, typer.Option("--refresh", help="Diagnose again, although the job is stored.")] = False,
+    store: Annotated[
+        bool, typer.Option("--store", help="Store a trial, such as one with --timezone or --rules, for everyone.")
+    ] = False,
+    node: Annotated[str | None, typer.Option(metavar="NAME", help="Diagnose a node instead of a job.")] = None,
+    since: Annotated[str | None, typer.Option(metavar="1h", help="With --node: how far back to look.")] = None,
+    server: Annotated[
+        str | None, typer.Option(metavar="URL", help="Send your job's files to this service, which adds node evidence.")
+    ] = None,
+    replace_files: Annotated[
+        bool, typer.Option("--replace", help="With --server: drop the files sent before.")
+    ] = False,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="PATH|JOB", help="A good run to compare speed and set-up with.")
+    ] = None,
+    as_json: options.AsJson = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the job's page, as one file.")] = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Show each event, and the rule that gave it its role.")
+    ] = False,
+    timezone: options.Zone = None,
+    rules: options.RuleFolders = None,
+    config: options.ConfigFile = None,
+) -> None:
+    """Diagnose a job from the files that it left, or by its id."""
+    if node is not None:
+        if any(
+            (paths, job, attempt, nodes, start, end, refresh, store, baseline, html, explain, server, replace_files)
+        ):
+            raise WrongCall("--node goes only with --since, --cluster, --json, --timezone, --rules and --config")
+        from gpu_attribution.cli.commands.diagnose_lookup import show_node
+
+        show_node(node, since, cluster, as_json, config, rules, timezone)
+        return
+
+    lookup_fields = {"cluster": cluster, "nodes": nodes, "start": start, "end": end, "refresh": refresh}
+    lookup_flags = [name for name, value in lookup_fields.items() if value]
+    if since is not None:
+        raise WrongCall("--since goes with --node")
+    if not (paths or job is not None or nodes or start):
+        raise WrongCall("name the job's files, - for standard input, or its id with --job")
+    if server is None and replace_files:
+        raise WrongCall("--replace is for files that were sent with --server")
+    if server is not None and (job is None or explain or timezone or rules):
+        raise WrongCall("--server needs --job ID, and cannot be combined with --explain, --rules or --timezone")
+    if paths and server is None and lookup_flags:
+        raise WrongCall(f"--{lookup_flags[0]} is for a job that is looked up; with files, a job.toml describes the job")
+    if store and (paths or server is not None):
+        raise WrongCall("--store is for a job that is looked up here; it goes with neither paths nor --server")
+    if baseline is not None and (not baseline.strip() or (baseline == "-" and "-" in (paths or ()))):
+        raise WrongCall("--baseline takes a path or a job's id; only one of the two runs can come from standard input")
+
+    sources = _Sources(config, rules, timezone, server)
+    with terminal.reserve_stdout():
+        if server is not None:
+            report = sources.from_server(job, lookup_fields | {"attempt": attempt}, paths or [], replace_files)
+        elif paths:
+            report = sources.from_files(paths, job, attempt)
+        else:
+            report = sources.by_id(job, lookup_fields | {"attempt": attempt}, explain=explain, store=store)
+        if baseline is not None:
+            report = _compare(report, baseline, sources, {"cluster": cluster, "refresh": refresh})
+    _print_report(report, as_json, explain)
+    if html:
+        _write_page(report, html)
+
+
+class _Sources:
+    """The three ways to a job's report, under the same options."""
+
+    def __init__(self, config: Path | None, rules: list[Path] | None, timezone: str | None, server: str | None) -> None:
+        self._config, self._rules, self._timezone, self._server = config, rules, timezone, server
+
+    def from_files(self, paths: list[str], job: str | None = None, attempt: int | None = None) -> JobReport:
+        rule_folders, max_drains = list(self._rules or ()), None
+        if self._config:
+            from gpu_attribution.cli.settings import read_settings
+
+            settings = read_settings(self._config, self._rules)
+            rule_folders, max_drains = list(settings.rules), settings.advice.max_drain_nodes
+        options.check_zone(self._timezone)
+        gc.disable()  # extraction creates millions of objects and almost no cycles
+        # After glibc has freed a block this large, it keeps freed memory instead of faulting it in for every chunk.
+        bytes(30 * 2**20)
+        with terminal.progress_bar() as watcher:
+            ruleset = load_ruleset(rule_folders)
+            analysis = analyse_files(
+                paths,
+                ruleset,
+                job=job,
+                attempt=attempt,
+                timezone=self._timezone,
+                watcher=watcher,
+                max_drain_nodes=max_drains,
+                processes=available_cores(),
+            )
+        return JobReport(analysis.diagnosis, ruleset.causes, timeline=analysis.timeline)
+
+    def by_id(
+        self, job: str | None, fields: dict[str, Any], *, explain: bool = False, store: bool = False
+    ) -> JobReport:
+        if self._server is not None:
+            return self.from_server(job, fields, [], replace_files=False)
+        from gpu_attribution.cli.commands.diagnose_lookup import diagnose_by_id
+
+        return diagnose_by_id(job, fields, self._config, self._rules, self._timezone, explain=explain, store=store)
+
+    def from_server(self, job: str | None, fields: dict[str, Any], paths: list[str], replace_files: bool) -> JobReport:
+        from gpu_attribution.cli.commands.diagnose_server import diagnose_at_server
+
+        return diagnose_at_server(self._server or "", job, fields, paths, replace=replace_files)
+
+
+def _compare(report: JobReport, baseline: str, sources: _Sources, lookup_fields: dict[str, Any]) -> JobReport:
+    """Adds the comparison with a good run. `baseline` is a job's id only if it looks like one and is not a file."""
+    is_path = baseline == "-" or os.path.lexists(baseline) or not _JOB_ID.fullmatch(baseline)
+    try:
+        good = sources.from_files([baseline]) if is_path else sources.by_id(baseline, lookup_fields)
+    except InputError as error:
+        tried = "" if is_path else f"there is no file {baseline}, and as a job: "
+        kind = WrongCall if isinstance(error, WrongCall) else InputError
+        raise kind(f"--baseline: {tried}{error}") from error
+    name = baseline if is_path else f"job {baseline}"
+    if baseline == "-":
+        name = "standard input"
+    return replace(report, diagnosis=compare_with_baseline(report.diagnosis, good.diagnosis, name))
+
+
+def _print_report(report: JobReport, as_json: bool, explain: bool) -> None:
+    events = explain_events(report.timeline) if explain and report.timeline else None
+    if as_json:
+        body = {**report.status, **vars(report.diagnosis)}
+        if events is not None:
+            body["events"] = events
+        print(to_json(body))
+        return
+    lines = render_report(report, terminal.width())
+    if events is not None:
+        lines += render_events(events, terminal.width())
+    terminal.show(lines)
+
+
+def _write_page(report: JobReport, path: Path) -> None:
+    from gpu_attribution.dashboard.job_page import standalone_page
+
+    page = standalone_page(report)
+    try:
+        # `--html slurm-1.out`, typed without the page's name, must not overwrite the log.
+        if path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm"):
+            raise InputError(f"--html: {path} exists and is not named .html, so it is left as it is")
+        with open(path, "w", encoding="utf-8", errors="replace", opener=private_opener) as file:
+            file.write(page)
+    except OSError as error:
+        raise InputError(f"--html: cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,108 @@
+"""`fleet racks`, `plan slices` and `plan place`."""
+
+from dataclasses import replace
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gpu_attribution.blueprint.fleet.racks.placement import make_scheduler_request, place_job
+from gpu_attribution.blueprint.fleet.topology.cache import read_topology_file
+from gpu_attribution.blueprint.runtime.deployment import Deployment
+from gpu_attribution.blueprint.views.racks import plan_fleet_slices, survey_racks, topology_with_jobs
+from gpu_attribution.cli import options
+from gpu_attribution.cli.render import terminal
+from gpu_attribution.cli.render.racks import render_placement, render_racks, render_slices
+from gpu_attribution.cli.settings import read_settings
+from gpu_attribution.engine import InputError
+from gpu_attribution.engine.model.diagnosis import to_json
+from gpu_attribution.engine.text.hostlist import expand
+from gpu_attribution.rules.parsers.topology import state_file
+
+# A command waits this many times longer for the scheduler than a diagnosis does (racks.timeout).
+_TIMEOUT_FACTOR = 4
+
+_Scheduler = StrEnum("_Scheduler", ("slurm", "kueue"))
+
+
+def racks(
+    cluster: options.OnlyCluster = None,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also save the state, with running jobs, for `plan place`.")
+    ] = None,
+    as_json: options.AsJson = False,
+    config: options.ConfigFile = None,
+) -> None:
+    """Show each NVLink domain's free, busy and unavailable nodes."""
+    deployment = Deployment(read_settings(config))
+    if save:
+        text = state_file.dump(topology_with_jobs(deployment, cluster))
+        try:
+            save.write_text(text, "utf-8")
+        except OSError as error:
+            raise InputError(f"{save}: {error.strerror}") from error
+    surveys = survey_racks(deployment, cluster, _TIMEOUT_FACTOR * deployment.config.racks.timeout)
+    if as_json:
+        print(to_json({"clusters": surveys}))
+    else:
+        terminal.show([line for survey in surveys for line in render_racks(survey)][1:])
+    raise typer.Exit(int(all(survey.problem and not survey.racks for survey in surveys)))
+
+
+def slices(
+    racks: Annotated[int | None, typer.Option(min=1, max=10**6, metavar="R", help="By default the fleet's.")] = None,
+    nodes_per_rack: Annotated[int | None, typer.Option(min=1, metavar="N", help="By default the fleet's.")] = None,
+    unavailable: Annotated[
+        float | None, typer.Option(metavar="SHARE", help="Of node time, such as 0.02; by default as measured.")
+    ] = None,
+    cluster: options.OnlyCluster = None,
+    as_json: options.AsJson = False,
+    config: options.ConfigFile = None,
+) -> None:
+    """Show how many nodes each slice size leaves usable."""
+    deployment = Deployment(read_settings(config))
+    wait_seconds = _TIMEOUT_FACTOR * deployment.config.racks.timeout
+    plan = plan_fleet_slices(deployment, cluster, racks, nodes_per_rack, unavailable, wait_seconds)
+    if as_json:
+        print(to_json(plan))
+    else:
+        terminal.show(render_slices(plan))
+
+
+def place(
+    nodes: Annotated[int, typer.Option(min=1, metavar="N", help="How many whole nodes the job needs.")],
+    size: Annotated[
+        int | None,
+        typer.Option("--slice", min=1, metavar="S", help="Nodes that must share a domain; by default as many as can."),
+    ] = None,
+    partition: Annotated[str | None, typer.Option(metavar="NAME", help="Only this Slurm partition's nodes.")] = None,
+    exclude: Annotated[str | None, typer.Option(metavar="HOSTLIST", help="Nodes to avoid, besides suspects.")] = None,
+    state: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="From `fleet racks --save`, instead of the scheduler.")
+    ] = None,
+    scheduler: Annotated[
+        _Scheduler | None, typer.Option(help="The scheduler to write the request for; by default the fleet's.")
+    ] = None,
+    time_limit: Annotated[
+        float, typer.Option(min=0, max=86400, metavar="SECONDS", help="For the search for jobs to preempt.")
+    ] = 20,
+    cluster: options.OnlyCluster = None,
+    as_json: options.AsJson = False,
+    config: options.ConfigFile = None,
+) -> None:
+    """Advise where to run a job, and what to preempt if it does not fit.
+
+    Nothing is submitted or stopped. Exits 1 if there is no place.
+    """
+    settings = read_settings(config)
+    topology = read_topology_file(state) if state else topology_with_jobs(Deployment(settings), cluster)
+    if exclude:
+        topology = replace(topology, suspects=topology.suspects.union(expand(exclude)))
+    placement = place_job(topology, nodes, size, partition, time_limit)
+    request = make_scheduler_request(placement, topology, scheduler or topology.scheduler, settings.racks.label)
+    if as_json:
+        print(to_json(vars(placement) | vars(request)))
+    else:
+        terminal.show(render_placement(placement, request))
+    raise typer.Exit(int(not placement.fits))

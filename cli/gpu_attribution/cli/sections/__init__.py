@@ -1,1 +1,0 @@
-"""The parts of a report that stand beside the verdict, each as labelled sentences."""

@@ -1,1 +1,0 @@
-"""NVLink domains, and how to fill them."""

@@ -1,1 +1,0 @@
-"""How reliable the fleet is."""
