@@ -1,0 +1,1 @@
+"""The evidence of one job: its description, its files, and the forms in which they are sent and stored."""

@@ -1,7 +1,7 @@
 """All the evidence of one attempt, in the one form that is diagnosed, sent to a remote engine, or bundled."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,37 +15,44 @@ from gpu_attribution.engine import Coverage
 
 
 class EvidenceItem(NamedTuple):
+    """An observation that can be read any number of times."""
+
     header: Header
     content: Rereadable
-    # When reading must stop, on the clock of `time.monotonic`. A scan takes as long as it is given lines.
+    # When reading must stop, on the clock of `time.monotonic`. This bounds a scan, which has no timer of its own.
     deadline: float | None = None
 
     @classmethod
     def of_text(cls, header: Header, text: str) -> "EvidenceItem":
         return cls(header, InMemory(text.encode(errors="replace")))
 
-    def open(self, on_read: Callable[[int], None] | None = None, allowance: ReadBudget | None = None) -> FileStream:
-        meter = UnpackMeter(allowance or ReadBudget())
-        stream = decompress(FileStream(meter.stored(self.content.again().read), on_read), meter)
-        meter.begin(stream.head)
+    def open(self, budget: ReadBudget | None = None) -> FileStream:
+        """The content from its start, decompressed."""
+        meter = UnpackMeter(budget or ReadBudget())
+        stream = decompress(FileStream(meter.stored(self.content.again().read)), meter)
+        meter.start_file(stream.head)
+        deadline = self.deadline
+        if deadline is None:
+            return stream
 
-        def read(size: int) -> bytes:
-            if self.deadline is not None and time.monotonic() > self.deadline:
+        def read_until_deadline(size: int) -> bytes:
+            if time.monotonic() > deadline:
                 raise OSError("the rest was not read in time (scan_timeout)")
             return stream.read(size)
 
-        return stream if self.deadline is None else FileStream(read)
+        return FileStream(read_until_deadline)
 
 
 @dataclass(frozen=True)
 class EvidenceSet:
     job: JobFile
     items: Sequence[EvidenceItem]
+    # What the collectors reported.
     coverage: Sequence[Coverage] = ()
 
-    def walk(self, on_read: Callable[[int], None] | None = None) -> Iterator[FoundFile]:
-        """As if the pieces were files in a folder."""
-        allowance = ReadBudget()
-        for piece in self.items:
-            source = piece.header.source
-            yield FoundFile(source, source.count("/") + 1, piece.open(on_read, allowance), header=piece.header)
+    def walk(self) -> Iterator[FoundFile]:
+        """The items, as if they were files in a folder."""
+        budget = ReadBudget()
+        for item in self.items:
+            source = item.header.source
+            yield FoundFile(source, source.count("/") + 1, item.open(budget), header=item.header)

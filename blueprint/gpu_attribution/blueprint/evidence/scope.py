@@ -2,143 +2,161 @@
 
 import re
 from collections.abc import Sequence
-from datetime import UTC, datetime, tzinfo
+from datetime import datetime, tzinfo
 
-from gpu_attribution.blueprint.evidence.description import Description
+from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.sacct import SacctRow, SacctRun, read_time
-from gpu_attribution.engine.model.diagnosis import Coverage, Workload
+from gpu_attribution.engine import Coverage, Evidence, Workload
+from gpu_attribution.engine.model.diagnosis import TerminalState
 from gpu_attribution.engine.model.inputs import SchedulerRecord, Scope
-from gpu_attribution.engine.model.sections.evidence import Evidence
-from gpu_attribution.engine.text.clock import HOUR, fixed_zone
 from gpu_attribution.rules.parsers.job_states import terminal_state
 
 
 def build_scope(
     job: str | None,
-    described: Description,
+    job_file: JobFile,
     run: SacctRun | None,
-    later: Sequence[SacctRun],
+    later_runs: Sequence[SacctRun],
     attempt: int | None,
     zone: tzinfo,
 ) -> Scope:
-    row = run.row if run else SacctRow("", 0, {})
-    start, end = described.window(zone)
-    nodes = described.nodes or (run.nodes if run else ())
-    refused = run.nodes_refused if run and not nodes else None
-    gpus = described.gpu_count or (described.gpus_per_node or 0) * len(nodes) or (run.gpu_count if run else None)
-    model = re.search(r"gres/gpu:([\w.-]+)=", row.get("alloctres") or "")
-    workload = Workload(
-        id=job,
-        attempt=run.number if run else attempt or described.attempt,
-        cluster=described.cluster or row.get("cluster"),
-        scheduler=(described.scheduler or "").lower() or ("slurm" if run else None),
-        name=described.name or row.get("jobname"),
-        user=described.user or row.get("user"),
-        account=described.account or row.get("account"),
-        partition=described.partition or row.get("partition"),
-        state=described.state or row.get("state"),
-        exit_code=row.exit[0] if described.exit_code is None else described.exit_code,
-        start=start or (run.start if run else None),
-        end=end or (run.end if run else None),
-        nodes=nodes,
-        gpus_per_node=described.gpus_per_node
-        or (gpus // len(nodes) if gpus and nodes and not gpus % len(nodes) else None),
-        gpu_count=gpus,
-        gpu_model=model[1] if model else None,
-    )
-    last_step = _last_step(run, zone) if run else None
-    state = terminal_state(workload.state)
-    step_failed = last_step is not None and terminal_state(last_step.state) == "fail"
-    failed_parts = [part for part in (run.components if run else ()) if terminal_state(part.state) == "fail"]
-    # The steps of a job that is requeued fail of being killed.
-    if (
-        state in ("pass", "unknown")
-        and workload.state != "REQUEUED"
-        and (workload.exit_code or described.signal or step_failed or failed_parts)
-    ):
-        state = "fail"
-
-    records = []
-    if run and terminal_state(row.state) == terminal_state(workload.state):
-        records.append(_record(row, workload.end))
-    elif workload.state or workload.exit_code or described.signal:
-        text = f"state = {workload.state or 'unknown'}" + (
-            f", exit_code = {workload.exit_code}" if workload.exit_code else ""
-        )
-        text += f", signal = {described.signal}" if described.signal else ""
-        evidence = Evidence(source="job.toml", line=None, time=workload.end, text=text)
-        records.append(
-            SchedulerRecord(
-                state=workload.state or "",
-                exit_code=workload.exit_code,
-                signal=described.signal or None,
-                evidence=evidence,
-            )
-        )
+    """`run` is the attempt as sacct lists it, if it does. Times that state no zone are read in `zone`."""
+    workload = _build_workload(job, job_file, run, attempt, zone)
+    last_step = _find_last_step(run, zone) if run else None
+    state = _find_terminal_state(workload, job_file, run, last_step)
+    records = _job_records(workload, job_file, run)
     if run and state != "pass":
         steps = [step for step in run.steps if step is last_step or not _is_numbered(step)]
-        records += [
-            _record(step, read_time(step.get("end"), zone))
-            for step in (*failed_parts, *steps)
-            if terminal_state(step.state) == "fail"
-        ]
-    written = [time for time in (described.start, described.end) if time]
+        failed = filter(_has_failed, (*run.components, *steps))
+        records += [_to_record(row, read_time(row.get("end"), zone)) for row in failed]
+    stated_times = [time for time in (job_file.start, job_file.end) if time]
+    if stated_times:
+        window_is_zoneless = all(time.tzinfo is None for time in stated_times)
+    else:
+        window_is_zoneless = run is not None and run.row.is_zoneless
+    offsets = [(time, time.utcoffset()) for time in stated_times]
+    next_start = later_runs[0].start if later_runs else None
+    as_of = job_file.as_of
     return Scope(
         workload=workload,
         terminal_state=state,
         records=tuple(records),
         steps_known=last_step is not None,
         job_aliases=frozenset(run.aliases if run else ()),
-        next_attempt_start=later[0].start.timestamp() if later and later[0].start else None,
-        as_of=as_of.replace(tzinfo=as_of.tzinfo or zone).timestamp() if (as_of := described.as_of) else None,
+        next_attempt_start=next_start.timestamp() if next_start else None,
+        as_of=as_of.replace(tzinfo=as_of.tzinfo or zone).timestamp() if as_of else None,
         timezone=zone,
-        window_unread=_why_no_window(described, row, workload),
-        window_is_zoneless=all(time.tzinfo is None for time in written) if written else is_zoneless(row),
-        offsets=tuple(
-            (time.timestamp(), int(ahead.total_seconds())) for time in written if (ahead := time.utcoffset())
-        ),
-        max_drain_nodes=described.max_drain_nodes,
-        coverage=(
-            Coverage(
-                collector="sacct",
-                status="partial" if refused else "ok",
-                source=row.source,
-                sources_read=1,
-                lines_read=1 + len(run.steps),
-                error=refused and f"the job's nodes are not known: {refused}",
-            ),
-        )
-        if run
-        else (),
+        window_unread=_explain_missing_window(workload, job_file, run),
+        window_is_zoneless=window_is_zoneless,
+        offsets=tuple((time.timestamp(), int(offset.total_seconds())) for time, offset in offsets if offset),
+        max_drain_nodes=job_file.max_drain_nodes,
+        coverage=(_sacct_coverage(workload, run),) if run else (),
     )
 
 
-def _why_no_window(described: Description, row: SacctRow, workload: Workload) -> str | None:
-    if described.end and not described.without_whole_days().end:
+def _build_workload(
+    job: str | None, job_file: JobFile, run: SacctRun | None, attempt: int | None, zone: tzinfo
+) -> Workload:
+    default_scheduler = "slurm" if run else None
+    attempt = run.number if run else attempt or job_file.attempt
+    run = run or SacctRun(SacctRow("", 0, {}), None, None)
+    start, end = job_file.window(zone)
+    nodes = job_file.nodes or run.nodes
+    gpus_per_node = job_file.gpus_per_node or None
+    gpu_count = job_file.gpu_count or (gpus_per_node or 0) * len(nodes) or run.gpu_count
+    if not gpus_per_node and gpu_count and nodes and gpu_count % len(nodes) == 0:
+        gpus_per_node = gpu_count // len(nodes)
+    gpu_model = re.search(r"gres/gpu:([\w.-]+)=", run.row.get("alloctres") or "")
+    return Workload(
+        id=job,
+        attempt=attempt,
+        cluster=job_file.cluster or run.row.get("cluster"),
+        scheduler=(job_file.scheduler or "").lower() or default_scheduler,
+        name=job_file.name or run.row.get("jobname"),
+        user=job_file.user or run.row.get("user"),
+        account=job_file.account or run.row.get("account"),
+        partition=job_file.partition or run.row.get("partition"),
+        state=job_file.state or run.row.get("state"),
+        exit_code=run.row.exit[0] if job_file.exit_code is None else job_file.exit_code,
+        start=start or run.start,
+        end=end or run.end,
+        nodes=nodes,
+        gpus_per_node=gpus_per_node,
+        gpu_count=gpu_count,
+        gpu_model=gpu_model[1] if gpu_model else None,
+    )
+
+
+def _find_terminal_state(
+    workload: Workload, job_file: JobFile, run: SacctRun | None, last_step: SacctRow | None
+) -> TerminalState:
+    """A job whose state is COMPLETED has still failed if its exit code, its last step or a component says so."""
+    state = terminal_state(workload.state)
+    # The steps of a requeued job fail only because they are killed.
+    if state not in ("pass", "unknown") or workload.state == "REQUEUED":
+        return state
+    if workload.exit_code or job_file.signal or (last_step and _has_failed(last_step)):
+        return "fail"
+    return "fail" if run and any(map(_has_failed, run.components)) else state
+
+
+def _job_records(workload: Workload, job_file: JobFile, run: SacctRun | None) -> list[SchedulerRecord]:
+    """The record of how the whole job ended, if there is one: sacct's row, unless job.toml disagrees with it."""
+    if run and terminal_state(run.state) == terminal_state(workload.state):
+        return [_to_record(run.row, workload.end)]
+    if not (workload.state or workload.exit_code or job_file.signal):
+        return []
+    keys = {"state": workload.state or "unknown", "exit_code": workload.exit_code, "signal": job_file.signal}
+    text = ", ".join(f"{key} = {value}" for key, value in keys.items() if value)
+    record = SchedulerRecord(
+        state=workload.state or "",
+        exit_code=workload.exit_code,
+        signal=job_file.signal or None,
+        evidence=Evidence(source="job.toml", line=None, time=workload.end, text=text),
+    )
+    return [record]
+
+
+def _sacct_coverage(workload: Workload, run: SacctRun) -> Coverage:
+    problem = None if workload.nodes else run.node_problem
+    return Coverage(
+        collector="sacct",
+        status="partial" if problem else "ok",
+        source=run.row.source,
+        sources_read=1,
+        lines_read=1 + len(run.steps),
+        error=problem and f"the job's nodes are not known: {problem}",
+    )
+
+
+def _explain_missing_window(workload: Workload, job_file: JobFile, run: SacctRun | None) -> str | None:
+    if job_file.end and not job_file.without_whole_days().end:
         return "job.toml gives `end` without a time of day"
-    return None if workload.start and workload.end else row.times_refused
+    if run and not (workload.start and workload.end):
+        return run.row.time_problem
+    return None
 
 
-def is_zoneless(row: SacctRow) -> bool:
-    """Whether the row's times change with the zone that they are read in."""
-    return any(read_time(row.get(name), UTC) != read_time(row.get(name), fixed_zone(HOUR)) for name in ("start", "end"))
+def _has_failed(row: SacctRow) -> bool:
+    return terminal_state(row.state) == "fail"
 
 
 def _is_numbered(step: SacctRow) -> bool:
+    """Whether srun started the step. Slurm's own are called `batch` and `extern`."""
     return step.id.partition(".")[2][:1].isdecimal()
 
 
-def _last_step(run: SacctRun, zone: tzinfo) -> SacctRow | None:
+def _find_last_step(run: SacctRun, zone: tzinfo) -> SacctRow | None:
     """The step that ended last; among equals, the one listed last."""
 
     def end(step: SacctRow) -> float:
         time = read_time(step.get("end"), zone)
         return time.timestamp() if time else 0
 
-    return max(reversed([step for step in run.steps if _is_numbered(step)]), key=end, default=None)
+    return max(filter(_is_numbered, reversed(run.steps)), key=end, default=None)
 
 
-def _record(row: SacctRow, end: datetime | None) -> SchedulerRecord:
+def _to_record(row: SacctRow, end: datetime | None) -> SchedulerRecord:
     text = " ".join(filter(None, (row.id, row.state, row.get("exitcode"))))
     exit_code, signal = row.exit
     failed_node = row.get("failednode")

@@ -1,1 +1,1 @@
-"""Collects evidence from files, folders, archives and standard input."""
+"""Finds and reads evidence in files, folders, archives and standard input."""

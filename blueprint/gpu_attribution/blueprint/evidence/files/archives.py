@@ -1,7 +1,5 @@
-"""The members of tar and zip archives, as streams. A member's name is only ever a label: nothing is written."""
+"""Reads the members of tar and zip archives as streams. Nothing is written, so a member's path is only a label."""
 
-import bz2
-import copy
 import io
 import tarfile
 import zipfile
@@ -9,117 +7,143 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from gpu_attribution.blueprint.evidence.files.compression import Lzma
 from gpu_attribution.blueprint.evidence.files.limits import LimitExceeded, Read, UnpackMeter
-from gpu_attribution.blueprint.evidence.files.streams import READ_ERRORS, FileStream, describe_error
+from gpu_attribution.blueprint.evidence.files.streams import BLOCK_BYTES, READ_ERRORS, FileStream, describe_error
 from gpu_attribution.engine.text.wording import shorten
 
-_BLOCK = 2**16
-_LONGEST_HEADER, _LONGEST_PADDING = 2**18, 2**24
-# What the libraries raise, besides errors of their own, for headers that make no sense.
-_NONSENSE = (ValueError, IndexError, OverflowError, RuntimeError)
+_MAX_HEADER_BYTES = 2**18
+_MAX_PADDING_BYTES = 2**24
+_ARCHIVE_ERRORS = (tarfile.TarError, zipfile.BadZipFile)
+# The libraries also raise these for a malformed header.
+_HEADER_ERRORS = (ValueError, IndexError, OverflowError, RuntimeError)
+# zipfile unpacks these methods without a limit on the output, and 4 kB of either may hold gigabytes.
+_REFUSED_ZIP_METHODS = {zipfile.ZIP_BZIP2: "bzip2", zipfile.ZIP_LZMA: "LZMA"}
 
 
 class Member(NamedTuple):
     path: str
+    # None if it cannot be read; `problem` then says why.
     read: Read | None
-    # Why there is nothing to read.
     problem: str | None = None
 
 
-class _BoundedHeaders:
-    """tarfile holds a header in memory, however long it claims to be."""
-
-    def __init__(self, stream: FileStream) -> None:
-        self._stream, self._position = stream, 0
-        self.expect_header_at(0)
-
-    def expect_header_at(self, offset: int) -> None:
-        self._header_at, self._header_bytes = offset, 0
-
-    def read(self, size: int) -> bytes:
-        data = self._stream.read(size)
-        if self._position >= self._header_at:
-            self._header_bytes += len(data) - data.count(0)
-            if self._header_bytes > _LONGEST_HEADER:
-                raise LimitExceeded(f"more than the limit of {_LONGEST_HEADER >> 10} KiB lies between two of its files")
-            if self._position - self._header_at > _LONGEST_PADDING:
-                raise LimitExceeded(f"it has more than the limit of {_LONGEST_PADDING >> 20} MiB of padding")
-        self._position += len(data)
-        return data
-
-
 def tar_members(stream: FileStream, meter: UnpackMeter) -> Iterator[Member]:
-    bounded = _BoundedHeaders(stream)
+    """Each member must be read before the next is asked for. Raises OSError if the archive is damaged."""
+    file = _TarInput(stream)
     try:
-        with tarfile.open(fileobj=cast(Any, bounded), mode="r|", bufsize=_BLOCK, ignore_zeros=True) as archive:
+        with tarfile.TarFile(fileobj=cast(Any, file), ignore_zeros=True) as archive:
             while member := archive.next():
+                # tarfile keeps every header in memory. Its option against that, `stream`, needs Python 3.13.
                 cast(Any, archive).members.clear()
-                meter.allowance.count_file()
-                if member.size < 0 or archive.offset < member.offset_data:
-                    raise tarfile.ReadError("a file's size is negative")
-                bounded.expect_header_at(archive.offset)
-                if member.isfile() and (content := archive.extractfile(member)):
-                    read = cast(Any, content).read1
-                    yield Member(member.name, meter.unpacking(read) if member.issparse() else read)
+                meter.budget.count_file()
+                if member.size < 0:
+                    raise OSError("a file's size is negative")
+                file.in_content = True
+                if member.isfile():
+                    read = _with_os_errors(cast(Any, archive.extractfile(member)).read1)
+                    yield Member(member.name, meter.unpacked(read) if member.issparse() else read)
                 elif not member.isdir():
                     link = shorten(member.linkname, 300)
                     what = f"a link to {link}, whose content" if link else "a special file, which"
                     yield Member(member.name, None, f"{what} the archive does not hold under this name")
-                _skip_content(archive)
-        while stream.read(_BLOCK):  # a checksum, or the lack of one, comes last
+                file.expect_header()
+        # A compressed archive ends with a checksum, which is checked only when it is read.
+        while stream.read(BLOCK_BYTES):
             pass
-    except _NONSENSE as error:
-        raise tarfile.ReadError(f"a header makes no sense: {error}") from error
+    except _ARCHIVE_ERRORS as error:
+        raise OSError(str(error)) from error
+    except _HEADER_ERRORS as error:
+        raise OSError(f"a header is malformed: {error}") from error
 
 
-def _skip_content(archive: tarfile.TarFile) -> None:
-    """tarfile would go on skipping past the end of the stream, for as long as the header's size says."""
-    file = cast(Any, archive.fileobj)
-    while (left := archive.offset - file.tell()) > _BLOCK:
-        if not file.read(min(left - 1, _BLOCK)):
-            raise tarfile.ReadError("unexpected end of data")
-
-
-class _MeteredFile(io.FileIO):
-    """A zip's members may overlap, but its bytes count once."""
-
-    def __init__(self, path: Path, meter: UnpackMeter) -> None:
-        super().__init__(path)
-        self._meter, self._uncounted = meter, path.stat().st_size
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        data = super().read(size)
-        self._meter.earn(counted := min(len(data), self._uncounted))
-        self._uncounted -= counted
-        return data
+def is_zip(path: str) -> bool:
+    return zipfile.is_zipfile(path)
 
 
 def zip_members(path: Path, meter: UnpackMeter) -> Iterator[Member]:
+    """Raises OSError if the archive is damaged."""
     try:
         with _MeteredFile(path, meter) as file, zipfile.ZipFile(file) as archive:
-            for member in (member for member in archive.infolist() if not member.filename.endswith("/")):
-                meter.allowance.count_file()
-                try:
-                    read = _zip_content(archive, member)
-                except (*_NONSENSE, *READ_ERRORS) as error:  # encrypted, or packed in an unknown way
-                    yield Member(member.filename, None, describe_error(error))
-                else:
-                    yield Member(member.filename, meter.unpacking(read))
-    except _NONSENSE as error:
-        raise zipfile.BadZipFile(f"a header makes no sense: {error}") from error
+            for member in archive.infolist():
+                if not member.filename.endswith("/"):
+                    meter.budget.count_file()
+                    yield _open_zip_member(archive, member, meter)
+    except _ARCHIVE_ERRORS as error:
+        raise OSError(str(error)) from error
+    except _HEADER_ERRORS as error:
+        raise OSError(f"a header is malformed: {error}") from error
 
 
-def _zip_content(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Read:
-    """Of bzip2 and LZMA, zipfile unpacks all that it has read at once, and 4 kB of those may hold gigabytes."""
-    if member.compress_type not in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA) or member.flag_bits & 1:
-        return archive.open(member).read
-    stored = copy.copy(member)
-    stored.compress_type, stored.file_size = zipfile.ZIP_STORED, member.compress_size
-    del stored.CRC  # which is that of the unpacked bytes
-    packed = archive.open(stored)
-    if member.compress_type == zipfile.ZIP_BZIP2:
-        return bz2.BZ2File(packed).read1
-    # After a version and a length come the properties, with which a .lzma file begins.
-    properties, has_end_mark = packed.read(9)[4:], member.flag_bits & 2
-    return Lzma(packed, properties + (b"\xff" * 8 if has_end_mark else member.file_size.to_bytes(8, "little"))).read
+def _open_zip_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, meter: UnpackMeter) -> Member:
+    if method := _REFUSED_ZIP_METHODS.get(member.compress_type):
+        return Member(member.filename, None, f"{method} inside a zip is not read; unpack the archive yourself")
+    try:
+        return Member(member.filename, meter.unpacked(_with_os_errors(archive.open(member).read)))
+    except (*_ARCHIVE_ERRORS, *_HEADER_ERRORS, *READ_ERRORS) as error:  # such as encryption, or an unknown method
+        return Member(member.filename, None, describe_error(error))
+
+
+def _with_os_errors(read: Read) -> Read:
+    def checked_read(size: int) -> bytes:
+        try:
+            return read(size)
+        except _ARCHIVE_ERRORS as error:
+            raise OSError(str(error)) from error
+
+    return checked_read
+
+
+class _TarInput:
+    """A stream as a file for tarfile. It seeks only forward, and limits what lies between two members.
+
+    Without the limits, tarfile would hold a header in memory however long that claims to be.
+    """
+
+    def __init__(self, stream: FileStream) -> None:
+        self._stream = stream
+        self._position = 0
+        self.expect_header()
+
+    def expect_header(self) -> None:
+        self.in_content = False
+        self._header_bytes = self._header_and_padding_bytes = 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> None:
+        if position < self._position:
+            raise OSError("a file's size is negative")
+        while self._position < position and (skipped := self._stream.read(min(position - self._position, BLOCK_BYTES))):
+            self._position += len(skipped)
+
+    def read(self, size: int) -> bytes:
+        if size < 0:
+            raise OSError("a file's size is negative")
+        data = self._stream.read(size if self.in_content else min(size, _MAX_PADDING_BYTES + 1))
+        self._position += len(data)
+        if self.in_content:
+            return data
+        self._header_bytes += len(data) - data.count(0)
+        self._header_and_padding_bytes += len(data)
+        if self._header_bytes > _MAX_HEADER_BYTES:
+            raise LimitExceeded(f"more than the limit of {_MAX_HEADER_BYTES >> 10} KiB lies between two of its files")
+        if self._header_and_padding_bytes > _MAX_PADDING_BYTES:
+            raise LimitExceeded(f"it has more than the limit of {_MAX_PADDING_BYTES >> 20} MiB of padding")
+        return data
+
+
+class _MeteredFile(io.FileIO):
+    """Earns credit for each byte of a zip only once, because its members may overlap."""
+
+    def __init__(self, path: Path, meter: UnpackMeter) -> None:
+        super().__init__(path)
+        self._meter = meter
+        self._uncounted_bytes = path.stat().st_size
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        counted = min(len(data), self._uncounted_bytes)
+        self._meter.add_credit(counted)
+        self._uncounted_bytes -= counted
+        return data

@@ -1,7 +1,7 @@
-"""How many files one diagnosis reads, and how much they may unpack to.
+"""Limits on how many files one diagnosis reads, and on how much they may unpack to.
 
-A storm of repeated errors packs as well as a bomb does, so the ratio alone refuses nothing. What exceeds it is drawn
-from one allowance, which all files share.
+A log of repeated errors compresses as well as a decompression bomb, so a high ratio alone does not refuse a file.
+Bytes beyond the usual ratio are drawn from one budget, which all files share.
 """
 
 from collections.abc import Callable
@@ -11,20 +11,22 @@ from gpu_attribution.engine.errors import InputError
 MAX_FILES = 500_000
 USUAL_RATIO = 250
 SPARE_BYTES = 4 * 2**30
-# Scanning costs by the line as well as by the byte.
-_SHORTEST_LINE = 64
-# A log in JSON is parsed line by line, however short its lines.
-_SHORTEST_JSON_LINE = 512
+# Scanning costs time for each line as well as for each byte, so a line counts as at least this many bytes.
+_MIN_BYTES_PER_LINE = 64
+# A line of JSON costs more, because each one is parsed.
+_MIN_BYTES_PER_JSON_LINE = 512
 _BEFORE_JSON = b" \t\r\n\x1e[\0\xef\xbb\xbf\xfe\xff"
 
 Read = Callable[[int], bytes]
 
 
 class LimitExceeded(OSError):
-    """A limit, and not damage, ended the reading."""
+    """Reading stopped at a limit. The file need not be damaged."""
 
 
 class ReadBudget:
+    """What all the files of one diagnosis share."""
+
     def __init__(self) -> None:
         self.spare_bytes = SPARE_BYTES
         self._files = 0
@@ -36,43 +38,50 @@ class ReadBudget:
 
 
 class UnpackMeter:
-    """Of one file as it is stored, and of everything packed in it, however deep."""
+    """Compares one file's size on disk with what it unpacks to, over all its layers and members."""
 
-    def __init__(self, allowance: ReadBudget) -> None:
-        self.allowance = allowance
+    def __init__(self, budget: ReadBudget) -> None:
+        self.budget = budget
+        # How many more bytes may be unpacked before the shared budget is used.
         self._credit = 0
-        self._in_json = False
+        self._is_json = False
 
-    def begin(self, head: bytes) -> None:
-        """A file that starts so is read next."""
-        self._in_json = head.lstrip(_BEFORE_JSON).startswith(b"{")
+    def start_file(self, head: bytes) -> None:
+        """Notes whether the content that is unpacked next is JSON."""
+        self._is_json = head.lstrip(_BEFORE_JSON).startswith(b"{")
 
-    def earn(self, stored_bytes: int) -> None:
+    def add_credit(self, stored_bytes: int) -> None:
         self._credit += USUAL_RATIO * stored_bytes
 
     def stored(self, read: Read) -> Read:
-        def earning(size: int) -> bytes:
-            self.earn(len(data := read(size)))
-            return data
+        """Wraps the reading of bytes as they are stored, which earns credit."""
 
-        return earning
-
-    def unpacking(self, read: Read) -> Read:
-        def spending(size: int) -> bytes:
+        def counted_read(size: int) -> bytes:
             data = read(size)
-            self._credit -= max(len(data), _SHORTEST_JSON_LINE * data.count(b"\n") if self._in_json else 0)
-            if self._credit < 0:
-                self._draw(data)
+            self.add_credit(len(data))
             return data
 
-        return spending
+        return counted_read
 
-    def _draw(self, data: bytes) -> None:
+    def unpacked(self, read: Read) -> Read:
+        """Wraps the reading of unpacked bytes, which spends credit."""
+
+        def counted_read(size: int) -> bytes:
+            data = read(size)
+            json_lines = data.count(b"\n") if self._is_json else 0
+            self._credit -= max(len(data), _MIN_BYTES_PER_JSON_LINE * json_lines)
+            if self._credit < 0:
+                self._draw_from_budget(data)
+            return data
+
+        return counted_read
+
+    def _draw_from_budget(self, data: bytes) -> None:
         lines = sum(data.count(end) for end in b"\n\r" if end in data)
-        weight = 1.0 if self._in_json else max(1.0, _SHORTEST_LINE * lines / len(data))
-        self.allowance.spare_bytes += int(self._credit * weight)
+        weight = 1.0 if self._is_json else max(1.0, _MIN_BYTES_PER_LINE * lines / len(data))
+        self.budget.spare_bytes += int(self._credit * weight)
         self._credit = 0
-        if self.allowance.spare_bytes < 0:
+        if self.budget.spare_bytes < 0:
             raise LimitExceeded(
                 f"it unpacks past the limit of {USUAL_RATIO} times its size and {SPARE_BYTES / 2**30:g} GiB more; "
                 "unpack it yourself to have all of it read"

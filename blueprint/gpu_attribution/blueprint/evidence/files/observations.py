@@ -1,75 +1,88 @@
-"""Turns the chosen files into observations."""
+"""Turns the selected files into the engine's observations, and splits many small files among processes."""
 
-import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING
-
-from gpu_attribution.blueprint.evidence.files.survey import without_compression
-from gpu_attribution.blueprint.evidence.files.walk import FoundFile
-from gpu_attribution.engine.model.inputs import Observation
-
-if TYPE_CHECKING:
-    from gpu_attribution.blueprint.evidence.manifest import Header
 import heapq
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 
-from gpu_attribution.blueprint.evidence.files.survey import FileSurvey
-from gpu_attribution.blueprint.evidence.files.walk import PlainFile
+from gpu_attribution.blueprint.evidence.files.survey import FileSurvey, without_compression
+from gpu_attribution.blueprint.evidence.files.walk import FoundFile, PlainFile
+from gpu_attribution.engine import Observation
+
+# Each process costs as much memory as the first.
+MAX_PROCESSES = 8
+# A cost is the number of bytes of a large log that take as long to read.
+MIN_COST_PER_PROCESS = 48 * 2**20
+_COST_PER_FILE = 128 * 1024
+_COST_PER_ARTIFACT_BYTE = 25
+# A larger log keeps the cores busy by itself, with threads.
+_MAX_SHARED_FILE_BYTES = 32 * 2**20
 
 _ROTATED = re.compile(
-    r"(?P<log>.*(?:\.(?:log|out|err|txt)|syslog|messages))(?:\.(?P<age>\d{1,3})|[-.](?P<date>20\d\d-?\d\d-?\d\d[-\d]{0,12}))"
+    r"(?P<log>.*(?:\.(?:log|out|err|txt)|syslog|messages))"
+    r"(?:\.(?P<age>\d{1,3})|[-.](?P<date>20\d\d-?\d\d-?\d\d[-\d]{0,12}))"
 )
-_NEWEST = 0
 
 
-def to_observations(
-    entries: Iterable[FoundFile], names: Collection[str], headers: Mapping[str, "Header"]
-) -> Iterator[Observation]:
-    for entry in entries:
-        if entry.stream is not None and entry.name in names:
-            header = headers.get(entry.name) or entry.header
-            log, part = _rotation(without_compression(header.source if header else entry.name))
-            depth = max(1, entry.depth)
-            if not header:
-                yield Observation(source=entry.name, stream=entry.stream, log=log, part=part, depth=depth)
-                continue
-            whole = header.with_stream(entry.stream)
-            # A collector says which node it means, so its paths are not searched for the names of others.
-            depth = 1 if whole.collector else depth
-            yield replace(whole, kind="series" if whole.kind == "series" else "log", log=log, part=part, depth=depth)
+def to_observations(files: Iterable[FoundFile], names: Collection[str], survey: FileSurvey) -> Iterator[Observation]:
+    """One observation for each file whose name is among `names`."""
+    for file in files:
+        if file.stream is None or file.name not in names:
+            continue
+        depth = max(1, file.depth)
+        header = survey.headers.get(file.name)
+        if not header and file.name in survey.series:
+            log, part = _parse_rotation(file.name)
+            yield Observation(source=file.name, stream=file.stream, kind="series", log=log, part=part, depth=depth)
+        elif header := header or file.header:
+            log, part = _parse_rotation(header.source)
+            yield replace(
+                header.with_stream(file.stream),
+                kind="series" if header.kind == "series" else "log",
+                log=log,
+                part=part,
+                # A collector says which node it means, so its paths are not searched for the names of others.
+                depth=1 if header.collector else depth,
+            )
+        else:
+            log, part = _parse_rotation(file.name)
+            yield Observation(source=file.name, stream=file.stream, log=log, part=part, depth=depth)
 
 
-def _rotation(name: str) -> tuple[str, int]:
-    """The log that a file is a part of, and a number that rises from its oldest part to its newest."""
-    if not (match := _ROTATED.fullmatch(name)):
-        return name, _NEWEST
+def _parse_rotation(name: str) -> tuple[str, int]:
+    """The log that a file is a part of, and a number that rises from its oldest part to 0 for its newest."""
+    name = without_compression(name)
+    match = _ROTATED.fullmatch(name)
+    if not match:
+        return name, 0
     if match["age"]:
         return match["log"], -1 - int(match["age"])
     return match["log"], int(match["date"].replace("-", "").ljust(20, "0")) - 10**20
 
 
-# Each costs as much memory as the first.
-MAX_PROCESSES = 8
-# Costs are in the bytes of a large log that take as long to read.
-_OF_A_FILE, _OF_A_BYTE_READ_WHOLE = 128 * 1024, 25
-_WORTH_A_PROCESS = 48 * 2**20
-# A larger log keeps the cores busy by itself.
-_LARGEST_SHARED = 32 * 2**20
-
-
-def split_among_processes(found: FileSurvey, names: Collection[str], processes: int) -> list[list[PlainFile]]:
-    """The files for each process but the first, which also keeps whatever is packed, piped or a series."""
-    whole, costs = set(found.artifacts), {}
-    for name, file in found.plain.items():
-        if name in names and not (name in found.headers and found.headers[name].kind == "series"):
-            costs[file] = _OF_A_FILE + file.size * (_OF_A_BYTE_READ_WHOLE if name in whole else 1)
-    kept = sum(costs.pop(file) for file in list(costs) if file.size > _LARGEST_SHARED)
-    small = sum(costs.values())
-    helpers = min(min(processes, MAX_PROCESSES) - 1, min(small, (small + kept) // 2) // _WORTH_A_PROCESS, len(costs))
-    if helpers < 1:
+def split_among_processes(survey: FileSurvey, names: Collection[str], processes: int) -> list[list[PlainFile]]:
+    """The files for each forked process. The first process reads the rest, and all that is packed, piped or a series."""
+    artifacts = set(survey.artifacts)
+    costs: dict[PlainFile, int] = {}
+    large_cost = 0
+    for name, file in survey.plain.items():
+        header = survey.headers.get(name)
+        is_series = header.kind == "series" if header else name in survey.series
+        if is_series or name not in names:
+            continue
+        cost = _COST_PER_FILE + file.size * (_COST_PER_ARTIFACT_BYTE if name in artifacts else 1)
+        if file.size > _MAX_SHARED_FILE_BYTES:
+            large_cost += cost
+        else:
+            costs[file] = cost
+    small_cost = sum(costs.values())
+    cost_to_share = min(small_cost, (small_cost + large_cost) // 2)
+    forks = min(min(processes, MAX_PROCESSES) - 1, cost_to_share // MIN_COST_PER_PROCESS, len(costs))
+    if forks < 1:
         return []
-    shares: list[list[PlainFile]] = [[] for _ in range(helpers + 1)]
-    loads = sorted((0 if index else kept, index) for index in range(helpers + 1))
+    # Each file, the costliest first, goes to the process with the least to do.
+    shares: list[list[PlainFile]] = [[] for _ in range(forks + 1)]
+    loads = sorted((0 if index else large_cost, index) for index in range(forks + 1))
     for file in sorted(costs, key=costs.__getitem__, reverse=True):
         load, index = loads[0]
         heapq.heapreplace(loads, (load + costs[file], index))

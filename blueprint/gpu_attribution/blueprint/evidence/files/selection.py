@@ -1,105 +1,165 @@
-"""Picks the one job, and the one attempt, that a set of files is to be diagnosed for."""
+"""Picks the one job, and the one attempt, that a set of files is diagnosed for."""
 
 from dataclasses import dataclass, replace
 from datetime import UTC, tzinfo
+from math import inf
 from pathlib import PurePosixPath
 
-from gpu_attribution.blueprint.evidence.description import Description
-from gpu_attribution.blueprint.evidence.files.job_names import earlier_restarts, jobs_in_names, named_alike, same_job
+from gpu_attribution.blueprint.evidence.files.job_names import (
+    find_earlier_restarts,
+    find_ids_in_similar_names,
+    find_job_ids,
+    is_same_job,
+)
 from gpu_attribution.blueprint.evidence.files.survey import FileSurvey, apply_manifests, not_read
+from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.sacct import SacctRow, SacctRun, attempts_by_job
-from gpu_attribution.blueprint.evidence.scope import build_scope, is_zoneless
+from gpu_attribution.blueprint.evidence.scope import build_scope
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.diagnosis import Coverage
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.text.clock import OFFSETS, fixed_zone, offset_at
 from gpu_attribution.engine.text.wording import listed, natural_order
 
-_MOST_LISTED = 20
+_MAX_LISTED = 20
+# How far the time in job.toml may be from sacct's for the same attempt.
+_MAX_MISMATCH_SECONDS = 60
+
+RunsByJob = dict[str, list[SacctRun]]
 
 
 @dataclass(frozen=True)
 class Selection:
+    # Its coverage names every file that is not read.
     scope: Scope
-    # Logs of other jobs or attempts, each with whose it is.
-    left_out: dict[str, str]
+    # The files to read.
+    names: set[str]
 
 
-def select(found: FileSurvey, job: str | None, attempt: int | None, zone: tzinfo | None) -> Selection:
-    folder, described = _pick_job_file(found.job_files, job)
-    stated = bool(zone or described.timezone)
-    zone = zone or described.zone()
-    names = (*found.logs, *found.artifacts, *found.manifests, *{row.source for row in found.sacct})
-    folders = {name: _job_folder(name, found.job_files) for name in names}
-    elsewhere = {name: f"the job in {other}" for name, other in folders.items() if other not in (None, folder)}
-    bundled = apply_manifests(found, elsewhere)
-    logs = [name for name in found.logs if name not in elsewhere]
-    rows = [row for row in found.sacct if row.source not in elsewhere]
-    shown = None if stated else _zone_of_the_record(rows, job or described.id, described)
-    zone = shown or zone
+def select(
+    survey: FileSurvey, job: str | None = None, attempt: int | None = None, zone: tzinfo | None = None
+) -> Selection:
+    """The last three arguments are the user's flags. Raises WrongCall unless there is a single job and attempt."""
+    folder, job_file = _pick_job_file(survey.job_files, job)
+    job = job or job_file.id
+    in_other_folders = _find_files_in_other_folders(survey, folder)
+    bundle_coverage = apply_manifests(survey, in_other_folders)
+    logs = [name for name in survey.logs if name not in in_other_folders]
+    rows = [row for row in survey.sacct if row.source not in in_other_folders]
+
+    zone_is_stated = bool(zone or job_file.timezone)
+    sacct_zone = None if zone_is_stated else _infer_sacct_zone(rows, job, job_file)
+    zone = sacct_zone or zone or job_file.zone()
     recorded = attempts_by_job(rows, zone)
 
     # If job.toml's id is in no name, the numbers in the names are something else, such as pids.
-    guess = described.id is None or any(described.id in name for name in logs)
-    named = jobs_in_names(logs, {*recorded, job or described.id or ""}, guess=guess)
-    job = _pick_job(job or described.id, described, recorded, set(named.values()), zone)
-    of_others, warnings = _logs_of_other_jobs(job, described, recorded, named | (named_alike(logs, job) if job else {}))
+    guess = job_file.id is None or any(job_file.id in name for name in logs)
+    ids_in_names = find_job_ids(logs, {*recorded, job or ""}, guess=guess)
+    job = _pick_job(job, job_file, recorded, set(ids_in_names.values()), zone)
+    if job:
+        ids_in_names |= find_ids_in_similar_names(logs, job)
+    of_other_jobs, warnings = _find_logs_of_other_jobs(job, job_file, recorded, ids_in_names)
+    restarts = find_earlier_restarts([*logs, *survey.collected])
+    left_out = {name: f"an earlier restart ({restart})" for name, restart in restarts.items()}
+    left_out |= of_other_jobs | in_other_folders
 
-    runs = recorded.get(job or "", [])
-    if attempt and not runs and (described.start or described.end) and attempt != (described.attempt or 1):
-        raise WrongCall(f"no attempt {attempt} here: job.toml describes one attempt, and no sacct output lists others")
-    described = _narrowed_by(runs, described, zone)
-    run = _pick_attempt(job, runs, attempt or described.attempt, described, zone)
-    if run and described.start and run is not _matching(runs, described, zone):
-        described = described.without_outcome()
-    scope = build_scope(job, described, run, runs[runs.index(run) + 1 :] if run else [], attempt, zone)
-    scope = replace(scope, timezone_stated=stated)
-    if shown and scope.workload.start:
+    scope = _scope_attempt(job, attempt, job_file, recorded.get(job or "", []), zone)
+    if sacct_zone and scope.workload.start:
         start = scope.workload.start.timestamp()
-        scope = replace(scope, offsets=((start, offset_at(shown, start)),))
-    restarts = {
-        name: f"an earlier restart ({each})" for name, each in earlier_restarts([*logs, *found.collected]).items()
+        scope = replace(scope, offsets=((start, offset_at(sacct_zone, start)),))
+    skipped = [not_read(name, skipped=f"belongs to {owner}") for name, owner in left_out.items()]
+    coverage = (*scope.coverage, *warnings, *bundle_coverage, *survey.not_read, *skipped)
+    names = {*survey.logs, *survey.collected, *survey.artifacts}.difference(left_out)
+    return Selection(replace(scope, timezone_stated=zone_is_stated, coverage=coverage), names)
+
+
+def _pick_job_file(job_files: dict[str, JobFile], job: str | None) -> tuple[str | None, JobFile]:
+    """The job.toml to use, and its folder."""
+    matching = {
+        folder: file
+        for folder, file in job_files.items()
+        if job is None or file.id == job or (file.id is None and len(job_files) == 1)
     }
-    return Selection(replace(scope, coverage=(*scope.coverage, *warnings, *bundled)), restarts | of_others | elsewhere)
+    if "." in matching:
+        return ".", matching["."]
+    if len(matching) > 1 or (not matching and len(job_files) > 1):
+        jobs = [f"{file.id or 'no id'} in {folder}" for folder, file in sorted(job_files.items())]
+        problem = "several jobs here" if matching else f"no job {job} here, but"
+        raise WrongCall(f"{problem}: {listed(jobs, _MAX_LISTED)}; pick one with --job ID, or name its folder")
+    return next(iter(matching.items()), (None, JobFile()))
 
 
-def _zone_of_the_record(rows: list[SacctRow], job: str | None, described: Description) -> tzinfo | None:
-    """Where job.toml's start has a zone and sacct's has none, the same second in both shows sacct's."""
-    if not (described.start and described.start.tzinfo and rows):
+def _find_files_in_other_folders(survey: FileSurvey, folder: str | None) -> dict[str, str]:
+    """The files whose nearest job.toml is another job's, each with a description of that job."""
+    if len(survey.job_files) < 2:
+        return {}
+    owners = {}
+    for name in (*survey.logs, *survey.artifacts, *survey.manifests, *{row.source for row in survey.sacct}):
+        parents = map(str, PurePosixPath(name).parents)
+        nearest = next((parent for parent in parents if parent in survey.job_files), None)
+        if nearest not in (None, folder):
+            owners[name] = f"the job in {nearest}"
+    return owners
+
+
+def _infer_sacct_zone(rows: list[SacctRow], job: str | None, job_file: JobFile) -> tzinfo | None:
+    """If job.toml's start has a zone and sacct's has none, the difference between the two gives sacct's zone."""
+    if not (job_file.start and job_file.start.tzinfo and rows):
         return None
     recorded = attempts_by_job(rows, UTC)
-    runs = recorded.get(job or "") or [run for runs in recorded.values() for run in runs if len(recorded) == 1]
-    gaps = [(run.start - described.start).total_seconds() for run in runs if run.start and is_zoneless(run.row)]
+    runs = next(iter(recorded.values())) if len(recorded) == 1 else recorded.get(job or "", [])
+    gaps = [(run.start - job_file.start).total_seconds() for run in runs if run.start and run.row.is_zoneless]
     offsets = {offset for offset in OFFSETS for gap in gaps if abs(gap - offset) <= 1}
-    usual = offset_at(described.zone(), described.start.timestamp())
-    return fixed_zone(min(offsets)) if len(offsets) == 1 and offsets.isdisjoint((usual, 0)) else None
+    job_file_offset = offset_at(job_file.zone(), job_file.start.timestamp())
+    if len(offsets) == 1 and offsets.isdisjoint((job_file_offset, 0)):
+        return fixed_zone(offsets.pop())
+    return None
 
 
-def _narrowed_by(runs: list[SacctRun], described: Description, zone: tzinfo) -> Description:
-    """Where job.toml gives only days, sacct's attempt within them is more exact."""
-    exact, (first, last) = described.without_whole_days(), described.window(zone)
-    within = [
-        run
-        for run in runs
-        if run.start and not (first and (run.end or run.start) < first) and not (last and run.start > last)
-    ]
-    if exact == described or not within:
-        return described
-    return replace(exact, attempt=exact.attempt or (within[0].number if len(within) == 1 else None))
+def _pick_job(job: str | None, job_file: JobFile, recorded: RunsByJob, named: set[str], zone: tzinfo) -> str | None:
+    """`job` is the id that was asked for, and `named` are the ids in the names of files."""
+    present = set(recorded) | {name for name in named if not any(is_same_job(name, other) for other in recorded)}
+    if job is not None:
+        return _resolve_job_id(job, job_file, recorded, present)
+    same_start = {name for name, runs in recorded.items() if job_file.start and _find_run(runs, job_file, zone)}
+    with_logs = {name for name in present if any(is_same_job(name, other) for other in named)}
+    for choices in (present, same_start, with_logs):
+        if len(choices) == 1:
+            return choices.pop()
+    if present:
+        raise WrongCall(f"several jobs here: {_list_jobs(with_logs or present, recorded)}; pick one with --job ID")
+    return None
 
 
-def _logs_of_other_jobs(
-    job: str | None, described: Description, recorded: dict[str, list[SacctRun]], named: dict[str, str]
+def _resolve_job_id(job: str, job_file: JobFile, recorded: RunsByJob, present: set[str]) -> str:
+    """The id under which sacct lists the job. It may have been asked for by its raw id, or by its array's."""
+    for name, runs in recorded.items():
+        if any(job in run.aliases for run in runs):
+            return job if job in recorded else name
+    parts = {name for name in recorded if is_same_job(name, job)}
+    is_plausible = job == job_file.id or len(present) < 2 or any(is_same_job(name, job) for name in present)
+    if job in present or (len(parts) < 2 and is_plausible):
+        return parts.pop() if len(parts) == 1 else job
+    raise WrongCall(f"no single job {job} here, but: {_list_jobs(parts or present, recorded)}")
+
+
+def _list_jobs(jobs: set[str], recorded: RunsByJob) -> str:
+    ordered = sorted(jobs, key=natural_order)
+    return listed([f"{job} ({recorded[job][-1].state})" if job in recorded else job for job in ordered], _MAX_LISTED)
+
+
+def _find_logs_of_other_jobs(
+    job: str | None, job_file: JobFile, recorded: RunsByJob, ids_in_names: dict[str, str]
 ) -> tuple[dict[str, str], list[Coverage]]:
     """The logs to leave out, and a warning for each that is read although it is named for another job."""
-    own = {job or "", *(alias for run in recorded.get(job or "", []) for alias in run.aliases)}
-    others = {name: other for name, other in named.items() if not any(same_job(other, each) for each in own)}
-    ids = set(others.values())
-    if len(others) < len(named) or len(ids) > 1 or ids & recorded.keys():
+    own_ids = {job or ""}.union(*(run.aliases for run in recorded.get(job or "", [])))
+    others = {name: other for name, other in ids_in_names.items() if not any(is_same_job(other, own) for own in own_ids)}
+    other_ids = set(others.values())
+    if len(others) < len(ids_in_names) or len(other_ids) > 1 or other_ids & recorded.keys():
         return {name: f"job {other}" for name, other in others.items()}, []
-    if ids and job != described.id and job not in recorded:
-        raise WrongCall(f"no job {job} here; the logs are of job {ids.pop()}")
-    # These are the only job logs. An array task's may well be named for an id that no record here gives.
+    if other_ids and job != job_file.id and job not in recorded:
+        raise WrongCall(f"no job {job} here; the logs are of job {other_ids.pop()}")
+    # These are the only job logs, so they are read. It is normal for an array task's log to carry another id.
     return {}, [
         replace(not_read(name, error=f"read, but named for job {other} and not {job}"), status="partial")
         for name, other in others.items()
@@ -107,78 +167,62 @@ def _logs_of_other_jobs(
     ]
 
 
-def _job_folder(name: str, job_files: dict[str, Description]) -> str | None:
-    """The innermost folder around a file that has a job.toml."""
-    if len(job_files) < 2:
-        return None
-    return next((str(parent) for parent in PurePosixPath(name).parents if str(parent) in job_files), None)
+def _scope_attempt(job: str | None, attempt: int | None, job_file: JobFile, runs: list[SacctRun], zone: tzinfo) -> Scope:
+    if attempt and not runs and (job_file.start or job_file.end) and attempt != (job_file.attempt or 1):
+        raise WrongCall(f"no attempt {attempt} here: job.toml describes one attempt, and no sacct output lists others")
+    job_file = _narrow_whole_days(job_file, runs, zone)
+    run = _pick_run(job, runs, attempt or job_file.attempt, job_file, zone)
+    if run and job_file.start and run is not _find_run(runs, job_file, zone):
+        job_file = job_file.without_outcome()
+    later_runs = runs[runs.index(run) + 1 :] if run else []
+    return build_scope(job, job_file, run, later_runs, attempt, zone)
 
 
-def _pick_job_file(job_files: dict[str, Description], job: str | None) -> tuple[str | None, Description]:
-    fitting = {
-        folder: file
-        for folder, file in job_files.items()
-        if job is None or file.id == job or (file.id is None and len(job_files) == 1)
-    }
-    if "." in fitting:
-        return ".", fitting["."]
-    if len(fitting) > 1 or (not fitting and len(job_files) > 1):
-        jobs = [f"{file.id or 'no id'} in {folder}" for folder, file in sorted(job_files.items())]
-        problem = "several jobs here" if fitting else f"no job {job} here, but"
-        raise WrongCall(f"{problem}: {listed(jobs, _MOST_LISTED)}; pick one with --job ID, or name its folder")
-    return next(iter(fitting.items()), (None, Description()))
+def _narrow_whole_days(job_file: JobFile, runs: list[SacctRun], zone: tzinfo) -> JobFile:
+    """Where job.toml gives only days, sacct's attempt within them is more exact."""
+    first, last = job_file.window(zone)
+
+    def is_within(run: SacctRun) -> bool:
+        if not run.start or (first and (run.end or run.start) < first):
+            return False
+        return not (last and run.start > last)
+
+    exact = job_file.without_whole_days()
+    within = list(filter(is_within, runs))
+    if exact == job_file or not within:
+        return job_file
+    if len(within) == 1 and not exact.attempt:
+        return replace(exact, attempt=within[0].number)
+    return exact
 
 
-def _pick_job(
-    job: str | None, described: Description, recorded: dict[str, list[SacctRun]], named: set[str], zone: tzinfo
-) -> str | None:
-    present = set(recorded) | {name for name in named if not any(same_job(name, other) for other in recorded)}
-    if job is not None:
-        if raw := next((name for name, runs in recorded.items() if any(job in run.aliases for run in runs)), None):
-            return job if job in recorded else raw
-        parts = {name for name in recorded if same_job(name, job)}
-        if job in present or (
-            len(parts) < 2 and (job == described.id or len(present) < 2 or any(same_job(n, job) for n in present))
-        ):
-            return parts.pop() if len(parts) == 1 else job
-        raise WrongCall(f"no single job {job} here, but: {_listing(parts or present, recorded)}")
-    started = {name for name, runs in recorded.items() if described.start and _matching(runs, described, zone)}
-    with_logs = {name for name in present if any(same_job(name, other) for other in named)}
-    for choice in (present, started, with_logs):
-        if len(choice) == 1:
-            return choice.pop()
-    if present:
-        raise WrongCall(f"several jobs here: {_listing(with_logs or present, recorded)}; pick one with --job ID")
-    return None
-
-
-def _listing(jobs: set[str], recorded: dict[str, list[SacctRun]]) -> str:
-    ordered = sorted(jobs, key=natural_order)
-    return listed([f"{job} ({recorded[job][-1].state})" if job in recorded else job for job in ordered], _MOST_LISTED)
-
-
-def _pick_attempt(
-    job: str | None, runs: list[SacctRun], number: int | None, described: Description, zone: tzinfo
+def _pick_run(
+    job: str | None, runs: list[SacctRun], number: int | None, job_file: JobFile, zone: tzinfo
 ) -> SacctRun | None:
     if not runs:
         return None
-    listing = listed([run.describe() for run in runs], _MOST_LISTED)
+    listing = listed([run.describe() for run in runs], _MAX_LISTED)
     if number is not None:
         if not 1 <= number <= len(runs):
             raise WrongCall(f"job {job} has no attempt {number}, but: {listing}")
         return runs[number - 1]
-    if described.start or described.end:
-        return _matching(runs, described, zone) or (runs[0] if len(runs) == 1 and runs[0].start is None else None)
-    in_state = [run for run in runs if described.state and run.state.split()[:1] == described.state.upper().split()[:1]]
-    for choice in (runs, in_state):
-        if len(choice) == 1:
-            return choice[0]
+    if job_file.start or job_file.end:
+        undated_run = runs[0] if len(runs) == 1 and runs[0].start is None else None
+        return _find_run(runs, job_file, zone) or undated_run
+    in_state = [run for run in runs if job_file.state and run.state.split()[:1] == job_file.state.upper().split()[:1]]
+    for choices in (runs, in_state):
+        if len(choices) == 1:
+            return choices[0]
     raise WrongCall(f"job {job} has several attempts: {listing}; pick one with --attempt N")
 
 
-def _matching(runs: list[SacctRun], described: Description, zone: tzinfo) -> SacctRun | None:
-    """The attempt that starts, or else ends, nearest to where job.toml says, within a minute."""
-    start, end = described.window(zone)
-    pairs = [(run.start, start) if start else (run.end, end) for run in runs]
-    distances = [abs((one - other).total_seconds()) if one and other else float("inf") for one, other in pairs]
-    return runs[distances.index(min(distances))] if distances and min(distances) <= 60 else None
+def _find_run(runs: list[SacctRun], job_file: JobFile, zone: tzinfo) -> SacctRun | None:
+    """The attempt whose start, or else whose end, is the one that job.toml gives."""
+    start, end = job_file.window(zone)
+
+    def mismatch(run: SacctRun) -> float:
+        recorded, stated = (run.start, start) if start else (run.end, end)
+        return abs((recorded - stated).total_seconds()) if recorded and stated else inf
+
+    nearest = min(runs, key=mismatch, default=None)
+    return nearest if nearest and mismatch(nearest) <= _MAX_MISMATCH_SECONDS else None
