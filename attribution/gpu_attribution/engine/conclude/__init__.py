@@ -1,0 +1,1 @@
+"""Turns the rulings into a diagnosis: the verdict, its confidence, the symptoms and the coverage."""

@@ -48,15 +48,15 @@ def conclude(
     roots = sorted(job.in_order(job.candidates), key=lambda event: _how_telling(job, event))
     cause = job.causes[_cause_of(job, roots)]
     ambiguous = cause.id == "ambiguous"
-    coverage = build_coverage(job)
-    confidence, reasons = rate_confidence(job, cause.id, roots, coverage)
+    coverage = build_coverage(job, ruleset.platforms)
+    confidence, reasons = rate_confidence(job, cause.id, roots, coverage, ruleset.platforms)
     blamed = {job.status(root).node if job.status(root).blames_node else None for root in roots}
     nodes = () if ambiguous and len(blamed) > 1 else tuple(sorted(filter(None, blamed), key=natural_order))
     ranks = () if ambiguous or cause.id == "none" else _ranks(job, roots)
     origin = _origin(job, roots[0]) if roots and not ambiguous and cause.id != "none" else None
     if origin and origin.rank not in ranks:
         origin = replace(origin, rank=ranks[0] if len(ranks) == 1 else None)
-    workload, state = _describe(job), _terminal_state(job, cause)
+    workload, state = _describe(job, ruleset.platforms.scheduler_tags), _terminal_state(job, cause)
     actions = _actions(job, ruleset, cause, roots, confidence, workload)
     shown = symptoms.summarise(job, roots)
     if cause.id == "unknown":
@@ -153,7 +153,7 @@ def _origin(job: Timeline, event: Event) -> Origin:
     )
 
 
-def _describe(job: Timeline) -> Workload:
+def _describe(job: Timeline, scheduler_tags: frozenset[str]) -> Workload:
     """The workload, with what only the logs say about it."""
     workload, stated = job.workload, _merged(job.facts)
     own = [event for event in job.related if event.from_job]
@@ -166,7 +166,7 @@ def _describe(job: Timeline) -> Workload:
         gpu_model=workload.gpu_model or stated.get("gpu_model"),
         driver_version=workload.driver_version or stated.get("driver_version"),
         nccl_version=workload.nccl_version or stated.get("nccl_version"),
-        scheduler=workload.scheduler or next((tag for e in own for tag in e.tags if tag in ("slurm", "kueue")), None),
+        scheduler=workload.scheduler or next((tag for e in own for tag in e.tags if tag in scheduler_tags), None),
     )
 
 

@@ -1,4 +1,4 @@
-"""Takes from the logs themselves what no scheduler record said: which job, which nodes, which attempt."""
+"""Takes from the logs what no scheduler record said: which job this is, its nodes, and which attempt."""
 
 from dataclasses import replace
 
@@ -8,51 +8,61 @@ from gpu_attribution.engine.extract.lines import ENDS_ATTEMPT
 from gpu_attribution.engine.extract.logs import Extraction
 from gpu_attribution.engine.model.diagnosis import Coverage, Finding
 from gpu_attribution.engine.model.events import Event, Progress, Source
-from gpu_attribution.engine.model.inputs import Scope
+from gpu_attribution.engine.model.inputs import Platforms, Scope
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import listed, natural_order
 
-_SHORTEST_REQUEUE = 100
+# A requeued job does not start again sooner than this.
+_MIN_REQUEUE_SECONDS = 100
+# Kills that are closer together than this end the same attempt.
+_SAME_KILL_SECONDS = 60
 
 
-def leave_out_other_jobs(scope: Scope, found: Extraction) -> Scope:
-    """A job's log may say whose it is. Where logs name different jobs, only the chosen job's are kept."""
-    named: dict[Source, set[str]] = {}
-    for event in found.events:
+def narrow_scope(scope: Scope, extraction: Extraction, platforms: Platforms) -> tuple[Scope, list[Finding]]:
+    """Also removes the logs of other jobs from `extraction`. Raises WrongCall if the user has to pick a job."""
+    scope = _leave_out_other_jobs(scope, extraction)
+    scope = _read_controller_log(scope, extraction)
+    return _narrow_to_attempt(scope, extraction, platforms)
+
+
+def _leave_out_other_jobs(scope: Scope, extraction: Extraction) -> Scope:
+    """A job's log may name its job. Where logs name different jobs, only the chosen job's are kept."""
+    job_ids: dict[Source, set[str]] = {}
+    for event in extraction.events:
         if event.from_job and "job" in event.fields:
-            named.setdefault(event.source, set()).add(event.fields["job"])
-    jobs = sorted(set().union(*named.values()), key=natural_order)
-    if len(jobs) < 2 or set.intersection(*named.values()):
+            job_ids.setdefault(event.source, set()).add(event.fields["job"])
+    jobs = sorted(set().union(*job_ids.values()), key=natural_order)
+    if len(jobs) < 2 or set.intersection(*job_ids.values()):
         return scope
     if scope.workload.id is None:
         raise WrongCall(f"several jobs here: {listed(jobs, 20)}; pick one with --job ID")
-    others = {source for source, ids in named.items() if ids.isdisjoint(scope.job_ids)}
-    if len(others) == len(named):  # an array's tasks print ids of their own
+    others = {source: min(ids) for source, ids in job_ids.items() if ids.isdisjoint(scope.job_ids)}
+    if len(others) == len(job_ids):  # an array's tasks print ids of their own
         return scope
-    found.sources = [source for source in found.sources if source not in others]
-    found.events = [event for event in found.events if event.source not in others]
-    found.progress = [mark for mark in found.progress if mark.source not in others]
-    found.unknown_lines = [line for line in found.unknown_lines if line[0] not in others]
+    extraction.sources = [source for source in extraction.sources if source not in others]
+    extraction.events = [event for event in extraction.events if event.source not in others]
+    extraction.progress = [mark for mark in extraction.progress if mark.source not in others]
+    extraction.unknown_lines = [(source, at) for source, at in extraction.unknown_lines if source not in others]
     skipped = [
-        Coverage(
-            collector="files", status="empty", source=source.name, error=f"skipped: belongs to job {min(named[source])}"
-        )
-        for source in others
+        Coverage(collector="files", status="empty", source=source.name, error=f"skipped: belongs to job {job}")
+        for source, job in others.items()
     ]
     return replace(scope, coverage=(*scope.coverage, *skipped))
 
 
-def read_controller_log(scope: Scope, found: Extraction) -> Scope:
+def _read_controller_log(scope: Scope, extraction: Extraction) -> Scope:
     """A scheduler's log may name the job, and say where it ran."""
     workload = scope.workload
-    records = [event for event in found.events if event.source.log_class == "controller" and "job" in event.fields]
+    records = [event for event in extraction.events if event.source.log_class == "controller" and "job" in event.fields]
     jobs = sorted({event.fields["job"] for event in records}, key=natural_order)
-    if workload.id is None:
-        own = {event.fields.get("job") for event in found.events if event.source.log_class == "job"} & set(jobs)
-        if len(jobs) > 1 and not any(source.log_class == "job" for source in found.sources):
+    if workload.id is None and len(jobs) == 1:
+        workload = replace(workload, id=jobs[0])
+    elif workload.id is None and jobs:
+        if not any(source.log_class == "job" for source in extraction.sources):
             raise WrongCall(f"the scheduler's log holds several jobs ({listed(jobs, 20)}); pick one with --job ID")
-        workload = replace(workload, id=own.pop() if len(own) == 1 else jobs[0] if len(jobs) == 1 else None)
+        own = {event.fields.get("job") for event in extraction.events if event.source.log_class == "job"} & set(jobs)
+        workload = replace(workload, id=own.pop() if len(own) == 1 else None)
     allocations = [event for event in records if event.fields["job"] == workload.id and "nodelist" in event.fields]
     if allocations and not workload.nodes and not workload.attempt:
         latest = max(allocations, key=lambda event: event.last.time or 0)
@@ -60,20 +70,21 @@ def read_controller_log(scope: Scope, found: Extraction) -> Scope:
             workload = replace(workload, nodes=hostlist.expand(latest.fields["nodelist"]))
         except hostlist.HostlistTooLarge as error:
             latest.source.error = latest.source.error or f"the job's nodes are not known: {error}"
-        except InputError:  # cut short
+        except InputError:  # the line was cut short
             pass
     return replace(scope, workload=workload)
 
 
-def narrow_to_attempt(scope: Scope, found: Extraction) -> tuple[Scope, list[Finding]]:
-    """In a log that a requeued job appended to, scope the attempt asked for, else the last, and list the others."""
+def _narrow_to_attempt(scope: Scope, extraction: Extraction, platforms: Platforms) -> tuple[Scope, list[Finding]]:
+    """A requeued job may append to its log. This picks the attempt that was asked for, or else the last."""
     workload = scope.workload
     if workload.start or workload.end:
         return scope, []
+    kills = {event.first.time: event for event in extraction.events if ENDS_ATTEMPT in event.tags and event.first.time}
     ends: list[float] = []
-    kills = {event.first.time: event for event in found.events if ENDS_ATTEMPT in event.tags and event.first.time}
-    for time, kill in sorted(kills.items(), key=lambda item: item[0]):
-        if (not ends or time - ends[-1] > 60) and _ran_again(kill, time, found):
+    for time in sorted(kills):
+        is_new_kill = not ends or time - ends[-1] > _SAME_KILL_SECONDS
+        if is_new_kill and _ran_again(kills[time], time, extraction, platforms):
             ends.append(time)
 
     count = len(ends) + 1
@@ -85,34 +96,28 @@ def narrow_to_attempt(scope: Scope, found: Extraction) -> tuple[Scope, list[Find
         raise WrongCall(f"no attempt {attempt}: the logs show {count}" + (f" ({listing})" if ends else ""))
     if not ends:
         return scope, []
-    workload = replace(
-        workload,
-        attempt=attempt,
-        start=to_datetime(ends[attempt - 2] + 1) if attempt > 1 else None,
-        end=to_datetime(ends[attempt - 1]) if attempt < count else None,
-    )
-    scope = replace(scope, workload=workload)
+    workload = replace(workload, attempt=attempt, start=to_datetime(ends[attempt - 2] + 1) if attempt > 1 else None)
     if attempt < count:
-        # What is known of how the job ended describes its last attempt.
-        workload = replace(workload, state=None, exit_code=None)
-        scope = replace(scope, workload=workload, terminal_state="unknown", records=())
+        # What is known of how the job ended describes only its last attempt.
+        workload = replace(workload, end=to_datetime(ends[attempt - 1]), state=None, exit_code=None)
+        scope = replace(scope, terminal_state="unknown", records=())
     summary = f"The log holds {count} attempts ({listing}). This is attempt {attempt}; pick another with --attempt."
-    return scope, [Finding(id="scope.several_attempts", summary=summary)]
+    return replace(scope, workload=workload), [Finding(id="scope.several_attempts", summary=summary)]
 
 
-def _ran_again(kill: Event, time: float, found: Extraction) -> bool:
-    marks = [mark for mark in found.progress if mark.source is kill.source]
-    before = [_number(mark) for mark in marks if mark.at.line <= kill.first.line]
-    after = [_number(mark) for mark in marks if mark.at.line > kill.first.line]
+def _ran_again(kill: Event, time: float, extraction: Extraction, platforms: Platforms) -> bool:
+    marks = [mark for mark in extraction.progress if mark.source is kill.source]
+    before = [_step_numbers(mark) for mark in marks if mark.at.line <= kill.first.line]
+    after = [_step_numbers(mark) for mark in marks if mark.at.line > kill.first.line]
     resumed_from_checkpoint = bool(before) and len(after) > 1 and min(after) < before[-1]
-    # What a dying job prints is errors; a dated line among them, with an error of its own below it, is a new start.
-    failed_anew = any(
-        event.source is kill.source and event.cause and (event.first.earliest or 0) > time + _SHORTEST_REQUEUE
-        for event in found.events
-        if "slurm" not in event.tags
+    # A dying job prints errors too. Only one that follows a much later dated line belongs to a new attempt.
+    failed_again = any(
+        event.source is kill.source and event.cause and (event.first.earliest or 0) > time + _MIN_REQUEUE_SECONDS
+        for event in extraction.events
+        if platforms.scheduler_tags.isdisjoint(event.tags)
     )
-    return resumed_from_checkpoint or failed_anew or (kill.source.last_time or 0) > time + USUAL_SHUTDOWN
+    return resumed_from_checkpoint or failed_again or (kill.source.last_time or 0) > time + USUAL_SHUTDOWN
 
 
-def _number(mark: Progress) -> tuple[int, ...]:
+def _step_numbers(mark: Progress) -> tuple[int, ...]:
     return tuple(int(part) for part in mark.step.split("/") if part.isdecimal())

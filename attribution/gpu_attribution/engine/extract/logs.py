@@ -1,8 +1,9 @@
-"""Reads whole logs: tells each one's format, scans it, and gathers what all of them hold."""
+"""Extracts each observation, whether a log, a series or an artifact, and combines what all of them hold."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import tzinfo
 from functools import partial
 from itertools import islice
 from math import ceil
@@ -16,7 +17,7 @@ from gpu_attribution.engine.extract.progress.sampling import SampleBudget
 from gpu_attribution.engine.extract.scanner import Scanner
 from gpu_attribution.engine.extract.stamps import job_log_stretches
 from gpu_attribution.engine.extract.surroundings import Surroundings
-from gpu_attribution.engine.model.artifacts import Artifact
+from gpu_attribution.engine.model.artifacts import Artifact, Printout
 from gpu_attribution.engine.model.definitions import LogFormat
 from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
 from gpu_attribution.engine.model.extraction_rules import ExtractionRules
@@ -30,63 +31,72 @@ from gpu_attribution.engine.text.prefix import Prefixes
 from gpu_attribution.engine.text.reading import PeekableStream, join_lines, peek_head, read_blocks, split_lines
 from gpu_attribution.engine.text.wording import printable
 
-_LINES_SNIFFED = 20
-_UNKNOWN_LINES_KEPT = 5
-_MOST_ERROR_LINES_TRIED = 200
-# Of a job's log, to tell its zone by.
-_DATED_LINES_TRIED, _DATED_LINES_KEPT = 64, 18
+# How many lines at the start of a log show its format.
+_FORMAT_SAMPLE_LINES = 20
+_MAX_UNKNOWN_LINES = 5
+_MAX_ERROR_LINES_TRIED = 200
+# A job log's zone is inferred from a sample of its dated lines. These bound the sample.
+_MAX_DATED_EVENTS_TRIED, _MAX_DATED_LINES = 64, 18
 
 
 @dataclass
 class Extraction:
+    """What was found in one source, or in all of a job's."""
+
     sources: list[Source] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     progress: list[Progress] = field(default_factory=list)
-    # The last error-like lines of each log that no signature knew.
+    # The last error-like lines of each log that no signature matched.
     unknown_lines: list[tuple[Source, Occurrence]] = field(default_factory=list)
     artifacts: list[Artifact[object]] = field(default_factory=list)
 
+    def copy(self) -> "Extraction":
+        """A copy with its own sources and events, which correlation changes in place."""
+        originals = (*self.sources, *(artifact.source for artifact in self.artifacts))
+        copies = {source: replace(source) for source in originals}
+
+        def copy_artifact(artifact: Artifact[object]) -> Artifact[object]:
+            content = artifact.content
+            if isinstance(content, Printout):
+                content = replace(content, log=copies[content.log])
+            return Artifact(copies[artifact.source], content)
+
+        return Extraction(
+            [copies[source] for source in self.sources],
+            [replace(event, source=copies[event.source]) for event in self.events],
+            [mark._replace(source=copies[mark.source]) for mark in self.progress],
+            [(copies[source], at) for source, at in self.unknown_lines],
+            list(map(copy_artifact, self.artifacts)),
+        )
+
 
 class Extractor:
+    """Reads the observations of one job. The result does not depend on their order."""
+
     def __init__(self, ruleset: ExtractionRules, scope: Scope, tuning: Tuning | None = None) -> None:
-        bounds = [time.timestamp() for time in (scope.workload.start, scope.workload.end) if time]
-        self._near = sum(bounds) / len(bounds) if bounds else None
-        self._readers: dict[str | None, LineReader] = {}
-        self._artifacts = ArtifactLoader(ruleset.artifact_readers)
-        self._series = SampleBudget()
         self._ruleset = ruleset
         self._scope = scope
         self._tuning = tuning or Tuning()
+        self._line_readers: dict[str | None, LineReader] = {}
+        self._artifacts = ArtifactLoader(ruleset.artifact_readers)
+        self._metrics = MetricReader(ruleset, scope)
+        self._samples = SampleBudget()
 
     def extract(self, observations: Iterable[Observation], shares: Sequence[Iterator[Observation]] = ()) -> Extraction:
-        """The result does not depend on the order of the observations.
+        """A forked process reads each of `shares` meanwhile. A share must open its own files, and hold no series."""
+        with ExitStack() as forks:
+            results = [forks.enter_context(run_in_fork(partial(self._read_in_fork, share))) for share in shares]
+            parts = list(map(self.read, observations))
+            for share, wait_for_result in zip(shares, results, strict=True):
+                if result := wait_for_result():
+                    parts += result[0]
+                    self._samples.merge(result[1])
+                else:  # if an error stopped the other process, it is now raised here
+                    parts += map(self.read, share)
+        return self.combine(parts)
 
-        Each of `shares` is read by another process meanwhile. It must open its own files, and hold no series.
-        """
-        metrics = MetricReader(self._ruleset, self._scope)
-        with ExitStack() as helpers:
-            results = [helpers.enter_context(run_in_fork(partial(self._help, share, metrics))) for share in shares]
-            read = [self._read(each, metrics) for each in observations]
-            for share, result in zip(shares, results, strict=True):
-                if helped := result():
-                    read += helped[0]
-                    self._series.merge(helped[1])
-                else:  # whatever error stopped the helper is then raised here
-                    read += [self._read(each, metrics) for each in share]
-        logs = sorted((each for each in read if each.sources), key=lambda log: log.sources[0].sort_key)
-        return Extraction(
-            [source for log in logs for source in log.sources],
-            [*(event for log in logs for event in log.events), *metrics.events()],
-            [mark for log in logs for mark in log.progress],
-            [line for log in logs for line in log.unknown_lines],
-            sorted((artifact for each in read for artifact in each.artifacts), key=lambda each: each.source.sort_key),
-        )
-
-    def _help(self, share: Iterator[Observation], metrics: MetricReader) -> tuple[list[Extraction], SampleBudget]:
-        self._tuning = self._tuning._replace(max_search_threads=0)
-        return [self._read(each, metrics) for each in share], self._series
-
-    def _read(self, observation: Observation, metrics: MetricReader) -> Extraction:
+    def read(self, observation: Observation) -> Extraction:
+        """Reads one source. The events of a series appear only in `combine`, because they may span sources."""
         source = Source(
             name=printable(observation.source),
             log=printable(observation.log or observation.source),
@@ -102,81 +112,106 @@ class Extractor:
             zone_stated=bool(observation.timezone) or self._scope.timezone_stated,
         )
         if observation.kind == "series":
-            metrics.read(observation.stream, source)
+            self._metrics.read(observation.stream, source)
             return Extraction([source])
         stream = PeekableStream(observation.stream.read)
         if artifact := self._artifacts.read(stream, source):
             return Extraction(artifacts=[artifact])
-        reader = self._reader_in(observation.timezone)
+        return self._scan_log(stream, source, self._line_reader(observation.timezone, source.zone))
+
+    def combine(self, parts: Sequence[Extraction]) -> Extraction:
+        logs = sorted((part for part in parts if part.sources), key=lambda log: log.sources[0].sort_key)
+        artifacts = (artifact for part in parts for artifact in part.artifacts)
+        return Extraction(
+            [source for log in logs for source in log.sources],
+            [*(event for log in logs for event in log.events), *self._metrics.events()],
+            [mark for log in logs for mark in log.progress],
+            [line for log in logs for line in log.unknown_lines],
+            sorted(artifacts, key=lambda artifact: artifact.source.sort_key),
+        )
+
+    def _read_in_fork(self, share: Iterator[Observation]) -> tuple[list[Extraction], SampleBudget]:
+        self._tuning = self._tuning._replace(max_search_threads=0)
+        return list(map(self.read, share)), self._samples
+
+    def _line_reader(self, zone_name: str | None, zone: tzinfo) -> LineReader:
+        if zone_name not in self._line_readers:
+            workload = self._scope.workload
+            bounds = [time.timestamp() for time in (workload.start, workload.end) if time]
+            # A date without a year is given the year that puts it nearest to the middle of the job.
+            middle = sum(bounds) / len(bounds) if bounds else None
+            self._line_readers[zone_name] = LineReader(self._ruleset, Clock(zone, middle))
+        return self._line_readers[zone_name]
+
+    def _scan_log(self, stream: PeekableStream, source: Source, reader: LineReader) -> Extraction:
         blocks = read_blocks(stream, source, self._tuning.chunk_bytes)
-        head, blocks = peek_head(self._identify(source, blocks, reader.prefixes))
-        picker = PrintoutCollector(source, self._ruleset.printout_readers, reader)
-        with self._series.samplers_for(source) as samplers:
-            scanner = Scanner(source, reader, self._scope, self._tuning, samplers, picker)
+        head, blocks = peek_head(self._detect_format(source, blocks, reader.prefixes))
+        printouts = PrintoutCollector(source, self._ruleset.printout_readers, reader)
+        with self._samples.samplers_for(source) as samplers:
+            scanner = Scanner(source, reader, self._scope, self._tuning, samplers, printouts)
             scanner.scan(split_into_chunks(blocks))
         tail = scanner.tail[-CONTEXT_BYTES:]
         opening, ending = Surroundings(head, reader.prefixes), Surroundings(tail, reader.prefixes)
         source.first_time, source.last_time = opening.time_after(0), ending.time_before(len(tail))
-        lines = self._unknown_lines(tail, source.lines_read, reader)
-        unknown = [(source, at) for at in lines if not picker.covers(at.line)]
+        lines = self._find_unknown_lines(tail, source.lines_read, reader)
+        unknown = [(source, at) for at in lines if not printouts.covers(at.line)]
         events, progress = scanner.finish()
         if source.log_class == "job":
             dated = [Occurrence(1, line) for line in opening.dated_lines()]
-            dated += [mark.at for mark in progress[-_DATED_LINES_KEPT:]]
-            dated += _one_for_each_minute(events[:_DATED_LINES_TRIED] + events[-_DATED_LINES_TRIED:])
+            dated += [mark.at for mark in progress[-_MAX_DATED_LINES:]]
+            dated += _one_line_per_minute(events[:_MAX_DATED_EVENTS_TRIED] + events[-_MAX_DATED_EVENTS_TRIED:])
             dated += [Occurrence(source.lines_read, line) for line in ending.dated_lines()]
             source.stretches = job_log_stretches(dated, reader.prefixes)
-        events, printouts = picker.finish(events, has_more=bool(progress or unknown))
-        if observation.rank is not None:
-            for event in (event for event in events if event.rank is None and event.signature.log == "job"):
-                event.rank = observation.rank
-        return Extraction([source], events, progress, unknown, printouts)
+        events, artifacts = printouts.finish(events, has_more=bool(progress or unknown))
+        if source.stated_rank is not None:
+            for event in events:
+                if event.rank is None and event.signature.log == "job":
+                    event.rank = source.stated_rank
+        return Extraction([source], events, progress, unknown, artifacts)
 
-    def _reader_in(self, zone: str | None) -> LineReader:
-        if zone not in self._readers:
-            clock = Clock(parse_zone(zone) if zone else self._scope.timezone, self._near)
-            self._readers[zone] = LineReader(self._ruleset, clock)
-        return self._readers[zone]
-
-    def _identify(self, source: Source, blocks: Iterator[bytes], prefixes: Prefixes) -> Iterator[bytes]:
+    def _detect_format(self, source: Source, blocks: Iterator[bytes], prefixes: Prefixes) -> Iterator[bytes]:
+        """Sets the source's format and hosts from its first lines. Returns its blocks, unwrapped if they are JSON."""
         head, blocks = peek_head(blocks)
         lines = _first_lines(head)
-        if log_format := next((each for each in self._ruleset.formats if _fits(each, head, lines)), None):
+        if log_format := next((each for each in self._ruleset.formats if _has_format(each, head, lines)), None):
             source.format, source.log_class = log_format.name, log_format.log
             if log_format.unwrap:
                 plain = join_lines(log_format.unwrap(split_lines(blocks)), self._tuning.chunk_bytes)
                 head, blocks = peek_head(plain)
                 lines = _first_lines(head)
         if source.log_class == "node":
-            hosts = [line[span] for line in lines if (span := prefixes.layout(line).origin.get("node"))]
+            spans = [prefixes.layout(line).origin.get("node") for line in lines]
+            hosts = [line[span] for line, span in zip(lines, spans, strict=True) if span]
             if 2 * len(hosts) >= len(lines):
                 source.hosts = frozenset(host.decode(errors="replace") for host in set(hosts))
-        return self._noting_hosts(source, blocks, head) if len(source.hosts) > 1 else blocks
+        return self._track_nodes_seen(source, blocks, head) if len(source.hosts) > 1 else blocks
 
-    def _noting_hosts(self, source: Source, blocks: Iterator[bytes], head: bytes) -> Iterator[bytes]:
+    def _track_nodes_seen(self, source: Source, blocks: Iterator[bytes], head: bytes) -> Iterator[bytes]:
         """A central log's first lines name only a few of its hosts. The search ends when all the job's are found."""
-        readers = (compiled(f"^{each.pattern}") for each in self._ruleset.prefix_parts if "<node>" in each.pattern)
-        reader = max(readers, key=lambda pattern: len(pattern.findall(head)))
-        allocation, unheard = Hosts(self._scope.workload.nodes), set(self._scope.workload.nodes)
-        unfinished = b""
+        patterns = (compiled(f"^{part.pattern}") for part in self._ruleset.prefix_parts if "<node>" in part.pattern)
+        host_pattern = max(patterns, key=lambda pattern: len(pattern.findall(head)))
+        hosts, unseen = Hosts(self._scope.workload.nodes), set(self._scope.workload.nodes)
+        partial_line = b""
         for block in blocks:
-            lines, _, unfinished = (unfinished[:MAX_QUOTE_BYTES] + block).rpartition(b"\n") if unheard else (b"",) * 3
-            names = {match["node"] for match in reader.finditer(lines)}
-            found = unheard.intersection(allocation.allocated(name.decode(errors="replace")) for name in names if name)
-            unheard -= found
-            source.nodes_seen |= found
+            if unseen:
+                lines, _, partial_line = (partial_line[:MAX_QUOTE_BYTES] + block).rpartition(b"\n")
+                names = {match["node"] for match in host_pattern.finditer(lines)}
+                seen = unseen.intersection(hosts.allocated(name.decode(errors="replace")) for name in names if name)
+                unseen -= seen
+                source.nodes_seen |= seen
             yield block
 
-    def _unknown_lines(self, tail: bytes, last_line: int, reader: LineReader) -> list[Occurrence]:
+    def _find_unknown_lines(self, tail: bytes, last_line: int, reader: LineReader) -> list[Occurrence]:
+        """The last few lines that look like errors but match no signature, without those that differ only in digits."""
         hits = [end - 1 for end in reader.matcher.error_words.ends(tail)]
         unknown: dict[bytes, tuple[int, int]] = {}
-        for position in reversed(hits[-_MOST_ERROR_LINES_TRIED:]):
+        for position in reversed(hits[-_MAX_ERROR_LINES_TRIED:]):
             start, end = line_at(tail, position)
             line = tail[start:end]
-            routine = compiled(self._ruleset.not_an_error).search(line[:MAX_QUOTE_BYTES])
-            if not routine and not match_line(reader.matcher.triggered(line), line):
+            is_routine = compiled(self._ruleset.not_an_error).search(line[:MAX_QUOTE_BYTES])
+            if not is_routine and not match_line(reader.matcher.triggered(line), line):
                 unknown.setdefault(line[:MAX_QUOTE_BYTES].translate(MASK_DIGITS, b"0"), (start, end))
-            if len(unknown) == _UNKNOWN_LINES_KEPT:
+            if len(unknown) == _MAX_UNKNOWN_LINES:
                 break
         around = Surroundings(tail, reader.prefixes)
         return [
@@ -185,16 +220,16 @@ class Extractor:
         ]
 
 
-def _one_for_each_minute(events: list[Event]) -> list[Occurrence]:
+def _one_line_per_minute(events: list[Event]) -> list[Occurrence]:
     lines = {at.time // 60: at for event in events for at in (event.first, event.last) if at.time is not None}
-    return list(lines.values())[-_DATED_LINES_KEPT:]
+    return list(lines.values())[-_MAX_DATED_LINES:]
 
 
 def _first_lines(head: bytes) -> list[bytes]:
-    return list(islice(filter(bytes.strip, head.split(b"\n", 10 * _LINES_SNIFFED)), _LINES_SNIFFED))
+    return list(islice(filter(bytes.strip, head.split(b"\n", 10 * _FORMAT_SAMPLE_LINES)), _FORMAT_SAMPLE_LINES))
 
 
-def _fits(log_format: LogFormat, head: bytes, lines: list[bytes]) -> bool:
+def _has_format(log_format: LogFormat, head: bytes, lines: list[bytes]) -> bool:
     pattern = compiled(log_format.pattern)
     if log_format.share == 0:
         return bool(pattern.match(head))

@@ -155,6 +155,10 @@ class Diagnosis:
     racks: Racks | None = None
 
     @property
+    def roots(self) -> tuple[Symptom, ...]:
+        return tuple(symptom for symptom in self.symptoms if symptom.role == "root")
+
+    @property
     def drains(self) -> tuple[Action, ...]:
         """The actions that advise a drain. A drain's `node` is None if no log names the node."""
         return tuple(action for action in self.actions if action.is_drain)

@@ -45,6 +45,25 @@ class Observation:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Platforms:
+    """What sets particular schedulers, collectors and formats apart. One that is not named is treated as ordinary."""
+
+    # The tags of the messages that schedulers print. Each tag is also its scheduler's name.
+    scheduler_tags: frozenset[str] = frozenset()
+    # The schedulers that do not place ranks in blocks along the node list.
+    unordered_schedulers: frozenset[str] = frozenset()
+    # The schedulers whose jobs run in pods, and the prefixes that mark a line as a pod's.
+    pod_schedulers: frozenset[str] = frozenset()
+    pod_line_prefixes: tuple[bytes, ...] = ()
+    # The collectors that look for the job's own output, and for nothing else.
+    job_log_collectors: frozenset[str] = frozenset()
+    # The collectors that read a node's log files, and so can tell where a log begins.
+    node_file_collectors: frozenset[str] = frozenset()
+    # The formats that never bear on the cause, so that an unreadable one does not lower the confidence.
+    background_formats: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True, kw_only=True)
 class SchedulerRecord:
     """How the scheduler says that the job, or one step of it, ended."""
 

@@ -1,4 +1,4 @@
-"""The stretch of time that a fleet figure is about."""
+"""The period that a fleet report covers, parsed from `--since` and `--until`."""
 
 import time
 from datetime import UTC, datetime, timedelta

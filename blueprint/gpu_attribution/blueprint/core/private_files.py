@@ -5,5 +5,5 @@ from pathlib import Path
 
 
 def private_opener(path: str | Path, flags: int) -> int:
-    """For `open`. A new file is its owner's alone; one that exists keeps the mode that it was given."""
+    """An `opener` for `open`. Only its owner can read a new file; an existing file keeps its mode."""
     return os.open(path, flags, 0o600)

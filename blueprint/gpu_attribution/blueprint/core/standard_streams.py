@@ -1,4 +1,4 @@
-"""Standard output and error, through which no text can steer a terminal, whichever command prints it."""
+"""Replaces terminal control characters in all that is written to standard output and error, by any command."""
 
 import io
 import sys
@@ -31,5 +31,5 @@ def guard() -> None:
 
 
 def unguarded(stream: TextIO) -> TextIO:
-    """For colours and bars of our own."""
+    """The stream underneath, for the command's own colours and progress bars."""
     return stream.plain if isinstance(stream, _Guarded) else stream

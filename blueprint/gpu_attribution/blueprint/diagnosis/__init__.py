@@ -1,0 +1,1 @@
+"""Produces one diagnosis, from files or from a job's id, and saves, replays and scores it."""

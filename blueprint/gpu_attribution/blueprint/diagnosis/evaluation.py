@@ -16,6 +16,8 @@ from gpu_attribution.engine.text.reading import decode
 
 
 class Label(BaseModel):
+    """A case's expected.toml."""
+
     model_config = ConfigDict(extra="forbid")
 
     causes: list[str] = Field(min_length=1)
@@ -36,6 +38,7 @@ class Label(BaseModel):
 @dataclass(frozen=True)
 class Score:
     case: str
+    # Each way in which the diagnosis differs from the label.
     faults: tuple[str, ...]
     false_blame: bool = False
     diagnosed: bool = True
@@ -44,7 +47,7 @@ class Score:
 
 @dataclass(frozen=True)
 class LevelScore:
-    """Of the cases that were diagnosed with one level of confidence."""
+    """The totals of the cases that were diagnosed with one level of confidence."""
 
     confidence: Confidence
     total: int
@@ -64,7 +67,8 @@ def find_cases(folder: Path) -> list[Path]:
     labelled = {label.parent for label in folder.rglob("expected.toml")}
     # A case without its label is reported, rather than left out of the score.
     unlabelled = {path.parent for path in folder.rglob("input") if path.is_dir() and labelled.isdisjoint(path.parents)}
-    if not (cases := sorted(labelled | unlabelled)):
+    cases = sorted(labelled | unlabelled)
+    if not cases:
         raise InputError(f"{folder}: no cases; each is a folder with input/ and expected.toml")
     return cases
 
@@ -95,8 +99,8 @@ def read_label(case: Path, ruleset: Ruleset) -> Label:
 def score_diagnosis(name: str, label: Label, diagnosis: Diagnosis) -> Score:
     """A false blame is a responsible node, or advice to drain, that the label rules out."""
     blamed = set(diagnosis.responsible_nodes)
-    drains = [action.node for action in diagnosis.actions if action.kind == "drain_node"]
-    innocent = set() if label.nodes is None else blamed.union(filter(None, drains)).difference(label.nodes)
+    drains = diagnosis.drains
+    innocent = set() if label.nodes is None else blamed.union(diagnosis.drained_nodes).difference(label.nodes)
     faults = []
     if diagnosis.cause not in label.causes:
         faults.append(f"cause {diagnosis.cause}, expected {' or '.join(label.causes)}")

@@ -1,28 +1,28 @@
-"""Diagnoses a job from the files that it left."""
+"""Diagnoses a job from the files that it left, or from an evidence set, which is read like a folder."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from gpu_attribution.blueprint.evidence.description import Description
 from gpu_attribution.blueprint.evidence.files.observations import split_among_processes, to_observations
-from gpu_attribution.blueprint.evidence.files.selection import Selection, select
-from gpu_attribution.blueprint.evidence.files.survey import FileSurvey, not_read, survey_files
-from gpu_attribution.blueprint.evidence.files.walk import FoundFile, Paths
+from gpu_attribution.blueprint.evidence.files.selection import select
+from gpu_attribution.blueprint.evidence.files.survey import survey_files
+from gpu_attribution.blueprint.evidence.files.walk import Paths
+from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.engine import Diagnosis, InputError
-from gpu_attribution.engine.analysis import Analysis, analyse
+from gpu_attribution.engine.analysis import Analysis, ExtractionCache, analyse, correlate
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.inputs import Tuning
 from gpu_attribution.engine.text.clock import parse_zone
 from gpu_attribution.rules.loading.catalog import load_ruleset
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # it imports pydantic, which diagnosing files does not need
     from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 
 StrPath = str | os.PathLike[str]
-# Is told how many bytes there are to read, and returns what to tell of each read.
+# Is given the number of bytes to read, and returns a function to call with the size of each read.
 Watcher = Callable[[int], Callable[[int], None] | None]
 
 
@@ -53,45 +53,37 @@ def analyse_files(
     max_drain_nodes: int | None = None,
     processes: int = 1,
 ) -> Analysis:
-    """More `processes` are forked from this one, which is not safe in a program with busy threads."""
+    """With several `processes` this one may fork, which is not safe in a program with busy threads."""
     names = [os.fspath(path) for path in paths]
     zone = parse_zone(timezone) if timezone else None
     with ExitStack() as resources:
         files = Paths(names, resources)
-        found = survey_files(files, ruleset.artifact_readers)
-        if not (found.logs or found.artifacts or found.sacct or found.job_files or found.not_read):
+        survey = survey_files(files.walk(), ruleset.artifact_readers)
+        if not (survey.logs or survey.artifacts or survey.sacct or survey.job_files or survey.not_read):
             raise InputError(f"{', '.join(names) or 'no path was given'}: there are no files to read")
-        chosen = select(found, job, attempt, zone)
-        if chosen.scope.max_drain_nodes is None:
-            chosen = replace(chosen, scope=replace(chosen.scope, max_drain_nodes=max_drain_nodes))
-        shares = split_among_processes(found, _to_read(found, chosen), processes)
-        on_read = watcher(files.bytes_on_disk - sum(file.size for each in shares for file in each)) if watcher else None
-        return _analyse(files.walk(on_read), found, chosen, ruleset, tuning, list(map(files.set_apart, shares)))
+        selection = select(survey, job, attempt, zone)
+        scope = selection.scope
+        if scope.max_drain_nodes is None:
+            scope = replace(scope, max_drain_nodes=max_drain_nodes)
+        shares = split_among_processes(survey, selection.names, processes)
+        own_bytes = files.bytes_on_disk - sum(file.size for share in shares for file in share)
+        walks = [files.walk(watcher(own_bytes) if watcher else None), *map(files.hand_over, shares)]
+        own, *others = (to_observations(walk, selection.names, survey) for walk in walks)
+        return analyse(scope, own, ruleset, tuning=tuning, shares=others)
 
 
-def analyse_evidence(dossier: "EvidenceSet", ruleset: Ruleset) -> Analysis:
-    """The same way as files go, so that evidence means the same however it arrives."""
-    found = survey_files(dossier, ruleset.artifact_readers)
-    if (described := dossier.job.plain()) != Description():
-        found.job_files["."] = described
-    found.not_read += dossier.coverage
-    return _analyse(dossier.walk(), found, select(found, None, None, None), ruleset)
+def analyse_evidence(evidence: "EvidenceSet", ruleset: Ruleset, cache: ExtractionCache | None = None) -> Analysis:
+    """Takes the same steps as `analyse_files`, so that evidence means the same however it arrives.
 
-
-def _analyse(
-    entries: Iterable[FoundFile],
-    found: FileSurvey,
-    chosen: Selection,
-    ruleset: Ruleset,
-    tuning: Tuning | None = None,
-    shares: Sequence[Iterable[FoundFile]] = (),
-) -> Analysis:
-    left_out = [not_read(name, skipped=f"belongs to {other}") for name, other in chosen.left_out.items()]
-    scope = replace(chosen.scope, coverage=(*chosen.scope.coverage, *found.not_read, *left_out))
-    names = _to_read(found, chosen)
-    own, *others = (to_observations(each, names, found.headers) for each in (entries, *shares))
-    return analyse(scope, own, ruleset, tuning=tuning, shares=others)
-
-
-def _to_read(found: FileSurvey, chosen: Selection) -> set[str]:
-    return {*found.logs, *found.collected, *found.artifacts}.difference(chosen.left_out)
+    With the same `cache`, several calls for one job read each item only once.
+    """
+    survey = survey_files(evidence.walk(), ruleset.artifact_readers)
+    if evidence.job != JobFile():
+        survey.job_files["."] = evidence.job
+    survey.not_read += evidence.coverage
+    selection = select(survey)
+    observations = to_observations(evidence.walk(), selection.names, survey)
+    if cache is None:
+        return analyse(selection.scope, observations, ruleset)
+    contents = [item.content for item in evidence.items if item.header.source in selection.names]
+    return correlate(selection.scope, cache.extract(selection.scope, observations, contents), ruleset)

@@ -3,15 +3,15 @@
 from datetime import datetime
 from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from gpu_attribution.blueprint.core.connectors import Attempt
-from gpu_attribution.blueprint.core.errors import first_problem
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.clock import parse_zone
 
+# The `scheduler` of a job that no scheduler is asked about.
 STATIC = "static"
 
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]+$")]
@@ -30,7 +30,7 @@ class Lookup(BaseModel):
     state: Annotated[Name | None, Field(description="With `nodes`: how the job ended, such as FAILED.")] = None
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _check_static_job(self) -> Self:
         if self.start or self.end or self.nodes is not None or self.state:
             if not (self.start and self.nodes):
                 raise ValueError("a job that no scheduler is asked about needs both `start` and `nodes`")
@@ -39,13 +39,14 @@ class Lookup(BaseModel):
         return self
 
     def static_attempt(self, zone: str) -> Attempt | None:
+        """The attempt that the request itself describes; None if the scheduler is to be asked."""
         if self.start is None:
             return None
         try:
-            described = JobFile.model_validate(self.model_dump(include={"start", "end", "nodes"}) | {"timezone": zone})
-        except ValidationError as error:
-            raise WrongCall(first_problem(error)) from error
-        start, end = described.plain().window(parse_zone(zone))
+            job = JobFile.parse({"start": self.start, "end": self.end, "nodes": self.nodes, "timezone": zone})
+        except ValueError as error:
+            raise WrongCall(str(error)) from error
+        start, end = job.window(parse_zone(zone))
         return Attempt(
             workload=Workload(
                 id=self.job_id,
@@ -55,6 +56,6 @@ class Lookup(BaseModel):
                 state=self.state,
                 start=start,
                 end=end,
-                nodes=described.nodes,
+                nodes=job.nodes,
             )
         )

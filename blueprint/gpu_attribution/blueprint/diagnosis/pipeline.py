@@ -1,4 +1,7 @@
-"""From a job's id to its diagnosis: scope, collect, and run the engine."""
+"""From a job's id to its diagnosis: find the attempt, collect its evidence, and run the engine.
+
+A first verdict may call for more evidence, and the engine then runs again. It reads each source only once.
+"""
 
 import logging
 import time
@@ -27,6 +30,7 @@ from gpu_attribution.blueprint.core.settings.backends import KUEUE
 from gpu_attribution.blueprint.diagnosis import second_look
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC, Lookup
+from gpu_attribution.blueprint.diagnosis.upload_trust import UNCONFIRMED, limit_trust
 from gpu_attribution.blueprint.evidence import stored_evidence, supplies
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
@@ -36,52 +40,59 @@ from gpu_attribution.blueprint.evidence.supplies import Supply
 from gpu_attribution.blueprint.fleet.topology.evidence import topology_evidence
 from gpu_attribution.blueprint.schedulers.routing import Schedulers
 from gpu_attribution.engine import Coverage, Diagnosis, Timeline
+from gpu_attribution.engine.analysis import ExtractionCache
 from gpu_attribution.engine.conclude.coverage import late_nodes
 from gpu_attribution.engine.text.clock import fixed_zone, offset_at, parse_zone
 from gpu_attribution.engine.text.wording import listed, shorten
 from gpu_attribution.rules.loading.catalog import load_ruleset
 from gpu_attribution.rules.parsers.job_states import terminal_state
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # these import httpx and SQLAlchemy, which are loaded only if they are used
     from gpu_attribution.blueprint.diagnosis.remote import RemoteEngine
     from gpu_attribution.blueprint.fleet.suspects.history_lookup import HistoryLookup
     from gpu_attribution.blueprint.store.database import Database
 
-NOT_READ = Coverage(collector="job_files", status="empty", error="skipped: the job succeeded")
+_JOB_FILES = "job_files"
+NOT_READ = Coverage(collector=_JOB_FILES, status="empty", error="skipped: the job succeeded")
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """A diagnosis, with the evidence that it was made from."""
+
     attempt: Attempt
     diagnosis: Diagnosis
     evidence: EvidenceSet
-    # Why it may still change; None if it is final.
+    # Why the diagnosis may still change; None if it is final.
     provisional: str | None = None
-    # None if the engine ran elsewhere.
+    # None if a remote engine made the diagnosis.
     timeline: Timeline | None = None
     # How long it took; None if nothing was collected.
     seconds: float | None = None
-    # The dossier with the files that were supplied, if the verdict rests on them.
+    # The evidence with the files that the job's owner supplied, if the verdict rests on them.
     evidence_with_supplied: EvidenceSet | None = None
 
 
 class Pipeline:
+    """The rules, schedulers and collectors of one configuration. Several threads may use it at once."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
         self.ruleset = load_ruleset(config.rules)
         self.scheduler = Schedulers(config)
         self.collectors: Collectors = build_collectors(config, self.ruleset)
         self._zone = config.zone()
-        self._recall: HistoryLookup | None = None
+        self._history: HistoryLookup | None = None
         self._database: Database | None = None
 
     def use_store(self, database: "Database") -> None:
-        """From now on, jobs are held against what this store knows of their GPUs and nodes."""
+        """Makes later diagnoses cite what this store knows about the job's GPUs and nodes."""
         from gpu_attribution.blueprint.fleet.suspects.history_lookup import HistoryLookup
 
-        self._recall, self._database = HistoryLookup(database, self.config, self.ruleset), database
+        self._history = HistoryLookup(database, self.config, self.ruleset)
+        self._database = database
 
     @cached_property
     def remote(self) -> "RemoteEngine | None":
@@ -92,6 +103,7 @@ class Pipeline:
         return RemoteEngine(self.config.engine)
 
     def find(self, lookup: Lookup) -> Attempt:
+        """Raises UnknownJob if the scheduler has no such job or attempt."""
         if static := lookup.static_attempt(self._zone):
             return static
         attempts = self.scheduler.attempts(lookup.job_id, lookup.cluster)
@@ -103,160 +115,145 @@ class Pipeline:
             raise UnknownJob(f"job {lookup.job_id} has no attempt {lookup.attempt}, but: {states}")
         return attempts[(lookup.attempt or 0) - 1]
 
+    def diagnose_success(self, attempt: Attempt) -> Outcome | None:
+        """Diagnoses an attempt from the scheduler's record alone. None unless that shows that it succeeded."""
+        if terminal_state(attempt.workload.state) != "pass" or self._has_supply(attempt):
+            return None
+        evidence = self._assemble(attempt, topology_evidence(self.config, attempt), [NOT_READ])
+        diagnosis = analyse_evidence(evidence, self.ruleset).diagnosis
+        return Outcome(attempt, diagnosis, evidence) if diagnosis.cause == "none" else None
+
     def diagnose(
         self,
         attempt: Attempt,
-        kept: Sequence[StoredEvidence] = (),
+        stored: Sequence[StoredEvidence] = (),
         collectors: Collectors | None = None,
         supply: Supply | None = None,
     ) -> Outcome:
+        """`stored` is the evidence of the attempt's earlier diagnoses, and `supply` what its owner has uploaded."""
         began = datetime.now(UTC)
-        # The copy of a running job's log would make the job look stalled.
-        supply = supply or supplies.from_stored(kept if attempt.workload.end else ())
-        kept = [each for each in kept if not supplies.is_supplied(each.header.source)]
-        # Slurm may have forgotten a path that an earlier diagnosis knew.
-        known = [escape_template(each.header.source) for each in kept if each.header.collector == "job_files"]
-        widened = replace(attempt, logs=tuple(dict.fromkeys((*attempt.logs, *known))))
-        collected = collect(serving(collectors or self.collectors, attempt.workload.scheduler), widened, self._zone)
-        racks = topology_evidence(self.config, attempt, lambda: self._suspects(attempt))
-        # Files last, as only their size is in the hands of the job's owner alone.
-        pieces = sorted(collected.items, key=lambda piece: piece.header.collector == "job_files")
-        pieces = self._with_shared_marked(pieces, attempt)
-        outcome = self._run(attempt, self._dossier(attempt, [*self._timed(pieces), *racks], collected.coverage))
-        outcome = self._with_second_look(self._with_other_users_jobs(outcome))
-        kept = filter_stored(self.collectors, kept, outcome.evidence, attempt)
-        if fuller := stored_evidence.restore(outcome.evidence, outcome.diagnosis, kept):
-            outcome = self._run(attempt, fuller)
-        outcome = self._with_supply(self._with_history(outcome), supply)
+        # An earlier copy of a running job's log would make the job look stalled.
+        supply = supply or supplies.from_stored(stored if attempt.workload.end else ())
+        stored = [each for each in stored if not supplies.is_supplied(each.header.source)]
+
+        cache = ExtractionCache(self.ruleset)
+        outcome = self._run_engine(attempt, self._collect(attempt, stored, collectors or self.collectors), cache)
+        # Each step returns more complete evidence if the verdict so far calls for it, and otherwise None.
+        for step in (
+            self._mark_logs_shared_with_other_users,
+            self._add_second_look,
+            lambda so_far: self._restore_lost_evidence(so_far, stored),
+            self._add_history,
+        ):
+            if evidence := step(outcome):
+                outcome = self._run_engine(attempt, evidence, cache)
+        outcome = self._apply_supplied_files(outcome, supply, cache)
+
         seconds = (datetime.now(UTC) - began).total_seconds()
         return replace(outcome, provisional=self._why_provisional(outcome, attempt.as_of or began), seconds=seconds)
 
-    def diagnose_success(self, attempt: Attempt) -> Outcome | None:
-        """From the scheduler's record alone, if that shows the attempt succeeded."""
-        if terminal_state(attempt.workload.state) != "pass" or self._has_supply(attempt):
-            return None
-        dossier = self._dossier(replace(attempt, coverage=()), topology_evidence(self.config, attempt), (NOT_READ,))
-        diagnosis = analyse_evidence(dossier, self.ruleset).diagnosis
-        return Outcome(attempt, diagnosis, dossier) if diagnosis.cause == "none" else None
+    def _collect(self, attempt: Attempt, stored: Sequence[StoredEvidence], collectors: Collectors) -> EvidenceSet:
+        # Slurm may have forgotten a path that an earlier diagnosis knew.
+        known_paths = [escape_template(each.header.source) for each in stored if each.header.collector == _JOB_FILES]
+        with_known_paths = replace(attempt, logs=tuple(dict.fromkeys((*attempt.logs, *known_paths))))
+        collected = collect(serving(collectors, attempt.workload.scheduler), with_known_paths, self._zone)
+        topology = topology_evidence(self.config, attempt, lambda: self._find_suspects(attempt))
+        # The job's files are read last, so that a huge log cannot use up the time for the other evidence.
+        items = sorted(collected.items, key=lambda item: item.header.collector == _JOB_FILES)
+        items = list(map(self._with_deadline, self._mark_shared_logs(items, attempt)))
+        return self._assemble(attempt, [*items, *topology], [*attempt.coverage, *collected.coverage])
 
-    def _timed(self, pieces: Sequence[EvidenceItem]) -> list[EvidenceItem]:
-        deadline = time.monotonic() + self.config.scan_timeout.total_seconds()
-        return [piece._replace(deadline=deadline) for piece in pieces]
-
-    def _timed_anew(self, pieces: Sequence[EvidenceItem]) -> list[EvidenceItem]:
-        return [piece if piece.deadline is None else self._timed([piece])[0] for piece in pieces]
-
-    def _with_shared_marked(
-        self, pieces: Sequence[EvidenceItem], attempt: Attempt, *, by_anyone: bool = False
-    ) -> list[EvidenceItem]:
-        if attempt.workload.scheduler in (STATIC, KUEUE):
-            return list(pieces)
-        scheduler = self.scheduler[self.scheduler.name_for(attempt.workload.id or "")]
-        return mark_shared_logs(pieces, attempt, scheduler, self.config.files.job_logs, by_anyone=by_anyone)
-
-    def _with_other_users_jobs(self, outcome: Outcome) -> Outcome:
-        """Listing every user's jobs is slow, so it is done only before a job's log alone blames a node."""
-        dossier, diagnosis = outcome.evidence, outcome.diagnosis
-        job_logs = {piece.header.source for piece in dossier.items if piece.header.collector == "job_files"}
-        quoted = {each.source for root in diagnosis.symptoms if root.role == "root" for each in root.evidence}
-        drains = any(action.kind == "drain_node" for action in diagnosis.actions)
-        if not ((drains or diagnosis.responsible_nodes) and quoted <= job_logs):
-            return outcome
-        pieces = self._with_shared_marked(dossier.items, outcome.attempt, by_anyone=True)
-        if pieces == list(dossier.items):
-            return outcome
-        return self._run(outcome.attempt, replace(dossier, items=self._timed_anew(pieces)))
-
-    def _with_second_look(self, outcome: Outcome) -> Outcome:
-        """Searching all of the nodes' logs is too slow for every job, and few verdicts could change by it."""
-        dossier, diagnosis = outcome.evidence, outcome.diagnosis
-        node_logs = {piece.header.source for piece in dossier.items if piece.header.collector == "node_files"}
-        if not (question := second_look.find_question(diagnosis, outcome.timeline, self.ruleset, node_logs)):
-            return outcome
-        first = Collected(list(dossier.items), list(dossier.coverage))
-        fuller = collect_second_look(self.collectors, outcome.attempt, self._zone, question, first)
-        coverage = [second_look.mark_missing_logs(each, diagnosis, question) for each in fuller.coverage]
-        if (fuller.items, coverage) == (first.items, first.coverage):
-            return outcome
-        pieces = [self._timed([each])[0] if each.header.kind == "log" else each for each in fuller.items]
-        return self._run(outcome.attempt, replace(dossier, items=self._timed_anew(pieces), coverage=coverage))
-
-    def _suspects(self, attempt: Attempt) -> frozenset[str]:
-        try:
-            return self._recall.suspects(attempt.workload.cluster) if self._recall else frozenset()
-        except StoreError as error:
-            log.warning("spares are named without regard to suspects: %s", error)
-            return frozenset()
-
-    def _with_history(self, outcome: Outcome) -> Outcome:
-        """Only a first reading tells which GPUs matter, and by which UUIDs. Few jobs have a history to read again."""
-        try:
-            history = self._recall and self.config.history.cite and self._recall.piece_for(outcome.diagnosis)
-        except StoreError as error:
-            log.warning("the history of the job's nodes is left out: %s", error)
-            return outcome
-        if not history:
-            return outcome
-        pieces = self._timed_anew(outcome.evidence.items)
-        return self._run(outcome.attempt, replace(outcome.evidence, items=[*pieces, history]))
-
-    def _has_supply(self, attempt: Attempt) -> bool:
-        if self._database is None:
-            return False
-        from gpu_attribution.blueprint.store.diagnoses import has_supply
-
-        return has_supply(self._database, attempt.workload)
-
-    def _with_supply(self, own: Outcome, supply: Supply) -> Outcome:
-        read = {supplies.PREFIX + piece.header.source for piece in own.evidence.items}
-        if not (added := [piece for piece in supply.items if piece.header.source not in read]):
-            return own
-        from gpu_attribution.blueprint.diagnosis.upload_trust import UNCONFIRMED, limit_trust
-
-        pieces = self._timed_anew(own.evidence.items)
-        dossier = EvidenceSet(
-            own.evidence.job, [*pieces, *self._timed(added)], [*own.evidence.coverage, supply.coverage]
+    def _assemble(self, attempt: Attempt, items: Sequence[EvidenceItem], coverage: Sequence[Coverage]) -> EvidenceSet:
+        """Adds the job's description, and the scheduler's records as text, so that a bundle needs no scheduler."""
+        workload = attempt.workload
+        if not self.config.timezone:
+            # This host's zone is only a guess at the logs' zone. Given as an offset, it can be overruled by evidence.
+            workload = replace(workload, start=self._localise(workload.start), end=self._localise(workload.end))
+        job = JobFile.from_workload(
+            workload,
+            timezone=self.config.timezone,
+            as_of=None if workload.end else datetime.now(UTC).replace(microsecond=0),
+            max_drain_nodes=self.config.advice.max_drain_nodes,
         )
-        joined = self._run(own.attempt, dossier)
-        diagnosis = limit_trust(joined.diagnosis, own.diagnosis, self.ruleset.causes)
-        coverage = tuple(each for each in diagnosis.coverage if not (each.error or "").startswith(DENIED))
-        outcome = replace(own, diagnosis=replace(diagnosis, coverage=coverage))
-        if any(finding.id == UNCONFIRMED for finding in diagnosis.findings):
-            return outcome
-        return replace(outcome, timeline=joined.timeline, evidence_with_supplied=dossier)
-
-    def _dossier(self, attempt: Attempt, pieces: Sequence[EvidenceItem], coverage: Sequence[Coverage]) -> EvidenceSet:
-        described = {name: value for name, value in vars(attempt.workload).items() if name in JobFile.model_fields}
         records = [
             EvidenceItem.of_text(Header(source=name, kind="fact", timezone="UTC"), text)
             for name, text in attempt.records.items()
         ]
-        as_of = None if attempt.workload.end else datetime.now(UTC).replace(microsecond=0)
-        zone, most_drains = self.config.timezone, self.config.advice.max_drain_nodes
-        if not zone:
-            # This host's zone is only a guess at the logs'. As the offset of the job's times, evidence can overrule it.
-            described |= {name: self._in_own_offset(time) for name in ("start", "end") if (time := described[name])}
-        job = JobFile(**described, timezone=zone, as_of=as_of, max_drain_nodes=most_drains)
-        return EvidenceSet(job, [*records, *pieces], [*attempt.coverage, *coverage])
+        return EvidenceSet(job, [*records, *items], coverage)
 
-    def _in_own_offset(self, time: datetime) -> datetime:
-        return time.astimezone(fixed_zone(offset_at(parse_zone(self._zone), time.timestamp())))
-
-    def _run(self, attempt: Attempt, dossier: EvidenceSet) -> Outcome:
+    def _run_engine(self, attempt: Attempt, evidence: EvidenceSet, cache: ExtractionCache) -> Outcome:
+        # Each run has the whole `scan_timeout`. Items that the service wrote itself have no deadline.
+        items = [item if item.deadline is None else self._with_deadline(item) for item in evidence.items]
+        evidence = replace(evidence, items=items)
         try:
             if self.remote:
-                return Outcome(attempt, self.remote.diagnose(dossier), dossier)
+                return Outcome(attempt, self.remote.diagnose(evidence), evidence)
         except BackendError as error:
             fallback = Coverage(collector="engine", status="error", error=f"diagnosed here instead: {error}")
-            dossier = replace(dossier, coverage=(*dossier.coverage, fallback))
-        analysis = analyse_evidence(dossier, self.ruleset)
-        return Outcome(attempt, analysis.diagnosis, dossier, timeline=analysis.timeline)
+            evidence = replace(evidence, coverage=(*evidence.coverage, fallback))
+        analysis = analyse_evidence(evidence, self.ruleset, cache)
+        return Outcome(attempt, analysis.diagnosis, evidence, timeline=analysis.timeline)
+
+    def _mark_logs_shared_with_other_users(self, outcome: Outcome) -> EvidenceSet | None:
+        """Listing every user's jobs is slow, so it is done only before a job's log alone blames a node."""
+        evidence, diagnosis = outcome.evidence, outcome.diagnosis
+        job_logs = {item.header.source for item in evidence.items if item.header.collector == _JOB_FILES}
+        quoted = {quote.source for root in diagnosis.roots for quote in root.evidence}
+        if not ((diagnosis.drains or diagnosis.responsible_nodes) and quoted <= job_logs):
+            return None
+        items = self._mark_shared_logs(evidence.items, outcome.attempt, by_anyone=True)
+        return None if items == list(evidence.items) else replace(evidence, items=items)
+
+    def _add_second_look(self, outcome: Outcome) -> EvidenceSet | None:
+        """Searching the nodes' whole logs is too slow for every job, so it is done only if the verdict could change."""
+        evidence, diagnosis = outcome.evidence, outcome.diagnosis
+        collectors = self.ruleset.platforms.node_file_collectors
+        node_logs = {item.header.source for item in evidence.items if item.header.collector in collectors}
+        question = second_look.find_question(diagnosis, outcome.timeline, self.ruleset, node_logs)
+        if not question:
+            return None
+        first = Collected(list(evidence.items), list(evidence.coverage))
+        second = collect_second_look(self.collectors, outcome.attempt, self._zone, question, first)
+        coverage = [second_look.mark_missing_logs(entry, diagnosis, question) for entry in second.coverage]
+        if (second.items, coverage) == (first.items, first.coverage):
+            return None
+        items = [self._with_deadline(item) if item.header.kind == "log" else item for item in second.items]
+        return replace(evidence, items=items, coverage=coverage)
+
+    def _restore_lost_evidence(self, outcome: Outcome, stored: Sequence[StoredEvidence]) -> EvidenceSet | None:
+        stored = filter_stored(self.collectors, stored, outcome.evidence, outcome.attempt)
+        return stored_evidence.restore(outcome.evidence, outcome.diagnosis, stored)
+
+    def _add_history(self, outcome: Outcome) -> EvidenceSet | None:
+        """History is looked up after a first verdict, because only that tells which GPUs matter, and their UUIDs."""
+        if not (self._history and self.config.history.cite):
+            return None
+        try:
+            history = self._history.piece_for(outcome.diagnosis)
+        except StoreError as error:
+            log.warning("the history of the job's nodes is left out: %s", error)
+            return None
+        return replace(outcome.evidence, items=[*outcome.evidence.items, history]) if history else None
+
+    def _apply_supplied_files(self, own: Outcome, supply: Supply, cache: ExtractionCache) -> Outcome:
+        """Supplied files are not trusted, so the verdict with them is compared with the service's `own`."""
+        evidence = supply.add_to(own.evidence, self._with_deadline)
+        if not evidence:
+            return own
+        combined = self._run_engine(own.attempt, evidence, cache)
+        diagnosis = limit_trust(combined.diagnosis, own.diagnosis, self.ruleset.causes)
+        # The supplied files replace those that the service was not allowed to read.
+        coverage = tuple(entry for entry in diagnosis.coverage if not (entry.error or "").startswith(DENIED))
+        outcome = replace(own, diagnosis=replace(diagnosis, coverage=coverage))
+        if any(finding.id == UNCONFIRMED for finding in diagnosis.findings):
+            return outcome
+        return replace(outcome, timeline=combined.timeline, evidence_with_supplied=evidence)
 
     def _why_provisional(self, outcome: Outcome, began: datetime) -> str | None:
         workload = outcome.attempt.workload
         if workload.end is None or terminal_state(workload.state) == "running":
             return "the job has not ended"
-        if failed := {each.collector for each in outcome.diagnosis.coverage if _may_be_mended(each)}:
+        if failed := {entry.collector for entry in outcome.diagnosis.coverage if _is_worth_retrying(entry)}:
             return f"{listed(sorted(failed), 8)} failed"
         if workload.start and began < workload.end + self.config.settle:
             return "its logs may still grow"
@@ -270,11 +267,40 @@ class Pipeline:
         loki = self.config.loki
         if self.config.files.node_logs or (loki and any(stream.kind == "node" for stream in loki.streams)):
             return True
-        return bool(late_nodes(diagnosis.coverage))  # from a site's own collector
+        # A site's own collector shows that it gives node logs only by having given some.
+        return bool(late_nodes(diagnosis.coverage))
+
+    def _mark_shared_logs(
+        self, items: Sequence[EvidenceItem], attempt: Attempt, *, by_anyone: bool = False
+    ) -> list[EvidenceItem]:
+        if attempt.workload.scheduler in (STATIC, KUEUE):
+            return list(items)
+        scheduler = self.scheduler[self.scheduler.name_for(attempt.workload.id or "")]
+        return mark_shared_logs(items, attempt, scheduler, self.config.files.job_logs, by_anyone=by_anyone)
+
+    def _find_suspects(self, attempt: Attempt) -> frozenset[str]:
+        try:
+            return self._history.suspects(attempt.workload.cluster) if self._history else frozenset()
+        except StoreError as error:
+            log.warning("spares are named without regard to suspects: %s", error)
+            return frozenset()
+
+    def _has_supply(self, attempt: Attempt) -> bool:
+        if self._database is None:
+            return False
+        from gpu_attribution.blueprint.store.diagnoses import has_supply
+
+        return has_supply(self._database, attempt.workload)
+
+    def _with_deadline(self, item: EvidenceItem) -> EvidenceItem:
+        return item._replace(deadline=time.monotonic() + self.config.scan_timeout.total_seconds())
+
+    def _localise(self, moment: datetime | None) -> datetime | None:
+        return moment and moment.astimezone(fixed_zone(offset_at(parse_zone(self._zone), moment.timestamp())))
 
 
-def _may_be_mended(entry: Coverage) -> bool:
-    """Whether a later try may read what this one could not. It would not get past a limit, or get a supplied file."""
+def _is_worth_retrying(entry: Coverage) -> bool:
+    """Whether a later try may read what this one could not. That is not so for a limit, or for a supplied file."""
     if supplies.is_supplied(entry.source or ""):
         return False
     # A file that broke off while it was read has an entry of its own, under "files".

@@ -1,7 +1,8 @@
-"""Has another service's engine diagnose a dossier, through its /v1/attributions."""
+"""Sends an evidence set to another service's /v1/attributions, so that its engine makes the diagnosis."""
 
 import json
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
 
 import httpx
@@ -25,27 +26,26 @@ class RemoteEngine:
         timeout = httpx.Timeout(settings.timeout, connect=min(_CONNECT_SECONDS, settings.timeout))
         self._client = httpx.Client(base_url=settings.url, verify=settings.tls(), timeout=timeout)
 
-    def diagnose(self, dossier: EvidenceSet) -> Diagnosis:
-        return call_with_retries(lambda: self._post(dossier), self._settings.retries, self._settings.timeout)
+    def diagnose(self, evidence: EvidenceSet) -> Diagnosis:
+        return call_with_retries(lambda: self._post(evidence), self._settings.retries, self._settings.timeout)
 
     def check(self) -> Iterator[Check]:
         try:
             rules = self._post(EvidenceSet(JobFile(state="COMPLETED"), ())).ruleset
         except BackendError as error:
-            yield Check(
-                "engine", "failed", str(error), "Check engine.url, and that engine.token is a write token there."
-            )
+            fix = "Check engine.url, and that engine.token is a write token there."
+            yield Check("engine", "failed", str(error), fix)
         else:
             yield Check("engine", "ok", f"{self._settings.url} diagnoses, with the rules {rules}")
 
-    def _post(self, dossier: EvidenceSet) -> Diagnosis:
+    def _post(self, evidence: EvidenceSet) -> Diagnosis:
         manifest = {
-            "workload": dossier.job.model_dump(mode="json", exclude_none=True),
-            "observations": [piece.header.model_dump() for piece in dossier.items],
-            "coverage": [vars(entry) for entry in dossier.coverage],
+            "workload": evidence.job.to_dict(),
+            "observations": [item.header.model_dump() for item in evidence.items],
+            "coverage": [vars(entry) for entry in evidence.coverage],
         }
-        parts: list[Any] = [("manifest", (None, json.dumps(manifest), "application/json"))]
-        parts += [("stream", (None, piece.content.again(), "application/octet-stream")) for piece in dossier.items]
+        parts: list[Any] = [("manifest", (None, json.dumps(manifest, default=datetime.isoformat), "application/json"))]
+        parts += [("stream", (None, item.content.again(), "application/octet-stream")) for item in evidence.items]
         try:
             response = self._client.post("/v1/attributions", files=parts, headers=self._settings.headers())
         except (httpx.HTTPError, OSError) as error:

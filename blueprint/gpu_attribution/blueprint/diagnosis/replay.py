@@ -1,6 +1,7 @@
-"""Puts an attempt's kept evidence together again, so that it can be judged with no log and no scheduler."""
+"""Stores enough of an attempt's evidence to diagnose it again later, with no log and no scheduler."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pydantic import BaseModel
 
@@ -11,98 +12,93 @@ from gpu_attribution.blueprint.evidence import excerpts, stored_evidence
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
-from gpu_attribution.blueprint.evidence.spool import InMemory
 from gpu_attribution.blueprint.evidence.stored_evidence import REPLAY_MANIFEST, StoredEvidence
 from gpu_attribution.blueprint.evidence.supplies import is_supplied
 from gpu_attribution.engine import Coverage, Diagnosis, InputError, RuleError
 from gpu_attribution.engine.correlate.ruleset import Ruleset
-from gpu_attribution.engine.model.events import Source
 
-_HEADER = Header(source="attribution: how to replay", kind="fact", collector=REPLAY_MANIFEST)
-_LARGEST_FACT = 8 * 2**20
-# Up to this size, the excerpt of a log is all of it.
-_KEPT_WHOLE = 256 * 1024
+_MANIFEST_HEADER = Header(source="attribution: how to replay", kind="fact", collector=REPLAY_MANIFEST)
+_MAX_FACT_BYTES = 8 * 2**20
 
 
 class ReplayManifest(BaseModel):
+    """How to rebuild an evidence set from stored evidence. The names of its fields are stored as JSON keys."""
+
     described: JobFile
     coverage: list[Coverage]
-    # What the scheduler, the topology and history said.
+    # The scheduler's records, the topology and the history, as text.
     facts: list[tuple[Header, str]]
-    # The keepsakes that belong to it. Others are left from earlier diagnoses.
+    # The stored evidence that belongs to this diagnosis. Any other is left from earlier ones.
     sources: list[str]
-    # The verdict that all this gave under those rules. They may be gone by the time that others are tried.
+    # The digest of the rules at the time, and the verdict that they gave on the stored evidence. It is recorded
+    # because those rules may be gone by the time of a replay.
     ruleset: str
     gave: Verdict | None = None
 
     def reproduces(self, diagnosis: Diagnosis) -> bool:
-        """Whether nothing that the verdict rests on was left out."""
+        """Whether the stored evidence holds all that the verdict rests on."""
         return (self.ruleset, self.gave) == (diagnosis.ruleset, Verdict.of(diagnosis))
 
-    def to_evidence_set(self, kept: Sequence[StoredEvidence]) -> EvidenceSet:
-        wanted = set(self.sources)
-        logs = [EvidenceItem(each.header, InMemory(each.content)) for each in kept if each.header.source in wanted]
-        return EvidenceSet(
-            self.described, [*(EvidenceItem.of_text(*fact) for fact in self.facts), *logs], self.coverage
-        )
-
-    def as_keepsake(self) -> StoredEvidence:
-        return StoredEvidence(
-            _HEADER, frozenset(), (), zstd.compress(self.model_dump_json(exclude_defaults=True).encode())
-        )
+    def to_evidence_set(self, stored: Sequence[StoredEvidence]) -> EvidenceSet:
+        sources = set(self.sources)
+        facts = [EvidenceItem.of_text(header, text) for header, text in self.facts]
+        logs = [each.to_item() for each in stored if each.header.source in sources]
+        return EvidenceSet(self.described, [*facts, *logs], self.coverage)
 
 
-def evidence_to_store(dossier: EvidenceSet, diagnosis: Diagnosis, ruleset: Ruleset) -> list[StoredEvidence]:
-    """The keepsakes of a diagnosis, and their recipe."""
+def evidence_to_store(evidence: EvidenceSet, diagnosis: Diagnosis, ruleset: Ruleset) -> list[StoredEvidence]:
+    """The excerpts to store with a diagnosis, and their manifest. A job that succeeded has none."""
     if diagnosis.cause == "none" and diagnosis.terminal_state == "pass":
         return []
-    kept = stored_evidence.make_excerpts(dossier, diagnosis)
-    sources = {each.header.source for each in kept}
-    rest = [piece for piece in dossier.items if piece.header.source not in sources]
-    facts = [(piece.header, text) for piece in rest if piece.header.kind == "fact" and (text := _text(piece))]
-    recipe = ReplayManifest(
-        described=dossier.job.model_copy(update={"name": diagnosis.workload.name}),  # which is masked
-        coverage=list(dossier.coverage),
-        facts=facts,
+    stored = stored_evidence.make_excerpts(evidence, diagnosis, ruleset.platforms)
+    sources = {each.header.source for each in stored}
+    others = [item for item in evidence.items if item.header.source not in sources]
+    texts = [(item.header, _read_fact(item)) for item in others if item.header.kind == "fact"]
+    manifest = ReplayManifest(
+        described=replace(evidence.job, name=diagnosis.workload.name),  # the diagnosis has the name masked
+        coverage=list(evidence.coverage),
+        facts=[(header, text) for header, text in texts if text],
         sources=sorted(sources),
         ruleset=diagnosis.ruleset,
     )
-    if len(facts) == len(rest) and _are_whole(kept, diagnosis):
-        recipe.gave = Verdict.of(diagnosis)
+    if len(manifest.facts) == len(others) and _are_whole_logs(stored, diagnosis, ruleset):
+        manifest.gave = Verdict.of(diagnosis)
     elif ruleset.digest == diagnosis.ruleset:  # a remote engine may have other rules
-        recipe.gave = _tried(recipe.to_evidence_set(kept), ruleset)
-    return [*kept, recipe.as_keepsake()]
+        manifest.gave = _try_replay(manifest.to_evidence_set(stored), ruleset)
+    content = zstd.compress(manifest.model_dump_json(exclude_defaults=True).encode())
+    return [*stored, StoredEvidence(_MANIFEST_HEADER, frozenset(), (), content)]
 
 
-def find_manifest(kept: Sequence[StoredEvidence], diagnosis: Diagnosis, zone: str) -> ReplayManifest | None:
-    """For evidence that was kept without one, as much of it as the diagnosis tells. None if nothing was kept."""
-    if stored := next((each for each in kept if each.header.collector == REPLAY_MANIFEST), None):
-        return ReplayManifest.model_validate_json(zstd.decompress(stored.content))
-    if not kept:
+def find_manifest(stored: Sequence[StoredEvidence], diagnosis: Diagnosis, zone: str) -> ReplayManifest | None:
+    """None if nothing was stored. An older database holds evidence without a manifest, so one is made up for that."""
+    for each in stored:
+        if each.header.collector == REPLAY_MANIFEST:
+            return ReplayManifest.model_validate_json(zstd.decompress(each.content))
+    if not stored:
         return None
-    described = {name: value for name, value in vars(diagnosis.workload).items() if name in JobFile.model_fields}
-    sources = [each.header.source for each in kept if not is_supplied(each.header.source)]
-    return ReplayManifest(
-        described=JobFile(**described, timezone=zone), coverage=[], facts=[], sources=sources, ruleset=""
-    )
+    job = JobFile.from_workload(diagnosis.workload, timezone=zone)
+    sources = [each.header.source for each in stored if not is_supplied(each.header.source)]
+    return ReplayManifest(described=job, coverage=[], facts=[], sources=sources, ruleset="")
 
 
-def _are_whole(kept: Sequence[StoredEvidence], diagnosis: Diagnosis) -> bool:
-    small = sum(entry.bytes_read for entry in diagnosis.coverage) <= _KEPT_WHOLE
-    return small and not any(each.header.collector == "node_files" for each in kept)
+def _are_whole_logs(stored: Sequence[StoredEvidence], diagnosis: Diagnosis, ruleset: Ruleset) -> bool:
+    """An excerpt keeps a log's tail, so that of a short log is all of it. That of a node's file has no tail."""
+    is_short = sum(entry.bytes_read for entry in diagnosis.coverage) <= excerpts.TAIL_BYTES
+    return is_short and not any(each.header.collector in ruleset.platforms.node_file_collectors for each in stored)
 
 
-def _tried(dossier: EvidenceSet, ruleset: Ruleset) -> Verdict | None:
-    """A failure here must not cost the diagnosis."""
+def _try_replay(evidence: EvidenceSet, ruleset: Ruleset) -> Verdict | None:
+    """None if the replay fails, which must not keep the diagnosis from being stored."""
     try:
-        return Verdict.of(analyse_evidence(dossier, ruleset).diagnosis)
+        return Verdict.of(analyse_evidence(evidence, ruleset).diagnosis)
     except (InputError, RuleError):
         return None
 
 
-def _text(piece: EvidenceItem) -> str | None:
+def _read_fact(item: EvidenceItem) -> str | None:
     content = b""
-    for block in excerpts.read_masked(piece, Source(name="", log="")):
-        if len(content := content + block) > _LARGEST_FACT:
+    for block in excerpts.read_masked(item):
+        content += block
+        if len(content) > _MAX_FACT_BYTES:
             return None
     return content.decode(errors="replace")

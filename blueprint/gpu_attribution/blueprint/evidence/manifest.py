@@ -1,4 +1,4 @@
-"""What is said about a piece of evidence, wherever it travels: in a request, a bundle or the store."""
+"""The header that describes an item of evidence in a request, a bundle or the store, and a bundle's manifest."""
 
 from typing import Annotated, Literal
 
@@ -37,7 +37,7 @@ class Header(BaseModel):
 
 
 class Manifest(BaseModel):
-    """In a bundle: the header of each file, by its path from the manifest's folder."""
+    """Gives the header of each file in a bundle, by its path from the manifest's folder."""
 
     model_config = ConfigDict(extra="forbid", defer_build=True)
 

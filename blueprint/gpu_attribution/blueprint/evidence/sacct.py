@@ -129,7 +129,7 @@ class SacctRun:
             return (), None
         try:
             return hostlist.expand(",".join(hostlists)), None
-        except hostlist.TooMany as error:
+        except hostlist.HostlistTooLarge as error:
             return (), str(error)
         except InputError:
             return (), None

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Protocol, runtime_checkable
 
-_IN_MEMORY = 16 * 2**20
+_MAX_BYTES_IN_MEMORY = 16 * 2**20
 
 # An offset and a length.
 Segment = tuple[int, int]
@@ -18,14 +18,14 @@ class Rereadable(Protocol):
     def read(self, size: int, /) -> bytes: ...
 
     def again(self) -> "Rereadable":
-        """The same bytes, from their start."""
+        """A new stream of the same bytes, from their start."""
 
 
 class Spool:
     """One nameless temporary file for any number of streams. It lasts as long as any of them does."""
 
     def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
+        self._file = tempfile.SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY)  # noqa: SIM115
         self._lock = threading.Lock()
         self._size = 0
         weakref.finalize(self, self._file.close)
@@ -52,6 +52,8 @@ class InMemory(io.BytesIO):
 
 
 class Spooled:
+    """A stream of some segments of a spool."""
+
     def __init__(self, spool: Spool, segments: tuple[Segment, ...]) -> None:
         self._spool, self._segments = spool, segments
         self._index = self._used = 0

@@ -1,7 +1,7 @@
-"""The evidence that is stored with a diagnosis, and how it stands in for a log that was emptied or rotated away."""
+"""The excerpts that are stored with a diagnosis, and how they replace a log that was emptied or rotated away."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gpu_attribution.blueprint.core.compression import zstd
@@ -10,103 +10,110 @@ from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, Eviden
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import InMemory
 from gpu_attribution.engine import Coverage, Diagnosis, Evidence
-from gpu_attribution.engine.model.events import Source
+from gpu_attribution.engine.model.inputs import Platforms
 
+# The `collector` of an item that was restored from the store.
 STORE = "store"
-# The collector of the one keepsake that is no evidence itself, but says how to put the others together again.
+# The `collector` of the stored replay manifest, which is no evidence itself.
 REPLAY_MANIFEST = "recipe"
 
-_MOST_UNQUOTED_LOGS = 8
-_MOST_ARTIFACT_BYTES = 32 * 2**20
+_MAX_UNQUOTED_LOGS = 8
+_MAX_ARTIFACT_BYTES = 32 * 2**20
+
+# For each source, the lines that a diagnosis quotes from it. Each has a label: the symptom or finding, and the text.
+QuotesBySource = Mapping[str, list[tuple[str, Evidence]]]
 
 
 @dataclass(frozen=True)
 class StoredEvidence:
     header: Header
-    # The symptoms and findings that quoted it, and the lines that they quoted.
+    # The labels of the quotes from this source, and their text.
     shows: frozenset[str]
     quotes: tuple[str, ...]
-    # Masked, and packed with zstd.
+    # With secrets masked, and compressed with zstd.
     content: bytes
 
-
-def make_excerpts(dossier: EvidenceSet, diagnosis: Diagnosis) -> list[StoredEvidence]:
-    """Every source that is quoted, and the job's own logs."""
-    if diagnosis.cause == "none" and diagnosis.terminal_state == "pass":
-        return []
-    quoted = _quoted(diagnosis)
-    pieces = [piece for piece in dossier.items if not _is_left_by_the_job(piece.header)]
-    own = [piece.header.source for piece in pieces if _is_own_log(piece.header)]
-    kept = _artifacts([piece for piece in dossier.items if _is_left_by_the_job(piece.header)], quoted)
-    for piece in pieces:
-        header, quotes = piece.header, quoted.get(piece.header.source, [])
-        # The scheduler keeps its own records.
-        if header.collector and (quotes or header.source in own[:_MOST_UNQUOTED_LOGS]):
-            evidence = [each for _, each in quotes]
-            if content := excerpts.compress_excerpt(piece, evidence, with_ends=header.collector != "node_files"):
-                shows = frozenset(name for name, _ in quotes)
-                kept.append(StoredEvidence(header, shows, tuple(each.text for each in evidence), content))
-    return kept
+    def to_item(self) -> EvidenceItem:
+        return EvidenceItem(self.header, InMemory(self.content))
 
 
-def _is_own_log(header: Header) -> bool:
-    return header.collector in ("job_files", "pod_logs") and header.kind == "log"
-
-
-def _is_left_by_the_job(header: Header) -> bool:
-    return header.kind == "artifact" and header.collector in ("job_files", STORE)
-
-
-def _artifacts(
-    pieces: Sequence[EvidenceItem], quoted: Mapping[str, list[tuple[str, Evidence]]]
-) -> list[StoredEvidence]:
-    """A requeued job overwrites its dumps. They are kept whole, and all or none: a few would mean something else."""
-    shows = frozenset(name for piece in pieces for name, _ in quoted.get(piece.header.source, ()))
-    kept, room = [], _MOST_ARTIFACT_BYTES
-    for piece in pieces if shows else ():
-        packer, parts = zstd.ZstdCompressor(), []
-        for block in excerpts.read_masked(piece, Source(name="", log="")):
-            if (room := room - len(block)) < 0:
-                return []
-            parts.append(packer.compress(block))
-        kept.append(StoredEvidence(piece.header, shows, (), b"".join([*parts, packer.flush()])))
-    return kept
-
-
-def restore(dossier: EvidenceSet, diagnosis: Diagnosis, kept: Sequence[StoredEvidence]) -> EvidenceSet | None:
-    """The dossier with what it has lost since the last diagnosis; None if it has lost nothing."""
-    fresh = {piece.header.source: piece for piece in dossier.items}
-    quoted = _quoted(diagnosis)
-    shown = {name for quotes in quoted.values() for name, _ in quotes}
-    restored = False
-    for keepsake in kept:
-        source = keepsake.header.source
-        piece = fresh.get(source)
-        # A rotated log shows the same under another name, and a log may hold lines that are no longer quoted.
-        if (keepsake.shows and keepsake.shows <= shown) or (piece and _still_holds(piece, keepsake)):
-            continue
-        if any(name not in keepsake.shows for name, _ in quoted.get(source, ())):
-            source = f"{source[:4000]} (kept)"
-        header = keepsake.header.model_copy(update={"source": source, "collector": STORE})
-        fresh[source], restored = EvidenceItem(header, InMemory(keepsake.content)), True
-    coverage = (*dossier.coverage, Coverage(collector=STORE, status="ok"))
-    return replace(dossier, items=list(fresh.values()), coverage=coverage) if restored else None
-
-
-def _still_holds(piece: EvidenceItem, keepsake: StoredEvidence) -> bool:
-    """What is quoted of a series or a dump is worded from its values, and is not in it."""
-    return piece.header.kind in ("series", "artifact") or excerpts.contains_quotes(piece, keepsake.quotes)
-
-
-def _quoted(diagnosis: Diagnosis) -> dict[str, list[tuple[str, Evidence]]]:
+def quotes_by_source(diagnosis: Diagnosis) -> QuotesBySource:
+    named = [(symptom.name, symptom.evidence) for symptom in diagnosis.symptoms]
+    named += [(finding.id, finding.evidence) for finding in diagnosis.findings]
     by_source = defaultdict(list)
-    for name, evidence in _quotes(diagnosis):
-        by_source[evidence.source].append((name, evidence))
+    for name, quotes in named:
+        for quote in quotes:
+            by_source[quote.source].append((f"{name}: {quote.text}", quote))
     return by_source
 
 
-def _quotes(diagnosis: Diagnosis) -> Iterator[tuple[str, Evidence]]:
-    for symptom in diagnosis.symptoms:
-        yield from ((f"{symptom.name}: {each.text}", each) for each in symptom.evidence)
-    for finding in diagnosis.findings:
-        yield from ((f"{finding.id}: {each.text}", each) for each in finding.evidence)
+def make_excerpts(evidence: EvidenceSet, diagnosis: Diagnosis, platforms: Platforms) -> list[StoredEvidence]:
+    """An excerpt of every source that the diagnosis quotes, and of the job's first few logs."""
+    quoted = quotes_by_source(diagnosis)
+    dumps, others = [], []
+    for item in evidence.items:
+        if item.header.kind == "artifact" and item.header.collector in (*platforms.job_log_collectors, STORE):
+            dumps.append(item)
+        elif item.header.collector:  # the rest are the scheduler's records, which the manifest holds
+            others.append(item)
+    headers = (item.header for item in others if item.header.kind == "log")
+    job_logs = [header.source for header in headers if header.collector in platforms.job_log_collectors]
+    stored = _store_dumps(dumps, quoted)
+    for item in others:
+        labelled = quoted.get(item.header.source, [])
+        if not labelled and item.header.source not in job_logs[:_MAX_UNQUOTED_LOGS]:
+            continue
+        labels = frozenset(label for label, _ in labelled)
+        quotes = [quote for _, quote in labelled]
+        with_ends = item.header.collector not in platforms.node_file_collectors
+        if content := excerpts.compress_excerpt(item, quotes, with_ends=with_ends):
+            stored.append(StoredEvidence(item.header, labels, tuple(quote.text for quote in quotes), content))
+    return stored
+
+
+def _store_dumps(dumps: Sequence[EvidenceItem], quoted: QuotesBySource) -> list[StoredEvidence]:
+    """A requeued job overwrites its dumps. All are stored whole or none is, because a missing dump is evidence too."""
+    labels = frozenset(label for item in dumps for label, _ in quoted.get(item.header.source, ()))
+    if not labels:
+        return []
+    stored, total_bytes = [], 0
+    for item in dumps:
+        compressor, parts = zstd.ZstdCompressor(), []
+        for block in excerpts.read_masked(item):
+            total_bytes += len(block)
+            if total_bytes > _MAX_ARTIFACT_BYTES:
+                return []
+            parts.append(compressor.compress(block))
+        stored.append(StoredEvidence(item.header, labels, (), b"".join([*parts, compressor.flush()])))
+    return stored
+
+
+def restore(evidence: EvidenceSet, diagnosis: Diagnosis, stored: Sequence[StoredEvidence]) -> EvidenceSet | None:
+    """The evidence with what it has lost since the last diagnosis; None if it has lost nothing."""
+    items = {item.header.source: item for item in evidence.items}
+    quoted = quotes_by_source(diagnosis)
+    all_labels = {label for quotes in quoted.values() for label, _ in quotes}
+    has_restored = False
+    for excerpt in stored:
+        source = excerpt.header.source
+        # A rotated log shows the same under another name.
+        if excerpt.shows and excerpt.shows <= all_labels:
+            continue
+        # A log may still hold lines that are no longer quoted.
+        if source in items and _still_contains(items[source], excerpt):
+            continue
+        # If the present log shows something new, the excerpt is added beside it instead of replacing it.
+        if any(label not in excerpt.shows for label, _ in quoted.get(source, ())):
+            source = f"{source[:4000]} (kept)"
+        header = excerpt.header.model_copy(update={"source": source, "collector": STORE})
+        items[source] = EvidenceItem(header, InMemory(excerpt.content))
+        has_restored = True
+    if not has_restored:
+        return None
+    coverage = (*evidence.coverage, Coverage(collector=STORE, status="ok"))
+    return replace(evidence, items=list(items.values()), coverage=coverage)
+
+
+def _still_contains(item: EvidenceItem, excerpt: StoredEvidence) -> bool:
+    # A quote from a series or a dump is a sentence made from its values, and so cannot be searched for.
+    return item.header.kind in ("series", "artifact") or excerpts.contains_quotes(item, excerpt.quotes)

@@ -1,90 +1,94 @@
-"""The files that a job's owner supplies, and the copies that later diagnoses read."""
+"""The files that a job's owner uploads because the service cannot read them, and the copies that are stored."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.evidence import excerpts
-from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
-from gpu_attribution.blueprint.evidence.spool import InMemory
-from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence
-from gpu_attribution.engine import Coverage, Diagnosis, Evidence
-from gpu_attribution.engine.model.events import Source
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
+from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence, quotes_by_source
+from gpu_attribution.engine import Coverage, Diagnosis
 
 SUPPLIED = "supplied"
-# No collector's source begins so, and whatever is uploaded does.
+# The source of every uploaded file begins with this, and no collector's does.
 PREFIX = f"{SUPPLIED}:"
 
 _UNFINISHED = "supplied while the job ran"
-# All logs are kept whole if together they are this small; and of everything, at most this much once it is packed.
-_MOST_WHOLE_BYTES = 32 * 2**20
-_MOST_KEPT_BYTES = 64 * 2**20
+# If the logs together are no larger, they are stored whole and not as excerpts.
+_MAX_WHOLE_LOG_BYTES = 32 * 2**20
+# After compression, for all of one job's files.
+_MAX_STORED_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
 class Supply:
+    """All the files that were supplied for one attempt."""
+
     items: Sequence[EvidenceItem] = ()
-    # The sources that may lack their end, as the job was still running.
+    # The sources that may lack their end, because the job was still running.
     unfinished: frozenset[str] = frozenset()
 
     @property
     def coverage(self) -> Coverage:
         if self.unfinished:
-            return Coverage(
-                collector=SUPPLIED, status="partial", error=f"{_UNFINISHED}; supply them again once it ends"
-            )
+            advice = f"{_UNFINISHED}; supply them again once it ends"
+            return Coverage(collector=SUPPLIED, status="partial", error=advice)
         return Coverage(collector=SUPPLIED, status="ok")
+
+    def add_to(
+        self, evidence: EvidenceSet, prepare: Callable[[EvidenceItem], EvidenceItem] = lambda item: item
+    ) -> EvidenceSet | None:
+        """The evidence with the supplied files that the service did not read itself; None if there are none."""
+        already_read = {PREFIX + item.header.source for item in evidence.items}
+        added = [prepare(item) for item in self.items if item.header.source not in already_read]
+        if not added:
+            return None
+        return EvidenceSet(evidence.job, [*evidence.items, *added], [*evidence.coverage, self.coverage])
 
 
 def is_supplied(source: str) -> bool:
     return source.startswith(PREFIX)
 
 
-def from_stored(kept: Sequence[StoredEvidence]) -> Supply:
-    own = [each for each in kept if is_supplied(each.header.source)]
-    unfinished = frozenset(each.header.source for each in own if _UNFINISHED in each.shows)
-    return Supply([EvidenceItem(each.header, InMemory(each.content)) for each in own], unfinished)
+def from_stored(stored: Sequence[StoredEvidence]) -> Supply:
+    supplied = [each for each in stored if is_supplied(each.header.source)]
+    unfinished = frozenset(each.header.source for each in supplied if _UNFINISHED in each.shows)
+    return Supply([each.to_item() for each in supplied], unfinished)
 
 
-def from_upload(pieces: Sequence[EvidenceItem], earlier: Supply, *, running: bool) -> Supply:
-    """Whatever its sender calls it, each is a job's log or dump. It takes the place of one of the same name."""
-    fresh = {}
-    for piece in pieces:
-        source = PREFIX + piece.header.source[-4000:]
-        kind = "artifact" if piece.header.kind == "artifact" else "log"
-        header = piece.header.model_copy(update={"source": source, "kind": kind, "collector": SUPPLIED})
-        fresh[source] = EvidenceItem(header, piece.content)
-    unfinished = earlier.unfinished.union(fresh) if running else earlier.unfinished.difference(fresh)
-    return Supply([*({each.header.source: each for each in earlier.items} | fresh).values()], unfinished)
+def from_upload(uploaded: Sequence[EvidenceItem], earlier: Supply, *, running: bool) -> Supply:
+    """Each file counts as a job's log or dump, whatever its sender says. It replaces an earlier one of the same name."""
+    new = {}
+    for item in uploaded:
+        source = PREFIX + item.header.source[-4000:]
+        kind = "artifact" if item.header.kind == "artifact" else "log"
+        header = item.header.model_copy(update={"source": source, "kind": kind, "collector": SUPPLIED})
+        new[source] = EvidenceItem(header, item.content)
+    items = {item.header.source: item for item in earlier.items} | new
+    unfinished = earlier.unfinished.union(new) if running else earlier.unfinished.difference(new)
+    return Supply(list(items.values()), unfinished)
 
 
 def to_stored(supply: Supply, diagnosis: Diagnosis) -> Iterator[StoredEvidence]:
-    """With secrets masked. If there is no room for all, what is quoted comes first."""
-    quotes: defaultdict[str, list[Evidence]] = defaultdict(list)
-    for symptom in diagnosis.symptoms:
-        for quote in symptom.evidence:
-            quotes[quote.source].append(quote)
-    for quote in (quote for finding in diagnosis.findings for quote in finding.evidence):
-        quotes[quote.source].append(quote)
-    small = _fit([piece for piece in supply.items if piece.header.kind == "log"], _MOST_WHOLE_BYTES)
-    room = _MOST_KEPT_BYTES
-    for piece in sorted(supply.items, key=lambda piece: piece.header.source not in quotes):
-        source = piece.header.source
-        if small or piece.header.kind == "artifact":
-            content = _whole(piece, room)
+    """The copies to store, with secrets masked. If there is no room for all, the quoted files come first."""
+    quoted = quotes_by_source(diagnosis)
+    logs_are_small = _fit_within([item for item in supply.items if item.header.kind == "log"], _MAX_WHOLE_LOG_BYTES)
+    room = _MAX_STORED_BYTES
+    for item in sorted(supply.items, key=lambda item: item.header.source not in quoted):
+        source = item.header.source
+        if logs_are_small or item.header.kind == "artifact":
+            content = _compress_whole(item, room)
         else:
-            content = excerpts.compress_excerpt(piece, quotes.get(source, ()), with_ends=True)
+            content = excerpts.compress_excerpt(item, [quote for _, quote in quoted.get(source, ())], with_ends=True)
         if content and len(content) <= room:
             room -= len(content)
-            yield StoredEvidence(
-                piece.header, frozenset([_UNFINISHED] if source in supply.unfinished else ()), (), content
-            )
+            labels = frozenset([_UNFINISHED] if source in supply.unfinished else ())
+            yield StoredEvidence(item.header, labels, (), content)
 
 
-def _fit(pieces: Sequence[EvidenceItem], room: int) -> bool:
-    for piece in pieces:
-        stream = piece.open()
+def _fit_within(items: Sequence[EvidenceItem], room: int) -> bool:
+    for item in items:
+        stream = item.open()
         try:
             while room >= 0 and (block := stream.read(2**20)):
                 room -= len(block)
@@ -93,10 +97,10 @@ def _fit(pieces: Sequence[EvidenceItem], room: int) -> bool:
     return room >= 0
 
 
-def _whole(piece: EvidenceItem, room: int) -> bytes | None:
-    packer, packed = zstd.ZstdCompressor(), bytearray()
-    for block in excerpts.read_masked(piece, Source(name="", log="")):
-        packed += packer.compress(block)
-        if len(packed) > room:
+def _compress_whole(item: EvidenceItem, max_bytes: int) -> bytes | None:
+    compressor, content = zstd.ZstdCompressor(), bytearray()
+    for block in excerpts.read_masked(item):
+        content += compressor.compress(block)
+        if len(content) > max_bytes:
             return None
-    return bytes(packed) + packer.flush()
+    return bytes(content) + compressor.flush()

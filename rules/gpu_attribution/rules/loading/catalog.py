@@ -25,6 +25,7 @@ from gpu_attribution.rules.parsers.decoders import DECODERS
 from gpu_attribution.rules.parsers.dumps.reader import FLIGHT_RECORDER
 from gpu_attribution.rules.parsers.formats import ERROR_LIKE, FORMATS, NOT_AN_ERROR
 from gpu_attribution.rules.parsers.last_write import LAST_WRITE_READER
+from gpu_attribution.rules.parsers.platforms import PLATFORMS
 from gpu_attribution.rules.parsers.prefixes import PREFIX_PARTS
 from gpu_attribution.rules.parsers.report_forms import REPORT_FORMS
 from gpu_attribution.rules.parsers.timestamps import TIME_READERS
@@ -121,6 +122,7 @@ def _assemble(site: Files, folder: Path) -> Ruleset:
         error_like=ERROR_LIKE,
         not_an_error=NOT_AN_ERROR,
         advisor=advise,
+        platforms=PLATFORMS,
         tags=tags,
         metrics=tuple(_link(metric, causes, tags) for metric in metrics.values()),
         artifact_readers=_ARTIFACT_READERS,

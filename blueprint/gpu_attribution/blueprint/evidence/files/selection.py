@@ -153,7 +153,9 @@ def _find_logs_of_other_jobs(
 ) -> tuple[dict[str, str], list[Coverage]]:
     """The logs to leave out, and a warning for each that is read although it is named for another job."""
     own_ids = {job or ""}.union(*(run.aliases for run in recorded.get(job or "", [])))
-    others = {name: other for name, other in ids_in_names.items() if not any(is_same_job(other, own) for own in own_ids)}
+    others = {
+        name: other for name, other in ids_in_names.items() if not any(is_same_job(other, own) for own in own_ids)
+    }
     other_ids = set(others.values())
     if len(others) < len(ids_in_names) or len(other_ids) > 1 or other_ids & recorded.keys():
         return {name: f"job {other}" for name, other in others.items()}, []
@@ -167,7 +169,9 @@ def _find_logs_of_other_jobs(
     ]
 
 
-def _scope_attempt(job: str | None, attempt: int | None, job_file: JobFile, runs: list[SacctRun], zone: tzinfo) -> Scope:
+def _scope_attempt(
+    job: str | None, attempt: int | None, job_file: JobFile, runs: list[SacctRun], zone: tzinfo
+) -> Scope:
     if attempt and not runs and (job_file.start or job_file.end) and attempt != (job_file.attempt or 1):
         raise WrongCall(f"no attempt {attempt} here: job.toml describes one attempt, and no sacct output lists others")
     job_file = _narrow_whole_days(job_file, runs, zone)

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from gpu_attribution.blueprint.core import connectors
 from gpu_attribution.blueprint.evidence.description import Description
+
+from gpu_attribution.blueprint.core import connectors
 from gpu_attribution.blueprint.evidence.sacct import SacctRow, SacctRun, attempts_by_job, read_time
 from gpu_attribution.blueprint.evidence.scope import build_scope
 from gpu_attribution.blueprint.schedulers.slurm.accounting import EVENT_FIELDS, SacctmgrEvent
