@@ -27,14 +27,14 @@ OF_SEVERAL_FILES = [case for case in CASES if sum(path.is_file() for path in (ca
 @pytest.fixture
 def read_here(monkeypatch):
     """The files that this process reads. Even a few are shared out."""
-    monkeypatch.setattr(observations, "_WORTH_A_PROCESS", 1)
-    names, read = [], logs.Extractor._read
+    monkeypatch.setattr(observations, "MIN_COST_PER_PROCESS", 1)
+    names, read = [], logs.Extractor.read
 
-    def noting(self, observation, metrics):
+    def noting(self, observation):
         names.append(observation.source)
-        return read(self, observation, metrics)
+        return read(self, observation)
 
-    monkeypatch.setattr(logs.Extractor, "_read", noting)
+    monkeypatch.setattr(logs.Extractor, "read", noting)
     return names
 
 
@@ -77,38 +77,44 @@ def test_a_file_that_is_named_like_its_folder_hides_nothing(tmp_path, read_here,
     assert shared == diagnose_paths("syslog")
 
 
-@pytest.mark.parametrize("trouble", ["killed", "no fork"])
-def test_what_a_helper_does_not_read_is_read_here(folder, read_here, monkeypatch, trouble):
+@pytest.mark.parametrize("failure", ["killed", "no fork"])
+def test_what_a_fork_does_not_read_is_read_here(folder, read_here, monkeypatch, failure):
     def refuse():
         raise BlockingIOError
 
-    if trouble == "killed":
-        monkeypatch.setattr(logs.Extractor, "_help", lambda *_: os.kill(os.getpid(), 9))
+    def die_in_a_fork(self, observation):
+        if os.getpid() != parent:
+            os.kill(os.getpid(), 9)
+        return read(self, observation)
+
+    parent, read = os.getpid(), logs.Extractor.read
+    if failure == "killed":
+        monkeypatch.setattr(logs.Extractor, "read", die_in_a_fork)
     else:
         monkeypatch.setattr(os, "fork", refuse)
     assert diagnose_paths(folder, processes=3) == diagnose_paths(folder)
 
 
-def test_an_error_in_a_helper_is_raised_here(folder, read_here, monkeypatch):
-    def fail(self, source, *rest):
-        if source.name.startswith("rank") and source.name not in own:
+def test_an_error_in_a_fork_is_raised_here(folder, read_here, monkeypatch):
+    def fail(self, observation):
+        if observation.source.startswith("rank") and observation.source not in own:
             raise RuleError("a pattern backtracks")
-        return identify(self, source, *rest)
+        return read(self, observation)
 
     diagnose_paths(folder, processes=2)
-    own, identify = set(read_here), logs.Extractor._identify
-    monkeypatch.setattr(logs.Extractor, "_identify", fail)
+    own, read = set(read_here), logs.Extractor.read
+    monkeypatch.setattr(logs.Extractor, "read", fail)
     with pytest.raises(RuleError, match="backtracks"):
         diagnose_paths(folder, processes=2)
 
 
-def test_a_helper_that_is_not_waited_for_is_ended():
+def test_a_fork_that_is_not_waited_for_is_ended():
     reading, writing = os.pipe()
     with pytest.raises(KeyboardInterrupt), run_in_fork(lambda: time.sleep(3600)):
         os.close(writing)
         raise KeyboardInterrupt
-    with os.fdopen(reading) as held_by_the_helper:
-        assert held_by_the_helper.read() == ""
+    with os.fdopen(reading) as held_by_the_fork:
+        assert held_by_the_fork.read() == ""
 
 
 @pytest.mark.parametrize(

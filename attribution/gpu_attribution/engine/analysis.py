@@ -80,7 +80,7 @@ class ExtractionCache:
             if id(content) not in self._parts:
                 self._parts[id(content)] = content, self._extractor.read(observation)
             _, part = self._parts[id(content)]
-            for source in part.sources:
+            for source in (*part.sources, *(artifact.source for artifact in part.artifacts)):
                 source.shared = observation.shared
             parts.append(part)
         return self._extractor.combine(parts).copy()

@@ -1,4 +1,4 @@
-"""Each limit of docs/reference/limits.md, met with a small input: it is named, and the job's other files are still read."""
+"""Each limit of docs/reference/limits.md is named when it is met, and the job's other files are still read."""
 
 import bz2
 import gzip
@@ -123,8 +123,6 @@ BOMBS = {
     "nested.tar": lambda: tar({"a.tgz": gzip.compress(tar({"a.log": bytes(16 * MIB)}))}),
     "sparse.tar": lambda: header("a.log", **{"GNU.sparse.map": f"{2**50},0", "GNU.sparse.size": str(2**50)}),
     "deflated.zip": lambda: zipped({"a.log": bytes(8 * MIB)}),
-    "bzip2.zip": lambda: zipped({"a.log": bytes(8 * MIB)}, zipfile.ZIP_BZIP2),
-    "lzma.zip": lambda: zipped({"a.log": bytes(8 * MIB)}, zipfile.ZIP_LZMA),
 }
 
 
@@ -139,7 +137,7 @@ def test_a_line_of_json_uses_up_more_than_a_plain_one(little_to_spare):
     assert "unpacks past the limit" in beside_a_log("journal.gz", gzip.compress(b'{"__CURSOR": "s"}\n' + lines * 2))
 
 
-def test_a_spent_allowance_leaves_ordinary_packed_files_readable(little_to_spare):
+def test_a_spent_budget_leaves_ordinary_packed_files_readable(little_to_spare):
     diagnosis = diagnose({"a.gz": gzip.compress(bytes(8 * MIB)), "train.log.gz": gzip.compress(OOM)})
     assert diagnosis.cause == "app.gpu_oom"
 
@@ -155,8 +153,6 @@ UNUSUAL = {
     "wide.xz": lambda: xz_with_window(32),
     "padded.gz": lambda: gzip.compress(OOM) + bytes(10240),
     "joined.tar": lambda: tar({"a": b"a\n"}) + bytes(10240) + tar({"b": OOM}) + bytes(10240),
-    "bzip2.zip": lambda: zipped({"a.log": OOM}, zipfile.ZIP_BZIP2),
-    "lzma.zip": lambda: zipped({"a.log": OOM}, zipfile.ZIP_LZMA),
 }
 
 
@@ -179,6 +175,8 @@ DUMP = b'{"version": "2.10", "pg_config": {}, "entries": ['
 REFUSED = {
     "wide.xz": (lambda: xz_with_window(40), "limit of 1,536 MiB of memory"),
     "wide.zst": (wide_zstd, "limit of 128 MiB of memory"),
+    "bzip2.zip": (lambda: zipped({"a.log": bytes(8 * MIB)}, zipfile.ZIP_BZIP2), "bzip2 inside a zip is not read"),
+    "lzma.zip": (lambda: zipped({"a.log": bytes(8 * MIB)}, zipfile.ZIP_LZMA), "LZMA inside a zip is not read"),
     "layers.gz": (lambda: repeatedly(gzip.compress), "limit of 4 times over"),
     "layers.tar": (lambda: repeatedly(lambda data: tar({"a": data})), "limit of 4 deep"),
     "padded.gz": (lambda: gzip.compress(b"a\n") + bytes(2 * MIB), "limit of 1 MiB of padding"),
@@ -199,6 +197,15 @@ REFUSED = {
 def test_a_file_beyond_a_limit_is_named(name):
     make, said = REFUSED[name]
     assert said in beside_a_log(name, make())
+
+
+def test_the_other_members_of_a_zip_are_read_beside_a_refused_one():
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        archive.writestr("a.log", b"started\n", zipfile.ZIP_LZMA)
+        archive.writestr("b.log", OOM, zipfile.ZIP_DEFLATED)
+    diagnosis = diagnose({"logs.zip": content.getvalue()})
+    assert diagnosis.cause == "app.gpu_oom"
+    assert "LZMA inside a zip is not read" in problems(diagnosis)
 
 
 @pytest.mark.parametrize("name", ["logs.tar", "logs.zip"])
@@ -222,7 +229,7 @@ def test_a_link_in_an_archive_is_not_followed(kind, tmp_path):
 
 @pytest.mark.parametrize("pack", [dict, lambda files: {"a.tar": tar(files)}, lambda files: {"a.zip": zipped(files)}])
 def test_too_many_files(pack, monkeypatch):
-    monkeypatch.setattr(limits, "MOST_FILES", 20)
+    monkeypatch.setattr(limits, "MAX_FILES", 20)
     assert diagnose(pack({f"{index}.txt": OOM for index in range(18)})).symptoms[0].count == 18
     with pytest.raises(InputError, match="limit of 20 files"):
         diagnose(pack({f"{index}.txt": OOM for index in range(21)}))

@@ -8,7 +8,6 @@ from math import inf
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Coverage, CoverageStatus, Diagnosis
 from gpu_attribution.engine.model.events import METRICS, Event, Source
-from gpu_attribution.engine.model.inputs import Platforms
 from gpu_attribution.engine.text.wording import listed, natural_order
 
 KERNEL_FORMATS = frozenset({"syslog", "dmesg", "journal"})
@@ -20,7 +19,7 @@ _ENDS_EARLY = "no line at or after the failure, so the log may be quiet or late"
 _BEGINS_LATE = "the log begins after the failure, and no rotated file holds what came before"
 
 
-def build_coverage(job: Timeline, platforms: Platforms) -> tuple[Coverage, ...]:
+def build_coverage(job: Timeline) -> tuple[Coverage, ...]:
     """One entry for each kind of evidence, then those of the collectors, then those of single files."""
     kernel_logs = [source for source in job.sources if source.format in KERNEL_FORMATS]
     metrics = [source for source in job.sources if source.format == METRICS]
@@ -29,7 +28,7 @@ def build_coverage(job: Timeline, platforms: Platforms) -> tuple[Coverage, ...]:
     coverage = [
         _summarise("job_logs", [source for source in job.sources if source.log_class == "job"]),
         _summarise(KERNEL_LOGS, kernel_logs, _nodes_without_kernel_log(job, kernel_logs)),
-        *_report_logs_that_miss_the_failure(job, kernel_logs, platforms),
+        *_report_logs_that_miss_the_failure(job, kernel_logs),
         *_summarise_by_format(other_formats, job.sources),
     ]
     if metrics:
@@ -114,9 +113,7 @@ def _nodes_without_metrics(job: Timeline, metrics: Sequence[Source]) -> tuple[st
     return tuple(node for node in job.workload.nodes if node not in covered)
 
 
-def _report_logs_that_miss_the_failure(
-    job: Timeline, kernel_logs: Sequence[Source], platforms: Platforms
-) -> Iterator[Coverage]:
+def _report_logs_that_miss_the_failure(job: Timeline, kernel_logs: Sequence[Source]) -> Iterator[Coverage]:
     """Only logs from a collector are checked, because a user's file may be a few lines that they picked out."""
     collected = [source for source in kernel_logs if source.collector and source.lines_read]
     if not (collected and job.workload.end) or (job.scope.terminal_state == "pass" and not job.candidates):
@@ -129,7 +126,7 @@ def _report_logs_that_miss_the_failure(
     for source in collected:
         times = [time for time in (source.first_time, source.last_time) if time] or [-inf, inf]
         # A log server gives only the lines of a period, and a quiet node's first line may come at any time in it.
-        first = min(times) if source.collector in platforms.node_file_collectors else -inf
+        first = min(times) if source.is_node_file else -inf
         for node in allocation.intersection(_nodes_in(source)):
             first_times[node] = min(first_times.get(node, inf), first)
             last_times[node] = max(last_times.get(node, -inf), *times)

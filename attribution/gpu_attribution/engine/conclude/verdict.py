@@ -48,7 +48,7 @@ def conclude(
     roots = sorted(job.in_order(job.candidates), key=lambda event: _how_telling(job, event))
     cause = job.causes[_cause_of(job, roots)]
     ambiguous = cause.id == "ambiguous"
-    coverage = build_coverage(job, ruleset.platforms)
+    coverage = build_coverage(job)
     confidence, reasons = rate_confidence(job, cause.id, roots, coverage, ruleset.platforms)
     blamed = {job.status(root).node if job.status(root).blames_node else None for root in roots}
     nodes = () if ambiguous and len(blamed) > 1 else tuple(sorted(filter(None, blamed), key=natural_order))

@@ -127,7 +127,7 @@ def place_artifacts(workload: Workload, artifacts: Sequence[Artifact[object]], l
 def _forget_pod_names(
     workload: Workload, sources: Sequence[Source], events: Sequence[Event], platforms: Platforms
 ) -> None:
-    """A process in a pod logs the pod's name as its host. Without a node list, other evidence must tell the two apart."""
+    """A process in a pod logs the pod's name as its host. With no node list, other evidence must tell them apart."""
     named = [event for event in events if event.node]
     # A scheduler's own messages name nodes correctly.
     by_processes = {event for event in named if event.from_job and platforms.scheduler_tags.isdisjoint(event.tags)}

@@ -14,7 +14,6 @@ from gpu_attribution.engine.model.definitions import Tag
 from gpu_attribution.engine.model.diagnosis import Action, Confidence, Diagnosis, Finding, Workload
 from gpu_attribution.engine.model.events import Event
 from gpu_attribution.engine.model.extraction_rules import ExtractionRules
-from gpu_attribution.engine.model.inputs import Platforms
 
 RuleFunction = Callable[[Timeline], Iterable[Ruling]]
 EventSelector = Callable[[Timeline], Iterable[Event]]
@@ -91,7 +90,6 @@ class Ruleset(ExtractionRules):
     rules: tuple[Rule, ...]
     reviews: tuple[Review, ...] = ()
     advisor: Advisor
-    platforms: Platforms
     tags: Mapping[str, Tag]
 
 

@@ -103,6 +103,7 @@ class Extractor:
             part=observation.part,
             depth=observation.depth,
             collector=observation.collector,
+            is_node_file=observation.collector in self._ruleset.platforms.node_file_collectors,
             first_line=observation.first_line,
             stated_node=observation.node,
             stated_rank=observation.rank,

@@ -47,6 +47,8 @@ class Source:
     format: str = "job"
     log_class: LogClass = "job"
     collector: str | None = None
+    # Whether a collector read it from a node's log file, so that nothing earlier was left out by a query.
+    is_node_file: bool = False
     first_line: int | None = 1
     uncertain: bool = False
     shared: bool = False

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gpu_attribution.engine.model.artifacts import ArtifactReader, PrintoutReader
 from gpu_attribution.engine.model.definitions import Cause, Decoder, LogFormat, Metric, ReportForms, Signature
+from gpu_attribution.engine.model.inputs import Platforms
 from gpu_attribution.engine.text.prefix import PrefixPart, PrefixReader
 
 
@@ -22,6 +23,7 @@ class ExtractionRules:
     prefix_parts: tuple[PrefixPart, ...]
     report_forms: ReportForms
     formats: tuple[LogFormat, ...]
+    platforms: Platforms
     # Patterns for the words that make a lower-cased line look like an error, and for those that show it is not one.
     error_like: str
     not_an_error: str

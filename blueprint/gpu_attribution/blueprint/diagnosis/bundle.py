@@ -85,7 +85,7 @@ def _job_toml(job: JobFile) -> str:
 
 
 def _candidate_paths(header: Header) -> Iterator[str]:
-    """Paths for an item, the preferred one first. They have no subfolders, so that no source can lead out of the case."""
+    """Paths for an item, the preferred one first. They are flat, so that no source's name leads out of the case."""
     name = without_compression(PurePosixPath(header.source).name)
     if header.node and header.node not in name:
         name = f"{header.node}-{name}"

@@ -45,6 +45,10 @@ class ReplayManifest(BaseModel):
         logs = [each.to_item() for each in stored if each.header.source in sources]
         return EvidenceSet(self.described, [*facts, *logs], self.coverage)
 
+    def to_stored(self) -> StoredEvidence:
+        content = zstd.compress(self.model_dump_json(exclude_defaults=True).encode())
+        return StoredEvidence(_MANIFEST_HEADER, frozenset(), (), content)
+
 
 def evidence_to_store(evidence: EvidenceSet, diagnosis: Diagnosis, ruleset: Ruleset) -> list[StoredEvidence]:
     """The excerpts to store with a diagnosis, and their manifest. A job that succeeded has none."""
@@ -65,8 +69,7 @@ def evidence_to_store(evidence: EvidenceSet, diagnosis: Diagnosis, ruleset: Rule
         manifest.gave = Verdict.of(diagnosis)
     elif ruleset.digest == diagnosis.ruleset:  # a remote engine may have other rules
         manifest.gave = _try_replay(manifest.to_evidence_set(stored), ruleset)
-    content = zstd.compress(manifest.model_dump_json(exclude_defaults=True).encode())
-    return [*stored, StoredEvidence(_MANIFEST_HEADER, frozenset(), (), content)]
+    return [*stored, manifest.to_stored()]
 
 
 def find_manifest(stored: Sequence[StoredEvidence], diagnosis: Diagnosis, zone: str) -> ReplayManifest | None:

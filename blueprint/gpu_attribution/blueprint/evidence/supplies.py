@@ -57,7 +57,7 @@ def from_stored(stored: Sequence[StoredEvidence]) -> Supply:
 
 
 def from_upload(uploaded: Sequence[EvidenceItem], earlier: Supply, *, running: bool) -> Supply:
-    """Each file counts as a job's log or dump, whatever its sender says. It replaces an earlier one of the same name."""
+    """Each file counts as a job's log or dump, whatever its sender says. It replaces one of the same name."""
     new = {}
     for item in uploaded:
         source = PREFIX + item.header.source[-4000:]

@@ -95,7 +95,7 @@ class DatedLog:
         self._file.seek(0)
         meter = UnpackMeter(ReadBudget())
         stream = decompress(FileStream(meter.stored(self._file.read)), meter)
-        meter.begin(stream.head)
+        meter.start_file(stream.head)
         offset, rest = 0, b""
         while block := rest + stream.read(size):
             end = block.rfind(b"\n") + 1 or len(block)

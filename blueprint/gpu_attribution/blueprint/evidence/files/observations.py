@@ -61,7 +61,7 @@ def _parse_rotation(name: str) -> tuple[str, int]:
 
 
 def split_among_processes(survey: FileSurvey, names: Collection[str], processes: int) -> list[list[PlainFile]]:
-    """The files for each forked process. The first process reads the rest, and all that is packed, piped or a series."""
+    """The files for each forked process. The first reads the rest, and all that is packed, piped or a series."""
     artifacts = set(survey.artifacts)
     costs: dict[PlainFile, int] = {}
     large_cost = 0

@@ -31,10 +31,11 @@ def prepare_upload(paths: Sequence[str], job_id: str | None, ruleset: Ruleset) -
         absolute = path if path == "-" else os.path.abspath(path)  # noqa: PTH100 (links are left as they are)
         with ExitStack() as resources:
             files = Paths([absolute], resources)
-            found = survey_files(files, ruleset.artifact_readers)
+            found = survey_files(files.walk(), ruleset.artifact_readers)
             is_folder = Path(absolute).is_dir()
-            left_out = select(found, job_id, None, None).left_out if is_folder and found.logs else {}
-            wanted = {*found.logs, *found.artifacts}.difference(left_out)
+            wanted = {*found.logs, *found.artifacts}
+            if is_folder and found.logs:
+                wanted = select(found, job_id).names.difference(found.collected)
             collected.coverage += [each for each in found.not_read if each.status == "error" or not is_folder]
             for entry in files.walk():
                 if entry.stream is None or entry.name not in wanted:

@@ -155,8 +155,7 @@ def _diagnose_from_node_logs(pipeline: Pipeline, window: Workload, cleared: Sequ
     }
     collected = collect(collectors, Attempt(workload=window), config.zone())
     collected = collect_second_look(collectors, Attempt(workload=window), config.zone(), Question(), collected)
-    described = {name: value for name, value in vars(window).items() if name in JobFile.model_fields}
-    job = JobFile(**described, timezone=config.zone(), max_drain_nodes=config.advice.max_drain_nodes)
+    job = JobFile.from_workload(window, timezone=config.zone(), max_drain_nodes=config.advice.max_drain_nodes)
     added = (_rule_for_cleared_jobs(cleared), only_the_nodes_own_faults)
     rules = tuple(sorted((*added, *ruleset.rules), key=lambda each: each.phase))
     evidence = EvidenceSet(job, collected.items, collected.coverage)

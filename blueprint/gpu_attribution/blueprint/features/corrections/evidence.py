@@ -73,11 +73,7 @@ class PastEvidence:
 
     def with_supplied(self, evidence_set: EvidenceSet) -> EvidenceSet:
         """Adds the files that the job's owner uploaded. Returns the same object if they add nothing."""
-        supply = supplies.from_stored(self._supplied)
-        read = {supplies.PREFIX + item.header.source for item in evidence_set.items}
-        if not (added := [item for item in supply.items if item.header.source not in read]):
-            return evidence_set
-        return EvidenceSet(evidence_set.job, [*evidence_set.items, *added], [*evidence_set.coverage, supply.coverage])
+        return supplies.from_stored(self._supplied).add_to(evidence_set) or evidence_set
 
     def diagnose(self, evidence_set: EvidenceSet, ruleset: Ruleset) -> Diagnosis:
         """Diagnoses as the pipeline does: uploaded files may explain a failure, but may not blame a node."""

@@ -150,7 +150,7 @@ class Rediagnosis:
         # These fields are kept, because they were measured on the whole logs.
         measured = {name: getattr(old, name) for name in ("workload", "training", "performance")}
         new = replace(new, **measured, device_events=_merge_device_events(new, old))
-        return _NewDiagnosis(new, "kept", lambda: [manifest.as_keepsake()])
+        return _NewDiagnosis(new, "kept", lambda: [manifest.to_stored()])
 
     def _site_rules_reproduce(self, old: Diagnosis, evidence: PastEvidence, evidence_set: EvidenceSet) -> bool:
         """Whether the site's rules, without those being tried, give the stored verdict on this evidence."""

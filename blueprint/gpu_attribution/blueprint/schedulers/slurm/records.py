@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from gpu_attribution.blueprint.evidence.description import Description
-
 from gpu_attribution.blueprint.core import connectors
+from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.sacct import SacctRow, SacctRun, attempts_by_job, read_time
 from gpu_attribution.blueprint.evidence.scope import build_scope
 from gpu_attribution.blueprint.schedulers.slurm.accounting import EVENT_FIELDS, SacctmgrEvent
@@ -53,7 +52,7 @@ def as_attempt(job: SlurmJob, run: SacctRun) -> connectors.Attempt:
     if task:
         placeholders |= {"array_job_id": array, "array_task_id": task}
     return connectors.Attempt(
-        workload=build_scope(job.id, Description(), described, (), None, UTC).workload,
+        workload=build_scope(job.id, JobFile(), described, (), None, UTC).workload,
         submitted=read_time(row.get("submit"), UTC),
         next_start=later[0].start if later else None,
         all_starts=tuple(each.start for each in job.runs if each.start),
