@@ -8,6 +8,8 @@ from datetime import UTC, datetime
 import pytest
 
 from gpu_attribution.blueprint import Attempt, BackendError
+from gpu_attribution.blueprint import collectors as collectors_package
+from gpu_attribution.blueprint.collectors import registry
 from gpu_attribution.blueprint.collectors.runner import CircuitBreaker, collect
 from gpu_attribution.blueprint.core.backend import RetrySettings
 from gpu_attribution.blueprint.core.errors import ConfigError
@@ -106,10 +108,10 @@ def test_only_the_jobs_days_of_a_long_syslog_are_read(site, slurm):
 def test_a_log_that_is_emptied_while_it_is_read_says_so(site, slurm):
     slurm.add("1", log=["x" * 99] * 20_000)
     pipeline = site.service().pipeline
-    [piece] = collect(pipeline.collectors, pipeline.find(Lookup(job_id="1")), "UTC").items
+    [item] = collect(pipeline.collectors, pipeline.find(Lookup(job_id="1")), "UTC").items
     slurm.write("slurm-1.out", [OUT_OF_MEMORY])
     with pytest.raises(OSError, match="emptied or replaced"):
-        piece.open().read(100)
+        item.open().read(100)
 
 
 class Scripted:
@@ -219,6 +221,22 @@ def test_a_site_adds_connectors_by_entry_point(site, tmp_path):
     assert (tmp_path / "paged").read_text() == "gpu.off_bus\n"
     with pytest.raises(ConfigError, match=r"schedulers\.pbs: no installed package"):
         site.service()
+
+
+def test_a_built_in_collector_needs_only_its_module_and_a_line_in_the_registry(site, slurm, tmp_path, monkeypatch):
+    (tmp_path / "console.py").write_text(PLUGIN)
+    monkeypatch.setattr(collectors_package, "__path__", [*collectors_package.__path__, str(tmp_path)])
+    monkeypatch.setitem(registry.BUILT_IN, "console", registry.BuiltInCollector("console:Console"))
+    slurm.add("1", log=["Killed"])
+    assert "console" not in site.service().pipeline.collectors
+    diagnosis = site.configure(collectors={"console": {"node": "gpu-2"}}).diagnose("1")
+    assert verdict(diagnosis) == ("gpu.off_bus", ["gpu-2"], [], ["gpu-2"])
+
+
+@pytest.mark.parametrize("name", ["loki", "job_files", "kernel_logs"])
+def test_a_name_that_coverage_already_uses_is_refused(site, name):
+    with pytest.raises(ConfigError, match="that name is taken"):
+        site.configure(collectors={name: {}}).service()
 
 
 def test_a_central_log_covers_every_node_that_has_a_line_in_it(site, slurm):

@@ -1,4 +1,4 @@
-"""The collector and the output, over HTTP alone: against the stand-in, or against the Loki at LOKI_URL."""
+"""The collector and the output, over HTTP alone: against the fake Loki, or against the Loki at LOKI_URL."""
 
 import json
 import os
@@ -47,8 +47,8 @@ class Site:
         """Each log's lines by the last part of its source, and the collector's coverage."""
         settings = self.settings(kind, **stream)
         found = collect({"loki": (LokiCollector(settings), settings)}, attempt or self.attempt(), "UTC")
-        self.observations = found.observations
-        texts = {each.source.removeprefix("loki/log/"): each.stream.read(2**30).decode() for each in found.observations}
+        self.observations = [item.header.with_stream(item.content.again()) for item in found.items]
+        texts = {each.source.removeprefix("loki/log/"): each.stream.read(2**30).decode() for each in self.observations}
         lines = {name: [line for line in text.splitlines() if line[:3] != "-- "] for name, text in texts.items()}
         return lines, found.coverage[0]
 
@@ -123,11 +123,11 @@ def test_a_job_longer_than_lokis_longest_query(site):
 
 def test_thousands_of_nodes_whose_names_exceed_a_query(site):
     nodes = tuple(f"hall-north-row-{number // 100}-rack-{number % 100}-tray" for number in range(5000))
-    heard = nodes[::499]
-    site.push(*(({"host": node}, [(site.at(1), "hello")]) for node in (*heard, "hall-south")))
+    logging_nodes = nodes[::499]
+    site.push(*(({"host": node}, [(site.at(1), "hello")]) for node in (*logging_nodes, "hall-south")))
     read, coverage = site.read("node", site.attempt(nodes=nodes))
-    assert set(read) == set(heard)
-    assert coverage.missing_nodes == tuple(node for node in nodes if node not in heard)
+    assert set(read) == set(logging_nodes)
+    assert coverage.missing_nodes == tuple(node for node in nodes if node not in logging_nodes)
     assert (coverage.status, coverage.error) == ("partial", None)
 
 

@@ -1,4 +1,4 @@
-"""What only the stand-in can be made to do: fail, stall, have other limits, or ask for TLS."""
+"""What only the fake Loki can be made to do: fail, stall, have other limits, or ask for TLS."""
 
 import ssl
 import threading
@@ -36,7 +36,7 @@ def loki():
 def read(loki, job=JOB, **settings):
     settings = LokiSettings(**{"url": loki.url, "tenant": "lab", "retries": 0, "streams": ONE_STREAM} | settings)
     found = collect({"loki": (LokiCollector(settings), settings)}, job, "UTC")
-    text = "".join(each.stream.read(2**30).decode() for each in found.observations)
+    text = "".join(item.content.again().read(2**30).decode() for item in found.items)
     return [line for line in text.splitlines() if not line.startswith("-- ")], *found.coverage
 
 
@@ -61,8 +61,8 @@ def test_the_url_alone_reads_usual_node_logs_and_only_this_jobs_output():
         settings = LokiSettings(url=loki.url)
         found = collect({"loki": (LokiCollector(settings), settings)}, JOB, "UTC")
         assert {each.status for each in LokiCollector(settings).check([JOB])} == {"ok"}
-    assert [each.source for each in found.observations] == ["loki/syslog/gpu-1", "loki/job/output"]
-    assert not any(b"theirs" in each.stream.read(1000) for each in found.observations)
+    assert [item.header.source for item in found.items] == ["loki/syslog/gpu-1", "loki/job/output"]
+    assert not any(b"theirs" in item.content.again().read(1000) for item in found.items)
     assert [(each.missing_nodes, each.error) for each in found.coverage] == [(("gpu-2",), None)]
 
 

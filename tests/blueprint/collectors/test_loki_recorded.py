@@ -1,4 +1,4 @@
-"""The stand-in answers every recorded request as Loki 3.7.2 did."""
+"""The fake Loki answers every recorded request as Loki 3.7.2 did."""
 
 import json
 from datetime import datetime
@@ -36,7 +36,7 @@ def test_no_recording_is_missing():
 
 
 @pytest.mark.parametrize("name", EXCHANGES)
-def test_the_stand_in_answers_as_loki_did(replay, name):
+def test_the_fake_answers_as_loki_did(replay, name):
     recorded, response = EXCHANGES[name]["response"], replay(EXCHANGES[name]["request"])
     body = {"json": response.json()} if "json" in recorded else {"text": response.text}
     assert {"status": response.status_code, "content_type": response.headers.get("Content-Type"), **body} == recorded

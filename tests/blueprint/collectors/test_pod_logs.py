@@ -11,8 +11,8 @@ from helpers.support import raised, verdict
 
 
 def logs_of(answer):
-    pieces = [piece for piece in answer.outcome.evidence.items if piece.header.collector == "pod_logs"]
-    return {piece.header.source.rpartition("/")[2]: piece.content.again().read(2**24).decode() for piece in pieces}
+    items = [item for item in answer.outcome.evidence.items if item.header.collector == "pod_logs"]
+    return {item.header.source.rpartition("/")[2]: item.content.again().read(2**24).decode() for item in items}
 
 
 def test_every_container_is_read_with_its_instance_before(kube, kueue_site):

@@ -78,7 +78,7 @@ def said(notes):
     return [(note.status, note.error) for note in notes]
 
 
-def test_a_healthy_job_costs_two_form_posts_and_shows_who_was_heard():
+def test_a_healthy_job_costs_two_form_posts_and_shows_which_nodes_had_metrics():
     with scripted(CENSUS, answer()) as (url, calls):
         files, notes = collect(url + "/prom", [*NODES, "gpu-3"], token="sesame", tenant="lab")
     assert [(call.command, call.path) for call in calls] == [("POST", "/prom/api/v1/query")] * 2
@@ -115,7 +115,7 @@ def test_a_failure_is_explained(reply, tries, status, words):
 
 def test_a_server_that_never_answers_costs_only_the_deadline():
     with scripted(None) as (url, _):
-        _, [note] = collect(url, NODES, patience=0.5, retries=5)
+        _, [note] = collect(url, NODES, seconds_allowed=0.5, retries=5)
     assert (note.status, note.error[-9:]) == ("error", "timed out")
 
 

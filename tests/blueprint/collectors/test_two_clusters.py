@@ -100,7 +100,7 @@ def test_loki_shows_no_traceback_of_another_job_with_the_same_id(site, slurm, lo
     if ours_is_shipped:
         push(loki.url, None, {"job_id": "1", **ours}, [(at(FAILED), NO_MODULE)])
     answer = site.answer("1")
-    collected = b"".join(piece.open().read(9999) for piece in answer.outcome.evidence.items)
+    collected = b"".join(item.open().read(9999) for item in answer.outcome.evidence.items)
     assert "secret" not in answer.record.diagnosis.to_json() and b"secret" not in collected and b"u2" not in collected
     decided = ours_is_shipped and ours in ({"cluster": "lab"}, {"user": "u1"})
     assert answer.record.diagnosis.cause == ("app.environment" if decided else "unknown")

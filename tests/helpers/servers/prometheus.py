@@ -65,11 +65,11 @@ def response(all_series):
     return json.dumps({"status": "success", "data": {"resultType": "matrix", "result": list(all_series)}})
 
 
-def collect(url, nodes, start="10:00:00", end="12:12:00", cluster=None, retries=0, patience=60, **settings):
+def collect(url, nodes, start="10:00:00", end="12:12:00", cluster=None, retries=0, seconds_allowed=60, **settings):
     """The content of each source that the collector gives, and its notes."""
     start, end = (datetime.fromtimestamp(seconds(time), UTC) for time in (start, end))
     attempt = Attempt(workload=Workload(id="77", cluster=cluster, nodes=tuple(nodes), start=start, end=end))
-    deadline = clock.monotonic() + patience
+    deadline = clock.monotonic() + seconds_allowed
     request = Request(attempt=attempt, start=start, end=end, timezone="UTC", deadline=deadline, retries=retries)
     items = list(PrometheusCollector(PrometheusSettings(url=url, **settings)).collect(request))
     files = {item.source: item.stream.read(-1) for item in items if not isinstance(item, Coverage)}

@@ -117,6 +117,7 @@ def _exclude_by_user(origins: Iterable[SourceOrigin], user: str) -> Iterator[tup
 def _exclude_by_label(
     label: str, origins: Sequence[SourceOrigin], workload: Workload, setting: str, domains: Domains
 ) -> Iterator[tuple[SourceOrigin, Exclusion]]:
+    """Excludes origins by one label: for certain if this cluster's value is known, and else all that conflict."""
     values = {value for each in origins if (value := each.get(label))}
     if not values:
         return
@@ -142,6 +143,7 @@ def _exclude_by_label(
 
 
 def _exclude_by_domain(origins: Sequence[SourceOrigin], workload: Workload) -> Iterator[tuple[SourceOrigin, Exclusion]]:
+    """Excludes origins by their hosts' domains, when `node_domains` does not say which are this cluster's."""
     scheduler_domains = {domain_of(node) for node in workload.nodes} - {""}
     undecided = []
     for origin in (each for each in origins if each.domain):
@@ -153,9 +155,9 @@ def _exclude_by_domain(origins: Sequence[SourceOrigin], workload: Workload) -> I
             yield origin, Exclusion(f"the scheduler's nodes are not in {_printable(origin.domain)}", certain=True)
         else:
             undecided.append(origin)
-    all_domains = {each.domain for each in undecided} | (
-        scheduler_domains if any(not each.node for each in undecided) else set()
-    )
+    all_domains = {each.domain for each in undecided}
+    if any(not each.node for each in undecided):
+        all_domains |= scheduler_domains
     own = {each.domain for each in undecided if _has_own_label(each, workload)}
     own = own or {domain for domain in all_domains if (workload.cluster or "").lower() in domain.split(".")}
     without_domain = {(each.group, each.node) for each in origins if not each.domain}
@@ -164,15 +166,11 @@ def _exclude_by_domain(origins: Sequence[SourceOrigin], workload: Workload) -> I
         if any(_same_domain(origin.domain, each) for each in own):
             continue
         if own:
-            yield (
-                origin,
-                Exclusion(f"hosts in {_printable(origin.domain)}; if they are ours, set node_domains", certain=True),
-            )
+            reason = f"hosts in {_printable(origin.domain)}; if they are ours, set node_domains"
+            yield origin, Exclusion(reason, certain=True)
         elif not all(_same_domain(origin.domain, each) for each in all_domains):
-            yield (
-                origin,
-                Exclusion(f"hosts are in {listed(list(map(_printable, sorted(all_domains))))}; {fix}", certain=False),
-            )
+            shown = listed([_printable(domain) for domain in sorted(all_domains)])
+            yield origin, Exclusion(f"hosts are in {shown}; {fix}", certain=False)
         elif (origin.group, origin.node) in without_domain:
             reason = f"hosts are named with and without {_printable(origin.domain)}; {fix}, or to [] if they have none"
             yield origin, Exclusion(reason, certain=False)

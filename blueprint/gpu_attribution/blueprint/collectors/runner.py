@@ -36,10 +36,6 @@ class Collected:
     items: list[EvidenceItem] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
 
-    @property
-    def observations(self) -> list[Observation]:
-        return [item.header.with_stream(item.content.again()) for item in self.items]
-
 
 def serving(collectors: Collectors, scheduler: str | None) -> Collectors:
     """The collectors that have something to read for a scheduler's jobs."""

@@ -7,8 +7,6 @@ from gpu_attribution.rules.correlation.gpu_state import CONDITION_SIGNATURES
 
 # How far before a job to look for a lasting fault: one that only a boot ends.
 LOOK_BACK_SECONDS = 30 * 86400
-# The most by which two time zones differ.
-MAX_ZONE_GAP_SECONDS = 26 * 3600
 
 
 def launch_pattern(attempt: Attempt) -> str | None:
@@ -25,9 +23,8 @@ def system_triggers(ruleset: Ruleset) -> list[str]:
 
 def condition_triggers(ruleset: Ruleset) -> list[str]:
     """Regular expressions for the lines that begin or end a lasting fault, such as a lost GPU and a boot."""
-    return _triggers(
-        [each for each in ruleset.signatures if each.id in CONDITION_SIGNATURES or "node-condition" in each.tags]
-    )
+    kept = [each for each in ruleset.signatures if each.id in CONDITION_SIGNATURES or "node-condition" in each.tags]
+    return _triggers(kept)
 
 
 def boot_signatures(ruleset: Ruleset) -> list[Signature]:

@@ -12,6 +12,7 @@ import httpx
 from logging_loki.emitter import LokiEmitterV1
 
 from gpu_attribution.blueprint.collectors.loki.client import (
+    FIRST_SLICE,
     PUSH_PATH,
     LokiClient,
     LokiError,
@@ -105,9 +106,8 @@ class LokiOutput:
     def _is_in_loki(self, record: Mapping[str, Any], labels: Mapping[str, str]) -> bool:
         selector = ", ".join(f"{name}={quote(value)}" for name, value in labels.items())
         opening = _dumps({"id": record["id"]}).removesuffix("}") + ","
-        reader = PagedReader(
-            self._client, standalone_request(self._settings), TimeSpan(_created_at(record), time.time_ns())
-        )
+        since_created = TimeSpan(_created_at(record), time.time_ns())
+        reader = PagedReader(self._client, standalone_request(self._settings), since_created, FIRST_SLICE)
         entries = reader.newest_first([f"{{{selector}}} |= {quote(opening)}"])
         return any(entry.line.startswith(opening) for entry in entries)
 

@@ -30,13 +30,10 @@ from gpu_attribution.engine import Coverage, Workload
 from gpu_attribution.engine.text.wording import duration, listed, plural
 
 _MAX_RECENT_JOBS = 50
-
 _LOOK_BACKS = (timedelta(hours=1), timedelta(days=1), timedelta(days=7))
 _MAX_NODES_PER_JOB = 16
 _STALE_SWEEP_SECONDS = 3 * 3600
-_GENERAL_FIXES = {
-    "Permission denied": "Run as a user who may read them, or give the service CAP_DAC_READ_SEARCH.",
-}
+_GENERAL_FIXES = {"Permission denied": "Run as a user who may read them, or give the service CAP_DAC_READ_SEARCH."}
 
 
 def run_checks(pipeline: Pipeline) -> Iterator[Check]:
@@ -115,9 +112,8 @@ def _check_store(pipeline: Pipeline) -> Iterator[Check]:
         fix = None if state.workers else "Start `attribution worker`."
         yield Check("workers", "failed" if fix else "ok", summary, fix)
     for name, count in undelivered(database).items():
-        yield Check(
-            f"output {name}", "warning", f"{count:,} diagnoses wait for it", "The next sweep offers them again."
-        )
+        fix = "The next sweep offers them again."
+        yield Check(f"output {name}", "warning", f"{count:,} diagnoses wait for it", fix)
 
 
 def _find_recent_jobs(scheduler: Scheduler, recent: list[Attempt]) -> Iterator[Check]:
@@ -184,4 +180,7 @@ def _group_problems(results: Iterable[Collected], kinds: Collection[str]) -> dic
 def _check_outputs(pipeline: Pipeline) -> Iterator[Check]:
     for name, output in build_outputs(pipeline.config).items():
         own = getattr(output, "check", None)
-        yield from own() if own else [Check(f"output {name}", "ok", "loaded; nothing was sent to it")]
+        if own:
+            yield from own()
+        else:
+            yield Check(f"output {name}", "ok", "loaded; nothing was sent to it")

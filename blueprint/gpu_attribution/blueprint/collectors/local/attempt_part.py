@@ -6,8 +6,8 @@ from datetime import timedelta, timezone
 from typing import NamedTuple
 
 from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog, UndatedGap
-from gpu_attribution.blueprint.collectors.search_patterns import MAX_ZONE_GAP_SECONDS
 from gpu_attribution.blueprint.core.connectors import Attempt, Request
+from gpu_attribution.engine.correlate.tolerances import MAX_ZONE_DIFFERENCE
 from gpu_attribution.engine.text.patterns import MASK_DIGITS
 
 _SLURM_LINES = re.compile(rb"(?:(?: *\d+: )?(?:srun|slurmstepd)\b.*\n)*")
@@ -91,9 +91,8 @@ def path_has_job_id(attempt: Attempt, path: str) -> bool:
 
 def _names_another_job(attempt: Attempt, log: DatedLog) -> bool:
     own = {attempt.workload.id, *attempt.aliases}
-    return any(
-        job.decode() not in own for job in _CANCEL_NOTICE.findall(log.read(max(0, log.size - _TAIL_BYTES), log.size))
-    )
+    cancelled = _CANCEL_NOTICE.findall(log.read(max(0, log.size - _TAIL_BYTES), log.size))
+    return any(job.decode() not in own for job in cancelled)
 
 
 def _infer_zone(log: DatedLog, starts: list[float], modified: float, appends: bool) -> str | None:
@@ -104,11 +103,9 @@ def _infer_zone(log: DatedLog, starts: list[float], modified: float, appends: bo
 
     def fits(candidate: DatedLog, start: float) -> bool:
         first, last = candidate.first_and_last_time()
-        return (
-            first is None
-            or last is None
-            or start - CLOCK_SLACK_SECONDS <= first <= last <= modified + CLOCK_SLACK_SECONDS
-        )
+        if first is None or last is None:
+            return True
+        return start - CLOCK_SLACK_SECONDS <= first <= last <= modified + CLOCK_SLACK_SECONDS
 
     if fits(log, starts[0]):
         return None
@@ -118,7 +115,7 @@ def _infer_zone(log: DatedLog, starts: list[float], modified: float, appends: bo
         return "UTC"
     ahead = (in_utc.first_and_last_time()[0] or writer_start) - writer_start
     offset = (ahead + CLOCK_SLACK_SECONDS) // _ZONE_STEP_SECONDS * _ZONE_STEP_SECONDS
-    if abs(offset) > MAX_ZONE_GAP_SECONDS / 2 or ahead - offset > _MAX_STARTUP_SECONDS:
+    if abs(offset) > MAX_ZONE_DIFFERENCE / 2 or ahead - offset > _MAX_STARTUP_SECONDS:
         return None
     zone = str(timezone(timedelta(seconds=offset)))
     return zone if fits(log.in_zone(zone), writer_start) else None
@@ -138,8 +135,7 @@ def _find_boundary(log: DatedLog, time: float, starts: Sequence[float], appends:
         return Boundary(restarts[starts_in_gap.index(time)], restarts[starts_in_gap.index(time)])
     if gap.before is None:
         return Boundary(0, 0, uncertain=gap.after is None or gap.after.start > 0)
-    # The undated lines may belong to either run. The next run also gets the dated line above them, which tells the
-    # engine to doubt them.
+    # The undated lines may be either run's. The next run also gets the dated line above, so the engine doubts them.
     high = min(low + _MAX_TEARDOWN_BYTES, gap.after.start if gap.after else log.size)
     teardown = _SLURM_LINES.match(log.read(low, high))
     return Boundary(low + (teardown.end() if teardown else 0), gap.before.start)

@@ -59,10 +59,8 @@ class DatedLog:
 
         def time_in(block: bytes, step: int) -> float | None:
             lines = (line for line in block.split(b"\n")[::step] if _MAY_BE_DATED.search(line, 0, _LINE_HEAD_BYTES))
-            tried = islice(
-                (line[:_LINE_HEAD_BYTES] for line in lines if _SLURM_NOTICE not in line), _MAX_TRIES_PER_BLOCK
-            )
-            return next(filter(None, map(self._time_of, tried)), None)
+            heads = (line[:_LINE_HEAD_BYTES] for line in lines if _SLURM_NOTICE not in line)
+            return next(filter(None, map(self._time_of, islice(heads, _MAX_TRIES_PER_BLOCK))), None)
 
         first = time_in(self.read(0, _BLOCK_BYTES), 1)
         return first, first and max(first, time_in(self.read(max(0, self.size - _BLOCK_BYTES), self.size), -1) or first)

@@ -1,4 +1,4 @@
-"""The collector `job_files`: a job's own logs, and the dumps and captures that it left."""
+"""The collector `job_files`: a job's own logs, dumps and captures, and which logs another job also wrote to."""
 
 import contextlib
 import grp

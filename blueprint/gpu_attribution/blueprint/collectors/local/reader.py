@@ -49,15 +49,10 @@ class FileReader:
     """One collector's pass over one job's files."""
 
     def __init__(
-        self,
-        settings: FileSettings,
-        ruleset: Ruleset,
-        request: Request,
-        access: FileAccess,
-        advice_if_denied: str | None = None,
+        self, settings: FileSettings, ruleset: Ruleset, request: Request, access: FileAccess, denied_advice: str = ""
     ) -> None:
-        """With `advice_if_denied`, a file without read permission is no error. It gets that advice, once."""
-        self._advice_if_denied, self._reported_denial = advice_if_denied, False
+        """With `denied_advice`, a file without read permission is no error. It gets that advice, once."""
+        self._denied_advice, self._reported_denial = denied_advice, False
         self._settings, self._request, self._access = settings, request, access
         self._spool, self._copied_bytes, self._note_count = Spool(), 0, 0
         self._seen: set[tuple[int, int]] = set()
@@ -90,11 +85,11 @@ class FileReader:
             except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
                 continue
             except OSError as error:
-                if error.errno != errno.EACCES or not self._advice_if_denied:
+                if error.errno != errno.EACCES or not self._denied_advice:
                     yield from self._note("error", match.path, describe_error(error))
                 elif not self._reported_denial:
                     self._reported_denial = True
-                    advice = f"{DENIED}; {self._advice_if_denied}"
+                    advice = f"{DENIED}; {self._denied_advice}"
                     yield Coverage(collector="", status="empty", source=match.path, error=advice)
 
     def _read_one(self, match: PathMatch, choose: _Chooser) -> Iterator[Observation | Coverage]:

@@ -14,7 +14,7 @@ from gpu_attribution.blueprint.collectors import clusters, search_patterns
 from gpu_attribution.blueprint.collectors.local.central_log import CentralLog
 from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog
 from gpu_attribution.blueprint.collectors.local.reader import MAX_COVERAGE_NOTES, SMALL_FILE_BYTES, FileReader
-from gpu_attribution.blueprint.collectors.search_patterns import LOOK_BACK_SECONDS, MAX_ZONE_GAP_SECONDS
+from gpu_attribution.blueprint.collectors.search_patterns import LOOK_BACK_SECONDS
 from gpu_attribution.blueprint.core.connectors import Question, Request
 from gpu_attribution.blueprint.core.path_templates import PathMatch
 from gpu_attribution.blueprint.evidence.files.streams import describe_error
@@ -22,6 +22,7 @@ from gpu_attribution.blueprint.evidence.spool import Segment, Spool
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.conclude.coverage import report_late_logs
 from gpu_attribution.engine.correlate.ruleset import Ruleset
+from gpu_attribution.engine.correlate.tolerances import MAX_ZONE_DIFFERENCE
 from gpu_attribution.engine.text.finder import Finder
 
 _MAX_BLOCK_BYTES, _MIN_BLOCK_BYTES = 2**19, 2**16
@@ -115,8 +116,7 @@ class SecondLook:
     def run(self, matches: Iterable[PathMatch]) -> Iterator[Observation | Coverage]:
         files: list[_File] = []
         unsearched: list[str] = []
-        # Files are searched newest first. After one fails, older faults are not sought: the boot that ended them may be
-        # in that file.
+        # Newest first. After a file fails, older faults are not sought, since it may hold the boot that ended them.
         for match in self._latest_first(matches):
             try:
                 self._search_file(match, files, earlier=bool(self._question.earlier) and not unsearched)
@@ -152,9 +152,8 @@ class SecondLook:
         yield from report_late_logs(late, source="files.node_logs")
 
     def _latest_first(self, matches: Iterable[PathMatch]) -> list[PathMatch]:
-        oldest = self._request.start.timestamp() - (
-            LOOK_BACK_SECONDS if self._question.earlier else MAX_ZONE_GAP_SECONDS
-        )
+        look_back = LOOK_BACK_SECONDS if self._question.earlier else MAX_ZONE_DIFFERENCE
+        oldest = self._request.start.timestamp() - look_back
         found: dict[tuple[int, int], tuple[float, PathMatch]] = {}
         for match in matches:
             with contextlib.suppress(OSError, ValueError):
@@ -212,7 +211,7 @@ class SecondLook:
 
 def days_around(request: Request) -> tuple[float, float]:
     """The window, widened by a day: a log may be in any zone, and a node's earlier faults are findings."""
-    return request.start.timestamp() - MAX_ZONE_GAP_SECONDS, request.end.timestamp() + MAX_ZONE_GAP_SECONDS
+    return request.start.timestamp() - MAX_ZONE_DIFFERENCE, request.end.timestamp() + MAX_ZONE_DIFFERENCE
 
 
 def first_look_span(request: Request, log: DatedLog, modified: float) -> Span | None:

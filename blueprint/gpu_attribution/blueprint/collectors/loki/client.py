@@ -1,4 +1,4 @@
-"""Makes single calls to Loki's HTTP API, and explains their failures."""
+"""Queries Loki's HTTP API, pages through what a query matches, and explains failures."""
 
 import heapq
 import json
@@ -38,6 +38,10 @@ _FIXES = {
     413: "raise the limit on request bodies of the proxy in front of Loki",
     429: "Loki is limiting this tenant; raise its limits, or `retries`",
 }
+FIRST_SLICE = HOUR // 4
+_SLICE_GROWTH = 8
+_MAX_SLICE = 168 * HOUR
+_RANGE_TOO_LONG = "query time range exceeds the limit"
 
 
 class LokiEntry(NamedTuple):
@@ -141,12 +145,6 @@ def _parse_answer(answer: httpx.Response) -> tuple[list[LokiEntry], tuple[str, .
     return sorted(entries, key=attrgetter("time")), partial_answer_warnings(answer.status_code, document)
 
 
-FIRST_SLICE = HOUR // 4
-_SLICE_GROWTH = 8
-_MAX_SLICE = 168 * HOUR
-_RANGE_TOO_LONG = "query time range exceeds the limit"
-
-
 class TimeSpan(NamedTuple):
     start: int
     # The end is exclusive.
@@ -158,10 +156,14 @@ class TimeSpan(NamedTuple):
 
 
 class PagedReader:
-    """One pass over a window. A failure ends it and is kept in `failure`, so that what was fetched is still used."""
+    """Reads a window newest first, so that a read that stops early still has the window's end.
 
-    def __init__(self, client: LokiClient, request: Request, window: TimeSpan, first_slice: int = FIRST_SLICE) -> None:
-        self._first_slice = first_slice
+    A failure ends the read and is kept in `failure`, so that what was fetched is still used.
+    """
+
+    def __init__(self, client: LokiClient, request: Request, window: TimeSpan, first_slice: int | None = None) -> None:
+        """The window is read in slices that grow from `first_slice`; by default, in one slice."""
+        self._first_slice = first_slice or window.end - window.start
         self._client, self._request, self._window = client, request, window
         self._max_slice = _MAX_SLICE
         self.failure: BackendError | None = None

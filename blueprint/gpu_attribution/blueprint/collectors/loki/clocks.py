@@ -50,7 +50,7 @@ def measure_launch_offsets(client: LokiClient, stream: LokiStream, request: Requ
         return {}
     job, start, end = JobQueries(stream, request.attempt), nanoseconds(request.start), nanoseconds(request.end)
     span = TimeSpan(start - _HOURS_AHEAD * HOUR, start + _HOURS_AHEAD * HOUR)
-    reader = PagedReader(client, request, span, first_slice=span.end - span.start)
+    reader = PagedReader(client, request, span)
     launches: defaultdict[str, list[int]] = defaultdict(list)
     for entry in islice(reader.newest_first(job.queries(line_regex=pattern)), _MAX_LAUNCH_LINES):
         if node := job.node_of(entry):

@@ -11,15 +11,16 @@ from itertools import islice
 from typing import NamedTuple, Self
 
 from gpu_attribution.blueprint.collectors import clusters
+from gpu_attribution.blueprint.collectors.loki import clocks
 from gpu_attribution.blueprint.collectors.loki.checks import check_streams
 from gpu_attribution.blueprint.collectors.loki.client import FIRST_SLICE, LokiClient, PagedReader, TimeSpan
-from gpu_attribution.blueprint.collectors.loki.clocks import (
-    find_zone_errors,
-    measure_clock_offsets,
-    measure_launch_offsets,
-)
 from gpu_attribution.blueprint.collectors.loki.log_builder import LogBuilder
-from gpu_attribution.blueprint.collectors.loki.origins import EntryOrigins, drop_excluded, find_excluded_origins
+from gpu_attribution.blueprint.collectors.loki.origins import (
+    SECOND_LOOK_SUFFIX,
+    EntryOrigins,
+    drop_excluded,
+    find_excluded_origins,
+)
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.second_look import earlier_lines, later_lines
 from gpu_attribution.blueprint.collectors.loki.times import SECOND, nanoseconds, rfc3339
@@ -69,9 +70,8 @@ class LokiCollector:
         for stream, observations, notes in self._read_all(request, streams, self._read):
             if not observations and not notes:
                 # In the collector's own entry, the note would count as evidence that was not read, so it gets a source.
-                notes = [
-                    _note(status="empty", source=f"loki/{stream.name}", error=self._explain_empty(stream, request))
-                ]
+                reason = self._explain_empty(stream, request)
+                notes = [_note(status="empty", source=f"loki/{stream.name}", error=reason)]
             yield from observations
             yield from notes
             if stream.kind == "node":
@@ -86,7 +86,8 @@ class LokiCollector:
         """For the nodes in doubt, reads lasting faults from before the job, and any line from after it."""
         for stream in self._node_streams:
             in_doubt = _for_nodes(request, question.nodes | question.earlier)
-            errors = find_zone_errors(self._client, stream, in_doubt)
+            errors = clocks.find_zone_errors(self._client, stream, in_doubt)
+            # The nodes are read in groups, by how many seconds Loki's stamps are off for them.
             for error in sorted({0, *errors.values()}):
                 own = _for_nodes(request, {node for node in request.workload.nodes if errors.get(node, 0) == error})
                 shift = timedelta(seconds=error)
@@ -95,7 +96,7 @@ class LokiCollector:
                     yield from self._read_shifted(own, shifted, stream, error * SECOND)
                 read = partial(self._read_second_look, question, ahead=error * SECOND)
                 for _, observations, notes in self._read_all(shifted, [stream], read):
-                    yield from (replace(each, source=f"{each.source}+further") for each in observations)
+                    yield from (replace(each, source=each.source + SECOND_LOOK_SUFFIX) for each in observations)
                     yield from notes
 
     def _read_shifted(
@@ -110,7 +111,7 @@ class LokiCollector:
 
     def launch_offsets(self, request: Request) -> Iterator[tuple[str, float]]:
         for stream in self._node_streams:
-            for node, seconds in measure_launch_offsets(self._client, stream, request).items():
+            for node, seconds in clocks.measure_launch_offsets(self._client, stream, request).items():
                 yield f"loki/{stream.name}/{node}", seconds
 
     def check(self, recent: Sequence[Attempt]) -> Iterable[Check]:
@@ -125,7 +126,7 @@ class LokiCollector:
         if self._ruleset:
             prefixes = Prefixes(self._ruleset, Clock(parse_zone(request.timezone), request.start.timestamp()))
             for stream in self._node_streams:
-                yield from measure_clock_offsets(self._client, stream, request, prefixes)
+                yield from clocks.measure_clock_offsets(self._client, stream, request, prefixes)
 
     def _read_all(
         self,
@@ -142,11 +143,8 @@ class LokiCollector:
         excluded = find_excluded_origins(seen, self._client, self._settings.streams, request, self._domains)
         for stream, (logs, _, notes) in zip(streams, results, strict=True):
             own_exclusions = (excluded[origin] for origin in logs.origins if origin in excluded)
-            yield (
-                stream,
-                list(logs.finish(excluded)),
-                [*notes, *clusters.exclusion_coverage(own_exclusions, f"loki/{stream.name}")],
-            )
+            notes += clusters.exclusion_coverage(own_exclusions, f"loki/{stream.name}")
+            yield stream, list(logs.finish(excluded)), notes
 
     def _read(self, request: Request, spool: Spool, stream: LokiStream, ahead: int = 0) -> _StreamResult:
         window = _window(request, stream)

@@ -71,9 +71,8 @@ class LogBuilder:
             program = message.program or next(filter(None, map(entry.get, stream.program_label)), None)
             if program == "kernel":
                 program = journal_program({"SYSLOG_IDENTIFIER": program, "_TRANSPORT": entry.get("transport")})
-            text = lines.format_as_syslog(
-                entry.time, key.node or "", EntryMessage(message.text, program), self._job.hosts
-            )
+            message = EntryMessage(message.text, program)
+            text = lines.format_as_syslog(entry.time, key.node or "", message, self._job.hosts)
         log.buffered.append(text)
         self._buffered_bytes += len(text)
         if self._buffered_bytes > _MAX_BUFFERED_BYTES:

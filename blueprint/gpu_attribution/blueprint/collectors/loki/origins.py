@@ -1,4 +1,4 @@
-"""Works out which cluster each Loki entry comes from, and asks Loki whether it also holds another cluster's logs."""
+"""Keeps another cluster's lines out, both of what is read from Loki and of what was stored from it earlier."""
 
 import re
 import time
@@ -25,6 +25,8 @@ from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence
 from gpu_attribution.engine.model.hosts import short_name
 from gpu_attribution.rules.parsers.prefixes import split_system_prefix
 
+# Ends the source names of the lines that a second look adds.
+SECOND_LOOK_SUFFIX = "+further"
 _CLUSTER_SETTING = "each stream's `cluster_label`, or its `selector`"
 
 _HOST_LABELS = ("host", "hostname", "node")
@@ -32,6 +34,9 @@ _HOST_LABELS = ("host", "hostname", "node")
 _PREFIX_LENGTH = 48
 _LOOK_BACK = 24 * HOUR
 _MAX_SAMPLE_LINES = 1000
+_WORDS_COMPARED = 12
+# A shipper stamps a line by its node's clock, which may be wrong.
+_MARGIN = HOUR // 2
 
 
 class EntryOrigins:
@@ -94,9 +99,8 @@ def find_excluded_origins(
             others_in_loki.update(_find_other_domains(unsure, client, streams, request))
     except BackendError as error:
         named = [each for each in unsure if each.domain or any(map(each.get, clusters.CLUSTER_LABELS))]
-        return excluded | dict.fromkeys(
-            named, Exclusion(f"Loki did not say what else it holds: {error}", certain=False)
-        )
+        exclusion = Exclusion(f"Loki did not say what else it holds: {error}", certain=False)
+        return excluded | dict.fromkeys(named, exclusion)
     if not others_in_loki:
         return excluded
     excluded |= clusters.find_exclusions(seen | others_in_loki, workload, domains, _CLUSTER_SETTING)
@@ -142,16 +146,11 @@ def _find_other_domains(
 
 def _latest_entries(client: LokiClient, request: Request, queries: Iterable[str], limit: int) -> list[LokiEntry]:
     end = nanoseconds(request.end) + HOUR
-    reader = PagedReader(client, request, TimeSpan(end - _LOOK_BACK, end), first_slice=_LOOK_BACK)
+    reader = PagedReader(client, request, TimeSpan(end - _LOOK_BACK, end))
     entries = list(islice(reader.samples(queries, limit), limit))
     if reader.failure:
         raise reader.failure
     return entries
-
-
-_WORDS_COMPARED = 12
-# A shipper stamps a line by its node's clock, which may be wrong.
-_MARGIN = HOUR // 2
 
 
 def drop_excluded(
@@ -165,7 +164,7 @@ def drop_excluded(
     if any(each.collector == "loki" and each.error and each.status != "empty" for each in fresh.coverage):
         return list(stored)
     sources = (item.header.source for item in fresh.items)
-    answering = {_stream_name(source) for source in sources if not source.endswith("+further")} - {None}
+    answering = {_stream_name(source) for source in sources if not source.endswith(SECOND_LOOK_SUFFIX)} - {None}
     silent = {stream.name for stream in settings.streams} - answering
 
     def may_be_lost(evidence: StoredEvidence) -> bool:
@@ -196,7 +195,7 @@ def _is_still_in_loki(settings: LokiSettings, attempt: Attempt, node: str, quote
             labels += (label for label in stream.node_label if label not in stream.structured_metadata)
     end = nanoseconds(workload.end) + _MARGIN if workload.end else time.time_ns()
     span = TimeSpan(nanoseconds(workload.start) - _MARGIN, end)
-    reader = PagedReader(LokiClient(settings), standalone_request(settings), span, first_slice=span.end - span.start)
+    reader = PagedReader(LokiClient(settings), standalone_request(settings), span)
     node_attempt = with_nodes(attempt, [node])
     for label in dict.fromkeys(labels):
         unselected = LokiStream(name="any", kind="node", node_label=(label,), line_regex=".+".join(words))

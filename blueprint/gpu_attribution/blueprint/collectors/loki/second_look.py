@@ -13,12 +13,13 @@ from gpu_attribution.blueprint.core import logql
 from gpu_attribution.blueprint.core.connectors import Request, with_nodes
 from gpu_attribution.blueprint.core.settings.loki import LokiStream
 from gpu_attribution.engine.correlate.ruleset import Ruleset
+from gpu_attribution.engine.correlate.tolerances import MAX_ZONE_DIFFERENCE
 from gpu_attribution.engine.model.signature_search import match_line
 
 # The latest lines are kept, so that no fault is given without the boot that ended it.
 _MAX_EARLIER_LINES = 5000
 _MAX_LATER_LINES = 1000
-_IGNORE_CASE = "(?i)"
+_FLAG = "(?i)"
 
 
 def earlier_lines(
@@ -46,8 +47,8 @@ def later_lines(
     client: LokiClient, request: Request, stream: LokiStream, after: int, quiet: Collection[str]
 ) -> tuple[list[LokiEntry], PagedReader]:
     """One line of each quiet node from after the window, newest first. It shows that the node's log is not late."""
-    span = TimeSpan(after, max(after, min(time.time_ns(), after + search_patterns.MAX_ZONE_GAP_SECONDS * SECOND)))
-    reader = PagedReader(client, request, span, first_slice=span.end - span.start)
+    span = TimeSpan(after, max(after, min(time.time_ns(), after + MAX_ZONE_DIFFERENCE * SECOND)))
+    reader = PagedReader(client, request, span)
     found: dict[str, LokiEntry] = {}
     # A verbose node may fill an answer, so the query is repeated for the nodes that are left.
     while nodes := tuple(node for node in request.workload.nodes if node in quiet and node not in found):
@@ -60,7 +61,6 @@ def later_lines(
 
 
 def _any_of(triggers: Sequence[str]) -> str:
-    flagged = (
-        f"(?i:{each.removeprefix(_IGNORE_CASE)})" if each.startswith(_IGNORE_CASE) else each for each in triggers
-    )
+    """Joins regexes, limiting each one's ignore-case flag to itself."""
+    flagged = (f"(?i:{each.removeprefix(_FLAG)})" if each.startswith(_FLAG) else each for each in triggers)
     return logql.check_line_regex("|".join(flagged))

@@ -101,7 +101,6 @@ class MetricCollection:
     def __init__(self, search: MetricSearch, queries: Sequence[MetricQuery], domains: Domains = None) -> None:
         self._search, self._queries, self._domains = search, queries, domains
         self.excluded: dict[SourceOrigin, Exclusion] = {}
-        # The nodes whose metrics were searched.
         self.searched_nodes: set[str] = set()
         self.series: defaultdict[str, list[Series]] = defaultdict(list)
         self.problems: set[tuple[CoverageStatus, str]] = set()
@@ -157,13 +156,13 @@ class MetricCollection:
         if not changed:
             return {}
         if len(changed) > MAX_CHANGED_SERIES:
-            self.problems.add(
-                ("partial", f"query {query.id}: read {MAX_CHANGED_SERIES} of {len(changed):,} series that moved")
-            )
+            problem = f"query {query.id}: read {MAX_CHANGED_SERIES} of {len(changed):,} series that changed"
+            self.problems.add(("partial", problem))
             changed = sorted(changed, key=lambda each: (-each.value, sorted(each.labels.items())))[:MAX_CHANGED_SERIES]
         seconds = min(self._search.seconds(query), MAX_SERIES_SECONDS / len(changed))
         if seconds < self._search.seconds(query):
-            self.problems.add(("empty", f"query {query.id}: so much moved that its last {duration(seconds)} were read"))
+            problem = f"query {query.id}: so many series changed that only the last {duration(seconds)} were read"
+            self.problems.add(("empty", problem))
         try:
             found = self._search.samples(query, changed, seconds)
         except BackendError as error:
@@ -195,7 +194,7 @@ def downsample(node_series: Sequence[Series], heartbeats: Collection[str]) -> li
     Each series keeps its samples around the start of any other series, because they date that start.
     """
     starts = {series.samples[0].time for series in node_series}
-    thinned = []
+    result = []
     for series in node_series:
         samples = series.samples
         times = [sample.time for sample in samples]
@@ -203,8 +202,8 @@ def downsample(node_series: Sequence[Series], heartbeats: Collection[str]) -> li
         kept = {0, len(samples) - 2, len(samples) - 1, *(mark - back for mark in marks for back in (0, 1))}
         if series.name not in heartbeats:
             kept.update(_around_changes(samples))
-        thinned.append(Series(series.labels, [samples[index] for index in sorted(kept) if 0 <= index < len(samples)]))
-    return thinned
+        result.append(Series(series.labels, [samples[index] for index in sorted(kept) if 0 <= index < len(samples)]))
+    return result
 
 
 def _around_changes(samples: Sequence[MetricSample]) -> Iterable[int]:

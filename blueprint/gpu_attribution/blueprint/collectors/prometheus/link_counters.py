@@ -61,9 +61,8 @@ class LinkCounters:
         return int(sum(value for _, value in found))
 
     def gpus(self, end: int) -> list[Device]:
-        return [
-            self._device(labels) for labels, _ in self._query(self._present((*self.metrics, *_HEARTBEATS), 300), end)
-        ]
+        query = self._present((*self.metrics, *_HEARTBEATS), 300)
+        return [self._device(labels) for labels, _ in self._query(query, end)]
 
     def _present(self, metrics: tuple[str, ...], seconds: int) -> str:
         samples = promql.selector((promql.one_of("__name__", metrics), *self._matchers), seconds)

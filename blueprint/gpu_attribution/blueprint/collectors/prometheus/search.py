@@ -3,15 +3,12 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
 from string import Template
 from typing import Any, NamedTuple
 
 from gpu_attribution.blueprint.collectors import clusters
-from gpu_attribution.blueprint.collectors.clusters import (
-    Domains,
-    Exclusion,
-    SourceOrigin,
-)
+from gpu_attribution.blueprint.collectors.clusters import Domains, Exclusion, SourceOrigin
 from gpu_attribution.blueprint.collectors.prometheus import promql
 from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient
 from gpu_attribution.blueprint.collectors.prometheus.queries import MetricQuery
@@ -87,6 +84,7 @@ class MetricSearch:
         return self._hosts.allocated(name) if name else None
 
     def take_inventory(self, nodes: Sequence[str], queries: Iterable[MetricQuery]) -> MetricInventory:
+        """Finds, in one query, which of the nodes have series, and which labels name the node in each metric."""
         names = promql.one_of("__name__", (name for query in queries for name in query.names))
         longest = max(_MIN_INVENTORY_SECONDS, _MAX_INVENTORY_NODE_SECONDS / len(self._request.workload.nodes))
         seconds, pattern = min(self._end - self._start + _BASELINE_SECONDS, longest), promql.any_node(nodes)
@@ -123,11 +121,12 @@ class MetricSearch:
     def find_changed(
         self, nodes: Sequence[str], queries: Sequence[MetricQuery], inventory: MetricInventory
     ) -> list[ChangedSeries]:
+        """Runs each query's `moved` expression, for every metric and node label, as one combined query."""
         furthest = max(query.after for query in queries)
         pattern, parts = promql.any_node(nodes), []
         for query in queries:
             node_labels = sorted({label for name in query.names for label in inventory.labels.get(name, ())})
-            for metric, label in ((metric, label) for metric in query.metrics for label in node_labels):
+            for metric, label in product(query.metrics, node_labels):
                 matchers = (f'__name__="{metric}"', *self._matchers, f"{label}=~{pattern}")
                 expression = Template(query.moved).substitute(
                     window=promql.selector(matchers, self.seconds(query), furthest - query.after),
@@ -138,18 +137,14 @@ class MetricSearch:
         return list(map(_parse_changed, self._query(" or ".join(parts), self._end + furthest))) if parts else []
 
     def samples(self, query: MetricQuery, changed: Sequence[ChangedSeries], seconds: float) -> dict[str, list[Series]]:
-        """The samples by node.
-
-        An instant query for a range gives their true times, where query_range would resample.
-        """
+        """The samples by node. An instant range query gives their true times, while query_range resamples."""
         found: defaultdict[str, list[Series]] = defaultdict(list)
         for label in sorted({change.node_label for change in changed}):
             own = [change for change in changed if change.node_label == label]
             # A series that seems to appear may only have been renamed, and its old name then holds the baseline.
             matchers = [promql.one_of("__name__", query.names if query.heartbeats else (each.metric for each in own))]
-            matchers += [
-                promql.one_of(each, (change.labels.get(each, "") for change in own)) for each in (label, *query.by)
-            ]
+            for name in (label, *query.by):
+                matchers.append(promql.one_of(name, (change.labels.get(name, "") for change in own)))
             for entry in self._query(promql.selector((*matchers, *self._matchers), seconds), self._end + query.after):
                 try:
                     series = to_series(entry)

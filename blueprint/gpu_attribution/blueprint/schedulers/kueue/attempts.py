@@ -1,4 +1,4 @@
-"""Maps how an admission ended to a job state, in the words that are used for every scheduler."""
+"""Turns a job's admissions into attempts: their state, their pods, and which of their evidence is already gone."""
 
 import re
 from collections import Counter
@@ -34,41 +34,6 @@ _SUCCESSES = {"Complete=True", "Completed=True", "Succeeded=True", "Completed", 
 _FAILURES = {"Failed=True", "BackoffLimitExceeded", "DeadlineExceeded", "FailedJobs", "ReachedMaxRestarts"}
 # Events this recent have surely not expired, since they are kept for an hour.
 _EVENTS_COMPLETE_SECONDS = 1800
-
-
-def state_of(admission: Admission) -> str:
-    ending = admission.ending
-    if ending is None:
-        return "RUNNING" if admission.start else "PENDING"
-    if ending.what == "Evicted":
-        return _STATE_BY_EVICTION.get(ending.reason, "EVICTED")
-    if ending.what == "Vanished":
-        state = _STATE_BY_VANISHING.get(ending.reason, "DELETED")
-    elif (group := _GROUP_RESULT.match(ending.message)) and group[1] != group[2]:
-        state = "FAILED"
-    else:
-        state = _STATE_BY_FINISH.get(ending.reason, "FAILED" if ending.reason.startswith("Failed") else "ENDED")
-    timed_out = any(note.reason == "DeadlineExceeded" for note in admission.notes)
-    return "DEADLINE" if state == "FAILED" and timed_out else state
-
-
-def ending_of_vanished(admission: Admission, last_seen: int, now: int) -> Ending:
-    """Infers the ending of a Workload that was deleted, or that finished and expired, between two looks."""
-    own = [note for note in admission.notes if note.subject == f"{admission.owner.kind}/{admission.owner.name}"]
-    for reason, markers in (("Succeeded", _SUCCESSES), ("Failed", _FAILURES)):
-        if note := next((note for note in own if markers & {note.what, note.reason}), None):
-            return Ending(note.time, "Vanished", reason, note.message)
-    pods = admission.pods.values()
-    # A group of pods that has failed waits for replacements until it is deleted.
-    if all(pod.finished for pod in pods) and any(run.exit_code for pod in pods for run in pod.runs):
-        return Ending(max(pod.finished or 0 for pod in pods), "Vanished", "Failed", "its pods had failed")
-    stops = [pod.stopped for pod in pods if pod.stopped and pod.stopped >= last_seen]
-    finished = any(note.reason == "FinishedWorkload" for note in own)
-    if stops and not (finished or admission.gaps) and now - last_seen < _EVENTS_COMPLETE_SECONDS:
-        return Ending(min(stops), "Vanished", "Deleted", "it was deleted while its pods ran")
-    return Ending(max(admission.time, last_seen), "Vanished", "Unknown", exact=False)
-
-
 _RECORD_NAME = "kubernetes"
 # The default of the API server's --event-ttl.
 _EVENT_TTL_SECONDS = 3600
@@ -106,6 +71,40 @@ def to_attempt(admissions: Sequence[Admission], index: int, cluster: str, *, ask
         pods=tuple(_to_pod(admission, pod, ask_kubelets, state) for pod in sorted(pods, key=_failure_order)),
         segment=_slice_in_nodes(admission),
     )
+
+
+def state_of(admission: Admission) -> str:
+    """The job state for how an admission ended, in the words that are used for every scheduler."""
+    ending = admission.ending
+    if ending is None:
+        return "RUNNING" if admission.start else "PENDING"
+    if ending.what == "Evicted":
+        return _STATE_BY_EVICTION.get(ending.reason, "EVICTED")
+    if ending.what == "Vanished":
+        state = _STATE_BY_VANISHING.get(ending.reason, "DELETED")
+    elif (group := _GROUP_RESULT.match(ending.message)) and group[1] != group[2]:
+        state = "FAILED"
+    else:
+        state = _STATE_BY_FINISH.get(ending.reason, "FAILED" if ending.reason.startswith("Failed") else "ENDED")
+    timed_out = any(note.reason == "DeadlineExceeded" for note in admission.notes)
+    return "DEADLINE" if state == "FAILED" and timed_out else state
+
+
+def ending_of_vanished(admission: Admission, last_seen: int, now: int) -> Ending:
+    """Infers the ending of a Workload that was deleted, or that finished and expired, between two looks."""
+    own = [note for note in admission.notes if note.subject == f"{admission.owner.kind}/{admission.owner.name}"]
+    for reason, markers in (("Succeeded", _SUCCESSES), ("Failed", _FAILURES)):
+        if note := next((note for note in own if markers & {note.what, note.reason}), None):
+            return Ending(note.time, "Vanished", reason, note.message)
+    pods = admission.pods.values()
+    # A group of pods that has failed waits for replacements until it is deleted.
+    if all(pod.finished for pod in pods) and any(run.exit_code for pod in pods for run in pod.runs):
+        return Ending(max(pod.finished or 0 for pod in pods), "Vanished", "Failed", "its pods had failed")
+    stops = [pod.stopped for pod in pods if pod.stopped and pod.stopped >= last_seen]
+    finished = any(note.reason == "FinishedWorkload" for note in own)
+    if stops and not (finished or admission.gaps) and now - last_seen < _EVENTS_COMPLETE_SECONDS:
+        return Ending(min(stops), "Vanished", "Deleted", "it was deleted while its pods ran")
+    return Ending(max(admission.time, last_seen), "Vanished", "Unknown", exact=False)
 
 
 def _slice_in_nodes(admission: Admission) -> int | None:

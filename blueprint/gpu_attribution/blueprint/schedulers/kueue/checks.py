@@ -1,12 +1,11 @@
 """What `attribution check` asks of Kubernetes."""
 
 from collections.abc import Iterator
-from http import HTTPStatus
 
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.kueue import owners
-from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi, KubernetesError
+from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi, KubernetesError, is_forbidden
 from gpu_attribution.blueprint.schedulers.kueue.workloads import WorkloadFinder
 from gpu_attribution.engine.text.wording import listed
 
@@ -22,8 +21,9 @@ def check_kueue(api: KubernetesApi) -> Iterator[Check]:
         for namespace in settings.namespaces or (None,):
             api.get(workloads.path(namespace), limit=1)
     except BackendError as error:
-        denied = isinstance(error, KubernetesError) and error.status == HTTPStatus.FORBIDDEN
-        fix = f"{_GRANT} Or set kueue.namespaces." if denied else "Check kueue.kubeconfig and kueue.context."
+        fix = (
+            f"{_GRANT} Or set kueue.namespaces." if is_forbidden(error) else "Check kueue.kubeconfig and kueue.context."
+        )
         yield Check("kueue", "failed", str(error), fix)
         return
     scope = listed(settings.namespaces, 8) or "all namespaces"
@@ -36,16 +36,16 @@ def check_kueue(api: KubernetesApi) -> Iterator[Check]:
         if settings.pod_logs:
             probes.append(("pods/log", f"{base}/pods/{_PROBE_NAME}/log"))
         probes += [(kind.plural, owners.path_of(name, namespace, _PROBE_NAME)) for name, kind in owners.KINDS.items()]
-    if hidden := list(dict.fromkeys(what for what, path in probes if _is_forbidden(api, path))):
+    if hidden := list(dict.fromkeys(what for what, path in probes if _may_not_read(api, path))):
         summary = f"may not read {listed(hidden, 20)}"
         yield Check("kueue access", "failed" if "pods" in hidden else "warning", summary, _GRANT)
     else:
         yield Check("kueue access", "ok", "may read pods, Events, nodes and every kind of job")
 
 
-def _is_forbidden(api: KubernetesApi, path: str) -> bool:
+def _may_not_read(api: KubernetesApi, path: str) -> bool:
     try:
         api.get(path, limit=1)
     except KubernetesError as error:
-        return error.status == HTTPStatus.FORBIDDEN
+        return is_forbidden(error)
     return False

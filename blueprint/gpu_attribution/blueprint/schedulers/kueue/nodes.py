@@ -59,9 +59,8 @@ def _out_of_service(node: KubeObject) -> NodeState | None:
         key, effect = taint.get("key", ""), taint.get("effect")
         if effect == "NoExecute" or (effect == "NoSchedule" and key.startswith(_BLOCKING_TAINTS)):
             return NodeState("drained", f"tainted {clean_message(key)}")
-    capacity, usable = (
-        clean_word(dig(node, "status", table, "nvidia.com/gpu")) for table in ("capacity", "allocatable")
-    )
+    capacity = clean_word(dig(node, "status", "capacity", "nvidia.com/gpu"))
+    usable = clean_word(dig(node, "status", "allocatable", "nvidia.com/gpu"))
     if capacity and usable and (capacity != usable or usable == "0"):
         return NodeState("drained", f"{usable} of {capacity} GPUs are allocatable")
     return None

@@ -67,10 +67,7 @@ def selectors_of(owner: Owner, resource: KubeObject | None) -> list[Selector]:
 
 
 def may_own(owner: Owner, pod: KubeObject) -> bool:
-    """False if the pod belongs to another job of the same name.
-
-    Without an owner's UID, only its start time can tell.
-    """
+    """False if the pod carries the UID of another job of the same name. If it has none, only its start can tell."""
     metadata = pod["metadata"]
     if owner.kind == "Pod":
         return bool(metadata["uid"] == owner.uid)
@@ -87,12 +84,8 @@ def notes_of(owner: Owner, resource: KubeObject) -> list[StatusNote]:
     notes = [StatusNote(each.time, subject, f"{each.type}=True", each.reason, each.message) for each in true_conditions]
     status = resource.get("status") or {}
     if owner.kind == "RayJob" and (end := parse_time(status.get("endTime"))):  # a RayJob has no conditions
-        failed = "FAILED" in (
-            clean_word(status.get("jobStatus")),
-            clean_word(status.get("jobDeploymentStatus")).upper(),
-        )
-        what = "Failed=True" if failed else "Complete=True"
-        notes.append(
-            StatusNote(end, subject, what, clean_word(status.get("reason")), clean_message(status.get("message")))
-        )
+        states = clean_word(status.get("jobStatus")), clean_word(status.get("jobDeploymentStatus")).upper()
+        what = "Failed=True" if "FAILED" in states else "Complete=True"
+        reason, message = clean_word(status.get("reason")), clean_message(status.get("message"))
+        notes.append(StatusNote(end, subject, what, reason, message))
     return notes

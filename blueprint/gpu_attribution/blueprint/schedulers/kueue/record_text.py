@@ -35,9 +35,8 @@ def format_record(admission: Admission) -> str:
             job = "unknown" if job == "present" and node in unknown else job
             note = note._replace(subject=f"{note.subject} node={node} job={job}")
         notes.append(note)
-    notes += (
-        StatusNote(admission.time, f"Node/{node} node={node} job=unknown", "Assigned", "", "") for node in unknown
-    )
+    for node in unknown:
+        notes.append(StatusNote(admission.time, f"Node/{node} node={node} job=unknown", "Assigned", "", ""))
     owner = admission.owner
     about = f"Kubernetes record of {subject} ({admission.workload_uid}) for {owner.kind}/{owner.name}"
     about += f", priority class {admission.priority_class}" if admission.priority_class else ""
@@ -45,9 +44,8 @@ def format_record(admission: Admission) -> str:
 
 
 def _format_line(note: StatusNote) -> str:
-    return (
-        f"{_format_time(note.time)} kubernetes {note.subject} {note.what} {note.reason or '-'}: {note.message}".rstrip()
-    )
+    time, reason = _format_time(note.time), note.reason or "-"
+    return f"{time} kubernetes {note.subject} {note.what} {reason}: {note.message}".rstrip()
 
 
 def _format_time(time: int) -> str:
@@ -57,9 +55,9 @@ def _format_time(time: int) -> str:
 def _placement_notes(admission: Admission, pod: PodRecord) -> Iterator[StatusNote]:
     if pod.node:
         left = pod.finished or _last_stop(pod) or (pod.gone and pod.gone[1])
-        subject = f"Pod/{pod.name} node={pod.node} uid={clean_word(pod.uid)}" + (
-            f" until={_format_time(left)}" if left else ""
-        )
+        subject = f"Pod/{pod.name} node={pod.node} uid={clean_word(pod.uid)}"
+        if left:
+            subject += f" until={_format_time(left)}"
         yield StatusNote(max(pod.began, admission.time), subject, "Placed", "", "")
 
 
@@ -129,6 +127,5 @@ def _restart_notes(admission: Admission) -> Iterator[StatusNote]:
     last_start = max((start for start, _ in spans), default=0)
     restart = min((start for start, end in spans if end is None or end >= last_start), default=0)
     if any(end is not None and end <= restart for _, end in spans):
-        yield StatusNote(
-            restart, f"Workload/{admission.workload}", "Restarted", "", "every container had been started anew"
-        )
+        subject = f"Workload/{admission.workload}"
+        yield StatusNote(restart, subject, "Restarted", "", "every container had been started anew")

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from http import HTTPStatus
 from typing import Any, TypeVar
 
 from gpu_attribution.blueprint.core.connectors import BackendError
@@ -12,11 +11,11 @@ from gpu_attribution.blueprint.schedulers.kueue.api import (
     Condition,
     KubeObject,
     KubernetesApi,
-    KubernetesError,
     clean_message,
     clean_word,
     conditions_of,
     dig,
+    is_forbidden,
     parse_time,
 )
 from gpu_attribution.blueprint.schedulers.kueue.model import Owner, StatusNote
@@ -101,9 +100,7 @@ class ClusterSnapshot:
             except BackendError as error:
                 cache[key] = error
         if isinstance(failure := cache[key], BackendError):
-            self.gaps[str(failure)] = not (
-                isinstance(failure, KubernetesError) and failure.status == HTTPStatus.FORBIDDEN
-            )
+            self.gaps[str(failure)] = not is_forbidden(failure)
             return None
         result: T = cache[key]
         return result
@@ -131,10 +128,8 @@ def _index_events(events: Iterable[KubeObject], key: str) -> dict[str, list[Stat
 def _event_notes(event: KubeObject) -> Iterator[StatusNote]:
     """Notes for an Event's first and last time, which the two Event APIs keep in different fields."""
     subject = "/".join(clean_word(dig(event, "involvedObject", key)) for key in ("kind", "name"))
-    stamps = [
-        *map(event.get, ("firstTimestamp", "lastTimestamp", "eventTime")),
-        dig(event, "series", "lastObservedTime"),
-    ]
+    stamps = [event.get("firstTimestamp"), event.get("lastTimestamp"), event.get("eventTime")]
+    stamps.append(dig(event, "series", "lastObservedTime"))
     what = "Warning" if event.get("type") == "Warning" else "Normal"
     for time in sorted(set(filter(None, map(parse_time, stamps)))):
         yield StatusNote(time, subject, what, clean_word(event.get("reason")), clean_message(event.get("message")))

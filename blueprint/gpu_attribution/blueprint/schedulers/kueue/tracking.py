@@ -1,4 +1,4 @@
-"""Works out a Workload's admissions. Its status holds only the latest, so Events and stored records supply the rest."""
+"""Brings the record of a Workload's admissions up to date with what the cluster shows now."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,12 +17,69 @@ from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, 
 _EVENT_DELAY_SECONDS = 10
 _PREVIOUSLY = "Previously: "
 _EVICTED_EVENT = "EvictedDueTo"
+# How long an admission is still tracked after its end: pods stop slowly, and a silent node is noticed late.
+_AFTERMATH_SECONDS = 600
+_CLOCK_SLACK_SECONDS = 2
+_MAX_NOTES = 10_000
+_REMOVAL_EVENTS = ("Shutdown", "RemovingNode", "DeletingNode")
+_NODE_EVENTS = ("NodeNotReady", "NodeReady", "NodeNotSchedulable", *_REMOVAL_EVENTS)
+# Kubelets report every 10 seconds and are checked every 5, so one outage is noticed over about this long.
+_SAME_OUTAGE_SECONDS = 20
 
 
-def admissions_of(
+def track(
+    snapshot: ClusterSnapshot, workload: KueueWorkload | None, recorded: Sequence[Admission], now: int, *, asked: bool
+) -> list[Admission]:
+    """Returns the updated admissions. `workload` is None if it is gone.
+
+    Unless a user `asked` for the job, one that is running well costs no request of its own.
+    """
+    snapshot.gaps = {}
+    events = snapshot.events()
+    found = _find_admissions(workload, recorded, events.get(workload.uid, ())) if workload else list(recorded)
+    if not found:
+        return []
+    owner = found[0].owner
+    in_detail = asked or workload is None or any(map(_is_a_recent_failure, found))
+    resource = snapshot.owner(owner) if in_detail or owner.kind == "RayJob" else None
+    pods = _list_pods(snapshot, found, workload, owners.selectors_of(owner, resource))
+    uids = {found[0].workload_uid} if owner.kind == "Pod" else {found[0].workload_uid, owner.uid}
+    notes = [note for uid in uids for note in events.get(uid, ())]
+    if resource:
+        notes += owners.notes_of(owner, resource)
+
+    for admission, next_admission in zip_longest(found, found[1:]):
+        until = next_admission.time if next_admission else None
+        if workload:
+            _copy_workload_fields(admission, workload, is_latest=next_admission is None)
+        if pods is not None:
+            _update_pods(admission, pods, until, now)
+        for pod in admission.pods.values():
+            add_events(pod, events.get(pod.uid, ()))
+        node_notes = _node_notes(snapshot, admission, with_conditions=in_detail)
+        _add_notes(admission, [*notes, *node_notes], until)
+        admission.gaps = dict(snapshot.gaps)
+        if workload is None and admission.ending is None:
+            admission.ending = ending_of_vanished(admission, admission.seen, now)
+        admission.first_seen, admission.seen = admission.first_seen or now, now
+    return found
+
+
+def is_settled(admission: Admission) -> bool:
+    """Whether another look could add nothing."""
+    if admission.end is None or any(admission.gaps.values()):
+        return False
+    return admission.seen > admission.end + _AFTERMATH_SECONDS
+
+
+def _find_admissions(
     workload: KueueWorkload, recorded: Sequence[Admission], events: Sequence[StatusNote]
 ) -> list[Admission]:
-    """The admissions, oldest first. Recorded ones keep their start, which is part of their key in the store."""
+    """Works out a Workload's admissions, oldest first.
+
+    Its status holds only the latest, so Events and the stored record supply the rest. Recorded ones keep their start,
+    which is part of their key in the store.
+    """
     known = {each.start: each for each in recorded if each.start}
     starts = _find_starts(workload, list(known), events)
     endings = _find_endings(workload, events)
@@ -126,61 +183,6 @@ def _ending_with_no_start(workload: KueueWorkload, found: Sequence[Admission]) -
     if not found and (finished := workload.true_condition("Finished")):
         return Ending(finished.time, "Finished", finished.reason, finished.message)
     return None
-
-
-# How long an admission is still tracked after its end: pods stop slowly, and a silent node is noticed late.
-_AFTERMATH_SECONDS = 600
-_CLOCK_SLACK_SECONDS = 2
-_MAX_NOTES = 10_000
-_REMOVAL_EVENTS = ("Shutdown", "RemovingNode", "DeletingNode")
-_NODE_EVENTS = ("NodeNotReady", "NodeReady", "NodeNotSchedulable", *_REMOVAL_EVENTS)
-# Kubelets report every 10 seconds and are checked every 5, so one outage is noticed over about this long.
-_SAME_OUTAGE_SECONDS = 20
-
-
-def track(
-    snapshot: ClusterSnapshot, workload: KueueWorkload | None, recorded: Sequence[Admission], now: int, *, asked: bool
-) -> list[Admission]:
-    """Returns the updated admissions. `workload` is None if it is gone.
-
-    Unless a user `asked` for the job, one that is running well costs no request of its own.
-    """
-    snapshot.gaps = {}
-    events = snapshot.events()
-    found = admissions_of(workload, recorded, events.get(workload.uid, ())) if workload else list(recorded)
-    if not found:
-        return []
-    owner = found[0].owner
-    in_detail = asked or workload is None or any(map(_is_a_recent_failure, found))
-    resource = snapshot.owner(owner) if in_detail or owner.kind == "RayJob" else None
-    pods = _list_pods(snapshot, found, workload, owners.selectors_of(owner, resource))
-    uids = {found[0].workload_uid} if owner.kind == "Pod" else {found[0].workload_uid, owner.uid}
-    notes = [note for uid in uids for note in events.get(uid, ())]
-    if resource:
-        notes += owners.notes_of(owner, resource)
-
-    for admission, next_admission in zip_longest(found, found[1:]):
-        until = next_admission.time if next_admission else None
-        if workload:
-            _copy_workload_fields(admission, workload, is_latest=next_admission is None)
-        if pods is not None:
-            _update_pods(admission, pods, until, now)
-        for pod in admission.pods.values():
-            add_events(pod, events.get(pod.uid, ()))
-        node_notes = _node_notes(snapshot, admission, with_conditions=in_detail)
-        _add_notes(admission, [*notes, *node_notes], until)
-        admission.gaps = dict(snapshot.gaps)
-        if workload is None and admission.ending is None:
-            admission.ending = ending_of_vanished(admission, admission.seen, now)
-        admission.first_seen, admission.seen = admission.first_seen or now, now
-    return found
-
-
-def is_settled(admission: Admission) -> bool:
-    """Whether another look could add nothing."""
-    if admission.end is None or any(admission.gaps.values()):
-        return False
-    return admission.seen > admission.end + _AFTERMATH_SECONDS
 
 
 def _is_a_recent_failure(admission: Admission) -> bool:

@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from http import HTTPStatus
 
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.kueue import owners
@@ -17,6 +16,7 @@ from gpu_attribution.blueprint.schedulers.kueue.api import (
     conditions_of,
     dig,
     gpus_of,
+    is_forbidden,
 )
 from gpu_attribution.blueprint.schedulers.kueue.model import Owner
 from gpu_attribution.blueprint.schedulers.kueue.owners import POD_GROUP
@@ -59,8 +59,7 @@ class KueueWorkload:
 class WorkloadFinder:
     def __init__(self, api: KubernetesApi) -> None:
         self._api = api
-        # The version is looked up each time, so that the 404 of a version that an upgrade removed is not taken for a
-        # deleted Workload.
+        # An upgrade may remove a version, whose 404 would look like a deleted Workload, so it is looked up each time.
         served = [each["version"] for each in (api.find(f"/apis/{_API_GROUP}") or {}).get("versions", ())]
         version = next((each for each in _VERSIONS if each in served), None)
         if not version:
@@ -78,11 +77,7 @@ class WorkloadFinder:
             try:
                 yield from self._api.items(self.path(namespace))
             except KubernetesError as error:
-                if (
-                    forbidden is None
-                    or error.status != HTTPStatus.FORBIDDEN
-                    or {*forbidden, namespace} == {*namespaces}
-                ):
+                if forbidden is None or not is_forbidden(error) or {*forbidden, namespace} == {*namespaces}:
                     raise
                 log.warning("namespace %s is not swept: %s", namespace, error)
                 forbidden.add(namespace)
@@ -116,7 +111,7 @@ class WorkloadFinder:
                 yield from filter(None, [self._api.find(owners.path_of(kind, namespace, name))])
             except KubernetesError as error:
                 # Kubernetes checks the role first, so even a kind that is not installed may be forbidden.
-                if error.status != HTTPStatus.FORBIDDEN:
+                if not is_forbidden(error):
                     raise
 
 

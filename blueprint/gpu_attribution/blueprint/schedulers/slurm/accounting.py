@@ -46,10 +46,7 @@ class Accounting:
         return self._commands.run("sacctmgr", "--noheader", "--parsable2", "show", "cluster", "format=Cluster").split()
 
     def ended(self, since: datetime, until: datetime, clusters: Sequence[str]) -> list[SacctRow]:
-        """One row for each allocation, without steps.
-
-        Stubs (see `is_stub`) are waited for once, then left for later.
-        """
+        """One row for each allocation, without steps. Stubs are waited for once, and then left to a later sweep."""
         rows = self._ended(since, until, clusters)
         if stubs := list(filter(is_stub, rows)):
             time.sleep(_ACCOUNTING_DELAY_SECONDS)
@@ -80,9 +77,8 @@ class Accounting:
 
     def scripts(self, ids: Sequence[str], clusters: Sequence[str]) -> dict[str, str]:
         """The batch scripts by job id. Accounting keeps them only with AccountingStoreFlags=job_script."""
-        output = self._commands.run_once(
-            "sacct", "--batch-script", f"--jobs={','.join(ids)}", *cluster_option(*clusters)
-        )
+        selection = (f"--jobs={','.join(ids)}", *cluster_option(*clusters))
+        output = self._commands.run_once("sacct", "--batch-script", *selection)
         _, *parts = _SCRIPT_HEADING.split(output)
         # A script can forge another job's heading, so a job with two headings gets no script.
         seen = Counter(parts[::2])

@@ -4,6 +4,7 @@ import os
 import subprocess
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import partial
 
 from gpu_attribution.blueprint.core.connectors import BackendError, call_with_retries
 from gpu_attribution.blueprint.core.settings.backends import SlurmSettings
@@ -19,10 +20,8 @@ class Commands:
         self._settings = settings
 
     def run(self, program: str, *arguments: str, **environment: str) -> str:
-        settings = self._settings
-        return call_with_retries(
-            lambda: self.run_once(program, *arguments, **environment), settings.retries, settings.timeout
-        )
+        once = partial(self.run_once, program, *arguments, **environment)
+        return call_with_retries(once, self._settings.retries, self._settings.timeout)
 
     def run_once(self, program: str, *arguments: str, **environment: str) -> str:
         folder, timeout = self._settings.bin_folder, self._settings.timeout

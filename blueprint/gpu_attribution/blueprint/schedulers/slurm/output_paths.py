@@ -47,13 +47,8 @@ def output_templates(run: SacctRun, from_controller: Mapping[str, str], script: 
         garbled = "\n" in f"{row.get('jobname')}{row.get('workdir')}" or "%" in f"{row.get('workdir')}"
         if garbled or not stated[0]:
             patterns += _paths_from_submission(row, script)
-        values = _symbol_values(row) | {
-            "J": _raw_id(row),
-            "s": "batch",
-            "t": "0",
-            "n": "0",
-            "N": batch.get("nodelist") or "",
-        }
+        batch_host = batch.get("nodelist") or ""
+        values = _symbol_values(row) | {"J": _raw_id(row), "s": "batch", "t": "0", "n": "0", "N": batch_host}
         found += [_to_template(pattern, row, values) for pattern in patterns]
     for step in run.steps:
         number = step.id.partition(".")[2].partition("+")[0]

@@ -64,10 +64,9 @@ def as_attempt(job: SlurmJob, run: SacctRun) -> connectors.Attempt:
 
 
 def events_table(events: Sequence[SacctmgrEvent]) -> str:
-    rows = (
-        [each.node, _format_time(each.start), _format_time(each.end), each.state, printable(each.reason)]
-        for each in events
-    )
+    rows = []
+    for node, start, end, state, reason in events:
+        rows.append([node, _format_time(start), _format_time(end), state, printable(reason)])
     return _table(EVENT_FIELDS, rows)
 
 

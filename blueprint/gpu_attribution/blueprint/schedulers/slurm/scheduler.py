@@ -66,9 +66,8 @@ class Slurm:
     def ended(self, since: datetime, until: datetime, wanted: Callable[[Workload], bool]) -> Iterator[Attempt]:
         if self.clusters and (unknown := sorted(set(self.clusters).difference(self.accounting.clusters))):
             # sacct would list no jobs for an unknown cluster, and the sweep's cursor would move on.
-            raise BackendError(
-                f"slurm.clusters: accounting has no {listed(unknown)}, but {listed(self.accounting.clusters, 20)}"
-            )
+            known = listed(self.accounting.clusters, 20)
+            raise BackendError(f"slurm.clusters: accounting has no {listed(unknown)}, but {known}")
         needed: defaultdict[str, dict[str, set[tuple[str, datetime | None]]]] = defaultdict(dict)
         for row in self.accounting.ended(since, until, self.clusters):
             name, _, component = row.id.partition("+")
