@@ -17,6 +17,7 @@ from gpu_attribution.blueprint.core.errors import first_problem
 from gpu_attribution.blueprint.core.settings.service import ServerSettings
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.files.streams import is_compressed, is_tar
+from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import Segment, Spool
 
@@ -25,7 +26,7 @@ _LONGEST_HEADERS = 16 * 1024
 
 async def read_dossier(request: Request, settings: ServerSettings, *, may_be_empty: bool = False) -> EvidenceSet:
     dossier = await _read(request, settings)
-    if not (may_be_empty or dossier.items or dossier.job.model_fields_set):
+    if not (may_be_empty or dossier.items or dossier.job != JobFile()):
         raise HTTPException(422, "there is nothing to diagnose: give `observations`, or a `workload` with its state")
     return dossier
 

@@ -14,6 +14,7 @@ from gpu_attribution.api.routes.diagnoses import stored_response
 from gpu_attribution.api.schemas import StoredDiagnosis
 from gpu_attribution.api.uploads import read_dossier
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup, Name
+from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.features.access.uploads import Whereabouts
 from gpu_attribution.blueprint.features.access.visibility import find_visible_attempt
 from gpu_attribution.blueprint.runtime.service import answer_with
@@ -72,7 +73,7 @@ async def supply(
     uploads[caller.name] += 1
     try:
         dossier = await read_dossier(request, service.config.server, may_be_empty=query.replace)
-        if dossier.job.model_fields_set or dossier.coverage:
+        if dossier.job != JobFile() or dossier.coverage:
             raise HTTPException(422, "send only `observations`; the scheduler describes the job")
 
         def diagnose() -> Response:
