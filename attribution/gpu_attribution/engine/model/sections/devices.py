@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from gpu_attribution.engine.model.sections.evidence import Gpu
+from gpu_attribution.engine.model.parts import Gpu
 
 # A GPU's hardware error; Xid 13 or 31; an NVLink's own error; what is harmless or an echo; a power brake;
 # a network port's own error; and a peer that stopped acknowledging RDMA traffic.

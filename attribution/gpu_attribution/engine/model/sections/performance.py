@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from gpu_attribution.engine.model.sections.evidence import Evidence
+from gpu_attribution.engine.model.parts import Evidence
 
 Measure = Literal["step_seconds", "bus_bandwidth"]
 Aspect = Literal["setting", "version", "transport", "placement", "workload"]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from gpu_attribution.engine.model.sections.evidence import Evidence
+from gpu_attribution.engine.model.parts import Evidence
 
 # restart: a launcher, or the process itself, began again. replica: the others went on without one.
 RecoveryKind = Literal["restart", "replica"]
