@@ -5,8 +5,7 @@ from dataclasses import dataclass, is_dataclass
 from datetime import UTC, datetime
 from typing import Literal
 
-from gpu_attribution.engine.model.parts import Evidence, Gpu
-from gpu_attribution.engine.model.sections.devices import DeviceEvent
+from gpu_attribution.engine.model.parts import DeviceEvent, Evidence, Gpu
 from gpu_attribution.engine.model.sections.performance import Comparison, Performance
 from gpu_attribution.engine.model.sections.racks import Racks
 from gpu_attribution.engine.model.sections.training import Training
