@@ -5,10 +5,9 @@ from dataclasses import dataclass, is_dataclass
 from datetime import UTC, datetime
 from typing import Literal
 
-from gpu_attribution.engine.model.parts import DeviceEvent, Evidence, Gpu
+from gpu_attribution.engine.model.parts import DeviceEvent, Evidence, Gpu, Training
 from gpu_attribution.engine.model.sections.performance import Comparison, Performance
 from gpu_attribution.engine.model.sections.racks import Racks
-from gpu_attribution.engine.model.sections.training import Training
 
 TerminalState = Literal["pass", "fail", "cancelled", "timeout", "preempted", "running", "unknown"]
 SubDomain = Literal["hardware", "system_software", "application", "scheduler", "ambiguous", "unattributed", "none"]
