@@ -5,8 +5,7 @@ from dataclasses import dataclass, is_dataclass
 from datetime import UTC, datetime
 from typing import Literal
 
-from gpu_attribution.engine.model.parts import DeviceEvent, Evidence, Gpu, Training
-from gpu_attribution.engine.model.sections.performance import Comparison, Performance
+from gpu_attribution.engine.model.parts import Comparison, DeviceEvent, Evidence, Gpu, Performance, Training
 from gpu_attribution.engine.model.sections.racks import Racks
 
 TerminalState = Literal["pass", "fail", "cancelled", "timeout", "preempted", "running", "unknown"]
