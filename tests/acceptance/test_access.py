@@ -1,4 +1,4 @@
-"""Who is who, and that users see only their own jobs. The jobs and logs are synthetic."""
+"""How callers are identified, and that users see only their own jobs. The jobs and logs are synthetic."""
 
 import html
 import json
@@ -98,7 +98,7 @@ def test_an_id_that_another_user_had_before_shows_only_ones_own_job(site, slurm)
         assert "GPU" in page.text and f'/diagnoses/{earlier}"' not in page.text and "secret" not in page.text
 
 
-def test_a_user_is_shown_the_node_lines_of_their_job_alone_and_no_strangers(site, slurm):
+def test_a_user_is_shown_only_their_jobs_node_lines_and_those_redacted(site, slurm):
     slurm.add("1", User="ana", end=END, log=["starting"])
     slurm.add("2", User="ana", end=END - timedelta(hours=1))
     with_syslog(

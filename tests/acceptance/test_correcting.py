@@ -42,14 +42,14 @@ def test_from_unknown_lines_to_a_signature_that_flips_their_verdicts(site, slurm
 def test_the_api_gives_the_operators_verdict_with_the_engines_beside_it(site, slurm):
     record = lose_a_gpu(site, slurm)
     site.configure(server={"read_tokens": [READ], "write_tokens": [WRITE]})
-    path, said = f"/v1/diagnoses/{record.id}", {"author": "ana", "reason": "a test", "cause": "unknown"}
+    path, statement = f"/v1/diagnoses/{record.id}", {"author": "ana", "reason": "a test", "cause": "unknown"}
     with site.client(headers={"authorization": f"Bearer {WRITE}"}) as client:
         reader = {"authorization": f"Bearer {READ}"}
-        assert client.post(f"{path}/corrections", json=said, headers=reader).status_code == 403
+        assert client.post(f"{path}/corrections", json=statement, headers=reader).status_code == 403
         for wrong in ({"cause": "gremlins"}, {"nodes": ["gpu-9"]}, {"ranks": [-1]}, {"author": " "}, {"node": "a"}):
-            assert client.post(f"{path}/corrections", json=said | wrong).status_code == 422
-        assert client.post("/v1/diagnoses/99/corrections", json=said).status_code == 404
-        made = client.post(f"{path}/corrections", json=said).json()
+            assert client.post(f"{path}/corrections", json=statement | wrong).status_code == 422
+        assert client.post("/v1/diagnoses/99/corrections", json=statement).status_code == 404
+        made = client.post(f"{path}/corrections", json=statement).json()
         answers = client.get(path).json(), client.post("/v1/diagnoses", json={"job_id": "1"}).json()
         for body in (*answers, *client.get("/v1/diagnoses").json()["items"]):
             assert (body["cause"], body["responsible_nodes"], body["correction"]) == ("unknown", [], made)

@@ -84,19 +84,19 @@ def test_a_silent_node_that_nothing_holds_is_still_to_be_drained(site, slurm):
     assert (advice["status"], advice["present"]["state"]) == ("drain", "down")
 
 
-@pytest.mark.parametrize("trouble", ["failed", "no answer yet"])
-def test_pages_are_served_without_the_scheduler(site, slurm, monkeypatch, trouble):
+@pytest.mark.parametrize("failure", ["failed", "no answer yet"])
+def test_pages_are_served_without_the_scheduler(site, slurm, monkeypatch, failure):
     lose(slurm)
     record, answers = site.answer("7").record, threading.Event()
     slurm.set(broken=["sinfo", "scontrol"])
-    if trouble == "no answer yet":
+    if failure == "no answer yet":
         monkeypatch.setattr(SlurmRacks, "states", lambda _: answers.wait(60) and {})
     with site.client() as client:
-        wait_for(lambda: trouble in client.get(f"/v1/diagnoses/{record.id}").text, "the scheduler's trouble to show")
+        wait_for(lambda: failure in client.get(f"/v1/diagnoses/{record.id}").text, "the scheduler's failure to show")
         advice = client.get(f"/v1/diagnoses/{record.id}").json()["current_advice"][0]
         page = client.get(f"/diagnoses/{record.id}").text
     answers.set()
-    assert (advice["status"], advice["present"]["state"]) == ("drain", None) and trouble in advice["present"]["problem"]
+    assert (advice["status"], advice["present"]["state"]) == ("drain", None) and failure in advice["present"]["problem"]
     assert "Present state not known" in page
 
 

@@ -1,4 +1,4 @@
-"""Who is who while no access is configured. The jobs are synthetic, and other accounts are stood in for."""
+"""How callers are identified while no access is configured. The jobs are synthetic, and other accounts are faked."""
 
 import os
 import pwd
@@ -116,7 +116,7 @@ def test_the_token_stays_out_of_a_log_that_others_can_read(site):
 
 
 @pytest.mark.parametrize("lacking", ["is_loopback", "can_identify_peers"], ids=["beyond loopback", "no lookup"])
-def test_where_accounts_cannot_be_told_the_services_own_needs_the_token_too(site, tmp_path, lacking):
+def test_where_accounts_cannot_be_identified_the_services_own_needs_the_token_too(site, tmp_path, lacking):
     patch = f"import {server.__name__} as server; server.{lacking} = lambda host: False"
     port, program = free_port(), f"{patch}; from gpu_attribution.cli.main import main; main()"
     command = [Path(PROGRAM).with_name("python"), "-c", program, "serve", "--port", str(port)]
@@ -129,7 +129,7 @@ def test_where_accounts_cannot_be_told_the_services_own_needs_the_token_too(site
             process.terminate()
 
 
-def test_the_waiver_makes_every_caller_an_operator(site):
+def test_allow_unauthenticated_makes_every_caller_an_operator(site):
     with serving(site, "--allow-unauthenticated") as (client, log):
         assert client.get("/v1/parked", headers={"Via": "1.1 proxy", "Host": "attribution.example"}).status_code == 200
         assert client.delete("/v1/fleet/repairs/1", headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403

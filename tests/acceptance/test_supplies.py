@@ -32,8 +32,8 @@ def dated(seconds, text):
 def supply(site, files, job="1", replace=False, **header):
     service = site.service()
     contents = {name: text.encode() if isinstance(text, str) else text for name, text in files.items()}
-    pieces = [EvidenceItem(Header(source=name, **header), InMemory(content)) for name, content in contents.items()]
-    return answer_with(service, service.pipeline.find(Lookup(job_id=job)), pieces, replace=replace).record
+    items = [EvidenceItem(Header(source=name, **header), InMemory(content)) for name, content in contents.items()]
+    return answer_with(service, service.pipeline.find(Lookup(job_id=job)), items, replace=replace).record
 
 
 def rows(site, query):
@@ -120,7 +120,7 @@ def test_a_sweep_and_a_refresh_keep_what_was_supplied(any_site, slurm, state):
         assert diagnosis.cause == first.diagnosis.cause
         assert next(each.sources_read for each in diagnosis.coverage if each.collector == "supplied") == 2
     kept = supplies.from_stored(service.diagnoses.stored_evidence(key_of(first.diagnosis.workload)))
-    assert b"hunter2" not in b"".join(piece.open().read(999) for piece in kept.items)
+    assert b"hunter2" not in b"".join(item.open().read(999) for item in kept.items)
     supply(site, {}, replace=True)
     assert "supplied" not in {each.collector for each in site.diagnose("1", refresh=True).coverage}
 

@@ -1,4 +1,4 @@
-"""Receivers that are down, slow or fussy; and the commands of whoever looks after them."""
+"""Delivery to receivers that are down, slow or strict, and the `alerts` commands."""
 
 import json
 import logging

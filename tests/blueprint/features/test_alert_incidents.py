@@ -1,4 +1,4 @@
-"""Who is told of what, and how often. The jobs are synthetic."""
+"""How failures are grouped into alerts, and which webhooks get them. The jobs are synthetic."""
 
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -88,13 +88,15 @@ def test_an_incident_ends_with_a_repair_a_return_or_quiet(fleet, repair, outages
     assert len({each["id"] for each in fleet.receiver.taken}) == alerts
 
 
-@pytest.mark.parametrize(("said", "alerts"), [({}, 2), ({"cause": "gpu.memory"}, 3), ({"cause": "app.exception"}, 4)])
-def test_a_false_alarm_does_not_silence_the_next_fault(any_site, slurm, receiver, said, alerts):
+@pytest.mark.parametrize(
+    ("statement", "alerts"), [({}, 2), ({"cause": "gpu.memory"}, 3), ({"cause": "app.exception"}, 4)]
+)
+def test_a_false_alarm_does_not_silence_the_next_fault(any_site, slurm, receiver, statement, alerts):
     fleet = Fleet(any_site, slurm, receiver).establish()
     jobs = [fleet.killed("gpu-1", 3000), fleet.job("gpu-2", 3000, log=[STALE_HANDLE])]
     fleet.sweep()
     for job in jobs:
-        say(any_site, current(any_site, job), **said)
+        say(any_site, current(any_site, job), **statement)
     fleet.killed("gpu-1", 600)
     fleet.job("gpu-2", 600, log=[STALE_HANDLE])
     assert len(fleet.sweep()) == alerts
@@ -179,7 +181,7 @@ def test_a_provisional_verdict_waits_for_the_final_one(fleet):
     assert [kind for kind, _, _ in fleet.sweep()] == ["node"]
 
 
-def test_but_not_for_ever_and_the_final_one_is_not_sent_again(fleet, monkeypatch):
+def test_a_verdict_that_stays_provisional_is_sent_and_the_final_one_is_not(fleet, monkeypatch):
     fleet.establish().site.configure(settle="2m")
     job = fleet.killed("gpu-1", 10)
     assert fleet.site.answer(job).record.provisional
@@ -205,7 +207,7 @@ def test_a_new_webhook_is_not_sent_the_past(fleet):
     assert (fleet.sweep(), len(fleet.site.stored())) == ([], 1)
 
 
-def test_a_first_sweep_a_backfill_and_an_old_job_by_hand_are_silent(fleet):
+def test_a_first_sweep_a_backfill_and_a_request_for_an_old_job_are_silent(fleet):
     alerting(fleet.site, fleet.receiver).service()
     fleet.age()
     by_hand = fleet.killed("gpu-1", 2 * HOUR)

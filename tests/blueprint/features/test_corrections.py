@@ -22,7 +22,7 @@ from helpers.support import drained, ruleset
 
 
 def figures(site):
-    """Of the overview, of spares, of the fleet's report and of the suspects."""
+    """The figures of the overview, the spares, the fleet's report and the suspects."""
     sums = select(*(func.sum(fleet_sums.c[name]) for name in ("jobs", "infrastructure")))
     with site.database.reading() as connection:
         reliability = tuple(connection.execute(sums.where(fleet_sums.c.dimension == "account")).one())
@@ -98,13 +98,13 @@ def test_a_node_that_was_only_ever_blamed_in_error_is_no_suspect(site):
     assert not latest_survey(site.database, load_config(site.path), None, cheap_seconds=0).suspects
 
 
-@pytest.mark.parametrize("said", [{}, {"cause": "app.crash", "ranks": [2]}], ids=["confirmed", "corrected"])
-def test_a_word_outlives_later_diagnoses_and_pruning(any_site, slurm, said):
+@pytest.mark.parametrize("statement", [{}, {"cause": "app.crash", "ranks": [2]}], ids=["confirmed", "corrected"])
+def test_a_correction_outlives_later_diagnoses_and_pruning(any_site, slurm, statement):
     slurm.add("1", log=[NO_MODULE])
     first = any_site.answer("1").record
-    say(any_site, first, **said)
+    say(any_site, first, **statement)
     slurm.write("slurm-1.out", [OUT_OF_MEMORY, NO_MODULE])
-    second, cause = any_site.answer("1", refresh=True).record, said.get("cause", "app.environment")
+    second, cause = any_site.answer("1", refresh=True).record, statement.get("cause", "app.environment")
     assert (second.engine_diagnosis.cause, second.diagnosis.cause) == ("app.gpu_oom", cause)
     assert Diagnoses(any_site.database).get(first.id).diagnosis.cause == cause
     retention, soon = Retention(any_site.database, (), dry_run=False), int(time.time()) + 10
@@ -115,9 +115,11 @@ def test_a_word_outlives_later_diagnoses_and_pruning(any_site, slurm, said):
     assert Corrections(any_site.database).entries(10) == []
 
 
-def test_the_latest_that_stands_governs_and_nothing_leaves_the_record(any_site, slurm):
+def test_the_latest_entry_not_withdrawn_is_in_force_and_no_entry_is_deleted(any_site, slurm):
     record = lose_a_gpu(any_site, slurm)
-    entries = [say(any_site, record, **said) for said in ({}, {"cause": "gpu.memory"}, {"cause": "app.crash"})]
+    entries = [
+        say(any_site, record, **statement) for statement in ({}, {"cause": "gpu.memory"}, {"cause": "app.crash"})
+    ]
     withdrawal = take_back(any_site, entries[2])
     diagnosis = current(any_site).diagnosis
     assert (diagnosis.cause, diagnosis.responsible_nodes) == ("gpu.memory", ("gpu-2",))
@@ -131,7 +133,7 @@ def test_the_latest_that_stands_governs_and_nothing_leaves_the_record(any_site, 
         say(any_site, record)
 
 
-def test_writers_at_once_leave_one_job_counted_once(any_site, slurm):
+def test_concurrent_writers_leave_a_job_counted_once(any_site, slurm):
     record, store = lose_a_gpu(any_site, slurm), Diagnoses(any_site.database)
 
     def write(number):
@@ -149,9 +151,9 @@ def test_writers_at_once_leave_one_job_counted_once(any_site, slurm):
     assert found["jobs and interruptions by the infrastructure"][0] == 1
 
 
-def test_what_cannot_be_right_is_refused_and_nothing_is_recorded(site, slurm):
+def test_an_invalid_correction_is_refused_and_nothing_is_recorded(site, slurm):
     record = lose_a_gpu(site, slurm)
-    for said, problem in (
+    for statement, problem in (
         ({"cause": "gpu.memroy"}, "did you mean gpu.memory"),
         ({"nodes": "gpu-[2-3]"}, r"did not run on gpu-3, but on gpu-\[1-2\]"),
         ({"nodes": "gpu-1; reboot"}, "not a node name"),
@@ -163,7 +165,7 @@ def test_what_cannot_be_right_is_refused_and_nothing_is_recorded(site, slurm):
         ({"author": None}, "author: is missing"),
     ):
         with pytest.raises(WrongCall, match=problem):
-            say(site, record, **said)
+            say(site, record, **statement)
     slurm.add("2", "RUNNING", log=["step 1 loss 2.0"])
     with pytest.raises(WrongCall, match="had not ended"):
         say(site, site.answer("2").record)

@@ -11,6 +11,7 @@ from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
+from gpu_attribution.blueprint.evidence.stored_evidence import make_excerpts
 from gpu_attribution.blueprint.features.corrections.evidence import export_case
 from gpu_attribution.blueprint.features.corrections.rediagnosis import Rediagnosis
 from gpu_attribution.blueprint.runtime.service import answer_with
@@ -60,7 +61,7 @@ def test_only_what_the_new_rule_explains_flips(site, slurm, rules, in_place, gon
     assert (found.unchanged, found.not_judged, site.stored()) == (3, [], before)
 
 
-def test_flips_are_stored_under_the_operators_word_and_can_flip_back(any_site, slurm, rules):
+def test_flips_are_stored_without_overriding_a_correction_and_can_flip_back(any_site, slurm, rules):
     for job in "123":
         slurm.add(job, log=[SEAT])
     any_site.sweep()
@@ -106,9 +107,9 @@ def test_supplied_files_are_read_again_and_still_accuse_no_node(site, slurm, rul
 
 def test_an_excerpt_that_never_gave_the_verdict_is_not_judged(site, slurm, rules):
     log = EvidenceItem.of_text(Header(source="job.log", collector="job_files"), f"{NO_MODULE}\n")
-    dossier = EvidenceSet(JobFile(id="1", scheduler="static", state="FAILED"), [log])
+    evidence = EvidenceSet(JobFile(id="1", scheduler="static", state="FAILED"), [log])
     # Only the evidence of a collector is kept.
-    whole = EvidenceSet(dossier.job, [log._replace(header=Header(source="job.log"))])
+    whole = EvidenceSet(evidence.job, [log._replace(header=Header(source="job.log"))])
     diagnosis = analyse_evidence(whole, ruleset()).diagnosis
     Diagnoses(site.database).save(
         diagnosis, ruleset().causes, evidence=replay.evidence_to_store(whole, diagnosis, ruleset())
@@ -117,8 +118,8 @@ def test_an_excerpt_that_never_gave_the_verdict_is_not_judged(site, slurm, rules
     assert (found.flips, "not known to give" in found.not_judged[0].reason) == ([], True)
 
 
-def test_evidence_from_before_recipes_is_judged_against_the_rules_in_force(site, slurm, rules, monkeypatch):
-    monkeypatch.setattr(replay, "keep", lambda dossier, diagnosis, _: replay.keepsakes.keep(dossier, diagnosis))
+def test_evidence_without_a_manifest_is_judged_against_the_sites_rules(site, slurm, rules, monkeypatch):
+    monkeypatch.setattr(replay, "evidence_to_store", lambda evidence, diagnosis, _: make_excerpts(evidence, diagnosis))
     slurm.add("1", log=[SEAT])
     slurm.add("2", steps={"0": {"State": "OUT_OF_MEMORY", "ExitCode": "0:125"}}, log=["loading"])
     site.sweep()

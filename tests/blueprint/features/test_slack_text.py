@@ -47,7 +47,7 @@ def test_a_name_cannot_ping_link_or_add_a_line(words):
 
 
 @given(st.text("<>&@!`*|:/.[]()\nab ", min_size=1, max_size=1200))
-def test_nor_can_any_other(words):
+def test_no_generated_name_can_ping_link_or_add_a_line(words):
     assert_inert(text_of(words))
 
 

@@ -18,7 +18,7 @@ STALL = ("stall", [], 1)
 
 
 def watch(site, rounds=1):
-    """Each call is a new process, as far as memory goes."""
+    """Each call builds a new sweep, so that only the store carries state over."""
     sweep, done = Sweep(site.configure(sweep={"interval": "0s"}).service()), []
 
     def count(report):
@@ -123,7 +123,7 @@ def test_a_scheduler_that_does_not_list_running_jobs_is_still_swept(running, rec
     assert receiver.told() == [("node", ["gpu-5"], 1)]
 
 
-def test_kueue(kube, kueue_site, receiver):
+def test_a_stalled_kueue_job_alerts(kube, kueue_site, receiver):
     for name, last in (("stuck", -1500), ("busy", 0)):
         job = kube.started(name=name)
         job.log(job.pods[1], [(at, f"step {step} loss 2.5") for step, at in enumerate(range(-2900, last, 10))])

@@ -13,8 +13,8 @@ exposure = Table(
     metadata,
     Column("day", BigInteger, primary_key=True),
     *(Column(name, Text, primary_key=True) for name in ("cluster", "kind", "name")),
-    # What is taken back has rows of its own. They are locked before `totals`, and the others after, so that a new
-    # diagnosis and a replaced one cannot each hold a row that the other needs.
+    # Subtractions have rows of their own. They are locked before `totals`, and additions after it, so that a new
+    # diagnosis and a replaced one cannot deadlock.
     Column("withdrawn", Boolean, primary_key=True),
     *(Column(name, BigInteger, nullable=False) for name in ("jobs", "seconds", "networked_seconds", "node_seconds")),
     sqlite_with_rowid=False,
@@ -27,11 +27,11 @@ failures = Table(
     Column("attempt_id", Id, ForeignKey("attempts.id", ondelete="CASCADE"), primary_key=True, autoincrement=False),
     Column("cluster", Text, nullable=False),
     Column("time", BigInteger, nullable=False, index=True),
-    # When the attempt started, and when its trouble did.
+    # When the attempt started, and when its failure began.
     *(Column(name, BigInteger, nullable=False) for name in ("started", "onset")),
     # `family` is what the tasks of an array and the attempts of a job share.
     *(Column(name, Text, nullable=False) for name in ("family", "user_name", "account", "partition_name", "cause")),
-    # Between commas: all its nodes, those at fault, and those where it began.
+    # Comma-separated lists: all its nodes, those at fault, and those where the failure began.
     *(Column(name, Text, nullable=False) for name in ("nodes", "blamed", "origins")),
     *(Column(name, Text) for name in ("address", "uuid")),
 )
@@ -60,7 +60,7 @@ repairs = Table(
     Column("cluster", Text, nullable=False),
     # A node or a switch.
     Column("name", Text, nullable=False),
-    # A GPU's UUID or PCI address, or a port; empty for all of it.
+    # A GPU's UUID or PCI address, or a port; empty for the whole node or switch.
     Column("part", Text, nullable=False),
     *(Column(name, BigInteger, nullable=False) for name in ("time", "recorded")),
     Column("note", Text),
@@ -116,7 +116,7 @@ fleet_entries = Table(
     Column("attempt_id", Id, ForeignKey("attempts.id", ondelete="CASCADE"), primary_key=True, autoincrement=False),
     Column("entry", JSON, nullable=False),
 )
-# By UTC day, once for each dimension. The measures are whole numbers, so they cancel exactly.
+# Sums by UTC day, once for each dimension. The measures are whole numbers, so they cancel exactly.
 fleet_sums = Table(
     "fleet_sums",
     metadata,
@@ -125,12 +125,12 @@ fleet_sums = Table(
     Column("cluster", Text, primary_key=True),
     Column("value", Text, primary_key=True),
     Column("with_gpus", Boolean, primary_key=True),
-    # What is taken out has rows of its own. A writer takes out before it adds, and in shared rows two could deadlock.
+    # Subtractions have rows of their own. A writer subtracts before it adds, so in shared rows two could deadlock.
     Column("withdrawn", Boolean, primary_key=True),
     *(Column(name, Float, nullable=False) for name in MEASURES),
     sqlite_with_rowid=False,
 )
-# For the jobs whose own evidence names no model.
+# Each node's GPU model, for the jobs whose own evidence names none.
 node_models = Table(
     "node_models",
     metadata,
@@ -138,7 +138,7 @@ node_models = Table(
     Column("node", Text, primary_key=True),
     Column("model", Text, nullable=False),
 )
-# As the scheduler or a file told them, overlaps included.
+# Node outages, as the scheduler or an imported file reported them. They may overlap.
 node_events = Table(
     "node_events",
     metadata,
