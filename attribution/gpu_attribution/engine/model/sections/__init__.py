@@ -1,1 +1,0 @@
-"""The parts of a diagnosis that stand beside its verdict."""
