@@ -7,7 +7,7 @@ from typing import Any
 
 from fleet_simulation.world import DAY, NODES_OF_A_LEAF, NODES_OF_A_RACK, RAILS, Job, World
 from gpu_attribution.engine import Diagnosis, Gpu, Origin, Workload
-from gpu_attribution.engine.model.parts import DeviceEvent
+from gpu_attribution.engine.model.sections import DeviceEvent
 
 CLUSTER = "simulated"
 

@@ -25,7 +25,7 @@ from gpu_attribution.engine.model.diagnosis import (
 )
 from gpu_attribution.engine.model.events import Event, Progress
 from gpu_attribution.engine.model.inputs import Observation
-from gpu_attribution.engine.model.parts import Evidence, Gpu
+from gpu_attribution.engine.model.sections import Evidence, Gpu
 
 __all__ = [
     "Action",

@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.store.retention import Retention
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
 from gpu_attribution.blueprint.views import reliability_text
 from gpu_attribution.engine.model.diagnosis import Finding
-from gpu_attribution.engine.model.parts import Training
+from gpu_attribution.engine.model.sections import Training
 from helpers.builders.fleet_jobs import at, attempt, report, second, store
 from helpers.sites import OUT_OF_MEMORY, Site
 from helpers.support import progress

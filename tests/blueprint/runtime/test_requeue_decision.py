@@ -15,7 +15,7 @@ from gpu_attribution.blueprint.runtime.requeue.decision import (
     decide,
 )
 from gpu_attribution.engine.model.diagnosis import Action, Diagnosis, Workload
-from gpu_attribution.engine.model.parts import Performance, Training
+from gpu_attribution.engine.model.sections import Performance, Training
 from helpers.support import ruleset
 
 START = datetime(2026, 1, 5, 12, tzinfo=UTC)

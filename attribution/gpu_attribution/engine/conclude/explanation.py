@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from gpu_attribution.engine.conclude.symptoms import ROLES, decision, quote
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Role
-from gpu_attribution.engine.model.parts import Evidence
+from gpu_attribution.engine.model.sections import Evidence
 from gpu_attribution.engine.text.wording import printable
 
 

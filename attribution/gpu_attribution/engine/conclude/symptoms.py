@@ -7,7 +7,7 @@ from datetime import datetime
 from gpu_attribution.engine.correlate.timeline import Timeline, in_window
 from gpu_attribution.engine.model.diagnosis import Finding, Role, Symptom
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
-from gpu_attribution.engine.model.parts import Evidence
+from gpu_attribution.engine.model.sections import Evidence
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import natural_order, printable, to_ranges
 

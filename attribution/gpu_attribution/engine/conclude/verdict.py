@@ -21,7 +21,7 @@ from gpu_attribution.engine.model.diagnosis import (
     Workload,
 )
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
-from gpu_attribution.engine.model.parts import Gpu
+from gpu_attribution.engine.model.sections import Gpu
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.masking import mask
 from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, printable, shorten, to_ranges

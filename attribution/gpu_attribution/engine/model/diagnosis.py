@@ -5,7 +5,7 @@ from dataclasses import dataclass, is_dataclass
 from datetime import UTC, datetime
 from typing import Literal
 
-from gpu_attribution.engine.model.parts import Comparison, DeviceEvent, Evidence, Gpu, Performance, Racks, Training
+from gpu_attribution.engine.model.sections import Comparison, DeviceEvent, Evidence, Gpu, Performance, Racks, Training
 
 TerminalState = Literal["pass", "fail", "cancelled", "timeout", "preempted", "running", "unknown"]
 SubDomain = Literal["hardware", "system_software", "application", "scheduler", "ambiguous", "unattributed", "none"]

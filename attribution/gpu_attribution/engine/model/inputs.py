@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from gpu_attribution.engine.model.diagnosis import Coverage, TerminalState, Workload
-from gpu_attribution.engine.model.parts import Evidence
+from gpu_attribution.engine.model.sections import Evidence
 from gpu_attribution.engine.text.reading import Readable
 
 if TYPE_CHECKING:

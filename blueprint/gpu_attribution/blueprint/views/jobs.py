@@ -23,7 +23,7 @@ from gpu_attribution.blueprint.store.sweeps import Sweeps
 from gpu_attribution.blueprint.views.job_report import JobReport
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.correlate.ruleset import Ruleset
-from gpu_attribution.engine.model.parts import Comparison
+from gpu_attribution.engine.model.sections import Comparison
 from gpu_attribution.rules.findings.speed.baseline import compare_with_baseline
 
 PAGE_SIZE = 50

@@ -15,7 +15,7 @@ from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK
 from gpu_attribution.engine.extract.folding import MAX_RESUMPTIONS, PAUSE_SECONDS
 from gpu_attribution.engine.model.diagnosis import Finding
 from gpu_attribution.engine.model.events import Occurrence
-from gpu_attribution.engine.model.parts import Recovery, Training, is_cut_short
+from gpu_attribution.engine.model.sections import Recovery, Training, is_cut_short
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import duration, plural
 from gpu_attribution.rules.findings.steps import TrainingStep, training_steps, typical_seconds

@@ -9,7 +9,7 @@ from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.timeline import Timeline, in_window
 from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK
 from gpu_attribution.engine.model.events import Occurrence, Sample, Source, parse_step
-from gpu_attribution.engine.model.parts import Evidence
+from gpu_attribution.engine.model.sections import Evidence
 from gpu_attribution.rules.findings.caching import once_a_job
 from gpu_attribution.rules.parsers import progress_lines
 

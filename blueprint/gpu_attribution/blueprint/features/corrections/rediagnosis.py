@@ -25,7 +25,7 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.search import DiagnosisSearch
 from gpu_attribution.engine import Diagnosis, InputError
-from gpu_attribution.engine.model.parts import DeviceEvent
+from gpu_attribution.engine.model.sections import DeviceEvent
 from gpu_attribution.rules.loading.catalog import load_ruleset
 
 _PAGE_SIZE = 100

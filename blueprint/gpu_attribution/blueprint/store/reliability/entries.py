@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.store.fleet_tables import LAST_SECONDS, MEASURES
 from gpu_attribution.engine import Diagnosis
-from gpu_attribution.engine.model.parts import Training, is_cut_short, is_interrupted
+from gpu_attribution.engine.model.sections import Training, is_cut_short, is_interrupted
 from gpu_attribution.engine.text.wording import printable, shorten
 
 DIMENSIONS = ("account", "partition", "gpu_model", "size")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpu_attribution.engine import Diagnosis, Event, Gpu, Timeline
 from gpu_attribution.engine.correlate.ruleset import review
 from gpu_attribution.engine.correlate.timeline import in_window
-from gpu_attribution.engine.model.parts import DeviceEvent, DeviceEventKind
+from gpu_attribution.engine.model.sections import DeviceEvent, DeviceEventKind
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import printable, shorten
 from gpu_attribution.rules.correlation.scope import attempt

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from gpu_attribution.engine import Diagnosis, Evidence, Finding, Phase, Ruling, Timeline, derived, doubtful, rule
 from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.model.artifacts import Artifact
-from gpu_attribution.engine.model.parts import DeviceEvent
+from gpu_attribution.engine.model.sections import DeviceEvent
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import listed, plural
 from gpu_attribution.rules.findings.history.device_events import PROGRAM_XIDS, reported

@@ -8,7 +8,7 @@ from datetime import UTC
 from gpu_attribution.engine import Diagnosis, Event, Phase, Ruling, Timeline, downstream, rule
 from gpu_attribution.engine.correlate.ruleset import review
 from gpu_attribution.engine.correlate.tolerances import REPORTING_DELAY
-from gpu_attribution.engine.model.parts import BlastRadius, Racks, Replacement
+from gpu_attribution.engine.model.sections import BlastRadius, Racks, Replacement
 from gpu_attribution.engine.text.wording import listed, plural
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
 from gpu_attribution.rules.findings.racks.domains import slices_of, topology_of

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gpu_attribution.engine import Diagnosis, Finding, Timeline
 from gpu_attribution.engine.correlate.ruleset import check, review
-from gpu_attribution.engine.model.parts import Domain, Racks
+from gpu_attribution.engine.model.sections import Domain, Racks
 from gpu_attribution.engine.text.wording import listed, plural
 from gpu_attribution.rules.parsers.topology.model import Topology
 

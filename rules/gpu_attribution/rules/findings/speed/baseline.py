@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
-from gpu_attribution.engine.model.parts import Aspect, Bandwidth, Comparison, Difference, Gap, NcclSetup, Performance
+from gpu_attribution.engine.model.sections import Aspect, Bandwidth, Comparison, Difference, Gap, NcclSetup, Performance
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.wording import printable, shorten
 from gpu_attribution.rules.findings.speed import queue_pairs, topology_file

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis
-from gpu_attribution.engine.model.parts import Evidence
+from gpu_attribution.engine.model.sections import Evidence
 from gpu_attribution.rules.findings.hardware.node_facts import NodeFacts, collect_node_facts
 from gpu_attribution.rules.findings.speed.nccl_log import notes_of
 

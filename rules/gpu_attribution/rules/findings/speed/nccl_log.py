@@ -9,7 +9,7 @@ from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.timeline import Timeline, in_window
 from gpu_attribution.engine.extract.lines import ENDS_ATTEMPT
 from gpu_attribution.engine.model.events import Note, Occurrence, Source
-from gpu_attribution.engine.model.parts import Evidence
+from gpu_attribution.engine.model.sections import Evidence
 from gpu_attribution.engine.text.wording import natural_order
 from gpu_attribution.rules.findings.caching import once_a_job
 from gpu_attribution.rules.findings.steps import node_of

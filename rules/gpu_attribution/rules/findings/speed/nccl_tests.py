@@ -8,7 +8,7 @@ from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.timeline import Timeline, in_window
 from gpu_attribution.engine.model.artifacts import Printout, PrintoutLine
 from gpu_attribution.engine.model.events import Occurrence
-from gpu_attribution.engine.model.parts import Evidence
+from gpu_attribution.engine.model.sections import Evidence
 from gpu_attribution.rules.findings.caching import once_a_job
 from gpu_attribution.rules.findings.steps import node_of
 from gpu_attribution.rules.parsers.tools.nccl import _RANK, _ROW, _STARTING, NcclTestsOutput

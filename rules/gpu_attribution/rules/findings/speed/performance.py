@@ -8,7 +8,7 @@ from statistics import median, mode
 from gpu_attribution.engine.correlate.ruleset import review
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis
-from gpu_attribution.engine.model.parts import Bandwidth, Evidence, NcclSetup, Pace, Performance, Setting
+from gpu_attribution.engine.model.sections import Bandwidth, Evidence, NcclSetup, Pace, Performance, Setting
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import natural_order, printable, shorten

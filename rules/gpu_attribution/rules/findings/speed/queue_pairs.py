@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
-from gpu_attribution.engine.model.parts import Evidence, NcclSetup
+from gpu_attribution.engine.model.sections import Evidence, NcclSetup
 from gpu_attribution.engine.text.wording import printable
 from gpu_attribution.rules.findings.speed.equipment import Equipment, Fabric
 from gpu_attribution.rules.findings.speed.formatting import describe_test, format_bandwidth

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
-from gpu_attribution.engine.model.parts import Evidence
+from gpu_attribution.engine.model.sections import Evidence
 from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, printable, to_ranges
 from gpu_attribution.rules.findings.speed.formatting import describe_test, format_bandwidth, format_seconds
 from gpu_attribution.rules.findings.speed.nccl_log import notes_of, quotes

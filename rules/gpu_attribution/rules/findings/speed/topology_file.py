@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
-from gpu_attribution.engine.model.parts import Evidence
+from gpu_attribution.engine.model.sections import Evidence
 from gpu_attribution.engine.text.wording import listed, natural_order, printable
 from gpu_attribution.rules.findings.hardware.node_facts import NodeFacts, collect_node_facts
 from gpu_attribution.rules.findings.speed.nccl_log import nodes_in, notes_of, quotes

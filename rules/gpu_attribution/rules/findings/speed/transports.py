@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
-from gpu_attribution.engine.model.parts import Evidence
+from gpu_attribution.engine.model.sections import Evidence
 from gpu_attribution.engine.text.wording import printable
 from gpu_attribution.rules.findings.racks.domains import slices_of, topology_of
 from gpu_attribution.rules.findings.speed.equipment import Equipment
