@@ -43,10 +43,9 @@ class Admissions:
             where=(admissions.c.seen <= new.excluded.seen)
             & or_(admissions.c.ended.is_(None), new.excluded.ended.is_not(None)),
         )
-        with self._database.writing() as connection:
-            # All writers lock rows in the same order, which prevents deadlocks.
-            ordered = sorted(rows, key=lambda row: (row.workload_uid, row.started))
-            connection.execute(statement, [row._asdict() | {"cluster": self._cluster} for row in ordered])
+        # All writers lock rows in the same order, which prevents deadlocks.
+        ordered = sorted(rows, key=lambda row: (row.workload_uid, row.started))
+        self._database.execute(statement, [row._asdict() | {"cluster": self._cluster} for row in ordered])
 
     def for_workloads(self, uids: Sequence[str]) -> list[AdmissionRow]:
         return [AdmissionRow(*row) for row in self._read(_COLUMNS, admissions.c.workload_uid.in_(uids))]
@@ -85,25 +84,22 @@ class Admissions:
         return found
 
     def _read(self, columns: Sequence[ColumnElement[Any]], condition: ColumnElement[bool]) -> list[Any]:
-        with self._database.reading() as connection:
-            query = select(*columns).where(admissions.c.cluster == self._cluster, condition)
-            return [tuple(row) for row in connection.execute(query)]
+        query = select(*columns).where(admissions.c.cluster == self._cluster, condition)
+        return [tuple(row) for row in self._database.rows(query)]
 
 
 def delete_old_admissions(database: Database, before: int) -> int:
     """Deletes jobs last seen before a time. A job's admissions go together, since they number its attempts."""
     each = admissions.alias()
     recent = select(each.c.job_uid).where(func.coalesce(each.c.ended, each.c.seen) >= before)
-    with database.writing() as connection:
-        return connection.execute(delete(admissions).where(admissions.c.job_uid.not_in(recent))).rowcount
+    return database.execute(delete(admissions).where(admissions.c.job_uid.not_in(recent)))
 
 
 def find_workload_job(database: Database, workload_id: str) -> str | None:
     """The id of the job that owns a Kueue Workload. The Workload's attempts are stored under that id."""
     namespace, _, name = workload_id.partition("/")
     query = select(admissions.c.job).where(admissions.c.namespace == namespace, admissions.c.workload == name)
-    with database.reading() as connection:
-        job = connection.scalar(query.limit(1)) if name else None
+    job = database.scalar(query.limit(1)) if name else None
     return job and f"{namespace}/{job}"
 
 

@@ -85,8 +85,7 @@ class Deliveries:
         """Each job's id and one diagnosis id, in the order in which they failed. A requeued job counts once."""
         query = select(alert_jobs.c.job_id, func.min(alert_jobs.c.diagnosis_id)).filter_by(alert_id=alert.id)
         query = query.group_by(alert_jobs.c.job_id).order_by(func.min(alert_jobs.c.onset), alert_jobs.c.job_id)
-        with self._database.reading() as connection:
-            return [(job, diagnosis) for job, diagnosis in connection.execute(query)]
+        return [(job, diagnosis) for job, diagnosis in self._database.rows(query)]
 
     def record_try(self, alert: Alert, state: str, error: str | None) -> None:
         values = {"state": state, "error": error, "tried": int(time.time()), "tries": alerts.c.tries + 1}
@@ -96,37 +95,31 @@ class Deliveries:
             connection.execute(self._database.add_to(counters), count)
 
     def mark_overruled(self, alert: Alert) -> None:
-        with self._database.writing() as connection:
-            connection.execute(update(alerts).filter_by(id=alert.id).values(state=OVERRULED, error=None))
+        self._database.execute(update(alerts).filter_by(id=alert.id).values(state=OVERRULED, error=None))
 
     def expire(self, webhook: str, queued_before: int) -> int:
         old = update(alerts).filter_by(webhook=webhook, state=PENDING).where(alerts.c.queued < queued_before)
-        with self._database.writing() as connection:
-            return connection.execute(old.values(state=EXPIRED)).rowcount
+        return self._database.execute(old.values(state=EXPIRED))
 
     def backoff(self, webhook: str) -> tuple[int, int]:
         """How often in a row the webhook has failed, and when it may be called again."""
-        with self._database.reading() as connection:
-            row = connection.execute(select(webhooks.c.failures, webhooks.c.due).filter_by(name=webhook)).first()
+        row = self._database.first(select(webhooks.c.failures, webhooks.c.due).filter_by(name=webhook))
         return (row.failures, row.due) if row else (0, 0)
 
     def set_backoff(self, webhook: str, failures: int, due: int) -> None:
-        with self._database.writing() as connection:
-            connection.execute(update(webhooks).filter_by(name=webhook).values(failures=failures, due=due))
+        self._database.execute(update(webhooks).filter_by(name=webhook).values(failures=failures, due=due))
 
     def requeue(self, webhook: str, uids: Collection[str]) -> int:
         """Makes the rejected or expired alerts with these ids pending again. Returns how many there were."""
         lost = update(alerts).filter_by(webhook=webhook).where(alerts.c.state.in_((REJECTED, EXPIRED)))
         again = lost.where(alerts.c.uid.in_(uids)).values(state=PENDING, tries=0, queued=int(time.time()))
-        with self._database.writing() as connection:
-            return connection.execute(again).rowcount
+        return self._database.execute(again)
 
     def status(self, webhook: str) -> WebhookStatus:
         by_state = select(alerts.c.state, func.count(), func.min(alerts.c.queued)).filter_by(webhook=webhook)
         counted = select(counters.c.name, counters.c.value).filter_by(label=webhook)
-        with self._database.reading() as connection:
-            rows = connection.execute(by_state.group_by(alerts.c.state)).all()
-            counts = {name: int(value) for name, value in connection.execute(counted)}
+        rows = self._database.rows(by_state.group_by(alerts.c.state))
+        counts = {name: int(value) for name, value in self._database.rows(counted)}
         return WebhookStatus(
             dict.fromkeys(STATES, 0) | {state: count for state, count, _ in rows},
             next((since for state, _, since in rows if state == PENDING), None),
@@ -142,14 +135,11 @@ class Deliveries:
             ~exists().where(alert_jobs.c.alert_id == alerts.c.id, alert_jobs.c.onset >= before),
         )
         if dry_run:
-            with self._database.reading() as connection:
-                return connection.scalar(select(func.count()).select_from(alerts).where(*old)) or 0
-        with self._database.writing() as connection:
-            return connection.execute(delete(alerts).where(*old)).rowcount
+            return self._database.scalar(select(func.count()).select_from(alerts).where(*old)) or 0
+        return self._database.execute(delete(alerts).where(*old))
 
     def _read(self, query: Select[Any]) -> list[Alert]:
-        with self._database.reading() as connection:
-            return list(map(Alert._make, connection.execute(query)))
+        return list(map(Alert._make, self._database.rows(query)))
 
 
 def _pending(webhook: str) -> Select[Any]:
@@ -235,8 +225,7 @@ class Incidents:
         return repaired + [each.ended for each in outages if each.ended and not stayed_out(each.ended)]
 
     def has_alert(self, uid: str) -> bool:
-        with self._database.reading() as connection:
-            return bool(connection.scalar(select(alerts.c.id).filter_by(webhook=self._webhook, uid=uid)))
+        return bool(self._database.scalar(select(alerts.c.id).filter_by(webhook=self._webhook, uid=uid)))
 
     def open(self, content: Mapping[str, Any], subjects: Collection[str], job: AffectedJob) -> None:
         """Opens an incident by queueing its alert, unless there is an alert with that id."""
@@ -264,8 +253,7 @@ class Incidents:
         query = select(*columns).join(alerts).where(alerts.c.webhook == self._webhook, *conditions)
         if nearest is not None:
             query = query.order_by(nearest, alerts.c.id).limit(_MAX_NEAR_JOBS)
-        with self._database.reading() as connection:
-            return [AlertedJob(each, subject, AffectedJob(*rest)) for each, subject, *rest in connection.execute(query)]
+        return [AlertedJob(each, subject, AffectedJob(*rest)) for each, subject, *rest in self._database.rows(query)]
 
 
 class AlertInbox:
@@ -277,8 +265,7 @@ class AlertInbox:
     def register_webhooks(self, names: Collection[str]) -> dict[str, int]:
         """Returns since when each webhook has been known. For a new one, that is now."""
         query = select(webhooks.c.name, webhooks.c.since)
-        with self._database.reading() as connection:
-            known = {row.name: row.since for row in connection.execute(query)}
+        known = {row.name: row.since for row in self._database.rows(query)}
         if new := [{"name": name, "since": int(time.time())} for name in sorted(names) if name not in known]:
             with self._database.writing() as connection:
                 connection.execute(self._database.insert(webhooks).on_conflict_do_nothing(), new)
@@ -288,12 +275,10 @@ class AlertInbox:
     def record_first_sweep(self, cursor: str) -> None:
         if cursor not in self.first_sweeps():
             first = self._database.insert(first_sweeps).values(name=cursor, time=int(time.time()))
-            with self._database.writing() as connection:
-                connection.execute(first.on_conflict_do_nothing())
+            self._database.execute(first.on_conflict_do_nothing())
 
     def first_sweeps(self) -> dict[str, int]:
-        with self._database.reading() as connection:
-            return {row.name: row.time for row in connection.execute(select(first_sweeps))}
+        return {row.name: row.time for row in self._database.rows(select(first_sweeps))}
 
     def waiting(self, webhook: str, settled_before: int) -> list[tuple[int, Record, bool]]:
         """The oldest waiting failures. A provisional one is left out unless it ended before `settled_before`.
@@ -312,14 +297,12 @@ class AlertInbox:
             .where(outbox.c.output == FOR_WEBHOOK + webhook, attempts.c.diagnosis_id == diagnoses.c.id)
             .where(or_(~attempts.c.provisional, attempts.c.time < settled_before))
         )
-        with self._database.reading() as connection:
-            rows = connection.execute(query.order_by(attempts.c.time, queued.c.id).limit(_BATCH_SIZE)).all()
+        rows = self._database.rows(query.order_by(attempts.c.time, queued.c.id).limit(_BATCH_SIZE))
         return [(queued_id, Record(*current), replaced) for *current, queued_id, replaced in rows]
 
     def remove(self, webhook: str, ids: Sequence[int]) -> None:
         taken = delete(outbox).where(outbox.c.output == FOR_WEBHOOK + webhook, outbox.c.diagnosis_id.in_(ids))
-        with self._database.writing() as connection:
-            connection.execute(taken)
+        self._database.execute(taken)
 
 
 class WatchState(NamedTuple):
@@ -336,14 +319,11 @@ class WatchedJobs:
         self._database = database
 
     def all(self) -> dict[Key, WatchState]:
-        with self._database.reading() as connection:
-            return {Key(*row[:3]): WatchState(*row[3:]) for row in connection.execute(select(watched_jobs))}
+        return {Key(*row[:3]): WatchState(*row[3:]) for row in self._database.rows(select(watched_jobs))}
 
     def save(self, key: Key, state: WatchState) -> None:
         new = self._database.insert(watched_jobs).values(key._asdict() | state._asdict())
-        with self._database.writing() as connection:
-            connection.execute(new.on_conflict_do_update(index_elements=Key._fields, set_=state._asdict()))
+        self._database.execute(new.on_conflict_do_update(index_elements=Key._fields, set_=state._asdict()))
 
     def forget(self, looked_before: int) -> None:
-        with self._database.writing() as connection:
-            connection.execute(delete(watched_jobs).where(watched_jobs.c.looked < looked_before))
+        self._database.execute(delete(watched_jobs).where(watched_jobs.c.looked < looked_before))

@@ -84,8 +84,7 @@ class Corrections:
         )
         if before is not None:
             query = query.where(corrections.c.id < before)
-        with self._database.reading() as connection:
-            return [_entry(*row) for row in connection.execute(query.order_by(corrections.c.id.desc()).limit(limit))]
+        return [_entry(*row) for row in self._database.rows(query.order_by(corrections.c.id.desc()).limit(limit))]
 
     def reviewed_diagnosis_ids(self, cluster: str | None = None) -> list[int]:
         """The current diagnoses of all attempts that have a confirmation or a correction in force."""
@@ -94,8 +93,7 @@ class Corrections:
             equals_if_given(attempts.c.cluster, cluster),
             attempts.c.correction_id.is_not(None),
         )
-        with self._database.reading() as connection:
-            return list(connection.scalars(query.order_by(attempts.c.id)))
+        return list(self._database.scalars(query.order_by(attempts.c.id)))
 
     def _append(
         self,

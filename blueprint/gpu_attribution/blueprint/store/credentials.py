@@ -25,25 +25,21 @@ class PersonalTokens:
         token_id, now = secrets.token_hex(6), int(time.time())
         text = f"attr_{token_id}_{secrets.token_hex(24)}"
         token = PersonalToken(token_id, user, label, _digest(text), now, now + int(seconds))
-        with self._database.writing() as connection:
-            connection.execute(insert(personal_tokens), vars(token))
+        self._database.execute(insert(personal_tokens), vars(token))
         return token, text
 
     def for_user(self, user: str | None) -> list[PersonalToken]:
         """One user's tokens; with None, everyone's."""
         query = select(personal_tokens).where(equals_if_given(personal_tokens.c.user_name, user))
         query = query.order_by(personal_tokens.c.user_name, personal_tokens.c.created)
-        with self._database.reading() as connection:
-            return [PersonalToken(*row) for row in connection.execute(query)]
+        return [PersonalToken(*row) for row in self._database.rows(query)]
 
     def revoke(self, token_ids: list[str]) -> None:
         chosen = update(personal_tokens).where(personal_tokens.c.id.in_(token_ids), personal_tokens.c.revoked.is_(None))
-        with self._database.writing() as connection:
-            connection.execute(chosen.values(revoked=int(time.time())))
+        self._database.execute(chosen.values(revoked=int(time.time())))
 
     def find_valid(self, token_id: str) -> PersonalToken | None:
-        with self._database.reading() as connection:
-            row = connection.execute(select(personal_tokens).where(personal_tokens.c.id == token_id)).first()
+        row = self._database.first(select(personal_tokens).where(personal_tokens.c.id == token_id))
         token = PersonalToken(*row) if row else None
         return token if token and token.state == "valid" else None
 
@@ -81,10 +77,8 @@ class Sessions:
 
     def find_valid(self, session_id: str) -> Session | None:
         query = select(sessions).where(sessions.c.id == session_id, sessions.c.expires > int(time.time()))
-        with self._database.reading() as connection:
-            row = connection.execute(query).first()
+        row = self._database.first(query)
         return Session(*row) if row else None
 
     def delete(self, session_id: str) -> None:
-        with self._database.writing() as connection:
-            connection.execute(delete(sessions).where(sessions.c.id == session_id))
+        self._database.execute(delete(sessions).where(sessions.c.id == session_id))

@@ -4,13 +4,13 @@ import fcntl
 import os
 import threading
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import sqlalchemy
-from sqlalchemy import ColumnElement, Connection, Executable, Table, event, func, select, text, true
+from sqlalchemy import ColumnElement, Connection, Executable, Row, Table, event, func, select, text, true
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
 from sqlalchemy.schema import CreateIndex, CreateTable
@@ -35,6 +35,8 @@ _CREATE_VERSION_TABLE = (
 )
 
 T = TypeVar("T")
+# The parameters of a statement. With a list, it is executed once for each.
+Parameters = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
 
 class Database:
@@ -77,6 +79,28 @@ class Database:
             connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
 
+    def rows(self, query: Executable, parameters: Parameters = None) -> Sequence[Row[*tuple[Any, ...]]]:
+        with self.reading() as connection:
+            return connection.execute(query, parameters).all()
+
+    def first(self, query: Executable, parameters: Parameters = None) -> Row[*tuple[Any, ...]] | None:
+        with self.reading() as connection:
+            return connection.execute(query, parameters).first()
+
+    def scalars(self, query: Executable) -> list[Any]:
+        """The first column of each row."""
+        return [row[0] for row in self.rows(query)]
+
+    def scalar(self, query: Executable, parameters: Parameters = None) -> Any:
+        """The first column of the first row; None if there is no row."""
+        row = self.first(query, parameters)
+        return row[0] if row else None
+
+    def execute(self, statement: Executable, parameters: Parameters = None) -> int:
+        """Runs one statement in a transaction of its own. Returns the number of rows that it changed."""
+        with self.writing() as connection:
+            return connection.execute(statement, parameters).rowcount
+
     def insert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
         """An INSERT in this database's dialect, which supports ON CONFLICT."""
         return sqlite.insert(table) if self._file else postgresql.insert(table)
@@ -114,8 +138,7 @@ class Database:
 
     def probe_writing(self) -> None:
         """Raises StoreError if the database is read-only. Changes nothing."""
-        with self.writing() as connection:
-            connection.execute(text("UPDATE cursors SET name = name WHERE name = ''"))
+        self.execute(text("UPDATE cursors SET name = name WHERE name = ''"))
 
     def close(self) -> None:
         self.engine.dispose()

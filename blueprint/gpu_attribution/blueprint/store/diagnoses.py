@@ -90,14 +90,12 @@ class Diagnoses:
             return read_record(connection, diagnosis_id)
 
     def current(self, key: Key) -> Record | None:
-        with self._database.reading() as connection:
-            row = connection.execute(self._select_current, key_parameters(key)).first()
+        row = self._database.first(self._select_current, key_parameters(key))
         return Record(*row) if row else None
 
     def stored_evidence(self, key: Key, *, with_manifest: bool = False) -> list[StoredEvidence]:
         """An attempt's stored evidence; with `with_manifest`, also the manifest that says how to replay it."""
-        with self._database.reading() as connection:
-            rows = connection.execute(self._select_evidence, key_parameters(key)).all()
+        rows = self._database.rows(self._select_evidence, key_parameters(key))
         return [
             StoredEvidence(
                 Header(**row.about["header"]), frozenset(row.about["shows"]), tuple(row.about["quotes"]), row.content
@@ -230,8 +228,7 @@ class Diagnoses:
 
 def has_supply(database: Database, workload: Workload) -> bool:
     """Whether the job's owner has uploaded files for this attempt."""
-    with database.reading() as connection:
-        return connection.scalar(_ANY_SUPPLIED, key_parameters(key_of(workload))) is not None
+    return database.scalar(_ANY_SUPPLIED, key_parameters(key_of(workload))) is not None
 
 
 def replace_supply(database: Database, attempt_id: int, copies: Sequence[StoredEvidence]) -> None:

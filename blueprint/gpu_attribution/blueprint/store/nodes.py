@@ -71,9 +71,8 @@ def node_history(database: Database, node: str, cluster: str | None = None) -> N
     faults = select(_nodes.cause, _nodes.gpu, count, last).where(
         _nodes.node == node, AT_FAULT, equals_if_given(_nodes.cluster, cluster)
     )
-    with database.reading() as connection:
-        by_cluster = connection.execute(sums.where(_nodes.node == node).group_by(_nodes.cluster)).all()
-        fault_rows = connection.execute(faults.group_by(_nodes.cause, _nodes.gpu).order_by(last.desc())).all()
+    by_cluster = database.rows(sums.where(_nodes.node == node).group_by(_nodes.cluster))
+    fault_rows = database.rows(faults.group_by(_nodes.cause, _nodes.gpu).order_by(last.desc()))
     rows = [row for row in by_cluster if cluster in (None, row.cluster)]
     if not rows:
         return None
@@ -92,8 +91,7 @@ def node_history(database: Database, node: str, cluster: str | None = None) -> N
 def node_roles(database: Database, node: str, attempt_ids: list[int]) -> dict[int, int]:
     """The node's role in each of these attempts: QUIET, AFFECTED or RESPONSIBLE."""
     query = select(_nodes.attempt_id, _nodes.role).where(_nodes.node == node, _nodes.attempt_id.in_(attempt_ids))
-    with database.reading() as connection:
-        return {row.attempt_id: row.role for row in connection.execute(query)}
+    return {row.attempt_id: row.role for row in database.rows(query)}
 
 
 def recently_blamed(database: Database, since: int, cluster: str | None, limit: int) -> list[BlamedNode]:
@@ -123,8 +121,7 @@ def unresolved_faults(database: Database, since: int, cluster: str | None) -> di
     latest = faults.where(AT_FAULT, _nodes.time >= since).group_by(_nodes.cluster, _nodes.node).subquery()
     successes = _successes_after(latest.c.last, latest.c.node, latest.c.cluster)
     query = select(latest).where(~successes.exists(), equals_if_given(latest.c.cluster, cluster))
-    with database.reading() as connection:
-        return {(row.cluster, row.node): row.last for row in connection.execute(query)}
+    return {(row.cluster, row.node): row.last for row in database.rows(query)}
 
 
 def count_drained_nodes(connection: Connection, cluster: str, since: float, until: float) -> int:

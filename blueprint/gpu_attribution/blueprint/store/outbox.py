@@ -37,8 +37,7 @@ def undelivered(database: Database) -> dict[str, int]:
     """How many diagnoses wait for each output."""
     query = select(outbox.c.output, func.count().label("waiting")).group_by(outbox.c.output)
     query = query.where(~outbox.c.output.startswith(FOR_WEBHOOK))
-    with database.reading() as connection:
-        return {row.output: row.waiting for row in connection.execute(query)}
+    return {row.output: row.waiting for row in database.rows(query)}
 
 
 def _deliver_all(database: Database, name: str, output: Output) -> bool:
@@ -50,12 +49,10 @@ def _deliver_all(database: Database, name: str, output: Output) -> bool:
             log.warning("output %s failed, and will be offered its diagnoses again: %s", name, error)
             return False
         taken = outbox.c.diagnosis_id.in_([record.id for record in batch])
-        with database.writing() as connection:
-            connection.execute(delete(outbox).where(outbox.c.output == name, taken))
+        database.execute(delete(outbox).where(outbox.c.output == name, taken))
     return True
 
 
 def _waiting_records(database: Database, name: str, limit: int) -> list[Record]:
     waiting = select_records().join(outbox, outbox.c.diagnosis_id == diagnoses.c.id).where(outbox.c.output == name)
-    with database.reading() as connection:
-        return [Record(*row) for row in connection.execute(waiting.order_by(outbox.c.diagnosis_id).limit(limit))]
+    return [Record(*row) for row in database.rows(waiting.order_by(outbox.c.diagnosis_id).limit(limit))]

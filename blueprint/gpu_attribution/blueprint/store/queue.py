@@ -99,8 +99,7 @@ class WorkQueue:
 
     def state(self, alive_for: float) -> QueueState:
         """A worker counts as alive if its last heartbeat is at most `alive_for` seconds old."""
-        with self._database.reading() as connection:
-            asked, swept, running, oldest, workers = connection.execute(_STATE, {"alive": alive_for}).one()
+        asked, swept, running, oldest, workers = self._database.rows(_STATE, {"alive": alive_for})[0]
         return QueueState(asked, swept, running, max(0, time.time() - oldest) if oldest else 0, workers)
 
     def _unfinished(self, connection: Connection, among: Collection[Key] | None) -> set[Key]:

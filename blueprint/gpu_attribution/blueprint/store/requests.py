@@ -28,15 +28,12 @@ class Requests:
 
     def finish(self, request_id: str, diagnosis_id: int | None, error: dict[str, Any] | None) -> None:
         values = {"state": FAILED if error else DONE, "diagnosis_id": diagnosis_id, "error": error}
-        with self._database.writing() as connection:
-            connection.execute(update(requests).where(requests.c.id == request_id), values)
+        self._database.execute(update(requests).where(requests.c.id == request_id), values)
 
     def get(self, request_id: str) -> StoredRequest | None:
-        with self._database.reading() as connection:
-            row = connection.execute(select(requests).where(requests.c.id == request_id)).first()
+        row = self._database.first(select(requests).where(requests.c.id == request_id))
         return StoredRequest(*row) if row else None
 
     def pending(self) -> list[StoredRequest]:
         query = select(requests).where(requests.c.state == PENDING).order_by(requests.c.created)
-        with self._database.reading() as connection:
-            return [StoredRequest(*row) for row in connection.execute(query)]
+        return [StoredRequest(*row) for row in self._database.rows(query)]

@@ -35,8 +35,7 @@ class Retention:
         count = self._in_batches(old, self._delete_attempts)
         if not self._dry_run:
             delete_old_admissions(self._database, before)
-            with self._database.writing() as connection:
-                connection.execute(delete(totals).where(totals.c.jobs == 0, totals.c.time < before))
+            self._database.execute(delete(totals).where(totals.c.jobs == 0, totals.c.time < before))
             with self._database.writing() as connection:
                 ReliabilityLedger(self._database).tidy(connection, before)
         return count
@@ -65,10 +64,9 @@ class Retention:
         )
 
     def _in_batches(self, ids: Select[Any], remove: Callable[[Connection, Sequence[int]], object]) -> int:
-        with self._database.reading() as connection:
-            if self._dry_run:
-                return connection.scalar(select(func.count()).select_from(ids.subquery())) or 0
-            found = connection.scalars(ids).all()
+        if self._dry_run:
+            return self._database.scalar(select(func.count()).select_from(ids.subquery())) or 0
+        found = self._database.scalars(ids)
         for batch in batched(found, _BATCH_SIZE):
             with self._database.writing() as connection:
                 remove(connection, batch)

@@ -43,8 +43,7 @@ class DiagnosisSearch:
         query = _query(filters, cursor)
         if not self._caller.is_operator:
             query = query.where(owned_by(self._caller))
-        with self._database.reading() as connection:
-            rows = connection.execute(query.limit(limit + 1)).all()
+        rows = self._database.rows(query.limit(limit + 1))
         last = rows[limit - 1] if len(rows) > limit else None
         return AttemptPage(rows[:limit], f"{last.time}-{last.id}" if last else None)
 
@@ -65,15 +64,13 @@ class DiagnosisSearch:
         """The latest diagnoses of one attempt, without their bodies."""
         query = select(diagnoses.c.id, diagnoses.c.created, diagnoses.c.provisional)
         query = query.where(diagnoses.c.attempt_id == attempt_id).order_by(diagnoses.c.id.desc())
-        with self._database.reading() as connection:
-            return list(connection.execute(query.limit(_MAX_EARLIER_DIAGNOSES)))
+        return list(self._database.rows(query.limit(_MAX_EARLIER_DIAGNOSES)))
 
     def records_of(self, page: AttemptPage) -> list[Record]:
         """The current diagnosis of each attempt on a page."""
         ids = [row.diagnosis_id for row in page.rows]
         query = select_records().where(diagnoses.c.id.in_(ids))
-        with self._database.reading() as connection:
-            found = {row.id: Record(*row) for row in connection.execute(query)}
+        found = {row.id: Record(*row) for row in self._database.rows(query)}
         return [found[each] for each in ids if each in found]
 
 
@@ -84,8 +81,7 @@ def unexplained_attempts(database: Database, since: int, cluster: str | None, li
     unknown = query.where(attempts.c.cause == "unknown", attempts.c.time >= since)
     unknown = unknown.order_by(attempts.c.time.desc(), attempts.c.id.desc()).limit(limit)
     corrected = query.where(attempts.c.id.in_(select(corrections.c.attempt_id)), attempts.c.engine_cause == "unknown")
-    with database.reading() as connection:
-        rows = {*connection.execute(unknown), *connection.execute(corrected)}
+    rows = {*database.rows(unknown), *database.rows(corrected)}
     rows = {row for row in rows if row.time >= since and row.engine_cause in (None, "unknown")}
     return sorted(rows, key=lambda row: (-row.time, -row.diagnosis_id))[:limit]
 
@@ -95,8 +91,7 @@ def with_engine_diagnoses(database: Database, rows: Sequence[AttemptRow]) -> Ite
     for batch in batched(rows, _RECORDS_PER_QUERY):
         by_id = {row.diagnosis_id: row for row in batch}
         query = select(diagnoses).where(diagnoses.c.id.in_(by_id)).order_by(diagnoses.c.id.desc())
-        with database.reading() as connection:
-            found = connection.execute(query).all()
+        found = database.rows(query)
         for stored in found:
             yield by_id[stored.id], Record(*stored).engine_diagnosis
 

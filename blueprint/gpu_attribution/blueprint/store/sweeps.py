@@ -29,33 +29,26 @@ class Sweeps:
         self._database = database
 
     def cursor(self, name: str) -> Cursor | None:
-        query = select(cursors.c.swept_from, cursors.c.swept_until).where(cursors.c.name == name)
-        with self._database.reading() as connection:
-            row = connection.execute(query).first()
-        return Cursor(*row) if row else None
+        return self.cursors().get(name)
 
     def cursors(self) -> dict[str, Cursor]:
-        with self._database.reading() as connection:
-            return {name: Cursor(*bounds) for name, *bounds in connection.execute(select(cursors))}
+        return {name: Cursor(*bounds) for name, *bounds in self._database.rows(select(cursors))}
 
     def save_cursor(self, name: str, cursor: Cursor) -> None:
         statement = self._database.insert(cursors).values(name=name, **cursor._asdict())
-        with self._database.writing() as connection:
-            connection.execute(statement.on_conflict_do_update(index_elements=["name"], set_=cursor._asdict()))
+        self._database.execute(statement.on_conflict_do_update(index_elements=["name"], set_=cursor._asdict()))
 
     def handled(self, since: int, until: int) -> set[Key]:
         """The attempts that ended in a period and have a final diagnosis, or are listed for a retry."""
         stored = select(*(attempts.c[name] for name in Key._fields)).where(attempts.c.time.between(since, until))
         waiting = select(*(retries.c[name] for name in Key._fields)).where(retries.c.ended.between(since, until))
-        with self._database.reading() as connection:
-            rows = connection.execute(stored.where(~attempts.c.provisional).union_all(waiting))
-            return {Key(*row) for row in rows}
+        rows = self._database.rows(stored.where(~attempts.c.provisional).union_all(waiting))
+        return {Key(*row) for row in rows}
 
     def due(self) -> dict[Key, int]:
         """The attempts whose retry is due, each with the time of its end."""
         query = select(retries.c.ended, *(retries.c[name] for name in Key._fields)).where(retries.c.due <= time.time())
-        with self._database.reading() as connection:
-            return {Key(*key): ended for ended, *key in connection.execute(query)}
+        return {Key(*key): ended for ended, *key in self._database.rows(query)}
 
     def postpone(self, keys: Collection[Key]) -> None:
         """Schedules the next retry after a try, or parks the attempt. Attempts that became final have no row left."""
@@ -63,39 +56,31 @@ class Sweeps:
         due = case({tries: now + seconds for tries, seconds in enumerate(BACKOFF)}, value=retries.c.tries)
         statement = update(retries).where(matches_key(retries), ~_PARKED).values(tries=retries.c.tries + 1, due=due)
         if keys:
-            with self._database.writing() as connection:
-                connection.execute(statement, list(map(key_parameters, keys)))
+            self._database.execute(statement, list(map(key_parameters, keys)))
 
     def add_failure(self, key: Key, ended: int, reason: str) -> None:
         """Lists an attempt that could not be diagnosed for a retry, so that the cursor can move past it."""
         values = key._asdict() | {"ended": ended, "tries": 0, "due": int(time.time()), "reason": reason}
         statement = self._database.insert(retries).values(values)
-        with self._database.writing() as connection:
-            connection.execute(statement.on_conflict_do_update(index_elements=Key._fields, set_={"reason": reason}))
+        self._database.execute(statement.on_conflict_do_update(index_elements=Key._fields, set_={"reason": reason}))
 
     def park(self, key: Key, ended: int, tries: int, reason: str, *, sweepable: bool) -> None:
         values = {"ended": ended, "tries": tries, "due": None, "reason": reason, "sweepable": sweepable}
         statement = self._database.insert(retries).values(key._asdict() | values)
-        with self._database.writing() as connection:
-            connection.execute(statement.on_conflict_do_update(index_elements=Key._fields, set_=values))
+        self._database.execute(statement.on_conflict_do_update(index_elements=Key._fields, set_=values))
 
     def unpark(self, key: Key) -> None:
-        with self._database.writing() as connection:
-            connection.execute(delete(retries).where(matches_key(retries), _PARKED), key_parameters(key))
+        self._database.execute(delete(retries).where(matches_key(retries), _PARKED), key_parameters(key))
 
     def why_parked(self, key: Key) -> str | None:
-        with self._database.reading() as connection:
-            reason: str | None = connection.scalar(
-                select(retries.c.reason).where(matches_key(retries), _PARKED), key_parameters(key)
-            )
+        reason: str | None = self._database.scalar(
+            select(retries.c.reason).where(matches_key(retries), _PARKED), key_parameters(key)
+        )
         return reason
 
     def parked(self, limit: int | None = None) -> list[ParkedJob]:
         """The latest first."""
-        with self._database.reading() as connection:
-            rows = connection.execute(
-                select(retries).where(_PARKED).order_by(retries.c.ended.desc()).limit(limit)
-            ).all()
+        rows = self._database.rows(select(retries).where(_PARKED).order_by(retries.c.ended.desc()).limit(limit))
         return [
             ParkedJob(row.cluster or None, row.job_id, datetime.fromtimestamp(row.ended, UTC), row.tries, row.reason)
             for row in rows
@@ -103,16 +88,14 @@ class Sweeps:
 
     def release_parked(self) -> int:
         """Has the next sweep retry the parked attempts. Returns how many there are."""
-        with self._database.writing() as connection:
-            return connection.execute(
-                update(retries).where(_PARKED, retries.c.sweepable).values(tries=0, due=int(time.time()))
-            ).rowcount
+        return self._database.execute(
+            update(retries).where(_PARKED, retries.c.sweepable).values(tries=0, due=int(time.time()))
+        )
 
     def backlog(self) -> tuple[int, int]:
         """How many attempts wait for another try, and how many are parked."""
         query = select(func.count(retries.c.due), func.count() - func.count(retries.c.due))
-        with self._database.reading() as connection:
-            waiting, parked = connection.execute(query).one()
+        waiting, parked = self._database.rows(query)[0]
         return waiting, parked
 
     def unsettled(self, since: int, until: int, cluster: str | None) -> tuple[int, int]:
@@ -120,6 +103,5 @@ class Sweeps:
         same = and_(*(attempts.c[name] == retries.c[name] for name in Key._fields))
         query = select(func.count(), func.count(attempts.c.id)).outerjoin_from(retries, attempts, same)
         query = query.where(retries.c.ended.between(since, until), equals_if_given(retries.c.cluster, cluster))
-        with self._database.reading() as connection:
-            every, stored = connection.execute(query).one()
+        every, stored = self._database.rows(query)[0]
         return every - stored, stored

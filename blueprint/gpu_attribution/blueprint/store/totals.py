@@ -63,8 +63,7 @@ def totals_since(database: Database, span: int, since: int, cluster: str | None)
     query = select(*keys, cast(func.sum(totals.c.jobs), BigInteger), func.sum(totals.c.gpu_seconds)).where(
         totals.c.span == span, totals.c.time >= since, totals.c.jobs > 0, equals_if_given(totals.c.cluster, cluster)
     )
-    with database.reading() as connection:
-        return list(map(Total._make, connection.execute(query.group_by(*keys))))
+    return list(map(Total._make, database.rows(query.group_by(*keys))))
 
 
 def user_totals_since(database: Database, user: Caller, span: int, since: int, cluster: str | None) -> list[Total]:
@@ -74,20 +73,17 @@ def user_totals_since(database: Database, user: Caller, span: int, since: int, c
     query = select(*keys, func.count(), func.sum(attempts.c.gpu_seconds)).where(
         owned_by(user), attempts.c.time >= since, equals_if_given(attempts.c.cluster, cluster)
     )
-    with database.reading() as connection:
-        return list(map(Total._make, connection.execute(query.group_by(*keys))))
+    return list(map(Total._make, database.rows(query.group_by(*keys))))
 
 
 def clusters(database: Database) -> list[str]:
     """Every cluster that has a job. Jobs without a cluster count under the empty name."""
     query = select(totals.c.cluster).where(totals.c.span == DAY, totals.c.jobs > 0).distinct()
-    with database.reading() as connection:
-        return sorted(connection.scalars(query))
+    return sorted(database.scalars(query))
 
 
 def user_clusters(database: Database, user: Caller) -> list[str]:
-    with database.reading() as connection:
-        return sorted(connection.scalars(select(attempts.c.cluster).where(owned_by(user)).distinct()))
+    return sorted(database.scalars(select(attempts.c.cluster).where(owned_by(user)).distinct()))
 
 
 def counter_increments(diagnosis: Diagnosis, seconds: float | None) -> list[dict[str, Any]]:
@@ -103,7 +99,6 @@ def counter_increments(diagnosis: Diagnosis, seconds: float | None) -> list[dict
 def read_counts(database: Database) -> dict[str, dict[str, float]]:
     """Each counter's values, by label."""
     found: dict[str, dict[str, float]] = {name: {} for name in (VERDICTS, COLLECTOR_ERRORS, DURATIONS, SECONDS)}
-    with database.reading() as connection:
-        for row in connection.execute(select(counters).where(counters.c.name.in_(found))):
-            found[row.name][row.label] = row.value
+    for row in database.rows(select(counters).where(counters.c.name.in_(found))):
+        found[row.name][row.label] = row.value
     return found
