@@ -14,7 +14,6 @@ from gpu_attribution.blueprint.evidence import supplies
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.spool import InMemory
-from gpu_attribution.blueprint.runtime.service import answer_with
 from gpu_attribution.blueprint.store.fleet_tables import device_events, failures
 from gpu_attribution.blueprint.store.tables import AT_FAULT, attempt_nodes, retries
 from helpers.sites import NO_MODULE, OUT_OF_MEMORY, errors
@@ -33,7 +32,7 @@ def supply(site, files, job="1", replace=False, **header):
     service = site.service()
     contents = {name: text.encode() if isinstance(text, str) else text for name, text in files.items()}
     items = [EvidenceItem(Header(source=name, **header), InMemory(content)) for name, content in contents.items()]
-    return answer_with(service, service.pipeline.find(Lookup(job_id=job)), items, replace=replace).record
+    return service.diagnose_with_uploads(service.pipeline.find(Lookup(job_id=job)), items, replace=replace).record
 
 
 def rows(site, query):

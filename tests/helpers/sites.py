@@ -61,7 +61,9 @@ class Site:
 
     def answer(self, job, **lookup):
         service = self.service()
-        return service.answer(service.pipeline.find(Lookup(job_id=job, **lookup)), refresh=lookup.get("refresh", False))
+        return service.diagnose(
+            service.pipeline.find(Lookup(job_id=job, **lookup)), refresh=lookup.get("refresh", False)
+        )
 
     def diagnose(self, job, **lookup):
         return self.answer(job, **lookup).record.diagnosis

@@ -55,7 +55,7 @@ def test_a_stalled_job_alerts_once(lab, tmp_path, monkeypatch):
         site = alerting(Site(tmp_path), receiver, stalls={"min_gpus": 8, "interval": "0s"})
         for _ in range(3):
             service = site.service()
-            StallWatch(service, threading.Event()).look()
+            StallWatch(service, threading.Event()).check()
             service.deliver()
     lab.run("scancel", *jobs)
     assert [(each["kind"], each["diagnosis"]["workload"]["id"]) for each in receiver.taken] == [("stall", jobs[0])]

@@ -38,12 +38,12 @@ def identify(request: Request, site: Site, *, by_cookie: bool) -> Caller | None:
         return OPERATOR
     credentials = site.credentials
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "bearer" and (caller := credentials.of_token(token.strip())):
+    if scheme.lower() == "bearer" and (caller := credentials.caller_for_token(token.strip())):
         return caller
-    if caller := credentials.of_proxy(request.client.host if request.client else "", request.headers.getlist):
+    if caller := credentials.caller_for_proxy(request.client.host if request.client else "", request.headers.getlist):
         _refuse_cross_site_post(request)
         return caller
-    if by_cookie and (caller := credentials.of_session(request.cookies.get(COOKIE, ""))):
+    if by_cookie and (caller := credentials.caller_for_session(request.cookies.get(COOKIE, ""))):
         return caller
     if caller := _local_account(request, site):
         _refuse_cross_site_post(request)
@@ -96,7 +96,7 @@ def _local_account(request: Request, site: Site) -> Caller | None:
     except ValueError:
         return None
     # Any other host name belongs to a proxy, or to a web site that points its name at loopback (DNS rebinding).
-    return site.credentials.of_account(uid) if is_loopback(host) or host == site.server.host.lower() else None
+    return site.credentials.caller_for_account(uid) if is_loopback(host) or host == site.server.host.lower() else None
 
 
 def _refuse_cross_site_post(request: Request) -> None:

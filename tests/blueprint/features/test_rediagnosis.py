@@ -14,7 +14,6 @@ from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.stored_evidence import make_excerpts
 from gpu_attribution.blueprint.features.corrections.evidence import export_case
 from gpu_attribution.blueprint.features.corrections.rediagnosis import Rediagnosis
-from gpu_attribution.blueprint.runtime.service import answer_with
 from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.rules.loading.catalog import load_ruleset
@@ -98,7 +97,7 @@ def test_supplied_files_are_read_again_and_still_accuse_no_node(site, slurm, rul
     for job, line in {"1": NO_MODULE, "2": SEAT, "3": f"gpu-1 kernel: {OFF_THE_BUS}"}.items():
         slurm.add(job)
         supplied = EvidenceItem.of_text(Header(source="job.log", node="gpu-1"), f"{line}\n")
-        answer_with(service, service.pipeline.find(Lookup(job_id=job)), [supplied], replace=False)
+        service.diagnose_with_uploads(service.pipeline.find(Lookup(job_id=job)), [supplied], replace=False)
     if gone:
         forget_everything(slurm)
     found = rediagnose(site.configure(rules=[rules]))

@@ -31,7 +31,7 @@ def watch(site, rounds=1):
 
 def look(site):
     service = site.service()
-    StallWatch(service, threading.Event()).look()
+    StallWatch(service, threading.Event()).check()
     service.deliver()
 
 
@@ -81,7 +81,7 @@ def test_a_log_without_steps_is_read_ever_more_rarely(running, receiver, full_re
     running.slurm.write("slurm-78.out", ["working"])
     watcher = StallWatch(running.site.service(), threading.Event())
     for _ in range(12):
-        watcher.look()
+        watcher.check()
         pass_time(monkeypatch, 300)
     assert (receiver.taken, len(full_reads) <= 7) == ([], True)
 

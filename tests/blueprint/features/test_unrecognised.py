@@ -39,14 +39,14 @@ def test_lines_are_counted_by_jobs_and_users(any_site, slurm):
     slurm.add("6", log=[NO_SEAT.format(0, 0, 0), NO_MODULE])
     any_site.sweep()
     say(any_site, current(any_site, "1"), cause="app.environment")
-    found = find_unrecognised(any_site.database, 0, None, limit=9, fewest_jobs=1)
+    found = find_unrecognised(any_site.database, 0, None, limit=9, min_jobs=1)
     assert [(each.line, each.jobs, each.users) for each in found.items] == [
         ("vault-agent: fatal: no licence seat left on host <*> after <*> tries", 3, 2),
         ("the kettle is empty", 1, 1),
     ]
     assert (found.attempts_read, found.attempts_without_lines, found.truncated) == (5, 1, False)
     assert 'cause = "app.environment"' in found.items[0].signature
-    assert len(find_unrecognised(any_site.database, 0, None, limit=9, fewest_jobs=2).items) == 1
-    bounded = find_unrecognised(any_site.database, 0, None, limit=9, fewest_jobs=1, max_attempts=2)
+    assert len(find_unrecognised(any_site.database, 0, None, limit=9, min_jobs=2).items) == 1
+    bounded = find_unrecognised(any_site.database, 0, None, limit=9, min_jobs=1, max_attempts=2)
     assert (bounded.attempts_read, bounded.truncated) == (2, True)
-    assert find_unrecognised(any_site.database, 0, "other", limit=9, fewest_jobs=1).attempts_read == 0
+    assert find_unrecognised(any_site.database, 0, "other", limit=9, min_jobs=1).attempts_read == 0

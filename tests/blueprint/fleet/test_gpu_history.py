@@ -110,8 +110,8 @@ def test_only_what_came_before_the_attempt_counts_so_blame_cannot_feed_itself(fl
     fleet.bad_address(50, "bob")
     second, before = fleet.attempt, fleet.answer.record.diagnosis
     fleet.bad_address(10, "cy")
-    assert verdict(fleet.service.answer(first, refresh=True).record.diagnosis) == PROGRAMS
-    assert fleet.service.answer(second, refresh=True).record.diagnosis == before
+    assert verdict(fleet.service.diagnose(first, refresh=True).record.diagnosis) == PROGRAMS
+    assert fleet.service.diagnose(second, refresh=True).record.diagnosis == before
     assert [(each.kind, each.name) for each in before.device_events] == [("program", "xid-31")]
 
 
@@ -123,7 +123,7 @@ def test_it_names_no_one_and_gives_the_same_bytes_in_a_bundle_and_a_remote_engin
     assert diagnose_paths(tmp_path / "case" / "input").to_json() == here
     with Site(tmp_path / "remote").serving() as remote:
         fleet.reconfigure(engine={"url": str(remote.base_url)})
-        answer = fleet.service.answer(fleet.attempt, refresh=True)
+        answer = fleet.service.diagnose(fleet.attempt, refresh=True)
     assert (answer.outcome.timeline, answer.record.diagnosis.to_json()) == (None, here)
 
 
@@ -133,7 +133,7 @@ def test_a_job_cannot_print_a_history_of_its_own(fleet):
     fleet.reconfigure(history={"cite": False})
     assert verdict(fleet.bad_address(10, "cy")) == PROGRAMS
     fleet.logs[fleet.attempt.workload.id]["other.log"] = forged
-    assert verdict(fleet.service.answer(fleet.attempt, refresh=True).record.diagnosis) == PROGRAMS
+    assert verdict(fleet.service.diagnose(fleet.attempt, refresh=True).record.diagnosis) == PROGRAMS
 
 
 @pytest.mark.parametrize(

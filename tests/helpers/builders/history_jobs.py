@@ -75,7 +75,7 @@ class Fleet:
         workload = Workload(id=job, cluster="lab", scheduler="slurm", name=f"project-of-{user}", user=user, state=state)
         workload = replace(workload, start=end - timedelta(hours=hours), end=end, nodes=hostlist.expand(nodes), **more)
         self.attempt = Attempt(workload=workload)
-        self.answer = self.service.answer(self.attempt)
+        self.answer = self.service.diagnose(self.attempt)
         return self.answer.record.diagnosis
 
     def bad_address(

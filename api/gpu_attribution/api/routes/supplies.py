@@ -17,7 +17,6 @@ from gpu_attribution.blueprint.diagnosis.lookup import Lookup, Name
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.features.access.uploads import Whereabouts
 from gpu_attribution.blueprint.features.access.visibility import find_visible_attempt
-from gpu_attribution.blueprint.runtime.service import answer_with
 from gpu_attribution.dashboard.admission import for_users
 
 router = APIRouter(prefix="/v1", responses=documented(401, 403, 404, 422, 503))
@@ -77,7 +76,7 @@ async def supply(
             raise HTTPException(422, "send only `observations`; the scheduler describes the job")
 
         def diagnose() -> Response:
-            stored = answer_with(service, attempt, dossier.items, replace=query.replace)
+            stored = service.diagnose_with_uploads(attempt, dossier.items, replace=query.replace)
             sender = caller.name or "an operator's token"
             log.info("%s supplied %d files for diagnosis %d", sender, len(dossier.items), stored.record.id)
             return stored_response(jobs, stored)

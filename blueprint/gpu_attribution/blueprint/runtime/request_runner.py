@@ -86,9 +86,9 @@ class RequestRunner:
         try:
             attempt = self._service.pipeline.find(lookup)
             if self.workers:
-                self.workers.answer(attempt, result, refresh=lookup.refresh)
+                self.workers.diagnose(attempt, result, refresh=lookup.refresh)
             else:
-                stored = self._service.answer(attempt, refresh=lookup.refresh)
+                stored = self._service.diagnose(attempt, refresh=lookup.refresh)
                 # The evidence is left out of the result, because it may be large.
                 result.set_result(StoredResult(stored.record, stored.is_new))
         except Exception as error:

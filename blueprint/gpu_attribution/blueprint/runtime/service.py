@@ -60,7 +60,7 @@ class Service:
             return None
         return stored
 
-    def answer(self, attempt: Attempt, *, refresh: bool = False) -> StoredResult:
+    def diagnose(self, attempt: Attempt, *, refresh: bool = False) -> StoredResult:
         """The final diagnosis if one is stored. Otherwise, or with `refresh`, a new one."""
         key = key_of(attempt.workload)
         before = self.diagnoses.current(key)
@@ -70,6 +70,27 @@ class Service:
         # A final diagnosis that another process stores meanwhile is as good as this one, and is not replaced.
         was_final = before is not None and not before.provisional
         return self.save(outcome, replace_final=refresh or was_final, replace_identical=True)
+
+    def diagnose_with_uploads(self, attempt: Attempt, items: Sequence[EvidenceItem], *, replace: bool) -> StoredResult:
+        """Diagnoses a job with files that its owner uploaded. With `replace`, earlier uploads are dropped."""
+        workload = attempt.workload
+        if items and workload.start is None:
+            raise WrongCall(f"job {workload.id} has not started, so no file can be its own")
+        stored_evidence = self.diagnoses.stored_evidence(key_of(workload))
+        supply = supplies.from_upload(
+            items, supplies.from_stored(() if replace else stored_evidence), running=workload.end is None
+        )
+        outcome = self.pipeline.diagnose(attempt, stored_evidence, supply=supply)
+        copies = list(supplies.to_stored(supply, outcome.diagnosis))
+        result = self.save(outcome, replace_final=True)
+        replace_supply(self.database, result.record.attempt_id, copies)
+        return result
+
+    def diagnose_with_logs(self, attempt: Attempt, *, refresh: bool = False) -> StoredResult:
+        """Also diagnoses a success again if the sweep stored it without reading its logs, which judging its speed needs."""
+        stored = self.find_final(attempt, refresh=refresh)
+        logs_unread = stored is not None and NOT_READ in stored.diagnosis.coverage
+        return self.diagnose(attempt, refresh=refresh or logs_unread)
 
     def diagnose_swept(self, attempt: Attempt, collectors: Collectors) -> StoredResult:
         """Diagnoses a job for the sweep, which reads no log of a small success and replaces no final diagnosis."""
@@ -114,26 +135,3 @@ def _describes_same_job(stored: Record, attempt: Attempt) -> bool:
     if answered.scheduler != STATIC:
         return True
     return all(getattr(answered, name) == getattr(asked, name) for name in ("scheduler", "end", "nodes", "state"))
-
-
-def answer_with(service: Service, attempt: Attempt, items: Sequence[EvidenceItem], *, replace: bool) -> StoredResult:
-    """Diagnoses a job with files that its owner uploaded. With `replace`, earlier uploads are dropped."""
-    workload = attempt.workload
-    if items and workload.start is None:
-        raise WrongCall(f"job {workload.id} has not started, so no file can be its own")
-    stored_evidence = service.diagnoses.stored_evidence(key_of(workload))
-    supply = supplies.from_upload(
-        items, supplies.from_stored(() if replace else stored_evidence), running=workload.end is None
-    )
-    outcome = service.pipeline.diagnose(attempt, stored_evidence, supply=supply)
-    copies = list(supplies.to_stored(supply, outcome.diagnosis))
-    answer = service.save(outcome, replace_final=True)
-    replace_supply(service.database, answer.record.attempt_id, copies)
-    return answer
-
-
-def answer_in_full(service: Service, attempt: Attempt, *, refresh: bool = False) -> StoredResult:
-    """Also diagnoses a success again if the sweep stored it without reading its logs, which judging its speed needs."""
-    stored = service.find_final(attempt, refresh=refresh)
-    logs_unread = stored is not None and NOT_READ in stored.diagnosis.coverage
-    return service.answer(attempt, refresh=refresh or logs_unread)

@@ -39,7 +39,7 @@ class StallWatch:
         self._step_reader = LatestStepReader(service.config, service.pipeline.ruleset)
         self._collectors = with_breakers(service.pipeline.collectors)
 
-    def look(self) -> None:
+    def check(self) -> None:
         """Checks the jobs that are due, unless another process is doing so."""
         with self._service.database.lock("stalls") as held:
             if not held:

@@ -97,7 +97,7 @@ class Sweep:
                     since, last_full_look_back = None, time.monotonic()
             try:
                 if stalls and not self.stop.is_set():
-                    stalls.look()
+                    stalls.check()
                     self._service.alerts.deliver()
             except StoreError as error:
                 log.warning("running jobs were not checked for stalls: %s", error)

@@ -96,7 +96,7 @@ class Worker:
     def _diagnose(self, job: Job, ticket: str, asked: bool, refresh: bool) -> None:
         try:
             if asked:
-                self._service.answer(decode_attempt(ticket), refresh=refresh)
+                self._service.diagnose(decode_attempt(ticket), refresh=refresh)
             else:
                 self._service.diagnose_swept(decode_attempt(ticket), self._collectors)
         except Exception as error:  # a site's rule may raise anything

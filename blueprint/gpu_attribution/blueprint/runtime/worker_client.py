@@ -23,7 +23,7 @@ class WorkerClient:
         self._has_work = threading.Event()
         threading.Thread(target=self._watch, name="worker-client", daemon=True).start()
 
-    def answer(self, attempt: Attempt, result: Future[StoredResult], *, refresh: bool) -> None:
+    def diagnose(self, attempt: Attempt, result: Future[StoredResult], *, refresh: bool) -> None:
         """Sets `result` at once if a final diagnosis is stored, and otherwise when a worker has finished."""
         key = key_of(attempt.workload)
         self._sweeps.unpark(key)

@@ -63,7 +63,7 @@ class Corrections:
                 raise WrongCall(f"entry {correction_id} {problem}")
             return self._append(connection, attempt, record, signed, "withdrawn", causes, withdraws=correction_id)
 
-    def of_attempt(self, attempt_id: int) -> list[Entry]:
+    def for_attempt(self, attempt_id: int) -> list[Entry]:
         return self.entries(_MAX_ENTRIES_PER_ATTEMPT, attempt_id=attempt_id)
 
     def entries(

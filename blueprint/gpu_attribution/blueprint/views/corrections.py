@@ -29,4 +29,4 @@ def list_unrecognised(
     deployment: Deployment, max_age: timedelta, cluster: str | None, limit: int, min_jobs: int
 ) -> Unrecognised:
     since = time.time() - max_age.total_seconds()
-    return find_unrecognised(deployment.database, since, cluster, limit=limit, fewest_jobs=min_jobs)
+    return find_unrecognised(deployment.database, since, cluster, limit=limit, min_jobs=min_jobs)

@@ -113,7 +113,7 @@ class JobViews:
         """The record as the caller may see it, or None if it is another user's."""
         # Operators are checked first, because reading the workload decompresses the diagnosis.
         if self._caller.is_operator or self._caller.may_see(record.diagnosis.workload):
-            return self._user_view.shown(record, self._caller)
+            return self._user_view.for_caller(record, self._caller)
         return None
 
     def as_json(self, record: Record, baseline: Record | None = None) -> dict[str, Any]:
@@ -135,7 +135,7 @@ class JobViews:
             JobReport(diagnosis, self._causes, {"provisional_reason": record.provisional, "current_advice": advice}),
             attempts=self._search.attempts_of(diagnosis.workload, record.attempt_id),
             history=self._search.history(record.attempt_id),
-            corrections=Corrections(self._database).of_attempt(record.attempt_id),
+            corrections=Corrections(self._database).for_attempt(record.attempt_id),
         )
 
     def export(self, filters: Filters) -> Iterator[list[list[object]]]:
@@ -168,7 +168,7 @@ class JobViews:
         redacted = {}
         if not self._caller.is_operator:
             for record in self._search.records_of(page):
-                redacted[record.id] = self._user_view.shown(record, self._caller).diagnosis.summary
+                redacted[record.id] = self._user_view.for_caller(record, self._caller).diagnosis.summary
         for row in page.rows:
             values = row._asdict()
             values["time"] = f"{as_datetime(row.time):%Y-%m-%dT%H:%M:%SZ}"

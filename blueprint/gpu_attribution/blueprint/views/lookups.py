@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.features.advice.current import current_advice
 from gpu_attribution.blueprint.features.advice.node_report import NodeReport, diagnose_node
 from gpu_attribution.blueprint.features.advice.node_state import COMMAND_WAIT_SECONDS
-from gpu_attribution.blueprint.runtime.service import Service, answer_in_full
+from gpu_attribution.blueprint.runtime.service import Service
 from gpu_attribution.blueprint.runtime.trials import run_trial
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.views.job_report import JobReport
@@ -38,7 +38,7 @@ def look_up_job(config: Config, lookup: Lookup, *, trial: bool) -> JobReport:
             outcome, status = run_trial(pipeline, database, attempt)
             return report(database, outcome.diagnosis, status, outcome.timeline)
         service = Service(pipeline, database)
-        answer = answer_in_full(service, attempt, refresh=lookup.refresh)
+        answer = service.diagnose_with_logs(attempt, refresh=lookup.refresh)
         service.deliver()
     except StoreError as error:
         log.warning("%s: %s", "stored evidence is left out" if trial else "the diagnosis is not stored", error)

@@ -86,12 +86,12 @@ def hook(
     timer.daemon = True
     timer.start()
     try:
-        plan = run.consider(job)
+        plan = run.plan(job)
     finally:
         decided.acquire()
         timer.cancel()
     if not (dry_run or isinstance(plan, str)):
-        run.carry_out(plan)
+        run.apply(plan)
     print(printable(("dry run: " if dry_run else "") + (plan if isinstance(plan, str) else plan.note)), flush=True)
 
 

@@ -25,7 +25,7 @@ def render_node(report: NodeReport, width: int) -> list[Line]:
     sections = {
         "Fault": SymptomTable(report.symptoms, (), room).roots(),
         "Found": [row for finding in report.findings for row in finding_rows(finding, room)],
-        "Now": wrap([report.present.in_words], room),
+        "Now": wrap([report.present.description], room),
         "Jobs": wrap(_jobs(report), room),
         "History": wrap(_history(report), room),
         "Next": next_rows,

@@ -230,7 +230,7 @@ def _node_states(steps: NextSteps) -> list[str]:
     """The current state of the nodes at fault. Nodes in the same state share a row."""
     nodes_by_state = defaultdict(list)
     for node, advice in steps.current.items():
-        nodes_by_state[advice.present.in_words].append(node)
+        nodes_by_state[advice.present.description].append(node)
     return [f"{fold(nodes)}: {state}" for state, nodes in nodes_by_state.items()]
 
 

@@ -29,7 +29,7 @@ def sign_in(
     if site.server.is_open:
         return response
     credentials = site.credentials
-    if not credentials.of_token(token.strip()):
+    if not credentials.caller_for_token(token.strip()):
         return _form(site, next, refused=True)
     # The new cookie replaces the browser's earlier one, whose session could then never be ended.
     credentials.end_session(request.cookies.get(COOKIE, ""))

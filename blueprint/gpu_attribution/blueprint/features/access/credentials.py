@@ -27,7 +27,7 @@ class Credentials:
         if startup_token:
             self._shared[startup_token] = OPERATOR
 
-    def of_token(self, text: str) -> Caller | None:
+    def caller_for_token(self, text: str) -> Caller | None:
         # Every shared token is compared, so that the time taken does not tell which one matched.
         if shared := [caller for token, caller in self._shared.items() if _equal_secrets(text, token)]:
             return shared[0]
@@ -48,7 +48,7 @@ class Credentials:
         if session := self._find_session(cookie):
             self._sessions.delete(session.id)
 
-    def of_session(self, cookie: str) -> Caller | None:
+    def caller_for_session(self, cookie: str) -> Caller | None:
         """A session ends when the token that began it is revoked, expires or is no longer configured."""
         if not (session := self._find_session(cookie)):
             return None
@@ -58,7 +58,7 @@ class Credentials:
         callers = {_hmac(cookie, token): caller for token, caller in self._shared.items()}
         return callers.get(session.shared_token_hmac or "")
 
-    def of_account(self, uid: int) -> Caller | None:
+    def caller_for_account(self, uid: int) -> Caller | None:
         """Root and the service's own account are operators, since they could open the store anyway."""
         if uid in (0, os.geteuid()):
             return OPERATOR
@@ -67,7 +67,7 @@ class Credentials:
         except KeyError:
             return None
 
-    def of_proxy(self, peer: str, header_values: Callable[[str], Sequence[str]]) -> Caller | None:
+    def caller_for_proxy(self, peer: str, header_values: Callable[[str], Sequence[str]]) -> Caller | None:
         """`peer` must be the address at the other end of the connection, and never one that a header gives."""
         if not (proxy := self._settings.proxy):
             return None

@@ -47,7 +47,7 @@ class UserView:
         wordings = {each.summary.partition("{process}") for each in ruleset.signatures if "{process}" in each.summary}
         self._process_patterns = [_process_pattern(before, after) for before, _, after in sorted(wordings)]
 
-    def shown(self, record: Record, caller: Caller) -> Record:
+    def for_caller(self, record: Record, caller: Caller) -> Record:
         if caller.is_operator:
             return record
         return replace(record, body=pack_diagnosis(_Redactor(self, record.engine_diagnosis).result()))

@@ -53,7 +53,7 @@ class Present:
         return self.is_fresh and self.state in ("drained", "down")
 
     @property
-    def in_words(self) -> str:
+    def description(self) -> str:
         if not (self.state and self.as_of):
             return f"state not known: {self.problem}"
         state = "in service" if self.state == "unknown" else self.state

@@ -143,7 +143,7 @@ def find_unrecognised(
     cluster: str | None,
     *,
     limit: int,
-    fewest_jobs: int,
+    min_jobs: int,
     max_attempts: int = _MAX_ATTEMPTS,
 ) -> Unrecognised:
     """The unrecognised lines that ended the most jobs."""
@@ -157,7 +157,7 @@ def find_unrecognised(
             without_lines += 1
         for shape, text in {line_shape(text): text for text in lines}.items():
             tallies[shape].add(row, text)
-    recurring = [(shape, tally) for shape, tally in tallies.items() if len(tally.jobs) >= fewest_jobs]
+    recurring = [(shape, tally) for shape, tally in tallies.items() if len(tally.jobs) >= min_jobs]
     recurring.sort(key=lambda pair: (-len(pair[1].jobs), -len(pair[1].users), pair[0]))
     return Unrecognised(
         attempts_read=min(len(rows), max_attempts),

@@ -1,4 +1,4 @@
-"""One run of the hook. `consider` changes no job and may be abandoned; `carry_out` then runs a few quick commands."""
+"""One run of the hook. `plan` changes no job and may be abandoned; `apply` then runs a few quick commands."""
 
 import logging
 import time
@@ -48,7 +48,7 @@ class RequeueHook:
         # This is named in the message if the deadline passes.
         self.waiting_for = "Slurm's controller"
 
-    def consider(self, job_id: str) -> RequeuePlan | str:
+    def plan(self, job_id: str) -> RequeuePlan | str:
         """Returns the plan, or a sentence that says why there is nothing to decide."""
         listing = self._control.read(job_id)
         if listing.job.state in _RUNNING_STATES:
@@ -85,7 +85,7 @@ class RequeueHook:
         note = f"attempt {workload.attempt} ended with {diagnosis.cause}, {decision.reason}"
         return RequeuePlan(decision, listing, attempt, note, journal, earlier)
 
-    def carry_out(self, plan: RequeuePlan) -> None:
+    def apply(self, plan: RequeuePlan) -> None:
         decision, job, start = plan.decision, plan.listing.job, plan.attempt.workload.start
         if start and (decision.failure or decision.step != "leave"):
             # The journal is written first, so that a job is never requeued without its failure being counted.
@@ -130,7 +130,7 @@ def diagnose_and_store(config: Config, attempt: Attempt) -> Diagnosis:
         return call_with_retries(lambda: ask_service(server, attempt.workload), server.retries, server.timeout)
     from gpu_attribution.blueprint.runtime.service import Service
 
-    return Service.of(config).answer(attempt).record.diagnosis
+    return Service.of(config).diagnose(attempt).record.diagnosis
 
 
 def ask_service(server: HttpBackend, workload: Workload) -> Diagnosis:
