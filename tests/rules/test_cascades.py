@@ -1,4 +1,4 @@
-"""Who only reports, what explains what, and where it happened."""
+"""Cascades: which ranks only report a failure, which fault explains which error, and where it began."""
 
 import re
 

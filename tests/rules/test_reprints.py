@@ -1,4 +1,4 @@
-"""A fault's line that a job prints whole need not be its own. The lines are synthetic."""
+"""A job may print a fault's line without having had the fault, as from an old log or a sample. The lines are synthetic."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""What is not this job's, what it outlived, and what followed its end."""
+"""Scope, recovery and teardown: faults that are another job's, that the job survived, or that followed its end."""
 
 import pytest
 

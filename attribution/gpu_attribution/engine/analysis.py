@@ -1,6 +1,5 @@
 """Runs the engine: extracts events from the observations, dates and places them, runs the rules, and concludes."""
 
-import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC
@@ -147,9 +146,7 @@ def _run_rule(rule: Rule, timeline: Timeline) -> bool:
                 raise ValueError(f"{ruling.event.name} has no known cause ({ruling.event.cause})")
             ruling.rule = rule.name
     except Exception as error:
-        code = inspect.unwrap(rule.function).__code__
-        location = f"{code.co_filename}:{code.co_firstlineno}"
-        raise RuleError(f"{location}: rule {rule.name} failed: {type(error).__name__}: {error}") from error
+        raise RuleError(f"{rule.place}: rule {rule.name} failed: {type(error).__name__}: {error}") from error
     if rulings:
         timeline.apply(rulings)
     return bool(rulings)

@@ -1,7 +1,8 @@
 """Every built-in rule and review, in the order in which they run.
 
-A rule sees the rulings of the rules above it, and the last ruling on an event decides its standing. A site's own rules
-run at the end of their phase.
+A rule sees the rulings of the rules above it, and the last ruling on an event decides its standing. Comments mark the
+places where a rule relies on that. Each case of a rule with cases has its own line, because it has its own id and
+place. A site's own rules run at the end of their phase.
 """
 
 from gpu_attribution.rules.advice import repairs
@@ -11,13 +12,10 @@ from gpu_attribution.rules.correlation.recovery import survived, unconfirmed
 from gpu_attribution.rules.correlation.scope import attempt, clocks, neighbours
 from gpu_attribution.rules.domains import hangs, kubernetes, megatron, metrics, nvlink
 from gpu_attribution.rules.domains.dumps import rules as dumps
-from gpu_attribution.rules.findings import stalls
-from gpu_attribution.rules.findings.goodput import useful_work
+from gpu_attribution.rules.findings import goodput, stalls
+from gpu_attribution.rules.findings.hardware import causes as captures
 from gpu_attribution.rules.findings.hardware import gpus, host_cpu, network, node_facts
 from gpu_attribution.rules.findings.hardware import nvlink as links
-from gpu_attribution.rules.findings.hardware.causes import capture_told_once, fault_in_a_capture
-from gpu_attribution.rules.findings.hardware.gpus import gpu_needs_service
-from gpu_attribution.rules.findings.hardware.network import fabric_congestion
 from gpu_attribution.rules.findings.history import device_events, earlier_errors
 from gpu_attribution.rules.findings.racks import blast_radius, domains
 from gpu_attribution.rules.findings.speed import (
@@ -28,13 +26,14 @@ from gpu_attribution.rules.findings.speed import (
     topology_file,
     transports,
 )
-from gpu_attribution.rules.findings.speed.stragglers import straggler_by_nccl_tests
 
 RULES = (
-    # Scope
+    # SCOPE: is the event this attempt's, on its nodes, GPUs and processes?
+    # The first two add events, which the rest of the phase must see.
     dumps.waits_in_the_dumps,
     attempt.scheduler_record,
     attempt.outside_the_window,
+    # After outside_the_window: the first rule that dismisses a fault words its finding.
     attempt.taken_out_after_the_job,
     attempt.far_from_the_jobs_log,
     attempt.left_by_an_earlier_attempt,
@@ -54,7 +53,7 @@ RULES = (
     kubernetes.printed_by_a_pod,
     kubernetes.while_no_pod_was_there,
     metrics.moved_outside_the_job,
-    # Recovery
+    # RECOVERY: did the job survive the event, or only print it?
     survived.survived_errors,
     survived.restarted_since,
     survived.only_a_warning,
@@ -70,7 +69,7 @@ RULES = (
     unconfirmed.raised_by_the_program,
     unconfirmed.job_ended_another_way,
     unconfirmed.unclear_wording,
-    # Teardown
+    # TEARDOWN: did the event follow a kill, or a failure that was already under way?
     teardown.another_process_before_a_kill,
     kubernetes.out_of_memory_while_stopping,
     teardown.step_cancelled_by_srun,
@@ -78,51 +77,60 @@ RULES = (
     teardown.after_the_launcher_gave_up,
     teardown.after_the_stall_began,
     metrics.metric_repeats_a_log,
-    # Bursts
+    # BURSTS: which Xid leads an incident, and at which end of a link is the fault?
     metrics.moved_at_another_time,
     bursts.xid_bursts,
     bursts.one_unit_keeps_faulting,
     nvlink.switch_tray,
     nvlink.nvlink_origin,
     earlier_errors.one_gpu_fails_different_users,
-    # Downstream
+    # DOWNSTREAM: who only reports the failure, and who is being waited for?
     downstream.worker_died_of_a_signal,
+    # After worker_died_of_a_signal, which derives the aborts that this judges.
     downstream.abort_after_an_error,
     downstream.worker_left_without_a_word,
     hangs.absent_ranks_named,
     hangs.kernel_gave_up_waiting,
     hangs.ranks_wait_in_different_collectives,
     hangs.behind_in_work_counts,
+    # After the other hang rules: silence counts only if none of them has named a rank.
     hangs.silent_rank,
     megatron.rerun_was_bad_too,
     megatron.where_the_bad_result_was_computed,
+    # After where_the_bad_result_was_computed, whose derived faults become leads here.
     megatron.nodes_whose_rerun_differed,
     downstream.raised_while_failing,
     downstream.error_of_another_rank,
+    # After the rules that give a consequence a more specific reason.
     downstream.never_a_cause,
     downstream.harmless_lines,
     downstream.reachable_before,
     downstream.named_peer,
-    fault_in_a_capture,
-    # Depth
+    captures.fault_in_a_capture,
+    # DEPTH: which fault can physically produce which error?
     metrics.logs_outrank_metrics,
+    # After logs_outrank_metrics, which must compare the metrics while they are still weak.
     metrics.moved_at_the_failure,
     nvlink.fabric_outranks_symptoms,
     depth.fault_beneath_the_awaited,
     dumps.errors_of_ranks_in_the_dumps,
+    # After errors_of_ranks_in_the_dumps, which needs the ranks' errors while they are still candidates.
     depth.explained_by_a_deeper_fault,
     blast_radius.rack_echoes,
-    # Order
+    # ORDER: which candidate came first, and which ranks and nodes does it blame?
     first_fault.coincident_in_another_zone,
     nvlink.nvlink_error_of_a_domain,
     first_fault.nothing_beneath_was_read,
     first_fault.stalled_before_the_kill,
+    # After stalled_before_the_kill, which decides between a kill and a fault.
+    # The rules below this one work on the root cause that it leaves.
     first_fault.earliest_fault,
     lost_gpus.lost_before_the_job,
     blame.fault_of_something_shared,
     kubernetes.node_left_for_no_fault_of_its_own,
     blame.ranks_on_the_faulty_node,
     blame.worker_named_by_the_launcher,
+    # After worker_named_by_the_launcher, which may find the node.
     kubernetes.node_behind_a_pod,
     blame.line_of_a_shared_log,
     first_fault.mentioned_fault,
@@ -133,14 +141,14 @@ RULES = (
 REVIEWS = (
     dumps.incomplete_dumps,
     stalls.progress_so_far,
-    capture_told_once,
+    captures.capture_told_once,
     node_facts.gpu_model_from_captures,
     gpus.gpu_throttled,
-    gpu_needs_service,
+    gpus.gpu_needs_service,
     links.nvlink_degraded,
     links.gpu_far_from_nic,
     network.ib_port_down,
-    fabric_congestion,
+    network.fabric_congestion,
     host_cpu.smmu_command_queue,
     host_cpu.cpu_idle_states,
     performance.measure_performance,
@@ -151,10 +159,10 @@ REVIEWS = (
     topology_file.topology_file_missing,
     stragglers.straggler_by_steps,
     stragglers.straggler_by_megatron,
-    straggler_by_nccl_tests,
+    stragglers.straggler_by_nccl_tests,
     regression.step_time_regression,
     queue_pairs.too_few_queue_pairs,
-    useful_work,
+    goodput.useful_work,
     device_events.device_events,
     earlier_errors.earlier_errors_of_the_gpu,
     earlier_errors.node_with_a_record,

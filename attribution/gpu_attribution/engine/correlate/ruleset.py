@@ -3,6 +3,7 @@
 A rule reads the timeline and returns rulings. A review runs once the verdict stands, and adds to the diagnosis.
 """
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -46,6 +47,12 @@ class Rule:
     @property
     def description(self) -> str:
         return _docstring(self.function)
+
+    @property
+    def place(self) -> str:
+        """The file and line of its definition."""
+        code = inspect.unwrap(self.function).__code__
+        return f"{code.co_filename}:{code.co_firstlineno}"
 
 
 @dataclass(frozen=True)

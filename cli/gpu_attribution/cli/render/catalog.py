@@ -49,6 +49,11 @@ def as_markdown(ruleset: Ruleset) -> Iterator[str]:
         )
     yield "\n## Rules\n\nIn the order in which they run.\n\n| Rule | Phase | What it holds |\n|---|---|---|"
     yield from (_row(f"`{rule.name}`", rule.phase.name.lower(), rule.description) for rule in ruleset.rules)
+    yield "\nSome of these are cases of one rule. A diagnosis, `disable` and `rules show` use the names of the cases.\n"
+    yield "| Rule | What its cases share | Cases |\n|---|---|---|"
+    for shared in dict.fromkeys(rule.case_of for rule in ruleset.rules if rule.case_of):
+        cases = ", ".join(f"`{rule.name}`" for rule in ruleset.rules if rule.case_of is shared)
+        yield _row(f"`{shared.name}`", shared.description, cases)
     yield "\n## Reviews\n\nThey add findings and figures to a verdict, and never change it.\n"
     yield "| Review | What it adds |\n|---|---|"
     yield from (_row(f"`{each.name}`", each.description) for each in ruleset.reviews)
@@ -79,9 +84,11 @@ def describe(ruleset: Ruleset, name: str) -> Iterator[str]:
     metrics = {metric.id: metric for metric in ruleset.metrics}
     code = re.fullmatch(r"(s?xid)[- ]?(\d{1,6})", name.lower())
     if rule := rules.get(name):
-        source = rule.function.__code__
-        yield f"Rule {name}, in phase {rule.phase.name.lower()} ({source.co_filename}:{source.co_firstlineno})"
+        yield f"Rule {name}, in phase {rule.phase.name.lower()} ({rule.place})"
         yield from textwrap.wrap(rule.description, 100, initial_indent="  ", subsequent_indent="  ")
+        if rule.case_of:
+            case_of = f"It is a case of {rule.case_of.name}. {rule.case_of.description}"
+            yield from textwrap.wrap(case_of, 100, initial_indent="  ", subsequent_indent="  ")
     elif review := reviews.get(name):
         yield f"Review {name}"
         yield from textwrap.wrap(review.description, 100, initial_indent="  ", subsequent_indent="  ")

@@ -119,6 +119,7 @@ def _finished_without_entries(dump: Dump, sequence: int, furthest: int) -> int:
 
 
 def _pending_transfers(roster: Roster) -> Iterator[PendingCall]:
+    # The key is the group, the caller, its peer, and whether the call is a send.
     waiting: dict[tuple[Group, int, int, bool], Call] = {}
     for dump in roster.dumps.values():
         for call in dump.waits:
@@ -127,6 +128,7 @@ def _pending_transfers(roster: Roster) -> Iterator[PendingCall]:
             members = roster.members(call.group)
             if call.peer < len(members):
                 waiting[call.group, dump.rank, members[call.peer], call.operation.name == "send"] = call
+    # A send and its receive that both wait are one pending call.
     for (group, rank, peer, sends), call in waiting.items():
         if counterpart := waiting.get((group, peer, rank, not sends)):
             if sends:

@@ -88,12 +88,13 @@ class WaitGraph:
         while len(operations_at(positions, sequence - 1)) > 1:
             sequence -= 1
         sides = sorted(operations_at(positions, sequence).items(), key=lambda side: (-len(side[1]), side[1]))
-        usual = positions[sides[0][1][0]]
-        call = usual.unfinished or usual.last
-        first = Call(group, sequence, sides[0][0], call.time, call.timeout)
-        return Blocker("mismatch", first, _minority([ranks for _, ranks in sides]), sides[0][1], sides)
+        operation, majority = sides[0]
+        latest = positions[majority[0]].unfinished or positions[majority[0]].last
+        call = Call(group, sequence, operation, latest.time, latest.timeout)
+        return Blocker("mismatch", call, _minority([ranks for _, ranks in sides]), majority, sides)
 
     def _find_stuck(self) -> Iterator[Blocker]:
+        """Ranks that never entered a call, or whose GPU stopped. If most ranks are idle, the callers are at fault."""
         idle = {rank for pending in self._pending for rank in pending.absent if rank not in self.oldest_calls}
         idle = idle.difference(self._timed_out) or idle
         frozen = {rank: pending for pending in reversed(self._by_time) for rank in self._frozen_in(pending)}
@@ -101,6 +102,7 @@ class WaitGraph:
             pending = next(pending for pending in self._by_time if idle.intersection(pending.absent))
             yield Blocker("alone", pending.call, sorted(pending.inside), sorted(idle))
             return
+        # Collectives go before transfers, so that each idle rank is named with a collective if it missed one.
         for pending in sorted(self._by_time, key=lambda pending: pending.call.peer is not None):
             if ranks := [rank for rank in pending.inside if frozen.get(rank) is pending]:
                 ahead = pending.passed.keys() or pending.inside.keys() - ranks
@@ -148,7 +150,8 @@ class WaitGraph:
         circle = list(path)[list(path).index(pending) :]
         sides = [(each.call, [rank for rank in each.inside if self._waits_in.get(rank) is each]) for each in circle]
         sides.sort(key=lambda side: (-len(side[1]), side[1]))
-        yield Blocker("circle", sides[0][0], _minority([ranks for _, ranks in sides]), sides[0][1], sides)
+        call, majority = sides[0]
+        yield Blocker("circle", call, _minority([ranks for _, ranks in sides]), majority, sides)
 
     def _entered_by_all(self) -> list[PendingCall]:
         """The pending calls that no member with a dump is late for."""
