@@ -35,7 +35,7 @@ class BarChart:
         self.totals = [sum(values) for values in zip(*(bar.values for bar in bars), strict=True)] if totals else None
 
     def format(self, value: float) -> str:
-        return reliability_text.number(value) + self.unit if self.unit else amount(value)
+        return reliability_text.format_number(value) + self.unit if self.unit else amount(value)
 
     def segments(self, bar: Bar) -> list[tuple[str, float, float]]:
         """The CSS class, the top edge and the height of each part of a bar that is not zero."""

@@ -60,7 +60,7 @@ def test_intervals_are_those_of_the_poisson_tables(count, low, high):
 def test_without_an_interruption_mtbi_is_only_a_lower_bound(site):
     store(site, attempt(1, 0, 100))
     found = report(site)
-    assert reliability_text.value(found.total.mtbi_job_hours) == "over 27.1"
+    assert reliability_text.format_estimate(found.total.mtbi_job_hours) == "over 27.1"
     assert (found.total.unknown_share, found.best_intervals[0].interval_minutes.value) == (None, None)
 
 

@@ -41,7 +41,7 @@ def reliability(
         cluster=cluster,
         clusters=clusters,
         by=by,
-        groupings={name: reliability_text.HEADINGS[name] for name in DIMENSIONS} | {"size": "Job size"},
+        groupings={name: reliability_text.GROUP_HEADINGS[name] for name in DIMENSIONS} | {"size": "Job size"},
         charts=charts,
         words=reliability_text,
     )
