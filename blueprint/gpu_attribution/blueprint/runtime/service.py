@@ -77,9 +77,8 @@ class Service:
         if items and workload.start is None:
             raise WrongCall(f"job {workload.id} has not started, so no file can be its own")
         stored_evidence = self.diagnoses.stored_evidence(key_of(workload))
-        supply = supplies.from_upload(
-            items, supplies.from_stored(() if replace else stored_evidence), running=workload.end is None
-        )
+        earlier = supplies.from_stored(() if replace else stored_evidence)
+        supply = supplies.from_upload(items, earlier, running=workload.end is None)
         outcome = self.pipeline.diagnose(attempt, stored_evidence, supply=supply)
         copies = list(supplies.to_stored(supply, outcome.diagnosis))
         result = self.save(outcome, replace_final=True)
@@ -87,7 +86,7 @@ class Service:
         return result
 
     def diagnose_with_logs(self, attempt: Attempt, *, refresh: bool = False) -> StoredResult:
-        """Also diagnoses a success again if the sweep stored it without reading its logs, which judging its speed needs."""
+        """Like `diagnose`, but a success whose logs the sweep skipped is diagnosed again, so that its speed is known."""
         stored = self.find_final(attempt, refresh=refresh)
         logs_unread = stored is not None and NOT_READ in stored.diagnosis.coverage
         return self.diagnose(attempt, refresh=refresh or logs_unread)

@@ -58,9 +58,8 @@ class StallWatch:
 
         def wanted(job: Workload) -> bool:
             last = seen.get(key_of(job))
-            return bool(job.start and not job.end and self._webhooks_for(job)) and (
-                not last or last.looked <= checked_before
-            )
+            is_due = not last or last.looked <= checked_before
+            return is_due and bool(job.start and not job.end and self._webhooks_for(job))
 
         schedulers = self._service.pipeline.scheduler
         for name in schedulers.swept:

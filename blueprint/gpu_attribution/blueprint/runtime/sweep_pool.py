@@ -34,13 +34,8 @@ class SweepPool:
         self._service = service
         config = service.config
         # Threads only help while they wait for a network.
-        uses_network = (
-            config.loki
-            or config.prometheus
-            or config.engine
-            or config.collectors
-            or "kueue" in swept_schedulers(config)
-        )
+        backends = (config.loki, config.prometheus, config.engine, config.collectors)
+        uses_network = any(backends) or "kueue" in swept_schedulers(config)
         self._parallel = config.sweep.parallel or (8 if uses_network else 1)
         self._collectors = with_breakers(service.pipeline.collectors)
         self._threads = ThreadPoolExecutor(self._parallel, "sweep")

@@ -212,9 +212,8 @@ class Incidents:
     def recovery_times(self, cluster: str, node: str, since: int) -> list[int]:
         """When the node was repaired, or came back into service."""
         with self._database.reading() as connection:
-            repaired = [
-                each.time for each in repairs.list_repairs(connection, since, name=node) if each.cluster == cluster
-            ]
+            node_repairs = repairs.list_repairs(connection, since, name=node)
+        repaired = [each.time for each in node_repairs if each.cluster == cluster]
         outages = NodeEventStore(self._database).since(since, cluster, [node])
 
         def stayed_out(moment: int) -> bool:
@@ -267,9 +266,8 @@ class AlertInbox:
         query = select(webhooks.c.name, webhooks.c.since)
         known = {row.name: row.since for row in self._database.rows(query)}
         if new := [{"name": name, "since": int(time.time())} for name in sorted(names) if name not in known]:
-            with self._database.writing() as connection:
-                connection.execute(self._database.insert(webhooks).on_conflict_do_nothing(), new)
-                known = {row.name: row.since for row in connection.execute(query)}
+            self._database.execute(self._database.insert(webhooks).on_conflict_do_nothing(), new)
+            known = {row.name: row.since for row in self._database.rows(query)}
         return known
 
     def record_first_sweep(self, cursor: str) -> None:
@@ -306,11 +304,13 @@ class AlertInbox:
 
 
 class WatchState(NamedTuple):
-    """What was last seen of a running job: the columns of `watched_jobs` after its key."""
+    """What was last seen of a running job."""
 
+    # When it was last checked, its latest step, and when that step was first seen.
     looked: int
     step: str | None
     moved: int
+    # When its logs may next be read in full; None for not until it makes progress.
     read_due: int | None
 
 
@@ -322,8 +322,7 @@ class WatchedJobs:
         return {Key(*row[:3]): WatchState(*row[3:]) for row in self._database.rows(select(watched_jobs))}
 
     def save(self, key: Key, state: WatchState) -> None:
-        new = self._database.insert(watched_jobs).values(key._asdict() | state._asdict())
-        self._database.execute(new.on_conflict_do_update(index_elements=Key._fields, set_=state._asdict()))
+        self._database.execute(self._database.upsert(watched_jobs, WatchState._fields), key._asdict() | state._asdict())
 
     def forget(self, looked_before: int) -> None:
         self._database.execute(delete(watched_jobs).where(watched_jobs.c.looked < looked_before))

@@ -4,27 +4,12 @@ import time
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from sqlalchemy import (
-    ColumnElement,
-    Connection,
-    Select,
-    and_,
-    bindparam,
-    false,
-    select,
-)
+from sqlalchemy import ColumnElement, Connection, Select, and_, bindparam, false, select
 
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.corrections import Correction, Verdict
 from gpu_attribution.blueprint.core.records import Key, Record
-from gpu_attribution.blueprint.store.tables import (
-    AFFECTED,
-    QUIET,
-    RESPONSIBLE,
-    attempts,
-    corrections,
-    diagnoses,
-)
+from gpu_attribution.blueprint.store.tables import AFFECTED, QUIET, RESPONSIBLE, attempts, corrections, diagnoses
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.conclude.coverage import find_gaps
 from gpu_attribution.engine.text.wording import printable, shorten

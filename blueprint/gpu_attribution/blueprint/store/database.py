@@ -4,7 +4,7 @@ import fcntl
 import os
 import threading
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -105,11 +105,17 @@ class Database:
         """An INSERT in this database's dialect, which supports ON CONFLICT."""
         return sqlite.insert(table) if self._file else postgresql.insert(table)
 
+    def upsert(self, table: Table, columns: Iterable[str], where: ColumnElement[bool] | None = None) -> Executable:
+        """Inserts a row. If there is one with its key, and that meets `where`, only these columns are updated."""
+        new = self.insert(table)
+        changes = {name: new.excluded[name] for name in columns}
+        return new.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes, where=where)
+
     def add_to(self, table: Table) -> Executable:
         """An upsert that adds a row's numbers to those of the stored row with the same key."""
-        adding = self.insert(table)
-        sums = {column.name: column + adding.excluded[column.name] for column in table.c if not column.primary_key}
-        return adding.on_conflict_do_update(index_elements=list(table.primary_key), set_=sums)
+        new = self.insert(table)
+        sums = {column.name: column + new.excluded[column.name] for column in table.c if not column.primary_key}
+        return new.on_conflict_do_update(index_elements=list(table.primary_key), set_=sums)
 
     @contextmanager
     def lock(self, name: str, *, wait: bool = False) -> Iterator[bool]:

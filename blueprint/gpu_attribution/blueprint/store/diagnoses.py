@@ -5,14 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from sqlalchemy import (
-    Connection,
-    bindparam,
-    delete,
-    insert,
-    select,
-    update,
-)
+from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
 from gpu_attribution.blueprint.core.corrections import Correction, apply_correction
 from gpu_attribution.blueprint.core.records import Key, Record, key_of, pack_diagnosis
@@ -32,15 +25,7 @@ from gpu_attribution.blueprint.store.attempt_rows import (
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history.rows import DeviceEventTable, HistoryTables
 from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
-from gpu_attribution.blueprint.store.tables import (
-    attempt_nodes,
-    attempts,
-    diagnoses,
-    evidence,
-    outbox,
-    retries,
-    totals,
-)
+from gpu_attribution.blueprint.store.tables import attempt_nodes, attempts, diagnoses, evidence, outbox, retries, totals
 from gpu_attribution.blueprint.store.totals import changes_to_totals, counter_increments
 from gpu_attribution.engine import Diagnosis, Workload, cache
 from gpu_attribution.engine.model.definitions import Cause
@@ -56,6 +41,8 @@ def derived_tables(database: Database) -> tuple[DerivedTables, ...]:
 
 
 class Diagnoses:
+    """Reads and writes diagnoses, and keeps the tables that are derived from them in step."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         # The statements are built once, because building one takes longer than running it.
@@ -72,18 +59,9 @@ class Diagnoses:
         self._reliability_tables = ReliabilityLedger(database)
         self._history_tables = HistoryTables(database)
         self._device_tables = DeviceEventTable()
-        new_evidence = database.insert(evidence)
-        self._save_evidence = new_evidence.on_conflict_do_update(
-            index_elements=list(evidence.primary_key),
-            set_={name: new_evidence.excluded[name] for name in ("about", "content")},
-        )
+        self._save_evidence = database.upsert(evidence, ("about", "content"))
         # An attempt that already waits for a retry keeps its schedule. A parked one starts again.
-        new_retry = database.insert(retries)
-        self._save_retry = new_retry.on_conflict_do_update(
-            index_elements=Key._fields,
-            set_={name: new_retry.excluded[name] for name in ("ended", "tries", "due", "reason")},
-            where=retries.c.due.is_(None),
-        )
+        self._save_retry = database.upsert(retries, ("ended", "tries", "due", "reason"), where=retries.c.due.is_(None))
 
     def get(self, diagnosis_id: int) -> Record | None:
         with self._database.reading() as connection:
@@ -220,9 +198,8 @@ class Diagnoses:
                 return row["id"], row
         if attempt_id := connection.scalar(self._new_attempt, values):
             return attempt_id, None
-        row = (
-            connection.execute(self._lock_attempt, key_parameters(key)).mappings().one()
-        )  # another process was quicker
+        # Another process has inserted the attempt since it was looked for.
+        row = connection.execute(self._lock_attempt, key_parameters(key)).mappings().one()
         return row["id"], row
 
 

@@ -131,12 +131,12 @@ def count_drained_nodes(connection: Connection, cluster: str, since: float, unti
     return connection.scalar(query) or 0
 
 
-def latest_drain_diagnosis(connection: Connection, node: str, cluster: str) -> int | None:
+def latest_drain_diagnosis(database: Database, node: str, cluster: str) -> int | None:
     """The id of the last diagnosis that advises to drain a node."""
     query = select(attempts.c.diagnosis_id).join_from(attempt_nodes, attempts)
     query = query.where(AT_FAULT, _nodes.node == node, _nodes.cluster == cluster, _nodes.drain)
-    found: int | None = connection.scalar(query.order_by(_nodes.time.desc()).limit(1))
-    return found
+    row = database.first(query.order_by(_nodes.time.desc()).limit(1))
+    return row.diagnosis_id if row else None
 
 
 def _successes_after(fault_time: Any, node: Any, cluster: Any) -> Select[Any]:

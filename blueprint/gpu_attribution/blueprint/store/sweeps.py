@@ -35,19 +35,18 @@ class Sweeps:
         return {name: Cursor(*bounds) for name, *bounds in self._database.rows(select(cursors))}
 
     def save_cursor(self, name: str, cursor: Cursor) -> None:
-        statement = self._database.insert(cursors).values(name=name, **cursor._asdict())
-        self._database.execute(statement.on_conflict_do_update(index_elements=["name"], set_=cursor._asdict()))
+        self._database.execute(self._database.upsert(cursors, Cursor._fields), {"name": name, **cursor._asdict()})
 
     def handled(self, since: int, until: int) -> set[Key]:
         """The attempts that ended in a period and have a final diagnosis, or are listed for a retry."""
-        stored = select(*(attempts.c[name] for name in Key._fields)).where(attempts.c.time.between(since, until))
-        waiting = select(*(retries.c[name] for name in Key._fields)).where(retries.c.ended.between(since, until))
+        stored = select(*attempts.c[Key._fields]).where(attempts.c.time.between(since, until))
+        waiting = select(*retries.c[Key._fields]).where(retries.c.ended.between(since, until))
         rows = self._database.rows(stored.where(~attempts.c.provisional).union_all(waiting))
         return {Key(*row) for row in rows}
 
     def due(self) -> dict[Key, int]:
         """The attempts whose retry is due, each with the time of its end."""
-        query = select(retries.c.ended, *(retries.c[name] for name in Key._fields)).where(retries.c.due <= time.time())
+        query = select(retries.c.ended, *retries.c[Key._fields]).where(retries.c.due <= time.time())
         return {Key(*key): ended for ended, *key in self._database.rows(query)}
 
     def postpone(self, keys: Collection[Key]) -> None:
@@ -61,22 +60,18 @@ class Sweeps:
     def add_failure(self, key: Key, ended: int, reason: str) -> None:
         """Lists an attempt that could not be diagnosed for a retry, so that the cursor can move past it."""
         values = key._asdict() | {"ended": ended, "tries": 0, "due": int(time.time()), "reason": reason}
-        statement = self._database.insert(retries).values(values)
-        self._database.execute(statement.on_conflict_do_update(index_elements=Key._fields, set_={"reason": reason}))
+        self._database.execute(self._database.upsert(retries, ["reason"]), values)
 
     def park(self, key: Key, ended: int, tries: int, reason: str, *, sweepable: bool) -> None:
         values = {"ended": ended, "tries": tries, "due": None, "reason": reason, "sweepable": sweepable}
-        statement = self._database.insert(retries).values(key._asdict() | values)
-        self._database.execute(statement.on_conflict_do_update(index_elements=Key._fields, set_=values))
+        self._database.execute(self._database.upsert(retries, values), key._asdict() | values)
 
     def unpark(self, key: Key) -> None:
         self._database.execute(delete(retries).where(matches_key(retries), _PARKED), key_parameters(key))
 
     def why_parked(self, key: Key) -> str | None:
-        reason: str | None = self._database.scalar(
-            select(retries.c.reason).where(matches_key(retries), _PARKED), key_parameters(key)
-        )
-        return reason
+        row = self._database.first(select(retries.c.reason).where(matches_key(retries), _PARKED), key_parameters(key))
+        return row.reason if row else None
 
     def parked(self, limit: int | None = None) -> list[ParkedJob]:
         """The latest first."""
@@ -88,9 +83,8 @@ class Sweeps:
 
     def release_parked(self) -> int:
         """Has the next sweep retry the parked attempts. Returns how many there are."""
-        return self._database.execute(
-            update(retries).where(_PARKED, retries.c.sweepable).values(tries=0, due=int(time.time()))
-        )
+        parked = update(retries).where(_PARKED, retries.c.sweepable)
+        return self._database.execute(parked.values(tries=0, due=int(time.time())))
 
     def backlog(self) -> tuple[int, int]:
         """How many attempts wait for another try, and how many are parked."""

@@ -7,22 +7,13 @@ that all writers lock them in the same order and cannot deadlock.
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from sqlalchemy import (
-    BigInteger,
-    cast,
-    func,
-    select,
-)
+from sqlalchemy import BigInteger, cast, func, select
 
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.store.attempt_rows import owned_by
 from gpu_attribution.blueprint.store.database import Database, equals_if_given
-from gpu_attribution.blueprint.store.tables import (
-    attempts,
-    counters,
-    totals,
-)
+from gpu_attribution.blueprint.store.tables import attempts, counters, totals
 from gpu_attribution.engine import Diagnosis
 
 # The names of the counters.

@@ -94,14 +94,16 @@ class ServiceClient:
             response = self._http.request(method, path, **options)
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
             cut_off = "files" in options and isinstance(error, (httpx.WriteError, httpx.ReadError))
-            hint = "; the files may be larger than it, or a proxy before it, takes" if cut_off else ""
+            hint = "; the files may be too large for the service, or for a proxy in front of it" if cut_off else ""
             raise BackendError(f"{self.url}: {error or type(error).__name__}{hint}") from error
         try:
             body = response.json()
         except ValueError:
             body = None
         if not isinstance(body, dict):
-            raise BackendError(f"{self.url} answered {response.status_code}, and not as this service does")
+            raise BackendError(
+                f"{self.url} answered {response.status_code}, but not with JSON from Attribution; check --server"
+            )
         if not response.is_success:
             raise self._error_for(response.status_code, str(body.get("detail")))
         return body

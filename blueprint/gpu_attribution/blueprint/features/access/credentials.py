@@ -35,7 +35,7 @@ class Credentials:
         return caller_named(personal.user_name, self._settings) if personal else None
 
     def begin_session(self, token: str, seconds: int) -> str:
-        """Returns the session's cookie. It opens only the dashboard's pages, and cannot stand in for the token."""
+        """Returns the session's cookie. It opens only the dashboard's pages, and is not valid as a token."""
         cookie, expires = secrets.token_hex(32), int(time.time()) + seconds
         if personal := self._personal.verify(token):
             self._sessions.add(Session(_session_id(cookie), personal.id, None, expires))
@@ -81,9 +81,8 @@ class Credentials:
         if not any(address in network for network in proxy.addresses) or len(names) != 1 or len(proxy_secrets) != 1:
             return None
         name = names[0].strip().removesuffix(proxy.strip_suffix)
-        if _equal_secrets(proxy_secrets[0], proxy.secret.get_secret_value()) and re.fullmatch(
-            USER_NAME, name, re.ASCII
-        ):
+        has_secret = _equal_secrets(proxy_secrets[0], proxy.secret.get_secret_value())
+        if has_secret and re.fullmatch(USER_NAME, name, re.ASCII):
             return caller_named(name, self._settings)
         return None
 

@@ -122,6 +122,7 @@ class _Redactor:
         return symptom.role != "unrelated" or all(self._is_own(each, symptom.name) for each in symptom.evidence)
 
     def _is_shown(self, alternative: Alternative) -> bool:
+        """An alternative is shown only if the symptom that it rests on is."""
         shown = list(filter(self._concerns_job, self._original.symptoms))
         node = alternative.origin.node if alternative.origin else None
         if self._original.cause == "ambiguous" and any(node in each.nodes for each in shown if each.role == "root"):
@@ -167,9 +168,9 @@ class _Redactor:
         return self._view.log_by_signature.get(signature or "") == "job"
 
     def _redact_summary(self, symptom: Symptom) -> str:
-        return (
-            _HIDDEN_PROGRAM_ERROR if self._is_program_output(symptom.name) else redact(symptom.summary, self._job_ids)
-        )
+        if self._is_program_output(symptom.name):
+            return _HIDDEN_PROGRAM_ERROR
+        return redact(symptom.summary, self._job_ids)
 
     def _redact_own_text(self, text: str) -> str:
         for before, after in self._replacements:

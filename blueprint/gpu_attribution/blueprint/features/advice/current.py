@@ -110,6 +110,7 @@ def _decide_status(
 
 
 def _stays_out(present: Present, diagnosis: Diagnosis) -> bool:
+    """Whether the node stays out of service until someone resumes it."""
     if diagnosis.workload.scheduler in commands.KUBERNETES:
         return present.reason == "cordoned"
     return present.reason not in _TEMPORARY_REASONS
@@ -167,8 +168,7 @@ def nodes_now(database: Database, config: Config, nodes: Iterable[tuple[str, str
 
 
 def _node_now(database: Database, config: Config, node: str, cluster: str) -> NodeNow:
-    with database.reading() as connection:
-        latest = latest_drain_diagnosis(connection, node, cluster)
+    latest = latest_drain_diagnosis(database, node, cluster)
     if latest and (record := Diagnoses(database).get(latest)):
         workload = record.diagnosis.workload
         advice = next((each for each in current_advice(database, config, record.diagnosis) if each.node == node), None)
@@ -184,7 +184,5 @@ def _node_now(database: Database, config: Config, node: str, cluster: str) -> No
     search = DiagnosisSearch(database)
     last_jobs = search.records_of(search.page(Filters(node=node, cluster=cluster), 1))
     scheduler = last_jobs[0].diagnosis.workload.scheduler if last_jobs else None
-    return NodeNow(
-        cluster=cluster or None,
-        present=cluster_nodes(config, scheduler, cluster or None, PAGE_WAIT_SECONDS).state_of(node),
-    )
+    present = cluster_nodes(config, scheduler, cluster or None, PAGE_WAIT_SECONDS).state_of(node)
+    return NodeNow(cluster=cluster or None, present=present)

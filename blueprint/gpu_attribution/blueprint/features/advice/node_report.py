@@ -46,7 +46,7 @@ _MAX_WINDOW = timedelta(days=366)
 
 @dataclass(frozen=True, kw_only=True)
 class NodeReport:
-    """What `attribution node` shows."""
+    """What `attribution diagnose --node` shows."""
 
     node: str
     cluster: str | None
@@ -187,9 +187,8 @@ def _assess_health(
         return "doubtful", "shows warnings, and no fault that calls for a drain"
     if history and history.suspects:
         return "doubtful", "shows no fault now, but is a suspect"
-    if not any(
-        each.collector in ("kernel_logs", "metrics") and each.status == "ok" for each in node_diagnosis.coverage
-    ):
+    read = {each.collector for each in node_diagnosis.coverage if each.status == "ok"}
+    if read.isdisjoint(("kernel_logs", "metrics")):
         return "unknown", "cannot be judged: no kernel log and no metric of it was read"
     if any(each.status == "error" for each in node_diagnosis.coverage):
         return "unknown", "shows no fault, but some of its evidence could not be read"

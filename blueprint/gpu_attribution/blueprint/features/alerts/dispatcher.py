@@ -47,6 +47,7 @@ class AlertDispatcher:
         ]
 
     def deliver(self) -> None:
+        """Groups each webhook's waiting failures into incidents, and sends the alerts that are due."""
         for name in self._settings.webhooks:
             # The lock's holder checks again after releasing it, so a failure added meanwhile is not left behind.
             while self._waiting(name) or self._is_due(name):
@@ -78,11 +79,9 @@ class AlertDispatcher:
         grouper = IncidentGrouper(self._settings, self._causes, Incidents(self._database, name))
         while batch := self._waiting(name):
             sweeps = self._inbox.first_sweeps()
-            news = [
-                record for _, record, replaced_final in batch if not replaced_final and self._is_news(record, sweeps)
-            ]
-            for record in sorted(news, key=_clearest_first):
-                if self._is_wanted(name, record.diagnosis):
+            first_verdicts = [record for _, record, replaced_final in batch if not replaced_final]
+            for record in sorted(first_verdicts, key=_clearest_first):
+                if self._is_news(record, sweeps) and self._is_wanted(name, record.diagnosis):
                     grouper.add(record)
             self._inbox.remove(name, [queued for queued, _, _ in batch])
 

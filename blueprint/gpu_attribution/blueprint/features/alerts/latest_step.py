@@ -40,7 +40,7 @@ class LogTails(JobFiles):
         matches = chain.from_iterable(path_templates.expand(each, values, attempt.workload.nodes) for each in patterns)
         modified_at = {}
         for match in islice(matches, MAX_FILES):
-            request.seconds_left()
+            request.seconds_left()  # raises once the time is up
             with contextlib.suppress(OSError, ValueError), access.open(match.path) as file:
                 modified_at[match.path] = os.fstat(file.fileno()).st_mtime
         for path in nlargest(_MAX_LOGS, modified_at, key=modified_at.__getitem__):

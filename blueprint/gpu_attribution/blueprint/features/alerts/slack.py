@@ -61,8 +61,7 @@ def _lines(alert: Content) -> Iterator[str]:
 
 def _escape(text: str, max_length: int) -> str:
     """Puts users' text on one line, with nothing that a chat would interpret. It is never cut inside an escape."""
-    harmless = _DOMAIN.sub(
-        _ZERO_WIDTH_SPACE, _MENTION_OR_LINK.sub(_ZERO_WIDTH_SPACE, " ".join(printable(text).split()))
-    )
+    one_line = " ".join(printable(text).split())
+    harmless = _DOMAIN.sub(_ZERO_WIDTH_SPACE, _MENTION_OR_LINK.sub(_ZERO_WIDTH_SPACE, one_line))
     escaped = harmless.translate(_ESCAPES)
     return escaped if len(escaped) <= max_length else re.sub(r"&[a-z]*$", "", escaped[: max_length - 4]) + " ..."

@@ -58,10 +58,8 @@ class PastEvidence:
     def collected(self) -> RecollectedEvidence | None:
         """What the sources still hold, diagnosed with the pipeline's rules. None if that fails."""
         attempt = self._attempt()
-        known = [
-            escape_template(each.header.source) for each in self._stored_items if each.header.collector == "job_files"
-        ]
-        attempt = replace(attempt, logs=tuple(dict.fromkeys((*attempt.logs, *known))))
+        log_paths = [each.header.source for each in self._stored_items if each.header.collector == "job_files"]
+        attempt = replace(attempt, logs=tuple(dict.fromkeys((*attempt.logs, *map(escape_template, log_paths)))))
         try:
             outcome = self._pipeline.diagnose(attempt, self._supplied)
         except (InputError, BackendError):
@@ -83,7 +81,7 @@ class PastEvidence:
         return limit_trust(analyse_evidence(joined, ruleset).diagnosis, own, ruleset.causes)
 
     def _attempt(self) -> Attempt:
-        """The scheduler's record of the attempt. If that is unavailable, the stored workload stands in for it."""
+        """The scheduler's record of the attempt. If that is unavailable, one is made from the stored workload."""
         workload = self._diagnosis.workload
         try:
             has_scheduler = workload.id and workload.scheduler != STATIC

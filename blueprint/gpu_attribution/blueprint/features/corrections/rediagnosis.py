@@ -130,11 +130,8 @@ class Rediagnosis:
         new, evidence_set = found.outcome.diagnosis, found.outcome.evidence
         # Equal sizes suggest that the evidence is unchanged. If the old rules are at hand, they are run instead.
         looks_unchanged = found.is_the_same and self._site_rules.digest != old.ruleset
-        if (
-            Verdict.of(new) == Verdict.of(old)
-            or looks_unchanged
-            or self._site_rules_reproduce(old, evidence, evidence_set)
-        ):
+        same_verdict = Verdict.of(new) == Verdict.of(old)
+        if same_verdict or looks_unchanged or self._site_rules_reproduce(old, evidence, evidence_set):
             return _NewDiagnosis(new, "collected", lambda: replay.evidence_to_store(evidence_set, new, self._rules))
         return None
 
@@ -143,8 +140,8 @@ class Rediagnosis:
         if not (evidence_set and manifest):
             return _GONE
         new = evidence.diagnose(evidence_set, self._rules)
-        is_unchanged = Verdict.of(new) == Verdict.of(old)
-        if not (is_unchanged or manifest.reproduces(old) or self._site_rules_reproduce(old, evidence, evidence_set)):
+        same_verdict = Verdict.of(new) == Verdict.of(old)
+        if not (same_verdict or manifest.reproduces(old) or self._site_rules_reproduce(old, evidence, evidence_set)):
             return _TOO_LITTLE
         manifest = manifest.model_copy(update={"ruleset": new.ruleset, "gave": Verdict.of(new)})
         # These fields are kept, because they were measured on the whole logs.

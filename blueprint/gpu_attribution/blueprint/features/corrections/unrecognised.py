@@ -63,15 +63,16 @@ def draft_signature(shape: Shape, examples: Sequence[str], cause: str | None) ->
     parts = [part for part in shape.parts if part.strip()]
     spaces = r"\s+" if any(re.search(r"\s\s|\t", each) for each in examples) else " "
     pattern = ".+?".join(spaces.join(map(_escape_regex, part.split())) for part in parts)
-    signature = {
+    signature: dict[str, object] = {
         "id": f"site-{'-'.join(words[:5]).lower()[:50]}-{cache.digest(repr(shape).encode())[:4]}",
         "pattern": pattern,
         "role": "cause",
         "cause": cause or NO_CAUSE_YET,
-        **({"log": "node"} if shape.of_a_node else {}),
-        "summary": "...".join(shape.parts)[:160].replace("{", "{{").replace("}", "}}"),
-        "matches": list(examples),
     }
+    if shape.of_a_node:
+        signature["log"] = "node"
+    signature["summary"] = "...".join(shape.parts)[:160].replace("{", "{{").replace("}", "}}")
+    signature["matches"] = list(examples)
     return f"[[signature]]\n{tomli_w.dumps(signature)}"
 
 

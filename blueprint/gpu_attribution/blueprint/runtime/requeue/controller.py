@@ -32,7 +32,7 @@ class JobListing:
     """What squeue lists of a job."""
 
     job: ControllerJob
-    # This identifies the attempt: a requeue overwrites the start at once, but this only after COMPLETING.
+    # This time identifies the attempt. A requeue overwrites the start at once, but this only after COMPLETING.
     submitted: datetime | None
     # Whether any of its nodes is still ending its processes.
     is_ending: bool
@@ -59,7 +59,7 @@ class JobControl:
         flags = [row.split("|", 4) for row in self._squeue(job_id, f"--Format={_FLAGS}").split("\x1f\n")]
         leader = next((row for row in flags if row[0] == rows[0][0]), None)
         if not leader:
-            raise BackendError(f"squeue lists job {job_id} no longer")
+            raise BackendError(f"squeue no longer lists job {job_id}")
         _, batch, requeue, restarts, comment = leader
         job = ControllerJob(
             id=job_id,
