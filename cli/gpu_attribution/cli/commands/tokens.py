@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from gpu_attribution.blueprint.core.periods import as_datetime
-from gpu_attribution.blueprint.features.access import tokens
+from gpu_attribution.blueprint.features.access.credentials import create_token, list_tokens, revoke_tokens
 from gpu_attribution.cli import options
 from gpu_attribution.cli.render import terminal
 from gpu_attribution.cli.settings import duration_option, read_settings
@@ -23,7 +23,7 @@ def create(
 ) -> None:
     """Print a new token for a user. It is shown only this once."""
     lifetime, settings = duration_option("--expires", expires), read_settings(config)
-    token, text = tokens.create_token(settings, user, lifetime, label)
+    token, text = create_token(settings, user, lifetime, label)
     scope = "an operator's: it opens every job" if user in settings.server.operators else f"for the jobs of {user}"
     print(f"Token {token.id} is {scope}, until {as_datetime(token.expires):%Y-%m-%d %H:%M} UTC.", file=sys.stderr)
     print(text)
@@ -32,7 +32,7 @@ def create(
 def list_tokens(user: _User = None, as_json: options.AsJson = False, config: options.ConfigFile = None) -> None:
     """List tokens, without their secrets."""
     items, rows = [], []
-    for token in tokens.list_tokens(read_settings(config), user):
+    for token in list_tokens(read_settings(config), user):
         created, expires = as_datetime(token.created), as_datetime(token.expires)
         item = {"id": token.id, "user": token.user_name, "state": token.state, "label": token.label}
         items.append({**item, "created": created, "expires": expires})
@@ -51,5 +51,5 @@ def revoke(
     config: options.ConfigFile = None,
 ) -> None:
     """Revoke a token at once, and end the browser sessions that it began."""
-    for token in tokens.revoke_tokens(read_settings(config), token_id, user):
+    for token in revoke_tokens(read_settings(config), token_id, user):
         print(f"Token {token.id} of {token.user_name} is revoked.")
