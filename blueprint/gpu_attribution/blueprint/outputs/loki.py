@@ -89,7 +89,7 @@ class LokiOutput:
         try:
             self._session.post(PUSH_PATH, json={"streams": []})
         except BackendError as error:
-            # Newer versions refuse a push of nothing, but only once it has passed authentication.
+            # Newer versions of Loki refuse an empty push, but only after it has passed authentication.
             if not (isinstance(error, LokiError) and "at least one valid stream" in error.text):
                 yield Check("loki output", "failed", str(error))
                 return
@@ -133,7 +133,7 @@ def _truncate(value: object, items: int, characters: int) -> object:
     if isinstance(value, dict):
         return {name: _truncate(each, items, characters) for name, each in value.items()}
     if isinstance(value, list):
-        # A range of ranks is a pair.
+        # A pair of integers is a range of ranks, and must stay whole.
         is_range = len(value) == 2 and all(isinstance(each, int) for each in value)
         return value if is_range else [_truncate(each, items, characters) for each in value[:items]]
     return value[:characters] if isinstance(value, str) else value

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 from gpu_attribution.blueprint.collectors.runner import Collected, collect
 from gpu_attribution.blueprint.core.backend import Check
@@ -149,7 +149,8 @@ def _check_by_collecting(pipeline: Pipeline, name: str, recent: Sequence[Attempt
         results = list(pool.map(collect_one, recent))
     read = sum(bool(result.items) for result in results)
     summary = f"can read the {traits.label} of {read} of {plural(len(recent), 'recent job')} ({read / len(recent):.0%})"
-    missing = sorted({node for result in results for entry in result.coverage for node in entry.missing_nodes})
+    entries = chain.from_iterable(result.coverage for result in results)
+    missing = sorted({node for entry in entries for node in entry.missing_nodes})
     if read == len(recent) and not missing:
         yield Check(name, "ok", summary)
         return
@@ -157,8 +158,9 @@ def _check_by_collecting(pipeline: Pipeline, name: str, recent: Sequence[Attempt
     known_fixes = {**_GENERAL_FIXES, **traits.fixes}
     problems = _group_problems(results, known_fixes)
     fixes = [known_fixes[kind] for kind in problems if kind in known_fixes]
-    for entries in list(problems.values())[:3]:
-        summary += f"; {len(entries)} like {': '.join(filter(None, (entries[0].source, entries[0].error)))}"
+    for group in list(problems.values())[:3]:
+        example = ": ".join(filter(None, (group[0].source, group[0].error)))
+        summary += f"; {len(group)} like {example}"
     if missing:
         summary += f"; nothing for {listed(missing)}"
         if traits.missing_nodes_fix:

@@ -179,7 +179,7 @@ class SecondLook:
                 return
             accepts_earlier = (lambda _: True) if match.node else self._central.is_from_job_node
             rest = self._until_deadline(_blocks(log, [(0, file.first_look[0]), (file.first_look[1], _END_OF_FILE)]))
-            # In a file without dates, nothing would show the engine that an old fault is old.
+            # Earlier faults are skipped in a file without dates, where the engine could not see that they are old.
             wanted = _LineFilter(since, until, accepts_earlier if earlier and log.has_dates else None)
             file.added = self._search.spans(log, rest, wanted)
             if file.added:

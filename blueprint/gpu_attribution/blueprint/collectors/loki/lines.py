@@ -128,7 +128,7 @@ def format_as_syslog(time: int, node: str, message: EntryMessage, hosts: Hosts) 
     if host and hosts.is_named_like_a_node(host):
         node = hosts.canonical_name(host) or node
     program = program or message.program or ""
-    # A journal's unit stands for the daemon that it runs.
+    # A systemd unit's name is used as the name of the daemon that it runs.
     program = program.removesuffix(".service")
     if not _PROGRAM.fullmatch(program):
         program = re.sub(r"^[^a-z]+|[^\w./@-]", "", program.lower()) or "unknown"

@@ -41,7 +41,7 @@ class _Log:
 
 class LogBuilder:
     def __init__(self, stream: LokiStream, job: JobQueries, timezone: str, spool: Spool, ahead: int = 0) -> None:
-        """`ahead` is by how many nanoseconds the entries' times are known to be wrong."""
+        """`ahead` is the known error in the entries' times, in nanoseconds."""
         self._ahead = ahead
         self._stream, self._job, self._timezone, self._spool = stream, job, timezone, spool
         self._zone = parse_zone(timezone)

@@ -76,7 +76,7 @@ class EntryOrigins:
     def _from_labels(self, entry: LokiEntry) -> SourceOrigin:
         node = self._job.node_of(entry) if self._stream.kind == "node" else None
         hosts = [host for label in self._host_labels if (host := entry.get(label))]
-        # Another of the labels may name a relay.
+        # Only labels that name this node count, since another host label may name a relay.
         hosts = [host for host in hosts if not node or self._job.hosts.allocated(host.partition(":")[0]) == node]
         domain = "" if self._cluster_is_chosen else next(filter(None, map(clusters.domain_of, hosts)), "")
         return SourceOrigin(self._stream.name, node or "", domain, clusters.labels_of(entry.get, self._labels))

@@ -57,10 +57,10 @@ class JobQueries:
         for regex in self._regexes():
             exclusions: list[LabelMatcher] = []
             for label in stream.tying_labels:
-                # In a pipeline, Loki lets some regexes match a part of the value.
+                # The regex is anchored for structured metadata, where Loki lets some regexes match part of the value.
                 literal = logql.quote(f"^{regex}$" if label in stream.structured_metadata else regex)
                 yield build_query(stream, [*fixed, LabelMatcher(label, "=~", literal), *exclusions])
-                # A line with two of the labels must come only once.
+                # Later queries exclude this match, so that a line with two of the labels is returned only once.
                 exclusions.append(LabelMatcher(label, "!~", literal))
 
     def owns(self, entry: LokiEntry) -> bool:

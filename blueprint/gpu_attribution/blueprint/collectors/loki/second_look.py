@@ -39,7 +39,7 @@ def earlier_lines(
                 without_boot.remove(node)
         if not without_boot:
             break
-    # A partial answer may lack the boot after a fault.
+    # After a partial answer no lines are used, since it may lack the boot that ended a fault.
     return [entry for entry in found if entry.time >= reader.complete_from and not reader.warnings], reader
 
 

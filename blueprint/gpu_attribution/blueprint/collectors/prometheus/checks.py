@@ -85,7 +85,7 @@ def _check_nodes(
         found |= inventory.nodes
         found_metrics.update(inventory.labels)
     missing = sorted(asked - found)
-    # One exporter's labels may fit while the other's hold only an address.
+    # Each query is checked too, since one exporter's labels may name the node while another's hold only an address.
     unmatched = [query for query in queries if found_metrics.isdisjoint(query.names)]
     fix = "set `node_labels` to the labels that hold the scheduler's node names; check `cluster_label` and `matchers`"
     if missing:

@@ -209,7 +209,7 @@ def downsample(node_series: Sequence[Series], heartbeats: Collection[str]) -> li
 def _around_changes(samples: Sequence[MetricSample]) -> Iterable[int]:
     last_kept = 0.0
     for index, sample in enumerate(samples):
-        # Two samples before a change give the scrape interval.
+        # Two samples on each side of a change are kept, which also shows the scrape interval.
         near = [each.value for each in samples[max(0, index - 2) : index + 3]]
         rising = len(near) == 5 and near[0] < near[1] < near[2] < near[3] < near[4]
         if min(near) != max(near) and not (rising and sample.time - last_kept < _RISE_STEP_SECONDS):

@@ -47,7 +47,7 @@ class PodRecord:
     name: str
     uid: str
     node: str | None
-    # When it was scheduled, or else created.
+    # When the pod was scheduled; if that is not known, when it was created.
     began: int
     gpus: int = 0
     index: int | None = None

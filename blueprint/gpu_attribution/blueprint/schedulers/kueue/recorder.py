@@ -80,7 +80,7 @@ def _list_workloads(
 
 
 def to_rows(admissions: Sequence[Admission], version: str) -> list[AdmissionRow]:
-    """`version` is the Workload's resourceVersion; empty if it is gone."""
+    """The rows for the store. `version` is the Workload's resourceVersion, or empty if the Workload is gone."""
     return [
         AdmissionRow(
             workload_uid=each.workload_uid,

@@ -113,7 +113,7 @@ class Accounting:
         for first in range(0, len(values), len(fields)):
             row = dict(zip(names, values[first : first + len(fields)], strict=True))
             row["jobid"] = row["jobid"].strip()
-            if row["nodelist"].startswith("None"):  # some releases give a job that never ran its end as its start
+            if row["nodelist"].startswith("None"):  # for a job that never ran, some releases repeat its end here
                 row["start"] = "None"
             if row["state"] != "REVOKED":  # a federated job's copy on a cluster where it did not run
                 rows.append(SacctRow("sacct", len(rows) + 1, row))

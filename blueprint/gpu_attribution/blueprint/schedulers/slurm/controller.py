@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, cluste
 from gpu_attribution.engine.model.inputs import NodeState, State
 from gpu_attribution.engine.text.wording import printable, shorten
 
-# For more jobs than this, one listing of all is the cheaper call.
+# For more jobs than this, one call that lists all jobs is cheaper than a call for each.
 _MAX_SINGLE_LOOKUPS = 8
 _RECORD = re.compile(r"^JobId=(\d+) ", re.MULTILINE)
 _FIELD = re.compile(r"^   (StdOut|StdErr|JobState)=(.*)", re.MULTILINE)
