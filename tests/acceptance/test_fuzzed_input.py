@@ -13,9 +13,7 @@ from datetime import UTC
 from functools import cache, partial
 from types import SimpleNamespace
 
-import printouts
 import pytest
-import speed_logs
 from hypothesis import given
 
 from gpu_attribution.blueprint.core.compression import zstd
@@ -38,6 +36,7 @@ from gpu_attribution.engine.model.diagnosis import to_json
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.engine.text.wording import terminal_safe
+from helpers.builders import printouts, speed_logs
 from helpers.builders.dump_jobs import data_parallel, three_dimensional
 from helpers.builders.mutation import chances, fuzzing, mutate, mutate_file, mutate_value
 from helpers.support import CASES, DAY, OFF_THE_BUS, ROOT, job, kernel, progress, read, ruleset, timeouts
