@@ -120,8 +120,13 @@ def test_it_is_drained_repaired_and_alerted(fleet):
 
 def test_an_operator_who_names_it_gets_its_repair_steps(site):
     fleet = history_jobs.Fleet(site)
-    fleet.run(2, "ann")
-    say(site, fleet.answer.record, cause="site.coolant", nodes=["gpu-1"])
+    job = fleet.run(2, "ann")
+    assert (
+        site.run("correct", "--job", job.workload.id, "--cause", "site.coolant", "--nodes", "gpu-1", "--reason", "wet")[
+            0
+        ]
+        == 0
+    )
     [record] = site.stored(cause="site.coolant")
     assert "inspect_hardware" in steps(record.diagnosis)
 
@@ -150,6 +155,7 @@ def test_one_users_jobs_make_a_suspect_only_if_no_program_can_cause_it(site, har
 def test_failures_that_a_node_may_cause_enter_its_history(site):
     fleet = history_jobs.Fleet(site)
     for day, user in enumerate(USERS, 2):
+        fleet.run(24 * day, user, "gpu-[1-4]", state="COMPLETED", hours=400)
         fleet.run(24 * day, user, "gpu-5", ["trainer made no progress"])
         fleet.run(24 * day, user, "gpu-6", ["guard tripped"])
     assert (fleet.suspects(), fleet.survey().failures) == ([("node", "gpu-5")], len(USERS))

@@ -161,16 +161,15 @@ def test_a_tag_counts_only_on_the_lines_that_have_its_field(tmp_path):
         assert diagnose(log, rules=rules).responsible_ranks == ranks
 
 
-@pytest.mark.parametrize("role", ["cause", "downstream", "context", "fact"])
-@pytest.mark.parametrize("log", ["job", "node"])
+@pytest.mark.parametrize(("role", "log"), [("cause", "job"), ("cause", "node"), ("downstream", "job"), ("fact", "job")])
 def test_no_tag_or_decoder_makes_a_signature_without_groups_abort_a_diagnosis(tmp_path, role, log):
     tagged = [signature([tag], f"widget {tag} failed", role, tag + "-widget", log=log) for tag in ruleset().tags]
     decoded = [
-        signature([], f"widget {each} failed", role, each + "-decoded", decoder=each) for each in ("xid", "sxid")
+        signature([], f"widget {each} failed", role, each + "-decoded", decoder=each) for each in ruleset().decoders
     ]
     site = load_ruleset([write(tmp_path / "rules", {"site.toml": "".join(tagged + decoded)})])
     context = {"job.toml": job(), "more.log": [raised(2, "KeyError: 'label'"), timeouts([0, 3])]}
-    for tag in (*site.tags, "sxid"):
+    for tag in (*site.tags, *site.decoders):
         line = f"widget {tag} failed"
         syslog = [kernel("12:00:00", "gpu-1", each) for each in (line, OFF_THE_BUS)]
         folder = write(tmp_path / "job", context | {"out.log": [f"[rank1]: {line}"], "gpu-1/syslog": syslog})

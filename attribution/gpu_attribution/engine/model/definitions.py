@@ -1,4 +1,4 @@
-"""The shapes that failure knowledge takes. The engine holds none of the knowledge itself."""
+"""The data classes of causes, signatures, metrics and log formats. Their values all come from `rules`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Literal
 from gpu_attribution.engine.model.diagnosis import Restart, SubDomain, TerminalState
 
 SignatureRole = Literal["cause", "downstream", "context", "fact", "progress", "note", "noise"]
-# firm: ends a job and says why. vague: ends a job, but may echo a deeper fault. weak: jobs often survive it.
+# firm: ends a job and says why. vague: ends a job, but a deeper fault can also produce it. weak: jobs often survive it.
 Weight = Literal["firm", "vague", "weak"]
 LogClass = Literal["job", "node", "controller"]
 Reach = Literal["gpu", "process", "node", "job"]
@@ -83,7 +83,7 @@ class Cause(Definition):
     blames_node: bool = False
     drain: bool = False
     terminal_state: TerminalState = "fail"
-    # Cause or signature ids (globs) that this cause can physically produce, by how far away.
+    # Globs for the ids of the causes and signatures that this cause can physically produce, by how far away.
     explains: Mapping[Reach, tuple[str, ...]] = field(default_factory=dict)
     # The part of the cluster that failed. Failures of one shared component at one time are one incident.
     component: Component = "other"
@@ -114,7 +114,7 @@ class Signature(Definition):
     weight: Weight = "firm"
     priority: int = 0
     log: LogClass = "job"
-    # A pattern for the senders in a system log, and the formats of daemons' own logs, whose lines count.
+    # A pattern for the only writers whose lines count: a sender in a system log, or the format of a daemon's own log.
     writer: str | None = None
     # A pattern for what the emitter prints between the start of its message and `pattern`.
     lead_in: str | None = None
@@ -129,7 +129,7 @@ class Signature(Definition):
     finding: str | None = None
     clears: tuple[str, ...] = ()
     decoder: str | None = None
-    # For a note: how many lines of one log it reads, and a Hyperscan expression to find them by.
+    # For a note: the most lines that it reads in one log, and a Hyperscan expression that finds them.
     most_lines: int = 20_000
     search: str | None = None
     matches: tuple[str, ...] = ()
@@ -138,8 +138,9 @@ class Signature(Definition):
     tag_fields: tuple[tuple[str, str], ...] = ()
     # Hyperscan expressions, one of which is in every line that `pattern` matches.
     triggers: tuple[str, ...] = ()
+    # Whether `pattern` can tell one digit from another, so that lines of the same shape may differ in matching it.
     tests_digits: bool = False
-    # For a line that only mentions a fault: the signature that a report of that fault has.
+    # For a line that only mentions a fault: the signature that it would have had as a report.
     mentioned: "Signature | None" = None
 
     @property
@@ -188,26 +189,26 @@ class ReportForms:
 
     # The start of an exception's line.
     exception: str
-    # That of a client's exception, which passes on what a server on any host answered.
+    # The start of a client library's exception. Its message is a server's answer, which may be about any host.
     from_a_server: str
-    # The starts of messages that a library or tool, or the kernel, words from there to the end.
+    # The starts of messages whose whole wording comes from a library or a tool, or from the kernel.
     job_opener: str
     kernel_opener: str
-    # The whole text before a fault's words, where it says which call or step failed.
+    # All the text before a match, if it says which call or step failed.
     failed_call: str
-    # The same, where it holds names, paths and numbers, but no sentence. That is not enough to blame a node.
+    # All the text before a match, if it holds only names, paths and numbers. That is not enough to blame a node.
     names_only: str
-    # The start of a sentence in which a program tells of its own failure.
+    # The start of a sentence in which a program reports its own failure.
     about_a_failure: str
-    # The end of the text before a quotation mark, where an emitter quotes its own error.
+    # The text just before a quotation mark, if the emitter is quoting its own error.
     before_own_quote: str
-    # The text before a fault's words, where those are code or data: a shell trace, a comment, a setting.
+    # The text before a match that is code or data: a shell trace, a comment, a setting.
     code_or_data: str
-    # What ends where a new message begins in the middle of a line, such as a progress bar.
+    # Text after which a new message begins in the middle of a line, such as a progress bar.
     before_new_message: str
-    # Found in a message that may belong to a failure's own output, such as a stack frame or a library's advice.
+    # Text that marks a line as part of a failure's own output, such as a stack frame or a library's advice.
     part_of_a_failure: str
-    # The lines below an exception's, where they lead to an exception that it brought about.
+    # The lines below an exception, if they lead on to the next exception of a chain.
     chained: str
     # A traceback's source line that raises a fixed text, which its one group captures.
     raised_literal: str
@@ -217,7 +218,7 @@ class ReportForms:
 
 @dataclass(frozen=True, kw_only=True)
 class LogFormat:
-    """A kind of log, told by the lines at its start."""
+    """A kind of log, recognised by the lines at its start."""
 
     name: str
     log: LogClass
@@ -228,4 +229,6 @@ class LogFormat:
     unwrap: Callable[[Iterable[bytes]], Iterator[bytes]] | None = None
 
 
-Decoder = Callable[[Signature, Mapping[str, str]], tuple[Signature, Mapping[str, str]]]
+# A decoder takes a signature and the fields that it matched, and returns more specific ones.
+Decoded = tuple[Signature, Mapping[str, str]]
+Decoder = Callable[[Signature, Mapping[str, str]], Decoded]

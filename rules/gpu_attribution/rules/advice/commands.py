@@ -1,16 +1,17 @@
-"""The commands that go with actions. They are for a person or a script to run: nothing here runs them."""
+"""Builds the shell commands of actions, for Slurm or Kubernetes. A person or a script runs them; this never does."""
 
 import shlex
 from collections.abc import Sequence
 
-from gpu_attribution.engine.model.diagnosis import Action, Confidence, Workload
+from gpu_attribution.engine.model.diagnosis import DRAIN, Action, Confidence, Workload
 
 KUBERNETES = ("kueue", "kubernetes")
 
 
 def advise(kind: str, node: str | None, reason: str, label: str, confidence: Confidence, workload: Workload) -> Action:
+    """An action with its command. `label` is the short reason that the scheduler records for a drain."""
     command = None
-    if node is not None and kind == "drain_node":
+    if node is not None and kind == DRAIN:
         command = drain(node, f"{label}, job {workload.id}" if workload.id else label, workload)
     elif node is not None:
         command = on_node(node, "dmesg -T")
@@ -18,28 +19,28 @@ def advise(kind: str, node: str | None, reason: str, label: str, confidence: Con
 
 
 def drain(node: str, reason: str, workload: Workload) -> str:
-    """It may be pasted days later, so it looks first: a node that has a reason, or cannot be read, is left alone."""
+    """The command may be pasted days later, so it leaves alone a node that already has a reason or cannot be read."""
     if workload.scheduler in KUBERNETES:
         return shlex.join(["kubectl", "cordon", node])
     update = _update(node, f"State=DRAIN Reason={shlex.quote(reason)}", workload)
-    # With -z the whole answer is one record, and no answer is none.
+    # With -z, grep treats the whole output as one line, and fails if there is no output.
     return f"{show(node, workload)} | grep -qzv Reason= && {update}"
 
 
 def drain_reason(action: Action) -> str | None:
-    """The one that a drain's command gives, whichever release wrote it."""
+    """The reason in a drain's command, whichever release wrote the command."""
     words = shlex.split(action.command or "")
     return words[words.index("State=DRAIN") + 1].removeprefix("Reason=") if "State=DRAIN" in words else None
 
 
 def safe_command(action: Action, workload: Workload) -> str | None:
-    """An action's own, except that a drain's is made anew: those of earlier releases overwrite a reason."""
-    reason = drain_reason(action) if action.kind == "drain_node" else None
+    """An action's command. A drain's is built again, because some stored ones would overwrite a node's reason."""
+    reason = drain_reason(action) if action.is_drain else None
     return drain(action.node, reason, workload) if action.node and reason else action.command
 
 
 def resume(node: str, reasons: Sequence[str], workload: Workload) -> str:
-    """Resuming erases the reason, so it is done only for one of `reasons`."""
+    """Resuming a node erases its reason, so the command acts only if that is one of `reasons`."""
     if workload.scheduler in KUBERNETES:
         return shlex.join(["kubectl", "uncordon", node])
     # Slurm follows a reason with who gave it, in brackets.
@@ -59,7 +60,7 @@ def on_node(node: str, command: str) -> str:
 
 
 def once_out_of_service(node: str, command: str, workload: Workload) -> str:
-    """For what would end the jobs on a node."""
+    """Runs a command that would end the jobs on a node, but only if the node is already out of service."""
     if workload.scheduler in KUBERNETES:
         return f"{show(node, workload)} | grep -q SchedulingDisabled && {on_node(node, command)}"
     state = f"sinfo -hN -n {shlex.quote(node)} -o %T{_cluster(workload)}"
@@ -71,5 +72,5 @@ def _update(node: str, change: str, workload: Workload) -> str:
 
 
 def _cluster(workload: Workload) -> str:
-    """Clusters that share a login host often share node names too."""
+    """The option that names the cluster. Clusters that share a login host often share node names too."""
     return f" -M {shlex.quote(workload.cluster)}" if workload.cluster and workload.scheduler in ("slurm", None) else ""

@@ -19,6 +19,18 @@ SHARED_CAUSES = "look for what they share (a switch, power, cooling, an image, a
 SET_DOWN = "slurm-node-set-down"
 # The ids of the findings that cast doubt on a node's health start with these.
 NODE_WARNING_PREFIXES = ("gpu.", "nvlink.", "host.", "network.", "driver.", "fault.")
+# A short label for each kind of action that follows a drain.
+REPAIR_LABELS = {
+    "save_bug_report": "nvidia-bug-report.sh",
+    "save_logs": "save its logs",
+    "reset_gpu": "reset the GPU",
+    "reboot_node": "reboot",
+    "inspect_hardware": "inspect the hardware",
+    "repair_software": "repair the software",
+    "run_diagnostics": "dcgmi diag",
+    "test_links": "link test",
+    "return_node": "return it",
+}
 
 # The reasons that Slurm itself gives a node that it has lost.
 _SLURM_DOWN_REASONS = ("Not responding", "Node unexpectedly rebooted")
@@ -120,17 +132,3 @@ def _as_actions(
     if cause.kind == "node_lost":
         reasons += _SLURM_DOWN_REASONS
     yield replace(drain, kind="return_node", reason=_RETURN, command=node and commands.resume(node, reasons, workload))
-
-
-# A short label for each kind of action that follows a drain.
-REPAIR_LABELS = {
-    "save_bug_report": "nvidia-bug-report.sh",
-    "save_logs": "save its logs",
-    "reset_gpu": "reset the GPU",
-    "reboot_node": "reboot",
-    "inspect_hardware": "inspect the hardware",
-    "repair_software": "repair the software",
-    "run_diagnostics": "dcgmi diag",
-    "test_links": "link test",
-    "return_node": "return it",
-}

@@ -21,7 +21,7 @@ from gpu_attribution.engine.model.definitions import Cause, Metric, RepairStep, 
 from gpu_attribution.rules.advice.commands import advise
 from gpu_attribution.rules.order import REVIEWS, RULES
 from gpu_attribution.rules.parsers import history
-from gpu_attribution.rules.parsers.decoders import DECODERS
+from gpu_attribution.rules.parsers.decoders.registry import DECODERS
 from gpu_attribution.rules.parsers.dumps.reader import FLIGHT_RECORDER
 from gpu_attribution.rules.parsers.formats import ERROR_LIKE, FORMATS, NOT_AN_ERROR
 from gpu_attribution.rules.parsers.last_write import LAST_WRITE_READER

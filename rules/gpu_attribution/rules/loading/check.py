@@ -18,7 +18,7 @@ from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.engine.text.wording import plural, shorten
 from gpu_attribution.rules.loading.backtracking import check_backtracking
 from gpu_attribution.rules.loading.definitions import line_of, pattern_groups
-from gpu_attribution.rules.parsers.decoders import DECODER_FIELDS
+from gpu_attribution.rules.parsers.decoders.registry import DECODER_FIELDS
 
 # A metric's example lists its values. They are given the times of scrapes at this interval, from this time on.
 _FIRST_SCRAPE = 1_800_000_000

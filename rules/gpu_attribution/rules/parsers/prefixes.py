@@ -1,8 +1,11 @@
 """The parts that may stand before a line's message. Patterns see the line with every digit as 0.
 
-At each position the first part that fits is taken. A part that begins with `^` names a speaker only at the start of the
-line; further in, a later and more general part skips it.
+At each position the first part that fits is taken. A part that begins with `^` names the line's rank or node only at
+the start of the line. Further in, a later and more general part skips the same text.
 """
+
+import re
+from typing import Literal
 
 from gpu_attribution.engine.text.prefix import Prefix, PrefixParser, PrefixPart
 
@@ -25,7 +28,7 @@ _STAMP = (
 # The name of a month or a day in any language.
 _ANY_MONTH = r"(?:[A-Za-z\x80-\xff][A-Za-z\x80-\xff.]{1,23}|\d\d?[\x80-\xff]{3})"
 _SYSLOG_TIME = r"(?:<\d+>)?(?:[A-Z][a-z]{2} [ \d]?\d \d\d:\d\d:\d\d(?:\.\d+)?|[\d-]{10}T[\d:.]+[+-]\d\d:?\d\d)"
-# Programs print times in these forms too, so only a sender with a pid, or the kernel, makes the line a system log's.
+# Programs print times in these forms too, so the line is a system log's only if the kernel or a sender's pid follows.
 _OTHER_JOURNAL_TIME = (
     r"(?:[\d-]{10}T[\d:.]+Z?|\[ *\d+\.\d+\]|\d{10}\.\d+|(?:[A-Z][a-z]{2} )?[\d-]{10} [\d:.]+(?: [A-Z]+)?"
     rf"| ?(?:{_ANY_MONTH}(?: \d\d?)? [ \d]?\d|\d\d?\.? +{_ANY_MONTH}|\d\d[./]\d\d[./]\d{{4}}) {_CLOCK}(?: [AP]M)?)"
@@ -46,7 +49,7 @@ DMESG_PREFIX = (
     r"|\[[A-Z][a-z]{2} ?\d+ \d\d:\d\d\]|[\d-]{10}T[\d:]{8},\d{6}[+-][\d:]+"
     r"|\d+,\d+,(?P<microseconds>\d{1,15}),[-c+][^;]{0,40};)"
 )
-# `dmesg -x` names the facility, which tells what a process wrote into the kernel's log.
+# `dmesg -x` names the facility, which shows when a process, and not the kernel, wrote the line.
 DMESG_FACILITY = r"(?!kern)(?P<writer>[a-z\d]{3,8}) *:(?:emerg|alert|crit|err|warn|notice|info|debug) *: "
 # The prefixes of the daemons that keep a log of their own.
 SLURM_DAEMON_PREFIX = r"\[\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-][\d:]+)?\] "
@@ -87,7 +90,7 @@ _SYSTEM_LOGS = (
     PrefixPart(
         name="csv-fields", pattern=rf'^(?:"[^"]{{0,200}}",|[^",\s]{{0,200}},){{1,12}}"(?={_SYSLOG_TIME} \S+ \S+: )'
     ),
-    # Any other export of a system log: the kernel is named after a host and a facility at most.
+    # Any other export of a system log, in which at most a host and a facility come before `kernel:`.
     PrefixPart(
         name="kernel",
         pattern=r"(?:(?:(?<=[\dZ\]] )[\w.-]+|[A-Za-z_.-]*\d[\w.-]*) )?(?:[<\[]?kern\.\w+[>\]]? )?"
@@ -95,6 +98,7 @@ _SYSTEM_LOGS = (
     ),
 )
 
+# What a launcher or a communication library puts before a rank's line.
 _LAUNCHERS = (
     PrefixPart(name="pytorch", pattern=r"(?P<tag>\[rank(?P<rank>\d+)\]:)", anywhere=b"[rank0", label=True),
     PrefixPart(name="mpirun", pattern=r"^(?P<tag>\[(?:\d+,)?(?P<rank>\d+)\]<std)\w+>:?", label=True),
@@ -164,16 +168,32 @@ _HEADERS = (
 
 PREFIX_PARTS = (*_SYSTEM_LOGS, *_LAUNCHERS, *_HEADERS)
 
+# The level of a line is searched for, and not taken from its parsed prefix, because programs invent prefixes that no
+# part knows. A warning that was missed there would count as a fatal error.
+_LEVEL_SEARCH_LENGTH = 240
+_WARNING = re.compile(r"Warning: |(?<![=\w])WARN(?:ING)?\b|(?:^|[\[ ])W(?:\d{3,4})? |\[warning\]")
+# NCCL and UCX log their errors as warnings.
+_LIBRARY_ERROR = re.compile(r"(?:NCCL|UCX|\.(?:cc|cu|h):\d+) +WARN ")
+_INFO = re.compile(r"(?<![=\w])(?:INFO|DEBUG)\b")
+
+
+def find_low_level(line: str) -> Literal["warning", "info"] | None:
+    """The level at which a line was logged, if that is below an error's. Debug lines count as info."""
+    head = line.partition("Error: ")[0][:_LEVEL_SEARCH_LENGTH]
+    if _WARNING.search(head) and not _LIBRARY_ERROR.search(head):
+        return "warning"
+    return "info" if _INFO.search(head) else None
+
 
 def split_prefix(line: str) -> tuple[Prefix, str]:
-    """What a line's prefix says, and its message. A name that the program put first, as in `wandb: `, stays."""
+    """A line's prefix and its message. A name that the program itself put first, as in `wandb: `, is message."""
     raw = line.encode(errors="replace")
     prefix = [each for each in PrefixParser(PREFIX_PARTS).partial_prefixes(raw) if not each.program][-1]
     return prefix, raw[prefix.message :].decode(errors="replace")
 
 
 def split_system_prefix(line: str) -> tuple[Prefix, str]:
-    """What a system log put before a line, and all that the sender wrote. Any other line is left whole."""
+    """The prefix that a system log added, and the text that the sender wrote. Any other line is left whole."""
     raw = line.encode(errors="replace")
     prefix = next((each for each in PrefixParser(PREFIX_PARTS).partial_prefixes(raw) if each.is_system_log), Prefix())
     return prefix, raw[prefix.message :].decode(errors="replace")

@@ -1,10 +1,18 @@
-"""The ways in which a message states a fault. engine/extract/reports.py says how they are used."""
+"""Patterns that tell a report of a fault from a mention of one, by the text that comes before the signature's match.
+
+`ReportForms` says what each finished pattern is for, and engine/extract/reports.py applies them. Every repeat is
+bounded, because the patterns run on text from any job.
+"""
 
 from gpu_attribution.engine.model.definitions import ReportForms
 from gpu_attribution.rules.parsers.formats import ERROR_LIKE
 
+# Exceptions: "torch.OutOfMemoryError: ...".
+
 _EXCEPTION_NAMES = (
+    # RuntimeError, torch.distributed.DistBackendError.
     r"(?:\w{1,40}\.){0,10}(?:_?[A-Z]\w{0,60})?(?:Error|Exception)(?:_\w{1,40})?",
+    # SystemExit, subprocess.TimeoutExpired.
     r"(?:\w{1,40}\.){0,10}[A-Z]\w{0,60}[a-z](?:Failure|Failed|Exit|Interrupt|Timeout|Expired|NotFound|Conflict)",
     # Any class of a module, and C++'s exceptions.
     r"(?:[a-z_]\w{0,40}\.){1,10}[A-Z]\w{1,60}",
@@ -14,12 +22,15 @@ _EXCEPTION = (
     # pytest marks an exception's line with E, and Python 3.11 draws a border around a group of them.
     rf"(?:E {{2,}}|[| ]{{0,20}}\| )?(?!Error\b)(?:{'|'.join(_EXCEPTION_NAMES)})"
     r"(?: ?\([\w ]{1,60}\))?(?:: |:?$|\([\"'])"
+    # An uncaught exception in C++, and a panic in Rust.
     r"|what\(\): |terminate called |called `\w{1,20}::unwrap\(\)` on an `Err` value: "
 )
 _FROM_A_SERVER = (
     r"(?:(?:requests|urllib3?|httpx|aiohttp|openai|tritonclient|huggingface_hub)\.[\w.]{1,100}"
     r"|[\w.]{0,100}(?:HTTP\w{0,20}Error|RpcError|APIError|InternalServerError|InferenceServerException)): "
 )
+
+# Messages that a library, a tool or the kernel words from start to end: "NCCL WARN ...", "NVRM: ...".
 
 _JOB_OPENERS = (
     r"(?:NCCL|RCCL) WARN ",
@@ -55,7 +66,9 @@ _KERNEL_OPENERS = (
     r"(?:lib)?ceph: |infiniband \w{1,20}: |modprobe: (?:ERROR|FATAL): ",
 )
 
-# The words in which programs say that a call failed. Any other word makes a sentence about something else.
+# Failed calls: "cudaMalloc failed: ...", "Unable to open the device: ...".
+
+# The words that programs use to say that a call failed. With any other word, the sentence is about something else.
 _FAILURE = r"(?i:error|fail|failed|failure|fatal|exception|unable|cannot|returned|returns)"
 _OTHER_WORDS = (
     r"(?i:cuda|nccl|nvml|hip|gpus?|nvidia|driver|runtime|api|devices?|rank|kernel|stream|context|memory|library|call"
@@ -64,30 +77,34 @@ _OTHER_WORDS = (
     r"|to|in|at|on|of|for|from|with|while|the|a)"
 )
 _GPU_CALL = r"(?:cu|cuda|nccl|nvml|hip|cublas|cudnn)[A-Z]\w{1,60}(?:\([^()]{0,120}\))?|(?:CUDA|NVML)_ERROR_\w{1,60}"
-# A name, number or path, as against a word.
+# A name, a number or a path, as opposed to an English word.
 _TOKEN = r"(?=[^\s]{0,200}?(?:[\d_/]|::|\(\)|[a-z][A-Z]))[^\s=]{1,200}?"
+# The spaces and punctuation between two words.
 _GAP = r"[\s:,.;()\[\]'\"=>-]{1,12}+"
+# One of the words above, or one token.
 _WORD = rf"(?>(?:{_FAILURE}|{_OTHER_WORDS}|{_GPU_CALL}){_GAP}|{_TOKEN}[:,]?\s{{1,8}}+)"
-# After a preposition, a fault's words are part of a sentence.
+# After a preposition or an article, the match is part of a sentence: "will abort on ECC error".
 _NO_PREPOSITION = r"(?<!\b(?:on|in|to|of|at) )(?<!\b(?:for|[Tt]he) )(?<!\bfrom )(?<!\ba )"
+# A banner or an arrow at the start of the message: "*** ", "-> ".
 _DECORATION = r"(?:[*=!#+-]{3,80}\s{0,8}|-> |[\[(](?=$))?"
-# A reason follows a colon, a bracket or a quotation mark. Without one, a fault's words are part of a sentence.
+# A reason follows a colon, a bracket or a quotation mark. Without one, the match is part of a sentence.
 _THEN_A_REASON = r"(?:: {1,8}|\) {1,8}|[(\['\"]|\b(?:error|with) )"
 _GPU_SOFTWARE = r"\w{0,40}(?i:cuda|nvml|nccl|gpu)\w{0,40}"
+# "stream.cc:88] ", "main.cu(12): ".
 _C_SOURCE = r"\S{1,200}\.(?:cc|cpp|cu|cuh|c|h|hpp)(?::\d{1,6}[:\]]|\(\d{1,6}\) ?:| \(line \d{1,6}\):) {1,8}"
 _FAILED_CALLS = (
-    # Only the words above, and the first clause says that a call failed. A line's level does not say that.
+    # Only the words above, with a word for failure in the first clause. A level such as ERROR is not such a word.
     rf"(?=(?:(?!: ).){{0,200}}?(?<![\w./-])(?!(?:ERROR|FATAL) [a-z])(?:{_FAILURE}|{_GPU_CALL})(?![\w/-]|\.\w))"
     rf"(?:{_WORD}){{1,40}}{_NO_PREPOSITION}['\"(]?",
-    # The way of perror and of assertions: what could not be done, in any words, and then why.
+    # The style of perror and of assertions: what could not be done, in any words, and then the reason.
     rf"(?:{_GPU_SOFTWARE}:? )?(?:(?i:failed|unable|impossible) (?:call )?to "
     r"|(?i:cannot|could not|couldn.t) |Error (?!during)[a-z]{2,20}ing |Check failed: |FAIL )"
     rf".{{0,600}}{_THEN_A_REASON}",
     r"failed call to ",
-    # A handler that names the work at hand, and passes CUDA's error on whole.
+    # A handler that names its work and passes CUDA's error on: "Training failed at step 5: CUDA error: ".
     r"(?i:[a-z]{2,20}(?:ing|ion|ence)|step|worker|forward|backward)(?: pass| step)? (?:failed|crashed)"
     r"(?: (?:at|on|in) [a-z]{1,20} \d{1,12}){0,2}(?:: | with (?:error: )?)(?:[\w.]{1,80}Error: )?CUDA error: ",
-    # A library in C or C++ that gives the place in its source, and tells of a failure there.
+    # A C or C++ library that gives its source file and line, and reports a failure of GPU software there.
     rf"(?:[EF](?:\d{{4,8}} [\d:.]{{8,20}} +\d{{1,9}})? )?{_C_SOURCE}"
     rf"(?=.{{0,600}}?\b{_FAILURE}\b)(?=.{{0,600}}?\b{_GPU_SOFTWARE})"
     rf"(?![A-Za-z]{{1,20}}(?: [\w-]{{1,20}}){{1,12}} [\w.]{{1,100}}Error: ).{{0,600}}{_THEN_A_REASON}",
@@ -98,7 +115,9 @@ _NAMES_ONLY = (
     r"|[Ee]rror (?:while|in|from) .{0,280}: |The |Out )"
 )
 
-# Names and numbers aside, it comes to the point by its third word: "Training failed", but not "retry after an error".
+# Sentences about a failure: "Training failed", but not "retry after an error".
+
+# Not counting names and numbers, the word for failure must come by the third word.
 _ABOUT_A_FAILURE = (
     r"(?:(?![A-Za-z]{1,20}[:,]? )\S{1,200}+ {1,40}+){0,12}?"
     r"(?:(?!(?i:after|on|if|when|for|of|to|was|had)\b)[A-Za-z]{1,20}[:,]? {1,8}+"
@@ -109,7 +128,10 @@ _ABOUT_A_FAILURE = (
     r"|(?:(?!: ).){0,200}\b(?:an|got) error\b"
 )
 
+# Quotations, code and data.
+
 _BEFORE_OWN_QUOTE = (
+    # "failed with '", "error code 2: '".
     r"(?<![\w'\"])(?i:error|failure|failed|returned|exception)(?: with| code)?(?::? -?\d{1,6})?"
     r"(?: \S{1,200}:\d{1,6})?:? ",
     # An exception's repr.
@@ -128,7 +150,9 @@ _CODE_OR_DATA = (
     r"^[A-Z][A-Z_\d]{2,80}=(?!\d{1,9} )|\.py::|[A-Za-z_\]]=$(?<!err=)(?<!error=)(?<!code=)(?<!status=)",
 )
 
-# What may stand before a message in a prefix that is not known: each of its parts holds a digit.
+# Messages that begin in the middle of a line.
+
+# A prefix that no part in prefixes.py knows. Each of its words holds a digit.
 _UNKNOWN_PREFIX = (
     r"(?:(?=\S{0,200}?\d)(?![\d.)]{1,4} |\S{1,200}(?:\.(?:out|err|log|txt)\b|\.py::|=\D))[^\s'\"]{1,200}+ {1,20}+){1,8}"
 )
@@ -141,6 +165,8 @@ _BEFORE_NEW_MESSAGE = (
     r"(?:[\w\]).%^|]|[\]|] )(?=\[rank\d{1,7}\]:|\[[EWF]\d{0,4} \S|(?:srun|slurmstepd): error: )",
     r"(?:[\d\])%^|]|Error)(?=(?:Runtime|Value|Key|Type|Index|Assertion|OS)Error: )",
 )
+
+# The lines around an exception.
 
 _PART_OF_A_FAILURE = (
     rf"(?i:{ERROR_LIKE}|signal|stack|trace|cuda_|nccl|nvidia|nvrm)",

@@ -1,16 +1,16 @@
-"""Prefix readers for the time of a line. They see the head of a line with every digit as 0."""
+"""Patterns for the timestamp of a line. They see the start of the line with every digit as 0."""
 
 from gpu_attribution.engine.text.prefix import PrefixReader
 
 _MONTH = r"(?P<month>Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
-# A word in any script, or a number with its sign for "month". `engine.months` says which month it is, if any.
+# A word in any script, or a number followed by the character for "month". The engine decides which month it is.
 _ANY_MONTH = r"(?P<month>[A-Za-z\x80-\xff][^\s\d:,]{1,29}|\d\d?[\x80-\xff]{3})"
 _SECONDS = r"(?P<hour>\d\d):(?P<minute>\d\d):(?P<second>\d\d)"
 _TIME = _SECONDS + r"(?:[.,](?P<fraction>\d+))?(?: (?P<half>[AP]M)\b)?"
 _ISO = rf"(?P<year>\d{{4}})[-/](?P<month>\d\d)[-/](?P<day>\d\d)[T _]{_TIME}(?P<zone>Z\b| ?[+-]\d\d:?\d\d\b| UTC\b)?"
-# Labels and levels may stand before a line's own time; a date after these words is only mentioned.
+# Labels and levels may come before a line's own time. A date after words such as `error` or `until` is not its time.
 _LEAD = r"^(?:(?!rror|xception| at |since|until|xpire|uil[dt]|odified|ill (?:finish|end)|\bETA\b).){0,72}?(?<![\w/=.-])"
-# Only before a host and a program, so that no other word is taken for a month.
+# A host and a program must follow, so that no other word is taken for a month.
 _AS_IN_SYSLOG = r"(?= (?:\S+ )?\S+: )"
 
 
@@ -18,7 +18,7 @@ def _time(name: str, stamp: str, hint: bytes, lead: str = _LEAD) -> PrefixReader
     return PrefixReader(name=name, pattern=f"{lead}(?P<stamp>{stamp})", hint=hint)
 
 
-# The first that matches is used.
+# The first reader that matches is used.
 TIME_READERS = (
     _time("slurm-notice", _ISO, b"CANCELLED AT ", lead="CANCELLED AT "),
     _time("syslog", rf"{_MONTH} +(?P<day>\d\d?) {_TIME}(?! \d{{4}}\b)", b"00:00:00", lead="^"),

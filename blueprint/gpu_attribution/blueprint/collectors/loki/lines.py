@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.collectors.loki.times import SECOND, rfc3339, to_
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, compiled
 from gpu_attribution.engine.text.prefix import LINE_HEAD_BYTES
-from gpu_attribution.rules.parsers.formats import journal_sender
+from gpu_attribution.rules.parsers.formats import journal_sender, journal_text
 from gpu_attribution.rules.parsers.prefixes import NVIDIA_DAEMON_PREFIX, SLURM_DAEMON_PREFIX, split_system_prefix
 from gpu_attribution.rules.parsers.timestamps import TIME_READERS
 
@@ -46,7 +46,7 @@ def unwrap(line: str, keys: Sequence[str]) -> EntryMessage:
         record = _parse_object(line)
         if not record:
             break
-        values = (_as_text(_look_up(record, key)) for key in keys)
+        values = (journal_text(_look_up(record, key)) for key in keys)
         texts = [text.rstrip("\r\n") for text in values if text is not None]
         if not texts:
             break
@@ -78,13 +78,6 @@ def _look_up(record: dict[str, Any], key: str) -> object:
         return record[key]
     outer, dot, inner = key.partition(".")
     return _look_up(record[outer], inner) if dot and isinstance(record.get(outer), dict) else None
-
-
-def _as_text(value: object) -> str | None:
-    # The journal writes bytes that are not UTF-8 as numbers.
-    if isinstance(value, list) and value and all(isinstance(byte, int) and 0 <= byte < 256 for byte in value):
-        return bytes(value).decode(errors="replace")
-    return value if isinstance(value, str) else None
 
 
 class JobLineDater:

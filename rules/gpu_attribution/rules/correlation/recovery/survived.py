@@ -1,6 +1,5 @@
 """Recovery rules for errors that the job survived, and which therefore did not end it."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from math import inf
@@ -11,6 +10,7 @@ from gpu_attribution.engine.model.events import Occurrence
 from gpu_attribution.engine.text.wording import duration
 from gpu_attribution.rules.correlation.common import SURVIVED, dismiss, is_uncaught
 from gpu_attribution.rules.correlation.failure_window import failure_window
+from gpu_attribution.rules.parsers.prefixes import find_low_level
 
 # RDMA retries ride out an outage of up to this length.
 _MAX_SURVIVABLE_OUTAGE_SECONDS = 30
@@ -22,12 +22,7 @@ _MAX_PROBE_SECONDS = 300
 # A rank that prints more exceptions than one chain holds is catching them.
 _MAX_CHAINED_EXCEPTIONS = 4
 _MAX_LATER_ERRORS_COMPARED = 32
-_MAX_HEAD_LENGTH = 240
 
-_WARNING = re.compile(r"Warning: |(?<![=\w])WARN(?:ING)?\b|(?:^|[\[ ])W(?:\d{3,4})? |\[warning\]")
-# NCCL and UCX log their errors as warnings.
-_LIBRARY_ERROR = re.compile(r"(?:NCCL|UCX|\.(?:cc|cu|h):\d+) +WARN ")
-_INFO = re.compile(r"(?<![=\w])(?:INFO|DEBUG)\b")
 # Programs often try something optional that fails with one of these causes.
 _OFTEN_HARMLESS = ("app.environment", "app.exception", "app.launch", "app.checkpoint")
 
@@ -79,9 +74,8 @@ def only_a_warning(job: Timeline) -> Iterator[Ruling]:
     for event in job.candidates:
         if not event.from_job or "counts-as-warning" in event.tags:
             continue
-        head = event.last.text.partition("Error: ")[0][:_MAX_HEAD_LENGTH]
-        is_warning = _WARNING.search(head) and not _LIBRARY_ERROR.search(head)
-        if not (is_warning or (job.weight(event) == "weak" and _INFO.search(head))):
+        level = find_low_level(event.last.text)
+        if not (level == "warning" or (level == "info" and job.weight(event) == "weak")):
             continue
         if event.cause in _OFTEN_HARMLESS:
             yield unrelated(event, "the program logged it and carried on")

@@ -7,9 +7,12 @@ from gpu_attribution.rules.parsers.decoders.tables import Row, rows
 
 
 class LinkError(NamedTuple):
+    """What an NVLink error means."""
+
     cause: str
-    # cause, follows or info, as in the tables
+    # `cause`, `follows` or `info`, as in the tables.
     role: str
+    # Where the fault lies, such as `physical`, `local` or `secondary`.
     origin: str
     fatal: bool
     link: int | None
@@ -39,21 +42,26 @@ def decode_nvlink5(code: int, detail: str) -> LinkError | None:
         return None
     unit, link, fatal = line["unit"], int(line["link"]), line["severity"] == "Fatal"
     place = f"link {link}" if link >= 0 else "NVLink"
-    printed = f"{place} had a {'fatal' if fatal else 'non-fatal'} error in {unit}"
+    description = f"{place} had a {'fatal' if fatal else 'non-fatal'} error in {unit}"
     row = line["intrinfo"] and _find_row(code, unit, int(line["intrinfo"], 16), int(line["status"], 16))
     if not row:
-        return LinkError("nvlink.link", "cause" if fatal else "follows", "unstated", fatal, link, printed, unit)
+        return LinkError("nvlink.link", "cause" if fatal else "follows", "unstated", fatal, link, description, unit)
     reason = row["down_reason"]
     if reason:
-        printed = f"{place} went down: {_DOWN_REASONS.get(reason, reason.replace('_', ' '))}"
+        description = f"{place} went down: {_DOWN_REASONS.get(reason, reason.replace('_', ' '))}"
     elif row["origin"] == "physical":
-        printed = f"{place} has a high bit error rate"
+        description = f"{place} has a high bit error rate"
     down_reason = int(row["down_reason_code"]) if reason else None
-    return LinkError(row["cause"], row["role"], row["origin"], fatal, link, printed, unit, row["action"], down_reason)
+    return LinkError(
+        row["cause"], row["role"], row["origin"], fatal, link, description, unit, row["action"], down_reason
+    )
 
 
 def _find_row(code: int, unit: str, intrinfo: int, status: int) -> Row | None:
-    """The layouts before and from driver R575 never conflict, so both are tried."""
+    """The row of nvlink5.csv that fits.
+
+    Driver R575 changed the layout of the bits. The two layouts never conflict, so both are tried.
+    """
     bits = f"{intrinfo:032b}"
 
     def fits(row: Row) -> bool:
@@ -72,9 +80,11 @@ _XID_74 = re.compile(r"link (?P<link>\d{1,4}) ?\((?P<words>0x[0-9a-fA-F]+(?:, ?0
 
 
 def _bits(*by_register: tuple[int, ...]) -> frozenset[tuple[int, int]]:
+    """Pairs of a register and a bit, from the bits of each register in turn."""
     return frozenset((register, bit) for register, bits in enumerate(by_register, 1) for bit in bits)
 
 
+# The classes of Xid 74's error bits.
 _SIGNAL_INTEGRITY = _bits((21, 22))
 _MECHANICAL = _bits((8, 9, 12, 16, 17, 24, 28))
 _PARITY = _bits((4, 5), (), (0, 1, 2, 6), (), (18, 19, 21, 22, 24, 25, 27, 28))
@@ -96,7 +106,7 @@ def decode_xid_74(detail: str) -> LinkError | None:
     if raised and not errors:
         return error("none", "info", "benign", "raised only harmless error bits")
     if errors and errors <= _SECONDARY:
-        return error("nvlink.link", "follows", "secondary", "echoed an error from elsewhere")
+        return error("nvlink.link", "follows", "secondary", "reported an error that began elsewhere")
     if errors and errors <= _SIGNAL_INTEGRITY:
         return error("nvlink.signal_integrity", "cause", "physical", "has a marginal signal")
     if errors & _MECHANICAL:

@@ -1,4 +1,4 @@
-"""The Xid, SXid and NVLink5 tables. Their sources are in tables/README.md."""
+"""Reads the Xid, SXid and NVLink5 tables. data/tables/README.md describes their columns and sources."""
 
 import csv
 from collections.abc import Mapping

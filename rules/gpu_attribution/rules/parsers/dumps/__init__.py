@@ -1,0 +1,1 @@
+"""Reads PyTorch's Flight Recorder dumps, which list the latest collectives of one rank."""

@@ -1,15 +1,15 @@
-"""What is kept of one rank's dump: where it stands in each process group. It does not grow with the entries."""
+"""The summary of one rank's dump: its position in each process group. Its size does not depend on the entries."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-# One rank may be done with these before another has begun them.
+# These operations have a root rank, so one rank may finish before another has begun.
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 
 
 class Group(NamedTuple):
-    """Gloo and the GPUs' library count a group's calls apart."""
+    """A process group and its backend. Gloo and NCCL number the calls of the same group separately."""
 
     is_gloo: bool
     name: str
@@ -17,7 +17,7 @@ class Group(NamedTuple):
 
 class Operation(NamedTuple):
     name: str
-    # Elements and type, for the operations to which every rank must pass the same.
+    # The number and type of the elements, for the operations in which those must be equal on every rank.
     size: str | None = None
 
     def __str__(self) -> str:
@@ -30,6 +30,8 @@ class Operation(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """One collective, send or receive."""
+
     group: Group
     sequence: int
     operation: Operation
@@ -37,7 +39,7 @@ class Call:
     timeout: float | None
     # Whether the GPU was seen to begin it, which only TORCH_NCCL_ENABLE_TIMING records.
     started: bool = False
-    # For a send or a receive: the other end, by its place in the group.
+    # For a send or a receive: the other end, as its rank within the group.
     peer: int | None = None
     # The innermost frame outside PyTorch.
     code: str | None = None
@@ -45,11 +47,11 @@ class Call:
 
 @dataclass(frozen=True, slots=True)
 class Position:
-    """One rank's collectives in one group."""
+    """How far one rank has got through the collectives of one group."""
 
     last: Call
     unfinished: Call | None
-    # The highest sequence number that the GPU was seen to finish. Gloo retires failed calls too, so it has none.
+    # The highest sequence number that the GPU was seen to finish. -1 for Gloo, which retires failed calls too.
     completed: int
     # The operations up to `last`, by sequence number; None where the dump has none.
     recent: Sequence[Operation | None]
@@ -62,12 +64,14 @@ class Position:
 
 @dataclass(frozen=True, slots=True)
 class Dump:
+    """What the rules need from one rank's dump."""
+
     rank: int
     # By group name. Gloo lists only the group that was made last, and without its name.
     members: Mapping[str, Sequence[int]]
     descriptions: Mapping[str, str]
     positions: Mapping[Group, Position]
-    # The first unfinished collective of each group, and transfer with each peer, oldest first.
+    # The first unfinished collective of each group and the first unfinished transfer with each peer, oldest first.
     waits: Sequence[Call]
     last: Call | None
     # Enqueued and completed counts of the groups that have no entry, and whose names are therefore not known.

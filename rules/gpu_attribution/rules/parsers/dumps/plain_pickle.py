@@ -7,7 +7,9 @@ import re
 from functools import cache
 from typing import NoReturn
 
-_CODE = {op.code.encode("latin-1") for op in pickletools.opcodes if op.name.startswith(("EXT", "NEWOBJ"))} | {
+_CALLING_OPCODES = {
+    op.code.encode("latin-1") for op in pickletools.opcodes if op.name.startswith(("EXT", "NEWOBJ"))
+} | {
     *(pickle.GLOBAL, pickle.STACK_GLOBAL, pickle.REDUCE, pickle.BUILD, pickle.INST, pickle.OBJ),
     *(pickle.PERSID, pickle.BINPERSID),
 }
@@ -20,8 +22,8 @@ _REPLACED = {
     pickle.TUPLE2: pickle.POP,
     pickle.TUPLE3: pickle.POP * 2,
 }
-# A dump has one or two for each of its entries.
-_MOST_CHECKED_SINGLY = 1_000_000
+# Tuples and long texts are checked one at a time. A dump has one or two for each of its entries.
+_MAX_SLOW_OPCODES = 1_000_000
 
 
 class _Loader(pickle.Unpickler):
@@ -31,19 +33,20 @@ class _Loader(pickle.Unpickler):
 
 def load_plain(data: bytes) -> object:
     """Raises ValueError, with the reason, for any other pickle."""
-    checked = _checked(data)
+    checked = _sanitise(data)
     try:
         return _Loader(io.BytesIO(checked)).load()
     except (pickle.UnpicklingError, EOFError, TypeError, AttributeError, IndexError, ValueError) as error:
         raise ValueError(f"the pickle is damaged: {error}") from error
 
 
-def _checked(data: bytes) -> bytes:
+def _sanitise(data: bytes) -> bytes:
+    """The pickle without its frames and tuples. Raises ValueError at any opcode that is not known to be harmless."""
     parts: list[bytes] = []
     position, harmless = 0, _harmless_opcodes().match
     while run := harmless(data, position):
-        if len(parts) > 2 * _MOST_CHECKED_SINGLY:
-            raise ValueError(f"refused: it holds more than the limit of {_MOST_CHECKED_SINGLY:,} tuples and long texts")
+        if len(parts) > 2 * _MAX_SLOW_OPCODES:
+            raise ValueError(f"refused: it holds more than the limit of {_MAX_SLOW_OPCODES:,} tuples and long texts")
         parts.append(run[0])
         position = run.end()
         opcode = data[position : position + 1]
@@ -59,7 +62,7 @@ def _checked(data: bytes) -> bytes:
             position = end
         elif opcode == pickle.STOP:
             return b"".join([*parts, opcode])
-        elif opcode in _CODE:
+        elif opcode in _CALLING_OPCODES:
             raise ValueError(f"refused: the pickle would import or call something (at byte {position:,})")
         elif len(data) - position > 9:
             raise ValueError(f"refused: the pickle holds more than plain values, or is damaged (at byte {position:,})")
@@ -72,8 +75,9 @@ def _checked(data: bytes) -> bytes:
 def _harmless_opcodes() -> re.Pattern[bytes]:
     """A dump has a hundred thousand opcodes, and one pattern steps over them many times faster than a loop."""
 
-    def counted(most: int, padding: bytes = b"") -> bytes:
-        return b"(?:%b)" % b"|".join(rb"\x%02x%b.{%d}" % (size, padding, size) for size in range(most + 1))
+    def counted(max_size: int, padding: bytes = b"") -> bytes:
+        """A length, and then that many bytes."""
+        return b"(?:%b)" % b"|".join(rb"\x%02x%b.{%d}" % (size, padding, size) for size in range(max_size + 1))
 
     opcodes = (
         rb"[hKq\x80].",  # one byte follows: BINGET, BININT1, BINPUT, PROTO
