@@ -125,7 +125,7 @@ def test_a_sweep_and_a_refresh_keep_what_was_supplied(any_site, slurm, state):
 
 
 def test_of_a_large_log_the_quoted_lines_are_kept(site, slurm, monkeypatch):
-    monkeypatch.setattr(supplies, "_MOST_WHOLE_BYTES", 2**20)
+    monkeypatch.setattr(supplies, "_MAX_WHOLE_LOG_BYTES", 2**20)
     slurm.add("1")
     filler = "loading a shard of the data\n" * 40_000
     supply(site, {"a.log.gz": gzip.compress(f"{filler}{OUT_OF_MEMORY}\n{filler}".encode())})

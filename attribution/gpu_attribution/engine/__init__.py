@@ -1,4 +1,7 @@
-"""The model of a diagnosis, and what a rule needs. Names outside `__all__` are private."""
+"""The engine, which turns evidence into a diagnosis. It exports the model, and what a site's rule needs.
+
+Names outside `__all__` are private.
+"""
 
 from gpu_attribution.engine.correlate.ruleset import Phase, rule
 from gpu_attribution.engine.correlate.rulings import (

@@ -1,4 +1,4 @@
-"""A cache of things that are slow to build. It may be missing, read-only or damaged: that only costs time."""
+"""A cache on disk for things that are slow to build. It may be missing, read-only or damaged: that only costs time."""
 
 import contextlib
 import hashlib

@@ -2,11 +2,11 @@
 
 
 class InputError(Exception):
-    """The evidence, or what was said about the job, cannot be used."""
+    """The evidence, or the description of the job, cannot be used."""
 
 
 class WrongCall(InputError):
-    """The call must change: it names what is not there, or picks none of several jobs or attempts."""
+    """A usage error: the arguments name something that does not exist, or do not pick one of several jobs."""
 
 
 class RuleError(Exception):

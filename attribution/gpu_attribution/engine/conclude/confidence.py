@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from gpu_attribution.engine.conclude.coverage import has_kernel_log
+from gpu_attribution.engine.conclude.coverage import MISSING_KERNEL_LOG, has_kernel_log
 from gpu_attribution.engine.correlate.rulings import DoubtKind
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Confidence, Coverage
@@ -19,7 +19,7 @@ def rate_confidence(
     if cause == "unknown":
         return "low", ("the evidence does not show a cause",)
     if cause == "ambiguous":
-        return "low", ("the evidence does not order the candidates",)
+        return "low", ("several causes fit, and the evidence does not show which came first",)
     doubts = [
         *_doubts_about_roots(job, cause, roots, coverage),
         *_doubts_about_coverage(job, cause, coverage, platforms),
@@ -44,17 +44,17 @@ def _doubts_about_roots(
     if all(root.from_metrics for root in roots):
         yield "cause", "only metrics show the fault, and no log line confirms it"
     elif status.weight == "vague" and not (first.from_job and job.causes[cause].sub_domain == "application"):
-        yield "cause", "the root line can be the echo of a deeper fault"
+        yield "cause", "this error can also be caused by another fault that was not logged"
     if status.weight == "weak":
-        yield "cause", "jobs often survive the root line, and nothing firmer was found"
+        yield "cause", "jobs often survive this error, but no more serious one was found"
     if status.blames_node and status.node is None:
         yield "place", "no log names the node"
     elif status.blames_node and first.node_assumed:
-        yield "place", "the node is assumed, from a rank or a path"
+        yield "place", "no log names the node, so it is inferred from the rank or the file's path"
     if all(root.source.shared for root in roots):
-        yield "place", "another job wrote to the same log, so the root line may be that job's"
+        yield "place", "another job wrote to the same log, so the error may be that job's"
     if _needs_missing_kernel_log(job, first, coverage):
-        yield "coverage", "a node fault can produce this, and the node's kernel log was not read up to the failure"
+        yield "coverage", MISSING_KERNEL_LOG
 
 
 def _doubts_about_coverage(

@@ -12,6 +12,7 @@ from gpu_attribution.engine.text.wording import listed, natural_order
 
 KERNEL_FORMATS = frozenset({"syslog", "dmesg", "journal"})
 KERNEL_LOGS = "kernel_logs"
+MISSING_KERNEL_LOG = "a fault of the node can also cause this error, and its kernel log was not read up to the failure"
 
 _LOG_REACH = "log_reach"
 # Stored coverage and bundles are recognised by these two texts, so they cannot be reworded.

@@ -1,8 +1,8 @@
-"""Every event, with each ruling on it: what `--explain` shows."""
+"""Lists every event with each ruling on it, for `--explain`."""
 
 from dataclasses import dataclass
 
-from gpu_attribution.engine.conclude.symptoms import ROLES, decision, quote
+from gpu_attribution.engine.conclude.symptoms import ROLES, deciding_rule, quote
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Role
 from gpu_attribution.engine.model.sections import Evidence
@@ -33,7 +33,7 @@ def explain(job: Timeline) -> list[ExplainedEvent]:
     explained = []
     for event in job.in_order(job.events):
         status = job.status(event)
-        rule, reason = decision(job, event)
+        rule, reason = deciding_rule(job, event)
         others = [ruling for ruling in status.rulings if ruling is not status.decided_by]
         explained.append(
             ExplainedEvent(

@@ -1,9 +1,10 @@
-"""Sums events up as symptoms and findings, each with a few quoted lines."""
+"""Groups events into symptoms and findings, each with a few quoted lines."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
+from gpu_attribution.engine.correlate.rulings import Ruling
 from gpu_attribution.engine.correlate.timeline import Timeline, in_window
 from gpu_attribution.engine.model.diagnosis import Finding, Role, Symptom
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
@@ -12,8 +13,8 @@ from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import natural_order, printable, to_ranges
 
 ROLES: dict[str, Role] = {"candidate": "root", "downstream": "downstream", "unrelated": "unrelated"}
-_QUOTES = 3
-_UNKNOWN_LINES = 8
+_MAX_QUOTES = 3
+_MAX_UNKNOWN_LINES = 8
 
 
 def quote(source: Source, at: Occurrence) -> Evidence:
@@ -25,14 +26,15 @@ def quote(source: Source, at: Occurrence) -> Evidence:
     )
 
 
-def decision(job: Timeline, event: Event) -> tuple[str, str]:
+def sorted_nodes(nodes: Iterable[str | None]) -> tuple[str, ...]:
+    return tuple(sorted(filter(None, set(nodes)), key=natural_order))
+
+
+def deciding_rule(job: Timeline, event: Event) -> tuple[str, str]:
     """The rule that gave an event its role, and its reason."""
-    ruling = job.status(event).decided_by
-    return (
-        (ruling.rule, ruling.reason)
-        if ruling
-        else ("signature", f"its signature gives it the role {event.signature.role}")
-    )
+    if ruling := job.status(event).decided_by:
+        return ruling.rule, ruling.reason
+    return "signature", f"its signature gives it the role {event.signature.role}"
 
 
 def time_of_root(job: Timeline, root: Event) -> float | None:
@@ -46,32 +48,32 @@ def time_of_root(job: Timeline, root: Event) -> float | None:
     return max(earliest, min([at.latest, *(time for time in times if time is not None and time >= int(earliest))]))
 
 
-def summarise(job: Timeline, roots: Sequence[Event]) -> list[Symptom]:
+def summarise_symptoms(job: Timeline, roots: Sequence[Event]) -> list[Symptom]:
     """The roots in their given order, then the rest by time."""
-    began = time_of_root(job, roots[0]) if roots else None
+    root_time = time_of_root(job, roots[0]) if roots else None
     groups: defaultdict[tuple[Role, str, str], list[Event]] = defaultdict(list)
     for event in dict.fromkeys((*roots, *job.in_order(job.events))):
         status = job.status(event)
         groups[ROLES[status.standing], event.name, status.decided_by.rule if status.decided_by else ""].append(event)
-    symptoms = [_symptom(job, role, events, began) for (role, _, _), events in groups.items()]
+    symptoms = [_symptom(job, role, events, root_time) for (role, _, _), events in groups.items()]
     by_role = {role: [symptom for symptom in symptoms if symptom.role == role] for role in ROLES.values()}
     if all(symptom.first_time for symptom in by_role["downstream"]):
         by_role["downstream"].sort(key=lambda symptom: int(symptom.first_time.timestamp()) if symptom.first_time else 0)
     return [symptom for same_role in by_role.values() for symptom in same_role]
 
 
-def unrecognised(job: Timeline, lines: Sequence[tuple[Source, Occurrence]]) -> list[Symptom]:
-    """The last error-like lines that no signature knew: the job's own, if it left any."""
+def summarise_unknown_lines(job: Timeline, lines: Sequence[tuple[Source, Occurrence]]) -> list[Symptom]:
+    """The last error-like lines that no signature matched, as one symptom. The job's own lines are preferred."""
     lines = [(source, at) for source, at in lines if in_window(at, job.scope)]
     lines = [(source, at) for source, at in lines if source.log_class == "job"] or lines
     distinct = {at.text: (source, at) for source, at in sorted(lines, key=lambda line: line[0].last_time or 0)}
-    last = list(distinct.values())[-_UNKNOWN_LINES:]
+    last = list(distinct.values())[-_MAX_UNKNOWN_LINES:]
     times = [time for _, at in last if (time := to_datetime(at.time))]
-    nodes = _nodes(source.node for source, _ in last)
+    nodes = sorted_nodes(source.node for source, _ in last)
     symptom = Symptom(
         name="unrecognised-error",
         role="unrelated",
-        summary="error-like lines that no signature knows",
+        summary="lines that look like errors, but match no known signature",
         count=len(last),
         nodes=nodes,
         ranks=(),
@@ -86,60 +88,57 @@ def unrecognised(job: Timeline, lines: Sequence[tuple[Source, Occurrence]]) -> l
     return [symptom] if last else []
 
 
-def findings(job: Timeline) -> list[Finding]:
-    groups: defaultdict[tuple[str, str, str], list[tuple[Event, str, str | None]]] = defaultdict(list)
+def summarise_findings(job: Timeline) -> list[Finding]:
+    """One finding for all the rulings that share a finding's id and a rule."""
+    groups: defaultdict[tuple[str, str, str], list[tuple[Event, Ruling]]] = defaultdict(list)
     for event in job.in_order(job.remarked):
         for ruling in job.status(event).rulings:
             if ruling.finding:
-                sentence = f"{event.summary}: {ruling.reason}" if ruling.standing else ruling.reason
-                groups[ruling.finding, event.name if ruling.standing else "", ruling.rule].append(
-                    (event, sentence, ruling.lead or event.node)
-                )
-    return [
-        Finding(
-            id=finding,
-            summary=printable(members[0][1]),
-            nodes=_nodes(node for _, _, node in members),
-            evidence=tuple(quote(event.source, event.first) for event, _, _ in members[:_QUOTES]),
-        )
-        for (finding, _, _), members in groups.items()
-    ]
+                # A ruling that changes an event's role is about that event, so each signature gets its own finding.
+                signature = event.name if ruling.standing else ""
+                groups[ruling.finding, signature, ruling.rule].append((event, ruling))
+    findings = []
+    for (finding_id, _, _), members in groups.items():
+        first_event, first_ruling = members[0]
+        summary = f"{first_event.summary}: {first_ruling.reason}" if first_ruling.standing else first_ruling.reason
+        nodes = sorted_nodes(ruling.lead or event.node for event, ruling in members)
+        evidence = tuple(quote(event.source, event.first) for event, _ in members[:_MAX_QUOTES])
+        findings.append(Finding(id=finding_id, summary=printable(summary), nodes=nodes, evidence=evidence))
+    return findings
 
 
-def _symptom(job: Timeline, role: Role, events: list[Event], began: float | None) -> Symptom:
+def _symptom(job: Timeline, role: Role, events: list[Event], root_time: float | None) -> Symptom:
     def time_of(at: Occurrence) -> float | None:
         # An undated consequence came no sooner than the dated line above it, if that is already after the root.
-        after_root = role == "downstream" and began is not None and at.earliest is not None and at.earliest >= began
+        after_root = (
+            role == "downstream" and root_time is not None and at.earliest is not None and at.earliest >= root_time
+        )
         return at.time or (at.earliest if after_root else at.estimate)
 
-    lead = events[0]
-    onset = job.onset(lead)
-    quoted = [(event.source, job.onset(event)) for event in events[:_QUOTES]]
-    if len(quoted) < _QUOTES and lead.count > 1 and lead.last.line != onset.line:
-        quoted.append((lead.source, lead.last))
-    rule, reason = decision(job, lead)
-    firsts = {job.status(event).node: event for event in reversed(events)}
-    nodes = _nodes(firsts)
+    first = events[0]
+    onset = job.onset(first)
+    quoted = [(event.source, job.onset(event)) for event in events[:_MAX_QUOTES]]
+    if len(quoted) < _MAX_QUOTES and first.count > 1 and first.last.line != onset.line:
+        quoted.append((first.source, first.last))
+    rule, reason = deciding_rule(job, first)
+    first_on_node = {job.status(event).node: event for event in reversed(events)}
+    nodes = sorted_nodes(first_on_node)
 
     def first_time(event: Event) -> datetime | None:
-        return to_datetime(time_of_root(job, event) if role == "root" and event is lead else time_of(job.onset(event)))
+        return to_datetime(time_of_root(job, event) if role == "root" and event is first else time_of(job.onset(event)))
 
     return Symptom(
-        name=lead.name,
+        name=first.name,
         role=role,
-        summary=printable(lead.summary),
+        summary=printable(first.summary),
         count=sum(event.count for event in events),
         nodes=nodes,
         ranks=to_ranges(rank for event in events for rank in job.status(event).ranks),
-        first_time=first_time(lead),
+        first_time=first_time(first),
         last_time=to_datetime(max(filter(None, (time_of(event.last) for event in events)), default=None)),
         time_estimated=onset.time is None and onset.estimate is not None,
         rule=rule,
         reason=printable(reason),
         evidence=tuple(quote(source, at) for source, at in quoted),
-        node_times=tuple(first_time(firsts[node]) for node in nodes),
+        node_times=tuple(first_time(first_on_node[node]) for node in nodes),
     )
-
-
-def _nodes(nodes: Iterable[str | None]) -> tuple[str, ...]:
-    return tuple(sorted(filter(None, set(nodes)), key=natural_order))

@@ -1,16 +1,24 @@
-"""Turns the candidates that still stand into a diagnosis."""
+"""Builds the diagnosis from the candidates that no rule has ruled out. Those are the roots."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gpu_attribution.engine.conclude import symptoms
 from gpu_attribution.engine.conclude.confidence import rate_confidence
 from gpu_attribution.engine.conclude.coverage import build_coverage
+from gpu_attribution.engine.conclude.symptoms import (
+    deciding_rule,
+    sorted_nodes,
+    summarise_findings,
+    summarise_symptoms,
+    summarise_unknown_lines,
+    time_of_root,
+)
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.extract.reports import MENTION
 from gpu_attribution.engine.model.definitions import WEIGHT_ORDER, Cause
 from gpu_attribution.engine.model.diagnosis import (
+    DRAIN,
     Action,
     Alternative,
     Confidence,
@@ -26,7 +34,7 @@ from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.masking import mask
 from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, printable, shorten, to_ranges
 
-_MOST_ALTERNATIVES = 8
+_MAX_ALTERNATIVES = 8
 _OUTCOMES: dict[TerminalState, str] = {
     "pass": "succeeded",
     "fail": "failed",
@@ -45,27 +53,35 @@ def conclude(
     unknown_lines: Sequence[tuple[Source, Occurrence]],
     findings: Sequence[Finding],
 ) -> Diagnosis:
-    roots = sorted(job.in_order(job.candidates), key=lambda event: _how_telling(job, event))
-    cause = job.causes[_cause_of(job, roots)]
-    ambiguous = cause.id == "ambiguous"
+    roots = sorted(job.in_order(job.candidates), key=lambda event: _quoting_order(job, event))
+    cause = job.causes[_find_cause(job, roots)]
+    is_ambiguous = cause.id == "ambiguous"
     coverage = build_coverage(job)
     confidence, reasons = rate_confidence(job, cause.id, roots, coverage, ruleset.platforms)
+
     blamed = {job.status(root).node if job.status(root).blames_node else None for root in roots}
-    nodes = () if ambiguous and len(blamed) > 1 else tuple(sorted(filter(None, blamed), key=natural_order))
-    ranks = () if ambiguous or cause.id == "none" else _ranks(job, roots)
-    origin = _origin(job, roots[0]) if roots and not ambiguous and cause.id != "none" else None
-    if origin and origin.rank not in ranks:
-        origin = replace(origin, rank=ranks[0] if len(ranks) == 1 else None)
-    workload, state = _describe(job, ruleset.platforms.scheduler_tags), _terminal_state(job, cause)
-    actions = _actions(job, ruleset, cause, roots, confidence, workload)
-    shown = symptoms.summarise(job, roots)
-    if cause.id == "unknown":
-        shown += symptoms.unrecognised(job, unknown_lines)
+    nodes = () if is_ambiguous and len(blamed) > 1 else sorted_nodes(blamed)
+    ranks: tuple[int, ...] = ()
+    origin, detail = None, ""
+    if is_ambiguous:
+        detail = "; or ".join(dict.fromkeys(_summary_with_node(job, root) for root in roots[:3]))
+    elif roots and cause.id != "none":
+        ranks = _responsible_ranks(job, roots)
+        origin = _origin(job, roots[0])
+        if origin.rank not in ranks:
+            origin = replace(origin, rank=ranks[0] if len(ranks) == 1 else None)
+        detail = shorten(roots[0].summary, 200)
+
+    workload = _complete_workload(job, ruleset.platforms.scheduler_tags)
+    state = _terminal_state(job, cause)
     title = headline(workload, state, cause, nodes, ranks)
-    detail = "; or ".join(dict.fromkeys(_located(job, root) for root in roots[:3])) if ambiguous else ""
-    detail = detail or (shorten(roots[0].summary, 200) if roots and cause.id != "none" else "")
-    affected = {node for symptom in shown if symptom.role != "unrelated" for node in symptom.nodes}
-    drains = any(action.kind == "drain_node" for action in actions)
+    actions = _actions(job, ruleset, cause, roots, confidence, workload)
+    drains = any(action.is_drain for action in actions)
+    symptoms = summarise_symptoms(job, roots)
+    if cause.id == "unknown":
+        symptoms += summarise_unknown_lines(job, unknown_lines)
+    related = [symptom for symptom in symptoms if symptom.role != "unrelated"]
+    affected = () if cause.id == "none" else sorted_nodes(node for symptom in related for node in symptom.nodes)
     return Diagnosis(
         ruleset=ruleset.digest,
         workload=workload,
@@ -78,38 +94,43 @@ def conclude(
         responsible_nodes=nodes,
         responsible_ranks=ranks,
         origin=origin,
-        affected_nodes=() if cause.id == "none" else tuple(sorted(affected, key=natural_order)),
-        symptoms=tuple(shown),
-        alternatives=_alternatives(job, roots if ambiguous else [], cause.id),
+        affected_nodes=affected,
+        symptoms=tuple(symptoms),
+        alternatives=_alternatives(job, roots if is_ambiguous else [], cause.id),
         restart="other_nodes" if drains and cause.restart == "unknown" else cause.restart,
         actions=actions,
-        findings=(*findings, *symptoms.findings(job)),
+        findings=(*findings, *summarise_findings(job)),
         coverage=coverage,
         rules_fired=tuple(fired),
     )
 
 
 def headline(workload: Workload, state: TerminalState, cause: Cause, nodes: Sequence[str], ranks: Sequence[int]) -> str:
+    """Such as "Job 4711 failed: GPU fell off the bus on node-03"."""
     subject = f"Job {workload.id}" if workload.id else "The job"
     if cause.id == "none" and (workload.state or "").upper() == "PENDING":
         return f"{subject} has not started"
     if cause.id == "none":
         return f"{subject} {_OUTCOMES[state]}" + (", and shows no failure" if state == "running" else "")
-    place = f" on {listed(nodes)}" if nodes else f" on {name_ranks(to_ranges(ranks))}" if ranks else ""
-    if cause.id == "unknown" and place:
-        place = f"; it began{place}"
-    if state == "unknown":
-        return (f"{subject}: {cause.title}" if workload.id else cause.title[0].upper() + cause.title[1:]) + place
-    return f"{subject} {_OUTCOMES[state]}: {cause.title}{place}"
+    where = ""
+    if nodes or ranks:
+        where = f" on {listed(nodes) if nodes else name_ranks(to_ranges(ranks))}"
+        if cause.id == "unknown":
+            where = f"; it began{where}"
+    if state != "unknown":
+        return f"{subject} {_OUTCOMES[state]}: {cause.title}{where}"
+    if workload.id:
+        return f"{subject}: {cause.title}{where}"
+    return f"{cause.title[0].upper()}{cause.title[1:]}{where}"
 
 
-def _how_telling(job: Timeline, root: Event) -> tuple[int, bool, bool]:
-    """The root to quote first: the firmest, a log's line before a scheduler's record, one that says where."""
+def _quoting_order(job: Timeline, root: Event) -> tuple[int, bool, bool]:
+    """Sorts firm roots first, then a log's line before a scheduler's record, then one that says where it happened."""
     status = job.status(root)
     return WEIGHT_ORDER[status.weight], root.source.format == "scheduler", root.from_job and not status.ranks
 
 
-def _cause_of(job: Timeline, roots: Sequence[Event]) -> str:
+def _find_cause(job: Timeline, roots: Sequence[Event]) -> str:
     causes = {root.cause for root in roots if root.cause}
     if not causes:
         return "none" if job.scope.terminal_state in ("pass", "running") and not job.tagged("exit") else "unknown"
@@ -127,19 +148,23 @@ def _terminal_state(job: Timeline, cause: Cause) -> TerminalState:
     return cause.terminal_state if seen_by_job else "unknown"
 
 
-def _ranks(job: Timeline, roots: Sequence[Event]) -> tuple[int, ...]:
-    named = [root for root in roots if job.status(root).ranks]
-    ranks = {rank for root in named if job.weight(root) == job.weight(named[0]) for rank in job.status(root).ranks}
-    world = job.placement.world_size
-    return () if world and len(ranks) >= world > 1 else tuple(sorted(ranks))
+def _responsible_ranks(job: Timeline, roots: Sequence[Event]) -> tuple[int, ...]:
+    """The ranks of the firmest roots that name any. If that is every rank, none is singled out."""
+    with_ranks = [root for root in roots if job.status(root).ranks]
+    firmest = [root for root in with_ranks if job.weight(root) == job.weight(with_ranks[0])]
+    ranks = {rank for root in firmest for rank in job.status(root).ranks}
+    world_size = job.placement.world_size
+    return () if world_size and len(ranks) >= world_size > 1 else tuple(sorted(ranks))
 
 
 def _origin(job: Timeline, event: Event) -> Origin:
     status, fields = job.status(event), event.fields
     gpu = None
     if (event.device or "gpu_uuid" in fields) and "gpu" in event.tags:
-        same_gpu = (fact for fact in job.facts if (fact.node, fact.device) == (event.node, event.device))
-        known = _merged([*(same_gpu if event.device else ()), event])
+        same_gpu = [
+            fact for fact in job.facts if fact.device and (fact.node, fact.device) == (event.node, event.device)
+        ]
+        known = _merge_fields([*same_gpu, event])
         gpu = Gpu(pci_address=event.device, uuid=known.get("gpu_uuid"), serial=known.get("gpu_serial"))
     link = event.number("link")
     return Origin(
@@ -149,55 +174,61 @@ def _origin(job: Timeline, event: Event) -> Origin:
         link=link if link is not None and link >= 0 else None,
         port=fields.get("port"),
         switch=fields.get("switch"),
-        time=to_datetime(symptoms.time_of_root(job, event)),
+        time=to_datetime(time_of_root(job, event)),
     )
 
 
-def _describe(job: Timeline, scheduler_tags: frozenset[str]) -> Workload:
-    """The workload, with what only the logs say about it."""
-    workload, stated = job.workload, _merged(job.facts)
+def _complete_workload(job: Timeline, scheduler_tags: frozenset[str]) -> Workload:
+    """Fills in what only the logs say about the workload."""
+    workload, stated = job.workload, _merge_fields(job.facts)
     own = [event for event in job.related if event.from_job]
+    tags = (tag for event in own for tag in event.tags)
     ids = {event.fields["job"] for event in own if "job" in event.fields}
+    logged_id = ids.pop() if len(ids) == 1 else None
     return replace(
         workload,
-        id=workload.id or (ids.pop() if len(ids) == 1 else None),
+        id=workload.id or logged_id,
         name=workload.name and mask(workload.name),
         gpu_count=workload.gpu_count or job.placement.stated_world_size,
         gpu_model=workload.gpu_model or stated.get("gpu_model"),
         driver_version=workload.driver_version or stated.get("driver_version"),
         nccl_version=workload.nccl_version or stated.get("nccl_version"),
-        scheduler=workload.scheduler or next((tag for e in own for tag in e.tags if tag in scheduler_tags), None),
+        scheduler=workload.scheduler or next((tag for tag in tags if tag in scheduler_tags), None),
     )
 
 
-def _merged(facts: Sequence[Event]) -> dict[str, str]:
+def _merge_fields(facts: Sequence[Event]) -> dict[str, str]:
     return {name: printable(value) for fact in facts for name, value in fact.fields.items()}
 
 
-def _located(job: Timeline, event: Event) -> str:
+def _summary_with_node(job: Timeline, event: Event) -> str:
     node = job.status(event).node
     return shorten(event.summary, 100) + (f" on {node}" if node else "")
 
 
-def _kept_as_alternatives(job: Timeline) -> list[Event]:
-    return [event for event in job.remarked if (ruling := job.status(event).decided_by) and ruling.alternative]
+def _events_kept_as_alternatives(job: Timeline) -> list[Event]:
+    decisions = ((event, job.status(event).decided_by) for event in job.remarked)
+    return [event for event, ruling in decisions if ruling and ruling.alternative]
 
 
-def _alternatives(job: Timeline, tied: Sequence[Event], verdict: str) -> tuple[Alternative, ...]:
+def _alternatives(job: Timeline, tied: Sequence[Event], cause: str) -> tuple[Alternative, ...]:
+    """One for each other cause, and for each other node with a fault of the same cause."""
     chosen: dict[tuple[str | None, str | None], Alternative] = {}
-    for event in (*tied, *job.in_order(_kept_as_alternatives(job))):
-        place = event.node if job.is_node_fault(event) else None
-        if len(chosen) >= max(_MOST_ALTERNATIVES, len(tied)):
+    for event in (*tied, *job.in_order(_events_kept_as_alternatives(job))):
+        if len(chosen) >= max(_MAX_ALTERNATIVES, len(tied)):
             break
-        if event.cause and (event.cause != verdict or place) and (event.cause, place) not in chosen:
-            reason = printable(f"{shorten(event.summary, 200)}: {symptoms.decision(job, event)[1]}")
-            chosen[event.cause, place] = Alternative(cause=event.cause, origin=_origin(job, event), reason=reason)
+        node = event.node if job.is_node_fault(event) else None
+        if event.cause and (event.cause != cause or node) and (event.cause, node) not in chosen:
+            reason = printable(f"{shorten(event.summary, 200)}: {deciding_rule(job, event)[1]}")
+            chosen[event.cause, node] = Alternative(cause=event.cause, origin=_origin(job, event), reason=reason)
     return tuple(chosen.values())
 
 
 def _actions(
     job: Timeline, ruleset: Ruleset, cause: Cause, roots: Sequence[Event], confidence: Confidence, workload: Workload
 ) -> tuple[Action, ...]:
+    """The drains, then the cause's own advice, then requests for more evidence."""
+
     def advise(kind: str, node: str | None, reason: str, label: str = "") -> Action:
         return ruleset.advisor(kind, node, printable(reason), label, confidence, workload)
 
@@ -206,16 +237,23 @@ def _actions(
         status = job.status(root)
         if status.drain and status.node not in drains:
             label = root.fields.get("label") or job.causes[root.cause or cause.id].title
-            drains[status.node] = advise("drain_node", status.node, root.summary, label)
+            drains[status.node] = advise(DRAIN, status.node, root.summary, label)
     if len(drains) > 1:
         drains.pop(None, None)
     actions = [drains[node] for node in sorted(drains, key=lambda node: natural_order(node or ""))]
     if cause.id != "none":
         actions.append(advise(cause.action, None, cause.advice))
-    if not drains and (not roots or cause.sub_domain != "application" or confidence != "high"):
-        asked = {*job.related, *job.ever_tagged(MENTION), *_kept_as_alternatives(job)}
-        rulings = [ruling for event in job.remarked if event in asked for ruling in job.status(event).rulings]
-        leads = {ruling.lead: ruling.reason for ruling in rulings if ruling.lead}
-        actions += [advise("collect_evidence", node, reason) for node, reason in sorted(leads.items())]
-        actions += [advise("collect_evidence", None, ruling.reason) for ruling in rulings if ruling.collect][:1]
+    is_surely_the_application = roots and cause.sub_domain == "application" and confidence == "high"
+    if not drains and not is_surely_the_application:
+        actions += [advise("collect_evidence", node, reason) for node, reason in _evidence_requests(job)]
     return tuple(actions)
+
+
+def _evidence_requests(job: Timeline) -> list[tuple[str | None, str]]:
+    """A node and a reason for each lead, and then the first request that names no node."""
+    relevant = {*job.related, *job.ever_tagged(MENTION), *_events_kept_as_alternatives(job)}
+    events = [event for event in job.remarked if event in relevant]
+    rulings = [ruling for event in events for ruling in job.status(event).rulings]
+    leads = {ruling.lead: ruling.reason for ruling in rulings if ruling.lead}
+    general = [(None, ruling.reason) for ruling in rulings if ruling.collect]
+    return [*sorted(leads.items()), *general[:1]]

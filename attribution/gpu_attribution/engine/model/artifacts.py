@@ -1,4 +1,4 @@
-"""Evidence that is read whole, and not line by line: a dump, a topology, a node's history."""
+"""Evidence that is parsed as a whole: files such as a dump or a topology, and what a tool printed into a log."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,18 +11,22 @@ T_co = TypeVar("T_co", covariant=True)
 
 @dataclass(frozen=True)
 class Artifact(Generic[T_co]):
+    """What a reader made of one file or printout. `content` is None if it could not be used."""
+
     source: Source
     content: T_co
 
 
 @dataclass(frozen=True, kw_only=True)
 class ArtifactReader:
+    """Recognises and parses one kind of file."""
+
     # The `collector` of its entry in coverage.
     name: str
-    # Is given the first bytes of a file, as they were saved.
+    # It is called with the first bytes of a file.
     recognises: Callable[[bytes], bool]
-    # Is given the file, and a dict that lasts for one job, in which to share what its files repeat.
-    # A ValueError says why the file cannot be used.
+    # It is called with the content, and with a dict that lasts for one job, in which it can keep values that the
+    # job's files repeat. It raises ValueError if the file cannot be used.
     read: Callable[[bytes, Source, dict[Any, Any]], object]
     most_bytes: int = 64 * 2**20
 
@@ -35,11 +39,11 @@ class PrintoutLine(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class PrintoutReader:
-    """Patterns are matched at the start of a line, after its label and indentation."""
+    """Recognises and parses one tool's output. Its patterns match after a line's label and indentation."""
 
     # The `collector` of its entry in coverage.
     name: str
-    # Hyperscan expressions, each within a few words, one of which is in every line that `opens` matches.
+    # Short Hyperscan expressions. Every line that `opens` matches must contain one of them.
     triggers: tuple[str, ...]
     # A line that begins a printout. Within one, it begins the next only if its group `unit` repeats.
     opens: str
@@ -48,25 +52,25 @@ class PrintoutReader:
     keeps: str = ""
     # The line that says when it was printed.
     dated_by: str | None = None
-    # None, if the lines turn out to say nothing.
+    # It returns None if the lines hold nothing of use.
     read: Callable[[Sequence[PrintoutLine]], object | None]
-    # Signatures whose lines, inside such a printout, are no events: the printout says the same, and more.
+    # Inside such a printout, these signatures give no events, because the printout says the same in more detail.
     replaces: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Printout:
-    """The content of an artifact."""
+    """One tool's output within a log, as the content of an artifact."""
 
     log: Source
     # Its first line, with the time that the printout gives itself if it gives one.
     at: Occurrence
     last_line: int
-    # What marks the lines of its speaker, and who that says it is.
+    # The prefix of its lines, and the writer that the prefix names.
     label: str
     host: str | None
     task: int | None
     rank: int | None
-    # The lines just above, where a prompt or a heading may stand.
+    # The lines just above, where a prompt or a heading may be.
     above: tuple[str, ...]
     content: object

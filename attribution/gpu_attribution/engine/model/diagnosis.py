@@ -1,4 +1,4 @@
-"""The diagnosis: the contract that scripts depend on. See docs/reference/diagnosis.md."""
+"""The diagnosis. Its JSON form is a contract that users' scripts depend on. See docs/reference/diagnosis.md."""
 
 import json
 from dataclasses import dataclass, is_dataclass
@@ -142,7 +142,7 @@ class Diagnosis:
     findings: tuple[Finding, ...]
     coverage: tuple[Coverage, ...]
     rules_fired: tuple[str, ...]
-    # Of a running job that has stopped making progress.
+    # Set for a running job that has stopped making progress.
     stalled_since: datetime | None = None
     performance: Performance | None = None
     baseline: Comparison | None = None

@@ -1,4 +1,4 @@
-"""What extraction finds: events, each standing for every repeat of one line by one speaker."""
+"""What extraction finds: sources, and the events in them. One event stands for all repeats of a line by one writer."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -29,10 +29,10 @@ class Stamp(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """Lines of one log over which time runs on, without a jump or a change of offset."""
+    """A run of lines in one log whose times neither jump nor change their offset."""
 
     first: Stamp
-    # Its `line` is not counted.
+    # Only its time is exact, and not its `line`.
     last: Stamp
 
 
@@ -40,6 +40,7 @@ class Stretch(NamedTuple):
 class Source:
     """One log, or one set of series, that was read."""
 
+    # `log`, `part`, `depth`, `collector`, `first_line`, `uncertain` and `shared` are those of its Observation.
     name: str
     log: str
     part: int = 0
@@ -53,14 +54,14 @@ class Source:
     uncertain: bool = False
     shared: bool = False
     node: str | None = None
-    # What the collector said of the node, which outranks a guess from the path.
+    # The node and rank that the collector gave. They overrule a guess from the path.
     stated_node: str | None = None
     stated_rank: int | None = None
-    # The hosts that the start of a node log, or the labels of series, name.
+    # The hosts that are named in the first lines of a node log, or in the labels of series.
     hosts: frozenset[str] = frozenset()
     # The job's nodes that have a line anywhere in a log of several hosts.
     nodes_seen: frozenset[str] = frozenset()
-    # Those of them whose series have no sample during the attempt.
+    # The hosts whose series have no sample during the attempt.
     silent_hosts: frozenset[str] = frozenset()
     bytes_read: int = 0
     lines_read: int = 0
@@ -79,17 +80,17 @@ class Source:
     error: str | None = None
     # A bounded series of its progress lines, from the first to the last.
     samples: Sequence["Sample"] = ()
-    # Every rank's line of a few steps.
+    # For a few steps, the progress line of every rank.
     rank_samples: Sequence["Sample"] = ()
     notes: Sequence["Note"] = ()
-    # The signatures of notes that it has more lines of than were read.
+    # The note signatures that reached their limit, so that not all of their lines were read.
     notes_cut: frozenset[str] = frozenset()
     # The signatures of node faults whose text a traceback shows in a `raise` statement.
     raised_literals: frozenset[str] = frozenset()
 
     @property
     def sort_key(self) -> tuple[str, int, str]:
-        """Orders sources, whatever the order in which they were read."""
+        """Sorts sources in an order that does not depend on when they were read."""
         return self.log, self.part, self.name
 
     @property
@@ -97,7 +98,7 @@ class Source:
         return [stamp for stretch in self.stretches for stamp in stretch]
 
     def line_number(self, line: int) -> int | None:
-        """Where a line of what was read stands in the whole log."""
+        """The number in the whole log of a line, which is counted from where reading began."""
         return line + self.first_line - 1 if line and self.first_line else None
 
 
@@ -117,12 +118,14 @@ class Occurrence(NamedTuple):
 
     @property
     def estimate(self) -> float | None:
-        """A failure is usually followed at once by other output, so the next dated line is the nearer."""
+        """The likeliest time. Other output usually follows a failure at once, so the next dated line is the nearer."""
         return self.latest if self.latest is not None else self.earliest
 
 
 @dataclass(eq=False, slots=True)
 class Event:
+    """All the lines of one source that match one signature, from one writer and device."""
+
     signature: Signature
     source: Source
     first: Occurrence
@@ -140,7 +143,7 @@ class Event:
     device: str | None = None
     # For a node's fault that a job printed amid its other output: the line at which that output resumes.
     next_output: int | None = None
-    # Its signature's, kept here because rules ask them of every event.
+    # These three are copied from the signature, because rules read them for every event.
     name: str = field(init=False)
     cause: str | None = field(init=False)
     tags: tuple[str, ...] = field(init=False)
@@ -161,7 +164,7 @@ class Event:
 
     @property
     def summary(self) -> str:
-        return mask(" ".join(self.signature.summary.format_map(_Blank(self.fields)).split()).rstrip(":,"))
+        return mask(" ".join(self.signature.summary.format_map(_BlankIfMissing(self.fields)).split()).rstrip(":,"))
 
     @property
     def from_metrics(self) -> bool:
@@ -195,7 +198,7 @@ class Progress(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """A progress line that was kept, and who its prefix says printed it."""
+    """A sampled progress line, and the writer that its prefix names."""
 
     at: Occurrence
     step: str
@@ -207,7 +210,7 @@ class Sample(NamedTuple):
 
 
 class Note(NamedTuple):
-    """The last line in which one node said one thing about the job's set-up."""
+    """A line about the job's set-up, such as one of NCCL's settings. Each node's last such line is kept."""
 
     name: str
     at: Occurrence
@@ -222,6 +225,6 @@ def parse_step(step: str) -> tuple[float, ...]:
     return tuple(map(float, _NUMBER.findall(step)))
 
 
-class _Blank(dict[str, str]):
+class _BlankIfMissing(dict[str, str]):
     def __missing__(self, key: str) -> str:
         return ""

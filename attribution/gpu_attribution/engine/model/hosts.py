@@ -1,4 +1,4 @@
-"""Tells which node a name means: in a log line or a path, in full or short, with or without the scheduler's list."""
+"""Resolves host names in log lines and paths to nodes, whether or not the job's nodes are known."""
 
 import posixpath
 import re
@@ -77,14 +77,16 @@ def is_generated_pod_name(name: str) -> bool:
 
 
 class Hosts:
+    """Resolves names against one job's nodes."""
+
     def __init__(self, allocation: Sequence[str], namesakes: Iterable[str] = ()) -> None:
         """`namesakes` are the full names of other hosts whose first part is also that of a node."""
         self._allocation = {short_name(node).lower(): node for node in allocation}
         self._namesakes = frozenset(name.lower() for name in namesakes)
 
     @cached_property
-    def _forms(self) -> set[str]:
-        return set(map(_masked, self._allocation))
+    def _name_patterns(self) -> set[str]:
+        return set(map(_mask_digits, self._allocation))
 
     def allocated(self, host: str) -> str | None:
         """The scheduler's spelling of a host, if the job had it."""
@@ -93,35 +95,37 @@ class Hosts:
         return None if node is None or self._is_a_namesake(host) else node
 
     def canonical_name(self, host: str) -> str | None:
+        """The name to show for any host. None for one that cannot be a node, such as a container's id."""
         name = self.allocated(host) or (host if self._is_a_namesake(host) else short_name(host))
         return None if name.lower() in ("localhost", "") or _CONTAINER_ID.fullmatch(name) else name
 
     def _is_a_namesake(self, host: str) -> bool:
         if short_name(host) == host:
             return False
-        return host.lower() in self._namesakes or not may_be_one_host(
-            host, self._allocation.get(short_name(host).lower(), "")
-        )
+        node = self._allocation.get(short_name(host).lower(), "")
+        return host.lower() in self._namesakes or not may_be_one_host(host, node)
 
     def is_named_like_a_node(self, host: str) -> bool:
-        return _masked(short_name(host).lower()) in self._forms
+        """Whether the name differs from one of the job's nodes only in its numbers."""
+        return _mask_digits(short_name(host).lower()) in self._name_patterns
 
     def nodes_in_paths(self, sources: Sequence[Source], named_in_logs: Iterable[str]) -> dict[Source, str | None]:
         """The node that each file's own name, or one of its folders, stands for."""
         known = self._allocation or {name.lower(): name for name in named_in_logs}
         nodes = {
-            each: (each.stated_node and self.canonical_name(each.stated_node)) or _known_in(each, known)
+            each: (each.stated_node and self.canonical_name(each.stated_node)) or _find_known_node(each, known)
             for each in sources
         }
-        if unplaced := [source for source, node in nodes.items() if not node]:
-            series = Counter(map(_masked, {source.log for source in sources}))
+        unplaced = [source for source, node in nodes.items() if not node]
+        if unplaced:
+            series = Counter(map(_mask_digits, {source.log for source in sources}))
             folders = {posixpath.dirname(source.log) for source in sources}
-            nodes |= {
-                source: self._guess(source, series[_masked(source.log)] > 1, len(folders) > 1) for source in unplaced
-            }
+            for source in unplaced:
+                in_series = series[_mask_digits(source.log)] > 1
+                nodes[source] = self._guess_from_path(source, in_series, len(folders) > 1)
         return nodes
 
-    def _guess(self, source: Source, in_series: bool, among_folders: bool) -> str | None:
+    def _guess_from_path(self, source: Source, in_series: bool, among_folders: bool) -> str | None:
         for depth, part in enumerate(PurePosixPath(source.log).parts[::-1][: source.depth + 1]):
             name = _LOG_WORD.sub("", part).strip("-_.")
             if not _HOST_NAME.fullmatch(name) or _NOT_A_HOST.fullmatch(name) or _GPU_MODEL.fullmatch(name):
@@ -133,33 +137,31 @@ class Hosts:
             if _USUAL_HOST_NAME.fullmatch(name) and (source.log_class == "node" or name[:3].lower() not in _GPU_WORDS):
                 return name
             # Any other name is a host's only if it labels system logs: a folder of them, or one of a numbered series.
-            numbered = any(character.isdigit() for character in name)
-            plain_folder = depth == 1 and name == short_name(part) and not self._allocation and among_folders
-            if (
-                source.log_class == "node"
-                and depth < source.depth
-                and (plain_folder or (numbered and (depth or in_series)))
-            ):
+            if source.log_class != "node" or depth >= source.depth:
+                continue
+            is_numbered = any(character.isdigit() for character in name)
+            is_plain_folder = depth == 1 and name == short_name(part) and not self._allocation and among_folders
+            if is_plain_folder or (is_numbered and (depth or in_series)):
                 return name
         return None
 
 
-def _masked(name: str) -> str:
+def _mask_digits(name: str) -> str:
     return _DIGITS.sub("0", name)
 
 
-def _known_in(source: Source, known: Mapping[str, str]) -> str | None:
+def _find_known_node(source: Source, known: Mapping[str, str]) -> str | None:
     for part in source.log.lower().split("/")[::-1]:
         name = _LOG_WORD.sub("", part)
-        for piece in (piece for piece in _pieces(part) if piece in known):
-            # With another small number beside it, as in gpu-1-12, it is a piece of some other host's name.
-            if source.log_class == "job" or not _SMALL_NUMBER.search(short_name(name).replace(piece, "")):
-                return known[piece]
+        for words in filter(known.__contains__, _word_runs(part)):
+            # With another small number beside it, as in gpu-1-12, it is part of some other host's name.
+            if source.log_class == "job" or not _SMALL_NUMBER.search(short_name(name).replace(words, "")):
+                return known[words]
     return None
 
 
-def _pieces(part: str) -> list[str]:
+def _word_runs(part: str) -> list[str]:
     """Every run of whole words in a file name, the longest first."""
     cuts = [-1, *(separator.start() for separator in re.finditer(r"[-_. ]", part)), len(part)][:24]
-    pieces = [part[low + 1 : high] for index, low in enumerate(cuts) for high in cuts[index + 1 :]]
-    return sorted(pieces, key=len, reverse=True)
+    runs = [part[low + 1 : high] for index, low in enumerate(cuts) for high in cuts[index + 1 :]]
+    return sorted(runs, key=len, reverse=True)

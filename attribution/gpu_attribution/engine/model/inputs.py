@@ -1,16 +1,13 @@
-"""What the engine is given: the attempt to explain, and the streams to read."""
+"""What the engine is given: the attempt to explain, the streams to read, and facts about the cluster."""
 
 from dataclasses import dataclass, field
 from datetime import UTC, tzinfo
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from gpu_attribution.engine.model.diagnosis import Coverage, TerminalState, Workload
 from gpu_attribution.engine.model.sections import Evidence
 from gpu_attribution.engine.text.reading import Readable
-
-if TYPE_CHECKING:
-    pass
 
 # A node may log a job's last errors a little after the scheduler has closed it.
 WINDOW_GRACE_SECONDS = 60
@@ -20,14 +17,14 @@ Kind = Literal["log", "series", "artifact", "fact"]
 
 @dataclass(frozen=True, kw_only=True)
 class Observation:
-    """One piece of evidence, which is read once. docs/reference/api.md gives the form of each kind."""
+    """One source of evidence, as a stream that is read once. docs/reference/api.md gives the form of each kind."""
 
     source: str
     stream: Readable
     kind: Kind = "log"
     # The collector that found it by the job's id. Without one, it is a file that a person pointed at.
     collector: str | None = None
-    # Where and how the lines were written, for those that do not say so themselves.
+    # Where and how the lines were written, for lines that do not say so themselves.
     node: str | None = None
     rank: int | None = None
     timezone: str | None = None
@@ -76,15 +73,17 @@ class SchedulerRecord:
 
 @dataclass(frozen=True, kw_only=True)
 class Scope:
-    """The attempt that evidence is held against."""
+    """The attempt to diagnose: its window, its nodes, and how the scheduler says that it ended."""
 
     workload: Workload = field(default_factory=Workload)
     terminal_state: TerminalState = "unknown"
     records: tuple[SchedulerRecord, ...] = ()
+    # Whether the scheduler listed the job's steps.
     steps_known: bool = False
+    # Other ids of the same job, such as an array task's raw id.
     job_aliases: frozenset[str] = frozenset()
     next_attempt_start: float | None = None
-    # Of a running job: when its evidence was collected.
+    # For a running job: when its evidence was collected.
     as_of: float | None = None
     # The zone of times that state none. Unless a setting stated it, the evidence may show another.
     timezone: tzinfo = UTC
@@ -96,7 +95,7 @@ class Scope:
     # The offsets from UTC that the scheduler's times were written with, as (time, seconds ahead).
     offsets: tuple[tuple[float, int], ...] = ()
     coverage: tuple[Coverage, ...] = ()
-    # Above this many, the advice is to escalate. None leaves it to the rules.
+    # With more nodes to drain than this, the advice is to escalate instead. None means the rules' default.
     max_drain_nodes: int | None = None
 
     @cached_property
@@ -120,9 +119,11 @@ State = Literal["idle", "allocated", "reserved", "drained", "down", "unknown"]
 
 @dataclass(frozen=True)
 class NodeState:
+    """What a scheduler says of a node at present."""
+
     state: State
     reason: str | None = None
-    # Empty where the scheduler has none.
+    # Empty if the scheduler has no partitions.
     partitions: tuple[str, ...] = ()
 
     @property
@@ -134,10 +135,10 @@ class NodeState:
 
 
 class Tuning(NamedTuple):
-    """Changes speed, never a verdict."""
+    """Settings that change the speed of extraction, but never its result."""
 
     chunk_bytes: int = 4 * 1024 * 1024
-    # A chunk with this many hits is a storm.
+    # A chunk with this many hits is an error storm, and its lines are counted in bulk.
     storm_hits: int = 1000
-    # Beyond this, the one thread that reads and the one that scans are the limit.
+    # More would not help, because one thread reads and one scans.
     max_search_threads: int = 4

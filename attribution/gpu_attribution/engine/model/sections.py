@@ -1,4 +1,4 @@
-"""What every part of a diagnosis may point at: a quoted line, and a GPU."""
+"""The sections of a diagnosis beside its verdict: devices' errors, training, performance and NVLink domains."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -20,8 +20,8 @@ class Gpu:
     serial: str | None = None
 
 
-# A GPU's hardware error; Xid 13 or 31; an NVLink's own error; what is harmless or an echo; a power brake;
-# a network port's own error; and a peer that stopped acknowledging RDMA traffic.
+# gpu: a GPU's hardware error. program: Xid 13 or 31. nvlink: a link's own error. notice: harmless, or caused by
+# another error. power: a power brake. port: a network port's own error. rdma: a peer stopped acknowledging traffic.
 DeviceEventKind = Literal["gpu", "program", "nvlink", "notice", "power", "port", "rdma"]
 
 
@@ -37,7 +37,7 @@ class DeviceEvent:
     node: str | None = None
     gpu: Gpu | None = None
     link: int | None = None
-    # For Xid 13, the GPC and TPC, if it kept to one.
+    # For Xid 13, the GPC and TPC, if every line names the same.
     unit: str | None = None
     # The codes and status words of the line.
     detail: str | None = None
@@ -75,11 +75,11 @@ class Training:
     checkpoint_stall_seconds: float | None = None
     # From the attempt's start until training began.
     startup_seconds: float | None = None
-    # To its end: from when the next step was due, and from the last checkpoint.
+    # The time until the attempt's end: from when the next step was due, and from the last checkpoint.
     idle_seconds: float | None = None
     unsaved_seconds: float | None = None
     recovered: int = 0
-    # The latest of them, and what all of them cost.
+    # The latest recoveries, and the time that all of them cost.
     recoveries: tuple[Recovery, ...] = ()
     recovery_seconds: float | None = None
     # The share of the attempt's time that went into steps which were kept.
@@ -87,7 +87,7 @@ class Training:
 
 
 def is_interrupted(sub_domain: str, terminal_state: str) -> bool:
-    """Whether nobody meant the attempt to end. A time limit that ends a stalled job leaves the cause to the fault."""
+    """Whether the attempt ended unintentionally. If a job stalls until its time limit, the fault is the cause."""
     return terminal_state == "fail" if sub_domain == "scheduler" else sub_domain != "none"
 
 
@@ -133,7 +133,7 @@ class NcclSetup:
     networks: tuple[str, ...] = ()
     transports: tuple[str, ...] = ()
     cuda_driver: str | None = None
-    # The line that shows that its start-up was logged, so that a variable which is not named was not set.
+    # A line of NCCL's start-up. If there is one, a variable that is not in `settings` was not set.
     logged: Evidence | None = None
     nodes: int | None = None
     ranks: int | None = None
@@ -144,7 +144,7 @@ class NcclSetup:
 class Performance:
     """The pace and the set-up of one run."""
 
-    # The median.
+    # The median over the run.
     step_seconds: float | None = None
     first_step: int | None = None
     last_step: int | None = None
@@ -182,7 +182,7 @@ class Gap:
 class Difference:
     aspect: Aspect
     name: str
-    # Null: not set.
+    # None if it is not set.
     value: str | None
     baseline_value: str | None
 
@@ -246,7 +246,7 @@ class Racks:
 
     source: str | None = None
     domains: tuple[Domain, ...] = ()
-    # How many would have done, given the segment size that the job stated, if any.
+    # How many domains would have been enough, given the segment size that the job stated, if any.
     domains_needed: int = 0
     segment: int | None = None
     nodes_without_domain: int = 0

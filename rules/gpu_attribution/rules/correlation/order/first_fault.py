@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, downstream, noted, rule, upheld
-from gpu_attribution.engine.conclude.coverage import build_coverage, has_kernel_log
+from gpu_attribution.engine.conclude.coverage import MISSING_KERNEL_LOG, build_coverage, has_kernel_log
 from gpu_attribution.engine.correlate.timeline import in_window
 from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK
 from gpu_attribution.engine.dating.verdicts import CLOCK_UNDECIDED
@@ -137,7 +137,7 @@ def nothing_beneath_was_read(job: Timeline) -> Iterator[Ruling]:
     coverage = build_coverage(job)
     for event in hangs:
         if not has_kernel_log(coverage, event.node):
-            reason = "a node fault can produce this, and the node's kernel log was not read up to the failure"
+            reason = MISSING_KERNEL_LOG
             yield doubtful(event, reason, kind="coverage")
 
 
