@@ -14,8 +14,7 @@ from gpu_attribution.rules.domains import hangs, kubernetes, megatron, metrics, 
 from gpu_attribution.rules.domains.dumps import rules as dumps
 from gpu_attribution.rules.findings import goodput, stalls
 from gpu_attribution.rules.findings.hardware import causes as captures
-from gpu_attribution.rules.findings.hardware import gpus, host_cpu, network, node_facts
-from gpu_attribution.rules.findings.hardware import nvlink as links
+from gpu_attribution.rules.findings.hardware import gpu_links, gpus, host_cpu, network, node_facts
 from gpu_attribution.rules.findings.history import device_events, earlier_errors
 from gpu_attribution.rules.findings.racks import blast_radius, domains
 from gpu_attribution.rules.findings.speed import (
@@ -145,8 +144,8 @@ REVIEWS = (
     node_facts.gpu_model_from_captures,
     gpus.gpu_throttled,
     gpus.gpu_needs_service,
-    links.nvlink_degraded,
-    links.gpu_far_from_nic,
+    gpu_links.nvlink_degraded,
+    gpu_links.gpu_far_from_nic,
     network.ib_port_down,
     network.fabric_congestion,
     host_cpu.smmu_command_queue,

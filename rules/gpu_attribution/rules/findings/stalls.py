@@ -1,4 +1,4 @@
-"""Holds a running job's silence against its own cadence."""
+"""Decides whether a running job has stalled, by comparing its silence with how often it usually reports progress."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,16 +17,16 @@ from gpu_attribution.rules.parsers.last_write import LastWrite
 
 STALLED = "job.stalled"
 
-_SHORTEST_STALL = 300
-_MISSED_REPORTS = 5
-# A checkpoint or an evaluation may take this many times as long as the longest before it.
-_LONGER_PAUSE = 2
-# Python holds this much back when it prints to a file.
+_MIN_STALL_SECONDS = 300
+_MIN_MISSED_REPORTS = 5
+# A checkpoint or an evaluation may take this many times as long as the longest one before it.
+_PAUSE_MARGIN = 2
+# Python buffers this much of its output when it prints to a file.
 _BUFFER_BYTES = 8192
-_NOT_UNDER_WAY = ("PENDING", "SUSPENDED", "CONFIGURING")
+_NOT_EXECUTING_STATES = ("PENDING", "SUSPENDED", "CONFIGURING")
 
 
-class Stall(NamedTuple):
+class _Stall(NamedTuple):
     last: Progress
     since: float
     sentence: str
@@ -36,7 +36,7 @@ class Stall(NamedTuple):
 def stopped_making_progress(job: Timeline) -> Iterator[Ruling]:
     """A running job has stalled when it has been silent for five minutes, for five of its usual reports,
     and for twice its longest pause."""
-    if not job.candidates and (stall := _stall(job)):
+    if not job.candidates and (stall := _find_stall(job)):
         at = stall.last.at._replace(earliest=stall.since, latest=stall.since)
         basis = Event(Signature(id="progress", pattern="", role="progress"), stall.last.source, at, at)
         reason = "nothing shows why"
@@ -46,11 +46,13 @@ def stopped_making_progress(job: Timeline) -> Iterator[Ruling]:
 @review
 def progress_so_far(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
     """Says since when a running job has made no progress, or else when it last made some."""
-    if not (last := _last_progress(job)):
+    last = _last_progress(job)
+    if not last:
         return diagnosis
-    if not (stall := _stall(job)):
-        when = f" was logged at {_stamp(last.at.time)}" if last.at.time else " has no date"
-        return replace(diagnosis, summary=f"{diagnosis.summary} Its last progress, step {last.step},{when}.")
+    stall = _find_stall(job)
+    if not stall:
+        when = f"was logged at {_format_time(last.at.time)}" if last.at.time else "has no date"
+        return replace(diagnosis, summary=f"{diagnosis.summary} Its last progress, step {last.step}, {when}.")
     finding = Finding(
         id=STALLED,
         summary=f"The job has logged {stall.sentence}.",
@@ -66,50 +68,51 @@ def progress_so_far(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
 
 
 def _last_progress(job: Timeline) -> Progress | None:
-    if job.scope.terminal_state != "running" or (job.workload.state or "").upper() in _NOT_UNDER_WAY:
+    if job.scope.terminal_state != "running" or (job.workload.state or "").upper() in _NOT_EXECUTING_STATES:
         return None
     return max(job.progress, key=lambda mark: (mark.at.earliest or 0, mark.source.part, mark.at.line), default=None)
 
 
-def _stall(job: Timeline) -> Stall | None:
-    if not (last := _last_progress(job)):
+def _find_stall(job: Timeline) -> _Stall | None:
+    last = _last_progress(job)
+    if not last:
         return None
-    # In saved files, the latest line of any log shows that so much time had passed.
+    # For saved files, the latest line of any log stands for the present.
     now = job.scope.as_of or max((source.last_time or 0 for source in job.sources), default=0)
     if last.at.time is not None:
-        usual, longest = _pauses(job)
-        if now - last.at.time <= max(_SHORTEST_STALL, _MISSED_REPORTS * usual, _LONGER_PAUSE * longest):
+        usual_gap, longest_pause = _reporting_gaps(job)
+        if now - last.at.time <= max(
+            _MIN_STALL_SECONDS, _MIN_MISSED_REPORTS * usual_gap, _PAUSE_MARGIN * longest_pause
+        ):
             return None
-        cadence = f"; it had reported every {duration(usual)}" if usual >= 1 else ""
-        return Stall(last, last.at.time, f"no progress since {_stamp(last.at.time)}, at step {last.step}{cadence}")
+        cadence = f"; it had reported every {duration(usual_gap)}" if usual_gap >= 1 else ""
+        sentence = f"no progress since {_format_time(last.at.time)}, at step {last.step}{cadence}"
+        return _Stall(last, last.at.time, sentence)
     # An undated step was logged before the next dated line, and before the last write to any log.
-    written = max((each.content.time for each in job.artifacts(LastWrite)), default=None)
-    since = min(filter(None, (last.at.latest, written)), default=None)
+    last_write = max((each.content.time for each in job.artifacts(LastWrite)), default=None)
+    since = min(filter(None, (last.at.latest, last_write)), default=None)
     if since is None or job.workload.start is None:
         return None
     ran = since - job.workload.start.timestamp()
-    held_back = ran * _LONGER_PAUSE * _BUFFER_BYTES / max(1, last.source.bytes_read)
-    if now - since <= max(_SHORTEST_STALL, _MISSED_REPORTS * ran / _reports(job), min(ran, held_back)):
+    usual_gap = ran / max(1, len(training_steps(job)))
+    seconds_to_fill_buffer = ran * _BUFFER_BYTES / max(1, last.source.bytes_read)
+    buffering = min(ran, _PAUSE_MARGIN * seconds_to_fill_buffer)
+    if now - since <= max(_MIN_STALL_SECONDS, _MIN_MISSED_REPORTS * usual_gap, buffering):
         return None
-    return Stall(last, since, f"no progress since {_stamp(since)} or before, at step {last.step}")
+    return _Stall(last, since, f"no progress since {_format_time(since)} or before, at step {last.step}")
 
 
-def _pauses(job: Timeline) -> tuple[float, float]:
-    """The usual time between two reports, and the longest by which one was late."""
+def _reporting_gaps(job: Timeline) -> tuple[float, float]:
+    """Returns the usual seconds between two progress lines, and the most by which one was ever late."""
     times = sorted({mark.at.time for mark in job.progress if mark.at.time is not None})
     gaps = [later - earlier for earlier, later in pairwise(times)]
-    steps = [step for step in training_steps(job) if step.time]
-    spans = [((b.time or 0) - (a.time or 0), b.number - a.number) for a, b in pairwise(steps)]
-    pace = median([seconds / count for seconds, count in spans if count > 0] or [0])
     if not gaps and job.workload.start:
         gaps = [times[0] - job.workload.start.timestamp()]
-    return median(gaps or [0]), max((seconds - pace * max(0, count) for seconds, count in spans), default=0)
+    dated_steps = [(step.time, step.number) for step in training_steps(job) if step.time]
+    spans = [(end - start, last - first) for (start, first), (end, last) in pairwise(dated_steps)]
+    step_seconds = median([seconds / steps for seconds, steps in spans if steps > 0] or [0])
+    return median(gaps or [0]), max((seconds - step_seconds * max(0, steps) for seconds, steps in spans), default=0)
 
 
-def _reports(job: Timeline) -> int:
-    """At least this many were logged."""
-    return max(1, len(training_steps(job)))
-
-
-def _stamp(time: float) -> str:
+def _format_time(time: float) -> str:
     return f"{to_datetime(time):%Y-%m-%d %H:%M:%S} UTC"

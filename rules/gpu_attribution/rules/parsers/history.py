@@ -1,4 +1,7 @@
-"""The history that comes with a job: earlier raw events of its GPUs and nodes, with no one's name in them."""
+"""The format of `history.json`, which gives a diagnosis the earlier errors of the job's GPUs and nodes.
+
+It holds raw events rather than verdicts, and names no user.
+"""
 
 import json
 import math
@@ -12,7 +15,7 @@ from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.text.wording import printable, shorten
 
 _START = re.compile(rb'\s*\{\s*"attribution_history"\s*:')
-_LAST_SECOND = 2**33
+_MAX_NUMBER = 2**33
 
 T = TypeVar("T")
 
@@ -23,7 +26,7 @@ class EarlierError:
     time: int
     count: int = 1
     unit: str | None = None
-    # 0 is the job's own user, and others are numbered as they come. None if the event says nothing against the GPU.
+    # The job's own user is 0, and others are numbered from 1. None if the error is no evidence against the GPU.
     user: int | None = None
 
 
@@ -32,10 +35,10 @@ class XidBaseRate:
     """How common an Xid was on the cluster's other GPUs."""
 
     name: str
-    # Pairs of a user and a GPU, and how many of those would fall on this GPU by its share of the work.
+    # The pairs of a user and another GPU that had the Xid, and how many this GPU's share of the work would predict.
     elsewhere: int = 0
     expected: float = 0
-    # Whether the job's own user raises it wherever they run.
+    # Whether the job's own user raises this Xid on many GPUs.
     own_user_roams: bool = False
 
 
@@ -50,7 +53,7 @@ class GpuRecord:
 
 @dataclass(frozen=True, kw_only=True)
 class NodeFailures:
-    """Jobs that failed on a node with no node named, where those are more than its share of the work explains."""
+    """A node on which more jobs failed without a known cause than its share of the work explains."""
 
     node: str
     failures: int
@@ -71,38 +74,41 @@ class HardwareHistory:
 
 def _read(data: bytes, source: Source, shared: dict[Any, Any]) -> HardwareHistory:
     try:
-        whole = json.loads(data)
-        if whole["attribution_history"] != 1:
+        document = json.loads(data)
+        if document["attribution_history"] != 1:
             raise ValueError("it is from a later release")
         gpus = tuple(
-            _checked(
+            _build(
                 GpuRecord,
                 gpu,
-                events=tuple(_checked(EarlierError, each) for each in gpu.get("events", ())),
-                background=tuple(_checked(XidBaseRate, each) for each in gpu.get("background", ())),
+                events=tuple(_build(EarlierError, each) for each in gpu.get("events", ())),
+                background=tuple(_build(XidBaseRate, each) for each in gpu.get("background", ())),
             )
-            for gpu in whole.get("gpus", ())
+            for gpu in document.get("gpus", ())
         )
-        return _checked(
-            HardwareHistory, whole, gpus=gpus, nodes=tuple(_checked(NodeFailures, e) for e in whole.get("nodes", ()))
+        return _build(
+            HardwareHistory,
+            document,
+            gpus=gpus,
+            nodes=tuple(_build(NodeFailures, node) for node in document.get("nodes", ())),
         )
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise ValueError(f"not a usable history: {error}") from error
 
 
-def _checked(kind: type[T], values: dict[str, Any], **parts: object) -> T:
-    """Without pydantic, whose import would double the time of a small diagnosis."""
-    plain: dict[str, object] = {}
+def _build(kind: type[T], values: dict[str, Any], **parts: object) -> T:
+    """Builds a dataclass from checked JSON values. Importing pydantic would double the time of a small diagnosis."""
+    fields: dict[str, object] = {}
     for name, wanted in kind.__annotations__.items():
         if name in parts or name not in values:
             continue
         value = values[name]
         if not isinstance(value, int | float if wanted is float else wanted):
             raise TypeError(f"{name} is not of the right type")
-        if isinstance(value, int | float) and not (0 <= value < _LAST_SECOND and math.isfinite(value)):
+        if isinstance(value, int | float) and not (0 <= value < _MAX_NUMBER and math.isfinite(value)):
             raise ValueError(f"{name} is out of range")
-        plain[name] = shorten(printable(value), 300) if isinstance(value, str) else value
-    return kind(**plain, **parts)
+        fields[name] = shorten(printable(value), 300) if isinstance(value, str) else value
+    return kind(**fields, **parts)
 
 
 READER = ArtifactReader(name="history", recognises=lambda head: bool(_START.match(head)), read=_read, most_bytes=2**22)

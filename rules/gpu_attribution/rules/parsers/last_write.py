@@ -1,4 +1,4 @@
-"""When a running job last wrote to its logs, which dates a stall where the lines have no time of their own."""
+"""The format of the record of when a running job last wrote to its logs. It dates a stall if the lines are undated."""
 
 import json
 from typing import Any, NamedTuple

@@ -1,1 +1,1 @@
-"""Reads what diagnostic tools print, and says what in it makes a job slow."""
+"""Finds hardware problems in the output of diagnostic tools, and in metrics."""

@@ -1,10 +1,11 @@
-"""Finds the RDMA ports that are down or slow, among those that are meant to carry a job's traffic."""
+"""Finds RDMA ports that are down, slow or congested."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from statistics import median_low
 from typing import NamedTuple
 
 from gpu_attribution.engine import Diagnosis, Finding, Timeline
@@ -12,69 +13,77 @@ from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.model.artifacts import PrintoutLine
 from gpu_attribution.engine.text.wording import duration, listed
-from gpu_attribution.rules.findings.hardware.problems import Flaw, flaw, gathered
-from gpu_attribution.rules.findings.hardware.tool_outputs import Reading, readings
+from gpu_attribution.rules.findings.hardware.problems import NodeProblem, combine_problems, make_problem
+from gpu_attribution.rules.findings.hardware.tool_outputs import ToolOutput, tool_outputs
+from gpu_attribution.rules.findings.nodes import is_outside_allocation
 from gpu_attribution.rules.parsers.tools.ibstat import Port, Ports
-from gpu_attribution.rules.parsers.tools.port_counters import SIGNS, PortCounters, Sign
+from gpu_attribution.rules.parsers.tools.port_counters import CONGESTION_COUNTERS, CongestionCounter, PortCounters
 
-# Some servers give all their cards one GUID.
-_MOST_PORTS_OF_A_CARD = 2
+# Some servers give all their cards one GUID, so a "card" with more ports than this is taken as separate cards.
+_MAX_PORTS_PER_CARD = 2
+# A shorter burst in a metric is averaged over this long.
+_MIN_METRIC_SECONDS = 300
+_MIN_SECONDS_BETWEEN_CAPTURES = 10
+# Undated captures are taken to be the job's length apart, or this far apart if that is unknown too.
+_ASSUMED_SECONDS_BETWEEN_CAPTURES = 3600
+_ETHTOOL_COMMAND = re.compile(r"ethtool +(?:-S|--statistics) +([\w.-]+)")
 
 
 @check
 def ib_port_down(job: Timeline, _: Diagnosis) -> Iterator[Finding]:
-    """A port that is down or slow where most cards of its kind, or the same port on most nodes, are not.
+    """Reports a port that is down or slow, when most cards of its kind, or the same port on most nodes, are not.
 
-    Management ports, spare ports of a card and those that NCCL_IB_HCA leaves out do not count.
+    Management ports, a card's spare ports and those that NCCL_IB_HCA leaves out do not count.
     """
-    yield from gathered(
+    problems = []
+    for output, expected in find_degraded_ports(job):
+        if down := [port for port in expected if not port.active]:
+            states = listed([f"{port.name} is {port.state} ({port.physical_state})" for port in down], 4)
+            sentence = f"{states}, while sibling ports are active at {expected[down[0]]:g} Gb/s"
+            problems.append(make_problem(job, output, sentence, [down[0].heading, *(port.state_line for port in down)]))
+        for port, rate in expected.items():
+            if port.active:
+                sentence = f"{port.name} runs at {port.rate:g} Gb/s, while sibling ports run at {rate:g}"
+                problems.append(make_problem(job, output, sentence, [port.heading, port.rate_line]))
+    yield from combine_problems(
         "perf.ib_port_down",
-        (each for reading, weak in weak_ports(job) for each in _flaws(job, reading, weak)),
+        problems,
         fix="Have the cable, its transceivers and the switch port checked. Ignore this if it is so by design.",
         confirm="`ibstat` shows it Active at its siblings' rate, and all_reduce_perf there matches a good run.",
     )
 
 
-def _flaws(job: Timeline, reading: Reading[Ports], weak: dict[Port, float]) -> Iterator[Flaw]:
-    if down := [port for port in weak if not port.active]:
-        states = listed([f"{port.name} is {port.state} ({port.physical_state})" for port in down], 4)
-        lines = [down[0].lines[0], *(port.lines[1] for port in down)]
-        yield flaw(job, reading, f"{states}, while sibling ports are active at {weak[down[0]]:g} Gb/s", lines)
-    for port in (port for port in weak if port.active):
-        sentence = f"{port.name} runs at {port.rate:g} Gb/s, while sibling ports run at {weak[port]:g}"
-        yield flaw(job, reading, sentence, port.lines[::2])
-
-
-def weak_ports(job: Timeline) -> Iterator[tuple[Reading[Ports], dict[Port, float]]]:
-    """Every reading, with its ports that fall short and the rate that each is due."""
-    found = readings(job, Ports)
+def find_degraded_ports(job: Timeline) -> Iterator[tuple[ToolOutput[Ports], dict[Port, float]]]:
+    """Yields every `ibstat` output with its ports that are down or slow, each mapped to the rate expected of it."""
+    outputs = tool_outputs(job, Ports)
     rates: defaultdict[tuple[str, str], dict[object, float]] = defaultdict(dict)
-    for reading in found:
-        for port in reading.content.ports:
-            rates[port.name, port.model][reading.speaker] = _rate(port)
-    across = {key: Counter(by_node.values()) for key, by_node in rates.items()}
-    usual = {key: _of_most(nodes) for key, nodes in across.items()}
-    for reading in found:
-        ports, weak = reading.content.ports, {}
-        chosen = reading.capture.variables.get("NCCL_IB_HCA", "") if reading.capture else ""
-        by_siblings = {port.name: rate for kind in _kinds(ports) for port, rate in _below_siblings(kind)}
-        fastest = max(map(_rate, ports))
-        for port in (port for port in ports if _is_chosen(port, chosen)):
-            nodes, due = across[port.name, port.model], by_siblings.get(port.name) or usual[port.name, port.model]
-            management = port.layer == "Ethernet" and due < fastest
-            # A storage port is slower on every node. A port that is down on all may be a switch that is.
+    for output in outputs:
+        for port in output.content.ports:
+            rates[port.name, port.model][output.node_key] = _working_rate(port)
+    nodes_by_rate = {key: Counter(by_node.values()) for key, by_node in rates.items()}
+    usual_rates = {key: median_low(by_node.values()) for key, by_node in rates.items()}
+    for output in outputs:
+        ports, degraded = output.content.ports, {}
+        nccl_ib_hca = output.capture.variables.get("NCCL_IB_HCA", "") if output.capture else ""
+        sibling_rates = {port.name: rate for cards in _alike_cards(ports) for port, rate in _below_siblings(cards)}
+        fastest = max(map(_working_rate, ports))
+        for port in ports:
+            nodes = nodes_by_rate[port.name, port.model]
+            expected = sibling_rates.get(port.name) or usual_rates[port.name, port.model]
+            is_management = port.layer == "Ethernet" and expected < fastest
+            # A port that is slow on every node is a storage port. One that is down on all may have a dead switch.
             by_design = port.active and nodes[port.rate] == nodes.total() > 1
-            if _rate(port) < due and not (management or by_design):
-                weak[port] = due
-        yield reading, weak
+            if _working_rate(port) < expected and not (is_management or by_design) and _nccl_may_use(port, nccl_ib_hca):
+                degraded[port] = expected
+        yield output, degraded
 
 
-def _kinds(ports: Sequence[Port]) -> list[list[list[Port]]]:
-    """The cards that are alike, each as its ports."""
+def _alike_cards(ports: Sequence[Port]) -> list[list[list[Port]]]:
+    """Groups ports into cards, and cards by their model and link layers."""
     sizes = Counter(port.card for port in ports)
     cards: defaultdict[str, list[Port]] = defaultdict(list)
     for port in ports:
-        cards[port.card if sizes[port.card] <= _MOST_PORTS_OF_A_CARD else port.name].append(port)
+        cards[port.card if sizes[port.card] <= _MAX_PORTS_PER_CARD else port.name].append(port)
     kinds: defaultdict[object, list[list[Port]]] = defaultdict(list)
     for card in cards.values():
         kinds[card[0].model, *sorted(port.layer for port in card)].append(card)
@@ -82,136 +91,123 @@ def _kinds(ports: Sequence[Port]) -> list[list[list[Port]]]:
 
 
 def _below_siblings(cards: list[list[Port]]) -> Iterator[tuple[Port, float]]:
+    """Yields the ports that do worse than most of these cards' ports, with the usual rate."""
     active = [port for card in cards for port in card if port.active]
-    rate = _of_most(Counter(port.rate for port in active))
-    in_use = _of_most(Counter(sum(port.active for port in card) for card in cards))
-    fabrics = {port.subnet_manager for port in active if port.rate >= rate}
+    usual_rate = median_low([port.rate for port in active] or [0])
+    usual_active = median_low(sum(port.active for port in card) for card in cards)
+    fabrics = {port.subnet_manager for port in active if port.rate >= usual_rate}
     for card in cards:
-        if sum(port.active for port in card) < in_use:
-            yield from ((port, rate) for port in card if not port.active)
-        yield from (
-            (port, rate) for port in card if port.active and port.rate < rate and port.subnet_manager in fabrics
-        )
+        lacks_a_port = sum(port.active for port in card) < usual_active
+        for port in card:
+            is_slow = port.active and port.rate < usual_rate and port.subnet_manager in fabrics
+            if is_slow or (lacks_a_port and not port.active):
+                yield port, usual_rate
 
 
-def _of_most(counts: Counter[float] | Counter[int]) -> float:
-    """The most that more than half reach."""
-    values = sorted(counts.elements())
-    return values[(len(values) - 1) // 2] if values else 0
-
-
-def _rate(port: Port) -> float:
+def _working_rate(port: Port) -> float:
     return port.rate if port.active else 0
 
 
-def _is_chosen(port: Port, setting: str) -> bool:
-    """NCCL_IB_HCA lists prefixes, or after `=` whole names, each with an optional port. `^` leaves them out."""
-    excludes, exact = setting.startswith("^"), setting.removeprefix("^").startswith("=")
+def _nccl_may_use(port: Port, nccl_ib_hca: str) -> bool:
+    """NCCL_IB_HCA lists prefixes, or after `=` whole names, each with an optional port. `^` excludes those listed."""
+    excludes, exact = nccl_ib_hca.startswith("^"), nccl_ib_hca.removeprefix("^").startswith("=")
     adapter, number = port.name.rsplit(":", 1)
-    entries = [(*entry.split(":"), "")[:2] for entry in setting.lstrip("^=").split(",") if entry]
+    entries = [(*entry.split(":"), "")[:2] for entry in nccl_ib_hca.lstrip("^=").split(",") if entry]
     named = any((adapter == name if exact else adapter.startswith(name)) and at in ("", number) for name, at in entries)
     return not entries or named != excludes
 
 
-# A shorter burst in a series is judged as if it were spread over this long.
-_SUSTAINED = 300
-_SHORTEST_CAPTURE = 10
-# How far apart undated captures are taken to be, if the job's length is not known either.
-_ASSUMED = 3600
-_ETHTOOL = re.compile(r"ethtool +(?:-S|--statistics) +([\w.-]+)")
-
-
-class _Climb(NamedTuple):
-    sign: Sign
+class _CounterRise(NamedTuple):
+    counter: CongestionCounter
     port: str
-    rate: float
-    flaw: Flaw
+    per_second: float
+    problem: NodeProblem
 
 
-class _Count(NamedTuple):
+class _CounterSample(NamedTuple):
     value: int
     line: PrintoutLine
-    reading: Reading[PortCounters]
+    output: ToolOutput[PortCounters]
 
 
 @check
 def fabric_congestion(job: Timeline, _: Diagnosis) -> Iterator[Finding]:
-    """Pause frames, congestion notifications, retransmissions or waits to send climb fast on the job's ports."""
-    nodes: defaultdict[str, list[_Climb]] = defaultdict(list)
-    for climb in (*_in_metrics(job), *_in_captures(job)):
-        if climb.rate >= climb.sign.rate:
-            nodes[climb.flaw.node or climb.flaw.place].append(climb)
-    yield from gathered(
+    """Reports ports on which pause frames, congestion notifications, retransmissions or waits to send rise fast, in
+    metrics or between two captures."""
+    by_node: defaultdict[str, list[_CounterRise]] = defaultdict(list)
+    for rise in (*_rises_in_metrics(job), *_rises_in_captures(job)):
+        if rise.per_second >= rise.counter.min_per_second:
+            by_node[rise.problem.place].append(rise)
+    yield from combine_problems(
         "perf.fabric_congestion",
-        map(_worst, nodes.values()),
-        fix="The nodes are where it shows, not its cause. Have the switches checked for a slow or shared uplink, "
-        "and for PFC, ECN and adaptive routing settings; keep the job within fewer switches.",
+        map(_worst_rise, by_node.values()),
+        fix="These nodes show the congestion, but do not cause it. Have the switches checked for a slow or shared "
+        "uplink, and for PFC, ECN and adaptive routing settings; keep the job within fewer switches.",
         confirm="On a quiet part of the fabric these counters stay nearly flat, and the step time falls.",
     )
 
 
-def _worst(climbs: list[_Climb]) -> Flaw:
-    worst = max(climbs, key=lambda climb: climb.rate / climb.sign.rate)
-    others = len({climb.port for climb in climbs}) - 1
-    return replace(
-        worst.flaw, sentence=worst.flaw.sentence + (f", and {others} more of its ports climb" if others else "")
-    )
+def _worst_rise(rises: list[_CounterRise]) -> NodeProblem:
+    worst = max(rises, key=lambda rise: rise.per_second / rise.counter.min_per_second).problem
+    if others := len({rise.port for rise in rises}) - 1:
+        return replace(worst, sentence=f"{worst.sentence}, and counters rise on {others} more of its ports")
+    return worst
 
 
-def _sentence(sign: Sign, port: str, rise: float, seconds: float | None) -> str:
+def _describe_rise(counter: CongestionCounter, port: str, rise: float, seconds: float | None) -> str:
     pace = f"in {duration(seconds)} ({rise / seconds:,.0f} a second)" if seconds else "between two undated captures"
-    return f"port {port} counted {rise:,.0f} {sign.noun} {pace}"
+    return f"port {port} counted {rise:,.0f} {counter.noun} {pace}"
 
 
-def _in_metrics(job: Timeline) -> Iterator[_Climb]:
-    signs = {sign.metric: sign for sign in SIGNS}
-    for event in job.in_order(job.of_kind(lambda event: event.name in signs)):
-        began, ended = event.first.earliest or 0, event.last.latest or 0
-        elsewhere = job.workload.nodes and event.node and not job.hosts.allocated(event.node)
-        if not elsewhere and _mostly_in_the_job(job, began, ended):
-            sign, port, rise = signs[event.name], event.fields.get("port", "?"), float(event.fields["rise"])
-            sentence, evidence = _sentence(sign, port, rise, ended - began), (quote(event.source, event.first),)
-            found = Flaw(sentence=sentence, node=event.node, evidence=evidence, place=event.source.name)
-            yield _Climb(sign, port, rise / max(ended - began, _SUSTAINED), found)
+def _rises_in_metrics(job: Timeline) -> Iterator[_CounterRise]:
+    counters = {counter.metric: counter for counter in CONGESTION_COUNTERS}
+    for event in job.in_order(job.of_kind(lambda event: event.name in counters)):
+        start, end = event.first.earliest or 0, event.last.latest or 0
+        if not is_outside_allocation(job, event.node) and _is_mostly_in_job(job, start, end):
+            counter, port, rise = counters[event.name], event.fields.get("port", "?"), float(event.fields["rise"])
+            sentence, evidence = _describe_rise(counter, port, rise, end - start), (quote(event.source, event.first),)
+            problem = NodeProblem(sentence=sentence, node=event.node, evidence=evidence, log=event.source.name)
+            yield _CounterRise(counter, port, rise / max(end - start, _MIN_METRIC_SECONDS), problem)
 
 
-def _in_captures(job: Timeline) -> Iterator[_Climb]:
-    start, end = job.workload.start, job.workload.end
-    assumed = (end - start).total_seconds() if start and end else _ASSUMED
-    for (port, name), counts in _tracks(job):
-        sign = next(sign for sign in SIGNS if re.fullmatch(sign.counters, name))
-        dated = all(count.reading.time for count in counts)
+def _rises_in_captures(job: Timeline) -> Iterator[_CounterRise]:
+    workload, assumed_seconds = job.workload, float(_ASSUMED_SECONDS_BETWEEN_CAPTURES)
+    if workload.start and workload.end:
+        assumed_seconds = (workload.end - workload.start).total_seconds()
+    for port, name, samples in _captured_counters(job):
+        counter = next(each for each in CONGESTION_COUNTERS if re.fullmatch(each.name_pattern, name))
+        dated = all(sample.output.time for sample in samples)
         if dated:
-            counts.sort(key=lambda count: count.reading.time or 0)
-        elif len({count.reading.printout.log for count in counts}) > 1:
-            counts.sort(key=lambda count: count.value)
-        for before, after in pairwise(counts):
-            began, ended, rise = before.reading.time or 0, after.reading.time or 0, after.value - before.value
-            rate = rise / max(ended - began if dated else assumed, _SHORTEST_CAPTURE)
-            if rate >= sign.rate and (not dated or _mostly_in_the_job(job, began, ended)):
-                found = flaw(job, after.reading, _sentence(sign, port, rise, ended - began if dated else None), ())
-                evidence = tuple(count.reading.quote(count.line) for count in (before, after))
-                yield _Climb(sign, port, rate, replace(found, evidence=evidence))
+            samples.sort(key=lambda sample: sample.output.time or 0)
+        elif len({sample.output.printout.log for sample in samples}) > 1:
+            samples.sort(key=lambda sample: sample.value)
+        for before, after in pairwise(samples):
+            start, end, rise = before.output.time or 0, after.output.time or 0, after.value - before.value
+            per_second = rise / max(end - start if dated else assumed_seconds, _MIN_SECONDS_BETWEEN_CAPTURES)
+            if per_second >= counter.min_per_second and (not dated or _is_mostly_in_job(job, start, end)):
+                sentence = _describe_rise(counter, port, rise, end - start if dated else None)
+                evidence = tuple(sample.output.quote(sample.line) for sample in (before, after))
+                problem = replace(make_problem(job, after.output, sentence, ()), evidence=evidence)
+                yield _CounterRise(counter, port, per_second, problem)
 
 
-def _tracks(job: Timeline) -> Iterator[tuple[tuple[str, str], list[_Count]]]:
-    """Counts are compared only where they are known to be of one port of one node."""
-    tracks: defaultdict[tuple[object, str, str], list[_Count]] = defaultdict(list)
-    for reading in readings(job, PortCounters):
-        asked = _ETHTOOL.findall(" ".join(reading.printout.above[-1:]))
-        for (port, name), (value, line) in reading.content.counts.items():
-            if port or asked:
-                tracks[reading.speaker, port or asked[0], name].append(_Count(value, line, reading))
-    return (((port, name), counts) for (_, port, name), counts in tracks.items() if _are_one_nodes(counts))
+def _captured_counters(job: Timeline) -> Iterator[tuple[str, str, list[_CounterSample]]]:
+    """Yields a port, a counter's name and its samples, where those are known to be from one port of one node."""
+    series: defaultdict[tuple[object, str, str], list[_CounterSample]] = defaultdict(list)
+    for output in tool_outputs(job, PortCounters):
+        ethtool_ports = _ETHTOOL_COMMAND.findall(" ".join(output.printout.above[-1:]))
+        for (port, name), (value, line) in output.content.counts.items():
+            if port or ethtool_ports:
+                series[output.node_key, port or ethtool_ports[0], name].append(_CounterSample(value, line, output))
+    for (_, port, name), samples in series.items():
+        first, last = samples[0].output, samples[-1].output
+        # Unlabelled lines of an unknown node may be from several nodes, unless they are just two, taken a while apart.
+        apart = first.time and last.time and last.time - first.time >= _MIN_SECONDS_BETWEEN_CAPTURES
+        if first.node or first.printout.label or (len(samples) == 2 and apart):
+            yield port, name, samples
 
 
-def _are_one_nodes(counts: list[_Count]) -> bool:
-    """Unlabelled lines of no known node may be several nodes', unless they are two that were taken a while apart."""
-    first, last = counts[0].reading, counts[-1].reading
-    apart = first.time and last.time and last.time - first.time >= _SHORTEST_CAPTURE
-    return bool(first.node or first.printout.label or (len(counts) == 2 and apart))
-
-
-def _mostly_in_the_job(job: Timeline, began: float, ended: float) -> bool:
-    opens, closes = job.scope.window
-    return 2 * (min(ended, closes) - max(began, opens)) >= ended - began > 0
+def _is_mostly_in_job(job: Timeline, start: float, end: float) -> bool:
+    job_start, job_end = job.scope.window
+    overlap = min(end, job_end) - max(start, job_start)
+    return 2 * overlap >= end - start > 0

@@ -1,4 +1,4 @@
-"""Gathers what is wrong on many nodes into one finding."""
+"""Combines the same hardware problem on many nodes into one finding."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,87 +9,98 @@ from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.model.artifacts import PrintoutLine
 from gpu_attribution.engine.text.wording import duration, listed, natural_order, printable, shorten
 from gpu_attribution.rules.correlation.common import OUT_OF_SCOPE
-from gpu_attribution.rules.findings.hardware.tool_outputs import Reading, is_foreign
+from gpu_attribution.rules.findings.hardware.tool_outputs import ToolOutput
+from gpu_attribution.rules.findings.nodes import is_outside_allocation
 
 # A capture by a prolog, an epilog or a quick operator still shows the node as the job had it.
-NEAR_THE_JOB = 900
+CAPTURE_SLACK_SECONDS = 900
 
-_QUOTES, _QUOTES_OF_ONE, _SENTENCES = 6, 3, 3
+_MAX_QUOTES, _MAX_QUOTES_PER_PROBLEM, _MAX_SENTENCES = 6, 3, 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class Flaw:
+class NodeProblem:
+    """One problem on one node."""
+
     sentence: str
     node: str | None
     evidence: tuple[Evidence, ...]
-    # Stands for the node where that is not known.
-    place: str = ""
+    # The log that showed it, which is named if the node is not known.
+    log: str = ""
+    # How long before or after the job it was captured, in words; empty if it was captured during the job.
     when: str = ""
-    foreign: bool = False
+    out_of_scope: bool = False
+
+    @property
+    def place(self) -> str:
+        return self.node or self.log
 
 
-def flaw(job: Timeline, reading: Reading[Any], sentence: str, lines: Iterable[PrintoutLine]) -> Flaw:
-    printout = reading.printout
-    return Flaw(
+def make_problem(job: Timeline, output: ToolOutput[Any], sentence: str, lines: Iterable[PrintoutLine]) -> NodeProblem:
+    printout = output.printout
+    return NodeProblem(
         sentence=sentence,
-        node=reading.node,
-        evidence=tuple(map(reading.quote, list(lines)[:_QUOTES_OF_ONE])),
-        place=printout.log.name + ("" if printout.task is None else f", task {printout.task}"),
-        when=away_from_job(job, reading.time),
-        foreign=is_foreign(job, reading),
+        node=output.node,
+        evidence=tuple(map(output.quote, list(lines)[:_MAX_QUOTES_PER_PROBLEM])),
+        log=printout.log.name + ("" if printout.task is None else f", task {printout.task}"),
+        when=describe_time_outside_job(job, output.time),
+        out_of_scope=is_outside_allocation(job, output.node),
     )
 
 
-def away_from_job(job: Timeline, time: float | None) -> str:
-    """Empty, unless the time is known to be well outside the job's."""
-    opens, closes = job.scope.window
-    if time is not None and time < opens - NEAR_THE_JOB:
-        return f"{duration(opens - time)} before the job started"
-    if time is not None and time > closes + NEAR_THE_JOB:
-        return f"{duration(time - closes)} after the job ended"
+def describe_time_outside_job(job: Timeline, time: float | None) -> str:
+    """Returns an empty string unless the time is known to be well outside the job's window."""
+    start, end = job.scope.window
+    if time is not None and time < start - CAPTURE_SLACK_SECONDS:
+        return f"{duration(start - time)} before the job started"
+    if time is not None and time > end + CAPTURE_SLACK_SECONDS:
+        return f"{duration(time - end)} after the job ended"
     return ""
 
 
-def gathered(name: str, flaws: Iterable[Flaw], *, fix: str, confirm: str) -> Iterator[Finding]:
-    """One finding for the job's nodes, and one that is out of scope for any others."""
-    ordered = sorted(flaws, key=lambda each: (bool(each.when), not each.node, natural_order(each.node or each.place)))
-    for foreign in (False, True):
-        if members := [each for each in ordered if each.foreign == foreign]:
+def combine_problems(finding_id: str, problems: Iterable[NodeProblem], *, fix: str, confirm: str) -> Iterator[Finding]:
+    """Yields one finding for the job's nodes, and an out-of-scope one for any other nodes."""
+    ordered = sorted(problems, key=lambda each: (bool(each.when), not each.node, natural_order(each.place)))
+    for out_of_scope in (False, True):
+        if group := [each for each in ordered if each.out_of_scope == out_of_scope]:
+            quotes = dict.fromkeys(line for each in group[:_MAX_QUOTES] for line in each.evidence)
             yield Finding(
-                id=OUT_OF_SCOPE if foreign else name,
-                summary=printable(_summary(members) + (" The job did not run there." if foreign else "")),
-                nodes=tuple(dict.fromkeys(each.node for each in members if each.node)),
-                evidence=tuple(dict.fromkeys(line for each in members[:_QUOTES] for line in each.evidence))[:_QUOTES],
+                id=OUT_OF_SCOPE if out_of_scope else finding_id,
+                summary=printable(_summarise(group) + (" The job did not run there." if out_of_scope else "")),
+                nodes=tuple(dict.fromkeys(each.node for each in group if each.node)),
+                evidence=tuple(quotes)[:_MAX_QUOTES],
                 fix=fix,
                 confirm=confirm,
             )
 
 
-def _summary(flaws: Sequence[Flaw]) -> str:
-    alike: dict[tuple[str, bool], list[Flaw]] = {}
-    for each in flaws:
-        alike.setdefault((each.sentence, bool(each.node)), []).append(each)
-    groups, sentences = list(alike.values()), []
-    for first, *others in groups[:_SENTENCES]:
-        places = listed(list(dict.fromkeys(each.node or each.place for each in (first, *others))))
+def _summarise(problems: Sequence[NodeProblem]) -> str:
+    by_sentence: dict[tuple[str, bool], list[NodeProblem]] = {}
+    for each in problems:
+        by_sentence.setdefault((each.sentence, bool(each.node)), []).append(each)
+    groups, sentences = list(by_sentence.values()), []
+    for group in groups[:_MAX_SENTENCES]:
+        first = group[0]
         when = f" (captured {first.when})" if first.when else ""
-        sentences.append(
-            f"{'On' if first.node else 'In'} {shorten(places, 200)}, {shorten(first.sentence, 400)}{when}."
-        )
-    if rest := [each.node or each.place for group in groups[_SENTENCES:] for each in group]:
-        sentences.append(f"There is more of the kind on {shorten(listed(list(dict.fromkeys(rest))), 200)}.")
+        sentences.append(f"{'On' if first.node else 'In'} {_list_places(group)}, {shorten(first.sentence, 400)}{when}.")
+    if rest := [each for group in groups[_MAX_SENTENCES:] for each in group]:
+        sentences.append(f"There are similar problems on {_list_places(rest)}.")
     return " ".join(sentences)
 
 
-def findings_without(diagnosis: Diagnosis, events: Iterable[Event]) -> tuple[Finding, ...]:
-    """The general rules note a fault that did not end the job. Where a check says more of it, their note goes."""
-    told = {quote(event.source, event.first) for event in events}
+def _list_places(problems: Iterable[NodeProblem]) -> str:
+    return shorten(listed(list(dict.fromkeys(each.place for each in problems))), 200)
+
+
+def without_generic_findings(diagnosis: Diagnosis, events: Iterable[Event]) -> tuple[Finding, ...]:
+    """The diagnosis's findings, less the generic `fault.*` ones on these events, which a specific finding replaces."""
+    replaced = {quote(event.source, event.first) for event in events}
     return tuple(
-        each
-        for each in diagnosis.findings
-        if not (each.id.startswith("fault.") and each.evidence and told >= {*each.evidence})
+        finding
+        for finding in diagnosis.findings
+        if not (finding.id.startswith("fault.") and finding.evidence and replaced.issuperset(finding.evidence))
     )
 
 
-def name_gpus(names: Sequence[str]) -> str:
-    return f"GPU{'s' if len(names) > 1 else ''} {listed(names, 4)}"
+def name_gpus(names: Sequence[str] | Sequence[int]) -> str:
+    return f"GPU{'s' if len(names) > 1 else ''} {listed(list(map(str, names)), 4)}"

@@ -1,1 +1,1 @@
-"""Notes what the hardware reported, and holds it against what it reported before."""
+"""Records the errors that a job's devices reported, and compares them with their earlier errors."""

@@ -1,1 +1,1 @@
-"""Places an attempt among the NVLink domains."""
+"""Relates a job and its faults to the NVLink domains that it ran in."""

@@ -1,7 +1,10 @@
-"""How far a fault reaches in its NVLink domain."""
+"""Works out which nodes of an NVLink domain a fault affects, and which spare could replace the failed node.
+
+An *echo* is a non-fatal NVLink error that a healthy node logs because a GPU elsewhere in its domain has failed.
+"""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC
 
@@ -11,36 +14,36 @@ from gpu_attribution.engine.correlate.tolerances import REPORTING_DELAY
 from gpu_attribution.engine.model.sections import BlastRadius, Racks, Replacement
 from gpu_attribution.engine.text.wording import listed, plural
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
-from gpu_attribution.rules.findings.racks.domains import slices_of, topology_of
+from gpu_attribution.rules.findings.racks.domains import find_topology, job_slices
 from gpu_attribution.rules.parsers.topology.model import Topology
 
-_MOST_DOMAINS = 16
+_MAX_DOMAINS = 16
 
 
 @rule(Phase.DEPTH)
 def rack_echoes(job: Timeline) -> Iterator[Ruling]:
-    """When a GPU fails, its peers in the NVLink domain log non-fatal link errors, which say nothing against them.
+    """When a GPU fails, its peers in the NVLink domain log non-fatal link errors, which are no fault of theirs.
 
-    An error that gives a physical or local reason, came earlier, or is in another domain still stands.
+    An error stays a candidate if it gives a physical or local reason, came earlier, or is in another domain.
     """
-    faults = job.in_order(
+    gpu_faults = job.in_order(
         event
         for event in job.candidates
-        if event.node and (event.cause or "").startswith("gpu.") and job.weight(event) == "firm"
+        if event.node and event.cause and job.causes[event.cause].component == "gpu" and job.weight(event) == "firm"
     )
-    if not faults:
+    if not gpu_faults:
         return
-    topology = topology_of(job) or Topology()
+    topology = find_topology(job) or Topology()
     for event in job.candidates:
         if "nvlink" not in event.tags or job.weight(event) != "weak":
             continue
         if event.fields.get("origin") in ("physical", "local"):
             continue
-        if fault := next((each for each in faults if _could_echo(job, topology, each, event)), None):
-            yield downstream(event, f"it echoes the loss of a GPU on {fault.node}, across NVLink", of=fault)
+        if fault := next((each for each in gpu_faults if _may_be_echo(job, topology, each, event)), None):
+            yield downstream(event, f"it is a side effect of a GPU failing on {fault.node}, across NVLink", of=fault)
 
 
-def _could_echo(job: Timeline, topology: Topology, fault: Event, event: Event) -> bool:
+def _may_be_echo(job: Timeline, topology: Topology, fault: Event, event: Event) -> bool:
     domains = {topology.domain_of(each.node or "") for each in (fault, event)} - {None}
     after, before = job.gap(fault, event), job.gap(event, fault)
     if event.node in (None, fault.node) or len(domains) > 1 or after is None or before is None:
@@ -50,39 +53,40 @@ def _could_echo(job: Timeline, topology: Topology, fault: Event, event: Event) -
 
 @review
 def blast_radius(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
-    """A fault stops the job's slice of its NVLink domain, which needs a healthy idle spare there, or must move.
-
-    A fault in the shared fabric reaches the whole domain.
-    """
-    if not (topology := topology_of(job)):
+    """A node's fault stops the job's slice of that NVLink domain, which then needs a healthy idle spare there, or must
+    move. A fault in a switch affects the whole domain."""
+    topology = find_topology(job)
+    if not topology:
         return diagnosis
-    drained = [action.node for action in diagnosis.actions if action.kind == "drain_node"]
-    lost = _spelled(topology, (*diagnosis.responsible_nodes, *drained))
-    echoes = _spelled(topology, (event.node for event in _echoed(job))) - lost
-    struck = lost or _behind_a_failed_switch(job, diagnosis, topology)
-    domains = [name for name, nodes in topology.domains.items() if len(nodes) > 1 and not struck.isdisjoint(nodes)]
+    failed = topology.own_names((*diagnosis.responsible_nodes, *diagnosis.drained_nodes))
+    affected = failed or _nodes_behind_failed_switch(job, diagnosis, topology)
+    domains = [name for name, nodes in topology.domains.items() if len(nodes) > 1 and not affected.isdisjoint(nodes)]
     if not domains:
         return diagnosis
-    slices, unfit = slices_of(job, topology), lost | _showed_a_fault(job, diagnosis, topology)
-    radii = []
-    for name in domains[:_MOST_DOMAINS]:
+    echoes = _find_echoes(job)
+    echoing = topology.own_names(event.node for event in echoes) - failed
+    # A node that showed a fault is no spare, whether or not that fault touched this job.
+    faulty = failed | topology.own_names(event.node for event in job.of_kind(job.is_node_fault) if event not in echoes)
+    faulty |= topology.own_names(node for finding in diagnosis.findings for node in finding.nodes)
+    slices = job_slices(job, topology)
+    other_domains = [name for name in topology.domains if name not in slices and name not in domains]
+    radii, replacements = [], []
+    for name in domains[:_MAX_DOMAINS]:
         nodes, own = topology.domains[name], slices.get(name, ())
         radius = BlastRadius(
             domain=name,
-            scope="node" if lost else "domain",
-            failed=tuple(node for node in nodes if node in lost),
+            scope="node" if failed else "domain",
+            failed=tuple(node for node in nodes if node in failed),
             slice=own,
-            echoes=tuple(node for node in nodes if node in echoes),
-            neighbours=tuple(node for node in nodes if node not in own and node not in lost) if own else (),
+            echoes=tuple(node for node in nodes if node in echoing),
+            neighbours=tuple(node for node in nodes if node not in own and node not in failed) if own else (),
             summary="",
         )
-        radii.append(replace(radius, summary=_described(radius, len(nodes), job, diagnosis)))
-    # With no list of the job's nodes, nothing tells a spare from one of its own.
-    elsewhere = [name for name in topology.domains if name not in slices and name not in domains]
-    replacements = []
-    for radius in (each for each in radii if each.slice):
-        replacements.append(found := replacement(radius, topology, unfit, elsewhere, job.workload.partition))
-        elsewhere = [name for name in elsewhere if name != found.move_to]
+        radii.append(replace(radius, summary=_describe_radius(radius, len(nodes), job, diagnosis)))
+        if own:  # without a list of the job's nodes, a spare cannot be told from one of them
+            replacement = _find_replacement(radius, topology, faulty, other_domains, job.workload.partition)
+            replacements.append(replacement)
+            other_domains = [each for each in other_domains if each != replacement.move_to]
     racks = diagnosis.racks or Racks(source=topology.source)
     return replace(
         diagnosis,
@@ -91,71 +95,63 @@ def blast_radius(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
     )
 
 
-def _echoed(job: Timeline) -> set[Event]:
-    """The NVLink errors that a rule traced to a fault, and not merely to the job's end."""
+def _find_echoes(job: Timeline) -> set[Event]:
+    """The NVLink errors that a rule traced to a node's fault, and not merely to the job's end."""
     errors = ((event, job.status(event).decided_by) for event in job.consequences if "nvlink" in event.tags)
     return {event for event, ruling in errors if ruling and ruling.follows and job.is_node_fault(ruling.follows)}
 
 
-def _spelled(topology: Topology, nodes: Iterable[str | None]) -> set[str]:
-    return {name for node in nodes if node and (name := topology.own_name(node))}
-
-
-def _behind_a_failed_switch(job: Timeline, diagnosis: Diagnosis, topology: Topology) -> set[str]:
-    """One switch serves one domain, so the nodes that lost the link must all be in the same."""
+def _nodes_behind_failed_switch(job: Timeline, diagnosis: Diagnosis, topology: Topology) -> frozenset[str]:
+    """A switch serves one domain, so the nodes that lost the link must all be in the same domain."""
     if diagnosis.cause != "nvlink.switch":
-        return set()
+        return frozenset()
     link = diagnosis.origin and diagnosis.origin.link
-    witnesses = [event.node for event in job.tagged("link-down") if event.number("link") == link]
-    nodes = _spelled(topology, witnesses or job.workload.nodes)
-    return nodes if len({topology.domain_of(node) for node in nodes}) == 1 else set()
+    lost_the_link = [event.node for event in job.tagged("link-down") if event.number("link") == link]
+    nodes = topology.own_names(lost_the_link or job.workload.nodes)
+    return nodes if len({topology.domain_of(node) for node in nodes}) == 1 else frozenset()
 
 
-def _showed_a_fault(job: Timeline, diagnosis: Diagnosis, topology: Topology) -> set[str]:
-    """Whether or not it touched this job. An echo of another node's fault is none."""
-    echoes = _echoed(job)
-    faulty = [event.node for event in job.of_kind(job.is_node_fault) if event not in echoes]
-    return _spelled(topology, (*faulty, *(node for finding in diagnosis.findings for node in finding.nodes)))
-
-
-def _described(radius: BlastRadius, size: int, job: Timeline, diagnosis: Diagnosis) -> str:
+def _describe_radius(radius: BlastRadius, size: int, job: Timeline, diagnosis: Diagnosis) -> str:
     if radius.scope == "domain":
         others = f", {len(radius.neighbours)} of them outside this job" if radius.neighbours else ""
         return f"All {size} nodes of {radius.domain} share the failed switch{others}."
-    place = f"{listed(radius.failed)} {'is' if len(radius.failed) == 1 else 'are'} in {radius.domain}"
-    if diagnosis.cause == "ambiguous":
-        place = f"{listed(radius.failed)}, which may be at fault, {place.removeprefix(listed(radius.failed)).strip()}"
-    if not radius.slice:
-        sentence = f"{place}, an NVLink domain of {size} nodes."
+    hedge = ", which may be at fault," if diagnosis.cause == "ambiguous" else ""
+    text = f"{listed(radius.failed)}{hedge} {'is' if len(radius.failed) == 1 else 'are'} in {radius.domain}"
+    if radius.slice:
+        text += f", where the job had {len(radius.slice)} of {size} nodes"
+        if gpus := job.workload.gpus_per_node:
+            text += f" ({len(radius.slice) * gpus} GPUs)"
+        if rest := len(job.workload.nodes) - len(radius.slice):
+            text += f"; {plural(rest, 'more node')} ran elsewhere"
     else:
-        gpus = job.workload.gpus_per_node
-        share = f"{len(radius.slice)} of {size} nodes" + (f" ({len(radius.slice) * gpus} GPUs)" if gpus else "")
-        rest = len(job.workload.nodes) - len(radius.slice)
-        sentence = f"{place}, where the job had {share}" + (
-            f"; {plural(rest, 'more node')} ran elsewhere." if rest else "."
-        )
+        text += f", an NVLink domain of {size} nodes"
     if radius.echoes:
-        sentence += f" The NVLink errors on {listed(radius.echoes)} are its echoes, and no fault of theirs."
-    return sentence
+        text += f". The NVLink errors on {listed(radius.echoes)} are side effects, and no fault of those nodes"
+    return f"{text}."
 
 
-def replacement(
-    radius: BlastRadius, topology: Topology, unfit: Collection[str], elsewhere: Sequence[str], partition: str | None
+def _find_replacement(
+    radius: BlastRadius,
+    topology: Topology,
+    faulty: Collection[str],
+    other_domains: Sequence[str],
+    partition: str | None,
 ) -> Replacement:
-    """`unfit` nodes showed a fault, and `elsewhere` are the domains that a slice may move to."""
+    """Finds spares in the failed nodes' own domain, or else one of `other_domains` that the slice could move to."""
 
-    def obstacle(node: str) -> str | None:
+    def status(node: str) -> str:
+        """Only a node whose status is "idle" can be a spare."""
+        if node in faulty:
+            return "faulty"
+        if node in topology.suspects:
+            return "suspect"
         state = topology.state_of(node)
-        if node in unfit or node in topology.suspects:
-            return "faulty" if node in unfit else "suspect"
-        if not state.serves(partition):
-            return "in another partition"
-        return None if state.state == "idle" else state.state
+        return state.state if state.serves(partition) else "in another partition"
 
     domain, failed = radius.domain, radius.failed
-    obstacles = {node: obstacle(node) for node in radius.neighbours}
-    free = [node for node, why in obstacles.items() if why is None]
-    unknown = [node for node, why in obstacles.items() if why == "unknown"]
+    statuses = {node: status(node) for node in radius.neighbours}
+    free = [node for node in statuses if statuses[node] == "idle"]
+    unknown = [node for node in statuses if statuses[node] == "unknown"]
     as_of = topology.as_of if topology.states else None
     when = f" as of {as_of.astimezone(UTC):%Y-%m-%d %H:%M} UTC" if as_of else ""
     result = Replacement(domain=domain, outcome="move", failed=failed, as_of=as_of, summary="")
@@ -171,14 +167,13 @@ def replacement(
         return replace(result, outcome="unknown", as_of=None, summary=summary)
     if radius.scope == "domain":
         why = f"no node of {domain} is a spare until its switch is repaired"
-    elif not obstacles:
+    elif not statuses:
         why = f"the job had every node of {domain}"
     else:
-        counts = Counter(why or "idle" for why in obstacles.values())
-        others = ", ".join(f"{count} {why}" for why, count in sorted(counts.items()))
+        others = ", ".join(f"{count} {name}" for name, count in sorted(Counter(statuses.values()).items()))
         why = f"{domain} has {'too few spares' if free else 'no healthy idle spare'}{when} (others: {others})"
         when = ""
-    room = {name: sum(obstacle(node) is None for node in topology.domains[name]) for name in elsewhere}
+    room = {name: sum(status(node) == "idle" for node in topology.domains[name]) for name in other_domains}
     target = min((name for name in room if room[name] >= len(radius.slice)), key=room.__getitem__, default=None)
     summary = f"The slice of {plural(len(radius.slice), 'node')} must move: {why}."
     if target:

@@ -1,1 +1,1 @@
-"""Says how fast a job ran, and what in its own log made it slow."""
+"""Measures how fast a job ran, and finds the reasons for slowness in its own logs."""

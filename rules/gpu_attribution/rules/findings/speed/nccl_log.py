@@ -1,24 +1,23 @@
-"""What the attempt's logs note of NCCL's set-up, by node."""
+"""Indexes the attempt's notes: the lines that signatures with the role `note` matched, mostly NCCL's INFO lines."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gpu_attribution.engine.conclude.symptoms import quote
-from gpu_attribution.engine.correlate.timeline import Timeline, in_window
+from gpu_attribution.engine.correlate.timeline import Timeline, cached_between_rulings, in_window
 from gpu_attribution.engine.extract.lines import ENDS_ATTEMPT
 from gpu_attribution.engine.model.events import Note, Occurrence, Source
 from gpu_attribution.engine.model.sections import Evidence
 from gpu_attribution.engine.text.wording import natural_order
-from gpu_attribution.rules.findings.caching import once_a_job
-from gpu_attribution.rules.findings.steps import node_of
+from gpu_attribution.rules.findings.nodes import node_of_line
 
-_SPEAKER = re.compile(rb":\d+:\d+ \[\d+\] NCCL ")
-_QUOTES = 3
+_NCCL_PREFIX = re.compile(rb":\d+:\d+ \[\d+\] NCCL ")
+_MAX_QUOTES = 3
 
 
-class Said(NamedTuple):
+class NoteLine(NamedTuple):
     source: Source
     at: Occurrence
     fields: Mapping[str, str]
@@ -29,62 +28,69 @@ class Said(NamedTuple):
         return quote(self.source, self.at)
 
 
-class Notes:
+class NoteIndex:
     def __init__(self, job: Timeline) -> None:
-        self._by_name: defaultdict[str, list[Said]] = defaultdict(list)
-        self.cut = frozenset(name for source in job.sources for name in source.notes_cut)
-        begins = _where_the_attempt_begins(job)
+        self._by_signature: defaultdict[str, list[NoteLine]] = defaultdict(list)
+        # The signatures that reached their limit of lines in some log, so that an absent line proves nothing.
+        self.truncated = frozenset(name for source in job.sources for name in source.notes_cut)
+        earlier_attempt_ends = _last_lines_of_earlier_attempts(job)
         for source in job.sources:
             for note in source.notes:
-                at = note.at
-                if at.line > begins.get(source, 0) and in_window(at, job.scope):
-                    self._by_name[note.name].append(Said(source, at, note.fields, _node(job, source, note)))
+                if note.at.line > earlier_attempt_ends.get(source, 0) and in_window(note.at, job.scope):
+                    line = NoteLine(source, note.at, note.fields, _node_of_note(job, source, note))
+                    self._by_signature[note.name].append(line)
 
-    def of(self, name: str, /, **fields: str) -> list[Said]:
-        return [said for said in self._by_name.get(name, ()) if fields.items() <= said.fields.items()]
+    def find(self, signature: str, /, **fields: str) -> list[NoteLine]:
+        """The lines of a signature whose fields have the given values."""
+        return [line for line in self._by_signature.get(signature, ()) if fields.items() <= line.fields.items()]
 
-    def setting(self, name: str) -> list[Said]:
-        return self.of("nccl-setting", name=name)
+    def setting(self, name: str) -> list[NoteLine]:
+        return self.find("nccl-setting", name=name)
 
-    def values(self, name: str, field: str) -> list[str]:
-        return sorted({said.fields[field] for said in self.of(name) if field in said.fields}, key=natural_order)
+    def values(self, signature: str, field: str) -> list[str]:
+        return sorted({line.fields[field] for line in self.find(signature) if field in line.fields}, key=natural_order)
 
-    def most(self, field: str) -> int | None:
-        """The `nodes` or `ranks` of the largest communicator."""
+    def largest_communicator(self, field: Literal["nodes", "ranks"]) -> int | None:
         return max(map(int, self.values("nccl-communicator-shape", field)), default=None)
 
-    def nvlink_domains(self) -> dict[tuple[str, str], list[Said]]:
-        domains: dict[tuple[str, str], list[Said]] = {}
-        for said in self.of("nccl-nvlink-domain"):
-            if said.fields["uuid"].strip("0."):
-                domains.setdefault((said.fields["uuid"], said.fields["clique"]), []).append(said)
+    def nvlink_domains(self) -> dict[tuple[str, str], list[NoteLine]]:
+        """Groups lines by fabric UUID and clique. A UUID of zeros means that the GPU is in no domain."""
+        domains: dict[tuple[str, str], list[NoteLine]] = {}
+        for line in self.find("nccl-nvlink-domain"):
+            if line.fields["uuid"].strip("0."):
+                domains.setdefault((line.fields["uuid"], line.fields["clique"]), []).append(line)
         return domains
 
-
-@once_a_job
-def notes_of(job: Timeline) -> Notes:
-    return Notes(job)
-
-
-def nodes_in(lines: Iterable[Said]) -> tuple[str, ...]:
-    return tuple(sorted({said.node for said in lines if said.node}, key=natural_order))
+    def uses_multi_node_nvlink(self) -> bool:
+        names = ("nccl-communicator-shape", "nccl-nvlink-clique")
+        return bool(self.find("nccl-via-mnnvl")) or any(self.find(name, mnnvl="1") for name in names)
 
 
-def quotes(*groups: Iterable[Said | Evidence | None]) -> tuple[Evidence, ...]:
-    """The first line of each group, and more of the first where the others have none."""
-    present = [list(filter(None, group)) for group in groups]
-    others = [group[0] for group in present[1:] if group]
-    chosen = [*present[0][: max(1, _QUOTES - len(others))], *others]
-    return tuple(dict.fromkeys(each.evidence if isinstance(each, Said) else each for each in chosen))
+@cached_between_rulings
+def index_notes(job: Timeline) -> NoteIndex:
+    return NoteIndex(job)
 
 
-def _node(job: Timeline, source: Source, note: Note) -> str | None:
-    # Of two ranks' lines glued together, the prefix may be the other one's.
-    return None if len(_SPEAKER.findall(note.at.raw)) > 1 else node_of(job, source, note.node, note.rank, note.task)
+def nodes_in(lines: Iterable[NoteLine]) -> tuple[str, ...]:
+    return tuple(sorted({line.node for line in lines if line.node}, key=natural_order))
 
 
-def _where_the_attempt_begins(job: Timeline) -> dict[Source, int]:
-    """NCCL's lines are undated, so in a log of several attempts only their place tells whose they are."""
-    opens = job.workload.start.timestamp() if job.workload.start else 0
-    kills = [event for event in job.ever_tagged(ENDS_ATTEMPT) if (event.last.time or opens) < opens]
+def pick_quotes(*groups: Iterable[NoteLine | Evidence | None]) -> tuple[Evidence, ...]:
+    """Quotes the first line of each group, and fills up to three quotes from the first group."""
+    main, *others = (list(filter(None, group)) for group in groups)
+    supporting = [group[0] for group in others if group]
+    chosen = [*main[: max(1, _MAX_QUOTES - len(supporting))], *supporting]
+    return tuple(dict.fromkeys(each.evidence if isinstance(each, NoteLine) else each for each in chosen))
+
+
+def _node_of_note(job: Timeline, source: Source, note: Note) -> str | None:
+    if len(_NCCL_PREFIX.findall(note.at.raw)) > 1:  # two ranks' lines ran together, so the prefix may be either's
+        return None
+    return node_of_line(job, source, note.node, note.rank, note.task)
+
+
+def _last_lines_of_earlier_attempts(job: Timeline) -> dict[Source, int]:
+    """NCCL's lines are undated, so in a log of several attempts only their position shows which attempt wrote them."""
+    start = job.workload.start.timestamp() if job.workload.start else 0
+    kills = [event for event in job.ever_tagged(ENDS_ATTEMPT) if (event.last.time or start) < start]
     return {event.source: event.last.line for event in sorted(kills, key=lambda event: event.last.line)}

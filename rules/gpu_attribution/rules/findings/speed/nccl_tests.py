@@ -1,91 +1,99 @@
-"""Reads the output of nccl-tests, in the layouts of every version, from its own file or out of a job's log."""
+"""Assembles the parsed lines of nccl-tests into runs, from files of their own or from a job's log."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpu_attribution.engine.conclude.symptoms import quote
-from gpu_attribution.engine.correlate.timeline import Timeline, in_window
-from gpu_attribution.engine.model.artifacts import Printout, PrintoutLine
+from gpu_attribution.engine.correlate.timeline import Timeline, cached_between_rulings, in_window
+from gpu_attribution.engine.model.artifacts import Printout
 from gpu_attribution.engine.model.events import Occurrence
 from gpu_attribution.engine.model.sections import Evidence
-from gpu_attribution.rules.findings.caching import once_a_job
-from gpu_attribution.rules.findings.steps import node_of
-from gpu_attribution.rules.parsers.tools.nccl import _RANK, _ROW, _STARTING, NcclTestsOutput
+from gpu_attribution.rules.findings.nodes import node_of_line
+from gpu_attribution.rules.findings.speed.formatting import describe_test
+from gpu_attribution.rules.parsers.tools.nccl import HeaderLine, NcclTestsOutput, RankLine, ResultRow
 
 
-class Result(NamedTuple):
-    message_bytes: int
-    # GB/s, out of place.
-    bus: float
-    algorithm: float
-    reduces: bool
+class NcclTestResult(NamedTuple):
+    row: ResultRow
     evidence: Evidence
 
 
 @dataclass
-class Run:
+class NcclTestRun:
     name: str | None = None
+    # The node of each rank.
     hosts: dict[int, str | None] = field(default_factory=dict)
     gpu_model: str | None = None
-    results: list[Result] = field(default_factory=list)
+    results: list[NcclTestResult] = field(default_factory=list)
 
     @property
     def nodes(self) -> frozenset[str]:
         return frozenset(filter(None, self.hosts.values()))
 
     @property
-    def largest(self) -> Result:
-        return max(self.results, key=lambda result: (result.message_bytes, result.bus))
+    def largest(self) -> NcclTestResult:
+        """The result for the largest message, by which a run is judged."""
+        return max(self.results, key=lambda result: (result.row.message_bytes, result.row.bus))
+
+    @property
+    def bandwidth(self) -> float:
+        return self.largest.row.bus
+
+    @property
+    def message_bytes(self) -> int:
+        return self.largest.row.message_bytes
 
     @property
     def collective(self) -> str | None:
-        """Older versions do not name the test, but each has its own ratio of the two bandwidths."""
-        result, ranks = self.largest, len(self.hosts)
-        if self.name or ranks < 2 or result.algorithm < 1:
+        """Older versions do not name the test, but each test has its own ratio of bus to algorithm bandwidth."""
+        row, ranks = self.largest.row, len(self.hosts)
+        if self.name or ranks < 2 or row.algorithm < 1:
             return self.name
-        factor = result.bus / result.algorithm * ranks / (ranks - 1)
-        if result.reduces and abs(factor - 2) < 0.03:
+        factor = row.bus / row.algorithm * ranks / (ranks - 1)
+        if row.reduces and abs(factor - 2) < 0.03:
             return "all_reduce"
-        return "reduce_scatter" if result.reduces and abs(factor - 1) < 0.015 else None
+        return "reduce_scatter" if row.reduces and abs(factor - 1) < 0.015 else None
+
+    def describe(self) -> str:
+        return describe_test(self.collective, len(self.hosts), self.message_bytes)
 
 
-@once_a_job
-def runs_of(job: Timeline) -> list[Run]:
-    runs: list[Run] = []
-    current: dict[Hashable, Run] = {}
-    for printout in (artifact.content for artifact in job.artifacts(Printout)):
+@cached_between_rulings
+def nccl_test_runs(job: Timeline) -> list[NcclTestRun]:
+    runs: list[NcclTestRun] = []
+    open_runs: dict[Hashable, NcclTestRun] = {}
+    for artifact in job.artifacts(Printout):
+        printout = artifact.content
         if not isinstance(printout.content, NcclTestsOutput):
             continue
-        if _is_in_a_job_log(printout) and not in_window(printout.at, job.scope):
+        # A test in a job's log must be from this attempt. One that was saved separately counts whenever it ran.
+        if printout.log.log_class == "job" and not in_window(printout.at, job.scope):
             continue
-        speaker = printout.log, printout.label
+        stream = printout.log, printout.label
         for line in printout.content.lines:
-            if speaker not in current or _begins_another(current[speaker], line.text):
-                runs.append(Run())
-                current[speaker] = runs[-1]
-            _add(job, current[speaker], printout, line)
+            if stream not in open_runs or _starts_next_run(open_runs[stream], line):
+                open_runs[stream] = NcclTestRun()
+                runs.append(open_runs[stream])
+            _add_line(job, open_runs[stream], printout, line)
     return [run for run in runs if run.results]
 
 
-def _is_in_a_job_log(printout: Printout) -> bool:
-    """A test that was saved by itself counts whenever it ran."""
-    return printout.log.log_class == "job"
+def _starts_next_run(run: NcclTestRun, line: HeaderLine | RankLine | ResultRow) -> bool:
+    """A run prints its header lines, then its ranks, then its results."""
+    if isinstance(line, HeaderLine):
+        return bool(run.hosts or run.results)
+    return isinstance(line, RankLine) and bool(run.results)
 
 
-def _begins_another(run: Run, text: str) -> bool:
-    return text.startswith("#") and (bool(run.results) or (bool(run.hosts) and not _RANK.match(text)))
-
-
-def _add(job: Timeline, run: Run, printout: Printout, line: PrintoutLine) -> None:
-    if starting := _STARTING.match(line.text):
-        run.name = starting[1][:40]
-    elif rank := _RANK.match(line.text):
-        run.hosts[int(rank[1])] = job.hosts.canonical_name(rank[2]) or node_of(
-            job, printout.log, printout.host, None, printout.task
-        )
-        run.gpu_model = rank[3][:80]
-    elif row := _ROW.match(line.text):
-        evidence = quote(printout.log, Occurrence(line.number, " ".join(line.text.split()).encode()))
-        reduces = row["operation"] not in (None, "none")
-        run.results.append(Result(int(row["size"]), float(row["bus"]), float(row["algorithm"]), reduces, evidence))
+def _add_line(job: Timeline, run: NcclTestRun, printout: Printout, line: HeaderLine | RankLine | ResultRow) -> None:
+    if isinstance(line, HeaderLine):
+        run.name = line.test_name or run.name
+    elif isinstance(line, RankLine):
+        node = job.hosts.canonical_name(line.host)
+        run.hosts[line.rank] = node or node_of_line(job, printout.log, printout.host, None, printout.task)
+        run.gpu_model = line.gpu_model
+    else:
+        number, text = line.line
+        evidence = quote(printout.log, Occurrence(number, " ".join(text.split()).encode()))
+        run.results.append(NcclTestResult(line, evidence))

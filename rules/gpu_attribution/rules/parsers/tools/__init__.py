@@ -1,0 +1,1 @@
+"""Parses what diagnostic tools print. `rules.findings` judges the results."""

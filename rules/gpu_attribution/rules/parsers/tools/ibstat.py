@@ -1,4 +1,4 @@
-"""Reads `ibstat`, and `ibstatus`."""
+"""Parses the output of `ibstat` and `ibstatus`."""
 
 import re
 from collections.abc import Sequence
@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from gpu_attribution.engine.model.artifacts import PrintoutLine, PrintoutReader
 
 _ADAPTER = re.compile(r"CA '(.+)'")
-_PORT = re.compile(r"Port (\d+):")
-_STATUS = re.compile(r"Infiniband device '(.+)' port (\d+) status:")
+_IBSTAT_PORT = re.compile(r"Port (\d+):")
+_IBSTATUS_PORT = re.compile(r"Infiniband device '(.+)' port (\d+) status:")
 _RATE = re.compile(r"\d{1,6}(?:\.\d+)?")
-_CODE = re.compile(r"^\d+: ")
+_STATE_NUMBER = re.compile(r"^\d+: ")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,15 +18,16 @@ class Port:
     name: str
     state: str
     physical_state: str
-    # In Gb/s. It means nothing while the port is down.
+    # The rate is in Gb/s, and means nothing while the port is down.
     rate: float
     layer: str
     model: str
-    # Shared by the ports of one card.
+    # An id that the ports of one card share.
     card: str
     subnet_manager: str
-    # The adapter's heading, the state and the rate.
-    lines: tuple[PrintoutLine, PrintoutLine, PrintoutLine]
+    heading: PrintoutLine
+    state_line: PrintoutLine
+    rate_line: PrintoutLine
 
     @property
     def active(self) -> bool:
@@ -38,29 +39,29 @@ class Ports:
     ports: tuple[Port, ...]
 
 
-Values = dict[str, tuple[str, PrintoutLine]]
+_Fields = dict[str, tuple[str, PrintoutLine]]
 
 
 def _read(lines: Sequence[PrintoutLine]) -> Ports | None:
-    adapter: Values = {}
+    adapter: _Fields = {}
     current = adapter
-    found: dict[str, Values] = {}
+    found: dict[str, _Fields] = {}
     for line in lines:
         text = line.text.strip()
         if match := _ADAPTER.match(text):
             current = adapter = {"adapter": (match[1], line)}
-        elif match := _STATUS.match(text):
+        elif match := _IBSTATUS_PORT.match(text):
             current = found[f"{match[1]}:{match[2]}"] = {"adapter": (match[1], line)}
-        elif (match := _PORT.match(text)) and adapter:
+        elif (match := _IBSTAT_PORT.match(text)) and adapter:
             current = found[f"{adapter['adapter'][0]}:{match[1]}"] = dict(adapter)
         else:
             name, _, value = text.partition(":")
-            current[name.lower().replace("_", " ")] = _CODE.sub("", value.strip()), line
-    ports = tuple(_port(name, values) for name, values in found.items() if "state" in values and "rate" in values)
+            current[name.lower().replace("_", " ")] = _STATE_NUMBER.sub("", value.strip()), line
+    ports = tuple(_make_port(name, values) for name, values in found.items() if "state" in values and "rate" in values)
     return Ports(ports) if ports else None
 
 
-def _port(name: str, values: Values) -> Port:
+def _make_port(name: str, values: _Fields) -> Port:
     def value(*keys: str) -> str:
         return next((values[key][0] for key in keys if key in values), "")
 
@@ -74,7 +75,9 @@ def _port(name: str, values: Values) -> Port:
         model=value("ca type"),
         card=value("system image guid") or value("adapter"),
         subnet_manager=value("sm lid"),
-        lines=(values["adapter"][1], values["state"][1], values["rate"][1]),
+        heading=values["adapter"][1],
+        state_line=values["state"][1],
+        rate_line=values["rate"][1],
     )
 
 

@@ -1,4 +1,4 @@
-"""Reads `nvidia-smi -q`, whole or in part."""
+"""Parses the output of `nvidia-smi -q`, `nvidia-smi nvlink --status` and `nvidia-smi topo -m`."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,11 +7,11 @@ from itertools import combinations, takewhile
 
 from gpu_attribution.engine.model.artifacts import PrintoutLine, PrintoutReader
 
-_ADDRESS = r"[0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}"
-_QUERY_GPU = re.compile(rf"GPU ({_ADDRESS})\.\d")
-_REASONS = r"(?:[HS]W Thermal|HW Power Brake|HW) Slowdown"
-# By the heading above a value and its own name; with no heading, by its name alone. Drivers differ in both.
-_NAMES = {
+_PCI_ADDRESS = r"[0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}"
+_QUERY_GPU = re.compile(rf"GPU ({_PCI_ADDRESS})\.\d")
+_SLOWDOWN = r"(?:[HS]W Thermal|HW Power Brake|HW) Slowdown"
+# Maps a section heading ("" for any) and a field's name to our key for it. Drivers differ in both.
+_QUERY_KEYS = {
     ("", "Product Name"): "model",
     ("", "GPU UUID"): "uuid",
     ("", "Serial Number"): "serial",
@@ -30,28 +30,36 @@ _NAMES = {
     ("Remapped Rows", "Pending"): "remap_pending",
     ("Remapped Rows", "Uncorrectable Error"): "rows_remapped",
     ("Clocks", "SM"): "clock",
-    ("Max Clocks", "SM"): "top_clock",
+    ("Max Clocks", "SM"): "max_clock",
 }
-_KEPT = "|".join(sorted({"Driver Version", "Timestamp", *(name for _, name in _NAMES)}))
-# The lines with these values are kept, to be quoted.
-_RAISED = ("Active", "Yes")
+_QUERY_FIELDS = "|".join(sorted({"Driver Version", "Timestamp", *(name for _, name in _QUERY_KEYS)}))
+
+_NVLINK_GPU = re.compile(r"GPU (\d{1,3}): (.*) \(UUID: ([\w-]+)\)")
+_ACTIVE_LINK = re.compile(r"Link \d+: (\d{1,6}(?:\.\d+)?) GB/s")
+
+# The kinds of PCIe path in `topo -m`, shortest first.
+_PCIE_PATHS = ("PIX", "PXB", "PHB", "NODE", "SYS", "SOC")
+_MATRIX_CELL = re.compile(rf"X|NV\d{{1,2}}|C2C|{'|'.join(_PCIE_PATHS)}")
+# The header's underline code, which may have lost its escape byte when it was pasted.
+_UNDERLINE = re.compile(r"(?:\^\[|.)?\[[04]m")
 
 
 @dataclass
 class GpuState:
+    """One GPU in `nvidia-smi -q`. Both dicts use the keys of `_QUERY_KEYS`."""
+
     address: str | None
     values: dict[str, str] = field(default_factory=dict)
-    lines: dict[str, PrintoutLine] = field(default_factory=dict)
-
-    def shows(self, name: str) -> bool:
-        return name in self.lines
+    # The lines of the values that signal a problem, such as an active slowdown.
+    alerts: dict[str, PrintoutLine] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class GpuQuery:
+    """The output of `nvidia-smi -q`, whole or in part."""
+
     driver_version: str | None
     gpus: tuple[GpuState, ...]
-    line: PrintoutLine
 
 
 def _read_query(lines: Sequence[PrintoutLine]) -> GpuQuery | None:
@@ -64,35 +72,35 @@ def _read_query(lines: Sequence[PrintoutLine]) -> GpuQuery | None:
             heading = name
         elif name == "Driver Version":
             driver = value
-        elif key := _NAMES.get((heading, name)) or _NAMES.get(("", name)):
+        elif key := _QUERY_KEYS.get((heading, name)) or _QUERY_KEYS.get(("", name)):
             gpus[-1].values[key] = value
-            if value in _RAISED or (key == "recovery" and re.search("Reset|Reboot", value)):
-                gpus[-1].lines[key] = line
+            if value in ("Active", "Yes") or (key == "recovery" and re.search("Reset|Reboot", value)):
+                gpus[-1].alerts[key] = line
     found = tuple(gpu for gpu in gpus if gpu.values)
-    return GpuQuery(driver, found, lines[0]) if found else None
+    return GpuQuery(driver, found) if found else None
 
 
 GPU_QUERY_READER = PrintoutReader(
     name="nvidia_smi",
     triggers=("NVSMI", r"GPU 0000[0-9A-Fa-f:]{6,10}\.0 {0,8}[\r\n]", "Slowdown {1,40}: Active", "Occurred {1,40}: Yes"),
-    opens=rf"(?P<unit>=+NVSMI LOG|GPU {_ADDRESS}\.0$)|{_REASONS} +: Active|Remapping Failure Occurred +: Yes",
+    opens=rf"(?P<unit>=+NVSMI LOG|GPU {_PCI_ADDRESS}\.0$)|{_SLOWDOWN} +: Active|Remapping Failure Occurred +: Yes",
     holds=r"$|[A-Za-z][\w ./()-]{0,60} : |[A-Z][\w ./-]{0,60}$",
-    keeps=rf"(?:{_KEPT}) *:|[^:]+$",
+    keeps=rf"(?:{_QUERY_FIELDS}) *:|[^:]+$",
     dated_by=r"^ ?Timestamp +:",
     read=_read_query,
     replaces=("gpu-power-brake", "gpu-too-hot", "dcgm-memory-failure"),
 )
 
-_GPU = re.compile(r"GPU (\d{1,3}): (.*) \(UUID: ([\w-]+)\)")
-_LINK = re.compile(r"Link \d+: (\d{1,6}(?:\.\d+)?) GB/s")
-
 
 @dataclass
 class GpuLinks:
+    """One GPU in `nvidia-smi nvlink --status`."""
+
     index: int
     model: str
     uuid: str
-    line: PrintoutLine
+    heading: PrintoutLine
+    # The speed of each active link, in GB/s.
     speeds: list[float] = field(default_factory=list)
     slowest: PrintoutLine | None = None
     inactive: list[PrintoutLine] = field(default_factory=list)
@@ -107,20 +115,21 @@ def _read_nvlink_status(lines: Sequence[PrintoutLine]) -> NvlinkStatus | None:
     gpus: list[GpuLinks] = []
     seen: set[tuple[int, str]] = set()
     for line in lines:
-        if (place := (len(gpus), line.text.partition(":")[0].strip())) in seen:
-            return None  # several nodes' lines are mixed
-        seen.add(place)
-        if match := _GPU.match(line.text.strip()):
+        gpu_and_link = len(gpus), line.text.partition(":")[0].strip()
+        if gpu_and_link in seen:
+            return None  # several nodes' lines are interleaved
+        seen.add(gpu_and_link)
+        if match := _NVLINK_GPU.match(line.text.strip()):
             gpus.append(GpuLinks(int(match[1]), match[2], match[3], line))
-        elif gpus and (link := _LINK.match(line.text.strip())):
+        elif gpus and (link := _ACTIVE_LINK.match(line.text.strip())):
             if float(link[1]) < min(gpus[-1].speeds, default=float("inf")):
                 gpus[-1].slowest = line
             gpus[-1].speeds.append(float(link[1]))
         elif gpus and "inactive" in line.text.lower():
             gpus[-1].inactive.append(line)
-    # `nvidia-smi -L` prints the same headings.
-    listed = tuple(gpu for gpu in gpus if gpu.speeds or gpu.inactive)
-    return NvlinkStatus(listed) if listed else None
+    # `nvidia-smi -L` prints the same headings, without links.
+    with_links = tuple(gpu for gpu in gpus if gpu.speeds or gpu.inactive)
+    return NvlinkStatus(with_links) if with_links else None
 
 
 NVLINK_STATUS_READER = PrintoutReader(
@@ -131,42 +140,37 @@ NVLINK_STATUS_READER = PrintoutReader(
     read=_read_nvlink_status,
 )
 
-# Nearest first. Up to PXB, traffic stays off the CPU.
-PCIE_PATHS = ("PIX", "PXB", "PHB", "NODE", "SYS", "SOC")
-_CELL = re.compile(rf"X|NV\d{{1,2}}|C2C|{'|'.join(PCIE_PATHS)}")
-# A colour code that lost its escape byte when it was pasted.
-_UNDERLINE = re.compile(r"(?:\^\[|.)?\[[04]m")
-
 
 @dataclass(frozen=True)
 class TopoMatrix:
-    # NVLinks between each pair of GPUs.
+    """The output of `nvidia-smi topo -m`. GPUs are keyed by their index."""
+
+    # The number of NVLinks between each pair of GPUs.
     links: Mapping[tuple[int, int], int]
-    # Each GPU's path to its nearest NIC.
-    nics: Mapping[int, str]
+    # Each GPU's PCIe path to its nearest NIC.
+    nic_paths: Mapping[int, str]
     rows: Mapping[int, PrintoutLine]
 
 
-def _read(lines: Sequence[PrintoutLine]) -> TopoMatrix | None:
+def _read_topo_matrix(lines: Sequence[PrintoutLine]) -> TopoMatrix | None:
     header = _UNDERLINE.sub("", lines[0].text).split()
     columns = list(takewhile(lambda name: name not in ("CPU", "NUMA", "GPU"), header))
     cells: dict[int, dict[str, str]] = {}
-    rows: dict[int, PrintoutLine] = {}
+    rows, nic_paths, links = {}, {}, {}
     for line in lines[1:]:
         name, *values = line.text.split()
-        paths = list(takewhile(_CELL.fullmatch, values))
+        paths = list(takewhile(_MATRIX_CELL.fullmatch, values))
         if len(paths) == len(columns) and name in columns and paths[columns.index(name)] == "X":
-            cells[int(name[3:])], rows[int(name[3:])] = dict(zip(columns, paths, strict=True)), line
-    links = {
-        (one, other): int(cell[2:]) if (cell := cells[one][f"GPU{other}"]).startswith("NV") else 0
-        for one, other in combinations(sorted(cells), 2)
-    }
-    nics = {
-        gpu: min(near, key=PCIE_PATHS.index)
-        for gpu, row in cells.items()
-        if (near := [path for name, path in row.items() if path in PCIE_PATHS and not name.startswith(("GPU", "nvme"))])
-    }
-    return TopoMatrix(links, nics, rows) if rows else None
+            gpu = int(name.removeprefix("GPU"))
+            cells[gpu], rows[gpu] = dict(zip(columns, paths, strict=True)), line
+    for gpu, row in cells.items():
+        to_nics = [path for name, path in row.items() if path in _PCIE_PATHS and not name.startswith(("GPU", "nvme"))]
+        if to_nics:
+            nic_paths[gpu] = min(to_nics, key=_PCIE_PATHS.index)
+    for gpu, peer in combinations(sorted(cells), 2):
+        cell = cells[gpu][f"GPU{peer}"]
+        links[gpu, peer] = int(cell[2:]) if cell.startswith("NV") else 0
+    return TopoMatrix(links, nic_paths, rows) if rows else None
 
 
 TOPO_MATRIX_READER = PrintoutReader(
@@ -175,5 +179,5 @@ TOPO_MATRIX_READER = PrintoutReader(
     opens=r"(?:.{0,3}\[4m)?(?P<unit>GPU0)\s+(?:GPU1|NIC0|mlx5_|CPU Affinity)",
     holds=r"\w+\s+(?:X|NV\d+|PIX|PXB|PHB|NODE|SYS|SOC)\s|Legend:|\S+ += (?:Self|Connection)|NIC Legend:|NIC\d+: ",
     keeps=r"GPU\d{1,3}\s",
-    read=_read,
+    read=_read_topo_matrix,
 )

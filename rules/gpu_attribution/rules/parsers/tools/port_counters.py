@@ -1,4 +1,4 @@
-"""Reads the counters of ports: from sysfs by `grep`, `rdma statistic`, `perfquery`, `ethtool -S` and the script."""
+"""Parses port counters, as `grep` over sysfs, `rdma statistic`, `perfquery`, `ethtool -S` or our script prints them."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,28 +8,32 @@ from typing import NamedTuple
 from gpu_attribution.engine.model.artifacts import PrintoutLine, PrintoutReader
 
 
-class Sign(NamedTuple):
-    """One sign of congestion."""
+class CongestionCounter(NamedTuple):
+    """A kind of counter that rises when the fabric is congested."""
 
-    # The id of its [[metric]], and the names of its counters.
+    # The id of its [[metric]].
     metric: str
-    counters: str
+    name_pattern: str
     noun: str
-    # From how many a second it counts. A busy fabric shows a few of each when it is well.
-    rate: float
+    # A slower rise is not reported, since a healthy but busy fabric shows some of each.
+    min_per_second: float
 
 
-SIGNS = (
-    Sign("port-pause-frames", r"[rt]x_(?:pause_ctrl_phy|prio[0-7]_pause|global_pause)", "pause frames", 100),
-    Sign("port-congestion-notices", "np_cnp_sent|rp_cnp_handled", "congestion notifications", 100),
-    Sign("port-retransmissions", "packet_seq_err|local_ack_timeout_err|roce_adp_retrans", "retransmissions", 1),
-    Sign("port-transmit-waits", "port_xmit_wait|PortXmitWait", "ticks spent waiting to send", 10_000_000),
+CONGESTION_COUNTERS = (
+    CongestionCounter(
+        "port-pause-frames", r"[rt]x_(?:pause_ctrl_phy|prio[0-7]_pause|global_pause)", "pause frames", 100
+    ),
+    CongestionCounter("port-congestion-notices", "np_cnp_sent|rp_cnp_handled", "congestion notifications", 100),
+    CongestionCounter(
+        "port-retransmissions", "packet_seq_err|local_ack_timeout_err|roce_adp_retrans", "retransmissions", 1
+    ),
+    CongestionCounter("port-transmit-waits", "port_xmit_wait|PortXmitWait", "ticks spent waiting to send", 10_000_000),
 )
 
-_NAME = "(?:" + "|".join(sign.counters for sign in SIGNS) + ")"
+_NAME = "(?:" + "|".join(counter.name_pattern for counter in CONGESTION_COUNTERS) + ")"
 _COUNT = r"(?P<count>\d{1,20})\b"
-_IN_SYSFS = re.compile(rf"(?P<device>[\w.-]+)/(?:ports/(?P<port>\d+)/\w+/)?(?P<name>{_NAME}): ?{_COUNT}")
-_NAMED = re.compile(rf"\b(?P<name>{_NAME})(?::[ .]*| ){_COUNT}")
+_SYSFS_LINE = re.compile(rf"(?P<device>[\w.-]+)/(?:ports/(?P<port>\d+)/\w+/)?(?P<name>{_NAME}): ?{_COUNT}")
+_NAME_AND_COUNT = re.compile(rf"\b(?P<name>{_NAME})(?::[ .]*| ){_COUNT}")
 _HEADING = re.compile(
     r"link (?P<device>[\w.-]+)/(?P<port>\d+) |# Port (?:extended )?counters: (?P<lid>Lid \d+ port \d+)"
 )
@@ -37,24 +41,24 @@ _HEADING = re.compile(
 
 @dataclass(frozen=True)
 class PortCounters:
-    # By port and counter. `ethtool -S` does not name its port, which is then empty.
+    # Keyed by port and counter name. `ethtool -S` does not name its port, which is then empty.
     counts: Mapping[tuple[str, str], tuple[int, PrintoutLine]]
 
 
 def _read(lines: Sequence[PrintoutLine]) -> PortCounters | None:
     counts, port = {}, ""
     for line in lines:
-        if match := _IN_SYSFS.search(line.text):
-            counts[_port(match), match["name"]] = int(match["count"]), line
+        if match := _SYSFS_LINE.search(line.text):
+            counts[_port_name(match), match["name"]] = int(match["count"]), line
             continue
         if heading := _HEADING.match(line.text.strip()):
-            port = heading["lid"] or _port(heading)
-        for match in _NAMED.finditer(line.text):
+            port = heading["lid"] or _port_name(heading)
+        for match in _NAME_AND_COUNT.finditer(line.text):
             counts[port, match["name"]] = int(match["count"]), PrintoutLine(line.number, match[0])
     return PortCounters(counts) if counts else None
 
 
-def _port(match: re.Match[str]) -> str:
+def _port_name(match: re.Match[str]) -> str:
     return ":".join(filter(None, (match["device"], match["port"])))
 
 

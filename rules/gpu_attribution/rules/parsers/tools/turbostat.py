@@ -1,4 +1,4 @@
-"""Reads one interval of `turbostat` by its header, since the columns vary with the CPU."""
+"""Parses one interval of `turbostat`. Columns are found by the header, since they vary with the CPU."""
 
 import re
 from collections import defaultdict
@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from gpu_attribution.engine.model.artifacts import PrintoutLine, PrintoutReader
 
-_BUSY, _IDLE = 50, 10
-# In percent of the interval: held in C1, and allowed deeper.
-_HELD, _DEEP = 85, 5
-_NEAR_BASE = (0.85, 1.1)
-# Turbo is paid for by idle cores, so a few of them change nothing.
-_FEWEST_IDLE = 0.1
-_MOST_OF_THEM = 0.9
+_MIN_BUSY_PERCENT, _MAX_IDLE_PERCENT = 50, 10
+# A core counts as held in C1 if it spends this much of the interval there, and so little in deeper states.
+_MIN_C1_PERCENT, _MAX_DEEP_PERCENT = 85, 5
+# A clock between these multiples of the base clock is neither in turbo nor throttled.
+_MIN_CLOCK_RATIO, _MAX_CLOCK_RATIO = 0.85, 1.1
+# Turbo uses the power that idle cores save, so the state of only a few idle cores makes no difference.
+_MIN_SHARE_IDLE = 0.1
+_MIN_SHARE_HELD = 0.9
 _NUMBER = re.compile(r"\d{1,12}(?:\.\d+)?")
 _SHALLOW_REQUEST = re.compile(r"(?:POLL|C1E?|C1_?ACPI)%")
 _DEEP_STATE = re.compile(r"CPU%c[2-9]|C(?:[2-9]|10)\w*%")
@@ -30,46 +31,50 @@ class _Cpu(NamedTuple):
         return self.values["Busy%"]
 
     @property
-    def in_c1(self) -> bool:
-        """What the hardware counted outranks what the kernel asked for."""
-        asked = sum(value for name, value in self.values.items() if _SHALLOW_REQUEST.fullmatch(name))
+    def is_held_in_c1(self) -> bool:
+        """The states that the hardware counted (`CPU%c1`) are preferred to those that the kernel requested (`C1%`)."""
+        requested = sum(value for name, value in self.values.items() if _SHALLOW_REQUEST.fullmatch(name))
         deep = [name for name in self.values if _DEEP_STATE.fullmatch(name)]
         deep = [name for name in deep if name.startswith("CPU")] or deep
-        return self.values.get("CPU%c1", asked) >= _HELD and sum(self.values[name] for name in deep) < _DEEP
+        return (
+            self.values.get("CPU%c1", requested) >= _MIN_C1_PERCENT
+            and sum(self.values[name] for name in deep) < _MAX_DEEP_PERCENT
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Interval:
-    # Whether it has both busy and idle cores. If not, it proves nothing.
-    telling: bool
+class TurbostatInterval:
+    # Without both kinds of core, an interval shows nothing about turbo.
+    has_busy_and_idle_cores: bool
     turbo_lost: bool = False
-    idle_cores: int = 0
+    cores_held_in_c1: int = 0
     busy_mhz: float = 0
     base_mhz: float = 0
     lines: tuple[PrintoutLine, ...] = ()
 
 
-def _read(lines: Sequence[PrintoutLine]) -> Interval | None:
+def _read(lines: Sequence[PrintoutLine]) -> TurbostatInterval | None:
     header = lines[0].text.replace("%Busy", "Busy%").split()
     cores: defaultdict[object, list[_Cpu]] = defaultdict(list)
     for line in lines[1:]:
-        # A core's second thread has a shorter row, and a summary has no CPU.
+        # A core's second thread has a shorter row, and the summary row has no CPU number.
         cells = zip(header, line.text.split(), strict=False)
         values = {name: float(cell) for name, cell in cells if _NUMBER.fullmatch(cell)}
         if values.keys() >= {"CPU", "Busy%", "Bzy_MHz", "TSC_MHz"}:
-            place = (*(values.get(name) for name in ("Package", "Die", "Node")), values.get("Core", values["CPU"]))
-            cores[place].append(_Cpu(values, line))
-    busy = [cpu for core in cores.values() for cpu in core if cpu.busy >= _BUSY]
+            core_id = (*(values.get(name) for name in ("Package", "Die", "Node")), values.get("Core", values["CPU"]))
+            cores[core_id].append(_Cpu(values, line))
+    busy = [cpu for core in cores.values() for cpu in core if cpu.busy >= _MIN_BUSY_PERCENT]
     # The idle thread of a busy core is always in C1.
-    idle = [core[0] for core in cores.values() if all(cpu.busy <= _IDLE for cpu in core)]
-    if not busy or len(idle) < _FEWEST_IDLE * len(cores):
-        return Interval(telling=False) if len(lines) > 1 else None
-    held = [cpu for cpu in idle if cpu.in_c1]
+    idle = [core[0] for core in cores.values() if all(cpu.busy <= _MAX_IDLE_PERCENT for cpu in core)]
+    if not busy or len(idle) < _MIN_SHARE_IDLE * len(cores):
+        return TurbostatInterval(has_busy_and_idle_cores=False) if len(lines) > 1 else None
+    held = [cpu for cpu in idle if cpu.is_held_in_c1]
     clock, base = (median(cpu.values[name] for cpu in busy) for name in ("Bzy_MHz", "TSC_MHz"))
-    return Interval(
-        telling=True,
-        turbo_lost=len(held) >= _MOST_OF_THEM * len(idle) and _NEAR_BASE[0] * base <= clock <= _NEAR_BASE[1] * base,
-        idle_cores=len(held),
+    at_base_clock = _MIN_CLOCK_RATIO * base <= clock <= _MAX_CLOCK_RATIO * base
+    return TurbostatInterval(
+        has_busy_and_idle_cores=True,
+        turbo_lost=at_base_clock and len(held) >= _MIN_SHARE_HELD * len(idle),
+        cores_held_in_c1=len(held),
         busy_mhz=clock,
         base_mhz=base,
         lines=(lines[0], busy[0].line, (held or idle)[0].line),

@@ -1,0 +1,1 @@
+"""Parses the files that say which nodes share an NVLink domain."""

@@ -1,4 +1,4 @@
-"""A topology as JSON: what `fleet racks --save` writes, and what a diagnosis is handed. See docs/how-to/racks.md."""
+"""Reads and writes a topology as JSON, for `fleet racks --save` and for a job's evidence. See docs/how-to/racks.md."""
 
 import json
 from collections import defaultdict
@@ -15,30 +15,32 @@ from gpu_attribution.engine.text.wording import printable
 from gpu_attribution.rules.parsers.topology.model import JobKind, RunningJob, Topology, group_by_domain
 
 
-def _expanded(value: object) -> object:
+def _expand_nodes(value: object) -> object:
     if isinstance(value, list) and all(isinstance(each, str) for each in value):
         value = ",".join(value)
+    if not isinstance(value, str):
+        return value
     try:
-        return (expand(value) if value else ()) if isinstance(value, str) else value
+        return expand(value) if value else ()
     except InputError as error:
         raise ValueError(str(error)) from error
 
 
-_Nodes = Annotated[tuple[str, ...], BeforeValidator(_expanded)]
+_Nodes = Annotated[tuple[str, ...], BeforeValidator(_expand_nodes)]
 
 
-class _Table(BaseModel):
+class _StrictModel(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
 
-class _States(_Table):
+class _NodeStates(_StrictModel):
     nodes: _Nodes
     state: State
     reason: str | None = None
     partitions: tuple[str, ...] = ()
 
 
-class _Job(_Table):
+class _Job(_StrictModel):
     id: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._/+-]*$")]
     nodes: _Nodes
     kind: JobKind = "other"
@@ -47,13 +49,13 @@ class _Job(_Table):
     user: str | None = None
 
 
-class _File(_Table):
+class _StateFile(_StrictModel):
     nvlink_domains: dict[str, _Nodes]
     source: str | None = None
     scheduler: str | None = None
     enforced: bool = False
     as_of: AwareDatetime | None = None
-    states: tuple[_States, ...] = ()
+    states: tuple[_NodeStates, ...] = ()
     suspects: _Nodes = ()
     jobs: tuple[_Job, ...] = ()
     segment: Annotated[int, Field(ge=1)] | None = None
@@ -62,7 +64,7 @@ class _File(_Table):
 def load(text: str) -> Topology:
     """A later entry of `states` overrides an earlier one."""
     try:
-        saved = _File.model_validate(json.loads(text))
+        saved = _StateFile.model_validate(json.loads(text))
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"]))
@@ -89,20 +91,20 @@ def load(text: str) -> Topology:
 
 
 def dump(topology: Topology) -> str:
-    alike: defaultdict[NodeState, list[str]] = defaultdict(list)
+    nodes_by_state: defaultdict[NodeState, list[str]] = defaultdict(list)
     for node, state in sorted(topology.states.items()):
-        alike[state].append(node)
+        nodes_by_state[state].append(node)
     saved = {
-        # First, as a file is known by its start.
-        "nvlink_domains": {name: _joined(nodes) for name, nodes in topology.domains.items()},
+        # This key comes first, because the file is recognised by its first bytes.
+        "nvlink_domains": {name: _join_nodes(nodes) for name, nodes in topology.domains.items()},
         **{name: getattr(topology, name) for name in ("source", "scheduler", "enforced", "as_of", "segment")},
-        "states": [{"nodes": _joined(nodes), **vars(state)} for state, nodes in alike.items()],
-        "suspects": _joined(sorted(topology.suspects)),
-        "jobs": [vars(job) | {"nodes": _joined(job.nodes)} for job in topology.jobs],
+        "states": [{"nodes": _join_nodes(nodes), **vars(state)} for state, nodes in nodes_by_state.items()],
+        "suspects": _join_nodes(sorted(topology.suspects)),
+        "jobs": [vars(job) | {"nodes": _join_nodes(job.nodes)} for job in topology.jobs],
     }
     return to_json(saved) + "\n"
 
 
-def _joined(nodes: Sequence[str]) -> str:
-    """Not folded into ranges, which are slow to expand."""
+def _join_nodes(nodes: Sequence[str]) -> str:
+    """Names are not folded into ranges, which are slow to expand."""
     return ",".join(nodes)

@@ -1,1 +1,0 @@
-"""Says how much of an attempt was useful work."""
