@@ -112,6 +112,7 @@ class Signature(Definition):
     summary: str = ""
     cause: str | None = None
     weight: Weight = "firm"
+    # Decides which signature a line gets when several match. It plays no part in choosing the root cause.
     priority: int = 0
     log: LogClass = "job"
     # A pattern for the only writers whose lines count: a sender in a system log, or the format of a daemon's own log.

@@ -129,7 +129,7 @@ def survey_with_racks(
     with database.reading() as connection:
         since = reading.first_day(connection, period.since, period.until, cluster, MAX_ROWS)
         if since > period.since:
-            notes.append(f"So many jobs failed that only those since {as_datetime(since):%Y-%m-%d} were weighed.")
+            notes.append(f"So many jobs failed that only those since {as_datetime(since):%Y-%m-%d} were compared.")
         clusters = list(load_records(connection, ruleset, since, period.until, cluster))
         for records in clusters:
             cabling = _load_cabling(config, records, notes)
