@@ -35,7 +35,7 @@ def add_suspects(database: Database, ruleset: Ruleset, now: datetime, month: Seq
     for job in sorted(_jobs(now, month), key=lambda job: job.end):
         dossier = make_evidence(job)
         diagnosis = analyse_evidence(dossier, ruleset).diagnosis
-        if history := recall.piece_for(diagnosis):
+        if history := recall.evidence_for(diagnosis):
             diagnosis = analyse_evidence(replace(dossier, items=[*dossier.items, history]), ruleset).diagnosis
         store.save(diagnosis, ruleset.causes)
     _add_link_counters(database, int(now.timestamp()))

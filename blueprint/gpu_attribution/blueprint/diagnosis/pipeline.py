@@ -229,7 +229,7 @@ class Pipeline:
         if not (self._history and self.config.history.cite):
             return None
         try:
-            history = self._history.piece_for(outcome.diagnosis)
+            history = self._history.evidence_for(outcome.diagnosis)
         except StoreError as error:
             log.warning("the history of the job's nodes is left out: %s", error)
             return None

@@ -89,6 +89,7 @@ class _ExampleRunner:
     """Runs examples through the real extraction, so that each signature competes with all the others."""
 
     def __init__(self, ruleset: Ruleset) -> None:
+        self._ruleset = ruleset
         self._extractor = Extractor(ruleset, Scope())
         self._matcher = SignatureMatcher(ruleset)
 
@@ -124,7 +125,9 @@ class _ExampleRunner:
     def _is_triggered(self, metric: Metric, example: str) -> bool:
         values = [[_FIRST_SCRAPE + _SCRAPE_SECONDS * index, value] for index, value in enumerate(example.split())]
         stream = io.BytesIO(json.dumps([{"metric": {"__name__": metric.names[0]}, "values": values}]).encode())
-        events = self._extractor.extract([Observation(source="example", stream=stream, kind="series")]).events
+        # An extractor remembers the series that it has read, so each example needs its own.
+        series = Observation(source="example", stream=stream, kind="series")
+        events = Extractor(self._ruleset, Scope()).extract([series]).events
         return any(event.signature.place == metric.place for event in events)
 
 

@@ -44,7 +44,7 @@ class HistoryLookup:
 
         return find_nodes_to_avoid(self._database, self._config, cluster)
 
-    def piece_for(self, diagnosis: Diagnosis) -> EvidenceItem | None:
+    def evidence_for(self, diagnosis: Diagnosis) -> EvidenceItem | None:
         """The history of the GPUs that reported errors, and of the nodes that may be at fault. None if it is empty."""
         workload = diagnosis.workload
         is_unexplained = find_cause(self._ruleset.causes, diagnosis.cause).may_be_node_fault
