@@ -1,0 +1,1 @@
+"""Turns saved metric series into events."""

@@ -1,4 +1,7 @@
-"""Turns the moves of series into events, by what the ruleset says that each metric means."""
+"""Turns the changes in metric series into events, by what the ruleset says each metric means.
+
+Changes of one device that follow each other closely are an *episode*, and each episode is one event.
+"""
 
 import math
 import re
@@ -9,7 +12,7 @@ from datetime import UTC, datetime
 from typing import TypeVar
 
 from gpu_attribution.engine.extract.folding import MAX_RESUMPTIONS
-from gpu_attribution.engine.extract.metrics.changes import Piece, Sighting, follow
+from gpu_attribution.engine.extract.metrics.changes import DeviceSeries, MetricChange, SeriesChange, find_changes
 from gpu_attribution.engine.extract.metrics.series import read_series
 from gpu_attribution.engine.model.definitions import NODE_LABELS, Metric, Signature
 from gpu_attribution.engine.model.events import METRICS, Event, Occurrence, Source
@@ -22,18 +25,23 @@ from gpu_attribution.engine.text.wording import printable, shorten
 
 T = TypeVar("T")
 
-# Moves with less quiet than this between them are one episode, and one event.
-_QUIET = 300
-_MOST_EPISODES = 8
-# Of all sources together. Each takes over a hundred bytes.
+# The limit is for all sources together. Each sample takes over a hundred bytes.
 MAX_SAMPLES_HELD = 10_000_000
+LABEL_IN_TEMPLATE = re.compile(r"\{(\w+)\}")
 
-# The node, or else the source; then the values of the metric's key.
-Device = tuple[str, str, tuple[str, ...]]
+# A longer gap between two changes starts a new episode.
+_MAX_GAP_SECONDS = 300
+_MAX_EPISODES = 8
+_MAX_LABEL_LENGTH = 100
+# The attributes of a metric that its events' signature takes over.
+_SIGNATURE_FIELDS = "id role summary cause weight tags tag_fields blames_node drain finding file line"
+
+# The node; the source, if the node is not known; and the values of the metric's key.
+_Device = tuple[str, str, tuple[str, ...]]
 
 
 class MetricReader:
-    """Holds all series until the last is read, because one device's may be spread over several sources."""
+    """Holds all series until the last is read, because one device's series may be spread over several sources."""
 
     def __init__(self, ruleset: ExtractionRules, scope: Scope) -> None:
         self._scope, self._hosts, self._decoders = scope, Hosts(scope.workload.nodes), ruleset.decoders
@@ -42,48 +50,50 @@ class MetricReader:
         for metric in ruleset.metrics:
             for name in metric.names:
                 self._by_name[name].append(metric)
-        self._tracks: defaultdict[tuple[str, Device, str], list[Piece]] = defaultdict(list)
-        self._held = 0
+        # The key is the metric's id, the device and, for a counter, the series' name.
+        self._series: defaultdict[tuple[str, _Device, str], list[DeviceSeries]] = defaultdict(list)
+        self._samples_held = 0
 
     def read(self, stream: Readable, source: Source) -> None:
         source.format, source.log_class, source.first_line = METRICS, "node", None
         opens, closes = self._scope.window
-        heard: dict[str | None, bool] = {}
+        stated_node = source.stated_node and self._hosts.canonical_name(source.stated_node)
+        nodes: set[str | None] = set()
+        sampled_in_window: set[str | None] = set()
         for series in read_series(stream, source):
             metrics = self._by_name.get(series.name, [])
-            self._held += len(series.samples) if metrics else 0
-            if self._held > MAX_SAMPLES_HELD:
+            self._samples_held += len(series.samples) if metrics else 0
+            if self._samples_held > MAX_SAMPLES_HELD:
                 source.error = f"the metrics hold more than the limit of {MAX_SAMPLES_HELD:,} samples"
                 break
-            labels = metrics[0].node_labels if metrics else NODE_LABELS
-            stated = source.stated_node and self._hosts.canonical_name(source.stated_node)
-            node = stated or node_from_labels(series.labels, labels, self._hosts)
+            node_labels = metrics[0].node_labels if metrics else NODE_LABELS
+            node = stated_node or node_from_labels(series.labels, node_labels, self._hosts)
             first, last = series.samples[0].time, series.samples[-1].time
-            heard[node] = heard.get(node, False) or (first <= closes and last >= opens)
+            nodes.add(node)
+            if first <= closes and last >= opens:
+                sampled_in_window.add(node)
             source.lines_read += len(series.samples)
-            source.first_time, source.last_time = (
-                min(first, source.first_time or first),
-                max(last, source.last_time or 0),
-            )
+            source.first_time = min(first, source.first_time or first)
+            source.last_time = max(last, source.last_time or last)
             for metric in metrics:
                 self._add(metric, series, node, source)
-        source.hosts = frozenset(filter(None, heard))
-        source.silent_hosts = frozenset(node for node in source.hosts if not heard[node])
+        source.hosts = frozenset(filter(None, nodes))
+        source.silent_hosts = source.hosts - sampled_in_window
 
     def events(self) -> Iterator[Event]:
-        for (metric_id, device, _), pieces in sorted(self._tracks.items(), key=lambda track: track[0]):
+        for (metric_id, device, _), series in sorted(self._series.items(), key=lambda item: item[0]):
             metric = self._metrics[metric_id]
             if metric.kind == "heartbeat":
                 continue
-            heartbeats = self._tracks.get((metric.heartbeat or "", device, ""), [])
-            episodes = self._episodes(metric, follow(metric, pieces, heartbeats))
-            owners = (
-                {fields_of(metric, piece.labels).get("job") for piece in (*pieces, *heartbeats)} if episodes else ()
-            )
-            # A job's label comes and goes a little late, so only a device that never bore this job's is another's.
-            foreign = bool(self._scope.job_ids) and self._scope.job_ids.isdisjoint(owners)
-            for episode in _first_and_last(episodes, _MOST_EPISODES):
-                yield self._event(metric, episode, device[0] or None, foreign)
+            heartbeats = self._series.get((metric.heartbeat or "", device, ""), [])
+            episodes = self._episodes(metric, find_changes(metric, series, heartbeats))
+            if not episodes:
+                continue
+            # A job's label comes and goes a little late, so a device is another job's only if it never had this one's.
+            jobs = {fields_of(metric, each.labels).get("job") for each in (*series, *heartbeats)}
+            is_other_jobs = bool(self._scope.job_ids) and self._scope.job_ids.isdisjoint(jobs)
+            for episode in _first_and_last(episodes, _MAX_EPISODES):
+                yield self._event(metric, episode, device[0] or None, is_other_jobs)
 
     def _add(self, metric: Metric, series: Series, node: str | None, source: Source) -> None:
         samples = [
@@ -93,126 +103,107 @@ class MetricReader:
         ]
         fields = fields_of(metric, series.labels)
         device = node or "", "" if node else source.name, tuple(fields.get(name, "") for name in metric.key)
-        # A gauge's names are aliases of one another, but a counter's may each count something else.
-        track = metric.id, device, series.name if metric.kind == "counter" else ""
+        # A gauge's names are aliases of one another, but a counter's names may each count something else.
+        key = metric.id, device, series.name if metric.kind == "counter" else ""
         if samples:
-            self._tracks[track].append(Piece(source, series.labels, samples))
+            self._series[key].append(DeviceSeries(source, series.labels, samples))
 
-    def _episodes(self, metric: Metric, sightings: Sequence[Sighting]) -> list[list[Sighting]]:
+    def _episodes(self, metric: Metric, changes: Sequence[SeriesChange]) -> list[list[SeriesChange]]:
         opens, closes = self._scope.window
-
-        def kind(sighting: Sighting) -> tuple[float, bool, bool]:
-            begins = _earliest(metric, sighting) or -math.inf
-            # What jobs survive is chronic if it began before them. Anything else is new each time.
-            early = begins < opens and metric.weight != "weak"
-            return sighting.move.after.value if metric.kind in ("code", "start_time") else 0, early, begins > closes
-
-        episodes: list[list[Sighting]] = []
-        until = -math.inf
-        for sighting in sightings:
-            begins = _earliest(metric, sighting) or -math.inf
-            if not episodes or begins - until > _QUIET or kind(sighting) != kind(episodes[-1][-1]):
+        episodes: list[list[SeriesChange]] = []
+        until, previous_kind = -math.inf, None
+        for change, series in changes:
+            begins = _earliest_time(metric, change) or -math.inf
+            # An episode also ends at a new code, and at the edges of the window. A weak fault, which jobs survive,
+            # stays one episode across the job's start, so that it shows as chronic.
+            code = change.after.value if metric.kind in ("code", "start_time") else 0
+            kind = code, begins < opens and metric.weight != "weak", begins > closes
+            if kind != previous_kind or begins - until > _MAX_GAP_SECONDS:
                 episodes.append([])
-            episodes[-1].append(sighting)
-            until = max(until, sighting.move.until)
+            episodes[-1].append((change, series))
+            until, previous_kind = max(until, change.until), kind
         return episodes
 
-    def _event(self, metric: Metric, episode: Sequence[Sighting], node: str | None, foreign: bool) -> Event:
-        move, piece = episode[0]
+    def _event(self, metric: Metric, episode: Sequence[SeriesChange], node: str | None, is_other_jobs: bool) -> Event:
+        change, series = episode[0]
         rise = sum(each.after.value - each.before.value for each, _ in episode if each.before)
-        values = {"value": as_text(move.after.value), "rise": as_text(rise) if metric.kind == "counter" else ""}
+        values = {"value": _number(change.after.value), "rise": _number(rise) if metric.kind == "counter" else ""}
         if metric.kind == "flag":
-            values["until"] = as_text(max(each.until for each, _ in episode))
-        stated = {name: printable(text) for name, text in fields_of(metric, piece.labels).items()}
-        if not foreign:
-            stated.pop("job", None)
-        fields: Mapping[str, str] = stated | values
-        signature = _signature(metric)
+            values["until"] = _number(max(each.until for each, _ in episode))
+        labelled = {name: printable(text) for name, text in fields_of(metric, series.labels).items()}
+        if not is_other_jobs:
+            labelled.pop("job", None)
+        fields: Mapping[str, str] = labelled | values
+        attributes = {name: getattr(metric, name) for name in _SIGNATURE_FIELDS.split()}
+        signature = Signature(pattern="", log="node", **attributes)
         if metric.kind == "counter" and rise < metric.at_least:
             signature = replace(signature, role="context", cause=None)
         if metric.decoder:
             signature, fields = self._decoders[metric.decoder](signature, fields)
-        first, *later = (self._occurrence(metric, each) for each in _first_and_last(episode, MAX_RESUMPTIONS))
+        first, *later = (self._occurrence(metric, *each) for each in _first_and_last(episode, MAX_RESUMPTIONS))
         last = later.pop() if later else first
-        if move.before is None and last is first:
-            last = first._replace(latest=move.until)
+        if change.before is None and last is first:
+            last = first._replace(latest=change.until)
         device = fields.get("device")
-        return Event(signature, piece.source, first, last, fields, len(episode), tuple(later), node, device=device)
+        return Event(signature, series.source, first, last, fields, len(episode), tuple(later), node, device=device)
 
-    def _occurrence(self, metric: Metric, sighting: Sighting) -> Occurrence:
-        move, earliest, end = sighting.move, _earliest(metric, sighting), self._scope.workload.end
-        latest = move.after.time
-        if move.missed is not None:
-            # Of a start after the job's end, only the silence before it can have mattered to the job.
-            started = min(latest, move.after.value)
-            latest = started if end and started <= end.timestamp() else min(started, move.missed)
-        return Occurrence(0, describe(metric, sighting).encode(errors="replace"), None, earliest, latest)
-
-
-def _first_and_last(items: Sequence[T], most: int) -> list[T]:
-    return [*items[:1], *items[1:][-most:]]
-
-
-def _earliest(metric: Metric, sighting: Sighting) -> float | None:
-    move = sighting.move
-    if move.before is None:
-        return None
-    return min(move.before.time, move.after.value if metric.kind == "start_time" else math.inf) - metric.delay
-
-
-def _signature(metric: Metric) -> Signature:
-    shared = (
-        "id",
-        "role",
-        "summary",
-        "cause",
-        "weight",
-        "tags",
-        "tag_fields",
-        "blames_node",
-        "drain",
-        "finding",
-        "file",
-        "line",
-    )
-    return Signature(pattern="", log="node", **{name: getattr(metric, name) for name in shared})
-
-
-LABEL_IN_TEMPLATE = re.compile(r"\{(\w+)\}")
-_LONGEST_LABEL = 100
+    def _occurrence(self, metric: Metric, change: MetricChange, series: DeviceSeries) -> Occurrence:
+        latest, end = change.after.time, self._scope.workload.end
+        if change.missed_scrape is not None:
+            # If the restart came after the job's end, only the silence before it can have mattered to the job.
+            started = min(latest, change.after.value)
+            latest = started if end and started <= end.timestamp() else min(started, change.missed_scrape)
+        text = _describe(metric, change, series.labels)
+        return Occurrence(0, text.encode(errors="replace"), None, _earliest_time(metric, change), latest)
 
 
 def fields_of(metric: Metric, labels: Mapping[str, str]) -> dict[str, str]:
-    found: dict[str, str] = {}
+    """Fills each of the metric's fields from the first of its templates whose labels the series has."""
+    fields: dict[str, str] = {}
     for name, templates in metric.fields.items():
         for template in templates:
             if all(map(labels.get, LABEL_IN_TEMPLATE.findall(template))):
-                found[name] = LABEL_IN_TEMPLATE.sub(lambda at: labels[at[1]][:_LONGEST_LABEL], template)
+                fields[name] = LABEL_IN_TEMPLATE.sub(lambda label: labels[label[1]][:_MAX_LABEL_LENGTH], template)
                 break
-    return found
+    return fields
 
 
-def describe(metric: Metric, sighting: Sighting) -> str:
-    move, labels = sighting.move, sighting.piece.labels
+def _first_and_last(items: Sequence[T], count: int) -> list[T]:
+    """The first item, and the last `count` of the others."""
+    return [*items[:1], *items[1:][-count:]]
+
+
+def _earliest_time(metric: Metric, change: MetricChange) -> float | None:
+    if change.before is None:
+        return None
+    return min(change.before.time, change.after.value if metric.kind == "start_time" else math.inf) - metric.delay
+
+
+def _describe(metric: Metric, change: MetricChange, labels: Mapping[str, str]) -> str:
+    """The text that is quoted as evidence, in place of a log's line."""
 
     def shown(value: float) -> str:
         if metric.kind == "start_time":
-            return _moment(value)
-        return "absent" if math.isnan(value) else hex(int(value)) if metric.bits else as_text(value)
+            return _iso_time(value)
+        if math.isnan(value):
+            return "absent"
+        return hex(int(value)) if metric.bits else _number(value)
 
-    if move.before is None:
-        change = f"was already {shown(move.after.value)} at {_moment(move.after.time)}"
+    before, after = change.before, change.after
+    if before is None:
+        text = f"was already {shown(after.value)} at {_iso_time(after.time)}"
     else:
-        change = f"went from {shown(move.before.value)} to {shown(move.after.value)}"
-        change += f" between {_moment(move.before.time)} and {_moment(move.after.time)}"
-    used = {*metric.node_labels, *LABEL_IN_TEMPLATE.findall("".join(map("".join, metric.fields.values())))}
-    pairs = ", ".join(f'{name}="{shorten(labels[name], _LONGEST_LABEL)}"' for name in sorted(used & labels.keys()))
-    return f"{labels['__name__']} {change} {{{pairs}}}"
+        text = f"went from {shown(before.value)} to {shown(after.value)}"
+        text += f" between {_iso_time(before.time)} and {_iso_time(after.time)}"
+    templates = "".join(template for each in metric.fields.values() for template in each)
+    used = labels.keys() & {*metric.node_labels, *LABEL_IN_TEMPLATE.findall(templates)}
+    pairs = ", ".join(f'{name}="{shorten(labels[name], _MAX_LABEL_LENGTH)}"' for name in sorted(used))
+    return f"{labels['__name__']} {text} {{{pairs}}}"
 
 
-def as_text(value: float) -> str:
+def _number(value: float) -> str:
     return f"{value:.15g}"
 
 
-def _moment(time: float) -> str:
+def _iso_time(time: float) -> str:
     return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}"

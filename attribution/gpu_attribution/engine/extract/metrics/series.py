@@ -1,4 +1,4 @@
-"""Reads series in the form of the Prometheus HTTP API. Nothing in them is trusted."""
+"""Reads a saved answer of the Prometheus HTTP API, within fixed limits and without trusting anything in it."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from gpu_attribution.engine.text.reading import Readable, as_utf8, read_raw
 from gpu_attribution.engine.text.wording import plural, printable, shorten
 
 MAX_SOURCE_BYTES = 256 * 2**20
-# JSON takes twenty times its size to parse, so a larger source is parsed a series at a time.
+# Parsed JSON takes twenty times the memory of its text, so a larger source is parsed one series at a time.
 MAX_SERIES_BYTES = 16 * 2**20
 MAX_SERIES = 1_000_000
 
@@ -23,20 +23,22 @@ _BETWEEN = re.compile(r"[\s,]*")
 
 
 def read_series(stream: Readable, source: Source) -> Iterator[Series]:
-    """The sound series that hold samples. What is wrong with the rest is noted on `source`."""
+    """Yields the valid series that hold samples. What is wrong with the others is recorded on `source`."""
     problems: Counter[str] = Counter()
     count = 0
     try:
-        text = _whole(stream, source)
-        for entry in _result_of(json.loads(text)) if len(text) <= MAX_SERIES_BYTES else _one_by_one(text):
-            if (count := count + 1) > MAX_SERIES:
+        text = _read_text(stream, source)
+        entries = _find_result(json.loads(text)) if len(text) <= MAX_SERIES_BYTES else _decode_in_windows(text)
+        for count, entry in enumerate(entries, 1):
+            if count > MAX_SERIES:
                 raise ValueError(f"it holds more than the limit of {MAX_SERIES:,} series")
             try:
                 series = to_series(entry)
             except ValueError as error:
                 problems[str(error)] += 1
-            else:
-                yield from [series] if series.samples else []
+                continue
+            if series.samples:
+                yield series
     except (ValueError, RecursionError) as error:
         source.error = source.error or shorten(printable(f"not readable as series: {error}"), 300)
         return
@@ -44,7 +46,7 @@ def read_series(stream: Readable, source: Source) -> Iterator[Series]:
         source.error = f"{plural(problems.total(), 'result')} of {count:,} not read: {min(problems)}"
 
 
-def _whole(stream: Readable, source: Source) -> str:
+def _read_text(stream: Readable, source: Source) -> str:
     content = bytearray()
     for block in as_utf8(read_raw(stream, source, 2**20), source):
         content += block
@@ -53,7 +55,8 @@ def _whole(stream: Readable, source: Source) -> str:
     return content.decode("utf-8-sig", errors="replace").rstrip("\0")
 
 
-def _one_by_one(text: str) -> Iterator[object]:
+def _decode_in_windows(text: str) -> Iterator[object]:
+    """Decodes each series from a window of the text. A streaming parser would put no limit on a series' size."""
     if not (opening := _LIST.search(text, 0, MAX_SERIES_BYTES)):
         raise ValueError("it holds no list under data.result")
     decoder, start, used = json.JSONDecoder(), opening.end(), 0
@@ -75,7 +78,7 @@ def _one_by_one(text: str) -> Iterator[object]:
             yield entry
 
 
-def _result_of(document: object) -> list[object]:
+def _find_result(document: object) -> list[object]:
     if isinstance(document, dict) and document.get("status") == "error":
         raise ValueError(f"the query failed: {document.get('error')}")
     for key in ("data", "result"):
