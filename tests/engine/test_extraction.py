@@ -1,16 +1,18 @@
+import io
 import random
 from datetime import UTC, datetime
 
 import pytest
 
+from gpu_attribution.engine.analysis import analyse
 from gpu_attribution.engine.extract.matcher import SignatureMatcher
-from gpu_attribution.engine.model.inputs import Tuning
+from gpu_attribution.engine.model.inputs import Observation, Scope, Tuning
 from gpu_attribution.engine.text import patterns
 from helpers.support import BAD_ADDRESS, diagnose, events_in, nccl, raised, ruleset, timeouts
 
 
 @pytest.mark.parametrize(
-    ("prefix", "speaker"),
+    ("prefix", "origin"),
     [
         ("  12: ", (None, None, 12)),
         ("3: [rank14]: ", (None, 14, 3)),
@@ -25,9 +27,9 @@ from helpers.support import BAD_ADDRESS, diagnose, events_in, nccl, raised, rule
         ("(Worker pid=81, ip=192.0.2.1) ", (None, None, None)),
     ],
 )
-def test_who_printed_a_line(prefix, speaker):
+def test_who_printed_a_line(prefix, origin):
     (event,) = events_in(prefix + BAD_ADDRESS)
-    assert (event.node, event.rank, event.task) == speaker
+    assert (event.node, event.rank, event.task) == origin
 
 
 @pytest.mark.parametrize(
@@ -51,6 +53,16 @@ def test_when_a_line_was_printed(prefix, time):
 def test_an_undated_line_lies_between_its_dated_neighbours():
     (event,) = events_in(f"2026-03-04 12:00:00 a\nb\n{BAD_ADDRESS}\nc\n2026-03-04 12:00:09 d\n")
     assert (event.first.time, event.first.latest - event.first.earliest) == (None, 9)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_without_a_byte_order_mark_is_reported_as_not_text(encoding):
+    log = f"{BAD_ADDRESS}\n".encode(encoding)
+    from_file = diagnose({"job.out": log, "other.out": "starting\n"})
+    from_stream = analyse(Scope(), [Observation(source="job.out", stream=io.BytesIO(log))], ruleset()).diagnosis
+    for diagnosis in (from_file, from_stream):
+        (entry,) = [each for each in diagnosis.coverage if "job.out" in (each.source or "")]
+        assert (diagnosis.cause, "not text" in entry.error) == ("unknown", True)
 
 
 def test_tracebacks_are_reassembled_per_rank():
