@@ -13,8 +13,7 @@ from gpu_attribution.engine.correlate.timeline import Timeline, in_window
 from gpu_attribution.engine.dating.correction import apply_reading
 from gpu_attribution.engine.dating.kernel_times import date_by_uptime, date_continuation_lines
 from gpu_attribution.engine.dating.readings import TimeReading, plausible_readings
-from gpu_attribution.engine.dating.skew import correct_node_logs, find_skews
-from gpu_attribution.engine.dating.skewed_ranks import correct_job_logs, find_skewed_ranks
+from gpu_attribution.engine.dating.skew import correct_job_logs, correct_node_logs, find_skewed_ranks, find_skews
 from gpu_attribution.engine.dating.verdicts import (
     blamed_nodes,
     depends_on_a_clock,

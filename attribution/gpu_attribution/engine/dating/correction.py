@@ -1,7 +1,10 @@
-"""Corrects the times of what was extracted, to one reading of them."""
+"""Applies one reading of the times to what was extracted.
+
+Logs are scanned once, with a provisional zone and year. Afterwards only the few times that were kept are corrected.
+"""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
 from itertools import groupby
@@ -13,86 +16,87 @@ from gpu_attribution.engine.extract.folding import Folds
 from gpu_attribution.engine.extract.logs import Extraction
 from gpu_attribution.engine.extract.stamps import stamp_of
 from gpu_attribution.engine.model.artifacts import Artifact, Printout
-from gpu_attribution.engine.model.events import Event, Occurrence, Source
+from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.text.clock import in_nearest_year, is_yearless
 from gpu_attribution.engine.text.prefix import Prefixes
 
+# Returns a line with corrected times.
 Move = Callable[[Occurrence], Occurrence]
 
 
 def apply_reading(
     found: Extraction, scanned: Scope, reading: TimeReading, prefixes: Prefixes, *, copy: bool
 ) -> Extraction:
-    """`found` is left as it is. Without `copy`, the result shares with it whatever needs no correction."""
+    """Leaves `found` unchanged. Without `copy`, the result shares with it whatever needs no correction."""
     moves: dict[Source, Move] = {
-        source: _Correction(source, clock, reading.near, prefixes).move
+        source: _Corrector(source, clock, reading.near, prefixes).move
         for source, clock in reading.clocks.items()
-        if _differs(source, clock, reading.near)
+        if _needs_correction(source, clock, reading.near)
     }
     window_moved = reading.scope.window != scanned.window
     if not (moves or window_moved or copy):
         return found
     if copy:
-        moves = dict.fromkeys(found.sources, _unmoved) | moves
-    sources = {source: _moved_source(source, move, reading.clocks[source]) for source, move in moves.items()}
+        moves = dict.fromkeys(found.sources, _unchanged) | moves
+    sources = {source: _move_source(source, move, reading.clocks[source]) for source, move in moves.items()}
+
+    def move_line(source: Source, at: Occurrence) -> tuple[Source, Occurrence]:
+        return (sources[source], moves[source](at)) if source in moves else (source, at)
+
+    def move_artifact(artifact: Artifact[object]) -> Artifact[object]:
+        printout = artifact.content
+        if not (isinstance(printout, Printout) and printout.log in moves):
+            return artifact
+        log, at = move_line(printout.log, printout.at)
+        return Artifact(artifact.source, replace(printout, log=log, at=at))
+
     events: list[Event] = []
     for event in found.events:
-        if move := moves.get(event.source):
-            events += split_at_the_window(moved_event(event, move, sources[event.source]), reading.scope)
+        if event.source in moves:
+            events += split_at_window(move_event(event, moves[event.source], sources[event.source]), reading.scope)
         else:
-            events += split_at_the_window(event, reading.scope) if window_moved else [event]
-
-    def artifact(each: Artifact[object]) -> Artifact[object]:
-        if isinstance(printout := each.content, Printout) and printout.log in moves:
-            return Artifact(
-                each.source, replace(printout, log=sources[printout.log], at=moves[printout.log](printout.at))
-            )
-        return each
-
+            events += split_at_window(event, reading.scope) if window_moved else [event]
     return Extraction(
         [sources.get(source, source) for source in found.sources],
         events,
-        [
-            mark._replace(source=sources[mark.source], at=moves[mark.source](mark.at)) if mark.source in moves else mark
-            for mark in found.progress
-        ],
-        [
-            (sources[source], moves[source](at)) if source in moves else (source, at)
-            for source, at in found.unknown_lines
-        ],
-        list(map(artifact, found.artifacts)),
+        [Progress(*move_line(each.source, each.at), each.step) for each in found.progress],
+        [move_line(source, at) for source, at in found.unknown_lines],
+        list(map(move_artifact, found.artifacts)),
     )
 
 
-def moved_event(event: Event, move: Move, source: Source) -> Event:
+def move_event(event: Event, move: Move, source: Source | None = None) -> Event:
+    """A copy of the event with corrected times and, if given, another source."""
     first = move(event.first)
     last = first if event.last is event.first else move(event.last)
-    return replace(event, source=source, first=first, last=last, resumed=tuple(map(move, event.resumed)))
+    return replace(
+        event, source=source or event.source, first=first, last=last, resumed=tuple(map(move, event.resumed))
+    )
 
 
-def split_at_the_window(event: Event, scope: Scope) -> Iterator[Event]:
-    """Repeats were folded by the window as first read. Those that now lie on different sides of it are parted."""
+def split_at_window(event: Event, scope: Scope) -> list[Event]:
+    """Repeats were folded by the window as first read. This splits those that now lie on different sides of it."""
     if event.first is event.last or event.from_metrics:
-        yield event
-        return
+        return [event]
     lines = sorted({at.line: at for at in event.occurrences}.values(), key=lambda at: at.line)
     groups = [list(group) for _, group in groupby(lines, Folds(scope).side)]
     if len(groups) == 1:
-        yield event
-        return
+        return [event]
+    parts = []
     for group in groups:
-        # Only some repeats are kept, so the others are counted with the last.
+        # The times of most repeats were not kept, so those are counted with the last group.
         count = len(group) + (event.count - len(lines) if group is groups[-1] else 0)
         resumed = tuple(at for at in group[1:] if at in event.resumed)
-        yield replace(event, first=group[0], last=group[-1], resumed=resumed, count=count)
+        parts.append(replace(event, first=group[0], last=group[-1], resumed=resumed, count=count))
+    return parts
 
 
-def _unmoved(at: Occurrence) -> Occurrence:
+def _unchanged(at: Occurrence) -> Occurrence:
     return at
 
 
-def _differs(source: Source, clock: SourceClock, near: float) -> bool:
+def _needs_correction(source: Source, clock: SourceClock, near: float) -> bool:
     stamps = source.stamps
     if clock.second_pass_from != ALL_FIRST or any(years for _, years in clock.years):
         return True
@@ -102,15 +106,15 @@ def _differs(source: Source, clock: SourceClock, near: float) -> bool:
     return not clock.years and any(time and is_yearless(time) and abs(time - near) > YEAR / 2 for time in times)
 
 
-def _moved_source(source: Source, move: Move, clock: SourceClock) -> Source:
-    def edge(time: float | None, line: int) -> float | None:
+def _move_source(source: Source, move: Move, clock: SourceClock) -> Source:
+    def move_time(time: float | None, line: int) -> float | None:
         return move(Occurrence(line, b"", time, time, time)).time
 
     return replace(
         source,
         zone=clock.zone,
-        first_time=edge(source.first_time, 1),
-        last_time=edge(source.last_time, source.lines_read),
+        first_time=move_time(source.first_time, 1),
+        last_time=move_time(source.last_time, source.lines_read),
         last_uptimes={host: move(at) for host, at in source.last_uptimes.items()},
         samples=[each._replace(at=move(each.at)) for each in source.samples],
         rank_samples=[each._replace(at=move(each.at)) for each in source.rank_samples],
@@ -118,15 +122,15 @@ def _moved_source(source: Source, move: Move, clock: SourceClock) -> Source:
     )
 
 
-class _Correction:
-    """Of one source."""
+class _Corrector:
+    """Corrects the times of one source. A zone or a year that a line states itself is kept."""
 
     def __init__(self, source: Source, clock: SourceClock, near: float, prefixes: Prefixes) -> None:
-        self._read_in, self._clock, self._near, self._prefixes = source.zone, clock, near, prefixes
+        self._scanned_zone, self._clock, self._near, self._prefixes = source.zone, clock, near, prefixes
         self._year_starts = [line for line, _ in clock.years]
-        # A log may mix stamps of several forms. A time that is taken from another line is treated as most of them are.
-        stamps = source.stamps
-        self._forms = {stamp.time: (stamp.has_zone, stamp.has_year) for stamp in stamps}
+        # A timestamp's form is whether it has a zone and a year. A log may mix forms, and a time that was taken from
+        # another line is assumed to have the commonest.
+        self._forms = {stamp.time: (stamp.has_zone, stamp.has_year) for stamp in source.stamps}
         forms = sorted(self._forms.values())
         self._usual_form = max(dict.fromkeys(forms), key=forms.count, default=(False, False))
         self._is_mixed = len(set(forms)) > 1
@@ -134,24 +138,27 @@ class _Correction:
 
     def move(self, at: Occurrence) -> Occurrence:
         if at.time is None:
-            return at._replace(earliest=self._time(at.earliest, at.line), latest=self._time(at.latest, at.line))
+            return at._replace(earliest=self._correct(at.earliest, at.line), latest=self._correct(at.latest, at.line))
         if self._is_mixed and (stamp := stamp_of(at.raw, self._prefixes)):
             self._forms[at.time] = stamp.has_zone, stamp.has_year
-        time = self._time(at.time, at.line)
+        time = self._correct(at.time, at.line)
         return at._replace(time=time, earliest=time, latest=time)
 
-    def _time(self, time: float | None, line: int) -> float | None:
+    def _correct(self, time: float | None, line: int) -> float | None:
         if time is None:
             return None
         has_zone, has_year = self._forms.get(time, self._usual_form)
-        turns = self._clock.years[max(0, bisect_right(self._year_starts, line) - 1)][1] if self._clock.years else 0
-        key = time // 60 * 60, has_zone, 0 if has_year else turns, line >= self._clock.second_pass_from
+        years = 0
+        if self._clock.years and not has_year:
+            _, years = self._clock.years[max(0, bisect_right(self._year_starts, line) - 1)]
+        minute = time // 60 * 60
+        key = minute, has_zone, years, line >= self._clock.second_pass_from
         if key not in self._shifts:
-            self._shifts[key] = self._minute(*key) - key[0]
+            self._shifts[key] = self._correct_minute(*key) - minute
         return time + self._shifts[key]
 
-    def _minute(self, time: float, has_zone: bool, years: int, second_pass: bool) -> float:
-        wall = datetime.fromtimestamp(time, self._read_in)
+    def _correct_minute(self, time: float, has_zone: bool, years: int, second_pass: bool) -> float:
+        wall = datetime.fromtimestamp(time, self._scanned_zone)
         if not has_zone:
             wall = wall.replace(tzinfo=self._clock.zone)
         if is_yearless(time) and not self._clock.years:
@@ -161,5 +168,5 @@ class _Correction:
                 wall = wall.replace(year=wall.year + years)
             except ValueError:  # 29 February
                 return wall.timestamp() + years * YEAR
-        # The second reading of a time that summer time skipped would be an hour early.
+        # The later value is taken, because `fold=1` would put a time that summer time skipped an hour early.
         return wall.timestamp() if has_zone else max(wall.replace(fold=fold).timestamp() for fold in {0, second_pass})

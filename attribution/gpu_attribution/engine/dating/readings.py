@@ -1,4 +1,10 @@
-"""Lists the plausible readings of the evidence's times. Nearly always there is one."""
+"""Lists the plausible readings of the evidence's times.
+
+`Nov  2 01:30:00` leaves three questions open: its zone, its year, and (on the night when summer time ends) which pass
+of the repeated hour is meant. A *reading* answers all three for every source and for the scheduler's window. The
+evidence nearly always allows just one. If it allows several, the rules run once for each, and a node is blamed only if
+all of them blame it (see `verdicts`).
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,68 +21,68 @@ from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.text.clock import HOUR, offset_at
 
-# What the evidence may leave open.
 Question = Literal["zone", "year", "hour"]
 
-# The rules run once for each.
-_MOST_READINGS = 12
+_MAX_READINGS = 12
 
 
 class SourceClock(NamedTuple):
     """How to read the times of one source that state no zone or no year."""
 
     zone: tzinfo
-    # From which line on to add how many years. Where empty, a time without one takes the nearest year.
-    years: Sequence[tuple[int, int]] = ()
+    # Pairs of a line and the years to add from that line on. If empty, a time without a year takes the nearest.
+    years: Sequence[tuple[int, int]]
     # The line from which a time in the repeated hour is in its second pass.
-    second_pass_from: float = ALL_FIRST
+    second_pass_from: float
 
 
 @dataclass(frozen=True)
 class TimeReading:
     scope: Scope
     clocks: Mapping[Source, SourceClock]
+    # Roughly when the job ran.
     near: float
-    # Its answer to each question, as an index among the plausible answers.
+    # For each question, the index of this reading's answer among the plausible ones.
     answers: Mapping[Question, object]
 
 
 def plausible_readings(scope: Scope, found: Extraction) -> list[TimeReading]:
-    """The likeliest is first."""
-    return list(islice(_readings(scope, found), _MOST_READINGS))
+    """The likeliest reading is first."""
+    return list(islice(_all_readings(scope, found), _MAX_READINGS))
 
 
-def _readings(scope: Scope, found: Extraction) -> Iterator[TimeReading]:
+def _all_readings(scope: Scope, found: Extraction) -> Iterator[TimeReading]:
     near = reference_time(scope, found.sources, found.events, found.progress)
     opens = scope.workload.start.timestamp() if scope.workload.start else near
-    all_years = _years(found, opens, near)
-    all_zones = plausible_zones(scope, found.sources, found.events, near)
-    for (zone_number, zones), (year_number, years) in product(enumerate(all_zones), enumerate(all_years)):
-        for window_number, moved in enumerate(_windows(scope, zones.scheduler)):
-            for pass_number, passes in enumerate(_passes(found, zones, moved.window, near)):
+    year_choices = _year_choices(found, opens, near)
+    zone_choices = plausible_zones(scope, found.sources, found.events, near)
+    for (zone_index, zones), (year_index, years) in product(enumerate(zone_choices), enumerate(year_choices)):
+        for window_index, moved in enumerate(_window_choices(scope, zones.scheduler)):
+            for pass_index, passes in enumerate(_pass_choices(found, zones, moved.window, near)):
                 clocks = {
                     source: SourceClock(zones.of(source), years.get(source, ()), passes.get(source, ALL_FIRST))
                     for source in found.sources
                 }
-                hour = window_number, pass_number
-                yield TimeReading(moved, clocks, near, {"zone": zone_number, "year": year_number, "hour": hour})
+                hour = window_index, pass_index
+                yield TimeReading(moved, clocks, near, {"zone": zone_index, "year": year_index, "hour": hour})
 
 
-def _years(found: Extraction, opens: float, closes: float) -> list[Years]:
+def _year_choices(found: Extraction, opens: float, closes: float) -> list[Years]:
+    """The first choice has every system log's likeliest years, the second their next likeliest, and so on."""
     logs: defaultdict[str, list[Source]] = defaultdict(list)
     for source in found.sources:
         if source.log_class != "job":
             logs[source.log].append(source)
     boots = [(event.source, at.time) for event in found.events if BOOT in event.tags for at in event.occurrences]
-    of_each = list(filter(None, (plausible_years(parts, opens, closes, boots) for parts in logs.values())))
+    by_log = list(filter(None, (plausible_years(parts, opens, closes, boots) for parts in logs.values())))
     return [
-        {source: years for answers in of_each for source, years in answers[min(number, len(answers) - 1)].items()}
-        for number in range(max(map(len, of_each), default=1))
+        {source: years for choices in by_log for source, years in choices[min(index, len(choices) - 1)].items()}
+        for index in range(max(map(len, by_log), default=1))
     ]
 
 
-def _windows(scope: Scope, zone: tzinfo) -> Iterator[Scope]:
-    """The scope with the scheduler's zoneless times read in `zone`, in each pass of a repeated hour that can be."""
+def _window_choices(scope: Scope, zone: tzinfo) -> Iterator[Scope]:
+    """The scope with the scheduler's zoneless times read in `zone`, once for each possible pass of a repeated hour."""
     workload = scope.workload
     if not scope.window_is_zoneless:
         yield scope
@@ -89,11 +95,12 @@ def _windows(scope: Scope, zone: tzinfo) -> Iterator[Scope]:
         moved = move(datetime.fromtimestamp(time, UTC), fold) if time else None
         return moved.timestamp() if moved else None
 
+    # `fold` is 1 in the second pass. Outside a repeated hour, all three pairs give the same window.
     windows = {
         (move(workload.start, first), move(workload.end, last)): last for first, last in ((1, 1), (0, 1), (0, 0))
     }
-    in_order = [(start, end) for start, end in reversed(windows) if not (start and end and end < start)]
-    for start, end in in_order or list(windows)[:1]:
+    valid = [(start, end) for start, end in reversed(windows) if not (start and end and end < start)]
+    for start, end in valid or list(windows)[:1]:
         fold = windows[start, end]
         records = [
             replace(each, evidence=replace(each.evidence, time=move(each.evidence.time, fold)))
@@ -108,27 +115,30 @@ def _windows(scope: Scope, zone: tzinfo) -> Iterator[Scope]:
         )
 
 
-def _passes(found: Extraction, zones: Zones, window: tuple[float, float], near: float) -> list[dict[Source, float]]:
-    """Logs that do not show their pass are moved together: the job's, and the systems'."""
-    changing = {zone for zone in set(map(zones.of, found.sources)) if not isinstance(zone, timezone)}
-    times: defaultdict[Source, set[float]] = defaultdict(set)
-    if changing := {zone for zone in changing if _goes_back_around(zone, near)}:
-        lines = [(event.source, at) for event in found.events for at in event.occurrences]
-        for source, at in (*lines, *((mark.source, mark.at) for mark in found.progress)):
-            if zones.of(source) in changing and not all(stamp.has_zone for stamp in source.stamps):
-                times[source].update(time // 60 * 60 for time in (at.earliest, at.latest) if time)
+def _pass_choices(
+    found: Extraction, zones: Zones, window: tuple[float, float], near: float
+) -> list[dict[Source, float]]:
+    """Each log's `second_pass_from`. The job logs that do not show it share one guess, and the system logs another."""
+    changing = {zone for zone in set(map(zones.of, found.sources)) if _goes_back_around(zone, near)}
+    if not changing:
+        return [{}]
+    lines = [(event.source, at) for event in found.events for at in event.occurrences]
+    lines += [(step.source, step.at) for step in found.progress]
+    minutes: defaultdict[Source, set[float]] = defaultdict(set)
+    for source, at in lines:
+        if zones.of(source) in changing and not all(stamp.has_zone for stamp in source.stamps):
+            minutes[source].update(time // 60 * 60 for time in (at.earliest, at.latest) if time)
     known = {
-        source: second_pass_from(source, zones.of(source), sorted(own), window, near) for source, own in times.items()
+        source: second_pass_from(source, zones.of(source), sorted(times), window, near)
+        for source, times in minutes.items()
     }
     open_kinds = sorted({source.log_class == "job" for source, line in known.items() if line is None})
-    guesses = (
-        dict(zip(open_kinds, each, strict=True)) for each in product((ALL_FIRST, ALL_SECOND), repeat=len(open_kinds))
-    )
-    return [
-        {source: guess[source.log_class == "job"] if line is None else line for source, line in known.items()}
-        for guess in guesses
-    ]
+    choices = []
+    for passes in product((ALL_FIRST, ALL_SECOND), repeat=len(open_kinds)):
+        guess = dict(zip(open_kinds, passes, strict=True))
+        choices.append({log: guess[log.log_class == "job"] if line is None else line for log, line in known.items()})
+    return choices
 
 
 def _goes_back_around(zone: tzinfo, time: float) -> bool:
-    return offset_at(zone, time - 48 * HOUR) > offset_at(zone, time + 48 * HOUR)
+    return not isinstance(zone, timezone) and offset_at(zone, time - 48 * HOUR) > offset_at(zone, time + 48 * HOUR)

@@ -1,4 +1,4 @@
-"""When summer time ends, an hour is written twice. Works out which pass of it a log's lines are in."""
+"""When summer time ends, one hour is written twice. This works out which pass of that hour a log's lines are in."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime, tzinfo
@@ -8,49 +8,51 @@ from math import inf
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.text.clock import HOUR, in_nearest_year
 
-# The line from which a log is in the second pass.
+# The values of `second_pass_from` for a log that is wholly in one pass.
 ALL_FIRST, ALL_SECOND = inf, 0.0
 
-# Hosts' clocks differ by less than this, and a rank's output is held back for less.
-_OUT_OF_ORDER = 900
-_ENDS_WITH_THE_JOB = 180
+# Lines of different hosts or ranks can be this far out of order, through skewed clocks and buffered output.
+_MAX_DISORDER_SECONDS = 900
+# A job's last line comes this soon before its end.
+_SOON_SECONDS = 180
 
 
 def is_repeated(time: datetime) -> bool:
     return time.replace(fold=0).timestamp() < time.replace(fold=1).timestamp()
 
 
-def wall_time(source: Source, time: float) -> datetime:
-    """A time as the log wrote it."""
-    return datetime.fromtimestamp(time, source.zone).replace(tzinfo=None, fold=0)
-
-
 def steps_back(source: Source) -> Iterator[tuple[int, datetime]]:
-    """The lines at which the log's clock goes back by at most an hour, with their written times."""
+    """The lines at which the log's clock goes back by at most an hour, with their times as written."""
     for (_, before), (after, _) in pairwise(source.stretches):
-        one_writer = before.host == after.host and source.log_class != "job"
-        back = (wall_time(source, before.time) - wall_time(source, after.time)).total_seconds()
-        if not (before.has_zone or after.has_zone) and (0 if one_writer else _OUT_OF_ORDER) < back <= HOUR:
-            yield after.line, wall_time(source, after.time)
+        has_one_writer = before.host == after.host and source.log_class != "job"
+        back = (_wall_time(source, before.time) - _wall_time(source, after.time)).total_seconds()
+        if not (before.has_zone or after.has_zone) and (0 if has_one_writer else _MAX_DISORDER_SECONDS) < back <= HOUR:
+            yield after.line, _wall_time(source, after.time)
 
 
 def second_pass_from(
     source: Source, zone: tzinfo, times: Sequence[float], window: tuple[float, float], near: float
 ) -> float | None:
-    """None if one of `times`, the log's own, is in a repeated hour and nothing shows which pass that is."""
+    """The line at which the second pass starts. None if one of the log's `times` is repeated and nothing shows that."""
 
-    def local(wall: datetime) -> datetime:
+    def in_zone(wall: datetime) -> datetime:
         return in_nearest_year(wall.replace(tzinfo=zone), near)
 
-    repeated = [time for time in (local(wall_time(source, time)) for time in times) if is_repeated(time)]
+    repeated = list(filter(is_repeated, (in_zone(_wall_time(source, time)) for time in times)))
     if not repeated:
         return ALL_FIRST
-    if line := next((line for line, wall in steps_back(source) if is_repeated(local(wall))), None):
+    if line := next((line for line, wall in steps_back(source) if is_repeated(in_zone(wall))), None):
         return line
     if source.log_class != "job":
         return None
+    # A job's own log must lie in its window.
     opens, closes = window
     first, second = ([time.replace(fold=fold).timestamp() for time in repeated] for fold in (0, 1))
     if min(second) > closes:
         return ALL_FIRST
-    return ALL_SECOND if max(first) < opens or abs(closes - max(second)) <= _ENDS_WITH_THE_JOB else None
+    return ALL_SECOND if max(first) < opens or abs(closes - max(second)) <= _SOON_SECONDS else None
+
+
+def _wall_time(source: Source, time: float) -> datetime:
+    """A time as the log wrote it."""
+    return datetime.fromtimestamp(time, source.zone).replace(tzinfo=None, fold=0)
