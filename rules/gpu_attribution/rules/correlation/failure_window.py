@@ -74,24 +74,15 @@ class FailureWindow:
         stops = (event for event in self._job.tagged("stop", "exit") if event.from_job and not event.cause)
         return next(iter(self._job.in_order(stops)), None)
 
-    @cached_property
+    @property
     def stall_start(self) -> float | None:
         """When collectives stopped completing: one timeout before the first watchdog fired."""
-        starts = []
-        for event in self._errors:
-            at = self._job.onset(event)
-            if at.estimate is not None and (timeout := _time_waited(event)):
-                starts.append((at.earliest or at.estimate) - timeout)
-        return min(starts, default=None)
+        return self._stall_and_error_times[0]
 
-    @cached_property
+    @property
     def first_error_time(self) -> float | None:
         """When the job first had an error that is not a timeout."""
-        times = []
-        for event in self._errors:
-            if not _time_waited(event) and (estimate := self._job.onset(event).estimate) is not None:
-                times.append(estimate - event.signature.lag)
-        return min(times, default=None)
+        return self._stall_and_error_times[1]
 
     @cached_property
     def step_times(self) -> list[float]:
@@ -144,6 +135,22 @@ class FailureWindow:
             if event.from_job and "kill" not in event.tags and not (event.cause and job.weight(event) == "weak")
         ]
 
+    @cached_property
+    def _stall_and_error_times(self) -> tuple[float | None, float | None]:
+        """Both come from one pass, because a large job has an error from every rank."""
+        stalls, errors = [], []
+        for event in self._errors:
+            at = self._job.onset(event)
+            estimate = at.estimate
+            if estimate is None:
+                continue
+            timeout = timeout_of(event) or (COLLECTIVE_TIMEOUT if "timeout" in event.tags else 0)
+            if timeout:
+                stalls.append((at.earliest or estimate) - timeout)
+            else:
+                errors.append(estimate - event.signature.lag)
+        return min(stalls, default=None), min(errors, default=None)
+
     def _is_before_signal(self, event: Event, kill: Event) -> bool:
         return (self._job.gap(event, kill) or 0) > _MAX_SIGNAL_TO_NOTICE_SECONDS
 
@@ -161,8 +168,3 @@ class FailureWindow:
 @cached_between_rulings
 def failure_window(job: Timeline) -> FailureWindow:
     return FailureWindow(job)
-
-
-def _time_waited(event: Event) -> float:
-    """The seconds for which a rank had waited when it printed this line; 0 if the line is not a timeout."""
-    return timeout_of(event) or (COLLECTIVE_TIMEOUT if "timeout" in event.tags else 0)
