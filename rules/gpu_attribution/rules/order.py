@@ -8,7 +8,13 @@ place. A site's own rules run at the end of their phase.
 from gpu_attribution.rules.advice import repairs
 from gpu_attribution.rules.correlation import bursts, depth, downstream, teardown
 from gpu_attribution.rules.correlation.order import blame, first_fault, lost_gpus
-from gpu_attribution.rules.correlation.recovery import survived, unconfirmed
+from gpu_attribution.rules.correlation.recovery import survived
+from gpu_attribution.rules.correlation.recovery.survived import (
+    ended_another_run,
+    job_ended_another_way,
+    raised_by_the_program,
+    unclear_wording,
+)
 from gpu_attribution.rules.correlation.scope import attempt, clocks, neighbours
 from gpu_attribution.rules.domains import hangs, kubernetes, megatron, metrics, nvlink
 from gpu_attribution.rules.domains.dumps import rules as dumps
@@ -64,10 +70,10 @@ RULES = (
     kubernetes.node_came_back,
     kubernetes.pods_were_restarted,
     survived.job_succeeded,
-    unconfirmed.ended_another_run,
-    unconfirmed.raised_by_the_program,
-    unconfirmed.job_ended_another_way,
-    unconfirmed.unclear_wording,
+    ended_another_run,
+    raised_by_the_program,
+    job_ended_another_way,
+    unclear_wording,
     # TEARDOWN: did the event follow a kill, or a failure that was already under way?
     teardown.another_process_before_a_kill,
     kubernetes.out_of_memory_while_stopping,

@@ -10,7 +10,7 @@ from gpu_attribution.engine.conclude.coverage import kernel_log_coverage, late_n
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.text.wording import listed
 from gpu_attribution.rules.correlation.order.lost_gpus import lacked_gpus
-from gpu_attribution.rules.correlation.recovery.unconfirmed import UNCONFIRMED
+from gpu_attribution.rules.correlation.recovery.survived import UNCONFIRMED
 
 
 def find_question(
