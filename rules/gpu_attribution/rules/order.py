@@ -7,7 +7,8 @@ place. A site's own rules run at the end of their phase.
 
 from gpu_attribution.rules.advice import repairs
 from gpu_attribution.rules.correlation import bursts, depth, downstream, teardown
-from gpu_attribution.rules.correlation.order import blame, first_fault, lost_gpus
+from gpu_attribution.rules.correlation.order import blame, first_fault
+from gpu_attribution.rules.correlation.order.first_fault import lost_before_the_job
 from gpu_attribution.rules.correlation.recovery import survived
 from gpu_attribution.rules.correlation.recovery.survived import (
     ended_another_run,
@@ -130,7 +131,7 @@ RULES = (
     # After stalled_before_the_kill, which decides between a kill and a fault.
     # The rules below this one work on the root cause that it leaves.
     first_fault.earliest_fault,
-    lost_gpus.lost_before_the_job,
+    lost_before_the_job,
     blame.fault_of_something_shared,
     kubernetes.node_left_for_no_fault_of_its_own,
     blame.ranks_on_the_faulty_node,
