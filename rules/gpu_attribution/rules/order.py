@@ -7,8 +7,14 @@ place. A site's own rules run at the end of their phase.
 
 from gpu_attribution.rules.advice import repairs
 from gpu_attribution.rules.correlation import bursts, depth, downstream, teardown
-from gpu_attribution.rules.correlation.order import blame, first_fault
-from gpu_attribution.rules.correlation.order.first_fault import lost_before_the_job
+from gpu_attribution.rules.correlation.order import first_fault
+from gpu_attribution.rules.correlation.order.first_fault import (
+    fault_of_something_shared,
+    line_of_a_shared_log,
+    lost_before_the_job,
+    ranks_on_the_faulty_node,
+    worker_named_by_the_launcher,
+)
 from gpu_attribution.rules.correlation.recovery import survived
 from gpu_attribution.rules.correlation.recovery.survived import (
     ended_another_run,
@@ -132,13 +138,13 @@ RULES = (
     # The rules below this one work on the root cause that it leaves.
     first_fault.earliest_fault,
     lost_before_the_job,
-    blame.fault_of_something_shared,
+    fault_of_something_shared,
     kubernetes.node_left_for_no_fault_of_its_own,
-    blame.ranks_on_the_faulty_node,
-    blame.worker_named_by_the_launcher,
+    ranks_on_the_faulty_node,
+    worker_named_by_the_launcher,
     # After worker_named_by_the_launcher, which may find the node.
     kubernetes.node_behind_a_pod,
-    blame.line_of_a_shared_log,
+    line_of_a_shared_log,
     first_fault.mentioned_fault,
     stalls.stopped_making_progress,
 )
