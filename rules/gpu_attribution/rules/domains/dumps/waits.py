@@ -5,8 +5,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gpu_attribution.engine.text.wording import name_ranks, to_ranges
-from gpu_attribution.rules.domains.dumps.collectives import PendingCall, find_pending_calls, operations_at, positions_in
-from gpu_attribution.rules.domains.dumps.roster import Roster
+from gpu_attribution.rules.domains.dumps.roster import (
+    PendingCall,
+    Roster,
+    find_pending_calls,
+    operations_at,
+    positions_in,
+)
 from gpu_attribution.rules.parsers.dumps.model import Call, Dump, Group, Operation
 
 BlockerKind = Literal["absent", "frozen", "unfinished", "mismatch", "alone", "circle", "no_dump", "all_inside"]
