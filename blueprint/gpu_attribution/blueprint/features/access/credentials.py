@@ -1,4 +1,4 @@
-"""Identifies the caller from a token, a browser session, a local account or a proxy's header."""
+"""Identifies callers by token, browser session, local account or proxy header, and manages personal tokens."""
 
 import hashlib
 import hmac
@@ -19,6 +19,9 @@ from gpu_attribution.blueprint.store.credentials import PersonalTokens, Session,
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import printable, shorten
+
+
+_MAX_LIFETIME = timedelta(days=3650)
 
 
 class Credentials:
@@ -107,11 +110,8 @@ def _hmac(cookie: str, token: str) -> str:
     return hmac.digest(cookie.encode(), token.encode(), "sha256").hex()
 
 
-_MAX_LIFETIME = timedelta(days=3650)
-
-
 def create_token(config: Config, user: str, lifetime: timedelta | None, label: str) -> tuple[PersonalToken, str]:
-    """Returns the token and its text. The text cannot be recovered later."""
+    """Returns the token and its text, which cannot be recovered later. Whoever can write to the store may call it."""
     if not re.fullmatch(USER_NAME, user):
         raise WrongCall(f"{shorten(user, 80)!r} is not a user's name")
     if not lifetime or not timedelta(seconds=1) <= lifetime <= _MAX_LIFETIME:
