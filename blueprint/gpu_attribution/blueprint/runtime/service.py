@@ -86,7 +86,7 @@ class Service:
         return result
 
     def diagnose_with_logs(self, attempt: Attempt, *, refresh: bool = False) -> StoredResult:
-        """Like `diagnose`, but a success whose logs the sweep skipped is diagnosed again, so that its speed is known."""
+        """Like `diagnose`, but a success whose logs the sweep skipped is diagnosed again, to measure its speed."""
         stored = self.find_final(attempt, refresh=refresh)
         logs_unread = stored is not None and NOT_READ in stored.diagnosis.coverage
         return self.diagnose(attempt, refresh=refresh or logs_unread)

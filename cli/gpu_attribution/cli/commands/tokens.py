@@ -29,7 +29,7 @@ def create(
     print(text)
 
 
-def list_tokens(user: _User = None, as_json: options.AsJson = False, config: options.ConfigFile = None) -> None:
+def print_tokens(user: _User = None, as_json: options.AsJson = False, config: options.ConfigFile = None) -> None:
     """List tokens, without their secrets."""
     items, rows = [], []
     for token in list_tokens(read_settings(config), user):

@@ -20,7 +20,6 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import printable, shorten
 
-
 _MAX_LIFETIME = timedelta(days=3650)
 
 
