@@ -63,6 +63,13 @@ def test_a_refusal_names_the_key(key, given, problem):
     assert first_problem(raised.value) == f"workload.{key}: {problem}"
 
 
+def test_the_json_schema_shows_the_forms_and_ranges():
+    schema = Request.model_json_schema()["$defs"]["JobFile"]
+    assert schema["additionalProperties"] is False
+    assert schema["properties"]["attempt"]["anyOf"][0] == {"type": "integer", "minimum": 1}
+    assert {"type": "string"} in schema["properties"]["nodes"]["anyOf"]
+
+
 def test_diagnosing_a_folder_imports_no_slow_library(tmp_path):
     (tmp_path / "job.toml").write_text('id = 7\nexit_code = "1:0"\nstart = 2026-03-04\n')
     script = "import sys; from gpu_attribution.blueprint import diagnose; diagnose(sys.argv[1]); print(*sys.modules)"

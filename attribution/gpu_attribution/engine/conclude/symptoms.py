@@ -110,10 +110,8 @@ def summarise_findings(job: Timeline) -> list[Finding]:
 def _symptom(job: Timeline, role: Role, events: list[Event], root_time: float | None) -> Symptom:
     def time_of(at: Occurrence) -> float | None:
         # An undated consequence came no sooner than the dated line above it, if that is already after the root.
-        after_root = (
-            role == "downstream" and root_time is not None and at.earliest is not None and at.earliest >= root_time
-        )
-        return at.time or (at.earliest if after_root else at.estimate)
+        is_after_root = root_time is not None and at.earliest is not None and at.earliest >= root_time
+        return at.time or (at.earliest if role == "downstream" and is_after_root else at.estimate)
 
     first = events[0]
     onset = job.onset(first)

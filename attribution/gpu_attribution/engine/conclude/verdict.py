@@ -161,9 +161,8 @@ def _origin(job: Timeline, event: Event) -> Origin:
     status, fields = job.status(event), event.fields
     gpu = None
     if (event.device or "gpu_uuid" in fields) and "gpu" in event.tags:
-        same_gpu = [
-            fact for fact in job.facts if fact.device and (fact.node, fact.device) == (event.node, event.device)
-        ]
+        on_node = (fact for fact in job.facts if fact.node == event.node)
+        same_gpu = [fact for fact in on_node if fact.device and fact.device == event.device]
         known = _merge_fields([*same_gpu, event])
         gpu = Gpu(pci_address=event.device, uuid=known.get("gpu_uuid"), serial=known.get("gpu_serial"))
     link = event.number("link")

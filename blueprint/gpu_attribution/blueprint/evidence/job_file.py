@@ -141,7 +141,9 @@ class JobFile:
                 details: Any = {"type": problem, "loc": (error.key,), "input": value}
                 raise ValidationError.from_exception_data(cls.__name__, [details]) from error
 
-        return core_schema.no_info_before_validator_function(validate, handler(source))
+        # The reference moves to the outer schema, so that OpenAPI lists JobFile as a component of its own.
+        schema = dict(handler.resolve_ref_schema(handler(source)))
+        return core_schema.no_info_before_validator_function(validate, schema, ref=schema.pop("ref"))
 
     @classmethod
     def __get_pydantic_json_schema__(cls, source: Any, handler: Any) -> Any:
@@ -227,7 +229,7 @@ def _parse_value(key: str, value: object) -> Any:
 
 
 def _parse_integer(value: object, minimum: int | None, maximum: int | None) -> int:
-    if not isinstance(value, str | int | float):
+    if not isinstance(value, str | int | float) or (isinstance(value, float) and not abs(value) < 2**63):
         raise ValueError("should be a valid integer")
     if isinstance(value, float) and not value.is_integer():
         raise ValueError("should be a valid integer, got a number with a fractional part")
