@@ -24,9 +24,8 @@ from gpu_attribution.blueprint.core.periods import Period
 from gpu_attribution.blueprint.core.settings.fleet import HistorySettings
 from gpu_attribution.blueprint.fleet.suspects import links
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling, read_cables
-from gpu_attribution.blueprint.fleet.suspects.identity import GpuSlots, RepairTimes
 from gpu_attribution.blueprint.fleet.suspects.model import Suspect
-from gpu_attribution.blueprint.fleet.suspects.records import ClusterRecords
+from gpu_attribution.blueprint.fleet.suspects.records import ClusterRecords, GpuSlots, RepairTimes
 from gpu_attribution.blueprint.fleet.suspects.survey import analyse_cluster, survey_with_racks
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses

@@ -4,8 +4,8 @@ import pytest
 from scipy.stats import poisson
 
 from gpu_attribution.blueprint.fleet.suspects import links
-from gpu_attribution.blueprint.fleet.suspects.identity import GpuSlots, RepairTimes
 from gpu_attribution.blueprint.fleet.suspects.outliers import LATE, UnitFailure, find_outliers
+from gpu_attribution.blueprint.fleet.suspects.records import GpuSlots, RepairTimes
 from gpu_attribution.blueprint.store.history.links import READING_SECONDS, LinkCount, NvLink
 from gpu_attribution.blueprint.store.history.reading import GpuPlacement
 from gpu_attribution.blueprint.store.history.repairs import StoredRepair

@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.core.records import Filters, Record
 from gpu_attribution.blueprint.features.advice.node_state import PAGE_WAIT_SECONDS, Present, cluster_nodes
 from gpu_attribution.blueprint.fleet.reliability.availability import returns_to_service
-from gpu_attribution.blueprint.fleet.suspects.identity import RepairTimes
+from gpu_attribution.blueprint.fleet.suspects.records import RepairTimes
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.history import repairs

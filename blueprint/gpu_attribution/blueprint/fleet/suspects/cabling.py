@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.fleet.suspects.identity import port_name
+from gpu_attribution.blueprint.fleet.suspects.records import port_name
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.text.csv_tables import NoHeader, csv_rows

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling
-from gpu_attribution.blueprint.fleet.suspects.identity import port_name
 from gpu_attribution.blueprint.fleet.suspects.model import Detection, Suspect
 from gpu_attribution.blueprint.fleet.suspects.outliers import (
     NAMED,
@@ -21,7 +20,7 @@ from gpu_attribution.blueprint.fleet.suspects.outliers import (
     find_outliers,
     is_early,
 )
-from gpu_attribution.blueprint.fleet.suspects.records import ClusterRecords
+from gpu_attribution.blueprint.fleet.suspects.records import ClusterRecords, port_name
 from gpu_attribution.blueprint.store.history.reading import StoredDeviceEvent, StoredFailure, Usage
 from gpu_attribution.engine.text.wording import listed, natural_order
 

@@ -10,8 +10,8 @@ from sqlalchemy import Row
 
 from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.core.periods import as_datetime
-from gpu_attribution.blueprint.fleet.suspects.identity import GpuSlots
 from gpu_attribution.blueprint.fleet.suspects.model import LinkReading
+from gpu_attribution.blueprint.fleet.suspects.records import GpuSlots
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import links, reading, repairs
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE

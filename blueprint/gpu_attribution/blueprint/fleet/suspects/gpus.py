@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gpu_attribution.blueprint.fleet.suspects.identity import uuid_in_key
 from gpu_attribution.blueprint.fleet.suspects.model import LINK_ADVICE, Detection, Suspect, SuspectKind
 from gpu_attribution.blueprint.fleet.suspects.outliers import (
     NAMED,
@@ -15,7 +14,7 @@ from gpu_attribution.blueprint.fleet.suspects.outliers import (
     find_outliers,
 )
 from gpu_attribution.blueprint.fleet.suspects.program_faults import MIN_GPUS_PER_NODE, ProgramFaults
-from gpu_attribution.blueprint.fleet.suspects.records import ClusterRecords
+from gpu_attribution.blueprint.fleet.suspects.records import ClusterRecords, uuid_in_key
 from gpu_attribution.blueprint.store.history.reading import StoredDeviceEvent, Usage
 from gpu_attribution.engine import Gpu
 from gpu_attribution.engine.correlate.ruleset import Ruleset

@@ -9,10 +9,9 @@ from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.manifest import Header
-from gpu_attribution.blueprint.fleet.suspects.identity import GpuSlots, RepairTimes, gpu_key
 from gpu_attribution.blueprint.fleet.suspects.incidents import find_incidents
 from gpu_attribution.blueprint.fleet.suspects.program_faults import ProgramFaults
-from gpu_attribution.blueprint.fleet.suspects.records import MAX_ROWS, load_records
+from gpu_attribution.blueprint.fleet.suspects.records import MAX_ROWS, GpuSlots, RepairTimes, gpu_key, load_records
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import reading, repairs
 from gpu_attribution.blueprint.store.history.reading import StoredDeviceEvent

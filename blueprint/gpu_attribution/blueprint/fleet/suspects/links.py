@@ -8,8 +8,8 @@ from typing import NamedTuple
 from sqlalchemy import Connection
 
 from gpu_attribution.blueprint.core.periods import as_datetime
-from gpu_attribution.blueprint.fleet.suspects.identity import GpuSlots, RepairTimes
 from gpu_attribution.blueprint.fleet.suspects.model import LINK_ADVICE, MAX_JOBS_SHOWN, Detection, LinkReading, Suspect
+from gpu_attribution.blueprint.fleet.suspects.records import GpuSlots, RepairTimes
 from gpu_attribution.blueprint.store.history import links, reading, repairs
 from gpu_attribution.blueprint.store.history.links import LOOK_BACK_SECONDS, READING_SECONDS, LinkCount, NvLink
 from gpu_attribution.engine import Gpu

@@ -9,8 +9,8 @@ from sqlalchemy import Row
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.fleet.reliability.availability import returns_to_service
-from gpu_attribution.blueprint.fleet.suspects.identity import GpuSlots, RepairTimes
 from gpu_attribution.blueprint.fleet.suspects.model import Suspect
+from gpu_attribution.blueprint.fleet.suspects.records import GpuSlots, RepairTimes
 from gpu_attribution.blueprint.fleet.suspects.repairs import RecordedRepair, recorded_repairs
 from gpu_attribution.blueprint.fleet.suspects.survey import latest_survey
 from gpu_attribution.blueprint.store.database import Database

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
 
-from gpu_attribution.blueprint.fleet.suspects.identity import GpuSlots
+from gpu_attribution.blueprint.fleet.suspects.records import GpuSlots
 from gpu_attribution.blueprint.store.history.reading import StoredDeviceEvent, Usage
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
 from gpu_attribution.rules.parsers.decoders.tables import xid_names

@@ -1,6 +1,8 @@
 """Loads the stored history of a cluster for one period."""
 
-from collections.abc import Collection, Iterator, Mapping
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from operator import sub
 from typing import Self
@@ -8,9 +10,9 @@ from typing import Self
 from sqlalchemy import Connection
 
 from gpu_attribution.blueprint.core.durations import DAY
-from gpu_attribution.blueprint.fleet.suspects.identity import GpuSlots, RepairTimes
 from gpu_attribution.blueprint.store.history import reading, repairs
-from gpu_attribution.blueprint.store.history.reading import StoredDeviceEvent, StoredFailure, Usage
+from gpu_attribution.blueprint.store.history.reading import GpuPlacement, StoredDeviceEvent, StoredFailure, Usage
+from gpu_attribution.blueprint.store.history.repairs import StoredRepair
 from gpu_attribution.blueprint.store.history.rows import NODE
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.definitions import Cause
@@ -87,3 +89,96 @@ def _usage_since_repair(
         usage = reading.usage_in(connection, day, until, cluster, repaired)[cluster][NODE]
         for node in repaired:
             yield node, usage.get(node, Usage())
+
+
+def gpu_key(uuid: str | None, node: str, address: str | None) -> str:
+    """Identifies a GPU by its UUID, or else by its slot."""
+    return uuid or f"{node} {address}"
+
+
+def uuid_in_key(key: str) -> str | None:
+    return None if " " in key else key
+
+
+def port_name(port: str) -> str:
+    """One spelling for a port: `mlx5_0:1` is `mlx5_0`."""
+    return port.removesuffix(":1")
+
+
+class GpuSlots:
+    """The driver names a GPU only before its first Xid, so a slot is assumed to hold the last GPU named there."""
+
+    def __init__(self, placements: Iterable[GpuPlacement]) -> None:
+        """The placements must come oldest first."""
+        self._of_slot: defaultdict[tuple[str, str | None], list[GpuPlacement]] = defaultdict(list)
+        self._latest: dict[str, GpuPlacement] = {}
+        for each in placements:
+            self._of_slot[each.node, each.address].append(each)
+            self._latest[each.uuid] = each
+
+    def uuid_in(self, cluster: str, node: str, address: str | None, time: float = math.inf) -> str | None:
+        """The GPU that was in a slot at a time; by default, the one that is there now."""
+        latest_first = reversed(self._of_slot.get((node, address), ()))
+        return next((each.uuid for each in latest_first if each.time <= time and each.cluster in (cluster, "")), None)
+
+    def key(self, event: StoredDeviceEvent) -> str:
+        """The `gpu_key` of the GPU that reported an event."""
+        uuid = event.uuid or self.uuid_in(event.cluster, event.node, event.address, event.time)
+        return gpu_key(uuid, event.node, event.address)
+
+    def has_left(self, cluster: str, node: str, address: str | None, uuid: str | None, time: int) -> bool:
+        """Whether the GPU that was in a slot at `time` has since been replaced, or seen in another node."""
+        uuid = uuid or self.uuid_in(cluster, node, address, time)
+        if uuid is None:
+            return False
+        if latest := self._latest.get(uuid):
+            return latest.node != node or self._is_replaced(cluster, node, latest.address, uuid, time)
+        return self._is_replaced(cluster, node, address, uuid, time)
+
+    def current_slot(self, key: str, last_event: StoredDeviceEvent) -> tuple[str, str | None] | None:
+        """The node and the address of a GPU. None if another GPU has taken its slot."""
+        latest = self._latest.get(key)
+        place = latest if latest and latest.time >= last_event.time else last_event
+        if uuid_in_key(key) and self._is_replaced(last_event.cluster, place.node, place.address, key, last_event.time):
+            return None
+        return place.node, place.address
+
+    def _is_replaced(self, cluster: str, node: str, address: str | None, uuid: str, time: int) -> bool:
+        current = self.uuid_in(cluster, node, address)
+        return current is not None and current != uuid and self._latest[current].time > time
+
+
+class RepairTimes:
+    """When each node, switch and part was last repaired. A time of 0 means never."""
+
+    def __init__(self, repairs: Iterable[StoredRepair]) -> None:
+        """The repairs must come oldest first."""
+        self._of_part: dict[tuple[str, str, str], int] = {}
+        self._of_any_part: dict[tuple[str, str], int] = {}
+        self._of_gpu: dict[str, int] = {}
+        for each in repairs:
+            self._of_part[each.cluster, each.name, port_name(each.part)] = each.time
+            self._of_any_part[each.cluster, each.name] = each.time
+            if each.part.startswith("GPU-"):
+                self._of_gpu[each.part] = each.time
+
+    def __bool__(self) -> bool:
+        return bool(self._of_part)
+
+    def last(self, cluster: str, name: str, *parts: str | None) -> int:
+        """The last repair of a node or a switch as a whole, or of one of these parts of it."""
+        if (cluster, name) not in self._of_any_part and not self._of_gpu:
+            return 0
+        names = ["", *(port_name(part) for part in parts if part)]
+        return max(max(self._of_part.get((cluster, name, part), 0), self._of_gpu.get(part, 0)) for part in names)
+
+    def last_of_any_part(self, cluster: str, name: str) -> int:
+        return self._of_any_part.get((cluster, name), 0)
+
+    def in_cluster(self, cluster: str) -> dict[str, int]:
+        """`last_of_any_part` for each repaired node and switch of a cluster."""
+        return {name: time for (in_cluster, name), time in self._of_any_part.items() if in_cluster == cluster}
+
+    def is_repaired_since(self, event: StoredDeviceEvent, key: str) -> bool:
+        """Whether the event's node, slot or GPU was repaired after it."""
+        return event.time < self.last(event.cluster, event.node, event.address, key)
