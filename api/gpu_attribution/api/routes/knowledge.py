@@ -7,7 +7,7 @@ from gpu_attribution.api.context import State, json_response, may_read
 from gpu_attribution.api.problems import documented
 from gpu_attribution.blueprint.diagnosis.lookup import Name
 from gpu_attribution.blueprint.features.advice.current import NodeNow
-from gpu_attribution.blueprint.fleet.suspects.node_record import NodeRecord
+from gpu_attribution.blueprint.fleet.suspects.device_history import NodeRecord
 from gpu_attribution.blueprint.views.nodes import find_node, node_as_json
 
 router = APIRouter(prefix="/v1", dependencies=[Depends(may_read)], responses=documented(401, 403))

@@ -7,7 +7,7 @@ from typing import Any
 from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.core.records import Filters
 from gpu_attribution.blueprint.features.advice.current import NodeNow, as_json_with_advice, nodes_now
-from gpu_attribution.blueprint.fleet.suspects.node_record import NodeRecord, node_record
+from gpu_attribution.blueprint.fleet.suspects.device_history import NodeRecord, node_record
 from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.store import nodes
 from gpu_attribution.blueprint.store.search import AttemptPage, DiagnosisSearch

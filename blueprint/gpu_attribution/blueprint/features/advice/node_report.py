@@ -15,7 +15,7 @@ from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.features.advice.current import CurrentAdvice, current_advice
 from gpu_attribution.blueprint.features.advice.node_jobs import JobOnNode, find_node_jobs
 from gpu_attribution.blueprint.features.advice.node_state import COMMAND_WAIT_SECONDS, Present, find_node
-from gpu_attribution.blueprint.fleet.suspects.node_record import NodeRecord, node_record
+from gpu_attribution.blueprint.fleet.suspects.device_history import NodeRecord, node_record
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.engine import (
     Coverage,
