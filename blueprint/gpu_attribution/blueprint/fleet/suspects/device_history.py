@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import reading, repairs
 from gpu_attribution.engine import Gpu
 
-MAX_EVENTS = 50
+MAX_NODE_EVENTS = 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ class NodeRecord:
 
 def node_record(database: Database, config: Config, node: str, cluster: str | None) -> NodeRecord:
     with database.reading() as connection:
-        rows = reading.latest_events_of_node(connection, node, cluster, MAX_EVENTS)
+        rows = reading.latest_events_of_node(connection, node, cluster, MAX_NODE_EVENTS)
         slots = GpuSlots(reading.gpu_placements(connection, rows[-1].time, 2**62, [node]) if rows else ())
         repair_times = RepairTimes(repairs.list_repairs(connection, name=node))
         clusters = repairs.clusters_of(connection, node)
@@ -57,7 +57,7 @@ def node_record(database: Database, config: Config, node: str, cluster: str | No
         suspects=tuple(each for each in survey.suspects if node in each.nodes and each.kind != "switch"),
         events=tuple(_node_event(row, slots, repair_times) for row in rows),
         repairs=tuple(recorded_repairs(database, node, cluster)),
-        returns=tuple(map(as_datetime, sorted(returns, reverse=True)[:MAX_EVENTS])),
+        returns=tuple(map(as_datetime, sorted(returns, reverse=True)[:MAX_NODE_EVENTS])),
     )
 
 

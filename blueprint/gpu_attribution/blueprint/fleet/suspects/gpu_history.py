@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import links, reading, repairs
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
 
-MAX_EVENTS = 2000
+MAX_GPU_EVENTS = 2000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +60,7 @@ def gpu_history(database: Database, name: str) -> GpuHistory | None:
         its_slots = reading.slots_of_gpu(connection, uuid)
         nodes = {node for _, node, _ in its_slots}
         slots = GpuSlots(reading.gpu_placements(connection, 0, int(time.time()) + DAY, nodes))
-        rows = reading.events_of_gpu(connection, uuid, its_slots, MAX_EVENTS)
+        rows = reading.events_of_gpu(connection, uuid, its_slots, MAX_GPU_EVENTS)
         counts = links.counts_of_gpu(connection, uuid)
         all_repairs = repairs.list_repairs(connection)
 
