@@ -10,7 +10,7 @@ from gpu_attribution.api.context import State, json_response, may_read, may_writ
 from gpu_attribution.api.problems import documented
 from gpu_attribution.blueprint.core.periods import parse_period
 from gpu_attribution.blueprint.diagnosis.lookup import Name
-from gpu_attribution.blueprint.fleet.suspects.gpu_history import GpuHistory
+from gpu_attribution.blueprint.fleet.suspects.device_history import GpuHistory
 from gpu_attribution.blueprint.fleet.suspects.model import Survey
 from gpu_attribution.blueprint.fleet.suspects.repairs import RecordedRepair
 from gpu_attribution.blueprint.runtime import fleet_records

@@ -6,8 +6,8 @@ from datetime import timedelta
 from gpu_attribution.blueprint.core.periods import Period
 from gpu_attribution.blueprint.fleet.reliability import report
 from gpu_attribution.blueprint.fleet.reliability.model import Report
-from gpu_attribution.blueprint.fleet.suspects import gpu_history as export
 from gpu_attribution.blueprint.fleet.suspects import repairs, survey
+from gpu_attribution.blueprint.fleet.suspects.device_history import GpuHistory, gpu_history
 from gpu_attribution.blueprint.fleet.suspects.model import Survey
 from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.store import totals
@@ -59,8 +59,8 @@ class FleetViews:
     def repairs(self, name: str | None = None) -> list[repairs.RecordedRepair]:
         return repairs.recorded_repairs(self._database, name, self._cluster)
 
-    def gpu_history(self, uuid_or_serial: str) -> export.GpuHistory | None:
-        return export.gpu_history(self._database, uuid_or_serial)
+    def gpu_history(self, uuid_or_serial: str) -> GpuHistory | None:
+        return gpu_history(self._database, uuid_or_serial)
 
 
 def exclude_hostlist(found: Survey, cluster_option: str) -> str:

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
-from gpu_attribution.blueprint.fleet.suspects.gpu_history import GpuHistory
+from gpu_attribution.blueprint.fleet.suspects.device_history import GpuHistory
 from gpu_attribution.blueprint.fleet.suspects.model import KINDS, Incident, Survey, Suspect
 from gpu_attribution.blueprint.fleet.suspects.repairs import RecordedRepair
 from gpu_attribution.cli.render.terminal import Line, heading, note, table
