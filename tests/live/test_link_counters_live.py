@@ -7,7 +7,7 @@ import time
 import pytest
 
 from gpu_attribution.blueprint.core.config import load_config
-from gpu_attribution.blueprint.fleet.suspects.link_watch import read_link_counters
+from gpu_attribution.blueprint.fleet.suspects.link_counters import read_link_counters
 from gpu_attribution.blueprint.store.history import links
 from helpers.builders.history_jobs import Fleet, ago
 from helpers.servers.processes import free_port

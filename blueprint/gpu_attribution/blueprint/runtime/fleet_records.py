@@ -38,6 +38,6 @@ def update_link_counters(deployment: Deployment) -> None:
     """Stores the latest NVLink error counters from Prometheus, if one is configured."""
     if deployment.config.prometheus:
         # The Prometheus client is slow to import, and most callers of this module do not need it.
-        from gpu_attribution.blueprint.fleet.suspects.link_watch import read_link_counters
+        from gpu_attribution.blueprint.fleet.suspects.link_counters import read_link_counters
 
         read_link_counters(deployment.database, deployment.config)

@@ -156,7 +156,7 @@ class Sweep:
 
     def _read_link_counters(self) -> None:
         if self._service.config.prometheus and not self.stop.is_set():
-            from gpu_attribution.blueprint.fleet.suspects.link_watch import read_link_counters
+            from gpu_attribution.blueprint.fleet.suspects.link_counters import read_link_counters
 
             read_link_counters(self._service.database, self._service.config)
 
