@@ -26,7 +26,7 @@ from gpu_attribution.blueprint.fleet.suspects import links
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling, read_cables
 from gpu_attribution.blueprint.fleet.suspects.model import Suspect
 from gpu_attribution.blueprint.fleet.suspects.records import ClusterRecords, GpuSlots, RepairTimes
-from gpu_attribution.blueprint.fleet.suspects.survey import analyse_cluster, survey_with_racks
+from gpu_attribution.blueprint.fleet.suspects.survey import analyse_cluster, survey
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.history import links as stored_links
@@ -90,7 +90,7 @@ def through_the_store(world: World, database: Database, folder: Path) -> Result:
         stored_links.save(database, time, world.plan.nodes * RAILS, [each for each in counts if each.time == time], ())
     (cabling := folder / "fabric.txt").write_text(ibnetdiscover(world))
     config = Config.model_construct(history=HistorySettings(cabling=cabling))
-    found = survey_with_racks(database, config, Period(OPENS, OPENS + world.plan.days * DAY), None, racks_of(world))
+    found = survey(database, config, Period(OPENS, OPENS + world.plan.days * DAY), racks=racks_of(world))
     return Result(_names(list(found.suspects)), sorted(each.kind for each in found.incidents))
 
 

@@ -199,7 +199,7 @@ def test_a_site_replaces_a_repair_step_of_the_built_in_causes(tmp_path):
     [
         ('"save-kernel-log"', '"save-log"', "site.toml:2: cause site.coolant: unknown repair step 'save-log'"),
         ('"inspect_hardware"', '"drain_node"', "site.toml:15: repair_step dry-the-tray: kind: input should be"),
-        ("command =", 'fallback = "mop"\ncommand =', "site.toml:15: .* unknown fallback 'mop'"),
+        ("command =", 'fallback = "mop"\ncommand =', "site.toml:15: .* unknown repair step 'mop'"),
         ('"storage"', '"disk"', "cause site.cache: component: input should be"),
     ],
 )

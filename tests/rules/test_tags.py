@@ -143,8 +143,8 @@ def test_a_tag_without_its_field_is_a_problem(tmp_path):
     code, lines = check(tmp_path, signature(["relays", "ours"], decoder="exit") + declared)
     assert code == 1
     assert lines[:-1] == [
-        "site.toml:1: widget: the tag 'relays' requires a group named 'failed'",
-        "site.toml:1: widget: the tag 'ours' requires a group named 'part'",
+        "site.toml:1: widget: the tag 'relays' requires a field named 'failed'",
+        "site.toml:1: widget: the tag 'ours' requires a field named 'part'",
     ]
 
 

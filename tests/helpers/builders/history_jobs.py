@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.periods import parse_period
 from gpu_attribution.blueprint.fleet.suspects.repairs import record_repair
-from gpu_attribution.blueprint.fleet.suspects.survey import survey_with_racks
+from gpu_attribution.blueprint.fleet.suspects.survey import survey
 from gpu_attribution.engine import Observation, Workload
 from gpu_attribution.engine.text import hostlist
 from helpers.support import BAD_ADDRESS, xid
@@ -92,9 +92,7 @@ class Fleet:
         return record_repair(self.site.database, config, name, moment=ago(hours_ago).timestamp(), **more)
 
     def survey(self, racks=None):
-        return survey_with_racks(
-            self.site.database, load_config(self.site.path), parse_period(None, None), None, racks or {}
-        )
+        return survey(self.site.database, load_config(self.site.path), parse_period(None, None), racks=racks or {})
 
     def suspects(self):
         return sorted((each.kind, each.name) for each in self.survey().suspects)

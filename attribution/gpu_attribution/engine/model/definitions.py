@@ -1,9 +1,11 @@
 """The data classes of causes, signatures, metrics and log formats. Their values all come from `rules`."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.model.diagnosis import Restart, SubDomain, TerminalState
 
 SignatureRole = Literal["cause", "downstream", "context", "fact", "progress", "note", "noise"]
@@ -44,6 +46,13 @@ class Definition:
     @property
     def place(self) -> str:
         return f"{self.file}:{self.line}"
+
+    @classmethod
+    def table_name(cls) -> str:
+        return re.sub(r"\B([A-Z])", r"_\1", cls.__name__).lower()
+
+    def error(self, problem: str) -> RuleError:
+        return RuleError(f"{self.place}: {self.table_name()} {self.id}: {problem}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -55,8 +55,10 @@ def show(node: str, workload: Workload) -> str:
 
 
 def on_node(node: str, command: str) -> str:
+    """A chain of commands is quoted whole, so that all of it runs on the node."""
     words = command.split()
-    return shlex.join(["ssh", "--", node, *([command] if "&&" in words else words)])
+    remote = [command] if "&&" in words else words
+    return shlex.join(["ssh", "--", node, *remote])
 
 
 def once_out_of_service(node: str, command: str, workload: Workload) -> str:

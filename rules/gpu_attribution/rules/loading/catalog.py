@@ -17,7 +17,7 @@ from gpu_attribution import engine
 from gpu_attribution.engine import cache
 from gpu_attribution.engine.correlate.ruleset import Review, Rule, Ruleset
 from gpu_attribution.engine.errors import RuleError
-from gpu_attribution.engine.model.definitions import Cause, Metric, RepairStep, Signature, Tag
+from gpu_attribution.engine.model.definitions import Cause, Definition, Metric, RepairStep, Signature, Tag
 from gpu_attribution.rules.advice.commands import advise
 from gpu_attribution.rules.order import REVIEWS, RULES
 from gpu_attribution.rules.parsers import history
@@ -55,17 +55,17 @@ _PRINTOUT_READERS = (
     NCCL_TESTS_READER,
 )
 
-Files = list[tuple[Path, bytes]]
+Files = Sequence[tuple[Path, bytes]]
 Detector = TypeVar("Detector", Signature, Metric)
 
 
 def load_ruleset(site_folders: Sequence[str | os.PathLike[str]] = ()) -> Ruleset:
     """The built-in rules, with those in the site's folders on top. Raises RuleError if a file is broken."""
-    site = []
+    site: list[tuple[Path, bytes]] = []
     for folder in site_folders:
         site += _read_files(_list_files(Path(folder)), ".py", ".toml")
     cache_folder = Path(os.environ.get("ATTRIBUTION_CACHE_DIR") or platformdirs.user_cache_dir("gpu-attribution"))
-    return _assemble(site, cache_folder) if site else _built_in_ruleset(cache_folder)
+    return _assemble(tuple(site), cache_folder)
 
 
 @functools.cache
@@ -75,40 +75,40 @@ def load_ruleset_once(*site_folders: Path) -> Ruleset:
 
 
 @functools.cache
-def _built_in_ruleset(cache_folder: Path) -> Ruleset:
-    return _assemble([], cache_folder)
-
-
-@functools.cache
 def _built_in_files() -> tuple[Files, str]:
     """The built-in TOML files, and a digest of all the code and data that decide a verdict."""
     rules = _read_files(BUILT_IN.rglob("*"), ".py", ".toml", ".csv")
     engine_code = _read_files(Path(engine.__file__).parent.rglob("*"), ".py")
-    return _toml_only(rules), cache.digest(*(content for _, content in rules + engine_code))
+    return _toml_only(rules), cache.digest(*(content for _, content in (*rules, *engine_code)))
 
 
+@functools.lru_cache(maxsize=8)
 def _assemble(site: Files, folder: Path) -> Ruleset:
     built_in, built_in_digest = _built_in_files()
     digest = cache.digest(built_in_digest.encode(), *(content for _, content in site))
     defined = _load_definitions(built_in, _toml_only(site), digest, folder)
-    signatures = {name: Signature(**values) for name, values in defined["signatures"].items()}
-    metrics = {name: Metric(**values) for name, values in defined["metrics"].items()}
-    tags = {name: Tag(**values) for name, values in defined["tags"].items()}
-    steps = {name: RepairStep(**values) for name, values in defined["repair_steps"].items()}
-    steps = {name: _with_fallback(step, steps) for name, step in steps.items()}
-    causes = {name: _with_steps(Cause(**values), steps) for name, values in defined["causes"].items()}
+    signatures = {name: Signature(**values) for name, values in defined["signature"].items()}
+    metrics = {name: Metric(**values) for name, values in defined["metric"].items()}
+    tags = {name: Tag(**values) for name, values in defined["tag"].items()}
+    steps = {name: RepairStep(**values) for name, values in defined["repair_step"].items()}
+    for step in steps.values():
+        if step.fallback:
+            steps[step.id] = replace(step, fallback_step=_find_step(step.fallback, steps, step))
+    causes = {name: Cause(**values) for name, values in defined["cause"].items()}
+    for cause in causes.values():
+        causes[cause.id] = replace(cause, steps=tuple(_find_step(name, steps, cause) for name in cause.repair))
 
     rules: dict[str, Rule | Review] = {each.name: each for each in RULES + REVIEWS}
     for path, content in site:
         if path.suffix == ".py":
             rules |= {rule.name: rule for rule in _import_rules(path, content)}
-    for name, file in defined["disabled"].items():
+    for name, file in defined["disable"].items():
         if not (signatures.pop(name, None) or metrics.pop(name, None) or rules.pop(name, None)):
             hint = "; all codes come from one signature, so use a rule" if "xid-" in name else ""
             raise RuleError(f"{file}: cannot disable {name!r}: no signature or rule has that name{hint}")
     for metric in metrics.values():
-        if metric.heartbeat and metric.heartbeat not in (*metrics, *defined["disabled"]):
-            raise RuleError(f"{metric.place}: metric {metric.id}: unknown heartbeat {metric.heartbeat!r}")
+        if metric.heartbeat and metric.heartbeat not in (*metrics, *defined["disable"]):
+            raise metric.error(f"unknown heartbeat {metric.heartbeat!r}")
     return Ruleset(
         digest=digest,
         causes=causes,
@@ -156,8 +156,8 @@ def _toml_only(files: Files) -> Files:
 
 
 def _load_definitions(built_in: Files, site: Files, digest: str, cache_folder: Path) -> dict[str, Any]:
-    """The fields of `Definitions`, as plain values. They are cached, because validating the files is slow."""
-    name = cache.digest(digest.encode(), *(os.fsencode(path) for path, _ in built_in + site)) + ".json"
+    """The result of `read_definitions`, as plain values. It is cached, because validating the files is slow."""
+    name = cache.digest(digest.encode(), *(os.fsencode(path) for path, _ in (*built_in, *site))) + ".json"
     stored = cache.load(cache_folder, name)
     if stored is None:
         # This imports pydantic, which a diagnosis with a warm cache does without.
@@ -186,28 +186,18 @@ def _import_rules(path: Path, source: bytes) -> list[Rule]:
     return [value for value in vars(module).values() if isinstance(value, Rule)]
 
 
-def _with_fallback(step: RepairStep, steps: Mapping[str, RepairStep]) -> RepairStep:
-    if step.fallback is None:
-        return step
-    if step.fallback not in steps:
-        raise RuleError(f"{step.place}: repair_step {step.id}: unknown fallback {step.fallback!r}")
-    return replace(step, fallback_step=steps[step.fallback])
-
-
-def _with_steps(cause: Cause, steps: Mapping[str, RepairStep]) -> Cause:
-    for name in cause.repair:
-        if name not in steps:
-            raise RuleError(f"{cause.place}: cause {cause.id}: unknown repair step {name!r}; use {', '.join(steps)}")
-    return replace(cause, steps=tuple(steps[name] for name in cause.repair))
+def _find_step(name: str, steps: Mapping[str, RepairStep], user: Definition) -> RepairStep:
+    if name not in steps:
+        raise user.error(f"unknown repair step {name!r}; use {', '.join(steps)}")
+    return steps[name]
 
 
 def _link(definition: Detector, causes: Mapping[str, Cause], tags: Mapping[str, Tag]) -> Detector:
     """Checks that the cause and the decoder exist, and notes the fields that a site's tags require."""
-    subject = f"{definition.place}: {type(definition).__name__.lower()} {definition.id}"
     if definition.cause and definition.cause not in causes:
-        raise RuleError(f"{subject}: unknown cause {definition.cause!r}; `attribution rules list` shows them all")
+        raise definition.error(f"unknown cause {definition.cause!r}; `attribution rules list` shows them all")
     if definition.decoder and definition.decoder not in DECODERS:
-        raise RuleError(f"{subject}: unknown decoder {definition.decoder!r}")
+        raise definition.error(f"unknown decoder {definition.decoder!r}")
     if not definition.from_site:
         return definition
     # A site may never run `rules check`, and an optional group can be missing even if it does.

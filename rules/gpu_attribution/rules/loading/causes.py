@@ -41,12 +41,5 @@ def find_cause(causes: Mapping[str, Cause], cause_id: str, sub_domain: SubDomain
     """The cause with this id. One that the rules no longer define gets the default attributes for its id."""
     if cause_id in causes:
         return causes[cause_id]
-    return Cause(
-        id=cause_id,
-        title=cause_id,
-        sub_domain=sub_domain,
-        restart="unknown",
-        action="none",
-        advice="",
-        **default_attributes({"id": cause_id, "sub_domain": sub_domain}),
-    )
+    table: dict[str, Any] = {"id": cause_id, "title": cause_id, "sub_domain": sub_domain}
+    return Cause(**table, **default_attributes(table), restart="unknown", action="none", advice="")

@@ -4,8 +4,8 @@ import difflib
 import io
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.errors import RuleError
@@ -25,64 +25,54 @@ _FIRST_SCRAPE = 1_800_000_000
 _SCRAPE_SECONDS = 30
 
 
-@dataclass(frozen=True)
-class CheckReport:
+class CheckReport(NamedTuple):
     """Each problem and warning is one line that starts with its file and line. Only problems fail the check."""
 
-    problems: list[str]
     warnings: list[str]
-    signatures: int
-    examples: int
+    problems: list[str]
+    summary: str
 
     def lines(self) -> list[str]:
-        counts = [plural(self.signatures, "signature"), plural(self.examples, "example")]
-        if self.warnings:
-            counts.append(plural(len(self.warnings), "warning"))
-        counts.append(plural(len(self.problems), "problem"))
-        return [*self.warnings, *self.problems, ", ".join(counts)]
+        return [*self.warnings, *self.problems, self.summary]
 
 
 def check_ruleset(ruleset: Ruleset) -> CheckReport:
     definitions: list[Signature | Metric] = [*ruleset.signatures, *ruleset.metrics]
-    examples = _ExampleRunner(ruleset)
+    runner = _ExampleRunner(ruleset)
     problems: list[str] = []
     warnings: list[str] = []
     for definition in definitions:
         subject = f"{definition.place}: {definition.id}"
-        for message in _unknown_tags(definition, ruleset):
-            if definition.from_site:  # the site's own Python rules may read the tag
-                warnings.append(f"{subject}: warning: {message}")
+        available = _available_fields(definition) if definition.tags else set()
+        for tag in definition.tags:
+            if tag in ruleset.tags:
+                missing = sorted(set(ruleset.tags[tag].requires) - available)
+                problems += (f"{subject}: the tag {tag!r} requires a field named {name!r}" for name in missing)
+            elif definition.from_site:  # the site's own Python rules may read it
+                warnings.append(f"{subject}: warning: {_unknown_tag(tag, ruleset)}")
             else:
-                problems.append(f"{subject}: {message}")
-        problems += (f"{subject}: {message}" for message in _missing_tag_fields(definition, ruleset))
+                problems.append(f"{subject}: {_unknown_tag(tag, ruleset)}")
         if isinstance(definition, Signature) and definition.from_site:
             try:
                 check_backtracking(definition, SEARCH_WINDOW_BYTES)
             except RuleError as error:
                 problems.append(str(error))
-        problems += examples.problems_of(definition)
-    count = sum(len(each.matches + each.ignores) for each in definitions)
-    return CheckReport(problems, warnings, len(ruleset.signatures), count)
+        problems += runner.problems_of(definition)
+    examples = sum(len(each.matches + each.ignores) for each in definitions)
+    counts = [plural(len(ruleset.signatures), "signature"), plural(examples, "example")]
+    if warnings:
+        counts.append(plural(len(warnings), "warning"))
+    return CheckReport(warnings, problems, ", ".join([*counts, plural(len(problems), "problem")]))
 
 
-def _unknown_tags(definition: Signature | Metric, ruleset: Ruleset) -> Iterator[str]:
-    for tag in definition.tags:
-        if tag in ruleset.tags:
-            continue
-        if similar := difflib.get_close_matches(tag, ruleset.tags, n=1):
-            yield f"unknown tag {tag!r}; did you mean {similar[0]!r}?"
-        else:
-            yield f"unknown tag {tag!r}; declare it under [[tag]]"
+def _unknown_tag(tag: str, ruleset: Ruleset) -> str:
+    similar = difflib.get_close_matches(tag, ruleset.tags, n=1)
+    return f"unknown tag {tag!r}; " + (f"did you mean {similar[0]!r}?" if similar else "declare it under [[tag]]")
 
 
-def _missing_tag_fields(definition: Signature | Metric, ruleset: Ruleset) -> Iterator[str]:
-    is_metric = isinstance(definition, Metric)
-    available = set(definition.fields) if isinstance(definition, Metric) else pattern_groups(definition)
-    available.update(DECODER_FIELDS.get(definition.decoder or "", ()))
-    for tag in ruleset.tags.values():
-        if tag.id in definition.tags:
-            for name in sorted(set(tag.requires) - available):
-                yield f"the tag {tag.id!r} requires a {'field' if is_metric else 'group'} named {name!r}"
+def _available_fields(definition: Signature | Metric) -> set[str]:
+    own = set(definition.fields) if isinstance(definition, Metric) else pattern_groups(definition)
+    return own.union(DECODER_FIELDS.get(definition.decoder or "", ()))
 
 
 class _ExampleRunner:

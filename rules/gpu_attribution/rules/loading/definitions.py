@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import fields, replace
 from pathlib import Path
 from string import Formatter
 from typing import Any, TypeVar
@@ -11,27 +11,23 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from gpu_attribution.engine.errors import RuleError
-from gpu_attribution.engine.model.definitions import Cause, Metric, RepairStep, Signature, Tag
+from gpu_attribution.engine.model.definitions import Cause, Definition, Metric, RepairStep, Signature, Tag
 from gpu_attribution.engine.text.patterns import MIN_TRIGGER_BYTES, find_triggers, tests_digits
 from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.rules.loading.backtracking import ORDINARY_LINE_BYTES, check_backtracking
 from gpu_attribution.rules.loading.causes import INHERITED_KEYS, default_attributes
 
 Table = dict[str, Any]
-T = TypeVar("T", Cause, Metric, RepairStep, Signature, Tag)
-Detector = TypeVar("Detector", Signature, Metric)
+Files = Iterable[tuple[Path, bytes]]
+Definitions = dict[str, dict[str, Any]]
+T = TypeVar("T", bound=Definition)
 
-_TABLE_NAMES: dict[type, str] = {
-    Signature: "signature",
-    Metric: "metric",
-    Cause: "cause",
-    RepairStep: "repair_step",
-    Tag: "tag",
+_ADAPTERS: dict[type[Definition], TypeAdapter[Any]] = {
+    kind: TypeAdapter(kind) for kind in (Signature, Metric, Cause, RepairStep, Tag)
 }
-_TOP_LEVEL_KEYS = (*_TABLE_NAMES.values(), "defaults", "disable")
-_ADAPTERS: dict[type, TypeAdapter[Any]] = {kind: TypeAdapter(kind) for kind in _TABLE_NAMES}
+_TOP_LEVEL_KEYS = (*(kind.table_name() for kind in _ADAPTERS), "defaults", "disable")
 # The loader and the engine fill in these attributes, so a file may not set them.
-COMPUTED_KEYS = frozenset(
+_COMPUTED_KEYS = frozenset(
     {"file", "line", "triggers", "tests_digits", "from_site", "mentioned", "tag_fields", "steps", "fallback_step"}
 )
 # Any line's prefix may supply these, so a summary can use them without a group.
@@ -40,25 +36,12 @@ _METRIC_FIELDS = {"value", "rise"}
 _METRIC_DECODERS = (None, "gpu-labels", "xid-gauge")
 
 
-@dataclass
-class Definitions:
-    """What the files define, by id."""
-
-    signatures: dict[str, Signature] = field(default_factory=dict)
-    metrics: dict[str, Metric] = field(default_factory=dict)
-    causes: dict[str, Cause] = field(default_factory=dict)
-    repair_steps: dict[str, RepairStep] = field(default_factory=dict)
-    tags: dict[str, Tag] = field(default_factory=dict)
-    # For each name to disable, the file that lists it.
-    disabled: dict[str, str] = field(default_factory=dict)
-
-
-def read_definitions(built_in: Iterable[tuple[Path, bytes]], site: Iterable[tuple[Path, bytes]]) -> Definitions:
-    found = Definitions()
-    for path, content in built_in:
-        _read_file(_File(path, content, from_site=False), found)
-    for path, content in site:
-        _read_file(_File(path, content, from_site=True), found)
+def read_definitions(built_in: Files, site: Files) -> Definitions:
+    """For each kind of table, what the files define by id; and under `disable`, the file that lists each name."""
+    found: Definitions = {key: {} for key in _TOP_LEVEL_KEYS}
+    for files in (built_in, site):
+        for path, content in files:
+            _read_file(_File(path, content, from_site=files is site), found)
     return found
 
 
@@ -75,7 +58,7 @@ def pattern_groups(signature: Signature) -> set[str]:
         try:
             groups.update(re.compile((getattr(signature, name) or "").encode(), re.MULTILINE).groupindex)
         except (re.error, OverflowError, RecursionError) as error:
-            raise _error_in(signature, f"{name} is not a regular expression: {error}") from error
+            raise signature.error(f"{name} is not a regular expression: {error}") from error
     return groups
 
 
@@ -102,7 +85,7 @@ class _File:
 
     def tables(self, kind: type[T]) -> Iterator[tuple[int, Table]]:
         """Each table of a kind, with the line on which it starts."""
-        name = _TABLE_NAMES[kind]
+        name = kind.table_name()
         tables = self._document.get(name, [])
         if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
             raise self._error_at(name, f"write each {name} under [[{name}]]")
@@ -111,7 +94,7 @@ class _File:
         for table in tables:
             yield next(starts, 1), table
 
-    def with_defaults(self, kind: type[Detector], table: Table) -> Table:
+    def with_defaults(self, kind: type[Signature | Metric], table: Table) -> Table:
         """Adds the file's [defaults], except for the keys that only the other of signatures and metrics has."""
         other_kinds_keys = (_keys_of(Signature) | _keys_of(Metric)) - _keys_of(kind)
         merged = {key: value for key, value in self._defaults.items() if key not in other_kinds_keys} | table
@@ -120,8 +103,8 @@ class _File:
         return merged
 
     def validate(self, kind: type[T], line: int, table: Table) -> T:
-        subject = f"{self.path}:{line}: {_TABLE_NAMES[kind]} {table.get('id', 'without an id')}"
-        if unknown := sorted(table.keys() - (_keys_of(kind) - COMPUTED_KEYS)):
+        subject = f"{self.path}:{line}: {kind.table_name()} {table.get('id', 'without an id')}"
+        if unknown := sorted(table.keys() - (_keys_of(kind) - _COMPUTED_KEYS)):
             raise RuleError(f"{subject}: unknown key {unknown[0]!r}")
         place = {"file": str(self.path), "line": line, "from_site": self.from_site}
         try:
@@ -135,106 +118,91 @@ class _File:
         return RuleError(f"{self.path}:{line_of(self._text, key)}: {problem}")
 
 
-def _keys_of(kind: type[T]) -> set[str]:
+def _keys_of(kind: type[Definition]) -> set[str]:
     return {each.name for each in fields(kind)}
 
 
 def _read_file(file: _File, found: Definitions) -> None:
     for line, table in file.tables(Cause):
-        if replaced := found.causes.get(str(table.get("id"))):
+        if replaced := found["cause"].get(str(table.get("id"))):
             defaults = {key: getattr(replaced, key) for key in INHERITED_KEYS}
         else:
             defaults = default_attributes(table)
         cause = file.validate(Cause, line, defaults | table)
-        found.causes[cause.id] = cause
+        found["cause"][cause.id] = cause
     for line, table in file.tables(RepairStep):
-        _add(found.repair_steps, file.validate(RepairStep, line, table))
+        _add(found, file.validate(RepairStep, line, table))
     for line, table in file.tables(Tag):
         tag = file.validate(Tag, line, table)
-        if replaced_tag := found.tags.get(tag.id):
+        if replaced_tag := found["tag"].get(tag.id):
             # The built-in rules still read the fields that the built-in tag requires.
             tag = replace(tag, requires=tuple(dict.fromkeys(replaced_tag.requires + tag.requires)))
-        _add(found.tags, tag)
+        _add(found, tag)
     for line, table in file.tables(Signature):
-        _add(found.signatures, _check_signature(file.validate(Signature, line, file.with_defaults(Signature, table))))
+        _add(found, _check_signature(file.validate(Signature, line, file.with_defaults(Signature, table))))
     for line, table in file.tables(Metric):
-        _add(found.metrics, _check_metric(file.validate(Metric, line, file.with_defaults(Metric, table))))
-    found.disabled |= dict.fromkeys(file.disabled, str(file.path))
+        _add(found, _check_metric(file.validate(Metric, line, file.with_defaults(Metric, table))))
+    found["disable"] |= dict.fromkeys(file.disabled, str(file.path))
 
 
-def _add(known: dict[str, T], new: T) -> None:
+def _add(found: Definitions, new: Definition) -> None:
     """A site may replace a built-in definition. Any other repeated id is a mistake."""
+    known = found[new.table_name()]
     earlier = known.get(new.id)
     if earlier and earlier.from_site == new.from_site:
-        subject = f"{new.place}: {_TABLE_NAMES[type(new)]} {new.id}"
-        raise RuleError(f"{subject} is also at {earlier.place}")
+        raise RuleError(f"{new.place}: {new.table_name()} {new.id} is also at {earlier.place}")
     known[new.id] = new
 
 
 def _check_signature(signature: Signature) -> Signature:
     """Returns the signature with its summary and triggers filled in."""
     groups = pattern_groups(signature) | _PREFIX_FIELDS
-    _check_role(signature)
     missing = sorted(_fields_used(signature) - groups)
     if missing and not signature.decoder:
-        raise _error_in(signature, f"no pattern has a group named {missing[0]!r}")
+        raise signature.error(f"no pattern has a group named {missing[0]!r}")
     if signature.search and signature.role != "note":
-        raise _error_in(signature, '`search` is only for role = "note"')
-    triggers = _triggers_of(signature)
+        raise signature.error('`search` is only for role = "note"')
+    triggers: tuple[str, ...] = ()
+    if signature.role not in ("progress", "noise"):
+        triggers = (signature.search,) if signature.search else find_triggers(signature.pattern)
+        if not triggers:
+            needed = f"{MIN_TRIGGER_BYTES} or more characters of fixed text"
+            raise signature.error(f"every alternative of the pattern needs {needed}")
     if signature.from_site:
         check_backtracking(signature, ORDINARY_LINE_BYTES)
     summary = _summary_of(signature)
     return replace(signature, summary=summary, triggers=triggers, tests_digits=tests_digits(signature.pattern))
 
 
-def _triggers_of(signature: Signature) -> tuple[str, ...]:
-    if signature.search:
-        return (signature.search,)
-    if signature.role in ("progress", "noise"):
-        return ()
-    if triggers := find_triggers(signature.pattern):
-        return triggers
-    problem = f"every alternative of the pattern needs {MIN_TRIGGER_BYTES} or more characters of fixed text"
-    raise _error_in(signature, problem)
-
-
 def _check_metric(metric: Metric) -> Metric:
     """Returns the metric with its summary filled in."""
     if not metric.names:
-        raise _error_in(metric, "`names` is empty")
+        raise metric.error("`names` is empty")
     if metric.decoder not in _METRIC_DECODERS:
-        raise _error_in(metric, f"decoder {metric.decoder!r} does not read series")
-    _check_role(metric)
+        raise metric.error(f"decoder {metric.decoder!r} does not read series")
     available = {*metric.fields, *_METRIC_FIELDS}
     if metric.decoder == "xid-gauge":
         available |= {"what", "code"}
     if missing := sorted(_fields_used(metric) - available):
-        raise _error_in(metric, f"`fields` has none named {missing[0]!r}")
+        raise metric.error(f"`fields` has none named {missing[0]!r}")
     for key, kind in (("bits", "flag"), ("unless_bits", "flag"), ("at_least", "counter"), ("heartbeat", "code")):
         if getattr(metric, key) and metric.kind != kind:
-            raise _error_in(metric, f'`{key}` is only for kind = "{kind}"')
+            raise metric.error(f'`{key}` is only for kind = "{kind}"')
     return replace(metric, summary=_summary_of(metric))
 
 
-def _check_role(definition: Signature | Metric) -> None:
-    if (definition.role == "cause") != (definition.cause is not None):
-        raise _error_in(definition, 'role = "cause" needs a `cause`, and no other role takes one')
-
-
 def _fields_used(definition: Signature | Metric) -> set[str]:
-    """The fields that the summary and the key refer to."""
+    """Checks the role and the summary. Returns the fields that the summary and the key refer to."""
+    if (definition.role == "cause") != (definition.cause is not None):
+        raise definition.error('role = "cause" needs a `cause`, and no other role takes one')
     try:
         parts = list(Formatter().parse(definition.summary))
     except ValueError as error:
-        raise _error_in(definition, f"summary: {error}") from error
+        raise definition.error(f"summary: {error}") from error
     if any(format_spec or conversion for _, _, format_spec, conversion in parts):
-        raise _error_in(definition, "summary takes plain {fields}, without formats")
+        raise definition.error("summary takes plain {fields}, without formats")
     return {name for _, name, _, _ in parts if name is not None} | set(definition.key)
 
 
 def _summary_of(definition: Signature | Metric) -> str:
     return definition.summary or definition.id.replace("-", " ").replace("{", "").replace("}", "")
-
-
-def _error_in(definition: Signature | Metric, problem: str) -> RuleError:
-    return RuleError(f"{definition.place}: {_TABLE_NAMES[type(definition)]} {definition.id}: {problem}")

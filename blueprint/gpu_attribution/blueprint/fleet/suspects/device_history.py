@@ -1,4 +1,4 @@
-"""The history of one node, as its page and its API route show it."""
+"""The stored history of one node, for its page, and of one GPU, for its vendor."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -113,6 +113,7 @@ class GpuHistory:
     repairs: tuple[datetime, ...]
 
 
+# The result goes to a vendor, so it names no user, job, account or process, and quotes no note.
 def gpu_history(database: Database, name: str) -> GpuHistory | None:
     """`name` is the GPU's UUID or serial number. None if nothing is stored about it."""
     if not name.isprintable():

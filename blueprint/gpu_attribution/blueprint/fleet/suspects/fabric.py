@@ -8,18 +8,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from gpu_attribution.blueprint.fleet.suspects import outliers
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling
-from gpu_attribution.blueprint.fleet.suspects.model import Detection, Suspect
-from gpu_attribution.blueprint.fleet.suspects.outliers import (
-    NAMED,
-    Exposure,
-    Outlier,
-    PeerRates,
-    UnitFailure,
-    exposure_of,
-    find_outliers,
-    is_early,
-)
+from gpu_attribution.blueprint.fleet.suspects.model import Detection
+from gpu_attribution.blueprint.fleet.suspects.outliers import NAMED, Outlier, PeerRates, UnitFailure
 from gpu_attribution.blueprint.fleet.suspects.records import ClusterRecords, port_name
 from gpu_attribution.blueprint.store.history.reading import StoredDeviceEvent, StoredFailure, Usage
 from gpu_attribution.engine.text.wording import listed, natural_order
@@ -53,35 +45,24 @@ class _JobErrors(NamedTuple):
         return tuple(sorted(found))
 
 
-class _Comparison:
-    """The failures that count against a set of hosts or switches, with the rates and exposure to judge them by."""
-
-    def __init__(
-        self,
-        jobs: Iterable[_JobErrors],
-        unit_of: Callable[[_Endpoint], str | None],
-        usage: Mapping[str, Usage],
-        usage_if_unknown: Usage,
-    ) -> None:
-        named = []
-        for job in jobs:
-            if units := job.common_units(unit_of):
-                named.append((job, units, job.failure is not None and is_early(job.failure)))
-        self._rates = PeerRates(((units, early) for _, units, early in named), usage)
-        self._usage = {unit: usage.get(unit, usage_if_unknown) for _, units, _ in named for unit in units}
-        self.exposure: dict[str, Exposure] = {unit: exposure_of(each) for unit, each in self._usage.items()}
-        self.failures = []
-        for job, units, early in named:
-            first = job.first
-            family = job.failure.family if job.failure else str(first.attempt_id)
-            rate = min(self._rates.rate(unit, self._usage[unit], early) for unit in units)
-            confounders = (f"user {first.user_name}",) if first.kind == "rdma" else ()
-            self.failures.append(
-                UnitFailure(first.attempt_id, first.time, first.user_name, family, units, NAMED, rate, confounders)
-            )
-
-    def expected(self, unit: str) -> float:
-        return self._rates.expected(unit, self._usage[unit])
+def _compare(
+    jobs: Iterable[_JobErrors], unit_of: Callable[[_Endpoint], str | None], known: Mapping[str, Usage], unknown: Usage
+) -> tuple[list[UnitFailure], dict[str, outliers.Exposure], dict[str, float]]:
+    """The failures that count against hosts or switches, with each unit's exposure and expected number of failures."""
+    named = []
+    for job in jobs:
+        if units := job.common_units(unit_of):
+            named.append((job, units, job.failure is not None and outliers.is_early(job.failure)))
+    rates = PeerRates(((units, early) for _, units, early in named), known)
+    usage = {unit: known.get(unit, unknown) for _, units, _ in named for unit in units}
+    failures = []
+    for (first, failure, _), units, early in named:
+        family = failure.family if failure else str(first.attempt_id)
+        rate = min(rates.rate(unit, usage[unit], early) for unit in units)
+        user = (f"user {first.user_name}",) if first.kind == "rdma" else ()
+        failures.append(UnitFailure(first.attempt_id, first.time, first.user_name, family, units, NAMED, rate, user))
+    exposure = {unit: outliers.exposure_of(usage[unit]) for unit in usage}
+    return failures, exposure, {unit: rates.expected(unit, usage[unit]) for unit in usage}
 
 
 def find_fabric_suspects(records: ClusterRecords, cabling: Cabling) -> Iterator[Detection]:
@@ -114,26 +95,25 @@ def _suspect_switches(
         cable = cabling.at(end.host, end.port)
         return cable.switch if cable else None
 
-    comparison = _Comparison(jobs.values(), switch_of, usage, Usage())
+    failures, exposure, expected = _compare(jobs.values(), switch_of, usage, Usage())
     # Each host is a confounder, so that one bad cable does not condemn its switch.
     failures = [
         each._replace(confounders=each.confounders + jobs[each.attempt].common_units(lambda end: end.host))
-        for each in comparison.failures
+        for each in failures
     ]
-    for outlier in find_outliers(failures, comparison.exposure, _SWITCH_THRESHOLD_FACTOR * max(len(hosts), 1000)):
+    for outlier in outliers.find_outliers(failures, exposure, _SWITCH_THRESHOLD_FACTOR * max(len(hosts), 1000)):
         switch, decided = outlier.units[0], len(outlier.units) == 1
-        expected = comparison.expected(switch)
-        suspect = Suspect(
+        yield outlier.detection(
+            records.cluster,
+            expected[switch],
+            decided=decided,
             kind="switch",
-            cluster=records.cluster or None,
             name=" or ".join(outlier.units),
             nodes=tuple(sorted({node for each in outlier.units for node in nodes[each]}, key=natural_order)),
-            reason=f"{outlier.describe('RDMA failure', expected)}, on several of its ports",
+            reason=f"{outlier.describe('RDMA failure', expected[switch])}, on several of its ports",
             advice="Check the switch and its uplinks; its nodes are not at fault.",
             switch=switch if decided else None,
-            **outlier.suspect_fields(expected),
         )
-        yield Detection(suspect, outlier.attempts, decided)
 
 
 def _suspect_ports(
@@ -141,20 +121,20 @@ def _suspect_ports(
 ) -> Iterator[Detection]:
     # An unknown address is assumed to have run as much as the busiest node, which errs in its favour.
     busiest = max(hosts.values(), key=lambda usage: usage.seconds, default=Usage())
-    comparison = _Comparison(jobs.values(), lambda end: end.host, hosts, busiest)
-    for outlier in find_outliers(comparison.failures, comparison.exposure, len(hosts)):
+    failures, exposure, expected = _compare(jobs.values(), lambda end: end.host, hosts, busiest)
+    for outlier in outliers.find_outliers(failures, exposure, len(hosts)):
         host = outlier.units[0]
         # A port that is known both by name and by an unknown address has its errors split between the two, and its
         # neighbour then seems the worst. So a host must still stand out without the errors that name such an address.
         others = Counter(unit for each in outlier.failures for unit in each.units if unit != host)
         if address := next((unit for unit, _ in others.most_common() if unit not in hosts), None):
             rest = [each._replace(units=(host,)) for each in outlier.failures if address not in each.units]
-            if not any(find_outliers(rest, comparison.exposure, len(hosts))):
+            if not any(outliers.find_outliers(rest, exposure, len(hosts))):
                 outlier = outlier._replace(units=tuple(dict.fromkeys((*outlier.units, address))))
         ports: Counter[str] = Counter()
-        for attempt in outlier.attempts:
-            ports.update(end.port for end in jobs[attempt].endpoints if end.host == host and end.port)
-        yield _port_detection(records, cabling, outlier, ports, comparison.expected(host))
+        for each in outlier.failures:
+            ports.update(end.port for end in jobs[each.attempt].endpoints if end.host == host and end.port)
+        yield _port_detection(records, cabling, outlier, ports, expected[host])
 
 
 def _port_detection(
@@ -173,9 +153,11 @@ def _port_detection(
     if cable:
         name = f"{cable.switch} port {cable.switch_port or '?'}, to {name}"
         port = port or cable.port or None
-    suspect = Suspect(
+    return outlier.detection(
+        records.cluster,
+        expected,
+        decided=decided,
         kind="switch_port" if cable else "host_port",
-        cluster=records.cluster or None,
         name=name,
         nodes=tuple(sorted((each for each in outlier.units if each in records.nodes), key=natural_order)),
         reason=outlier.describe("RDMA failure", expected),
@@ -183,9 +165,7 @@ def _port_detection(
         port=port,
         switch=cable.switch if cable else None,
         switch_port=(cable.switch_port or None) if cable else None,
-        **outlier.suspect_fields(expected),
     )
-    return Detection(suspect, outlier.attempts, decided)
 
 
 def _dominant_port(cabling: Cabling, host: str, jobs_of_port: Counter[str]) -> str | None:

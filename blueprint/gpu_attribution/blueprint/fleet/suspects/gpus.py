@@ -2,17 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from gpu_attribution.blueprint.fleet.suspects.model import LINK_ADVICE, Detection, Suspect, SuspectKind
-from gpu_attribution.blueprint.fleet.suspects.outliers import (
-    NAMED,
-    Outlier,
-    PeerRates,
-    UnitFailure,
-    exposure_of,
-    find_outliers,
-)
+from gpu_attribution.blueprint.fleet.suspects import outliers
+from gpu_attribution.blueprint.fleet.suspects.model import LINK_ADVICE, Detection, SuspectKind
+from gpu_attribution.blueprint.fleet.suspects.outliers import NAMED, Outlier, PeerRates, UnitFailure
 from gpu_attribution.blueprint.fleet.suspects.program_faults import MIN_GPUS_PER_NODE, ProgramFaults
 from gpu_attribution.blueprint.fleet.suspects.records import ClusterRecords, uuid_in_key
 from gpu_attribution.blueprint.store.history.reading import StoredDeviceEvent, Usage
@@ -55,13 +48,13 @@ def _by_error_rate(records: ClusterRecords, kind: SuspectKind) -> Iterator[Detec
             may_be_program = kind != "nvlink" and event.name not in hardware_only
             failures.append(_as_failure(event, key, rate, may_be_program=may_be_program))
 
-    exposure = {key: exposure_of(usage[key]) for key in usage}
-    for outlier in find_outliers(failures, exposure, _MAX_GPUS_PER_NODE * len(records.nodes)):
+    exposure = {key: outliers.exposure_of(usage[key]) for key in usage}
+    for outlier in outliers.find_outliers(failures, exposure, _MAX_GPUS_PER_NODE * len(records.nodes)):
         key = outlier.units[0]
         expected = rates.expected(key, usage[key])
         names = listed([xid_label(name) for name, _ in Counter(each.name for each in events[key]).most_common()])
         reason = f"{outlier.describe('error', expected)} ({names})"
-        if found := _detection(records, kind, key, events[key], reason, outlier.suspect_fields(expected)):
+        if found := _detection(records, kind, outlier, events[key], reason, expected):
             yield found
 
 
@@ -81,8 +74,8 @@ def _by_user_count(records: ClusterRecords) -> Iterator[Detection]:
                 continue
             place = f" on {unit}" if unit else ""
             reason = f"{xid_label(name)}{place} for {len(one_per_user)} users, who do not keep raising it elsewhere"
-            fields = Outlier((key,), one_per_user, failures).suspect_fields(base_rate.expected)
-            if found := _detection(records, "gpu", key, events, reason, fields):
+            outlier = Outlier((key,), one_per_user, failures)
+            if found := _detection(records, "gpu", outlier, events, reason, base_rate.expected):
                 yield found
 
 
@@ -106,27 +99,27 @@ def _as_failure(event: StoredDeviceEvent, key: str, rate: float, *, may_be_progr
 def _detection(
     records: ClusterRecords,
     kind: SuspectKind,
-    key: str,
+    outlier: Outlier,
     events: Sequence[StoredDeviceEvent],
     reason: str,
-    fields: dict[str, Any],
+    expected: float,
 ) -> Detection | None:
     """None if the GPU has been replaced."""
+    key = outlier.units[0]
     if not (slot := records.slots.current_slot(key, events[-1])):
         return None
     node, address = slot
     links = {each.link for each in events}
     link = links.pop() if len(links) == 1 else None
     serial = next((each.serial for each in reversed(events) if each.serial), None)
-    suspect = Suspect(
+    return outlier.detection(
+        records.cluster,
+        expected,
         kind=kind,
-        cluster=records.cluster or None,
         name=f"{node} GPU {address or key}" + ("" if link is None else f" link {link}"),
         nodes=(node,),
         reason=reason,
         advice=LINK_ADVICE if kind == "nvlink" else _GPU_ADVICE,
         gpu=Gpu(pci_address=address, uuid=uuid_in_key(key), serial=serial),
         link=link,
-        **fields,
     )
-    return Detection(suspect, [each.attempt_id for each in events])

@@ -145,8 +145,6 @@ def _anonymised(
         # Every job on a shared node finds the same line.
         is_repeat = event.time - last_time.get(event.name, -BURST_SILENCE) <= BURST_SILENCE
         last_time[event.name] = event.time
-        if event in against_gpu:
-            user = user_numbers.setdefault(event.user_name, len(user_numbers))
+        user = user_numbers.setdefault(event.user_name, len(user_numbers)) if event in against_gpu else None
+        if user is not None or not is_repeat:
             yield EarlierError(name=event.name, time=event.time, count=event.repeats, unit=event.unit, user=user)
-        elif not is_repeat:
-            yield EarlierError(name=event.name, time=event.time, count=event.repeats, unit=event.unit)

@@ -62,8 +62,8 @@ def find_incidents(records: ClusterRecords, racks: Racks, seconds: int) -> Itera
 
     unexplained = by_reason.pop(_NO_CAUSE, [])
     for reason, jobs in sorted(by_reason.items()):
-        # A file system belongs to no rack.
-        incidents += ((reason, burst) for burst in _find_bursts(jobs, {} if reason == "storage" else racks, seconds))
+        its_racks = {} if reason == "storage" else racks  # a file system belongs to no rack
+        incidents += ((reason, burst) for burst in _find_bursts(jobs, its_racks, seconds))
     unexplained = _add_to_incidents([jobs for _, jobs in incidents], unexplained, racks)
     incidents += ((_NO_CAUSE, burst) for burst in _find_bursts(unexplained, racks, seconds))
     for reason, jobs in incidents:
@@ -93,7 +93,7 @@ def _power_brakes(records: ClusterRecords) -> Iterator[list[_FailedJob]]:
 
 def _find_bursts(jobs: Sequence[_FailedJob], racks: Racks, seconds: int) -> list[list[_FailedJob]]:
     """The bursts of failures across the cluster; and among the remaining jobs, the bursts within each rack."""
-    bursts = _bursts(jobs, _min_burst_size(len(jobs), len(jobs) / seconds, _MIN_JOBS_IN_CLUSTER))
+    bursts = _bursts(jobs, len(jobs), len(jobs) / seconds, _MIN_JOBS_IN_CLUSTER)
     if not racks:
         return bursts
     in_bursts = {job.failure.attempt_id for burst in bursts for job in burst}
@@ -106,20 +106,15 @@ def _find_bursts(jobs: Sequence[_FailedJob], racks: Racks, seconds: int) -> list
     mean_per_rack = total / len(set(racks.values()))
     for in_rack in by_rack.values():
         rate = max(mean_per_rack, len(in_rack) - _MIN_JOBS_IN_RACK) / seconds
-        bursts += _bursts(in_rack, _min_burst_size(total, rate, _MIN_JOBS_IN_RACK))
+        bursts += _bursts(in_rack, total, rate, _MIN_JOBS_IN_RACK)
     return bursts
 
 
-def _min_burst_size(windows: int, rate: float, at_least: int) -> int:
-    """How many jobs must fail together to be unlikely by chance in any of `windows`, at `rate` failures a second."""
-    size = at_least
+def _bursts(jobs: Sequence[_FailedJob], windows: int, rate: float, size: int) -> list[list[_FailedJob]]:
+    """The windows in which at least `size` independent jobs failed. Windows that overlap are merged."""
+    # A burst must also be unlikely by chance, in any of that many `windows` and at `rate` failures a second.
     while windows * poisson_tail(size - 1, _BUSY_HOUR_FACTOR * rate * _WINDOW_SECONDS) > _MAX_FALSE_ALARM_CHANCE:
         size += 1
-    return size
-
-
-def _bursts(jobs: Sequence[_FailedJob], size: int) -> list[list[_FailedJob]]:
-    """The windows in which at least `size` independent jobs failed. Windows that overlap are merged."""
     times = [job.time for job in jobs]
     bursts: list[list[_FailedJob]] = []
     taken_until = 0
@@ -148,8 +143,6 @@ def _racks_of(job: _FailedJob, racks: Racks) -> set[str]:
 
 
 def _common_rack(jobs: Sequence[_FailedJob], racks: Racks) -> str | None:
-    if not racks:
-        return None
     common = set.intersection(*(_racks_of(job, racks) for job in jobs)) - {""}
     return common.pop() if len(common) == 1 else None
 

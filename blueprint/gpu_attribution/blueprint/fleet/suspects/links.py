@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection
 
 from gpu_attribution.blueprint.core.periods import as_datetime
-from gpu_attribution.blueprint.fleet.suspects.model import LINK_ADVICE, MAX_JOBS_SHOWN, Detection, LinkReading, Suspect
+from gpu_attribution.blueprint.fleet.suspects.model import LINK_ADVICE, Detection, LinkReading, Suspect
 from gpu_attribution.blueprint.fleet.suspects.records import GpuSlots, RepairTimes
 from gpu_attribution.blueprint.store.history import links, reading, repairs
 from gpu_attribution.blueprint.store.history.links import LOOK_BACK_SECONDS, READING_SECONDS, LinkCount, NvLink
@@ -62,7 +62,7 @@ def load_weak_links(
     found = []
     for each in find_weak_links(noisy, counts, times, racks, slots, repair_times):
         its_cluster, node = each.suspect.cluster or "", each.suspect.nodes[0]
-        attempts = reading.latest_attempts_on(connection, its_cluster, node, recent_since, until, MAX_JOBS_SHOWN)
+        attempts = reading.latest_attempts_on(connection, its_cluster, node, recent_since, until)
         found.append(each._replace(attempts=attempts))
     return found
 

@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 
 from gpu_attribution.engine import Gpu
 
-MAX_JOBS_SHOWN = 20
 LINK_ADVICE = "Drain the node, reseat the tray or its cables, and test the link."
 
 SuspectKind = Literal["node", "gpu", "nvlink", "host_port", "switch_port", "switch"]
@@ -119,3 +118,8 @@ class Detection(NamedTuple):
     suspect: Suspect
     attempts: list[int]
     decided: bool = True
+
+    @property
+    def place(self) -> tuple[object, ...]:
+        suspect = self.suspect
+        return suspect.kind, suspect.cluster, suspect.nodes, suspect.gpu and suspect.gpu.pci_address

@@ -4,18 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from gpu_attribution.blueprint.core.durations import DAY, HOUR
-from gpu_attribution.blueprint.fleet.suspects.model import Detection, Suspect
-from gpu_attribution.blueprint.fleet.suspects.outliers import (
-    EARLY,
-    LATE,
-    NAMED,
-    Outlier,
-    PeerRates,
-    UnitFailure,
-    exposure_of,
-    find_outliers,
-    is_early,
-)
+from gpu_attribution.blueprint.fleet.suspects import outliers
+from gpu_attribution.blueprint.fleet.suspects.model import Detection
+from gpu_attribution.blueprint.fleet.suspects.outliers import NAMED, Outlier, PeerRates, UnitFailure
 from gpu_attribution.blueprint.fleet.suspects.records import ClusterRecords
 from gpu_attribution.blueprint.store.history.reading import StoredFailure, Usage
 from gpu_attribution.blueprint.store.history.rows import PARTITION, USER, group_names
@@ -47,9 +38,11 @@ def find_suspect_nodes(records: ClusterRecords) -> Iterator[Detection]:
 
 def find_node_outliers(records: ClusterRecords, failures: Sequence[UnitFailure]) -> Iterator[Outlier]:
     """A repaired node still competes for its earlier failures, or its neighbours would be blamed for them."""
-    exposure = {node: exposure_of(usage) for node, usage in records.nodes.items()}
-    exposure |= {_BEFORE_REPAIR + node: exposure_of(usage) for node, usage in records.usage_before_repair.items()}
-    for outlier in find_outliers(failures, exposure, len(records.nodes)):
+    exposure = {node: outliers.exposure_of(usage) for node, usage in records.nodes.items()}
+    exposure |= {
+        _BEFORE_REPAIR + node: outliers.exposure_of(usage) for node, usage in records.usage_before_repair.items()
+    }
+    for outlier in outliers.find_outliers(failures, exposure, len(records.nodes)):
         if not any(unit.startswith(_BEFORE_REPAIR) for unit in outlier.units):
             yield outlier
 
@@ -71,7 +64,7 @@ def unexplained_failures(records: ClusterRecords) -> list[UnitFailure]:
     groups = {profile: list(group_names(*profile).items()) for profile in set(profiles)}
     members: defaultdict[tuple[_Group, bool], list[StoredFailure]] = defaultdict(list)
     for failure, profile in zip(failures, profiles, strict=True):
-        early = is_early(failure)
+        early = outliers.is_early(failure)
         for group in groups[profile]:
             members[group, early].append(failure)
     rates = {key: _group_rate(records, *key, of_group) for key, of_group in members.items()}
@@ -79,11 +72,11 @@ def unexplained_failures(records: ClusterRecords) -> list[UnitFailure]:
     repaired_at = records.repairs.in_cluster(records.cluster)
     found = []
     for failure, profile in zip(failures, profiles, strict=True):
-        nodes, user, early = failure.nodes.split(","), _user_of(failure), is_early(failure)
+        nodes, user, early = failure.nodes.split(","), failure.owner, outliers.is_early(failure)
         if not repaired_at.keys().isdisjoint(nodes):
             nodes = [_BEFORE_REPAIR + node if failure.onset < repaired_at.get(node, 0) else node for node in nodes]
         rate = max([rates[group, early] for group in groups[profile]])
-        kind = EARLY if early else LATE
+        kind = outliers.EARLY if early else outliers.LATE
         found.append(UnitFailure(failure.attempt_id, failure.onset, user, failure.family, nodes, kind, rate, (user,)))
     return found
 
@@ -112,7 +105,7 @@ def _named_failures(records: ClusterRecords) -> list[UnitFailure]:
     for failure in records.failures:
         if failure.blamed:
             faults += ((failure, node) for node in failure.blamed.split(",") if node in records.nodes)
-    rates = PeerRates((((node,), is_early(failure)) for failure, node in faults), records.nodes)
+    rates = PeerRates((((node,), outliers.is_early(failure)) for failure, node in faults), records.nodes)
     # A partition of newer hardware may fail far more often than the rest, so its own rate counts if that is higher.
     partition_seconds: Counter[str] = Counter()
     for name, usage in records.usage[PARTITION].items():
@@ -122,10 +115,10 @@ def _named_failures(records: ClusterRecords) -> list[UnitFailure]:
 
     found = []
     for failure, node in faults:
-        usage, partition, user = records.nodes[node], failure.partition_name, _user_of(failure)
+        usage, partition, user = records.nodes[node], failure.partition_name, failure.owner
         of_others = of_partition[partition] - of_node[partition, node]
         partition_rate = of_others / max(partition_seconds[partition] - usage.seconds, DAY)
-        rate = max(rates.rate(node, usage, is_early(failure)), partition_rate)
+        rate = max(rates.rate(node, usage, outliers.is_early(failure)), partition_rate)
         # A job can exhaust a node's memory or wedge its driver, so most faults may be one user's doing.
         confounders = () if records.cause_of(failure).hardware_only else (user,)
         unit = _BEFORE_REPAIR + node if _is_fixed(records, failure, node) else node
@@ -133,10 +126,6 @@ def _named_failures(records: ClusterRecords) -> list[UnitFailure]:
             UnitFailure(failure.attempt_id, failure.onset, user, failure.family, (unit,), NAMED, rate, confounders)
         )
     return found
-
-
-def _user_of(failure: StoredFailure) -> str:
-    return failure.user_name or failure.account
 
 
 def _is_fixed(records: ClusterRecords, fault: StoredFailure, node: str) -> bool:
@@ -167,13 +156,7 @@ def _detection(
     elif too_few_users:
         reason += "; too few users to rule out their programs"
         advice = "Run another user's job there, or these jobs elsewhere."
-    suspect = Suspect(
-        kind="node",
-        cluster=records.cluster or None,
-        name=shorten(hostlist.fold(nodes), 200),
-        nodes=nodes,
-        reason=reason,
-        advice=advice,
-        **outlier.suspect_fields(expected),
+    name, decided = shorten(hostlist.fold(nodes), 200), len(nodes) == 1 and not too_few_users
+    return outlier.detection(
+        records.cluster, expected, decided=decided, kind="node", name=name, nodes=nodes, reason=reason, advice=advice
     )
-    return Detection(suspect, outlier.attempts, decided=len(nodes) == 1 and not too_few_users)

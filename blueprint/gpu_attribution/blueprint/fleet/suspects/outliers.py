@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.periods import as_datetime
+from gpu_attribution.blueprint.fleet.suspects.model import Detection, Suspect
 from gpu_attribution.blueprint.store.history.reading import StoredFailure, Usage
 from gpu_attribution.engine.text.wording import plural
 
@@ -74,20 +75,19 @@ class Outlier(NamedTuple):
     def users(self) -> int:
         return len({each.user for each in self.counted})
 
-    @property
-    def attempts(self) -> list[int]:
-        return [each.attempt for each in self.failures]
-
-    def suspect_fields(self, expected: float) -> dict[str, Any]:
-        """The counts and times of a Suspect."""
+    def detection(self, cluster: str, expected: float, *, decided: bool = True, **fields: Any) -> Detection:
+        """A suspect with this outlier's counts and times. `fields` are the suspect's other fields."""
         times = [each.time for each in self.failures]
-        return {
-            "count": len(self.counted),
-            "expected": round(expected, 3),
-            "users": self.users,
-            "first_time": as_datetime(min(times)),
-            "last_time": as_datetime(max(times)),
-        }
+        suspect = Suspect(
+            cluster=cluster or None,
+            count=len(self.counted),
+            expected=round(expected, 3),
+            users=self.users,
+            first_time=as_datetime(min(times)),
+            last_time=as_datetime(max(times)),
+            **fields,
+        )
+        return Detection(suspect, [each.attempt for each in self.failures], decided)
 
     def describe(self, noun: str, expected: float) -> str:
         usual = "almost none" if expected < 0.05 else f"{expected:.1f}"

@@ -1,4 +1,4 @@
-"""Loads the stored history of a cluster for one period."""
+"""A cluster's stored history: its usage, failures and events, where each GPU was, and what was repaired when."""
 
 import math
 from collections import defaultdict
@@ -20,75 +20,6 @@ from gpu_attribution.rules.loading.causes import find_cause
 
 # The limit for failures, and for events. With more, a page would take over a second, and would learn little from them.
 MAX_ROWS = 12_000
-
-
-@dataclass(frozen=True)
-class ClusterRecords:
-    cluster: str
-    # By kind and name.
-    usage: Mapping[str, Mapping[str, Usage]]
-    # Both are sorted, oldest first.
-    failures: list[StoredFailure]
-    events: list[StoredDeviceEvent]
-    slots: GpuSlots
-    repairs: RepairTimes
-    ruleset: Ruleset
-    # What each repaired node ran before the day of its last repair.
-    usage_before_repair: Mapping[str, Usage] = field(default_factory=dict)
-
-    @property
-    def nodes(self) -> Mapping[str, Usage]:
-        return self.usage.get(NODE, {})
-
-    def cause_of(self, failure: StoredFailure) -> Cause:
-        return find_cause(self.ruleset.causes, failure.cause)
-
-    def without(self, attempts: Collection[int]) -> Self:
-        """The same records without the failures and events of attempts that are already explained."""
-        if not attempts:
-            return self
-        failures = [each for each in self.failures if each.attempt_id not in attempts]
-        events = [each for each in self.events if each.attempt_id not in attempts]
-        return replace(self, failures=failures, events=events)
-
-
-def load_records(
-    connection: Connection, ruleset: Ruleset, since: int, until: int, cluster: str | None
-) -> Iterator[ClusterRecords]:
-    """The records of the given cluster, or of each cluster. `since` must be the start of a day."""
-    usage = reading.usage_in(connection, since, until, cluster)
-    failures = reading.failures_in(connection, since, until, cluster)
-    events = reading.events_in(connection, since, until, cluster)
-    slots = GpuSlots(reading.gpu_placements(connection, since, until))
-    repair_times = RepairTimes(repairs.list_repairs(connection, since, until))
-    for name in sorted(usage):
-        nodes = usage[name][NODE]
-        after = dict(_usage_since_repair(connection, name, until, repair_times.in_cluster(name), nodes))
-        before = {node: Usage(*map(sub, nodes[node], after[node])) for node in after}
-        # A node's usage starts again only if the whole node was repaired, and not just one of its parts.
-        nodes.update({node: after[node] for node in after if repair_times.last(name, node)})
-        yield ClusterRecords(
-            cluster=name,
-            usage=usage[name],
-            failures=[each for each in failures if each.cluster == name],
-            events=[each for each in events if each.cluster == name],
-            slots=slots,
-            repairs=repair_times,
-            ruleset=ruleset,
-            usage_before_repair=before,
-        )
-
-
-def _usage_since_repair(
-    connection: Connection, cluster: str, until: int, repaired_at: Mapping[str, int], nodes: Collection[str]
-) -> Iterator[tuple[str, Usage]]:
-    """The whole day of a repair counts as after it, which errs in the node's favour."""
-    days = {node: time - time % DAY for node, time in repaired_at.items() if node in nodes}
-    for day in set(days.values()):
-        repaired = [node for node in days if days[node] == day]
-        usage = reading.usage_in(connection, day, until, cluster, repaired)[cluster][NODE]
-        for node in repaired:
-            yield node, usage.get(node, Usage())
 
 
 def gpu_key(uuid: str | None, node: str, address: str | None) -> str:
@@ -182,3 +113,65 @@ class RepairTimes:
     def is_repaired_since(self, event: StoredDeviceEvent, key: str) -> bool:
         """Whether the event's node, slot or GPU was repaired after it."""
         return event.time < self.last(event.cluster, event.node, event.address, key)
+
+
+@dataclass(frozen=True)
+class ClusterRecords:
+    cluster: str
+    # By kind and name.
+    usage: Mapping[str, Mapping[str, Usage]]
+    # Both are sorted, oldest first.
+    failures: list[StoredFailure]
+    events: list[StoredDeviceEvent]
+    slots: GpuSlots
+    repairs: RepairTimes
+    ruleset: Ruleset
+    # What each repaired node ran before the day of its last repair.
+    usage_before_repair: Mapping[str, Usage] = field(default_factory=dict)
+
+    @property
+    def nodes(self) -> Mapping[str, Usage]:
+        return self.usage.get(NODE, {})
+
+    def cause_of(self, failure: StoredFailure) -> Cause:
+        return find_cause(self.ruleset.causes, failure.cause)
+
+    def without(self, attempts: Collection[int]) -> Self:
+        """The same records without the failures and events of attempts that are already explained."""
+        if not attempts:
+            return self
+        failures = [each for each in self.failures if each.attempt_id not in attempts]
+        events = [each for each in self.events if each.attempt_id not in attempts]
+        return replace(self, failures=failures, events=events)
+
+
+def load_records(
+    connection: Connection, ruleset: Ruleset, since: int, until: int, cluster: str | None
+) -> Iterator[ClusterRecords]:
+    """The records of the given cluster, or of each cluster. `since` must be the start of a day."""
+    usage = reading.usage_in(connection, since, until, cluster)
+    failures = reading.failures_in(connection, since, until, cluster)
+    events = reading.events_in(connection, since, until, cluster)
+    slots = GpuSlots(reading.gpu_placements(connection, since, until))
+    repair_times = RepairTimes(repairs.list_repairs(connection, since, until))
+    for name in sorted(usage):
+        nodes = usage[name][NODE]
+        after = dict(_usage_since_repair(connection, name, until, repair_times.in_cluster(name), nodes))
+        before = {node: Usage(*map(sub, nodes[node], after[node])) for node in after}
+        # A node's usage starts again only if the whole node was repaired, and not just one of its parts.
+        nodes.update({node: after[node] for node in after if repair_times.last(name, node)})
+        its_failures = [each for each in failures if each.cluster == name]
+        its_events = [each for each in events if each.cluster == name]
+        yield ClusterRecords(name, usage[name], its_failures, its_events, slots, repair_times, ruleset, before)
+
+
+def _usage_since_repair(
+    connection: Connection, cluster: str, until: int, repaired_at: Mapping[str, int], nodes: Collection[str]
+) -> Iterator[tuple[str, Usage]]:
+    """The whole day of a repair counts as after it, which errs in the node's favour."""
+    days = {node: time - time % DAY for node, time in repaired_at.items() if node in nodes}
+    for day in set(days.values()):
+        repaired = [node for node in days if days[node] == day]
+        usage = reading.usage_in(connection, day, until, cluster, repaired)[cluster][NODE]
+        for node in repaired:
+            yield node, usage.get(node, Usage())

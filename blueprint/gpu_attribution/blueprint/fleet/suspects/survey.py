@@ -20,14 +20,7 @@ from gpu_attribution.blueprint.fleet.suspects.fabric import find_fabric_suspects
 from gpu_attribution.blueprint.fleet.suspects.gpus import find_suspect_gpus
 from gpu_attribution.blueprint.fleet.suspects.incidents import find_incidents
 from gpu_attribution.blueprint.fleet.suspects.links import load_weak_links
-from gpu_attribution.blueprint.fleet.suspects.model import (
-    MAX_JOBS_SHOWN,
-    Detection,
-    Incident,
-    JobShown,
-    Survey,
-    Suspect,
-)
+from gpu_attribution.blueprint.fleet.suspects.model import Detection, Incident, JobShown, Survey, Suspect
 from gpu_attribution.blueprint.fleet.suspects.nodes import find_suspect_nodes
 from gpu_attribution.blueprint.fleet.suspects.records import MAX_ROWS, ClusterRecords, load_records
 from gpu_attribution.blueprint.fleet.topology.cache import get_topology_cache
@@ -112,16 +105,16 @@ def latest_survey(
 
 
 def survey(
-    database: Database, config: Config, period: Period, cluster: str | None = None, wait_seconds: float | None = None
+    database: Database,
+    config: Config,
+    period: Period,
+    cluster: str | None = None,
+    wait_seconds: float | None = None,
+    racks: Mapping[str, str] | None = None,
 ) -> Survey:
-    """`wait_seconds` is how long to wait for the scheduler to list its racks."""
-    return survey_with_racks(database, config, period, cluster, get_topology_cache(config).node_domains(wait_seconds))
-
-
-def survey_with_racks(
-    database: Database, config: Config, period: Period, cluster: str | None, racks: Mapping[str, str]
-) -> Survey:
-    """`racks` gives the rack of each node."""
+    """`racks` gives each node's rack. By default the scheduler is asked, and given `wait_seconds` to answer."""
+    if racks is None:
+        racks = get_topology_cache(config).node_domains(wait_seconds)
     ruleset = load_ruleset_once(*config.rules)
     detections: list[Detection] = []
     incidents: list[tuple[Incident, list[int]]] = []
@@ -142,10 +135,8 @@ def survey_with_racks(
             notes.append(_no_counters_note(config))
         else:
             # A link that both its counters and the logs point to is listed once, with its counters.
-            by_counters = {_gpu_of(each.suspect) for each in weak_links if each.decided}
-            detections = [
-                each for each in detections if each.suspect.kind != "nvlink" or _gpu_of(each.suspect) not in by_counters
-            ]
+            by_counters = {each.place for each in weak_links if each.decided}
+            detections = [each for each in detections if each.place not in by_counters]
             detections += weak_links
 
         detections.sort(key=lambda each: (-each.suspect.last_time.timestamp(), each.suspect.name))
@@ -202,13 +193,9 @@ def _no_counters_note(config: Config) -> str:
     return f"Less than a day of NVLink counters is known, so weak links show only in the logs of failed jobs; {remedy}."
 
 
-def _gpu_of(suspect: Suspect) -> object:
-    return suspect.cluster, suspect.nodes, suspect.gpu and suspect.gpu.pci_address
-
-
 def _with_jobs(connection: Connection, entries: Sequence[tuple[_HasJobs, list[int]]]) -> tuple[_HasJobs, ...]:
     """Fills in the latest jobs of each suspect or incident, from the ids of its attempts."""
-    wanted = {attempt for _, attempts in entries for attempt in sorted(set(attempts))[-MAX_JOBS_SHOWN:]}
+    wanted = {attempt for _, attempts in entries for attempt in sorted(set(attempts))[-reading.MAX_JOBS_SHOWN :]}
     rows = reading.attempts_by_id(connection, wanted)
     completed = []
     for entry, attempts in entries:
@@ -223,7 +210,7 @@ def _with_jobs(connection: Connection, entries: Sequence[tuple[_HasJobs, list[in
                 cause=row.cause,
                 node_count=row.node_count,
             )
-            for row in latest[:MAX_JOBS_SHOWN]
+            for row in latest[: reading.MAX_JOBS_SHOWN]
         )
         completed.append(replace(entry, jobs=jobs, job_count=len(set(attempts))))
     return tuple(completed)

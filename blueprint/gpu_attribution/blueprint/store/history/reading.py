@@ -15,6 +15,7 @@ from gpu_attribution.blueprint.store.tables import attempt_nodes, attempts, corr
 # The kinds of device event that can count against a device. That is all but `notice`.
 COUNTED_KINDS = ("gpu", "program", "nvlink", "power", "port", "rdma")
 
+MAX_JOBS_SHOWN = 20
 _IDS_PER_QUERY = 5000
 _event = device_events.c
 
@@ -50,6 +51,10 @@ class StoredFailure(NamedTuple):
     origins: str
     address: str | None
     uuid: str | None
+
+    @property
+    def owner(self) -> str:
+        return self.user_name or self.account
 
 
 class StoredDeviceEvent(NamedTuple):
@@ -183,12 +188,10 @@ def attempts_by_id(connection: Connection, attempt_ids: Collection[int]) -> dict
     return found
 
 
-def latest_attempts_on(
-    connection: Connection, cluster: str, node: str, since: int, until: int, limit: int
-) -> list[int]:
+def latest_attempts_on(connection: Connection, cluster: str, node: str, since: int, until: int) -> list[int]:
     query = select(attempt_nodes.c.attempt_id).where(attempt_nodes.c.node == node)
     query = query.where(_in_period(attempt_nodes, since, until, cluster))
-    return list(connection.scalars(query.order_by(attempt_nodes.c.time.desc()).limit(limit)))
+    return list(connection.scalars(query.order_by(attempt_nodes.c.time.desc()).limit(MAX_JOBS_SHOWN)))
 
 
 def latest_events_of_node(connection: Connection, node: str, cluster: str | None, limit: int) -> Sequence[Row[Any]]:
