@@ -35,15 +35,17 @@ def check_kueue(api: KubernetesApi) -> Iterator[Check]:
         probes += [("pods", f"{base}/pods"), ("events", f"{base}/events")]
         if settings.pod_logs:
             probes.append(("pods/log", f"{base}/pods/{_PROBE_NAME}/log"))
-        probes += [(kind.plural, owners.path_of(name, namespace, _PROBE_NAME)) for name, kind in owners.KINDS.items()]
-    if hidden := list(dict.fromkeys(what for what, path in probes if _may_not_read(api, path))):
+        probes += [
+            (kind.plural, owners.owner_path(name, namespace, _PROBE_NAME)) for name, kind in owners.OWNER_KINDS.items()
+        ]
+    if hidden := list(dict.fromkeys(what for what, path in probes if _is_denied(api, path))):
         summary = f"may not read {listed(hidden, 20)}"
         yield Check("kueue access", "failed" if "pods" in hidden else "warning", summary, _GRANT)
     else:
         yield Check("kueue access", "ok", "may read pods, Events, nodes and every kind of job")
 
 
-def _may_not_read(api: KubernetesApi, path: str) -> bool:
+def _is_denied(api: KubernetesApi, path: str) -> bool:
     try:
         api.get(path, limit=1)
     except KubernetesError as error:

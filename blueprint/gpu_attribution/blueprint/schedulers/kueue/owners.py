@@ -33,7 +33,7 @@ class Selector(NamedTuple):
     value: str
 
 
-KINDS = {
+OWNER_KINDS = {
     "Job": _Kind("/apis/batch/v1", "jobs"),
     "JobSet": _Kind("/apis/jobset.x-k8s.io/v1alpha2", "jobsets"),
     "TrainJob": _Kind("/apis/trainer.kubeflow.org/v1alpha1", "trainjobs"),
@@ -55,11 +55,11 @@ POD_KEYS = {
 _MAX_LABEL_LENGTH = 63
 
 
-def path_of(kind: str, namespace: str, name: str) -> str:
-    return f"{KINDS[kind].api}/namespaces/{namespace}/{KINDS[kind].plural}/{name}"
+def owner_path(kind: str, namespace: str, name: str) -> str:
+    return f"{OWNER_KINDS[kind].api}/namespaces/{namespace}/{OWNER_KINDS[kind].plural}/{name}"
 
 
-def selectors_of(owner: Owner, resource: KubeObject | None) -> list[Selector]:
+def pod_selectors(owner: Owner, resource: KubeObject | None) -> list[Selector]:
     found = [Selector(POD_KEYS[owner.kind], owner.name)] if owner.kind in POD_KEYS else []
     if owner.kind == "RayJob" and (cluster := clean_word(dig(resource, "status", "rayClusterName"))):
         found.append(Selector(RAY_CLUSTER, cluster))
@@ -77,7 +77,7 @@ def may_own(owner: Owner, pod: KubeObject) -> bool:
     return not parents or owner.uid in parents
 
 
-def notes_of(owner: Owner, resource: KubeObject) -> list[StatusNote]:
+def owner_notes(owner: Owner, resource: KubeObject) -> list[StatusNote]:
     """The owner's true conditions, as notes."""
     subject = f"{owner.kind}/{owner.name}"
     true_conditions = (each for each in conditions_of(resource).values() if each.is_true)

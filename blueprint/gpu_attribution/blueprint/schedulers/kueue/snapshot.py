@@ -57,9 +57,9 @@ class ClusterSnapshot:
         return self._cached(self._cluster_cache, "events", read) or {}
 
     def owner(self, owner: Owner) -> KubeObject | None:
-        if owner.kind not in owners.KINDS or owner.kind == "Pod":
+        if owner.kind not in owners.OWNER_KINDS or owner.kind == "Pod":
             return None
-        path = owners.path_of(owner.kind, self._namespace, owner.name)
+        path = owners.owner_path(owner.kind, self._namespace, owner.name)
         resource = self._cached(self._namespace_cache, path, lambda: self._api.find(path))
         return resource if dig(resource, "metadata", "uid") == owner.uid else None
 

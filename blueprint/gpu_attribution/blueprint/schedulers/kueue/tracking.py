@@ -42,11 +42,11 @@ def track(
     owner = found[0].owner
     in_detail = asked or workload is None or any(map(_is_a_recent_failure, found))
     resource = snapshot.owner(owner) if in_detail or owner.kind == "RayJob" else None
-    pods = _list_pods(snapshot, found, workload, owners.selectors_of(owner, resource))
+    pods = _list_pods(snapshot, found, workload, owners.pod_selectors(owner, resource))
     uids = {found[0].workload_uid} if owner.kind == "Pod" else {found[0].workload_uid, owner.uid}
     notes = [note for uid in uids for note in events.get(uid, ())]
     if resource:
-        notes += owners.notes_of(owner, resource)
+        notes += owners.owner_notes(owner, resource)
 
     for admission, next_admission in zip_longest(found, found[1:]):
         until = next_admission.time if next_admission else None

@@ -106,9 +106,9 @@ class WorkloadFinder:
         ]
 
     def _owners(self, namespace: str, name: str) -> Iterator[KubeObject]:
-        for kind in owners.KINDS:
+        for kind in owners.OWNER_KINDS:
             try:
-                yield from filter(None, [self._api.find(owners.path_of(kind, namespace, name))])
+                yield from filter(None, [self._api.find(owners.owner_path(kind, namespace, name))])
             except KubernetesError as error:
                 # Kubernetes checks the role first, so even a kind that is not installed may be forbidden.
                 if not is_forbidden(error):
