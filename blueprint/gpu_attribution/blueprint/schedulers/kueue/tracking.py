@@ -8,10 +8,9 @@ from gpu_attribution.blueprint.schedulers.kueue import owners
 from gpu_attribution.blueprint.schedulers.kueue.api import Condition
 from gpu_attribution.blueprint.schedulers.kueue.attempts import SUCCEEDED, ending_of_vanished, state_of
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission, Ending, PodRecord, StatusNote
-from gpu_attribution.blueprint.schedulers.kueue.owners import Selector, may_own
+from gpu_attribution.blueprint.schedulers.kueue.owners import KueueWorkload, Selector, may_own, unhealthy_nodes_in
 from gpu_attribution.blueprint.schedulers.kueue.pods import add_events, drop_repeats, merge_pod, read_pod
 from gpu_attribution.blueprint.schedulers.kueue.snapshot import ClusterSnapshot
-from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, unhealthy_nodes_in
 
 # An Event is dated a moment after the condition that it announces.
 _EVENT_DELAY_SECONDS = 10
