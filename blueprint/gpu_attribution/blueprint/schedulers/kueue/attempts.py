@@ -9,8 +9,8 @@ from functools import partial
 from gpu_attribution.blueprint.core import connectors
 from gpu_attribution.blueprint.core.settings.backends import KUEUE
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission, Ending, PodRecord
-from gpu_attribution.blueprint.schedulers.kueue.owners import POD_KEYS
 from gpu_attribution.blueprint.schedulers.kueue.record_text import format_record
+from gpu_attribution.blueprint.schedulers.kueue.workloads import POD_KEYS
 from gpu_attribution.engine import Coverage, Workload
 from gpu_attribution.engine.model.diagnosis import CoverageStatus
 from gpu_attribution.engine.text.wording import plural

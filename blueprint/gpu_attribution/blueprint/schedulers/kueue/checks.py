@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import BackendError
-from gpu_attribution.blueprint.schedulers.kueue import owners
+from gpu_attribution.blueprint.schedulers.kueue import workloads as owners
 from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi, KubernetesError, is_forbidden
-from gpu_attribution.blueprint.schedulers.kueue.owners import WorkloadFinder
+from gpu_attribution.blueprint.schedulers.kueue.workloads import WorkloadFinder
 from gpu_attribution.engine.text.wording import listed
 
 _GRANT = "Bind the ClusterRole in deploy/kubernetes/rbac.yaml to this user."

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 
 from gpu_attribution.blueprint.schedulers.kueue.api import clean_word
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission, ContainerRun, PodRecord, StatusNote
-from gpu_attribution.blueprint.schedulers.kueue.owners import unhealthy_nodes_in
+from gpu_attribution.blueprint.schedulers.kueue.workloads import unhealthy_nodes_in
 
 # A container's start and the Event that reports it may be dated a moment apart.
 _SAME_MOMENT_SECONDS = 2

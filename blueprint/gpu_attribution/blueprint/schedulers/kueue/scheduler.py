@@ -14,10 +14,10 @@ from gpu_attribution.blueprint.core.settings.backends import NAMESPACE, KueueSet
 from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi
 from gpu_attribution.blueprint.schedulers.kueue.attempts import to_attempt
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission
-from gpu_attribution.blueprint.schedulers.kueue.owners import KueueWorkload, WorkloadFinder
 from gpu_attribution.blueprint.schedulers.kueue.recorder import BATCH_SIZE, from_rows, record_admissions, to_rows
 from gpu_attribution.blueprint.schedulers.kueue.snapshot import ClusterSnapshot
 from gpu_attribution.blueprint.schedulers.kueue.tracking import track
+from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, WorkloadFinder
 from gpu_attribution.blueprint.store.admissions import AdmissionRow, Admissions
 from gpu_attribution.blueprint.store.database import Database, batched
 from gpu_attribution.engine import Workload

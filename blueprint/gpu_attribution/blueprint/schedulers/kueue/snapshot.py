@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from gpu_attribution.blueprint.core.connectors import BackendError
-from gpu_attribution.blueprint.schedulers.kueue import owners
+from gpu_attribution.blueprint.schedulers.kueue import workloads as owners
 from gpu_attribution.blueprint.schedulers.kueue.api import (
     Condition,
     KubeObject,
@@ -19,7 +19,7 @@ from gpu_attribution.blueprint.schedulers.kueue.api import (
     parse_time,
 )
 from gpu_attribution.blueprint.schedulers.kueue.model import Owner, StatusNote
-from gpu_attribution.blueprint.schedulers.kueue.owners import POD_NAME, Selector
+from gpu_attribution.blueprint.schedulers.kueue.workloads import POD_NAME, Selector
 
 T = TypeVar("T")
 Conditions = Mapping[str, Condition]

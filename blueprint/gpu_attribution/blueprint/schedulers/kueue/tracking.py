@@ -4,13 +4,13 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, zip_longest
 
-from gpu_attribution.blueprint.schedulers.kueue import owners
+from gpu_attribution.blueprint.schedulers.kueue import workloads
 from gpu_attribution.blueprint.schedulers.kueue.api import Condition
 from gpu_attribution.blueprint.schedulers.kueue.attempts import SUCCEEDED, ending_of_vanished, state_of
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission, Ending, PodRecord, StatusNote
-from gpu_attribution.blueprint.schedulers.kueue.owners import KueueWorkload, Selector, may_own, unhealthy_nodes_in
 from gpu_attribution.blueprint.schedulers.kueue.pods import add_events, drop_repeats, merge_pod, read_pod
 from gpu_attribution.blueprint.schedulers.kueue.snapshot import ClusterSnapshot
+from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, Selector, may_own, unhealthy_nodes_in
 
 # An Event is dated a moment after the condition that it announces.
 _EVENT_DELAY_SECONDS = 10
@@ -41,11 +41,11 @@ def track(
     owner = found[0].owner
     in_detail = asked or workload is None or any(map(_is_a_recent_failure, found))
     resource = snapshot.owner(owner) if in_detail or owner.kind == "RayJob" else None
-    pods = _list_pods(snapshot, found, workload, owners.pod_selectors(owner, resource))
+    pods = _list_pods(snapshot, found, workload, workloads.pod_selectors(owner, resource))
     uids = {found[0].workload_uid} if owner.kind == "Pod" else {found[0].workload_uid, owner.uid}
     notes = [note for uid in uids for note in events.get(uid, ())]
     if resource:
-        notes += owners.owner_notes(owner, resource)
+        notes += workloads.owner_notes(owner, resource)
 
     for admission, next_admission in zip_longest(found, found[1:]):
         until = next_admission.time if next_admission else None

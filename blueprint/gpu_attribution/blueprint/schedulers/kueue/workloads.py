@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpu_attribution.blueprint.core.connectors import BackendError
-from gpu_attribution.blueprint.schedulers.kueue import owners
+from gpu_attribution.blueprint.schedulers.kueue import workloads
 from gpu_attribution.blueprint.schedulers.kueue.api import (
     Condition,
     KubeObject,
@@ -170,7 +170,7 @@ class WorkloadFinder:
         """The Workloads of the jobs that now have this name. For a pod of a group, the group's Workload."""
         found: list[KueueWorkload] = []
         for owner in self._owners(namespace, name):
-            if group := dig(owner, "metadata", "labels", owners.GROUP_NAME):
+            if group := dig(owner, "metadata", "labels", workloads.GROUP_NAME):
                 found += filter(None, [self.by_name(namespace, group)])
             else:
                 selector = f"{_API_GROUP}/job-uid={owner['metadata']['uid']}"
@@ -186,9 +186,9 @@ class WorkloadFinder:
         ]
 
     def _owners(self, namespace: str, name: str) -> Iterator[KubeObject]:
-        for kind in owners.OWNER_KINDS:
+        for kind in workloads.OWNER_KINDS:
             try:
-                yield from filter(None, [self._api.find(owners.owner_path(kind, namespace, name))])
+                yield from filter(None, [self._api.find(workloads.owner_path(kind, namespace, name))])
             except KubernetesError as error:
                 # Kubernetes checks the role first, so even a kind that is not installed may be forbidden.
                 if not is_forbidden(error):
