@@ -26,7 +26,7 @@ from gpu_attribution.blueprint.evidence.spool import InMemory
 from gpu_attribution.blueprint.fleet.reliability.outage_files import ImportOptions, read_events, watched_periods
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling, read_cables
 from gpu_attribution.blueprint.schedulers.slurm import output_paths, records
-from gpu_attribution.blueprint.schedulers.slurm.controller import Controller, node_states
+from gpu_attribution.blueprint.schedulers.slurm.commands import Controller, node_states
 from gpu_attribution.blueprint.views.job_report import JobReport
 from gpu_attribution.cli.render.report import render_events, render_report
 from gpu_attribution.dashboard.job_page import standalone_page

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from gpu_attribution.blueprint.core.settings.backends import SlurmSettings
-from gpu_attribution.blueprint.schedulers.slurm.commands import Commands
-from gpu_attribution.blueprint.schedulers.slurm.controller import node_states
+from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, node_states
 from helpers.servers.processes import wait_for
 from helpers.servers.slurm import cluster
 from helpers.sites import Site

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpu_attribution.blueprint.schedulers.slurm.controller import read_state
+from gpu_attribution.blueprint.schedulers.slurm.commands import read_state
 from gpu_attribution.rules.parsers.topology import state_file
 from gpu_attribution.rules.parsers.topology.formats import READER, parse_topology
 from helpers.builders.rack_fleets import busy_fleet

@@ -12,8 +12,7 @@ from gpu_attribution.blueprint.core.settings.backends import SlurmSettings
 from gpu_attribution.blueprint.core.settings.fleet import RackSettings
 from gpu_attribution.blueprint.evidence.sacct import read_time
 from gpu_attribution.blueprint.fleet.topology.running_jobs import classify_job, preemption_cost
-from gpu_attribution.blueprint.schedulers.slurm.commands import Commands
-from gpu_attribution.blueprint.schedulers.slurm.controller import Controller, node_states
+from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, Controller, node_states
 from gpu_attribution.engine.model.inputs import NodeState
 from gpu_attribution.engine.text.hostlist import expand
 from gpu_attribution.engine.text.reading import decode
