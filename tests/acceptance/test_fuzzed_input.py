@@ -25,7 +25,8 @@ from gpu_attribution.blueprint.evidence.sacct import parse_sacct
 from gpu_attribution.blueprint.evidence.spool import InMemory
 from gpu_attribution.blueprint.fleet.reliability.outage_files import ImportOptions, read_events, watched_periods
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling, read_cables
-from gpu_attribution.blueprint.schedulers.slurm import output_paths, records
+from gpu_attribution.blueprint.schedulers.slurm import output_paths
+from gpu_attribution.blueprint.schedulers.slurm.accounting import as_attempt, jobs_in
 from gpu_attribution.blueprint.schedulers.slurm.commands import Controller, node_states
 from gpu_attribution.blueprint.views.job_report import JobReport
 from gpu_attribution.cli.render.report import render_events, render_report
@@ -205,9 +206,9 @@ def slurm_answers(chance, _):
     commands = SimpleNamespace(run_once=lambda *_: decode(mutate(answer, chance)))
     remembered = Controller(commands).jobs(["8"], None).get("8", {})
     node_states(commands)
-    for found in records.jobs_in(parse_sacct("sacct", decode(mutate(SACCT.encode(), chance)))[0]):
+    for found in jobs_in(parse_sacct("sacct", decode(mutate(SACCT.encode(), chance)))[0]):
         for run in found.runs:
-            records.as_attempt(found, run)
+            as_attempt(found, run)
             output_paths.output_templates(run, chance.choice([remembered, {}]), script)
             output_paths.segment(run.row, script)
 

@@ -14,10 +14,17 @@ from gpu_attribution.blueprint.core.settings.backends import SlurmSettings
 from gpu_attribution.blueprint.evidence import sacct
 from gpu_attribution.blueprint.evidence.sacct import SacctRow
 from gpu_attribution.blueprint.schedulers.slurm import output_paths
-from gpu_attribution.blueprint.schedulers.slurm.accounting import Accounting, SacctmgrEvent, is_stub
+from gpu_attribution.blueprint.schedulers.slurm.accounting import (
+    Accounting,
+    SacctmgrEvent,
+    SlurmJob,
+    as_attempt,
+    events_table,
+    is_stub,
+    jobs_in,
+)
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, Controller
 from gpu_attribution.blueprint.schedulers.slurm.output_paths import read_script
-from gpu_attribution.blueprint.schedulers.slurm.records import SlurmJob, as_attempt, events_table, jobs_in
 from gpu_attribution.engine import Coverage, Workload
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import listed, natural_order, shorten
