@@ -14,6 +14,7 @@ from gpu_attribution.blueprint.collectors import clusters
 from gpu_attribution.blueprint.collectors.loki import clocks
 from gpu_attribution.blueprint.collectors.loki.checks import check_streams
 from gpu_attribution.blueprint.collectors.loki.client import FIRST_SLICE, LokiClient, PagedReader, TimeSpan
+from gpu_attribution.blueprint.collectors.loki.clocks import earlier_lines, later_lines
 from gpu_attribution.blueprint.collectors.loki.log_builder import LogBuilder
 from gpu_attribution.blueprint.collectors.loki.origins import (
     SECOND_LOOK_SUFFIX,
@@ -22,7 +23,6 @@ from gpu_attribution.blueprint.collectors.loki.origins import (
     find_excluded_origins,
 )
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
-from gpu_attribution.blueprint.collectors.loki.second_look import earlier_lines, later_lines
 from gpu_attribution.blueprint.collectors.loki.times import SECOND, nanoseconds, rfc3339
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.config import Config
