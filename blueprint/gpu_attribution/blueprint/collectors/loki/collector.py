@@ -11,11 +11,11 @@ from itertools import islice
 from typing import NamedTuple, Self
 
 from gpu_attribution.blueprint.collectors import clusters
-from gpu_attribution.blueprint.collectors.loki import clocks
+from gpu_attribution.blueprint.collectors.loki import node_search
 from gpu_attribution.blueprint.collectors.loki.checks import check_streams
 from gpu_attribution.blueprint.collectors.loki.client import FIRST_SLICE, LokiClient, PagedReader, TimeSpan
-from gpu_attribution.blueprint.collectors.loki.clocks import earlier_lines, later_lines
 from gpu_attribution.blueprint.collectors.loki.log_builder import LogBuilder
+from gpu_attribution.blueprint.collectors.loki.node_search import earlier_lines, later_lines
 from gpu_attribution.blueprint.collectors.loki.origins import (
     SECOND_LOOK_SUFFIX,
     EntryOrigins,
@@ -86,7 +86,7 @@ class LokiCollector:
         """For the nodes in doubt, reads lasting faults from before the job, and any line from after it."""
         for stream in self._node_streams:
             in_doubt = _for_nodes(request, question.nodes | question.earlier)
-            errors = clocks.find_zone_errors(self._client, stream, in_doubt)
+            errors = node_search.find_zone_errors(self._client, stream, in_doubt)
             # The nodes are read in groups, by how many seconds Loki's stamps are off for them.
             for error in sorted({0, *errors.values()}):
                 own = _for_nodes(request, {node for node in request.workload.nodes if errors.get(node, 0) == error})
@@ -111,7 +111,7 @@ class LokiCollector:
 
     def launch_offsets(self, request: Request) -> Iterator[tuple[str, float]]:
         for stream in self._node_streams:
-            for node, seconds in clocks.measure_launch_offsets(self._client, stream, request).items():
+            for node, seconds in node_search.measure_launch_offsets(self._client, stream, request).items():
                 yield f"loki/{stream.name}/{node}", seconds
 
     def check(self, recent: Sequence[Attempt]) -> Iterable[Check]:
@@ -126,7 +126,7 @@ class LokiCollector:
         if self._ruleset:
             prefixes = Prefixes(self._ruleset, Clock(parse_zone(request.timezone), request.start.timestamp()))
             for stream in self._node_streams:
-                yield from clocks.measure_clock_offsets(self._client, stream, request, prefixes)
+                yield from node_search.measure_clock_offsets(self._client, stream, request, prefixes)
 
     def _read_all(
         self,
