@@ -1,5 +1,3 @@
-"""Builds PromQL, with names and values quoted so that they are never read as syntax."""
-
 import json
 import math
 import re
