@@ -13,9 +13,8 @@ import trustme
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_attribution.blueprint.collectors.prometheus import collector
+from gpu_attribution.blueprint.collectors.prometheus import collector, promql
 from gpu_attribution.blueprint.collectors.prometheus.collector import PrometheusCollector
-from gpu_attribution.blueprint.collectors.prometheus.promql2 import any_node
 from gpu_attribution.blueprint.collectors.prometheus.queries import load_queries
 from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
 from gpu_attribution.engine import InputError
@@ -198,12 +197,12 @@ def test_check_fails_on_wrong_credentials():
 def test_the_pattern_of_nodes_matches_those_nodes_and_no_other(names, count):
     names = sorted(names)
     for chosen in (names[:count], names[:65]):
-        pattern = re.compile(json.loads(any_node(chosen)))
+        pattern = re.compile(json.loads(promql.any_node(chosen)))
         assert [name for name in names if pattern.fullmatch(f"{name.upper()}.example:9400")] == chosen
 
 
 def test_thousands_of_nodes_in_a_row_make_a_short_pattern():
-    assert len(any_node(f"node-{number:04}" for number in range(4096))) < 200
+    assert len(promql.any_node(f"node-{number:04}" for number in range(4096))) < 200
 
 
 def test_the_shipped_queries_fetch_what_the_shipped_rules_read():

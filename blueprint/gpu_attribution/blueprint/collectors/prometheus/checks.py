@@ -7,8 +7,8 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from gpu_attribution.blueprint.collectors.http import QueryRejected
+from gpu_attribution.blueprint.collectors.prometheus import promql
 from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient
-from gpu_attribution.blueprint.collectors.prometheus.promql2 import equal_to, literal, one_of
 from gpu_attribution.blueprint.collectors.prometheus.queries import MetricQuery
 from gpu_attribution.blueprint.collectors.prometheus.search import MetricInventory, start_search
 from gpu_attribution.blueprint.core.backend import Check
@@ -102,13 +102,13 @@ def _check_nodes(
 def _example_labels(client: PrometheusClient, settings: PrometheusSettings, queries: Sequence[MetricQuery]) -> str:
     selector = _any_series(settings, queries)
     values = {label: client.label_values(label, selector, _RECENT_SECONDS) for label in settings.node_labels}
-    pairs = [f"{label}={literal(each[0])}" for label, each in values.items() if each]
+    pairs = [f"{label}={promql.literal(each[0])}" for label, each in values.items() if each]
     return f"; the labels look like {', '.join(pairs)}" if pairs else ""
 
 
 def _any_series(settings: PrometheusSettings, queries: Sequence[MetricQuery]) -> str:
-    names = one_of("__name__", (name for query in queries for name in query.names))
-    return f"{{{','.join((names, *equal_to(settings.matchers)))}}}"
+    names = promql.one_of("__name__", (name for query in queries for name in query.names))
+    return f"{{{','.join((names, *promql.equal_to(settings.matchers)))}}}"
 
 
 def _request(settings: PrometheusSettings, attempt: Attempt) -> Request:

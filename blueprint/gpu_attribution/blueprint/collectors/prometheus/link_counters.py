@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
+from gpu_attribution.blueprint.collectors.prometheus import promql
 from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient
-from gpu_attribution.blueprint.collectors.prometheus.promql2 import equal_to, one_of, selector, tagged
 from gpu_attribution.blueprint.collectors.prometheus.queries import load_queries
 from gpu_attribution.blueprint.collectors.prometheus.search import SeriesOrigins
 from gpu_attribution.blueprint.core.connectors import BackendError
@@ -41,7 +41,7 @@ class LinkCounters:
     ) -> None:
         self._client, self._settings, self._seconds_left = client, settings, seconds_left
         self.metrics = next((each.metrics for each in load_queries(settings.queries) if each.id == _QUERY_ID), ())
-        self._matchers = equal_to(settings.matchers)
+        self._matchers = promql.equal_to(settings.matchers)
         labels = (*settings.node_labels, *_GPU_LABELS, settings.cluster_label, *SeriesOrigins(settings).labels)
         self._by_gpu = ",".join(dict.fromkeys(filter(None, labels)))
 
@@ -49,9 +49,9 @@ class LinkCounters:
         """Yields each link, metric and rise. It uses `delta`, since `increase` takes a brief zero for a reset."""
         parts = []
         for metric in self.metrics:
-            samples = selector((f'__name__="{metric}"', *self._matchers), seconds)
+            samples = promql.selector((f'__name__="{metric}"', *self._matchers), seconds)
             rise = f"sum by ({self._by_gpu},{_LINK_LABEL}) (delta({samples}) > 0 < {_MAX_RISE:.0f})"
-            parts.append(tagged(f"topk({_MAX_LINKS}, {rise})", {_TAG: metric}))
+            parts.append(promql.tagged(f"topk({_MAX_LINKS}, {rise})", {_TAG: metric}))
         for labels, value in self._query(" or ".join(parts), end):
             yield self._device(labels), labels.get(_TAG, ""), value
 
@@ -65,7 +65,7 @@ class LinkCounters:
         return [self._device(labels) for labels, _ in self._query(query, end)]
 
     def _present(self, metrics: tuple[str, ...], seconds: int) -> str:
-        samples = selector((one_of("__name__", metrics), *self._matchers), seconds)
+        samples = promql.selector((promql.one_of("__name__", metrics), *self._matchers), seconds)
         return f"count by ({self._by_gpu}) (last_over_time({samples}))"
 
     def _query(self, expression: str, at: int) -> list[tuple[Mapping[str, str], float]]:

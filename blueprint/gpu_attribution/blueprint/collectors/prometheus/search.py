@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from gpu_attribution.blueprint.collectors import clusters
 from gpu_attribution.blueprint.collectors.clusters import Domains, Exclusion, SourceOrigin
+from gpu_attribution.blueprint.collectors.prometheus import promql
 from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient
-from gpu_attribution.blueprint.collectors.prometheus.promql2 import any_node, equal_to, one_of, selector, tagged
 from gpu_attribution.blueprint.collectors.prometheus.queries import MetricQuery
 from gpu_attribution.blueprint.core.connectors import BackendError, Request
 from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
@@ -85,16 +85,16 @@ class MetricSearch:
 
     def take_inventory(self, nodes: Sequence[str], queries: Iterable[MetricQuery]) -> MetricInventory:
         """Finds, in one query, which of the nodes have series, and which labels name the node in each metric."""
-        names = one_of("__name__", (name for query in queries for name in query.names))
+        names = promql.one_of("__name__", (name for query in queries for name in query.names))
         longest = max(_MIN_INVENTORY_SECONDS, _MAX_INVENTORY_NODE_SECONDS / len(self._request.workload.nodes))
-        seconds, pattern = min(self._end - self._start + _BASELINE_SECONDS, longest), any_node(nodes)
+        seconds, pattern = min(self._end - self._start + _BASELINE_SECONDS, longest), promql.any_node(nodes)
         parts = []
         for index, label in enumerate(self._node_labels):
             not_earlier = (f"{earlier}!~{pattern}" for earlier in self._node_labels[:index])
-            samples = selector((names, *self._matchers, f"{label}=~{pattern}", *not_earlier), seconds)
+            samples = promql.selector((names, *self._matchers, f"{label}=~{pattern}", *not_earlier), seconds)
             series = f'label_replace(last_over_time({samples}), "{_METRIC_TAG}", "$1", "__name__", "(.+)")'
             parts.append(f"count by ({','.join((*self._node_labels, *self.origins.labels))}) ({series})")
-            parts.append(tagged(f"count by ({_METRIC_TAG}) ({series})", {_LABEL_TAG: label}))
+            parts.append(promql.tagged(f"count by ({_METRIC_TAG}) ({series})", {_LABEL_TAG: label}))
         found = MetricInventory(set(), {})
         for labels in (entry["metric"] for entry in self._query(" or ".join(parts), self._end)):
             if _METRIC_TAG in labels and labels.get(_LABEL_TAG) in self._node_labels:
@@ -111,7 +111,7 @@ class MetricSearch:
         workload, others = self._request.workload, set[SourceOrigin]()
         unsure = [each for each in seen if not clusters.is_known_as_own(each, workload, domains)]
         if labels := [label for label in clusters.CLUSTER_LABELS if any(each.get(label) for each in unsure)]:
-            names = one_of("__name__", (query.metrics[0] for query in queries))
+            names = promql.one_of("__name__", (query.metrics[0] for query in queries))
             every = f"count by ({','.join(labels)}) ({{{','.join((names, *self._matchers))}}})"
             found = (clusters.labels_of(entry["metric"].get, labels) for entry in self._query(every, self._end))
             others = {SourceOrigin("", "", "", each) for each in found if each}
@@ -123,17 +123,17 @@ class MetricSearch:
     ) -> list[ChangedSeries]:
         """Runs each query's `moved` expression, for every metric and node label, as one combined query."""
         furthest = max(query.after for query in queries)
-        pattern, parts = any_node(nodes), []
+        pattern, parts = promql.any_node(nodes), []
         for query in queries:
             node_labels = sorted({label for name in query.names for label in inventory.labels.get(name, ())})
             for metric, label in product(query.metrics, node_labels):
                 matchers = (f'__name__="{metric}"', *self._matchers, f"{label}=~{pattern}")
                 expression = Template(query.moved).substitute(
-                    window=selector(matchers, self.seconds(query), furthest - query.after),
-                    before=selector(matchers, _BASELINE_SECONDS, self._end + furthest - self._start),
+                    window=promql.selector(matchers, self.seconds(query), furthest - query.after),
+                    before=promql.selector(matchers, _BASELINE_SECONDS, self._end + furthest - self._start),
                     by=",".join(dict.fromkeys((label, *query.by, *self.origins.labels))),
                 )
-                parts.append(tagged(expression, {_QUERY_TAG: query.id, _METRIC_TAG: metric, _LABEL_TAG: label}))
+                parts.append(promql.tagged(expression, {_QUERY_TAG: query.id, _METRIC_TAG: metric, _LABEL_TAG: label}))
         return list(map(_parse_changed, self._query(" or ".join(parts), self._end + furthest))) if parts else []
 
     def samples(self, query: MetricQuery, changed: Sequence[ChangedSeries], seconds: float) -> dict[str, list[Series]]:
@@ -142,10 +142,10 @@ class MetricSearch:
         for label in sorted({change.node_label for change in changed}):
             own = [change for change in changed if change.node_label == label]
             # A series that seems to appear may only have been renamed, and its old name then holds the baseline.
-            matchers = [one_of("__name__", query.names if query.heartbeats else (each.metric for each in own))]
+            matchers = [promql.one_of("__name__", query.names if query.heartbeats else (each.metric for each in own))]
             for name in (label, *query.by):
-                matchers.append(one_of(name, (change.labels.get(name, "") for change in own)))
-            for entry in self._query(selector((*matchers, *self._matchers), seconds), self._end + query.after):
+                matchers.append(promql.one_of(name, (change.labels.get(name, "") for change in own)))
+            for entry in self._query(promql.selector((*matchers, *self._matchers), seconds), self._end + query.after):
                 try:
                     series = to_series(entry)
                 except ValueError as error:
@@ -179,4 +179,4 @@ def start_search(client: PrometheusClient, settings: PrometheusSettings, request
             problem = "the job's cluster is not known, so `cluster_label` cannot select it"
             raise BackendError(f"{problem}; set matchers.{label}")
         wanted[label] = request.workload.cluster
-    return MetricSearch(client, request, settings, equal_to(wanted))
+    return MetricSearch(client, request, settings, promql.equal_to(wanted))

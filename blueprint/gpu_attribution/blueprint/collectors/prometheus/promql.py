@@ -1,3 +1,5 @@
+"""Builds PromQL, with names and values quoted so that they are never read as syntax."""
+
 import json
 import math
 import re
