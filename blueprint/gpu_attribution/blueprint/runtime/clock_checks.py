@@ -18,7 +18,7 @@ from gpu_attribution.engine.text.wording import duration, listed, natural_order,
 
 _MAX_JOBS = 5
 _MAX_NODES = 256
-_MAX_NODES_PER_JOB = 16
+_MAX_LAUNCH_NODES = 16
 # A line takes a moment to reach a log on another host.
 _TOLERANCE_SECONDS = 120
 # Zones differ by whole quarters of an hour.
@@ -54,7 +54,7 @@ def _launch_offsets(pipeline: Pipeline, name: str, attempt: Attempt) -> Iterator
         return
     start, end = workload.start.timestamp(), workload.end.timestamp()
     launch = re.compile(pattern.encode())
-    few = with_nodes(attempt, workload.nodes[:_MAX_NODES_PER_JOB])
+    few = with_nodes(attempt, workload.nodes[:_MAX_LAUNCH_NODES])
     collector, settings = pipeline.collectors[name]
     if measure := getattr(collector, "launch_offsets", None):
         deadline = time.monotonic() + settings.timeout

@@ -1,6 +1,5 @@
 """The Kueue scheduler. It finds jobs from what the cluster shows now and from what was recorded of them."""
 
-import logging
 import re
 import time
 from collections import defaultdict
@@ -14,7 +13,7 @@ from gpu_attribution.blueprint.core.settings.backends import NAMESPACE, KueueSet
 from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi
 from gpu_attribution.blueprint.schedulers.kueue.attempts import to_attempt
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission
-from gpu_attribution.blueprint.schedulers.kueue.recorder import BATCH_SIZE, from_rows, record_admissions, to_rows
+from gpu_attribution.blueprint.schedulers.kueue.recorder import BATCH_SIZE, from_rows, log, record_admissions, to_rows
 from gpu_attribution.blueprint.schedulers.kueue.snapshot import ClusterSnapshot
 from gpu_attribution.blueprint.schedulers.kueue.tracking import track
 from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, WorkloadFinder
@@ -27,8 +26,6 @@ from gpu_attribution.engine.text.wording import listed, shorten
 # The pattern is strict, because both parts go into paths and selectors.
 _JOB_ID = re.compile(rf"(?P<namespace>{NAMESPACE})/(?P<name>[a-z0-9](?:[a-z0-9.-]{{0,251}}[a-z0-9])?)")
 _FRESH_SECONDS = 60
-
-log = logging.getLogger(__name__)
 
 
 class Kueue:
