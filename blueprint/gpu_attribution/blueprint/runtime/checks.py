@@ -19,7 +19,7 @@ from gpu_attribution.blueprint.features.alerts.commands import check_alerts
 from gpu_attribution.blueprint.fleet.racks.status import check_racks
 from gpu_attribution.blueprint.outputs.registry import build_outputs
 from gpu_attribution.blueprint.runtime.clock_checks import check_clocks
-from gpu_attribution.blueprint.schedulers.kueue.recorder import check_kueue
+from gpu_attribution.blueprint.schedulers.kueue.scheduler import check_kueue
 from gpu_attribution.blueprint.schedulers.routing import cursor_name
 from gpu_attribution.blueprint.schedulers.slurm.checks import check_slurm
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm

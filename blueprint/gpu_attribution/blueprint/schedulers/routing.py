@@ -16,7 +16,7 @@ from gpu_attribution.engine import Workload
 from gpu_attribution.engine.text.wording import shorten
 
 if TYPE_CHECKING:
-    from gpu_attribution.blueprint.schedulers.kueue.recorder import Kueue
+    from gpu_attribution.blueprint.schedulers.kueue.scheduler import Kueue
 
 
 def swept_schedulers(config: Config) -> tuple[str, ...]:
@@ -60,7 +60,7 @@ class Schedulers:
 
     @cached_property
     def kueue(self) -> "Kueue":
-        from gpu_attribution.blueprint.schedulers.kueue.recorder import Kueue
+        from gpu_attribution.blueprint.schedulers.kueue.scheduler import Kueue
 
         return Kueue(self._config.kueue or KueueSettings(), self._config.database())
 
