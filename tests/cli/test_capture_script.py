@@ -1,4 +1,4 @@
-"""Runs the capture script on a stand-in node, whose tools print synthetic output."""
+"""Runs the capture script on a fake node, whose tools print synthetic output."""
 
 import re
 import shutil

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from helpers.command import attribution
+from gpu_attribution.cli.main import COMMANDS
+from helpers.command import PROGRAM, attribution
 from helpers.support import EXAMPLE, OFF_THE_BUS, ROOT, job, kernel, raised, write
 
 SAMPLE = """\
@@ -178,9 +179,38 @@ def test_broken_standard_streams_get_one_line(redirection, message):
     assert result.returncode == 1 and message in result.stderr and result.stderr.count("\n") == 1
 
 
-@pytest.mark.parametrize("flags", [[], ["--json"]])
-def test_plain_paths_need_neither_typer_nor_pydantic_and_give_the_same(flags):
-    code, output, imported = attribution("diagnose", *flags, EXAMPLE, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
-    assert (code, output) == attribution("diagnose", *flags, "--", EXAMPLE)[:2]
-    assert "node-02" in output and "hyperscan" in imported
-    assert not {"typer", "pydantic"} & set(imported.split())
+def imported_packages(*command):
+    environment = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    return set(result.stderr.split())
+
+
+@pytest.mark.parametrize("arguments", [["diagnose", EXAMPLE], ["diagnose", "--json", EXAMPLE], ["--help"]])
+def test_diagnosing_files_and_the_help_import_no_heavy_package(arguments):
+    imported = imported_packages(PROGRAM, *arguments)
+    assert "typer" in imported and not imported & {"sqlalchemy", "httpx", "fastapi", "jinja2", "rich", "numpy"}
+
+
+def test_our_own_code_diagnoses_files_without_pydantic():
+    """This calls the command's function, because some releases of Typer import pydantic themselves."""
+    program = f"from gpu_attribution.cli.commands.diagnose import diagnose; diagnose([{str(EXAMPLE)!r}])"
+    imported = imported_packages(sys.executable, "-c", program)
+    assert "hyperscan" in imported and "pydantic" not in imported
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_listed_command_has_its_help(command):
+    code, out, _ = attribution(*command.split(), "--help")
+    assert code == 0 and out.startswith(f"Usage: attribution {command} [OPTIONS]")
+
+
+def test_a_misspelt_command_gets_a_suggestion():
+    code, _, error = attribution("fleet", "suspect")
+    assert code == 2 and "'suspects'" in error
+
+
+def test_the_configuration_may_be_named_before_or_after_the_command(tmp_path):
+    missing = tmp_path / "missing.toml"
+    for arguments in (["--config", missing, "token", "list"], ["token", "list", "--config", missing]):
+        code, _, error = attribution(*arguments)
+        assert code == 1 and "missing.toml" in error

@@ -1,4 +1,4 @@
-"""The script that `hook-script` prints, with stand-ins for squeue and the command, and the hook's other edges."""
+"""The script that `hook-script` prints, with a fake squeue and command, and edge cases of the hook."""
 
 import fcntl
 import json
@@ -111,7 +111,7 @@ def test_eligible_nodes_are_in_its_partition_and_reservation_and_have_its_featur
     assert queue.with_eligible_nodes(queue.read("12"), ["n1"]).components[0].eligible == {"n1", "n2"}
 
 
-def asked(monkeypatch, *answers):
+def diagnose_at_service(monkeypatch, *answers):
     responses = (httpx.Response(status, json=body) for status, body in answers)
     transport = httpx.MockTransport(lambda request: next(responses))
     monkeypatch.setattr(httpx, "Client", partial(httpx.Client, transport=transport))
@@ -121,7 +121,7 @@ def asked(monkeypatch, *answers):
 def test_a_slow_service_is_followed(monkeypatch):
     diagnosis = diagnose_paths(ROOT / "examples/nvlink-signal-integrity")
     done = {"id": "a", "diagnosis": {"id": "3", **json.loads(diagnosis.to_json())}}
-    assert asked(monkeypatch, (202, {"id": "a"}), (200, done)) == diagnosis
+    assert diagnose_at_service(monkeypatch, (202, {"id": "a"}), (200, done)) == diagnosis
 
 
 @pytest.mark.parametrize(
@@ -134,4 +134,4 @@ def test_a_slow_service_is_followed(monkeypatch):
 )
 def test_a_services_refusal_is_named(monkeypatch, answers, problem):
     with pytest.raises(BackendError, match=problem):
-        asked(monkeypatch, *answers)
+        diagnose_at_service(monkeypatch, *answers)

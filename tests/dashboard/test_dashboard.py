@@ -146,7 +146,7 @@ def test_the_timeline_has_each_nodes_own_time():
         diagnose({"job.toml": job(), "slurm-77.out": log, "gpu-3/syslog": [kernel("12:00:00", "gpu-3", OFF_THE_BUS)]})
     )
     assert [(lane.nodes, lane.marks[0].when) for lane in timeline.lanes] == [
-        (("gpu-3",), "0s"),
+        (("gpu-3",), "+0s"),
         (("gpu-4",), "+5s"),
         (("gpu-1",), "+40s"),
     ]

@@ -1,4 +1,4 @@
-"""The bodies of requests and responses, beyond the diagnosis itself."""
+"""The bodies of requests and responses. A class's docstring would become part of the OpenAPI document."""
 
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -11,11 +11,12 @@ from gpu_attribution.blueprint.core.corrections import Correction, EngineVerdict
 from gpu_attribution.blueprint.core.records import ParkedJob
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
-from gpu_attribution.blueprint.features.advice.current import CurrentAdvice
+from gpu_attribution.blueprint.features.advice.current import CurrentAdvice, NodeNow
+from gpu_attribution.blueprint.fleet.suspects.device_history import NodeRecord
 from gpu_attribution.engine import Coverage, Diagnosis
 from gpu_attribution.engine.text.wording import printable
 
-MOST_OBSERVATIONS = 100_000
+MAX_OBSERVATIONS = 100_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +51,7 @@ class Observation(Header):
     text: Annotated[str | None, Field(description="Left out where the content follows as a part of its own.")] = None
 
 
-def _as_shown(entry: Coverage) -> Coverage:
+def _printable_coverage(entry: Coverage) -> Coverage:
     return replace(entry, source=entry.source and printable(entry.source), error=entry.error and printable(entry.error))
 
 
@@ -58,8 +59,8 @@ class AttributionRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     workload: JobFile = JobFile()
-    observations: Annotated[list[Observation], Field(max_length=MOST_OBSERVATIONS)] = []
-    coverage: Annotated[list[Annotated[Coverage, AfterValidator(_as_shown)]], Field(max_length=10_000)] = []
+    observations: Annotated[list[Observation], Field(max_length=MAX_OBSERVATIONS)] = []
+    coverage: Annotated[list[Annotated[Coverage, AfterValidator(_printable_coverage)]], Field(max_length=10_000)] = []
 
 
 class NodeFault(BaseModel):
@@ -80,6 +81,9 @@ class Node(BaseModel):
     last_time: datetime
     faults: list[NodeFault]
     diagnoses: Annotated[list[StoredDiagnosis], Field(description="The latest in which it was at fault.")]
+    history: NodeRecord
+    # One for each cluster that has a node of this name.
+    now: list[NodeNow]
 
 
 class CauseEntry(BaseModel):

@@ -1,4 +1,4 @@
-"""Listens, and serves until it is told to stop."""
+"""Opens the listening socket and runs the server, with a start-up token if no access is configured."""
 
 import asyncio
 import logging
@@ -22,7 +22,8 @@ from gpu_attribution.blueprint.runtime.service import Service
 from gpu_attribution.dashboard.admission import PEER_UID
 from gpu_attribution.engine import InputError
 
-_SECONDS_TO_FINISH = 30
+_SHUTDOWN_GRACE_SECONDS = 30
+_READABLE_BY_OTHERS = stat.S_IRGRP | stat.S_IROTH
 
 log = logging.getLogger(__name__)
 
@@ -50,43 +51,41 @@ def listen(settings: ServerSettings) -> socket.socket:
 
 def listener_url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def serve(service: Service, listener: socket.socket, *, demo: bool = False) -> None:
-    # A request takes the interpreter's lock many times, and waits this long for it each time while a scan runs.
+    # While a diagnosis runs, a request waits this long each time that it needs the GIL, which is many times.
     sys.setswitchinterval(0.0005)
     settings, host = service.config.server, listener.getsockname()[0]
-    by_default = not (settings.is_configured or settings.is_open)
-    # A service that listens further is often in a container, where forwarded ports arrive as root's, from loopback.
-    by_account = by_default and is_loopback(host) and can_identify_peers(host)
+    is_unconfigured = not (settings.is_configured or settings.is_open)
+    # Accounts are trusted only on loopback. A service on another address is often in a container, where a forwarded
+    # port's connections seem to come from root.
+    by_account = is_unconfigured and is_loopback(host) and can_identify_peers(host)
     log.info("listening on %s", listener_url(listener))
-    with startup_token(knows_local_accounts=by_account) if by_default else nullcontext() as token:
+    with _startup_token(knows_local_accounts=by_account) if is_unconfigured else nullcontext() as token:
         config = uvicorn.Config(
             create_app(service, demo=demo, startup_token=token),
             http=_HttpWithPeerUid if by_account else "auto",
             log_config=None,
             server_header=False,
-            timeout_graceful_shutdown=_SECONDS_TO_FINISH,
-            # uvicorn would take any local caller's X-Forwarded-For for its address, by which a proxy is known.
+            timeout_graceful_shutdown=_SHUTDOWN_GRACE_SECONDS,
+            # A proxy is recognised by its address, which uvicorn would take from any local caller's X-Forwarded-For.
             proxy_headers=not settings.proxy,
         )
         uvicorn.Server(config).run([listener])
 
 
-_READABLE_BY_OTHERS = stat.S_IRGRP | stat.S_IROTH
-
-
 @contextmanager
-def startup_token(*, knows_local_accounts: bool) -> Iterator[str]:
-    """Prints the token, or else the path of a private file that holds it until the service stops."""
+def _startup_token(*, knows_local_accounts: bool) -> Iterator[str]:
+    """Creates an operator's token, and prints it, or else the path of a private file that holds it until the end."""
     token = secrets.token_hex(24)
     if knows_local_accounts:
-        _say("This account and root are operators, and other local accounts see their own jobs.")
+        _print_notice("This account and root are operators, and other local accounts see their own jobs.")
     else:
-        _say("Callers cannot be identified by their account here, so each needs a token.")
+        _print_notice("Callers cannot be identified by their account here, so each needs a token.")
     if _may_print(needed_by_all=not knows_local_accounts):
-        _say(f"An operator's token, valid until the service stops: {token}")
+        _print_notice(f"An operator's token, valid until the service stops: {token}")
         yield token
         return
     with tempfile.NamedTemporaryFile("w", prefix="attribution-token-") as file:
@@ -99,17 +98,19 @@ def startup_token(*, knows_local_accounts: bool) -> Iterator[str]:
         # By default, SIGTERM ends the process without leaving this block.
         earlier_handler = signal.signal(signal.SIGTERM, remove_file_and_stop)
         print(token, file=file, flush=True)
-        _say(f"Others may read this log, so an operator's token, valid until the service stops, is in {file.name}")
+        _print_notice(
+            f"Others may read this log, so an operator's token, valid until the service stops, is in {file.name}"
+        )
         yield token
 
 
 def _may_print(*, needed_by_all: bool) -> bool:
-    """A pipe or a socket may lead to a shared log, but is a container's only way to show anything."""
+    """Whether to print the token. A pipe may lead to a shared log, but it is a container's only output."""
     mode = os.fstat(sys.stderr.fileno()).st_mode
     if stat.S_ISREG(mode):
         return not mode & _READABLE_BY_OTHERS
     return sys.stderr.isatty() or needed_by_all
 
 
-def _say(text: str) -> None:
+def _print_notice(text: str) -> None:
     print(text, file=sys.stderr, flush=True)

@@ -23,7 +23,7 @@ now() { date -u +%Y-%m-%dT%H:%M:%SZ; }
 readable() { if [ -f "$1" ] && [ -r "$1" ]; then echo readable; else echo unreadable; fi; }
 
 seconds=$(number "${CAPTURE_SECONDS:-}" 10)
-patience=$(number "${CAPTURE_TIMEOUT:-}" 20)
+timeout=$(number "${CAPTURE_TIMEOUT:-}" 20)
 node=$(printf %s "${SLURMD_NODENAME:-${NODE_NAME:-$(uname -n)}}" | tr -c 'A-Za-z0-9._-' _)
 job=$(printf %s "${SLURM_JOB_ID:-}" | tr -cd 0-9)
 folder=${1:-captures${job:+-$job}}
@@ -37,7 +37,7 @@ if [ -n "${ENROOT_PID:-}${APPTAINER_CONTAINER:-}${SINGULARITY_CONTAINER:-}${KUBE
 fi
 case ${CAPTURE_PLACE:-} in host | container) place=$CAPTURE_PLACE ;; esac
 
-# A tool that is stuck in the driver cannot be killed, so it is never waited for: it writes to a file, and is left.
+# Runs a tool with a time limit. One that is stuck in the driver cannot be killed, so it is left running.
 bounded() {
     limit=$1
     shift
@@ -97,7 +97,7 @@ settings() {
     echo "default_topology_file=$(readable "$root/var/run/nvidia-topologyd/virtualTopology.xml")"
     [ -z "$job" ] || awk '/^Cpus_allowed_list/ { print "job_cpus=" $2 }' "$root/proc/self/status" 2>/dev/null
     # The names of busy system services, with the core that each is on. No arguments, and no one's own processes.
-    if has ps && bounded "$patience" ps -ww -eo psr=,pcpu=,cgroup:512=,comm=; then
+    if has ps && bounded "$timeout" ps -ww -eo psr=,pcpu=,cgroup:512=,comm=; then
         awk '$2 >= 1 && $3 ~ /system\.slice/ && $3 !~ /slurm|job_|kubepods|docker-|libpod|pbs|lsf/ {
             print "service=" $1, $2, $4
         }' "$scratch/out"
@@ -122,7 +122,7 @@ read_counters() {
     done
 }
 
-# Few containers have ibstat, but sysfs says the same.
+# Few containers have ibstat, so this prints the same facts from sysfs.
 read_ports() {
     for port in "$root"/sys/class/infiniband/*/ports/*; do
         adapter=${port%/ports/*}
@@ -136,8 +136,8 @@ read_ports() {
 profile() {
     if ! has perf; then
         missed perf "not installed here"
-    elif bounded $((seconds + patience)) perf record -a -N -F 99 -o "$scratch/perf.data" -- sleep "$seconds"; then
-        section "$patience" perf report -i "$scratch/perf.data" --stdio --no-children --percent-limit 0.1
+    elif bounded $((seconds + timeout)) perf record -a -N -F 99 -o "$scratch/perf.data" -- sleep "$seconds"; then
+        section "$timeout" perf report -i "$scratch/perf.data" --stdio --no-children --percent-limit 0.1
     else
         missed perf "it needs root, or kernel.perf_event_paranoid at 0 or below"
     fi
@@ -146,26 +146,26 @@ profile() {
 capture() {
     settings
     set -- "$root"/sys/class/infiniband/*/ports/*
-    if [ -d "$1" ] && bounded "$patience" read_counters; then counters; else missed "port counters" "no RDMA port shows any"; fi
-    # Taken after the first reading, however slow that was, so that the second lies the whole time beyond it.
+    if [ -d "$1" ] && bounded "$timeout" read_counters; then counters; else missed "port counters" "no RDMA port shows any"; fi
+    # The clock starts after the first reading of the counters, so that the two are the full sample time apart.
     began=$(date +%s)
     why=
-    section "$patience" nvidia-smi -q
+    section "$timeout" nvidia-smi -q
     # Where the driver does not answer once, it will not answer again.
     case ${why:-} in
     "no answer"*) missed "nvidia-smi topo and nvlink" "$why" ;;
     *)
-        section "$patience" nvidia-smi topo -m
-        section "$patience" nvidia-smi nvlink --status
+        section "$timeout" nvidia-smi topo -m
+        section "$timeout" nvidia-smi nvlink --status
         ;;
     esac
-    if has ibstat || [ ! -d "$1" ]; then section "$patience" ibstat; else section "$patience" read_ports; fi
-    section $((seconds + patience)) turbostat --quiet --interval "$seconds" --num_iterations 1
+    if has ibstat || [ ! -d "$1" ]; then section "$timeout" ibstat; else section "$timeout" read_ports; fi
+    section $((seconds + timeout)) turbostat --quiet --interval "$seconds" --num_iterations 1
     profile
     if [ -d "$1" ]; then
         left=$((began + seconds - $(date +%s)))
         [ "$left" -le 0 ] || sleep "$left"
-        if bounded "$patience" read_counters; then counters; fi
+        if bounded "$timeout" read_counters; then counters; fi
     fi
     echo "### end of attribution capture"
 }

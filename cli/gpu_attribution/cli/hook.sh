@@ -55,7 +55,7 @@ if [ "$1" = --timed ]; then
   esac
 # A heterogeneous job is handled once, by its leader.
 elif [ "${SLURM_HET_JOB_OFFSET:-0}" = 0 ]; then
-  # The command keeps the deadline itself, and has 15 s more to act. This ends whatever hangs all the same.
+  # The command keeps the deadline itself, and then has 15 s to act. This timeout kills whatever still hangs.
   timeout -s KILL "$((DEADLINE + 15))" /bin/sh "$0" --timed </dev/null >/dev/null 2>&1
   [ $? != 137 ] || echo "gave up: still not done 15 s after the deadline" | report
 fi

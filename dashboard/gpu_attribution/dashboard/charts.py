@@ -15,7 +15,7 @@ from gpu_attribution.dashboard.rendering import OWNERS, amount, as_time, url
 _MAX_AXIS_LABELS = 4
 
 
-class Bar(NamedTuple):
+class ChartBar(NamedTuple):
     label: str
     # One for each series; empty where nothing is known.
     values: Sequence[float]
@@ -26,7 +26,13 @@ class BarChart:
     """Stacked bars over time. `series` maps each CSS class to its name, from the bottom of a bar up."""
 
     def __init__(
-        self, title: str, series: Mapping[str, str], bars: list[Bar], *, in_percent: bool = False, totals: bool = False
+        self,
+        title: str,
+        series: Mapping[str, str],
+        bars: list[ChartBar],
+        *,
+        in_percent: bool = False,
+        totals: bool = False,
     ) -> None:
         self.title, self.series, self.bars = title, series, bars
         self.unit = "%" if in_percent else ""
@@ -37,7 +43,7 @@ class BarChart:
     def format(self, value: float) -> str:
         return reliability_text.format_number(value) + self.unit if self.unit else amount(value)
 
-    def segments(self, bar: Bar) -> list[tuple[str, float, float]]:
+    def segments(self, bar: ChartBar) -> list[tuple[str, float, float]]:
         """The CSS class, the top edge and the height of each part of a bar that is not zero."""
         segments, edge = [], 100.0
         for style, value in zip(self.series, bar.values, strict=False):
@@ -60,7 +66,7 @@ def failures_by_owner(figures: Overview, cluster: str | None) -> list[BarChart]:
             period = {"since": f"{start:%Y-%m-%dT%H:%M}", "until": f"{end:%Y-%m-%dT%H:%M}"}
             label = f"{start:%H}:00" if span == HOUR else _day_label(start)
             values = [tally.by_bar[time, owner] / unit for owner in series]
-            bars.append(Bar(label, values, url("/jobs", state="not-succeeded", cluster=cluster, **period)))
+            bars.append(ChartBar(label, values, url("/jobs", state="not-succeeded", cluster=cluster, **period)))
         return BarChart(title, series, bars, totals=True)
 
     return [
@@ -117,11 +123,11 @@ class DateAxis:
         return round(100 * min(max((time - self._since) / self._length, 0), 1), 2)
 
 
-def _daily_bars(report: Report, values_of: Callable[[Day], list[float]]) -> list[Bar]:
+def _daily_bars(report: Report, values_of: Callable[[Day], list[float]]) -> list[ChartBar]:
     values = {day.time: values_of(day) for day in report.days}
     day_count = ceil((report.until - report.since) / timedelta(days=1))
     days = (report.since + timedelta(days=number) for number in range(day_count))
-    return [Bar(_day_label(day), values.get(day, ())) for day in days]
+    return [ChartBar(_day_label(day), values.get(day, ())) for day in days]
 
 
 def _day_label(time: datetime) -> str:

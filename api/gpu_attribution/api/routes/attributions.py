@@ -5,7 +5,7 @@ from fastapi import APIRouter, Depends, Request, Response
 
 from gpu_attribution.api.context import State, may_write
 from gpu_attribution.api.problems import documented
-from gpu_attribution.api.uploads import read_dossier
+from gpu_attribution.api.uploads import read_upload
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.engine import Diagnosis
 
@@ -38,9 +38,9 @@ UPLOAD = {
 )
 async def attribute(request: Request, state: State) -> Response:
     """Diagnose the evidence in the request. Nothing is collected, and nothing is stored."""
-    dossier = await read_dossier(request, state.service.config.server)
+    evidence = await read_upload(request, state.service.config.server)
 
-    def scan() -> str:
-        return analyse_evidence(dossier, state.service.pipeline.ruleset).diagnosis.to_json()
+    def diagnose() -> str:
+        return analyse_evidence(evidence, state.service.pipeline.ruleset).diagnosis.to_json()
 
-    return Response(await to_thread.run_sync(scan, limiter=state.upload_threads), media_type="application/json")
+    return Response(await to_thread.run_sync(diagnose, limiter=state.upload_threads), media_type="application/json")

@@ -6,17 +6,9 @@ from gpu_attribution.api import schemas
 from gpu_attribution.api.context import State, json_response, may_read
 from gpu_attribution.api.problems import documented
 from gpu_attribution.blueprint.diagnosis.lookup import Name
-from gpu_attribution.blueprint.features.advice.current import NodeNow
-from gpu_attribution.blueprint.fleet.suspects.device_history import NodeRecord
 from gpu_attribution.blueprint.views.nodes import find_node, node_as_json
 
 router = APIRouter(prefix="/v1", dependencies=[Depends(may_read)], responses=documented(401, 403))
-
-
-class Node(schemas.Node):
-    history: NodeRecord
-    # One for each cluster that has a node of this name.
-    now: list[NodeNow]
 
 
 @router.get("/rules")
@@ -35,7 +27,7 @@ def get_rules(state: State) -> schemas.Catalog:
     )
 
 
-@router.get("/nodes/{name}", response_model=Node, responses=documented(404, 422, 503))
+@router.get("/nodes/{name}", response_model=schemas.Node, responses=documented(404, 422, 503))
 def get_node(name: str, state: State, cluster: Name | None = None) -> Response:
     """A node's present state, its stored jobs, those that it failed, and what its GPUs and ports reported."""
     node = find_node(state.deployment, name, cluster)

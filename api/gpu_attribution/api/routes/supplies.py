@@ -12,7 +12,7 @@ from gpu_attribution.api.problems import documented
 from gpu_attribution.api.routes.attributions import UPLOAD
 from gpu_attribution.api.routes.diagnoses import stored_response
 from gpu_attribution.api.schemas import StoredDiagnosis
-from gpu_attribution.api.uploads import read_dossier
+from gpu_attribution.api.uploads import read_upload
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup, Name
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.features.access.uploads import Whereabouts
@@ -71,14 +71,14 @@ async def supply(
         raise HTTPException(429, "two of your uploads are under way; wait for one to end", {"Retry-After": "30"})
     uploads[caller.name] += 1
     try:
-        dossier = await read_dossier(request, service.config.server, may_be_empty=query.replace)
-        if dossier.job != JobFile() or dossier.coverage:
+        evidence = await read_upload(request, service.config.server, may_be_empty=query.replace)
+        if evidence.job != JobFile() or evidence.coverage:
             raise HTTPException(422, "send only `observations`; the scheduler describes the job")
 
         def diagnose() -> Response:
-            stored = service.diagnose_with_uploads(attempt, dossier.items, replace=query.replace)
+            stored = service.diagnose_with_uploads(attempt, evidence.items, replace=query.replace)
             sender = caller.name or "an operator's token"
-            log.info("%s supplied %d files for diagnosis %d", sender, len(dossier.items), stored.record.id)
+            log.info("%s supplied %d files for diagnosis %d", sender, len(evidence.items), stored.record.id)
             return stored_response(jobs, stored)
 
         return await to_thread.run_sync(diagnose, limiter=state.upload_threads)

@@ -121,6 +121,5 @@ def failure_start(symptoms: Sequence[Symptom]) -> datetime | None:
 
 
 def format_offset(seconds: float) -> str:
-    if abs(seconds) <= 0.5:
-        return "0s"
-    return ("+" if seconds > 0 else "-") + duration(seconds)
+    """A signed offset, such as +2s or -10m. One that rounds to zero is +0s."""
+    return ("-" if seconds < -0.5 else "+") + duration(seconds)

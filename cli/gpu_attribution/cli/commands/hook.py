@@ -21,17 +21,17 @@ from gpu_attribution.engine.text.wording import printable
 _DEFAULT_FOLDER = Path("/var/lib/attribution-hook")
 _DEFAULT_DEADLINE = "90s"
 
-Folder = Annotated[Path, typer.Option(metavar="DIR", help="Where the hook counts failures. SlurmUser must own it.")]
-Deadline = Annotated[str, typer.Option(metavar="90s", help="After this long, leave the job as Slurm has it.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Diagnose and say what would be done, but change no job.")]
+_Folder = Annotated[Path, typer.Option(metavar="DIR", help="Where the hook counts failures. SlurmUser must own it.")]
+_Deadline = Annotated[str, typer.Option(metavar="90s", help="After this long, leave the job as Slurm has it.")]
+_DryRun = Annotated[bool, typer.Option("--dry-run", help="Diagnose and say what would be done, but change no job.")]
 
 
 def hook_script(
-    folder: Folder = _DEFAULT_FOLDER,
-    deadline: Deadline = _DEFAULT_DEADLINE,
+    folder: _Folder = _DEFAULT_FOLDER,
+    deadline: _Deadline = _DEFAULT_DEADLINE,
     parallel: Annotated[int, typer.Option(min=1, max=256, metavar="N", help="Jobs to diagnose at one time.")] = 8,
     log: Annotated[Path | None, typer.Option(metavar="FILE", help="Report here, instead of to syslog.")] = None,
-    dry_run: DryRun = False,
+    dry_run: _DryRun = False,
     config: options.ConfigFile = None,
 ) -> None:
     """Print a script for Slurm's EpilogSlurmctld that requeues the jobs which a node's fault ended.
@@ -61,42 +61,44 @@ def hook_script(
 
 def hook(
     job: Annotated[str, typer.Option(metavar="ID", help="A Slurm job that has just ended: 4711 or 4711_2.")],
-    folder: Folder = _DEFAULT_FOLDER,
-    deadline: Deadline = _DEFAULT_DEADLINE,
-    dry_run: DryRun = False,
+    folder: _Folder = _DEFAULT_FOLDER,
+    deadline: _Deadline = _DEFAULT_DEADLINE,
+    dry_run: _DryRun = False,
     config: options.ConfigFile = None,
 ) -> None:
     """Diagnose a job that has ended, and requeue it if that is the advice. This command changes jobs.
 
     The script from `hook-script` runs it. Exits 1 if it failed, or missed its deadline.
     """
-
     start_logging(quiet=True)
     seconds = _parse_deadline(deadline)
-    run = RequeueHook(read_settings(config), folder, seconds)
+    requeue = RequeueHook(read_settings(config), folder, seconds)
     # Either the deadline or the decision takes this lock, so a job is never changed after the hook gave up.
     decided = threading.Lock()
 
     def give_up() -> None:
         if decided.acquire(blocking=False):
-            print(printable(f"left alone: the deadline passed while waiting for {run.waiting_for}"), flush=True)
+            print(printable(f"left alone: the deadline passed while waiting for {requeue.waiting_for}"), flush=True)
             os._exit(1)  # an orderly exit would wait for whatever hangs
 
     timer = threading.Timer(seconds, give_up)
     timer.daemon = True
     timer.start()
     try:
-        plan = run.plan(job)
+        plan = requeue.plan(job)
     finally:
         decided.acquire()
         timer.cancel()
-    if not (dry_run or isinstance(plan, str)):
-        run.apply(plan)
-    print(printable(("dry run: " if dry_run else "") + (plan if isinstance(plan, str) else plan.note)), flush=True)
+    if isinstance(plan, str):  # the reason why the job is left alone
+        message = plan
+    else:
+        message = plan.note
+        if not dry_run:
+            requeue.apply(plan)
+    print(printable(f"dry run: {message}" if dry_run else message), flush=True)
 
 
 def _parse_deadline(deadline: str) -> int:
-
     length = duration_option("--deadline", deadline)
     if length.total_seconds() < 1:
         raise WrongCall("--deadline: should be a second or more")

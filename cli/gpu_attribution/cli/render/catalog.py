@@ -1,4 +1,4 @@
-"""The ruleset, for a person to read."""
+"""The ruleset as a list, as the Markdown catalog in the docs, and one entry at a time."""
 
 import difflib
 import re
@@ -14,7 +14,7 @@ from gpu_attribution.engine.model.definitions import Cause, Metric, Signature, T
 from gpu_attribution.engine.text.wording import shorten
 from gpu_attribution.rules.parsers.decoders.tables import by_code
 
-_INTERNAL = ("id", "file", "line", "from_site", "triggers", "tests_digits", "tag_fields", "steps")
+_HIDDEN_FIELDS = ("id", "file", "line", "from_site", "triggers", "tests_digits", "tag_fields", "steps")
 
 
 def as_text(ruleset: Ruleset) -> Iterator[str]:
@@ -47,7 +47,7 @@ def as_markdown(ruleset: Ruleset) -> Iterator[str]:
             cause.restart,
             cause.advice,
         )
-    yield "\n## Rules\n\nIn the order in which they run.\n\n| Rule | Phase | What it holds |\n|---|---|---|"
+    yield "\n## Rules\n\nIn the order in which they run.\n\n| Rule | Phase | What it decides |\n|---|---|---|"
     yield from (_row(f"`{rule.name}`", rule.phase.name.lower(), rule.description) for rule in ruleset.rules)
     yield "\nSome of these are cases of one rule. A diagnosis, `disable` and `rules show` use the names of the cases.\n"
     yield "| Rule | What its cases share | Cases |\n|---|---|---|"
@@ -67,17 +67,11 @@ def as_markdown(ruleset: Ruleset) -> Iterator[str]:
     for file, signatures in groupby(ruleset.signatures, key=lambda signature: Path(signature.file).name):
         yield f"\n### {file}\n\n| Signature | Meaning | Example |\n|---|---|---|"
         for signature in signatures:
-            example = (
-                max(signature.matches[0].split("\n"), key=lambda line: bool(re.search(signature.pattern, line)))
-                if signature.matches
-                else ""
-            )
-            yield _row(
-                f"`{signature.id}`", _meaning(signature), f"`` {textwrap.shorten(example, 140, placeholder=' ...')} ``"
-            )
+            yield _row(f"`{signature.id}`", _meaning(signature), f"`` {_example(signature)} ``")
 
 
 def describe(ruleset: Ruleset, name: str) -> Iterator[str]:
+    """The rule, review, signature, metric, cause, tag or Xid of this name, in full."""
     rules = {rule.name: rule for rule in ruleset.rules}
     reviews = {review.name: review for review in ruleset.reviews}
     signatures = {signature.id: signature for signature in ruleset.signatures}
@@ -85,13 +79,12 @@ def describe(ruleset: Ruleset, name: str) -> Iterator[str]:
     code = re.fullmatch(r"(s?xid)[- ]?(\d{1,6})", name.lower())
     if rule := rules.get(name):
         yield f"Rule {name}, in phase {rule.phase.name.lower()} ({rule.place})"
-        yield from textwrap.wrap(rule.description, 100, initial_indent="  ", subsequent_indent="  ")
+        yield from _paragraph(rule.description)
         if rule.case_of:
-            case_of = f"It is a case of {rule.case_of.name}. {rule.case_of.description}"
-            yield from textwrap.wrap(case_of, 100, initial_indent="  ", subsequent_indent="  ")
+            yield from _paragraph(f"It is a case of {rule.case_of.name}. {rule.case_of.description}")
     elif review := reviews.get(name):
         yield f"Review {name}"
-        yield from textwrap.wrap(review.description, 100, initial_indent="  ", subsequent_indent="  ")
+        yield from _paragraph(review.description)
     elif signature := signatures.get(name):
         yield f"Signature {name} ({signature.file}:{signature.line})"
         yield from _settings(signature)
@@ -104,26 +97,20 @@ def describe(ruleset: Ruleset, name: str) -> Iterator[str]:
     elif cause := ruleset.causes.get(name):
         yield f"Cause {name}"
         yield from _settings(cause)
-        yield _setting(
-            "signatures",
-            ", ".join(each.id for each in ruleset.signatures if each.cause == name)
-            or "none; a rule or a decoder gives it",
-        )
+        signature_ids = ", ".join(each.id for each in ruleset.signatures if each.cause == name)
+        yield _setting("signatures", signature_ids or "none; a rule or a decoder gives it")
         if shown_by := [metric.id for metric in ruleset.metrics if metric.cause == name]:
             yield _setting("metrics", ", ".join(shown_by))
     elif tag := ruleset.tags.get(name):
         yield from _describe_tag(ruleset, tag)
     elif code and (row := by_code(code[1]).get(int(code[2]))):
-        yield f"{code[1].replace('s', 'S').replace('x', 'X')} {code[2]}"
+        yield f"{'SXid' if code[1] == 'sxid' else 'Xid'} {code[2]}"
         yield from (_setting(column, value) for column, value in row.items() if value and column != "code")
     else:
-        near = difflib.get_close_matches(
-            name, [*rules, *reviews, *signatures, *metrics, *ruleset.causes, *ruleset.tags], n=3
-        )
-        raise WrongCall(
-            f"nothing is named {name!r}; "
-            + (f"did you mean {' or '.join(near)}?" if near else "see `attribution rules list`")
-        )
+        names = [*rules, *reviews, *signatures, *metrics, *ruleset.causes, *ruleset.tags]
+        similar = difflib.get_close_matches(name, names, n=3)
+        hint = f"did you mean {' or '.join(similar)}?" if similar else "see `attribution rules list`"
+        raise WrongCall(f"nothing is named {name!r}; {hint}")
 
 
 def _describe_tag(ruleset: Ruleset, tag: Tag) -> Iterator[str]:
@@ -139,14 +126,28 @@ def _meaning(signature: Signature | Metric) -> str:
     return (signature.cause or signature.role) + ("" if signature.weight == "firm" else f" ({signature.weight})")
 
 
+def _example(signature: Signature) -> str:
+    """The line of the signature's first example that its pattern matches."""
+    if not signature.matches:
+        return ""
+    lines = signature.matches[0].split("\n")
+    line = next((line for line in lines if re.search(signature.pattern, line)), lines[0])
+    return textwrap.shorten(line, 140, placeholder=" ...")
+
+
+def _paragraph(text: str) -> list[str]:
+    return textwrap.wrap(text, 100, initial_indent="  ", subsequent_indent="  ")
+
+
 def _row(*cells: str) -> str:
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
 def _settings(definition: Signature | Metric | Cause | Tag) -> Iterator[str]:
+    """The definition's fields that differ from their defaults."""
     for each in fields(definition):
         value = getattr(definition, each.name)
-        if each.name in _INTERNAL or (each.default is not MISSING and value == each.default):
+        if each.name in _HIDDEN_FIELDS or (each.default is not MISSING and value == each.default):
             continue
         if isinstance(value, dict):
             yield from (_setting(f"{each.name}.{key}", ", ".join(items)) for key, items in value.items())
