@@ -226,7 +226,7 @@ def test_a_site_adds_connectors_by_entry_point(site, tmp_path):
 def test_a_built_in_collector_needs_only_its_module_and_a_line_in_the_registry(site, slurm, tmp_path, monkeypatch):
     (tmp_path / "console.py").write_text(PLUGIN)
     monkeypatch.setattr(collectors_package, "__path__", [*collectors_package.__path__, str(tmp_path)])
-    monkeypatch.setitem(registry.BUILT_IN, "console", registry.BuiltInCollector("console:Console"))
+    monkeypatch.setitem(registry.BUILT_IN, "console", "console:Console")
     slurm.add("1", log=["Killed"])
     assert "console" not in site.service().pipeline.collectors
     diagnosis = site.configure(collectors={"console": {"node": "gpu-2"}}).diagnose("1")

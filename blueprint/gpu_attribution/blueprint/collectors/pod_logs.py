@@ -3,21 +3,19 @@
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import partial
 from http import HTTPStatus
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from gpu_attribution.blueprint.collectors.loki.lines import JobLineDater
 from gpu_attribution.blueprint.collectors.loki.times import nanoseconds
-from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import BackendError, CollectorTraits, Pod, PodLog, Request
 from gpu_attribution.blueprint.core.settings.backends import KUEUE, KueueSettings
+from gpu_attribution.blueprint.core.settings.loki import LokiSettings
 from gpu_attribution.blueprint.evidence.spool import Spool
 from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi, KubernetesError
 from gpu_attribution.engine import Coverage, Observation
-from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.diagnosis import CoverageStatus
 from gpu_attribution.engine.text.wording import listed, plural
 
@@ -48,15 +46,6 @@ class _Result(NamedTuple):
     detail: str = ""
 
 
-@dataclass(frozen=True)
-class _Tail:
-    text: bytes
-    lines: int
-    # Whether bytes were dropped from its start.
-    cut: bool
-    first_time: datetime | None
-
-
 class PodLogs:
     traits = CollectorTraits(
         reads=("job_logs",),
@@ -70,13 +59,9 @@ class PodLogs:
         },
     )
 
-    def __init__(self, settings: KueueSettings, *, loki_has_pods: bool) -> None:
-        self._settings, self._api, self._loki_has_pods = settings, KubernetesApi(settings), loki_has_pods
-
-    @classmethod
-    def from_config(cls, config: Config, ruleset: Ruleset) -> Self:
-        loki_has_pods = bool(config.loki and any(stream.pod_label for stream in config.loki.streams))
-        return cls(config.kueue or KueueSettings(), loki_has_pods=loki_has_pods)
+    def __init__(self, settings: KueueSettings, loki: LokiSettings | None) -> None:
+        self._settings, self._api = settings, KubernetesApi(settings)
+        self._loki_has_pods = bool(loki and any(stream.pod_label for stream in loki.streams))
 
     def collect(self, request: Request) -> Iterator[Observation | Coverage]:
         problems: defaultdict[_Problem, list[Pod]] = defaultdict(list)
@@ -126,21 +111,23 @@ class PodLogs:
             timestamps="true",
             tailLines=lines,
         )
-        max_bytes = min(_MAX_BYTES, max(lines, _MIN_LINES) * _BYTES_PER_LINE)
-        tail = _read_tail(chunks, max_bytes, request.start, request.end)
-        if tail is None:
+        body, was_cut = _last_bytes(chunks, min(_MAX_BYTES, max(lines, _MIN_LINES) * _BYTES_PER_LINE))
+        if body.startswith(_REMOVED_MESSAGES):
             return _Result(problem=_Problem("partial", "the kubelet no longer has a log"))
+        entries = list(_entries(body.decode(errors="replace"), request.end))
         problem = None
-        if tail.cut or tail.lines >= lines:
+        if was_cut or len(entries) >= lines:
             problem = _Problem("empty", f"read from the end, up to {plural(lines, 'line')} (kueue.max_lines)", False)
-        elif tail.first_time and log.started and tail.first_time - log.started > _LATE_START:
+        elif entries and log.started and entries[-1][0] - log.started > _LATE_START:
             problem = _Problem("empty", "the log begins late; the kubelet serves only its newest file", False)
-        if not tail.text:
+        dater = JobLineDater()
+        dated = [dater.render(nanoseconds(at), text) for at, text in entries if request.start <= at <= request.end]
+        if not dated:
             return _Result(problem=problem)
         suffix = "-previous" if log.previous else ""
         observation = Observation(
             source=f"pods/{pod.name}/{log.container}{suffix}.log",
-            stream=spool.stream([spool.add(tail.text)]),
+            stream=spool.stream([spool.add("".join(reversed(dated)).encode(errors="replace"))]),
             node=pod.node,
             rank=pod.rank,
             # A container keeps UTC unless its image says otherwise, whatever the zone of its node.
@@ -158,18 +145,6 @@ def _as_coverage(problem: _Problem, pods: Sequence[Pod], detail: str | None) -> 
         missing_nodes=tuple(dict.fromkeys(pod.node for pod in pods if problem.unread)),
         error=f"{plural(len(names), 'pod')} ({listed(names)}): {problem.text}" + (f": {detail}" if detail else ""),
     )
-
-
-def _read_tail(chunks: Iterable[bytes], max_bytes: int, start: datetime, end: datetime) -> _Tail | None:
-    """The last lines within a window, dated in the same way as Loki's. None if the log has been removed."""
-    body, cut = _last_bytes(chunks, max_bytes)
-    if body.startswith(_REMOVED_MESSAGES):
-        return None
-    entries = list(_entries(body.decode(errors="replace"), end))
-    dater = JobLineDater()
-    lines = [dater.render(nanoseconds(time), text) for time, text in entries if start <= time <= end]
-    first_time = entries[-1][0] if entries else None
-    return _Tail("".join(reversed(lines)).encode(errors="replace"), len(entries), cut, first_time)
 
 
 def _last_bytes(chunks: Iterable[bytes], limit: int) -> tuple[bytes, bool]:

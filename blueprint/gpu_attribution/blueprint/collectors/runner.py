@@ -2,11 +2,11 @@
 
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import Any
+from types import SimpleNamespace
 
 from gpu_attribution.blueprint.collectors.clusters import sources_with_exclusions
 from gpu_attribution.blueprint.collectors.local.reader import LARGE_LOG_END_SUFFIX
@@ -69,7 +69,7 @@ def collect_second_look(
     # A collector that failed would only be waited for again, and may have missed the boot that ended an earlier fault.
     failed = {each.collector for each in first.coverage if each.error and each.status != "empty" and not each.source}
     capable = {
-        name: (_SecondLookCollector(collector, question), settings)
+        name: (SimpleNamespace(collect=partial(collector.second_look, question=question)), settings)
         for name, (collector, settings) in collectors.items()
         if hasattr(collector, "second_look") and name not in failed
     }
@@ -96,16 +96,6 @@ def filter_stored(
         if hasattr(collector, "filter_stored"):
             usable = collector.filter_stored(usable, fresh, attempt)
     return usable
-
-
-@dataclass(frozen=True)
-class _SecondLookCollector:
-    collector: Any
-    question: Question
-
-    def collect(self, request: Request) -> Iterable[Observation | Coverage]:
-        found: Iterable[Observation | Coverage] = self.collector.second_look(request, self.question)
-        return found
 
 
 class _CollectorThread:

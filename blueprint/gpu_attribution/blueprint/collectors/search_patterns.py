@@ -27,9 +27,5 @@ def condition_triggers(ruleset: Ruleset) -> list[str]:
     return _triggers(kept)
 
 
-def boot_signatures(ruleset: Ruleset) -> list[Signature]:
-    return [each for each in ruleset.signatures if "boot" in each.tags]
-
-
 def _triggers(signatures: list[Signature]) -> list[str]:
     return list(dict.fromkeys(trigger for each in signatures for trigger in each.triggers))

@@ -19,27 +19,10 @@ from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource
 from gpu_attribution.blueprint.core.backend import ZoneName
 from gpu_attribution.blueprint.core.durations import Duration
 from gpu_attribution.blueprint.core.errors import ConfigError, first_problem
+from gpu_attribution.blueprint.core.settings import backends, service
 from gpu_attribution.blueprint.core.settings.alerts import AlertSettings
-from gpu_attribution.blueprint.core.settings.backends import (
-    CollectorSettings,
-    EngineSettings,
-    FileSettings,
-    KueueSettings,
-    OutputSettings,
-    PrometheusSettings,
-    SlurmSettings,
-)
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings, HistorySettings, RackSettings
 from gpu_attribution.blueprint.core.settings.loki import LokiSettings
-from gpu_attribution.blueprint.core.settings.service import (
-    AdviceSettings,
-    HookSettings,
-    RetentionSettings,
-    ServerSettings,
-    SweepSettings,
-    WorkerSettings,
-    as_list,
-)
 from gpu_attribution.engine.text.reading import decode
 
 log = logging.getLogger(__name__)
@@ -59,7 +42,7 @@ class Config(BaseSettings):
 
     database_url: SecretStr | None = None
     timezone: ZoneName | None = None
-    rules: Annotated[tuple[Path, ...], NoDecode, BeforeValidator(as_list)] = ()
+    rules: Annotated[tuple[Path, ...], NoDecode, BeforeValidator(service.as_list)] = ()
     # How long after a job's end its logs may still grow.
     settle: Duration = timedelta(minutes=2)
     # How long after a job's end to wait for a node's log that does not yet reach the failure.
@@ -68,25 +51,25 @@ class Config(BaseSettings):
     node_domains: tuple[Annotated[str, AfterValidator(_validate_domain)], ...] | None = None
     scan_timeout: Duration = timedelta(minutes=5)
     scheduler: str = "slurm"
-    slurm: SlurmSettings = SlurmSettings()
-    kueue: KueueSettings | None = None
-    files: FileSettings = FileSettings()
+    slurm: backends.SlurmSettings = backends.SlurmSettings()
+    kueue: backends.KueueSettings | None = None
+    files: backends.FileSettings = backends.FileSettings()
     loki: LokiSettings | None = None
-    prometheus: PrometheusSettings | None = None
-    engine: EngineSettings | None = None
-    server: ServerSettings = ServerSettings()
-    sweep: SweepSettings = SweepSettings()
-    workers: WorkerSettings = WorkerSettings()
-    retention: RetentionSettings = RetentionSettings()
+    prometheus: backends.PrometheusSettings | None = None
+    engine: backends.EngineSettings | None = None
+    server: service.ServerSettings = service.ServerSettings()
+    sweep: service.SweepSettings = service.SweepSettings()
+    workers: service.WorkerSettings = service.WorkerSettings()
+    retention: service.RetentionSettings = service.RetentionSettings()
     fleet: FleetSettings = FleetSettings()
     history: HistorySettings = HistorySettings()
     racks: RackSettings = RackSettings()
-    advice: AdviceSettings = AdviceSettings()
-    outputs: OutputSettings = OutputSettings()
+    advice: service.AdviceSettings = service.AdviceSettings()
+    outputs: backends.OutputSettings = backends.OutputSettings()
     alerts: AlertSettings = AlertSettings()
-    hook: HookSettings = HookSettings()
+    hook: service.HookSettings = service.HookSettings()
     schedulers: dict[str, dict[str, Any]] = {}
-    collectors: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")], CollectorSettings] = {}
+    collectors: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")], backends.CollectorSettings] = {}
 
     @classmethod
     def settings_customise_sources(

@@ -30,20 +30,6 @@ _TOO_LATE = re.compile("timestamp too old|too far behind|out of order")
 _LATE_STAMP_STEP = 600 * SECOND
 # Limits on the items in a list and the characters in a text, which are tried in turn until the line fits.
 _TRUNCATION_STEPS = ((1000, 2000), (200, 2000), (50, 1000), (20, 500), (8, 300), (3, 300), (1, 200), (0, 100))
-_NOT_LOKI = "the answer to a push is not Loki's: check that `url` is not a login page or Grafana"
-
-
-class _Session:
-    """Replaces the library's own session, which supports no tenant, token, timeout or private CA."""
-
-    def __init__(self, settings: LokiOutputSettings, client: LokiClient) -> None:
-        self._settings, self._client = settings, client
-
-    def post(self, url: str, json: Mapping[str, Any]) -> httpx.Response:
-        answer = self._client.post(standalone_request(self._settings), url, json=json)
-        if answer.status_code != httpx.codes.NO_CONTENT:
-            raise BackendError(_NOT_LOKI)
-        return answer
 
 
 class _Emitter(LokiEmitterV1):  # type: ignore[misc]
@@ -52,9 +38,17 @@ class _Emitter(LokiEmitterV1):  # type: ignore[misc]
     It is called directly, because the library's logging handler swallows failures.
     """
 
-    def __init__(self, session: _Session) -> None:
+    def __init__(self, settings: LokiOutputSettings, client: LokiClient) -> None:
         super().__init__(PUSH_PATH)
-        self._session = session
+        self._settings, self._client = settings, client
+        # The library posts through `_session`. Its own supports no tenant, token, timeout or private CA.
+        self._session = self
+
+    def post(self, url: str, json: Mapping[str, Any]) -> httpx.Response:
+        answer = self._client.post(standalone_request(self._settings), url, json=json)
+        if answer.status_code != httpx.codes.NO_CONTENT:
+            raise BackendError("the answer to a push is not Loki's: check that `url` is not a login page or Grafana")
+        return answer
 
     def build_tags(self, record: logging.LogRecord) -> dict[str, str]:
         return dict(vars(record)["tags"])
@@ -69,8 +63,7 @@ class LokiOutput:
     def __init__(self, settings: LokiOutputSettings) -> None:
         self._settings = settings
         self._client = LokiClient(settings)
-        self._session = _Session(settings, self._client)
-        self._emit = _Emitter(self._session)
+        self._emit = _Emitter(settings, self._client)
 
     def publish(self, records: Sequence[Mapping[str, Any]]) -> None:
         """Loki keeps only one of the entries with equal labels, time and line, so a record may be sent twice."""
@@ -87,7 +80,7 @@ class LokiOutput:
 
     def check(self) -> Iterator[Check]:
         try:
-            self._session.post(PUSH_PATH, json={"streams": []})
+            self._emit.post(PUSH_PATH, json={"streams": []})
         except BackendError as error:
             # Newer versions of Loki refuse an empty push, but only after it has passed authentication.
             if not (isinstance(error, LokiError) and "at least one valid stream" in error.text):

@@ -29,7 +29,6 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.outbox import undelivered
 from gpu_attribution.blueprint.store.sweeps import Sweeps
 from gpu_attribution.engine import Coverage, Workload
-from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.text.clock import Clock, parse_zone
 from gpu_attribution.engine.text.prefix import Prefixes
 from gpu_attribution.engine.text.wording import duration, listed, natural_order, plural, printable
@@ -39,6 +38,15 @@ _LOOK_BACKS = (timedelta(hours=1), timedelta(days=1), timedelta(days=7))
 _MAX_NODES_PER_JOB = 16
 _STALE_SWEEP_SECONDS = 3 * 3600
 _GENERAL_FIXES = {"Permission denied": "Run as a user who may read them, or give the service CAP_DAC_READ_SEARCH."}
+_MAX_CLOCK_JOBS = 5
+_MAX_CLOCK_NODES = 256
+# A line takes a moment to reach a log on another host.
+_CLOCK_TOLERANCE_SECONDS = 120
+# Zones differ by whole quarters of an hour.
+_ZONE_STEP_SECONDS = 900
+_MIN_ZONE_GAP_SECONDS = 1800
+# A log's name, and by how many seconds its dates are ahead.
+_Offset = tuple[str, float]
 
 
 def run_checks(pipeline: Pipeline) -> Iterator[Check]:
@@ -67,7 +75,7 @@ def _check_collector(pipeline: Pipeline, name: str, recent: Sequence[Attempt]) -
     check = getattr(collector, "check", None) or partial(_check_by_collecting, pipeline, name)
     yield from _catching_errors(name, lambda: check(served))
     with contextlib.suppress(BackendError):  # the check above has reported a failing backend
-        yield from check_clocks(pipeline, name, served)
+        yield from _check_clocks(pipeline, name, served)
 
 
 def _catching_errors(subject: str, checks: Callable[[], Iterable[Check]]) -> Iterator[Check]:
@@ -193,33 +201,21 @@ def _check_outputs(pipeline: Pipeline) -> Iterator[Check]:
             yield Check(f"output {name}", "ok", "loaded; nothing was sent to it")
 
 
-_MAX_JOBS = 5
-_MAX_NODES = 256
-_MAX_LAUNCH_NODES = 16
-# A line takes a moment to reach a log on another host.
-_TOLERANCE_SECONDS = 120
-# Zones differ by whole quarters of an hour.
-_ZONE_STEP_SECONDS = 900
-_MIN_ZONE_GAP_SECONDS = 1800
-# A log's name, and by how many seconds its dates are ahead.
-_Offset = tuple[str, float]
-
-
-def check_clocks(pipeline: Pipeline, name: str, recent: Sequence[Attempt]) -> Iterator[Check]:
+def _check_clocks(pipeline: Pipeline, name: str, recent: Sequence[Attempt]) -> Iterator[Check]:
     """Checks a collector that has `clock_offsets(request)`, which yields each log's name and offset."""
     collector, settings = pipeline.collectors[name]
     ran = [each for each in recent if each.workload.start and each.workload.nodes]
     measure = getattr(collector, "clock_offsets", None)
     if not (ran and measure):
         return
-    nodes = tuple(dict.fromkeys(node for each in ran for node in each.workload.nodes))[:_MAX_NODES]
+    nodes = tuple(dict.fromkeys(node for each in ran for node in each.workload.nodes))[:_MAX_CLOCK_NODES]
     now, zone = datetime.now(UTC), pipeline.config.zone()
     attempt = with_nodes(ran[0], nodes)
     request = Request(attempt=attempt, start=now, end=now, timezone=zone, deadline=time.monotonic() + settings.timeout)
     offsets = list(measure(request))
-    for each in ran[:_MAX_JOBS]:
+    for each in ran[:_MAX_CLOCK_JOBS]:
         offsets += _launch_offsets(pipeline, name, each)
-    yield from _report(f"{name} clocks", offsets, zone)
+    yield from _report_offsets(f"{name} clocks", offsets, zone)
 
 
 def _launch_offsets(pipeline: Pipeline, name: str, attempt: Attempt) -> Iterator[_Offset]:
@@ -230,7 +226,7 @@ def _launch_offsets(pipeline: Pipeline, name: str, attempt: Attempt) -> Iterator
         return
     start, end = workload.start.timestamp(), workload.end.timestamp()
     launch = re.compile(pattern.encode())
-    few = with_nodes(attempt, workload.nodes[:_MAX_LAUNCH_NODES])
+    few = with_nodes(attempt, workload.nodes[:_MAX_NODES_PER_JOB])
     collector, settings = pipeline.collectors[name]
     if measure := getattr(collector, "launch_offsets", None):
         deadline = time.monotonic() + settings.timeout
@@ -241,7 +237,7 @@ def _launch_offsets(pipeline: Pipeline, name: str, attempt: Attempt) -> Iterator
         if not item.header.node:
             continue
         prefixes = Prefixes(pipeline.ruleset, Clock(parse_zone(item.header.timezone or zone), start))
-        for block in excerpts.read_masked(item, Source(name="", log="")):
+        for block in excerpts.read_masked(item):
             if found := launch.search(block):
                 dated = prefixes.time_of(block[block.rfind(b"\n", 0, found.start()) + 1 : found.end()])
                 if dated and not start <= dated <= end:
@@ -249,25 +245,27 @@ def _launch_offsets(pipeline: Pipeline, name: str, attempt: Attempt) -> Iterator
                 break
 
 
-def _report(subject: str, offsets: Iterable[_Offset], zone: str) -> Iterator[Check]:
+def _report_offsets(subject: str, offsets: Iterable[_Offset], zone: str) -> Iterator[Check]:
     worst = dict(sorted(offsets, key=lambda offset: abs(offset[1])))
-    wrong = {log: worst[log] for log in sorted(worst, key=natural_order) if abs(worst[log]) > _TOLERANCE_SECONDS}
+    wrong = {log: worst[log] for log in sorted(worst, key=natural_order) if abs(worst[log]) > _CLOCK_TOLERANCE_SECONDS}
     if worst and not wrong:
         yield Check(subject, "ok", f"the dates in {plural(len(worst), 'log')} agree with the scheduler's")
     if zoned := {log: seconds for log, seconds in wrong.items() if _is_zone_difference(seconds)}:
         fix = f"Set `timezone` (now {zone}) to the zone of the nodes' logs, or have them logged with an offset."
-        yield Check(subject, "warning", f"in another time zone than the scheduler's: {_describe(zoned)}", fix)
+        yield Check(subject, "warning", f"in another time zone than the scheduler's: {_describe_offsets(zoned)}", fix)
     if skewed := {log: seconds for log, seconds in wrong.items() if not _is_zone_difference(seconds)}:
         fix = "Synchronise those nodes' clocks (NTP). A log that is behind may also just arrive that late."
-        yield Check(subject, "warning", f"on a clock that disagrees with the scheduler's: {_describe(skewed)}", fix)
+        yield Check(
+            subject, "warning", f"on a clock that disagrees with the scheduler's: {_describe_offsets(skewed)}", fix
+        )
 
 
 def _is_zone_difference(seconds: float) -> bool:
     whole = round(seconds / _ZONE_STEP_SECONDS) * _ZONE_STEP_SECONDS
-    return abs(whole) >= _MIN_ZONE_GAP_SECONDS and abs(seconds - whole) <= _TOLERANCE_SECONDS
+    return abs(whole) >= _MIN_ZONE_GAP_SECONDS and abs(seconds - whole) <= _CLOCK_TOLERANCE_SECONDS
 
 
-def _describe(offsets: dict[str, float]) -> str:
+def _describe_offsets(offsets: dict[str, float]) -> str:
     phrases = []
     for log, seconds in offsets.items():
         phrases.append(f"{printable(log)} is {duration(abs(seconds))} {'ahead' if seconds > 0 else 'behind'}")

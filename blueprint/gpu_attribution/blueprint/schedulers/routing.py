@@ -1,8 +1,7 @@
 """Builds the configured schedulers, and decides which one a job id goes to and which ones are swept."""
 
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from datetime import datetime
+from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -12,7 +11,6 @@ from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.core.settings.backends import KUEUE, KueueSettings
 from gpu_attribution.blueprint.schedulers.kueue.api import NO_CREDENTIALS
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
-from gpu_attribution.engine import Workload
 from gpu_attribution.engine.text.wording import shorten
 
 if TYPE_CHECKING:
@@ -45,7 +43,7 @@ def cursor_name(config: Config, scheduler: str) -> str:
 
 
 class Schedulers:
-    """Kueue and at most one other scheduler (Slurm or a plug-in), behind the `Scheduler` protocol."""
+    """Kueue and at most one other scheduler (Slurm or a plug-in), by name."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -78,7 +76,3 @@ class Schedulers:
         if name == KUEUE and KUEUE not in self.swept and not KueueSettings().has_credentials():
             raise UnknownJob(f"{shorten(job_id, 80)!r} is not a Slurm job id, and for Kueue {NO_CREDENTIALS}")
         return self[name].attempts(job_id, cluster)
-
-    def ended(self, since: datetime, until: datetime, wanted: Callable[[Workload], bool]) -> Iterator[Attempt]:
-        for name in self.swept:
-            yield from self[name].ended(since, until, wanted)

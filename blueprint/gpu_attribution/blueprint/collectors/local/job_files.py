@@ -7,12 +7,12 @@ import os
 import pwd
 import shlex
 import stat
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from os.path import realpath
 from pathlib import Path
-from typing import Self
 
 from gpu_attribution.blueprint.collectors.local.attempt_part import (
     CLOCK_SLACK_SECONDS,
@@ -29,7 +29,6 @@ from gpu_attribution.blueprint.collectors.local.reader import (
     folder_may_exist,
 )
 from gpu_attribution.blueprint.core import path_templates
-from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, CollectorTraits, Request, Scheduler
 from gpu_attribution.blueprint.core.file_access import FileAccess
 from gpu_attribution.blueprint.core.path_templates import PathMatch, escape_template
@@ -51,10 +50,6 @@ _TAIL_BYTES = 2**20
 class JobFiles:
     settings: FileSettings
     ruleset: Ruleset
-
-    @classmethod
-    def from_config(cls, config: Config, ruleset: Ruleset) -> Self:
-        return cls(config.files, ruleset)
 
     @property
     def traits(self) -> CollectorTraits:
@@ -121,17 +116,12 @@ def _owner_uid(attempt: Attempt) -> int | None:
 
 def _explain_missing_log(attempt: Attempt, patterns: list[str]) -> str:
     if patterns:
-        values = path_templates.placeholder_values(attempt)
-        shown = [each.format_map(_Wildcards(values)) for each in patterns]
+        values = defaultdict(lambda: "*", path_templates.placeholder_values(attempt))
+        shown = [each.format_map(values) for each in patterns]
         return f"no log at {listed(list(dict.fromkeys(shown)))}"
     if attempt.logs:
         return "the job sent its output to /dev/null"
     return "no log file is known, as for an interactive job; name one in files.job_logs"
-
-
-class _Wildcards(dict[str, str]):
-    def __missing__(self, key: str) -> str:
-        return "*"
 
 
 def _mentions_dump(log: DatedLog, part: LogPart) -> bool:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import inf
 from pathlib import Path, PurePosixPath
-from typing import Self
 
 from gpu_attribution.blueprint.collectors.clusters import Domains
 from gpu_attribution.blueprint.collectors.local.attempt_part import LogPart
@@ -18,7 +17,6 @@ from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog
 from gpu_attribution.blueprint.collectors.local.reader import FILE_FIXES, FileReader, find_unmounted
 from gpu_attribution.blueprint.collectors.local.second_look import FaultSearch, SecondLook, days_around, first_look_span
 from gpu_attribution.blueprint.core import path_templates
-from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import CollectorTraits, Question, Request
 from gpu_attribution.blueprint.core.file_access import FileAccess
 from gpu_attribution.blueprint.core.path_templates import PathMatch
@@ -49,10 +47,6 @@ class NodeFiles:
         fixes=FILE_FIXES,
         missing_nodes_fix="See that files.node_logs fits where these nodes' logs are.",
     )
-
-    @classmethod
-    def from_config(cls, config: Config, ruleset: Ruleset) -> Self:
-        return cls(config.files, ruleset, config.node_domains)
 
     def collect(self, request: Request) -> Iterator[Observation | Coverage]:
         # When the logs that are too old to read were last written, by node. None stands for a log of all nodes.

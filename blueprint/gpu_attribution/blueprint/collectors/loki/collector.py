@@ -8,14 +8,13 @@ from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from itertools import islice
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from gpu_attribution.blueprint.collectors import clusters
 from gpu_attribution.blueprint.collectors.loki import node_search
 from gpu_attribution.blueprint.collectors.loki.checks import check_streams
 from gpu_attribution.blueprint.collectors.loki.client import FIRST_SLICE, LokiClient, PagedReader, TimeSpan
 from gpu_attribution.blueprint.collectors.loki.log_builder import LogBuilder
-from gpu_attribution.blueprint.collectors.loki.node_search import earlier_lines, later_lines
 from gpu_attribution.blueprint.collectors.loki.origins import (
     SECOND_LOOK_SUFFIX,
     EntryOrigins,
@@ -25,7 +24,6 @@ from gpu_attribution.blueprint.collectors.loki.origins import (
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.times import SECOND, nanoseconds, rfc3339
 from gpu_attribution.blueprint.core.backend import Check
-from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, Question, Request, with_nodes
 from gpu_attribution.blueprint.core.settings.loki import LokiSettings, LokiStream
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
@@ -57,11 +55,6 @@ class LokiCollector:
         self._settings, self._ruleset, self._domains = settings, ruleset, domains
         self._client = LokiClient(settings)
         self._node_streams = [stream for stream in settings.streams if stream.kind == "node"]
-
-    @classmethod
-    def from_config(cls, config: Config, ruleset: Ruleset) -> Self:
-        assert config.loki
-        return cls(config.loki, ruleset, config.node_domains)
 
     def collect(self, request: Request) -> Iterator[Observation | Coverage]:
         has_missing_pods = any(pod.missing for pod in request.attempt.pods)
@@ -176,12 +169,12 @@ class LokiCollector:
         logs, origins = LogBuilder(stream, job, request.timezone, spool, ahead), EntryOrigins(stream, job, request)
         # The search gets half of the time that is left.
         bounded = replace(request, deadline=time.monotonic() + request.seconds_left() / 2)
-        found = [later_lines(self._client, bounded, stream, window.end, question.quiet)]
+        found = [node_search.later_lines(self._client, bounded, stream, window.end, question.quiet)]
         if question.earlier and self._ruleset:
             # The stream's own filter may have dropped a boot from just before the job.
             before = nanoseconds(request.start) if stream.line_regex else window.start
             of_earlier_nodes = _for_nodes(bounded, question.earlier)
-            found.append(earlier_lines(self._client, of_earlier_nodes, stream, before, self._ruleset))
+            found.append(node_search.earlier_lines(self._client, of_earlier_nodes, stream, before, self._ruleset))
         notes = []
         for entries, reader in found:
             for entry in entries:

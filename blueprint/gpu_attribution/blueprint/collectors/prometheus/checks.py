@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.collectors.http import QueryRejected
 from gpu_attribution.blueprint.collectors.prometheus import promql
 from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient
 from gpu_attribution.blueprint.collectors.prometheus.queries import MetricQuery
-from gpu_attribution.blueprint.collectors.prometheus.search import MetricInventory, start_search
+from gpu_attribution.blueprint.collectors.prometheus.search import MetricInventory, MetricSearch
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Request
 from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
@@ -46,7 +46,7 @@ def _check_syntax(
 ) -> Iterator[Check]:
     """Only the server can parse PromQL, so each query runs once, for a node that does not exist."""
     workload = Workload(cluster="none", nodes=("no-such-node",))
-    search = start_search(client, settings, _request(settings, Attempt(workload=workload)))
+    search = MetricSearch(client, settings, _request(settings, Attempt(workload=workload)))
     for query in queries:
         inventory = MetricInventory(set(), {query.metrics[0]: {settings.node_labels[0]}})
         try:
@@ -79,7 +79,7 @@ def _check_nodes(
     found_metrics: set[str] = set()
     for attempt in sorted(ran, key=lambda each: each.workload.start or datetime.now(UTC))[-_MAX_JOBS:]:
         workload = replace(attempt.workload, nodes=attempt.workload.nodes[:_MAX_NODES_PER_JOB])
-        search = start_search(client, settings, _request(settings, replace(attempt, workload=workload)))
+        search = MetricSearch(client, settings, _request(settings, replace(attempt, workload=workload)))
         inventory = search.take_inventory(workload.nodes, queries)
         asked.update(workload.nodes)
         found |= inventory.nodes

@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from typing import Self
 from urllib.parse import quote
 
 from gpu_attribution.blueprint.collectors.clusters import Domains, Exclusion, SourceOrigin, exclusion_coverage
@@ -16,18 +15,11 @@ from gpu_attribution.blueprint.collectors.http import QueryRejected
 from gpu_attribution.blueprint.collectors.prometheus.checks import check_server
 from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient
 from gpu_attribution.blueprint.collectors.prometheus.queries import MetricQuery, load_queries
-from gpu_attribution.blueprint.collectors.prometheus.search import (
-    ChangedSeries,
-    MetricInventory,
-    MetricSearch,
-    start_search,
-)
+from gpu_attribution.blueprint.collectors.prometheus.search import ChangedSeries, MetricInventory, MetricSearch
 from gpu_attribution.blueprint.core.backend import Check
-from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, BackendError, CollectorTraits, Request
 from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
 from gpu_attribution.engine import Coverage, Observation
-from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.diagnosis import CoverageStatus
 from gpu_attribution.engine.model.series import MetricSample, Series
 from gpu_attribution.engine.text.wording import duration
@@ -55,11 +47,6 @@ class PrometheusCollector:
         self._settings, self._domains = settings, domains
         self._queries = load_queries(settings.queries)
 
-    @classmethod
-    def from_config(cls, config: Config, ruleset: Ruleset) -> Self:
-        assert config.prometheus
-        return cls(config.prometheus, config.node_domains)
-
     def collect(self, request: Request) -> Iterator[Observation | Coverage]:
         nodes = request.workload.nodes
         if not nodes:
@@ -67,7 +54,7 @@ class PrometheusCollector:
             return
         try:
             with closing(PrometheusClient(self._settings)) as client:
-                found = MetricCollection(start_search(client, self._settings, request), self._queries, self._domains)
+                found = MetricCollection(MetricSearch(client, self._settings, request), self._queries, self._domains)
                 found.run(nodes)
         except BackendError as error:
             yield Coverage(collector=_NAME, status="error", missing_nodes=nodes, error=str(error))

@@ -64,10 +64,15 @@ class SeriesOrigins:
 class MetricSearch:
     """The queries of the three steps. They may run in parallel threads."""
 
-    def __init__(
-        self, client: PrometheusClient, request: Request, settings: PrometheusSettings, matchers: Sequence[str]
-    ) -> None:
-        self._client, self._request, self._matchers = client, request, matchers
+    def __init__(self, client: PrometheusClient, settings: PrometheusSettings, request: Request) -> None:
+        """Raises BackendError if the job's nodes cannot be told from another cluster's."""
+        required, label = dict(settings.matchers), settings.cluster_label
+        if label and label not in required:
+            if not request.workload.cluster:
+                problem = "the job's cluster is not known, so `cluster_label` cannot select it"
+                raise BackendError(f"{problem}; set matchers.{label}")
+            required[label] = request.workload.cluster
+        self._client, self._request, self._matchers = client, request, promql.equal_to(required)
         self._node_labels, self.origins = settings.node_labels, SeriesOrigins(settings)
         # The origins of all the series that an inventory has counted.
         self.seen: set[SourceOrigin] = set()
@@ -169,14 +174,3 @@ def _parse_changed(entry: Mapping[str, Any]) -> ChangedSeries:
         raise BackendError("the answer is not to the query that was asked") from error
     # DCGM reports "no data" as a huge number. Such a change is ranked last, so that it is the first to be left out.
     return ChangedSeries(*tags, labels, value if math.isfinite(value) and value < 1e18 else 0)
-
-
-def start_search(client: PrometheusClient, settings: PrometheusSettings, request: Request) -> MetricSearch:
-    """Raises BackendError if the job's nodes cannot be told from another cluster's."""
-    wanted, label = dict(settings.matchers), settings.cluster_label
-    if label and label not in wanted:
-        if not request.workload.cluster:
-            problem = "the job's cluster is not known, so `cluster_label` cannot select it"
-            raise BackendError(f"{problem}; set matchers.{label}")
-        wanted[label] = request.workload.cluster
-    return MetricSearch(client, request, settings, promql.equal_to(wanted))

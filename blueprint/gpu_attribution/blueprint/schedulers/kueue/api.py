@@ -8,7 +8,6 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import datetime
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -101,7 +100,11 @@ class KubernetesApi:
     def stream(self, path: str, deadline: float, **query: str | int) -> Iterator[bytes]:
         """Yields the answer as bytes, since a log may be cut inside a character. `deadline` is a `time.monotonic`."""
         client, _ = self._connected()
-        with self._translating_errors():
+        from kubernetes.client.exceptions import ApiException
+        from kubernetes.config.config_exception import ConfigException
+        from urllib3.exceptions import HTTPError
+
+        try:
             # A request for text/plain is refused, even for a log.
             method, url, headers, *_ = client.param_serialize(
                 "GET", path, None, list(query.items()), {"Accept": "*/*"}, auth_settings=["BearerToken"]
@@ -118,15 +121,6 @@ class KubernetesApi:
             finally:
                 response.close()  # a response that was read to its end is already back in the pool
                 response.release_conn()
-
-    @contextmanager
-    def _translating_errors(self) -> Iterator[None]:
-        from kubernetes.client.exceptions import ApiException
-        from kubernetes.config.config_exception import ConfigException
-        from urllib3.exceptions import HTTPError
-
-        try:
-            yield
         except (ApiException, ConfigException, HTTPError, OSError) as error:
             cause = " ".join(str(error.reason if isinstance(error, ApiException) else error).split())
             raise BackendError(f"cannot reach Kubernetes at {self.address}: {cause}", transient=True) from error

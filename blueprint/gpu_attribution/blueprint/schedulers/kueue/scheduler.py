@@ -1,4 +1,4 @@
-"""Records admissions in the store. Each round of a sweep records those that are new, running or just ended."""
+"""The Kueue scheduler. It finds jobs from what the cluster shows now and from the admissions that it has recorded."""
 
 import logging
 import re
@@ -15,108 +15,34 @@ from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
 from gpu_attribution.blueprint.core.errors import StoreError, UnknownJob
 from gpu_attribution.blueprint.core.settings.backends import NAMESPACE, KueueSettings
-from gpu_attribution.blueprint.schedulers.kueue import workloads as owners
 from gpu_attribution.blueprint.schedulers.kueue.api import KubernetesApi, KubernetesError, dig, is_forbidden
 from gpu_attribution.blueprint.schedulers.kueue.attempts import to_attempt
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission
 from gpu_attribution.blueprint.schedulers.kueue.snapshot import ClusterSnapshot
 from gpu_attribution.blueprint.schedulers.kueue.tracking import is_settled, track
-from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, WorkloadFinder, read_workload
+from gpu_attribution.blueprint.schedulers.kueue.workloads import (
+    OWNER_KINDS,
+    KueueWorkload,
+    WorkloadFinder,
+    owner_path,
+    read_workload,
+)
 from gpu_attribution.blueprint.store.admissions import AdmissionRow, Admissions
 from gpu_attribution.blueprint.store.database import Database, batched
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import listed, shorten
 
-BATCH_SIZE = 200
+_BATCH_SIZE = 200
 
 log = logging.getLogger(__name__)
 _ADMISSION = TypeAdapter(Admission)
-
-
-def record_admissions(api: KubernetesApi, store: Admissions, since: int) -> None:
-    """Workloads that have not changed since `since` are skipped, unless they are running or not yet settled."""
-    # This is read before the list. Otherwise, a Workload that another process records meanwhile would seem deleted.
-    unsettled = store.unsettled(api.settings.namespaces)
-    forbidden: set[str | None] = set()
-    candidates, present = _list_workloads(api, since, set(unsettled), forbidden)
-    versions = store.versions([each.uid for each in candidates])
-    due: defaultdict[str, dict[str, KueueWorkload | None]] = defaultdict(dict)
-    for workload in candidates:
-        if workload.uid in unsettled or versions.get(workload.uid) != workload.version:
-            due[workload.namespace][workload.uid] = workload
-    for uid, namespace in unsettled.items():
-        if uid not in present and namespace not in forbidden:
-            due[namespace][uid] = None
-
-    snapshot = ClusterSnapshot(api)
-    for namespace, workloads in due.items():
-        snapshot.enter_namespace(namespace, len(workloads))
-        for uids in batched(list(workloads), BATCH_SIZE):
-            recorded: defaultdict[str, list[AdmissionRow]] = defaultdict(list)
-            for row in store.for_workloads(uids):
-                recorded[row.workload_uid].append(row)
-            rows = []
-            for uid in uids:
-                current = workloads[uid]
-                try:
-                    found = track(snapshot, current, from_rows(recorded[uid]), int(time.time()), asked=False)
-                # a job's owner can write anything into it
-                except (ValueError, TypeError, LookupError, AttributeError) as error:
-                    log.warning("the Workload %s in %s could not be read: %r", uid, namespace, error)
-                    continue
-                rows += to_rows(found, current.version if current else "")
-            store.save(rows)
-
-
-def _list_workloads(
-    api: KubernetesApi, since: int, unsettled: set[str], forbidden: set[str | None]
-) -> tuple[list[KueueWorkload], set[str]]:
-    """Returns the Workloads that may have changed, and the UIDs of all Workloads."""
-    candidates, present = [], set()
-    for resource in WorkloadFinder(api).every(forbidden):
-        present.add(dig(resource, "metadata", "uid"))
-        try:
-            workload = read_workload(resource)
-        except BackendError as error:
-            log.warning("%s", error)  # one bad Workload must not stop the others
-            continue
-        finished = workload.true_condition("Finished")
-        running = workload.true_condition("Admitted") and not finished
-        changed = any(each.time >= since for each in workload.conditions.values())
-        has_run = finished or workload.past_seconds is not None or workload.evictions
-        if running or (changed and has_run) or workload.uid in unsettled:
-            candidates.append(workload)
-    return candidates, present
-
-
-def to_rows(admissions: Sequence[Admission], version: str) -> list[AdmissionRow]:
-    """The rows for the store. `version` is the Workload's resourceVersion, or empty if the Workload is gone."""
-    return [
-        AdmissionRow(
-            workload_uid=each.workload_uid,
-            started=each.start or -each.time,
-            namespace=each.namespace,
-            workload=each.workload,
-            job=each.owner.name,
-            job_uid=each.owner.uid,
-            ended=each.end,
-            seen=each.seen,
-            version=version,
-            settled=is_settled(each),
-            body=zstd.compress(_ADMISSION.dump_json(each, exclude_defaults=True)),
-        )
-        for each in admissions
-    ]
-
-
-def from_rows(rows: Iterable[AdmissionRow]) -> list[Admission]:
-    return sorted((_ADMISSION.validate_json(zstd.decompress(row.body)) for row in rows), key=lambda each: each.time)
-
-
 # The pattern is strict, because both parts go into paths and selectors.
 _JOB_ID = re.compile(rf"(?P<namespace>{NAMESPACE})/(?P<name>[a-z0-9](?:[a-z0-9.-]{{0,251}}[a-z0-9])?)")
 _FRESH_SECONDS = 60
+_GRANT = "Bind the ClusterRole in deploy/kubernetes/rbac.yaml to this user."
+# Kubernetes checks the role before it looks up a name, so any name shows whether a kind may be read.
+_PROBE_NAME = "attribution-check"
 
 
 class Kueue:
@@ -146,10 +72,10 @@ class Kueue:
         snapshot, found = ClusterSnapshot(self.api), []
         snapshot.enter_namespace(namespace, 1)
         for uid, workload in current.items():
-            recorded = from_rows(row for row in rows if row.workload_uid == uid)
+            recorded = _from_rows(row for row in rows if row.workload_uid == uid)
             tracked = track(snapshot, workload, recorded, int(time.time()), asked=True)
             if not problem:  # without the stored rows, this look would overwrite what earlier ones saw
-                self._save(to_rows(tracked, workload.version if workload else ""))
+                self._save(_to_rows(tracked, workload.version if workload else ""))
             found += tracked
         if not found and live:
             waiting = live[-1]
@@ -165,7 +91,7 @@ class Kueue:
         first, last = int(since.timestamp()), int(until.timestamp())
         if not (self._recorded_period[0] <= first and last <= self._recorded_period[1] + 1):
             began = time.time()
-            record_admissions(self.api, self._store, first)
+            _record_admissions(self.api, self._store, first)
             self._recorded_period = (first, began)
         ended = self._store.ended(first, last, self._settings.namespaces)
         yield from self._attempts_of([row for row in ended if wanted(_identity(row, self.api.cluster))])
@@ -173,20 +99,20 @@ class Kueue:
     def running(self, wanted: Callable[[Workload], bool]) -> Iterator[Attempt]:
         """Uses the sweep's latest round of recording, if that is fresh."""
         if time.time() - self._recorded_period[1] > _FRESH_SECONDS:
-            record_admissions(self.api, self._store, int(time.time()))
+            _record_admissions(self.api, self._store, int(time.time()))
         rows = self._store.running(self._settings.namespaces)
-        yield from self._attempts_of([row for row in rows if wanted(self._attempt(from_rows([row]), 0).workload)])
+        yield from self._attempts_of([row for row in rows if wanted(self._attempt(_from_rows([row]), 0).workload)])
 
     def _attempts_of(self, chosen: Sequence[AdmissionRow]) -> Iterator[Attempt]:
         needed: defaultdict[str, set[tuple[str, int]]] = defaultdict(set)
         for row in chosen:
             needed[row.job_uid].add((row.workload_uid, row.started))
-        for job_uids in batched(list(needed), BATCH_SIZE):
+        for job_uids in batched(list(needed), _BATCH_SIZE):
             by_job: defaultdict[str, list[AdmissionRow]] = defaultdict(list)
             for row in self._store.for_jobs(job_uids):
                 by_job[row.job_uid].append(row)
             for job_uid, rows in by_job.items():
-                found = from_rows(rows)
+                found = _from_rows(rows)
                 for index, each in enumerate(found):
                     if (each.workload_uid, each.start or -each.time) in needed[job_uid]:
                         yield self._attempt(found, index)
@@ -237,21 +163,97 @@ def _identity(row: AdmissionRow, cluster: str) -> Workload:
     return Workload(id=f"{row.namespace}/{row.job}", cluster=cluster, start=start, end=end)
 
 
-_GRANT = "Bind the ClusterRole in deploy/kubernetes/rbac.yaml to this user."
-# Kubernetes checks the role before it looks up a name, so any name shows whether a kind may be read.
-_PROBE_NAME = "attribution-check"
+def _record_admissions(api: KubernetesApi, store: Admissions, since: int) -> None:
+    """Records the admissions that are new, running, not yet settled, or changed since `since`."""
+    # This is read before the list. Otherwise, a Workload that another process records meanwhile would seem deleted.
+    unsettled = store.unsettled(api.settings.namespaces)
+    forbidden: set[str | None] = set()
+    candidates, present = _list_workloads(api, since, set(unsettled), forbidden)
+    versions = store.versions([each.uid for each in candidates])
+    due: defaultdict[str, dict[str, KueueWorkload | None]] = defaultdict(dict)
+    for workload in candidates:
+        if workload.uid in unsettled or versions.get(workload.uid) != workload.version:
+            due[workload.namespace][workload.uid] = workload
+    for uid, namespace in unsettled.items():
+        if uid not in present and namespace not in forbidden:
+            due[namespace][uid] = None
+
+    snapshot = ClusterSnapshot(api)
+    for namespace, workloads in due.items():
+        snapshot.enter_namespace(namespace, len(workloads))
+        for uids in batched(list(workloads), _BATCH_SIZE):
+            recorded: defaultdict[str, list[AdmissionRow]] = defaultdict(list)
+            for row in store.for_workloads(uids):
+                recorded[row.workload_uid].append(row)
+            rows = []
+            for uid in uids:
+                current = workloads[uid]
+                try:
+                    found = track(snapshot, current, _from_rows(recorded[uid]), int(time.time()), asked=False)
+                # a job's owner can write anything into it
+                except (ValueError, TypeError, LookupError, AttributeError) as error:
+                    log.warning("the Workload %s in %s could not be read: %r", uid, namespace, error)
+                    continue
+                rows += _to_rows(found, current.version if current else "")
+            store.save(rows)
+
+
+def _list_workloads(
+    api: KubernetesApi, since: int, unsettled: set[str], forbidden: set[str | None]
+) -> tuple[list[KueueWorkload], set[str]]:
+    """Returns the Workloads that may have changed, and the UIDs of all Workloads."""
+    candidates, present = [], set()
+    for resource in WorkloadFinder(api).every(forbidden):
+        present.add(dig(resource, "metadata", "uid"))
+        try:
+            workload = read_workload(resource)
+        except BackendError as error:
+            log.warning("%s", error)  # one bad Workload must not stop the others
+            continue
+        finished = workload.true_condition("Finished")
+        running = workload.true_condition("Admitted") and not finished
+        changed = any(each.time >= since for each in workload.conditions.values())
+        has_run = finished or workload.past_seconds is not None or workload.evictions
+        if running or (changed and has_run) or workload.uid in unsettled:
+            candidates.append(workload)
+    return candidates, present
+
+
+def _to_rows(admissions: Sequence[Admission], version: str) -> list[AdmissionRow]:
+    """The rows for the store. `version` is the Workload's resourceVersion, or empty if the Workload is gone."""
+    return [
+        AdmissionRow(
+            workload_uid=each.workload_uid,
+            started=each.start or -each.time,
+            namespace=each.namespace,
+            workload=each.workload,
+            job=each.owner.name,
+            job_uid=each.owner.uid,
+            ended=each.end,
+            seen=each.seen,
+            version=version,
+            settled=is_settled(each),
+            body=zstd.compress(_ADMISSION.dump_json(each, exclude_defaults=True)),
+        )
+        for each in admissions
+    ]
+
+
+def _from_rows(rows: Iterable[AdmissionRow]) -> list[Admission]:
+    return sorted((_ADMISSION.validate_json(zstd.decompress(row.body)) for row in rows), key=lambda each: each.time)
 
 
 def check_kueue(api: KubernetesApi) -> Iterator[Check]:
+    """What `attribution check` asks of Kubernetes: whether Kueue answers, and what this user may not read."""
     settings = api.settings
     try:
         workloads = WorkloadFinder(api)
         for namespace in settings.namespaces or (None,):
             api.get(workloads.path(namespace), limit=1)
     except BackendError as error:
-        fix = (
-            f"{_GRANT} Or set kueue.namespaces." if is_forbidden(error) else "Check kueue.kubeconfig and kueue.context."
-        )
+        fix = "Check kueue.kubeconfig and kueue.context."
+        if is_forbidden(error):
+            fix = f"{_GRANT} Or set kueue.namespaces."
         yield Check("kueue", "failed", str(error), fix)
         return
     scope = listed(settings.namespaces, 8) or "all namespaces"
@@ -263,9 +265,7 @@ def check_kueue(api: KubernetesApi) -> Iterator[Check]:
         probes += [("pods", f"{base}/pods"), ("events", f"{base}/events")]
         if settings.pod_logs:
             probes.append(("pods/log", f"{base}/pods/{_PROBE_NAME}/log"))
-        probes += [
-            (kind.plural, owners.owner_path(name, namespace, _PROBE_NAME)) for name, kind in owners.OWNER_KINDS.items()
-        ]
+        probes += [(kind.plural, owner_path(name, namespace, _PROBE_NAME)) for name, kind in OWNER_KINDS.items()]
     if hidden := list(dict.fromkeys(what for what, path in probes if _is_denied(api, path))):
         summary = f"may not read {listed(hidden, 20)}"
         yield Check("kueue access", "failed" if "pods" in hidden else "warning", summary, _GRANT)

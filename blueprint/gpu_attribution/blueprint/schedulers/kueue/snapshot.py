@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 from gpu_attribution.blueprint.core.connectors import BackendError
-from gpu_attribution.blueprint.schedulers.kueue import workloads as owners
 from gpu_attribution.blueprint.schedulers.kueue.api import (
     Condition,
     KubeObject,
@@ -19,7 +18,14 @@ from gpu_attribution.blueprint.schedulers.kueue.api import (
     parse_time,
 )
 from gpu_attribution.blueprint.schedulers.kueue.model import Owner, StatusNote
-from gpu_attribution.blueprint.schedulers.kueue.workloads import POD_NAME, Selector
+from gpu_attribution.blueprint.schedulers.kueue.workloads import (
+    OWNER_KINDS,
+    POD_KEYS,
+    POD_NAME,
+    RAY_CLUSTER,
+    Selector,
+    owner_path,
+)
 
 T = TypeVar("T")
 Conditions = Mapping[str, Condition]
@@ -27,7 +33,7 @@ Conditions = Mapping[str, Condition]
 # Beyond these numbers, one list of all objects is cheaper than a request for each.
 _MAX_SINGLE_WORKLOADS = 4
 _MAX_SINGLE_NODES = 32
-_POD_LABELS = {*owners.POD_KEYS.values(), owners.RAY_CLUSTER} - {POD_NAME}
+_POD_LABELS = {*POD_KEYS.values(), RAY_CLUSTER} - {POD_NAME}
 
 
 class ClusterSnapshot:
@@ -57,9 +63,9 @@ class ClusterSnapshot:
         return self._cached(self._cluster_cache, "events", read) or {}
 
     def owner(self, owner: Owner) -> KubeObject | None:
-        if owner.kind not in owners.OWNER_KINDS or owner.kind == "Pod":
+        if owner.kind not in OWNER_KINDS or owner.kind == "Pod":
             return None
-        path = owners.owner_path(owner.kind, self._namespace, owner.name)
+        path = owner_path(owner.kind, self._namespace, owner.name)
         resource = self._cached(self._namespace_cache, path, lambda: self._api.find(path))
         return resource if dig(resource, "metadata", "uid") == owner.uid else None
 

@@ -1,4 +1,4 @@
-"""The kinds of job that own Workloads, and how to select the pods of each."""
+"""Finds and reads Workloads, in either version of Kueue's API, and selects the pods of the jobs that own them."""
 
 import logging
 import re
@@ -33,6 +33,13 @@ KUBEFLOW_NAME = "training.kubeflow.org/job-name"
 RAY_CLUSTER = "ray.io/cluster"
 # This is a field selector. The others are labels.
 POD_NAME = "metadata.name"
+_MAX_LABEL_LENGTH = 63
+_NO_OWNER = "Workload"
+_HOSTNAME = "kubernetes.io/hostname"
+_UNHEALTHY = re.compile(r"(?:unhealthy node\(s\)|node failures, including): ([\w., -]+)", re.ASCII)
+_API_GROUP = "kueue.x-k8s.io"
+_VERSIONS = ("v1beta2", "v1beta1")
+log = logging.getLogger(__name__)
 
 
 class _Kind(NamedTuple):
@@ -53,6 +60,7 @@ OWNER_KINDS = {
     "RayJob": _Kind("/apis/ray.io/v1", "rayjobs"),
     "Pod": _Kind("/api/v1", "pods"),
 }
+
 POD_KEYS = {
     "Job": JOB_NAME,
     "JobSet": JOBSET_NAME,
@@ -63,52 +71,6 @@ POD_KEYS = {
     "Pod": POD_NAME,
     POD_GROUP: GROUP_NAME,
 }
-
-_MAX_LABEL_LENGTH = 63
-
-
-def owner_path(kind: str, namespace: str, name: str) -> str:
-    return f"{OWNER_KINDS[kind].api}/namespaces/{namespace}/{OWNER_KINDS[kind].plural}/{name}"
-
-
-def pod_selectors(owner: Owner, resource: KubeObject | None) -> list[Selector]:
-    found = [Selector(POD_KEYS[owner.kind], owner.name)] if owner.kind in POD_KEYS else []
-    if owner.kind == "RayJob" and (cluster := clean_word(dig(resource, "status", "rayClusterName"))):
-        found.append(Selector(RAY_CLUSTER, cluster))
-    return [each for each in found if each.key == POD_NAME or len(each.value) <= _MAX_LABEL_LENGTH]
-
-
-def may_own(owner: Owner, pod: KubeObject) -> bool:
-    """False if the pod carries the UID of another job of the same name. If it has none, only its start can tell."""
-    metadata = pod["metadata"]
-    if owner.kind == "Pod":
-        return bool(metadata["uid"] == owner.uid)
-    if owner.kind == "JobSet":
-        return dig(metadata, "labels", "jobset.sigs.k8s.io/jobset-uid") in (None, owner.uid)
-    parents = [each["uid"] for each in metadata.get("ownerReferences") or () if each["kind"] == owner.kind]
-    return not parents or owner.uid in parents
-
-
-def owner_notes(owner: Owner, resource: KubeObject) -> list[StatusNote]:
-    """The owner's true conditions, as notes."""
-    subject = f"{owner.kind}/{owner.name}"
-    true_conditions = (each for each in conditions_of(resource).values() if each.is_true)
-    notes = [StatusNote(each.time, subject, f"{each.type}=True", each.reason, each.message) for each in true_conditions]
-    status = resource.get("status") or {}
-    if owner.kind == "RayJob" and (end := parse_time(status.get("endTime"))):  # a RayJob has no conditions
-        states = clean_word(status.get("jobStatus")), clean_word(status.get("jobDeploymentStatus")).upper()
-        what = "Failed=True" if "FAILED" in states else "Complete=True"
-        reason, message = clean_word(status.get("reason")), clean_message(status.get("message"))
-        notes.append(StatusNote(end, subject, what, reason, message))
-    return notes
-
-
-_NO_OWNER = "Workload"
-_HOSTNAME = "kubernetes.io/hostname"
-_UNHEALTHY = re.compile(r"(?:unhealthy node\(s\)|node failures, including): ([\w., -]+)", re.ASCII)
-_API_GROUP = "kueue.x-k8s.io"
-_VERSIONS = ("v1beta2", "v1beta1")
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -193,6 +155,42 @@ class WorkloadFinder:
                 # Kubernetes checks the role first, so even a kind that is not installed may be forbidden.
                 if not is_forbidden(error):
                     raise
+
+
+def owner_path(kind: str, namespace: str, name: str) -> str:
+    return f"{OWNER_KINDS[kind].api}/namespaces/{namespace}/{OWNER_KINDS[kind].plural}/{name}"
+
+
+def pod_selectors(owner: Owner, resource: KubeObject | None) -> list[Selector]:
+    found = [Selector(POD_KEYS[owner.kind], owner.name)] if owner.kind in POD_KEYS else []
+    if owner.kind == "RayJob" and (cluster := clean_word(dig(resource, "status", "rayClusterName"))):
+        found.append(Selector(RAY_CLUSTER, cluster))
+    return [each for each in found if each.key == POD_NAME or len(each.value) <= _MAX_LABEL_LENGTH]
+
+
+def may_own(owner: Owner, pod: KubeObject) -> bool:
+    """False if the pod carries the UID of another job of the same name. If it has none, only its start can tell."""
+    metadata = pod["metadata"]
+    if owner.kind == "Pod":
+        return bool(metadata["uid"] == owner.uid)
+    if owner.kind == "JobSet":
+        return dig(metadata, "labels", "jobset.sigs.k8s.io/jobset-uid") in (None, owner.uid)
+    parents = [each["uid"] for each in metadata.get("ownerReferences") or () if each["kind"] == owner.kind]
+    return not parents or owner.uid in parents
+
+
+def owner_notes(owner: Owner, resource: KubeObject) -> list[StatusNote]:
+    """The owner's true conditions, as notes."""
+    subject = f"{owner.kind}/{owner.name}"
+    true_conditions = (each for each in conditions_of(resource).values() if each.is_true)
+    notes = [StatusNote(each.time, subject, f"{each.type}=True", each.reason, each.message) for each in true_conditions]
+    status = resource.get("status") or {}
+    if owner.kind == "RayJob" and (end := parse_time(status.get("endTime"))):  # a RayJob has no conditions
+        states = clean_word(status.get("jobStatus")), clean_word(status.get("jobDeploymentStatus")).upper()
+        what = "Failed=True" if "FAILED" in states else "Complete=True"
+        reason, message = clean_word(status.get("reason")), clean_message(status.get("message"))
+        notes.append(StatusNote(end, subject, what, reason, message))
+    return notes
 
 
 def read_workload(resource: KubeObject) -> KueueWorkload:

@@ -1,4 +1,4 @@
-"""Asks Slurm's accounting about many jobs at a time. sacct's JSON is not used: it gives failed jobs exit code 0."""
+"""Asks Slurm's accounting about many jobs at a time, and turns its rows into attempts."""
 
 import re
 import secrets
@@ -10,8 +10,7 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.core import connectors
-from gpu_attribution.blueprint.core.connectors import BackendError
+from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.sacct import SacctRow, SacctRun, attempts_by_job, read_time
 from gpu_attribution.blueprint.evidence.scope import build_scope
@@ -23,10 +22,17 @@ _DETAILED_FIELDS = (*_BRIEF_FIELDS, "User", "UID", "Account", "Partition", "Exit
 # Older releases lack some of these, and one unknown field fails the whole call.
 _OPTIONAL_FIELDS = ("SubmitLine", "FailedNode", "StdOut", "StdErr", "SLUID", "Restarts", "SegmentSize")
 _ENDED_STATES = "BF,CA,CD,DL,F,NF,OOM,PR,RQ,TO"
-EVENT_FIELDS = ("NodeName", "TimeStart", "TimeEnd", "State", "Reason")
+_EVENT_FIELDS = ("NodeName", "TimeStart", "TimeEnd", "State", "Reason")
 _ACCOUNTING_DELAY_SECONDS = 6
 _MAX_STUB_AGE = timedelta(minutes=10)
 _SCRIPT_HEADING = re.compile(r"^Batch Script for (\S+)\n-{20,}\n", re.MULTILINE)
+_COLUMNS = (
+    *("JobID", "JobIDRaw", "Cluster", "JobName", "User", "Account", "Partition"),
+    *("State", "ExitCode", "Start", "End", "NodeList", "AllocTRES", "FailedNode"),
+)
+_KEYS = [column.lower() for column in _COLUMNS]
+# A requeue resubmits a job at once. A record with the same id that comes later is another job's, since ids wrap.
+_MAX_REQUEUE_DELAY = timedelta(days=1)
 
 
 class SacctmgrEvent(NamedTuple):
@@ -37,7 +43,16 @@ class SacctmgrEvent(NamedTuple):
     reason: str
 
 
+@dataclass(frozen=True)
+class SlurmJob:
+    id: str
+    cluster: str
+    runs: list[SacctRun]
+
+
 class Accounting:
+    """Asks through sacct and sacctmgr. sacct's JSON is not used, because it gives failed jobs the exit code 0."""
+
     def __init__(self, commands: Commands) -> None:
         self._commands = commands
 
@@ -92,7 +107,7 @@ class Accounting:
 
     def node_events(self, since: datetime, until: datetime, cluster: str) -> list[SacctmgrEvent]:
         period = (f"start={format_time_argument(since)}", f"end={format_time_argument(until)}")
-        rows = self._commands.show_events(EVENT_FIELDS, "event=node", f"clusters={cluster}", *period)
+        rows = self._commands.show_events(_EVENT_FIELDS, "event=node", f"clusters={cluster}", *period)
         return [
             SacctmgrEvent(node, began, read_time(end, UTC), state, reason)
             for node, start, end, state, reason in rows
@@ -132,22 +147,6 @@ def is_stub(row: SacctRow) -> bool:
     return nameless and (end is None or datetime.now(UTC) - end < _MAX_STUB_AGE)
 
 
-_COLUMNS = (
-    *("JobID", "JobIDRaw", "Cluster", "JobName", "User", "Account", "Partition"),
-    *("State", "ExitCode", "Start", "End", "NodeList", "AllocTRES", "FailedNode"),
-)
-_KEYS = [column.lower() for column in _COLUMNS]
-# A requeue resubmits a job at once. A record with the same id that comes later is another job's, since ids wrap.
-_MAX_REQUEUE_DELAY = timedelta(days=1)
-
-
-@dataclass(frozen=True)
-class SlurmJob:
-    id: str
-    cluster: str
-    runs: list[SacctRun]
-
-
 def jobs_in(rows: Iterable[SacctRow]) -> list[SlurmJob]:
     """Groups rows into jobs. Where an id was reused, the later job comes later."""
     by_cluster: defaultdict[str, list[SacctRow]] = defaultdict(list)
@@ -160,7 +159,8 @@ def jobs_in(rows: Iterable[SacctRow]) -> list[SlurmJob]:
     return jobs
 
 
-def as_attempt(job: SlurmJob, run: SacctRun) -> connectors.Attempt:
+def as_attempt(job: SlurmJob, run: SacctRun) -> Attempt:
+    """The attempt for one run, with its sacct table as the text that the engine reads."""
     row, later = run.row, job.runs[run.number :]
     array, _, task = job.id.partition("_")
     rows = [each.row for each in job.runs[: run.number]] + [*run.components, *run.steps] + [each.row for each in later]
@@ -170,7 +170,7 @@ def as_attempt(job: SlurmJob, run: SacctRun) -> connectors.Attempt:
     placeholders = {"raw_job_id": row.get("jobidraw") or job.id, "work_dir": row.get("workdir") or ""}
     if task:
         placeholders |= {"array_job_id": array, "array_task_id": task}
-    return connectors.Attempt(
+    return Attempt(
         workload=build_scope(job.id, JobFile(), described, (), None, UTC).workload,
         submitted=read_time(row.get("submit"), UTC),
         next_start=later[0].start if later else None,
@@ -186,7 +186,7 @@ def events_table(events: Sequence[SacctmgrEvent]) -> str:
     rows = []
     for node, start, end, state, reason in events:
         rows.append([node, _format_time(start), _format_time(end), state, printable(reason)])
-    return _table(EVENT_FIELDS, rows)
+    return _table(_EVENT_FIELDS, rows)
 
 
 def _split_reused_id(runs: Sequence[SacctRun]) -> Iterator[list[SacctRun]]:

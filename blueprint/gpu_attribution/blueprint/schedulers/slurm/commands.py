@@ -1,4 +1,4 @@
-"""Runs Slurm's commands without a shell, with a timeout, and with times that do not depend on the caller's zone."""
+"""Runs Slurm's commands, and asks its controller about jobs, settings and node states."""
 
 import os
 import re
@@ -17,9 +17,26 @@ from gpu_attribution.engine.text.wording import printable, shorten
 _ENVIRONMENT = {"TZ": "UTC", "SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0", "LC_ALL": "C"}
 # Variables that would change which jobs are listed.
 _IGNORED_VARIABLES = ("SACCT_", "SCONTROL_", "SINFO_", "SQUEUE_", "SLURM_CLUSTERS")
+# For more jobs than this, one call that lists all jobs is cheaper than a call for each.
+_MAX_SINGLE_LOOKUPS = 8
+_RECORD = re.compile(r"^JobId=(\d+) ", re.MULTILINE)
+_FIELD = re.compile(r"^   (StdOut|StdErr|JobState)=(.*)", re.MULTILINE)
+_SETTING = re.compile(r"^(\w+) *= *(.*)", re.MULTILINE)
+_SINFO_FORMAT = "NodeList:0|,PartitionName:0|,StateComplete:0|,Reason:0"
+# A state is a base with any flags, such as idle+drain. The first row here that has one of its words decides.
+_STATE_WORDS: tuple[tuple[State, set[str]], ...] = (
+    ("down", {"down", "error", "future", "not_responding", "invalid_reg", "reboot_issued"}),
+    ("drained", {"drain", "fail", "maintenance", "maint", "reboot_requested"}),
+    ("reserved", {"reserved", "blocked", "powering_down", "power_down"}),
+    ("allocated", {"allocated", "mixed", "completing"}),
+    ("reserved", {"planned", "powered_down", "powering_up"}),
+    ("idle", {"idle"}),
+)
 
 
 class Commands:
+    """Runs commands without a shell, with a timeout, and with times that do not depend on the caller's zone."""
+
     def __init__(self, settings: SlurmSettings) -> None:
         self._settings = settings
 
@@ -60,34 +77,9 @@ class Commands:
         return [row for row in rows if len(row) == len(fields)]
 
 
-def format_time_argument(time: datetime) -> str:
-    return f"{time.astimezone(UTC):%Y-%m-%dT%H:%M:%S}"
-
-
-def cluster_option(*clusters: str | None) -> list[str]:
-    """The option that sends a command to these clusters; nothing for the local one."""
-    names = ",".join(filter(None, clusters))
-    return [f"--clusters={names}"] if names else []
-
-
-# For more jobs than this, one call that lists all jobs is cheaper than a call for each.
-_MAX_SINGLE_LOOKUPS = 8
-_RECORD = re.compile(r"^JobId=(\d+) ", re.MULTILINE)
-_FIELD = re.compile(r"^   (StdOut|StdErr|JobState)=(.*)", re.MULTILINE)
-_SETTING = re.compile(r"^(\w+) *= *(.*)", re.MULTILINE)
-_SINFO_FORMAT = "NodeList:0|,PartitionName:0|,StateComplete:0|,Reason:0"
-# A state is a base with any flags, such as idle+drain. The first row here that has one of its words decides.
-_STATE_WORDS: tuple[tuple[State, set[str]], ...] = (
-    ("down", {"down", "error", "future", "not_responding", "invalid_reg", "reboot_issued"}),
-    ("drained", {"drain", "fail", "maintenance", "maint", "reboot_requested"}),
-    ("reserved", {"reserved", "blocked", "powering_down", "power_down"}),
-    ("allocated", {"allocated", "mixed", "completing"}),
-    ("reserved", {"planned", "powered_down", "powering_up"}),
-    ("idle", {"idle"}),
-)
-
-
 class Controller:
+    """Asks through scontrol. The controller forgets a job MinJobAge after the job's end."""
+
     def __init__(self, commands: Commands) -> None:
         self._commands = commands
         self.settings = cache(self._settings)
@@ -110,6 +102,16 @@ class Controller:
 
     def _settings(self, cluster: str | None) -> Mapping[str, str]:
         return dict(_SETTING.findall(self._commands.run_once("scontrol", *cluster_option(cluster), "show", "config")))
+
+
+def format_time_argument(time: datetime) -> str:
+    return f"{time.astimezone(UTC):%Y-%m-%dT%H:%M:%S}"
+
+
+def cluster_option(*clusters: str | None) -> list[str]:
+    """The option that sends a command to these clusters; nothing for the local one."""
+    names = ",".join(filter(None, clusters))
+    return [f"--clusters={names}"] if names else []
 
 
 def node_states(commands: Commands, cluster: str | None = None) -> dict[str, NodeState]:
