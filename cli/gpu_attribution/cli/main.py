@@ -58,7 +58,7 @@ COMMANDS = {
     "corrections export": ("corrections:export", "Save confirmed and corrected jobs as cases for `eval`."),
     "token": (None, "Create, list and revoke personal tokens."),
     "token create": ("tokens:create", "Print a new token for a user."),
-    "token list": ("tokens:list_tokens", "List tokens, without their secrets."),
+    "token list": ("tokens:print_tokens", "List tokens, without their secrets."),
     "token revoke": ("tokens:revoke", "Revoke a token, and end its browser sessions."),
 }
 

@@ -118,7 +118,11 @@ def test_an_excerpt_that_never_gave_the_verdict_is_not_judged(site, slurm, rules
 
 
 def test_evidence_without_a_manifest_is_judged_against_the_sites_rules(site, slurm, rules, monkeypatch):
-    monkeypatch.setattr(replay, "evidence_to_store", lambda evidence, diagnosis, _: make_excerpts(evidence, diagnosis))
+    monkeypatch.setattr(
+        replay,
+        "evidence_to_store",
+        lambda evidence, diagnosis, rules: make_excerpts(evidence, diagnosis, rules.platforms),
+    )
     slurm.add("1", log=[SEAT])
     slurm.add("2", steps={"0": {"State": "OUT_OF_MEMORY", "ExitCode": "0:125"}}, log=["loading"])
     site.sweep()
