@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from gpu_attribution.blueprint.runtime.requeue.decision import AttemptFailure
 from gpu_attribution.engine.errors import InputError
 
-_RETENTION_SECONDS = 90 * 86400
+_JOURNAL_RETENTION_SECONDS = 90 * 86400
 
 
 @dataclass(frozen=True)
@@ -51,5 +51,5 @@ class Journal:
     def forget_old_jobs(self) -> None:
         for path in self._path.parent.glob("*.json"):
             with contextlib.suppress(FileNotFoundError):  # another hook was quicker
-                if path.stat().st_mtime < time.time() - _RETENTION_SECONDS:
+                if path.stat().st_mtime < time.time() - _JOURNAL_RETENTION_SECONDS:
                     path.unlink()
