@@ -15,8 +15,8 @@ from gpu_attribution.api.routes import (
     attributions,
     corrections,
     diagnoses,
+    fleet,
     fleet_racks,
-    fleet_reliability,
     fleet_suspects,
     knowledge,
     probes,
@@ -76,7 +76,7 @@ def create_app(service: Service, *, demo: bool = False, startup_token: str | Non
         attributions,
         supplies,
         knowledge,
-        fleet_reliability,
+        fleet,
         fleet_suspects,
         fleet_racks,
     ):
