@@ -236,3 +236,10 @@ def _clean(lines: bytes) -> bytes:
         if b"\r\n" in lines:
             lines = _RETURNS_AT_END.sub(b"\n", lines)
     return lines
+
+
+def read_all(stream: Readable, max_bytes: int) -> bytes:
+    data = stream.read(max_bytes + 1)
+    if len(data) > max_bytes:
+        raise OSError(f"larger than the limit of {max_bytes // 2**20} MiB")
+    return data + stream.read(1)  # one more read raises the error, if one cut the stream short

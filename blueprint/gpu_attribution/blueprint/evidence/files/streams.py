@@ -65,13 +65,6 @@ def decompress(stream: FileStream, meter: UnpackMeter) -> FileStream:
     return FileStream(_refuse_more_layers) if is_compressed(stream.head) else stream
 
 
-def read_all(stream: Readable, max_bytes: int) -> bytes:
-    data = stream.read(max_bytes + 1)
-    if len(data) > max_bytes:
-        raise OSError(f"larger than the limit of {max_bytes // 2**20} MiB")
-    return data + stream.read(1)  # one more read raises the error, if one cut the stream short
-
-
 def _refuse_more_layers(_size: int) -> bytes:
     raise LimitExceeded(f"it is packed more than the limit of {_MAX_LAYERS} times over")
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
-from gpu_attribution.blueprint.evidence.files.streams import FileStream, describe_error, read_all
+from gpu_attribution.blueprint.evidence.files.streams import FileStream, describe_error
 from gpu_attribution.blueprint.evidence.files.walk import FoundFile, PlainFile
 from gpu_attribution.blueprint.evidence.job_file import JobFile, parse_job_file, resembles_a_job_file
 from gpu_attribution.blueprint.evidence.sacct import SacctRow, is_sacct, parse_sacct
 from gpu_attribution.engine import Coverage, InputError
 from gpu_attribution.engine.model.artifacts import ArtifactReader
 from gpu_attribution.engine.model.series import is_series
-from gpu_attribution.engine.text.reading import decode, is_binary
+from gpu_attribution.engine.text.reading import decode, is_binary, read_all
 from gpu_attribution.engine.text.wording import printable
 
 if TYPE_CHECKING:  # it imports pydantic, which only a bundle needs
