@@ -6,22 +6,7 @@ place. A site's own rules run at the end of their phase.
 """
 
 from gpu_attribution.rules.advice import repairs
-from gpu_attribution.rules.correlation import bursts, depth, downstream, teardown
-from gpu_attribution.rules.correlation.order import first_fault
-from gpu_attribution.rules.correlation.order.first_fault import (
-    fault_of_something_shared,
-    line_of_a_shared_log,
-    lost_before_the_job,
-    ranks_on_the_faulty_node,
-    worker_named_by_the_launcher,
-)
-from gpu_attribution.rules.correlation.recovery import survived
-from gpu_attribution.rules.correlation.recovery.survived import (
-    ended_another_run,
-    job_ended_another_way,
-    raised_by_the_program,
-    unclear_wording,
-)
+from gpu_attribution.rules.correlation import bursts, depth, downstream, recovery, root_cause, teardown
 from gpu_attribution.rules.correlation.scope import attempt, clocks, neighbours
 from gpu_attribution.rules.domains import hangs, kubernetes, megatron, metrics, nvlink
 from gpu_attribution.rules.domains.dumps import rules as dumps
@@ -66,21 +51,21 @@ RULES = (
     kubernetes.while_no_pod_was_there,
     metrics.moved_outside_the_job,
     # RECOVERY: did the job survive the event, or only print it?
-    survived.survived_errors,
-    survived.restarted_since,
-    survived.only_a_warning,
-    survived.script_went_on,
-    survived.cleared_faults,
-    survived.port_was_never_up,
-    survived.long_before_the_failure,
-    survived.an_earlier_program,
+    recovery.survived_errors,
+    recovery.restarted_since,
+    recovery.only_a_warning,
+    recovery.script_went_on,
+    recovery.cleared_faults,
+    recovery.port_was_never_up,
+    recovery.long_before_the_failure,
+    recovery.an_earlier_program,
     kubernetes.node_came_back,
     kubernetes.pods_were_restarted,
-    survived.job_succeeded,
-    ended_another_run,
-    raised_by_the_program,
-    job_ended_another_way,
-    unclear_wording,
+    recovery.job_succeeded,
+    recovery.ended_another_run,
+    recovery.raised_by_the_program,
+    recovery.job_ended_another_way,
+    recovery.unclear_wording,
     # TEARDOWN: did the event follow a kill, or a failure that was already under way?
     teardown.another_process_before_a_kill,
     kubernetes.out_of_memory_while_stopping,
@@ -130,22 +115,22 @@ RULES = (
     depth.explained_by_a_deeper_fault,
     blast_radius.rack_echoes,
     # ORDER: which candidate came first, and which ranks and nodes does it blame?
-    first_fault.coincident_in_another_zone,
+    root_cause.coincident_in_another_zone,
     nvlink.nvlink_error_of_a_domain,
-    first_fault.nothing_beneath_was_read,
-    first_fault.stalled_before_the_kill,
+    root_cause.nothing_beneath_was_read,
+    root_cause.stalled_before_the_kill,
     # After stalled_before_the_kill, which decides between a kill and a fault.
     # The rules below this one work on the root cause that it leaves.
-    first_fault.earliest_fault,
-    lost_before_the_job,
-    fault_of_something_shared,
+    root_cause.earliest_fault,
+    root_cause.lost_before_the_job,
+    root_cause.fault_of_something_shared,
     kubernetes.node_left_for_no_fault_of_its_own,
-    ranks_on_the_faulty_node,
-    worker_named_by_the_launcher,
+    root_cause.ranks_on_the_faulty_node,
+    root_cause.worker_named_by_the_launcher,
     # After worker_named_by_the_launcher, which may find the node.
     kubernetes.node_behind_a_pod,
-    line_of_a_shared_log,
-    first_fault.mentioned_fault,
+    root_cause.line_of_a_shared_log,
+    root_cause.mentioned_fault,
     stalls.stopped_making_progress,
 )
 

@@ -40,13 +40,10 @@ class Rule:
     """What the engine runs, and what a site can disable or replace by name: a whole rule, or one case of a rule."""
 
     name: str
+    description: str
     phase: Phase
     function: RuleFunction
     case_of: "RuleWithCases | None" = None
-
-    @property
-    def description(self) -> str:
-        return _docstring(self.function)
 
     @property
     def place(self) -> str:
@@ -60,12 +57,9 @@ class RuleWithCases:
     """A rule that asks one question of some events, and has a named case for each way of answering it."""
 
     name: str
+    description: str
     phase: Phase
     select: EventSelector
-
-    @property
-    def description(self) -> str:
-        return _docstring(self.select)
 
     def case(self, judge: Callable[[Timeline, Event], Iterable[Ruling]]) -> Rule:
         """Make a function that judges one selected event a case. Its name is the case's id in a diagnosis."""
@@ -75,7 +69,7 @@ class RuleWithCases:
             for event in self.select(job):
                 yield from judge(job, event)
 
-        return Rule(judge.__name__, self.phase, judge_all, case_of=self)
+        return Rule(judge.__name__, _docstring(judge), self.phase, judge_all, case_of=self)
 
 
 @dataclass(frozen=True)
@@ -83,11 +77,8 @@ class Review:
     """Adds findings or figures to a diagnosis. It never changes the cause, or which nodes are blamed."""
 
     name: str
+    description: str
     function: ReviewFunction
-
-    @property
-    def description(self) -> str:
-        return _docstring(self.function)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,17 +93,17 @@ class Ruleset(ExtractionRules):
 
 def rule(phase: Phase, *, name: str | None = None) -> Callable[[RuleFunction], Rule]:
     """Make a function a rule. Its docstring is the rule's entry in the catalog."""
-    return lambda function: Rule(name or function.__name__, phase, function)
+    return lambda function: Rule(name or function.__name__, _docstring(function), phase, function)
 
 
 def rule_with_cases(phase: Phase) -> Callable[[EventSelector], RuleWithCases]:
     """Make a function that selects events a rule with cases. Its docstring says what the cases have in common."""
-    return lambda select: RuleWithCases(select.__name__, phase, select)
+    return lambda select: RuleWithCases(select.__name__, _docstring(select), phase, select)
 
 
 def review(function: ReviewFunction) -> Review:
     """Make a function a review. Its docstring is the review's entry in the catalog."""
-    return Review(function.__name__, function)
+    return Review(function.__name__, _docstring(function), function)
 
 
 def check(function: Callable[[Timeline, Diagnosis], Iterable[Finding]]) -> Review:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cached_property, wraps
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
@@ -89,10 +89,10 @@ class Timeline:
         # Rules look up the status of every event, and a method would double the cost.
         self.status: Callable[[Event], Status] = self._status.__getitem__
         self._cached: dict[Callable[..., Any], Any] = {}
-        self._by_standing: dict[Standing, list[Event]] = {}
+        # The events of a standing, and the related ones with given tags, until a standing changes.
+        self._selections: dict[Standing | tuple[str, ...], list[Event]] = {}
         self._reaches: dict[tuple[str, str, str], list[Reach]] = {}
         self._tagged: dict[tuple[str, ...], list[Event]] = {}
-        self._related_tagged: dict[tuple[str, ...], list[Event]] = {}
         self._kinds: dict[tuple[int, str, str], _Kind] = {}
         self._remarked: set[Event] = set()
         self._onsets: dict[Event, Occurrence] = {}
@@ -126,9 +126,9 @@ class Timeline:
 
     def tagged(self, *tags: str) -> list[Event]:
         """The related events that have any of the tags."""
-        if tags not in self._related_tagged:
-            self._related_tagged[tags] = self._still_related(self.ever_tagged(*tags))
-        return list(self._related_tagged[tags])
+        if tags not in self._selections:
+            self._selections[tags] = self._still_related(self.ever_tagged(*tags))
+        return list(self._selections[tags])
 
     def ever_tagged(self, *tags: str) -> list[Event]:
         """The events that have any of the tags, whatever the rules made of them."""
@@ -254,11 +254,11 @@ class Timeline:
             if (status := self._status.get(ruling.event)) is None:
                 status = self._add(ruling.event)
                 self._tagged.clear()
-                self._forget_standings()
+                self._selections.clear()
             status.rulings.append(ruling)
             if ruling.standing:
                 if ruling.standing != status.standing:
-                    self._forget_standings()
+                    self._selections.clear()
                 status.standing, status.decided_by = ruling.standing, ruling
             if ruling.finding or ruling.lead or ruling.alternative:
                 self._remarked.add(ruling.event)
@@ -267,10 +267,6 @@ class Timeline:
             status.ranks = status.ranks if ruling.ranks is None else ruling.ranks
             status.blames_node = status.blames_node if ruling.blames_node is None else ruling.blames_node
             status.drain = status.drain if ruling.drain is None else ruling.drain
-
-    def _forget_standings(self) -> None:
-        self._by_standing.clear()
-        self._related_tagged.clear()
 
     def _add(self, event: Event) -> Status:
         signature, source = event.signature, event.source
@@ -300,17 +296,16 @@ class Timeline:
         return by_standing["candidate"] + by_standing["downstream"]
 
     def _standing(self, standing: Standing) -> list[Event]:
-        if standing not in self._by_standing:
-            self._by_standing[standing] = [
+        if standing not in self._selections:
+            self._selections[standing] = [
                 event for event, status in self._status.items() if status.standing == standing
             ]
-        return list(self._by_standing[standing])
+        return list(self._selections[standing])
 
 
 def cached_between_rulings(function: Callable[[Timeline], T]) -> Callable[[Timeline], T]:
     """Cache a function of the timeline until a rule returns rulings. Callers must not edit the result."""
 
-    @wraps(function)
     def cached(job: Timeline) -> T:
         if function not in job._cached:
             job._cached[function] = function(job)

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, downstream, noted, rule, upheld
-from gpu_attribution.engine.model.events import Occurrence
 from gpu_attribution.engine.text.clock import DAY
 from gpu_attribution.engine.text.wording import plural
+from gpu_attribution.rules.correlation.common import time_or_uptime
 from gpu_attribution.rules.correlation.ranking import burst_leader
 
 # A burst ends after this many seconds without an Xid.
@@ -62,28 +62,20 @@ def _split_into_bursts(job: Timeline, events: Iterable[Event]) -> Iterator[list[
         by_node[event.node if is_dated else (event.source.log, event.node)].append(event)
     for xids in by_node.values():
         burst: list[Event] = []
-        end = None
+        end = 0.0
         for event in xids:
-            start = _time_or_uptime(job.onset(event))
-            if burst and start is not None and end is not None and start - end > BURST_SILENCE:
+            start = time_or_uptime(job.onset(event))
+            if end and start - end > BURST_SILENCE:
                 yield burst
                 burst = []
             burst.append(event)
-            end = max(filter(None, (end, _end_of_repeats(job, event))), default=None)
+            # The event's repeats keep the burst going, until the first silence between them.
+            last_repeat = start
+            for time in map(time_or_uptime, event.occurrences):
+                if 0 < last_repeat < time <= last_repeat + BURST_SILENCE:
+                    last_repeat = time
+            end = max(end, last_repeat)
         yield burst
-
-
-def _end_of_repeats(job: Timeline, event: Event) -> float | None:
-    """The time of the last repeat that follows the event's onset without a silence."""
-    end = _time_or_uptime(job.onset(event))
-    for time in filter(None, map(_time_or_uptime, event.occurrences)):
-        if end is not None and end < time <= end + BURST_SILENCE:
-            end = time
-    return end
-
-
-def _time_or_uptime(at: Occurrence) -> float | None:
-    return at.time if at.time is not None else at.uptime
 
 
 @rule(Phase.BURSTS)
@@ -101,7 +93,7 @@ def one_unit_keeps_faulting(job: Timeline) -> Iterator[Ruling]:
         if not related or len({event.fields.get("unit") for event in events}) > 1:
             continue
         latest = related[-1]
-        bursts = _count_bursts_of_a_day(events, until=_time_or_uptime(latest.last) or 0)
+        bursts = _count_bursts_of_a_day(events, until=time_or_uptime(latest.last))
         unit = latest.fields.get("unit")
         place = f"{unit} of GPU {latest.device}" if unit else f"GPU {latest.device}"
         summary = f"{latest.fields['label']} hit {place} in {bursts} bursts"
@@ -121,6 +113,6 @@ def one_unit_keeps_faulting(job: Timeline) -> Iterator[Ruling]:
 
 
 def _count_bursts_of_a_day(events: list[Event], until: float) -> int:
-    times = (_time_or_uptime(at) for event in events for at in event.occurrences)
+    times = (time_or_uptime(at) for event in events for at in event.occurrences)
     recent = sorted(time for time in times if time and 0 <= until - time <= DAY)
     return 1 + sum(later - earlier > BURST_SILENCE for earlier, later in pairwise(recent))

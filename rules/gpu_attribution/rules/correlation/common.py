@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM
 
 from gpu_attribution.engine import Event, Ruling, Timeline, unrelated, upheld
 from gpu_attribution.engine.correlate.timeline import cached_between_rulings
 from gpu_attribution.engine.model.definitions import CauseKind, Component
+from gpu_attribution.engine.model.events import Occurrence
 
 # The findings that a node's fault becomes when it is not the cause.
 OUT_OF_SCOPE = "fault.out_of_scope"
@@ -20,9 +22,7 @@ AWAITED = "awaited"
 # The format of the source that holds Kubernetes' own record of a job.
 KUBERNETES = "kubernetes"
 
-SIGABRT, SIGKILL, SIGSEGV = 6, 9, 11
-# SIGHUP, SIGINT, SIGKILL and SIGTERM.
-_SIGNALS_SENT_BY_LAUNCHERS = (1, 2, SIGKILL, 15)
+_SIGNALS_SENT_BY_LAUNCHERS = (SIGHUP, SIGINT, SIGKILL, SIGTERM)
 
 
 def dismiss(job: Timeline, event: Event, reason: str, finding: str, *, alternative: bool = False) -> Ruling:
@@ -66,11 +66,6 @@ def is_uncaught(event: Event) -> bool:
     return event.from_job and f"[rank{event.rank}]: ".encode() in event.last.raw and b"Error" in event.last.raw
 
 
-def signal_of(event: Event) -> int | None:
-    """The signal that ended a worker or a job."""
-    return event.number("signal")
-
-
 def timeout_of(event: Event) -> float | None:
     """How many seconds a watchdog waited before it printed this line."""
     if "timeout_ms" not in event.fields and "timeout_s" not in event.fields:
@@ -79,8 +74,17 @@ def timeout_of(event: Event) -> float | None:
     return milliseconds / 1000 if milliseconds else event.number("timeout_s")
 
 
+def time_or_uptime(at: Occurrence) -> float:
+    """A time by which lines of one log can be compared; 0 if the line has none."""
+    return at.time or at.uptime or 0
+
+
 def times_of(events: Iterable[Event]) -> list[float]:
     return [at.time for event in events for at in event.occurrences if at.time is not None]
+
+
+def ranks_of(events: Iterable[Event]) -> set[int]:
+    return {event.rank for event in events if event.rank is not None}
 
 
 def node_of(job: Timeline, event: Event) -> str | None:
@@ -104,12 +108,12 @@ def parse_ranks(text: str) -> list[int]:
 
 def failed_workers(job: Timeline) -> list[Event]:
     """The launcher's reports of workers that failed by themselves: not killed by it, and not after losing a peer."""
-    victims = {event.rank for event in job.tagged("timeout", "peer")} - {None}
+    victims = ranks_of(job.tagged("timeout", "peer"))
     reports = job.tagged("summary") or job.in_order(job.tagged("task"))[:1]
     return [
         event
         for event in reports
-        if signal_of(event) not in _SIGNALS_SENT_BY_LAUNCHERS and rank_of(job, event) not in victims
+        if event.number("signal") not in _SIGNALS_SENT_BY_LAUNCHERS and rank_of(job, event) not in victims
     ]
 
 

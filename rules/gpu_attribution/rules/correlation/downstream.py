@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
+from signal import SIGABRT, SIGFPE, SIGILL, SIGKILL, SIGSEGV
 
 from gpu_attribution.engine import (
     Event,
@@ -24,19 +25,16 @@ from gpu_attribution.engine import (
 from gpu_attribution.engine.text.wording import listed, natural_order, plural
 from gpu_attribution.rules.correlation.common import (
     AWAITED,
-    SIGABRT,
-    SIGKILL,
-    SIGSEGV,
     failed_workers,
     follows_kill,
     parse_ranks,
     rank_of,
-    signal_of,
+    ranks_of,
 )
 from gpu_attribution.rules.correlation.failure_window import failure_window
 
-# SIGILL, SIGBUS and SIGFPE, and the three that have names here.
-_FATAL_SIGNALS = (4, 7, 8, SIGSEGV, SIGABRT, SIGKILL)
+# 7 is SIGBUS on Linux, where the job ran. Other systems number it differently.
+_FATAL_SIGNALS = (7, SIGILL, SIGFPE, SIGSEGV, SIGABRT, SIGKILL)
 _REASONS_BY_TAG = {
     "timeout": "a rank that times out is waiting for another",
     "peer": "the reporter lost a peer, and is a victim",
@@ -58,9 +56,9 @@ def worker_died_of_a_signal(job: Timeline) -> Iterator[Ruling]:
     """A worker that died of SIGSEGV or the like crashed. SIGKILL alone shows where the failure began, but not why."""
     reports = job.tagged("exit")
     # A summary's later entries are workers that the launcher stopped. They count only if the first entry is missing.
-    if not any(signal_of(event) or "summary" in event.tags for event in reports):
+    if not any(event.number("signal") or "summary" in event.tags for event in reports):
         reports += job.tagged("summary")
-    deaths = [event for event in reports if signal_of(event) in _FATAL_SIGNALS and "ended" in event.fields]
+    deaths = [event for event in reports if event.number("signal") in _FATAL_SIGNALS and "ended" in event.fields]
     if not deaths:
         return
     timeout = failure_window(job).first_timeout
@@ -71,7 +69,7 @@ def worker_died_of_a_signal(job: Timeline) -> Iterator[Ruling]:
             continue
         if "task" in event.tags and slurm_stops and job.precedes(slurm_stops[0], event):
             continue
-        signal, rank = signal_of(event), rank_of(job, event)
+        signal, rank = event.number("signal"), rank_of(job, event)
         worker = "a worker" if rank is None else f"rank {rank}"
         was_killed = signal == SIGKILL
         yield derived(
@@ -94,7 +92,7 @@ def abort_after_an_error(job: Timeline) -> Iterator[Ruling]:
     errors = job.tagged("timeout", "watchdog", "peer", "local") if aborts else []
     if not errors:
         return
-    reporters = {event.rank for event in errors} - {None}
+    reporters = ranks_of(errors)
     only_lost_a_peer = bool(reporters) and not job.tagged("timeout", "watchdog", "local")
     for event in aborts:
         ranks = job.status(event).ranks

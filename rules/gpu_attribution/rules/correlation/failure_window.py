@@ -165,6 +165,4 @@ class FailureWindow:
         return earliest - (COLLECTIVE_TIMEOUT if "timeout" in sign.tags else sign.signature.lag), latest
 
 
-@cached_between_rulings
-def failure_window(job: Timeline) -> FailureWindow:
-    return FailureWindow(job)
+failure_window = cached_between_rulings(FailureWindow)

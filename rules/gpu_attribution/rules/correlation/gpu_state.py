@@ -23,29 +23,25 @@ _BOOT_TIME_ERROR_SECONDS = 60
 # A traceback's last source line is at most this far above its exception, with other ranks' lines between.
 _MAX_LINES_ABOVE_EXCEPTION = 16
 
-_NO_GPU_SIGNATURES = frozenset(
-    {
-        "cuda-no-device",
-        "framework-found-no-device",
-        "no-devices-found",
-        "cuda-wrong-device",
-        "xla-wrong-device",
-        "cuda-cannot-initialise",
-        "driver-not-loaded",
-        "gpu-needs-reset",
-        "gpu-reading-errors",
-    }
-)
+_NO_GPU_SIGNATURES = {
+    "cuda-no-device",
+    "framework-found-no-device",
+    "no-devices-found",
+    "cuda-wrong-device",
+    "xla-wrong-device",
+    "cuda-cannot-initialise",
+    "driver-not-loaded",
+    "gpu-needs-reset",
+    "gpu-reading-errors",
+}
 # A lost GPU gives these errors at start-up. Once training runs, they can have any cause.
-_UNUSABLE_GPU_SIGNATURES = frozenset(
-    {
-        "cuda-unknown-error",
-        "cuda-launch-failure",
-        "cuda-other-error",
-        "cuda-system-not-ready",
-        "nccl-unhandled-cuda-error",
-    }
-)
+_UNUSABLE_GPU_SIGNATURES = {
+    "cuda-unknown-error",
+    "cuda-launch-failure",
+    "cuda-other-error",
+    "cuda-system-not-ready",
+    "nccl-unhandled-cuda-error",
+}
 # These causes say only that something failed. A program words its own check for GPUs freely, so no signature can
 # match it, and the message has to be searched.
 _GENERIC_CAUSES = frozenset({"app.exception", "app.launch", "app.environment", "container.start", "unknown"})

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, doubtful, downstream, noted, rule, upheld
 from gpu_attribution.engine.text.wording import name_ranks, to_ranges
-from gpu_attribution.rules.correlation.common import AWAITED, FROM_DUMPS, follows_kill, parse_ranks
+from gpu_attribution.rules.correlation.common import AWAITED, FROM_DUMPS, follows_kill, parse_ranks, ranks_of
 
 # Silence points at ranks only if they are at most this share of all, or the larger share if they are on one node.
 _MAX_SILENT_SHARE = 0.1
@@ -104,7 +104,7 @@ def behind_in_work_counts(job: Timeline) -> Iterator[Ruling]:
     if not groups:
         return
     timeouts = _timeouts(job)
-    idle = _never_entered(groups, {event.rank for event in timeouts if event.rank is not None})
+    idle = _never_entered(groups, ranks_of(timeouts))
     counts = [count for group in groups for count in group.values()]
     if behind := idle or _fell_behind(groups):
         count = behind[min(behind)]
@@ -161,7 +161,7 @@ def silent_rank(job: Timeline) -> Iterator[Ruling]:
     timeouts, world = _timeouts(job), job.placement.world_size
     if not timeouts or not world or _is_awaited_rank_known(job):
         return
-    waiting = {event.rank for event in timeouts if event.rank is not None}
+    waiting = ranks_of(timeouts)
     # If no line gives a global rank, the ranks of a group that is nearly as large as the world are global ranks.
     waiting = waiting or {rank for event in timeouts if (rank := event.number("group_rank")) is not None}
     if not waiting or max(waiting) >= world:

@@ -20,7 +20,7 @@ from gpu_attribution.rules.correlation.common import (
     without_blame,
 )
 from gpu_attribution.rules.correlation.failure_window import failure_window
-from gpu_attribution.rules.correlation.order.first_fault import MIN_NODES_FOR_SHARED_FAULT, node_is_not_at_fault
+from gpu_attribution.rules.correlation.root_cause import MIN_NODES_FOR_SHARED_FAULT, node_is_not_at_fault
 from gpu_attribution.rules.correlation.scope.neighbours import fault_of_a_neighbour
 
 # A job that fails sooner after a restart may have failed of the fault that caused the restart.

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from math import isclose, isfinite
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, downstream, noted, rule
+from gpu_attribution.rules.correlation.common import ranks_of
 
 # Megatron compares exactly by default, but kernels that add in any order may differ by up to this share.
 _MAX_ROUNDING_ERROR = 0.01
@@ -23,7 +24,7 @@ def rerun_was_bad_too(job: Timeline) -> Iterator[Ruling]:
         name="rerun-bad-too",
         cause="app.numerics",
         summary="the bad result came again when the step was rerun",
-        ranks=_ranks(differing),
+        ranks=ranks_of(differing),
     )
     yield ruling
     yield from (downstream(event, reason, of=ruling.event) for event in differing)
@@ -62,7 +63,7 @@ def where_the_bad_result_was_computed(job: Timeline) -> Iterator[Ruling]:
             summary=f"iteration {report.fields['iteration']} came out badly only on {where}",
             weight="vague",
             node=node,
-            ranks=_ranks([report]),
+            ranks=ranks_of([report]),
             tags=("rerun-differed",),
         )
         yield ruling
@@ -89,7 +90,3 @@ def nodes_whose_rerun_differed(job: Timeline) -> Iterator[Ruling]:
 
 def _step(event: Event) -> tuple[int | None, str | None]:
     return event.rank, event.fields.get("iteration")
-
-
-def _ranks(events: list[Event]) -> list[int]:
-    return [event.rank for event in events if event.rank is not None]

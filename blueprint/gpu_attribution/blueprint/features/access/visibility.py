@@ -24,7 +24,7 @@ from gpu_attribution.engine.model.diagnosis import Alternative, Finding, Symptom
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.text.wording import shorten
 from gpu_attribution.rules.correlation.common import OUT_OF_SCOPE
-from gpu_attribution.rules.correlation.order.first_fault import MENTIONED
+from gpu_attribution.rules.correlation.root_cause import MENTIONED
 
 # The fields of a lookup that a user may set. Any other would make the service read nodes or paths of their choice.
 FIELDS_FOR_USERS = frozenset({"job_id", "cluster", "attempt", "refresh"})

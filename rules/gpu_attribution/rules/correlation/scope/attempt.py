@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator
+from signal import SIGFPE, SIGILL, SIGSEGV
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, doubtful, noted, rule, unrelated
 from gpu_attribution.engine.correlate.timeline import in_window
 from gpu_attribution.engine.correlate.tolerances import MAX_ZONE_DIFFERENCE, REPORTING_DELAY
 from gpu_attribution.engine.model.definitions import Weight
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules.correlation.common import OUT_OF_SCOPE, SIGSEGV, dismiss, node_of, signal_of, without_blame
+from gpu_attribution.rules.correlation.common import OUT_OF_SCOPE, dismiss, node_of, without_blame
 from gpu_attribution.rules.correlation.failure_window import failure_window
 from gpu_attribution.rules.correlation.gpu_state import is_still_lost
 from gpu_attribution.rules.parsers.job_states import cause_of_state, state_word
@@ -18,8 +19,7 @@ _CLOSING_DELAYS = {"host.down": 600, "app.host_oom": 3600}
 _EXIT_COMMAND_NOT_FOUND = 127
 # Slurm records this signal when it cannot open the job's output file.
 _SIGNAL_OUTPUT_UNWRITABLE = 53
-# SIGILL, SIGFPE and SIGSEGV.
-_CRASH_SIGNALS = (4, 8, SIGSEGV)
+_CRASH_SIGNALS = (SIGILL, SIGFPE, SIGSEGV)
 _SWITCH_NAME = re.compile(r"switch|nvsw|(?:^|[-_])sw[-_\d]", re.IGNORECASE)
 
 
@@ -35,7 +35,7 @@ def _from_state(job: Timeline, record: Event) -> Ruling | None:
     state = record.fields["state"]
     cause, is_requeued = cause_of_state(state), state_word(state) == "REQUEUED"
     # Requeueing a job that has failed overwrites its state. A job that was still running has no exit code.
-    if cause is None or (is_requeued and (record.number("exit_code") or signal_of(record))):
+    if cause is None or (is_requeued and (record.number("exit_code") or record.number("signal"))):
         return None
     node = node_of(job, record) if cause == "host.down" else record.node
     return derived(
@@ -52,7 +52,7 @@ def _from_state(job: Timeline, record: Event) -> Ruling | None:
 
 
 def _from_exit_code(job: Timeline, record: Event) -> Ruling | None:
-    signal = signal_of(record)
+    signal = record.number("signal")
     if record.number("exit_code") == _EXIT_COMMAND_NOT_FOUND:
         cause, summary = "app.environment", "exit code 127: a command was not found"
     elif signal == _SIGNAL_OUTPUT_UNWRITABLE:

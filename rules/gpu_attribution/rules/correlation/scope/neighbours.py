@@ -2,21 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from signal import SIGKILL, SIGSEGV
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, unrelated
 from gpu_attribution.engine.correlate.ruleset import rule_with_cases
 from gpu_attribution.engine.correlate.timeline import cached_between_rulings
 from gpu_attribution.engine.text.wording import listed
-from gpu_attribution.rules.correlation.common import (
-    OUT_OF_SCOPE,
-    SIGKILL,
-    SIGSEGV,
-    dismiss,
-    kubernetes_records,
-    pod_of,
-    signal_of,
-    without_blame,
-)
+from gpu_attribution.rules.correlation.common import OUT_OF_SCOPE, dismiss, kubernetes_records, pod_of, without_blame
 
 
 @rule_with_cases(Phase.SCOPE)
@@ -116,14 +108,12 @@ class _JobProcesses:
         return any(fault.pid in self.pids[node] or node in nodes for node in (fault.node, None))
 
 
-@cached_between_rulings
-def _job_processes(job: Timeline) -> _JobProcesses:
-    return _JobProcesses(job)
+_job_processes = cached_between_rulings(_JobProcesses)
 
 
 def _failures_shown(event: Event) -> Iterator[str]:
     """The kinds of process fault that a line of the job agrees with: a cause, or "gpu" for any GPU error."""
-    signal = signal_of(event) if "exit" in event.tags or "record" in event.tags else None
+    signal = event.number("signal") if "exit" in event.tags or "record" in event.tags else None
     if "local" in event.tags or (event.cause and "gpu" in event.tags and event.cause != "app.gpu_oom"):
         yield "gpu"
     if signal == SIGKILL or "sigkill" in event.tags or event.cause == "app.host_oom":

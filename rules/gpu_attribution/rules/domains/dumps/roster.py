@@ -1,4 +1,4 @@
-"""Picks one current dump for each rank, and works out which ranks are in each process group."""
+"""What the dumps show together: each rank's current dump, each group's members, and the unfinished calls."""
 
 from bisect import insort
 from collections import defaultdict

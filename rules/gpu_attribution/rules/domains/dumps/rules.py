@@ -25,7 +25,7 @@ from gpu_attribution.engine.correlate.tolerances import COLLECTIVE_TIMEOUT, REPO
 from gpu_attribution.engine.model.definitions import Signature, Weight
 from gpu_attribution.engine.model.events import Occurrence
 from gpu_attribution.engine.text.wording import listed, name_ranks, plural, printable, to_ranges
-from gpu_attribution.rules.correlation.common import AWAITED, FROM_DUMPS
+from gpu_attribution.rules.correlation.common import AWAITED, FROM_DUMPS, ranks_of
 from gpu_attribution.rules.correlation.failure_window import failure_window
 from gpu_attribution.rules.correlation.ranking import is_program_bug
 from gpu_attribution.rules.domains.dumps.roster import Roster
@@ -77,7 +77,7 @@ def waits_in_the_dumps(job: Timeline) -> Iterator[Ruling]:
         return
     if not timeouts and not roster.is_consistent():
         return
-    graph = WaitGraph(roster, {event.rank for event in timeouts if event.rank is not None})
+    graph = WaitGraph(roster, ranks_of(timeouts))
     blockers = graph.find_blockers()
     if not blockers:
         return

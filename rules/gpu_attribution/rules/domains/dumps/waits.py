@@ -58,22 +58,12 @@ class WaitGraph:
 
     def find_blockers(self) -> list[Blocker]:
         """The blockers of the most informative kind that the dumps show."""
-        for find in (
-            self._find_mismatch,
-            self._find_stuck,
-            self._find_no_dump,
-            self._find_unfinished,
-            self._find_all_inside,
-            self._find_circle,
-        ):
-            if found := list(find()):
-                return found
-        return []
+        return self._mismatch() or list(self._stuck()) or self._blockers_of_entered_calls() or self._circle()
 
-    def _find_mismatch(self) -> Iterator[Blocker]:
+    def _mismatch(self) -> list[Blocker]:
         stalled = {pending.call.group: pending.call.sequence for pending in self._pending if pending.call.peer is None}
         found = filter(None, (self._mismatch_in(group, stalled.get(group)) for group in self._roster.groups))
-        yield from sorted(found, key=lambda blocker: blocker.call.time or 0)[:1]
+        return sorted(found, key=lambda blocker: blocker.call.time or 0)[:1]
 
     def _mismatch_in(self, group: Group, stalled_at: int | None) -> Blocker | None:
         """The first collective at which the ranks made different calls, if the group stopped there.
@@ -98,7 +88,7 @@ class WaitGraph:
         call = Call(group, sequence, operation, latest.time, latest.timeout)
         return Blocker("mismatch", call, _minority([ranks for _, ranks in sides]), majority, sides)
 
-    def _find_stuck(self) -> Iterator[Blocker]:
+    def _stuck(self) -> Iterator[Blocker]:
         """Ranks that never entered a call, or whose GPU stopped. If most ranks are idle, the callers are at fault."""
         idle = {rank for pending in self._pending for rank in pending.absent if rank not in self.oldest_calls}
         idle = idle.difference(self._timed_out) or idle
@@ -128,21 +118,21 @@ class WaitGraph:
         started = sum(call.started for call in pending.inside.values())
         return unstarted if len(unstarted) <= started and pending.call.peer is None else []
 
-    def _find_no_dump(self) -> Iterator[Blocker]:
-        for pending in self._entered_by_all():
+    def _blockers_of_entered_calls(self) -> list[Blocker]:
+        """For the calls that no member with a dump is late for: ranks without a dump, else a minority still inside."""
+        no_dump, unfinished, all_inside = [], [], []
+        for pending in self._by_time:
+            if pending.absent or any(self._waits_in.get(rank) is not pending for rank in pending.inside):
+                continue
+            inside = sorted(pending.inside)
             if ranks := [rank for rank in pending.no_dump if rank not in self._timed_out]:
-                yield Blocker("no_dump", pending.call, ranks, sorted(pending.inside))
+                no_dump.append(Blocker("no_dump", pending.call, ranks, inside))
+            if len(inside) <= len(pending.passed) and pending.call.operation.needs_everyone:
+                unfinished.append(Blocker("unfinished", pending.call, inside, sorted(pending.passed)))
+            all_inside.append(Blocker("all_inside", pending.call, (), inside))
+        return no_dump or unfinished or all_inside[:1]
 
-    def _find_unfinished(self) -> Iterator[Blocker]:
-        for pending in self._entered_by_all():
-            if len(pending.inside) <= len(pending.passed) and pending.call.operation.needs_everyone:
-                yield Blocker("unfinished", pending.call, sorted(pending.inside), sorted(pending.passed))
-
-    def _find_all_inside(self) -> Iterator[Blocker]:
-        for pending in self._entered_by_all()[:1]:
-            yield Blocker("all_inside", pending.call, (), sorted(pending.inside))
-
-    def _find_circle(self) -> Iterator[Blocker]:
+    def _circle(self) -> list[Blocker]:
         # The dict is an ordered set of the calls visited so far.
         path: dict[PendingCall, None] = {}
         pending = next(iter(self._waits_in.values()), None)
@@ -151,20 +141,12 @@ class WaitGraph:
             late = (self._waits_in.get(rank) for rank in (*pending.absent, *pending.inside))
             pending = next((each for each in late if each is not None and each is not pending), None)
         if pending is None:
-            return
+            return []
         circle = list(path)[list(path).index(pending) :]
         sides = [(each.call, [rank for rank in each.inside if self._waits_in.get(rank) is each]) for each in circle]
         sides.sort(key=lambda side: (-len(side[1]), side[1]))
         call, majority = sides[0]
-        yield Blocker("circle", call, _minority([ranks for _, ranks in sides]), majority, sides)
-
-    def _entered_by_all(self) -> list[PendingCall]:
-        """The pending calls that no member with a dump is late for."""
-        return [
-            pending
-            for pending in self._by_time
-            if not pending.absent and all(self._waits_in.get(rank) is pending for rank in pending.inside)
-        ]
+        return [Blocker("circle", call, _minority([ranks for _, ranks in sides]), majority, sides)]
 
 
 def _minority(sides: Sequence[Sequence[int]]) -> list[int]:

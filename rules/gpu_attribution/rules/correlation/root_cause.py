@@ -1,4 +1,4 @@
-"""Order rules that pick the root cause among the remaining candidates, and point out what could still overturn it."""
+"""The order phase: picks the root cause, then decides which ranks and nodes it blames."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -24,7 +24,6 @@ from gpu_attribution.rules.correlation.common import (
     has_kind,
     node_of,
     rank_of,
-    signal_of,
     without_blame,
 )
 from gpu_attribution.rules.correlation.failure_window import Span, failure_window
@@ -38,6 +37,13 @@ MENTIONED = "lead.mention"
 # If the failure's time is less certain than this, a fault lies some zone's offset from it by chance.
 _MAX_FAILURE_SPAN_SECONDS = 900
 _MAX_WINNERS_COMPARED = 8
+_RULES_THAT_JUDGE_AGE = (outside_the_window.name, far_from_the_jobs_log.name, older_than_the_job.name)
+# A program that prints why it gives up, and raises nothing, does so this near to the end of its log.
+_MAX_LINES_FROM_END = 100
+# When this many nodes lose a link or power at once, the fault is in their switch or their rack.
+MIN_NODES_FOR_SHARED_FAULT = 3
+# An event with one of these tags has already been given every rank that can be named.
+_RANKS_ALREADY_DECIDED = frozenset({"symmetric", FROM_DUMPS})
 
 
 @rule(Phase.ORDER)
@@ -70,10 +76,8 @@ def earliest_fault(job: Timeline) -> Iterator[Ruling]:
     incidents = {incident_key(job, event) for event in winners}
     is_tied = len({event.cause for event in winners}) > 1
     for event in candidates:
-        wins = incident_key(job, event) in incidents or any(
-            _is_same_fault(event, winner) for winner in winners[:_MAX_WINNERS_COMPARED]
-        )
-        if not wins:
+        repeats_a_winner = (_is_same_fault(event, winner) for winner in winners[:_MAX_WINNERS_COMPARED])
+        if incident_key(job, event) not in incidents and not any(repeats_a_winner):
             yield _rule_on_loser(job, event, winners[0])
         elif is_tied:
             yield upheld(event, "no clock separates it from another fault")
@@ -195,11 +199,6 @@ def _is_useful_lead(job: Timeline, mention: Event, cause: Cause) -> bool:
     )
 
 
-_RULES_THAT_JUDGE_AGE = (outside_the_window.name, far_from_the_jobs_log.name, older_than_the_job.name)
-# A program that prints why it gives up, and raises nothing, does so this near to the end of its log.
-_MAX_LINES_FROM_END = 100
-
-
 @rule(Phase.ORDER)
 def lost_before_the_job(job: Timeline) -> Iterator[Ruling]:
     """A GPU that was lost earlier, on a node that has not booted or reset it since, ends a job that finds no GPU there.
@@ -278,7 +277,7 @@ def _failed_nodes(job: Timeline, errors: list[Event]) -> set[str]:
     exits = failed_workers(job)
     # Unless some task says that it was waiting for another, every task that exited lacked a GPU too.
     if not job.tagged("timeout", "peer") and not any(map(_can_follow_from_absent_rank, job.related)):
-        exits += [event for event in job.tagged("task") if signal_of(event) is None]
+        exits += [event for event in job.tagged("task") if event.number("signal") is None]
     return {event.node for event in exits if event.node}
 
 
@@ -286,12 +285,6 @@ def _describe_age(job: Timeline, fault: Event) -> str:
     start, time = job.workload.start, fault.last.estimate
     age = f"{duration(start.timestamp() - time)} " if start and time is not None else ""
     return f"it was logged {age}before the job started, and no log shows a boot or a reset since"
-
-
-# When this many nodes lose a link or power at once, the fault is in their switch or their rack.
-MIN_NODES_FOR_SHARED_FAULT = 3
-# An event with one of these tags has already been given every rank that can be named.
-_RANKS_ALREADY_DECIDED = frozenset({"symmetric", FROM_DUMPS})
 
 
 @rule_with_cases(Phase.ORDER)
@@ -306,7 +299,7 @@ def fault_of_something_shared(job: Timeline, root: Event) -> Iterator[Ruling]:
     hosts = _hosts_by_cause(job)[root.cause]
     if "shared" in root.tags and len(hosts) >= MIN_NODES_FOR_SHARED_FAULT:
         yield without_blame(root, f"{len(hosts)} nodes report it at once, which points at what they share")
-    elif job.weight(root) != "firm" and len(hosts) > 1 and not hosts.get(_host_of(root) or ""):
+    elif job.weight(root) != "firm" and len(hosts) > 1 and not hosts.get(_host_of(root)):
         yield without_blame(root, f"{len(hosts)} nodes report it, and this one shows no fault of its own")
 
 
@@ -320,9 +313,9 @@ def _hosts_by_cause(job: Timeline) -> defaultdict[str | None, dict[str, bool]]:
     return hosts
 
 
-def _host_of(event: Event) -> str | None:
+def _host_of(event: Event) -> str:
     """The event's node, or else the pod or container that its line names."""
-    return event.node or event.fields.get("node")
+    return event.node or event.fields.get("node", "")
 
 
 @node_is_not_at_fault.case

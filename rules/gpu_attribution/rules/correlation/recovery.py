@@ -1,27 +1,31 @@
-"""Recovery rules for errors that the job survived, and which therefore did not end it."""
+"""The recovery phase: an error that the job survived, or only printed, did not end it."""
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from math import inf
+from operator import attrgetter
+from signal import SIGABRT
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, doubtful, noted, rule, unrelated, upheld
 from gpu_attribution.engine.correlate.ruleset import rule_with_cases
 from gpu_attribution.engine.correlate.timeline import cached_between_rulings
 from gpu_attribution.engine.correlate.tolerances import MAX_SHUTDOWN
 from gpu_attribution.engine.extract.reports import UNCLEAR
-from gpu_attribution.engine.model.events import Occurrence, Source
+from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.text.wording import duration
 from gpu_attribution.rules.correlation.common import (
-    SIGABRT,
     SURVIVED,
     blames_or_drains,
     dismiss,
     is_uncaught,
-    signal_of,
+    ranks_of,
+    time_or_uptime,
 )
 from gpu_attribution.rules.correlation.failure_window import failure_window
 from gpu_attribution.rules.parsers.prefixes import find_low_level
+
+UNCONFIRMED = "lead.unconfirmed_fault"
 
 # RDMA retries ride out an outage of up to this length.
 _MAX_SURVIVABLE_OUTAGE_SECONDS = 30
@@ -33,9 +37,15 @@ _MAX_PROBE_SECONDS = 300
 # A rank that prints more exceptions than one chain holds is catching them.
 _MAX_CHAINED_EXCEPTIONS = 4
 _MAX_LATER_ERRORS_COMPARED = 32
-
 # Programs often try something optional that fails with one of these causes.
 _OFTEN_HARMLESS = ("app.environment", "app.exception", "app.launch", "app.checkpoint")
+# A program that a fault ends may still print a summary of about this length.
+_MAX_CLOSING_LINES = 50
+# More faults than this are real, and comparing each of them with every other log would be slow.
+_MAX_FAULTS_COMPARED_ACROSS_LOGS = 16
+
+_line = attrgetter("last.line")
+_position = attrgetter("source.part", "last.line")
 
 
 @rule(Phase.RECOVERY)
@@ -68,7 +78,7 @@ def survived_errors(job: Timeline) -> Iterator[Ruling]:
 @rule(Phase.RECOVERY)
 def restarted_since(job: Timeline) -> Iterator[Ruling]:
     """A failure after which the launcher restarted its workers did not end the job, if they then failed another way."""
-    restart = max(job.ever_tagged("restart"), key=lambda event: event.last.line, default=None)
+    restart = max(job.ever_tagged("restart"), key=_line, default=None)
     if restart is None:
         return
     errors = [event for event in job.candidates if event.source is restart.source and job.weight(event) != "weak"]
@@ -102,7 +112,7 @@ def script_went_on(job: Timeline) -> Iterator[Ruling]:
         return
     last_program_line = {
         event.source: event.last.line
-        for event in sorted(job.related, key=lambda event: event.last.line)
+        for event in sorted(job.related, key=_line)
         if event.from_job and {"exit", "stop", "script-goes-on"}.isdisjoint(event.tags)
     }
     for event in commands:
@@ -121,7 +131,7 @@ def cleared_faults(job: Timeline) -> Iterator[Ruling]:
     for event in job.candidates:
         recovery = recoveries.get((event.name, *_device_key(event)))
         if recovery and recovery.source is event.source and recovery.last.line > event.last.line:
-            outage = _time_or_uptime(recovery.last) - _time_or_uptime(event.last)
+            outage = time_or_uptime(recovery.last) - time_or_uptime(event.last)
             if outage < _MAX_SURVIVABLE_OUTAGE_SECONDS + event.signature.lag:
                 yield doubtful(event, f"the fault cleared: {recovery.summary}", weight="weak")
 
@@ -135,8 +145,8 @@ def port_was_never_up(job: Timeline) -> Iterator[Ruling]:
     """When its driver loads, an adapter reports each unused port as down or unplugged. That is not a fault."""
     probes = {(fact.source, fact.node, fact.device): fact for fact in job.facts if fact.name == "adapter-probed"}
     for event in job.tagged("link"):
-        probe, time = probes.get((event.source, event.node, event.device)), _time_or_uptime(event.last)
-        if probe and time and any(0 <= time - _time_or_uptime(at) <= _MAX_PROBE_SECONDS for at in probe.occurrences):
+        probe, time = probes.get((event.source, event.node, event.device)), time_or_uptime(event.last)
+        if probe and time and any(0 <= time - time_or_uptime(at) <= _MAX_PROBE_SECONDS for at in probe.occurrences):
             yield unrelated(event, "the driver had only just loaded, and was reporting the port's first state")
 
 
@@ -171,13 +181,9 @@ def an_earlier_program(job: Timeline) -> Iterator[Ruling]:
     last = max(faults, key=lambda event: (event.last.time or 0, event.last.line))
     for event in faults:
         if "per-process" in event.tags and event.cause != last.cause and not job.is_node_fault(event):
-            age = _time_or_uptime(last.last) - _time_or_uptime(event.last)
+            age = time_or_uptime(last.last) - time_or_uptime(event.last)
             if age > _MAX_FAULT_TO_ERROR_SECONDS:
                 yield unrelated(event, f"it ended a process {duration(age)} before the last fault")
-
-
-def _time_or_uptime(at: Occurrence) -> float:
-    return at.time or at.uptime or 0
 
 
 @rule(Phase.RECOVERY)
@@ -195,28 +201,13 @@ def job_succeeded(job: Timeline) -> Iterator[Ruling]:
         succeeded = job.scope.steps_known or not any("exit" in event.tags for event in later)
     else:
         # Each worker and each node reports its own success, so no success makes up for a reported failure.
-        failed = job.tagged("exit", "kill") or any(_is_failure(job, event) for event in later)
-        succeeded = state == "unknown" and not failed
+        failed = any("timeout" in each.tags or (each.cause and job.weight(each) != "weak") for each in later)
+        succeeded = state == "unknown" and not failed and not job.tagged("exit", "kill")
     if succeeded:
         yield from (upheld(event, "nothing failed after it") for event in successes)
         yield from (dismiss(job, event, "the job succeeded", SURVIVED) for event in others)
     else:
         yield from (unrelated(event, "one part of the job finished, but not all of it") for event in successes)
-
-
-def _position(event: Event) -> tuple[int, int]:
-    return event.source.part, event.last.line
-
-
-def _is_failure(job: Timeline, event: Event) -> bool:
-    return "timeout" in event.tags or (event.cause is not None and job.weight(event) != "weak")
-
-
-UNCONFIRMED = "lead.unconfirmed_fault"
-# A program that a fault ends may still print a summary of about this length.
-_MAX_CLOSING_LINES = 50
-# More faults than this are real, and comparing each of them with every other log would be slow.
-_MAX_FAULTS_COMPARED_ACROSS_LOGS = 16
 
 
 @rule_with_cases(Phase.RECOVERY)
@@ -327,10 +318,6 @@ class _EventsByLog:
         yield from self._records
 
 
-def _line(event: Event) -> int:
-    return event.last.line
-
-
 class _Endings:
     """How the job's processes ended, apart from the node faults that are in question."""
 
@@ -339,14 +326,12 @@ class _Endings:
         self.failures = _EventsByLog(failures)
         self.own_failures = _EventsByLog(event for event in failures if not _is_of_another_run(job, event))
         self.exits = _EventsByLog(job.ever_tagged("exit", "kill"))
-        self.timed_out_ranks = {event.rank for event in job.tagged("timeout") if event.rank is not None}
+        self.timed_out_ranks = ranks_of(job.tagged("timeout"))
         faults = [fault for fault in fault_only_the_job_printed.select(job) if fault.next_output]
         self.has_few_faults = len(faults) <= _MAX_FAULTS_COMPARED_ACROSS_LOGS
 
 
-@cached_between_rulings
-def _endings(job: Timeline) -> _Endings:
-    return _Endings(job)
+_endings = cached_between_rulings(_Endings)
 
 
 def _is_other_failure(job: Timeline, event: Event) -> bool:
@@ -378,7 +363,9 @@ def _can_have_produced(job: Timeline, fault: Event, failures: list[Event]) -> bo
     ending = failures[0]
     if "timeout" in ending.tags:
         # A rank whose GPU has failed gets that error from every later call, so its watchdog reports no timeout.
-        return not ("gpu" in fault.tags and _reporter_timed_out(job, fault))
+        ranks = _endings(job).timed_out_ranks
+        timed_out = len(ranks) == job.placement.world_size if fault.rank is None else fault.rank in ranks
+        return not (timed_out and "gpu" in fault.tags)
     if not _may_be_same_process(fault, ending):
         exits = [each for each in failures if "exit" in each.tags]
         if ending.cause is None or not exits:
@@ -386,12 +373,7 @@ def _can_have_produced(job: Timeline, fault: Event, failures: list[Event]) -> bo
         # Another process's error can follow from the fault only if the process with the fault ended too.
         return any(_may_be_same_process(fault, each) for each in exits)
     # A process that has a fault exits with an error code, or aborts.
-    return ending.cause is None and signal_of(ending) in (None, SIGABRT)
-
-
-def _reporter_timed_out(job: Timeline, fault: Event) -> bool:
-    ranks = _endings(job).timed_out_ranks
-    return len(ranks) == job.placement.world_size if fault.rank is None else fault.rank in ranks
+    return ending.cause is None and ending.number("signal") in (None, SIGABRT)
 
 
 def _may_be_same_process(one: Event, other: Event) -> bool:
