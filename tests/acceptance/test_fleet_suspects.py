@@ -47,7 +47,7 @@ def test_the_command_gives_a_table_json_and_a_hostlist_until_a_repair(fleet):
         (("gpu", "GPU-none"), 2, "nothing is stored of a GPU GPU-none"),
     ],
 )
-def test_a_slip_is_named(fleet, arguments, code, problem):
+def test_a_mistake_is_named(fleet, arguments, code, problem):
     status, output, errors = fleet.site.run("fleet", *arguments)
     assert (status, output) == (code, "") and problem in errors
 

@@ -118,7 +118,7 @@ def test_the_rank_is_taken_from_the_name(name, rank):
 
 
 def test_a_dump_without_a_rank_says_how_to_name_it():
-    with pytest.raises(ValueError, match="end its name with the rank"):
+    with pytest.raises(ValueError, match="end the file's name with the rank"):
         read_dump(pickle.dumps(WORLD.dump(0)), Source(name="trace", log="trace"), {})
 
 

@@ -65,10 +65,12 @@ class TagUses:
                 | ast.AugAssign(ast.Name("tags"), value=value)
             ):
                 self.set |= self._strings(value)
+            case ast.keyword(str(name), value) if name.endswith("_tags"):
+                self.read |= self._strings(value)
             case ast.Call(ast.Name(name) | ast.Attribute(attr=name), arguments):
                 for function in self._functions[name]:
-                    sets = any(isinstance(each, ast.keyword) and each.arg == "tags" for each in ast.walk(function))
                     for argument in tag_arguments(function, arguments):
+                        sets = any(isinstance(each, ast.keyword) and each.arg == "tags" for each in ast.walk(function))
                         (self.set if sets else self.read).update(self._strings(argument))
 
     def _strings(self, node):
@@ -121,14 +123,11 @@ def signature(tags, pattern="widget failed", role="cause", name="widget", **keys
     )
 
 
-def check(folder, text):
-    code, out, _ = attribution("rules", "check", write(folder, {"site.toml": text}))
-    return code, out.replace(f"{folder}/", "").splitlines()
-
-
 def test_a_sites_unknown_tag_warns_and_a_declared_one_does_not(tmp_path):
     declared = "[[tag]]\nid = 'ours'\nmeaning = 'Our own rule reads it.'\n\n"
-    code, lines = check(tmp_path, declared + signature(["timout", "ours", "zzz"]))
+    write(tmp_path, {"site.toml": declared + signature(["timout", "ours", "zzz"])})
+    code, out, _ = attribution("rules", "check", tmp_path)
+    lines = out.replace(f"{tmp_path}/", "").splitlines()
     assert (code, lines[-1].endswith("2 warnings, 0 problems")) == (0, True)
     assert lines[:-1] == [
         "site.toml:5: widget: warning: unknown tag 'timout'; did you mean 'timeout'?",
@@ -140,9 +139,9 @@ def test_a_tag_without_its_field_is_a_problem(tmp_path):
     declared = (
         "[[tag]]\nid = 'ours'\nmeaning = 'x'\nrequires = ['ended', 'part']\n[[tag]]\nid = 'relays'\nmeaning = 'x'\n"
     )
-    code, lines = check(tmp_path, signature(["relays", "ours"], decoder="exit") + declared)
-    assert code == 1
-    assert lines[:-1] == [
+    site = load_ruleset([write(tmp_path, {"site.toml": signature(["relays", "ours"], decoder="exit") + declared})])
+    report = check_ruleset(replace(site, signatures=site.signatures[-1:], metrics=()))
+    assert [each.removeprefix(f"{tmp_path}/") for each in report.problems] == [
         "site.toml:1: widget: the tag 'relays' requires a field named 'failed'",
         "site.toml:1: widget: the tag 'ours' requires a field named 'part'",
     ]

@@ -63,6 +63,6 @@ def test_csv_as_people_save_it(tmp_path, text):
         ("node,switch\n\ngpu-2,leaf\ngpu-3,", "line 4 should name a node, and a switch"),
     ],
 )
-def test_what_is_wrong_with_a_file_is_said(tmp_path, content, problem):
+def test_what_is_wrong_with_a_file_is_reported(tmp_path, content, problem):
     with pytest.raises(InputError, match=problem):
         cables(tmp_path, content)

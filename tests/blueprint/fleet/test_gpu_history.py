@@ -1,4 +1,4 @@
-"""A diagnosis is held against the earlier raw events of its GPUs and nodes."""
+"""A diagnosis is compared with the earlier raw events of its GPUs and nodes."""
 
 import json
 
@@ -19,8 +19,8 @@ def fleet(site):
 
 
 def history_of(fleet):
-    [piece] = [each for each in fleet.answer.outcome.evidence.items if each.header.source == "history.json"]
-    return piece.open().read(2**20).decode()
+    [item] = [each for each in fleet.answer.outcome.evidence.items if each.header.source == "history.json"]
+    return item.open().read(2**20).decode()
 
 
 def test_one_gpu_that_raises_xid_31_for_different_users_is_at_fault(any_site):

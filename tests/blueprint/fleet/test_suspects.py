@@ -179,7 +179,7 @@ def test_errors_on_many_ports_of_a_switch_are_the_switchs_and_exclude_no_node(fl
     assert ([(each.kind, each.name) for each in found.suspects], found.exclude) == ([("switch", "leaf-1")], {})
 
 
-def test_cabling_that_cannot_be_read_is_said_and_costs_only_the_switches(fleet, tmp_path):
+def test_cabling_that_cannot_be_read_is_noted_and_costs_only_the_switches(fleet, tmp_path):
     lose_port(fleet)
     fleet.site.configure(history={"cabling": {"lab": tmp_path / "gone.csv"}})
     found = fleet.survey()

@@ -29,16 +29,9 @@ from gpu_attribution.rules.parsers.platforms import PLATFORMS
 from gpu_attribution.rules.parsers.prefixes import PREFIX_PARTS
 from gpu_attribution.rules.parsers.report_forms import REPORT_FORMS
 from gpu_attribution.rules.parsers.timestamps import TIME_READERS
-from gpu_attribution.rules.parsers.tools import (
-    capture_script,
-    ibstat,
-    nvidia_smi,
-    perf_report,
-    port_counters,
-    turbostat,
-)
+from gpu_attribution.rules.parsers.tools import capture_script, ibstat, nvidia_smi, perf_report, port_counters
 from gpu_attribution.rules.parsers.tools.nccl import NCCL_TESTS_READER, TOPOLOGY_XML_READER
-from gpu_attribution.rules.parsers.tools.nvidia_smi import NVLINK_STATUS_READER, TOPO_MATRIX_READER
+from gpu_attribution.rules.parsers.tools.turbostat import READER as TURBOSTAT_READER
 from gpu_attribution.rules.parsers.topology import formats
 
 BUILT_IN = Path(__file__).parent.parent
@@ -46,11 +39,11 @@ _ARTIFACT_READERS = (FLIGHT_RECORDER, LAST_WRITE_READER, TOPOLOGY_XML_READER, hi
 _PRINTOUT_READERS = (
     capture_script.READER,
     nvidia_smi.GPU_QUERY_READER,
-    NVLINK_STATUS_READER,
-    TOPO_MATRIX_READER,
+    nvidia_smi.NVLINK_STATUS_READER,
+    nvidia_smi.TOPO_MATRIX_READER,
     ibstat.READER,
     port_counters.READER,
-    turbostat.READER,
+    TURBOSTAT_READER,
     perf_report.READER,
     NCCL_TESTS_READER,
 )
@@ -61,9 +54,7 @@ Detector = TypeVar("Detector", Signature, Metric)
 
 def load_ruleset(site_folders: Sequence[str | os.PathLike[str]] = ()) -> Ruleset:
     """The built-in rules, with those in the site's folders on top. Raises RuleError if a file is broken."""
-    site: list[tuple[Path, bytes]] = []
-    for folder in site_folders:
-        site += _read_files(_list_files(Path(folder)), ".py", ".toml")
+    site = (file for folder in site_folders for file in _read_files(_list_files(Path(folder)), ".py", ".toml"))
     cache_folder = Path(os.environ.get("ATTRIBUTION_CACHE_DIR") or platformdirs.user_cache_dir("gpu-attribution"))
     return _assemble(tuple(site), cache_folder)
 
@@ -84,6 +75,7 @@ def _built_in_files() -> tuple[Files, str]:
 
 @functools.lru_cache(maxsize=8)
 def _assemble(site: Files, folder: Path) -> Ruleset:
+    """`site` holds the files' contents, so an edited file misses the cache."""
     built_in, built_in_digest = _built_in_files()
     digest = cache.digest(built_in_digest.encode(), *(content for _, content in site))
     defined = _load_definitions(built_in, _toml_only(site), digest, folder)

@@ -82,11 +82,10 @@ def _by_user_count(records: ClusterRecords) -> Iterator[Detection]:
 def _hardware_only_names(ruleset: Ruleset) -> set[str]:
     """The names of the GPU errors that no program can cause."""
     names = set(xid_names("hardware_only"))
-    for definitions in (ruleset.signatures, ruleset.metrics):
-        for each in definitions:
-            has_hardware_cause = each.cause is not None and ruleset.causes[each.cause].hardware_only
-            if "hardware-only" in each.tags or (each.from_site and has_hardware_cause):
-                names.add(each.id)
+    for each in ruleset.signatures + ruleset.metrics:
+        has_hardware_cause = each.cause is not None and ruleset.causes[each.cause].hardware_only
+        if "hardware-only" in each.tags or (each.from_site and has_hardware_cause):
+            names.add(each.id)
     return names
 
 

@@ -40,6 +40,8 @@ _CHEAP_SECONDS = 0.1
 _RACK_WAIT_SECONDS = 0.3
 # How long a node that a diagnosis blamed is avoided, unless it is repaired or runs a job successfully.
 _AVOID_SECONDS = 7 * DAY
+_NO_COUNTERS = "Less than a day of NVLink counters is known, so weak links show only in the logs of failed jobs; "
+_WAIT_FOR_SWEEP = "the sweep reads them from Prometheus, once dcgm-exporter lists them."
 
 _HasJobs = TypeVar("_HasJobs", Suspect, Incident)
 
@@ -132,7 +134,7 @@ def survey(
 
         weak_links = load_weak_links(connection, period.until, cluster, racks)
         if weak_links is None:
-            notes.append(_no_counters_note(config))
+            notes.append(_NO_COUNTERS + (_WAIT_FOR_SWEEP if config.prometheus else "configure [prometheus]."))
         else:
             # A link that both its counters and the logs point to is listed once, with its counters.
             by_counters = {each.place for each in weak_links if each.decided}
@@ -184,13 +186,6 @@ def _load_cabling(config: Config, records: ClusterRecords, notes: list[str]) -> 
     if path and not cabling.cables:
         notes.append(f"The cabling has no switch for any node of {records.cluster or 'the stored jobs'}.")
     return cabling
-
-
-def _no_counters_note(config: Config) -> str:
-    remedy = "configure [prometheus]"
-    if config.prometheus:
-        remedy = "the sweep reads them from Prometheus, once dcgm-exporter lists them"
-    return f"Less than a day of NVLink counters is known, so weak links show only in the logs of failed jobs; {remedy}."
 
 
 def _with_jobs(connection: Connection, entries: Sequence[tuple[_HasJobs, list[int]]]) -> tuple[_HasJobs, ...]:

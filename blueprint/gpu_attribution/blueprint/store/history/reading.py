@@ -182,10 +182,8 @@ def gpu_placements(
 def attempts_by_id(connection: Connection, attempt_ids: Collection[int]) -> dict[int, Row[Any]]:
     """The columns of `attempts` that a list of jobs shows."""
     columns = attempts.c["id", "job_id", "number", "diagnosis_id", "time", "user_name", "cause", "node_count"]
-    found: dict[int, Row[Any]] = {}
-    for ids in batched(sorted(attempt_ids), _IDS_PER_QUERY):
-        found |= {row.id: row for row in connection.execute(select(*columns).where(attempts.c.id.in_(ids)))}
-    return found
+    queries = (select(*columns).where(attempts.c.id.in_(ids)) for ids in batched(sorted(attempt_ids), _IDS_PER_QUERY))
+    return {row.id: row for query in queries for row in connection.execute(query)}
 
 
 def latest_attempts_on(connection: Connection, cluster: str, node: str, since: int, until: int) -> list[int]:
