@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from gpu_attribution.engine.correlate.tolerances import COLLECTIVE_TIMEOUT
 from gpu_attribution.engine.model.artifacts import Artifact
-from gpu_attribution.rules.parsers.dumps.model import Call, Dump, Group, Operation, Position
+from gpu_attribution.rules.parsers.dumps.model import Call, Dump, Operation, Position, ProcessGroup
 
 _DEFAULT_GROUP = "0"
 _MAX_GUESSED_MEMBERS = 1024
@@ -31,7 +31,7 @@ class Roster:
         self.dumps = dict(sorted(self.dumps.items()))
         self._listed = {name: ranks for dump in self.dumps.values() for name, ranks in dump.members.items() if ranks}
         self._described = {name: text for dump in self.dumps.values() for name, text in dump.descriptions.items()}
-        self._callers: defaultdict[Group, list[int]] = defaultdict(list)
+        self._callers: defaultdict[ProcessGroup, list[int]] = defaultdict(list)
         for dump in self.dumps.values():
             for group in dict.fromkeys((*dump.positions, *(call.group for call in dump.waits))):
                 self._callers[group].append(dump.rank)
@@ -46,7 +46,7 @@ class Roster:
         self._drop({rank for group in self.groups for rank in self._outdated_ranks(group)})
 
     @property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[ProcessGroup]:
         return sorted(self._callers)
 
     def is_consistent(self) -> bool:
@@ -60,7 +60,7 @@ class Roster:
                 return False
         return True
 
-    def members(self, group: Group) -> Sequence[int]:
+    def members(self, group: ProcessGroup) -> Sequence[int]:
         """The group's ranks as the dumps list them, or else as far as they can be inferred from who called it."""
         if group.name in self._listed:
             return self._listed[group.name]
@@ -76,7 +76,7 @@ class Roster:
         # A rank that seems alone in a group shares it with one that left no dump.
         return callers if len(callers) > 1 else (*callers, *self.missing[:_MAX_GUESSED_MEMBERS])
 
-    def describe_group(self, group: Group) -> str:
+    def describe_group(self, group: ProcessGroup) -> str:
         description = self._described.get(group.name, "undefined")
         if group.name == _DEFAULT_GROUP:
             return "the default group"
@@ -88,7 +88,7 @@ class Roster:
             del self.dumps[rank]
             insort(self.missing, rank)
 
-    def _outdated_ranks(self, group: Group) -> list[int]:
+    def _outdated_ranks(self, group: ProcessGroup) -> list[int]:
         """The ranks whose dumps are outdated. Their peers cannot have gone on for two timeouts without them."""
         present = [self.dumps[rank] for rank in self._callers[group] if rank in self.dumps]
         lasts = {dump.rank: dump.positions[group].last for dump in present if group in dump.positions}
@@ -142,7 +142,7 @@ def find_pending_calls(roster: Roster) -> Iterator[PendingCall]:
     yield from _pending_transfers(roster)
 
 
-def positions_in(roster: Roster, group: Group) -> dict[int, Position]:
+def positions_in(roster: Roster, group: ProcessGroup) -> dict[int, Position]:
     dumps = (roster.dumps.get(rank) for rank in roster.members(group))
     return {dump.rank: dump.positions[group] for dump in dumps if dump and group in dump.positions}
 
@@ -159,7 +159,7 @@ def operations_at(positions: dict[int, Position], sequence: int) -> dict[Operati
     return callers
 
 
-def _pending_collective(roster: Roster, group: Group) -> PendingCall | None:
+def _pending_collective(roster: Roster, group: ProcessGroup) -> PendingCall | None:
     positions = positions_in(roster, group)
     calls = [position.unfinished for position in positions.values() if position.unfinished]
     calls += _failed_and_retired(roster, group, positions)
@@ -192,7 +192,7 @@ def _pending_collective(roster: Roster, group: Group) -> PendingCall | None:
     return pending
 
 
-def _failed_and_retired(roster: Roster, group: Group, positions: dict[int, Position]) -> list[Call]:
+def _failed_and_retired(roster: Roster, group: ProcessGroup, positions: dict[int, Position]) -> list[Call]:
     """The first call that some member never made. It cannot have succeeded, although no entry shows it waiting."""
     if not positions or any(position.has_transfers for position in positions.values()):
         return []
@@ -211,7 +211,7 @@ def _failed_and_retired(roster: Roster, group: Group, positions: dict[int, Posit
     ]
 
 
-def _last_calls(roster: Roster, group: Group, positions: dict[int, Position]) -> list[Call]:
+def _last_calls(roster: Roster, group: ProcessGroup, positions: dict[int, Position]) -> list[Call]:
     """The group's last call, if no member made another after it. It may have failed for a member that left no dump."""
     if all(rank in roster.dumps for rank in roster.members(group)):
         return []
@@ -233,7 +233,7 @@ def _finished_without_entries(dump: Dump, sequence: int, furthest: int) -> int:
 
 def _pending_transfers(roster: Roster) -> Iterator[PendingCall]:
     # The key is the group, the caller, its peer, and whether the call is a send.
-    waiting: dict[tuple[Group, int, int, bool], Call] = {}
+    waiting: dict[tuple[ProcessGroup, int, int, bool], Call] = {}
     for dump in roster.dumps.values():
         for call in dump.waits:
             if call.peer is None:

@@ -12,7 +12,7 @@ from gpu_attribution.rules.domains.dumps.roster import (
     operations_at,
     positions_in,
 )
-from gpu_attribution.rules.parsers.dumps.model import Call, Dump, Group, Operation
+from gpu_attribution.rules.parsers.dumps.model import Call, Dump, Operation, ProcessGroup
 
 BlockerKind = Literal["absent", "frozen", "unfinished", "mismatch", "alone", "circle", "no_dump", "all_inside"]
 
@@ -65,7 +65,7 @@ class WaitGraph:
         found = filter(None, (self._mismatch_in(group, stalled.get(group)) for group in self._roster.groups))
         return sorted(found, key=lambda blocker: blocker.call.time or 0)[:1]
 
-    def _mismatch_in(self, group: Group, stalled_at: int | None) -> Blocker | None:
+    def _mismatch_in(self, group: ProcessGroup, stalled_at: int | None) -> Blocker | None:
         """The first collective at which the ranks made different calls, if the group stopped there.
 
         A group that went on had no mismatch, because some calls that look different do fit together.

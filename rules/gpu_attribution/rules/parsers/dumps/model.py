@@ -8,7 +8,7 @@ from typing import NamedTuple
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 
 
-class Group(NamedTuple):
+class ProcessGroup(NamedTuple):
     """A process group and its backend. Gloo and NCCL number the calls of the same group separately."""
 
     is_gloo: bool
@@ -32,7 +32,7 @@ class Operation(NamedTuple):
 class Call:
     """One collective, send or receive."""
 
-    group: Group
+    group: ProcessGroup
     sequence: int
     operation: Operation
     time: float | None
@@ -70,7 +70,7 @@ class Dump:
     # By group name. Gloo lists only the group that was made last, and without its name.
     members: Mapping[str, Sequence[int]]
     descriptions: Mapping[str, str]
-    positions: Mapping[Group, Position]
+    positions: Mapping[ProcessGroup, Position]
     # The first unfinished collective of each group and the first unfinished transfer with each peer, oldest first.
     waits: Sequence[Call]
     last: Call | None

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from gpu_attribution.engine.model.artifacts import ArtifactReader
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.text.reading import decode
-from gpu_attribution.rules.parsers.dumps.model import Call, Dump, Group, Operation, Position
+from gpu_attribution.rules.parsers.dumps.model import Call, Dump, Operation, Position, ProcessGroup
 
 _Entry = dict[str, Any]
 # The values that the dumps of one job have in common, so that each is kept in memory once.
@@ -88,7 +88,7 @@ def _summarise(values: Any, rank: int, shared: _Interned) -> Dump:
         by_id[entry["pg_id"]].append(entry)
     if max(len(config), len(by_id), len(counts)) > _MAX_GROUPS:
         raise ValueError(f"more than {_MAX_GROUPS} process groups")
-    positions: dict[Group, Position] = {}
+    positions: dict[ProcessGroup, Position] = {}
     waits: list[Call] = []
     for pg_id, of_group in by_id.items():
         completed = counts.pop(str(pg_id), (None, None))[1]
@@ -156,7 +156,7 @@ def _call(entry: _Entry, shared: _Interned) -> Call:
     group, transfer = entry["process_group"], _TRANSFER.fullmatch(name)
     time, timeout = entry.get("time_created_ns", 0) / 1e9, entry.get("timeout_ms", 0) / 1e3
     return Call(
-        group=_intern(Group(backend == "gloo", _text(group[0] if isinstance(group, list) else group)), shared),
+        group=_intern(ProcessGroup(backend == "gloo", _text(group[0] if isinstance(group, list) else group)), shared),
         sequence=int(entry.get("p2p_seq_id", 0)) if transfer else _sequence(entry),
         operation=Operation(transfer[1]) if transfer else _operation(entry, shared),
         time=time if 0 < time < _YEAR_9000 else None,
