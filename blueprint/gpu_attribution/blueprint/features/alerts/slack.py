@@ -7,10 +7,10 @@ from gpu_attribution.blueprint.features.alerts.content import Content
 from gpu_attribution.engine.text.wording import plural, printable
 
 # Slack advises no more than this, and splits what is longer.
-MAX_CHARACTERS = 4000
+MAX_SLACK_CHARACTERS = 4000
 
-_MAX_NODES = 3
-_MAX_JOBS = 10
+_MAX_SLACK_NODES = 3
+_MAX_SLACK_JOBS = 10
 _ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "`": "'"})
 # Chats turn @name into a mention, and scheme://, [text](target) or a bare domain into a link.
 _MENTION_OR_LINK = re.compile(r"(?<=@)|(?<=:)(?=//)|(?<=\])(?=\()")
@@ -19,15 +19,15 @@ _ZERO_WIDTH_SPACE = "\u200b"
 
 
 def format_for_slack(alert: Content) -> Content:
-    lines, room = [], MAX_CHARACTERS
-    for line in _lines(alert):
+    lines, room = [], MAX_SLACK_CHARACTERS
+    for line in _slack_lines(alert):
         if len(line) < room:
             lines.append(line)
             room -= len(line) + 1
     return {"text": "\n".join(lines), "unfurl_links": False, "unfurl_media": False}
 
 
-def _lines(alert: Content) -> Iterator[str]:
+def _slack_lines(alert: Content) -> Iterator[str]:
     """The most important lines come first, since those that do not fit are left out."""
     cluster = f" ({_escape(alert['cluster'], 80)})" if alert["cluster"] else ""
     yield f"*{_escape(alert['title'], 400)}*{cluster}"
@@ -48,12 +48,12 @@ def _lines(alert: Content) -> Iterator[str]:
     )
     yield " · ".join(filter(None, facts))
     if alert["job_count"] > 1:
-        ids = [_escape(each["id"], 60) for each in alert["jobs"][:_MAX_JOBS]]
+        ids = [_escape(each["id"], 60) for each in alert["jobs"][:_MAX_SLACK_JOBS]]
         more = ", ..." if alert["job_count"] > len(ids) else ""
         yield f"{plural(alert['job_count'], 'job')} so far: {', '.join(ids)}{more}"
-    for summary in list(dict.fromkeys(each["summary"] for each in alert["current_advice"]))[:_MAX_NODES]:
+    for summary in list(dict.fromkeys(each["summary"] for each in alert["current_advice"]))[:_MAX_SLACK_NODES]:
         yield _escape(summary, 400)
-    for command in [each["command"] for each in alert["current_advice"] if each["command"]][:_MAX_NODES]:
+    for command in [each["command"] for each in alert["current_advice"] if each["command"]][:_MAX_SLACK_NODES]:
         # People copy the command, so it is left out if it cannot be shown unchanged.
         if not (_MENTION_OR_LINK.search(command) or "`" in command) and printable(command) == command:
             yield f"```{command.translate(_ESCAPES)}```"
