@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_attribution.blueprint.features.alerts.slack import MAX_SLACK_CHARACTERS, format_for_slack
+from gpu_attribution.blueprint.features.alerts.content import MAX_SLACK_CHARACTERS, format_for_slack
 
 LINK = "<https://attribution.example/diagnoses/7|Open the diagnosis>"
 COMMAND = "scontrol update NodeName=gpu-1.lab State=DRAIN Reason='Xid 79, job 7'"

@@ -16,8 +16,7 @@ import httpx
 
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.settings.alerts import WebhookSettings, validate_url
-from gpu_attribution.blueprint.features.alerts.content import Content
-from gpu_attribution.blueprint.features.alerts.slack import format_for_slack
+from gpu_attribution.blueprint.features.alerts.content import Content, format_for_slack
 
 # The statuses that say that the alert itself is unacceptable.
 _REJECTIONS = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
