@@ -57,7 +57,7 @@ class AlertDispatcher:
                     self._group_into_incidents(name)
                     if self._is_due(name):
                         # Imported here because it needs httpx, which most commands can do without.
-                        from gpu_attribution.blueprint.features.alerts.delivery import AlertSender
+                        from gpu_attribution.blueprint.features.alerts.webhook import AlertSender
 
                         AlertSender(self._config, self._database, name, self._causes).run()
                         if self._deliveries.oldest_pending(name):
