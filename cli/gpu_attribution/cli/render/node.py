@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpu_attribution.blueprint.features.advice.node_jobs import JobOnNode
-from gpu_attribution.blueprint.features.advice.node_report import NodeReport
+from gpu_attribution.blueprint.features.advice.node_report import JobOnNode, NodeReport
 from gpu_attribution.blueprint.views.job_report import NextSteps
 from gpu_attribution.cli.render.report import SymptomTable, finding_rows, step_rows, wrap
 from gpu_attribution.cli.render.terminal import LABEL_WIDTH, Line, labelled
