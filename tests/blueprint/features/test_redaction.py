@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpu_attribution.blueprint.features.access.redaction import redact
+from gpu_attribution.blueprint.features.access.visibility import redact
 
 
 @pytest.mark.parametrize(

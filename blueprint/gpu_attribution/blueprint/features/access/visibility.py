@@ -1,8 +1,6 @@
-"""What a user may see: only their own jobs, and of a shared log only the redacted lines that concern the job."""
-
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from datetime import datetime
 from fnmatch import fnmatchcase
@@ -16,7 +14,6 @@ from gpu_attribution.blueprint.core.settings.backends import KUEUE
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence.supplies import SUPPLIED, is_supplied
-from gpu_attribution.blueprint.features.access.redaction import HIDDEN, redact
 from gpu_attribution.engine import Coverage, Diagnosis, Evidence
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.errors import InputError
@@ -26,9 +23,47 @@ from gpu_attribution.engine.text.wording import shorten
 from gpu_attribution.rules.correlation.common import OUT_OF_SCOPE
 from gpu_attribution.rules.correlation.root_cause import MENTIONED
 
+HIDDEN = "[hidden]"
+# The text that each capturing group matches is replaced with HIDDEN.
+_PATTERNS = tuple(
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        r"\b(?:name|task|comm)=(?!'?<unknown>)(\"[^\"]*\"|[^,]*)",
+        r"\b(?:task_memcg|oom_memcg|cpuset|user|pod|namespace)=([^,\s]+)",
+        r"\bprocess (\d+)(?: \((.{0,16})\)| uid \d+ \"([^\"]*)\")?",
+        r"\bprocess (\S+) \(pid",
+        r"\b(?:task|killing) (.{1,16}?):(\d+)\b",
+        r"\b(?:comm:? |task:)(\S+)",
+        r"\[([^\[\]]{1,16}):(\d+)\]$",
+        r"([^\s\[]+)\[(\d+)\]:? (?=segfault|general protection|trap)",
+        r"\b(?:segfault|general protection|trap)\b.* in (\S+)",
+        r"(\S+) invoked oom-killer",
+        r"\bLustre(?:Error)?: (\d+):",
+        r"\b(?:p?pid|tgid|uid|jobuid)[=: ] ?'?(\d+\b(?!-)|[0-9a-f][0-9a-f-]*\b)",
+        r"^user (\d+)",
+        r"(/\S*(?:\.slice|\.scope|/uid_\d|/kubepods)\S*)",
+        r"\b(?:preemptor path:|preempted by(?: pod)?) (\S+)",
+    )
+)
+_JOB_ID = re.compile(r"\b(?:job|jobid|stepid|job_id)[ =_:#]+(\d+(?:[_+]\d+)?)", re.IGNORECASE)
+
+
+def redact(text: str, job_ids: Collection[str]) -> str:
+    """`job_ids` are the caller's own jobs, whose ids stay."""
+    for pattern in _PATTERNS:
+        text = pattern.sub(_hide_groups, text)
+    return _JOB_ID.sub(lambda match: match[0] if match[1] in job_ids else _hide_groups(match), text)
+
+
+def _hide_groups(match: re.Match[str]) -> str:
+    text = match[0]
+    for start, end in reversed([match.span(number) for number, group in enumerate(match.groups(), 1) if group]):
+        text = text[: start - match.start()] + HIDDEN + text[end - match.start() :]
+    return text
+
+
 # The fields of a lookup that a user may set. Any other would make the service read nodes or paths of their choice.
 FIELDS_FOR_USERS = frozenset({"job_id", "cluster", "attempt", "refresh"})
-
 _OWN_COLLECTORS = ("job_files", "pod_logs", SUPPLIED)
 _HIDDEN_PROGRAM_ERROR = "a program on the node logged an error"
 # A summary is recognised by this many characters, since other sentences may quote it in shortened form.
