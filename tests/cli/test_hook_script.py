@@ -16,8 +16,7 @@ from gpu_attribution.blueprint.core.backend import HttpBackend
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.runtime.requeue.controller import JobControl
 from gpu_attribution.blueprint.runtime.requeue.decision import AttemptFailure
-from gpu_attribution.blueprint.runtime.requeue.hook import ask_service
-from gpu_attribution.blueprint.runtime.requeue.journal import Journal, JournalEntry
+from gpu_attribution.blueprint.runtime.requeue.hook import Journal, JournalEntry, ask_service
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.errors import InputError, WrongCall
 from helpers.command import PROGRAM

@@ -1,28 +1,68 @@
-"""One run of the hook. `plan` changes no job and may be abandoned; `apply` then runs a few quick commands."""
-
+import contextlib
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from gpu_attribution.blueprint.core.backend import HttpBackend
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, call_with_retries
 from gpu_attribution.blueprint.runtime.requeue.controller import JobControl, JobListing, with_note, write_comment
-from gpu_attribution.blueprint.runtime.requeue.decision import Decision, decide, why_ineligible
-from gpu_attribution.blueprint.runtime.requeue.journal import Journal, JournalEntry
+from gpu_attribution.blueprint.runtime.requeue.decision import AttemptFailure, Decision, decide, why_ineligible
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.engine import Diagnosis, Workload
+from gpu_attribution.engine.errors import InputError
 from gpu_attribution.engine.text.wording import shorten
 from gpu_attribution.rules.loading.catalog import load_ruleset_once
+
+_JOURNAL_RETENTION_SECONDS = 90 * 86400
+
+
+@dataclass(frozen=True)
+class JournalEntry:
+    start: datetime
+    failure: AttemptFailure | None
+    # None until the decision has been carried out.
+    note: str | None = None
+
+
+_ENTRIES = TypeAdapter(list[JournalEntry])
+
+
+class Journal:
+    def __init__(self, folder: Path, cluster: str, job_id: str) -> None:
+        self._path = folder / "jobs" / f"{cluster}-{job_id}.json"
+
+    def read(self, starts: Sequence[datetime]) -> list[JournalEntry]:
+        """The entries of the attempts that began at these times. Any others belong to an earlier job with this id."""
+        try:
+            return [entry for entry in _ENTRIES.validate_json(self._path.read_bytes()) if entry.start in starts]
+        except FileNotFoundError:
+            return []
+        except ValidationError as error:
+            raise InputError(f"{self._path} is damaged; delete it to count the job's failures afresh") from error
+
+    def write(self, entries: Sequence[JournalEntry]) -> None:
+        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = self._path.with_suffix(".new")
+        draft.write_bytes(_ENTRIES.dump_json(list(entries)))
+        draft.replace(self._path)
+
+    def forget_old_jobs(self) -> None:
+        for path in self._path.parent.glob("*.json"):
+            with contextlib.suppress(FileNotFoundError):  # another hook was quicker
+                if path.stat().st_mtime < time.time() - _JOURNAL_RETENTION_SECONDS:
+                    path.unlink()
+
 
 _POLL_SECONDS = 1
 _REQUEST_POLL_SECONDS = 0.5
 _MAX_REQUEST_WAIT_SECONDS = 20
 _RUNNING_STATES = ("RUNNING", "SUSPENDED", "CONFIGURING")
-
 log = logging.getLogger(__name__)
 
 
