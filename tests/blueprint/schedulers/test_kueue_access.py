@@ -10,7 +10,7 @@ import pytest
 from gpu_attribution.blueprint import BackendError
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.errors import UnknownJob
-from gpu_attribution.blueprint.runtime import sweep_pool
+from gpu_attribution.blueprint.runtime import sweep
 from gpu_attribution.blueprint.runtime.checks import run_checks
 from gpu_attribution.blueprint.schedulers.kueue import api
 from gpu_attribution.blueprint.schedulers.routing import swept_schedulers
@@ -44,7 +44,7 @@ def test_a_round_costs_a_few_requests_however_many_jobs_run_or_have_settled(kube
 
 
 def test_attempts_reach_the_sweeps_other_processes(kube_stand_in, kueue_site, monkeypatch):
-    monkeypatch.setattr(sweep_pool, "_MIN_JOBS_FOR_PROCESSES", 1)
+    monkeypatch.setattr(sweep, "_MIN_JOBS_FOR_PROCESSES", 1)
     oom_killed(kube_stand_in)
     kueue_site.configure(sweep={"processes": 2}).sweep()
     assert [coverage(each.diagnosis, "pod_logs").sources_read for each in kueue_site.stored()] == [2]

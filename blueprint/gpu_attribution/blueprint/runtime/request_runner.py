@@ -18,7 +18,6 @@ from gpu_attribution.blueprint.store.requests import Requests
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.runtime.worker import WorkerClient
-from gpu_attribution.blueprint.runtime.worker import WorkerClient
 
 _UPKEEP_INTERVAL_SECONDS = 5
 _DELIVERY_RETRY_SECONDS = 30
@@ -39,7 +38,9 @@ class RequestRunner:
         self._requests = Requests(service.database)
         self.workers: WorkerClient | None = None
         if service.config.workers.enabled:
-            self.workers = WorkerClient(service)
+            from gpu_attribution.blueprint.runtime import worker  # the queue's library is slow to import
+
+            self.workers = worker.WorkerClient(service)
         self._pool = ThreadPoolExecutor(self._settings.parallel, "diagnose")
         self._running: dict[str, Future[StoredResult]] = {}
         self._tracked_ids: set[str] = set()

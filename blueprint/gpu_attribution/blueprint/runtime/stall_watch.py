@@ -1,3 +1,9 @@
+"""Watches large running jobs, and alerts once for each stall.
+
+The tails of a job's logs show whether it has made progress, at a cost that does not grow with the
+logs. They are read in full only if it has not.
+"""
+
 import contextlib
 import io
 import logging
@@ -30,7 +36,7 @@ from gpu_attribution.blueprint.features.alerts.content import alert_content, ale
 from gpu_attribution.blueprint.features.alerts.incidents import STALL, as_affected_job
 from gpu_attribution.blueprint.runtime.service import Service
 from gpu_attribution.blueprint.store.alerts import Incidents, WatchedJobs, WatchState
-from gpu_attribution.engine import Observation, Progress, Workload
+from gpu_attribution.engine import Observation, Workload
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.text.wording import duration, printable
 from gpu_attribution.rules.findings.stalls import STALLED
@@ -38,6 +44,12 @@ from gpu_attribution.rules.findings.stalls import STALLED
 _MAX_LOGS = 16
 _TAIL_BYTES = 256 * 2**10
 _MAX_POD_LINES, _MAX_LOKI_LINES = 2000, 20_000
+
+# Jobs that a round has no time for come first in the next.
+_MAX_ROUND_SECONDS = 60
+_MAX_SECONDS_BETWEEN_READS = 6 * HOUR
+_RETENTION_SECONDS = 7 * DAY
+log = logging.getLogger(__name__)
 
 
 class LogTails(JobFiles):
@@ -86,19 +98,9 @@ class LatestStepReader:
             return None
         deadline = time.monotonic() + self._config.scan_timeout.total_seconds()
         evidence = EvidenceSet(JobFile(timezone=zone), [item._replace(deadline=deadline) for item in items])
-        last = max(analyse_evidence(evidence, self._ruleset).timeline.progress, key=_time_and_line, default=None)
+        steps = analyse_evidence(evidence, self._ruleset).timeline.progress
+        last = max(steps, key=lambda step: (step.at.time or 0, step.at.line), default=None)
         return last and f"{last.step} at {last.at.time}"
-
-
-def _time_and_line(progress: Progress) -> tuple[float, int]:
-    return progress.at.time or 0, progress.at.line
-
-
-# Jobs that a round has no time for come first in the next.
-_MAX_ROUND_SECONDS = 60
-_MAX_SECONDS_BETWEEN_READS = 6 * HOUR
-_RETENTION_SECONDS = 7 * DAY
-log = logging.getLogger(__name__)
 
 
 class StallWatch:

@@ -1,3 +1,9 @@
+"""Diagnoses every job that has ended since the last sweep: in threads, in several processes, or by workers.
+
+A sweep can be killed at any moment. Each job is stored in one transaction, the cursor moves only
+past periods that are done, and a job that is listed twice is recognised by its key.
+"""
+
 import gc
 import logging
 import multiprocessing
@@ -27,6 +33,7 @@ from gpu_attribution.blueprint.runtime.service import Service, StoredResult
 from gpu_attribution.blueprint.runtime.stall_watch import StallWatch
 from gpu_attribution.blueprint.schedulers.routing import cursor_name, swept_schedulers
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
+from gpu_attribution.blueprint.store.database import batched
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.text.wording import printable
@@ -40,8 +47,17 @@ _MAX_PROCESSES = 8
 # An attempt with its stored diagnosis, or with the reason why it has none.
 PoolResult = tuple[Attempt, StoredResult | str]
 
+FIRST_SWEEP = timedelta(hours=24)
+# Every sweep looks back at least this far for late records. `watch` looks further only once an hour.
+_SHORT_LOOK_BACK = timedelta(minutes=15)
+_MAX_LISTING_SECONDS = DAY
+_QUEUE_BATCH_SIZE = 200
+log = logging.getLogger(__name__)
+
 
 class SweepPool:
+    """Diagnoses jobs in threads, and in several processes once there are enough jobs."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
         config = service.config
@@ -57,7 +73,7 @@ class SweepPool:
         rest = iter(attempts)
         first = list(islice(rest, _MIN_JOBS_FOR_PROCESSES))
         processes = self._service.config.sweep.processes or min(len(os.sched_getaffinity(0)), _MAX_PROCESSES)
-        batches = in_batches(chain(first, rest), max(16, 4 * self._parallel))
+        batches = batched(chain(first, rest), max(16, 4 * self._parallel))
         if len(first) < _MIN_JOBS_FOR_PROCESSES or processes == 1:
             return chain.from_iterable(map(self.diagnose_batch, batches))
         return _in_processes(self._service.config, processes, batches)
@@ -73,10 +89,6 @@ class SweepPool:
         except Exception as error:  # one job, or a site's rule that it trips, must not hold up all later ones
             return printable(f"{type(error).__name__}: {error}")
         return StoredResult(result.record, result.is_new)  # without the evidence, which may be large
-
-
-def in_batches(attempts: Iterator[Attempt], size: int) -> Iterator[list[Attempt]]:
-    return iter(lambda: list(islice(attempts, size)), [])
 
 
 def _in_processes(config: Config, processes: int, batches: Iterator[list[Attempt]]) -> Iterator[PoolResult]:
@@ -128,14 +140,6 @@ def _start_child(config: Config) -> None:
 
 def _diagnose_in_child(batch: Sequence[Attempt]) -> list[PoolResult]:
     return _child_pool[0].diagnose_batch(batch)
-
-
-FIRST_SWEEP = timedelta(hours=24)
-# Every sweep looks back at least this far for late records. `watch` looks further only once an hour.
-_SHORT_LOOK_BACK = timedelta(minutes=15)
-_MAX_LISTING_SECONDS = DAY
-_QUEUE_BATCH_SIZE = 200
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -286,7 +290,7 @@ class Sweep:
     def _diagnose(self, attempts: Iterable[Attempt], report: SweepReport) -> None:
         attempts = takewhile(lambda _: not self.stop.is_set(), attempts)
         if self._queue:
-            for batch in in_batches(attempts, _QUEUE_BATCH_SIZE):
+            for batch in batched(attempts, _QUEUE_BATCH_SIZE):
                 report.queued += self._queue.add_swept(batch)
             return
         for attempt, result in self._pool.diagnose(attempts):

@@ -1,4 +1,4 @@
-"""A worker: diagnoses the attempts in the queue, and takes over those of workers that have died."""
+"""The workers, which diagnose queued attempts, and the client that queues a request and waits for it."""
 
 import asyncio
 import contextlib
@@ -36,8 +36,12 @@ _RECONNECT_SECONDS = 2
 
 log = logging.getLogger(__name__)
 
+_POLL_SECONDS = 0.1
+
 
 class Worker:
+    """Diagnoses the attempts in the queue, and takes over those of workers that have died."""
+
     def __init__(self, service: Service) -> None:
         self._service, self._settings = service, service.config.workers
         WorkQueue(service.database)  # sets up its tables
@@ -170,10 +174,9 @@ async def _retry_until_connected(call: Callable[[], Awaitable[None]]) -> None:
     return None
 
 
-_POLL_SECONDS = 0.1
-
-
 class WorkerClient:
+    """Queues a request for the workers, and waits until one has stored its diagnosis."""
+
     def __init__(self, service: Service) -> None:
         self._service, self.queue = service, WorkQueue(service.database)
         self._sweeps = Sweeps(service.database)

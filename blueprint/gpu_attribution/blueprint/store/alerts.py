@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Connection, Select, and_, delete, exists, 
 
 from gpu_attribution.blueprint.core.records import Key, Record
 from gpu_attribution.blueprint.store.attempt_rows import select_records
-from gpu_attribution.blueprint.store.database import MAX_PARAMETERS, Database, batched
+from gpu_attribution.blueprint.store.database import MAX_PARAMETERS, Database, Repository, batched
 from gpu_attribution.blueprint.store.history import repairs
 from gpu_attribution.blueprint.store.outbox import FOR_WEBHOOK
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore
@@ -62,11 +62,8 @@ class WebhookStatus(NamedTuple):
     failures: int
 
 
-class Deliveries:
+class Deliveries(Repository):
     """Tracks the delivery of each alert to its webhook."""
-
-    def __init__(self, database: Database) -> None:
-        self._database = database
 
     def oldest_pending(self, webhook: str) -> Alert | None:
         return next(iter(self._read(_pending(webhook).order_by(alerts.c.id).limit(1))), None)
@@ -255,11 +252,8 @@ class Incidents:
         return [AlertedJob(each, subject, AffectedJob(*rest)) for each, subject, *rest in self._database.rows(query)]
 
 
-class AlertInbox:
+class AlertInbox(Repository):
     """The stored failures that have yet to be grouped into incidents, and the times before which none alerts."""
-
-    def __init__(self, database: Database) -> None:
-        self._database = database
 
     def register_webhooks(self, names: Collection[str]) -> dict[str, int]:
         """Returns since when each webhook has been known. For a new one, that is now."""
@@ -314,10 +308,7 @@ class WatchState(NamedTuple):
     read_due: int | None
 
 
-class WatchedJobs:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
+class WatchedJobs(Repository):
     def all(self) -> dict[Key, WatchState]:
         return {Key(*row[:3]): WatchState(*row[3:]) for row in self._database.rows(select(watched_jobs))}
 

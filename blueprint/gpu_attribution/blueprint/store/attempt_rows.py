@@ -1,8 +1,7 @@
 """How a diagnosis is written to the rows of its attempt, and the SQL clauses that find those rows."""
 
 import time
-from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Select, and_, bindparam, false, select
 
@@ -15,13 +14,6 @@ from gpu_attribution.engine.conclude.coverage import find_gaps
 from gpu_attribution.engine.text.wording import printable, shorten
 
 Values = dict[str, Any]
-
-
-class DerivedTables(Protocol):
-    """Tables that follow each attempt's current diagnosis. They are updated in the transaction that stores it."""
-
-    def forget(self, connection: Connection, attempt_ids: Sequence[int]) -> None:
-        """Removes attempts. It is called before they are deleted or diagnosed again, while their rows are unchanged."""
 
 
 def attempt_values(diagnosis: Diagnosis, provisional: bool, submitted: float | None) -> Values:

@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.core.corrections import (
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.core.records import Record, parse_correction
 from gpu_attribution.blueprint.store.attempt_rows import read_record
-from gpu_attribution.blueprint.store.database import Database, equals_if_given
+from gpu_attribution.blueprint.store.database import Repository, equals_if_given
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.tables import attempts, corrections, diagnoses
 from gpu_attribution.engine.errors import WrongCall
@@ -29,10 +29,7 @@ _later = corrections.alias()
 _IS_WITHDRAWN = exists().where(_later.c.attempt_id == corrections.c.attempt_id, _later.c.withdraws == corrections.c.id)
 
 
-class Corrections:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
+class Corrections(Repository):
     def add(
         self,
         diagnosis_id: int,

@@ -10,16 +10,13 @@ from dataclasses import dataclass
 from sqlalchemy import delete, insert, select, update
 
 from gpu_attribution.blueprint.core.records import PersonalToken
-from gpu_attribution.blueprint.store.database import Database, equals_if_given
+from gpu_attribution.blueprint.store.database import Repository, equals_if_given
 from gpu_attribution.blueprint.store.tables import personal_tokens, sessions
 
 _TOKEN = re.compile("attr_(?P<id>[0-9a-f]{12})_[0-9a-f]{48}")
 
 
-class PersonalTokens:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
+class PersonalTokens(Repository):
     def create(self, user: str, seconds: float, label: str = "") -> tuple[PersonalToken, str]:
         """Returns the token and its text. The text cannot be recovered later."""
         token_id, now = secrets.token_hex(6), int(time.time())
@@ -65,10 +62,7 @@ class Session:
     expires: int
 
 
-class Sessions:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
+class Sessions(Repository):
     def add(self, session: Session) -> None:
         """Adds a session, and deletes those that have expired."""
         with self._database.writing() as connection:

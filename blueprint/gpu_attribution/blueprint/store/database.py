@@ -6,6 +6,7 @@ import threading
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -226,13 +227,22 @@ class Database:
             raise StoreError(f"the database at {self.name}: {shorten(cause, 300)}") from error
 
 
+class Repository:
+    """The base of the classes that read and write one group of tables."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+
 def equals_if_given(column: ColumnElement[Any], value: object) -> ColumnElement[bool]:
     """The condition for an optional filter: a value of None selects every row."""
     return true() if value is None else column == value
 
 
-def batched(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
-    return (items[first : first + size] for first in range(0, len(items), size))
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    remaining = iter(items)
+    while batch := list(islice(remaining, size)):
+        yield batch
 
 
 def _flock(handle: int, wait: bool) -> bool:

@@ -13,7 +13,6 @@ from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.stored_evidence import REPLAY_MANIFEST, StoredEvidence
 from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.attempt_rows import (
-    DerivedTables,
     attempt_values,
     correction_values,
     key_parameters,
@@ -34,10 +33,6 @@ from gpu_attribution.engine.model.definitions import Cause
 _SUPPLIED_KEY = "supplied"
 _IS_SUPPLIED = evidence.c.source_key.startswith(_SUPPLIED_KEY)
 _ANY_SUPPLIED = select(evidence.c.source_key).join(attempts).where(matches_key(attempts), _IS_SUPPLIED).limit(1)
-
-
-def derived_tables(database: Database) -> tuple[DerivedTables, ...]:
-    return ReliabilityLedger(database), HistoryTables(database), DeviceEventTable()
 
 
 class Diagnoses:
@@ -167,6 +162,11 @@ class Diagnoses:
         self._remove_derived_rows(connection, attempt["id"])
         connection.execute(self._change_attempt, {"attempt": attempt["id"], **changes})
         self._add_derived_rows(connection, attempt["id"], diagnosis, attempt, {**attempt, **changes}, causes)
+
+    def forget(self, connection: Connection, attempt_ids: Sequence[int]) -> None:
+        """Takes attempts out of the fleet's tables. Call it before their rows are deleted."""
+        for derived in (self._reliability_tables, self._history_tables, self._device_tables):
+            derived.forget(connection, attempt_ids)
 
     def _remove_derived_rows(self, connection: Connection, attempt_id: int) -> None:
         self._reliability_tables.forget(connection, [attempt_id])

@@ -7,16 +7,13 @@ from typing import Any
 from sqlalchemy import delete, insert, select, update
 
 from gpu_attribution.blueprint.core.records import ASKED_BY, DONE, FAILED, PENDING, StoredRequest
-from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.database import Repository
 from gpu_attribution.blueprint.store.tables import requests
 
 _RETENTION_SECONDS = 7 * 86400
 
 
-class Requests:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
+class Requests(Repository):
     def add(self, lookup: dict[str, Any], asked_by: str | None = None) -> StoredRequest:
         """Adds a pending request, and deletes those that are over a week old."""
         lookup = lookup | {ASKED_BY: asked_by} if asked_by else lookup

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Select, delete, exists, func, select, update
 
 from gpu_attribution.blueprint.store.admissions import delete_old_admissions
 from gpu_attribution.blueprint.store.database import Database, batched
-from gpu_attribution.blueprint.store.diagnoses import derived_tables
+from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
 from gpu_attribution.blueprint.store.tables import attempts, cursors, diagnoses, evidence, outbox, retries, totals
 from gpu_attribution.blueprint.store.totals import changes_to_totals
@@ -77,8 +77,7 @@ class Retention:
         connection.execute(
             select(attempts.c.id).where(attempts.c.id.in_(ids)).order_by(attempts.c.id).with_for_update()
         )
-        for derived in derived_tables(self._database):
-            derived.forget(connection, ids)
+        Diagnoses(self._database).forget(connection, ids)
         gone = connection.execute(delete(attempts).where(attempts.c.id.in_(ids)).returning(attempts)).mappings()
         names = [column.name for column in totals.primary_key]
         jobs, seconds = Counter[tuple[Any, ...]](), Counter[tuple[Any, ...]]()

@@ -9,7 +9,7 @@ from sqlalchemy import and_, case, delete, func, select, update
 
 from gpu_attribution.blueprint.core.records import Key, ParkedJob
 from gpu_attribution.blueprint.store.attempt_rows import key_parameters, matches_key
-from gpu_attribution.blueprint.store.database import Database, equals_if_given
+from gpu_attribution.blueprint.store.database import Repository, equals_if_given
 from gpu_attribution.blueprint.store.tables import attempts, cursors, retries
 
 # Seconds from each try to the next. After the last, the attempt is parked until someone asks for it.
@@ -24,10 +24,7 @@ class Cursor(NamedTuple):
     swept_until: int
 
 
-class Sweeps:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
+class Sweeps(Repository):
     def cursor(self, name: str) -> Cursor | None:
         return self.cursors().get(name)
 

@@ -1,3 +1,5 @@
+"""What a user may see: their own jobs, and of a shared log only redacted lines about the job."""
+
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -25,7 +27,7 @@ from gpu_attribution.rules.correlation.root_cause import MENTIONED
 
 HIDDEN = "[hidden]"
 # The text that each capturing group matches is replaced with HIDDEN.
-_PATTERNS = tuple(
+_PRIVATE_PATTERNS = tuple(
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         r"\b(?:name|task|comm)=(?!'?<unknown>)(\"[^\"]*\"|[^,]*)",
@@ -47,10 +49,20 @@ _PATTERNS = tuple(
 )
 _JOB_ID = re.compile(r"\b(?:job|jobid|stepid|job_id)[ =_:#]+(\d+(?:[_+]\d+)?)", re.IGNORECASE)
 
+# The fields of a lookup that a user may set. Any other would make the service read nodes or paths of their choice.
+FIELDS_FOR_USERS = frozenset({"job_id", "cluster", "attempt", "refresh"})
+_OWN_COLLECTORS = ("job_files", "pod_logs", SUPPLIED)
+_HIDDEN_PROGRAM_ERROR = "a program on the node logged an error"
+# A summary is recognised by this many characters, since other sentences may quote it in shortened form.
+_SUMMARY_PREFIX_LENGTH = 60
+
 
 def redact(text: str, job_ids: Collection[str]) -> str:
-    """`job_ids` are the caller's own jobs, whose ids stay."""
-    for pattern in _PATTERNS:
+    """Hides processes, users and all jobs but `job_ids` in a line from a node or a scheduler.
+
+    The job's own processes are hidden too: only its log could identify them, and its owner writes that.
+    """
+    for pattern in _PRIVATE_PATTERNS:
         text = pattern.sub(_hide_groups, text)
     return _JOB_ID.sub(lambda match: match[0] if match[1] in job_ids else _hide_groups(match), text)
 
@@ -60,14 +72,6 @@ def _hide_groups(match: re.Match[str]) -> str:
     for start, end in reversed([match.span(number) for number, group in enumerate(match.groups(), 1) if group]):
         text = text[: start - match.start()] + HIDDEN + text[end - match.start() :]
     return text
-
-
-# The fields of a lookup that a user may set. Any other would make the service read nodes or paths of their choice.
-FIELDS_FOR_USERS = frozenset({"job_id", "cluster", "attempt", "refresh"})
-_OWN_COLLECTORS = ("job_files", "pod_logs", SUPPLIED)
-_HIDDEN_PROGRAM_ERROR = "a program on the node logged an error"
-# A summary is recognised by this many characters, since other sentences may quote it in shortened form.
-_SUMMARY_PREFIX_LENGTH = 60
 
 
 class UserView:

@@ -1,3 +1,5 @@
+"""Diagnoses a node over a window of time, with the jobs that ran on it. Nothing is stored."""
+
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
@@ -47,6 +49,9 @@ from gpu_attribution.rules.parsers.job_states import terminal_state
 _MAX_JOBS = 200
 _MAX_DIAGNOSED = 5
 
+Health = Literal["faulty", "doubtful", "out_of_service", "healthy", "unknown"]
+_MAX_WINDOW = timedelta(days=366)
+
 
 @dataclass(frozen=True, kw_only=True)
 class JobOnNode:
@@ -76,7 +81,7 @@ class NodeJobs:
 
 
 def find_node_jobs(pipeline: Pipeline, database: Database | None, window: Workload) -> NodeJobs:
-    """`window` has the node, its scheduler and cluster, a start and an end."""
+    """The jobs on the window's one node. A few failures that are not stored are diagnosed now."""
     node, problems = window.nodes[0], []
     records: list[Record] = []
     if database:
@@ -89,7 +94,8 @@ def find_node_jobs(pipeline: Pipeline, database: Database | None, window: Worklo
         ran |= {key_of(each): each for each in _ask_scheduler(pipeline, window)}
     except (BackendError, StoreError) as error:
         problems.append(f"the scheduler's jobs: {error}")
-    cleared = [each for each in records if _blames(each.engine_diagnosis, node) and not _blames(each.diagnosis, node)]
+    blamed = [each for each in records if node in Verdict.of(each.engine_diagnosis).blamed_nodes]
+    cleared = [each for each in blamed if node not in Verdict.of(each.diagnosis).blamed_nodes]
     jobs, diagnoses_left = NodeJobs([], [], cleared, problems), _MAX_DIAGNOSED
     latest_first = sorted(ran.items(), key=lambda each: each[1].end or datetime.max.replace(tzinfo=UTC), reverse=True)
     for key, workload in latest_first[:_MAX_JOBS]:
@@ -98,7 +104,7 @@ def find_node_jobs(pipeline: Pipeline, database: Database | None, window: Worklo
             diagnosis = diagnosis_id = None
         if not diagnosis and diagnoses_left and terminal_state(workload.state) not in ("pass", "running"):
             diagnoses_left -= 1
-            diagnosis = _diagnose(pipeline, database, workload, problems)
+            diagnosis = _diagnose_job(pipeline, database, workload, problems)
         at_fault = diagnosis is not None and node in diagnosis.responsible_nodes
         if diagnosis and at_fault:
             jobs.failed_by_it.append(diagnosis)
@@ -108,10 +114,6 @@ def find_node_jobs(pipeline: Pipeline, database: Database | None, window: Worklo
             JobOnNode(**facts, cause=cause, summary=summary, at_fault=at_fault, diagnosis_id=diagnosis_id)
         )
     return jobs
-
-
-def _blames(diagnosis: Diagnosis, node: str) -> bool:
-    return node in Verdict.of(diagnosis).blamed_nodes
 
 
 def _ask_scheduler(pipeline: Pipeline, window: Workload) -> Iterator[Workload]:
@@ -136,7 +138,9 @@ def _ask_scheduler(pipeline: Pipeline, window: Workload) -> Iterator[Workload]:
             yield Workload(id=name, cluster=cluster, user=printable(user), state=state, start=began, end=ended)
 
 
-def _diagnose(pipeline: Pipeline, database: Database | None, job: Workload, problems: list[str]) -> Diagnosis | None:
+def _diagnose_job(
+    pipeline: Pipeline, database: Database | None, job: Workload, problems: list[str]
+) -> Diagnosis | None:
     try:
         attempts = pipeline.scheduler.attempts(job.id or "", job.cluster)
         attempt = next((each for each in attempts if each.workload.start == job.start), None)
@@ -145,10 +149,6 @@ def _diagnose(pipeline: Pipeline, database: Database | None, job: Workload, prob
     except (BackendError, InputError, WrongCall) as error:
         problems.append(f"job {job.id}: {error}")
         return None
-
-
-Health = Literal["faulty", "doubtful", "out_of_service", "healthy", "unknown"]
-_MAX_WINDOW = timedelta(days=366)
 
 
 @dataclass(frozen=True, kw_only=True)

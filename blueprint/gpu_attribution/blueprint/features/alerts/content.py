@@ -1,4 +1,4 @@
-"""Builds the JSON of an alert. docs/how-to/alerts.md lists its fields."""
+"""Builds an alert as JSON, whose fields docs/how-to/alerts.md lists, and as text for Slack."""
 
 import json
 import re
@@ -21,6 +21,16 @@ MAX_LISTED = 50
 
 _DIAGNOSIS_FIELDS = ("summary", "cause", "sub_domain", "confidence", "restart", "origin", "stalled_since")
 _JOB_FIELDS = ("id", "attempt", "name", "user", "account", "partition", "start", "end", "gpu_count")
+
+# Slack advises no more than this, and splits what is longer.
+MAX_SLACK_CHARACTERS = 4000
+_MAX_SLACK_NODES = 3
+_MAX_SLACK_JOBS = 10
+_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "`": "'"})
+# Chats turn @name into a mention, and scheme://, [text](target) or a bare domain into a link.
+_MENTION_OR_LINK = re.compile(r"(?<=@)|(?<=:)(?=//)|(?<=\])(?=\()")
+_DOMAIN = re.compile(r"(?<=\w\.)(?=[^\W\d])")
+_ZERO_WIDTH_SPACE = "\u200b"
 
 
 def alert_id(*identity: object) -> str:
@@ -76,18 +86,8 @@ def _clean_text(value: object) -> object:
     return shorten(printable(value), 300) if isinstance(value, str) else value
 
 
-# Slack advises no more than this, and splits what is longer.
-MAX_SLACK_CHARACTERS = 4000
-_MAX_SLACK_NODES = 3
-_MAX_SLACK_JOBS = 10
-_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "`": "'"})
-# Chats turn @name into a mention, and scheme://, [text](target) or a bare domain into a link.
-_MENTION_OR_LINK = re.compile(r"(?<=@)|(?<=:)(?=//)|(?<=\])(?=\()")
-_DOMAIN = re.compile(r"(?<=\w\.)(?=[^\W\d])")
-_ZERO_WIDTH_SPACE = "\u200b"
-
-
 def format_for_slack(alert: Content) -> Content:
+    """The `text` that incoming webhooks of Slack, Mattermost and Rocket.Chat take."""
     lines, room = [], MAX_SLACK_CHARACTERS
     for line in _slack_lines(alert):
         if len(line) < room:

@@ -1,4 +1,7 @@
-"""Posts one alert to one receiver. The URL is a secret, so no error and no log line contains any part of it."""
+"""Sends one webhook its alerts in order, with exponential backoff after failures.
+
+A webhook's URL is a secret, so no error and no log line contains any part of it.
+"""
 
 import contextlib
 import json
@@ -39,6 +42,11 @@ _ERROR_CODE = re.compile(rb"[a-z]+(?:_[a-z]+){1,5}")
 _posting = threading.local()
 # httpx logs each request's URL, so its log is silenced in the thread that is posting.
 logging.getLogger("httpx").addFilter(lambda _: not getattr(_posting, "now", False))
+
+_MIN_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 5, 300
+# After this many failed tries, the alert itself may be the problem, so a later one is tried.
+_MAX_TRIES_IN_ORDER = 3
+log = logging.getLogger(__name__)
 
 
 class NotDelivered(BackendError):
@@ -131,12 +139,6 @@ def _parse_retry_after(header: str) -> float:
     except (ValueError, OverflowError):
         return 0
     return min(max(wait, 0), _MAX_RETRY_AFTER_SECONDS)
-
-
-_MIN_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 5, 300
-# After this many failed tries, the alert itself may be the problem, so a later one is tried.
-_MAX_TRIES_IN_ORDER = 3
-log = logging.getLogger(__name__)
 
 
 class AlertSender:

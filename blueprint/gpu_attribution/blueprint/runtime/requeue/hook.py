@@ -1,3 +1,5 @@
+"""One run of the hook. `plan` changes no job and may be abandoned; `apply` then acts quickly."""
+
 import contextlib
 import logging
 import time
@@ -21,6 +23,12 @@ from gpu_attribution.rules.loading.catalog import load_ruleset_once
 
 _JOURNAL_RETENTION_SECONDS = 90 * 86400
 
+_POLL_SECONDS = 1
+_REQUEST_POLL_SECONDS = 0.5
+_MAX_REQUEST_WAIT_SECONDS = 20
+_RUNNING_STATES = ("RUNNING", "SUSPENDED", "CONFIGURING")
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class JournalEntry:
@@ -34,6 +42,11 @@ _ENTRIES = TypeAdapter(list[JournalEntry])
 
 
 class Journal:
+    """What the hook has done with a job, in a JSON file.
+
+    The store cannot tell that: a requeue rewrites the attempt's state, and diagnoses are replaced.
+    """
+
     def __init__(self, folder: Path, cluster: str, job_id: str) -> None:
         self._path = folder / "jobs" / f"{cluster}-{job_id}.json"
 
@@ -57,13 +70,6 @@ class Journal:
             with contextlib.suppress(FileNotFoundError):  # another hook was quicker
                 if path.stat().st_mtime < time.time() - _JOURNAL_RETENTION_SECONDS:
                     path.unlink()
-
-
-_POLL_SECONDS = 1
-_REQUEST_POLL_SECONDS = 0.5
-_MAX_REQUEST_WAIT_SECONDS = 20
-_RUNNING_STATES = ("RUNNING", "SUSPENDED", "CONFIGURING")
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
