@@ -11,17 +11,7 @@ from pydantic.json_schema import models_json_schema
 from gpu_attribution.api import problems
 from gpu_attribution.api.body_limits import BodyLimits
 from gpu_attribution.api.context import AppState, may_read
-from gpu_attribution.api.routes import (
-    attributions,
-    corrections,
-    diagnoses,
-    fleet,
-    fleet_racks,
-    fleet_suspects,
-    knowledge,
-    probes,
-    supplies,
-)
+from gpu_attribution.api.routes import attributions, corrections, diagnoses, fleet, knowledge, probes
 from gpu_attribution.api.schemas import AttributionRequest
 from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.runtime.request_runner import RequestRunner
@@ -46,7 +36,7 @@ class _App(FastAPI):
 
 
 def create_app(service: Service, *, demo: bool = False, startup_token: str | None = None) -> FastAPI:
-    deployment, ruleset = Deployment.of(service), service.pipeline.ruleset
+    deployment, ruleset = Deployment.sharing(service), service.pipeline.ruleset
     site = Site(deployment, ruleset, JobViews(deployment, ruleset), demo, startup_token)
     runner = RequestRunner(service, lambda error: problems.to_problem(error).model_dump())
     metrics = create_registry(service, runner)
@@ -70,17 +60,9 @@ def create_app(service: Service, *, demo: bool = False, startup_token: str | Non
         docs_url=None,
         redoc_url=None,
     )
-    for routes in (
-        diagnoses,
-        corrections,
-        attributions,
-        supplies,
-        knowledge,
-        fleet,
-        fleet_suspects,
-        fleet_racks,
-    ):
-        app.include_router(routes.router, dependencies=[Depends(may_read)])
+    routers = [module.router for module in (diagnoses, corrections, attributions, knowledge, fleet)]
+    for router in (*routers, fleet.racks_router):
+        app.include_router(router, dependencies=[Depends(may_read)])
     app.include_router(probes.router)
     mount(app, site)
     problems.install(app)

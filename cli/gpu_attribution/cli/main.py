@@ -18,7 +18,7 @@ from gpu_attribution.engine.text.wording import printable
 # commands runs, so no command pays for another's imports. An entry without a function is a group of commands.
 COMMANDS = {
     "diagnose": ("diagnose:diagnose", "Diagnose a job from the files that it left, or by its id."),
-    "demo": ("demo:demo", "Serve the dashboard on a month of a fictional fleet."),
+    "demo": ("serve:demo", "Serve the dashboard on a month of a fictional fleet."),
     "sweep": ("sweep:sweep", "Diagnose and store the jobs that have ended."),
     "serve": ("serve:serve", "Serve the REST API and the dashboard."),
     "check": ("check:check", "Test each configured backend, and say what to fix."),

@@ -21,7 +21,6 @@ PAGES = {
     "suspects": "Suspects",
     "racks": "Racks",
     "rules": "Rules",
-    "nodes": None,
 }
 
 _assets = APIRouter()
@@ -41,7 +40,6 @@ def mount(app: FastAPI, site: Site) -> None:
     for module, label in PAGES.items():
         router = import_module(f"gpu_attribution.dashboard.pages.{module}").router
         app.include_router(router, include_in_schema=False, dependencies=[Depends(require_sign_in)])
-        if label:
-            route: APIRoute = router.routes[0]
-            navigation.append(NavigationLink(label, route.path, is_for_users(route.endpoint)))
+        route: APIRoute = router.routes[0]
+        navigation.append(NavigationLink(label, route.path, is_for_users(route.endpoint)))
     app.state.site = replace(site, navigation=navigation)

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Path, Query, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from gpu_attribution.api.context import CurrentCaller, State, json_response, may_read, may_write
+from gpu_attribution.api.context import CurrentCaller, State, json_response, may_write
 from gpu_attribution.api.problems import documented
 from gpu_attribution.blueprint.core.corrections import Correction, Entry, Signed
 from gpu_attribution.blueprint.core.durations import parse_duration
@@ -13,11 +13,11 @@ from gpu_attribution.blueprint.diagnosis.lookup import Name
 from gpu_attribution.blueprint.features.corrections.recording import Statement
 from gpu_attribution.blueprint.features.corrections.unrecognised import Unrecognised
 from gpu_attribution.blueprint.runtime.verdicts import Verdicts
-from gpu_attribution.blueprint.views import corrections as views
+from gpu_attribution.blueprint.views.fleet import FleetViews
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.errors import WrongCall
 
-router = APIRouter(prefix="/v1", dependencies=[Depends(may_read)], responses=documented(401, 403, 422, 503))
+router = APIRouter(prefix="/v1", responses=documented(401, 403, 422, 503))
 
 _Id = Annotated[int, Path(ge=0, lt=10**18)]
 
@@ -74,16 +74,15 @@ def withdraw_correction(id: _Id, signed: Signed, state: State, caller: CurrentCa
 @router.get("/corrections", response_model=CorrectionPage)
 def list_corrections(listing: Annotated[CorrectionListing, Query()], state: State) -> Response:
     """Confirmations, corrections and withdrawals, the latest first."""
-    entries, cursor = views.list_corrections(
-        state.deployment, listing.limit, listing.job_id, listing.cluster, listing.cursor
-    )
+    fleet = FleetViews(state.deployment, listing.cluster)
+    entries, cursor = fleet.corrections(listing.limit, listing.job_id, listing.cursor)
     return json_response({"items": entries, "next": cursor})
 
 
 @router.get("/diagnoses/{id}/original", response_model=Diagnosis, responses=documented(404))
 def get_original_diagnosis(id: _Id, state: State) -> Response:
     """The diagnosis as the engine made it, whatever an operator has said since. It is not advice to act on."""
-    return json_response(views.read_verdict(state.deployment, id, original=True))
+    return json_response(FleetViews(state.deployment).record(id).engine_diagnosis)
 
 
 @router.get("/unrecognised", response_model=Unrecognised)
@@ -93,6 +92,5 @@ def list_unrecognised(listing: Annotated[LineListing, Query()], state: State) ->
         max_age = parse_duration(listing.since)
     except ValueError as error:
         raise WrongCall(f"since: {error}") from error
-    return json_response(
-        views.list_unrecognised(state.deployment, max_age, listing.cluster, listing.limit, listing.min_jobs)
-    )
+    fleet = FleetViews(state.deployment, listing.cluster)
+    return json_response(fleet.unrecognised(max_age, listing.limit, listing.min_jobs))

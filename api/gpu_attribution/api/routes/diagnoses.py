@@ -8,7 +8,7 @@ from anyio import to_thread
 from fastapi import APIRouter, Depends, HTTPException, Query, Response
 from pydantic import BaseModel, ConfigDict, Field
 
-from gpu_attribution.api.context import AppState, CallerJobs, CurrentCaller, State, json_response, may_read, may_write
+from gpu_attribution.api.context import AppState, CallerJobs, CurrentCaller, State, json_response, may_write
 from gpu_attribution.api.problems import Problem, documented, redact
 from gpu_attribution.api.schemas import DiagnosisPage, ParkedJobs, RequestStatus, StoredDiagnosis
 from gpu_attribution.blueprint.core.callers import Caller
@@ -19,7 +19,7 @@ from gpu_attribution.blueprint.runtime.service import StoredResult
 from gpu_attribution.blueprint.views.jobs import JobViews
 from gpu_attribution.dashboard.admission import for_users
 
-router = APIRouter(prefix="/v1", dependencies=[Depends(may_read)], responses=documented(401, 403, 422, 503))
+router = APIRouter(prefix="/v1", responses=documented(401, 403, 422, 503))
 
 _STILL_PENDING: dict[int | str, dict[str, Any]] = {202: {"model": RequestStatus, "description": "Still under way"}}
 

@@ -1,14 +1,14 @@
 """The catalog of rules, and one node's state and history."""
 
-from fastapi import APIRouter, Depends, HTTPException, Response
+from fastapi import APIRouter, HTTPException, Response
 
 from gpu_attribution.api import schemas
-from gpu_attribution.api.context import State, json_response, may_read
+from gpu_attribution.api.context import State, json_response
 from gpu_attribution.api.problems import documented
 from gpu_attribution.blueprint.diagnosis.lookup import Name
 from gpu_attribution.blueprint.views.nodes import find_node, node_as_json
 
-router = APIRouter(prefix="/v1", dependencies=[Depends(may_read)], responses=documented(401, 403))
+router = APIRouter(prefix="/v1", responses=documented(401, 403))
 
 
 @router.get("/rules")

@@ -1,9 +1,13 @@
-"""The handle by which the command line, the API and the dashboard refer to a store without touching it."""
+"""The handle through which the front ends use a store without touching it."""
 
-from typing import TYPE_CHECKING, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.features.access.credentials import Credentials
+from gpu_attribution.blueprint.fleet.reliability.importing import ImportResult, import_file
+from gpu_attribution.blueprint.fleet.reliability.outage_files import ImportOptions
+from gpu_attribution.blueprint.fleet.suspects import repairs
 from gpu_attribution.blueprint.store.database import Database
 
 if TYPE_CHECKING:
@@ -11,15 +15,15 @@ if TYPE_CHECKING:
 
 
 class Deployment:
-    """A configuration and its store. Front ends pass it to views and operations, and never use `database`."""
+    """A configuration and its store. Front ends call its operations or pass it to views, and never use `database`."""
 
     def __init__(self, config: Config, database: Database | None = None) -> None:
         self.config = config
         self._database = database
 
     @classmethod
-    def of(cls, service: "Service") -> Self:
-        """Shares the service's connections to the store."""
+    def sharing(cls, service: "Service") -> Self:
+        """A deployment that uses the service's connections to the store."""
         return cls(service.config, service.database)
 
     @property
@@ -35,3 +39,22 @@ class Deployment:
     def check_store(self) -> None:
         """Raises StoreError if the database does not answer."""
         self.database.revision()
+
+    def record_repair(self, name: str, **details: Any) -> repairs.RecordedRepair:
+        return repairs.record_repair(self.database, self.config, name, **details)
+
+    def undo_repair(self, repair_id: str) -> bool:
+        """Returns whether there was such a repair."""
+        return repairs.undo_repair(self.database, repair_id)
+
+    def import_outages(self, file: Path, options: ImportOptions, *, replace: bool, dry_run: bool) -> ImportResult:
+        return import_file(file, options, self.config.fleet, None if dry_run else self.database, replacing=replace)
+
+    def update_link_counters(self) -> None:
+        """Stores the latest NVLink error counters from Prometheus, if one is configured."""
+        if self.config.prometheus:
+            from gpu_attribution.blueprint.fleet.suspects.link_counters import (
+                read_link_counters,  # its client is slow to import
+            )
+
+            read_link_counters(self.database, self.config)

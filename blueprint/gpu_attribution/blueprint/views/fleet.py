@@ -1,9 +1,14 @@
-"""The fleet's reliability report, and its suspects with their repairs and GPU histories."""
+"""What only operators see: the reliability report, suspects and repairs, corrections and unrecognised lines."""
 
+import time
 from collections.abc import Sequence
 from datetime import timedelta
 
+from gpu_attribution.blueprint.core.corrections import Entry
 from gpu_attribution.blueprint.core.periods import Period
+from gpu_attribution.blueprint.core.records import Record
+from gpu_attribution.blueprint.features.corrections.recording import stored_diagnosis
+from gpu_attribution.blueprint.features.corrections.unrecognised import Unrecognised, find_unrecognised
 from gpu_attribution.blueprint.fleet.reliability import report
 from gpu_attribution.blueprint.fleet.reliability.model import Report
 from gpu_attribution.blueprint.fleet.suspects import repairs, survey
@@ -11,6 +16,7 @@ from gpu_attribution.blueprint.fleet.suspects.device_history import GpuHistory, 
 from gpu_attribution.blueprint.fleet.suspects.model import Survey
 from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.store import totals
+from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import listed
 
@@ -61,6 +67,19 @@ class FleetViews:
 
     def gpu_history(self, uuid_or_serial: str) -> GpuHistory | None:
         return gpu_history(self._database, uuid_or_serial)
+
+    def record(self, diagnosis_id: int) -> Record:
+        """Any user's diagnosis, unredacted. Raises UnknownJob if there is none."""
+        return stored_diagnosis(self._database, diagnosis_id)
+
+    def corrections(self, limit: int, job_id: str | None, cursor: int | None = None) -> tuple[list[Entry], str | None]:
+        """A page of entries, newest first, and the cursor of the next page."""
+        entries = Corrections(self._database).entries(limit + 1, before=cursor, job_id=job_id, cluster=self._cluster)
+        return entries[:limit], entries[limit - 1].id if len(entries) > limit else None
+
+    def unrecognised(self, max_age: timedelta, limit: int, min_jobs: int) -> Unrecognised:
+        since = time.time() - max_age.total_seconds()
+        return find_unrecognised(self._database, since, self._cluster, limit=limit, min_jobs=min_jobs)
 
 
 def exclude_hostlist(found: Survey, cluster_option: str) -> str:

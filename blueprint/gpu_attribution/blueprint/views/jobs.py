@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Iterator
 from copy import copy
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
 
 from gpu_attribution.blueprint.core.callers import OPERATOR, Caller
 from gpu_attribution.blueprint.core.corrections import Entry
@@ -27,36 +27,15 @@ from gpu_attribution.engine.model.sections import Comparison
 from gpu_attribution.rules.findings.speed.baseline import compare_with_baseline
 
 PAGE_SIZE = 50
-# The export's columns, each with the column of the stored job that fills it.
-EXPORT_COLUMNS = {
-    "time_utc": "time",
-    "job_id": "job_id",
-    "attempt": "number",
-    "cluster": "cluster",
-    "name": "name",
-    "user": "user_name",
-    "account": "account",
-    "partition": "partition_name",
-    "state": "state",
-    "cause": "cause",
-    "owner": "sub_domain",
-    "confidence": "confidence",
-    "responsible_nodes": "responsible_nodes",
-    "nodes": "node_count",
-    "gpus": "gpu_count",
-    "gpu_hours": "gpu_seconds",
-    "provisional": "provisional",
-    "summary": "summary",
-    "diagnosis_id": "diagnosis_id",
-    "correction": "correction",
-    "engine_cause": "engine_cause",
-    "engine_nodes": "engine_nodes",
-}
+EXPORT_COLUMNS = (
+    *("time_utc", "job_id", "attempt", "cluster", "name", "user", "account", "partition", "state", "cause", "owner"),
+    *("confidence", "responsible_nodes", "nodes", "gpus", "gpu_hours", "provisional", "summary", "diagnosis_id"),
+    *("correction", "engine_cause", "engine_nodes"),
+)
 _EXPORT_BATCH_ROWS = 1000
 
 
-@dataclass(frozen=True)
-class StoredJob:
+class StoredJob(NamedTuple):
     """A stored diagnosis with the rest of what the store knows of its job."""
 
     record: Record
@@ -170,9 +149,16 @@ class JobViews:
             for record in self._search.records_of(page):
                 redacted[record.id] = self._user_view.for_caller(record, self._caller).diagnosis.summary
         for row in page.rows:
-            values = row._asdict()
-            values["time"] = f"{as_datetime(row.time):%Y-%m-%dT%H:%M:%SZ}"
-            values["gpu_seconds"] = round(row.gpu_seconds / 3600, 2)
+            values = row._asdict() | {
+                "time_utc": f"{as_datetime(row.time):%Y-%m-%dT%H:%M:%SZ}",
+                "attempt": row.number,
+                "user": row.user_name,
+                "partition": row.partition_name,
+                "owner": row.sub_domain,
+                "nodes": row.node_count,
+                "gpus": row.gpu_count,
+                "gpu_hours": round(row.gpu_seconds / 3600, 2),
+            }
             if not self._caller.is_operator:
                 values["summary"] = redacted.get(row.diagnosis_id, "")
-            yield [values[column] for column in EXPORT_COLUMNS.values()]
+            yield [values[column] for column in EXPORT_COLUMNS]

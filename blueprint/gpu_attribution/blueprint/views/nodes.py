@@ -1,6 +1,5 @@
 """One node: its jobs, its faults, its history and its current state."""
 
-import json
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +11,6 @@ from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.store import nodes
 from gpu_attribution.blueprint.store.search import AttemptPage, DiagnosisSearch
 from gpu_attribution.blueprint.views.jobs import PAGE_SIZE
-from gpu_attribution.engine.model.diagnosis import to_json
 
 _MAX_DIAGNOSES_IN_JSON = 10
 
@@ -56,21 +54,16 @@ def node_as_json(deployment: Deployment, node: NodeView) -> dict[str, Any]:
     """The API's form, which includes the latest diagnoses that blame the node."""
     search, history = DiagnosisSearch(deployment.database), node.history
     blamed = search.page(Filters(node=node.name, cluster=node.cluster, responsible=True), _MAX_DIAGNOSES_IN_JSON)
-    body = {
+    return {
         "name": node.name,
-        "clusters": history.clusters,
-        "jobs": history.jobs,
-        "failed": history.failed,
-        "affected": history.affected,
-        "responsible": history.responsible,
-        "first_time": as_datetime(history.first),
-        "last_time": as_datetime(history.last),
+        **{name: getattr(history, name) for name in ("clusters", "jobs", "failed", "affected", "responsible")},
         "faults": [
             {"cause": fault.cause, "gpu": fault.gpu, "jobs": fault.jobs, "last_time": as_datetime(fault.last)}
             for fault in history.faults
         ],
+        "first_time": as_datetime(history.first),
+        "last_time": as_datetime(history.last),
         "diagnoses": as_json_with_advice(deployment.database, deployment.config, search.records_of(blamed)),
         "history": node.record,
         "now": node.now,
     }
-    return dict(json.loads(to_json(body)))

@@ -11,7 +11,6 @@ from gpu_attribution.blueprint.features.alerts.webhook import NotDelivered
 from gpu_attribution.cli import options
 from gpu_attribution.cli.render import terminal
 from gpu_attribution.cli.settings import read_settings, start_logging
-from gpu_attribution.engine.model.diagnosis import to_json
 
 _OnlyWebhook = Annotated[str | None, typer.Option("--webhook", metavar="NAME", help="Only this webhook's alerts.")]
 
@@ -28,10 +27,8 @@ def list_alerts(
     """List the latest alerts, and how their delivery went."""
     settings = read_settings(config)
     items = alerts.list_alerts(settings, limit, webhook, state)
-    if as_json:
-        print(to_json({"items": items}))
-    elif items:
-        terminal.show(_render_alerts(items))
+    if items or as_json:
+        terminal.show_result(items, _render_alerts, as_json)
     else:
         print("No alerts." if settings.alerts.webhooks else "No webhook is configured.", file=sys.stderr)
 

@@ -18,7 +18,7 @@ from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.features.corrections.recording import MAX_RANKS, Statement
 from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.runtime.verdicts import Verdicts, save_bundle
-from gpu_attribution.blueprint.views.corrections import list_corrections, list_unrecognised, read_verdict
+from gpu_attribution.blueprint.views.fleet import FleetViews
 from gpu_attribution.cli import options
 from gpu_attribution.cli.render import terminal
 from gpu_attribution.cli.render.corrections import render_entries, render_unrecognised
@@ -89,12 +89,10 @@ def list_entries(
     config: options.ConfigFile = None,
 ) -> None:
     """List confirmations and corrections, the latest first."""
-    deployment = Deployment(read_settings(config))
-    entries, _ = list_corrections(deployment, limit, job and printable(job), cluster and printable(cluster))
-    if as_json:
-        print(to_json({"items": entries}))
-    elif entries:
-        terminal.show(render_entries(entries))
+    fleet = FleetViews(Deployment(read_settings(config)), cluster and printable(cluster))
+    entries, _ = fleet.corrections(limit, job and printable(job))
+    if entries or as_json:
+        terminal.show_result(entries, render_entries, as_json)
     else:
         print("No verdict is confirmed or corrected.", file=sys.stderr)
 
@@ -179,17 +177,15 @@ def unrecognised(
 ) -> None:
     """List the recurring lines behind unknown verdicts, as candidates for signatures."""
     max_age = duration_option("--since", since)
-    deployment = Deployment(read_settings(config))
-    found = list_unrecognised(deployment, max_age, cluster and printable(cluster), limit, min_jobs)
-    if as_json:
-        print(to_json(found))
-    elif signatures:
+    fleet = FleetViews(Deployment(read_settings(config)), cluster and printable(cluster))
+    found = fleet.unrecognised(max_age, limit, min_jobs)
+    if signatures and not as_json:
         print("# Drafts. Keep those whose line ends a job, give each its cause, and run `attribution rules check`.")
         for item in found.items:
             if item.signature:
                 print(f"\n# {plural(item.jobs, 'job')}, {plural(item.users, 'user')}\n{item.signature}", end="")
     else:
-        terminal.show(render_unrecognised(found))
+        terminal.show_result(found, render_unrecognised, as_json)
 
 
 def _make_statement(author: str | None, **fields: Any) -> Statement:
@@ -240,7 +236,7 @@ def _print_entry(deployment: Deployment, entry: Correction, as_json: bool) -> No
     if as_json:
         print(to_json(entry))
         return
-    print(printable(read_verdict(deployment, int(entry.diagnosis_id)).summary))
+    print(printable(FleetViews(deployment).record(int(entry.diagnosis_id)).diagnosis.summary))
     if entry.withdraws:
         print(f"Entry {entry.withdraws} is withdrawn.")
     else:

@@ -7,9 +7,11 @@ their code only when an option asks for it.
 import gc
 import os
 import re
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -25,6 +27,9 @@ from gpu_attribution.engine.extract.fork import available_cores
 from gpu_attribution.engine.model.diagnosis import to_json
 from gpu_attribution.rules.findings.speed.baseline import compare_with_baseline
 from gpu_attribution.rules.loading.catalog import load_ruleset
+
+if TYPE_CHECKING:
+    from gpu_attribution.cli.commands.diagnose_lookup import Lookups
 
 # A Slurm job id, or a Kubernetes namespace/name.
 _JOB_ID = re.compile(r"\d+(?:[_+]\d+)?|[a-z0-9-]+/[a-z0-9.-]+(?<!\.log)(?<!\.out)(?<!\.txt)")
@@ -67,14 +72,18 @@ def diagnose(
     config: options.ConfigFile = None,
 ) -> None:
     """Diagnose a job from the files that it left, or by its id."""
+
+    def lookups() -> "Lookups":
+        from gpu_attribution.cli.commands.diagnose_lookup import Lookups
+
+        return Lookups(config, rules, timezone, server)
+
     if node is not None:
         if any(
             (paths, job, attempt, nodes, start, end, refresh, store, baseline, html, explain, server, replace_files)
         ):
             raise WrongCall("--node goes only with --since, --cluster, --json, --timezone, --rules and --config")
-        from gpu_attribution.cli.commands.diagnose_lookup import show_node
-
-        show_node(node, since, cluster, as_json, config, rules, timezone)
+        lookups().show_node(node, since, cluster, as_json)
         return
 
     lookup_fields = {"cluster": cluster, "nodes": nodes, "start": start, "end": end, "refresh": refresh}
@@ -94,72 +103,62 @@ def diagnose(
     if baseline is not None and (not baseline.strip() or (baseline == "-" and "-" in (paths or ()))):
         raise WrongCall("--baseline takes a path or a job's id; only one of the two runs can come from standard input")
 
-    sources = _Sources(config, rules, timezone, server)
+    from_files = partial(_diagnose_files, config, rules, timezone)
     with terminal.reserve_stdout():
         if server is not None:
-            report = sources.from_server(job, lookup_fields | {"attempt": attempt}, paths or [], replace_files)
+            report = lookups().job_at_server(job, lookup_fields | {"attempt": attempt}, paths or [], replace_files)
         elif paths:
-            report = sources.from_files(paths, job, attempt)
+            report = from_files(paths, job, attempt)
         else:
-            report = sources.by_id(job, lookup_fields | {"attempt": attempt}, explain=explain, store=store)
+            report = lookups().job(job, lookup_fields | {"attempt": attempt}, explain=explain, store=store)
         if baseline is not None:
-            report = _compare(report, baseline, sources, {"cluster": cluster, "refresh": refresh})
+            fields = {"cluster": cluster, "refresh": refresh}
+            report = _compare(report, baseline, from_files, lambda name: lookups().job(name, fields))
     _print_report(report, as_json, explain)
     if html:
         _write_page(report, html)
 
 
-class _Sources:
-    """The three ways to a job's report, under the same options."""
+def _diagnose_files(
+    config: Path | None,
+    rules: list[Path] | None,
+    timezone: str | None,
+    paths: list[str],
+    job: str | None = None,
+    attempt: int | None = None,
+) -> JobReport:
+    max_drains = None
+    if config:
+        from gpu_attribution.cli.settings import read_settings
 
-    def __init__(self, config: Path | None, rules: list[Path] | None, timezone: str | None, server: str | None) -> None:
-        self._config, self._rules, self._timezone, self._server = config, rules, timezone, server
-
-    def from_files(self, paths: list[str], job: str | None = None, attempt: int | None = None) -> JobReport:
-        rule_folders, max_drains = list(self._rules or ()), None
-        if self._config:
-            from gpu_attribution.cli.settings import read_settings
-
-            settings = read_settings(self._config, self._rules)
-            rule_folders, max_drains = list(settings.rules), settings.advice.max_drain_nodes
-        options.check_zone(self._timezone)
-        gc.disable()  # extraction creates millions of objects and almost no cycles
-        # After glibc has freed a block this large, it keeps freed memory instead of faulting it in for every chunk.
-        bytes(30 * 2**20)
-        with terminal.progress_bar() as watcher:
-            ruleset = load_ruleset(rule_folders)
-            analysis = analyse_files(
-                paths,
-                ruleset,
-                job=job,
-                attempt=attempt,
-                timezone=self._timezone,
-                watcher=watcher,
-                max_drain_nodes=max_drains,
-                processes=available_cores(),
-            )
-        return JobReport(analysis.diagnosis, ruleset.causes, timeline=analysis.timeline)
-
-    def by_id(
-        self, job: str | None, fields: dict[str, Any], *, explain: bool = False, store: bool = False
-    ) -> JobReport:
-        if self._server is not None:
-            return self.from_server(job, fields, [], replace_files=False)
-        from gpu_attribution.cli.commands.diagnose_lookup import diagnose_by_id
-
-        return diagnose_by_id(job, fields, self._config, self._rules, self._timezone, explain=explain, store=store)
-
-    def from_server(self, job: str | None, fields: dict[str, Any], paths: list[str], replace_files: bool) -> JobReport:
-        from gpu_attribution.cli.commands.diagnose_server import diagnose_at_server
-
-        return diagnose_at_server(self._server or "", job, fields, paths, replace=replace_files)
+        settings = read_settings(config, rules)
+        rules, max_drains = list(settings.rules), settings.advice.max_drain_nodes
+    options.check_zone(timezone)
+    gc.disable()  # extraction creates millions of objects and almost no cycles
+    # After glibc has freed a block this large, it keeps freed memory instead of faulting it in for every chunk.
+    bytes(30 * 2**20)
+    with terminal.progress_bar() as watcher:
+        ruleset = load_ruleset(rules or [])
+        analysis = analyse_files(
+            paths,
+            ruleset,
+            job=job,
+            attempt=attempt,
+            timezone=timezone,
+            watcher=watcher,
+            max_drain_nodes=max_drains,
+            processes=available_cores(),
+        )
+    return JobReport(analysis.diagnosis, ruleset.causes, timeline=analysis.timeline)
 
 
-def _compare(report: JobReport, baseline: str, sources: _Sources, lookup_fields: dict[str, Any]) -> JobReport:
+def _compare(
+    report: JobReport, baseline: str, from_files: Callable[[list[str]], JobReport], by_id: Callable[[str], JobReport]
+) -> JobReport:
     """Adds the comparison with a good run. `baseline` is a job's id only if it looks like one and is not a file."""
     is_path = baseline == "-" or os.path.lexists(baseline) or not _JOB_ID.fullmatch(baseline)
     try:
-        good = sources.from_files([baseline]) if is_path else sources.by_id(baseline, lookup_fields)
+        good = from_files([baseline]) if is_path else by_id(baseline)
     except InputError as error:
         tried = "" if is_path else f"there is no file {baseline}, and as a job: "
         kind = WrongCall if isinstance(error, WrongCall) else InputError

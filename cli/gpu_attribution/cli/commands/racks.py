@@ -64,10 +64,7 @@ def slices(
     deployment = Deployment(read_settings(config))
     wait_seconds = _TIMEOUT_FACTOR * deployment.config.racks.timeout
     plan = plan_fleet_slices(deployment, cluster, racks, nodes_per_rack, unavailable, wait_seconds)
-    if as_json:
-        print(to_json(plan))
-    else:
-        terminal.show(render_slices(plan))
+    terminal.show_result(plan, render_slices, as_json)
 
 
 def place(

@@ -3,6 +3,7 @@
 import math
 import time
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, cast
 
@@ -15,7 +16,6 @@ from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.core.written_dates import DateOrder
 from gpu_attribution.blueprint.fleet.reliability.outage_files import ImportOptions
 from gpu_attribution.blueprint.fleet.reliability.report import DIMENSIONS, Dimension
-from gpu_attribution.blueprint.runtime import fleet_records
 from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.views.fleet import FleetViews
 from gpu_attribution.cli import options
@@ -23,7 +23,6 @@ from gpu_attribution.cli.render import terminal
 from gpu_attribution.cli.render.reliability import render_import, render_reliability
 from gpu_attribution.cli.settings import period_option, read_settings
 from gpu_attribution.engine.errors import WrongCall
-from gpu_attribution.engine.model.diagnosis import to_json
 from gpu_attribution.engine.text.clock import parse_zone
 
 _Grouping = StrEnum("_Grouping", ("cluster", "account", "partition", "gpu_model", "size"))
@@ -65,10 +64,7 @@ def report(
     views = FleetViews(Deployment(settings.model_copy(update={"fleet": fleet})), cluster)
     dimensions = [cast(Dimension, each.value) for each in by] if by else DIMENSIONS
     found = views.reliability(period, dimensions, gpus or (), stall_is_given=stall is not None)
-    if as_json:
-        print(to_json(found))
-    else:
-        terminal.show(render_reliability(found, all_groups=bool(by)))
+    terminal.show_result(found, partial(render_reliability, all_groups=bool(by)), as_json)
 
 
 def import_outages(
@@ -110,8 +106,5 @@ def import_outages(
         zone=parse_zone(settings.timezone or "UTC"),
         dates=cast(DateOrder, dates.value) if dates else None,
     )
-    result = fleet_records.import_outages(Deployment(settings), file, given, replace=replace, dry_run=dry_run)
-    if as_json:
-        print(to_json(result))
-    else:
-        terminal.show(render_import(result))
+    result = Deployment(settings).import_outages(file, given, replace=replace, dry_run=dry_run)
+    terminal.show_result(result, render_import, as_json)

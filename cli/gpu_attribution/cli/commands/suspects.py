@@ -9,7 +9,6 @@ import typer
 
 from gpu_attribution.blueprint.core.periods import parse_time_bound
 from gpu_attribution.blueprint.fleet.suspects.cabling import read_cables
-from gpu_attribution.blueprint.runtime import fleet_records
 from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.views.fleet import FleetViews, exclude_hostlist
 from gpu_attribution.cli import options
@@ -48,17 +47,15 @@ def suspects(
     fleet = FleetViews(deployment, cluster)
     fleet.require_known_cluster()
     if until is None:
-        fleet_records.update_link_counters(deployment)
+        deployment.update_link_counters()
     survey = fleet.suspects(period)
-    if as_json:
-        print(to_json(survey))
-    elif exclude:
+    if exclude:
         print(printable(exclude_hostlist(survey, "--cluster")))
         for note in survey.notes:
             if "cabling" in note:
                 print(f"attribution: {printable(note)}", file=sys.stderr)
     else:
-        terminal.show(render_survey(survey))
+        terminal.show_result(survey, render_survey, as_json)
 
 
 def repaired(
@@ -78,9 +75,7 @@ def repaired(
     """Record a repair, so that earlier faults no longer count."""
     deployment = Deployment(read_settings(config))
     moment = None if at is None else parse_time_bound("--at", at, time.time())
-    repair = fleet_records.record_repair(
-        deployment, name, cluster=cluster, gpu=gpu, port=port, moment=moment, note=note
-    )
+    repair = deployment.record_repair(name, cluster=cluster, gpu=gpu, port=port, moment=moment, note=note)
     if as_json:
         print(to_json(repair))
         return
@@ -99,14 +94,10 @@ def repairs(
     """List the repairs that were recorded."""
     deployment = Deployment(read_settings(config))
     if undo is not None:
-        if not fleet_records.undo_repair(deployment, undo):
+        if not deployment.undo_repair(undo):
             raise WrongCall(f"--undo: no repair has the id {undo}")
         print(f"Repair {undo} is taken back.", file=sys.stderr)
-    found = FleetViews(deployment, cluster).repairs(name)
-    if as_json:
-        print(to_json({"items": found}))
-    else:
-        terminal.show(render_repairs(found))
+    terminal.show_result(FleetViews(deployment, cluster).repairs(name), render_repairs, as_json)
 
 
 def gpu(
@@ -118,7 +109,4 @@ def gpu(
     history = FleetViews(Deployment(read_settings(config))).gpu_history(uuid)
     if history is None:
         raise WrongCall(f"nothing is stored of a GPU {uuid}; `nvidia-smi -L` on its node gives its UUID")
-    if as_json:
-        print(to_json(history))
-    else:
-        terminal.show(render_gpu(history))
+    terminal.show_result(history, render_gpu, as_json)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gpu_attribution.blueprint.features.advice.node_report import JobOnNode, NodeReport
 from gpu_attribution.blueprint.views.job_report import NextSteps
 from gpu_attribution.cli.render.report import SymptomTable, finding_rows, step_rows, wrap
-from gpu_attribution.cli.render.terminal import LABEL_WIDTH, Line, labelled
+from gpu_attribution.cli.render.terminal import LABEL_WIDTH, Line, labelled, width
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.text.wording import plural, shorten
 
@@ -13,8 +13,8 @@ _COLOURS = {"faulty": "red", "doubtful": "yellow", "out_of_service": "yellow", "
 _NO_EVIDENCE_ADVICE = "Set files.node_logs, [loki] or [prometheus], and try `attribution check`; or widen --since."
 
 
-def render_node(report: NodeReport, width: int) -> list[Line]:
-    room = width - LABEL_WIDTH
+def render_node(report: NodeReport) -> list[Line]:
+    room = width() - LABEL_WIDTH
     errors = [f"{entry.source or entry.collector}: {entry.error}" for entry in report.coverage if entry.error]
     if report.health == "unknown" and not errors:
         next_rows = wrap([_NO_EVIDENCE_ADVICE], room)

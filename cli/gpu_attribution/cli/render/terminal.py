@@ -8,14 +8,17 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
-from typing import TextIO
+from typing import TextIO, TypeVar
 
 from gpu_attribution.blueprint.core.standard_streams import unguarded
 from gpu_attribution.blueprint.diagnosis.from_files import Watcher
+from gpu_attribution.engine.model.diagnosis import to_json
 from gpu_attribution.engine.text.wording import printable, terminal_safe
 
 # Runs of text, each with its Rich style.
 Line = list[tuple[str, str]]
+
+_Result = TypeVar("_Result")
 
 LABEL_WIDTH = 13
 _PIPE_WIDTH = 120
@@ -36,6 +39,14 @@ def show(lines: Iterable[Line]) -> None:
 
     styled = (Text.assemble(*((terminal_safe(text), style) for text, style in line)) for line in lines)
     Console(file=unguarded(sys.stdout)).print(Text("\n").join(styled), soft_wrap=True)
+
+
+def show_result(result: _Result, render: Callable[[_Result], Iterable[Line]], as_json: bool) -> None:
+    """Prints a command's result. As JSON, a list is wrapped in an object, as the API wraps it."""
+    if as_json:
+        print(to_json({"items": result} if isinstance(result, list) else result))
+    else:
+        show(render(result))
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The list of jobs with its export, the search box, and one job's page."""
+"""The list of jobs with its export, the search box, and the pages of one job and of one node."""
 
 import csv
 import io
@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from gpu_attribution.blueprint.core.records import CURSOR_PATTERN, Filters
 from gpu_attribution.blueprint.views.jobs import EXPORT_COLUMNS, JobViews
-from gpu_attribution.blueprint.views.nodes import is_known_node
+from gpu_attribution.blueprint.views.nodes import find_node, is_known_node, jobs_on_node
 from gpu_attribution.dashboard.admission import CallerSite, for_users
 from gpu_attribution.dashboard.job_page import job_page_values
 from gpu_attribution.dashboard.rendering import STATES, sentence, url
@@ -97,14 +97,7 @@ def job(site: CallerSite, id: str, baseline: OptionalName = None) -> Response:
     if record is None:
         raise HTTPException(404, "No diagnosis has this id. Search for the job by its own id.")
     stored = site.jobs.stored_job(record, baseline)
-    return site.page(
-        "job.html",
-        record=record,
-        attempts=stored.attempts,
-        history=stored.history,
-        corrections=stored.corrections,
-        **job_page_values(stored.report),
-    )
+    return site.page("job.html", **stored._asdict() | job_page_values(stored.report))
 
 
 def _as_csv(jobs: JobViews, filters: Filters) -> Iterator[str]:
@@ -119,3 +112,12 @@ def _as_csv(jobs: JobViews, filters: Filters) -> Iterator[str]:
 
 def _escape_formula(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS) else value
+
+
+@router.get("/nodes/{name}")
+def node(site: CallerSite, name: str, query: Annotated[JobQuery, Query()]) -> Response:
+    found = find_node(site.deployment, name, query.cluster)
+    if found is None:
+        raise HTTPException(404, "No stored job ran on a node of this name.")
+    page, roles = jobs_on_node(site.deployment, name, query.filters(), query.cursor)
+    return site.page("node.html", node=found, page=page, roles=roles, query=query)
