@@ -9,7 +9,7 @@ from gpu_attribution.engine import Workload
 
 @dataclass(frozen=True, kw_only=True)
 class Caller:
-    """An operator, who sees every job, or a user, who sees their own and those of their Kubernetes namespaces."""
+    """An operator, who sees every job, or a user, who sees their own and their namespaces'."""
 
     # None for a shared token, for root and the service's own account, and on a service without authentication.
     name: str | None = None

@@ -61,7 +61,7 @@ class Verdict:
 
 @dataclass(frozen=True, kw_only=True)
 class OperatorVerdict:
-    """An operator's verdict, with the advice that followed from it then, so that reading it needs no ruleset."""
+    """An operator's verdict and its advice, which are stored so that reading needs no ruleset."""
 
     verdict: Verdict
     # False if the operator left the ranks out, in which case any ranks agree with this verdict.
@@ -75,14 +75,14 @@ class OperatorVerdict:
     def agrees_with(self, other: Verdict) -> bool:
         own = self.verdict
         same_ranks = other.ranks == own.ranks or not self.ranks_stated
-        # Drains of responsible nodes follow from the cause, so only drains of other nodes make a difference.
+        # Only a drain of a node that is not responsible makes a difference of its own.
         same_blame = other.blamed_nodes == own.blamed_nodes
         return (other.cause, other.nodes) == (own.cause, own.nodes) and same_ranks and same_blame
 
 
 @dataclass(frozen=True, kw_only=True)
 class Correction:
-    """One entry in the log of corrections: a confirmation, a correction, or the withdrawal of either."""
+    """A confirmation, a correction, or the withdrawal of either."""
 
     id: str
     kind: CorrectionKind
@@ -93,7 +93,7 @@ class Correction:
     cluster: str | None
     job_id: str | None
     attempt: int | None
-    # The diagnosis that the author saw, which may have been pruned since, and the engine's verdict in it.
+    # The diagnosis that the author saw (it may be pruned by now), and the engine's verdict in it.
     diagnosis_id: str
     engine_said: Verdict
     # None in a withdrawal, which names the entry that it takes back instead.
@@ -116,7 +116,7 @@ class Entry(Correction):
 
 @dataclass(frozen=True, kw_only=True)
 class EngineVerdict:
-    """The engine's own verdict. It has no actions, so that no script acts on advice that was overruled."""
+    """The engine's own verdict. It has no actions, so that no script acts on overruled advice."""
 
     overruled: bool
     cause: str
@@ -133,7 +133,7 @@ class EngineVerdict:
 
 
 def apply_correction(diagnosis: Diagnosis, correction: Correction | None) -> Diagnosis:
-    """The diagnosis with the operator's conclusions in place of the engine's; what was observed stays.
+    """The diagnosis with the operator's conclusions; what was observed stays.
 
     Returns the same object if there is no correction, or if the two agree.
     """
@@ -175,7 +175,7 @@ def cause_family(cause: str) -> str:
 
 
 def _corrected_origin(origin: Origin | None, old: Verdict, new: Verdict) -> Origin | None:
-    """The engine's origin, with its GPU and time, is kept only for the same kind of fault in the same place."""
+    """The engine's origin is kept only for the same family of fault in the same place."""
     node = new.nodes[0] if len(new.nodes) == 1 else None
     rank = new.ranks[0] if len(new.ranks) == 1 else None
     if origin and cause_family(old.cause) == cause_family(new.cause):
@@ -186,7 +186,7 @@ def _corrected_origin(origin: Origin | None, old: Verdict, new: Verdict) -> Orig
 
 
 def _corrected_symptom(symptom: Symptom, old: Verdict, new: Verdict, author: str, blamed_program: bool) -> Symptom:
-    """An overruled root symptom loses its role, or it would still count against its node among the suspects."""
+    """An overruled root loses its role, or it would still make its node a suspect."""
     if symptom.role != "root":
         return symptom
     cleared_nodes = old.blamed_nodes - new.blamed_nodes
@@ -216,5 +216,5 @@ class Signed(BaseModel):
     ticket: Annotated[Author | None, Field(examples=["OPS-1234"])] = None
 
     def by(self, name: str | None) -> Self:
-        """Sets the author to the caller's name, if that is known, so that nobody can sign as someone else."""
+        """Sets the author to the caller's name, if known, so that nobody signs as another."""
         return self.model_copy(update={"author": printable(name)}) if name else self

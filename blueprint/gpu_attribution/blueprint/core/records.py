@@ -1,4 +1,4 @@
-"""The records that the store returns, and the filters that it takes. Front ends use them without importing SQL."""
+"""The store's records and filters, which front ends can use without importing the store."""
 
 import json
 import time
@@ -31,7 +31,7 @@ class Key(NamedTuple):
 
 
 def key_of(workload: Workload) -> Key:
-    """For a job that has not started, `started` is 0 while it waits, and its negated end once it is cancelled."""
+    """A job that never ran has `started` 0 while it waits, and its negated end once cancelled."""
     started = 0.0
     if workload.start:
         started = workload.start.timestamp()
@@ -68,7 +68,7 @@ class Record:
 
     @cached_property
     def diagnosis(self) -> Diagnosis:
-        """The diagnosis to act on: the engine's, with an operator's verdict in place of its own where they differ."""
+        """The diagnosis to act on: the engine's, with any correction applied."""
         return apply_correction(self.engine_diagnosis, self.correction)
 
     @cached_property
@@ -95,7 +95,7 @@ def parse_correction(correction_id: int, body: str) -> Correction:
 
 
 def status_fields(record: Record | None, provisional: str | None) -> dict[str, Any]:
-    """The JSON fields that come before a diagnosis's own. `record` is None for a diagnosis that was not stored."""
+    """The JSON fields that precede a diagnosis's own. `record` is None if it was not stored."""
     correction = {"correction": None, "engine_verdict": None}
     if record and record.correction:
         engine_verdict = EngineVerdict.of(record.engine_diagnosis, overruled=record.overruled)
@@ -129,7 +129,7 @@ class Filters:
     sub_domain: str | None = None
     state: str | None = None
     without_successes: bool = False
-    # Jobs that ran on the node; with `responsible`, only those that it is blamed for or is to be drained for.
+    # Jobs that ran on the node; with `responsible`, only those that blame or drain it.
     node: str | None = None
     responsible: bool = False
     # By the attempt's end, or its start while it runs. `until` is exclusive.

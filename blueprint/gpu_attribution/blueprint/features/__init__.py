@@ -1,1 +1,1 @@
-"""What the service offers beyond a diagnosis: access control, current advice, alerts and corrections."""
+"""Features beyond the diagnosis itself: access control, current advice, alerts and corrections."""

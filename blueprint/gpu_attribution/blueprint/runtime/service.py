@@ -1,4 +1,4 @@
-"""Diagnoses jobs and stores the diagnoses. The command, the API, the sweep and the workers all go through it."""
+"""Diagnoses jobs and stores the results, for the command, the API, the sweep and the workers."""
 
 import time
 from collections.abc import Sequence
@@ -67,12 +67,12 @@ class Service:
         if stored := self.find_final(attempt, refresh=refresh):
             return StoredResult(stored, is_new=False)
         outcome = self.pipeline.diagnose(attempt, self.diagnoses.stored_evidence(key) if before else ())
-        # A final diagnosis that another process stores meanwhile is as good as this one, and is not replaced.
+        # A final diagnosis that another process stores meanwhile is as good, and stays.
         was_final = before is not None and not before.provisional
         return self.save(outcome, replace_final=refresh or was_final, replace_identical=True)
 
     def diagnose_with_uploads(self, attempt: Attempt, items: Sequence[EvidenceItem], *, replace: bool) -> StoredResult:
-        """Diagnoses a job with files that its owner uploaded. With `replace`, earlier uploads are dropped."""
+        """Diagnoses a job with its owner's files. `replace` drops earlier uploads."""
         workload = attempt.workload
         if items and workload.start is None:
             raise WrongCall(f"job {workload.id} has not started, so no file can be its own")
@@ -86,13 +86,13 @@ class Service:
         return result
 
     def diagnose_with_logs(self, attempt: Attempt, *, refresh: bool = False) -> StoredResult:
-        """Like `diagnose`, but a success whose logs the sweep skipped is diagnosed again, to measure its speed."""
+        """Diagnoses a success again if the sweep skipped its logs, to measure its speed."""
         stored = self.find_final(attempt, refresh=refresh)
         logs_unread = stored is not None and NOT_READ in stored.diagnosis.coverage
         return self.diagnose(attempt, refresh=refresh or logs_unread)
 
     def diagnose_swept(self, attempt: Attempt, collectors: Collectors) -> StoredResult:
-        """Diagnoses a job for the sweep, which reads no log of a small success and replaces no final diagnosis."""
+        """The sweep reads no log of a small success, and replaces no final diagnosis."""
         outcome = None
         if not self.config.fleet.reads_success(attempt.workload):
             outcome = self.pipeline.diagnose_success(attempt)
@@ -102,12 +102,12 @@ class Service:
         return self.save(outcome)
 
     def deliver(self) -> list[str]:
-        """Sends waiting alerts and diagnoses. Returns the outputs that failed; webhooks retry by themselves."""
+        """Sends what waits. Returns the outputs that failed; webhooks retry by themselves."""
         self.alerts.deliver()
         return outbox.deliver(self.database, self.outputs)
 
     def save(self, outcome: Outcome, *, replace_final: bool = False, replace_identical: bool = False) -> StoredResult:
-        """Stores an outcome and its evidence, queues it for the outputs, and schedules a retry if it is provisional."""
+        """Stores an outcome, queues it for the outputs, and schedules any retry."""
         attempt, diagnosis = outcome.attempt, outcome.diagnosis
         end, retry_at = attempt.workload.end, None
         if outcome.provisional and end and attempt.workload.scheduler != STATIC:
@@ -129,7 +129,7 @@ class Service:
 
 
 def _describes_same_job(stored: Record, attempt: Attempt) -> bool:
-    """A job without a scheduler is described by the caller, who may describe it differently the next time."""
+    """Without a scheduler, a caller may describe the same job differently the next time."""
     asked, answered = attempt.workload, stored.diagnosis.workload
     if answered.scheduler != STATIC:
         return True

@@ -88,7 +88,7 @@ class LatestStepReader:
         """A text that changes whenever the job logs a new step. None if the tails show no step."""
         job, zone = attempt.workload, self._config.zone()
         recent_part = replace(job, start=max(filter(None, (job.start, datetime.fromtimestamp(since, UTC)))))
-        # Only the pods at either end are read: the rank that prints the steps is nearly always the first or the last.
+        # The rank that prints the steps is nearly always the first or the last.
         pods = sorted(attempt.pods, key=lambda pod: pod.rank or 0)
         if len(pods) > _MAX_LOGS:
             pods = pods[: _MAX_LOGS // 2] + pods[-_MAX_LOGS // 2 :]
@@ -158,7 +158,7 @@ class StallWatch:
                     return seen
             if seen.read_due is None or now < seen.read_due:
                 return seen
-            # The longer a job has been silent without stalling, the less often its logs are read in full.
+            # The longer a job is silent without stalling, the rarer its full reads become.
             seen = seen._replace(read_due=now + min((now - seen.moved) // 2, _MAX_SECONDS_BETWEEN_READS))
             stalled = self._alert_if_stalled(self._service.pipeline.diagnose(attempt, (), self._collectors))
             # A stalled job is not read again until its tails show a new step. If they never show one, it has to be.

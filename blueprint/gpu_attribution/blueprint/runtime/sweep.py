@@ -1,4 +1,4 @@
-"""Diagnoses every job that has ended since the last sweep: in threads, in several processes, or by workers.
+"""Diagnoses every job that has ended since the last sweep, in this process, several or workers.
 
 A sweep can be killed at any moment. Each job is stored in one transaction, the cursor moves only
 past periods that are done, and a job that is listed twice is recognised by its key.
@@ -48,7 +48,7 @@ _MAX_PROCESSES = 8
 PoolResult = tuple[Attempt, StoredResult | str]
 
 FIRST_SWEEP = timedelta(hours=24)
-# Every sweep looks back at least this far for late records. `watch` looks further only once an hour.
+# Every sweep looks back at least this far for late records. `watch` goes further once an hour.
 _SHORT_LOOK_BACK = timedelta(minutes=15)
 _MAX_LISTING_SECONDS = DAY
 _QUEUE_BATCH_SIZE = 200
@@ -69,7 +69,7 @@ class SweepPool:
         self._threads = ThreadPoolExecutor(self._parallel, "sweep")
 
     def diagnose(self, attempts: Iterable[Attempt]) -> Iterator[PoolResult]:
-        """Yields each result after it is stored. A StoreError ends the run, since it would hit every job."""
+        """Yields each stored result. A StoreError ends the run, since it would hit every job."""
         rest = iter(attempts)
         first = list(islice(rest, _MIN_JOBS_FOR_PROCESSES))
         processes = self._service.config.sweep.processes or min(len(os.sched_getaffinity(0)), _MAX_PROCESSES)
@@ -93,7 +93,7 @@ class SweepPool:
 
 def _in_processes(config: Config, processes: int, batches: Iterator[list[Attempt]]) -> Iterator[PoolResult]:
     running: deque[tuple[list[Attempt], Future[list[PoolResult]]]] = deque()
-    # The children are spawned, not forked, because they must not inherit the sweep's lock or its connections.
+    # Children are spawned, because a fork would inherit the sweep's lock and connections.
     with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start_child, (config,)) as pool:
         for batch in batches:
             running.append((batch, _submit(pool, batch)))
@@ -185,7 +185,7 @@ class Sweep:
             return report
 
     def watch(self, since: timedelta | None, on_report: Callable[[SweepReport | None], None]) -> None:
-        """Sweeps until `stop` is set. If a backend is down, that round fails and the next one tries again."""
+        """Sweeps until `stop` is set. A backend that is down fails only that round."""
         last_full_look_back, stalls = -float("inf"), self._stall_watch()
         while not self.stop.is_set():
             is_full = time.monotonic() - last_full_look_back > HOUR
@@ -227,7 +227,7 @@ class Sweep:
             raise BackendError("; ".join(failures))
 
     def _catch_up(self, since: timedelta | None, look_back: timedelta, report: SweepReport) -> int:
-        """Diagnoses the jobs that ended since the cursor, and moves it. Returns the time from which it looked."""
+        """Sweeps from the cursor to now. Returns the time from which it looked."""
         name, now = cursor_name(self._service.config, self._scheduler), int(time.time())
         requested = now - int((FIRST_SWEEP if since is None else since).total_seconds())
         cursor = self._state.cursor(name) or Cursor(requested, requested)
@@ -235,7 +235,7 @@ class Sweep:
         begin = max(cursor.swept_from, min(cursor.swept_until, now) - int(look_back.total_seconds()))
         if since is not None:
             begin = min(begin, requested)
-        # The cursor is saved first, so that the next run begins here even if this one does not finish a period.
+        # Saving first makes the next run begin here, even if this one finishes no period.
         if begin < cursor.swept_from:
             cursor = Cursor(begin, begin)
         else:
@@ -271,7 +271,7 @@ class Sweep:
             self._state.postpone(keys)
 
     def _unhandled(self, start: int, end: int) -> Iterator[Attempt]:
-        # The queue is read first. A job leaves it only once it is stored, so none is missed by both reads.
+        # The queue is read first: a job leaves it only once stored, so one read must see it.
         handled = self._queued() | self._state.handled(start - 1, end + HOUR)
         return self._ended(start, end, lambda key: key not in handled)
 
@@ -282,7 +282,7 @@ class Sweep:
         def is_wanted(workload: Workload) -> bool:
             return wanted(key_of(workload))
 
-        # The period is widened by a second, so it does not matter whether the scheduler's bounds are inclusive.
+        # A second is added on each side, in case the scheduler's bounds are exclusive.
         since, until = datetime.fromtimestamp(start - 1, UTC), datetime.fromtimestamp(end + 1, UTC)
         listed = self._service.pipeline.scheduler[self._scheduler].ended(since, until, is_wanted)
         return (attempt for attempt in listed if is_wanted(attempt.workload))

@@ -1,4 +1,4 @@
-"""Trials: diagnoses under other settings than the site's. A trial is shown to whoever asked, and never stored."""
+"""Trials: diagnoses under other settings than the site's, which are shown but never stored."""
 
 import os
 import tomllib
@@ -20,7 +20,7 @@ from gpu_attribution.engine.text.reading import decode
 _PREFIX = "attribution_"
 # The settings that do what `--timezone` and `--rules` do.
 _FLAG_SETTINGS = ("timezone", "rules")
-# The settings that cannot change a verdict. A new setting is assumed to change it until it is listed here.
+# The settings that cannot change a verdict. Any new one is assumed to, until it is listed.
 _NO_EFFECT_ON_VERDICTS = (
     "database_url",
     "server",
@@ -52,7 +52,7 @@ def overriding_variables(config: Config, path: Path | None) -> list[str]:
 
 
 def run_trial(pipeline: Pipeline, database: Database, attempt: Attempt) -> tuple[Outcome, dict[str, Any]]:
-    """Returns the outcome and its status fields. Stored evidence, history and corrections apply as usual."""
+    """Returns the outcome and its status fields. The store is read as for any diagnosis."""
     diagnoses, key = Diagnoses(database), key_of(attempt.workload)
     pipeline.use_store(database)
     outcome = pipeline.diagnose(attempt, diagnoses.stored_evidence(key))
@@ -76,7 +76,7 @@ def _overrides(name: str, value: str, in_file: dict[str, Any]) -> bool:
 
 
 def _has_own_zone() -> bool:
-    """Whether TZ differs from the host's zone, in which the service reads logs if no `timezone` is set."""
+    """Whether TZ differs from the host's zone, which the service uses without `timezone`."""
     if not os.environ.get("TZ"):
         return False
     now = datetime.now(UTC)

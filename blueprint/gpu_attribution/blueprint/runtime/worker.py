@@ -1,4 +1,4 @@
-"""The workers, which diagnose queued attempts, and the client that queues a request and waits for it."""
+"""The workers, which diagnose queued attempts, and the client that queues a request."""
 
 import asyncio
 import contextlib
@@ -51,7 +51,7 @@ class Worker:
         self._running: list[Job] = []
 
     async def run(self) -> None:
-        """Runs until SIGINT or SIGTERM, then finishes the running jobs. It survives an outage of the database."""
+        """Runs until SIGINT or SIGTERM, then finishes its jobs. It survives a database outage."""
         stop = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -185,7 +185,7 @@ class WorkerClient:
         threading.Thread(target=self._watch, name="worker-client", daemon=True).start()
 
     def diagnose(self, attempt: Attempt, result: Future[StoredResult], *, refresh: bool) -> None:
-        """Sets `result` at once if a final diagnosis is stored, and otherwise when a worker has finished."""
+        """Sets `result` at once if a final diagnosis is stored, else when a worker is done."""
         key = key_of(attempt.workload)
         self._sweeps.unpark(key)
         if stored := self._service.find_final(attempt, refresh=refresh):

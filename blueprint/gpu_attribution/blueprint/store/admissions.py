@@ -33,7 +33,7 @@ class Admissions:
         self._database, self._cluster = database, cluster
 
     def save(self, rows: Sequence[AdmissionRow]) -> None:
-        """An older observation never replaces a newer one, and never reopens an admission that has ended."""
+        """An older observation neither replaces a newer one nor reopens an ended admission."""
         if not rows:
             return
         new = self._database.insert(admissions)
@@ -89,14 +89,14 @@ class Admissions:
 
 
 def delete_old_admissions(database: Database, before: int) -> int:
-    """Deletes jobs last seen before a time. A job's admissions go together, since they number its attempts."""
+    """Deletes old jobs. A job's admissions go together, since they number its attempts."""
     each = admissions.alias()
     recent = select(each.c.job_uid).where(func.coalesce(each.c.ended, each.c.seen) >= before)
     return database.execute(delete(admissions).where(admissions.c.job_uid.not_in(recent)))
 
 
 def find_workload_job(database: Database, workload_id: str) -> str | None:
-    """The id of the job that owns a Kueue Workload. The Workload's attempts are stored under that id."""
+    """The id of the job that owns a Kueue Workload, under which its attempts are stored."""
     namespace, _, name = workload_id.partition("/")
     query = select(admissions.c.job).where(admissions.c.namespace == namespace, admissions.c.workload == name)
     job = database.scalar(query.limit(1)) if name else None

@@ -1,4 +1,4 @@
-"""Stores alerts: the failures that wait to be grouped, the incidents, their delivery, and the jobs being watched."""
+"""Stores alerts: waiting failures, incidents, deliveries, and the jobs watched for stalls."""
 
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -79,7 +79,7 @@ class Deliveries(Repository):
         return self._read(select(alerts).filter_by(**wanted).order_by(alerts.c.id.desc()).limit(limit))
 
     def jobs(self, alert: Alert) -> list[tuple[str, int]]:
-        """Each job's id and one diagnosis id, in the order in which they failed. A requeued job counts once."""
+        """The id and a diagnosis of each job, in order of failure. A requeued job counts once."""
         query = select(alert_jobs.c.job_id, func.min(alert_jobs.c.diagnosis_id)).filter_by(alert_id=alert.id)
         query = query.group_by(alert_jobs.c.job_id).order_by(func.min(alert_jobs.c.onset), alert_jobs.c.job_id)
         return [(job, diagnosis) for job, diagnosis in self._database.rows(query)]
@@ -107,7 +107,7 @@ class Deliveries(Repository):
         self._database.execute(update(webhooks).filter_by(name=webhook).values(failures=failures, due=due))
 
     def requeue(self, webhook: str, uids: Collection[str]) -> int:
-        """Makes the rejected or expired alerts with these ids pending again. Returns how many there were."""
+        """Makes these rejected or expired alerts pending again. Returns how many."""
         lost = update(alerts).filter_by(webhook=webhook).where(alerts.c.state.in_((REJECTED, EXPIRED)))
         again = lost.where(alerts.c.uid.in_(uids)).values(state=PENDING, tries=0, queued=int(time.time()))
         return self._database.execute(again)
@@ -125,7 +125,7 @@ class Deliveries(Repository):
         )
 
     def prune(self, before: int, webhooks_in_use: Collection[str], *, dry_run: bool) -> int:
-        """Deletes old alerts, except those still to be sent and those whose incident has hit a job since."""
+        """Deletes old alerts, unless they are unsent or their incident has hit a job since."""
         old = (
             alerts.c.created < before,
             (alerts.c.state != PENDING) | alerts.c.webhook.not_in(webhooks_in_use),
@@ -153,7 +153,7 @@ _STILL_BLAMED = (
     )
     .correlate(attempts, alert_jobs)
 )
-# Whether an operator has attributed the job to something else. A false alarm must not silence a later true one.
+# Whether a correction has cleared the subject. A false alarm must not silence a later true one.
 _IS_OVERRULED = exists().where(
     *(attempts.c[name] == alert_jobs.c[name] for name in Key._fields),
     attempts.c.correction == "corrected",
@@ -165,7 +165,7 @@ _IS_OVERRULED = exists().where(
 
 
 class AffectedJob(NamedTuple):
-    """An attempt that an incident ended. Its failure began at `onset`, and it ran well until `well_until`."""
+    """An attempt in an incident. It ran well until `well_until`, and failed at `onset`."""
 
     cluster: str
     job_id: str
@@ -197,7 +197,7 @@ class Incidents:
         return self._select_jobs(*(alert_jobs.c[name] == value for name, value in key._asdict().items()))
 
     def near(self, job: AffectedJob, subjects: Sequence[str], seconds: int) -> list[AlertedJob]:
-        """The jobs with one of these subjects that failed within so many seconds of this one, nearest first."""
+        """The jobs with these subjects that failed within `seconds` of this, nearest first."""
         distance = func.abs(alert_jobs.c.onset - job.onset)
         is_close = alert_jobs.c.onset.between(job.onset - seconds, job.onset + seconds)
         same_cluster = alert_jobs.c.cluster == job.cluster
@@ -253,7 +253,7 @@ class Incidents:
 
 
 class AlertInbox(Repository):
-    """The stored failures that have yet to be grouped into incidents, and the times before which none alerts."""
+    """The failures yet to be grouped into incidents, and the times before which none alerts."""
 
     def register_webhooks(self, names: Collection[str]) -> dict[str, int]:
         """Returns since when each webhook has been known. For a new one, that is now."""
@@ -273,7 +273,7 @@ class AlertInbox(Repository):
         return {row.name: row.time for row in self._database.rows(select(first_sweeps))}
 
     def waiting(self, webhook: str, settled_before: int) -> list[tuple[int, Record, bool]]:
-        """The oldest waiting failures. A provisional one is left out unless it ended before `settled_before`.
+        """The oldest failures that are final, or that ended before `settled_before`.
 
         Each is the id of the queued diagnosis, its attempt's current diagnosis, and whether it replaced a final one.
         """

@@ -1,4 +1,4 @@
-"""How a diagnosis is written to the rows of its attempt, and the SQL clauses that find those rows."""
+"""How a diagnosis is written to its attempt's rows, and the SQL clauses that find them."""
 
 import time
 from typing import Any
@@ -99,7 +99,7 @@ def key_parameters(key: Key) -> dict[str, Any]:
 
 
 def owned_by(user: Caller) -> ColumnElement[bool]:
-    """`Caller.may_see` as SQL, for rows of `attempts`. Only a Kueue job's id begins with its account and a slash."""
+    """`Caller.may_see` as SQL. Only a Kueue job's id begins with its account and a slash."""
     condition = attempts.c.user_name == user.name if user.name else false()
     for name in user.namespaces:
         # "0" is the character after "/", so this is a prefix match that can use the index.

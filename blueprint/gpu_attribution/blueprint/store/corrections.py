@@ -1,4 +1,4 @@
-"""The append-only log of confirmations and corrections. An attempt's latest entry is in force, unless withdrawn."""
+"""The append-only log of corrections. An attempt's latest entry not withdrawn is in force."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -37,7 +37,7 @@ class Corrections(Repository):
         decide: Callable[[Record], tuple[CorrectionKind, OperatorVerdict]],
         causes: Mapping[str, Cause],
     ) -> Correction:
-        """Adds the entry that `decide` returns. It is called with the attempt locked, so no other can come between."""
+        """Adds the entry that `decide` returns, which is called with the attempt locked."""
         with self._database.writing() as connection:
             attempt = _lock_attempt(connection, select(diagnoses.c.attempt_id).where(diagnoses.c.id == diagnosis_id))
             record = read_record(connection, diagnosis_id) if attempt else None
@@ -47,7 +47,7 @@ class Corrections(Repository):
             return self._append(connection, attempt, record, signed, kind, causes, ruling=ruling)
 
     def withdraw(self, correction_id: int, signed: Signed, causes: Mapping[str, Cause]) -> Correction:
-        """Takes an entry back. The entry before it is in force again, or else the engine's verdict."""
+        """The entry before it is in force again, or else the engine's verdict."""
         is_it = corrections.c.id == correction_id
         with self._database.writing() as connection:
             attempt = _lock_attempt(connection, select(corrections.c.attempt_id).where(is_it))
@@ -84,7 +84,7 @@ class Corrections(Repository):
         return [_entry(*row) for row in self._database.rows(query.order_by(corrections.c.id.desc()).limit(limit))]
 
     def reviewed_diagnosis_ids(self, cluster: str | None = None) -> list[int]:
-        """The current diagnoses of all attempts that have a confirmation or a correction in force."""
+        """The current diagnoses of all attempts that are confirmed or corrected."""
         query = select(attempts.c.diagnosis_id).where(
             attempts.c.id.in_(select(corrections.c.attempt_id)),
             equals_if_given(attempts.c.cluster, cluster),

@@ -1,4 +1,4 @@
-"""Stores personal tokens and browser sessions. Only digests are stored, never a token or a cookie."""
+"""Stores personal tokens and browser sessions as digests, never a token or a cookie itself."""
 
 import hashlib
 import hmac

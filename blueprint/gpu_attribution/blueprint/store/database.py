@@ -21,7 +21,7 @@ from gpu_attribution.blueprint.store import fleet_tables  # noqa: F401 (adds its
 from gpu_attribution.blueprint.store.tables import metadata
 from gpu_attribution.engine.text.wording import shorten
 
-# The latest migration. It is named here so that opening an up-to-date store does not import Alembic, which is slow.
+# The latest migration. Naming it here spares an up-to-date store the slow import of Alembic.
 HEAD = "0008"
 MIGRATIONS = Path(__file__).with_name("migrations")
 
@@ -41,7 +41,7 @@ Parameters = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
 
 class Database:
-    """An open SQLite or PostgreSQL database with an up-to-date schema. Its failures are raised as StoreError."""
+    """An open SQLite or PostgreSQL database. Its failures are raised as StoreError."""
 
     def __init__(self, url: str) -> None:
         try:
@@ -58,7 +58,7 @@ class Database:
         self.name = parsed.set(query={}).render_as_string(hide_password=True)
         self.conninfo = parsed.set(drivername="postgresql").render_as_string(hide_password=False)
         self._file = Path(parsed.database or "") if backend == "sqlite" else None
-        # SQLite waits for its write lock by sleeping, which can starve a thread. So threads queue on this lock first.
+        # Threads queue here, because SQLite waits for its lock by sleeping, which starves some.
         self._one_writer = threading.Lock()
         with self._as_store_error():
             self.engine = self._open_sqlite(self._file) if self._file else self._open_postgresql(parsed)
@@ -98,7 +98,7 @@ class Database:
         return row[0] if row else None
 
     def execute(self, statement: Executable, parameters: Parameters = None) -> int:
-        """Runs one statement in a transaction of its own. Returns the number of rows that it changed."""
+        """Runs a statement in its own transaction. Returns how many rows it changed."""
         with self.writing() as connection:
             return connection.execute(statement, parameters).rowcount
 
@@ -107,7 +107,7 @@ class Database:
         return sqlite.insert(table) if self._file else postgresql.insert(table)
 
     def upsert(self, table: Table, columns: Iterable[str], where: ColumnElement[bool] | None = None) -> Executable:
-        """Inserts a row. If there is one with its key, and that meets `where`, only these columns are updated."""
+        """Inserts a row, or updates these columns of the existing one if it meets `where`."""
         new = self.insert(table)
         changes = {name: new.excluded[name] for name in columns}
         return new.on_conflict_do_update(index_elements=list(table.primary_key), set_=changes, where=where)
@@ -181,12 +181,12 @@ class Database:
                 self._upgrade_schema(revision)
 
     def _create_schema(self) -> None:
-        """Creates a new SQLite store from the table definitions, which is much faster than running each migration."""
+        """Creates a new SQLite store directly, which is much faster than running migrations."""
         self._use_write_ahead_log()
         with self.writing() as connection:
             for table in metadata.sorted_tables:
                 connection.execute(CreateTable(table))
-                # In a fixed order, because SQLite's planner uses it to choose between equally good indexes.
+                # The order is fixed, because SQLite's planner breaks ties between indexes by it.
                 for index in sorted(table.indexes, key=lambda index: str(index.name)):
                     connection.execute(CreateIndex(index))
             connection.execute(text(_CREATE_VERSION_TABLE))
@@ -207,7 +207,7 @@ class Database:
             command.upgrade(settings, "head")
 
     def _use_write_ahead_log(self) -> None:
-        """With it, SQLite's readers do not wait for its writer. The setting is saved in the file."""
+        """SQLite's readers then do not wait for its writer. The file keeps the setting."""
         with self.reading() as connection:
             connection.exec_driver_sql("PRAGMA journal_mode=WAL")
 

@@ -1,4 +1,4 @@
-"""Stores diagnoses and their evidence. A diagnosis never changes: a new one becomes its attempt's current one."""
+"""Stores diagnoses and their evidence. None is changed: a new one becomes the current one."""
 
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -29,7 +29,7 @@ from gpu_attribution.blueprint.store.totals import changes_to_totals, counter_in
 from gpu_attribution.engine import Diagnosis, Workload, cache
 from gpu_attribution.engine.model.definitions import Cause
 
-# The keys of uploaded files begin with this. The keys of other evidence are hexadecimal, so they never do.
+# The prefix of uploaded files' keys. Other keys are hexadecimal, so they never begin with it.
 _SUPPLIED_KEY = "supplied"
 _IS_SUPPLIED = evidence.c.source_key.startswith(_SUPPLIED_KEY)
 _ANY_SUPPLIED = select(evidence.c.source_key).join(attempts).where(matches_key(attempts), _IS_SUPPLIED).limit(1)
@@ -67,7 +67,7 @@ class Diagnoses:
         return Record(*row) if row else None
 
     def stored_evidence(self, key: Key, *, with_manifest: bool = False) -> list[StoredEvidence]:
-        """An attempt's stored evidence; with `with_manifest`, also the manifest that says how to replay it."""
+        """`with_manifest` includes the manifest that says how to replay the evidence."""
         rows = self._database.rows(self._select_evidence, key_parameters(key))
         return [
             StoredEvidence(
@@ -154,7 +154,7 @@ class Diagnoses:
         correction: Correction | None,
         causes: Mapping[str, Cause],
     ) -> None:
-        """Updates an attempt's rows and sums for the correction now in force. The caller has locked its row."""
+        """Updates a locked attempt's rows and sums for the correction now in force."""
         engine_diagnosis = _current_record(connection, attempt).engine_diagnosis
         diagnosis = apply_correction(engine_diagnosis, correction)
         changes = attempt_values(diagnosis, attempt["provisional"], attempt["time"])
@@ -191,8 +191,8 @@ class Diagnoses:
     def _lock_or_create_attempt(
         self, connection: Connection, key: Key, values: Mapping[str, Any]
     ) -> tuple[int, Mapping[Any, Any] | None]:
-        """Returns the attempt's id, and its row unless it is new. The row is locked until the transaction ends."""
-        # A job that was diagnosed while it waited has a row with `started` 0, which its first attempt takes over.
+        """Returns the attempt's id, and its row unless it is new. The row stays locked."""
+        # A job diagnosed while it waited has `started` 0. Its first attempt takes that row.
         for candidate in (key, key._replace(started=0)):
             if row := connection.execute(self._lock_attempt, key_parameters(candidate)).mappings().first():
                 return row["id"], row
@@ -209,7 +209,7 @@ def has_supply(database: Database, workload: Workload) -> bool:
 
 
 def replace_supply(database: Database, attempt_id: int, copies: Sequence[StoredEvidence]) -> None:
-    """Replaces the copies of uploaded files. They are stored with the attempt's other evidence, and pruned with it."""
+    """Replaces the copies of uploaded files, which are pruned with the other evidence."""
     with database.writing() as connection:
         connection.execute(select(attempts.c.id).where(attempts.c.id == attempt_id).with_for_update())
         connection.execute(delete(evidence).where(evidence.c.attempt_id == attempt_id, _IS_SUPPLIED))

@@ -1,4 +1,4 @@
-"""Queries about nodes: their job history, the faults that they were blamed for, and advice to drain them."""
+"""Queries about nodes: their jobs, the faults that they were blamed for, and drain advice."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -57,7 +57,7 @@ class BlamedNode(NamedTuple):
 
 
 def node_history(database: Database, node: str, cluster: str | None = None) -> NodeHistory | None:
-    """None if no stored job ran on the node. Its `clusters` are all that have such a node, whatever `cluster` is."""
+    """None if no stored job ran on the node. `clusters` lists all that have such a node."""
     count, last = func.count(), func.max(_nodes.time)
     sums = select(
         _nodes.cluster,
@@ -95,7 +95,7 @@ def node_roles(database: Database, node: str, attempt_ids: list[int]) -> dict[in
 
 
 def recently_blamed(database: Database, since: int, cluster: str | None, limit: int) -> list[BlamedNode]:
-    """The nodes that were blamed most recently, and not repaired since. Those where no job has succeeded come first."""
+    """The nodes blamed last and not repaired. Those with no success since come first."""
     columns = (_nodes.node, _nodes.cluster, _nodes.cause, _nodes.gpu, _nodes.time, _nodes.drain)
     query = select(*columns, attempts.c.job_id, attempts.c.diagnosis_id).join_from(attempt_nodes, attempts)
     query = query.where(AT_FAULT, _nodes.time >= since, equals_if_given(_nodes.cluster, cluster))
@@ -116,7 +116,7 @@ def recently_blamed(database: Database, since: int, cluster: str | None, limit: 
 
 
 def unresolved_faults(database: Database, since: int, cluster: str | None) -> dict[tuple[str, str], int]:
-    """The time of each node's last fault, by cluster and node, unless a job has succeeded on the node since."""
+    """Each node's last fault, by cluster and node, unless a job has succeeded there since."""
     faults = select(_nodes.cluster, _nodes.node, func.max(_nodes.time).label("last"))
     latest = faults.where(AT_FAULT, _nodes.time >= since).group_by(_nodes.cluster, _nodes.node).subquery()
     successes = _successes_after(latest.c.last, latest.c.node, latest.c.cluster)
@@ -140,7 +140,7 @@ def latest_drain_diagnosis(database: Database, node: str, cluster: str) -> int |
 
 
 def _successes_after(fault_time: Any, node: Any, cluster: Any) -> Select[Any]:
-    """A job that was already running at the fault says little about the node's state after it, so it is left out."""
+    """A job that was already running at the fault says little about the node after it."""
     query = select(_nodes.time).join_from(attempt_nodes, attempts)
     query = query.where(_nodes.node == node, _nodes.cluster == cluster, _nodes.time > fault_time)
     return query.where(_nodes.cause == "none", attempts.c.state == "pass", attempts.c.started >= fault_time)

@@ -1,4 +1,4 @@
-"""Passes stored diagnoses to the outputs. Each stays in the outbox until its output has taken it, so none is lost."""
+"""Passes stored diagnoses to the outputs. Each stays listed until its output has taken it."""
 
 import logging
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.store.attempt_rows import select_records
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.tables import diagnoses, outbox
 
-# The prefix of outbox entries for webhooks. Those are grouped into incidents, and not published one by one.
+# The prefix of entries for webhooks, which get incidents instead of single diagnoses.
 FOR_WEBHOOK = "webhook:"
 
 _BATCH_SIZE = 100
@@ -23,7 +23,7 @@ def deliver(database: Database, outputs: Mapping[str, Output]) -> list[str]:
     """Returns the outputs that failed; their diagnoses are offered again next time."""
     failed: list[str] = []
     for name, output in outputs.items():
-        # The lock's holder checks again after releasing it, so a diagnosis added meanwhile is not left behind.
+        # Checking again after the lock is released catches what was added meanwhile.
         while name not in failed and _waiting_records(database, name, 1):
             with database.lock("outputs") as held:
                 if not held:

@@ -51,7 +51,7 @@ _STATE = text(
 
 
 class QueueState(NamedTuple):
-    """How many jobs wait, for a request and for the sweep; how many run; and how many workers are alive."""
+    """Counts of the waiting jobs by origin, the running jobs, and the live workers."""
 
     asked: int
     swept: int
@@ -66,7 +66,7 @@ class WorkQueue:
         if database.engine.name != "postgresql":
             raise ConfigError(f"workers need PostgreSQL, and database_url is {database.name}")
         self._database = database
-        # Each call passes Procrastinate one of the store's connections, so this connector opens none.
+        # This connector opens no connection: each call passes it one of the store's.
         self._app = procrastinate.App(connector=procrastinate.SyncPsycopgConnector())
         self._install()
 
@@ -81,7 +81,7 @@ class WorkQueue:
         return len(new)
 
     def add_asked(self, attempt: Attempt, *, refresh: bool) -> None:
-        """Queues an attempt for a request. If it already waits, it is moved ahead; if it runs, it is left to finish."""
+        """A waiting attempt is moved ahead, and a running one is left to finish."""
         key, ticket = key_of(attempt.workload), encode_attempt(attempt)
         with self._database.writing() as connection:
             connection.execute(_LOCK_QUEUE)
@@ -152,7 +152,7 @@ def _lock_name(key: Key) -> str:
 
 
 def encode_attempt(attempt: Attempt) -> str:
-    """Compressed JSON in base64. That is smaller, and PostgreSQL's JSON cannot hold every file path."""
+    """Compressed JSON in base64, also because PostgreSQL's JSON cannot hold every path."""
     as_json = json.dumps(replace(attempt, as_of=datetime.now(UTC)), default=_to_json_value)
     return b64encode(zstd.compress(as_json.encode())).decode()
 

@@ -1,4 +1,4 @@
-"""Stores the API requests that took longer than their callers waited, so that they survive a restart."""
+"""Stores API requests that outlasted their callers' wait, so that they survive a restart."""
 
 import secrets
 import time

@@ -24,12 +24,12 @@ class Retention:
         self._unsent = select(outbox.c.diagnosis_id).where(outbox.c.output.in_(outputs))
 
     def attempts(self, before: int) -> int:
-        """Deletes attempts with their diagnoses and evidence, except those that an output has yet to take."""
+        """Deletes attempts with all their rows, unless an output has yet to take one."""
         unsent = select(diagnoses.c.attempt_id).where(diagnoses.c.id.in_(self._unsent))
         old = select(attempts.c.id).where(attempts.c.time < before, attempts.c.id.not_in(unsent))
         if not self._dry_run:
             with self._database.writing() as connection:
-                # Otherwise the next sweep, which looks back for late records, would store the attempts again.
+                # Otherwise the next sweep would look back and store the attempts again.
                 connection.execute(update(cursors).where(cursors.c.swept_from < before).values(swept_from=before + 1))
                 connection.execute(delete(retries).where(retries.c.ended < before))
         count = self._in_batches(old, self._delete_attempts)
@@ -41,7 +41,7 @@ class Retention:
         return count
 
     def evidence(self, before: int) -> int:
-        """Deletes the stored evidence of attempts. Their diagnoses still quote the lines that matter.
+        """Deletes stored evidence. The diagnoses still quote the lines that matter.
 
         A confirmed or corrected attempt keeps its evidence, so that it can be exported as a case for `eval`.
         """
@@ -73,7 +73,7 @@ class Retention:
         return len(found)
 
     def _delete_attempts(self, connection: Connection, ids: Sequence[int]) -> None:
-        # Lock the rows first, or an attempt that is corrected meanwhile would be subtracted under its old verdict.
+        # Without the lock, a concurrent correction would be subtracted under its old verdict.
         connection.execute(
             select(attempts.c.id).where(attempts.c.id.in_(ids)).order_by(attempts.c.id).with_for_update()
         )

@@ -75,7 +75,7 @@ class DiagnosisSearch:
 
 
 def unexplained_attempts(database: Database, since: int, cluster: str | None, limit: int) -> list[AttemptRow]:
-    """The latest attempts whose cause the engine does not know, including those whose cause an operator has given."""
+    """The latest attempts whose cause the engine does not know, even if an operator does."""
     columns = ("time", "cluster", "job_id", "user_name", "cause", "diagnosis_id", "engine_cause")
     query = select(*attempts.c[columns]).where(equals_if_given(attempts.c.cluster, cluster))
     unknown = query.where(attempts.c.cause == "unknown", attempts.c.time >= since)
@@ -87,7 +87,7 @@ def unexplained_attempts(database: Database, since: int, cluster: str | None, li
 
 
 def with_engine_diagnoses(database: Database, rows: Sequence[AttemptRow]) -> Iterator[tuple[AttemptRow, Diagnosis]]:
-    """Each attempt with its uncorrected diagnosis. They are read in batches, to bound the memory."""
+    """Each attempt with its uncorrected diagnosis, read in batches to bound the memory."""
     for batch in batched(rows, _RECORDS_PER_QUERY):
         by_id = {row.diagnosis_id: row for row in batch}
         query = select(diagnoses).where(diagnoses.c.id.in_(by_id)).order_by(diagnoses.c.id.desc())
@@ -131,5 +131,5 @@ def _query(filters: Filters, cursor: str | None) -> Select[*tuple[Any, ...]]:
 
 
 def _seconds(time: datetime) -> int:
-    """Seconds since the epoch, rounded up, since stored times are whole seconds. A time without a zone is UTC."""
+    """Rounded up, since stored times are whole seconds. A time without a zone is UTC."""
     return math.ceil(time.replace(tzinfo=time.tzinfo or UTC).timestamp())

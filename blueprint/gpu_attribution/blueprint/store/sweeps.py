@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.store.attempt_rows import key_parameters, matches
 from gpu_attribution.blueprint.store.database import Repository, equals_if_given
 from gpu_attribution.blueprint.store.tables import attempts, cursors, retries
 
-# Seconds from each try to the next. After the last, the attempt is parked until someone asks for it.
+# Seconds from each try to the next. After the last, the attempt is parked until it is asked for.
 BACKOFF = (0, 0, 300, 900, 3600, 6 * 3600, 86400, 3 * 86400)
 _PARKED = retries.c.due.is_(None)
 
@@ -35,7 +35,7 @@ class Sweeps(Repository):
         self._database.execute(self._database.upsert(cursors, Cursor._fields), {"name": name, **cursor._asdict()})
 
     def handled(self, since: int, until: int) -> set[Key]:
-        """The attempts that ended in a period and have a final diagnosis, or are listed for a retry."""
+        """The attempts of a period that have a final diagnosis, or are listed for a retry."""
         stored = select(*attempts.c[Key._fields]).where(attempts.c.time.between(since, until))
         waiting = select(*retries.c[Key._fields]).where(retries.c.ended.between(since, until))
         rows = self._database.rows(stored.where(~attempts.c.provisional).union_all(waiting))
@@ -47,7 +47,7 @@ class Sweeps(Repository):
         return {Key(*key): ended for ended, *key in self._database.rows(query)}
 
     def postpone(self, keys: Collection[Key]) -> None:
-        """Schedules the next retry after a try, or parks the attempt. Attempts that became final have no row left."""
+        """Schedules the next retry, or parks the attempt. One that became final has no row."""
         now = int(time.time())
         due = case({tries: now + seconds for tries, seconds in enumerate(BACKOFF)}, value=retries.c.tries)
         statement = update(retries).where(matches_key(retries), ~_PARKED).values(tries=retries.c.tries + 1, due=due)
@@ -55,7 +55,7 @@ class Sweeps(Repository):
             self._database.execute(statement, list(map(key_parameters, keys)))
 
     def add_failure(self, key: Key, ended: int, reason: str) -> None:
-        """Lists an attempt that could not be diagnosed for a retry, so that the cursor can move past it."""
+        """Lists an undiagnosed attempt for a retry, so that the cursor can move past it."""
         values = key._asdict() | {"ended": ended, "tries": 0, "due": int(time.time()), "reason": reason}
         self._database.execute(self._database.upsert(retries, ["reason"]), values)
 
@@ -90,7 +90,7 @@ class Sweeps(Repository):
         return waiting, parked
 
     def unsettled(self, since: int, until: int, cluster: str | None) -> tuple[int, int]:
-        """Counts the attempts of a period that are listed for a retry: those with no diagnosis, and those with one."""
+        """Counts a period's attempts that await a retry: without a diagnosis, and with one."""
         same = and_(*(attempts.c[name] == retries.c[name] for name in Key._fields))
         query = select(func.count(), func.count(attempts.c.id)).outerjoin_from(retries, attempts, same)
         query = query.where(retries.c.ended.between(since, until), equals_if_given(retries.c.cluster, cluster))

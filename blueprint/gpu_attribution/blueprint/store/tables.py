@@ -1,4 +1,4 @@
-"""The schema, apart from `fleet_tables`. A change here needs a migration. Times are whole seconds since the epoch."""
+"""The schema, with `fleet_tables`. A change needs a migration. Times are whole Unix seconds."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ _InByteOrder = Text().with_variant(Text(collation="C"), "postgresql")
 
 # A node's role in an attempt: it showed no symptom, showed one, or was blamed.
 QUIET, AFFECTED, RESPONSIBLE = 0, 1, 2
-# This is literal SQL because, with a bound parameter, the planner cannot tell that the partial indexes apply.
+# Literal SQL, because with a bound parameter the planner would not use the partial indexes.
 AT_FAULT = text(f"role = {RESPONSIBLE}")
 _ONLY_FAULTS: dict[str, Any] = {"sqlite_where": AT_FAULT, "postgresql_where": AT_FAULT}
 
@@ -72,11 +72,11 @@ attempts = Table(
     Column("responsible_nodes", Text, nullable=False),
     # For an unknown cause, the collectors that failed or found nothing, separated by commas.
     Column("gaps", Text, nullable=False),
-    # The confirmation or correction in force, if any: its id, its kind, and the engine's own cause and nodes.
+    # The correction in force, if any: its id, its kind, and the engine's own cause and nodes.
     Column("correction_id", Id),
     *(Column(name, Text) for name in ("correction", "engine_cause", "engine_nodes")),
     UniqueConstraint("job_id", "cluster", "started"),
-    # Each index holds the columns that lists filter by, so that a search never reads rows which it then rejects.
+    # Each index holds the columns that lists filter by, so a search reads no row in vain.
     Index("ix_attempts_time", "time", "id", "cluster", "state", "sub_domain", "cause"),
     Index("ix_attempts_cause", "cause", "time", "id", "cluster", "state", "sub_domain", "user_name"),
     Index("ix_attempts_user", "user_name", "time", "id", "cluster", "state", "sub_domain", "cause"),
@@ -166,7 +166,7 @@ retries = Table(
     # Null once it is parked.
     Column("due", BigInteger, index=True),
     Column("reason", Text, nullable=False),
-    # False for a job that was given as a window and a node list: no scheduler lists it, so no sweep can retry it.
+    # False for a job given as a window and a node list, which no sweep can find again.
     Column("sweepable", Boolean, nullable=False, default=True),
 )
 
@@ -198,7 +198,7 @@ requests = Table(
     Column("error", JSON),
 )
 
-# Kueue's admissions, as last seen. An eviction deletes the pods, and with them the record of where they ran.
+# Kueue's admissions, as last seen. An eviction deletes the pods that tell where they ran.
 admissions = Table(
     "admissions",
     metadata,
@@ -244,7 +244,7 @@ webhooks = Table(
     Column("failures", Integer, nullable=False, default=0),
     Column("due", BigInteger, nullable=False, default=0),
 )
-# When each cursor's first sweep began. Jobs that ended before that are backfill, and raise no alert.
+# When each cursor's first sweep began. Jobs that ended before that raise no alert.
 first_sweeps = Table(
     "first_sweeps",
     metadata,
@@ -270,7 +270,7 @@ alerts = Table(
     Index("ix_alerts_state", "state", "webhook", "id"),
     sqlite_autoincrement=True,
 )
-# The attempts that each alert covers, with one row for each node or shared fault that an attempt is attributed to.
+# The attempts that each alert covers, once for each node or shared fault that is blamed.
 alert_jobs = Table(
     "alert_jobs",
     metadata,

@@ -1,4 +1,4 @@
-"""Running totals of jobs and GPU time, and the counters of /metrics. Both are updated as diagnoses are stored.
+"""Totals of jobs and GPU time, and the counters of /metrics, updated with each diagnosis.
 
 The counters are in the database because every process adds to them. Rows are sorted before they are written, so
 that all writers lock them in the same order and cannot deadlock.
@@ -58,7 +58,7 @@ def totals_since(database: Database, span: int, since: int, cluster: str | None)
 
 
 def user_totals_since(database: Database, user: Caller, span: int, since: int, cluster: str | None) -> list[Total]:
-    """The totals of one user's jobs. No sums are stored for each user, so they are computed from `attempts`."""
+    """No sums are stored for each user, so a user's are computed from `attempts`."""
     period = (attempts.c.time - attempts.c.time % span).label("span_start")
     keys = [period, *attempts.c["sub_domain", "cause", "gaps"]]
     query = select(*keys, func.count(), func.sum(attempts.c.gpu_seconds)).where(

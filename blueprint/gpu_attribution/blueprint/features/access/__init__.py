@@ -1,1 +1,1 @@
-"""Access control: who a caller is, what a user may see, and how a user uploads their own job's files."""
+"""Access control: who a caller is, what a user may see, and the upload of a user's own files."""

@@ -1,4 +1,4 @@
-"""The client of `diagnose --server`: asks a service about the user's job, and uploads files that it cannot read."""
+"""The client of `diagnose --server`, which uploads the files that the service cannot read."""
 
 import json
 import os
@@ -36,7 +36,7 @@ def token_path() -> Path:
 
 
 def read_token() -> str | None:
-    """The token from the environment or a private file. It is never an argument, which other users could read."""
+    """The token from the environment or a private file. Other users could read an argument."""
     if token := os.environ.get("ATTRIBUTION_TOKEN", "").strip():
         return token
     path = token_path()
@@ -51,7 +51,7 @@ def read_token() -> str | None:
 
 
 class ServiceClient:
-    """`diagnose` and `supply` return the diagnosis and its status fields, such as its id and its URL."""
+    """`diagnose` and `supply` return the diagnosis and its status fields, such as its URL."""
 
     def __init__(self, url: str, token: str | None) -> None:
         try:
@@ -77,7 +77,7 @@ class ServiceClient:
     def supply(
         self, lookup: Lookup, items: Sequence[EvidenceItem], *, replace: bool
     ) -> tuple[Diagnosis, dict[str, Any]]:
-        """Uploads files, and has the job diagnosed with them. With `replace`, earlier uploads are dropped."""
+        """Has the job diagnosed with these files. `replace` drops earlier uploads."""
         manifest = {"observations": [item.header.model_dump(exclude_defaults=True) for item in items]}
         parts: list[Any] = [("manifest", (None, json.dumps(manifest), "application/json"))]
         parts += [("stream", (None, item.content.again(), "application/octet-stream")) for item in items]

@@ -1,4 +1,4 @@
-"""Identifies callers by token, browser session, local account or proxy header, and manages personal tokens."""
+"""Identifies callers by token, session, local account or proxy, and manages personal tokens."""
 
 import hashlib
 import hmac
@@ -42,7 +42,7 @@ class Credentials:
         return caller_named(personal.user_name, self._settings) if personal else None
 
     def begin_session(self, token: str, seconds: int) -> str:
-        """Returns the session's cookie. It opens only the dashboard's pages, and is not valid as a token."""
+        """Returns the session's cookie, which opens only pages and is not valid as a token."""
         cookie, expires = secrets.token_hex(32), int(time.time()) + seconds
         if personal := self._personal.verify(token):
             self._sessions.add(Session(_session_id(cookie), personal.id, None, expires))
@@ -56,7 +56,7 @@ class Credentials:
             self._sessions.delete(session.id)
 
     def caller_for_session(self, cookie: str) -> Caller | None:
-        """A session ends when the token that began it is revoked, expires or is no longer configured."""
+        """A session ends when its token is revoked, expires or is no longer configured."""
         if not (session := self._find_session(cookie)):
             return None
         if session.personal_token_id:
@@ -66,7 +66,7 @@ class Credentials:
         return callers.get(session.shared_token_hmac or "")
 
     def caller_for_account(self, uid: int) -> Caller | None:
-        """Root and the service's own account are operators, since they could open the store anyway."""
+        """Root and the service's account are operators: they could open the store anyway."""
         if uid in (0, os.geteuid()):
             return OPERATOR
         try:
@@ -75,7 +75,7 @@ class Credentials:
             return None
 
     def caller_for_proxy(self, peer: str, header_values: Callable[[str], Sequence[str]]) -> Caller | None:
-        """`peer` must be the address at the other end of the connection, and never one that a header gives."""
+        """`peer` must be the connection's remote address, never one from a header."""
         if not (proxy := self._settings.proxy):
             return None
         try:
@@ -110,7 +110,7 @@ def _hmac(cookie: str, token: str) -> str:
 
 
 def create_token(config: Config, user: str, lifetime: timedelta | None, label: str) -> tuple[PersonalToken, str]:
-    """Returns the token and its text, which cannot be recovered later. Whoever can write to the store may call it."""
+    """Returns the token and its text, which cannot be recovered later."""
     if not re.fullmatch(USER_NAME, user):
         raise WrongCall(f"{shorten(user, 80)!r} is not a user's name")
     if not lifetime or not timedelta(seconds=1) <= lifetime <= _MAX_LIFETIME:

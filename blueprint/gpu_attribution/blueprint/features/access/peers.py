@@ -26,7 +26,7 @@ _INITIAL_UID_MAP = ["0", "0", "4294967295"]
 
 
 def peer_uid(connection: socket.socket) -> int | None:
-    """The uid at the other end of a connection that this process accepted. None if the kernel cannot tell."""
+    """The uid at the other end of an accepted connection. None if the kernel cannot tell."""
     if sys.platform != "linux":
         return None
     try:

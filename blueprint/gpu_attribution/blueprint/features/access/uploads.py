@@ -1,4 +1,4 @@
-"""Collects a user's own files for upload to the service: those that they name, or those that the job wrote."""
+"""Collects a user's own files for upload: those that they name, or those that the job wrote."""
 
 import os
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ _COLLECT_TIMEOUT_SECONDS = 600
 
 
 def prepare_upload(paths: Sequence[str], job_id: str | None, ruleset: Ruleset) -> Collected:
-    """Compresses the files that `diagnose PATH --job ID` would read: no source code, and no log of another job."""
+    """Compresses what `diagnose PATH --job ID` would read: no source code, no other job's log."""
     collected, spool = Collected(), Spool()
     for path in dict.fromkeys(paths):
         # With an absolute name, a file is recognised when it is found or sent again.
@@ -58,7 +58,7 @@ def _compress(header: Header, stream: FileStream, spool: Spool) -> EvidenceItem:
 
 @dataclass(frozen=True, kw_only=True)
 class Whereabouts:
-    """Where an attempt's files are. The service gives it to the job's owner, who can then find them as it would."""
+    """Where an attempt's files are, so that its owner can find them as the service would."""
 
     attempt: Attempt
     job_logs: tuple[str, ...] = ()

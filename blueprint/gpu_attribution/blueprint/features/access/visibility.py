@@ -49,11 +49,11 @@ _PRIVATE_PATTERNS = tuple(
 )
 _JOB_ID = re.compile(r"\b(?:job|jobid|stepid|job_id)[ =_:#]+(\d+(?:[_+]\d+)?)", re.IGNORECASE)
 
-# The fields of a lookup that a user may set. Any other would make the service read nodes or paths of their choice.
+# The lookup fields that a user may set. Others would let them choose the nodes or paths to read.
 FIELDS_FOR_USERS = frozenset({"job_id", "cluster", "attempt", "refresh"})
 _OWN_COLLECTORS = ("job_files", "pod_logs", SUPPLIED)
 _HIDDEN_PROGRAM_ERROR = "a program on the node logged an error"
-# A summary is recognised by this many characters, since other sentences may quote it in shortened form.
+# A summary is recognised by its start, since other sentences may quote it in shortened form.
 _SUMMARY_PREFIX_LENGTH = 60
 
 
@@ -92,7 +92,7 @@ class UserView:
         return replace(record, body=pack_diagnosis(_Redactor(self, record.engine_diagnosis).result()))
 
     def is_own(self, source: str) -> bool:
-        """Whether a source is the job's. Any that is not known to be, such as a site collector's, counts as shared."""
+        """Whether a source is known to be the job's. A site collector's counts as shared."""
         if source.startswith("/"):
             return not any(fnmatchcase(os.path.normpath(source), pattern) for pattern in self._node_logs)
         return source == "sacct" or is_supplied(source) or source.startswith(self._own_prefixes)
@@ -105,7 +105,7 @@ class UserView:
 
 
 def _process_pattern(before: str, after: str) -> re.Pattern[str]:
-    """Matches a process name between two parts of a summary. The kernel cuts such a name to 16 characters."""
+    """Matches a process name, of at most 16 characters, between two parts of a summary."""
     name = ".{1,16}?" if before and after else "[^ (;)]+"
     return re.compile(f"(?<={re.escape(before)}){name}(?={re.escape(after)})")
 
@@ -118,7 +118,7 @@ class _Redactor:
         self._nodes = {*diagnosis.workload.nodes, *diagnosis.responsible_nodes}
         self._window = Scope(workload=diagnosis.workload).window
         self._job_ids = [diagnosis.workload.id or ""]
-        # Other sentences repeat a symptom's summary, in full or shortened, so each form needs its replacement.
+        # Other sentences repeat a summary, in full or shortened, so each form is replaced.
         self._replacements: list[tuple[str, str]] = []
         for symptom in diagnosis.symptoms:
             if symptom.summary and symptom.evidence and not self._is_own(symptom.evidence[0], symptom.name):
@@ -179,7 +179,7 @@ class _Redactor:
                 continue
             if not shared:
                 yield replace(finding, summary=self._redact_own_text(finding.summary))
-            # A mention in a shared log can be anyone's text, such as an administrator's command, so it is left out.
+            # A mention in a shared log is left out: it may be an administrator's command.
             elif finding.id not in (OUT_OF_SCOPE, MENTIONED) and all(self._in_window(each.time) for each in shared):
                 quotes = tuple(map(self._redact_quote, finding.evidence))
                 yield replace(finding, summary=self._redact_shared_text(finding.summary), evidence=quotes)
@@ -193,7 +193,7 @@ class _Redactor:
                 yield replace(entry, error="an operator can see why" if failed else None)
 
     def _is_own(self, quote: Evidence, signature: str | None) -> bool:
-        """A line from a node's log is shared, even if its file is no longer configured as a node's log."""
+        """A node's line is shared, even if its file is no longer configured as a node's log."""
         from_a_node = self._view.log_by_signature.get(signature or "", "job") != "job"
         return is_supplied(quote.source) or (self._view.is_own(quote.source) and not from_a_node)
 
@@ -224,7 +224,7 @@ class _Redactor:
 
 
 def find_visible_attempt(caller: Caller, pipeline: Pipeline, lookup: Lookup) -> Attempt:
-    """Finds a job that the caller may see. Another user's job gives the same error as one that does not exist."""
+    """Finds the caller's job. Another user's gives the same error as one that does not exist."""
     if caller.is_operator:
         return pipeline.find(lookup)
     not_found = UnknownJob(

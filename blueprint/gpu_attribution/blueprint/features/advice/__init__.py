@@ -1,1 +1,1 @@
-"""Advice that depends on the present: whether a node should still be drained, and the diagnosis of a node."""
+"""Advice that depends on the present: whether to drain a node now, and a node's diagnosis."""

@@ -1,4 +1,4 @@
-"""Checks a diagnosis's drain advice against what has happened to the node since. The diagnosis never changes."""
+"""Checks a diagnosis's drain advice against what has happened to the node since."""
 
 import json
 import time
@@ -26,7 +26,7 @@ from gpu_attribution.rules.advice.repairs import SET_DOWN, SHARED_CAUSES, why_to
 
 Status = Literal["drain", "out_of_service", "repaired", "returned", "escalate"]
 
-# Slurm shows these flags in place of a reason. They clear by themselves, so the node may return without a repair.
+# Slurm shows these flags in place of a reason. They clear by themselves, without a repair.
 _TEMPORARY_REASONS = ("not responding", "maintenance", "maint", "reboot requested", "reboot issued")
 
 
@@ -59,7 +59,7 @@ class _LaterEvents(NamedTuple):
 def current_advice(
     database: Database | None, config: Config, diagnosis: Diagnosis, wait_seconds: float = PAGE_WAIT_SECONDS
 ) -> list[CurrentAdvice]:
-    """Advice for each node that the diagnosis advises to drain, or escalates because there are too many."""
+    """Advice for each node that the diagnosis advises to drain, or escalates."""
     workload = diagnosis.workload
     actions = {each.node: each for each in diagnosis.actions if each.is_drain_or_escalation and each.node}
     if not actions:
@@ -117,7 +117,7 @@ def _stays_out(present: Present, diagnosis: Diagnosis) -> bool:
 
 
 def _was_resumed(node: str, diagnosis: Diagnosis, present: Present) -> bool:
-    """Whether a node that the diagnosis saw set down is in service now. This needs no record from a sweep."""
+    """Whether a node that the diagnosis saw set down is in service now. It needs no sweep."""
     was_down = any(each.name in (SET_DOWN, "slurm-node-event") and node in each.nodes for each in diagnosis.symptoms)
     end = diagnosis.workload.end
     is_newer = bool(end and present.as_of and present.as_of > end)

@@ -177,7 +177,7 @@ class NodeReport:
 
 @rule(Phase.ORDER)
 def only_the_nodes_own_faults(job: Timeline) -> Iterator[Ruling]:
-    """Leaves only faults that call for a drain, so that no program's error or warning hides a later fault."""
+    """Keeps only faults that call for a drain, so that no lesser error hides a later fault."""
     for event in job.candidates:
         status = job.status(event)
         if not (status.blames_node or status.drain):
@@ -201,7 +201,7 @@ def _has_cleared(job: Timeline, fault: Event) -> bool:
 def _rule_for_cleared_jobs(cleared: Sequence[Record]) -> Rule:
     @rule(Phase.SCOPE)
     def cleared_by_an_operator(job: Timeline) -> Iterator[Ruling]:
-        """If an operator cleared the node of a job's failure, what it logged only during that job is no fault."""
+        """What the node logged only during a job that it was cleared of is no fault."""
         for record in cleared:
             workload = record.diagnosis.workload
             opens, closes = Scope(workload=workload).window

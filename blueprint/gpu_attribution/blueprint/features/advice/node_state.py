@@ -29,7 +29,7 @@ _MAX_STATE_AGE = timedelta(minutes=5)
 # A node's name goes into paths, queries and commands, so it is checked first.
 _NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
 
-# The clusters that the topology cache does not query, because racks are turned off or the cluster is not configured.
+# The clusters that the topology cache does not query: racks are off, or they are not configured.
 _other_clusters: dict[tuple[object, str, str | None], ClusterRacks] = {}
 
 

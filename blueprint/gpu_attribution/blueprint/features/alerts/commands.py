@@ -49,12 +49,12 @@ def list_alerts(config: Config, limit: int, webhook: str | None, state: str | No
 
 
 def send_test_alert(config: Config, name: str) -> None:
-    """Sends at once, past the filters and the queue. Raises NotDelivered if the receiver does not take it."""
+    """Sends at once, past filters and queue. Raises NotDelivered if it is not taken."""
     Webhook(config.alerts.webhooks[name]).post(with_links(sample_alert(), (), config))
 
 
 def retry_alerts(config: Config, names: Sequence[str], ids: Sequence[str] | None) -> dict[str, RetryResult]:
-    """Sends the waiting alerts of these webhooks now, and also the rejected or expired ones with these ids."""
+    """Sends these webhooks' waiting alerts now, and the rejected or expired ones in `ids`."""
     pipeline, database = Pipeline(config), Database(config.database())
     dispatcher, deliveries = AlertDispatcher(pipeline, database), Deliveries(database)
     if ids and not sum(deliveries.requeue(name, ids) for name in names):

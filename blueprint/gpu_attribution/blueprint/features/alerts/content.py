@@ -34,7 +34,7 @@ _ZERO_WIDTH_SPACE = "\u200b"
 
 
 def alert_id(*identity: object) -> str:
-    """A digest, so that an alert has the same id in every process, for every webhook and at every try."""
+    """A digest, so that the id is the same in every process, for every webhook and try."""
     return cache.digest(json.dumps(identity).encode())
 
 
@@ -57,7 +57,7 @@ def sample_alert() -> Content:
 
 
 def with_links(content: Content, jobs: Sequence[tuple[str, int]], config: Config) -> Content:
-    """Adds the URLs and the jobs. This is done at each try, so that a late alert lists all the jobs so far."""
+    """Adds the URLs and the jobs at each try, so that a late alert lists all jobs so far."""
     base = dashboard_url(config)
     listed = [{"id": job, "url": f"{base}/diagnoses/{diagnosis}"} for job, diagnosis in jobs[:MAX_LISTED]]
     page = f"diagnoses/{content['diagnosis']['id']}" if content["diagnosis"] else ""
@@ -129,7 +129,7 @@ def _slack_lines(alert: Content) -> Iterator[str]:
 
 
 def _escape(text: str, max_length: int) -> str:
-    """Puts users' text on one line, with nothing that a chat would interpret. It is never cut inside an escape."""
+    """Puts users' text on one line that no chat interprets. It is never cut inside an escape."""
     one_line = " ".join(printable(text).split())
     harmless = _DOMAIN.sub(_ZERO_WIDTH_SPACE, _MENTION_OR_LINK.sub(_ZERO_WIDTH_SPACE, one_line))
     escaped = harmless.translate(_ESCAPES)

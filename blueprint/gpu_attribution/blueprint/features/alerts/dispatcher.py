@@ -34,7 +34,7 @@ class AlertDispatcher:
         self._inbox.record_first_sweep(cursor_name(self._config, scheduler))
 
     def outputs_for(self, diagnosis: Diagnosis) -> list[str]:
-        """The webhooks' outbox entries. They are stored with the diagnosis, so that a crash cannot lose its alert."""
+        """The outbox entries to store with a diagnosis, so that no crash loses its alert."""
         if diagnosis.cause == "none" or not diagnosis.workload.end:
             return []
         end = diagnosis.workload.end.timestamp()
@@ -47,9 +47,9 @@ class AlertDispatcher:
         ]
 
     def deliver(self) -> None:
-        """Groups each webhook's waiting failures into incidents, and sends the alerts that are due."""
+        """Groups the waiting failures into incidents, and sends the alerts that are due."""
         for name in self._settings.webhooks:
-            # The lock's holder checks again after releasing it, so a failure added meanwhile is not left behind.
+            # Checking again after the lock is released catches what was added meanwhile.
             while self._waiting(name) or self._is_due(name):
                 with self._database.lock(f"webhook-{name}") as held:
                     if not held:
@@ -71,7 +71,7 @@ class AlertDispatcher:
         return bool(self._deliveries.oldest_pending(name)) and self._deliveries.backoff(name)[1] <= time.time()
 
     def _waiting(self, name: str) -> list[tuple[int, Record, bool]]:
-        """A provisional diagnosis waits until the job's logs have settled, since an alert cannot be taken back."""
+        """A provisional diagnosis waits for the logs to settle: an alert cannot be undone."""
         settled_before = time.time() - self._config.settle.total_seconds() - _FINAL_DIAGNOSIS_SECONDS
         return self._inbox.waiting(name, int(settled_before))
 
@@ -86,7 +86,7 @@ class AlertDispatcher:
             self._inbox.remove(name, [queued for queued, _, _ in batch])
 
     def _is_news(self, record: Record, first_sweeps: dict[str, int]) -> bool:
-        """Whether a failure is recent, or was missed while the sweep was down. Any other is backfill."""
+        """Whether a failure is recent, or was missed while the sweep was down."""
         job = record.diagnosis.workload
         end = job.end.timestamp() if job.end else 0
         if record.created - end <= _RECENT_SECONDS:
@@ -96,5 +96,5 @@ class AlertDispatcher:
 
 
 def _clearest_first(record: Record) -> tuple[bool, bool]:
-    """Failures that name a node come first, so that they open the incidents which the others then join."""
+    """Failures that name a node come first, to open the incidents that the others join."""
     return not record.diagnosis.responsible_nodes, not blamed_nodes(record.diagnosis)

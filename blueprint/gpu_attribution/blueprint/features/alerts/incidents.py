@@ -1,4 +1,4 @@
-"""Groups failures into incidents: a failure joins one that the webhook has been alerted to, or opens a new one."""
+"""Groups failures into incidents. A failure joins a known incident, or opens a new one."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -14,7 +14,7 @@ from gpu_attribution.rules.loading.causes import find_cause
 
 STALL = "stall"
 
-# The sub-domains whose faults operators must fix, and those in which a job fails for a reason of its own.
+# The sub-domains that operators must fix, and those in which a job fails by itself.
 _OPERATOR_DOMAINS = ("hardware", "system_software")
 _JOB_DOMAINS = ("application", "scheduler")
 # How far apart one fault's symptoms can be. A collective times out after ten minutes; Slurm misses a node after five.
@@ -46,7 +46,7 @@ def as_affected_job(record: Record) -> AffectedJob:
 
 
 class IncidentGrouper:
-    """Groups one webhook's failures. The caller holds its lock. Adding the same failure twice changes nothing."""
+    """Groups one webhook's failures, under its lock. Adding one twice changes nothing."""
 
     def __init__(self, settings: AlertSettings, causes: Mapping[str, Cause], incidents: Incidents) -> None:
         self._settings, self._causes, self._incidents = settings, causes, incidents
@@ -68,13 +68,13 @@ class IncidentGrouper:
             if alert := by_subject.get(NODE + node) or self._find_open_incident(node, job):
                 known[NODE + node] = alert
         new_nodes = [node for node in nodes if NODE + node not in known]
-        # A known fault on one of its candidates explains an ambiguous verdict, so the others get no alert.
+        # A known fault on one candidate explains an ambiguous verdict, so none is alerted.
         if new_nodes and (record.diagnosis.responsible_nodes or not known):
             self._open(record, job, "node", [NODE + node for node in new_nodes], new_nodes)
         self._incidents.join(known, job)
 
     def _find_open_incident(self, node: str, job: AffectedJob) -> int | None:
-        """The alert for an incident on this node at about the same time, unless the node recovered in between."""
+        """The alert for this node at about the same time, unless it recovered in between."""
         quiet = int(self._settings.node_quiet.total_seconds())
         near = self._incidents.near(job, [NODE + node], quiet)
         recoveries = self._incidents.recovery_times(job.cluster, node, job.onset - quiet) if near else []
@@ -90,7 +90,7 @@ class IncidentGrouper:
         diagnosis = record.diagnosis
         is_storage = find_cause(self._causes, diagnosis.cause).component == "storage"
         if diagnosis.sub_domain not in _JOB_DOMAINS and not is_storage:
-            # The job may have died of another job's node fault, of which its own logs show only the effect.
+            # The job may have died of a node fault that only another job's logs show.
             subjects = [NODE + node for node in diagnosis.workload.nodes]
             for each in self._incidents.near(job, subjects, _SAME_FAULT_SECONDS):
                 if each.job.onset >= job.started:
@@ -114,7 +114,7 @@ class IncidentGrouper:
 
 
 def rebuild_after_correction(content: Content, jobs: Iterable[Record], causes: Mapping[str, Cause]) -> Content | None:
-    """Rebuilds an unsent alert from the first of its jobs that still supports it. None if none does."""
+    """Rebuilds an unsent alert from the first of its jobs that still supports it, if any."""
     for record in jobs:
         kind, diagnosis = content["kind"], record.diagnosis
         nodes = [node for node in blamed_nodes(diagnosis) if node in content["nodes"]]

@@ -169,7 +169,7 @@ class AlertSender:
                 self._deliveries.set_backoff(self._name, 0, 0)
 
     def _try_another(self, stuck: Alert, failure: NotDelivered) -> NotDelivered | None:
-        """If the receiver takes another alert and then refuses the stuck one again, the stuck one is set aside."""
+        """If the receiver takes another alert but still not this one, this one is set aside."""
         other = self._deliveries.least_tried(stuck)
         if other is None:
             return failure
@@ -179,7 +179,7 @@ class AlertSender:
         return self._try(other, skip_if_rejected=False) or self._try(stuck, is_last_try=True)
 
     def _try(self, alert: Alert, *, is_last_try: bool = False, skip_if_rejected: bool = True) -> NotDelivered | None:
-        """Returns the failure. None if the alert was sent or overruled, or is skipped as rejected for good."""
+        """Returns the failure, unless the alert is skipped as rejected for good."""
         if (content := self._corrected_content(alert)) is None:
             self._deliveries.mark_overruled(alert)
             log.info("webhook %s is not sent alert %s, as an operator has overruled it", self._name, alert.uid)
@@ -197,7 +197,7 @@ class AlertSender:
         return None
 
     def _corrected_content(self, alert: Alert) -> Content | None:
-        """The alert after any corrections that were made while it waited. None if they overrule all of it."""
+        """The alert after any corrections made while it waited. None if it is overruled."""
         first = self._diagnoses.get(int(alert.content["diagnosis"]["id"]))
         if not (first and first.overruled) or alert.content["kind"] == STALL:
             return alert.content
@@ -205,7 +205,7 @@ class AlertSender:
         return rebuild_after_correction(alert.content, jobs, self._causes)
 
     def _with_current_advice(self, alert: Alert, content: Content) -> Content:
-        """By the time an alert arrives, its node may have been drained or repaired, or be one of too many."""
+        """The node may have been drained or repaired by now, or be one of too many."""
         nodes, advice = content["nodes"], []
         if nodes and (record := self._diagnoses.get(int(content["diagnosis"]["id"]))):
             advice = current_advice(self._database, self._config, record.diagnosis, COMMAND_WAIT_SECONDS)

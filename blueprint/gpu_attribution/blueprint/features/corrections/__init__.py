@@ -1,1 +1,1 @@
-"""Operators' corrections, and the tools that improve a site's rules: rediagnosis, cases and unrecognised errors."""
+"""Operators' corrections, and tools to improve rules: rediagnosis, cases, unrecognised errors."""

@@ -1,4 +1,4 @@
-"""Recovers the evidence of a stored diagnosis, from its sources or from the store, and exports it as a case."""
+"""Recovers a stored diagnosis's evidence, from its sources or the store, and exports cases."""
 
 import re
 from collections import Counter
@@ -24,7 +24,7 @@ from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.errors import WrongCall
 
 _FROM_THE_STORE = Coverage(collector=STORE, status="ok")
-# These collectors are not compared: the states of nodes change by the minute, and decide no verdict.
+# These are not compared: the states of nodes change by the minute, and decide no verdict.
 _IGNORED_COLLECTORS = ("topology",)
 
 
@@ -33,7 +33,7 @@ class RecollectedEvidence:
     """The result of collecting a stored attempt's evidence again."""
 
     outcome: Outcome
-    # Whether each collector gave exactly as much as it did for the stored diagnosis, and whether at least as much.
+    # Whether each collector gave exactly as much as before, and whether at least as much.
     is_the_same: bool
     lacks_nothing: bool
 
@@ -70,18 +70,18 @@ class PastEvidence:
         return RecollectedEvidence(outcome, comparable and before == now, comparable and before <= now)
 
     def with_supplied(self, evidence_set: EvidenceSet) -> EvidenceSet:
-        """Adds the files that the job's owner uploaded. Returns the same object if they add nothing."""
+        """Adds the files that the job's owner uploaded. Returns the same object if none."""
         return supplies.from_stored(self._supplied).add_to(evidence_set) or evidence_set
 
     def diagnose(self, evidence_set: EvidenceSet, ruleset: Ruleset) -> Diagnosis:
-        """Diagnoses as the pipeline does: uploaded files may explain a failure, but may not blame a node."""
+        """As in the pipeline, uploaded files may explain a failure, but not blame a node."""
         own = analyse_evidence(evidence_set, ruleset).diagnosis
         if (joined := self.with_supplied(evidence_set)) is evidence_set:
             return own
         return limit_trust(analyse_evidence(joined, ruleset).diagnosis, own, ruleset.causes)
 
     def _attempt(self) -> Attempt:
-        """The scheduler's record of the attempt. If that is unavailable, one is made from the stored workload."""
+        """The scheduler's record of the attempt, or else one made from the stored workload."""
         workload = self._diagnosis.workload
         try:
             has_scheduler = workload.id and workload.scheduler != STATIC
@@ -109,7 +109,7 @@ def case_name(record: Record) -> str:
 
 
 def export_case(record: Record, pipeline: Pipeline, store: Diagnoses, folder: Path) -> str:
-    """Writes a confirmed or corrected attempt as a case for `eval`. Returns where its evidence came from."""
+    """Writes a reviewed attempt as a case for `eval`. Returns where its evidence came from."""
     diagnosis = record.engine_diagnosis
     if record.correction is None:
         raise WrongCall(

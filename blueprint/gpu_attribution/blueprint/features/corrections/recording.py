@@ -1,4 +1,4 @@
-"""Records an operator's confirmation, correction or withdrawal, after checking it and deriving its advice."""
+"""Checks and records an operator's confirmation, correction or withdrawal."""
 
 import difflib
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ _Nodes = Annotated[list[str] | str | None, Field(description="Those at fault: na
 
 
 class Statement(Signed):
-    """What an operator says of a verdict. Without `cause`, `nodes` and `ranks`, it confirms the verdict."""
+    """An operator's statement. Without `cause`, `nodes` and `ranks`, it confirms the verdict."""
 
     cause: Annotated[str | None, Field(max_length=200, examples=["network.link"])] = None
     nodes: _Nodes = None
@@ -98,7 +98,7 @@ def _corrected_verdict(
 def _actions(
     diagnosis: Diagnosis, cause: Cause, nodes: Sequence[str], ruleset: Ruleset, max_drains: int | None
 ) -> tuple[Action, ...]:
-    """The advice for a corrected verdict: the drains, then the cause's own action, then the repair steps."""
+    """The corrected advice: the drains, the cause's own action, then the repair steps."""
     workload, reason = diagnosis.workload, f"an operator found the cause: {cause.title}"
     drains = tuple(ruleset.advisor(DRAIN, node, reason, cause.title, "high", workload) for node in nodes)
     general = () if cause.id == "none" else (ruleset.advisor(cause.action, None, cause.advice, "", "high", workload),)
@@ -130,7 +130,7 @@ def _checked_cause(name: str, ruleset: Ruleset) -> Cause:
 
 
 def _inherited_nodes(diagnosis: Diagnosis, cause: Cause) -> tuple[str, ...]:
-    """The nodes at fault, if the statement names none. Blame is carried over only to a cause of the same family."""
+    """If the statement names no nodes, blame carries over only to a cause of the same family."""
     blamed = diagnosis.responsible_nodes
     if cause.id == diagnosis.cause or (cause.blames_node and cause_family(cause.id) == cause_family(diagnosis.cause)):
         return blamed
@@ -163,7 +163,7 @@ def _checked_ranks(given: Sequence[int], cause: Cause) -> tuple[int, ...]:
 
 
 def _terminal_state(diagnosis: Diagnosis, cause: Cause) -> TerminalState:
-    """The corrected terminal state. A job that the scheduler calls complete has failed if it has a cause."""
+    """A job that the scheduler calls complete has failed if it has a cause."""
     stated = terminal_state(diagnosis.workload.state)
     if cause.id != "none":
         return "fail" if diagnosis.terminal_state == "pass" else diagnosis.terminal_state
@@ -175,7 +175,7 @@ def _terminal_state(diagnosis: Diagnosis, cause: Cause) -> TerminalState:
 
 
 def stored_attempt(database: Database, job_id: str, cluster: str | None, attempt: int | None) -> Record:
-    """Finds an attempt in the store, since the scheduler may have forgotten it. It is an error if several fit."""
+    """Finds exactly one attempt in the store, since the scheduler may have forgotten it."""
     rows = DiagnosisSearch(database).page(Filters(job_id=job_id, cluster=cluster), MAX_ATTEMPTS_PER_JOB).rows
     job = f"job {shorten(job_id, 80)}"
     if not rows:
@@ -207,7 +207,7 @@ def record_statement(
         if not statement.confirms:
             return "corrected", _corrected_verdict(record.diagnosis, statement, ruleset, max_drains)
         if record.overruled and (in_force := record.correction):
-            # It is unclear which of the two verdicts is being confirmed, and a wrong guess could blame a healthy node.
+            # Either verdict could be meant, and a wrong guess could blame a healthy node.
             raise WrongCall(
                 f"the engine's verdict on {job} is overruled by entry {in_force.id} ({shorten(in_force.byline, 120)}); "
                 "withdraw that first, or state the verdict as a correction"

@@ -109,14 +109,14 @@ class Rediagnosis:
         cursor: str | None = ""
         while cursor is not None:
             page = search.page(filters, _PAGE_SIZE, cursor)
-            # Successes are skipped: no evidence of them is stored, and the logs of most were never read.
+            # Successes are skipped: they have no stored evidence, and most were never read.
             rows = [row for row in page.rows if row.state != "running" and (row.cause != "none" or row.correction)]
             if rows:
                 yield from search.records_of(replace(page, rows=rows))
             cursor = page.next
 
     def _rediagnose(self, old: Diagnosis) -> _NewDiagnosis | str:
-        """The new diagnosis, or why there is none. Whole logs come first, since a new signature may match any line."""
+        """The new diagnosis, or why there is none. Whole logs are preferred to excerpts."""
         try:
             evidence = PastEvidence(old, self._pipeline, self._store)
             return self._from_collected(old, evidence) or self._from_stored(old, evidence)
@@ -150,13 +150,13 @@ class Rediagnosis:
         return _NewDiagnosis(new, "kept", lambda: [manifest.to_stored()])
 
     def _site_rules_reproduce(self, old: Diagnosis, evidence: PastEvidence, evidence_set: EvidenceSet) -> bool:
-        """Whether the site's rules, without those being tried, give the stored verdict on this evidence."""
+        """Whether the site's rules alone give the stored verdict on this evidence."""
         if self._site_rules is self._rules:
             return False
         return Verdict.of(evidence.diagnose(evidence_set, self._site_rules)) == Verdict.of(old)
 
     def _save(self, record: Record, result: _NewDiagnosis, outputs: Sequence[str]) -> str | None:
-        """Returns the new diagnosis's id. Stores nothing, and returns None, if another was stored meanwhile."""
+        """Returns the new diagnosis's id; None if another was stored meanwhile, which stays."""
         new = result.diagnosis
         stored, is_new = self._store.save(
             new,
@@ -171,7 +171,7 @@ class Rediagnosis:
 
 
 def _merge_device_events(new: Diagnosis, old: Diagnosis) -> tuple[DeviceEvent, ...]:
-    """Keeps the old events whose lines were not stored, so that the node's history does not lose them."""
+    """Keeps the old events whose lines were not stored, so that history does not lose them."""
     in_new = {(each.name, each.node) for each in new.device_events}
     return (*new.device_events, *(each for each in old.device_events if (each.name, each.node) not in in_new))
 

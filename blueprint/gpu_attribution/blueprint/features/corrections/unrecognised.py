@@ -22,7 +22,7 @@ NO_CAUSE_YET = "FILL-IN"
 _MAX_ATTEMPTS = 5000
 _MAX_EXAMPLES = 3
 _MAX_LINE_LENGTH, _MAX_FIXED_PARTS = 400, 16
-# The variable parts of a line: masked or unreadable text, quoted strings, paths and URLs, and words with a digit.
+# A line's variable parts: masked or unreadable text, quotes, paths, URLs, and words with a digit.
 _VARIABLE = re.compile(
     rf"{re.escape(MASK)}|\ufffd+"
     r"""|(?<!\w)'[^']{0,200}'(?!\w)|"[^"]{0,200}\""""
@@ -34,7 +34,7 @@ _EXCEPTION_NAME = re.compile(r"[\w.]*(?:Error|Exception)")
 
 
 class Shape(NamedTuple):
-    """What lines that differ only in their variable parts have in common. Its repr goes into a draft's id."""
+    """The fixed parts of a line. Its repr goes into the id of a drafted signature."""
 
     # The fixed text, with a variable part between each two.
     parts: tuple[str, ...]
@@ -56,7 +56,7 @@ def line_shape(line: str) -> Shape:
 
 
 def draft_signature(shape: Shape, examples: Sequence[str], cause: str | None) -> str | None:
-    """A signature for such lines, as TOML. None if they have too little fixed text to be found by."""
+    """A signature as TOML. None if the lines have too little fixed text to be found by."""
     words = re.findall(r"[A-Za-z]{2,}", " ".join(shape.parts))
     if max(map(len, " ".join(shape.parts).split()), default=0) < MIN_TRIGGER_BYTES or not words:
         return None

@@ -1,4 +1,4 @@
-"""Reads a job from Slurm's controller, and requeues it, excludes nodes or sets its comment there."""
+"""Reads a job from Slurm's controller, and changes it there."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from gpu_attribution.engine.text.hostlist import expand, fold
 from gpu_attribution.engine.text.wording import shorten
 
 _JOB_ID = re.compile(r"[1-9][0-9]{0,8}(?:_[0-9]{1,9})?")
-# squeue is used because scontrol also prints the job's name and comment, in which a user can imitate any field.
+# squeue is used because scontrol also prints the job's name and comment, which can imitate a field.
 # The constraint (%f) comes last, since it may contain "|".
 _PLACEMENT = "%i|%T|%V|%N|%P|%D|%n|%x|%v|%f"
 _FLAGS = "JobArrayID:0|,BatchFlag:0|,Requeue:0|,RestartCnt:0|,admin_comment:0\x1f"
@@ -23,7 +23,7 @@ _UNSET = ("", "(null)")
 
 _NOTE_PREFIX = "attribution: "
 _EARLIER_NOTE = re.compile(rf"(?:^|; ){_NOTE_PREFIX}[^;]*")
-# sacctmgr rewrites quotes. A comment that has them is probably JSON that some program reads, so it is left alone.
+# sacctmgr rewrites quotes. A comment with quotes is probably some program's JSON, so it is kept.
 _FRAGILE = re.compile(r"""["'\\\n]""")
 
 
@@ -78,7 +78,7 @@ class JobControl:
         )
 
     def with_eligible_nodes(self, listing: JobListing, used: Sequence[str]) -> ControllerJob:
-        """Adds the nodes that could run the job: those of its partition and reservation with the features it got."""
+        """Adds the nodes of the job's partition and reservation that have the features it got."""
         output = self._commands.run("sinfo", "--all", "--Node", "--noheader", "--format=%N|%R|%f")
         rows = [line.split("|", 2) for line in output.splitlines() if line.count("|") >= 2]
         features = {node: set(listed.split(",")) for node, _, listed in rows}
@@ -94,7 +94,7 @@ class JobControl:
         return replace(listing.job, components=tuple(parts))
 
     def apply(self, job: ControllerJob, decision: Decision) -> None:
-        """No hold is needed. The job stays COMPLETING until the hook returns, so it cannot start in between."""
+        """No hold is needed, since the job stays COMPLETING until the hook returns."""
         if decision.step == "stop":
             self._commands.run("scancel", job.id)
         if decision.step == "requeue":
@@ -131,7 +131,7 @@ def _nodes(hostlist: str) -> frozenset[str]:
 
 
 def with_note(comment: str, note: str) -> str | None:
-    """The AdminComment with this note in place of the hook's earlier one. None if it is better left unchanged."""
+    """The AdminComment with this note in place of the last. None if it must stay unchanged."""
     if _FRAGILE.search(comment):
         return None
     plain = shorten(re.sub(r"[^\w .,:()\[\]=+-]", " ", note, flags=re.ASCII), 500)
@@ -139,7 +139,7 @@ def with_note(comment: str, note: str) -> str | None:
 
 
 def write_comment(commands: Commands, job_id: str, cluster: str, comment: str) -> None:
-    """Sets the AdminComment: through the controller for a queued job, and through accounting for one that ended."""
+    """The controller takes a queued job's comment; only accounting takes an ended job's."""
     try:
         commands.run_once("scontrol", "update", f"JobId={job_id}", f"AdminComment={comment}")
     except BackendError:

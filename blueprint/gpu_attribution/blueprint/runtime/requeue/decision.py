@@ -68,7 +68,7 @@ def _made_progress(
         return failure.checkpoints > 0 or (ran_long and not with_steps)
     if all(failure.last_step > (each.last_step or 0) for each in with_steps):
         return True
-    # An attempt that got no further than the others made progress only if it saved, and resumed from a later step.
+    # Otherwise it made progress only if it saved, and had resumed from a later step.
     return failure.checkpoints > 0 and all((failure.first_step or 0) > (each.first_step or 0) for each in with_steps)
 
 
@@ -187,7 +187,7 @@ def _limit_reached(
 
 
 def _nodes_to_avoid(diagnosis: Diagnosis) -> tuple[str, ...]:
-    """The blamed nodes among the job's own. That leaves out a switch, which Slurm does not know as a node."""
+    """The blamed nodes among the job's own, which leaves out a switch."""
     if diagnosis.restart != "other_nodes":
         return ()
     blamed = Verdict.of(diagnosis).blamed_nodes

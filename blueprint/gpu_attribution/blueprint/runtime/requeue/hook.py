@@ -51,7 +51,7 @@ class Journal:
         self._path = folder / "jobs" / f"{cluster}-{job_id}.json"
 
     def read(self, starts: Sequence[datetime]) -> list[JournalEntry]:
-        """The entries of the attempts that began at these times. Any others belong to an earlier job with this id."""
+        """The entries for these starts. Any others belong to an earlier job with this id."""
         try:
             return [entry for entry in _ENTRIES.validate_json(self._path.read_bytes()) if entry.start in starts]
         except FileNotFoundError:
@@ -89,7 +89,7 @@ class RequeueHook:
         self._slurm = Slurm(config.slurm)
         self._control = JobControl(self._slurm.commands)
         self._deadline = time.monotonic() + seconds
-        # Waiting for processes and logs gets only half the time, so that the diagnosis gets the rest.
+        # Waiting for processes and logs may take half the time; the diagnosis gets the rest.
         self._stop_waiting_at = time.monotonic() + seconds / 2
         # This is named in the message if the deadline passes.
         self.waiting_for = "Slurm's controller"
@@ -127,14 +127,14 @@ class RequeueHook:
         job = self._control.with_eligible_nodes(listing, workload.nodes)
         failures = [each.failure for each in earlier if each.failure]
         decision = decide(job, diagnosis, failures, self._config.hook, load_ruleset_once(*self._config.rules).causes)
-        # The note leaves out the summary, which quotes the job's log, because other users can read a comment.
+        # The summary is left out: it quotes the job's log, and other users can read a comment.
         note = f"attempt {workload.attempt} ended with {diagnosis.cause}, {decision.reason}"
         return RequeuePlan(decision, listing, attempt, note, journal, earlier)
 
     def apply(self, plan: RequeuePlan) -> None:
         decision, job, start = plan.decision, plan.listing.job, plan.attempt.workload.start
         if start and (decision.failure or decision.step != "leave"):
-            # The journal is written first, so that a job is never requeued without its failure being counted.
+            # The journal is written first, so that no requeued failure goes uncounted.
             entry = JournalEntry(start, decision.failure)
             plan.journal.write([*plan.earlier, entry])
             self._control.apply(job, decision)
@@ -148,7 +148,7 @@ class RequeueHook:
                 log.warning("job %s: its AdminComment could not be set: %s", job.id, error)
 
     def _ended_attempt(self, listing: JobListing, cluster: str) -> Attempt:
-        """Waits for accounting to record the attempt's end, which it learns some seconds after the hook does."""
+        """Waits for accounting, which learns of an end some seconds after the hook does."""
         self.waiting_for = "Slurm's accounting"
         while True:
             try:
@@ -163,7 +163,7 @@ class RequeueHook:
 
 
 def _is_recorded(last: Attempt, listing: JobListing) -> bool:
-    """Whether accounting's last attempt is the one that just ended. After a short run, it may be the one before."""
+    """After a short run, accounting's last attempt may still be the one before."""
     if listing.job.state == "PENDING":
         return bool(last.workload.end or not last.workload.start)
     is_older = last.submitted and listing.submitted and last.submitted < listing.submitted
@@ -180,7 +180,7 @@ def diagnose_and_store(config: Config, attempt: Attempt) -> Diagnosis:
 
 
 def ask_service(server: HttpBackend, workload: Workload) -> Diagnosis:
-    """Has the service diagnose the attempt. Only the hook's deadline ends the wait for a pending request."""
+    """Only the hook's deadline ends the wait for a request that stays pending."""
     import httpx
 
     lookup = {"job_id": workload.id, "cluster": workload.cluster, "attempt": workload.attempt}
