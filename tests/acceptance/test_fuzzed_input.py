@@ -94,8 +94,8 @@ def shown(analyse):
 
 
 def diagnosed(files):
-    pieces = [EvidenceItem(Header(source=name), InMemory(as_bytes(content))) for name, content in files.items()]
-    shown(partial(analyse_evidence, EvidenceSet(JobFile(), pieces), ruleset()))
+    items = [EvidenceItem(Header(source=name), InMemory(as_bytes(content))) for name, content in files.items()]
+    shown(partial(analyse_evidence, EvidenceSet(JobFile(), items), ruleset()))
 
 
 def with_one_mutated(files, chance, among=None):
