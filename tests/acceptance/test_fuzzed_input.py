@@ -32,7 +32,7 @@ from gpu_attribution.blueprint.views.job_report import JobReport
 from gpu_attribution.cli.render.report import render_events, render_report
 from gpu_attribution.dashboard.job_page import standalone_page
 from gpu_attribution.engine import InputError
-from gpu_attribution.engine.conclude import explanation
+from gpu_attribution.engine.conclude.symptoms import explain
 from gpu_attribution.engine.model.diagnosis import to_json
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.reading import decode
@@ -85,7 +85,7 @@ def shown(analyse):
     """In every way that a person may ask for."""
     with suppress(InputError):
         found = analyse()
-        events = explanation.explain(found.timeline)
+        events = explain(found.timeline)
         json.loads(to_json(vars(found.diagnosis) | {"events": events}), parse_constant=pytest.fail)
         report = JobReport(found.diagnosis, ruleset().causes)
         lines = render_report(report, 100) + render_events(events, 100)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 
 from gpu_attribution.engine.correlate.rulings import Ruling
@@ -140,3 +141,46 @@ def _symptom(job: Timeline, role: Role, events: list[Event], root_time: float | 
         evidence=tuple(quote(source, at) for source, at in quoted),
         node_times=tuple(first_time(first_on_node[node]) for node in nodes),
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OtherRuling:
+    rule: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExplainedEvent:
+    name: str
+    role: Role
+    cause: str | None
+    node: str | None
+    rank: int | None
+    count: int
+    rule: str
+    reason: str
+    other_rulings: tuple[OtherRuling, ...]
+    evidence: Evidence
+
+
+def explain(job: Timeline) -> list[ExplainedEvent]:
+    explained = []
+    for event in job.in_order(job.events):
+        status = job.status(event)
+        rule, reason = deciding_rule(job, event)
+        others = [ruling for ruling in status.rulings if ruling is not status.decided_by]
+        explained.append(
+            ExplainedEvent(
+                name=event.name,
+                role=ROLES[status.standing],
+                cause=event.cause,
+                node=status.node,
+                rank=event.rank,
+                count=event.count,
+                rule=rule,
+                reason=printable(reason),
+                other_rulings=tuple(OtherRuling(rule=each.rule, reason=printable(each.reason)) for each in others),
+                evidence=quote(event.source, job.onset(event)),
+            )
+        )
+    return explained

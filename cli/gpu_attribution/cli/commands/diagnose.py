@@ -21,7 +21,7 @@ from gpu_attribution.blueprint.views.job_report import JobReport
 from gpu_attribution.cli import options
 from gpu_attribution.cli.render import terminal
 from gpu_attribution.cli.render.report import render_events, render_report
-from gpu_attribution.engine.conclude.explanation import explain as explain_events
+from gpu_attribution.engine.conclude.symptoms import explain as explain_events
 from gpu_attribution.engine.errors import InputError, WrongCall
 from gpu_attribution.engine.extract.fork import available_cores
 from gpu_attribution.engine.model.diagnosis import to_json

@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.views.coverage import has_only_captures, summaris
 from gpu_attribution.blueprint.views.job_report import JobReport, NextSteps, failure_start, format_offset
 from gpu_attribution.cli.render.terminal import LABEL_WIDTH, Line, labelled
 from gpu_attribution.engine import Diagnosis, Evidence, Finding, Symptom
-from gpu_attribution.engine.conclude.explanation import ExplainedEvent
+from gpu_attribution.engine.conclude.symptoms import ExplainedEvent
 from gpu_attribution.engine.text.hostlist import fold
 from gpu_attribution.engine.text.wording import listed, name_ranks, plural, printable, shorten
 from gpu_attribution.rules.advice.repairs import REPAIR_LABELS
