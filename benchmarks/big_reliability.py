@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from sqlalchemy import Connection
 
-from gpu_attribution.blueprint.core.durations import DAY, HOUR
+from gpu_attribution.blueprint.core.periods import DAY, HOUR
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.fleet_tables import fleet_entries, fleet_sums
 from gpu_attribution.blueprint.store.reliability.entries import AttemptEntry, sum_rows

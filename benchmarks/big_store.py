@@ -9,7 +9,7 @@ import big_reliability
 import big_suspects
 from sqlalchemy import func, select, text
 
-from gpu_attribution.blueprint.core.durations import DAY, HOUR
+from gpu_attribution.blueprint.core.periods import DAY, HOUR
 from gpu_attribution.blueprint.demo.fleet import fill
 from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.database import Database

@@ -9,9 +9,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from gpu_attribution.blueprint.core.config import Config, load_config
-from gpu_attribution.blueprint.core.durations import parse_duration
 from gpu_attribution.blueprint.core.errors import first_problem
-from gpu_attribution.blueprint.core.periods import Period, parse_period
+from gpu_attribution.blueprint.core.periods import Period, parse_duration, parse_period
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC, Lookup
 from gpu_attribution.cli.options import check_zone
 from gpu_attribution.engine.errors import WrongCall

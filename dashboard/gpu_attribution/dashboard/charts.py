@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from math import ceil, floor, log10
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.core.durations import HOUR
+from gpu_attribution.blueprint.core.periods import HOUR
 from gpu_attribution.blueprint.fleet.reliability.model import Day, Report
 from gpu_attribution.blueprint.fleet.suspects.model import Survey
 from gpu_attribution.blueprint.views import reliability_text

@@ -5,7 +5,7 @@ import pytest
 from sqlalchemy import func, select
 
 from gpu_attribution.blueprint.core.config import load_config
-from gpu_attribution.blueprint.core.durations import DAY
+from gpu_attribution.blueprint.core.periods import DAY
 from gpu_attribution.blueprint.core.records import key_of
 from gpu_attribution.blueprint.features.corrections.recording import stored_attempt
 from gpu_attribution.blueprint.fleet.suspects.survey import find_nodes_to_avoid, latest_survey

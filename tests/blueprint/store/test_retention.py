@@ -1,6 +1,6 @@
 from sqlalchemy import func, select, update
 
-from gpu_attribution.blueprint.core.durations import DAY
+from gpu_attribution.blueprint.core.periods import DAY
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.queue import decode_attempt, encode_attempt

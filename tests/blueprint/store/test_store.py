@@ -11,8 +11,8 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import select, text
 
-from gpu_attribution.blueprint.core.durations import DAY
 from gpu_attribution.blueprint.core.errors import ConfigError, StoreError
+from gpu_attribution.blueprint.core.periods import DAY
 from gpu_attribution.blueprint.outputs.jsonl import JsonLines
 from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.database import HEAD, MIGRATIONS, Database

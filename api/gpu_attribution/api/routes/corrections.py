@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from gpu_attribution.api.context import CurrentCaller, State, json_response, may_write
 from gpu_attribution.api.problems import documented
 from gpu_attribution.blueprint.core.corrections import Correction, Entry, Signed
-from gpu_attribution.blueprint.core.durations import parse_duration
+from gpu_attribution.blueprint.core.periods import parse_duration
 from gpu_attribution.blueprint.diagnosis.lookup import Name
 from gpu_attribution.blueprint.features.corrections.recording import Statement
 from gpu_attribution.blueprint.features.corrections.unrecognised import Unrecognised

@@ -17,8 +17,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, Validati
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
 from gpu_attribution.blueprint.core.backend import ZoneName
-from gpu_attribution.blueprint.core.durations import Duration
 from gpu_attribution.blueprint.core.errors import ConfigError, first_problem
+from gpu_attribution.blueprint.core.periods import Duration
 from gpu_attribution.blueprint.core.settings import backends, service
 from gpu_attribution.blueprint.core.settings.alerts import AlertSettings
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings, HistorySettings, RackSettings

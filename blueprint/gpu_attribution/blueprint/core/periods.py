@@ -1,10 +1,12 @@
 """The period that a fleet report covers, parsed from `--since` and `--until`."""
 
+import re
 import time
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from gpu_attribution.blueprint.core.durations import parse_duration
+from pydantic import BeforeValidator
+
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import shorten
 
@@ -54,3 +56,24 @@ def parse_time_bound(name: str, text: str, now: float) -> int:
 
 def as_datetime(seconds: float) -> datetime:
     return datetime.fromtimestamp(seconds, UTC)
+
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_PART = r"([0-9]{1,9}(?:\.[0-9]{1,6})?)([smhdw])"
+_MAX_DURATION = timedelta(days=3660)
+
+
+def parse_duration(value: object) -> timedelta:
+    if isinstance(value, timedelta):
+        return value
+    text = "0s" if str(value) == "0" else str(value).replace(" ", "").lower()
+    if not re.fullmatch(f"(?:{_PART}){{1,5}}", text):
+        raise ValueError("should be a length of time, such as 90s, 15m, 24h or 7d")
+    seconds = sum(float(number) * _UNITS[unit] for number, unit in re.findall(_PART, text))
+    if seconds > _MAX_DURATION.total_seconds():
+        raise ValueError("should be ten years or less")
+    return timedelta(seconds=seconds)
+
+
+Duration = Annotated[timedelta, BeforeValidator(parse_duration)]
+HOUR, DAY = 3600, 86400

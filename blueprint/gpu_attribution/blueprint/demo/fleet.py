@@ -7,7 +7,7 @@ from random import Random
 from pydantic import SecretStr
 
 from gpu_attribution.blueprint.core.config import Config
-from gpu_attribution.blueprint.core.durations import DAY, HOUR
+from gpu_attribution.blueprint.core.periods import DAY, HOUR
 from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.demo import example, schedule
 from gpu_attribution.blueprint.demo.clusters import LARGE, SMALL

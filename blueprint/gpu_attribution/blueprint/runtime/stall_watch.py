@@ -23,9 +23,9 @@ from gpu_attribution.blueprint.collectors.runner import collect, serving, with_b
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt, Request, traits_of
-from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.core.file_access import FileAccess
+from gpu_attribution.blueprint.core.periods import DAY, HOUR
 from gpu_attribution.blueprint.core.records import Key, key_of
 from gpu_attribution.blueprint.core.settings.backends import KueueSettings
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence

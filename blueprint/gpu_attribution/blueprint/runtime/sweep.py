@@ -25,8 +25,8 @@ from gpu_attribution.blueprint.collectors.runner import with_breakers
 from gpu_attribution.blueprint.core import standard_streams
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
-from gpu_attribution.blueprint.core.durations import DAY, HOUR
 from gpu_attribution.blueprint.core.errors import StoreError
+from gpu_attribution.blueprint.core.periods import DAY, HOUR
 from gpu_attribution.blueprint.core.records import Key, key_of
 from gpu_attribution.blueprint.fleet.reliability.importing import import_slurm_node_events
 from gpu_attribution.blueprint.runtime.service import Service, StoredResult

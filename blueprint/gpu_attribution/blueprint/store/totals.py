@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import BigInteger, cast, func, select
 
 from gpu_attribution.blueprint.core.callers import Caller
-from gpu_attribution.blueprint.core.durations import DAY, HOUR
+from gpu_attribution.blueprint.core.periods import DAY, HOUR
 from gpu_attribution.blueprint.store.attempt_rows import owned_by
 from gpu_attribution.blueprint.store.database import Database, equals_if_given
 from gpu_attribution.blueprint.store.tables import attempts, counters, totals

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from gpu_attribution.blueprint.core.callers import Caller
-from gpu_attribution.blueprint.core.durations import DAY, HOUR
+from gpu_attribution.blueprint.core.periods import DAY, HOUR
 from gpu_attribution.blueprint.features.advice.current import NodeNow, nodes_now
 from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.store import nodes, totals

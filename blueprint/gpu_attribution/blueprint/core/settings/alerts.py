@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, SecretStr, model_validator
 
 from gpu_attribution.blueprint.core.backend import Section
-from gpu_attribution.blueprint.core.durations import Duration
+from gpu_attribution.blueprint.core.periods import Duration
 from gpu_attribution.engine import Diagnosis, Workload
 from gpu_attribution.engine.model.diagnosis import Confidence, SubDomain
 

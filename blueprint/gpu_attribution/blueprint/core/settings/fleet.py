@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from gpu_attribution.blueprint.core.backend import Section
-from gpu_attribution.blueprint.core.durations import Duration
+from gpu_attribution.blueprint.core.periods import Duration
 from gpu_attribution.engine import Workload
 
 # Matches planned work, but not "unplanned maintenance" or Slurm's "Node unexpectedly rebooted".

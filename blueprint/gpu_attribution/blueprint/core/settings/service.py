@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, IPvAnyNetwork, Secr
 from pydantic_settings import NoDecode
 
 from gpu_attribution.blueprint.core.backend import HttpBackend, Section
-from gpu_attribution.blueprint.core.durations import Duration
+from gpu_attribution.blueprint.core.periods import Duration
 from gpu_attribution.blueprint.core.settings.backends import NAMESPACE
 
 USER_NAME = r"[\w][\w.@+\\$-]{0,199}"

@@ -13,8 +13,7 @@ from operator import attrgetter
 from statistics import fmean, median
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.core.durations import DAY, HOUR
-from gpu_attribution.blueprint.core.periods import Period, as_datetime
+from gpu_attribution.blueprint.core.periods import DAY, HOUR, Period, as_datetime
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.fleet.reliability import rates
 from gpu_attribution.blueprint.store.database import Database

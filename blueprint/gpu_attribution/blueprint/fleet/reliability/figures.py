@@ -6,7 +6,7 @@ from itertools import pairwise
 from math import sqrt
 from typing import Literal
 
-from gpu_attribution.blueprint.core.durations import DAY, HOUR
+from gpu_attribution.blueprint.core.periods import DAY, HOUR
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.fleet.reliability import rates
 from gpu_attribution.blueprint.fleet.reliability.rates import Estimate, rounded, share

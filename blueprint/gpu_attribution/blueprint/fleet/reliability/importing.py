@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpu_attribution.blueprint.core.connectors import BackendError
-from gpu_attribution.blueprint.core.durations import DAY
-from gpu_attribution.blueprint.core.periods import Period
+from gpu_attribution.blueprint.core.periods import DAY, Period
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.fleet.reliability.availability import Availability, OutageHistory
 from gpu_attribution.blueprint.fleet.reliability.outage_files import ImportOptions, read_events, watched_periods

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Any
 
-from gpu_attribution.blueprint.core.durations import DAY
-from gpu_attribution.blueprint.core.periods import FIRST_YEAR, LAST_YEAR
+from gpu_attribution.blueprint.core.periods import DAY, FIRST_YEAR, LAST_YEAR
 from gpu_attribution.blueprint.core.written_dates import AmbiguousDate, DateOrder, find_date_order, parse_date
 from gpu_attribution.blueprint.schedulers.slurm.node_history import is_outage
 from gpu_attribution.blueprint.store.reliability.entries import as_label

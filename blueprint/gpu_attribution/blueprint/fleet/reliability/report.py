@@ -7,8 +7,7 @@ from itertools import pairwise
 from typing import Literal
 
 from gpu_attribution.blueprint.core.config import Config
-from gpu_attribution.blueprint.core.durations import DAY, HOUR
-from gpu_attribution.blueprint.core.periods import Period, as_datetime
+from gpu_attribution.blueprint.core.periods import DAY, HOUR, Period, as_datetime
 from gpu_attribution.blueprint.fleet.reliability.availability import OutageHistory
 from gpu_attribution.blueprint.fleet.reliability.figures import (
     Assumptions,

@@ -9,8 +9,7 @@ from typing import Any
 from sqlalchemy import Row
 
 from gpu_attribution.blueprint.core.config import Config
-from gpu_attribution.blueprint.core.durations import DAY
-from gpu_attribution.blueprint.core.periods import as_datetime
+from gpu_attribution.blueprint.core.periods import DAY, as_datetime
 from gpu_attribution.blueprint.fleet.reliability.availability import returns_to_service
 from gpu_attribution.blueprint.fleet.suspects.model import LinkReading, Suspect
 from gpu_attribution.blueprint.fleet.suspects.records import GpuSlots, RepairTimes

@@ -5,8 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.core.durations import DAY
-from gpu_attribution.blueprint.core.periods import as_datetime
+from gpu_attribution.blueprint.core.periods import DAY, as_datetime
 from gpu_attribution.blueprint.fleet.suspects.model import Incident, IncidentKind
 from gpu_attribution.blueprint.fleet.suspects.records import ClusterRecords
 from gpu_attribution.blueprint.store.history.reading import StoredFailure

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from gpu_attribution.blueprint.core.durations import DAY, HOUR
+from gpu_attribution.blueprint.core.periods import DAY, HOUR
 from gpu_attribution.blueprint.fleet.suspects import outliers
 from gpu_attribution.blueprint.fleet.suspects.model import Detection
 from gpu_attribution.blueprint.fleet.suspects.outliers import NAMED, Outlier, PeerRates, UnitFailure

@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpu_attribution.blueprint.core.durations import DAY, HOUR
-from gpu_attribution.blueprint.core.periods import as_datetime
+from gpu_attribution.blueprint.core.periods import DAY, HOUR, as_datetime
 from gpu_attribution.blueprint.fleet.suspects.model import Detection, Suspect
 from gpu_attribution.blueprint.store.history.reading import StoredFailure, Usage
 from gpu_attribution.engine.text.wording import plural

@@ -9,7 +9,7 @@ from typing import Self
 
 from sqlalchemy import Connection
 
-from gpu_attribution.blueprint.core.durations import DAY
+from gpu_attribution.blueprint.core.periods import DAY
 from gpu_attribution.blueprint.store.history import reading, repairs
 from gpu_attribution.blueprint.store.history.reading import GpuPlacement, StoredDeviceEvent, StoredFailure, Usage
 from gpu_attribution.blueprint.store.history.repairs import StoredRepair

@@ -12,8 +12,7 @@ from weakref import WeakKeyDictionary
 from sqlalchemy import Connection
 
 from gpu_attribution.blueprint.core.config import Config
-from gpu_attribution.blueprint.core.durations import DAY
-from gpu_attribution.blueprint.core.periods import Period, as_datetime, parse_period
+from gpu_attribution.blueprint.core.periods import DAY, Period, as_datetime, parse_period
 from gpu_attribution.blueprint.fleet.reliability.availability import returns_to_service
 from gpu_attribution.blueprint.fleet.suspects.cabling import Cabling, read_cables
 from gpu_attribution.blueprint.fleet.suspects.fabric import find_fabric_suspects

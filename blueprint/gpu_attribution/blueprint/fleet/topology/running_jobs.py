@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from datetime import timedelta
 
-from gpu_attribution.blueprint.core.durations import parse_duration
+from gpu_attribution.blueprint.core.periods import parse_duration
 from gpu_attribution.blueprint.core.settings.fleet import RackSettings
 from gpu_attribution.rules.parsers.topology.model import JobKind
 

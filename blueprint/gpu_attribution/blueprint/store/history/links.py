@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, delete, func, select, tuple_
 
-from gpu_attribution.blueprint.core.durations import DAY, HOUR
+from gpu_attribution.blueprint.core.periods import DAY, HOUR
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.fleet_tables import gpu_slots, link_counts, link_readings
 from gpu_attribution.blueprint.store.history.reading import GpuPlacement

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Row, Table, and_, func, or_, select, true
 
-from gpu_attribution.blueprint.core.durations import DAY
+from gpu_attribution.blueprint.core.periods import DAY
 from gpu_attribution.blueprint.store.database import batched, equals_if_given
 from gpu_attribution.blueprint.store.fleet_tables import device_events, exposure, failures, gpu_slots
 from gpu_attribution.blueprint.store.history.rows import NODE

@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, func, select
 
-from gpu_attribution.blueprint.core.durations import DAY
+from gpu_attribution.blueprint.core.periods import DAY
 from gpu_attribution.blueprint.store.attempt_rows import node_values
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.fleet_tables import device_events, exposure, failures

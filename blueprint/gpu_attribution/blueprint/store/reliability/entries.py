@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from gpu_attribution.blueprint.core.durations import DAY
+from gpu_attribution.blueprint.core.periods import DAY
 from gpu_attribution.blueprint.store.fleet_tables import LAST_SECONDS, MEASURES
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.sections import Training, is_cut_short, is_interrupted
