@@ -17,7 +17,7 @@ import httpx
 from big_store import fill_with_copies
 
 from gpu_attribution.blueprint.core.records import Filters
-from gpu_attribution.blueprint.demo.scripted_jobs import HEADLINE_ID
+from gpu_attribution.blueprint.demo.submissions import HEADLINE_ID
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.search import DiagnosisSearch
 

@@ -101,7 +101,7 @@ class RateAxis:
         values = []
         for published in report.published:
             values.append(published.per_day_per_8000_gpus)
-            if ours := report.ours(published):
+            if ours := report.comparable_rate(published):
                 values += filter(None, (ours.low, ours.high))
         self._low, self._high = floor(log10(min(values))), ceil(log10(max(values)))
         step = ceil((self._high - self._low) / _MAX_AXIS_LABELS)

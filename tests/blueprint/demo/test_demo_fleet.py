@@ -8,10 +8,9 @@ from itertools import pairwise
 import pytest
 
 from gpu_attribution.blueprint.core.records import Filters, Key
-from gpu_attribution.blueprint.demo import example, schedule, scripted_jobs
-from gpu_attribution.blueprint.demo.evidence import make_evidence
+from gpu_attribution.blueprint.demo import example, schedule, submissions
+from gpu_attribution.blueprint.demo.evidence import make_evidence, with_racks
 from gpu_attribution.blueprint.demo.fleet import fill
-from gpu_attribution.blueprint.demo.racks import with_racks
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence, analyse_files
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
@@ -82,10 +81,10 @@ def test_the_engine_names_the_rank_that_failed_first(stored):
 
 
 def test_survived_faults_become_findings_on_their_nodes(stored):
-    with_asides = [(job, diagnosis) for job, diagnosis in stored if job.aside]
-    assert len({job.aside for job, _ in with_asides}) == 3
-    for job, diagnosis in with_asides:
-        assert (job.aside.finding, (job.bystander,)) in {(each.id, each.nodes) for each in diagnosis.findings}
+    with_faults = [(job, diagnosis) for job, diagnosis in stored if job.survived]
+    assert len({job.survived for job, _ in with_faults}) == 3
+    for job, diagnosis in with_faults:
+        assert (job.survived.finding, (job.distant_node,)) in {(each.id, each.nodes) for each in diagnosis.findings}
 
 
 def test_the_store_holds_the_month_and_the_example(database, stored):
@@ -120,13 +119,13 @@ def test_unknown_verdicts_say_which_collector_fell_short(stored):
 
 
 def test_the_largest_job_failed_lately_across_hundreds_of_nodes(stored):
-    [(job, diagnosis)] = [pair for pair in stored if pair[0].id == scripted_jobs.HEADLINE_ID]
+    [(job, diagnosis)] = [pair for pair in stored if pair[0].id == submissions.HEADLINE_ID]
     [kernel_logs] = [entry for entry in diagnosis.coverage if entry.collector == "kernel_logs"]
     assert (len(diagnosis.workload.nodes), diagnosis.responsible_nodes) == (1024, ("r23-t09",))
     assert NOW - diagnosis.workload.end < timedelta(days=1)
     assert 200 < len(diagnosis.affected_nodes) < 600
-    assert set(kernel_logs.missing_nodes) == job.unheard
-    assert 2 <= len(job.unheard) <= 10
+    assert set(kernel_logs.missing_nodes) == job.without_syslog
+    assert 2 <= len(job.without_syslog) <= 10
 
 
 def test_a_repeat_offender_fails_on_one_gpu_and_did_so_today(database, returned):
@@ -155,12 +154,12 @@ class TestSchedule:
             assert [job.attempt for job in jobs] == list(range(1, len(jobs) + 1))
             assert all(earlier.end < later.start for earlier, later in pairwise(jobs))
 
-    def test_the_whole_storyline_finds_room(self, now):
+    def test_the_scripted_jobs_all_find_room(self, now):
         placed = {(job.start, len(job.nodes)): job.id for job in schedule.month(now)}
         attempts = Counter(job.id for job in schedule.month(now))
-        for episode in scripted_jobs.EPISODES:
-            start = now - timedelta(seconds=round(episode.days_ago * 86400))
-            assert attempts[placed[start, episode.size]] == len(episode.runs)
+        for submission in submissions.SCRIPTED:
+            start = now - timedelta(seconds=round(submission.days_ago * 86400))
+            assert attempts[placed[start, submission.size]] == len(submission.runs)
 
     def test_weekends_are_quieter(self, now):
         started = Counter(job.start.weekday() for job in schedule.month(now))

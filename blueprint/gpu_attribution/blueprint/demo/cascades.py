@@ -1,4 +1,4 @@
-"""What the rest of a job logs once something has gone wrong."""
+"""Writes what the other ranks, the launcher and Slurm log after a demo job's fault."""
 
 from collections.abc import Iterable
 
@@ -7,18 +7,18 @@ from gpu_attribution.blueprint.demo.jobs import NCCL_VERSION, LogWriter, c10_tim
 
 _WATCHDOG_SECONDS = 600
 # The launcher stops a large job before most of its ranks get to report.
-_SHARE_THAT_REPORTS = 0.3
+_REPORTING_SHARE = 0.3
 
 
 def rack_mates(logs: LogWriter) -> list[str]:
-    """The job's other nodes in the struck node's NVLink domain."""
+    """The job's other nodes in the faulty node's NVLink domain."""
     job = logs.job
     first = job.nodes.index(job.node) // SEGMENT * SEGMENT
     return [node for node in job.nodes[first : first + SEGMENT] if node != job.node]
 
 
 def ring_neighbours(logs: LogWriter) -> list[str]:
-    """The nodes that hold a connection to the struck one: those beside it, and its place in the nearest racks."""
+    """The nodes that hold a connection to the faulty one: those beside it, and the same tray in nearby racks."""
     nodes, index = logs.job.nodes, logs.job.nodes.index(logs.job.node)
     steps = (1, *range(SEGMENT, min(len(nodes), 8 * SEGMENT), SEGMENT))
     return sorted({nodes[(index + side * step) % len(nodes)] for step in steps for side in (-1, 1)} - {logs.job.node})
@@ -29,7 +29,7 @@ def cuda_fails(logs: LogWriter, at: float, rank: int, error: str) -> None:
     logs.raised(at, rank, f"torch.AcceleratorError: CUDA error: {error}")
 
 
-def peers_lose_it(logs: LogWriter) -> None:
+def peers_lose_connection(logs: LogWriter) -> None:
     for node in ring_neighbours(logs):
         at, rank = logs.random.uniform(4, 20), logs.job.ranks_on(node)[logs.job.gpu]
         closed = f"socketProgress: Connection closed by remote peer {logs.job.node}<{_port(logs)}>"
@@ -37,7 +37,7 @@ def peers_lose_it(logs: LogWriter) -> None:
         _remote_error(logs, at, rank)
 
 
-def peers_give_up(logs: LogWriter) -> None:
+def peers_exhaust_retries(logs: LogWriter) -> None:
     """InfiniBand retries take half a minute to run out."""
     for node in ring_neighbours(logs):
         at, rank = logs.random.uniform(29, 38), logs.job.ranks_on(node)[logs.job.gpu]
@@ -64,12 +64,12 @@ def time_out(logs: LogWriter, ranks: Iterable[int]) -> None:
 
 def others_time_out(logs: LogWriter) -> None:
     job = logs.job
-    spent = {*job.broken, job.node, *ring_neighbours(logs)}
-    waiting = [node for node in job.nodes if node not in spent]
+    already_failed = {*job.broken, job.node, *ring_neighbours(logs)}
+    waiting = [node for node in job.nodes if node not in already_failed]
     if len(waiting) > SEGMENT:
         # Ranks of one pipeline stage wait in the same collective, so reports come from runs of nodes.
         runs = [waiting[first : first + 8] for first in range(0, len(waiting), 8)]
-        waiting = [node for run in logs.random.sample(runs, 1 + int(len(runs) * _SHARE_THAT_REPORTS)) for node in run]
+        waiting = [node for run in logs.random.sample(runs, 1 + int(len(runs) * _REPORTING_SHARE)) for node in run]
     time_out(logs, [job.ranks_on(node)[job.gpu] for node in waiting])
 
 

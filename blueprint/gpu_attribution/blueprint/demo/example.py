@@ -1,12 +1,12 @@
-"""The job of examples/nvlink-signal-integrity, moved to yesterday. A wheel has no examples, so it is written anew."""
+"""Recreates the job of examples/nvlink-signal-integrity, dated yesterday, since a wheel does not ship the examples."""
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
-from gpu_attribution.blueprint.demo.clusters import DEVELOPMENT, GPUS_PER_TRAY
-from gpu_attribution.blueprint.demo.jobs import c10_time, syslog_time
+from gpu_attribution.blueprint.demo.clusters import DEVELOPMENT
+from gpu_attribution.blueprint.demo.jobs import DemoJob, c10_time, syslog_time
+from gpu_attribution.blueprint.demo.node_faults import NVLINK
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
-from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
 
 JOB_ID = 75641
@@ -24,25 +24,21 @@ def window(now: datetime) -> tuple[datetime, datetime]:
 
 def make_evidence(now: datetime) -> EvidenceSet:
     start, end = window(now)
-    described = JobFile(
-        id=str(JOB_ID),
-        attempt=1,
-        cluster=DEVELOPMENT.cluster.name,
-        scheduler="slurm",
+    job = DemoJob(
+        id=JOB_ID,
+        project=DEVELOPMENT,
         name="lora-8b",
         user="tuning-05",
-        account=DEVELOPMENT.account,
-        partition=DEVELOPMENT.partition,
-        state="FAILED",
-        exit_code=1,
+        nodes=NODES,
         start=start,
         end=end,
-        nodes=NODES,
-        gpus_per_node=GPUS_PER_TRAY,
+        scenario=NVLINK,
+        node=BROKEN_NODE,
+        gpu=1,
     )
     files = {f"{node}/syslog": _syslog(node, start) for node in NODES} | {f"slurm-{JOB_ID}.out": _output(start)}
-    pieces = [EvidenceItem.of_text(Header(source=name), "\n".join(lines) + "\n") for name, lines in files.items()]
-    return EvidenceSet(described, pieces)
+    items = [EvidenceItem.of_text(Header(source=name), "\n".join(lines) + "\n") for name, lines in files.items()]
+    return EvidenceSet(job.to_job_file(), items)
 
 
 def _syslog(node: str, start: datetime) -> Iterator[str]:
@@ -68,13 +64,13 @@ def _output(start: datetime) -> Iterator[str]:
         f"1: [{start + _FAULT + timedelta(seconds=2):%Y-%m-%d %H:%M:%S}] node-02:52028:52328 [0] enqueue.cc:1556 "
         "NCCL WARN Cuda failure 'unspecified launch failure'"
     )
-    for speaker, error in (
+    for prefix, error in (
         ("1: [rank6]:", "unhandled cuda error (run with NCCL_DEBUG=INFO for details)"),
         ("0: [rank0]:", "remote process exited or there was a network error"),
     ):
-        yield f"{speaker} Traceback (most recent call last):"
-        yield f'{speaker}   File "/home/user/train/main.py", line 212, in step'
-        yield f"{speaker} torch.distributed.DistBackendError: NCCL error: {error}, NCCL version 2.27.3"
+        yield f"{prefix} Traceback (most recent call last):"
+        yield f'{prefix}   File "/home/user/train/main.py", line 212, in step'
+        yield f"{prefix} torch.distributed.DistBackendError: NCCL error: {error}, NCCL version 2.27.3"
     time = c10_time(start + _FAULT + timedelta(minutes=10))
     for rank, digits in ((10, "105995719"), (11, "340405704"), (8, "703981590"), (9, "077001535")):
         yield (

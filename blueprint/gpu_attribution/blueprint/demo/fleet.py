@@ -1,7 +1,9 @@
-"""Fills a store with a month of the fictional fleet. Every verdict in it is the engine's own."""
+"""Fills a store with a month of the fictional fleet. Every verdict in it comes from the real engine."""
 
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from itertools import count, cycle
 from random import Random
 
 from pydantic import SecretStr
@@ -9,53 +11,36 @@ from pydantic import SecretStr
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.periods import DAY, HOUR
 from gpu_attribution.blueprint.core.records import Record
-from gpu_attribution.blueprint.demo import example, schedule
-from gpu_attribution.blueprint.demo.clusters import LARGE, SMALL
-from gpu_attribution.blueprint.demo.evidence import make_evidence
-from gpu_attribution.blueprint.demo.jobs import DemoJob
-from gpu_attribution.blueprint.demo.racks import use_demo_racks, with_racks
-from gpu_attribution.blueprint.demo.random_jobs import DAYS
-from gpu_attribution.blueprint.demo.suspects import add_suspects
+from gpu_attribution.blueprint.demo import example, job_faults, node_faults, schedule
+from gpu_attribution.blueprint.demo.clusters import CLUSTERS, GPU_ADDRESSES, GPUS_PER_TRAY, LARGE, Calendar, Cluster
+from gpu_attribution.blueprint.demo.evidence import DemoRacks, make_evidence, with_racks
+from gpu_attribution.blueprint.demo.jobs import DemoJob, Scenario
+from gpu_attribution.blueprint.demo.submissions import DAYS
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
+from gpu_attribution.blueprint.fleet.suspects.history_lookup import HistoryLookup
+from gpu_attribution.blueprint.fleet.topology.cache import ClusterRacks, get_topology_cache
 from gpu_attribution.blueprint.runtime.service import Service
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
+from gpu_attribution.blueprint.store.history import links, repairs
+from gpu_attribution.blueprint.store.history.links import LOOK_BACK_SECONDS, READING_SECONDS, LinkCount, NvLink
 from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore, NodeStateEvent, WatchedPeriod
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 
-
-def create_demo(folder: str) -> tuple[Service, Record]:
-    """A service on a new store in `folder`, filled with the fictional fleet, and the record of the NVLink example."""
-    # The configuration is made without the environment, which may name a real store.
-    service = Service.of(Config.model_construct(database_url=SecretStr(f"sqlite:///{folder}/demo.db")))
-    use_demo_racks(service.config)
-    return service, fill(service.database, service.pipeline.ruleset, datetime.now(UTC))
-
-
-def fill(database: Database, ruleset: Ruleset, now: datetime) -> Record:
-    """Diagnose and store the 30 days before `now`, and return the NVLink example. One `now` gives one fleet."""
-    now = now.astimezone(UTC).replace(microsecond=0)
-    store = Diagnoses(database)
-
-    def diagnose(dossier: EvidenceSet) -> Record:
-        failed = [entry.collector for entry in dossier.coverage if entry.status == "error"]
-        provisional = f"{', '.join(failed)} failed" if failed else None
-        return store.save(analyse_evidence(dossier, ruleset).diagnosis, ruleset.causes, provisional=provisional)[0]
-
-    record_gpu_models(database)
-    jobs = sorted(schedule.month(now), key=lambda job: job.end)
-    for job in jobs:
-        diagnose(with_racks(make_evidence(job), job))
-    add_suspects(database, ruleset, now, jobs)
-    record_outages(database, jobs, now)
-    return diagnose(example.make_evidence(now))
-
-
+# Faults that only the whole month reveals: a node, how its jobs fail, their size, and how many days ago each began.
+_SUSPECTS: Sequence[tuple[str, Scenario, int, tuple[float, ...]]] = (
+    ("r29-t17", job_faults.NO_LOG, 1, (26, 23.5, 19, 17.6, 15.2, 11, 9.3, 6.1, 4.2, 2.5)),
+    ("r64-t18", job_faults.BAD_POINTER, 1, (20.3, 14.4, 9.7, 3.3)),
+    ("r58-t09", node_faults.INFINIBAND, 32, (20.4, 17.3, 6.2, 3.5)),
+)
+# The node and GPU whose NVLink errors keep growing.
+_WEAK_LINK = ("r36-t05", 2)
+_QUEUE_WAITS = tuple(timedelta(hours=hours) for hours in range(0, 48, 2))
 _IDLE_FAULTS_PER_NODE_DAY = 0.003
-_REASONS = (
+_DRAIN_REASONS = (
     "NHC: GPU count is 3, not 4",
     "NHC: IB port down",
     "Not responding",
@@ -64,25 +49,98 @@ _REASONS = (
 )
 
 
+def create_demo(folder: str) -> tuple[Service, Record]:
+    """A service on a new store in `folder`, filled with the fictional fleet, and the record of the NVLink example."""
+    # The configuration is made without the environment, which may name a real store.
+    service = Service.of(Config.model_construct(database_url=SecretStr(f"sqlite:///{folder}/demo.db")))
+    racks = [ClusterRacks("slurm", cluster.name, DemoRacks(cluster), None) for cluster in CLUSTERS]
+    get_topology_cache(service.config).override(racks)
+    return service, fill(service.database, service.pipeline.ruleset, datetime.now(UTC))
+
+
+def fill(database: Database, ruleset: Ruleset, now: datetime) -> Record:
+    """Diagnoses and stores the 30 days before `now`, and returns the NVLink example. One `now` gives one fleet."""
+    now = now.astimezone(UTC).replace(microsecond=0)
+    store = Diagnoses(database)
+
+    def diagnose(evidence: EvidenceSet, history: HistoryLookup | None = None) -> Record:
+        diagnosis = analyse_evidence(evidence, ruleset).diagnosis
+        if history and (item := history.evidence_for(diagnosis)):
+            diagnosis = analyse_evidence(replace(evidence, items=[*evidence.items, item]), ruleset).diagnosis
+        failed = [entry.collector for entry in evidence.coverage if entry.status == "error"]
+        return store.save(diagnosis, ruleset.causes, provisional=f"{', '.join(failed)} failed" if failed else None)[0]
+
+    record_gpu_models(database)
+    jobs = sorted(schedule.month(now), key=lambda job: job.end)
+    for job in jobs:
+        diagnose(with_racks(make_evidence(job), job))
+    # Only the jobs on suspect nodes are compared with their history, as a sweep would compare every job.
+    history = HistoryLookup(database, Config.model_construct(), ruleset)
+    for job in sorted(_jobs_on_suspects(now, jobs), key=lambda job: job.end):
+        diagnose(make_evidence(job), history)
+    _record_link_counters(database, int(now.timestamp()))
+    repairs.add(database, LARGE.name, "r15-t07", "", int(now.timestamp()) - 5 * DAY, "Tray reseated")
+    record_outages(database, jobs, now)
+    return diagnose(example.make_evidence(now))
+
+
+def _jobs_on_suspects(now: datetime, month: Sequence[DemoJob]) -> Iterator[DemoJob]:
+    """Fits failing jobs into the gaps of the month's schedule. Each copies the owner and name of an ordinary job."""
+    others = [job for job in month if job.project.cluster is LARGE]
+    calendar, random = Calendar(now - timedelta(days=DAYS)), Random(31)
+    for job in others:
+        calendar.book(job.nodes, job.start, job.end)
+    # Users whose own programs raise Xid 31 come last, since their errors would not count against a GPU.
+    buggy = {job.user for job in others if job.scenario is job_faults.BAD_POINTER}
+    ids = count(max(job.id for job in others) + 1001)
+    for node, scenario, size, days_ago in _SUSPECTS:
+        by_user = {job.user: job for job in others if len(job.nodes) == size}
+        templates = cycle(by_user[user] for user in sorted(by_user, key=lambda user: (user in buggy, user)))
+        for days in days_ago:
+            length = timedelta(minutes=random.randrange(40, 200), seconds=scenario.seconds_after_fault)
+            for wait in _QUEUE_WAITS:
+                start = now - timedelta(seconds=round(days * DAY)) + wait
+                end = start + length
+                if nodes := calendar.find(LARGE, size, start, end, near=LARGE.rack_of(node), including=node):
+                    calendar.book(nodes, start, end)
+                    job = replace(next(templates), id=next(ids), attempt=1, nodes=nodes, start=start, end=end)
+                    job = replace(job, scenario=scenario, node=node, gpu=3, survived=None)
+                    yield replace(job, without_syslog=frozenset(), loki_down=False)
+                    break
+
+
+def _record_link_counters(database: Database, now: int) -> None:
+    nodes, random, end = LARGE.nodes, Random(36), now - now % READING_SECONDS
+    for start in range(end - LOOK_BACK_SECONDS, end, READING_SECONDS):
+        noisy = {(random.choice(nodes), random.randrange(GPUS_PER_TRAY)): random.randint(1, 12) for _ in range(40)}
+        noisy[_WEAK_LINK] = round(random.uniform(0.7, 1.3) * 9000 * 0.78 ** ((end - start) / READING_SECONDS))
+        counts = [
+            LinkCount(start, NvLink(LARGE.name, node, GPU_ADDRESSES[gpu], "", ""), errors, 0)
+            for (node, gpu), errors in noisy.items()
+        ]
+        links.save(database, start, len(nodes) * GPUS_PER_TRAY, counts, ())
+
+
 def record_gpu_models(database: Database) -> None:
     with database.writing() as connection:
-        for cluster, model in ((LARGE, "gb200"), (SMALL, "gb300")):
-            nodes = [node for rack in cluster.racks for node in rack]
-            ReliabilityLedger(database).record_gpu_model(connection, cluster.name, nodes, model)
+        for cluster in CLUSTERS:
+            ReliabilityLedger(database).record_gpu_model(connection, cluster.name, cluster.nodes, cluster.gpu_model)
 
 
 def record_outages(database: Database, jobs: Sequence[DemoJob], now: datetime) -> None:
+    """Stores the node events of this month and the one before, and marks this month as swept."""
     until = int(now.timestamp())
-    opens = until - 2 * DAYS * DAY
-    watches = [WatchedPeriod(each.name, False, opens, until, sum(map(len, each.racks))) for each in (LARGE, SMALL)]
-    events = (
-        each._replace(ended=None) if each.ended and each.ended > until else each for each in _events(jobs, opens, until)
-    )
+    since = until - 2 * DAYS * DAY
+    events = [
+        NodeStateEvent(cluster.name, node, start, False, end if end <= until else None, "DRAIN", reason)
+        for cluster, node, start, end, reason in _drains(jobs, since, until)
+    ]
+    watches = [WatchedPeriod(cluster.name, False, since, until, len(cluster.nodes)) for cluster in CLUSTERS]
     NodeEventStore(database).add(events, watches)
     Sweeps(database).save_cursor("slurm", Cursor(until - DAYS * DAY, until))
 
 
-def _events(jobs: Sequence[DemoJob], opens: int, until: int) -> Iterator[NodeStateEvent]:
+def _drains(jobs: Sequence[DemoJob], since: int, until: int) -> Iterator[tuple[Cluster, str, int, int, str]]:
     random = Random(72)
     busy: dict[str, list[tuple[float, float]]] = {}
     for job in jobs:
@@ -90,17 +148,13 @@ def _events(jobs: Sequence[DemoJob], opens: int, until: int) -> Iterator[NodeSta
         for node in job.nodes:
             busy.setdefault(node, []).append((job.start.timestamp(), end))
         for node in job.broken:
-            back = end + round(random.uniform(3, 9) * HOUR)
-            yield NodeStateEvent(
-                job.project.cluster.name, node, end, False, back, "DRAIN", f"job {job.id} failed on it"
-            )
+            yield job.project.cluster, node, end, end + round(random.uniform(3, 9) * HOUR), f"job {job.id} failed on it"
     # Health checks find the other faults while a node is idle.
     broken = {node for job in jobs for node in job.broken}
-    nodes = [node for rack in LARGE.racks for node in rack if node not in broken]
+    nodes = [node for node in LARGE.nodes if node not in broken]
     for node in random.choices(nodes, k=round(_IDLE_FAULTS_PER_NODE_DAY * len(nodes) * 2 * DAYS)):
-        start = random.randrange(opens, until)
+        start = random.randrange(since, until)
         end = start + round(random.lognormvariate(3.2, 1.1) * HOUR)
-        following = min((began for began, ended in busy.get(node, ()) if ended > start), default=end + HOUR)
-        if following > start + 2 * HOUR:
-            back = min(end, int(following) - HOUR)
-            yield NodeStateEvent(LARGE.name, node, start, False, back, "DRAIN", random.choice(_REASONS))
+        next_job = min((began for began, ended in busy.get(node, ()) if ended > start), default=end + HOUR)
+        if next_job > start + 2 * HOUR:
+            yield LARGE, node, start, min(end, int(next_job) - HOUR), random.choice(_DRAIN_REASONS)

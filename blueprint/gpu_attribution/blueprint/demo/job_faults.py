@@ -18,7 +18,7 @@ _BUGS = (
 
 def _rank_raises(logs: LogWriter, exception: str, where: str = "train_step") -> None:
     logs.raised(0, logs.job.rank, exception, where)
-    cascades.peers_lose_it(logs)
+    cascades.peers_lose_connection(logs)
     cascades.task_exits(logs, 25)
 
 
@@ -54,7 +54,7 @@ def _host_memory_runs_out(logs: LogWriter) -> None:
     job = logs.job
     killed = f"Killed process {logs.pid(job.node, job.gpu)} (python) total-vm:1210483200kB, anon-rss:871203840kB"
     logs.kernel(0, job.node, f"Memory cgroup out of memory: {killed}")
-    cascades.peers_lose_it(logs)
+    cascades.peers_lose_connection(logs)
     logs.slurm(25, f"srun: error: {job.node}: task {job.nodes.index(job.node)}: Out Of Memory")
 
 
@@ -70,15 +70,17 @@ def _lustre_evicts(logs: LogWriter) -> None:
     _rank_raises(logs, "OSError: [Errno 5] Input/output error: '/lustre/data/shard-01982.bin'", "next_shard")
 
 
-def _kills(why: str, cause: str, state: str) -> Scenario:
-    return Scenario(write=partial(cascades.slurm_kills, at=0, why=why), cause=cause, state=state, lingers=30)
+def _killed_by_slurm(why: str, cause: str, state: str) -> Scenario:
+    return Scenario(
+        write=partial(cascades.slurm_kills, at=0, why=why), cause=cause, state=state, seconds_after_fault=30
+    )
 
 
-def _nothing(_: LogWriter) -> None:
+def _write_nothing(_: LogWriter) -> None:
     """The scheduler's record is all there is."""
 
 
-SUCCESS = Scenario(write=_nothing, cause="none", state="COMPLETED")
+SUCCESS = Scenario(write=_write_nothing, cause="none", state="COMPLETED")
 
 EXCEPTION = Scenario(write=_bug, cause="app.exception", names_rank=True)
 GPU_OOM = Scenario(write=_gpu_memory_runs_out, cause="app.gpu_oom", names_rank=True)
@@ -86,7 +88,12 @@ NAN = Scenario(write=_loss_diverges, cause="app.numerics", names_rank=True)
 BAD_POINTER = Scenario(write=_bad_pointer, cause="app.cuda_error", names_rank=True)
 HOST_OOM = Scenario(write=_host_memory_runs_out, cause="app.host_oom", state="OUT_OF_MEMORY")
 HANG = Scenario(
-    write=_one_rank_stalls, cause="app.hang", names_rank=True, lingers=AFTER_WATCHDOG, smallest=4, largest=2 * SEGMENT
+    write=_one_rank_stalls,
+    cause="app.hang",
+    names_rank=True,
+    seconds_after_fault=AFTER_WATCHDOG,
+    min_nodes=4,
+    max_nodes=2 * SEGMENT,
 )
 MISSING_MODULE = Scenario(
     write=partial(_first_ranks_raise, exception="ModuleNotFoundError: No module named 'flash_attn'", where="build"),
@@ -105,15 +112,17 @@ DISK_FULL = Scenario(
     cause="storage.full",
 )
 
-TIME_LIMIT = _kills("DUE TO TIME LIMIT", "scheduler.time_limit", "TIMEOUT")
-PREEMPTED = _kills("DUE TO PREEMPTION", "scheduler.preempted", "PREEMPTED")
-CANCELLED = _kills("", "scheduler.cancelled", "CANCELLED")
+TIME_LIMIT = _killed_by_slurm("DUE TO TIME LIMIT", "scheduler.time_limit", "TIMEOUT")
+PREEMPTED = _killed_by_slurm("DUE TO PREEMPTION", "scheduler.preempted", "PREEMPTED")
+CANCELLED = _killed_by_slurm("", "scheduler.cancelled", "CANCELLED")
 
-NO_LOG = Scenario(write=_nothing, cause="unknown")
+NO_LOG = Scenario(write=_write_nothing, cause="unknown")
 # Ranks time out, and no log that was read says why.
-UNEXPLAINED_STALL = Scenario(write=cascades.others_time_out, cause="unknown", lingers=AFTER_WATCHDOG, smallest=4)
+UNEXPLAINED_STALL = Scenario(
+    write=cascades.others_time_out, cause="unknown", seconds_after_fault=AFTER_WATCHDOG, min_nodes=4
+)
 
-# How often each strikes, relative to the others of its table.
+# These give each scenario's relative frequency. Mistakes are the program's own fault, and mishaps are not.
 MISTAKES = {
     EXCEPTION: 30,
     GPU_OOM: 22,

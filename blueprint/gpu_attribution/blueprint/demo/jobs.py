@@ -1,4 +1,4 @@
-"""One attempt of a fictional job, and what was planted in it."""
+"""One attempt of a fictional job, the fault that is planted in it, and the writer of its logs."""
 
 import uuid
 import zlib
@@ -10,12 +10,21 @@ from operator import itemgetter
 from random import Random
 
 from gpu_attribution.blueprint.demo.clusters import GPU_ADDRESSES, GPUS_PER_TRAY, Project
+from gpu_attribution.blueprint.evidence.job_file import JobFile
 
 Writer = Callable[["LogWriter"], None]
 
-# In seconds: how long a job outlives its fault, if the launcher stops it, or if it waits for the NCCL watchdog.
-PROMPTLY = 45
+NCCL_VERSION = "2.27.3"
+DRIVER_VERSION = "580.82.07"
+# The seconds for which a job outlives its fault if it waits for the NCCL watchdog.
 AFTER_WATCHDOG = 660
+
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+_SECONDS_PER_STEP = 4
+_PROGRESS_LINES = 6
+_STEPS_LOST_IN_RESTART = 240
+# The jobs of other accounts log no checkpoints.
+_STEPS_BETWEEN_SAVES = {"foundation": 500, "post-training": 1000}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,12 +34,11 @@ class Scenario:
     write: Writer
     cause: str
     state: str = "FAILED"
-    lingers: int = PROMPTLY
+    seconds_after_fault: int = 45
     at_launch: bool = False
-    # The sizes of job that it can befall, in nodes.
-    smallest: int = 1
-    largest: int = 1024
-    # One is the struck node. Two are that and the bystander, and then neither can be named.
+    min_nodes: int = 1
+    max_nodes: int = 1024
+    # With one, the job's `node` is broken. With two, so is its `distant_node`, and the verdict is ambiguous.
     broken_nodes: int = 0
     names_rank: bool = False
 
@@ -54,48 +62,56 @@ class DemoJob:
     start: datetime
     end: datetime
     scenario: Scenario
-    # Where the scenario strikes.
+    # The node and GPU on which the scenario's fault happens.
     node: str
     gpu: int
-    aside: SurvivedFault | None = None
+    survived: SurvivedFault | None = None
     loki_down: bool = False
     # Nodes whose syslog does not reach Loki.
-    unheard: frozenset[str] = frozenset()
+    without_syslog: frozenset[str] = frozenset()
 
     @property
     def fault_time(self) -> datetime:
-        return self.end - timedelta(seconds=self.scenario.lingers)
+        return self.end - timedelta(seconds=self.scenario.seconds_after_fault)
 
     @property
     def rank(self) -> int:
         return self.ranks_on(self.node)[self.gpu]
 
     @property
-    def bystander(self) -> str:
-        """A node far from the one that is struck."""
+    def distant_node(self) -> str:
+        """A node of the job that is far from the one with the fault."""
         return self.nodes[self.nodes.index(self.node) - len(self.nodes) // 2]
 
     @property
     def broken(self) -> tuple[str, ...]:
-        return (self.node, self.bystander)[: self.scenario.broken_nodes]
+        return (self.node, self.distant_node)[: self.scenario.broken_nodes]
 
     def ranks_on(self, node: str) -> range:
         first = self.nodes.index(node) * GPUS_PER_TRAY
         return range(first, first + GPUS_PER_TRAY)
 
-
-NCCL_VERSION = "2.27.3"
-DRIVER_VERSION = "580.82.07"
-_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
-_SECONDS_PER_STEP = 4
-_PROGRESS_LINES = 6
-_STEPS_A_RESTART_COSTS = 240
-# By account. The others log no checkpoints.
-_STEPS_BETWEEN_SAVES = {"foundation": 500, "post-training": 1000}
+    def to_job_file(self) -> JobFile:
+        return JobFile(
+            id=str(self.id),
+            attempt=self.attempt,
+            cluster=self.project.cluster.name,
+            scheduler="slurm",
+            name=self.name,
+            user=self.user,
+            account=self.project.account,
+            partition=self.project.partition,
+            state=self.scenario.state,
+            exit_code=int(self.scenario.state == "FAILED"),
+            start=self.start,
+            end=self.end,
+            nodes=self.nodes,
+            gpus_per_node=GPUS_PER_TRAY,
+        )
 
 
 def syslog_time(time: datetime) -> str:
-    """In English, whatever the locale."""
+    """The month is in English, whatever the locale."""
     return f"{_MONTHS[time.month - 1]} {time.day:2} {time:%H:%M:%S}"
 
 
@@ -104,7 +120,7 @@ def c10_time(time: datetime) -> str:
 
 
 class LogWriter:
-    """Lines may be written in any order. `at` is in seconds after the job's fault."""
+    """Writes a job's output and its nodes' syslog. Lines may come in any order; `at` is in seconds after the fault."""
 
     def __init__(self, job: DemoJob) -> None:
         self.job = job
@@ -115,7 +131,7 @@ class LogWriter:
         self._tasks = {node: task for task, node in enumerate(job.nodes)}
         self._output: list[tuple[float, str]] = []
         self._syslogs: defaultdict[str, list[tuple[float, str]]] = defaultdict(list)
-        self._introduced: set[tuple[str, int]] = set()
+        self._identified_gpus: set[tuple[str, int]] = set()
 
     def time(self, at: float) -> datetime:
         return self.job.fault_time + timedelta(seconds=at)
@@ -126,8 +142,8 @@ class LogWriter:
     def syslog_texts(self) -> dict[str, str]:
         return {node: _in_order(lines) for node, lines in self._syslogs.items()}
 
-    def begin(self, *, restarts: bool = False) -> None:
-        """What a job logs while all is well, or is well again."""
+    def write_training(self, *, restarts: bool = False) -> None:
+        """Writes the start-up, progress and checkpoints, optionally with a restart that the job recovers from."""
         job = self.job
         for node in job.nodes:
             self.kernel(self.launch + 1, node, f"prolog ({self.pid(node)}): drop_caches: 3")
@@ -140,7 +156,7 @@ class LogWriter:
             step = self.last_step * line // _PROGRESS_LINES - 5
             at = self.launch + step * _SECONDS_PER_STEP
             if restarts and line > _PROGRESS_LINES // 2:
-                step -= _STEPS_A_RESTART_COSTS
+                step -= _STEPS_LOST_IN_RESTART
             self.task(
                 at,
                 job.nodes[-1],
@@ -151,13 +167,13 @@ class LogWriter:
             restart = "[default] Worker group FAILED. 3/3 attempts left; will restart worker group"
             self.task(self.launch * 0.45, job.node, restart)
         if every := _STEPS_BETWEEN_SAVES.get(job.project.account):
-            self._save(every, restarts)
+            self._write_checkpoints(every, restarts)
 
-    def _save(self, every: int, restarts: bool) -> None:
+    def _write_checkpoints(self, every: int, restarts: bool) -> None:
         node, stall = self.job.nodes[0], self.random.uniform(15_000, 45_000)
         for step in range(every, self.last_step - 5, every):
             at = self.launch + step * _SECONDS_PER_STEP
-            number = step - _STEPS_A_RESTART_COSTS * (restarts and at > self.launch * 0.45)
+            number = step - _STEPS_LOST_IN_RESTART * (restarts and at > self.launch * 0.45)
             saved = f"successfully saved checkpoint from iteration {number:7} to /lustre/checkpoints/{self.job.name}"
             self.task(at, node, f"  [{self.time(at):%Y-%m-%d %H:%M:%S}] {saved}")
             self.task(at, node, f"    save-checkpoint {'.' * 32}: ({stall - 20:.2f}, {stall:.2f})")
@@ -166,7 +182,7 @@ class LogWriter:
         self._output.append((at, text))
 
     def task(self, at: float, node: str, text: str) -> None:
-        """With srun's label. There is one task for each node."""
+        """Writes a line with srun's task label. There is one task for each node."""
         self._output.append((at, f"{self._tasks[node]:{len(str(len(self._tasks) - 1))}}: {text}"))
 
     def rank(self, at: float, rank: int, text: str) -> None:
@@ -181,11 +197,11 @@ class LogWriter:
     def nccl(self, at: float, rank: int, file: str, text: str) -> None:
         node, gpu = self.node_of(rank), rank % GPUS_PER_TRAY
         pid = self.pid(node, gpu)
-        speaker = f"[{self.time(at):%Y-%m-%d %H:%M:%S}] {node}:{pid}:{pid + 300} [{gpu}]"
-        self.task(at, node, f"{speaker} {file} NCCL WARN {text}")
+        prefix = f"[{self.time(at):%Y-%m-%d %H:%M:%S}] {node}:{pid}:{pid + 300} [{gpu}]"
+        self.task(at, node, f"{prefix} {file} NCCL WARN {text}")
 
     def daemon(self, at: float, node: str, name: str, text: str) -> None:
-        if node not in self.job.unheard:
+        if node not in self.job.without_syslog:
             self._syslogs[node].append((at, f"{syslog_time(self.time(at))} {node} {name}: {text}"))
 
     def kernel(self, at: float, node: str, text: str) -> None:
@@ -193,9 +209,9 @@ class LogWriter:
 
     def xid(self, at: float, node: str, gpu: int, code: int, text: str) -> None:
         address = GPU_ADDRESSES[gpu]
-        # The driver says which GPU it means before that GPU's first Xid.
-        if (node, gpu) not in self._introduced:
-            self._introduced.add((node, gpu))
+        # The driver logs a GPU's UUID and serial number before its first Xid.
+        if (node, gpu) not in self._identified_gpus:
+            self._identified_gpus.add((node, gpu))
             board = Random(f"{node}/{gpu}")
             self.kernel(at, node, f"NVRM: GPU at PCI:{address}: GPU-{uuid.UUID(int=board.getrandbits(128))}")
             self.kernel(at, node, f"NVRM: GPU Board Serial Number: 165{board.randrange(10**10):010}")
@@ -205,7 +221,7 @@ class LogWriter:
         return self.job.nodes[rank // GPUS_PER_TRAY]
 
     def pid(self, node: str, gpu: int = -1) -> int:
-        """Of the worker on a GPU, or else of the node's launcher."""
+        """The process id of the worker on a GPU, or else of the node's launcher."""
         return 20000 + zlib.crc32(f"{self.job.id}{node}".encode()) % 900000 + gpu
 
 

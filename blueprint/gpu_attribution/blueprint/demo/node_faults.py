@@ -1,4 +1,4 @@
-"""Scenarios in which the hardware or a node's system software ends a job."""
+"""Scenarios in which hardware or a node's system software ends a job, and the node faults that a job survives."""
 
 from functools import partial
 
@@ -21,7 +21,7 @@ def _link_down(link: int, reason: int) -> str:
 def _gpu_dies(logs: LogWriter, cuda_error: str) -> None:
     logs.xid(1, logs.job.node, logs.job.gpu, 154, _RESET_REQUIRED)
     cascades.cuda_fails(logs, 2, logs.job.rank, cuda_error)
-    cascades.peers_lose_it(logs)
+    cascades.peers_lose_connection(logs)
     cascades.others_time_out(logs)
 
 
@@ -73,12 +73,12 @@ def _port_goes_down(logs: LogWriter) -> None:
     job = logs.job
     logs.kernel(0, job.node, f"mlx5_core 000{job.gpu}:03:00.0 ib{job.gpu}: Link down")
     logs.nccl(1, job.rank, "transport/net_ib.cc:203", f"NET/IB : mlx5_{job.gpu}:1 Got async error event: port error")
-    cascades.peers_give_up(logs)
+    cascades.peers_exhaust_retries(logs)
     cascades.others_time_out(logs)
 
 
 def _node_vanishes(logs: LogWriter) -> None:
-    cascades.peers_give_up(logs)
+    cascades.peers_exhaust_retries(logs)
     logs.slurm(300, f"srun: error: Node failure on {logs.job.node}")
     cascades.slurm_kills(logs, 300, "DUE TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS")
 
@@ -86,7 +86,7 @@ def _node_vanishes(logs: LogWriter) -> None:
 def _two_gpus_fail_at_once(logs: LogWriter) -> None:
     job = logs.job
     logs.xid(0, job.node, job.gpu, 79, _OFF_THE_BUS)
-    logs.xid(0, job.bystander, (job.gpu + 1) % GPUS_PER_TRAY, 48, _DOUBLE_BIT_ERROR)
+    logs.xid(0, job.distant_node, (job.gpu + 1) % GPUS_PER_TRAY, 48, _DOUBLE_BIT_ERROR)
     cascades.others_time_out(logs)
 
 
@@ -108,38 +108,48 @@ def _driver_half_upgraded(logs: LogWriter) -> None:
     cascades.task_exits(logs, 3)
 
 
-_stalls = partial(Scenario, broken_nodes=1, lingers=AFTER_WATCHDOG, smallest=4)
+_stalling_fault = partial(Scenario, broken_nodes=1, seconds_after_fault=AFTER_WATCHDOG, min_nodes=4)
 
-OFF_THE_BUS = _stalls(write=_falls_off_the_bus, cause="gpu.off_bus")
-GPU_MEMORY = _stalls(write=_double_bit_error, cause="gpu.memory")
-GPU_FIRMWARE = _stalls(write=_firmware_hangs, cause="gpu.firmware")
-NVLINK = _stalls(write=_nvlink_degrades, cause="nvlink.signal_integrity")
-SWITCH_TRAY = _stalls(write=_switch_tray_fails, cause="nvlink.switch", broken_nodes=0, smallest=SEGMENT)
-# Within a rack, traffic goes over NVLink.
-INFINIBAND = _stalls(write=_port_goes_down, cause="network.link", smallest=2 * SEGMENT)
-TWO_FAULTS = _stalls(write=_two_gpus_fail_at_once, cause="ambiguous", broken_nodes=2)
-NODE_LOST = _stalls(write=_node_vanishes, cause="host.down", state="NODE_FAIL", lingers=330, smallest=2 * SEGMENT)
+OFF_THE_BUS = _stalling_fault(write=_falls_off_the_bus, cause="gpu.off_bus")
+GPU_MEMORY = _stalling_fault(write=_double_bit_error, cause="gpu.memory")
+GPU_FIRMWARE = _stalling_fault(write=_firmware_hangs, cause="gpu.firmware")
+NVLINK = _stalling_fault(write=_nvlink_degrades, cause="nvlink.signal_integrity")
+SWITCH_TRAY = _stalling_fault(write=_switch_tray_fails, cause="nvlink.switch", broken_nodes=0, min_nodes=SEGMENT)
+# Only a job that spans racks uses InfiniBand, since traffic within a rack goes over NVLink.
+INFINIBAND = _stalling_fault(write=_port_goes_down, cause="network.link", min_nodes=2 * SEGMENT)
+TWO_FAULTS = _stalling_fault(write=_two_gpus_fail_at_once, cause="ambiguous", broken_nodes=2)
+NODE_LOST = _stalling_fault(
+    write=_node_vanishes, cause="host.down", state="NODE_FAIL", seconds_after_fault=330, min_nodes=2 * SEGMENT
+)
 FABRIC_MANAGER = Scenario(write=_fabric_manager_dies, cause="nvlink.fabric_manager", broken_nodes=1, at_launch=True)
 DRIVER_MISMATCH = Scenario(write=_driver_half_upgraded, cause="driver.mismatch", broken_nodes=1, at_launch=True)
 
-# How often each strikes, relative to the others.
-WEAR = {GPU_MEMORY: 6, OFF_THE_BUS: 4, NVLINK: 5, GPU_FIRMWARE: 3, INFINIBAND: 4, NODE_LOST: 4, SWITCH_TRAY: 1}
+# This gives each scenario's relative frequency.
+HARDWARE_FAULTS = {
+    GPU_MEMORY: 6,
+    OFF_THE_BUS: 4,
+    NVLINK: 5,
+    GPU_FIRMWARE: 3,
+    INFINIBAND: 4,
+    NODE_LOST: 4,
+    SWITCH_TRAY: 1,
+}
 
 
 def _link_flaps(logs: LogWriter) -> None:
     for at, state in ((logs.launch / 2, "down"), (logs.launch / 2 + 6, "up")):
-        logs.kernel(at, logs.job.bystander, f"mlx5_core 0002:03:00.0 ib2: Link {state}")
+        logs.kernel(at, logs.job.distant_node, f"mlx5_core 0002:03:00.0 ib2: Link {state}")
 
 
 def _row_awaits_remapping(logs: LogWriter) -> None:
     marked = "Row Remapper: New row marked for remapping, reset gpu to activate."
-    logs.xid(logs.launch / 2, logs.job.bystander, logs.job.gpu, 63, marked)
+    logs.xid(logs.launch / 2, logs.job.distant_node, logs.job.gpu, 63, marked)
 
 
 def _pcie_errors_are_corrected(logs: LogWriter) -> None:
     corrected = "pcieport 0008:00:00.0: AER: Corrected error received: 0008:01:00.0"
     for share in (0.7, 0.5, 0.4):
-        logs.kernel(logs.launch * share, logs.job.bystander, corrected)
+        logs.kernel(logs.launch * share, logs.job.distant_node, corrected)
 
 
 LINK_FLAP = SurvivedFault(_link_flaps, "fault.survived")

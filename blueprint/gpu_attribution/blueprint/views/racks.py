@@ -13,7 +13,7 @@ def survey_racks(deployment: Deployment, cluster: str | None, wait_seconds: floa
     """The racks of one cluster, or of all. A scheduler that is slower than `wait_seconds` is reported as a problem."""
     config = deployment.config
     cache = get_topology_cache(config)
-    chosen = [cache.one(cluster)] if cluster else cache.clusters()
+    chosen = [cache.find(cluster)] if cluster else cache.clusters()
     return [
         status.describe_racks(each.name, *status.current_topology(each, config, deployment.database, wait_seconds))
         for each in chosen
@@ -23,7 +23,7 @@ def survey_racks(deployment: Deployment, cluster: str | None, wait_seconds: floa
 def topology_with_jobs(deployment: Deployment, cluster: str | None) -> Topology:
     """A cluster's racks, node states and running jobs: all that a placement needs."""
     return status.topology_with_jobs(
-        get_topology_cache(deployment.config).one(cluster), deployment.config, deployment.database
+        get_topology_cache(deployment.config).find(cluster), deployment.config, deployment.database
     )
 
 
@@ -38,7 +38,7 @@ def plan_fleet_slices(
     """Plans slice sizes. Each figure that is None is taken from the fleet."""
     topology = None
     if not (racks and nodes_per_rack):
-        topology = get_topology_cache(deployment.config).one(cluster).required(wait_seconds)
+        topology = get_topology_cache(deployment.config).find(cluster).require_domains(wait_seconds)
     sizes = slices.rack_sizes(topology, racks, nodes_per_rack)
     if unavailable is None:
         return slices.plan_slices(
@@ -62,7 +62,7 @@ class RackMap:
     def __init__(self, deployment: Deployment, cluster: str | None, wait_seconds: float) -> None:
         config, database = deployment.config, deployment.database
         cache = get_topology_cache(config)
-        chosen = cache.one(cluster, wait_seconds) if cluster else cache.clusters()[0]
+        chosen = cache.find(cluster, wait_seconds) if cluster else cache.clusters()[0]
         topology, problem = status.current_topology(chosen, config, database, wait_seconds)
         self.cluster = chosen.cluster
         self.clusters = [each.name for each in cache.clusters()]

@@ -135,7 +135,7 @@ def _published(report: Report) -> Iterator[Line]:
             each.name,
             words.COUNTED[each.counts],
             f"{each.per_day_per_8000_gpus:g}",
-            format_estimate(report.ours(each)),
+            format_estimate(report.comparable_rate(each)),
             f"{each.source}; {each.caveat}",
         ]
         for each in report.published

@@ -79,8 +79,8 @@ def cluster_nodes(config: Config, scheduler: str | None, cluster: str | None, wa
     if scheduler not in ("slurm", KUEUE):
         return ClusterNodes({}, None, "the job is not from Slurm or Kueue, so neither was asked")
     source = _cluster_source(config, scheduler, cluster)
-    answer, problem = source.present.get(wait_seconds)
-    if answer and scheduler == KUEUE and cluster and not source.is_called(cluster, wait_seconds):
+    answer, problem = source.node_states.get(wait_seconds)
+    if answer and scheduler == KUEUE and cluster and not source.is_named(cluster, wait_seconds):
         return ClusterNodes({}, None, f"{cluster} is not the Kubernetes cluster that is configured")
     as_of, states = answer or (None, {})
     return ClusterNodes(states, as_of, problem)
@@ -150,7 +150,7 @@ def _clusters_to_search(config: Config, name: str | None) -> list[tuple[str, str
     known = get_topology_cache(config).clusters()
     if name is None:
         return [(each.scheduler, each.cluster) for each in known]
-    if named := [each for each in known if each.is_called(name, COMMAND_WAIT_SECONDS)]:
+    if named := [each for each in known if each.is_named(name, COMMAND_WAIT_SECONDS)]:
         return [(each.scheduler, each.cluster) for each in named]
     if config.slurm.clusters or not _NAME.fullmatch(name) or all(each.scheduler != "slurm" for each in known):
         raise WrongCall(f"no cluster {shorten(name, 80)!r}, but {listed([each.name for each in known], 20)}")
@@ -160,4 +160,4 @@ def _clusters_to_search(config: Config, name: str | None) -> list[tuple[str, str
 def _default_cluster_name(config: Config, scheduler: str) -> str | None:
     if scheduler not in ("slurm", KUEUE):
         return None
-    return _cluster_source(config, scheduler, None).own_name(COMMAND_WAIT_SECONDS)
+    return _cluster_source(config, scheduler, None).cluster_name(COMMAND_WAIT_SECONDS)

@@ -59,9 +59,9 @@ def current_topology(
     topology, domains_problem = racks.domains.get(timeout)
     if not (topology and topology.domains):
         return Topology(), domains_problem
-    racks.present.get(0)  # starts the scheduler's query, which then runs while the store is read
+    racks.node_states.get(0)  # starts the scheduler's query, which then runs while the store is read
     suspects = topology.own_names(find_nodes_to_avoid(database, config, racks.cluster))
-    latest, states_problem = racks.present.get(timeout)
+    latest, states_problem = racks.node_states.get(timeout)
     as_of, states = latest or (None, {})
     topology = replace(topology, as_of=as_of if states else None, states=states, suspects=suspects)
     return topology, states_problem or domains_problem
@@ -122,7 +122,7 @@ def _check_cluster(racks: ClusterRacks, config: Config, *, one_of_several: bool)
     found = (
         f"{plural(len(topology.domains), 'NVLink domain')} with {plural(len(nodes), 'node')}, from {topology.source}"
     )
-    latest, problem = racks.present.get(timeout)
+    latest, problem = racks.node_states.get(timeout)
     if problem or not latest:
         return Check(subject, "warning", f"{found}; {problem}", "Without the nodes' states, no spare is named.")
     _, states = latest

@@ -117,7 +117,7 @@ class Report:
     assumptions: Assumptions
     published: tuple[Published, ...] = PUBLISHED
 
-    def ours(self, other: Published) -> Estimate | None:
+    def comparable_rate(self, other: Published) -> Estimate | None:
         """This fleet's rate of the same kind of event as a published rate counts."""
         if other.counts == "node_faults":
             return self.nodes.total.faults_per_1000_node_days if self.nodes.total else None

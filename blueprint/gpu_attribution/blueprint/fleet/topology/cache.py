@@ -74,7 +74,7 @@ class CachedCall(Generic[T]):
 class RackSource(Protocol):
     """A scheduler that can be asked about its racks."""
 
-    def own_name(self) -> str | None: ...
+    def cluster_name(self) -> str | None: ...
     def topology(self) -> Topology: ...
     def states(self) -> Mapping[str, NodeState]: ...
     def jobs(self) -> Sequence[RunningJob]: ...
@@ -95,22 +95,22 @@ class ClusterRacks:
 
     def __init__(self, scheduler: str, cluster: str | None, source: RackSource | None, file: Path | None) -> None:
         self.scheduler, self.cluster, self.source, self._file = scheduler, cluster, source, file
-        self._own_name = CachedCall(lambda: source.own_name() if source else None, _DOMAINS_TTL_SECONDS)
+        self._reported_name = CachedCall(lambda: source.cluster_name() if source else None, _DOMAINS_TTL_SECONDS)
         self.domains = CachedCall(self._load_domains, _DOMAINS_TTL_SECONDS)
-        self.present = CachedCall(self._load_states, _STATES_TTL_SECONDS)
+        self.node_states = CachedCall(self._load_states, _STATES_TTL_SECONDS)
 
     @property
     def name(self) -> str:
         return self.cluster or self.scheduler
 
-    def own_name(self, timeout: float) -> str | None:
+    def cluster_name(self, timeout: float) -> str | None:
         """The cluster's name in the configuration, or else the name that its scheduler reports."""
-        return self.cluster or self._own_name.get(timeout).value
+        return self.cluster or self._reported_name.get(timeout).value
 
-    def is_called(self, name: str, timeout: float) -> bool:
-        return name == self.own_name(timeout)
+    def is_named(self, name: str, timeout: float) -> bool:
+        return name == self.cluster_name(timeout)
 
-    def required(self, timeout: float) -> Topology:
+    def require_domains(self, timeout: float) -> Topology:
         """Returns the cluster's domains, which may be none. Raises BackendError if the lookup has never succeeded."""
         topology, problem = self.domains.get(timeout)
         if topology is None:
@@ -143,12 +143,12 @@ class TopologyCache:
         self._overrides = list(clusters)
         self._clusters = {(each.scheduler, each.cluster): each for each in clusters}
 
-    def one(self, name: str | None, timeout: float | None = None) -> ClusterRacks:
+    def find(self, name: str | None, timeout: float | None = None) -> ClusterRacks:
         """Finds a cluster by its own name or its scheduler's. Without a name, there must be only one cluster."""
         clusters = self.clusters()
         named = [each for each in clusters if name is None or name in (each.cluster, each.scheduler)]
         if name and not named:
-            named = [each for each in clusters if each.is_called(name, timeout or self.config.racks.timeout)]
+            named = [each for each in clusters if each.is_named(name, timeout or self.config.racks.timeout)]
         if len(named) != 1:
             problem = "name a cluster" if named else f"no cluster {shorten(name or '', 80)!r}, but"
             raise WrongCall(f"{problem}: {listed([each.name for each in clusters], 20)}")
@@ -169,7 +169,7 @@ class TopologyCache:
     def for_cluster(self, scheduler: str, cluster: str | None) -> ClusterRacks:
         if cluster and scheduler == "slurm" and not (self.config.slurm.clusters or self._overrides):
             local = self.for_cluster(scheduler, None)
-            if local.is_called(cluster, self.config.racks.timeout):
+            if local.is_named(cluster, self.config.racks.timeout):
                 return local
         key = scheduler, cluster if scheduler == "slurm" else None
         with self._lock:
@@ -178,9 +178,9 @@ class TopologyCache:
                 self._clusters[key] = ClusterRacks(*key, self._make_source(*key), file)
             return self._clusters[key]
 
-    def node_domains(self, patience: float | None = None) -> dict[str, str]:
+    def node_domains(self, timeout: float | None = None) -> dict[str, str]:
         """Maps each node of every cluster to its domain, prefixed with the cluster's name if several have domains."""
-        wait = self.config.racks.timeout if patience is None else patience
+        wait = self.config.racks.timeout if timeout is None else timeout
         topologies = [(each.name, each.domains.get(wait).value or Topology()) for each in self.clusters()]
         prefixed = not self.config.racks.file and sum(bool(topology.domains) for _, topology in topologies) > 1
         return {

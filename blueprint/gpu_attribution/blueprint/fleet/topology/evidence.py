@@ -27,7 +27,7 @@ def topology_evidence(
     if not any(map(topology.domain_of, workload.nodes)):
         return []
     if terminal_state(workload.state) != "pass":
-        latest, problem = racks.present.get(timeout)
+        latest, problem = racks.node_states.get(timeout)
         as_of, states = latest or (None, {})
         if states and not problem:
             topology = replace(topology, as_of=as_of, states=states, suspects=topology.own_names(suspects()))

@@ -23,7 +23,7 @@ class KubernetesRacks:
         self._settings = settings
         self._api = KubernetesApi(kueue.model_copy(update={"timeout": settings.timeout, "retries": 0}))
 
-    def own_name(self) -> str | None:
+    def cluster_name(self) -> str | None:
         return self._api.cluster
 
     def topology(self) -> Topology:

@@ -35,7 +35,7 @@ class SlurmRacks:
         self._commands = Commands(slurm.model_copy(update={"timeout": settings.timeout}))
         self._controller = Controller(self._commands)
 
-    def own_name(self) -> str | None:
+    def cluster_name(self) -> str | None:
         return self._cluster or self._controller.settings(None).get("ClusterName")
 
     def topology(self) -> Topology:
