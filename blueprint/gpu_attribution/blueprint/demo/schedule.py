@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from random import Random
 
-from gpu_attribution.blueprint.core.durations import DAY
+from gpu_attribution.blueprint.core.periods import DAY
 from gpu_attribution.blueprint.demo import example, job_faults, node_faults, submissions
 from gpu_attribution.blueprint.demo.clusters import GPUS_PER_TRAY, LARGE, SMALL, Calendar
 from gpu_attribution.blueprint.demo.jobs import DemoJob
