@@ -2,7 +2,6 @@
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -18,7 +17,7 @@ from gpu_attribution.api.body_limits import MIB
 from gpu_attribution.api.schemas import MAX_OBSERVATIONS, AttributionRequest
 from gpu_attribution.blueprint.core.errors import first_problem
 from gpu_attribution.blueprint.core.settings.service import ServerSettings
-from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet, fit_within
 from gpu_attribution.blueprint.evidence.files.streams import is_compressed, is_tar
 from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header
@@ -124,16 +123,9 @@ class _Form:
 
 
 def _check_unpacked_size(items: Sequence[EvidenceItem], max_mib: int) -> None:
-    room = max_mib * MIB
-    for item in items:
-        if not is_compressed(item.content.again().read(16)):
-            continue
-        stream = item.open()
-        with suppress(OSError):  # a damaged stream is reported in the diagnosis
-            while block := stream.read(MIB):
-                room -= len(block)
-                if room < 0:
-                    raise HTTPException(413, f"it unpacks to more than {max_mib} MiB (server.max_upload_mib)")
+    compressed = (item for item in items if is_compressed(item.content.again().read(16)))
+    if not fit_within(compressed, max_mib * MIB):
+        raise HTTPException(413, f"it unpacks to more than {max_mib} MiB (server.max_upload_mib)")
 
 
 def _parse_manifest(body: bytes) -> AttributionRequest:

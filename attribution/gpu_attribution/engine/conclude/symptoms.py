@@ -1,4 +1,4 @@
-"""Groups events into symptoms and findings, each with a few quoted lines."""
+"""Presents events: grouped into symptoms and findings with a few quoted lines, or one by one for `--explain`."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -164,6 +164,7 @@ class ExplainedEvent:
 
 
 def explain(job: Timeline) -> list[ExplainedEvent]:
+    """Every event, with each ruling on it."""
     explained = []
     for event in job.in_order(job.events):
         status = job.status(event)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
@@ -240,11 +239,7 @@ class Timeline:
         """How far away a cause can produce an event of this kind."""
         key = (cause, effect.cause or "", effect.name)
         if key not in self._reaches:
-            self._reaches[key] = [
-                reach
-                for reach, globs in self.causes[cause].explains.items()
-                if any(fnmatchcase(kind, glob) for glob in globs for kind in key[1:])
-            ]
+            self._reaches[key] = self.causes[cause].reaches(key[1:])
         return self._reaches[key]
 
     def apply(self, rulings: Iterable[Ruling]) -> None:

@@ -1,8 +1,9 @@
 """The data classes of causes, signatures, metrics and log formats. Their values all come from `rules`."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Literal
 
 from gpu_attribution.engine.errors import RuleError
@@ -110,6 +111,14 @@ class Cause(Definition):
     # The ids of the steps that repair a node drained for this cause, and those steps themselves.
     repair: tuple[str, ...] = ()
     steps: tuple[RepairStep, ...] = ()
+
+    def reaches(self, effects: Sequence[str]) -> list[Reach]:
+        """From how far away this cause can produce any of these causes or signatures."""
+        return [
+            reach
+            for reach, globs in self.explains.items()
+            if any(fnmatchcase(effect, glob) for glob in globs for effect in effects)
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,10 +44,11 @@ def find_date_order(texts: Iterable[str]) -> DateOrder | None:
     return "dmy" if day_first else "mdy"
 
 
-def may_start_with_year(text: str) -> bool:
-    """Whether the text is like 26-03-04, which may be in 2026 or in 2004."""
+def refuse_short_year_first(text: str) -> None:
+    """Raises AmbiguousDate for a text like 26-03-04, which may be in 2026 or in 2004."""
     match = _YEAR_LAST.search(text)
-    return bool(match and match[2] != "." and len(match[4]) == 2 and int(match[1]) >= 20 and int(match[4]) <= 31)
+    if match and match[2] != "." and len(match[4]) == 2 and int(match[1]) >= 20 and int(match[4]) <= 31:
+        raise AmbiguousDate(f"{match[0]} may have its year or its day first")
 
 
 def parse_date(text: str, order: DateOrder | None) -> ParsedDate:

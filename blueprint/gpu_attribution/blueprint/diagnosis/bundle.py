@@ -16,7 +16,6 @@ from gpu_attribution.blueprint.diagnosis.pipeline import Outcome
 from gpu_attribution.blueprint.evidence import excerpts
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.files.survey import MANIFEST, is_job_file, without_compression
-from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.manifest import Header, Manifest
 from gpu_attribution.engine import Diagnosis, InputError
 from gpu_attribution.engine.errors import WrongCall
@@ -71,17 +70,14 @@ def write_case(evidence: EvidenceSet, label: Mapping[str, Any], folder: Path) ->
             _copy(item, draft / name)
         manifest = Manifest(version=1, files=files, coverage=list(evidence.coverage))
         (draft / MANIFEST).write_text(manifest.model_dump_json(indent=2, exclude_defaults=True) + "\n", "utf-8")
-        (draft / "job.toml").write_text(_job_toml(evidence.job), "utf-8")
+        job = replace(evidence.job, name=evidence.job.name and mask(evidence.job.name))
+        (draft / "job.toml").write_text(tomli_w.dumps(job.to_dict()), "utf-8")
         draft.rename(folder / "input")
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     (folder / "expected.toml").touch(0o600)  # its summary quotes the log
     (folder / "expected.toml").write_text(tomli_w.dumps(label), "utf-8")
     return len(files)
-
-
-def _job_toml(job: JobFile) -> str:
-    return tomli_w.dumps(replace(job, name=job.name and mask(job.name)).to_dict())
 
 
 def _candidate_paths(header: Header) -> Iterator[str]:

@@ -11,17 +11,10 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from gpu_attribution.blueprint.collectors import runner
 from gpu_attribution.blueprint.collectors.local.job_files import mark_shared_logs
 from gpu_attribution.blueprint.collectors.local.reader import DENIED
 from gpu_attribution.blueprint.collectors.registry import build_collectors
-from gpu_attribution.blueprint.collectors.runner import (
-    Collected,
-    Collectors,
-    collect,
-    collect_second_look,
-    filter_stored,
-    serving,
-)
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, BackendError
 from gpu_attribution.blueprint.core.errors import StoreError, UnknownJob
@@ -82,7 +75,7 @@ class Pipeline:
         self.config = config
         self.ruleset = load_ruleset(config.rules)
         self.scheduler = Schedulers(config)
-        self.collectors: Collectors = build_collectors(config, self.ruleset)
+        self.collectors: runner.Collectors = build_collectors(config, self.ruleset)
         self._zone = config.zone()
         self._history: HistoryLookup | None = None
         self._database: Database | None = None
@@ -127,7 +120,7 @@ class Pipeline:
         self,
         attempt: Attempt,
         stored: Sequence[StoredEvidence] = (),
-        collectors: Collectors | None = None,
+        collectors: runner.Collectors | None = None,
         supply: Supply | None = None,
     ) -> Outcome:
         """`stored` is the evidence of the attempt's earlier diagnoses, and `supply` what its owner has uploaded."""
@@ -152,11 +145,13 @@ class Pipeline:
         seconds = (datetime.now(UTC) - began).total_seconds()
         return replace(outcome, provisional=self._why_provisional(outcome, attempt.as_of or began), seconds=seconds)
 
-    def _collect(self, attempt: Attempt, stored: Sequence[StoredEvidence], collectors: Collectors) -> EvidenceSet:
+    def _collect(
+        self, attempt: Attempt, stored: Sequence[StoredEvidence], collectors: runner.Collectors
+    ) -> EvidenceSet:
         # Slurm may have forgotten a path that an earlier diagnosis knew.
         known_paths = [escape_template(each.header.source) for each in stored if each.header.collector == _JOB_FILES]
         with_known_paths = replace(attempt, logs=tuple(dict.fromkeys((*attempt.logs, *known_paths))))
-        collected = collect(serving(collectors, attempt.workload.scheduler), with_known_paths, self._zone)
+        collected = runner.collect(runner.serving(collectors, attempt.workload.scheduler), with_known_paths, self._zone)
         topology = topology_evidence(self.config, attempt, lambda: self._find_suspects(attempt))
         # The job's files are read last, so that a huge log cannot use up the time for the other evidence.
         items = sorted(collected.items, key=lambda item: item.header.collector == _JOB_FILES)
@@ -212,8 +207,8 @@ class Pipeline:
         question = second_look.find_question(diagnosis, outcome.timeline, self.ruleset, node_logs)
         if not question:
             return None
-        first = Collected(list(evidence.items), list(evidence.coverage))
-        second = collect_second_look(self.collectors, outcome.attempt, self._zone, question, first)
+        first = runner.Collected(list(evidence.items), list(evidence.coverage))
+        second = runner.collect_second_look(self.collectors, outcome.attempt, self._zone, question, first)
         coverage = [second_look.mark_missing_logs(entry, diagnosis, question) for entry in second.coverage]
         if (second.items, coverage) == (first.items, first.coverage):
             return None
@@ -221,7 +216,7 @@ class Pipeline:
         return replace(evidence, items=items, coverage=coverage)
 
     def _restore_lost_evidence(self, outcome: Outcome, stored: Sequence[StoredEvidence]) -> EvidenceSet | None:
-        stored = filter_stored(self.collectors, stored, outcome.evidence, outcome.attempt)
+        stored = runner.filter_stored(self.collectors, stored, outcome.evidence, outcome.attempt)
         return stored_evidence.restore(outcome.evidence, outcome.diagnosis, stored)
 
     def _add_history(self, outcome: Outcome) -> EvidenceSet | None:

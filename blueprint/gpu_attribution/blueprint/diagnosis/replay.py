@@ -57,11 +57,11 @@ def evidence_to_store(evidence: EvidenceSet, diagnosis: Diagnosis, ruleset: Rule
     stored = stored_evidence.make_excerpts(evidence, diagnosis, ruleset.platforms)
     sources = {each.header.source for each in stored}
     others = [item for item in evidence.items if item.header.source not in sources]
-    texts = [(item.header, _read_fact(item)) for item in others if item.header.kind == "fact"]
+    facts = [(item.header, excerpts.read_whole(item, _MAX_FACT_BYTES)) for item in others if item.header.kind == "fact"]
     manifest = ReplayManifest(
         described=replace(evidence.job, name=diagnosis.workload.name),  # the diagnosis has the name masked
         coverage=list(evidence.coverage),
-        facts=[(header, text) for header, text in texts if text],
+        facts=[(header, text.decode(errors="replace")) for header, text in facts if text],
         sources=sorted(sources),
         ruleset=diagnosis.ruleset,
     )
@@ -96,12 +96,3 @@ def _try_replay(evidence: EvidenceSet, ruleset: Ruleset) -> Verdict | None:
         return Verdict.of(analyse_evidence(evidence, ruleset).diagnosis)
     except (InputError, RuleError):
         return None
-
-
-def _read_fact(item: EvidenceItem) -> str | None:
-    content = b""
-    for block in excerpts.read_masked(item):
-        content += block
-        if len(content) > _MAX_FACT_BYTES:
-            return None
-    return content.decode(errors="replace")

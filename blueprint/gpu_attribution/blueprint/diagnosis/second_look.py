@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
 from gpu_attribution.blueprint.core.connectors import Question
 from gpu_attribution.engine import Coverage, Diagnosis, Timeline
@@ -70,22 +69,12 @@ def _find_nodes_in_doubt(diagnosis: Diagnosis, blamed: frozenset[str], ruleset: 
         return all_nodes
     if any(finding.id == UNCONFIRMED for finding in diagnosis.findings):
         return all_nodes
-    reaches = _find_reaches_of_node_faults(diagnosis, ruleset)
+    roots = diagnosis.roots
+    effects = (diagnosis.cause, *(root.name for root in roots))
+    node_faults = [fault for fault in ruleset.causes.values() if fault.blames_node]
+    reaches = {reach for fault in node_faults for reach in fault.reaches(effects)}
     if not reaches:
         return frozenset()
-    roots = diagnosis.roots
     if "job" not in reaches and roots and all(root.nodes for root in roots):
         return all_nodes.intersection(node for root in roots for node in root.nodes)
     return all_nodes
-
-
-def _find_reaches_of_node_faults(diagnosis: Diagnosis, ruleset: Ruleset) -> set[str]:
-    """From how far away a node's fault can produce the root error: the same GPU, process or node, or the whole job."""
-    names = (diagnosis.cause, *(root.name for root in diagnosis.roots))
-    node_faults = [cause for cause in ruleset.causes.values() if cause.blames_node]
-    reaches: set[str] = set()
-    for fault in node_faults:
-        for reach, patterns in fault.explains.items():
-            if any(fnmatchcase(name, pattern) for pattern in patterns for name in names):
-                reaches.add(reach)
-    return reaches

@@ -1,7 +1,8 @@
 """All the evidence of one attempt, in the one form that is diagnosed, sent to a remote engine, or bundled."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -56,3 +57,13 @@ class EvidenceSet:
         for item in self.items:
             source = item.header.source
             yield FoundFile(source, source.count("/") + 1, item.open(budget), header=item.header)
+
+
+def fit_within(items: Iterable[EvidenceItem], room: int) -> bool:
+    """Whether the items together unpack to at most `room` bytes."""
+    for item in items:
+        stream = item.open()
+        with suppress(OSError):  # a damaged stream is reported in the diagnosis
+            while room >= 0 and (block := stream.read(2**20)):
+                room -= len(block)
+    return room >= 0

@@ -48,6 +48,16 @@ def read_masked(item: EvidenceItem, result: ReadStatus | None = None) -> Iterato
     return mask_blocks(_read_lines(item, result))
 
 
+def read_whole(item: EvidenceItem, max_bytes: int) -> bytes | None:
+    """What `read_masked` gives, or None if that is more than `max_bytes`."""
+    content = bytearray()
+    for block in read_masked(item):
+        content += block
+        if len(content) > max_bytes:
+            return None
+    return bytes(content)
+
+
 def contains_quotes(item: EvidenceItem, quotes: Sequence[str]) -> bool:
     """Whether the item has any content, and that holds every one of the quotes."""
     missing = set(map(_search_text, quotes))

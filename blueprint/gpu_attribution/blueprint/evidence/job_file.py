@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields, replace
 from datetime import UTC, date, datetime, time, timezone, tzinfo
 from typing import Any, Self
 
-from gpu_attribution.blueprint.core.written_dates import AmbiguousDate, find_date_order, may_start_with_year, parse_date
+from gpu_attribution.blueprint.core import written_dates
 from gpu_attribution.engine import InputError, Workload
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.clock import parse_zone
@@ -249,7 +249,7 @@ def _parse_time(value: object, default_time_of_day: time) -> datetime:
         raise ValueError("should be a valid datetime")
     try:
         moment = value if isinstance(value, date) else _parse_written_time(value)
-    except AmbiguousDate as error:
+    except written_dates.AmbiguousDate as error:
         raise ValueError(f"{error}; write it as 2026-03-04T10:00:00") from error
     except (ValueError, OverflowError, OSError) as error:
         raise ValueError("should be a valid datetime or date, such as 2026-03-04T10:00:00+01:00") from error
@@ -268,9 +268,8 @@ def _parse_written_time(value: str | float) -> date:
     text = value.strip()
     if _RFC_3339.fullmatch(text):
         return datetime.fromisoformat(text)
-    if may_start_with_year(text):
-        raise AmbiguousDate(f"{text} may have its year or its day first")
-    parsed = parse_date(text, find_date_order([text]))
+    written_dates.refuse_short_year_first(text)
+    parsed = written_dates.parse_date(text, written_dates.find_date_order([text]))
     return parsed.time if parsed.has_time_of_day else parsed.time.date()
 
 

@@ -104,12 +104,7 @@ class SacctRun:
 
     @property
     def nodes(self) -> tuple[str, ...]:
-        """Empty if none were assigned, or if the column was cut short."""
-        return self._expand_nodes()[0]
-
-    @property
-    def node_problem(self) -> str | None:
-        return self._expand_nodes()[1]
+        return self.expand_nodes()[0]
 
     @property
     def gpu_count(self) -> int | None:
@@ -123,7 +118,8 @@ class SacctRun:
     def _column(self, name: str) -> list[str]:
         return [row.get(name) or "" for row in (self.row, *self.components)]
 
-    def _expand_nodes(self) -> tuple[tuple[str, ...], str | None]:
+    def expand_nodes(self) -> tuple[tuple[str, ...], str | None]:
+        """The nodes, and an error if there are too many. There are none if the column was cut short."""
         hostlists = self._column("nodelist")
         if any(text.startswith("None") for text in hostlists):
             return (), None
@@ -325,7 +321,11 @@ def _with_standard_times(rows: list[SacctRow]) -> list[SacctRow]:
     converted, problems = {}, {}
     for text in unusual:
         try:
-            converted[text] = _convert_time(text, order)
+            written_dates.refuse_short_year_first(text)
+            parsed = written_dates.parse_date(text, order)
+            if not parsed.has_time_of_day:
+                raise written_dates.IncompleteDate("it has no time of day")
+            converted[text] = parsed.time.isoformat()
         except ValueError as error:
             is_explained = isinstance(error, written_dates.AmbiguousDate | written_dates.IncompleteDate)
             why = str(error) if is_explained else "it is no date and time"
@@ -339,12 +339,3 @@ def _with_standard_times(rows: list[SacctRow]) -> list[SacctRow]:
         return row._replace(values={**row.values, **times}, time_problem=problem)
 
     return list(map(convert, rows))
-
-
-def _convert_time(text: str, order: written_dates.DateOrder | None) -> str:
-    if written_dates.may_start_with_year(text):
-        raise written_dates.AmbiguousDate("it may have its year or its day first")
-    parsed = written_dates.parse_date(text, order)
-    if not parsed.has_time_of_day:
-        raise written_dates.IncompleteDate("it has no time of day")
-    return parsed.time.isoformat()

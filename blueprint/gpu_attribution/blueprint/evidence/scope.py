@@ -118,7 +118,7 @@ def _job_records(workload: Workload, job_file: JobFile, run: SacctRun | None) ->
 
 
 def _sacct_coverage(workload: Workload, run: SacctRun) -> Coverage:
-    problem = None if workload.nodes else run.node_problem
+    problem = None if workload.nodes else run.expand_nodes()[1]
     return Coverage(
         collector="sacct",
         status="partial" if problem else "ok",

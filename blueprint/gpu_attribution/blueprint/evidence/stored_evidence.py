@@ -76,15 +76,13 @@ def _store_dumps(dumps: Sequence[EvidenceItem], quoted: QuotesBySource) -> list[
     labels = frozenset(label for item in dumps for label, _ in quoted.get(item.header.source, ()))
     if not labels:
         return []
-    stored, total_bytes = [], 0
+    stored, room = [], _MAX_ARTIFACT_BYTES
     for item in dumps:
-        compressor, parts = zstd.ZstdCompressor(), []
-        for block in excerpts.read_masked(item):
-            total_bytes += len(block)
-            if total_bytes > _MAX_ARTIFACT_BYTES:
-                return []
-            parts.append(compressor.compress(block))
-        stored.append(StoredEvidence(item.header, labels, (), b"".join([*parts, compressor.flush()])))
+        content = excerpts.read_whole(item, room)
+        if content is None:
+            return []
+        room -= len(content)
+        stored.append(StoredEvidence(item.header, labels, (), zstd.compress(content)))
     return stored
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.evidence import excerpts
-from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet, fit_within
 from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence, quotes_by_source
 from gpu_attribution.engine import Coverage, Diagnosis
 
@@ -72,7 +72,7 @@ def from_upload(uploaded: Sequence[EvidenceItem], earlier: Supply, *, running: b
 def to_stored(supply: Supply, diagnosis: Diagnosis) -> Iterator[StoredEvidence]:
     """The copies to store, with secrets masked. If there is no room for all, the quoted files come first."""
     quoted = quotes_by_source(diagnosis)
-    logs_are_small = _fit_within([item for item in supply.items if item.header.kind == "log"], _MAX_WHOLE_LOG_BYTES)
+    logs_are_small = fit_within([item for item in supply.items if item.header.kind == "log"], _MAX_WHOLE_LOG_BYTES)
     room = _MAX_STORED_BYTES
     for item in sorted(supply.items, key=lambda item: item.header.source not in quoted):
         source = item.header.source
@@ -84,17 +84,6 @@ def to_stored(supply: Supply, diagnosis: Diagnosis) -> Iterator[StoredEvidence]:
             room -= len(content)
             labels = frozenset([_UNFINISHED] if source in supply.unfinished else ())
             yield StoredEvidence(item.header, labels, (), content)
-
-
-def _fit_within(items: Sequence[EvidenceItem], room: int) -> bool:
-    for item in items:
-        stream = item.open()
-        try:
-            while room >= 0 and (block := stream.read(2**20)):
-                room -= len(block)
-        except OSError:  # the diagnosis names a damaged stream
-            continue
-    return room >= 0
 
 
 def _compress_whole(item: EvidenceItem, max_bytes: int) -> bytes | None:

@@ -4,6 +4,7 @@ import io
 import tarfile
 import zipfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -30,67 +31,54 @@ class Member(NamedTuple):
 def tar_members(stream: FileStream, meter: UnpackMeter) -> Iterator[Member]:
     """Each member must be read before the next is asked for. Raises OSError if the archive is damaged."""
     file = _TarInput(stream)
-    try:
-        with tarfile.TarFile(fileobj=cast(Any, file), ignore_zeros=True) as archive:
-            while member := archive.next():
-                # tarfile keeps every header in memory. Its option against that, `stream`, needs Python 3.13.
-                cast(Any, archive).members.clear()
-                meter.budget.count_file()
-                if member.size < 0:
-                    raise OSError("a file's size is negative")
-                file.in_content = True
-                if member.isfile():
-                    read = _with_os_errors(cast(Any, archive.extractfile(member)).read1)
-                    yield Member(member.name, meter.unpacked(read) if member.issparse() else read)
-                elif not member.isdir():
-                    link = shorten(member.linkname, 300)
-                    what = f"a link to {link}, whose content" if link else "a special file, which"
-                    yield Member(member.name, None, f"{what} the archive does not hold under this name")
-                file.expect_header()
-        # A compressed archive ends with a checksum, which is checked only when it is read.
-        while stream.read(BLOCK_BYTES):
-            pass
-    except _ARCHIVE_ERRORS as error:
-        raise OSError(str(error)) from error
-    except _HEADER_ERRORS as error:
-        raise OSError(f"a header is malformed: {error}") from error
-
-
-def is_zip(path: str) -> bool:
-    return zipfile.is_zipfile(path)
+    with _as_os_errors(), tarfile.TarFile(fileobj=cast(Any, file), ignore_zeros=True) as archive:
+        while member := archive.next():
+            # tarfile keeps every header in memory. Its option against that, `stream`, needs Python 3.13.
+            cast(Any, archive).members.clear()
+            meter.budget.count_file()
+            if member.size < 0:
+                raise OSError("a file's size is negative")
+            file.in_content = True
+            if member.isfile():
+                read = _as_os_errors()(cast(Any, archive.extractfile(member)).read1)
+                yield Member(member.name, meter.unpacked(read) if member.issparse() else read)
+            elif not member.isdir():
+                link = shorten(member.linkname, 300)
+                what = f"a link to {link}, whose content" if link else "a special file, which"
+                yield Member(member.name, None, f"{what} the archive does not hold under this name")
+            file.expect_header()
+    # A compressed archive ends with a checksum, which is checked only when it is read.
+    while stream.read(BLOCK_BYTES):
+        pass
 
 
 def zip_members(path: Path, meter: UnpackMeter) -> Iterator[Member]:
     """Raises OSError if the archive is damaged."""
-    try:
-        with _MeteredFile(path, meter) as file, zipfile.ZipFile(file) as archive:
-            for member in archive.infolist():
-                if not member.filename.endswith("/"):
-                    meter.budget.count_file()
-                    yield _open_zip_member(archive, member, meter)
-    except _ARCHIVE_ERRORS as error:
-        raise OSError(str(error)) from error
-    except _HEADER_ERRORS as error:
-        raise OSError(f"a header is malformed: {error}") from error
+    with _as_os_errors(), _MeteredFile(path, meter) as file, zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            if not member.filename.endswith("/"):
+                meter.budget.count_file()
+                yield _open_zip_member(archive, member, meter)
 
 
 def _open_zip_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, meter: UnpackMeter) -> Member:
     if method := _REFUSED_ZIP_METHODS.get(member.compress_type):
         return Member(member.filename, None, f"{method} inside a zip is not read; unpack the archive yourself")
     try:
-        return Member(member.filename, meter.unpacked(_with_os_errors(archive.open(member).read)))
+        return Member(member.filename, meter.unpacked(_as_os_errors()(archive.open(member).read)))
     except (*_ARCHIVE_ERRORS, *_HEADER_ERRORS, *READ_ERRORS) as error:  # such as encryption, or an unknown method
         return Member(member.filename, None, describe_error(error))
 
 
-def _with_os_errors(read: Read) -> Read:
-    def checked_read(size: int) -> bytes:
-        try:
-            return read(size)
-        except _ARCHIVE_ERRORS as error:
-            raise OSError(str(error)) from error
-
-    return checked_read
+@contextmanager
+def _as_os_errors() -> Iterator[None]:
+    """A context manager, or a decorator for a member's `read`."""
+    try:
+        yield
+    except _ARCHIVE_ERRORS as error:
+        raise OSError(str(error)) from error
+    except _HEADER_ERRORS as error:
+        raise OSError(f"a header is malformed: {error}") from error
 
 
 class _TarInput:

@@ -29,24 +29,16 @@ def to_observations(files: Iterable[FoundFile], names: Collection[str], survey: 
     for file in files:
         if file.stream is None or file.name not in names:
             continue
-        depth = max(1, file.depth)
-        header = survey.headers.get(file.name)
-        if not header and file.name in survey.series:
-            log, part = _parse_rotation(file.name)
-            yield Observation(source=file.name, stream=file.stream, kind="series", log=log, part=part, depth=depth)
-        elif header := header or file.header:
-            log, part = _parse_rotation(header.source)
-            yield replace(
-                header.with_stream(file.stream),
-                kind="series" if header.kind == "series" else "log",
-                log=log,
-                part=part,
-                # A collector says which node it means, so its paths are not searched for the names of others.
-                depth=1 if header.collector else depth,
-            )
+        is_series = file.name in survey.series
+        header = survey.headers.get(file.name) or (None if is_series else file.header)
+        if header:
+            observation, is_series = header.with_stream(file.stream), header.kind == "series"
         else:
-            log, part = _parse_rotation(file.name)
-            yield Observation(source=file.name, stream=file.stream, log=log, part=part, depth=depth)
+            observation = Observation(source=file.name, stream=file.stream)
+        log, part = _parse_rotation(observation.source)
+        # A collector says which node it means, so its paths are not searched for the names of others.
+        depth = 1 if observation.collector else max(1, file.depth)
+        yield replace(observation, kind="series" if is_series else "log", log=log, part=part, depth=depth)
 
 
 def _parse_rotation(name: str) -> tuple[str, int]:

@@ -21,6 +21,21 @@ from gpu_attribution.engine.text.wording import listed, natural_order
 _MAX_LISTED = 20
 # How far the time in job.toml may be from sacct's for the same attempt.
 _MAX_MISMATCH_SECONDS = 60
+_ID = r"(?P<id>[1-9]\d*(?:_\d+)?)"
+# The default names of Slurm, submitit and PBS.
+_DEFAULT_NAME = re.compile(
+    rf"slurm[-_]{_ID}\b.*|(?P<submitit>\d+(?:_\d+)?)_\d+_log\.(?:out|err)|.*\.[oe](?P<pbs>\d{{3,}})"
+)
+_NUMBERED_NAME = re.compile(r"(?P<stem>.*?[-_.]|)(?P<id>\d+(?:_\d+)?)\.(?:out|err)")
+_COUNTS_SOMETHING_ELSE = re.compile(
+    r"(?:\b|_)(?:rank|node|worker|task|gpu|host|pid|step|part|shard)s?(?:\b|_)", re.IGNORECASE
+)
+_NUMBER = re.compile(r"(?<![\dA-Za-z])\d+(?:_\d+)?(?![\dA-Za-z])")
+_DATE = re.compile(r"20\d\d[01]\d[0-3]\d")
+_RESTART_FOLDER = re.compile(r"(?P<run>(?:.*/)?)(?P<folder>attempt_(?P<number>\d{1,6}))/")
+# A shorter number in a name more likely counts something else.
+_MIN_ID_DIGITS = 4
+_MAX_NAME_PATTERNS = 64
 
 RunsByJob = dict[str, list[SacctRun]]
 
@@ -51,12 +66,12 @@ def select(
 
     # If job.toml's id is in no name, the numbers in the names are something else, such as pids.
     guess = job_file.id is None or any(job_file.id in name for name in logs)
-    ids_in_names = find_job_ids(logs, {*recorded, job or ""}, guess=guess)
+    ids_in_names = _find_job_ids(logs, {*recorded, job or ""}, guess=guess)
     job = _pick_job(job, job_file, recorded, set(ids_in_names.values()), zone)
     if job:
-        ids_in_names |= find_ids_in_similar_names(logs, job)
+        ids_in_names |= _find_ids_in_similar_names(logs, job)
     of_other_jobs, warnings = _find_logs_of_other_jobs(job, job_file, recorded, ids_in_names)
-    restarts = find_earlier_restarts([*logs, *survey.collected])
+    restarts = _find_earlier_restarts([*logs, *survey.collected])
     left_out = {name: f"an earlier restart ({restart})" for name, restart in restarts.items()}
     left_out |= of_other_jobs | in_other_folders
 
@@ -115,11 +130,11 @@ def _infer_sacct_zone(rows: list[SacctRow], job: str | None, job_file: JobFile) 
 
 def _pick_job(job: str | None, job_file: JobFile, recorded: RunsByJob, named: set[str], zone: tzinfo) -> str | None:
     """`job` is the id that was asked for, and `named` are the ids in the names of files."""
-    present = set(recorded) | {name for name in named if not any(is_same_job(name, other) for other in recorded)}
+    present = set(recorded) | {name for name in named if not any(_is_same_job(name, other) for other in recorded)}
     if job is not None:
         return _resolve_job_id(job, job_file, recorded, present)
     same_start = {name for name, runs in recorded.items() if job_file.start and _find_run(runs, job_file, zone)}
-    with_logs = {name for name in present if any(is_same_job(name, other) for other in named)}
+    with_logs = {name for name in present if any(_is_same_job(name, other) for other in named)}
     for choices in (present, same_start, with_logs):
         if len(choices) == 1:
             return choices.pop()
@@ -133,8 +148,8 @@ def _resolve_job_id(job: str, job_file: JobFile, recorded: RunsByJob, present: s
     for name, runs in recorded.items():
         if any(job in run.aliases for run in runs):
             return job if job in recorded else name
-    parts = {name for name in recorded if is_same_job(name, job)}
-    is_plausible = job == job_file.id or len(present) < 2 or any(is_same_job(name, job) for name in present)
+    parts = {name for name in recorded if _is_same_job(name, job)}
+    is_plausible = job == job_file.id or len(present) < 2 or any(_is_same_job(name, job) for name in present)
     if job in present or (len(parts) < 2 and is_plausible):
         return parts.pop() if len(parts) == 1 else job
     raise WrongCall(f"no single job {job} here, but: {_list_jobs(parts or present, recorded)}")
@@ -151,7 +166,7 @@ def _find_logs_of_other_jobs(
     """The logs to leave out, and a warning for each that is read although it is named for another job."""
     own_ids = {job or ""}.union(*(run.aliases for run in recorded.get(job or "", [])))
     others = {
-        name: other for name, other in ids_in_names.items() if not any(is_same_job(other, own) for own in own_ids)
+        name: other for name, other in ids_in_names.items() if not any(_is_same_job(other, own) for own in own_ids)
     }
     other_ids = set(others.values())
     if len(others) < len(ids_in_names) or len(other_ids) > 1 or other_ids & recorded.keys():
@@ -229,24 +244,7 @@ def _find_run(runs: list[SacctRun], job_file: JobFile, zone: tzinfo) -> SacctRun
     return nearest if nearest and mismatch(nearest) <= _MAX_MISMATCH_SECONDS else None
 
 
-_ID = r"(?P<id>[1-9]\d*(?:_\d+)?)"
-# The default names of Slurm, submitit and PBS.
-_DEFAULT_NAME = re.compile(
-    rf"slurm[-_]{_ID}\b.*|(?P<submitit>\d+(?:_\d+)?)_\d+_log\.(?:out|err)|.*\.[oe](?P<pbs>\d{{3,}})"
-)
-_NUMBERED_NAME = re.compile(r"(?P<stem>.*?[-_.]|)(?P<id>\d+(?:_\d+)?)\.(?:out|err)")
-_COUNTS_SOMETHING_ELSE = re.compile(
-    r"(?:\b|_)(?:rank|node|worker|task|gpu|host|pid|step|part|shard)s?(?:\b|_)", re.IGNORECASE
-)
-_NUMBER = re.compile(r"(?<![\dA-Za-z])\d+(?:_\d+)?(?![\dA-Za-z])")
-_DATE = re.compile(r"20\d\d[01]\d[0-3]\d")
-_RESTART_FOLDER = re.compile(r"(?P<run>(?:.*/)?)(?P<folder>attempt_(?P<number>\d{1,6}))/")
-# A shorter number in a name more likely counts something else.
-_MIN_ID_DIGITS = 4
-_MAX_NAME_PATTERNS = 64
-
-
-def find_job_ids(names: Sequence[str], known: Collection[str], *, guess: bool) -> dict[str, str]:
+def _find_job_ids(names: Sequence[str], known: Collection[str], *, guess: bool) -> dict[str, str]:
     """The job id in each name that has one: a scheduler's default name, one of the `known` ids, or else a `guess`."""
     jobs: dict[str, str] = {}
     guesses_by_stem: defaultdict[str, dict[str, str]] = defaultdict(dict)
@@ -272,7 +270,7 @@ def _looks_like_a_job_id(text: str) -> bool:
     return len(number) >= _MIN_ID_DIGITS and number[0] != "0" and not _DATE.match(number)
 
 
-def find_ids_in_similar_names(names: Sequence[str], job: str) -> dict[str, str]:
+def _find_ids_in_similar_names(names: Sequence[str], job: str) -> dict[str, str]:
     """For each name that differs from one of the job's own only in the id, the id that it has."""
     own_id = re.compile(rf"(?<![\dA-Za-z]){re.escape(job)}(?![\dA-Za-z])")
     patterns = {r"(\d+(?:_\d+)?)".join(map(re.escape, own_id.split(name, 1))) for name in names if own_id.search(name)}
@@ -282,7 +280,7 @@ def find_ids_in_similar_names(names: Sequence[str], job: str) -> dict[str, str]:
     return {match.string: match[match.lastindex or 0] for match in map(similar.fullmatch, names) if match}
 
 
-def find_earlier_restarts(names: Sequence[str]) -> dict[str, str]:
+def _find_earlier_restarts(names: Sequence[str]) -> dict[str, str]:
     """The files in any but the last of the attempt_N folders of `torchrun --log-dir`, each with its folder."""
     matches = list(filter(None, map(_RESTART_FOLDER.match, names)))
     last: dict[str, int] = {}
@@ -291,6 +289,6 @@ def find_earlier_restarts(names: Sequence[str]) -> dict[str, str]:
     return {match.string: match["folder"] for match in matches if int(match["number"]) < last[match["run"]]}
 
 
-def is_same_job(one: str, other: str) -> bool:
+def _is_same_job(one: str, other: str) -> bool:
     """The id of an array or of a heterogeneous job also matches each of its parts."""
     return one == other or other == re.split(r"[_+]", one)[0] or one == re.split(r"[_+]", other)[0]

@@ -128,9 +128,11 @@ class Paths:
         self.bytes_on_disk += size
         meter = UnpackMeter(self._budget)
         if path.endswith(".zip"):
-            from gpu_attribution.blueprint.evidence.files.archives import is_zip, zip_members
+            from zipfile import is_zipfile
 
-            if is_zip(path):
+            from gpu_attribution.blueprint.evidence.files.archives import zip_members
+
+            if is_zipfile(path):
                 yield from _walk_archive(name, depth, zip_members(Path(path), meter), meter, is_only)
                 return
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
