@@ -54,12 +54,12 @@ STORIES = {
 
 
 def across_new_year(draw, zone):
-    """So that midnight falls anywhere from hours before the job to just after it."""
+    """A time such that midnight falls anywhere from hours before the job to just after it."""
     return datetime(draw.randrange(2024, 2031), 1, 1, tzinfo=zone) + timedelta(seconds=draw.randrange(-900, 6 * HOUR))
 
 
 def any_day(draw, zone):
-    """But those on which the clocks change, when a log may no longer tell what it told."""
+    """Any day but those on which the clocks change, when a log's times can be ambiguous."""
     while True:
         time = datetime(2026, 1, 1, tzinfo=UTC) + timedelta(seconds=draw.randrange(3 * 365 * DAY))
         if len({(time + timedelta(days=days)).astimezone(zone).utcoffset() for days in (-1, 3)}) == 1:
@@ -117,7 +117,7 @@ MOVABLE = [
 
 
 @pytest.mark.parametrize("case", MOVABLE, ids=lambda case: case.name)
-def test_nor_that_of_a_case(case):
+def test_no_zone_or_date_changes_the_verdict_of_a_case(case):
     draw, files = random.Random(case.name), read(case / "input")
     expected = verdict(diagnose(files))
     for when in (any_day, across_new_year) * 2:

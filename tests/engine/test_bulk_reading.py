@@ -1,4 +1,4 @@
-"""Lines that are read a column at a time give the very events that they give one by one."""
+"""Lines that are read a column at a time give the same events that they give one by one."""
 
 import random
 
@@ -21,15 +21,15 @@ ABORTED = "[rank{0}]: torch.distributed.DistBackendError: NCCL communicator was 
 
 @pytest.fixture
 def read_in_bulk(monkeypatch):
-    """The lines that were."""
+    """The events of each line that was read by columns."""
     lines, read = [], ColumnReader.read
 
-    def noting(*arguments):
+    def recording_read(*arguments):
         found = read(*arguments) and list(read(*arguments))
         lines.extend(filter(None, found or ()))
         return found
 
-    monkeypatch.setattr(ColumnReader, "read", noting)
+    monkeypatch.setattr(ColumnReader, "read", recording_read)
     return lines
 
 

@@ -114,7 +114,7 @@ class TestZone:
         files = job.files(job.stall(UTC), lost_at(0), record="utc", other=as_if_in_utc(job)) | job.record("sacct")
         assert outcome(files) == LOST
 
-    def test_repeats_are_parted_by_the_corrected_window(self):
+    def test_repeats_are_split_by_the_corrected_window(self):
         job = Job(zone=NEW_YORK)
         lines = lost_at(-DAY), (-DAY + 99, BOOT), lost_at(0)
         diagnosis = diagnose(job.files(job.stall(), *lines, record="utc"))
@@ -165,7 +165,7 @@ def test_with_no_window_a_fault_hours_away_is_not_taken_for_one_in_another_zone(
     ("out", "time", "drains"),
     [(JOB.stall(), 0, ["gpu-2"]), (raised(9, LAUNCH_FAILURE), 0, ["gpu-2"]), (raised(1, "gave up"), -DAY, [])],
 )
-def test_where_the_window_cannot_be_read_the_jobs_log_must_tie_a_fault_in(out, time, drains):
+def test_with_an_unreadable_window_the_jobs_log_must_confirm_a_fault(out, time, drains):
     scope = Scope(
         workload=Workload(nodes=("gpu-1", "gpu-2"), gpu_count=16), terminal_state="fail", window_unread="no date"
     )
@@ -232,11 +232,11 @@ class TestYear:
         files["gpu-2/kernel.log"] += [f"{unset} gpu-2 kernel: {BOOT}", *JOB.kernel("gpu-2", *after)]
         assert outcome(files) == LOST
 
-    def test_nor_do_hosts_one_after_the_other(self, record):
+    def test_hosts_one_after_the_other_turn_no_year(self, record):
         central = JOB.kernel("gpu-2", *months(-4, -1), lost_at(0)) + JOB.kernel("gpu-1", *months(-4, 0))
         assert outcome(JOB.record(record) | {"out": JOB.stall(), "messages": central}) == LOST
 
-    def test_nor_does_a_log_with_the_newest_line_first(self, record):
+    def test_a_log_with_the_newest_line_first_turns_no_year(self, record):
         assert outcome(JOB.files(JOB.stall(), lost_at(0), *reversed(months(-4, -1)), record=record)) == LOST
 
     @pytest.mark.parametrize("chunk_bytes", [50_000, 2**22])
@@ -279,7 +279,7 @@ class TestRepeatedHour:
         assert outcome(job.files(job.stall(), *lines, record=record, form=form)) == expected
 
     @pytest.mark.parametrize("job_pass", [0, 1])
-    def test_also_in_a_busy_log(self, first_pass, record, job_pass):
+    def test_the_order_of_lines_shows_the_pass_in_a_busy_log(self, first_pass, record, job_pass):
         job = self.job(first_pass, job_pass)
         other_pass = (HOUR - 2 * HOUR * job_pass, ECC)
         for hours in range(3, 90, 7):
@@ -288,7 +288,7 @@ class TestRepeatedHour:
             assert outcome(job.files(job.stall(), *sorted([*lines, other_pass]), record=record)) == SPARED
 
     @pytest.mark.parametrize("job_pass", [0, 1])
-    def test_where_nothing_shows_it_nothing_is_drained(self, first_pass, record, job_pass):
+    def test_nothing_is_drained_where_the_pass_is_unknown(self, first_pass, record, job_pass):
         job = self.job(first_pass, job_pass)
         diagnosis = diagnose(job.files(job.stall(), (0, ECC), record=record), timezone=str(job.zone))
         assert (drained(diagnosis), diagnosis.alternatives[0].cause) == ([], "gpu.memory")
@@ -296,7 +296,7 @@ class TestRepeatedHour:
 
     @pytest.mark.parametrize("form", WITH_OFFSET)
     @pytest.mark.parametrize("job_pass", [0, 1])
-    def test_offsets_show_it(self, first_pass, record, form, job_pass):
+    def test_offsets_show_the_pass(self, first_pass, record, form, job_pass):
         job = self.job(first_pass, job_pass, -3 * HOUR)
         assert outcome(job.files(job.stall(), (-3 * HOUR, ROUTINE), lost_at(0), record=record, form=form)) == LOST
 
@@ -325,12 +325,12 @@ class TestUptime:
 
     @pytest.mark.parametrize("record", ["offset", "none"])
     @pytest.mark.parametrize(("later", "expected"), [(5, LOST), (HOUR, LOST), (2 * DAY, SPARED), (30 * DAY, SPARED)])
-    def test_how_long_the_log_runs_on(self, record, later, expected):
+    def test_a_fault_is_old_if_its_log_runs_on_for_long(self, record, later, expected):
         assert outcome(self.files(lost_at(9000), (9000 + later, ROUTINE), record=record)) == expected
 
     @pytest.mark.parametrize("form", ["4,812,{:.0f}000000,-;{}", "[{:.1f}] {}"], ids=["kmsg", "shortened"])
     @pytest.mark.parametrize(("later", "expected"), [(5, LOST), (30 * DAY, SPARED)])
-    def test_in_other_forms(self, form, later, expected):
+    def test_uptimes_are_read_in_other_forms(self, form, later, expected):
         dmesg = [form.format(*line) for line in (lost_at(9000), (9000 + later, "audit: type=1400 apparmor=STATUS"))]
         assert outcome(self.files() | {"gpu-2/dmesg.txt": dmesg}) == expected
 
@@ -341,7 +341,7 @@ class TestUptime:
     def test_an_old_fault_that_returns(self):
         assert outcome(self.files(lost_at(9000), lost_at(30 * DAY), (30 * DAY + 9, ROUTINE))) == LOST
 
-    def test_each_host_has_its_own(self):
+    def test_each_host_has_its_own_uptime(self):
         lines = [f"gpu-2: [ 9000.000000] {OFF_THE_BUS}", f"gpu-1: [{30 * DAY}.000000] {ROUTINE}"]
         assert outcome(JOB.record() | {"out": JOB.stall(), "pdsh.txt": lines}) == LOST
 
@@ -351,7 +351,7 @@ class TestUptime:
         assert outcome(self.files(lost_at(9000), (9000 + 9 * DAY, audit))) == expected
 
     @pytest.mark.parametrize(("uptime", "expected"), [(90_000, LOST), (70_000, SPARED)])
-    def test_so_does_the_nodes_syslog(self, uptime, expected):
+    def test_the_nodes_syslog_dates_the_log(self, uptime, expected):
         syslog = JOB.kernel("gpu-2", (-HOUR, f"[{90_000 - HOUR}.000000] {ROUTINE}"))
         assert outcome(self.files(lost_at(uptime)) | {"gpu-2/syslog": syslog}) == expected
 
@@ -392,7 +392,7 @@ class TestOtherLanguages:
         assert outcome(job.files(job.stall(), (-3 * DAY, ECC), form=form)) == SPARED
 
     @pytest.mark.parametrize(("time", "expected"), [(0, LOST), (-3 * DAY, SPARED)])
-    def test_so_is_a_date_with_dots(self, time, expected):
+    def test_a_date_with_dots_is_read(self, time, expected):
         assert outcome(JOB.files(JOB.stall(), lost_at(time), form="{t:%d.%m.%Y %T} {node} kernel: {text}")) == expected
 
     @pytest.mark.parametrize("stamp", ["Qqq {t:%d %T}", "1970-01-01T{t:%T}+00:00", "Feb 31 {t:%T}"])
@@ -431,18 +431,18 @@ class TestSkew:
             "torch.distributed.DistBackendError: NCCL error in: x.cpp:1, unhandled cuda error",
         ],
     )
-    def test_also_if_the_others_then_time_out(self, skew, error):
+    def test_skew_is_found_if_the_other_ranks_then_time_out(self, skew, error):
         assert outcome(JOB.files([JOB.crash(error), JOB.timeouts()[:8]], (skew, ECC))) == ("gpu.memory", ["gpu-2"])
 
     @pytest.mark.parametrize("skew", [-5 * MINUTE, 5 * MINUTE])
-    def test_and_if_the_launcher_dates_the_failure(self, skew):
+    def test_skew_is_found_if_the_launcher_dates_the_failure(self, skew):
         stop = f"E0304 {self.job.at(4):%T}.100000 41 torch/distributed/elastic/multiprocessing/api.py:874] failed (exitcode: 1) local_rank: 1 (pid: 9) of binary: python"
         assert outcome(self.job.files([self.job.crash(), stop], lost_at(skew))) == LOST
 
     @pytest.mark.parametrize("skew", [-10 * MINUTE, -3 * MINUTE, -45, 45, 3 * MINUTE, 10 * MINUTE])
     @pytest.mark.parametrize(("fault", "cause"), [(OFF_THE_BUS, "gpu.off_bus"), (ECC, "gpu.memory")], ids=["79", "48"])
     @pytest.mark.parametrize("reporter", ["nccl", "watchdog"])
-    def test_and_if_the_rank_dates_its_error_by_the_same_clock(self, skew, fault, cause, reporter):
+    def test_skew_is_found_if_the_rank_dates_its_error_by_the_same_clock(self, skew, fault, cause, reporter):
         time = f"{self.job.at(skew + 1):%T}"
         own = {
             "nccl": nccl(time, "gpu-2", "Cuda failure 'unspecified launch failure'"),
@@ -459,21 +459,21 @@ class TestSkew:
         assert outcome(self.job.files(out, (skew, fault))) == (cause, ["gpu-2"])
 
     @pytest.mark.parametrize(("fault", "drains"), [(OFF_THE_BUS, ["gpu-2"]), (ECC, [])], ids=["79", "48"])
-    def test_steps_in_another_ranks_log_outlive_anything_but_a_loss(self, fault, drains):
+    def test_later_steps_in_another_ranks_log_clear_any_fault_but_a_lost_gpu(self, fault, drains):
         own = {"rank9.log": nccl("11:55:01", "gpu-2", "Cuda failure 'unspecified launch failure'")}
         assert outcome(self.job.files(self.job.steps(), (-300, fault)) | own)[1] == drains
 
-    def test_the_verdict_says_so(self):
+    def test_the_verdict_states_the_skew(self):
         diagnosis = diagnose(self.job.files(self.job.crash(), lost_at(300)))
         assert (diagnosis.confidence != "high", diagnosis.origin.time) == (True, self.job.at(0))
         assert "about 5m fast" in finding(diagnosis, "clock.skew")
 
     @pytest.mark.parametrize("skew", [-5 * MINUTE, 5 * MINUTE])
-    def test_not_another_nodes_error(self, skew):
+    def test_no_skew_from_another_nodes_error(self, skew):
         assert outcome(self.job.files(self.job.crash(rank=1), (skew, ECC))) == self.PROGRAM
 
     @pytest.mark.parametrize("skew", [-40 * MINUTE, 20 * MINUTE, HOUR])
-    def test_not_from_far_away(self, skew):
+    def test_no_skew_beyond_the_limit(self, skew):
         assert outcome(self.job.files(self.job.crash(), (skew, ECC))) == self.PROGRAM
 
     @pytest.mark.parametrize(
@@ -485,19 +485,19 @@ class TestSkew:
         ],
     )
     @pytest.mark.parametrize("skew", [-5 * MINUTE, 5 * MINUTE])
-    def test_not_an_error_that_only_the_program_can_make(self, error, skew):
+    def test_no_skew_from_an_error_that_only_the_program_can_make(self, error, skew):
         assert outcome(self.job.files(self.job.crash(error), (skew, ECC)))[1] == []
 
-    def test_not_if_the_programs_own_xid_is_on_time(self):
+    def test_no_skew_if_the_programs_own_xid_is_on_time(self):
         lines = (0, xid(31, "pid=5, name=python, Ch 8, MMU Fault")), lost_at(300)
         assert outcome(self.job.files(self.job.crash(BAD_ADDRESS), *lines)) == self.PROGRAM
 
-    def test_nor_if_slurmd_started_the_job_on_time(self):
+    def test_no_skew_if_slurmd_started_the_job_on_time(self):
         files = self.job.files(self.job.crash(), lost_at(300))
         files["gpu-2/kernel.log"].insert(0, "Mar  4 10:00:01 gpu-2 slurmd[9]: Launching batch job 77 for UID 5")
         assert outcome(files) == self.PROGRAM
 
-    def test_not_an_error_that_a_kill_brought_about(self):
+    def test_no_skew_from_an_error_that_a_kill_caused(self):
         out = [self.job.steps(), cancelled("12:00:00", "TIME LIMIT"), raised(9, LAUNCH_FAILURE)]
         assert outcome(self.job.files(out, lost_at(300))) == ("scheduler.time_limit", [])
 

@@ -308,7 +308,7 @@ def test_masked_json_is_still_json():
 
 
 def test_no_line_that_a_signature_knows_is_changed():
-    """So a masked bundle gives the verdict that its logs gave."""
+    """This ensures that a masked bundle gives the same verdict as its logs."""
     lines = [line for signature in ruleset().signatures for line in signature.matches]
     assert [line for line in lines if mask(line) != line] == []
 

@@ -1,4 +1,4 @@
-"""From series to events: what is a move, whose it is, and what is not a series at all."""
+"""From series to events: what counts as a change, which device it belongs to, and what is not a series at all."""
 
 import io
 import json
@@ -36,7 +36,7 @@ def counter(values, labels=GPU, name=ECC):
     return {"metric": {"__name__": name, **labels}, "values": [[NOON + 30 * i, str(v)] for i, v in enumerate(values)]}
 
 
-def test_a_move_lies_between_its_samples_less_the_exporters_delay():
+def test_a_change_lies_between_its_samples_less_the_exporters_delay():
     [event] = events(series(ECC, GPU, {"10:00:00": 0, "12:00:00": 2}))
     assert (event.first.time, event.first.earliest, event.first.latest) == (None, NOON - 60, NOON)
     assert event.first.text == (
@@ -64,20 +64,20 @@ def test_a_move_lies_between_its_samples_less_the_exporters_delay():
         *(([0, blank, 0], []) for blank in (0x7FFFFFF2, 0x7FFFFFFFFFFFFFF2, 2.0**47 + 2)),
     ],
 )
-def test_only_a_true_rise_moves_a_counter(values, rises):
+def test_only_a_true_rise_of_a_counter_is_an_event(values, rises):
     assert [event.fields["rise"] for event in events(counter(values))] == rises
 
 
 @pytest.mark.parametrize("label", ["pod", "exported_pod", "hpc_job"])
 @pytest.mark.parametrize("repeated_until", ["11:59:30", "12:04:30"])
 @pytest.mark.parametrize(("then", "moves"), [(3, 0), (4, 1)])
-def test_a_changing_label_neither_fakes_nor_hides_a_move(label, repeated_until, then, moves):
+def test_a_new_label_neither_fakes_nor_hides_a_change(label, repeated_until, then, moves):
     old = series(ECC, {**GPU, label: "77"}, {"10:00:00": 3}, until=repeated_until)
     new = series(ECC, GPU, {"12:00:00": then})
     assert len(extract(response([new]), response([old])).events) == moves
 
 
-def test_two_scrapers_see_one_move():
+def test_two_scrapers_see_one_change():
     one = series(ECC, {**GPU, "job": "a"}, {"10:00:00": 3, "12:00:00": 4})
     other = series(ECC, {**GPU, "job": "b"}, {"10:00:07": 3, "12:00:20": 4})
     assert [(event.count, event.fields["rise"]) for event in events(one, other, one)] == [(1, "1")]
@@ -175,7 +175,7 @@ def test_what_is_malformed_is_an_error_of_its_source(content):
     assert not found.events
 
 
-def test_sound_series_outlive_a_bad_one_in_a_bare_result():
+def test_valid_series_are_read_beside_a_bad_one_in_a_bare_result():
     found = extract(json.dumps([None, counter([0, 1])]))
     assert (len(found.events), found.sources[0].error) == (1, "1 result of 2 not read: no `metric` holds the labels")
 
@@ -222,5 +222,5 @@ def test_a_thinned_climb_is_still_one_episode_with_the_same_start():
         ("INFO the server said " + response([]), False),
     ],
 )
-def test_a_saved_answer_is_told_by_its_start(head, expected):
+def test_a_saved_answer_is_recognised_by_its_start(head, expected):
     assert is_series(head.encode()) is expected

@@ -46,7 +46,7 @@ def test_a_pod_is_not_a_node(host):
 
 
 @pytest.mark.parametrize("host", MACHINES)
-def test_a_machine_is(host):
+def test_a_machine_is_a_node(host):
     assert drained(diagnose({"train.log": [nccl("12:00:00", host, ECC)]})) == [host]
 
 
