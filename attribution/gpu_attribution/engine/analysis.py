@@ -95,7 +95,8 @@ def correlate(scope: Scope, extraction: Extraction, ruleset: Ruleset) -> Analysi
     prefixes = Prefixes(ruleset, Clock(UTC))
 
     def analyse_reading(reading: TimeReading, rules: Sequence[Rule] = ruleset.rules) -> Analysis:
-        dated = apply_reading(extraction, scope, reading, prefixes, copy=len(readings) > 1)
+        dated = extraction.copy() if len(readings) > 1 else extraction
+        apply_reading(dated, scope, reading, prefixes)
         narrowed, findings = narrow_scope(reading.scope, dated, ruleset.platforms)
         timeline = _build_timeline(narrowed, dated, ruleset)
         fired = [rule.name for rule in rules if _run_rule(rule, timeline)]

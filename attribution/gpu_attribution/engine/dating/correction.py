@@ -16,7 +16,7 @@ from gpu_attribution.engine.extract.folding import Folds
 from gpu_attribution.engine.extract.logs import Extraction
 from gpu_attribution.engine.extract.stamps import stamp_of
 from gpu_attribution.engine.model.artifacts import Artifact, Printout
-from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
+from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.text.clock import in_nearest_year, is_yearless
 from gpu_attribution.engine.text.prefix import Prefixes
@@ -25,58 +25,44 @@ from gpu_attribution.engine.text.prefix import Prefixes
 Move = Callable[[Occurrence], Occurrence]
 
 
-def apply_reading(
-    found: Extraction, scanned: Scope, reading: TimeReading, prefixes: Prefixes, *, copy: bool
-) -> Extraction:
-    """Leaves `found` unchanged. Without `copy`, the result shares with it whatever needs no correction."""
-    moves: dict[Source, Move] = {
-        source: _Corrector(source, clock, reading.near, prefixes).move
-        for source, clock in reading.clocks.items()
-        if _needs_correction(source, clock, reading.near)
-    }
+def apply_reading(found: Extraction, scanned: Scope, reading: TimeReading, prefixes: Prefixes) -> None:
+    """Corrects `found` in place. It was scanned with the scope `scanned`."""
+    moves: dict[Source, Move] = {}
+    for source, clock in zip(found.sources, reading.clocks.values(), strict=True):
+        if _needs_correction(source, clock, reading.near):
+            moves[source] = _Corrector(source, clock, reading.near, prefixes).move
+            _move_source(source, moves[source])
+            source.zone = clock.zone
     window_moved = reading.scope.window != scanned.window
-    if not (moves or window_moved or copy):
-        return found
-    if copy:
-        moves = dict.fromkeys(found.sources, _unchanged) | moves
-    sources = {source: _move_source(source, move, reading.clocks[source]) for source, move in moves.items()}
+    if not (moves or window_moved):
+        return
 
-    def move_line(source: Source, at: Occurrence) -> tuple[Source, Occurrence]:
-        return (sources[source], moves[source](at)) if source in moves else (source, at)
-
-    def move_artifact(artifact: Artifact[object]) -> Artifact[object]:
-        printout = artifact.content
-        if not (isinstance(printout, Printout) and printout.log in moves):
-            return artifact
-        log, at = move_line(printout.log, printout.at)
-        return Artifact(artifact.source, replace(printout, log=log, at=at))
+    def move(source: Source, at: Occurrence) -> Occurrence:
+        return moves[source](at) if source in moves else at
 
     events: list[Event] = []
     for event in found.events:
         if event.source in moves:
-            events += split_at_window(move_event(event, moves[event.source], sources[event.source]), reading.scope)
+            events += split_at_window(move_event(event, moves[event.source]), reading.scope)
         else:
             events += split_at_window(event, reading.scope) if window_moved else [event]
-    return Extraction(
-        [sources.get(source, source) for source in found.sources],
-        events,
-        [Progress(*move_line(each.source, each.at), each.step) for each in found.progress],
-        [move_line(source, at) for source, at in found.unknown_lines],
-        list(map(move_artifact, found.artifacts)),
-    )
+    found.events = events
+    found.progress = [each._replace(at=move(each.source, each.at)) for each in found.progress]
+    found.unknown_lines = [(source, move(source, at)) for source, at in found.unknown_lines]
+    for index, artifact in enumerate(found.artifacts):
+        if isinstance(printout := artifact.content, Printout):
+            found.artifacts[index] = Artifact(artifact.source, replace(printout, at=move(printout.log, printout.at)))
 
 
-def move_event(event: Event, move: Move, source: Source | None = None) -> Event:
-    """A copy of the event with corrected times and, if given, another source."""
+def move_event(event: Event, move: Move) -> Event:
+    """A copy of the event with corrected times."""
     first = move(event.first)
     last = first if event.last is event.first else move(event.last)
-    return replace(
-        event, source=source or event.source, first=first, last=last, resumed=tuple(map(move, event.resumed))
-    )
+    return replace(event, first=first, last=last, resumed=tuple(map(move, event.resumed)))
 
 
 def split_at_window(event: Event, scope: Scope) -> list[Event]:
-    """Repeats were folded by the window as first read. This splits those that now lie on different sides of it."""
+    """Splits an event whose repeats, folded by their times as first read, now lie on different sides of the window."""
     if event.first is event.last or event.from_metrics:
         return [event]
     lines = sorted({at.line: at for at in event.occurrences}.values(), key=lambda at: at.line)
@@ -92,10 +78,6 @@ def split_at_window(event: Event, scope: Scope) -> list[Event]:
     return parts
 
 
-def _unchanged(at: Occurrence) -> Occurrence:
-    return at
-
-
 def _needs_correction(source: Source, clock: SourceClock, near: float) -> bool:
     stamps = source.stamps
     if clock.second_pass_from != ALL_FIRST or any(years for _, years in clock.years):
@@ -106,20 +88,14 @@ def _needs_correction(source: Source, clock: SourceClock, near: float) -> bool:
     return not clock.years and any(time and is_yearless(time) and abs(time - near) > YEAR / 2 for time in times)
 
 
-def _move_source(source: Source, move: Move, clock: SourceClock) -> Source:
-    def move_time(time: float | None, line: int) -> float | None:
-        return move(Occurrence(line, b"", time, time, time)).time
-
-    return replace(
-        source,
-        zone=clock.zone,
-        first_time=move_time(source.first_time, 1),
-        last_time=move_time(source.last_time, source.lines_read),
-        last_uptimes={host: move(at) for host, at in source.last_uptimes.items()},
-        samples=[each._replace(at=move(each.at)) for each in source.samples],
-        rank_samples=[each._replace(at=move(each.at)) for each in source.rank_samples],
-        notes=[each._replace(at=move(each.at)) for each in source.notes],
-    )
+def _move_source(source: Source, move: Move) -> None:
+    first, last = source.first_time, source.last_time
+    source.first_time = move(Occurrence(1, b"", first, first, first)).time
+    source.last_time = move(Occurrence(source.lines_read, b"", last, last, last)).time
+    source.last_uptimes = {host: move(at) for host, at in source.last_uptimes.items()}
+    source.samples = [each._replace(at=move(each.at)) for each in source.samples]
+    source.rank_samples = [each._replace(at=move(each.at)) for each in source.rank_samples]
+    source.notes = [each._replace(at=move(each.at)) for each in source.notes]
 
 
 class _Corrector:

@@ -39,6 +39,7 @@ class SourceClock(NamedTuple):
 @dataclass(frozen=True)
 class TimeReading:
     scope: Scope
+    # In the order of the extraction's sources, so that it also fits a copy of the extraction.
     clocks: Mapping[Source, SourceClock]
     # Roughly when the job ran.
     near: float

@@ -13,8 +13,8 @@ ALL_FIRST, ALL_SECOND = inf, 0.0
 
 # Lines of different hosts or ranks can be this far out of order, through skewed clocks and buffered output.
 _MAX_DISORDER_SECONDS = 900
-# A job's last line comes this soon before its end.
-_SOON_SECONDS = 180
+# A job's last line comes this soon before its end, and its first line or its launch this soon after its start.
+SOON_SECONDS = 180
 
 
 def is_repeated(time: datetime) -> bool:
@@ -50,7 +50,7 @@ def second_pass_from(
     first, second = ([time.replace(fold=fold).timestamp() for time in repeated] for fold in (0, 1))
     if min(second) > closes:
         return ALL_FIRST
-    return ALL_SECOND if max(first) < opens or abs(closes - max(second)) <= _SOON_SECONDS else None
+    return ALL_SECOND if max(first) < opens or abs(closes - max(second)) <= SOON_SECONDS else None
 
 
 def _wall_time(source: Source, time: float) -> datetime:

@@ -69,7 +69,7 @@ def find_skews(job: Timeline) -> Skews:
     if not by_node:
         return {}
     errors, stall = _fatal_gpu_errors(job), _stall_time(job)
-    skews = {node: _node_skew(job, node, events, errors, stall) for node, events in by_node.items()}
+    skews = {node: _node_skew(job, events, errors, stall) for node, events in by_node.items()}
     # A fault that is on time explains the failure, so there is no reason to move the others.
     if any(skew == 0 for skew in skews.values()):
         return {}
@@ -137,10 +137,9 @@ def _move_earlier(event: Event, seconds: float, scope: Scope) -> list[Event]:
     return split_at_window(move_event(event, move), scope)
 
 
-def _node_skew(
-    job: Timeline, node: str | None, events: list[Event], errors: list[Event], stall: float | None
-) -> float | None:
-    """0 if a fault of the node is on time; None if its faults and the failure are not one incident."""
+def _node_skew(job: Timeline, events: list[Event], errors: list[Event], stall: float | None) -> float | None:
+    """From one node's events. 0 if a fault is on time; None if its faults and the failure are not one incident."""
+    node = _node_of_log(job, events[0])
     if job.workload.nodes and node not in job.workload.nodes:
         return None
     faults = [event for event in events if _is_firm_fault(job, event)]
@@ -150,7 +149,7 @@ def _node_skew(
         tied = [fault for fault in faults if error.node or _is_gpu_lost(job, fault) or fault.cause == error.cause]
         causes = [fault for fault in tied if can_produce(job, fault, error)]
         if causes and (failure := _time_of_error(job, error, stall)):
-            return _skew_to_align(job, node, causes, events, failure, may_be_fast=error.node is not None)
+            return _skew_to_align(job, causes, events, failure, may_be_fast=error.node is not None)
     if errors or not faults or stall is None:
         return None
     failure = _time_of_stall(job, stall, inf)
@@ -159,19 +158,14 @@ def _node_skew(
     if (job.workload.gpus_per_node or _MIN_GPUS_OF_WHOLE_NODE) < _MIN_GPUS_OF_WHOLE_NODE:
         return None
     lost = [fault for fault in faults if _is_gpu_lost(job, fault)]
-    return _skew_to_align(job, node, lost, events, failure, may_be_fast=False)
+    return _skew_to_align(job, lost, events, failure, may_be_fast=False)
 
 
 def _skew_to_align(
-    job: Timeline,
-    node: str | None,
-    faults: list[Event],
-    events: list[Event],
-    failure: _FailureTime,
-    *,
-    may_be_fast: bool,
+    job: Timeline, faults: list[Event], events: list[Event], failure: _FailureTime, *, may_be_fast: bool
 ) -> float | None:
     """The skew that puts one of the faults at the failure; None if the node's clock is shown to be right."""
+    node = _node_of_log(job, events[0])
     if any(map(failure.includes, faults)):
         return 0
     # The kernel also logs a program's own bad memory access. If that line is on time, the clock is right.
@@ -223,9 +217,8 @@ def _fatal_gpu_errors(job: Timeline) -> list[Event]:
     if any(b"assert" in event.last.raw.lower() for event in errors):
         return []
     kills = [kill for kill in job.ever_tagged("kill") if in_window(kill.first, job.scope) and "step" not in kill.tags]
-    firsts = {
-        (each.node, each.name): each for each in reversed(job.in_order(errors)) if in_window(each.last, job.scope)
-    }
+    latest_first = reversed(job.in_order(errors))
+    firsts = {(each.node, each.name): each for each in latest_first if in_window(each.last, job.scope)}
     return [
         error
         for error in job.in_order(firsts.values())

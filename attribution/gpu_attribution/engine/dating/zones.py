@@ -15,23 +15,21 @@ from math import inf
 from typing import NamedTuple
 from zoneinfo import ZoneInfo, available_timezones
 
-from gpu_attribution.engine.dating.repeated_hour import is_repeated, steps_back
+from gpu_attribution.engine.correlate.tolerances import MAX_ZONE_DIFFERENCE
+from gpu_attribution.engine.dating.repeated_hour import SOON_SECONDS, is_repeated, steps_back
 from gpu_attribution.engine.extract.lines import ENDS_ATTEMPT
 from gpu_attribution.engine.model.events import Event, Source
 from gpu_attribution.engine.model.inputs import Scope
-from gpu_attribution.engine.text.clock import DAY, HOUR, OFFSETS, fixed_zone, in_nearest_year, offset_at
+from gpu_attribution.engine.text.clock import DAY, OFFSETS, fixed_zone, in_nearest_year, offset_at
 
 # A fact with this tag is a node's record that it started the job named in the field `job`.
 JOB_LAUNCHED = "job-launched"
 
-# A job's last line comes this soon before its end, and its first line or its launch this soon after its start.
-_SOON_SECONDS = 180
 # How far outside the window a line may lie in a zone that other evidence shows, and in a zone that is only guessed.
 _SKEW_SLACK, _ROUNDING_SLACK = 900, 60
 _MAX_GUESSES = 3
 # A log that spans less time than this fits too many zones to show one.
 _MIN_SPAN_SECONDS = 600
-_MAX_ZONE_DIFFERENCE = 26 * HOUR
 _AROUND_THE_JOB = 7 * DAY
 # A summer-time rule that this many times fewer zones follow is ignored: Moldova changes an hour before its neighbours.
 _RARITY_FACTOR = 10
@@ -124,7 +122,7 @@ def _offsets_by_launch(scope: Scope, events: Sequence[Event]) -> dict[Source, in
             source, time = event.source, event.first.time
             if time is not None and not source.zone_stated and not any(stamp.has_zone for stamp in source.stamps):
                 difference = _as_written(time, source.zone) - start.timestamp()
-                found.update((source, offset) for offset in OFFSETS if abs(difference - offset) <= _SOON_SECONDS)
+                found.update((source, offset) for offset in OFFSETS if abs(difference - offset) <= SOON_SECONDS)
     return found
 
 
@@ -157,7 +155,7 @@ class _WindowFit:
             return
         for source in logs:
             for stamp, _ in source.stretches:
-                if not self._start - _MAX_ZONE_DIFFERENCE < stamp.time < self._end + _MAX_ZONE_DIFFERENCE:
+                if not self._start - MAX_ZONE_DIFFERENCE < stamp.time < self._end + MAX_ZONE_DIFFERENCE:
                     continue
                 if stamp.has_zone or source.zone_stated:
                     self._zoned_times.add(int(stamp.time))
@@ -176,7 +174,7 @@ class _WindowFit:
         if self._is_zoneless:
             guesses = [(offset, site) for offset in OFFSETS] + guesses + [(offset, offset) for offset in OFFSETS]
         inside = [pair for pair in dict.fromkeys(guesses) if self._is_inside(pair, _ROUNDING_SLACK)]
-        fits_start = [pair for pair in inside if min(self._times(pair)) - self._start <= _SOON_SECONDS]
+        fits_start = [pair for pair in inside if min(self._times(pair)) - self._start <= SOON_SECONDS]
         fits_end = list(filter(self._ends_with_job, inside))
         fits_both = [pair for pair in fits_end if pair in fits_start]
         # A log that other runs append to is not inside the window either, but it has a line at the job's end.
@@ -203,7 +201,7 @@ class _WindowFit:
         return all(self._start - slack <= time <= self._end + slack for time in self._times(pair))
 
     def _ends_with_job(self, pair: _OffsetPair) -> bool:
-        return any(-_ROUNDING_SLACK <= self._end - time <= _SOON_SECONDS for time in self._times(pair))
+        return any(-_ROUNDING_SLACK <= self._end - time <= SOON_SECONDS for time in self._times(pair))
 
 
 class _NamedZones:
