@@ -7,17 +7,16 @@ from datetime import tzinfo
 from functools import partial
 from itertools import islice
 from math import ceil
+from typing import Any
 
-from gpu_attribution.engine.extract.artifacts import ArtifactLoader
 from gpu_attribution.engine.extract.fork import run_in_fork
 from gpu_attribution.engine.extract.lines import MAX_QUOTE_BYTES, LineReader
 from gpu_attribution.engine.extract.metrics.events import MetricReader
-from gpu_attribution.engine.extract.printouts import PrintoutCollector
 from gpu_attribution.engine.extract.progress.sampling import SampleBudget
 from gpu_attribution.engine.extract.scanner import Scanner
 from gpu_attribution.engine.extract.stamps import job_log_stretches
 from gpu_attribution.engine.extract.surroundings import Surroundings
-from gpu_attribution.engine.model.artifacts import Artifact, Printout
+from gpu_attribution.engine.model.artifacts import Artifact, ArtifactReader, Printout
 from gpu_attribution.engine.model.definitions import LogFormat
 from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
 from gpu_attribution.engine.model.extraction_rules import ExtractionRules
@@ -28,8 +27,15 @@ from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, line_at, split_int
 from gpu_attribution.engine.text.clock import Clock, parse_zone
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, compiled
 from gpu_attribution.engine.text.prefix import Prefixes
-from gpu_attribution.engine.text.reading import PeekableStream, join_lines, peek_head, read_blocks, split_lines
-from gpu_attribution.engine.text.wording import printable
+from gpu_attribution.engine.text.reading import (
+    PeekableStream,
+    join_lines,
+    peek_head,
+    read_all,
+    read_blocks,
+    split_lines,
+)
+from gpu_attribution.engine.text.wording import printable, shorten
 
 # How many lines at the start of a log show its format.
 _FORMAT_SAMPLE_LINES = 20
@@ -78,7 +84,8 @@ class Extractor:
         self._scope = scope
         self._tuning = tuning or Tuning()
         self._line_readers: dict[str | None, LineReader] = {}
-        self._artifacts = ArtifactLoader(ruleset.artifact_readers)
+        # For each artifact reader: a dict in which it shares what its files repeat.
+        self._shared: dict[str, dict[Any, Any]] = {}
         self._metrics = MetricReader(ruleset, scope)
         self._samples = SampleBudget()
 
@@ -116,8 +123,9 @@ class Extractor:
             self._metrics.read(observation.stream, source)
             return Extraction([source])
         stream = PeekableStream(observation.stream.read)
-        if artifact := self._artifacts.read(stream, source):
-            return Extraction(artifacts=[artifact])
+        for reader in self._ruleset.artifact_readers:
+            if reader.recognises(stream.head):
+                return Extraction(artifacts=[self._read_artifact(stream, source, reader)])
         return self._scan_log(stream, source, self._line_reader(observation.timezone, source.zone))
 
     def combine(self, parts: Sequence[Extraction]) -> Extraction:
@@ -130,6 +138,18 @@ class Extractor:
             [line for log in logs for line in log.unknown_lines],
             sorted(artifacts, key=lambda artifact: artifact.source.sort_key),
         )
+
+    def _read_artifact(self, stream: PeekableStream, source: Source, reader: ArtifactReader) -> Artifact[object]:
+        """Reads a file such as a dump whole. An unusable file gives no content, and its source says why."""
+        source.format, source.log_class = reader.name, "node"
+        try:
+            data = read_all(stream, reader.most_bytes)
+            content = reader.read(data, source, self._shared.setdefault(reader.name, {}))
+        except (OSError, ValueError) as error:
+            source.error = printable(shorten(getattr(error, "strerror", None) or str(error), 300))
+            return Artifact(source, None)
+        source.bytes_read = len(data)
+        return Artifact(source, content)
 
     def _read_in_fork(self, share: Iterator[Observation]) -> tuple[list[Extraction], SampleBudget]:
         self._tuning = self._tuning._replace(max_search_threads=0)
@@ -147,15 +167,14 @@ class Extractor:
     def _scan_log(self, stream: PeekableStream, source: Source, reader: LineReader) -> Extraction:
         blocks = read_blocks(stream, source, self._tuning.chunk_bytes)
         head, blocks = peek_head(self._detect_format(source, blocks, reader.prefixes))
-        printouts = PrintoutCollector(source, self._ruleset.printout_readers, reader)
         with self._samples.samplers_for(source) as samplers:
-            scanner = Scanner(source, reader, self._scope, self._tuning, samplers, printouts)
+            scanner = Scanner(source, reader, self._scope, self._tuning, samplers)
             scanner.scan(split_into_chunks(blocks))
         tail = scanner.tail[-CONTEXT_BYTES:]
         opening, ending = Surroundings(head, reader.prefixes), Surroundings(tail, reader.prefixes)
         source.first_time, source.last_time = opening.time_after(0), ending.time_before(len(tail))
         lines = self._find_unknown_lines(tail, source.lines_read, reader)
-        unknown = [(source, at) for at in lines if not printouts.covers(at.line)]
+        unknown = [(source, at) for at in lines if not scanner.printouts.covers(at.line)]
         events, progress = scanner.finish()
         if source.log_class == "job":
             dated = [Occurrence(1, line) for line in opening.dated_lines()]
@@ -163,7 +182,7 @@ class Extractor:
             dated += _one_line_per_minute(events[:_MAX_DATED_EVENTS_TRIED] + events[-_MAX_DATED_EVENTS_TRIED:])
             dated += [Occurrence(source.lines_read, line) for line in ending.dated_lines()]
             source.stretches = job_log_stretches(dated, reader.prefixes)
-        events, artifacts = printouts.finish(events, has_more=bool(progress or unknown))
+        events, artifacts = scanner.printouts.finish(events, has_more=bool(progress or unknown))
         if source.stated_rank is not None:
             for event in events:
                 if event.rank is None and event.signature.log == "job":
@@ -181,10 +200,9 @@ class Extractor:
                 head, blocks = peek_head(plain)
                 lines = _first_lines(head)
         if source.log_class == "node":
-            spans = [prefixes.layout(line).origin.get("node") for line in lines]
-            hosts = [line[span] for line, span in zip(lines, spans, strict=True) if span]
+            hosts = [host for line in lines if (host := prefixes.layout(line).node_of(line))]
             if 2 * len(hosts) >= len(lines):
-                source.hosts = frozenset(host.decode(errors="replace") for host in set(hosts))
+                source.hosts = frozenset(hosts)
         return self._track_nodes_seen(source, blocks, head) if len(source.hosts) > 1 else blocks
 
     def _track_nodes_seen(self, source: Source, blocks: Iterator[bytes], head: bytes) -> Iterator[bytes]:

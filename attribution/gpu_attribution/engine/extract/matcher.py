@@ -58,7 +58,7 @@ class SignatureMatcher:
 
     def triggered(self, line: bytes) -> list[Signature]:
         """The signatures with a trigger in the line, and the `noise` signatures that may silence them."""
-        ids = self.triggers.ids(line + b"\n")
+        ids = sorted({index for _, index in self.triggers.ends_and_ids(line + b"\n")})
         signatures = list({each.id: each for index in ids for each in self._signatures_by_id[index]}.values())
         return signatures + self._noise if any(each.role != "fact" for each in signatures) else signatures
 

@@ -8,7 +8,6 @@ import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 
 from gpu_attribution.engine.extract.lines import LineReader
 from gpu_attribution.engine.extract.surroundings import Surroundings
@@ -54,9 +53,10 @@ class _OpenPrintout:
 
 
 class PrintoutCollector:
-    def __init__(self, source: Source, readers: Sequence[PrintoutReader], line_reader: LineReader) -> None:
-        self._source, self._readers, self._line_reader = source, tuple(readers), line_reader
+    def __init__(self, source: Source, line_reader: LineReader) -> None:
+        self._source, self._readers, self._line_reader = source, line_reader.ruleset.printout_readers, line_reader
         self._prefixes, self._openings = line_reader.prefixes, line_reader.matcher.printouts
+        self._opening_patterns = tuple(reader.opens for reader in self._readers)
         self._open: dict[bytes, _OpenPrintout] = {}
         self._done: list[tuple[PrintoutReader, Artifact[Printout]]] = []
         self._lines_read = self._idle_lines = 0
@@ -106,16 +106,15 @@ class PrintoutCollector:
 
     def _has_opening(self, chunk: Chunk, hits: Sequence[int]) -> bool:
         """The scanner's triggers include the openings, so only the text at its hits needs a second search."""
-        return self._openings.finds(
-            b"\n".join(chunk.buffer[max(0, hit - _MAX_TRIGGER_BYTES) : hit + 1] for hit in hits)
-        )
+        texts = (chunk.buffer[max(0, hit - _MAX_TRIGGER_BYTES) : hit + 1] for hit in hits)
+        return self._openings.finds(b"\n".join(texts))
 
     def _read_line(self, buffer: bytes, start: int, end: int, number: int) -> None:
         label, host, text = self._prefixes.split_label(buffer[start:end].replace(_NO_BREAK_SPACE, b" "))
         stripped, current = text.strip(), self._open.get(label)
         self._lines_read += 1
         self._idle_lines += 1
-        if opening := _compile_openings(self._readers).match(stripped):
+        if opening := compile_any(self._opening_patterns).match(stripped):
             reader = self._readers[matched_index(opening)]
             match = compiled(reader.opens).match(stripped)
             unit = match.groupdict().get("unit") if match else None
@@ -183,8 +182,3 @@ class PrintoutCollector:
         name = (event.signature.mentioned or event.signature).id
         is_replaceable = any(name in reader.replaces for reader in self._readers)
         return is_replaceable and self.covers(event.first.line, name) and self.covers(event.last.line, name)
-
-
-@cache
-def _compile_openings(readers: tuple[PrintoutReader, ...]) -> re.Pattern[bytes]:
-    return compile_any(reader.opens for reader in readers)

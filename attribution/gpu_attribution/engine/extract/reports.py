@@ -137,9 +137,8 @@ class _MessageStarts:
     def __init__(self, forms: ReportForms, parser: PrefixParser, line: bytes, match_start: int) -> None:
         self._forms, self._parser, self._line = forms, parser, line
         self._start = _start_of_word(line, match_start)
-        self.in_prefix = [
-            _Message(forms, line, each, self._start) for each in parser.partial_prefixes(line, self._start)
-        ]
+        prefixes = parser.partial_prefixes(line, self._start)
+        self.in_prefix = [_Message(forms, line, each, self._start) for each in prefixes]
         self.after_prefix = self.in_prefix[-1]
 
     @cached_property

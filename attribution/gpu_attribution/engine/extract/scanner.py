@@ -36,16 +36,10 @@ MAX_CROWDED_LINES = 200
 
 class Scanner:
     def __init__(
-        self,
-        source: Source,
-        reader: LineReader,
-        scope: Scope,
-        tuning: Tuning,
-        samplers: Sequence[Sampler],
-        printouts: PrintoutCollector,
+        self, source: Source, reader: LineReader, scope: Scope, tuning: Tuning, samplers: Sequence[Sampler]
     ) -> None:
-        self._source, self._reader, self._tuning = source, reader, tuning
-        self._samplers, self._printouts = samplers, printouts
+        self._source, self._reader, self._tuning, self._samplers = source, reader, tuning, samplers
+        self.printouts = PrintoutCollector(source, reader)
         self._folds = Folds(scope)
         self._storm: Storm | None = None
         self._notes = NoteCollector(source, reader)
@@ -86,7 +80,7 @@ class Scanner:
         chunk, counter, is_job_log = scanned.chunk, scanned.counter, self._source.log_class == "job"
         around = Surroundings(chunk.buffer, self._reader.prefixes, self._reader.ruleset.report_forms.traceback_start)
         first_line = counter.first_line = self._source.lines_read + 1
-        self._printouts.read(chunk, first_line, scanned.hits if scanned.may_open_printout else [])
+        self.printouts.read(chunk, first_line, scanned.hits if scanned.may_open_printout else [])
         steps = self._last_steps(chunk) if is_job_log and scanned.may_show_progress else []
         if steps:
             placed = PlacedChunk(chunk, self._bytes_scanned - chunk.start, counter, self._reader)

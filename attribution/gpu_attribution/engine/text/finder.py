@@ -47,11 +47,6 @@ class Finder:
             self._scan(data, add)
         return sorted(found)
 
-    def ids(self, data: bytes) -> list[int]:
-        found: set[int] = set()
-        self._scan(data, lambda index, _start, _end, _flags, _context: found.add(index))
-        return sorted(found)
-
     def _scan(self, data: bytes | memoryview, on_match: Callable[[int, int, int, int, object], bool | None]) -> None:
         if self._database is None or not data:
             return

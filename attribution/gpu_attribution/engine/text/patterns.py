@@ -10,7 +10,7 @@ of one shape hold the same triggers.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
@@ -48,7 +48,8 @@ def without_group_names(pattern: str) -> str:
     return _NAMED_GROUP.sub("(?:", pattern)
 
 
-def compile_any(patterns: Iterable[str]) -> re.Pattern[bytes]:
+@cache
+def compile_any(patterns: tuple[str, ...]) -> re.Pattern[bytes]:
     """Compiles several patterns as one. `matched_index` tells which of them matched."""
     return compiled("|".join(f"(?P<p{index}>{without_group_names(each)})" for index, each in enumerate(patterns)))
 

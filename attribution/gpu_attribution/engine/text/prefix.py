@@ -16,7 +16,7 @@ the time of another such line takes a cache look-up and a slice.
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Literal, NamedTuple, Protocol
 
 from gpu_attribution.engine.text.clock import Clock
@@ -139,7 +139,7 @@ class PrefixParser:
 
     def __init__(self, parts: tuple[PrefixPart, ...]) -> None:
         self._parts = parts
-        self._any_part = _compile_parts(parts)
+        self._any_part = compile_any(tuple(part.pattern for part in parts))
 
     def prefix(self, line: bytes) -> Prefix:
         return self.partial_prefixes(line)[-1]
@@ -276,11 +276,6 @@ def _extend(prefix: Prefix, part: PrefixPart, groups: dict[str, str], message: i
 def _skip_spaces(shape: bytes, position: int, until: int = MAX_PREFIX_BYTES) -> int:
     match = _SPACES.match(shape, position, until)
     return match.end() if match else position
-
-
-@cache
-def _compile_parts(parts: tuple[PrefixPart, ...]) -> re.Pattern[bytes]:
-    return compile_any(part.pattern for part in parts)
 
 
 @lru_cache(maxsize=4)

@@ -25,16 +25,8 @@ _NEEDS_CLEANING = b"\r\x1b\xef"
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _LONE_NUL = re.compile(rb"\0(?<!\0\0)(?!\0)")
 _NOT_TEXT = bytes(set(range(32)) - set(b"\0\a\b\t\n\v\f\r\x1b"))
-_BINARY_MAGIC = (
-    b"\x7fELF",
-    b"PK\x03\x04",
-    b"\x89PNG",
-    b"\x89HDF",
-    b"\x93NUMPY",
-    b"LPKSHHRH",
-    b"SQLite format",
-    b"%PDF",
-)
+# The first bytes of common binary files.
+_MAGIC = (b"\x7fELF", b"PK\x03\x04", b"\x89PNG", b"\x89HDF", b"\x93NUMPY", b"LPKSHHRH", b"SQLite format", b"%PDF")
 
 
 class Readable(Protocol):
@@ -77,6 +69,13 @@ class PeekableStream:
         return b"".join(parts)
 
 
+def read_all(stream: PeekableStream, max_bytes: int) -> bytes:
+    data = stream.read(max_bytes + 1)
+    if len(data) > max_bytes:
+        raise OSError(f"larger than the limit of {max_bytes // 2**20} MiB")
+    return data + stream.read(1)  # one more read raises the error, if one cut the stream short
+
+
 def decode(data: bytes) -> str:
     """Decodes UTF-16 if a byte-order mark says so, and UTF-8 otherwise."""
     return data.decode("utf-16" if data.startswith(_UTF16_MARKS) else "utf-8-sig", errors="replace")
@@ -88,7 +87,7 @@ def is_binary(head: bytes) -> bool:
         return False
     content = head.replace(b"\0", b"")
     controls = len(content) - len(content.translate(None, _NOT_TEXT))
-    return head.startswith(_BINARY_MAGIC) or controls > 8 + 0.05 * len(content) or _has_many_lone_nuls(head)
+    return head.startswith(_MAGIC) or controls > 8 + 0.05 * len(content) or _has_many_lone_nuls(head)
 
 
 def _has_many_lone_nuls(head: bytes) -> bool:
@@ -236,10 +235,3 @@ def _clean(lines: bytes) -> bytes:
         if b"\r\n" in lines:
             lines = _RETURNS_AT_END.sub(b"\n", lines)
     return lines
-
-
-def read_all(stream: Readable, max_bytes: int) -> bytes:
-    data = stream.read(max_bytes + 1)
-    if len(data) > max_bytes:
-        raise OSError(f"larger than the limit of {max_bytes // 2**20} MiB")
-    return data + stream.read(1)  # one more read raises the error, if one cut the stream short

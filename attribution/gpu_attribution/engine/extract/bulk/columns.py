@@ -33,17 +33,11 @@ class ColumnReader:
     """Reads from one chunk. It is quickest to read the dated shapes first, because they date the others."""
 
     def __init__(
-        self,
-        reader: LineReader,
-        source: Source,
-        buffer: bytes,
-        lines: SortedLines,
-        first_line: int,
-        around: Surroundings,
+        self, reader: LineReader, source: Source, lines: SortedLines, first_line: int, around: Surroundings
     ) -> None:
         self._reader, self._prefixes, self._source, self._around = reader, reader.prefixes, source, around
-        self._buffer, self._lines, self._first_line = buffer, lines, first_line
-        self._array = np.frombuffer(buffer, np.uint8)
+        self._lines, self._first_line = lines, first_line
+        self._array = np.frombuffer(lines.buffer, np.uint8)
         self._time_by_index: dict[int, float | None] = {}
 
     def read(self, plan: ShapePlan, group: LineGroup) -> list[LineEvents | None] | None:
@@ -111,7 +105,7 @@ class ColumnReader:
         is_usable = (indexes >= 0) & (hints < ends[indexes]) & (ends[indexes] - starts[indexes] <= MAX_QUOTE_BYTES)
         indexes[~is_usable | (distances > CONTEXT_BYTES // 2)] = -1
         for index in set(indexes.tolist()) - self._time_by_index.keys() - {-1}:
-            self._time_by_index[index] = self._prefixes.time_of(self._buffer[starts[index] : ends[index]])
+            self._time_by_index[index] = self._prefixes.time_of(self._lines.buffer[starts[index] : ends[index]])
         times, too_far = map(self._time_by_index.get, indexes.tolist()), (distances > CONTEXT_BYTES).tolist()
         return [None if far else time or _UNKNOWN_TIME for time, far in zip(times, too_far, strict=True)]
 

@@ -46,6 +46,7 @@ class LineGroup(NamedTuple):
 class SortedLines:
     """All lines of a chunk. Each redraw of a progress bar counts as a line, though it has no number of its own."""
 
+    buffer: bytes
     starts: Numbers
     ends: Numbers
     # For each line, and then for the chunk's end.
@@ -95,7 +96,7 @@ def sort_by_shape(chunk: Chunk, triggers: Finder) -> SortedLines | None:
     hits = np.unique(np.searchsorted(np.cumsum(lengths[in_digest]), triggers.ends(digest)))
     common = [groups[index] for index in hits[hits < len(groups)]]
     rare = np.sort(in_digest[hits[hits >= len(groups)]])
-    return SortedLines(starts, ends, newlines_before, common, rare, digest)
+    return SortedLines(chunk.buffer, starts, ends, newlines_before, common, rare, digest)
 
 
 def is_constant(rows: Rows, span: slice) -> bool:

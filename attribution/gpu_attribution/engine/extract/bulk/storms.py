@@ -45,6 +45,8 @@ _FULL_READS_IN_A_CHAIN = 4
 
 # A line's shape, its identity, and its side of the window.
 _Key = tuple[ShapePlan, bytes, int | None]
+# A line's index in the chunk, and its plan.
+_Line = tuple[int, ShapePlan]
 # The lines that were read by columns, by their index in the chunk.
 _AlreadyRead = dict[int, tuple[_Key, LineEvents]]
 
@@ -74,10 +76,8 @@ class _Repeats:
     def _insert(self, new: NDArray[np.uint64]) -> None:
         slots = self.identities.searchsorted(new)
         self.identities = np.insert(self.identities, slots, new)
-        self.counts, self.last_numbers, self.last_lines = (
-            np.insert(each, slots, np.zeros(1, each.dtype))
-            for each in (self.counts, self.last_numbers, self.last_lines)
-        )
+        self.counts, self.last_numbers = np.insert(self.counts, slots, 0), np.insert(self.last_numbers, slots, 0)
+        self.last_lines = np.insert(self.last_lines, slots, np.zeros(1, self.last_lines.dtype))
 
 
 class Storm:
@@ -100,8 +100,8 @@ class Storm:
         if high - low < MIN_LINES_IN_BULK and high - low < len(lines.starts):
             return False
         common = list(self._common_groups(lines, low, high))
-        rare_indexes = lines.rare[slice(*np.searchsorted(lines.rare, (low, high)))]
-        spans = zip(lines.starts[rare_indexes].tolist(), lines.ends[rare_indexes].tolist(), strict=True)
+        rare_at = lines.rare[slice(*np.searchsorted(lines.rare, (low, high)))]
+        spans = zip(lines.starts[rare_at].tolist(), lines.ends[rare_at].tolist(), strict=True)
         texts = [part.buffer[start:end] for start, end in spans]
         if any(len(text) > CONTEXT_BYTES for text in texts):
             return False
@@ -115,10 +115,8 @@ class Storm:
             return False
 
         self._find_chained(part, lines, plans)
-        to_fold = [
-            (index, plan) for index, (plan, _) in zip(rare_indexes.tolist(), rare, strict=True) if plan.signatures
-        ]
-        columns = ColumnReader(self._reader, self._source, part.buffer, lines, first_line, around)
+        to_fold = [(index, plan) for index, (plan, _) in zip(rare_at.tolist(), rare, strict=True) if plan.signatures]
+        columns = ColumnReader(self._reader, self._source, lines, first_line, around)
         already_read: _AlreadyRead = {}
         for plan, (indexes, rows) in sorted(common, key=lambda each: not each[0].layout.stamp):
             if has_no_pause and plan.repeatable and plan not in self._chained:
@@ -131,7 +129,7 @@ class Storm:
                     already_read |= self._read_by_columns(plan, LineGroup(indexes, rows[firsts]), columns)
             to_fold += [(index, plan) for index in indexes.tolist()]
         to_fold.sort(key=itemgetter(0))
-        self._fold_each(to_fold, already_read, part.buffer, lines, first_line, around)
+        self._fold_each(to_fold, already_read, lines, first_line, around)
         if len(self._folds_by_key) > _MAX_IDENTITIES or len(self._batch) > _MAX_SHAPES:
             self.flush()
             self._folds_by_key.clear()
@@ -203,23 +201,17 @@ class Storm:
         return {indexes[row]: (keys[row], events) for row, events in zip(new, read, strict=True) if events}
 
     def _fold_each(
-        self,
-        to_fold: list[tuple[int, ShapePlan]],
-        already_read: _AlreadyRead,
-        buffer: bytes,
-        lines: SortedLines,
-        first_line: int,
-        around: Surroundings,
+        self, to_fold: list[_Line], done: _AlreadyRead, lines: SortedLines, first_line: int, around: Surroundings
     ) -> None:
         """Folds the lines that were not just counted, in their order in the log."""
         indexes = np.array([index for index, _ in to_fold], np.intp)
         places = (each[indexes].tolist() for each in (lines.starts, lines.ends, lines.newlines_before))
         for (index, plan), start, end, newlines_before in zip(to_fold, *places, strict=True):
-            if index in already_read:
-                key, events = already_read[index]
+            if index in done:
+                key, events = done[index]
                 self._folds_by_key[key] = self._folds.add(events)
                 continue
-            line, number = buffer[start:end], first_line + newlines_before
+            line, number = lines.buffer[start:end], first_line + newlines_before
             key = plan, _identity(plan, line), self._side
             folds = self._folds_by_key.get(key) if plan.repeatable else None
             if plan in self._chained and self._full_reads[key] < _FULL_READS_IN_A_CHAIN:

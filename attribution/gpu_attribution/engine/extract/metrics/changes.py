@@ -61,10 +61,8 @@ def find_changes(
     for chain in _chain_series(ordered):
         starts = [each.start for each in chain]
         # Where two series overlap, the later one's samples count.
-        ends = [*starts[1:], inf]
-        samples = [
-            sample for each, end in zip(chain, ends, strict=True) for sample in each.samples if sample.time < end
-        ]
+        with_ends = zip(chain, [*starts[1:], inf], strict=True)
+        samples = [sample for each, end in with_ends for sample in each.samples if sample.time < end]
         for change in _changes_in(metric, samples):
             found.append((change, chain[bisect_right(starts, change.after.time) - 1]))
     if metric.kind == "code":

@@ -6,10 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from gpu_attribution.engine.model.events import Source
-from gpu_attribution.engine.model.series import (
-    Series,
-    to_series,
-)
+from gpu_attribution.engine.model.series import Series, to_series
 from gpu_attribution.engine.text.reading import Readable, as_utf8, read_raw
 from gpu_attribution.engine.text.wording import plural, printable, shorten
 

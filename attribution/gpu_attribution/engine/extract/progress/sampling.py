@@ -119,10 +119,9 @@ class SeriesSampler:
             probe = self._first_of_kind(before.kind, middle, ceiling)
             if probe is None:
                 ceiling = middle
-            elif probe.position < before.position or (
-                probe.position <= after.position
-                and self._seconds_lost(before, probe) >= self._seconds_lost(probe, after)
-            ):
+                continue
+            first_half_lost_more = self._seconds_lost(before, probe) >= self._seconds_lost(probe, after)
+            if probe.position < before.position or (probe.position <= after.position and first_half_lost_more):
                 after, ceiling = probe, middle
             else:
                 before = probe
