@@ -31,6 +31,7 @@ from gpu_attribution.blueprint.store.admissions import AdmissionRow, Admissions
 from gpu_attribution.blueprint.store.database import Database, batched
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.errors import WrongCall
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text.wording import listed, shorten
 
 _BATCH_SIZE = 200
@@ -108,9 +109,7 @@ class Kueue:
         for row in chosen:
             needed[row.job_uid].add((row.workload_uid, row.started))
         for job_uids in batched(list(needed), _BATCH_SIZE):
-            by_job: defaultdict[str, list[AdmissionRow]] = defaultdict(list)
-            for row in self._store.for_jobs(job_uids):
-                by_job[row.job_uid].append(row)
+            by_job = group_by(self._store.for_jobs(job_uids), lambda row: row.job_uid)
             for job_uid, rows in by_job.items():
                 found = _from_rows(rows)
                 for index, each in enumerate(found):
@@ -182,14 +181,12 @@ def _record_admissions(api: KubernetesApi, store: Admissions, since: int) -> Non
     for namespace, workloads in due.items():
         snapshot.enter_namespace(namespace, len(workloads))
         for uids in batched(list(workloads), _BATCH_SIZE):
-            recorded: defaultdict[str, list[AdmissionRow]] = defaultdict(list)
-            for row in store.for_workloads(uids):
-                recorded[row.workload_uid].append(row)
+            recorded = group_by(store.for_workloads(uids), lambda row: row.workload_uid)
             rows = []
             for uid in uids:
                 current = workloads[uid]
                 try:
-                    found = track(snapshot, current, _from_rows(recorded[uid]), int(time.time()), asked=False)
+                    found = track(snapshot, current, _from_rows(recorded.get(uid, ())), int(time.time()), asked=False)
                 # a job's owner can write anything into it
                 except (ValueError, TypeError, LookupError, AttributeError) as error:
                     log.warning("the Workload %s in %s could not be read: %r", uid, namespace, error)

@@ -3,7 +3,7 @@
 import re
 import secrets
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -15,6 +15,7 @@ from gpu_attribution.blueprint.evidence.job_file import JobFile
 from gpu_attribution.blueprint.evidence.sacct import SacctRow, SacctRun, attempts_by_job, read_time
 from gpu_attribution.blueprint.evidence.scope import build_scope
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, cluster_option, format_time_argument
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text.wording import printable
 
 _BRIEF_FIELDS = ("JobID", "JobIDRaw", "Cluster", "State", "Submit", "Start", "End", "NodeList", "JobName", "WorkDir")
@@ -149,9 +150,7 @@ def is_stub(row: SacctRow) -> bool:
 
 def jobs_in(rows: Iterable[SacctRow]) -> list[SlurmJob]:
     """Groups rows into jobs. Where an id was reused, the later job comes later."""
-    by_cluster: defaultdict[str, list[SacctRow]] = defaultdict(list)
-    for row in rows:
-        by_cluster[row.get("cluster") or ""].append(row)
+    by_cluster = group_by(rows, lambda row: row.get("cluster") or "")
     jobs = []
     for cluster, cluster_rows in by_cluster.items():
         for job_id, all_runs in attempts_by_job(cluster_rows, UTC).items():
