@@ -1,6 +1,6 @@
 """Finds suspect GPUs and NVLinks from the errors that they reported, whatever the verdicts were."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from gpu_attribution.blueprint.fleet.suspects import outliers
@@ -11,6 +11,7 @@ from gpu_attribution.blueprint.fleet.suspects.records import ClusterRecords, uui
 from gpu_attribution.blueprint.store.history.reading import StoredDeviceEvent, Usage
 from gpu_attribution.engine import Gpu
 from gpu_attribution.engine.correlate.ruleset import Ruleset
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text.wording import listed
 from gpu_attribution.rules.findings.history.earlier_errors import xid_label
 from gpu_attribution.rules.findings.history.significance import too_many_users
@@ -30,13 +31,9 @@ def find_suspect_gpus(records: ClusterRecords) -> list[Detection]:
 
 def _by_error_rate(records: ClusterRecords, kind: SuspectKind) -> Iterator[Detection]:
     """The GPUs that report errors of this kind too often."""
-    events: defaultdict[str, list[StoredDeviceEvent]] = defaultdict(list)
-    for event in records.events:
-        # An error that several GPUs of a job report together comes from something that they share.
-        if event.kind == kind and event.spread == 1:
-            key = records.slots.key(event)
-            if not records.repairs.is_repaired_since(event, key):
-                events[key].append(event)
+    # An error that several GPUs of a job report together comes from something that they share.
+    alone = [each for each in records.events if each.kind == kind and each.spread == 1]
+    events = group_by(records.unrepaired(alone), records.slots.key)
     usage = {key: records.nodes.get(of_gpu[-1].node, Usage()) for key, of_gpu in events.items()}
     jobs = {(key, each.attempt_id) for key, of_gpu in events.items() for each in of_gpu}
     rates = PeerRates((((key,), False) for key, _ in jobs), records.nodes, MIN_GPUS_PER_NODE)
@@ -62,10 +59,7 @@ def _by_user_count(records: ClusterRecords) -> Iterator[Detection]:
     """The GPUs on which too many different users met an Xid that is usually the program's fault."""
     faults = ProgramFaults(records.events, records.slots, records.nodes)
     for key in [key for key, events in faults.of_gpu.items() if len(events) > 1]:
-        groups: defaultdict[tuple[str, str | None], list[StoredDeviceEvent]] = defaultdict(list)
-        for event in faults.against_gpu(key):
-            if not records.repairs.is_repaired_since(event, key):
-                groups[event.name, event.unit].append(event)
+        groups = group_by(records.unrepaired(faults.against_gpu(key)), lambda each: (each.name, each.unit))
         for (name, unit), events in groups.items():
             base_rate = faults.base_rate(name, key, events[-1].node, events[-1].address)
             failures = [_as_failure(event, key, 0, may_be_program=True) for event in events]

@@ -136,6 +136,9 @@ class ClusterRecords:
     def cause_of(self, failure: StoredFailure) -> Cause:
         return find_cause(self.ruleset.causes, failure.cause)
 
+    def unrepaired(self, events: Iterable[StoredDeviceEvent]) -> list[StoredDeviceEvent]:
+        return [each for each in events if not self.repairs.is_repaired_since(each, self.slots.key(each))]
+
     def without(self, attempts: Collection[int]) -> Self:
         """The same records without the failures and events of attempts that are already explained."""
         if not attempts:

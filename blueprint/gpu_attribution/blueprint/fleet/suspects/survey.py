@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
@@ -27,6 +26,7 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import reading, repairs
 from gpu_attribution.blueprint.store.nodes import unresolved_faults
 from gpu_attribution.engine import InputError
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.rules.loading.catalog import load_ruleset_once
 
@@ -156,10 +156,8 @@ def survey(
             exclude={},
             notes=tuple(dict.fromkeys(notes)),
         )
-    excluded: defaultdict[str, list[str]] = defaultdict(list)
-    for name, node in sorted(result.excluded):
-        excluded[name].append(node)
-    return replace(result, exclude={name: hostlist.fold(nodes) for name, nodes in excluded.items()})
+    excluded = group_by(sorted(result.excluded), lambda pair: pair[0])
+    return replace(result, exclude={name: hostlist.fold([node for _, node in excluded[name]]) for name in excluded})
 
 
 def analyse_cluster(
