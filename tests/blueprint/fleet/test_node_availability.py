@@ -33,7 +33,7 @@ def test_overlaps_merge_planned_work_is_no_fault_and_open_outages_last(any_site)
     own = report(any_site).nodes.total
     assert (own.faults, own.faults_per_1000_node_days.value, own.still_out) == (3, 30, 1)
     assert (own.unavailability, own.planned_unavailability, own.mean_repair_hours) == (0.05, 0.01, 30)
-    assert measured_unavailability(any_site.database) == 0.05
+    assert measured_unavailability(any_site.database, None, FleetSettings()) == 0.05
     assert returns_to_service(any_site.database) == {("", "gpu-1"): [second(48)], ("", "gpu-2"): [second(96)]}
 
 
@@ -132,7 +132,7 @@ def test_the_sweep_takes_in_slurms_events_and_their_stages_are_one_fault(any_sit
     ]
     slurm.set(events=[*events, down])
     any_site.sweep()
-    assert measured_unavailability(any_site.database) == pytest.approx(3 / 240, 0.01)
+    assert measured_unavailability(any_site.database, None, FleetSettings()) == pytest.approx(3 / 240, 0.01)
     down[4] = now - 3600
     slurm.set(events=[*events, down])
     any_site.sweep()
@@ -147,4 +147,4 @@ def test_events_that_cannot_be_read_cost_no_diagnosis_and_are_not_taken_for_none
     slurm.set(broken=["sacctmgr"])
     assert site.sweep().stored.total() == 1
     assert "node events were not read" in caplog.text
-    assert measured_unavailability(site.database) is None
+    assert measured_unavailability(site.database, None, FleetSettings()) is None

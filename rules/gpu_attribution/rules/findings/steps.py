@@ -33,7 +33,7 @@ class TrainingStep:
     elapsed: float | None
     rank: int | None
     node: str | None
-    task: int | None = None
+    task: int | None
 
     @property
     def time(self) -> float | None:

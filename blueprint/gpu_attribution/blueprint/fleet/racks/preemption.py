@@ -37,7 +37,7 @@ def cheapest_preemption(
         return None
     missing = slices - sum(domain.free // size for domain in domains)
     useful = [domain for domain in domains if domain.free_without(costs) // size > domain.free // size]
-    jobs = sorted({job for domain in useful for holders in domain.held for job in holders})
+    jobs = sorted(set[str]().union(*(holders for domain in useful for holders in domain.held)))
     chosen, optimal, lower_bound = _solve(useful, {job: costs[job] for job in jobs}, missing, size, seconds)
     if not makes_room(chosen):  # time ran out before the solver had any plan
         chosen, optimal = set(jobs), False

@@ -24,6 +24,7 @@ from gpu_attribution.blueprint.store.reliability.node_events import (
     NodeStateEvent,
     WatchedPeriod,
 )
+from gpu_attribution.engine.model.grouping import group_by
 
 _RECENT_SECONDS = 90 * DAY
 # Slurm ends one event and begins another when a node's state or reason changes.
@@ -81,10 +82,10 @@ class OutageHistory:
         self._outages: defaultdict[str, list[tuple[_Outage, list[tuple[int, float]]]]] = defaultdict(list)
         for outage in _merge_into_outages(events):
             self._outages[outage.cluster].append((outage, outage.faults(settings.planned_reasons)))
-        self.clusters = sorted({watch.cluster for watch in watches})
-        self._watches: dict[str, list[WatchedPeriod]] = {}
+        self._watches = group_by(watches, lambda watch: watch.cluster)
+        self.clusters = sorted(self._watches)
         for cluster in self.clusters:
-            own = _remove_overlaps([watch for watch in watches if watch.cluster == cluster])
+            own = _remove_overlaps(self._watches[cluster])
             if cluster in settings.nodes:
                 own = [watch._replace(nodes=settings.nodes[cluster], guessed=False) for watch in own]
             self._watches[cluster] = own
@@ -160,14 +161,11 @@ class OutageHistory:
         ]
 
 
-def measured_unavailability(
-    database: Database, cluster: str | None = None, period: Period | None = None, settings: FleetSettings | None = None
-) -> float | None:
-    """The share of node time out of service. With no period given, it tries the last 90 days, then all time."""
+def measured_unavailability(database: Database, cluster: str | None, settings: FleetSettings) -> float | None:
+    """The share of node time out of service in the last 90 days, or else in all that is stored."""
     now = int(time.time())
-    periods = [period] if period else [Period(now - _RECENT_SECONDS, now), Period(0, now)]
-    for each in periods:
-        if found := OutageHistory.load(database, each.since, cluster, settings or FleetSettings()).availability(each):
+    for since in (now - _RECENT_SECONDS, 0):
+        if found := OutageHistory.load(database, since, cluster, settings).availability(Period(since, now)):
             return found.unavailability
     return None
 

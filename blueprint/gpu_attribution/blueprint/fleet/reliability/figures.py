@@ -16,6 +16,8 @@ from gpu_attribution.blueprint.store.reliability.ledger import Measures
 # The exposure that the published rates are stated for.
 DAY_OF_8000_GPUS = 8000 * DAY
 
+_DEFAULT_JOB_GPUS = (8, 64, 512, 4096, 16384)
+
 Change = Literal["better", "worse", "within_chance"]
 
 
@@ -78,14 +80,14 @@ class Figures:
 
 
 def compute_figures(sums: Measures, assumptions: Assumptions) -> Figures:
-    count, whole = sums["interruptions"], sums["gpu_seconds"]
+    count, gpu_seconds = sums["interruptions"], sums["gpu_seconds"]
     assumed_loss = assumptions.assumed_loss(sums)
-    working = max(0, whole - sums["lost"] - assumed_loss - sums["startup"] - sums["recovering"])
+    working = max(0, gpu_seconds - sums["lost"] - assumed_loss - sums["startup"] - sums["recovering"])
     stall, interval = assumptions.checkpoint_stall_seconds, assumptions.checkpoint_interval_seconds
-    assumed_saving = working * (1 - sums["timed"] / whole) * stall / (interval + stall) if whole else 0
+    assumed_saving = working * (1 - sums["timed"] / gpu_seconds) * stall / (interval + stall) if gpu_seconds else 0
     return Figures(
         jobs=sums["jobs"],
-        gpu_hours=to_hours(whole),
+        gpu_hours=to_hours(gpu_seconds),
         interruptions=count,
         infrastructure_interruptions=sums["infrastructure"],
         unknown_interruptions=sums["unknown"],
@@ -93,11 +95,11 @@ def compute_figures(sums: Measures, assumptions: Assumptions) -> Figures:
         recovered=sums["recovered"],
         mtbi_job_hours=rates.time_between(count, sums["job_seconds"] / HOUR),
         mtbi_node_days=rates.time_between(count, sums["node_seconds"] / DAY),
-        mtbi_gpu_hours=rates.time_between(count, whole / HOUR),
-        per_day_per_8000_gpus=rates.rate(count, whole / DAY_OF_8000_GPUS),
-        infrastructure_per_day_per_8000_gpus=rates.rate(sums["infrastructure"], whole / DAY_OF_8000_GPUS),
-        goodput=share(max(0, working - sums["saving"] - assumed_saving), whole),
-        measured_share=share(sums["measured"], whole),
+        mtbi_gpu_hours=rates.time_between(count, gpu_seconds / HOUR),
+        per_day_per_8000_gpus=rates.rate(count, gpu_seconds / DAY_OF_8000_GPUS),
+        infrastructure_per_day_per_8000_gpus=rates.rate(sums["infrastructure"], gpu_seconds / DAY_OF_8000_GPUS),
+        goodput=share(max(0, working - sums["saving"] - assumed_saving), gpu_seconds),
+        measured_share=share(sums["measured"], gpu_seconds),
         unproductive=Unproductive(
             lost=to_hours(sums["lost"] + assumed_loss),
             startup=to_hours(sums["startup"]),
@@ -120,9 +122,6 @@ def compare_rates(before: Measures, now: Measures) -> Change | None:
 
 def to_hours(seconds: float) -> float:
     return round(seconds / HOUR, 2) if seconds >= HOUR else rounded(seconds / HOUR)
-
-
-_DEFAULT_JOB_GPUS = (8, 64, 512, 4096, 16384)
 
 
 @dataclass(frozen=True, kw_only=True)

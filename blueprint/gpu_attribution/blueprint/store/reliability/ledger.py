@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, delete, func, select
 
 from gpu_attribution.blueprint.core.periods import Period
-from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.database import Database, equals_if_given
 from gpu_attribution.blueprint.store.fleet_tables import MEASURES, fleet_entries, fleet_sums, node_models
 from gpu_attribution.blueprint.store.reliability.entries import KEY, AttemptEntry, make_entry, sum_rows
 from gpu_attribution.engine import Diagnosis
@@ -83,9 +83,7 @@ class DailySums:
         table = fleet_sums.c
         query = select(table[column], *(func.sum(table[name]) for name in MEASURES)).group_by(table[column])
         query = query.where(table.dimension == dimension, table.day >= period.since, table.day < period.until)
-        query = query.where(table.with_gpus == self.with_gpus)
-        if self.cluster is not None:
-            query = query.where(table.cluster == self.cluster)
+        query = query.where(table.with_gpus == self.with_gpus, equals_if_given(table.cluster, self.cluster))
         with self.database.reading() as connection:
             rows = connection.execute(query).all()
         return {key: Counter(dict(zip(MEASURES, map(round, sums), strict=True))) for key, *sums in rows if any(sums)}

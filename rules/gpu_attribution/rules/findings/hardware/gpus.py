@@ -7,6 +7,7 @@ from gpu_attribution.engine import Diagnosis, Event, Finding, Timeline
 from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.ruleset import check, review
 from gpu_attribution.engine.correlate.timeline import in_window
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.rules.findings.hardware.problems import (
     NodeProblem,
     combine_problems,
@@ -90,9 +91,7 @@ def _describe_clock(gpu: GpuState) -> str:
 
 
 def _slowdowns_in_events(job: Timeline, events: Sequence[Event]) -> Iterator[tuple[str, NodeProblem]]:
-    groups: dict[tuple[str | None, str], list[Event]] = {}
-    for event in job.in_order(events):
-        groups.setdefault((event.node, _REASON_BY_EVENT[event.name]), []).append(event)
+    groups = group_by(job.in_order(events), lambda event: (event.node, _REASON_BY_EVENT[event.name]))
     for (node, reason), group in groups.items():
         names = sorted({event.fields["gpu"] for event in group if "gpu" in event.fields})
         evidence = tuple(quote(event.source, event.first) for event in group[:2])
@@ -115,9 +114,7 @@ def _hit_the_job(job: Timeline, event: Event) -> bool:
 def gpu_needs_service(job: Timeline, _: Diagnosis) -> Iterator[Finding]:
     """Reports what `nvidia-smi -q` says that a GPU needs: a reset for a pending row remap, or replacement for a
     failed one."""
-    failed: list[NodeProblem] = []
-    pending: list[NodeProblem] = []
-    resets: list[NodeProblem] = []
+    failed, pending, resets = [], [], []
     for output in tool_outputs(job, GpuQuery):
         for gpu in output.content.gpus:
             name = f"GPU {gpu.address}" if gpu.address else "a GPU"

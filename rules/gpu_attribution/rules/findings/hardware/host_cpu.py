@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gpu_attribution.engine import Diagnosis, Finding, Timeline
 from gpu_attribution.engine.correlate.ruleset import check
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text.wording import listed, plural
 from gpu_attribution.rules.findings.hardware.problems import NodeProblem, combine_problems, make_problem
 from gpu_attribution.rules.findings.hardware.tool_outputs import ToolOutput, tool_outputs
@@ -71,11 +72,8 @@ def cpu_idle_states(job: Timeline, _: Diagnosis) -> Iterator[Finding]:
 
 
 def _find_lost_turbo(job: Timeline) -> Iterator[NodeProblem]:
-    runs: dict[object, list[ToolOutput[TurbostatInterval]]] = {}
-    for output in tool_outputs(job, TurbostatInterval):
-        if output.content.has_busy_and_idle_cores:
-            runs.setdefault((output.node_key, output.printout.log), []).append(output)
-    for intervals in runs.values():
+    usable = (each for each in tool_outputs(job, TurbostatInterval) if each.content.has_busy_and_idle_cores)
+    for intervals in group_by(usable, lambda each: (each.node_key, each.printout.log)).values():
         lost = [each for each in intervals if each.content.turbo_lost]
         if 2 * len(lost) > len(intervals):
             last = lost[-1].content

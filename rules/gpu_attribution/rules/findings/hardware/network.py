@@ -12,6 +12,7 @@ from gpu_attribution.engine import Diagnosis, Finding, Timeline
 from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.model.artifacts import PrintoutLine
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text.wording import duration, listed
 from gpu_attribution.rules.findings.hardware.problems import NodeProblem, combine_problems, make_problem
 from gpu_attribution.rules.findings.hardware.tool_outputs import ToolOutput, tool_outputs
@@ -81,12 +82,8 @@ def find_degraded_ports(job: Timeline) -> Iterator[tuple[ToolOutput[Ports], dict
 def _alike_cards(ports: Sequence[Port]) -> list[list[list[Port]]]:
     """Groups ports into cards, and cards by their model and link layers."""
     sizes = Counter(port.card for port in ports)
-    cards: defaultdict[str, list[Port]] = defaultdict(list)
-    for port in ports:
-        cards[port.card if sizes[port.card] <= _MAX_PORTS_PER_CARD else port.name].append(port)
-    kinds: defaultdict[object, list[list[Port]]] = defaultdict(list)
-    for card in cards.values():
-        kinds[card[0].model, *sorted(port.layer for port in card)].append(card)
+    cards = group_by(ports, lambda port: port.card if sizes[port.card] <= _MAX_PORTS_PER_CARD else port.name)
+    kinds = group_by(cards.values(), lambda card: (card[0].model, *sorted(port.layer for port in card)))
     return list(kinds.values())
 
 
@@ -118,9 +115,9 @@ def _nccl_may_use(port: Port, nccl_ib_hca: str) -> bool:
 
 
 class _CounterRise(NamedTuple):
-    counter: CongestionCounter
     port: str
-    per_second: float
+    # The rate of the rise, as a multiple of the counter's threshold.
+    severity: float
     problem: NodeProblem
 
 
@@ -134,10 +131,7 @@ class _CounterSample(NamedTuple):
 def fabric_congestion(job: Timeline, _: Diagnosis) -> Iterator[Finding]:
     """Reports ports on which pause frames, congestion notifications, retransmissions or waits to send rise fast, in
     metrics or between two captures."""
-    by_node: defaultdict[str, list[_CounterRise]] = defaultdict(list)
-    for rise in (*_rises_in_metrics(job), *_rises_in_captures(job)):
-        if rise.per_second >= rise.counter.min_per_second:
-            by_node[rise.problem.place].append(rise)
+    by_node = group_by((*_rises_in_metrics(job), *_rises_in_captures(job)), lambda rise: rise.problem.place)
     yield from combine_problems(
         "perf.fabric_congestion",
         map(_worst_rise, by_node.values()),
@@ -148,7 +142,7 @@ def fabric_congestion(job: Timeline, _: Diagnosis) -> Iterator[Finding]:
 
 
 def _worst_rise(rises: list[_CounterRise]) -> NodeProblem:
-    worst = max(rises, key=lambda rise: rise.per_second / rise.counter.min_per_second).problem
+    worst = max(rises, key=lambda rise: rise.severity).problem
     if others := len({rise.port for rise in rises}) - 1:
         return replace(worst, sentence=f"{worst.sentence}, and counters rise on {others} more of its ports")
     return worst
@@ -163,11 +157,12 @@ def _rises_in_metrics(job: Timeline) -> Iterator[_CounterRise]:
     counters = {counter.metric: counter for counter in CONGESTION_COUNTERS}
     for event in job.in_order(job.of_kind(lambda event: event.name in counters)):
         start, end = event.first.earliest or 0, event.last.latest or 0
-        if not is_outside_allocation(job, event.node) and _is_mostly_in_job(job, start, end):
-            counter, port, rise = counters[event.name], event.fields.get("port", "?"), float(event.fields["rise"])
+        counter, port, rise = counters[event.name], event.fields.get("port", "?"), float(event.fields["rise"])
+        severity = rise / max(end - start, _MIN_METRIC_SECONDS) / counter.min_per_second
+        if severity >= 1 and not is_outside_allocation(job, event.node) and _is_mostly_in_job(job, start, end):
             sentence, evidence = _describe_rise(counter, port, rise, end - start), (quote(event.source, event.first),)
             problem = NodeProblem(sentence=sentence, node=event.node, evidence=evidence, log=event.source.name)
-            yield _CounterRise(counter, port, rise / max(end - start, _MIN_METRIC_SECONDS), problem)
+            yield _CounterRise(port, severity, problem)
 
 
 def _rises_in_captures(job: Timeline) -> Iterator[_CounterRise]:
@@ -188,7 +183,7 @@ def _rises_in_captures(job: Timeline) -> Iterator[_CounterRise]:
                 sentence = _describe_rise(counter, port, rise, end - start if dated else None)
                 evidence = tuple(sample.output.quote(sample.line) for sample in (before, after))
                 problem = replace(make_problem(job, after.output, sentence, ()), evidence=evidence)
-                yield _CounterRise(counter, port, per_second, problem)
+                yield _CounterRise(port, per_second / counter.min_per_second, problem)
 
 
 def _captured_counters(job: Timeline) -> Iterator[tuple[str, str, list[_CounterSample]]]:

@@ -7,6 +7,7 @@ from typing import Any
 from gpu_attribution.engine import Diagnosis, Event, Evidence, Finding, Timeline
 from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.model.artifacts import PrintoutLine
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text.wording import duration, listed, natural_order, printable, shorten
 from gpu_attribution.rules.correlation.common import OUT_OF_SCOPE
 from gpu_attribution.rules.findings.hardware.tool_outputs import ToolOutput
@@ -75,10 +76,8 @@ def combine_problems(finding_id: str, problems: Iterable[NodeProblem], *, fix: s
 
 
 def _summarise(problems: Sequence[NodeProblem]) -> str:
-    by_sentence: dict[tuple[str, bool], list[NodeProblem]] = {}
-    for each in problems:
-        by_sentence.setdefault((each.sentence, bool(each.node)), []).append(each)
-    groups, sentences = list(by_sentence.values()), []
+    groups = list(group_by(problems, lambda each: (each.sentence, bool(each.node))).values())
+    sentences = []
     for group in groups[:_MAX_SENTENCES]:
         first = group[0]
         when = f" (captured {first.when})" if first.when else ""

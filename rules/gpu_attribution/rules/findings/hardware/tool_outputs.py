@@ -12,6 +12,7 @@ from gpu_attribution.engine.correlate.timeline import cached_between_rulings, in
 from gpu_attribution.engine.extract.lines import MAX_QUOTE_BYTES
 from gpu_attribution.engine.model.artifacts import Printout, PrintoutLine
 from gpu_attribution.engine.model.events import Occurrence, Source
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.rules.parsers.tools.capture_script import Capture, EndOfCapture
 
@@ -76,14 +77,12 @@ def _all_outputs(job: Timeline) -> list[ToolOutput[Any]]:
         return []
     path_nodes = _nodes_from_paths(job, dict.fromkeys(printout.log for printout in printouts))
     tasks: defaultdict[tuple[Source, type], set[int]] = defaultdict(set)
-    by_label: defaultdict[tuple[Source, str], list[Printout]] = defaultdict(list)
     for printout in printouts:
-        by_label[printout.log, printout.label].append(printout)
         if printout.task is not None:
             tasks[printout.log, type(printout.content)].add(printout.task)
 
     outputs = []
-    for (log, label), labelled in by_label.items():
+    for (log, label), labelled in group_by(printouts, lambda each: (each.log, each.label)).items():
         heading = None
         for printout, runs in _with_script_runs(labelled):
             run = runs[0] if len(runs) == 1 else None

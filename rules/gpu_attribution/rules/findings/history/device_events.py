@@ -9,9 +9,11 @@ from typing import NamedTuple
 from gpu_attribution.engine import Diagnosis, Event, Gpu, Timeline
 from gpu_attribution.engine.correlate.ruleset import review
 from gpu_attribution.engine.correlate.timeline import in_window
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.model.sections import DeviceEvent, DeviceEventKind
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import printable, shorten
+from gpu_attribution.rules.correlation.common import component_of
 from gpu_attribution.rules.correlation.scope import attempt
 from gpu_attribution.rules.findings.nodes import is_outside_allocation
 from gpu_attribution.rules.parsers.decoders.tables import is_xid, xid_names
@@ -62,9 +64,7 @@ def collect_device_events(job: Timeline, names: Collection[str] = ()) -> list[tu
             kinds[event] = kind
     if not kinds:
         return []
-    groups: defaultdict[_Key, list[Event]] = defaultdict(list)
-    for event in job.in_order(kinds):
-        groups[_make_key(job, event, kinds[event])].append(event)
+    groups = group_by(job.in_order(kinds), lambda event: _make_key(job, event, kinds[event]))
     # The GPUs that reported each error; for a network error, the nodes.
     reporters: defaultdict[tuple[str, str], set[tuple[str, str | None]]] = defaultdict(set)
     for key in groups:
@@ -115,7 +115,7 @@ def _classify(job: Timeline, event: Event) -> DeviceEventKind | None:
         return "nvlink"
     if not job.is_node_fault(event) or event.signature.weight != "firm":
         return "notice"
-    return "nvlink" if event.cause and job.causes[event.cause].component == "nvlink" else "gpu"
+    return "nvlink" if component_of(job, event) == "nvlink" else "gpu"
 
 
 def _happened_in_job(job: Timeline, event: Event) -> bool:

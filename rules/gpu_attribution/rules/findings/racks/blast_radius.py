@@ -14,6 +14,7 @@ from gpu_attribution.engine.correlate.tolerances import REPORTING_DELAY
 from gpu_attribution.engine.model.sections import BlastRadius, Racks, Replacement
 from gpu_attribution.engine.text.wording import listed, plural
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
+from gpu_attribution.rules.correlation.common import component_of
 from gpu_attribution.rules.findings.racks.domains import find_topology, job_slices
 from gpu_attribution.rules.parsers.topology.model import Topology
 
@@ -27,9 +28,7 @@ def rack_echoes(job: Timeline) -> Iterator[Ruling]:
     An error stays a candidate if it gives a physical or local reason, came earlier, or is in another domain.
     """
     gpu_faults = job.in_order(
-        event
-        for event in job.candidates
-        if event.node and event.cause and job.causes[event.cause].component == "gpu" and job.weight(event) == "firm"
+        each for each in job.candidates if each.node and component_of(job, each) == "gpu" and job.weight(each) == "firm"
     )
     if not gpu_faults:
         return

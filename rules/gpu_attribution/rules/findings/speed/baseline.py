@@ -26,7 +26,7 @@ _MIN_PERCENT_FOR_QUEUE_PAIR_TRIAL = 5
 def compare_with_baseline(diagnosis: Diagnosis, good: Diagnosis, name: str) -> Diagnosis:
     """Returns the diagnosis with its `baseline` filled in, and with the findings that only the good run reveals."""
     own, other = _performance(diagnosis), _performance(good)
-    gaps = (*_step_time_gap(own, other), *_bandwidth_gaps(own, other))
+    gaps = tuple(_gaps(own, other))
     comparison = Comparison(
         name=printable(name),
         summary=_summarise(gaps, printable(name)),
@@ -55,7 +55,7 @@ def _setup(diagnosis: Diagnosis) -> NcclSetup:
     return _performance(diagnosis).nccl or NcclSetup()
 
 
-def _step_time_gap(own: Performance, other: Performance) -> Iterator[Gap]:
+def _gaps(own: Performance, other: Performance) -> Iterator[Gap]:
     if own.step_seconds and other.step_seconds:
         yield Gap(
             measure="step_seconds",
@@ -64,10 +64,7 @@ def _step_time_gap(own: Performance, other: Performance) -> Iterator[Gap]:
             baseline_value=other.step_seconds,
             slower_percent=round(100 * (own.step_seconds / other.step_seconds - 1), 1),
         )
-
-
-def _bandwidth_gaps(own: Performance, other: Performance) -> Iterator[Gap]:
-    """Compares each test at the largest message that both runs have, on as many GPUs if the good run has that."""
+    # Each test is compared at the largest message that both runs have, on as many GPUs if the good run has that.
     best: dict[tuple[str | None, int | None], tuple[Bandwidth, Bandwidth]] = {}
     pairs = [pair for pair in product(own.bandwidths, other.bandwidths) if _are_comparable(*pair)]
     for ours, theirs in sorted(pairs, key=lambda pair: (pair[0].ranks == pair[1].ranks, pair[0].message_bytes)):

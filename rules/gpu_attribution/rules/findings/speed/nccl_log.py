@@ -9,6 +9,7 @@ from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.timeline import Timeline, cached_between_rulings, in_window
 from gpu_attribution.engine.extract.lines import ENDS_ATTEMPT
 from gpu_attribution.engine.model.events import Note, Occurrence, Source
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.model.sections import Evidence
 from gpu_attribution.engine.text.wording import natural_order
 from gpu_attribution.rules.findings.nodes import node_of_line
@@ -55,11 +56,8 @@ class NoteIndex:
 
     def nvlink_domains(self) -> dict[tuple[str, str], list[NoteLine]]:
         """Groups lines by fabric UUID and clique. A UUID of zeros means that the GPU is in no domain."""
-        domains: dict[tuple[str, str], list[NoteLine]] = {}
-        for line in self.find("nccl-nvlink-domain"):
-            if line.fields["uuid"].strip("0."):
-                domains.setdefault((line.fields["uuid"], line.fields["clique"]), []).append(line)
-        return domains
+        lines = (line for line in self.find("nccl-nvlink-domain") if line.fields["uuid"].strip("0."))
+        return group_by(lines, lambda line: (line.fields["uuid"], line.fields["clique"]))
 
     def uses_multi_node_nvlink(self) -> bool:
         names = ("nccl-communicator-shape", "nccl-nvlink-clique")

@@ -2,52 +2,39 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.timeline import Timeline, cached_between_rulings, in_window
 from gpu_attribution.engine.model.artifacts import Printout
-from gpu_attribution.engine.model.events import Occurrence
+from gpu_attribution.engine.model.events import Occurrence, Source
 from gpu_attribution.engine.model.sections import Evidence
 from gpu_attribution.rules.findings.nodes import node_of_line
-from gpu_attribution.rules.findings.speed.formatting import describe_test
+from gpu_attribution.rules.findings.speed.formatting import describe_test, format_bandwidth
 from gpu_attribution.rules.parsers.tools.nccl import HeaderLine, NcclTestsOutput, RankLine, ResultRow
-
-
-class NcclTestResult(NamedTuple):
-    row: ResultRow
-    evidence: Evidence
 
 
 @dataclass
 class NcclTestRun:
+    log: Source
     name: str | None = None
     # The node of each rank.
     hosts: dict[int, str | None] = field(default_factory=dict)
     gpu_model: str | None = None
-    results: list[NcclTestResult] = field(default_factory=list)
+    results: list[ResultRow] = field(default_factory=list)
 
     @property
     def nodes(self) -> frozenset[str]:
         return frozenset(filter(None, self.hosts.values()))
 
     @property
-    def largest(self) -> NcclTestResult:
+    def largest(self) -> ResultRow:
         """The result for the largest message, by which a run is judged."""
-        return max(self.results, key=lambda result: (result.row.message_bytes, result.row.bus))
-
-    @property
-    def bandwidth(self) -> float:
-        return self.largest.row.bus
-
-    @property
-    def message_bytes(self) -> int:
-        return self.largest.row.message_bytes
+        return max(self.results, key=lambda row: (row.message_bytes, row.bus))
 
     @property
     def collective(self) -> str | None:
         """Older versions do not name the test, but each test has its own ratio of bus to algorithm bandwidth."""
-        row, ranks = self.largest.row, len(self.hosts)
+        row, ranks = self.largest, len(self.hosts)
         if self.name or ranks < 2 or row.algorithm < 1:
             return self.name
         factor = row.bus / row.algorithm * ranks / (ranks - 1)
@@ -56,7 +43,11 @@ class NcclTestRun:
         return "reduce_scatter" if row.reduces and abs(factor - 1) < 0.015 else None
 
     def describe(self) -> str:
-        return describe_test(self.collective, len(self.hosts), self.message_bytes)
+        test = describe_test(self.collective, len(self.hosts), self.largest.message_bytes)
+        return f"{test} reaches {format_bandwidth(self.largest.bus)}"
+
+    def quote(self, row: ResultRow) -> Evidence:
+        return quote(self.log, Occurrence(row.line.number, " ".join(row.line.text.split()).encode()))
 
 
 @cached_between_rulings
@@ -73,7 +64,7 @@ def nccl_test_runs(job: Timeline) -> list[NcclTestRun]:
         stream = printout.log, printout.label
         for line in printout.content.lines:
             if stream not in open_runs or _starts_next_run(open_runs[stream], line):
-                open_runs[stream] = NcclTestRun()
+                open_runs[stream] = NcclTestRun(printout.log)
                 runs.append(open_runs[stream])
             _add_line(job, open_runs[stream], printout, line)
     return [run for run in runs if run.results]
@@ -94,6 +85,4 @@ def _add_line(job: Timeline, run: NcclTestRun, printout: Printout, line: HeaderL
         run.hosts[line.rank] = node or node_of_line(job, printout.log, printout.host, None, printout.task)
         run.gpu_model = line.gpu_model
     else:
-        number, text = line.line
-        evidence = quote(printout.log, Occurrence(number, " ".join(text.split()).encode()))
-        run.results.append(NcclTestResult(line, evidence))
+        run.results.append(line)

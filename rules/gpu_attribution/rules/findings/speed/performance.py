@@ -15,11 +15,11 @@ from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import natural_order, printable, shorten
 from gpu_attribution.rules.findings.hardware.node_facts import NcclSettings, collect_node_facts
 from gpu_attribution.rules.findings.speed.nccl_log import NoteIndex, index_notes, nodes_in
-from gpu_attribution.rules.findings.speed.nccl_tests import NcclTestResult, nccl_test_runs
+from gpu_attribution.rules.findings.speed.nccl_tests import NcclTestRun, nccl_test_runs
 from gpu_attribution.rules.findings.speed.regression import find_slowdown
 from gpu_attribution.rules.findings.steps import TrainingStep, median_step_seconds, step_times, training_steps
 from gpu_attribution.rules.parsers import progress_lines
-from gpu_attribution.rules.parsers.tools.nccl import TopologyXml
+from gpu_attribution.rules.parsers.tools.nccl import ResultRow, TopologyXml
 
 _MAX_PACES = 100
 _MAX_TESTS, _MAX_SIZES_PER_TEST = 8, 6
@@ -76,20 +76,20 @@ def _rounded(number: float) -> float:
 
 def _bandwidths(job: Timeline) -> Iterator[Bandwidth]:
     """Yields the median result for the largest message sizes of the tests with most ranks."""
-    tests: defaultdict[tuple[str | None, int], dict[int, list[NcclTestResult]]] = defaultdict(dict)
+    tests: defaultdict[tuple[str | None, int], dict[int, list[tuple[NcclTestRun, ResultRow]]]] = defaultdict(dict)
     for run in nccl_test_runs(job):
         by_size = tests[run.collective, len(run.hosts)]
-        for result in run.results:
-            by_size.setdefault(result.row.message_bytes, []).append(result)
+        for row in run.results:
+            by_size.setdefault(row.message_bytes, []).append((run, row))
     for collective, ranks in sorted(tests, key=lambda test: -test[1])[:_MAX_TESTS]:
         for size, results in sorted(tests[collective, ranks].items())[-_MAX_SIZES_PER_TEST:]:
-            middle = sorted(results, key=lambda result: result.row.bus)[len(results) // 2]
+            run, row = sorted(results, key=lambda result: result[1].bus)[len(results) // 2]
             yield Bandwidth(
                 collective=collective and printable(collective),
                 ranks=ranks or None,
                 message_bytes=size,
-                gigabytes_per_second=middle.row.bus,
-                evidence=middle.evidence,
+                gigabytes_per_second=row.bus,
+                evidence=run.quote(row),
             )
 
 

@@ -39,16 +39,15 @@ def too_few_queue_pairs(job: Timeline, diagnosis: Diagnosis) -> Iterator[Finding
     if not fabric or fabric.gigabits < _MIN_GIGABITS:
         return
     # Judge the best of the widest runs, since one good run shows that one queue pair is enough.
-    run = max(runs, key=lambda run: (len(run.nodes), run.bandwidth / _line_rate(run, fabric, equipment.gpu_model)))
+    run = max(runs, key=lambda run: (len(run.nodes), run.largest.bus / _line_rate(run, fabric, equipment.gpu_model)))
     possible = _line_rate(run, fabric, equipment.gpu_model)
-    if run.bandwidth >= _MIN_SHARE_OF_LINE_RATE * possible:
+    if run.largest.bus >= _MIN_SHARE_OF_LINE_RATE * possible:
         return
     ports = f"{fabric.gigabits:g} Gb/s ports"
     limit = f"{ports} allow" if fabric.evidence else f"even {ports} would allow"
-    symptom = (
-        f"{run.describe()} reaches {format_bandwidth(run.bandwidth)}, where {limit} about {format_bandwidth(possible)}"
-    )
-    yield queue_pair_finding(symptom, "4", pick_quotes([run.largest.evidence], [one_queue_pair], [fabric.evidence]))
+    symptom = f"{run.describe()}, where {limit} about {format_bandwidth(possible)}"
+    evidence = pick_quotes([run.quote(run.largest)], [one_queue_pair], [fabric.evidence])
+    yield queue_pair_finding(symptom, "4", evidence)
 
 
 def evidence_of_one_queue_pair(setup: NcclSetup) -> Evidence | None:
@@ -88,7 +87,8 @@ def _loads_the_fabric(run: NcclTestRun, setup: NcclSetup) -> bool:
     within_a_rack = "P2P/MNNVL" in setup.transports and (setup.nvlink_domains or 1) == 1
     if within_a_rack and not any(transport.startswith("NET/") for transport in setup.transports):
         return False
-    return len(run.nodes) > 1 and run.message_bytes >= max(_MIN_MESSAGE_BYTES, _MIN_BYTES_PER_RANK * len(run.hosts))
+    min_bytes = max(_MIN_MESSAGE_BYTES, _MIN_BYTES_PER_RANK * len(run.hosts))
+    return len(run.nodes) > 1 and run.largest.message_bytes >= min_bytes
 
 
 def _line_rate(run: NcclTestRun, fabric: Fabric, gpu_model: str) -> float:

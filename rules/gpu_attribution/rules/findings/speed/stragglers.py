@@ -4,13 +4,14 @@ Ranks that wait for each other all log the same step time, so step times alone o
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from statistics import median, median_high
 from typing import NamedTuple
 
 from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.model.sections import Evidence
 from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, printable, to_ranges
 from gpu_attribution.rules.findings.speed.formatting import format_bandwidth, format_seconds
@@ -163,26 +164,26 @@ def straggler_by_megatron(job: Timeline, diagnosis: Diagnosis) -> Iterator[Findi
 def straggler_by_nccl_tests(job: Timeline, _: Diagnosis) -> Iterator[Finding]:
     """Reports a node if every nccl-tests run with it is 15% slower than the same test without it, and its partners
     are fast in other runs."""
-    tests: defaultdict[Hashable, list[NcclTestRun]] = defaultdict(list)
-    for run in nccl_test_runs(job):
-        if run.nodes and run.message_bytes >= _MIN_MESSAGE_BYTES:
-            tests[run.collective, len(run.hosts), len(run.nodes), run.gpu_model, run.message_bytes].append(run)
+    tests = group_by(
+        (run for run in nccl_test_runs(job) if run.nodes and run.largest.message_bytes >= _MIN_MESSAGE_BYTES),
+        lambda run: (run.collective, len(run.hosts), len(run.nodes), run.gpu_model, run.largest.message_bytes),
+    )
     reported: set[str] = set()
     for runs in tests.values():
         usual = _median_run(runs)
-        threshold = _SLOW_BANDWIDTH_RATIO * usual.bandwidth
-        slow = [run for run in runs if run.bandwidth < threshold]
-        nodes = sorted(_explain_slow_runs(slow, [run for run in runs if run.bandwidth >= threshold]), key=natural_order)
+        threshold = _SLOW_BANDWIDTH_RATIO * usual.largest.bus
+        slow = [run for run in runs if run.largest.bus < threshold]
+        cleared = {node for run in runs if run.largest.bus >= threshold for node in run.nodes}
+        nodes = sorted(_explain_slow_runs(slow, cleared), key=natural_order)
         compared = len({node for run in runs for node in run.nodes})
         if compared < _MIN_PEERS or not _are_few(len(nodes), compared) or reported.issuperset(nodes):
             continue
         reported.update(nodes)
-        worst = min((run for run in slow if not run.nodes.isdisjoint(nodes)), key=lambda run: run.bandwidth)
+        worst = min((run for run in slow if not run.nodes.isdisjoint(nodes)), key=lambda run: run.largest.bus)
         yield _straggler_finding(
-            f"{worst.describe()} reaches {format_bandwidth(worst.bandwidth)} with {listed(nodes)}, "
-            f"and {format_bandwidth(usual.bandwidth)} with other nodes",
+            f"{worst.describe()} with {listed(nodes)}, and {format_bandwidth(usual.largest.bus)} with other nodes",
             nodes,
-            (worst.largest.evidence, usual.largest.evidence),
+            (worst.quote(worst.largest), usual.quote(usual.largest)),
             confirm="Repeat the test there while nothing else runs on the node. It should stay slow with any partner.",
         )
 
@@ -190,15 +191,14 @@ def straggler_by_nccl_tests(job: Timeline, _: Diagnosis) -> Iterator[Finding]:
 def _median_run(runs: Sequence[NcclTestRun]) -> NcclTestRun:
     """The median of each node's best run. A median of all runs would fail when one slow node is in most pairs."""
     best: dict[str, NcclTestRun] = {}
-    for run in sorted(runs, key=lambda run: run.bandwidth):
+    for run in sorted(runs, key=lambda run: run.largest.bus):
         best |= dict.fromkeys(run.nodes, run)
-    middle = median_high(run.bandwidth for run in best.values())
-    return next(run for run in best.values() if run.bandwidth == middle)
+    middle = median_high(run.largest.bus for run in best.values())
+    return next(run for run in best.values() if run.largest.bus == middle)
 
 
-def _explain_slow_runs(slow: Sequence[NcclTestRun], fast: Sequence[NcclTestRun]) -> set[str]:
+def _explain_slow_runs(slow: Sequence[NcclTestRun], cleared: set[str]) -> set[str]:
     """Returns each node that is the only suspect in a slow run, or else the one node that all slow runs share."""
-    cleared = {node for run in fast for node in run.nodes}
     suspects = [run.nodes - cleared for run in slow]
     alone = {min(nodes) for nodes in suspects if len(nodes) == 1}
     common = frozenset.intersection(*suspects) if suspects else frozenset()

@@ -7,6 +7,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Literal
 
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.model.hosts import short_name
 from gpu_attribution.engine.model.inputs import NodeState
 from gpu_attribution.engine.text.wording import natural_order, printable, shorten
@@ -77,7 +78,5 @@ def group_by_domain(members: Iterable[tuple[str, str]]) -> dict[str, tuple[str, 
     for name, node in members:
         if domain_by_node.setdefault(node, name) != name:
             raise ValueError(shorten(printable(f"{node} is in two domains, {domain_by_node[node]} and {name}"), 300))
-    domains: dict[str, list[str]] = {name: [] for name in sorted(set(domain_by_node.values()), key=natural_order)}
-    for node in sorted(domain_by_node, key=natural_order):
-        domains[domain_by_node[node]].append(node)
-    return {printable(name): tuple(nodes) for name, nodes in domains.items()}
+    domains = group_by(sorted(domain_by_node, key=natural_order), domain_by_node.__getitem__)
+    return {printable(name): tuple(domains[name]) for name in sorted(domains, key=natural_order)}

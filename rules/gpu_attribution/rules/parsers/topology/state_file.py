@@ -1,14 +1,13 @@
 """Reads and writes a topology as JSON, for `fleet racks --save` and for a job's evidence. See docs/how-to/racks.md."""
 
 import json
-from collections import defaultdict
-from collections.abc import Sequence
 from typing import Annotated
 
 from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.model.diagnosis import to_json
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.model.inputs import NodeState, State
 from gpu_attribution.engine.text.hostlist import expand
 from gpu_attribution.engine.text.wording import printable
@@ -91,20 +90,14 @@ def load(text: str) -> Topology:
 
 
 def dump(topology: Topology) -> str:
-    nodes_by_state: defaultdict[NodeState, list[str]] = defaultdict(list)
-    for node, state in sorted(topology.states.items()):
-        nodes_by_state[state].append(node)
+    # Names are not folded into ranges, which are slow to expand.
+    nodes_by_state = group_by(sorted(topology.states), topology.state_of)
     saved = {
         # This key comes first, because the file is recognised by its first bytes.
-        "nvlink_domains": {name: _join_nodes(nodes) for name, nodes in topology.domains.items()},
+        "nvlink_domains": {name: ",".join(nodes) for name, nodes in topology.domains.items()},
         **{name: getattr(topology, name) for name in ("source", "scheduler", "enforced", "as_of", "segment")},
-        "states": [{"nodes": _join_nodes(nodes), **vars(state)} for state, nodes in nodes_by_state.items()],
-        "suspects": _join_nodes(sorted(topology.suspects)),
-        "jobs": [vars(job) | {"nodes": _join_nodes(job.nodes)} for job in topology.jobs],
+        "states": [{"nodes": ",".join(nodes), **vars(state)} for state, nodes in nodes_by_state.items()],
+        "suspects": ",".join(sorted(topology.suspects)),
+        "jobs": [vars(job) | {"nodes": ",".join(job.nodes)} for job in topology.jobs],
     }
     return to_json(saved) + "\n"
-
-
-def _join_nodes(nodes: Sequence[str]) -> str:
-    """Names are not folded into ranges, which are slow to expand."""
-    return ",".join(nodes)
