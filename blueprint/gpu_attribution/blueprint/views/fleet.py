@@ -9,8 +9,7 @@ from gpu_attribution.blueprint.core.periods import Period
 from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.features.corrections.recording import stored_diagnosis
 from gpu_attribution.blueprint.features.corrections.unrecognised import Unrecognised, find_unrecognised
-from gpu_attribution.blueprint.fleet.reliability import report
-from gpu_attribution.blueprint.fleet.reliability.model import Report
+from gpu_attribution.blueprint.fleet.reliability.model import Dimension, Report, build_report, known_clusters
 from gpu_attribution.blueprint.fleet.suspects import repairs, survey
 from gpu_attribution.blueprint.fleet.suspects.device_history import GpuHistory, gpu_history
 from gpu_attribution.blueprint.fleet.suspects.model import Survey
@@ -38,19 +37,19 @@ class FleetViews:
 
     def reported_clusters(self) -> list[str]:
         """The clusters that have jobs or node events to report on."""
-        return report.known_clusters(self._database)
+        return known_clusters(self._database)
 
     def reliability(
         self,
         period: Period | None,
-        by: Sequence[report.Dimension],
+        by: Sequence[Dimension],
         job_sizes: Sequence[int] = (),
         *,
         stall_is_given: bool = False,
     ) -> Report:
         """The report, grouped by each of `by`, with the best checkpoint interval for each of `job_sizes`."""
         sizes = sorted(set(job_sizes))
-        return report.build_report(
+        return build_report(
             self._database, self._config, period, self._cluster, by=by, sizes=sizes, stall_is_given=stall_is_given
         )
 
