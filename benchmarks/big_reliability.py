@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from gpu_attribution.blueprint.core.periods import DAY, HOUR
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.fleet_tables import fleet_entries, fleet_sums
-from gpu_attribution.blueprint.store.reliability.entries import AttemptEntry, sum_rows
+from gpu_attribution.blueprint.store.reliability.ledger import AttemptEntry, sum_rows
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore, NodeStateEvent, WatchedPeriod
 
 PAGES = [

@@ -14,7 +14,7 @@ from gpu_attribution.blueprint.demo.fleet import fill
 from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.fleet_tables import fleet_entries
-from gpu_attribution.blueprint.store.reliability.entries import AttemptEntry
+from gpu_attribution.blueprint.store.reliability.ledger import AttemptEntry
 from gpu_attribution.rules.loading.catalog import load_ruleset
 
 DAYS = 90

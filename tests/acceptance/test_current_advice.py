@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from gpu_attribution.blueprint.fleet.topology.running_jobs import SlurmRacks
+from gpu_attribution.blueprint.fleet.topology.sources import SlurmRacks
 from helpers.builders.dashboard_data import nvlink, stored
 from helpers.servers.processes import wait_for
 from helpers.support import diagnose_paths, drained

@@ -6,7 +6,7 @@ from math import ceil, floor, log10
 from typing import NamedTuple
 
 from gpu_attribution.blueprint.core.periods import HOUR
-from gpu_attribution.blueprint.fleet.reliability.model import Day, Report
+from gpu_attribution.blueprint.fleet.reliability.report import Day, Report
 from gpu_attribution.blueprint.fleet.suspects.model import Survey
 from gpu_attribution.blueprint.views import reliability_text
 from gpu_attribution.blueprint.views.overview import FAILURE_OWNERS, Overview, Tally

@@ -10,13 +10,13 @@ from gpu_attribution.rules.correlation import bursts, depth, downstream, recover
 from gpu_attribution.rules.correlation.scope import attempt, clocks, neighbours
 from gpu_attribution.rules.domains import hangs, kubernetes, megatron, metrics, nvlink
 from gpu_attribution.rules.domains.dumps import rules as dumps
-from gpu_attribution.rules.findings import goodput, stalls
+from gpu_attribution.rules.findings import goodput, racks, stalls
 from gpu_attribution.rules.findings.hardware import causes as captures
-from gpu_attribution.rules.findings.hardware import gpu_links, gpus, host_cpu, network, node_facts
+from gpu_attribution.rules.findings.hardware import gpu_links, gpus, host_cpu, network
 from gpu_attribution.rules.findings.history import device_events, earlier_errors
-from gpu_attribution.rules.findings.racks import blast_radius, domains
-from gpu_attribution.rules.findings.racks.domains import blast_radius, rack_echoes
+from gpu_attribution.rules.findings.racks import blast_radius, rack_echoes
 from gpu_attribution.rules.findings.speed import (
+    equipment,
     performance,
     queue_pairs,
     regression,
@@ -140,7 +140,7 @@ REVIEWS = (
     dumps.incomplete_dumps,
     stalls.progress_so_far,
     captures.capture_told_once,
-    node_facts.gpu_model_from_captures,
+    equipment.gpu_model_from_captures,
     gpus.gpu_throttled,
     gpus.gpu_needs_service,
     gpu_links.nvlink_degraded,
@@ -164,8 +164,8 @@ REVIEWS = (
     device_events.device_events,
     earlier_errors.earlier_errors_of_the_gpu,
     earlier_errors.node_with_a_record,
-    domains.nvlink_domains,
-    domains.scattered_job,
+    racks.nvlink_domains,
+    racks.scattered_job,
     blast_radius,
     repairs.too_many_to_drain,
     repairs.way_back_into_service,

@@ -10,7 +10,7 @@ import yaml
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.fleet.topology.cache import CachedCall
-from gpu_attribution.blueprint.fleet.topology.running_jobs import SlurmRacks
+from gpu_attribution.blueprint.fleet.topology.sources import SlurmRacks
 from helpers.command import attribution
 from helpers.support import diagnose_paths, findings
 

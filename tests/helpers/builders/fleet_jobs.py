@@ -6,7 +6,7 @@ from functools import cache
 
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.periods import Period
-from gpu_attribution.blueprint.fleet.reliability.model import build_report
+from gpu_attribution.blueprint.fleet.reliability.report import build_report
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.engine import Workload
 from helpers.support import OFF_THE_BUS, diagnose, job, kernel, raised, ruleset

@@ -9,7 +9,7 @@ import pytest
 from gpu_attribution.engine.analysis import analyse
 from gpu_attribution.engine.extract import printouts as picking
 from gpu_attribution.engine.model.inputs import Observation, Scope, Tuning
-from gpu_attribution.rules.findings.hardware.node_facts import collect_node_facts
+from gpu_attribution.rules.findings.speed.equipment import collect_node_facts
 from helpers.builders.printouts import (
     BRAKE,
     H100,

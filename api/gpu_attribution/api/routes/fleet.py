@@ -11,7 +11,7 @@ from gpu_attribution.api.problems import documented
 from gpu_attribution.blueprint.core.periods import parse_period
 from gpu_attribution.blueprint.diagnosis.lookup import Name
 from gpu_attribution.blueprint.fleet.racks import slices, status
-from gpu_attribution.blueprint.fleet.reliability.model import DIMENSIONS, Dimension, Nodes, Report
+from gpu_attribution.blueprint.fleet.reliability.report import DIMENSIONS, Dimension, Nodes, Report
 from gpu_attribution.blueprint.fleet.suspects.device_history import GpuHistory
 from gpu_attribution.blueprint.fleet.suspects.model import Survey
 from gpu_attribution.blueprint.fleet.suspects.repairs import RecordedRepair

@@ -25,7 +25,7 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.history import links, repairs
 from gpu_attribution.blueprint.store.history.links import LOOK_BACK_SECONDS, READING_SECONDS, LinkCount, NvLink
-from gpu_attribution.blueprint.store.reliability.entries import ReliabilityLedger
+from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore, NodeStateEvent, WatchedPeriod
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
 from gpu_attribution.engine.correlate.ruleset import Ruleset

@@ -23,7 +23,7 @@ from gpu_attribution.blueprint.store.attempt_rows import (
 )
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history.rows import DeviceEventTable, HistoryTables
-from gpu_attribution.blueprint.store.reliability.entries import ReliabilityLedger
+from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
 from gpu_attribution.blueprint.store.tables import attempt_nodes, attempts, diagnoses, evidence, outbox, retries, totals
 from gpu_attribution.blueprint.store.totals import changes_to_totals, counter_increments
 from gpu_attribution.engine import Diagnosis, Workload, cache

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Select, delete, exists, func, select, update
 from gpu_attribution.blueprint.store.admissions import delete_old_admissions
 from gpu_attribution.blueprint.store.database import Database, batched
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
-from gpu_attribution.blueprint.store.reliability.entries import ReliabilityLedger
+from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
 from gpu_attribution.blueprint.store.tables import attempts, cursors, diagnoses, evidence, outbox, retries, totals
 from gpu_attribution.blueprint.store.totals import changes_to_totals
 

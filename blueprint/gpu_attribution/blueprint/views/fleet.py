@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.core.periods import Period
 from gpu_attribution.blueprint.core.records import Record
 from gpu_attribution.blueprint.features.corrections.recording import stored_diagnosis
 from gpu_attribution.blueprint.features.corrections.unrecognised import Unrecognised, find_unrecognised
-from gpu_attribution.blueprint.fleet.reliability.model import Dimension, Report, build_report, known_clusters
+from gpu_attribution.blueprint.fleet.reliability.report import Dimension, Report, build_report, known_clusters
 from gpu_attribution.blueprint.fleet.suspects import repairs, survey
 from gpu_attribution.blueprint.fleet.suspects.device_history import GpuHistory, gpu_history
 from gpu_attribution.blueprint.fleet.suspects.model import Survey

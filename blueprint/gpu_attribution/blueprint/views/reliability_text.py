@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime, timedelta
 
 from gpu_attribution.blueprint.fleet.reliability.availability import Availability
-from gpu_attribution.blueprint.fleet.reliability.model import Report
 from gpu_attribution.blueprint.fleet.reliability.rates import Estimate
+from gpu_attribution.blueprint.fleet.reliability.report import Report
 from gpu_attribution.engine.text.wording import plural
 
 GROUP_HEADINGS = {

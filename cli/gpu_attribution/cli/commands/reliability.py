@@ -14,8 +14,8 @@ from gpu_attribution.blueprint.core.errors import first_problem
 from gpu_attribution.blueprint.core.periods import parse_time_bound
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.core.written_dates import DateOrder
-from gpu_attribution.blueprint.fleet.reliability.model import DIMENSIONS, Dimension
 from gpu_attribution.blueprint.fleet.reliability.outage_files import ImportOptions
+from gpu_attribution.blueprint.fleet.reliability.report import DIMENSIONS, Dimension
 from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.views.fleet import FleetViews
 from gpu_attribution.cli import options

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from gpu_attribution.blueprint.fleet.reliability.availability import Availability
 from gpu_attribution.blueprint.fleet.reliability.figures import Figures
 from gpu_attribution.blueprint.fleet.reliability.importing import ImportResult
-from gpu_attribution.blueprint.fleet.reliability.model import Group, Report
+from gpu_attribution.blueprint.fleet.reliability.report import Group, Report
 from gpu_attribution.blueprint.views import reliability_text as words
 from gpu_attribution.blueprint.views.reliability_text import (
     format_estimate,

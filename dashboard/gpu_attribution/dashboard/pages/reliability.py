@@ -4,7 +4,7 @@ from typing import Literal
 
 from fastapi import APIRouter, Response
 
-from gpu_attribution.blueprint.fleet.reliability.model import DIMENSIONS, Dimension, last_days
+from gpu_attribution.blueprint.fleet.reliability.report import DIMENSIONS, Dimension, last_days
 from gpu_attribution.blueprint.views import reliability_text
 from gpu_attribution.blueprint.views.fleet import FleetViews
 from gpu_attribution.dashboard import charts

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.settings.backends import KUEUE, KueueSettings
 from gpu_attribution.blueprint.fleet.topology.cache import ClusterRacks, RackSource, get_topology_cache
-from gpu_attribution.blueprint.fleet.topology.running_jobs import KubernetesRacks, SlurmRacks
+from gpu_attribution.blueprint.fleet.topology.sources import KubernetesRacks, SlurmRacks
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history import repairs
 from gpu_attribution.engine.errors import WrongCall

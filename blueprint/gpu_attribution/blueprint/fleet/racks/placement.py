@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.fleet.racks.preemption import DomainCapacity, che
 from gpu_attribution.engine.errors import InputError, WrongCall
 from gpu_attribution.engine.text.hostlist import fold
 from gpu_attribution.engine.text.wording import listed, natural_order, plural, shorten
-from gpu_attribution.rules.findings.racks.domains import largest_slice
+from gpu_attribution.rules.findings.racks import largest_slice
 from gpu_attribution.rules.parsers.topology.model import RunningJob, Topology
 
 _KUEUE_PREFIX = "kueue.x-k8s.io"

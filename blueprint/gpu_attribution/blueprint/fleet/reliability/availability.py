@@ -17,7 +17,7 @@ from gpu_attribution.blueprint.core.periods import DAY, HOUR, Period, as_datetim
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.fleet.reliability import rates
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.reliability.entries import split_by_day
+from gpu_attribution.blueprint.store.reliability.ledger import split_by_day
 from gpu_attribution.blueprint.store.reliability.node_events import (
     EVENT_KEY,
     NodeEventStore,

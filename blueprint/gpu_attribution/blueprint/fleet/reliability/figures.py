@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.fleet.reliability import rates
 from gpu_attribution.blueprint.fleet.reliability.rates import Estimate, rounded, share
 from gpu_attribution.blueprint.store.fleet_tables import LAST_SECONDS
-from gpu_attribution.blueprint.store.reliability.entries import Measures
+from gpu_attribution.blueprint.store.reliability.ledger import Measures
 
 # The exposure that the published rates are stated for.
 DAY_OF_8000_GPUS = 8000 * DAY

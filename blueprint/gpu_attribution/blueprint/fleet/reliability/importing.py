@@ -10,8 +10,8 @@ from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.periods import DAY, Period
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.fleet.reliability.availability import Availability, OutageHistory
-from gpu_attribution.blueprint.fleet.reliability.model import known_clusters
 from gpu_attribution.blueprint.fleet.reliability.outage_files import ImportOptions, read_events, watched_periods
+from gpu_attribution.blueprint.fleet.reliability.report import known_clusters
 from gpu_attribution.blueprint.schedulers.slurm.node_history import node_history
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.blueprint.store.database import Database

@@ -12,7 +12,7 @@ from typing import Any
 from gpu_attribution.blueprint.core.periods import DAY, FIRST_YEAR, LAST_YEAR
 from gpu_attribution.blueprint.core.written_dates import AmbiguousDate, DateOrder, find_date_order, parse_date
 from gpu_attribution.blueprint.schedulers.slurm.node_history import is_outage
-from gpu_attribution.blueprint.store.reliability.entries import as_label
+from gpu_attribution.blueprint.store.reliability.ledger import as_label
 from gpu_attribution.blueprint.store.reliability.node_events import NodeStateEvent, WatchedPeriod, remove_duplicates
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.errors import WrongCall

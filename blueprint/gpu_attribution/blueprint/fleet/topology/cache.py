@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.settings.backends import KUEUE, KueueSettings
-from gpu_attribution.blueprint.fleet.topology.running_jobs import KubernetesRacks, SlurmRacks
+from gpu_attribution.blueprint.fleet.topology.sources import KubernetesRacks, SlurmRacks
 from gpu_attribution.blueprint.schedulers.routing import swept_schedulers
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.errors import WrongCall

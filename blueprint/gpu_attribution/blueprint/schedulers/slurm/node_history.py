@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from gpu_attribution.blueprint.evidence.sacct import read_time
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, format_time_argument
-from gpu_attribution.blueprint.store.reliability.entries import as_label
+from gpu_attribution.blueprint.store.reliability.ledger import as_label
 from gpu_attribution.blueprint.store.reliability.node_events import NodeStateEvent, WatchedPeriod
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.text import hostlist

@@ -13,7 +13,7 @@ from gpu_attribution.engine.model.sections import Bandwidth, Evidence, NcclSetup
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import natural_order, printable, shorten
-from gpu_attribution.rules.findings.hardware.node_facts import NcclSettings, collect_node_facts
+from gpu_attribution.rules.findings.speed.equipment import NcclSettings, collect_node_facts
 from gpu_attribution.rules.findings.speed.nccl_log import NoteIndex, index_notes, nodes_in
 from gpu_attribution.rules.findings.speed.nccl_tests import NcclTestRun, nccl_test_runs
 from gpu_attribution.rules.findings.speed.regression import find_slowdown

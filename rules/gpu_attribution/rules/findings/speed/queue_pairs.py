@@ -7,7 +7,7 @@ from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.model.sections import Evidence, NcclSetup, Setting
 from gpu_attribution.engine.text.wording import printable
-from gpu_attribution.rules.findings.hardware.node_facts import Equipment, Fabric
+from gpu_attribution.rules.findings.speed.equipment import Equipment, Fabric
 from gpu_attribution.rules.findings.speed.formatting import format_bandwidth
 from gpu_attribution.rules.findings.speed.nccl_log import pick_quotes
 from gpu_attribution.rules.findings.speed.nccl_tests import NcclTestRun, nccl_test_runs

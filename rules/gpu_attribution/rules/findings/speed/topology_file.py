@@ -7,7 +7,7 @@ from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.model.sections import Evidence
 from gpu_attribution.engine.text.wording import listed, natural_order, printable
-from gpu_attribution.rules.findings.hardware.node_facts import NodeFacts, collect_node_facts
+from gpu_attribution.rules.findings.speed.equipment import NodeFacts, collect_node_facts
 from gpu_attribution.rules.findings.speed.nccl_log import index_notes, nodes_in, pick_quotes
 
 TOPOLOGY_VARIABLE = "NCCL_TOPO_FILE"

@@ -8,8 +8,8 @@ from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.model.sections import Evidence
 from gpu_attribution.engine.text.wording import printable
-from gpu_attribution.rules.findings.hardware.node_facts import Equipment
-from gpu_attribution.rules.findings.racks.domains import find_topology, job_slices
+from gpu_attribution.rules.findings.racks import find_topology, job_slices
+from gpu_attribution.rules.findings.speed.equipment import Equipment
 from gpu_attribution.rules.findings.speed.nccl_log import NoteIndex, NoteLine, index_notes, nodes_in, pick_quotes
 
 

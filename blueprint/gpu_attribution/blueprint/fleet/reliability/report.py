@@ -25,7 +25,7 @@ from gpu_attribution.blueprint.fleet.reliability.rates import Estimate
 from gpu_attribution.blueprint.schedulers.routing import cursor_name, swept_schedulers
 from gpu_attribution.blueprint.store import totals
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.reliability.entries import CAUSE, SIZES, DailySums, Measures
+from gpu_attribution.blueprint.store.reliability.ledger import CAUSE, SIZES, DailySums, Measures
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
 from gpu_attribution.engine.errors import WrongCall
