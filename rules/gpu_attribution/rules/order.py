@@ -14,7 +14,6 @@ from gpu_attribution.rules.findings import goodput, racks, stalls
 from gpu_attribution.rules.findings.hardware import causes as captures
 from gpu_attribution.rules.findings.hardware import gpu_links, gpus, host_cpu, network
 from gpu_attribution.rules.findings.history import device_events, earlier_errors
-from gpu_attribution.rules.findings.racks import blast_radius, rack_echoes
 from gpu_attribution.rules.findings.speed import (
     equipment,
     performance,
@@ -114,7 +113,7 @@ RULES = (
     dumps.errors_of_ranks_in_the_dumps,
     # After errors_of_ranks_in_the_dumps, which needs the ranks' errors while they are still candidates.
     depth.explained_by_a_deeper_fault,
-    rack_echoes,
+    racks.rack_echoes,
     # ORDER: which candidate came first, and which ranks and nodes does it blame?
     root_cause.coincident_in_another_zone,
     nvlink.nvlink_error_of_a_domain,
@@ -166,7 +165,7 @@ REVIEWS = (
     earlier_errors.node_with_a_record,
     racks.nvlink_domains,
     racks.scattered_job,
-    blast_radius,
+    racks.blast_radius,
     repairs.too_many_to_drain,
     repairs.way_back_into_service,
 )

@@ -1,4 +1,7 @@
-"""Counts the NVLink domains that a job ran in, and reports a job that was spread over more than it needed."""
+"""Relates a job to its NVLink domains: how many it used, which nodes a fault affects, and which spare is free.
+
+An *echo* is a non-fatal NVLink error that a healthy node logs because a GPU elsewhere in its domain has failed.
+"""
 
 import math
 from collections import Counter
@@ -14,6 +17,8 @@ from gpu_attribution.engine.text.wording import listed, plural
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
 from gpu_attribution.rules.correlation.common import component_of
 from gpu_attribution.rules.parsers.topology.model import Topology
+
+_MAX_DOMAINS = 16
 
 
 def find_topology(job: Timeline) -> Topology | None:
@@ -108,9 +113,6 @@ def _placement_fix(nodes: int, racks: Racks, scheduler: str | None) -> str:
     else:
         how = f"Submit with --segment={size}, which needs Slurm's block topology"
     return f"{how}; or use the nodes that {plan} gives."
-
-
-_MAX_DOMAINS = 16
 
 
 @rule(Phase.DEPTH)

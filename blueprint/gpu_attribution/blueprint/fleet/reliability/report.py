@@ -1,4 +1,4 @@
-"""The fields of the reliability report. docs/reference/reliability.md defines its figures."""
+"""Builds the reliability report from the store. docs/reference/reliability.md defines its figures."""
 
 import time
 from collections import Counter
@@ -30,6 +30,14 @@ from gpu_attribution.blueprint.store.reliability.node_events import NodeEventSto
 from gpu_attribution.blueprint.store.sweeps import Cursor, Sweeps
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import listed, shorten
+
+Dimension = Literal["cluster", "account", "partition", "gpu_model", "size"]
+DIMENSIONS: tuple[Dimension, ...] = ("cluster", "account", "partition", "gpu_model", "size")
+DEFAULT_DAYS = 30
+_MAX_PERIOD_SECONDS = 3662 * DAY
+# A sweep that runs every hour lags by up to this much without leaving a gap.
+_MAX_SWEEP_LAG_SECONDS = 2 * HOUR
+_SIZE_NAMES = [*(f"{low + 1:,}-{high:,}" for low, high in pairwise((0, *SIZES))), f"over {SIZES[-1]:,}"]
 
 
 @dataclass(frozen=True)
@@ -141,15 +149,6 @@ class Report:
             return self.nodes.total.faults_per_1000_node_days if self.nodes.total else None
         total = self.total
         return total.per_day_per_8000_gpus if other.counts == "all" else total.infrastructure_per_day_per_8000_gpus
-
-
-Dimension = Literal["cluster", "account", "partition", "gpu_model", "size"]
-DIMENSIONS: tuple[Dimension, ...] = ("cluster", "account", "partition", "gpu_model", "size")
-DEFAULT_DAYS = 30
-_MAX_PERIOD_SECONDS = 3662 * DAY
-# A sweep that runs every hour lags by up to this much without leaving a gap.
-_MAX_SWEEP_LAG_SECONDS = 2 * HOUR
-_SIZE_NAMES = [*(f"{low + 1:,}-{high:,}" for low, high in pairwise((0, *SIZES))), f"over {SIZES[-1]:,}"]
 
 
 def last_days(days: int = DEFAULT_DAYS) -> Period:

@@ -1,4 +1,4 @@
-"""Decides whether a running job may be preempted, and what that would cost. In doubt, it may not."""
+"""Asks Slurm or Kubernetes for its NVLink domains, its nodes' states and the jobs that run on them."""
 
 import contextlib
 import re
@@ -13,8 +13,9 @@ from gpu_attribution.blueprint.core.periods import parse_duration
 from gpu_attribution.blueprint.core.settings.backends import KueueSettings, SlurmSettings
 from gpu_attribution.blueprint.core.settings.fleet import RackSettings
 from gpu_attribution.blueprint.evidence.sacct import read_time
+from gpu_attribution.blueprint.schedulers.kueue import nodes as kueue_nodes
 from gpu_attribution.blueprint.schedulers.kueue.api import KubeObject, KubernetesApi, clean_word, dig, parse_time
-from gpu_attribution.blueprint.schedulers.kueue.nodes import gpu_pods, node_states, pod_gpus
+from gpu_attribution.blueprint.schedulers.kueue.nodes import gpu_pods, pod_gpus
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, Controller, node_states
 from gpu_attribution.engine.model.inputs import NodeState
 from gpu_attribution.engine.text.hostlist import expand
@@ -24,9 +25,19 @@ from gpu_attribution.rules.parsers.topology.formats import parse_topology
 from gpu_attribution.rules.parsers.topology.model import JobKind, RunningJob, Topology, group_by_domain
 
 _INTERACTIVE = re.compile(r"interactive|jupyter|notebook|vs-?code|code-server|rstudio|sys/dashboard|tunnel|sshd", re.I)
+_FIELDS = (
+    *("JobID", "NodeList", "State", "StartTime", "BatchFlag", "Requeue", "HetJobID"),
+    *("Partition", "QOS", "tres-alloc", "UserName", "Name", "Comment"),
+)
+_CHECKPOINT_COMMENT = re.compile(r"(?:^|[\s,;])checkpoint=([^\s,;]*)")
+_GPUS = re.compile(r"gres/gpu=(\d+)")
+_FIRST_VERSION_WITH_SEGMENTS, _FIRST_VERSION_WITH_YAML = "24.05", "25.05"
+_CHECKPOINT_ANNOTATION = "gpu-attribution/checkpoint"
+# Kueue puts this annotation on the pods that it places by topology.
+_WORKLOAD_ANNOTATION = "kueue.x-k8s.io/workload"
 
 
-def classify_job(
+def _classify_job(
     settings: RackSettings,
     *,
     has_terminal: bool,
@@ -35,7 +46,10 @@ def classify_job(
     queues: Sequence[str],
     checkpoint: str | None,
 ) -> tuple[JobKind, timedelta]:
-    """Returns the job's kind and checkpoint interval. `checkpoint` is what the job declares: a duration, or true."""
+    """Returns the job's kind and checkpoint interval. In doubt, a job is of a kind that is never preempted.
+
+    `checkpoint` is what the job declares: a duration, or true.
+    """
     interval = settings.checkpoint_interval
     if has_terminal or any(map(_INTERACTIVE.search, (name, *queues))) or set(queues) & set(settings.interactive):
         return "interactive", interval
@@ -52,19 +66,10 @@ def classify_job(
     return "checkpointing" if checkpoints and restartable else "other", interval
 
 
-def preemption_cost(settings: RackSettings, gpus: int, ran: timedelta, interval: timedelta) -> float:
+def _preemption_cost(settings: RackSettings, gpus: int, ran: timedelta, interval: timedelta) -> float:
     """The GPU-hours of a restart plus the lost work: half an interval, or all of it before the first checkpoint."""
     lost_work = interval / 2 if ran >= interval else max(ran, timedelta())
     return round(gpus * ((lost_work + settings.restart_time) / timedelta(hours=1)), 2)
-
-
-_FIELDS = (
-    *("JobID", "NodeList", "State", "StartTime", "BatchFlag", "Requeue", "HetJobID"),
-    *("Partition", "QOS", "tres-alloc", "UserName", "Name", "Comment"),
-)
-_CHECKPOINT_COMMENT = re.compile(r"(?:^|[\s,;])checkpoint=([^\s,;]*)")
-_GPUS = re.compile(r"gres/gpu=(\d+)")
-_FIRST_VERSION_WITH_SEGMENTS, _FIRST_VERSION_WITH_YAML = "24.05", "25.05"
 
 
 class SlurmRacks:
@@ -116,7 +121,7 @@ class SlurmRacks:
     def _running_job(self, row: Mapping[str, str], now: datetime) -> RunningJob:
         nodes, gpus = expand(row["NodeList"]), _GPUS.search(row["tres-alloc"])
         checkpoint = _CHECKPOINT_COMMENT.search(row["Comment"])
-        kind, interval = classify_job(
+        kind, interval = _classify_job(
             self._settings,
             has_terminal=row["BatchFlag"] == "0",
             # Requeueing one part of a heterogeneous job stops the others too.
@@ -130,7 +135,7 @@ class SlurmRacks:
             id=row["JobID"].split()[-1],
             nodes=nodes,
             kind=kind,
-            cost=preemption_cost(self._settings, int(gpus[1]) if gpus else len(nodes), ran, interval),
+            cost=_preemption_cost(self._settings, int(gpus[1]) if gpus else len(nodes), ran, interval),
             name=shorten(printable(row["Name"]), 100),
             user=printable(row["UserName"]),
         )
@@ -161,11 +166,6 @@ class SlurmRacks:
         return ""
 
 
-CHECKPOINT_ANNOTATION = "gpu-attribution/checkpoint"
-# Kueue puts this annotation on the pods that it places by topology.
-_WORKLOAD_ANNOTATION = "kueue.x-k8s.io/workload"
-
-
 class KubernetesRacks:
     def __init__(self, kueue: KueueSettings, settings: RackSettings) -> None:
         self._settings = settings
@@ -184,7 +184,7 @@ class KubernetesRacks:
         return Topology(domains=domains, source=f"the node label {label}", enforced=True)
 
     def states(self) -> dict[str, NodeState]:
-        return node_states(self._api)
+        return kueue_nodes.node_states(self._api)
 
     def jobs(self) -> list[RunningJob]:
         groups: defaultdict[str, list[KubeObject]] = defaultdict(list)
@@ -203,19 +203,19 @@ class KubernetesRacks:
             id=name,
             nodes=tuple(sorted({pod["spec"]["nodeName"] for pod in pods})),
             kind=kind,
-            cost=preemption_cost(self._settings, sum(pod_gpus(pod) or 1 for pod in pods), ran, max(intervals)),
+            cost=_preemption_cost(self._settings, sum(pod_gpus(pod) or 1 for pod in pods), ran, max(intervals)),
         )
 
     def _classify_pod(self, name: str, pod: KubeObject) -> tuple[JobKind, timedelta]:
         metadata, containers = pod["metadata"], dig(pod, "spec", "containers") or ()
         labels = metadata.get("labels") or {}
         queues = (dig(pod, "spec", "priorityClassName"), labels.get("kueue.x-k8s.io/priority-class"))
-        return classify_job(
+        return _classify_job(
             self._settings,
             has_terminal="notebook-name" in labels or any(each.get("tty") or each.get("stdin") for each in containers),
             # A pod without an owner is not recreated once it is stopped.
             restartable=bool(dig(metadata, "annotations", _WORKLOAD_ANNOTATION) and metadata.get("ownerReferences")),
             name=name,
             queues=[each for each in queues if each],
-            checkpoint=dig(metadata, "annotations", CHECKPOINT_ANNOTATION),
+            checkpoint=dig(metadata, "annotations", _CHECKPOINT_ANNOTATION),
         )

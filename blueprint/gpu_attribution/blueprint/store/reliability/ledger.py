@@ -1,4 +1,4 @@
-"""Computes what one attempt adds to the sums of the days on which it ran.
+"""Keeps daily sums of the attempts' GPU time and interruptions in step with their current diagnoses.
 
 The sums depend on no setting, so a change to the configured assumptions also applies to past jobs.
 """
@@ -26,6 +26,9 @@ KEY = ("dimension", "day", "cluster", "value", "with_gpus", "withdrawn")
 _SURVIVED = "fault.survived"
 # These limit the damage that a mistyped time or GPU count can do to the sums.
 _MAX_RUN_SECONDS, _MAX_GPUS = 732 * DAY, 10**7
+Measures = Counter[str]
+# Each attempt counts once in every dimension, so totals are read from the dimension with the fewest rows.
+_SMALLEST_DIMENSION = "size"
 
 
 class AttemptEntry(NamedTuple):
@@ -200,11 +203,6 @@ class ReliabilityLedger:
         if entry.gpu_model and (entry.gpu_model != known or entry.interrupted):
             self.record_gpu_model(connection, entry.cluster, nodes, entry.gpu_model)
         return entry._replace(gpu_model=entry.gpu_model or known)
-
-
-Measures = Counter[str]
-# Each attempt counts once in every dimension, so totals are read from the dimension with the fewest rows.
-_SMALLEST_DIMENSION = "size"
 
 
 @dataclass(frozen=True)

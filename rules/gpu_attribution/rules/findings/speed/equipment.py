@@ -1,4 +1,4 @@
-"""Collects what captures show of each node's GPUs, links and NCCL settings, for the checks on a job's speed."""
+"""Works out each node's GPUs, links and NCCL settings, from captures, NCCL's lines and the GPU model."""
 
 import re
 from collections.abc import Mapping
@@ -8,9 +8,6 @@ from typing import NamedTuple
 
 from gpu_attribution.engine import Diagnosis, Evidence, Timeline
 from gpu_attribution.engine.correlate.ruleset import review
-from gpu_attribution.engine.correlate.timeline import Timeline
-from gpu_attribution.engine.model.diagnosis import Diagnosis
-from gpu_attribution.engine.model.sections import Evidence
 from gpu_attribution.engine.text.wording import natural_order, printable
 from gpu_attribution.rules.findings.hardware.tool_outputs import ToolOutput, tool_outputs
 from gpu_attribution.rules.findings.nodes import is_outside_allocation
@@ -18,6 +15,13 @@ from gpu_attribution.rules.findings.speed.nccl_log import index_notes
 from gpu_attribution.rules.parsers.tools.capture_script import Capture
 from gpu_attribution.rules.parsers.tools.ibstat import Port, Ports
 from gpu_attribution.rules.parsers.tools.nvidia_smi import GpuQuery, NvlinkStatus, TopoMatrix
+
+_WITH_NVLINK = re.compile(r"SXM|H100 80GB HBM3|\b(?:H200|G?B[23]00)\b(?! NVL\b)")
+_IN_NVLINK_RACKS = re.compile(r"\bGB[23]00\b")
+_WITHOUT_RDMA = re.compile(r"GeForce|\bRTX\b|\b(?:T4|A10G?|L4)\b")
+_HOPPER_OR_LATER = re.compile(r"\b(?:H100|H200|H800|G?B[23]00)\b")
+# This is half of what such nodes usually have, so that a slower fabric is not mistaken for a slow job.
+_ASSUMED_GIGABITS = 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,14 +94,6 @@ def gpu_model_from_captures(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
     if diagnosis.workload.gpu_model or len(models) != 1:
         return diagnosis
     return replace(diagnosis, workload=replace(diagnosis.workload, gpu_model=printable(models.pop())))
-
-
-_WITH_NVLINK = re.compile(r"SXM|H100 80GB HBM3|\b(?:H200|G?B[23]00)\b(?! NVL\b)")
-_IN_NVLINK_RACKS = re.compile(r"\bGB[23]00\b")
-_WITHOUT_RDMA = re.compile(r"GeForce|\bRTX\b|\b(?:T4|A10G?|L4)\b")
-_HOPPER_OR_LATER = re.compile(r"\b(?:H100|H200|H800|G?B[23]00)\b")
-# This is half of what such nodes usually have, so that a slower fabric is not mistaken for a slow job.
-_ASSUMED_GIGABITS = 200
 
 
 class Presence(NamedTuple):
