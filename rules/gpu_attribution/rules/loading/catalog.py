@@ -78,7 +78,10 @@ def _assemble(site: Files, folder: Path) -> Ruleset:
     """`site` holds the files' contents, so an edited file misses the cache."""
     built_in, built_in_digest = _built_in_files()
     digest = cache.digest(built_in_digest.encode(), *(content for _, content in site))
-    defined = _load_definitions(built_in, _toml_only(site), digest, folder)
+    defined = _load_definitions(built_in, {}, built_in_digest, folder)
+    if site_tables := _toml_only(site):
+        added = _load_definitions(site_tables, defined, digest, folder)
+        defined = {kind: defined[kind] | added[kind] for kind in defined}
     signatures = {name: Signature(**values) for name, values in defined["signature"].items()}
     metrics = {name: Metric(**values) for name, values in defined["metric"].items()}
     tags = {name: Tag(**values) for name, values in defined["tag"].items()}
@@ -147,15 +150,15 @@ def _toml_only(files: Files) -> Files:
     return [(path, content) for path, content in files if path.suffix == ".toml"]
 
 
-def _load_definitions(built_in: Files, site: Files, digest: str, cache_folder: Path) -> dict[str, Any]:
+def _load_definitions(files: Files, built_in: dict[str, Any], digest: str, cache_folder: Path) -> dict[str, Any]:
     """The result of `read_definitions`, as plain values. It is cached, because validating the files is slow."""
-    name = cache.digest(digest.encode(), *(os.fsencode(path) for path, _ in (*built_in, *site))) + ".json"
+    name = cache.digest(digest.encode(), *(os.fsencode(path) for path, _ in files)) + ".json"
     stored = cache.load(cache_folder, name)
     if stored is None:
         # This imports pydantic, which a diagnosis with a warm cache does without.
         from gpu_attribution.rules.loading.definitions import read_definitions
 
-        stored = json.dumps(read_definitions(built_in, site), default=vars).encode()
+        stored = json.dumps(read_definitions(files, built_in)).encode()
         cache.store(cache_folder, name, stored)
     definitions: dict[str, Any] = json.loads(stored, object_hook=_lists_to_tuples)
     return definitions

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
 from pathlib import Path
@@ -18,8 +19,9 @@ from gpu_attribution.rules.loading.backtracking import ORDINARY_LINE_BYTES, chec
 from gpu_attribution.rules.loading.causes import INHERITED_KEYS, default_attributes
 
 Table = dict[str, Any]
-Files = Iterable[tuple[Path, bytes]]
 Definitions = dict[str, dict[str, Any]]
+# For each kind of table, what has been read so far, in front of what is built in.
+_Found = dict[str, ChainMap[str, Any]]
 T = TypeVar("T", bound=Definition)
 
 _ADAPTERS: dict[type[Definition], TypeAdapter[Any]] = {
@@ -36,13 +38,16 @@ _METRIC_FIELDS = {"value", "rise"}
 _METRIC_DECODERS = (None, "gpu-labels", "xid-gauge")
 
 
-def read_definitions(built_in: Files, site: Files) -> Definitions:
-    """For each kind of table, what the files define by id; and under `disable`, the file that lists each name."""
-    found: Definitions = {key: {} for key in _TOP_LEVEL_KEYS}
-    for files in (built_in, site):
-        for path, content in files:
-            _read_file(_File(path, content, from_site=files is site), found)
-    return found
+def read_definitions(files: Iterable[tuple[Path, bytes]], built_in: Definitions) -> Definitions:
+    """For each kind of table, the values that the files define by id; under `disable`, the file that lists each name.
+
+    For a site's files, `built_in` is the result for the built-in files. For those themselves, it is empty.
+    """
+    own: Definitions = {key: {} for key in _TOP_LEVEL_KEYS}
+    found = {key: ChainMap(own[key], built_in.get(key, {})) for key in own}
+    for path, content in files:
+        _read_file(_File(path, content, from_site=bool(built_in)), found)
+    return own
 
 
 def line_of(text: str, fragment: str, start: int = 1) -> int:
@@ -122,21 +127,21 @@ def _keys_of(kind: type[Definition]) -> set[str]:
     return {each.name for each in fields(kind)}
 
 
-def _read_file(file: _File, found: Definitions) -> None:
+def _read_file(file: _File, found: _Found) -> None:
     for line, table in file.tables(Cause):
         if replaced := found["cause"].get(str(table.get("id"))):
-            defaults = {key: getattr(replaced, key) for key in INHERITED_KEYS}
+            defaults = {key: replaced[key] for key in INHERITED_KEYS}
         else:
             defaults = default_attributes(table)
         cause = file.validate(Cause, line, defaults | table)
-        found["cause"][cause.id] = cause
+        found["cause"][cause.id] = vars(cause)
     for line, table in file.tables(RepairStep):
         _add(found, file.validate(RepairStep, line, table))
     for line, table in file.tables(Tag):
         tag = file.validate(Tag, line, table)
         if replaced_tag := found["tag"].get(tag.id):
             # The built-in rules still read the fields that the built-in tag requires.
-            tag = replace(tag, requires=tuple(dict.fromkeys(replaced_tag.requires + tag.requires)))
+            tag = replace(tag, requires=tuple(dict.fromkeys(replaced_tag["requires"] + tag.requires)))
         _add(found, tag)
     for line, table in file.tables(Signature):
         _add(found, _check_signature(file.validate(Signature, line, file.with_defaults(Signature, table))))
@@ -145,13 +150,12 @@ def _read_file(file: _File, found: Definitions) -> None:
     found["disable"] |= dict.fromkeys(file.disabled, str(file.path))
 
 
-def _add(found: Definitions, new: Definition) -> None:
+def _add(found: _Found, new: Definition) -> None:
     """A site may replace a built-in definition. Any other repeated id is a mistake."""
     known = found[new.table_name()]
-    earlier = known.get(new.id)
-    if earlier and earlier.from_site == new.from_site:
-        raise RuleError(f"{new.place}: {new.table_name()} {new.id} is also at {earlier.place}")
-    known[new.id] = new
+    if earlier := known.maps[0].get(new.id):
+        raise RuleError(f"{new.place}: {new.table_name()} {new.id} is also at {earlier['file']}:{earlier['line']}")
+    known[new.id] = vars(new)
 
 
 def _check_signature(signature: Signature) -> Signature:
