@@ -78,6 +78,11 @@ def test_check_names_the_line_of_a_bad_example(tmp_path):
         ("a.toml", SIGNATURE.replace("{server}", "{host}"), "no pattern has a group named 'host'"),
         ("a.toml", SIGNATURE.replace("is down'", "is down|.'"), "needs 3 or more characters of fixed text"),
         ("a.toml", SIGNATURE * 2, "a.toml:11: signature licence is also at"),
+        (
+            "a.toml",
+            "\n[[signature]]\nid = 'nccl-setting'\nrole = 'note'\npattern = 'NCCL INFO (?P<name>\\w+) is set'",
+            "a.toml:2: signature nccl-setting: the pattern needs a group named 'value'",
+        ),
         ("a.toml", "\n\nid = ?", "a.toml:3: not valid TOML"),
         ("a.toml", 'disable = ["nothing"]', "cannot disable 'nothing'"),
         ("a.py", "\nimport nowhere", "a.py:2: ModuleNotFoundError"),

@@ -144,7 +144,8 @@ def _read_file(file: _File, found: _Found) -> None:
             tag = replace(tag, requires=tuple(dict.fromkeys(replaced_tag["requires"] + tag.requires)))
         _add(found, tag)
     for line, table in file.tables(Signature):
-        _add(found, _check_signature(file.validate(Signature, line, file.with_defaults(Signature, table))))
+        signature = file.validate(Signature, line, file.with_defaults(Signature, table))
+        _add(found, _check_signature(signature, found["signature"].get(signature.id)))
     for line, table in file.tables(Metric):
         _add(found, _check_metric(file.validate(Metric, line, file.with_defaults(Metric, table))))
     found["disable"] |= dict.fromkeys(file.disabled, str(file.path))
@@ -158,12 +159,17 @@ def _add(found: _Found, new: Definition) -> None:
     known[new.id] = vars(new)
 
 
-def _check_signature(signature: Signature) -> Signature:
+def _check_signature(signature: Signature, replaced: Table | None) -> Signature:
     """Returns the signature with its summary and triggers filled in."""
     groups = pattern_groups(signature) | _PREFIX_FIELDS
     missing = sorted(_fields_used(signature) - groups)
     if missing and not signature.decoder:
         raise signature.error(f"no pattern has a group named {missing[0]!r}")
+    if replaced and replaced["role"] == signature.role == "note":
+        # Reviews read a note's fields by name, and only its `pattern` supplies them.
+        own = re.compile(signature.pattern.encode()).groupindex
+        if lost := [name for name in re.compile(replaced["pattern"].encode()).groupindex if name not in own]:
+            raise signature.error(f"the pattern needs a group named {lost[0]!r}, as in the note that it replaces")
     if signature.search and signature.role != "note":
         raise signature.error('`search` is only for role = "note"')
     triggers: tuple[str, ...] = ()
