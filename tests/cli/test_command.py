@@ -188,14 +188,20 @@ def imported_packages(*command):
 @pytest.mark.parametrize("arguments", [["diagnose", EXAMPLE], ["diagnose", "--json", EXAMPLE], ["--help"]])
 def test_diagnosing_files_and_the_help_import_no_heavy_package(arguments):
     imported = imported_packages(PROGRAM, *arguments)
-    assert "typer" in imported and not imported & {"sqlalchemy", "httpx", "fastapi", "jinja2", "rich", "numpy"}
+    assert "typer" in imported and not imported & {
+        "pydantic",
+        "sqlalchemy",
+        "httpx",
+        "fastapi",
+        "jinja2",
+        "rich",
+        "numpy",
+    }
 
 
-def test_our_own_code_diagnoses_files_without_pydantic():
-    """This calls the command's function, because some releases of Typer import pydantic themselves."""
-    program = f"from gpu_attribution.cli.commands.diagnose import diagnose; diagnose([{str(EXAMPLE)!r}])"
-    imported = imported_packages(sys.executable, "-c", program)
-    assert "hyperscan" in imported and "pydantic" not in imported
+def test_planning_slices_from_given_figures_opens_no_store():
+    figures = ["--racks", "4", "--nodes-per-rack", "18", "--unavailable", "0.02"]
+    assert "sqlalchemy" not in imported_packages(PROGRAM, "plan", "slices", *figures)
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -41,7 +41,7 @@ COMMANDS = {
     "fleet gpu": ("suspects:gpu", "Print one GPU's history, for a return to the vendor."),
     "fleet racks": ("racks:racks", "Show each NVLink domain's free, busy and unavailable nodes."),
     "plan": (None, "Choose a slice size, or a place for a job."),
-    "plan slices": ("racks:slices", "Show how many nodes each slice size leaves usable."),
+    "plan slices": ("slices:slices", "Show how many nodes each slice size leaves usable."),
     "plan place": ("racks:place", "Advise where to run a job, and what to preempt."),
     "hook-script": ("hook:hook_script", "Print a Slurm script that requeues jobs after node faults."),
     "hook": ("hook:hook", "Diagnose an ended job, and requeue it if that is advised."),

@@ -9,6 +9,11 @@ from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.rules.parsers.topology.model import Topology
 
 
+def command_wait_seconds(deployment: Deployment) -> float:
+    """A command waits longer for the scheduler than a diagnosis or an API call does."""
+    return 4 * deployment.config.racks.timeout
+
+
 def survey_racks(deployment: Deployment, cluster: str | None, wait_seconds: float) -> list[RackSurvey]:
     """The racks of one cluster, or of all. A scheduler that is slower than `wait_seconds` is reported as a problem."""
     config = deployment.config

@@ -1,4 +1,4 @@
-"""`fleet racks`, `plan slices` and `plan place`."""
+"""`fleet racks` and `plan place`."""
 
 from dataclasses import replace
 from enum import StrEnum
@@ -10,18 +10,15 @@ import typer
 from gpu_attribution.blueprint.fleet.racks.placement import make_scheduler_request, place_job
 from gpu_attribution.blueprint.fleet.topology.cache import read_topology_file
 from gpu_attribution.blueprint.runtime.deployment import Deployment
-from gpu_attribution.blueprint.views.racks import plan_fleet_slices, survey_racks, topology_with_jobs
+from gpu_attribution.blueprint.views.racks import command_wait_seconds, survey_racks, topology_with_jobs
 from gpu_attribution.cli import options
 from gpu_attribution.cli.render import terminal
-from gpu_attribution.cli.render.racks import render_placement, render_racks, render_slices
+from gpu_attribution.cli.render.racks import render_placement, render_racks
 from gpu_attribution.cli.settings import read_settings
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.model.diagnosis import to_json
 from gpu_attribution.engine.text.hostlist import expand
 from gpu_attribution.rules.parsers.topology import state_file
-
-# A command waits this many times longer for the scheduler than a diagnosis does (racks.timeout).
-_TIMEOUT_FACTOR = 4
 
 _Scheduler = StrEnum("_Scheduler", ("slurm", "kueue"))
 
@@ -42,29 +39,12 @@ def racks(
             save.write_text(text, "utf-8")
         except OSError as error:
             raise InputError(f"{save}: {error.strerror}") from error
-    surveys = survey_racks(deployment, cluster, _TIMEOUT_FACTOR * deployment.config.racks.timeout)
+    surveys = survey_racks(deployment, cluster, command_wait_seconds(deployment))
     if as_json:
         print(to_json({"clusters": surveys}))
     else:
         terminal.show([line for survey in surveys for line in render_racks(survey)][1:])
     raise typer.Exit(int(all(survey.problem and not survey.racks for survey in surveys)))
-
-
-def slices(
-    racks: Annotated[int | None, typer.Option(min=1, max=10**6, metavar="R", help="By default the fleet's.")] = None,
-    nodes_per_rack: Annotated[int | None, typer.Option(min=1, metavar="N", help="By default the fleet's.")] = None,
-    unavailable: Annotated[
-        float | None, typer.Option(metavar="SHARE", help="Of node time, such as 0.02; by default as measured.")
-    ] = None,
-    cluster: options.OnlyCluster = None,
-    as_json: options.AsJson = False,
-    config: options.ConfigFile = None,
-) -> None:
-    """Show how many nodes each slice size leaves usable."""
-    deployment = Deployment(read_settings(config))
-    wait_seconds = _TIMEOUT_FACTOR * deployment.config.racks.timeout
-    plan = plan_fleet_slices(deployment, cluster, racks, nodes_per_rack, unavailable, wait_seconds)
-    terminal.show_result(plan, render_slices, as_json)
 
 
 def place(

@@ -4,7 +4,6 @@ import shlex
 from datetime import UTC, datetime
 
 from gpu_attribution.blueprint.fleet.racks.placement import JobPlacement, SchedulerRequest
-from gpu_attribution.blueprint.fleet.racks.slices import SlicePlan
 from gpu_attribution.blueprint.fleet.racks.status import HOW_TO_GIVE_DOMAINS, RackSurvey
 from gpu_attribution.blueprint.views.racks import nodes_needing_attention
 from gpu_attribution.cli.render.terminal import Line, heading, note, table
@@ -12,8 +11,6 @@ from gpu_attribution.engine.text.hostlist import fold
 from gpu_attribution.engine.text.wording import plural, printable, shorten
 
 _STATE_COLUMNS = ("allocated", "reserved", "drained", "down", "unknown")
-_BASIS_WORDS = {"given": "", "measured": ", as measured", "assumed": " (assumed: the store has no node events)"}
-_BAR_WIDTH = 40
 
 
 def render_racks(survey: RackSurvey) -> list[Line]:
@@ -35,24 +32,6 @@ def render_racks(survey: RackSurvey) -> list[Line]:
     if node_rows:
         lines += heading("Out of service or suspect") + table(["Domain", "Node", "State", "Reason"], node_rows)
     return lines
-
-
-def render_slices(plan: SlicePlan) -> list[Line]:
-    title = f"{plural(plan.racks, 'rack')}, {plural(plan.nodes, 'node')}, {plan.unavailable:.2%} unavailable"
-    rows = [
-        (each.size, f"{each.usable_nodes:,.1f}", f"{each.share:.1%}", "#" * round(_BAR_WIDTH * each.share))
-        for each in plan.slices
-    ]
-    best, whole = plan.slices[plan.best_large_size - 1], plan.slices[-1]
-    advice = f"Of the even sizes above half a rack, {best.size} leaves the most nodes usable"
-    if best is not whole:
-        advice += f": {best.usable_nodes:,.0f}, against {whole.usable_nodes:,.0f} for whole racks"
-    return [
-        *note(title + _BASIS_WORDS[plan.unavailable_basis], "bold"),
-        *table([">Slice", ">Usable nodes", ">Share", ""], rows),
-        [],
-        *note(f"{advice}. This assumes a full queue, and nodes that fail independently."),
-    ]
 
 
 def render_placement(placement: JobPlacement, request: SchedulerRequest) -> list[Line]:

@@ -10,6 +10,7 @@ from gpu_attribution.blueprint.views.job_report import JobReport, NextSteps, fai
 from gpu_attribution.cli.render.terminal import LABEL_WIDTH, Line, labelled
 from gpu_attribution.engine import Diagnosis, Evidence, Finding, Symptom
 from gpu_attribution.engine.conclude.symptoms import ExplainedEvent
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text.hostlist import fold
 from gpu_attribution.engine.text.wording import listed, name_ranks, plural, printable, shorten
 from gpu_attribution.rules.advice.repairs import REPAIR_LABELS
@@ -228,9 +229,7 @@ def _comparison(diagnosis: Diagnosis) -> Iterator[str]:
 
 def _node_states(steps: NextSteps) -> list[str]:
     """The current state of the nodes at fault. Nodes in the same state share a row."""
-    nodes_by_state = defaultdict(list)
-    for node, advice in steps.current.items():
-        nodes_by_state[advice.present.description].append(node)
+    nodes_by_state = group_by(steps.current, lambda node: steps.current[node].present.description)
     return [f"{fold(nodes)}: {state}" for state, nodes in nodes_by_state.items()]
 
 
