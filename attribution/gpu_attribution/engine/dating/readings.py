@@ -18,6 +18,7 @@ from gpu_attribution.engine.dating.years import BOOT, Years, plausible_years, re
 from gpu_attribution.engine.dating.zones import Zones, plausible_zones
 from gpu_attribution.engine.extract.logs import Extraction
 from gpu_attribution.engine.model.events import Source
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.text.clock import HOUR, offset_at
 
@@ -70,10 +71,7 @@ def _all_readings(scope: Scope, found: Extraction) -> Iterator[TimeReading]:
 
 def _year_choices(found: Extraction, opens: float, closes: float) -> list[Years]:
     """The first choice has every system log's likeliest years, the second their next likeliest, and so on."""
-    logs: defaultdict[str, list[Source]] = defaultdict(list)
-    for source in found.sources:
-        if source.log_class != "job":
-            logs[source.log].append(source)
+    logs = group_by((source for source in found.sources if source.log_class != "job"), lambda source: source.log)
     boots = [(event.source, at.time) for event in found.events if BOOT in event.tags for at in event.occurrences]
     by_log = list(filter(None, (plausible_years(parts, opens, closes, boots) for parts in logs.values())))
     return [

@@ -7,7 +7,6 @@ A skew is the number of seconds by which a node's clock is fast. There are two s
   each other, but not with the job's end or with the other nodes' steps.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple
@@ -19,6 +18,7 @@ from gpu_attribution.engine.dating.years import BOOT
 from gpu_attribution.engine.dating.zones import JOB_LAUNCHED
 from gpu_attribution.engine.extract.lines import ENDS_ATTEMPT
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.model.inputs import Scope
 
 MAX_SKEW_SECONDS = 900
@@ -62,10 +62,9 @@ def can_produce(job: Timeline, fault: Event, error: Event) -> bool:
 
 
 def find_skews(job: Timeline) -> Skews:
-    by_node: defaultdict[str | None, list[Event]] = defaultdict(list)
-    for event in job.of_kind(lambda event: event.source.log_class == "node" and event.cause and "gpu" in event.tags):
-        if event.first.time is not None and (node := _node_of_log(job, event)):
-            by_node[node].append(event)
+    logged = job.of_kind(lambda event: event.source.log_class == "node" and event.cause and "gpu" in event.tags)
+    dated = (event for event in logged if event.first.time is not None and _node_of_log(job, event))
+    by_node = group_by(dated, lambda event: _node_of_log(job, event))
     if not by_node:
         return {}
     errors, stall = _fatal_gpu_errors(job), _stall_time(job)
