@@ -174,9 +174,9 @@ def test_one_time_gives_one_fleet(stored, ruleset):
 
 
 def test_the_example_has_the_logs_of_the_one_in_the_repository():
-    dossier = example.make_evidence(datetime(2026, 7, 26, 8, tzinfo=UTC))
+    evidence = example.make_evidence(datetime(2026, 7, 26, 8, tzinfo=UTC))
     logs = [path for path in EXAMPLE.rglob("*") if path.is_file() and path.name != "job.toml"]
-    assert {piece.header.source: piece.open().read(2**20) for piece in dossier.items} == {
+    assert {item.header.source: item.open().read(2**20) for item in evidence.items} == {
         str(path.relative_to(EXAMPLE)): path.read_bytes() for path in logs
     }
 
