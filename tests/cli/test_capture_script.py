@@ -7,7 +7,17 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from helpers.builders.printouts import BRAKE, ibstat, nvlink, perf_report, port, query, told, topology, turbostat
+from helpers.builders.printouts import (
+    BRAKE,
+    findings_with_nodes,
+    ibstat,
+    nvlink,
+    perf_report,
+    port,
+    query,
+    topology,
+    turbostat,
+)
 from helpers.command import attribution
 from helpers.support import diagnose, diagnose_paths, write
 
@@ -71,7 +81,7 @@ def test_what_it_saves_gives_every_finding(node):
     assert "not captured" not in node.run().stderr
     diagnosis = diagnose_paths(node.folder / "work" / "captures-77")
     names = "gpu_throttled nvlink_degraded gpu_nic_distance ib_port_down fabric_congestion smmu_command_queue cpu_idle_states"
-    assert told(diagnosis) == [(f"perf.{name}", ["gpu-2"]) for name in names.split()]
+    assert findings_with_nodes(diagnosis) == [(f"perf.{name}", ["gpu-2"]) for name in names.split()]
     assert "host services (telegraf) take 0.9" in diagnosis.findings[-1].summary
 
 

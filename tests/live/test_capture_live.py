@@ -5,7 +5,7 @@ from importlib.resources import files
 
 import pytest
 
-from helpers.builders.printouts import ibstat, port, told
+from helpers.builders.printouts import findings_with_nodes, ibstat, port
 from helpers.servers.slurm import cluster
 from helpers.support import diagnose_paths, write
 
@@ -26,4 +26,4 @@ def test_one_srun_line_captures_every_node():
         assert (slurm.work / f"slurm-{job}.out").read_text().count(": saved ") == 3
         folder = slurm.work / f"captures-{job}"
         assert sorted(path.name.split(".")[0] for path in folder.iterdir()) == ["node-01", "node-02", "node-03"]
-        assert told(diagnose_paths(folder)) == [("perf.ib_port_down", ["node-02"])]
+        assert findings_with_nodes(diagnose_paths(folder)) == [("perf.ib_port_down", ["node-02"])]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from helpers.builders.printouts import passed, told
+from helpers.builders.printouts import findings_with_nodes, passed
 from helpers.servers.prometheus import climbing, collect, prometheus
 
 pytestmark = pytest.mark.live
@@ -25,4 +25,4 @@ def test_only_the_ports_that_climb_fast_are_fetched_and_found(tmp_path):
     with prometheus(tmp_path, counters) as url:
         files, notes = collect(url, [*nodes, "well"])
     assert (notes, "prometheus/well.json" in files) == ([], False)
-    assert told(passed(files)) == [("perf.fabric_congestion", nodes)]
+    assert findings_with_nodes(passed(files)) == [("perf.fabric_congestion", nodes)]

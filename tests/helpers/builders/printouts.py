@@ -12,7 +12,7 @@ def passed(files):
     return diagnose({"job.toml": job("COMPLETED"), "slurm-77.out": progress(), **files})
 
 
-def told(diagnosis):
+def findings_with_nodes(diagnosis):
     return [(finding.id, list(finding.nodes)) for finding in diagnosis.findings]
 
 

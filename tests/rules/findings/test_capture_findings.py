@@ -5,6 +5,7 @@ import pytest
 from helpers.builders.printouts import (
     BRAKE,
     HOT,
+    findings_with_nodes,
     ibstat,
     nvlink,
     passed,
@@ -12,7 +13,6 @@ from helpers.builders.printouts import (
     port,
     query,
     script_header,
-    told,
     topology,
     turbostat,
 )
@@ -106,7 +106,7 @@ HEALTHY = {
 def test_a_job_that_passed_has_the_finding_and_blames_no_one(name):
     finding_id, words, lines = FAILING[name]
     diagnosis = passed({"gpu-2/saved.txt": lines})
-    assert (told(diagnosis), verdict(diagnosis)) == ([(finding_id, ["gpu-2"])], ("none", [], [], []))
+    assert (findings_with_nodes(diagnosis), verdict(diagnosis)) == ([(finding_id, ["gpu-2"])], ("none", [], [], []))
     [finding] = diagnosis.findings
     assert words in finding.summary
     assert all((finding.fix, finding.confirm, finding.evidence))
@@ -116,7 +116,7 @@ def test_a_job_that_passed_has_the_finding_and_blames_no_one(name):
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_node_has_none(name):
-    assert told(passed({"gpu-2/saved.txt": HEALTHY[name]})) == []
+    assert findings_with_nodes(passed({"gpu-2/saved.txt": HEALTHY[name]})) == []
 
 
 def on_nodes(*outputs):
@@ -124,11 +124,11 @@ def on_nodes(*outputs):
 
 
 def test_a_nodes_only_port_is_held_against_the_other_nodes():
-    assert told(on_nodes(ibstat(UP), ibstat(DOWN), ibstat(UP), ibstat(UP))) == [(PORTS, ["gpu-2"])]
+    assert findings_with_nodes(on_nodes(ibstat(UP), ibstat(DOWN), ibstat(UP), ibstat(UP))) == [(PORTS, ["gpu-2"])]
 
 
 def test_a_port_that_is_slower_on_every_node_is_so_by_design():
-    assert told(on_nodes(*[ibstat(UP, UP, UP, port(200))] * 4)) == []
+    assert findings_with_nodes(on_nodes(*[ibstat(UP, UP, UP, port(200))] * 4)) == []
 
 
 def test_many_nodes_make_one_finding():

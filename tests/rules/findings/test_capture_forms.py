@@ -13,6 +13,7 @@ from gpu_attribution.rules.findings.speed.equipment import collect_node_facts
 from helpers.builders.printouts import (
     BRAKE,
     H100,
+    findings_with_nodes,
     ibstat,
     labelled,
     nvlink,
@@ -21,7 +22,6 @@ from helpers.builders.printouts import (
     port,
     query,
     script_header,
-    told,
     topology,
     turbostat,
 )
@@ -72,7 +72,7 @@ SAVED = {
 
 @pytest.mark.parametrize("name", SAVED)
 def test_several_printouts_in_a_file_of_any_form(name):
-    assert told(passed({name: SAVED[name]})) == everything_on("gpu-2")
+    assert findings_with_nodes(passed({name: SAVED[name]})) == everything_on("gpu-2")
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_several_printouts_in_a_file_of_any_form(name):
 )
 def test_the_lines_of_several_nodes_may_take_turns(label):
     outputs = {label.format(task=task, node=task + 1): ILL if task == 1 else WELL for task in range(4)}
-    assert told(passed({"all.txt": labelled(outputs)})) == everything_on("gpu-2")
+    assert findings_with_nodes(passed({"all.txt": labelled(outputs)})) == everything_on("gpu-2")
 
 
 @pytest.mark.parametrize(
@@ -97,31 +97,36 @@ def test_the_lines_of_several_nodes_may_take_turns(label):
     ],
 )
 def test_no_node_is_guessed(name, lines):
-    assert told(passed({name: lines})) == everything_on()
+    assert findings_with_nodes(passed({name: lines})) == everything_on()
 
 
 def test_mixed_lines_without_labels_make_no_finding():
-    assert told(passed({"all.txt": labelled({"": WELL, " ": WELL})})) == []
+    assert findings_with_nodes(passed({"all.txt": labelled({"": WELL, " ": WELL})})) == []
 
 
 def test_a_file_with_much_other_text_keeps_the_node_of_its_path():
-    assert told(passed({"gpu-2/report.txt": [*["see the manual, or ask"] * 3000, *ILL]})) == everything_on("gpu-2")
+    assert findings_with_nodes(
+        passed({"gpu-2/report.txt": [*["see the manual, or ask"] * 3000, *ILL]})
+    ) == everything_on("gpu-2")
 
 
 def test_a_folder_of_captures_is_no_node_even_without_an_allocation():
     files = {"captures-77/a.txt": ILL, "nvidia-smi/b.txt": WELL, "logs/c.txt": WELL}
-    assert told(diagnose(files)) == everything_on()
+    assert findings_with_nodes(diagnose(files)) == everything_on()
 
 
 def test_another_jobs_node_is_out_of_scope():
-    assert told(passed({"gpu-9/smi.txt": query(BRAKE)})) == [("fault.out_of_scope", ["gpu-9"])]
+    assert findings_with_nodes(passed({"gpu-9/smi.txt": query(BRAKE)})) == [("fault.out_of_scope", ["gpu-9"])]
 
 
 def test_a_log_that_holds_printouts_is_still_a_log():
     outputs = labelled({f"{task}: ": ILL if task == 1 else WELL for task in range(4)})
     log = [*outputs[:90], progress()[0], *outputs[90:], progress(), raised(5, "KeyError: 'labels'")]
     diagnosis = diagnose({"job.toml": job(), "slurm-77.out": log})
-    assert (verdict(diagnosis), told(diagnosis)) == (("app.exception", [], [5], []), everything_on("gpu-2"))
+    assert (verdict(diagnosis), findings_with_nodes(diagnosis)) == (
+        ("app.exception", [], [5], []),
+        everything_on("gpu-2"),
+    )
     assert diagnosis.coverage[0].sources_read == 1
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from helpers.builders.printouts import BRAKE, HOT, ibstat, labelled, port, query, script_header, told
+from helpers.builders.printouts import BRAKE, HOT, findings_with_nodes, ibstat, labelled, port, query, script_header
 from helpers.support import OFF_THE_BUS, cancelled, diagnose, findings, job, kernel, progress, raised, timeouts, verdict
 
 STALLED = [progress(), timeouts(range(16))]
@@ -23,7 +23,10 @@ def beside(files, log=STALLED, **settings):
 )
 def test_a_capture_of_the_jobs_node_at_the_failure_names_the_cause(state, cause, finding):
     diagnosis = beside({"gpu-2/smi.txt": query({}, state), "gpu-1/smi.txt": query({}, {})})
-    assert (verdict(diagnosis), told(diagnosis)) == ((cause, ["gpu-2"], [], ["gpu-2"]), [(finding, ["gpu-2"])])
+    assert (verdict(diagnosis), findings_with_nodes(diagnosis)) == (
+        (cause, ["gpu-2"], [], ["gpu-2"]),
+        [(finding, ["gpu-2"])],
+    )
     assert (diagnosis.origin.gpu.pci_address, diagnosis.origin.gpu.uuid) == ("0000:19:00", "GPU-1")
 
 
@@ -64,7 +67,7 @@ def test_a_finding_says_how_far_from_the_job_it_was_captured():
 def test_a_job_that_trained_on_below_its_own_printout_outlived_it():
     printed = labelled({f"{task}: ": query(BRAKE if task == 1 else {}, time="11:59:00") for task in range(4)})
     diagnosis = beside({}, log=[printed, *STALLED])
-    assert (verdict(diagnosis), told(diagnosis)) == (NOTHING, [("perf.gpu_throttled", ["gpu-2"])])
+    assert (verdict(diagnosis), findings_with_nodes(diagnosis)) == (NOTHING, [("perf.gpu_throttled", ["gpu-2"])])
 
 
 @pytest.mark.parametrize(

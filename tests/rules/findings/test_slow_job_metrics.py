@@ -2,7 +2,7 @@
 
 import pytest
 
-from helpers.builders.printouts import BRAKE, passed, query, told
+from helpers.builders.printouts import BRAKE, findings_with_nodes, passed, query
 from helpers.servers.prometheus import climbing, gpu, response, series
 from helpers.support import DAY, verdict
 
@@ -20,13 +20,16 @@ def with_metrics(*all_series, **files):
 )
 def test_a_slowdown_at_any_time_in_the_job_is_one_finding(steps):
     diagnosis = with_metrics(series(CLOCKS, gpu("gpu-2"), steps))
-    assert (told(diagnosis), verdict(diagnosis)) == ([("perf.gpu_throttled", ["gpu-2"])], ("none", [], [], []))
+    assert (findings_with_nodes(diagnosis), verdict(diagnosis)) == (
+        [("perf.gpu_throttled", ["gpu-2"])],
+        ("none", [], [], []),
+    )
 
 
 def test_metrics_and_a_capture_share_that_finding():
     heat = series("DCGM_FI_DEV_THERMAL_VIOLATION", gpu("gpu-2"), {"09:45:15": 0, "11:00:15": 28e6})
     diagnosis = with_metrics(heat, **{"gpu-3/smi.txt": query(BRAKE)})
-    assert told(diagnosis) == [("perf.gpu_throttled", ["gpu-2", "gpu-3"])]
+    assert findings_with_nodes(diagnosis) == [("perf.gpu_throttled", ["gpu-2", "gpu-3"])]
     assert ("cooling" in diagnosis.findings[0].fix, "power supplies" in diagnosis.findings[0].fix) == (True, True)
 
 
@@ -40,7 +43,7 @@ def test_metrics_and_a_capture_share_that_finding():
     ],
 )
 def test_a_power_cap_or_a_slowdown_of_another_time_or_gpu_is_not(labels, steps):
-    assert "perf.gpu_throttled" not in dict(told(with_metrics(series(CLOCKS, labels, steps))))
+    assert "perf.gpu_throttled" not in dict(findings_with_nodes(with_metrics(series(CLOCKS, labels, steps))))
 
 
 @pytest.mark.parametrize(
@@ -54,7 +57,7 @@ def test_a_power_cap_or_a_slowdown_of_another_time_or_gpu_is_not(labels, steps):
 )
 def test_a_counter_must_climb_fast(name, well, ill):
     diagnosis = with_metrics(climbing(name, "gpu-1", well), climbing(name, "gpu-2", ill))
-    assert (told(diagnosis), verdict(diagnosis)) == (CONGESTED, ("none", [], [], []))
+    assert (findings_with_nodes(diagnosis), verdict(diagnosis)) == (CONGESTED, ("none", [], [], []))
     assert f"({ill:,.0f} a second)" in diagnosis.findings[0].summary
 
 
@@ -68,7 +71,7 @@ def test_a_counter_must_climb_fast(name, well, ill):
     ],
 )
 def test_a_high_count_a_short_burst_or_anothers_congestion_is_no_finding(counter):
-    assert told(with_metrics(counter)) == []
+    assert findings_with_nodes(with_metrics(counter)) == []
 
 
 FORMS = {
@@ -87,14 +90,14 @@ def counted(count, time=None, form="sysfs"):
 def test_two_captures_show_a_climb(form):
     files = {"gpu-2/z.txt": counted(10, "11:00:00", form), "gpu-2/a.txt": counted(6_000_010, "11:01:00", form)}
     diagnosis = passed(files)
-    assert told(diagnosis) == CONGESTED
+    assert findings_with_nodes(diagnosis) == CONGESTED
     assert " in 60s " in diagnosis.findings[0].summary
     assert [each.source for each in diagnosis.findings[0].evidence] == ["gpu-2/z.txt", "gpu-2/a.txt"]
 
 
 def test_undated_captures_are_taken_to_span_the_job():
-    assert told(passed({"gpu-2.txt": counted(10) + counted(6_000_000)})) == CONGESTED
-    assert told(passed({"gpu-2.txt": counted(10) + counted(60_000)})) == []
+    assert findings_with_nodes(passed({"gpu-2.txt": counted(10) + counted(6_000_000)})) == CONGESTED
+    assert findings_with_nodes(passed({"gpu-2.txt": counted(10) + counted(60_000)})) == []
 
 
 @pytest.mark.parametrize(
@@ -110,4 +113,4 @@ def test_undated_captures_are_taken_to_span_the_job():
     ],
 )
 def test_counts_are_compared_only_on_one_port_during_the_job(files):
-    assert told(passed(files)) == []
+    assert findings_with_nodes(passed(files)) == []
