@@ -1,4 +1,4 @@
-"""Compares the errors of a job's GPUs and nodes with their history."""
+"""Compares the errors of a job's GPUs and nodes with their history, and tests counts against chance."""
 
 import math
 from collections import Counter
@@ -16,6 +16,8 @@ from gpu_attribution.rules.parsers.decoders.tables import is_xid, xid_names
 from gpu_attribution.rules.parsers.history import EarlierError, GpuRecord, HardwareHistory
 
 _MAX_CITED = 5
+# The accepted chance of blaming any healthy GPU of a cluster, in one period of history.
+_MAX_FALSE_ALARM_CHANCE = 0.01
 
 
 @rule(Phase.BURSTS)
@@ -143,10 +145,6 @@ def _as_evidence(source: Source, error: EarlierError) -> Evidence:
     if error.user is not None:
         text += " in another user's job" if error.user else " in a job of the same user"
     return Evidence(source=source.name, line=None, time=to_datetime(error.time), text=text)
-
-
-# The accepted chance of blaming any healthy GPU of a cluster, in one period of history.
-_MAX_FALSE_ALARM_CHANCE = 0.01
 
 
 def poisson_tail(count: int, expected: float) -> float:
