@@ -149,7 +149,7 @@ UNREADABLE = [
     (sacct("%-d %b %Y"), "it has no time of day"),
     (sacct("%F"), "it has no time of day"),
     (sacct("%D %T"), "03/04/26 may have its day or its month first"),
-    (sacct("%y-%m-%d %T"), "it may have its year or its day first"),
+    (sacct("%y-%m-%d %T"), "26-03-04 may have its year or its day first"),
 ]
 
 

@@ -143,7 +143,7 @@ class Extractor:
         """Reads a file such as a dump whole. An unusable file gives no content, and its source says why."""
         source.format, source.log_class = reader.name, "node"
         try:
-            data = read_all(stream, reader.most_bytes)
+            data = read_all(stream, reader.max_bytes)
             content = reader.read(data, source, self._shared.setdefault(reader.name, {}))
         except (OSError, ValueError) as error:
             source.error = printable(shorten(getattr(error, "strerror", None) or str(error), 300))

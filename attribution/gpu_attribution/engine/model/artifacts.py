@@ -28,7 +28,7 @@ class ArtifactReader:
     # It is called with the content, and with a dict that lasts for one job, in which it can keep values that the
     # job's files repeat. It raises ValueError if the file cannot be used.
     read: Callable[[bytes, Source, dict[Any, Any]], object]
-    most_bytes: int = 64 * 2**20
+    max_bytes: int = 64 * 2**20
 
 
 class PrintoutLine(NamedTuple):

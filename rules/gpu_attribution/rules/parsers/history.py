@@ -111,4 +111,4 @@ def _build(kind: type[T], values: dict[str, Any], **parts: object) -> T:
     return kind(**fields, **parts)
 
 
-READER = ArtifactReader(name="history", recognises=lambda head: bool(_START.match(head)), read=_read, most_bytes=2**22)
+READER = ArtifactReader(name="history", recognises=lambda head: bool(_START.match(head)), read=_read, max_bytes=2**22)

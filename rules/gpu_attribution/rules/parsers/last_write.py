@@ -26,5 +26,5 @@ def _read(data: bytes, source: Source, shared: dict[Any, Any]) -> LastWrite:
 
 
 LAST_WRITE_READER = ArtifactReader(
-    name="last_writes", recognises=lambda head: head.startswith(f'{{"{_KEY}"'.encode()), read=_read, most_bytes=200
+    name="last_writes", recognises=lambda head: head.startswith(f'{{"{_KEY}"'.encode()), read=_read, max_bytes=200
 )

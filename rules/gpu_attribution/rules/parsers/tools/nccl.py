@@ -95,5 +95,5 @@ def _is_topology_xml(head: bytes) -> bool:
 
 
 TOPOLOGY_XML_READER = ArtifactReader(
-    name="nccl_topology", recognises=_is_topology_xml, read=_read_topology_xml, most_bytes=16 * 2**20
+    name="nccl_topology", recognises=_is_topology_xml, read=_read_topology_xml, max_bytes=16 * 2**20
 )

@@ -179,4 +179,4 @@ def _parse_kubectl(text: str) -> _Members:
             yield from ((clique, node) for node in expand(line.split()[0]))
 
 
-READER = ArtifactReader(name="topology", recognises=_recognises, read=_read, most_bytes=_MAX_FILE_BYTES)
+READER = ArtifactReader(name="topology", recognises=_recognises, read=_read, max_bytes=_MAX_FILE_BYTES)
