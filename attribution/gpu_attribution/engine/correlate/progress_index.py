@@ -1,11 +1,11 @@
 """The progress that a job logged, and whether any of it came after a given line."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from math import inf
 
 from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK, STEP_IN_FLIGHT
 from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
+from gpu_attribution.engine.model.grouping import group_by
 
 # Thousands of ranks may each log the same steps, so an event is compared with only the latest steps of other logs.
 _MAX_STEPS_OF_OTHER_LOGS = 24
@@ -19,9 +19,7 @@ class ProgressIndex:
         if any(mark.at.time is None for mark in marks):
             errors = {(event.source, at.time) for event in events for at in (event.first, event.last)}
         self.marks = [_undated_if_flushed(mark, errors) for mark in marks]
-        self._by_log: defaultdict[str, list[Progress]] = defaultdict(list)
-        for mark in self.marks:
-            self._by_log[mark.source.log].append(mark)
+        self._by_log = group_by(self.marks, lambda mark: mark.source.log)
         dated = sorted((mark for mark in self.marks if mark.at.earliest), key=lambda mark: -(mark.at.earliest or 0))
         steps: dict[str, Progress] = {}
         for mark in dated:

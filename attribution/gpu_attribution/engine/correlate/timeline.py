@@ -1,8 +1,8 @@
 """The job as rules see it: its events, the rulings on each so far, and what is known of their order."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import InitVar, dataclass, field
+from functools import cache, cached_property
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,7 +11,7 @@ from gpu_attribution.engine.correlate.progress_index import ProgressIndex, shows
 from gpu_attribution.engine.correlate.rulings import Ruling, Standing
 from gpu_attribution.engine.correlate.tolerances import CLOCK_SKEW, REPORTING_DELAY, REPORTING_SLACK
 from gpu_attribution.engine.model.artifacts import Artifact
-from gpu_attribution.engine.model.definitions import Cause, Reach, Signature, Weight
+from gpu_attribution.engine.model.definitions import Cause, CauseKind, Component, Reach, Signature, Weight
 from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Scope
@@ -47,40 +47,23 @@ class _Kind(NamedTuple):
     drain: bool
 
 
-class _SortKeys(dict[Event, tuple[float, str, int, int]]):
-    """Computes each event's sort key on first use. As a dict, it needs no Python call for a later lookup."""
-
-    def __init__(self, onset: Callable[[Event], Occurrence]) -> None:
-        self._onset = onset
-
-    def __missing__(self, event: Event) -> tuple[float, str, int, int]:
-        at = event.first if event.first is event.last else self._onset(event)
-        key = self[event] = int(at.earliest or at.latest or 0), event.source.log, event.source.part, at.line
-        return key
-
-
+@dataclass(eq=False, repr=False)
 class Timeline:
     """One attempt's events, facts, progress and artifacts, with the status that the rules have given each event."""
 
-    def __init__(
-        self,
-        scope: Scope,
-        causes: Mapping[str, Cause],
-        sources: Sequence[Source],
-        events: Iterable[Event],
-        progress: Iterable[Progress],
-        placement: Placement,
-        artifacts: Sequence[Artifact[object]] = (),
-        skews: Mapping[str | None, float] | None = None,
-    ) -> None:
-        # The seconds by which a node's clock is taken to be fast. Its events' times are already corrected.
-        self.skews = skews or {}
-        self.all_artifacts = artifacts
-        self.scope = scope
+    scope: Scope
+    causes: Mapping[str, Cause]
+    sources: Sequence[Source]
+    extracted: InitVar[Iterable[Event]]
+    marks: InitVar[Iterable[Progress]]
+    placement: Placement
+    all_artifacts: Sequence[Artifact[object]] = ()
+    # The seconds by which a node's clock is taken to be fast. Its events' times are already corrected.
+    skews: Mapping[str | None, float] = field(default_factory=dict)
+
+    def __post_init__(self, extracted: Iterable[Event], marks: Iterable[Progress]) -> None:
+        scope = self.scope
         self.workload = scope.workload
-        self.causes = causes
-        self.sources = sources
-        self.placement = placement
         self.hosts = Hosts(scope.workload.nodes)
         # Facts describe the job or a node, and are never a cause or a consequence.
         self.facts: list[Event] = []
@@ -95,13 +78,13 @@ class Timeline:
         self._kinds: dict[tuple[int, str, str], _Kind] = {}
         self._remarked: set[Event] = set()
         self._onsets: dict[Event, Occurrence] = {}
-        self._sort_keys = _SortKeys(self.onset)
-        for event in events:
+        self._cached_sort_key = cache(self._sort_key)
+        for event in extracted:
             if event.signature.role != "fact":
                 self._add(event)
             elif in_window(event.first, scope) or event.signature.log == "node":
                 self.facts.append(event)
-        self._progress_index = ProgressIndex([mark for mark in progress if in_window(mark.at, scope)], self._status)
+        self._progress_index = ProgressIndex([mark for mark in marks if in_window(mark.at, scope)], self._status)
         self.progress = self._progress_index.marks
 
     @property
@@ -111,12 +94,12 @@ class Timeline:
     @property
     def candidates(self) -> list[Event]:
         """The events that may still be the root cause."""
-        return self._standing("candidate")
+        return self._with_standing("candidate")
 
     @property
     def consequences(self) -> list[Event]:
         """The events that so far count as downstream."""
-        return self._standing("downstream")
+        return self._with_standing("downstream")
 
     @property
     def related(self) -> list[Event]:
@@ -159,16 +142,39 @@ class Timeline:
 
     def in_order(self, events: Iterable[Event]) -> list[Event]:
         """Sort by time as far as it is known, then by log and line, never by the order in which files were read."""
-        return sorted(events, key=self._sort_keys.__getitem__)
+        return sorted(events, key=self._cached_sort_key)
 
     def weight(self, event: Event) -> Weight:
         return self._status[event].weight
+
+    def is_candidate(self, event: Event) -> bool:
+        return self._status[event].standing == "candidate"
+
+    def is_dismissed(self, event: Event) -> bool:
+        """Whether a rule has ruled the event unrelated. A harmless line is unrelated without a ruling."""
+        status = self._status[event]
+        return status.standing == "unrelated" and status.decided_by is not None
 
     def is_doubted(self, event: Event) -> bool:
         return any(ruling.doubt for ruling in self._status[event].rulings)
 
     def is_node_fault(self, event: Event) -> bool:
         return event.cause is not None and self.causes[event.cause].blames_node
+
+    def blames_or_drains(self, event: Event) -> bool:
+        return self._status[event].blames_node or self._status[event].drain
+
+    def has_kind(self, event: Event, kind: CauseKind) -> bool:
+        """Whether the event's cause is of this kind, such as "node_lost". A site's own cause can have a kind too."""
+        return event.cause is not None and self.causes[event.cause].kind == kind
+
+    def component_of(self, event: Event) -> Component | None:
+        """The part of the cluster that the event's cause is about, such as "gpu" or "nvlink"."""
+        return self.causes[event.cause].component if event.cause else None
+
+    def node_of(self, event: Event) -> str | None:
+        """The event's node, or else the job's only node."""
+        return event.node or self.placement.node_of(None)[0]
 
     @cached_property
     def has_job_log(self) -> bool:
@@ -186,7 +192,8 @@ class Timeline:
 
     def progress_after(self, event: Event, until: Event | None = None) -> Progress | None:
         """The last progress, if it shows that the job survived the event."""
-        if not shows_survival(marks := self.progress_since(event, until), event.last):
+        marks = self.progress_since(event, until)
+        if not shows_survival(marks, event.last):
             return None
         return max(marks, key=lambda mark: (mark.at.earliest or 0, mark.source.part, mark.at.line))
 
@@ -233,7 +240,7 @@ class Timeline:
         max_delay = (REPORTING_SLACK if same_node else REPORTING_DELAY) + fault.signature.lag
         if (self.gap(effect, fault) or 0) > max_delay:
             return False
-        return any(_is_within_reach(reach, fault, effect) for reach in self.reaches(fault.cause, effect))
+        return any(is_within_reach(reach, fault, effect) for reach in self.reaches(fault.cause, effect))
 
     def reaches(self, cause: str, effect: Event) -> list[Reach]:
         """How far away a cause can produce an event of this kind."""
@@ -263,11 +270,15 @@ class Timeline:
             status.blames_node = status.blames_node if ruling.blames_node is None else ruling.blames_node
             status.drain = status.drain if ruling.drain is None else ruling.drain
 
+    def _sort_key(self, event: Event) -> tuple[float, str, int, int]:
+        at = event.first if event.first is event.last else self.onset(event)
+        return int(at.earliest or at.latest or 0), event.source.log, event.source.part, at.line
+
     def _add(self, event: Event) -> Status:
         signature, source = event.signature, event.source
         key = id(signature), source.format, source.log_class
         if (kind := self._kinds.get(key)) is None:
-            kind = self._kinds[key] = self._kind_of(signature)
+            kind = self._kinds[key] = self._new_kind(signature)
         events, standing, blames, drain = kind
         events.append(event)
         ranks = () if event.rank is None else (event.rank,)
@@ -275,7 +286,7 @@ class Timeline:
         self._status[event] = status
         return status
 
-    def _kind_of(self, signature: Signature) -> _Kind:
+    def _new_kind(self, signature: Signature) -> _Kind:
         cause = self.causes[signature.cause] if signature.cause else None
         blames = bool(cause and cause.blames_node) if signature.blames_node is None else signature.blames_node
         drain = bool(blames and cause and cause.drain) if signature.drain is None else signature.drain
@@ -290,11 +301,9 @@ class Timeline:
             by_standing[self._status[event].standing].append(event)
         return by_standing["candidate"] + by_standing["downstream"]
 
-    def _standing(self, standing: Standing) -> list[Event]:
+    def _with_standing(self, standing: Standing) -> list[Event]:
         if standing not in self._selections:
-            self._selections[standing] = [
-                event for event, status in self._status.items() if status.standing == standing
-            ]
+            self._selections[standing] = [each for each, status in self._status.items() if status.standing == standing]
         return list(self._selections[standing])
 
 
@@ -316,14 +325,17 @@ def in_window(at: Occurrence, scope: Scope) -> bool:
     return not ((at.latest is not None and at.latest < opens) or (at.earliest is not None and at.earliest > closes))
 
 
-def _is_within_reach(reach: Reach, fault: Event, effect: Event) -> bool:
-    def agree(one: object, other: object) -> bool:
-        return one is None or other is None or one == other
-
+def is_within_reach(reach: Reach, one: Event, other: Event) -> bool:
+    """Whether both events may be from the same job, node, GPU or process."""
     if reach == "job":
         return True
-    if reach == "gpu":
-        return agree(fault.node, effect.node) and agree(fault.device, effect.device)
+    if not may_be_equal(one.node, other.node):
+        return False
     if reach == "process":
-        return agree(fault.node, effect.node) and agree(fault.rank, effect.rank) and agree(fault.task, effect.task)
-    return agree(fault.node, effect.node)
+        return may_be_equal(one.rank, other.rank) and may_be_equal(one.task, other.task)
+    return reach == "node" or may_be_equal(one.device, other.device)
+
+
+def may_be_equal(one: object, other: object) -> bool:
+    """True unless both values are known, and differ."""
+    return one is None or other is None or one == other

@@ -9,7 +9,7 @@ from gpu_attribution.engine.conclude.coverage import kernel_log_coverage, late_n
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.text.wording import listed
 from gpu_attribution.rules.correlation.recovery import UNCONFIRMED
-from gpu_attribution.rules.correlation.root_cause import lacked_gpus
+from gpu_attribution.rules.correlation.root_cause import missing_gpu_errors
 
 
 def find_question(
@@ -27,7 +27,7 @@ def find_question(
         # A remote engine does not say whether the job lacked GPUs, so it is assumed that it may have.
         if diagnosis.sub_domain != "scheduler":
             earlier = frozenset(workload.nodes)
-    elif lacked_gpus(timeline):
+    elif missing_gpu_errors(timeline):
         earlier = frozenset(workload.nodes)
         if not (in_doubt or blamed):
             in_doubt = earlier

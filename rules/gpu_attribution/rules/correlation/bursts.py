@@ -24,14 +24,9 @@ def xid_bursts(job: Timeline) -> Iterator[Ruling]:
 
     The first hardware fault leads the burst, or else the program's fault, and the other Xids follow from it.
     """
-    xids = [
-        event
-        for event in job.ever_tagged("xid")
-        if job.status(event).standing != "unrelated" or not job.status(event).decided_by
-    ]
-    candidates = set(job.candidates)
+    xids = [event for event in job.ever_tagged("xid") if not job.is_dismissed(event)]
     for burst in _split_into_bursts(job, xids):
-        leader = burst_leader(job, [event for event in burst if event in candidates])
+        leader = burst_leader(job, [event for event in burst if job.is_candidate(event)])
         if leader is None:
             continue
         resets = [event for event in burst if "needs-reset" in event.tags]
@@ -108,8 +103,9 @@ def one_unit_keeps_faulting(job: Timeline) -> Iterator[Ruling]:
                 node=latest.node,
             )
         elif bursts > 1:
-            sentence = f"{summary}: have it tested if they were different programs"
-            yield noted(latest, sentence, finding="gpu.recurring_xid")
+            yield noted(
+                latest, f"{summary}: have it tested if they were different programs", finding="gpu.recurring_xid"
+            )
 
 
 def _count_bursts_of_a_day(events: list[Event], until: float) -> int:

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, downstream, rule
 from gpu_attribution.engine.text.wording import listed, natural_order
-from gpu_attribution.rules.correlation.common import AWAITED, NOT_THE_CAUSE, dismiss
+from gpu_attribution.rules.correlation.common import NOT_THE_CAUSE, dismiss
 from gpu_attribution.rules.correlation.ranking import is_deeper_fault, loses_to_awaited_node
 
 # The earliest faults of one cause in one place explain whatever later ones would, so only this many are tried.
 _MAX_FAULTS_TRIED = 32
+_FaultsByPlace = dict[tuple[str | None, tuple[object, ...]], list[Event]]
 
 
 @rule(Phase.DEPTH)
@@ -18,7 +19,7 @@ def fault_beneath_the_awaited(job: Timeline) -> Iterator[Ruling]:
 
     A fault elsewhere that jobs often survive is not the cause.
     """
-    nodes = {event.node for event in job.tagged(AWAITED)}
+    nodes = {event.node for event in job.tagged("awaited")}
     if not nodes or None in nodes:
         return
     faults = [event for event in job.candidates if job.is_node_fault(event) and event.node]
@@ -40,10 +41,15 @@ def explained_by_a_deeper_fault(job: Timeline) -> Iterator[Ruling]:
     causes.toml says what each cause explains, and how far it reaches.
     """
     candidates = job.in_order(job.candidates)
-    index = _FaultIndex(candidates)
+    causes = sorted({event.cause for event in candidates if event.cause})
+    # Candidates are indexed by cause and place, so that thousands of ranks are not compared in pairs.
+    by_place: _FaultsByPlace = defaultdict(list)
+    for event in candidates:
+        for place in ((), ("node", event.node), ("rank", event.rank)):
+            by_place[event.cause, place].append(event)
     explained_by: dict[Event, Event] = {}
     for effect in candidates:
-        for fault in index.faults_near(job, effect):
+        for fault in _faults_near(job, effect, causes, by_place):
             if is_deeper_fault(job, fault, effect) and not _would_form_a_cycle(explained_by, fault, effect):
                 explained_by[effect] = fault
                 where = f" on {fault.node}" if fault.node else ""
@@ -51,27 +57,14 @@ def explained_by_a_deeper_fault(job: Timeline) -> Iterator[Ruling]:
                 break
 
 
-class _FaultIndex:
-    """Candidates by cause and place, so that thousands of ranks are not compared in pairs."""
-
-    def __init__(self, candidates: list[Event]) -> None:
-        self._causes = sorted({event.cause for event in candidates if event.cause})
-        self._by_place: defaultdict[tuple[object, ...], list[Event]] = defaultdict(list)
-        for event in candidates:
-            for place in ((), ("node", event.node), ("rank", event.rank)):
-                self._by_place[(event.cause, *place)].append(event)
-
-    def faults_near(self, job: Timeline, effect: Event) -> Iterator[Event]:
-        """For each cause that can produce the effect: its first faults anywhere, then on the same node and rank."""
-        for cause in self._causes:
-            reaches = job.reaches(cause, effect)
-            if not reaches:
-                continue
-            places: list[tuple[object, ...]] = [()]
-            if reaches != ["job"]:
-                places += [("node", effect.node), ("node", None), ("rank", effect.rank)]
+def _faults_near(job: Timeline, effect: Event, causes: list[str], by_place: _FaultsByPlace) -> Iterator[Event]:
+    """For each cause that can produce the effect: its first faults anywhere, then on the same node and rank."""
+    nearby = [("node", effect.node), ("node", None), ("rank", effect.rank)]
+    for cause in causes:
+        if reaches := job.reaches(cause, effect):
+            places = [()] if reaches == ["job"] else [(), *nearby]
             for place in places:
-                yield from self._by_place.get((cause, *place), [])[:_MAX_FAULTS_TRIED]
+                yield from by_place.get((cause, place), [])[:_MAX_FAULTS_TRIED]
 
 
 def _would_form_a_cycle(explained_by: dict[Event, Event], fault: Event | None, effect: Event) -> bool:

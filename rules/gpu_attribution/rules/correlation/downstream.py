@@ -7,34 +7,17 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
-from signal import SIGABRT, SIGFPE, SIGILL, SIGKILL, SIGSEGV
+from signal import SIGABRT, SIGFPE, SIGHUP, SIGILL, SIGINT, SIGKILL, SIGSEGV, SIGTERM
 
-from gpu_attribution.engine import (
-    Event,
-    Phase,
-    Ruling,
-    Timeline,
-    derived,
-    downstream,
-    located,
-    noted,
-    rule,
-    unrelated,
-    upheld,
-)
+from gpu_attribution.engine import Phase, Ruling, Timeline, derived, downstream, located, noted, rule, unrelated, upheld
+from gpu_attribution.engine.model.events import Event
 from gpu_attribution.engine.text.wording import listed, natural_order, plural
-from gpu_attribution.rules.correlation.common import (
-    AWAITED,
-    failed_workers,
-    follows_kill,
-    parse_ranks,
-    rank_of,
-    ranks_of,
-)
+from gpu_attribution.rules.correlation.common import follows_kill, parse_ranks, ranks_of
 from gpu_attribution.rules.correlation.failure_window import failure_window
 
 # 7 is SIGBUS on Linux, where the job ran. Other systems number it differently.
 _FATAL_SIGNALS = (7, SIGILL, SIGFPE, SIGSEGV, SIGABRT, SIGKILL)
+_SIGNALS_SENT_BY_LAUNCHERS = (SIGHUP, SIGINT, SIGKILL, SIGTERM)
 _REASONS_BY_TAG = {
     "timeout": "a rank that times out is waiting for another",
     "peer": "the reporter lost a peer, and is a victim",
@@ -122,6 +105,26 @@ def worker_left_without_a_word(job: Timeline) -> Iterator[Ruling]:
             node=failed[0].node,
             ranks=(rank,),
         )
+
+
+def failed_workers(job: Timeline) -> list[Event]:
+    """The launcher's reports of workers that failed by themselves: not killed by it, and not after losing a peer."""
+    victims = ranks_of(job.tagged("timeout", "peer"))
+    reports = job.tagged("summary") or job.in_order(job.tagged("task"))[:1]
+    return [
+        event
+        for event in reports
+        if event.number("signal") not in _SIGNALS_SENT_BY_LAUNCHERS and rank_of(job, event) not in victims
+    ]
+
+
+def rank_of(job: Timeline, event: Event) -> int | None:
+    """The global rank that a launcher's line is about. An srun task is a rank only if srun started the ranks."""
+    if event.rank is not None:
+        return event.rank
+    if len(job.workload.nodes) == 1 and "local_rank" in event.fields:
+        return event.number("local_rank")
+    return event.task if "task" in event.tags and job.placement.tasks_are_ranks else None
 
 
 # What victims report
@@ -226,7 +229,7 @@ def named_peer(job: Timeline) -> Iterator[Ruling]:
 
 def _point_at_peer(job: Timeline, reports: list[Event], peer: str, summary: str) -> Iterator[Ruling]:
     """Make the peer a lead. It is also the origin, if the reports are transport errors or nothing else stands."""
-    errors = [event for event in reports if event.cause and job.status(event).standing == "candidate"]
+    errors = [event for event in reports if event.cause and job.is_candidate(event)]
     basis = (errors or reports)[0]
     lead = peer if peer[0].isalnum() else None
     yield noted(basis, f"{summary}: read its logs first", finding="lead.named_peer", lead=lead)
@@ -241,7 +244,7 @@ def _point_at_peer(job: Timeline, reports: list[Event], peer: str, summary: str)
         summary=summary,
         weight="vague" if errors else "weak",
         node=None if _ADDRESS.fullmatch(peer) else peer,
-        tags=(AWAITED,),
+        tags=("awaited",),
         lag=basis.signature.lag,
     )
     yield origin

@@ -74,15 +74,24 @@ class FailureWindow:
         stops = (event for event in self._job.tagged("stop", "exit") if event.from_job and not event.cause)
         return next(iter(self._job.in_order(stops)), None)
 
-    @property
-    def stall_start(self) -> float | None:
-        """When collectives stopped completing: one timeout before the first watchdog fired."""
-        return self._stall_and_error_times[0]
+    @cached_property
+    def stall_and_error_times(self) -> tuple[float | None, float | None]:
+        """When collectives stopped completing (a timeout before a watchdog fired), and when another error first came.
 
-    @property
-    def first_error_time(self) -> float | None:
-        """When the job first had an error that is not a timeout."""
-        return self._stall_and_error_times[1]
+        Both come from one pass, because a large job has an error from every rank.
+        """
+        stalls, errors = [], []
+        for event in self._errors:
+            at = self._job.onset(event)
+            estimate = at.estimate
+            if estimate is None:
+                continue
+            timeout = timeout_of(event) or (COLLECTIVE_TIMEOUT if "timeout" in event.tags else 0)
+            if timeout:
+                stalls.append((at.earliest or estimate) - timeout)
+            else:
+                errors.append(estimate - event.signature.lag)
+        return min(stalls, default=None), min(errors, default=None)
 
     @cached_property
     def step_times(self) -> list[float]:
@@ -128,28 +137,8 @@ class FailureWindow:
 
     @cached_property
     def _errors(self) -> list[Event]:
-        job = self._job
-        return [
-            event
-            for event in job.related
-            if event.from_job and "kill" not in event.tags and not (event.cause and job.weight(event) == "weak")
-        ]
-
-    @cached_property
-    def _stall_and_error_times(self) -> tuple[float | None, float | None]:
-        """Both come from one pass, because a large job has an error from every rank."""
-        stalls, errors = [], []
-        for event in self._errors:
-            at = self._job.onset(event)
-            estimate = at.estimate
-            if estimate is None:
-                continue
-            timeout = timeout_of(event) or (COLLECTIVE_TIMEOUT if "timeout" in event.tags else 0)
-            if timeout:
-                stalls.append((at.earliest or estimate) - timeout)
-            else:
-                errors.append(estimate - event.signature.lag)
-        return min(stalls, default=None), min(errors, default=None)
+        printed = (event for event in self._job.related if event.from_job and "kill" not in event.tags)
+        return [event for event in printed if not (event.cause and self._job.weight(event) == "weak")]
 
     def _is_before_signal(self, event: Event, kill: Event) -> bool:
         return (self._job.gap(event, kill) or 0) > _MAX_SIGNAL_TO_NOTICE_SECONDS

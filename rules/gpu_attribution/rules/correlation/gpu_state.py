@@ -4,11 +4,10 @@ import re
 from math import inf
 
 from gpu_attribution.engine import Event, Timeline
+from gpu_attribution.engine.correlate.timeline import may_be_equal
 from gpu_attribution.engine.dating.kernel_times import boot_time, last_uptime
 from gpu_attribution.engine.dating.years import BOOT
-from gpu_attribution.engine.model.events import Occurrence, Source
 from gpu_attribution.engine.text.clock import DAY
-from gpu_attribution.rules.correlation.common import component_of, has_kind, node_of
 
 # Collectors search a node's older logs for these signatures, which can begin a lasting fault, and for those with the
 # tag `node-condition`, which end one.
@@ -66,9 +65,8 @@ _PROGRAM_MISTAKE = re.compile(
 
 def is_still_lost(job: Timeline, fault: Event) -> bool:
     """Whether a kernel's line shows a GPU out of service, which nothing had brought back when the job ended."""
-    if fault.source.log_class != "node" or "gpu" not in fault.tags or fault.from_metrics:
-        return False
-    if not job.is_node_fault(fault) or fault.signature.weight != "firm":
+    is_kernel_line = fault.source.log_class == "node" and not fault.from_metrics
+    if not (is_kernel_line and "gpu" in fault.tags and job.is_node_fault(fault) and fault.signature.weight == "firm"):
         return False
     lasts = _FAULT_DURATIONS.get(fault.cause or "")
     if lasts is None and _driver_asked_for_reset(job, fault):
@@ -90,28 +88,25 @@ def _driver_asked_for_reset(job: Timeline, fault: Event) -> bool:
 
 def recovery_times(job: Timeline, fault: Event) -> list[float | None]:
     """When the node booted or reset the GPU after the fault. A time is None if only the order of lines shows it."""
-    node = node_of(job, fault)
+    node = job.node_of(fault)
     logs_with_fault = {event.source.log for event in job.of_kind(lambda event: event.cause == fault.cause)}
     times: list[float | None] = []
     for fact in job.facts:
         is_boot = BOOT in fact.tags
-        is_reset = "gpu-reset" in fact.tags and (None in (fact.device, fault.device) or fact.device == fault.device)
-        if not (is_boot or is_reset) or fact.source.log_class == "job" or node_of(job, fact) != node:
+        is_reset = "gpu-reset" in fact.tags and may_be_equal(fact.device, fault.device)
+        if not (is_boot or is_reset) or fact.source.log_class == "job" or job.node_of(fact) != node:
             continue
+        same_log = fact.source.log == fault.source.log
         for at in fact.occurrences:
             if at.estimate is not None and fault.last.estimate is not None and at.estimate > fault.last.estimate:
                 times.append(at.estimate)
-            elif _is_below(fact.source, at, fault):
+            elif same_log and (fact.source.part, at.line) > (fault.source.part, fault.last.line):
                 # A node may boot with its clock unset, and then writes a time that is before the fault.
                 times.append(None)
         # A log without dates that holds a boot, but not the fault, is from a later boot.
         if is_boot and fact.last.estimate is None and fact.source.log not in logs_with_fault:
             times.append(None)
     return times + _boots_shown_by_uptime(job, fault, node)
-
-
-def _is_below(source: Source, at: Occurrence, fault: Event) -> bool:
-    return source.log == fault.source.log and (source.part, at.line) > (fault.source.part, fault.last.line)
 
 
 def _boots_shown_by_uptime(job: Timeline, fault: Event, node: str | None) -> list[float | None]:
@@ -147,9 +142,9 @@ def cannot_use_a_gpu(job: Timeline, error: Event) -> bool:
     """Whether the job's error is one that a lost GPU gives: the GPU is missing, or fails before the first step."""
     if not error.from_job:
         return False
-    if has_kind(job, error, "gpu_lost") or cannot_find_a_gpu(job, error):
+    if job.has_kind(error, "gpu_lost") or cannot_find_a_gpu(job, error):
         return True
-    return not job.progress and (error.name in _UNUSABLE_GPU_SIGNATURES or component_of(job, error) == "gpu")
+    return not job.progress and (error.name in _UNUSABLE_GPU_SIGNATURES or job.component_of(error) == "gpu")
 
 
 def _is_failed_gpu_assertion(job: Timeline, error: Event) -> bool:

@@ -6,7 +6,8 @@ The sections are in the order in which the phases use them. No cause wins by a f
 from gpu_attribution.engine import Event, Timeline
 from gpu_attribution.engine.correlate.tolerances import REPORTING_DELAY
 from gpu_attribution.engine.model.definitions import WEIGHT_ORDER
-from gpu_attribution.rules.correlation.common import component_of, is_uncaught
+from gpu_attribution.engine.model.grouping import group_by
+from gpu_attribution.rules.correlation.common import is_uncaught
 
 # Comparing in pairs is slow for thousands of ranks, so only the earliest events are compared.
 _MAX_FAULTS_OF_A_BURST = 64
@@ -86,7 +87,7 @@ def loses_to_awaited_node(job: Timeline, fault: Event, *, has_firm_fault: bool) 
     if job.weight(fault) != "firm":
         return True
     # One end of an NVLink may report what broke at the other end, so the NVLink rules decide between such faults.
-    return has_firm_fault and component_of(job, fault) != "nvlink"
+    return has_firm_fault and job.component_of(fault) != "nvlink"
 
 
 # A fault against an error that it can produce
@@ -137,10 +138,8 @@ def outranks_kill(job: Timeline, fault: Event, kill: Event, *, silence: float | 
 def first_faults(job: Timeline, candidates: list[Event]) -> list[Event]:
     """The earliest of the candidates, which must be in order. Those that nothing separates are all returned."""
     strong = [event for event in candidates if job.weight(event) != "weak"] or candidates
-    first_of_each: dict[tuple[object, ...], Event] = {}
-    for event in strong:
-        first_of_each.setdefault((*incident_key(job, event), event.name, event.source.log), event)
-    rivals = list(first_of_each.values())
+    repeats = group_by(strong, lambda event: (*incident_key(job, event), event.name, event.source.log))
+    rivals = [events[0] for events in repeats.values()]
     earlier = rivals[:_MAX_EARLIER_RIVALS]
     earliest = [event for event in rivals if not any(job.precedes(other, event) for other in earlier)]
     return _break_tie(job, earliest or rivals)

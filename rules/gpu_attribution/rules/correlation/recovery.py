@@ -1,7 +1,7 @@
 """The recovery phase: an error that the job survived, or only printed, did not end it."""
 
 from bisect import bisect_right
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from math import inf
 from operator import attrgetter
@@ -9,19 +9,12 @@ from signal import SIGABRT
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, doubtful, noted, rule, unrelated, upheld
 from gpu_attribution.engine.correlate.ruleset import rule_with_cases
-from gpu_attribution.engine.correlate.timeline import cached_between_rulings
+from gpu_attribution.engine.correlate.timeline import cached_between_rulings, is_within_reach
 from gpu_attribution.engine.correlate.tolerances import MAX_SHUTDOWN
 from gpu_attribution.engine.extract.reports import UNCLEAR
-from gpu_attribution.engine.model.events import Source
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules.correlation.common import (
-    SURVIVED,
-    blames_or_drains,
-    dismiss,
-    is_uncaught,
-    ranks_of,
-    time_or_uptime,
-)
+from gpu_attribution.rules.correlation.common import SURVIVED, dismiss, is_uncaught, ranks_of, time_or_uptime
 from gpu_attribution.rules.correlation.failure_window import failure_window
 from gpu_attribution.rules.parsers.prefixes import find_low_level
 
@@ -161,7 +154,7 @@ def long_before_the_failure(job: Timeline) -> Iterator[Ruling]:
         time = event.last.latest
         if time is None or "kill" in event.tags or (event.from_job and job.weight(event) != "weak"):
             continue
-        stall, error = window.stall_start, window.first_error_time
+        stall, error = window.stall_and_error_times
         if stall is not None:
             survived_for = min(stall, inf if error is None else error) - time
             if survived_for > _MAX_FAULT_TO_STALL_SECONDS:
@@ -213,7 +206,7 @@ def job_succeeded(job: Timeline) -> Iterator[Ruling]:
 @rule_with_cases(Phase.RECOVERY)
 def fault_only_the_job_printed(job: Timeline) -> list[Event]:
     """A node's fault in the job's log may be only text, unless the node's log, metrics or scheduler show one too."""
-    faults = [event for event in job.candidates if blames_or_drains(job, event)]
+    faults = [event for event in job.candidates if job.blames_or_drains(event)]
     confirmed = {event.node for event in faults if event.source.log_class != "job" and job.weight(event) != "weak"}
     printed = (event for event in faults if event.source.log_class == "job")
     # A fault that names no node is confirmed by a fault on any node.
@@ -280,7 +273,7 @@ def job_ended_another_way(job: Timeline, fault: Event) -> Iterator[Ruling]:
 @rule(Phase.RECOVERY)
 def unclear_wording(job: Timeline) -> Iterator[Ruling]:
     """An error's words in a sentence that no emitter is known to print count only if the job reports nothing else."""
-    unclear = [event for event in job.tagged(UNCLEAR) if event.cause and job.status(event).standing == "candidate"]
+    unclear = [event for event in job.tagged(UNCLEAR) if event.cause and job.is_candidate(event)]
     if not unclear:
         return
     reported = {
@@ -300,15 +293,12 @@ class _EventsByLog:
 
     def __init__(self, events: Iterable[Event]) -> None:
         self.all = list(events)
-        self._by_source: defaultdict[Source, list[Event]] = defaultdict(list)
-        self._records = []
-        for event in sorted(self.all, key=_line):
-            self._by_source[event.source].append(event)
-            if "record" in event.tags:
-                self._records.append(event)
+        by_line = sorted(self.all, key=_line)
+        self._by_source = group_by(by_line, lambda event: event.source)
+        self._records = [event for event in by_line if "record" in event.tags]
 
     def below(self, event: Event) -> Iterator[Event]:
-        events = self._by_source[event.source]
+        events = self._by_source.get(event.source, [])
         for index in range(bisect_right(events, _line(event), key=_line), len(events)):
             yield events[index]
 
@@ -337,7 +327,7 @@ _endings = cached_between_rulings(_Endings)
 def _is_other_failure(job: Timeline, event: Event) -> bool:
     if event.cause is None:
         return "stop" not in event.tags
-    return job.weight(event) != "weak" and not blames_or_drains(job, event)
+    return job.weight(event) != "weak" and not job.blames_or_drains(event)
 
 
 def _demote_to_lead(fault: Event, reason: str) -> Iterator[Ruling]:
@@ -366,16 +356,11 @@ def _can_have_produced(job: Timeline, fault: Event, failures: list[Event]) -> bo
         ranks = _endings(job).timed_out_ranks
         timed_out = len(ranks) == job.placement.world_size if fault.rank is None else fault.rank in ranks
         return not (timed_out and "gpu" in fault.tags)
-    if not _may_be_same_process(fault, ending):
+    if not is_within_reach("process", fault, ending):
         exits = [each for each in failures if "exit" in each.tags]
         if ending.cause is None or not exits:
             return True
         # Another process's error can follow from the fault only if the process with the fault ended too.
-        return any(_may_be_same_process(fault, each) for each in exits)
+        return any(is_within_reach("process", fault, each) for each in exits)
     # A process that has a fault exits with an error code, or aborts.
     return ending.cause is None and ending.number("signal") in (None, SIGABRT)
-
-
-def _may_be_same_process(one: Event, other: Event) -> bool:
-    pairs = ((one.node, other.node), (one.rank, other.rank), (one.task, other.task))
-    return all(first is None or second is None or first == second for first, second in pairs)

@@ -6,26 +6,15 @@ from collections.abc import Iterator
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, downstream, located, noted, rule, upheld
 from gpu_attribution.engine.conclude.coverage import MISSING_KERNEL_LOG, build_coverage, has_kernel_log
 from gpu_attribution.engine.correlate.ruleset import rule_with_cases
-from gpu_attribution.engine.correlate.timeline import cached_between_rulings, in_window
+from gpu_attribution.engine.correlate.timeline import cached_between_rulings, in_window, may_be_equal
 from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK
 from gpu_attribution.engine.dating.verdicts import CLOCK_UNDECIDED
 from gpu_attribution.engine.extract.reports import MENTION
 from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.engine.text.clock import DAY, OFFSETS, fixed_zone, offset_at
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules.correlation.common import (
-    AWAITED,
-    FROM_DUMPS,
-    NOT_THE_CAUSE,
-    OUT_OF_SCOPE,
-    blames_or_drains,
-    dismiss,
-    failed_workers,
-    has_kind,
-    node_of,
-    rank_of,
-    without_blame,
-)
+from gpu_attribution.rules.correlation.common import NOT_THE_CAUSE, OUT_OF_SCOPE, dismiss, without_blame
+from gpu_attribution.rules.correlation.downstream import failed_workers, rank_of
 from gpu_attribution.rules.correlation.failure_window import Span, failure_window
 from gpu_attribution.rules.correlation.gpu_state import cannot_use_a_gpu, is_still_lost
 from gpu_attribution.rules.correlation.ranking import first_faults, incident_key, is_program_bug, outranks_kill
@@ -43,7 +32,7 @@ _MAX_LINES_FROM_END = 100
 # When this many nodes lose a link or power at once, the fault is in their switch or their rack.
 MIN_NODES_FOR_SHARED_FAULT = 3
 # An event with one of these tags has already been given every rank that can be named.
-_RANKS_ALREADY_DECIDED = frozenset({"symmetric", FROM_DUMPS})
+_RANKS_ALREADY_DECIDED = frozenset({"symmetric", "from-dumps"})
 
 
 @rule(Phase.ORDER)
@@ -87,8 +76,7 @@ def earliest_fault(job: Timeline) -> Iterator[Ruling]:
 
 def _is_same_fault(event: Event, winner: Event) -> bool:
     """Whether both lines show one fault, as when the job and the kernel each report it."""
-    same_node = event.node is None or winner.node is None or event.node == winner.node
-    return event.cause == winner.cause != "app.exception" and same_node
+    return event.cause == winner.cause != "app.exception" and may_be_equal(event.node, winner.node)
 
 
 def _rule_on_loser(job: Timeline, event: Event, winner: Event) -> Ruling:
@@ -113,7 +101,7 @@ def coincident_in_another_zone(job: Timeline) -> Iterator[Ruling]:
         if event.signature.weight == "firm"
         and event.last.time is not None
         and job.status(event).standing == "unrelated"
-        and (not job.workload.nodes or node_of(job, event) in job.workload.nodes)
+        and (not job.workload.nodes or job.node_of(event) in job.workload.nodes)
         and _is_zone_guessed(job, event)
     ]
     span = failure_window(job).span if faults else None
@@ -153,14 +141,13 @@ def _zone_shift_into(span: Span, time: float) -> int | None:
 @rule(Phase.ORDER)
 def nothing_beneath_was_read(job: Timeline) -> Iterator[Ruling]:
     """A hang is the program's only if its node shows no fault, so confidence is lower without the kernel log."""
-    hangs = [event for event in job.candidates if event.cause == "app.hang" and AWAITED in event.tags]
+    hangs = [event for event in job.candidates if event.cause == "app.hang" and "awaited" in event.tags]
     if not hangs:
         return
     coverage = build_coverage(job)
     for event in hangs:
         if not has_kernel_log(coverage, event.node):
-            reason = MISSING_KERNEL_LOG
-            yield doubtful(event, reason, kind="coverage")
+            yield doubtful(event, MISSING_KERNEL_LOG, kind="coverage")
 
 
 @rule(Phase.ORDER)
@@ -207,12 +194,12 @@ def lost_before_the_job(job: Timeline) -> Iterator[Ruling]:
     """
     faults = job.of_kind(lambda event: event.source.log_class == "node" and event.cause and "gpu" in event.tags)
     lost = [event for event in job.in_order(faults) if _was_dismissed_as_old(job, event) and is_still_lost(job, event)]
-    errors = _missing_gpu_errors(job) if lost else []
+    errors = missing_gpu_errors(job) if lost else []
     causes = _losses_that_explain(job, lost, errors) if errors else []
     for fault in lost:
         if fault in causes:
             reason = f"the job could not use its GPUs there, and {_describe_age(job, fault)}"
-            yield upheld(fault, reason, weight="firm", node=node_of(job, fault))
+            yield upheld(fault, reason, weight="firm", node=job.node_of(fault))
             if not _failed_nodes(job, errors):
                 yield doubtful(fault, "the job's log does not say which node lacked a GPU", kind="place")
         elif not in_window(fault.last, job.scope):
@@ -221,12 +208,7 @@ def lost_before_the_job(job: Timeline) -> Iterator[Ruling]:
         yield from (downstream(root, "a node had lost a GPU before", of=causes[0]) for root in job.candidates)
 
 
-def lacked_gpus(job: Timeline) -> bool:
-    """Whether the job failed because it could not find or use its GPUs."""
-    return bool(_missing_gpu_errors(job))
-
-
-def _missing_gpu_errors(job: Timeline) -> list[Event]:
+def missing_gpu_errors(job: Timeline) -> list[Event]:
     """The lines in which the job lacks a GPU; none if it failed of something else."""
     errors = [event for event in job.related if cannot_use_a_gpu(job, event)]
     error_set = set(errors)
@@ -258,15 +240,15 @@ def _was_dismissed_as_old(job: Timeline, fault: Event) -> bool:
 
 def _losses_that_explain(job: Timeline, lost: list[Event], errors: list[Event]) -> list[Event]:
     allocation, failed = job.workload.nodes, _failed_nodes(job, errors)
-    faults = [fault for fault in lost if not allocation or node_of(job, fault) in allocation]
-    faults = [fault for fault in faults if not failed or node_of(job, fault) in failed]
+    faults = [fault for fault in lost if not allocation or job.node_of(fault) in allocation]
+    faults = [fault for fault in faults if not failed or job.node_of(fault) in failed]
     # An error that healthy nodes have too is the job's own mistake.
-    if not faults or not failed <= {node_of(job, fault) for fault in faults}:
+    if not faults or not failed <= {job.node_of(fault) for fault in faults}:
         return []
     if any(error.cause == "gpu.memory" for error in errors):
         faults = [fault for fault in faults if fault.cause == "gpu.memory"]
     # A GPU off the bus always stops a job. Otherwise the latest loss counts, as earlier ones left the node in use.
-    off_the_bus = [fault for fault in faults if has_kind(job, fault, "gpu_lost")]
+    off_the_bus = [fault for fault in faults if job.has_kind(fault, "gpu_lost")]
     return off_the_bus or [fault for fault in faults if fault.cause == faults[-1].cause]
 
 
@@ -290,7 +272,7 @@ def _describe_age(job: Timeline, fault: Event) -> str:
 @rule_with_cases(Phase.ORDER)
 def node_is_not_at_fault(job: Timeline) -> list[Event]:
     """A root cause stands without draining its node, if the fault may lie elsewhere or the node is not known."""
-    return [event for event in job.candidates if blames_or_drains(job, event)]
+    return [event for event in job.candidates if job.blames_or_drains(event)]
 
 
 @node_is_not_at_fault.case
@@ -332,7 +314,7 @@ def ranks_on_the_faulty_node(job: Timeline) -> Iterator[Ruling]:
     if not roots:
         return
     ranks_by_node: defaultdict[str | None, set[int]] = defaultdict(set)
-    for event in job.tagged("local", "gpu", "died", AWAITED):
+    for event in job.tagged("local", "gpu", "died", "awaited"):
         ranks_by_node[event.node].update(job.status(event).ranks)
     for root in roots:
         if ranks := ranks_by_node[root.node]:
@@ -354,7 +336,7 @@ def worker_named_by_the_launcher(job: Timeline) -> Iterator[Ruling]:
     node = nodes.pop() if len(nodes) == 1 else None
     printed_once = all(root.count == 1 for root in roots) and len({(root.task, root.node) for root in roots}) == 1
     for root in roots:
-        if has_kind(job, root, "node_lost") or root.cause == "scheduler.health_check":
+        if job.has_kind(root, "node_lost") or root.cause == "scheduler.health_check":
             continue
         if printed_once and rank is not None:
             yield located(root, f"the launcher saw only rank {rank} fail", ranks=(rank,))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, doubtful, downstream, noted, rule, upheld
 from gpu_attribution.engine.text.wording import name_ranks, to_ranges
-from gpu_attribution.rules.correlation.common import AWAITED, FROM_DUMPS, follows_kill, parse_ranks, ranks_of
+from gpu_attribution.rules.correlation.common import follows_kill, parse_ranks, ranks_of
 
 # Silence points at ranks only if they are at most this share of all, or the larger share if they are on one node.
 _MAX_SILENT_SHARE = 0.1
@@ -47,7 +47,7 @@ def ranks_wait_in_different_collectives(job: Timeline) -> Iterator[Ruling]:
 
     If the watchdogs print no sequence number, different operations count too, with low confidence.
     """
-    if job.tagged(FROM_DUMPS):
+    if job.tagged("from-dumps"):
         return
     by_sequence: defaultdict[str, list[Event]] = defaultdict(list)
     for event in _timeouts(job):
@@ -110,7 +110,7 @@ def behind_in_work_counts(job: Timeline) -> Iterator[Ruling]:
         count = behind[min(behind)]
         problem = _NEVER_JOINED if idle else "fell behind on its GPU"
         reason = f"its watchdog shows {count.enqueued} enqueued and {count.completed} completed, behind its peers"
-        yield _derive_hang(job, timeouts[0] if timeouts else count.event, sorted(behind), problem, reason, (AWAITED,))
+        yield _derive_hang(job, timeouts[0] if timeouts else count.event, sorted(behind), problem, reason, ("awaited",))
     elif all(count.completed == -1 for count in counts):
         sentence = "No collective ever finished in the groups that report: suspect the network's set-up or the launch."
         yield noted(counts[0].event, sentence, finding="job.stalled_at_start")
@@ -183,7 +183,7 @@ def _other_waiting_ranks(job: Timeline, timed_out: set[int]) -> set[int]:
     """The ranks that lost a peer, or whose dumps or work counts show them waiting."""
     # A background thread reports the loss of the TCPStore, also on a rank that is stuck.
     ranks = {event.rank for event in job.tagged("peer") if b"TCPStore" not in event.first.raw}
-    for event in job.tagged(FROM_DUMPS):
+    for event in job.tagged("from-dumps"):
         if not event.cause:
             ranks.update(job.status(event).ranks)
     for event in job.tagged("work-counts"):
@@ -200,9 +200,9 @@ def _timeouts(job: Timeline) -> list[Event]:
 
 def _is_awaited_rank_known(job: Timeline) -> bool:
     """Whether better evidence than a watchdog's line already says who was waited for."""
-    if job.tagged("names-absent", AWAITED):
+    if job.tagged("names-absent", "awaited"):
         return True
-    return any(event.cause not in (None, "unknown") for event in job.tagged(FROM_DUMPS))
+    return any(event.cause not in (None, "unknown") for event in job.tagged("from-dumps"))
 
 
 def _derive_hang(

@@ -7,46 +7,35 @@ from math import inf
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, downstream, noted, rule, unrelated, upheld
 from gpu_attribution.engine.correlate.tolerances import REPORTING_DELAY, REPORTING_SLACK
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules.correlation.common import (
-    KUBERNETES,
-    OUT_OF_SCOPE,
-    SURVIVED,
-    dismiss,
-    has_kind,
-    is_kubernetes_record,
-    kubernetes_records,
-    pod_of,
-    times_of,
-    without_blame,
-)
+from gpu_attribution.rules.correlation.common import OUT_OF_SCOPE, SURVIVED, dismiss, pod_of, times_of, without_blame
 from gpu_attribution.rules.correlation.failure_window import failure_window
 from gpu_attribution.rules.correlation.root_cause import MIN_NODES_FOR_SHARED_FAULT, node_is_not_at_fault
-from gpu_attribution.rules.correlation.scope.neighbours import fault_of_a_neighbour
+from gpu_attribution.rules.correlation.scope import neighbours
 
 # A job that fails sooner after a restart may have failed of the fault that caused the restart.
 _MIN_RUN_AFTER_RESTART_SECONDS = 600
 _MAX_KUBELET_RESTART_SECONDS = 120
 
 
-@fault_of_a_neighbour.case
+@neighbours.fault_of_a_neighbour.case
 def names_another_pod(job: Timeline, event: Event) -> Iterator[Ruling]:
     """An OOM kill in the cgroup of a pod that is not one of the job's pods on that node is a neighbour's."""
-    if not pod_of(event) or job.status(event).standing != "candidate":
+    if not pod_of(event) or not job.is_candidate(event):
         return
     stays = _records(job, "stay", event.node)
     if stays and pod_of(event) not in map(pod_of, stays):
         yield unrelated(event, "it happened in a pod that is not the job's")
 
 
-@fault_of_a_neighbour.case
+@neighbours.fault_of_a_neighbour.case
 def while_no_pod_was_there(job: Timeline, event: Event) -> Iterator[Ruling]:
     """A node's logs and metrics count only for the time that the job had a pod there."""
-    if event.source.log_class != "node" or not kubernetes_records(job)["stay"]:
+    if event.source.log_class != "node" or not neighbours.kubernetes_records(job)["stay"]:
         return
     stays = _records(job, "stay", event.node)
     if stays and not any(_is_during(stay, event) for stay in stays):
         yield dismiss(job, event, f"the job had no pod on {event.node} then", OUT_OF_SCOPE)
-    elif _records(job, "stay-unknown", event.node) and job.status(event).standing == "candidate":
+    elif _records(job, "stay-unknown", event.node) and job.is_candidate(event):
         reason = f"nothing shows that the job still had a pod on {event.node}"
         yield without_blame(event, reason)
         yield doubtful(event, reason, weight="weak")
@@ -63,10 +52,10 @@ def _is_during(stay: Event, event: Event) -> bool:
 @rule(Phase.SCOPE)
 def printed_by_a_pod(job: Timeline) -> Iterator[Ruling]:
     """A pod may print anything about a node. If Kubernetes' own record is there, only that can say a node was lost."""
-    if not any(source.format == KUBERNETES for source in job.sources):
+    if not any(source.format == neighbours.KUBERNETES for source in job.sources):
         return
     for event in job.tagged("node-status", "not-ready", "disrupted"):
-        if has_kind(job, event, "node_lost") and event.source.log_class == "job":
+        if job.has_kind(event, "node_lost") and event.source.log_class == "job":
             yield unrelated(event, "the job printed it, and only Kubernetes' own record tells a node's state")
 
 
@@ -116,8 +105,8 @@ def out_of_memory_while_stopping(job: Timeline) -> Iterator[Ruling]:
 @node_is_not_at_fault.case
 def node_left_for_no_fault_of_its_own(job: Timeline, loss: Event) -> Iterator[Ruling]:
     """A lost node is not at fault if it was removed, announced its shutdown, or went silent with many others."""
-    is_recorded = is_kubernetes_record(loss) or loss.from_metrics
-    if not has_kind(job, loss, "node_lost") or not is_recorded or not job.status(loss).blames_node:
+    is_recorded = loss.source.format == neighbours.KUBERNETES or loss.from_metrics
+    if not job.has_kind(loss, "node_lost") or not is_recorded or not job.status(loss).blames_node:
         return
     returns = times_of(_records(job, "node-ready", loss.node))
     silences = [each for each in _records(job, "silent-together", loss.node) if _began_with(loss, each, returns)]
@@ -157,7 +146,7 @@ def node_behind_a_pod(job: Timeline, root: Event) -> Iterator[Ruling]:
 
 
 def _records(job: Timeline, tag: str, node: str | None) -> list[Event]:
-    return kubernetes_records(job)[tag].get(node, [])
+    return neighbours.kubernetes_records(job)[tag].get(node, [])
 
 
 def _time(event: Event) -> float:

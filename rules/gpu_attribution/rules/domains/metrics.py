@@ -4,24 +4,17 @@ A change happened between two samples, and counts only if that puts it at the fa
 says, and is a cause by itself only where no log shows one.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, downstream, rule, unrelated, upheld
+from gpu_attribution.engine.correlate.timeline import may_be_equal
 from gpu_attribution.engine.correlate.tolerances import COLLECTIVE_TIMEOUT, REPORTING_SLACK, USUAL_SHUTDOWN
 from gpu_attribution.engine.model.definitions import Weight
 from gpu_attribution.engine.model.events import METRICS
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules.correlation.common import (
-    AFTER_THE_FAILURE,
-    NOT_THE_CAUSE,
-    OUT_OF_SCOPE,
-    SURVIVED,
-    component_of,
-    dismiss,
-    has_kind,
-    is_undecided,
-)
+from gpu_attribution.rules.correlation.common import AFTER_THE_FAILURE, NOT_THE_CAUSE, OUT_OF_SCOPE, SURVIVED, dismiss
 from gpu_attribution.rules.correlation.failure_window import Span, failure_window
 from gpu_attribution.rules.correlation.ranking import outranks_metric
 
@@ -45,9 +38,7 @@ def moved_outside_the_job(job: Timeline) -> Iterator[Ruling]:
     A node that booted after the end counts only if it fell silent before, or the scheduler reports a lost node.
     """
     start, end = job.scope.window[0], failure_window(job).job_end
-    lost_nodes = {
-        event.node for event in job.candidates if has_kind(job, event, "node_lost") and not event.from_metrics
-    }
+    lost_nodes = {each.node for each in job.candidates if job.has_kind(each, "node_lost") and not each.from_metrics}
     for event in _undecided_changes(job):
         earliest, latest = event.first.earliest, event.first.latest or 0
         if earliest is None:
@@ -62,7 +53,9 @@ def moved_outside_the_job(job: Timeline) -> Iterator[Ruling]:
 
 
 def _undecided_changes(job: Timeline) -> list[Event]:
-    return [event for event in job.of_kind(lambda event: event.from_metrics) if is_undecided(job, event)]
+    """The changes that are candidates, or that no rule has decided on yet."""
+    changes = job.of_kind(lambda event: event.from_metrics)
+    return [event for event in changes if job.is_candidate(event) or job.status(event).decided_by is None]
 
 
 def _dismiss_change(job: Timeline, event: Event, reason: str) -> Ruling:
@@ -83,11 +76,11 @@ def metric_repeats_a_log(job: Timeline) -> Iterator[Ruling]:
     changes = _undecided_changes(job)
     if not changes:
         return
-    lines: defaultdict[str | None, list[Event]] = defaultdict(list)
-    for line in job.of_kind(lambda event: event.signature.log == "node" and not event.from_metrics):
-        lines[line.node].append(line)
+    lines = job.of_kind(lambda event: event.signature.log == "node" and not event.from_metrics)
+    by_node = group_by(lines, lambda line: line.node)
     for event in changes:
-        same = [line for line in lines[event.node] if _is_same_fault(job, event, line) and _coincide(event, line)]
+        on_its_node = by_node.get(event.node, [])
+        same = [line for line in on_its_node if _is_same_fault(job, event, line) and _coincide(event, line)]
         if related := [line for line in same if job.status(line).standing != "unrelated"]:
             line = job.in_order(related)[0]
             yield downstream(event, f"it confirms the node's log: {line.summary}", of=line)
@@ -96,13 +89,13 @@ def metric_repeats_a_log(job: Timeline) -> Iterator[Ruling]:
 
 
 def _is_same_fault(job: Timeline, change: Event, line: Event) -> bool:
-    if change.device is None or line.device in (None, change.device):
+    if may_be_equal(change.device, line.device):
         if "label" in change.fields and change.fields["label"] == line.fields.get("label"):
             return True
         if change.cause and change.cause == line.cause:
             return True
     # A firm fault in the node's log accounts for any fault that the node's metrics show at the same time.
-    is_firm_fault = job.status(line).standing == "candidate" and job.is_node_fault(line) and job.weight(line) == "firm"
+    is_firm_fault = job.is_candidate(line) and job.is_node_fault(line) and job.weight(line) == "firm"
     return is_firm_fault and change.cause is not None
 
 
@@ -180,7 +173,7 @@ def logs_outrank_metrics(job: Timeline) -> Iterator[Ruling]:
             winner = gpu_errors[0]
         if not winner:
             continue
-        both_nvlink = component_of(job, winner) == component_of(job, event) == "nvlink"
+        both_nvlink = job.component_of(winner) == job.component_of(event) == "nvlink"
         if both_nvlink or (winner.cause == event.cause and not job.is_node_fault(event)):
             yield downstream(event, f"other evidence shows the same more exactly: {winner.summary}", of=winner)
         else:
@@ -191,10 +184,9 @@ def logs_outrank_metrics(job: Timeline) -> Iterator[Ruling]:
 def _rivals_of_metrics(job: Timeline) -> list[Event]:
     """The log lines and firm metrics among the candidates, strongest first, and one of each signature and node."""
     rivals = job.in_order(event for event in job.candidates if not event.from_metrics or job.weight(event) == "firm")
-    first_of_each: dict[tuple[str, str | None], Event] = {}
-    for rival in sorted(rivals, key=lambda event: (job.weight(event) != "firm", event.from_metrics)):
-        first_of_each.setdefault((rival.name, rival.node), rival)
-    return list(first_of_each.values())[:_MAX_RIVALS_COMPARED]
+    rivals.sort(key=lambda event: (job.weight(event) != "firm", event.from_metrics))
+    repeats = group_by(rivals, lambda event: (event.name, event.node))
+    return [events[0] for events in repeats.values()][:_MAX_RIVALS_COMPARED]
 
 
 @rule(Phase.DEPTH)

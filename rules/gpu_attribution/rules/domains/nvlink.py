@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, downstream, noted, rule, upheld
 from gpu_attribution.engine.correlate.tolerances import REPORTING_DELAY
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
-from gpu_attribution.rules.correlation.common import component_of
 
 _NVLINK5_XIDS = frozenset(f"xid-{code}" for code in (*range(144, 151), 155))
 # A GPU or a rank reports one of these causes when the fabric under it fails.
@@ -106,7 +105,7 @@ def fabric_outranks_symptoms(job: Timeline) -> Iterator[Ruling]:
             continue
         is_symptom = event.cause is None or event.cause in _FABRIC_SYMPTOMS
         is_weaker = job.weight(event) != "firm" and job.weight(fault) == "firm"
-        if is_symptom or (is_weaker and component_of(job, event) == "nvlink"):
+        if is_symptom or (is_weaker and job.component_of(event) == "nvlink"):
             yield downstream(event, reason, of=fault)
 
 

@@ -9,7 +9,7 @@ from gpu_attribution.engine.correlate.timeline import in_window
 from gpu_attribution.engine.correlate.tolerances import MAX_ZONE_DIFFERENCE, REPORTING_DELAY
 from gpu_attribution.engine.model.definitions import Weight
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules.correlation.common import OUT_OF_SCOPE, dismiss, node_of, without_blame
+from gpu_attribution.rules.correlation.common import OUT_OF_SCOPE, dismiss, without_blame
 from gpu_attribution.rules.correlation.failure_window import failure_window
 from gpu_attribution.rules.correlation.gpu_state import is_still_lost
 from gpu_attribution.rules.parsers.job_states import cause_of_state, state_word
@@ -37,7 +37,7 @@ def _from_state(job: Timeline, record: Event) -> Ruling | None:
     # Requeueing a job that has failed overwrites its state. A job that was still running has no exit code.
     if cause is None or (is_requeued and (record.number("exit_code") or record.number("signal"))):
         return None
-    node = node_of(job, record) if cause == "host.down" else record.node
+    node = job.node_of(record) if cause == "host.down" else record.node
     return derived(
         record,
         "the scheduler's own record",
@@ -153,8 +153,7 @@ def outside_the_allocation(job: Timeline) -> Iterator[Ruling]:
         return
     allocation = set(job.workload.nodes)
     for event in job.events:
-        status = job.status(event)
-        if event.node is None or event.node in allocation or (status.standing == "unrelated" and status.decided_by):
+        if event.node is None or event.node in allocation or job.is_dismissed(event):
             continue
         if "switch" not in event.tags or not _SWITCH_NAME.search(event.node):
             yield dismiss(job, event, f"{event.node} is not one of the job's nodes", OUT_OF_SCOPE)

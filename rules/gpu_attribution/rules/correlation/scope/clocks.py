@@ -12,7 +12,7 @@ from gpu_attribution.engine.dating.verdicts import CLOCK_UNDECIDED
 from gpu_attribution.engine.extract.stamps import looks_dated
 from gpu_attribution.engine.text.clock import DAY, HOUR
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules.correlation.common import OUT_OF_SCOPE, dismiss, node_of, times_of
+from gpu_attribution.rules.correlation.common import OUT_OF_SCOPE, dismiss, times_of
 from gpu_attribution.rules.correlation.failure_window import failure_window
 from gpu_attribution.rules.correlation.gpu_state import cannot_find_a_gpu, recovery_times
 
@@ -34,7 +34,7 @@ def clock_is_off(job: Timeline) -> Iterator[Ruling]:
     The node's clock is assumed to be off by that much, and the verdict has lower confidence.
     """
     reported = set()
-    for fault in _node_log_faults(job):
+    for fault in fault_of_another_time.select(job):
         if skew := job.skews.get(fault.node):
             is_off = f"is taken to be about {duration(skew)} {'fast' if skew > 0 else 'slow'}"
             yield doubtful(fault, f"the clock of {fault.node} {is_off}", kind="time")
@@ -47,7 +47,7 @@ def clock_is_off(job: Timeline) -> Iterator[Ruling]:
 @rule_with_cases(Phase.SCOPE)
 def fault_of_another_time(job: Timeline) -> list[Event]:
     """Where a fault's date or the job's window is missing, other evidence decides whether the fault is in scope."""
-    return _node_log_faults(job)
+    return job.related_of_kind(lambda each: each.source.log_class == "node" and each.cause and not each.from_metrics)
 
 
 @fault_of_another_time.case
@@ -135,15 +135,9 @@ def window_cannot_be_read(job: Timeline, fault: Event) -> Iterator[Ruling]:
         yield dismiss(job, fault, reason, CLOCK_UNDECIDED, alternative=True)
 
 
-def _node_log_faults(job: Timeline) -> list[Event]:
-    return job.related_of_kind(
-        lambda event: event.source.log_class == "node" and event.cause and not event.from_metrics
-    )
-
-
 def _has_matching_error(job: Timeline, fault: Event) -> bool:
     """Whether the job logged a GPU error that the fault can have produced, on the fault's node."""
-    node = node_of(job, fault)
+    node = job.node_of(fault)
     errors = (error for error in job.related_of_kind(is_gpu_error) if can_produce(job, fault, error))
     return any(error.node == node or not (error.node or job.workload.nodes) for error in errors)
 

@@ -8,7 +8,10 @@ from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, unr
 from gpu_attribution.engine.correlate.ruleset import rule_with_cases
 from gpu_attribution.engine.correlate.timeline import cached_between_rulings
 from gpu_attribution.engine.text.wording import listed
-from gpu_attribution.rules.correlation.common import OUT_OF_SCOPE, dismiss, kubernetes_records, pod_of, without_blame
+from gpu_attribution.rules.correlation.common import OUT_OF_SCOPE, dismiss, pod_of, without_blame
+
+# The format of the source that holds Kubernetes' own record of a job. A log that imitates the record has another.
+KUBERNETES = "kubernetes"
 
 
 @rule_with_cases(Phase.SCOPE)
@@ -76,7 +79,7 @@ def another_process(job: Timeline, event: Event) -> Iterator[Ruling]:
 
 def may_be_another_process(job: Timeline, event: Event) -> bool:
     """Whether the event is a candidate that ended one process, and nothing shows that process to be the job's."""
-    if "per-process" not in event.tags or job.status(event).standing != "candidate":
+    if "per-process" not in event.tags or not job.is_candidate(event):
         return False
     return not _job_processes(job).includes(event)
 
@@ -134,3 +137,14 @@ def _gpus_by_node(job: Timeline) -> dict[str | None, set[str]]:
         if fact.device and "bus_id" in fact.fields:
             gpus.setdefault(fact.node, set()).add(fact.device)
     return gpus
+
+
+@cached_between_rulings
+def kubernetes_records(job: Timeline) -> defaultdict[str, dict[str | None, list[Event]]]:
+    """The events of Kubernetes' own record by tag and then by node, including those after the job's window."""
+    records: defaultdict[str, dict[str | None, list[Event]]] = defaultdict(dict)
+    facts = [fact for fact in job.facts if fact.source.format == KUBERNETES]
+    for event in job.of_kind(lambda event: event.source.format == KUBERNETES) + facts:
+        for tag in event.tags:
+            records[tag].setdefault(event.node, []).append(event)
+    return records

@@ -76,6 +76,10 @@ class Roster:
         # A rank that seems alone in a group shares it with one that left no dump.
         return callers if len(callers) > 1 else (*callers, *self.missing[:_MAX_GUESSED_MEMBERS])
 
+    def positions_in(self, group: ProcessGroup) -> dict[int, Position]:
+        dumps = (self.dumps.get(rank) for rank in self.members(group))
+        return {dump.rank: dump.positions[group] for dump in dumps if dump and group in dump.positions}
+
     def describe_group(self, group: ProcessGroup) -> str:
         description = self._described.get(group.name, "undefined")
         if group.name == _DEFAULT_GROUP:
@@ -142,11 +146,6 @@ def find_pending_calls(roster: Roster) -> Iterator[PendingCall]:
     yield from _pending_transfers(roster)
 
 
-def positions_in(roster: Roster, group: ProcessGroup) -> dict[int, Position]:
-    dumps = (roster.dumps.get(rank) for rank in roster.members(group))
-    return {dump.rank: dump.positions[group] for dump in dumps if dump and group in dump.positions}
-
-
 def operations_at(positions: dict[int, Position], sequence: int) -> dict[Operation, list[int]]:
     """The operations that were called at one sequence number, each with the ranks that called it."""
     callers = defaultdict(list)
@@ -160,7 +159,7 @@ def operations_at(positions: dict[int, Position], sequence: int) -> dict[Operati
 
 
 def _pending_collective(roster: Roster, group: ProcessGroup) -> PendingCall | None:
-    positions = positions_in(roster, group)
+    positions = roster.positions_in(group)
     calls = [position.unfinished for position in positions.values() if position.unfinished]
     calls += _failed_and_retired(roster, group, positions)
     calls = calls or _last_calls(roster, group, positions)

@@ -7,25 +7,14 @@ from functools import cached_property
 from math import inf
 from weakref import WeakKeyDictionary
 
-from gpu_attribution.engine import (
-    Diagnosis,
-    Event,
-    Finding,
-    Phase,
-    Ruling,
-    Timeline,
-    derived,
-    doubtful,
-    downstream,
-    rule,
-)
+from gpu_attribution.engine import Diagnosis, Finding, Phase, Ruling, Timeline, derived, doubtful, downstream, rule
 from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.correlate.timeline import in_window
 from gpu_attribution.engine.correlate.tolerances import COLLECTIVE_TIMEOUT, REPORTING_SLACK
 from gpu_attribution.engine.model.definitions import Signature, Weight
-from gpu_attribution.engine.model.events import Occurrence
+from gpu_attribution.engine.model.events import Event, Occurrence
 from gpu_attribution.engine.text.wording import listed, name_ranks, plural, printable, to_ranges
-from gpu_attribution.rules.correlation.common import AWAITED, FROM_DUMPS, ranks_of
+from gpu_attribution.rules.correlation.common import ranks_of
 from gpu_attribution.rules.correlation.failure_window import failure_window
 from gpu_attribution.rules.correlation.ranking import is_program_bug
 from gpu_attribution.rules.domains.dumps.roster import Roster
@@ -145,7 +134,7 @@ class _Stall:
                 weight=weight,
                 node=node,
                 ranks=ranks,
-                tags=(FROM_DUMPS, AWAITED) if blocker.kind in ("absent", "frozen") else (FROM_DUMPS,),
+                tags=("from-dumps", "awaited") if blocker.kind in ("absent", "frozen") else ("from-dumps",),
             )
             yield ruling
             if blocker.kind in _DOUBTS:
@@ -170,7 +159,7 @@ class _Stall:
         # The fault that stopped a rank may be logged at any time until its peers give up.
         latest = self._start and self._start + self._seconds_until_certain
         at = Occurrence(0, text.encode(errors="replace"), self._start, self._start, latest)
-        signature = Signature(id=name, pattern="", role="downstream", summary=summary, tags=(FROM_DUMPS, *tags))
+        signature = Signature(id=name, pattern="", role="downstream", summary=summary, tags=("from-dumps", *tags))
         return Event(signature, replace(self._roster.files[rank].source, log_class="job"), at, at)
 
     def _node_of(self, rank: int) -> str | None:
@@ -198,7 +187,7 @@ class _Stall:
 def errors_of_ranks_in_the_dumps(job: Timeline) -> Iterator[Ruling]:
     """The error of a rank that the dumps show waiting follows from that wait. A rank that left the common order of
     collectives, and has an error of its own, was cleaning up after that error."""
-    from_dumps = job.tagged(FROM_DUMPS)
+    from_dumps = job.tagged("from-dumps")
     roots = [event for event in from_dumps if event.cause not in (None, "unknown") and job.weight(event) != "weak"]
     if not roots:
         return
@@ -206,7 +195,7 @@ def errors_of_ranks_in_the_dumps(job: Timeline) -> Iterator[Ruling]:
     blocking = {rank for event in roots for rank in job.status(event).ranks}
     for event in job.candidates:
         ranks = set(job.status(event).ranks)
-        if not ranks or not event.from_job or FROM_DUMPS in event.tags:
+        if not ranks or not event.from_job or "from-dumps" in event.tags:
             continue
         is_own_error = job.weight(event) != "weak" and event.cause not in _CAUSES_AFTER_MISMATCH
         if ranks <= waiting and _can_follow_from_waiting(job, event) and not job.precedes(event, roots[0]):
@@ -230,7 +219,7 @@ def incomplete_dumps(job: Timeline, diagnosis: Diagnosis) -> Iterator[Finding]:
         names = listed([each.source.name for each in roster.stale])
         summary = f"{plural(len(roster.stale), 'dump')} from another run or an earlier moment, and not used: {names}"
         yield Finding(id="dump.stale", summary=printable(summary))
-    elif not roster.is_consistent() and not job.ever_tagged(FROM_DUMPS):
+    elif not roster.is_consistent() and not job.ever_tagged("from-dumps"):
         yield Finding(id="dump.stale", summary="The dumps were written at different moments, while the job still ran.")
     if roster.dumps and roster.missing:
         missing = name_ranks(to_ranges(roster.missing))

@@ -5,13 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gpu_attribution.engine.text.wording import name_ranks, to_ranges
-from gpu_attribution.rules.domains.dumps.roster import (
-    PendingCall,
-    Roster,
-    find_pending_calls,
-    operations_at,
-    positions_in,
-)
+from gpu_attribution.rules.domains.dumps.roster import PendingCall, Roster, find_pending_calls, operations_at
 from gpu_attribution.rules.parsers.dumps.model import Call, Dump, Operation, ProcessGroup
 
 BlockerKind = Literal["absent", "frozen", "unfinished", "mismatch", "alone", "circle", "no_dump", "all_inside"]
@@ -70,7 +64,7 @@ class WaitGraph:
 
         A group that went on had no mismatch, because some calls that look different do fit together.
         """
-        positions = positions_in(self._roster, group)
+        positions = self._roster.positions_in(group)
         if not positions:
             return None
         last = min(position.last.sequence for position in positions.values())
