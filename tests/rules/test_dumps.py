@@ -1,5 +1,6 @@
 """Hangs, from synthetic Flight Recorder dumps: ranks 0-15 on gpu-1 to gpu-4, stuck from 12:00."""
 
+import json
 import random
 
 import pytest
@@ -274,3 +275,13 @@ def test_a_rank_that_waits_in_gloo_is_not_stuck_for_being_idle_on_its_gpu():
         {rank: [Call("5", "barrier") for _ in range(3)] for rank in (2, 3)},
     )
     assert verdict(diagnose(on_gpus | on_hosts.run().files(folder="gloo", backend="gloo"))) == hang(3)
+
+
+def test_a_stuck_rank_whose_last_call_was_a_transfer_in_an_unlisted_group_is_named():
+    world = data_parallel(4, calls=3, ahead=1, cpu_stops={2: 2})
+    world.groups["5"] = [2, 3]
+    world.programs[2].insert(1, Call("5", "send", peer=3))
+    world.programs[3].insert(1, Call("5", "recv", peer=2))
+    world.run()
+    dumps = {f"traces/rank_{rank}": json.dumps(world.dump(rank) | {"pg_config": {}}) for rank in range(4)}
+    assert verdict(diagnose(dumps)) == hang(2)

@@ -27,7 +27,7 @@ def build_coverage(job: Timeline) -> tuple[Coverage, ...]:
     artifacts = [artifact.source for artifact in job.all_artifacts]
     other_formats = {source.format for source in job.sources if source.log_class != "job"} - {*KERNEL_FORMATS, METRICS}
     coverage = [
-        _summarise("job_logs", [source for source in job.sources if source.log_class == "job"]),
+        _summarise("job_logs", job.job_logs),
         _summarise(KERNEL_LOGS, kernel_logs, _nodes_without_kernel_log(job, kernel_logs)),
         *_report_logs_that_miss_the_failure(job, kernel_logs),
         *_summarise_by_format(other_formats, job.sources),

@@ -92,7 +92,7 @@ def summarise_unknown_lines(job: Timeline, lines: Sequence[tuple[Source, Occurre
 def summarise_findings(job: Timeline) -> list[Finding]:
     """One finding for all the rulings that share a finding's id and a rule."""
     groups: defaultdict[tuple[str, str, str], list[tuple[Event, Ruling]]] = defaultdict(list)
-    for event in job.in_order(job.remarked):
+    for event in job.in_order(job.noteworthy):
         for ruling in job.status(event).rulings:
             if ruling.finding:
                 # A ruling that changes an event's role is about that event, so each signature gets its own finding.

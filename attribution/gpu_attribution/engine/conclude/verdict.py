@@ -206,7 +206,7 @@ def _summary_with_node(job: Timeline, event: Event) -> str:
 
 
 def _events_kept_as_alternatives(job: Timeline) -> list[Event]:
-    decisions = ((event, job.status(event).decided_by) for event in job.remarked)
+    decisions = ((event, job.status(event).decided_by) for event in job.noteworthy)
     return [event for event, ruling in decisions if ruling and ruling.alternative]
 
 
@@ -251,7 +251,7 @@ def _actions(
 def _evidence_requests(job: Timeline) -> list[tuple[str | None, str]]:
     """A node and a reason for each lead, and then the first request that names no node."""
     relevant = {*job.related, *job.ever_tagged(MENTION), *_events_kept_as_alternatives(job)}
-    events = [event for event in job.remarked if event in relevant]
+    events = [event for event in job.noteworthy if event in relevant]
     rulings = [ruling for event in events for ruling in job.status(event).rulings]
     leads = {ruling.lead: ruling.reason for ruling in rulings if ruling.lead}
     general = [(None, ruling.reason) for ruling in rulings if ruling.collect]

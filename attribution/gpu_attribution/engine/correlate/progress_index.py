@@ -21,10 +21,8 @@ class ProgressIndex:
         self.marks = [_undated_if_flushed(mark, errors) for mark in marks]
         self._by_log = group_by(self.marks, lambda mark: mark.source.log)
         dated = sorted((mark for mark in self.marks if mark.at.earliest), key=lambda mark: -(mark.at.earliest or 0))
-        steps: dict[str, Progress] = {}
-        for mark in dated:
-            steps.setdefault(mark.step, mark)
-        self._latest = list(steps.values())[:_MAX_STEPS_OF_OTHER_LOGS]
+        by_step = group_by(dated, lambda mark: mark.step)
+        self._latest = [of_step[0] for of_step in by_step.values()][:_MAX_STEPS_OF_OTHER_LOGS]
         self._last_line = {mark.source: mark.at.line for mark in sorted(self.marks, key=lambda mark: mark.at.line)}
 
     def since(self, source: Source, at: Occurrence, until: Event | None = None) -> list[Progress]:

@@ -64,6 +64,8 @@ class Timeline:
     def __post_init__(self, extracted: Iterable[Event], marks: Iterable[Progress]) -> None:
         scope = self.scope
         self.workload = scope.workload
+        self.job_logs = [source for source in self.sources if source.log_class == "job"]
+        self.has_job_log = any(log.lines_read for log in self.job_logs)
         self.hosts = Hosts(scope.workload.nodes)
         # Facts describe the job or a node, and are never a cause or a consequence.
         self.facts: list[Event] = []
@@ -76,7 +78,7 @@ class Timeline:
         self._reaches: dict[tuple[str, str, str], list[Reach]] = {}
         self._tagged: dict[tuple[str, ...], list[Event]] = {}
         self._kinds: dict[tuple[int, str, str], _Kind] = {}
-        self._remarked: set[Event] = set()
+        self._noteworthy: set[Event] = set()
         self._onsets: dict[Event, Occurrence] = {}
         self._cached_sort_key = cache(self._sort_key)
         for event in extracted:
@@ -132,9 +134,9 @@ class Timeline:
         return self._still_related(self.of_kind(test))
 
     @property
-    def remarked(self) -> list[Event]:
+    def noteworthy(self) -> list[Event]:
         """The events that some ruling gave a finding or a lead, or kept as an alternative."""
-        return self._in_added_order(self._remarked)
+        return self._in_added_order(self._noteworthy)
 
     def artifacts(self, kind: type[T]) -> list[Artifact[T]]:
         """The files that were read whole, such as dumps, whose content is of this class."""
@@ -161,6 +163,9 @@ class Timeline:
     def is_node_fault(self, event: Event) -> bool:
         return event.cause is not None and self.causes[event.cause].blames_node
 
+    def is_firm_node_fault(self, event: Event) -> bool:
+        return self.is_node_fault(event) and self.weight(event) == "firm"
+
     def blames_or_drains(self, event: Event) -> bool:
         return self._status[event].blames_node or self._status[event].drain
 
@@ -175,10 +180,6 @@ class Timeline:
     def node_of(self, event: Event) -> str | None:
         """The event's node, or else the job's only node."""
         return event.node or self.placement.node_of(None)[0]
-
-    @cached_property
-    def has_job_log(self) -> bool:
-        return any(source.log_class == "job" and source.lines_read for source in self.sources)
 
     @cached_property
     def job_ids(self) -> frozenset[str]:
@@ -263,7 +264,7 @@ class Timeline:
                     self._selections.clear()
                 status.standing, status.decided_by = ruling.standing, ruling
             if ruling.finding or ruling.lead or ruling.alternative:
-                self._remarked.add(ruling.event)
+                self._noteworthy.add(ruling.event)
             status.weight = ruling.weight or status.weight
             status.node = ruling.node or status.node
             status.ranks = status.ranks if ruling.ranks is None else ruling.ranks

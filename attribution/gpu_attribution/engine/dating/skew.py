@@ -63,8 +63,8 @@ def can_produce(job: Timeline, fault: Event, error: Event) -> bool:
 
 def find_skews(job: Timeline) -> Skews:
     logged = job.of_kind(lambda event: event.source.log_class == "node" and event.cause and "gpu" in event.tags)
-    dated = (event for event in logged if event.first.time is not None and _node_of_log(job, event))
-    by_node = group_by(dated, lambda event: _node_of_log(job, event))
+    dated = (event for event in logged if event.first.time is not None and job.node_of(event))
+    by_node = group_by(dated, job.node_of)
     if not by_node:
         return {}
     errors, stall = _fatal_gpu_errors(job), _stall_time(job)
@@ -77,14 +77,14 @@ def find_skews(job: Timeline) -> Skews:
 
 def find_skewed_ranks(job: Timeline) -> Skews:
     gpu_events = job.of_kind(lambda event: event.source.log_class == "node" and "gpu" in event.tags)
-    faults = [event for event in gpu_events if _is_firm_fault(job, event) and event.last.time is not None]
+    faults = [event for event in gpu_events if job.is_firm_node_fault(event) and event.last.time is not None]
     # After a requeue, a restart or a kill, lines outside the window may be another attempt's, or follow from the kill.
     if not faults or job.scope.next_attempt_start or job.ever_tagged(ENDS_ATTEMPT, "restart", "kill"):
         return {}
     errors = {_node_of_rank(job, each): each for each in reversed(job.of_kind(is_gpu_error)) if _last_dated(each).time}
     skews: Skews = {}
     for fault in faults[-_MAX_EVENTS_COMPARED:]:
-        node = _node_of_log(job, fault)
+        node = job.node_of(fault)
         error = errors.get(node) if node else None
         if error is None or abs((_last_dated(error).time or 0) - (fault.last.time or 0)) > REPORTING_SLACK:
             continue
@@ -99,8 +99,8 @@ def correct_node_logs(job: Timeline, events: Sequence[Event], skews: Skews) -> l
     moved: dict[Source, float] = {}
     for event in events:
         is_logged = event.source.log_class == "node" and not event.from_metrics
-        if is_logged and (skew := skews.get(_node_of_log(job, event))):
-            event.node, moved[event.source] = _node_of_log(job, event), skew
+        if is_logged and (skew := skews.get(job.node_of(event))):
+            event.node, moved[event.source] = job.node_of(event), skew
             corrected += _move_earlier(event, skew, job.scope)
         else:
             corrected.append(event)
@@ -138,10 +138,10 @@ def _move_earlier(event: Event, seconds: float, scope: Scope) -> list[Event]:
 
 def _node_skew(job: Timeline, events: list[Event], errors: list[Event], stall: float | None) -> float | None:
     """From one node's events. 0 if a fault is on time; None if its faults and the failure are not one incident."""
-    node = _node_of_log(job, events[0])
+    node = job.node_of(events[0])
     if job.workload.nodes and node not in job.workload.nodes:
         return None
-    faults = [event for event in events if _is_firm_fault(job, event)]
+    faults = [event for event in events if job.is_firm_node_fault(event)]
     on_node = [error for error in errors if error.node == node] + [error for error in errors if error.node is None]
     for error in on_node[:_MAX_EVENTS_COMPARED]:
         # An error on an unknown node is tied only to the loss of a GPU, or to the very fault that it names.
@@ -164,7 +164,7 @@ def _skew_to_align(
     job: Timeline, faults: list[Event], events: list[Event], failure: _FailureTime, *, may_be_fast: bool
 ) -> float | None:
     """The skew that puts one of the faults at the failure; None if the node's clock is shown to be right."""
-    node = _node_of_log(job, events[0])
+    node = job.node_of(events[0])
     if any(map(failure.includes, faults)):
         return 0
     # The kernel also logs a program's own bad memory access. If that line is on time, the clock is right.
@@ -262,17 +262,9 @@ def _last_dated(error: Event) -> Occurrence:
     return next((at for at in reversed(error.occurrences) if at.time is not None), error.last)
 
 
-def _is_firm_fault(job: Timeline, event: Event) -> bool:
-    return job.is_node_fault(event) and job.weight(event) == "firm"
-
-
 def _is_gpu_lost(job: Timeline, fault: Event) -> bool:
     """No job that uses a GPU outlives its loss."""
-    return fault.cause is not None and job.causes[fault.cause].kind == "gpu_lost"
-
-
-def _node_of_log(job: Timeline, event: Event) -> str | None:
-    return event.node or job.placement.node_of(None)[0]
+    return job.has_kind(fault, "gpu_lost")
 
 
 def _node_of_rank(job: Timeline, event: Event) -> str | None:

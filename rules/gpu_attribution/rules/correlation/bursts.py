@@ -88,7 +88,9 @@ def one_unit_keeps_faulting(job: Timeline) -> Iterator[Ruling]:
         if not related or len({event.fields.get("unit") for event in events}) > 1:
             continue
         latest = related[-1]
-        bursts = _count_bursts_of_a_day(events, until=time_or_uptime(latest.last))
+        times = (time_or_uptime(at) for event in events for at in event.occurrences)
+        last_day = sorted(time for time in times if time and 0 <= time_or_uptime(latest.last) - time <= DAY)
+        bursts = 1 + sum(later - earlier > BURST_SILENCE for earlier, later in pairwise(last_day))
         unit = latest.fields.get("unit")
         place = f"{unit} of GPU {latest.device}" if unit else f"GPU {latest.device}"
         summary = f"{latest.fields['label']} hit {place} in {bursts} bursts"
@@ -103,12 +105,5 @@ def one_unit_keeps_faulting(job: Timeline) -> Iterator[Ruling]:
                 node=latest.node,
             )
         elif bursts > 1:
-            yield noted(
-                latest, f"{summary}: have it tested if they were different programs", finding="gpu.recurring_xid"
-            )
-
-
-def _count_bursts_of_a_day(events: list[Event], until: float) -> int:
-    times = (time_or_uptime(at) for event in events for at in event.occurrences)
-    recent = sorted(time for time in times if time and 0 <= until - time <= DAY)
-    return 1 + sum(later - earlier > BURST_SILENCE for earlier, later in pairwise(recent))
+            sentence = f"{summary}: have it tested if they were different programs"
+            yield noted(latest, sentence, finding="gpu.recurring_xid")

@@ -1,4 +1,4 @@
-"""Finding ids, tags and small questions about events that rules of several phases use."""
+"""Finding ids, rulings and small questions about events that rules of several phases use."""
 
 from collections.abc import Iterable
 

@@ -89,7 +89,7 @@ def abort_after_an_error(job: Timeline) -> Iterator[Ruling]:
 def worker_left_without_a_word(job: Timeline) -> Iterator[Ruling]:
     """If other ranks lose a peer and just one worker ended by itself, the failure began there, whatever it was."""
     is_explained = any(not event.from_metrics or job.weight(event) != "weak" for event in job.candidates)
-    if is_explained or not any(event.rank is not None for event in job.tagged("peer")):
+    if is_explained or not ranks_of(job.tagged("peer")):
         return
     failed = [event for event in failed_workers(job) if not follows_kill(job, event)]
     ranks = {rank_of(job, event) for event in failed}

@@ -106,14 +106,12 @@ class FailureWindow:
     @cached_property
     def log_start(self) -> float | None:
         """The first dated line of the job's own logs."""
-        logs = (source for source in self._job.sources if source.log_class == "job")
-        return min((log.first_time for log in logs if log.first_time), default=None)
+        return min((log.first_time for log in self._job.job_logs if log.first_time), default=None)
 
     @cached_property
     def log_end(self) -> float | None:
         """The last dated line of the job's own logs."""
-        logs = (source for source in self._job.sources if source.log_class == "job")
-        return max((log.last_time for log in logs if log.last_time), default=None)
+        return max((log.last_time for log in self._job.job_logs if log.last_time), default=None)
 
     def silence_before(self, kill: Event) -> float | None:
         """For how many seconds progress had stopped: 0 if it went on until the kill, None if the logs cannot tell."""

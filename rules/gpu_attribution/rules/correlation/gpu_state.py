@@ -135,7 +135,11 @@ def cannot_find_a_gpu(job: Timeline, error: Event) -> bool:
         return True
     if job.progress or error.cause not in _GENERIC_CAUSES or error.name in _UNUSABLE_GPU_SIGNATURES:
         return False
-    return bool(_NO_GPU_MESSAGE.search(error.last.text)) or _is_failed_gpu_assertion(job, error)
+    if _NO_GPU_MESSAGE.search(error.last.text):
+        return True
+    gpu_assertions = (fact for fact in job.facts if "asks-for-a-gpu" in fact.tags and fact.source is error.source)
+    lines_above = (error.last.line - fact.last.line for fact in gpu_assertions)
+    return b"AssertionError" in error.last.raw and any(0 < lines <= _MAX_LINES_ABOVE_EXCEPTION for lines in lines_above)
 
 
 def cannot_use_a_gpu(job: Timeline, error: Event) -> bool:
@@ -145,10 +149,3 @@ def cannot_use_a_gpu(job: Timeline, error: Event) -> bool:
     if job.has_kind(error, "gpu_lost") or cannot_find_a_gpu(job, error):
         return True
     return not job.progress and (error.name in _UNUSABLE_GPU_SIGNATURES or job.component_of(error) == "gpu")
-
-
-def _is_failed_gpu_assertion(job: Timeline, error: Event) -> bool:
-    assertions = (fact for fact in job.facts if "asks-for-a-gpu" in fact.tags and fact.source is error.source)
-    return b"AssertionError" in error.last.raw and any(
-        0 < error.last.line - fact.last.line <= _MAX_LINES_ABOVE_EXCEPTION for fact in assertions
-    )

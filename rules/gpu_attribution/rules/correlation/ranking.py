@@ -84,10 +84,8 @@ def outranks_metric(job: Timeline, rival: Event, metric: Event, *, job_failed: b
 
 def loses_to_awaited_node(job: Timeline, fault: Event, *, has_firm_fault: bool) -> bool:
     """Whether a fault on another node is ruled out. `has_firm_fault` says that the awaited node shows one itself."""
-    if job.weight(fault) != "firm":
-        return True
     # One end of an NVLink may report what broke at the other end, so the NVLink rules decide between such faults.
-    return has_firm_fault and job.component_of(fault) != "nvlink"
+    return job.weight(fault) != "firm" or (has_firm_fault and job.component_of(fault) != "nvlink")
 
 
 # A fault against an error that it can produce
@@ -155,11 +153,8 @@ def incident_key(job: Timeline, event: Event) -> tuple[object, ...]:
 def _break_tie(job: Timeline, tied: list[Event]) -> list[Event]:
     def weakness(event: Event) -> tuple[bool, int, bool]:
         is_undated = not event.from_job and "record" not in event.tags and event.last.estimate is None
-        return (
-            is_undated and job.has_job_log,
-            0 if is_program_bug(job, event) else WEIGHT_ORDER[job.weight(event)],
-            event.cause == "unknown",
-        )
+        weight = 0 if is_program_bug(job, event) else WEIGHT_ORDER[job.weight(event)]
+        return is_undated and job.has_job_log, weight, event.cause == "unknown"
 
     best = min(map(weakness, tied), default=None)
     tied = [event for event in tied if weakness(event) == best]

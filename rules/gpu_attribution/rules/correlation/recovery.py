@@ -103,11 +103,8 @@ def script_went_on(job: Timeline) -> Iterator[Ruling]:
     commands = job.tagged("script-goes-on")
     if not commands:
         return
-    last_program_line = {
-        event.source: event.last.line
-        for event in sorted(job.related, key=_line)
-        if event.from_job and {"exit", "stop", "script-goes-on"}.isdisjoint(event.tags)
-    }
+    program_errors = (event for event in job.related if {"exit", "stop", "script-goes-on"}.isdisjoint(event.tags))
+    last_program_line = {each.source: each.last.line for each in sorted(program_errors, key=_line) if each.from_job}
     for event in commands:
         if event.last.line < last_program_line.get(event.source, 0):
             yield unrelated(event, "the script went on after it")
@@ -276,11 +273,8 @@ def unclear_wording(job: Timeline) -> Iterator[Ruling]:
     unclear = [event for event in job.tagged(UNCLEAR) if event.cause and job.is_candidate(event)]
     if not unclear:
         return
-    reported = {
-        event.cause
-        for event in job.candidates
-        if UNCLEAR not in event.tags and event.from_job and (job.weight(event) != "weak" or is_uncaught(event))
-    }
+    clear = (event for event in job.candidates if event.from_job and UNCLEAR not in event.tags)
+    reported = {event.cause for event in clear if job.weight(event) != "weak" or is_uncaught(event)}
     for event in unclear:
         if not reported:
             yield doubtful(event, "the line is not worded like the real error, and may only mention it")

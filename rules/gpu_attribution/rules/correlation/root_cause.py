@@ -65,18 +65,15 @@ def earliest_fault(job: Timeline) -> Iterator[Ruling]:
     incidents = {incident_key(job, event) for event in winners}
     is_tied = len({event.cause for event in winners}) > 1
     for event in candidates:
-        repeats_a_winner = (_is_same_fault(event, winner) for winner in winners[:_MAX_WINNERS_COMPARED])
+        # One fault may have several lines, as when the job and the kernel each report it.
+        same_cause = (each for each in winners[:_MAX_WINNERS_COMPARED] if event.cause == each.cause != "app.exception")
+        repeats_a_winner = (may_be_equal(event.node, winner.node) for winner in same_cause)
         if incident_key(job, event) not in incidents and not any(repeats_a_winner):
             yield _rule_on_loser(job, event, winners[0])
         elif is_tied:
             yield upheld(event, "no clock separates it from another fault")
         elif job.status(event).decided_by is None:
             yield upheld(event, "nothing earlier or deeper explains it")
-
-
-def _is_same_fault(event: Event, winner: Event) -> bool:
-    """Whether both lines show one fault, as when the job and the kernel each report it."""
-    return event.cause == winner.cause != "app.exception" and may_be_equal(event.node, winner.node)
 
 
 def _rule_on_loser(job: Timeline, event: Event, winner: Event) -> Ruling:
@@ -124,18 +121,15 @@ def coincident_in_another_zone(job: Timeline) -> Iterator[Ruling]:
 
 
 def _is_zone_guessed(job: Timeline, fault: Event) -> bool:
-    if not (fault.source.zone_stated or all(stamp.has_zone for stamp in fault.source.stamps)):
-        return True
-    return job.scope.window_is_zoneless or not (job.workload.start or job.workload.end)
+    has_zone = fault.source.zone_stated or all(stamp.has_zone for stamp in fault.source.stamps)
+    return not has_zone or job.scope.window_is_zoneless or not (job.workload.start or job.workload.end)
 
 
 def _zone_shift_into(span: Span, time: float) -> int | None:
     """The offset of some time zone, east or west, that moves the time into the span."""
-    for offset in filter(None, OFFSETS):
-        for shift in (offset, -offset):
-            if span[0] - REPORTING_SLACK <= time - shift <= span[1] + REPORTING_SLACK:
-                return shift
-    return None
+    earliest, latest = span[0] - REPORTING_SLACK, span[1] + REPORTING_SLACK
+    shifts = (shift for offset in OFFSETS for shift in (offset, -offset))
+    return next((shift for shift in shifts if shift and earliest <= time - shift <= latest), None)
 
 
 @rule(Phase.ORDER)

@@ -94,7 +94,7 @@ def _may_follow(job: Timeline, stop: Event, event: Event) -> bool:
 
 def _rule_as_teardown(job: Timeline, event: Event, reason: str, stop: Event) -> Iterator[Ruling]:
     yield downstream(event, reason, of=stop)
-    if job.is_node_fault(event) and job.weight(event) == "firm":
+    if job.is_firm_node_fault(event):
         yield noted(event, f"{event.summary}: it came after the job had been stopped", finding=AFTER_THE_FAILURE)
 
 
@@ -119,8 +119,5 @@ def after_the_stall_began(job: Timeline) -> Iterator[Ruling]:
 
 def _was_noticed_late(job: Timeline, event: Event) -> bool:
     """A GPU that stops answering stalls its job at once, but the driver logs it only when the GPU is next called."""
-    return (
-        event.cause in ("gpu.firmware", "gpu.off_bus")
-        and job.weight(event) == "firm"
-        and job.precedes(event, job.tagged("timeout")[0])
-    )
+    stopped_answering = event.cause in ("gpu.firmware", "gpu.off_bus") and job.weight(event) == "firm"
+    return stopped_answering and job.precedes(event, job.tagged("timeout")[0])

@@ -145,11 +145,8 @@ def _fell_behind(groups: list[_CountsByRank]) -> _CountsByRank:
     found: _CountsByRank = {}
     for group in groups:
         furthest = max(count.completed for count in group.values())
-        behind = {
-            rank: count
-            for rank, count in group.items()
-            if count.is_waiting and count.completed + 1 < furthest <= count.enqueued
-        }
+        waiting = {rank: count for rank, count in group.items() if count.is_waiting}
+        behind = {rank: count for rank, count in waiting.items() if count.completed + 1 < furthest <= count.enqueued}
         if 2 * len(behind) <= len(group):
             found |= behind
     return found
@@ -166,7 +163,7 @@ def silent_rank(job: Timeline) -> Iterator[Ruling]:
     waiting = waiting or {rank for event in timeouts if (rank := event.number("group_rank")) is not None}
     if not waiting or max(waiting) >= world:
         return
-    waiting.update(_other_waiting_ranks(job, waiting))
+    waiting.update(_other_waiting_ranks(job))
     if len(waiting) < world * (1 - _MAX_SILENT_SHARE_ON_ONE_NODE) and len(waiting) < world - 1:
         return
     silent = sorted(set(range(world)) - waiting)
@@ -179,17 +176,13 @@ def silent_rank(job: Timeline) -> Iterator[Ruling]:
         yield doubtful(hang.event, doubt)
 
 
-def _other_waiting_ranks(job: Timeline, timed_out: set[int]) -> set[int]:
+def _other_waiting_ranks(job: Timeline) -> set[int]:
     """The ranks that lost a peer, or whose dumps or work counts show them waiting."""
     # A background thread reports the loss of the TCPStore, also on a rank that is stuck.
-    ranks = {event.rank for event in job.tagged("peer") if b"TCPStore" not in event.first.raw}
-    for event in job.tagged("from-dumps"):
-        if not event.cause:
-            ranks.update(job.status(event).ranks)
-    for event in job.tagged("work-counts"):
-        if event.rank not in timed_out and event.fields["enqueued"] != event.fields["completed"]:
-            ranks.add(event.rank)
-    return {rank for rank in ranks if rank is not None}
+    lost_a_peer = ranks_of(event for event in job.tagged("peer") if b"TCPStore" not in event.first.raw)
+    unfinished = (each for each in job.tagged("work-counts") if each.fields["enqueued"] != each.fields["completed"])
+    in_dumps = {rank for event in job.tagged("from-dumps") if not event.cause for rank in job.status(event).ranks}
+    return lost_a_peer | ranks_of(unfinished) | in_dumps
 
 
 def _timeouts(job: Timeline) -> list[Event]:
@@ -200,9 +193,8 @@ def _timeouts(job: Timeline) -> list[Event]:
 
 def _is_awaited_rank_known(job: Timeline) -> bool:
     """Whether better evidence than a watchdog's line already says who was waited for."""
-    if job.tagged("names-absent", "awaited"):
-        return True
-    return any(event.cause not in (None, "unknown") for event in job.tagged("from-dumps"))
+    dumps_show_a_cause = any(event.cause not in (None, "unknown") for event in job.tagged("from-dumps"))
+    return dumps_show_a_cause or bool(job.tagged("names-absent", "awaited"))
 
 
 def _derive_hang(

@@ -42,7 +42,7 @@ def while_no_pod_was_there(job: Timeline, event: Event) -> Iterator[Ruling]:
 
 
 def _is_during(stay: Event, event: Event) -> bool:
-    start, end = _time(stay) - REPORTING_DELAY, inf
+    start, end = (stay.last.time or 0) - REPORTING_DELAY, inf
     if until := stay.fields.get("until"):
         # A node may log a fault a little after the pod that it ended.
         end = datetime.fromisoformat(until).timestamp() + REPORTING_SLACK + event.signature.lag
@@ -64,7 +64,7 @@ def node_came_back(job: Timeline) -> Iterator[Ruling]:
     """Containers keep running while their kubelet is silent, so a node that came back with its pods ended nothing."""
     end = failure_window(job).job_end or inf
     for event in job.tagged("not-ready"):
-        left = _time(event)
+        left = event.last.time or 0
         back = min((time for time in times_of(_records(job, "node-ready", event.node)) if time >= left), default=inf)
         lost_a_pod = any(_is_due_to_outage(each, left, back) for each in _records(job, "disrupted", event.node))
         if back < max(end, left + _MAX_KUBELET_RESTART_SECONDS) and not lost_a_pod:
@@ -80,7 +80,7 @@ def _is_due_to_outage(disruption: Event, left: float, back: float) -> bool:
 @rule(Phase.RECOVERY)
 def pods_were_restarted(job: Timeline) -> Iterator[Ruling]:
     """If every container was restarted and the job then kept running, nothing before the restart ended it."""
-    restart = max((_time(fact) for fact in job.facts if "all-restarted" in fact.tags), default=None)
+    restart = max((fact.last.time or 0 for fact in job.facts if "all-restarted" in fact.tags), default=None)
     if restart is None:
         return
     reason = "the job was restarted after it"
@@ -147,7 +147,3 @@ def node_behind_a_pod(job: Timeline, root: Event) -> Iterator[Ruling]:
 
 def _records(job: Timeline, tag: str, node: str | None) -> list[Event]:
     return neighbours.kubernetes_records(job)[tag].get(node, [])
-
-
-def _time(event: Event) -> float:
-    return event.last.time or 0

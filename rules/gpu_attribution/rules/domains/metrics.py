@@ -95,8 +95,7 @@ def _is_same_fault(job: Timeline, change: Event, line: Event) -> bool:
         if change.cause and change.cause == line.cause:
             return True
     # A firm fault in the node's log accounts for any fault that the node's metrics show at the same time.
-    is_firm_fault = job.is_candidate(line) and job.is_node_fault(line) and job.weight(line) == "firm"
-    return is_firm_fault and change.cause is not None
+    return change.cause is not None and job.is_candidate(line) and job.is_firm_node_fault(line)
 
 
 def _coincide(change: Event, line: Event) -> bool:

@@ -29,8 +29,7 @@ def switch_tray(job: Timeline) -> Iterator[Ruling]:
     if not shared:
         return
     on_shared_links = {event for events in shared.values() for event in events}
-    faults = [event for event in job.candidates if job.is_node_fault(event) and event not in on_shared_links]
-    if any(job.weight(event) == "firm" for event in faults):
+    if any(job.is_firm_node_fault(event) for event in job.candidates if event not in on_shared_links):
         return
     link, events = max(shared.items(), key=lambda item: (len(item[1]), -item[0]))
     trays = len({event.node for event in events})

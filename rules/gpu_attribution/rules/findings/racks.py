@@ -15,7 +15,6 @@ from gpu_attribution.engine.correlate.tolerances import REPORTING_DELAY
 from gpu_attribution.engine.model.sections import BlastRadius, Domain, Racks, Replacement
 from gpu_attribution.engine.text.wording import listed, plural
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
-from gpu_attribution.rules.correlation.common import component_of
 from gpu_attribution.rules.parsers.topology.model import Topology
 
 _MAX_DOMAINS = 16
@@ -122,7 +121,7 @@ def rack_echoes(job: Timeline) -> Iterator[Ruling]:
     An error stays a candidate if it gives a physical or local reason, came earlier, or is in another domain.
     """
     gpu_faults = job.in_order(
-        each for each in job.candidates if each.node and component_of(job, each) == "gpu" and job.weight(each) == "firm"
+        each for each in job.candidates if each.node and job.component_of(each) == "gpu" and job.weight(each) == "firm"
     )
     if not gpu_faults:
         return

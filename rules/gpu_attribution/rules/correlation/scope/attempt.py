@@ -103,8 +103,7 @@ def taken_out_after_the_job(job: Timeline) -> Iterator[Ruling]:
 def far_from_the_jobs_log(job: Timeline) -> Iterator[Ruling]:
     """If the job's start is unknown, a node's line is out of scope when it is further from the job's own log than any
     difference between time zones."""
-    logs = [source for source in job.sources if source.log_class == "job"]
-    times = [time for source in logs for time in (source.first_time, source.last_time) if time]
+    times = [time for log in job.job_logs for time in (log.first_time, log.last_time) if time]
     if job.workload.start or not times:
         return
     for event in job.related:

@@ -79,9 +79,7 @@ def another_process(job: Timeline, event: Event) -> Iterator[Ruling]:
 
 def may_be_another_process(job: Timeline, event: Event) -> bool:
     """Whether the event is a candidate that ended one process, and nothing shows that process to be the job's."""
-    if "per-process" not in event.tags or not job.is_candidate(event):
-        return False
-    return not _job_processes(job).includes(event)
+    return "per-process" in event.tags and job.is_candidate(event) and not _job_processes(job).includes(event)
 
 
 class _JobProcesses:

@@ -35,6 +35,7 @@ class Roster:
         for dump in self.dumps.values():
             for group in dict.fromkeys((*dump.positions, *(call.group for call in dump.waits))):
                 self._callers[group].append(dump.rank)
+        self.groups = sorted(self._callers)
         # Ranks share their lists of members, so each list is searched only once.
         lists = {id(ranks): ranks for dump in self.dumps.values() for ranks in dump.members.values()}
         highest_members = [max(ranks, default=0) for ranks in lists.values()]
@@ -44,10 +45,6 @@ class Roster:
         if self.stale and not any(dump.last for dump in self.dumps.values()):
             self._drop(list(self.dumps))
         self._drop({rank for group in self.groups for rank in self._outdated_ranks(group)})
-
-    @property
-    def groups(self) -> list[ProcessGroup]:
-        return sorted(self._callers)
 
     def is_consistent(self) -> bool:
         """False if a GPU finished collectives that a member's dump does not show yet: the job was still running."""
@@ -66,7 +63,9 @@ class Roster:
             return self._listed[group.name]
         if group.name == _DEFAULT_GROUP:
             return range(self.world_size)
-        callers = self._callers[group]
+        callers = self._callers.get(group)
+        if not callers:  # no rank has a collective or an unfinished transfer in it
+            return ()
         first = self.dumps.get(callers[0])
         # Gloo lists the members of only its last group, and without a name.
         unnamed = first.members.get("", ()) if first else ()
@@ -100,11 +99,8 @@ class Roster:
         if latest is None or latest.time is None:
             return []
         too_old = latest.time - 2 * (latest.timeout or COLLECTIVE_TIMEOUT)
-        return [
-            rank
-            for rank, last in lasts.items()
-            if 0 < _recency(self.dumps[rank])[0] < too_old and not 0 <= latest.sequence - last.sequence <= 1
-        ]
+        out_of_step = (rank for rank, last in lasts.items() if not 0 <= latest.sequence - last.sequence <= 1)
+        return [rank for rank in out_of_step if 0 < _recency(self.dumps[rank])[0] < too_old]
 
 
 def _recency(dump: Dump) -> tuple[float, int]:
@@ -139,11 +135,9 @@ class PendingCall:
     no_dump: list[int] = field(default_factory=list)
 
 
-def find_pending_calls(roster: Roster) -> Iterator[PendingCall]:
-    for group in roster.groups:
-        if pending := _pending_collective(roster, group):
-            yield pending
-    yield from _pending_transfers(roster)
+def find_pending_calls(roster: Roster) -> list[PendingCall]:
+    collectives = (_pending_collective(roster, group) for group in roster.groups)
+    return [*filter(None, collectives), *_pending_transfers(roster)]
 
 
 def operations_at(positions: dict[int, Position], sequence: int) -> dict[Operation, list[int]]:
@@ -199,14 +193,10 @@ def _failed_and_retired(roster: Roster, group: ProcessGroup, positions: dict[int
     has_member_without_calls = any(rank in roster.dumps and rank not in positions for rank in roster.members(group))
     if has_member_without_calls and all(position.operation_at(1) for position in positions.values()):
         first_unmade = 1
+    callers = (each for each in positions.values() if each.completed < first_unmade <= each.last.sequence)
     return [
-        replace(
-            position.last,
-            sequence=first_unmade,
-            operation=position.operation_at(first_unmade) or position.last.operation,
-        )
-        for position in positions.values()
-        if position.completed < first_unmade <= position.last.sequence
+        replace(each.last, sequence=first_unmade, operation=each.operation_at(first_unmade) or each.last.operation)
+        for each in callers
     ]
 
 

@@ -25,13 +25,7 @@ from gpu_attribution.rules.parsers.dumps.model import Dump
 _MAX_MISSING_SHARE = 0.1
 _MISMATCH = "app.collective_mismatch"
 # Every other kind of blocker is a hang.
-_CAUSES = {
-    "mismatch": _MISMATCH,
-    "alone": _MISMATCH,
-    "circle": _MISMATCH,
-    "no_dump": "unknown",
-    "all_inside": "unknown",
-}
+_CAUSES = dict.fromkeys(("mismatch", "alone", "circle"), _MISMATCH) | {"no_dump": "unknown", "all_inside": "unknown"}
 _DOUBTS = {
     "unfinished": "a rank that is one collective behind may only lack its peers' last data",
     "alone": "the other ranks may instead all be stuck outside any collective",
@@ -70,7 +64,7 @@ def waits_in_the_dumps(job: Timeline) -> Iterator[Ruling]:
     blockers = graph.find_blockers()
     if not blockers:
         return
-    stall = _Stall(job, roster, graph, blockers, timed_out=bool(timeouts))
+    stall = _Stall(job, graph, blockers, timed_out=bool(timeouts))
     if stall.was_temporary():
         return
     yield from stall.rule_on_waiting_ranks()
@@ -81,11 +75,9 @@ def waits_in_the_dumps(job: Timeline) -> Iterator[Ruling]:
 class _Stall:
     """Builds the events of one stall. `timed_out` says that a watchdog's line in the log confirms it."""
 
-    def __init__(
-        self, job: Timeline, roster: Roster, graph: WaitGraph, blockers: Sequence[Blocker], *, timed_out: bool
-    ) -> None:
+    def __init__(self, job: Timeline, graph: WaitGraph, blockers: Sequence[Blocker], *, timed_out: bool) -> None:
         self._job = job
-        self._roster = roster
+        self._roster = _roster(job)
         self._oldest_calls = graph.oldest_calls
         self._timed_out = timed_out
         self._blocking_ranks = {rank for blocker in blockers for rank in blocker.ranks}
@@ -173,9 +165,7 @@ class _Stall:
         if job.placement.world_size == world or job.workload.scheduler == "kueue":
             return node
         nodes = job.workload.nodes
-        if not nodes or world % len(nodes):
-            return None
-        return nodes[rank // (world // len(nodes))]
+        return nodes[rank // (world // len(nodes))] if nodes and world % len(nodes) == 0 else None
 
     @cached_property
     def _is_spread_over_nodes(self) -> bool:
@@ -197,16 +187,14 @@ def errors_of_ranks_in_the_dumps(job: Timeline) -> Iterator[Ruling]:
         ranks = set(job.status(event).ranks)
         if not ranks or not event.from_job or "from-dumps" in event.tags:
             continue
+        is_vague_error = job.weight(event) != "firm" and not is_program_bug(job, event)
+        can_follow_from_waiting = is_vague_error and event.cause in _CAUSES_AFTER_WAITING
         is_own_error = job.weight(event) != "weak" and event.cause not in _CAUSES_AFTER_MISMATCH
-        if ranks <= waiting and _can_follow_from_waiting(job, event) and not job.precedes(event, roots[0]):
+        if ranks <= waiting and can_follow_from_waiting and not job.precedes(event, roots[0]):
             yield downstream(event, "the dumps show this rank waiting for another", of=roots[0])
         elif ranks & blocking and roots[0].cause == _MISMATCH and is_own_error:
             reason = f"the rank had failed, and may have been cleaning up: {event.summary}"
             yield from (downstream(root, reason, of=event, alternative=True) for root in roots)
-
-
-def _can_follow_from_waiting(job: Timeline, event: Event) -> bool:
-    return event.cause in _CAUSES_AFTER_WAITING and job.weight(event) != "firm" and not is_program_bug(job, event)
 
 
 @check

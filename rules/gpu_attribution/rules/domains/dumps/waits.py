@@ -40,7 +40,7 @@ class WaitGraph:
 
     def __init__(self, roster: Roster, timed_out: Collection[int]) -> None:
         self._roster, self._timed_out = roster, timed_out
-        self._pending = list(find_pending_calls(roster))
+        self._pending = find_pending_calls(roster)
         self._by_time = sorted(self._pending, key=lambda pending: pending.call.time or 0)
         # The oldest unfinished call of each waiting rank. Its later calls are queued behind that one.
         self.oldest_calls = {rank: dump.waits[0] for rank, dump in roster.dumps.items() if dump.waits}
@@ -104,12 +104,11 @@ class WaitGraph:
         """The ranks whose GPU, or whose view of it, has stopped: peers began the call, or finished the next too."""
         if pending.absent:
             return []
+        inside = pending.inside
         if max(pending.passed.values(), default=0) > 1 and pending.call.operation.needs_everyone:
-            return list(pending.inside) if len(pending.inside) <= len(pending.passed) else []
-        unstarted = [
-            rank for rank, call in pending.inside.items() if not call.started and self.oldest_calls[rank] is call
-        ]
-        started = sum(call.started for call in pending.inside.values())
+            return list(inside) if len(inside) <= len(pending.passed) else []
+        unstarted = [rank for rank, call in inside.items() if not call.started and self.oldest_calls[rank] is call]
+        started = sum(call.started for call in inside.values())
         return unstarted if len(unstarted) <= started and pending.call.peer is None else []
 
     def _blockers_of_entered_calls(self) -> list[Blocker]:

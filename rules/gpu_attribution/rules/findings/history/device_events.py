@@ -13,7 +13,6 @@ from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.model.sections import DeviceEvent, DeviceEventKind
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import printable, shorten
-from gpu_attribution.rules.correlation.common import component_of
 from gpu_attribution.rules.correlation.scope import attempt
 from gpu_attribution.rules.findings.nodes import is_outside_allocation
 from gpu_attribution.rules.parsers.decoders.tables import is_xid, xid_names
@@ -115,7 +114,7 @@ def _classify(job: Timeline, event: Event) -> DeviceEventKind | None:
         return "nvlink"
     if not job.is_node_fault(event) or event.signature.weight != "firm":
         return "notice"
-    return "nvlink" if component_of(job, event) == "nvlink" else "gpu"
+    return "nvlink" if job.component_of(event) == "nvlink" else "gpu"
 
 
 def _happened_in_job(job: Timeline, event: Event) -> bool:
