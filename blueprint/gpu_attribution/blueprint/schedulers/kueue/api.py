@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpu_attribution.blueprint.core.connectors import BackendError, call_with_retries
 from gpu_attribution.blueprint.core.settings.backends import KueueSettings
+from gpu_attribution.blueprint.schedulers.kueue.model import StatusNote
 from gpu_attribution.engine.text.wording import printable, shorten
 
 if TYPE_CHECKING:
     from kubernetes.client import ApiClient
-
 
 KubeObject = dict[str, Any]
 
@@ -142,14 +142,15 @@ def _connect(settings: KueueSettings) -> "tuple[ApiClient, str]":
         raise BackendError(NO_CREDENTIALS)
     from kubernetes.client import ApiClient, Configuration
     from kubernetes.config.incluster_config import load_incluster_config
-    from kubernetes.config.kube_config import load_kube_config
+    from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger, load_kube_config
 
     configuration, cluster = Configuration(), _IN_CLUSTER_NAME
     files = os.pathsep.join(map(str, settings.kubeconfigs()))
     try:
         if files:
             load_kube_config(files, settings.context, configuration)
-            cluster = _cluster_of(files, settings.context)
+            loader = KubeConfigLoader(KubeConfigMerger(files).config, settings.context, config_base_path=None)
+            cluster = str(loader.current_context["context"]["cluster"])
         else:
             load_incluster_config(configuration)
         configuration.retries = False
@@ -159,13 +160,6 @@ def _connect(settings: KueueSettings) -> "tuple[ApiClient, str]":
         # Only the first line is shown, because a YAML error goes on to quote the file, which holds secrets.
         cause = printable(str(error).partition("\n")[0])
         raise BackendError(f"cannot use {files or 'the service account of this pod'}: {cause}") from None
-
-
-def _cluster_of(files: str, context: str | None) -> str:
-    from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
-
-    loader = KubeConfigLoader(KubeConfigMerger(files).config, context, config_base_path=None)
-    return str(loader.current_context["context"]["cluster"])
 
 
 class Condition(NamedTuple):
@@ -178,6 +172,9 @@ class Condition(NamedTuple):
     @property
     def is_true(self) -> bool:
         return self.status == "True"
+
+    def as_note(self, subject: str) -> StatusNote:
+        return StatusNote(self.time, subject, f"{self.type}={self.status}", self.reason, self.message)
 
 
 def dig(value: Any, *keys: str) -> Any:
@@ -202,13 +199,21 @@ def clean_message(text: object) -> str:
     return shorten(printable(" ".join(str(text or "").split())), _MAX_MESSAGE_LENGTH)
 
 
+def reason_and_message(status: KubeObject | None) -> tuple[str, str]:
+    return clean_word(dig(status, "reason")), clean_message(dig(status, "message"))
+
+
 def conditions_of(resource: KubeObject) -> dict[str, Condition]:
     conditions = {}
     for each in dig(resource, "status", "conditions") or ():
         if time := parse_time(each.get("lastTransitionTime")):
-            name, status, reason = clean_word(each["type"]), clean_word(each["status"]), clean_word(each.get("reason"))
-            conditions[name] = Condition(name, status, reason, clean_message(each.get("message")), time)
+            name = clean_word(each["type"])
+            conditions[name] = Condition(name, clean_word(each["status"]), *reason_and_message(each), time)
     return conditions
+
+
+def pod_gpus(pod: KubeObject | None) -> int:
+    return sum(map(gpus_of, dig(pod, "spec", "containers") or ()))
 
 
 def gpus_of(container: KubeObject) -> int:

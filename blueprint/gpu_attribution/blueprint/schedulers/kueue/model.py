@@ -74,15 +74,11 @@ class PodRecord:
         ends = [run.observed_end for run in latest.values()]
         if ends and all(ends):
             return max(filter(None, ends))
-        return self._failed_to_start()
-
-    def _failed_to_start(self) -> int | None:
         if self.failed is None or any(run.started for run in self.runs if run.role == "container"):
             return None
         inits = {run.container: run for run in self.runs if run.role == "init"}
-        ends = [run.observed_end for run in inits.values() if run.exit_code and run.observed_end]
-        if ends:
-            return max(ends)
+        if failures := [run.observed_end for run in inits.values() if run.exit_code and run.observed_end]:
+            return max(failures)
         # After a reboot, a kubelet may also reject a pod that had been running.
         return None if self.runs or self.started else self.failed
 

@@ -7,7 +7,7 @@ from gpu_attribution.blueprint.schedulers.kueue.api import (
     clean_message,
     clean_word,
     dig,
-    gpus_of,
+    pod_gpus,
 )
 from gpu_attribution.engine.model.inputs import NodeState
 
@@ -40,10 +40,6 @@ def gpu_pods(api: KubernetesApi) -> list[KubeObject]:
         for pod in api.items("/api/v1/pods", fieldSelector="status.phase!=Succeeded,status.phase!=Failed")
         if dig(pod, "spec", "nodeName") and (pod_gpus(pod) or dig(pod, "spec", "resourceClaims"))
     ]
-
-
-def pod_gpus(pod: KubeObject) -> int:
-    return sum(map(gpus_of, dig(pod, "spec", "containers") or ()))
 
 
 def _out_of_service(node: KubeObject) -> NodeState | None:

@@ -4,16 +4,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from gpu_attribution.blueprint.schedulers.kueue.api import (
-    KubeObject,
-    clean_message,
-    clean_word,
-    conditions_of,
-    dig,
-    gpus_of,
-    parse_time,
-)
+from gpu_attribution.blueprint.schedulers.kueue import api as kube
+from gpu_attribution.blueprint.schedulers.kueue.api import KubeObject, clean_word, dig, gpus_of, parse_time
 from gpu_attribution.blueprint.schedulers.kueue.model import ContainerRun, PodRecord, StatusNote
+from gpu_attribution.engine.model.grouping import group_by
 
 _MAX_RUNS = 40
 _MAX_NOTES = 40
@@ -27,7 +21,7 @@ _LAUNCHER = re.compile(r"\b(?:torchrun|torch\.distributed\.(?:run|launch)|deepsp
 
 
 def read_pod(resource: KubeObject, kind: str, pod_sets: Sequence[tuple[int, int]]) -> PodRecord:
-    metadata, status, conditions = resource["metadata"], resource.get("status") or {}, conditions_of(resource)
+    metadata, status, conditions = resource["metadata"], resource.get("status") or {}, kube.conditions_of(resource)
     scheduled, deadline = conditions.get("PodScheduled"), parse_time(metadata.get("deletionTimestamp"))
     # A plain pod is created long before it is admitted, so the time of scheduling is preferred.
     began = scheduled.time if scheduled else parse_time(status.get("startTime") or metadata["creationTimestamp"])
@@ -36,7 +30,7 @@ def read_pod(resource: KubeObject, kind: str, pod_sets: Sequence[tuple[int, int]
         uid=metadata["uid"],
         node=dig(resource, "spec", "nodeName") or None,
         began=began or 0,
-        gpus=sum(map(gpus_of, dig(resource, "spec", "containers") or ())),
+        gpus=kube.pod_gpus(resource),
         index=_completion_index(resource),
         rank=_global_rank(resource, kind, pod_sets),
         deleted=deadline and deadline - metadata.get("deletionGracePeriodSeconds", 0),
@@ -48,19 +42,17 @@ def read_pod(resource: KubeObject, kind: str, pod_sets: Sequence[tuple[int, int]
         if runs:
             # While a container waits to be restarted, its current log is that of its last instance.
             pod.logs[runs[0].container] = len(runs) > 1
-        reason = clean_word(dig(container, "state", "waiting", "reason"))
+        reason, message = kube.reason_and_message(dig(container, "state", "waiting"))
         if reason not in _ROUTINE_WAITS:
-            waits.append((reason, clean_message(dig(container, "state", "waiting", "message"))))
+            waits.append((reason, message))
     # Neither a wait nor the pod's own reason has a time, so they get the latest time that is known.
     latest = max([pod.began, *(time for run in pod.runs for time in (run.started, run.finished) if time)])
     pod.waiting = [StatusNote(latest, subject, "Waiting", *wait) for wait in waits]
-    if (disrupted := conditions.get("DisruptionTarget")) and disrupted.is_true:
-        pod.notes.append(
-            StatusNote(disrupted.time, subject, "DisruptionTarget=True", disrupted.reason, disrupted.message)
-        )
+    if (target := conditions.get("DisruptionTarget")) and target.is_true:
+        pod.notes.append(target.as_note(subject))
     time = max([latest, *(each.time for each in conditions.values())])
-    if reason := clean_word(status.get("reason")):
-        pod.notes.append(StatusNote(time, subject, "Status", reason, clean_message(status.get("message"))))
+    if clean_word(status.get("reason")):
+        pod.notes.append(StatusNote(time, subject, "Status", *kube.reason_and_message(status)))
     if status.get("phase") == "Failed" and not any(note.reason in _CONTROL_PLANE_FAILURES for note in pod.notes):
         pod.failed = time
     return pod
@@ -92,12 +84,8 @@ def add_events(pod: PodRecord, events: Sequence[StatusNote]) -> None:
 
 def drop_repeats(notes: Iterable[StatusNote], limit: int) -> list[StatusNote]:
     """Keeps the first and the last of each note that repeats, and then only the latest `limit` notes."""
-    first: dict[object, StatusNote] = {}
-    last: dict[object, StatusNote] = {}
-    for note in sorted(notes):
-        first.setdefault(note[1:], note)
-        last[note[1:]] = note
-    return sorted({*first.values(), *last.values()})[-limit:]
+    repeats = group_by(sorted(notes), lambda note: note[1:]).values()
+    return sorted({note for same in repeats for note in (same[0], same[-1])})[-limit:]
 
 
 def _container_statuses(resource: KubeObject, gpus: int) -> Iterator[tuple[str, KubeObject]]:
@@ -117,7 +105,7 @@ def _container_runs(role: str, container: KubeObject) -> Iterator[ContainerRun]:
     for number, state in ((restarts - 1 if current else restarts, earlier), (restarts, current)):
         if state:
             started, finished = parse_time(state.get("startedAt")), parse_time(state.get("finishedAt"))
-            reason, message = clean_word(state.get("reason")), clean_message(state.get("message"))
+            reason, message = kube.reason_and_message(state)
             yield ContainerRun(name, role, number, started, finished, state.get("exitCode"), reason, message)
 
 

@@ -20,13 +20,7 @@ from gpu_attribution.blueprint.schedulers.kueue.attempts import to_attempt
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission
 from gpu_attribution.blueprint.schedulers.kueue.snapshot import ClusterSnapshot
 from gpu_attribution.blueprint.schedulers.kueue.tracking import is_settled, track
-from gpu_attribution.blueprint.schedulers.kueue.workloads import (
-    OWNER_KINDS,
-    KueueWorkload,
-    WorkloadFinder,
-    owner_path,
-    read_workload,
-)
+from gpu_attribution.blueprint.schedulers.kueue.workloads import OWNER_KINDS, KueueWorkload, WorkloadFinder
 from gpu_attribution.blueprint.store.admissions import AdmissionRow, Admissions
 from gpu_attribution.blueprint.store.database import Database, batched
 from gpu_attribution.engine import Workload
@@ -34,9 +28,9 @@ from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text.wording import listed, shorten
 
-_BATCH_SIZE = 200
-
 log = logging.getLogger(__name__)
+
+_BATCH_SIZE = 200
 _ADMISSION = TypeAdapter(Admission)
 # The pattern is strict, because both parts go into paths and selectors.
 _JOB_ID = re.compile(rf"(?P<namespace>{NAMESPACE})/(?P<name>[a-z0-9](?:[a-z0-9.-]{{0,251}}[a-z0-9])?)")
@@ -59,7 +53,8 @@ class Kueue:
     def attempts(self, job_id: str, cluster: str | None) -> Sequence[Attempt]:
         namespace, name = self._parse_id(job_id, cluster)
         workloads = WorkloadFinder(self.api)
-        live = _require_one_job(job_id, self._find_live(workloads, namespace, name))
+        named = workloads.by_name(namespace, name)
+        live = [named] if named else _require_one_job(job_id, workloads.by_owner(namespace, name))
         rows, problem = self._load_rows(namespace, name, live)
         if not (live or rows):
             live = _require_one_job(job_id, workloads.by_owner_reference(namespace, name))
@@ -76,7 +71,10 @@ class Kueue:
             recorded = _from_rows(row for row in rows if row.workload_uid == uid)
             tracked = track(snapshot, workload, recorded, int(time.time()), asked=True)
             if not problem:  # without the stored rows, this look would overwrite what earlier ones saw
-                self._save(_to_rows(tracked, workload.version if workload else ""))
+                try:
+                    self._store.save(_to_rows(tracked, workload))
+                except StoreError as error:
+                    log.warning("the job's placement is not recorded: %s", error)
             found += tracked
         if not found and live:
             waiting = live[-1]
@@ -128,10 +126,6 @@ class Kueue:
             raise UnknownJob(f"no cluster {shorten(cluster, 80)!r}, but {self.api.cluster}")
         return match["namespace"], match["name"]
 
-    def _find_live(self, workloads: WorkloadFinder, namespace: str, name: str) -> list[KueueWorkload]:
-        workload = workloads.by_name(namespace, name)
-        return [workload] if workload else workloads.by_owner(namespace, name)
-
     def _load_rows(
         self, namespace: str, name: str, live: Sequence[KueueWorkload]
     ) -> tuple[list[AdmissionRow], str | None]:
@@ -142,12 +136,6 @@ class Kueue:
         except StoreError as error:
             log.warning("%s", error)
             return [], "the database does not answer"  # the error itself holds the database's address
-
-    def _save(self, rows: Sequence[AdmissionRow]) -> None:
-        try:
-            self._store.save(rows)
-        except StoreError as error:
-            log.warning("the job's placement is not recorded: %s", error)
 
 
 def _require_one_job(job_id: str, workloads: list[KueueWorkload]) -> list[KueueWorkload]:
@@ -191,7 +179,7 @@ def _record_admissions(api: KubernetesApi, store: Admissions, since: int) -> Non
                 except (ValueError, TypeError, LookupError, AttributeError) as error:
                     log.warning("the Workload %s in %s could not be read: %r", uid, namespace, error)
                     continue
-                rows += _to_rows(found, current.version if current else "")
+                rows += _to_rows(found, current)
             store.save(rows)
 
 
@@ -203,7 +191,7 @@ def _list_workloads(
     for resource in WorkloadFinder(api).every(forbidden):
         present.add(dig(resource, "metadata", "uid"))
         try:
-            workload = read_workload(resource)
+            workload = KueueWorkload.read(resource)
         except BackendError as error:
             log.warning("%s", error)  # one bad Workload must not stop the others
             continue
@@ -216,8 +204,7 @@ def _list_workloads(
     return candidates, present
 
 
-def _to_rows(admissions: Sequence[Admission], version: str) -> list[AdmissionRow]:
-    """The rows for the store. `version` is the Workload's resourceVersion, or empty if the Workload is gone."""
+def _to_rows(admissions: Sequence[Admission], workload: KueueWorkload | None) -> list[AdmissionRow]:
     return [
         AdmissionRow(
             workload_uid=each.workload_uid,
@@ -228,7 +215,7 @@ def _to_rows(admissions: Sequence[Admission], version: str) -> list[AdmissionRow
             job_uid=each.owner.uid,
             ended=each.end,
             seen=each.seen,
-            version=version,
+            version=workload.version if workload else "",
             settled=is_settled(each),
             body=zstd.compress(_ADMISSION.dump_json(each, exclude_defaults=True)),
         )
@@ -262,7 +249,7 @@ def check_kueue(api: KubernetesApi) -> Iterator[Check]:
         probes += [("pods", f"{base}/pods"), ("events", f"{base}/events")]
         if settings.pod_logs:
             probes.append(("pods/log", f"{base}/pods/{_PROBE_NAME}/log"))
-        probes += [(kind.plural, owner_path(name, namespace, _PROBE_NAME)) for name, kind in OWNER_KINDS.items()]
+        probes += [(kind.plural, kind.path(namespace, _PROBE_NAME)) for kind in OWNER_KINDS.values()]
     if hidden := list(dict.fromkeys(what for what, path in probes if _is_denied(api, path))):
         summary = f"may not read {listed(hidden, 20)}"
         yield Check("kueue access", "failed" if "pods" in hidden else "warning", summary, _GRANT)

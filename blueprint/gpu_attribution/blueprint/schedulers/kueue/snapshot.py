@@ -1,31 +1,15 @@
 """One look at the cluster. Each list is fetched once, however many Workloads need it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from gpu_attribution.blueprint.core.connectors import BackendError
-from gpu_attribution.blueprint.schedulers.kueue.api import (
-    Condition,
-    KubeObject,
-    KubernetesApi,
-    clean_message,
-    clean_word,
-    conditions_of,
-    dig,
-    is_forbidden,
-    parse_time,
-)
+from gpu_attribution.blueprint.schedulers.kueue import api as kube
+from gpu_attribution.blueprint.schedulers.kueue.api import Condition, KubeObject, KubernetesApi, dig
 from gpu_attribution.blueprint.schedulers.kueue.model import Owner, StatusNote
-from gpu_attribution.blueprint.schedulers.kueue.workloads import (
-    OWNER_KINDS,
-    POD_KEYS,
-    POD_NAME,
-    RAY_CLUSTER,
-    Selector,
-    owner_path,
-)
+from gpu_attribution.blueprint.schedulers.kueue.workloads import OWNER_KINDS, POD_LABELS, POD_NAME, Selector
 
 T = TypeVar("T")
 Conditions = Mapping[str, Condition]
@@ -33,7 +17,6 @@ Conditions = Mapping[str, Condition]
 # Beyond these numbers, one list of all objects is cheaper than a request for each.
 _MAX_SINGLE_WORKLOADS = 4
 _MAX_SINGLE_NODES = 32
-_POD_LABELS = {*POD_KEYS.values(), RAY_CLUSTER} - {POD_NAME}
 
 
 class ClusterSnapshot:
@@ -56,16 +39,13 @@ class ClusterSnapshot:
 
     def node_events(self) -> Mapping[str, list[StatusNote]]:
         """The nodes' Events by node name, because the kubelet puts the name where the UID belongs."""
-
-        def read() -> dict[str, list[StatusNote]]:
-            return _index_events(self._api.items("/api/v1/events", fieldSelector="involvedObject.kind=Node"), "name")
-
-        return self._cached(self._cluster_cache, "events", read) or {}
+        events = self._api.items("/api/v1/events", fieldSelector="involvedObject.kind=Node")  # fetched only when read
+        return self._cached(self._cluster_cache, "events", lambda: _index_events(events, "name")) or {}
 
     def owner(self, owner: Owner) -> KubeObject | None:
         if owner.kind not in OWNER_KINDS or owner.kind == "Pod":
             return None
-        path = owner_path(owner.kind, self._namespace, owner.name)
+        path = OWNER_KINDS[owner.kind].path(self._namespace, owner.name)
         resource = self._cached(self._namespace_cache, path, lambda: self._api.find(path))
         return resource if dig(resource, "metadata", "uid") == owner.uid else None
 
@@ -82,11 +62,11 @@ class ClusterSnapshot:
         path = "/api/v1/nodes"
 
         def read_all() -> dict[str, Conditions]:
-            return {each["metadata"]["name"]: conditions_of(each) for each in self._api.items(path)}
+            return {each["metadata"]["name"]: kube.conditions_of(each) for each in self._api.items(path)}
 
         def read_one(name: str) -> dict[str, Conditions | None]:
             node = self._api.find(f"{path}/{name}")
-            return {name: conditions_of(node) if node else None}
+            return {name: kube.conditions_of(node) if node else None}
 
         if len(names) + len(self._cluster_cache) > _MAX_SINGLE_NODES or path in self._cluster_cache:
             listed = self._cached(self._cluster_cache, path, read_all)
@@ -106,10 +86,9 @@ class ClusterSnapshot:
             except BackendError as error:
                 cache[key] = error
         if isinstance(failure := cache[key], BackendError):
-            self.gaps[str(failure)] = not is_forbidden(failure)
+            self.gaps[str(failure)] = not kube.is_forbidden(failure)
             return None
-        result: T = cache[key]
-        return result
+        return cast(T, cache[key])
 
 
 def _index_by_selector(pods: Iterable[KubeObject]) -> dict[Selector, list[KubeObject]]:
@@ -119,7 +98,7 @@ def _index_by_selector(pods: Iterable[KubeObject]) -> dict[Selector, list[KubeOb
         metadata.pop("managedFields", None)  # most of a pod's size
         index[Selector(POD_NAME, metadata["name"])].append(pod)
         for key, value in (metadata.get("labels") or {}).items():
-            if key in _POD_LABELS:
+            if key in POD_LABELS:
                 index[Selector(key, value)].append(pod)
     return index
 
@@ -127,15 +106,12 @@ def _index_by_selector(pods: Iterable[KubeObject]) -> dict[Selector, list[KubeOb
 def _index_events(events: Iterable[KubeObject], key: str) -> dict[str, list[StatusNote]]:
     index: defaultdict[str, list[StatusNote]] = defaultdict(list)
     for event in events:
-        index[dig(event, "involvedObject", key)] += _event_notes(event)
+        subject = "/".join(kube.clean_word(dig(event, "involvedObject", field)) for field in ("kind", "name"))
+        what = "Warning" if event.get("type") == "Warning" else "Normal"
+        # An Event gives a note for its first and its last time, which the two Event APIs keep in different fields.
+        stamps = [event.get("firstTimestamp"), event.get("lastTimestamp"), event.get("eventTime")]
+        stamps.append(dig(event, "series", "lastObservedTime"))
+        notes = index[dig(event, "involvedObject", key)]
+        for time in sorted(set(filter(None, map(kube.parse_time, stamps)))):
+            notes.append(StatusNote(time, subject, what, *kube.reason_and_message(event)))
     return index
-
-
-def _event_notes(event: KubeObject) -> Iterator[StatusNote]:
-    """Notes for an Event's first and last time, which the two Event APIs keep in different fields."""
-    subject = "/".join(clean_word(dig(event, "involvedObject", key)) for key in ("kind", "name"))
-    stamps = [event.get("firstTimestamp"), event.get("lastTimestamp"), event.get("eventTime")]
-    stamps.append(dig(event, "series", "lastObservedTime"))
-    what = "Warning" if event.get("type") == "Warning" else "Normal"
-    for time in sorted(set(filter(None, map(parse_time, stamps)))):
-        yield StatusNote(time, subject, what, clean_word(event.get("reason")), clean_message(event.get("message")))

@@ -39,7 +39,8 @@ def track(
     if not found:
         return []
     owner = found[0].owner
-    in_detail = asked or workload is None or any(map(_is_a_recent_failure, found))
+    just_ended = (each for each in found if each.end is not None and not is_settled(each))
+    in_detail = asked or workload is None or any(state_of(each) != SUCCEEDED for each in just_ended)
     resource = snapshot.owner(owner) if in_detail or owner.kind == "RayJob" else None
     pods = _list_pods(snapshot, found, workload, workloads.pod_selectors(owner, resource))
     uids = {found[0].workload_uid} if owner.kind == "Pod" else {found[0].workload_uid, owner.uid}
@@ -184,10 +185,6 @@ def _ending_with_no_start(workload: KueueWorkload, found: Sequence[Admission]) -
     return None
 
 
-def _is_a_recent_failure(admission: Admission) -> bool:
-    return admission.end is not None and not is_settled(admission) and state_of(admission) != SUCCEEDED
-
-
 def _list_pods(
     snapshot: ClusterSnapshot, found: Sequence[Admission], workload: KueueWorkload | None, selectors: Sequence[Selector]
 ) -> list[PodRecord] | None:
@@ -246,8 +243,7 @@ def _node_notes(snapshot: ClusterSnapshot, admission: Admission, *, with_conditi
     for node, conditions in snapshot.nodes(nodes).items():
         if conditions is None or ("Ready" in conditions and conditions["Ready"].status == "Unknown"):
             admission.unreachable.append(node)
-        for each in filter(_is_notable, (conditions or {}).values()):
-            notes.append(StatusNote(each.time, f"Node/{node}", f"{each.type}={each.status}", each.reason, each.message))
+        notes += [each.as_note(f"Node/{node}") for each in (conditions or {}).values() if _is_notable(each)]
     return notes
 
 
@@ -275,9 +271,6 @@ def _is_notable(condition: Condition) -> bool:
 
 def _add_notes(admission: Admission, notes: Iterable[StatusNote], until: int | None) -> None:
     opens, closes = admission.time, admission.end + _AFTERMATH_SECONDS if admission.end else None
-    own = (
-        note
-        for note in (*admission.notes, *notes)
-        if opens <= note.time <= (closes or note.time) and (until is None or note.time < until)
-    )
+    recent = (note for note in (*admission.notes, *notes) if opens <= note.time <= (closes or note.time))
+    own = (note for note in recent if until is None or note.time < until)
     admission.notes = drop_repeats(own, _MAX_NOTES)

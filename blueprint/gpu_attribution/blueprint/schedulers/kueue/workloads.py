@@ -7,34 +7,19 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpu_attribution.blueprint.core.connectors import BackendError
-from gpu_attribution.blueprint.schedulers.kueue import workloads
-from gpu_attribution.blueprint.schedulers.kueue.api import (
-    Condition,
-    KubeObject,
-    KubernetesApi,
-    KubernetesError,
-    clean_message,
-    clean_word,
-    conditions_of,
-    dig,
-    gpus_of,
-    is_forbidden,
-    parse_time,
-)
+from gpu_attribution.blueprint.schedulers.kueue import api as kube
+from gpu_attribution.blueprint.schedulers.kueue.api import KubeObject, KubernetesApi, clean_word, dig
 from gpu_attribution.blueprint.schedulers.kueue.model import Owner, StatusNote
 from gpu_attribution.engine.text.wording import listed
 
 POD_GROUP = "PodGroup"
-
 JOB_NAME = "batch.kubernetes.io/job-name"
 JOBSET_NAME = "jobset.sigs.k8s.io/jobset-name"
 GROUP_NAME = "kueue.x-k8s.io/pod-group-name"
-KUBEFLOW_NAME = "training.kubeflow.org/job-name"
 RAY_CLUSTER = "ray.io/cluster"
 # This is a field selector. The others are labels.
 POD_NAME = "metadata.name"
 _MAX_LABEL_LENGTH = 63
-_NO_OWNER = "Workload"
 _HOSTNAME = "kubernetes.io/hostname"
 _UNHEALTHY = re.compile(r"(?:unhealthy node\(s\)|node failures, including): ([\w., -]+)", re.ASCII)
 _API_GROUP = "kueue.x-k8s.io"
@@ -45,6 +30,9 @@ log = logging.getLogger(__name__)
 class _Kind(NamedTuple):
     api: str
     plural: str
+
+    def path(self, namespace: str, name: str) -> str:
+        return f"{self.api}/namespaces/{namespace}/{self.plural}/{name}"
 
 
 class Selector(NamedTuple):
@@ -65,12 +53,13 @@ POD_KEYS = {
     "Job": JOB_NAME,
     "JobSet": JOBSET_NAME,
     "TrainJob": JOBSET_NAME,
-    "PyTorchJob": KUBEFLOW_NAME,
+    "PyTorchJob": "training.kubeflow.org/job-name",
     # The Job that submits a RayJob has the same name, and prints the driver's output.
     "RayJob": JOB_NAME,
     "Pod": POD_NAME,
     POD_GROUP: GROUP_NAME,
 }
+POD_LABELS = {*POD_KEYS.values(), RAY_CLUSTER} - {POD_NAME}
 
 
 @dataclass(frozen=True)
@@ -80,7 +69,7 @@ class KueueWorkload:
     uid: str
     version: str
     owner: Owner
-    conditions: dict[str, Condition]
+    conditions: dict[str, kube.Condition]
     queue: str | None
     priority_class: str | None
     # For each pod set, how many pods, and how many GPUs each has.
@@ -93,7 +82,15 @@ class KueueWorkload:
     # The smallest number of pods that it asked to have together in one topology domain.
     slice_size: int | None = None
 
-    def true_condition(self, name: str) -> Condition | None:
+    @staticmethod
+    def read(resource: KubeObject) -> "KueueWorkload":
+        try:
+            return _parse_workload(resource)
+        except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+            name = "/".join(clean_word(dig(resource, "metadata", key)) for key in ("namespace", "name"))
+            raise BackendError(f"the Workload {name} is not as Kueue writes one ({error!r})") from error
+
+    def true_condition(self, name: str) -> kube.Condition | None:
         condition = self.conditions.get(name)
         return condition if condition and condition.is_true else None
 
@@ -118,47 +115,43 @@ class WorkloadFinder:
         for namespace in namespaces:
             try:
                 yield from self._api.items(self.path(namespace))
-            except KubernetesError as error:
-                if forbidden is None or not is_forbidden(error) or {*forbidden, namespace} == {*namespaces}:
+            except kube.KubernetesError as error:
+                if forbidden is None or not kube.is_forbidden(error) or {*forbidden, namespace} == {*namespaces}:
                     raise
                 log.warning("namespace %s is not swept: %s", namespace, error)
                 forbidden.add(namespace)
 
     def by_name(self, namespace: str, name: str) -> KueueWorkload | None:
         resource = self._api.find(f"{self.path(namespace)}/{name}")
-        return read_workload(resource) if resource else None
+        return KueueWorkload.read(resource) if resource else None
 
     def by_owner(self, namespace: str, name: str) -> list[KueueWorkload]:
         """The Workloads of the jobs that now have this name. For a pod of a group, the group's Workload."""
         found: list[KueueWorkload] = []
         for owner in self._owners(namespace, name):
-            if group := dig(owner, "metadata", "labels", workloads.GROUP_NAME):
+            if group := dig(owner, "metadata", "labels", GROUP_NAME):
                 found += filter(None, [self.by_name(namespace, group)])
             else:
                 selector = f"{_API_GROUP}/job-uid={owner['metadata']['uid']}"
-                found += map(read_workload, self._api.items(self.path(namespace), labelSelector=selector))
+                found += map(KueueWorkload.read, self._api.items(self.path(namespace), labelSelector=selector))
         return found
 
     def by_owner_reference(self, namespace: str, name: str) -> list[KueueWorkload]:
         """A slow search, for an owner that is gone, forbidden or of another kind, or a Workload without a label."""
         return [
-            read_workload(resource)
+            KueueWorkload.read(resource)
             for resource in self._api.items(self.path(namespace))
             if any(each["name"] == name for each in dig(resource, "metadata", "ownerReferences") or ())
         ]
 
     def _owners(self, namespace: str, name: str) -> Iterator[KubeObject]:
-        for kind in workloads.OWNER_KINDS:
+        for kind in OWNER_KINDS.values():
             try:
-                yield from filter(None, [self._api.find(workloads.owner_path(kind, namespace, name))])
-            except KubernetesError as error:
+                yield from filter(None, [self._api.find(kind.path(namespace, name))])
+            except kube.KubernetesError as error:
                 # Kubernetes checks the role first, so even a kind that is not installed may be forbidden.
-                if not is_forbidden(error):
+                if not kube.is_forbidden(error):
                     raise
-
-
-def owner_path(kind: str, namespace: str, name: str) -> str:
-    return f"{OWNER_KINDS[kind].api}/namespaces/{namespace}/{OWNER_KINDS[kind].plural}/{name}"
 
 
 def pod_selectors(owner: Owner, resource: KubeObject | None) -> list[Selector]:
@@ -182,23 +175,13 @@ def may_own(owner: Owner, pod: KubeObject) -> bool:
 def owner_notes(owner: Owner, resource: KubeObject) -> list[StatusNote]:
     """The owner's true conditions, as notes."""
     subject = f"{owner.kind}/{owner.name}"
-    true_conditions = (each for each in conditions_of(resource).values() if each.is_true)
-    notes = [StatusNote(each.time, subject, f"{each.type}=True", each.reason, each.message) for each in true_conditions]
+    notes = [each.as_note(subject) for each in kube.conditions_of(resource).values() if each.is_true]
     status = resource.get("status") or {}
-    if owner.kind == "RayJob" and (end := parse_time(status.get("endTime"))):  # a RayJob has no conditions
+    if owner.kind == "RayJob" and (end := kube.parse_time(status.get("endTime"))):  # a RayJob has no conditions
         states = clean_word(status.get("jobStatus")), clean_word(status.get("jobDeploymentStatus")).upper()
         what = "Failed=True" if "FAILED" in states else "Complete=True"
-        reason, message = clean_word(status.get("reason")), clean_message(status.get("message"))
-        notes.append(StatusNote(end, subject, what, reason, message))
+        notes.append(StatusNote(end, subject, what, *kube.reason_and_message(status)))
     return notes
-
-
-def read_workload(resource: KubeObject) -> KueueWorkload:
-    try:
-        return _parse_workload(resource)
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-        name = "/".join(clean_word(dig(resource, "metadata", key)) for key in ("namespace", "name"))
-        raise BackendError(f"the Workload {name} is not as Kueue writes one ({error!r})") from error
 
 
 def unhealthy_nodes_in(message: str) -> list[str]:
@@ -220,20 +203,18 @@ def _parse_workload(resource: KubeObject) -> KueueWorkload:
     pod_sets = []
     for each in spec.get("podSets") or ():
         count = int(admitted.get(each.get("name"), each.get("count", 1)))
-        pod_sets.append((count, sum(map(gpus_of, dig(each, "template", "spec", "containers") or ()))))
+        pod_sets.append((count, kube.pod_gpus(each.get("template"))))
     return KueueWorkload(
         namespace=metadata["namespace"],
         name=metadata["name"],
         uid=metadata["uid"],
         version=metadata["resourceVersion"],
         owner=_parse_owner(metadata),
-        conditions=conditions_of(resource),
+        conditions=kube.conditions_of(resource),
         queue=clean_word(spec.get("queueName")) or None,
         priority_class=clean_word(dig(spec, "priorityClassRef", "name") or spec.get("priorityClassName")) or None,
         pod_sets=tuple(pod_sets),
-        nodes=tuple(
-            clean_word(node) for each in assignments for node in _assigned_hosts(each.get("topologyAssignment") or {})
-        ),
+        nodes=tuple(clean_word(node) for each in assignments for node in _assigned_hosts(each)),
         past_seconds=None if past is None else int(past),
         evictions=evictions,
         slice_size=min(filter(None, map(_slice_size, spec.get("podSets") or ())), default=None),
@@ -252,13 +233,14 @@ def _parse_owner(metadata: KubeObject) -> Owner:
     if is_group or (len(references) > 1 and all(each["kind"] == "Pod" for each in references)):
         return Owner(POD_GROUP, metadata["name"], metadata["uid"])
     if not references:
-        return Owner(_NO_OWNER, metadata["name"], metadata["uid"])
+        return Owner("Workload", metadata["name"], metadata["uid"])
     first = next((each for each in references if each.get("controller")), references[0])
     return Owner(clean_word(first["kind"]), clean_word(first["name"]), clean_word(first["uid"]))
 
 
-def _assigned_hosts(assignment: KubeObject) -> Iterator[str]:
-    """The host names in a topology assignment. Its other levels name racks or blocks."""
+def _assigned_hosts(pod_set: KubeObject) -> Iterator[str]:
+    """The host names in a pod set's topology assignment. Its other levels name racks or blocks."""
+    assignment = pod_set.get("topologyAssignment") or {}
     levels = assignment.get("levels") or []
     if _HOSTNAME not in levels:
         return

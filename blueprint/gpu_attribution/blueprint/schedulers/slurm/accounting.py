@@ -150,9 +150,8 @@ def is_stub(row: SacctRow) -> bool:
 
 def jobs_in(rows: Iterable[SacctRow]) -> list[SlurmJob]:
     """Groups rows into jobs. Where an id was reused, the later job comes later."""
-    by_cluster = group_by(rows, lambda row: row.get("cluster") or "")
     jobs = []
-    for cluster, cluster_rows in by_cluster.items():
+    for cluster, cluster_rows in group_by(rows, lambda row: row.get("cluster") or "").items():
         for job_id, all_runs in attempts_by_job(cluster_rows, UTC).items():
             jobs += [SlurmJob(job_id, cluster, runs) for runs in _split_reused_id(all_runs)]
     return jobs

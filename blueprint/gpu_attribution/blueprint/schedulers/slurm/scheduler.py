@@ -11,22 +11,13 @@ from datetime import UTC, datetime, timedelta
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.core.settings.backends import SlurmSettings
-from gpu_attribution.blueprint.evidence import sacct
-from gpu_attribution.blueprint.evidence.sacct import SacctRow
-from gpu_attribution.blueprint.schedulers.slurm import output_paths
-from gpu_attribution.blueprint.schedulers.slurm.accounting import (
-    Accounting,
-    SacctmgrEvent,
-    SlurmJob,
-    as_attempt,
-    events_table,
-    is_stub,
-    jobs_in,
-)
+from gpu_attribution.blueprint.evidence.sacct import SacctRow, SacctRun, read_time
+from gpu_attribution.blueprint.schedulers.slurm import accounting, output_paths
+from gpu_attribution.blueprint.schedulers.slurm.accounting import Accounting, SlurmJob, as_attempt, jobs_in
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, Controller
-from gpu_attribution.blueprint.schedulers.slurm.output_paths import read_script
 from gpu_attribution.engine import Coverage, Workload
 from gpu_attribution.engine.errors import WrongCall
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text.wording import listed, natural_order, shorten
 from gpu_attribution.rules.parsers.job_states import terminal_state
 
@@ -37,11 +28,12 @@ _BATCH_SIZE = 500
 # Slurm marks a silent node down only after SlurmdTimeout.
 _EVENTS_AFTER_THE_END = timedelta(minutes=10)
 _MAX_LISTED = 20
-
-_JobRun = tuple[SlurmJob, sacct.SacctRun]
 # The pauses between looks at accounting, which hears of new jobs from the controller only every five seconds.
 _POLL_SECONDS = (0.25, 0.5, 1, 1, 1.5, 2, 2)
 _TASK_RANGE = re.compile(r"(\d+)(?:-(\d+)(?::(\d+))?)?")
+
+_JobRun = tuple[SlurmJob, SacctRun]
+_EventsByNode = Mapping[str, list[accounting.SacctmgrEvent]]
 
 
 class Slurm:
@@ -57,7 +49,7 @@ class Slurm:
         if cluster and not (cluster in self.clusters if self.clusters else _CLUSTER.fullmatch(cluster)):
             known = f", but {listed(self.clusters, 8)}" if self.clusters else ""
             raise UnknownJob(f"no cluster {shorten(cluster, 80)!r}{known}")
-        jobs = _find_jobs(self.accounting, self.controller, job_id, [cluster] if cluster else self.clusters)
+        jobs = self._find_jobs(job_id, [cluster] if cluster else self.clusters)
         if len(names := sorted({job.cluster for job in jobs})) > 1:
             raise WrongCall(f"there is a job {job_id} on {listed(names, _MAX_LISTED)}; name its cluster")
         if len(jobs) > 1:
@@ -77,16 +69,15 @@ class Slurm:
         needed: defaultdict[str, dict[str, set[tuple[str, datetime | None]]]] = defaultdict(dict)
         for row in self.accounting.ended(since, until, self.clusters):
             name, _, component = row.id.partition("+")
-            start, end = (sacct.read_time(row.get(column), UTC) for column in ("start", "end"))
+            start, end = (read_time(row.get(column), UTC) for column in ("start", "end"))
             cluster = row.get("cluster") or ""
             if not component.strip("0") and wanted(Workload(id=name, cluster=cluster, start=start, end=end)):
                 # Array tasks that never started share one row, which only its raw id selects.
                 asked = (row.get("jobidraw") or name) if "[" in name else name
                 needed[cluster].setdefault(asked, set()).add((name, end))
         for cluster, by_id in needed.items():
-            for batch in _batches(list(by_id)):
+            for batch, jobs in self._in_batches(list(by_id), cluster):
                 keys = set().union(*(by_id[asked] for asked in batch))
-                jobs = jobs_in(self.accounting.jobs(batch, [cluster]))
                 runs = [(job, run) for job in jobs for run in job.runs if (job.id, run.end) in keys]
                 yield from self._build_attempts(runs, cluster)
 
@@ -96,9 +87,8 @@ class Slurm:
             if wanted(as_attempt(job, job.runs[-1]).workload):
                 needed[job.cluster].append(job.id)
         for cluster, ids in needed.items():
-            for batch in _batches(ids):
-                jobs = [job for job in jobs_in(self.accounting.jobs(batch, [cluster])) if job.id in batch]
-                runs = [(job, job.runs[-1]) for job in jobs if job.runs[-1].state == "RUNNING"]
+            for batch, jobs in self._in_batches(ids, cluster):
+                runs = [(job, job.runs[-1]) for job in jobs if job.id in batch and job.runs[-1].state == "RUNNING"]
                 yield from self._build_attempts(runs, cluster)
 
     def alongside(self, workload: Workload) -> Iterator[Attempt]:
@@ -106,17 +96,57 @@ class Slurm:
         now, cluster = datetime.now(UTC), workload.cluster or ""
         start, end = workload.start or now, workload.end or now
 
-        def overlaps(job: SlurmJob, run: sacct.SacctRun) -> bool:
+        def overlaps(job: SlurmJob, run: SacctRun) -> bool:
             return job.id != workload.id and run.start is not None and run.start < end and start < (run.end or now)
 
         if workload.end:
             self.accounting.wait_for_starts(workload.end)
         listed_jobs = jobs_in(self.accounting.of_user(workload.user or "", start, end, cluster))
         ids = [job.id for job in listed_jobs if any(overlaps(job, run) for run in job.runs)]
-        for batch in _batches(ids):
-            jobs = jobs_in(self.accounting.jobs(batch, [cluster]))
+        for _, jobs in self._in_batches(ids, cluster):
             runs = [(job, run) for job in jobs for run in job.runs if overlaps(job, run)]
             yield from self._build_attempts(runs, cluster)
+
+    def _in_batches(self, ids: list[str], cluster: str) -> Iterator[tuple[list[str], list[SlurmJob]]]:
+        for first in range(0, len(ids), _BATCH_SIZE):
+            batch = ids[first : first + _BATCH_SIZE]
+            yield batch, jobs_in(self.accounting.jobs(batch, [cluster]))
+
+    def _find_jobs(self, job_id: str, clusters: Sequence[str]) -> list[SlurmJob]:
+        """The jobs that an id stands for, such as an array's tasks. Of jobs that had the same id, only the latest."""
+        for pause in (*_POLL_SECONDS, None):
+            rows = self._find_rows(job_id, clusters)
+            jobs = list({(job.cluster, job.id): job for job in jobs_in(rows)}.values())
+            stub = any(map(accounting.is_stub, rows))
+            if not stub and (len(jobs) > 1 or not self._accounting_is_behind(job_id, jobs, clusters)):
+                break
+            if pause:
+                time.sleep(pause)
+            elif stub or not jobs:
+                raise BackendError(f"Slurm's accounting does not have all of job {job_id} yet; ask again in a moment")
+        return jobs
+
+    def _find_rows(self, job_id: str, clusters: Sequence[str]) -> list[SacctRow]:
+        rows = self.accounting.jobs([job_id], clusters)
+        array, _, task = job_id.partition("_")
+        if task and not rows:
+            rows = [row for row in self.accounting.jobs([array], clusters) if _has_pending_task(row, int(task))]
+        if leaders := {row.id.partition("+")[0] for row in rows if "+" in row.id.partition(".")[0]} - {job_id}:
+            rows = self.accounting.jobs(sorted(leaders), clusters)
+        return [row._replace(values={**row.values, "jobid": job_id}) if task and "[" in row.id else row for row in rows]
+
+    def _accounting_is_behind(self, job_id: str, jobs: Sequence[SlurmJob], clusters: Sequence[str]) -> bool:
+        """Whether the controller knows of a submission, a start or an end that accounting has yet to record."""
+        run = jobs[0].runs[-1] if jobs else None
+        if (run and terminal_state(run.state) != "running") or (len(clusters) > 1 and not jobs):
+            return False
+        cluster = clusters[0] if len(clusters) == 1 else None
+        try:
+            known = self.controller.jobs([job_id], jobs[0].cluster if len(clusters) > 1 else cluster)
+        except BackendError:
+            return False
+        states = {fields.get("JobState", "").partition(" ")[0] for fields in known.values()}
+        return bool(states) and (run is None or not states & {run.state, "CONFIGURING"})
 
     def _build_attempts(self, runs: Sequence[_JobRun], cluster: str) -> list[Attempt]:
         """Builds attempts, with what accounting's rows lack: the paths of the logs, and the nodes' events."""
@@ -128,18 +158,19 @@ class Slurm:
         scripts = self._scripts(started, cluster)
         events, note = self._node_events([run for _, run in started], cluster)
 
-        def with_details(attempt: Attempt, job: SlurmJob, run: sacct.SacctRun) -> Attempt:
+        def with_details(attempt: Attempt, job: SlurmJob, run: SacctRun) -> Attempt:
             known = from_controller.get(run.row.get("jobidraw") or "", {})
             script = scripts.get(run.row.id)
             if not (script or known or run.row.get("stdout")):
-                script = read_script(output_paths.script_paths(run.row), attempt.uid)
+                script = output_paths.read_script(output_paths.script_paths(run.row), attempt.uid)
             of_nodes = (event for node in attempt.workload.nodes for event in events.get(node, ()))
             own = [event for event in of_nodes if _is_during(run, event)]
+            event_records = {"sacctmgr-events": accounting.events_table(own)} if own else {}
             return replace(
                 attempt,
                 logs=tuple(output_paths.output_templates(run, known, script)),
                 appends=always_appends or output_paths.appends(run.row, script),
-                records={**attempt.records, "sacctmgr-events": events_table(own)} if own else attempt.records,
+                records={**attempt.records, **event_records},
                 coverage=note,
                 segment=output_paths.segment(run.row, script),
             )
@@ -173,74 +204,23 @@ class Slurm:
             return self.accounting.scripts(ids, [cluster]) if ids else {}
         return {}
 
-    def _node_events(
-        self, runs: Sequence[sacct.SacctRun], cluster: str
-    ) -> tuple[Mapping[str, list[SacctmgrEvent]], tuple[Coverage, ...]]:
+    def _node_events(self, runs: Sequence[SacctRun], cluster: str) -> tuple[_EventsByNode, tuple[Coverage, ...]]:
         now = datetime.now(UTC)
         since, until = min(run.start or now for run in runs), max(run.end or now for run in runs)
-        by_node = defaultdict(list)
         try:
-            for event in self.accounting.node_events(since, until + _EVENTS_AFTER_THE_END, cluster):
-                by_node[event.node].append(event)
+            events = self.accounting.node_events(since, until + _EVENTS_AFTER_THE_END, cluster)
         except BackendError as error:
             return {}, (Coverage(collector="sacctmgr", status="error", error=str(error)),)
-        return by_node, ()
+        return group_by(events, lambda event: event.node), ()
 
 
-def _is_during(run: sacct.SacctRun, event: SacctmgrEvent) -> bool:
+def _is_during(run: SacctRun, event: accounting.SacctmgrEvent) -> bool:
     ends = run.end + _EVENTS_AFTER_THE_END if run.end else event.start
     # An event from before the start is left out: the one that ended the previous attempt may still be open.
     return run.start is not None and run.start <= event.start <= ends
-
-
-def _batches(ids: Sequence[str]) -> Iterator[Sequence[str]]:
-    return (ids[first : first + _BATCH_SIZE] for first in range(0, len(ids), _BATCH_SIZE))
-
-
-def _find_jobs(accounting: Accounting, controller: Controller, job_id: str, clusters: Sequence[str]) -> list[SlurmJob]:
-    """The jobs that an id stands for, such as an array's tasks. Of jobs that had the same id, only the latest."""
-    for pause in (*_POLL_SECONDS, None):
-        rows = _find_rows(accounting, job_id, clusters)
-        jobs = list({(job.cluster, job.id): job for job in jobs_in(rows)}.values())
-        stub = any(map(is_stub, rows))
-        if not stub and (len(jobs) > 1 or not _accounting_is_behind(controller, job_id, jobs, clusters)):
-            break
-        if pause:
-            time.sleep(pause)
-        elif stub or not jobs:
-            raise BackendError(f"Slurm's accounting does not have all of job {job_id} yet; ask again in a moment")
-    return jobs
-
-
-def _find_rows(accounting: Accounting, job_id: str, clusters: Sequence[str]) -> list[SacctRow]:
-    rows = accounting.jobs([job_id], clusters)
-    array, _, task = job_id.partition("_")
-    if task and not rows:
-        rows = [row for row in accounting.jobs([array], clusters) if _has_pending_task(row, int(task))]
-    if leaders := {row.id.partition("+")[0] for row in rows if "+" in row.id.partition(".")[0]} - {job_id}:
-        rows = accounting.jobs(sorted(leaders), clusters)
-    return [row._replace(values={**row.values, "jobid": job_id}) if task and "[" in row.id else row for row in rows]
 
 
 def _has_pending_task(row: SacctRow, task: int) -> bool:
     """Whether a row includes the task. Tasks that have not started share one row, such as 5236_[0-9%2]."""
     ranges = _TASK_RANGE.findall(row.id.partition("[")[2].partition("%")[0])
     return any(task in range(int(low), int(high or low) + 1, int(step or 1) or 1) for low, high, step in ranges)
-
-
-def _accounting_is_behind(
-    controller: Controller, job_id: str, jobs: Sequence[SlurmJob], clusters: Sequence[str]
-) -> bool:
-    """Whether the controller knows of a submission, a start or an end that accounting has yet to record."""
-    run = jobs[0].runs[-1] if jobs else None
-    if run and terminal_state(run.state) != "running":
-        return False
-    cluster = clusters[0] if len(clusters) == 1 else None
-    if len(clusters) > 1 and not jobs:
-        return False
-    try:
-        known = controller.jobs([job_id], jobs[0].cluster if len(clusters) > 1 else cluster)
-    except BackendError:
-        return False
-    states = {fields.get("JobState", "").partition(" ")[0] for fields in known.values()}
-    return bool(states) and (run is None or not states & {run.state, "CONFIGURING"})
