@@ -10,9 +10,9 @@ from datetime import UTC, datetime, timedelta
 import httpx
 import pytest
 
-from gpu_attribution.blueprint.collectors.loki.client import standalone_request
 from gpu_attribution.blueprint.collectors.loki.collector import LokiCollector
 from gpu_attribution.blueprint.collectors.runner import collect
+from gpu_attribution.blueprint.core.backend import standalone_request
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.settings.loki import LokiOutputSettings, LokiSettings
 from gpu_attribution.blueprint.outputs.loki import LokiOutput

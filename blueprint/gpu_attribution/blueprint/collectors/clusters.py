@@ -79,11 +79,13 @@ def find_exclusions(
     origins: Collection[SourceOrigin], workload: Workload, domains: Domains, setting: str
 ) -> dict[SourceOrigin, Exclusion]:
     """The origins that must not be read for this job. `setting` names the key with which to choose a cluster."""
-    excluded = dict(_exclude_by_user(origins, workload.user)) if workload.user else {}
-    if domains is not None:
-        for each in origins:
-            if each.domain and not any(_same_domain(each.domain, own) for own in domains):
-                excluded[each] = Exclusion(f"the domain {each.domain} is not in node_domains", certain=True)
+    excluded = {}
+    for each in origins:
+        users = [name for label, name in each.labels if label in USER_LABELS and not name.isdecimal()]
+        if domains is not None and each.domain and not any(_same_domain(each.domain, own) for own in domains):
+            excluded[each] = Exclusion(f"the domain {each.domain} is not in node_domains", certain=True)
+        elif workload.user and users and workload.user not in users:
+            excluded[each] = Exclusion("a job of the same id that is another user's", certain=True)
     for label in DISTINGUISHING_LABELS:
         rest = [each for each in origins if each not in excluded]
         excluded |= _exclude_by_label(label, rest, workload, setting, domains)
@@ -105,13 +107,6 @@ def sources_with_exclusions(coverage: Iterable[Coverage]) -> tuple[str, ...]:
     """The sources that `exclusion_coverage` reported. Each is a source's name, or a prefix of several."""
     prefixes = (_CERTAIN_PREFIX, _UNCERTAIN_PREFIX)
     return tuple(entry.source for entry in coverage if entry.source and (entry.error or "").startswith(prefixes))
-
-
-def _exclude_by_user(origins: Iterable[SourceOrigin], user: str) -> Iterator[tuple[SourceOrigin, Exclusion]]:
-    for origin in origins:
-        names = [name for label, name in origin.labels if label in USER_LABELS and not name.isdecimal()]
-        if names and user not in names:
-            yield origin, Exclusion("a job of the same id that is another user's", certain=True)
 
 
 def _exclude_by_label(

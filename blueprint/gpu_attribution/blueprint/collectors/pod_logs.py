@@ -1,6 +1,6 @@
 """The collector `pod_logs`: reads the logs of an attempt's containers from their kubelets, and reports lost ones."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
@@ -20,7 +20,6 @@ from gpu_attribution.engine.model.diagnosis import CoverageStatus
 from gpu_attribution.engine.text.wording import listed, plural
 
 _NAME = "pod_logs"
-
 _MIN_LINES = 200
 _BYTES_PER_LINE = 1024
 # The size at which the kubelet rotates a log by default.
@@ -31,6 +30,7 @@ _LATE_START = timedelta(minutes=10)
 _TIMEOUT_DIVISOR = 3
 # The kubelet answers with one of these, and status 200, for a container that has been removed.
 _REMOVED_MESSAGES = (b"unable to retrieve container logs for ", b"failed to try resolving symlinks in path ")
+_SHIP_TO_LOKI = "Ship pods' logs to Loki, and run `attribution sweep --watch`: a deleted pod's log is gone."
 
 
 class _Problem(NamedTuple):
@@ -51,12 +51,7 @@ class PodLogs:
         reads=("job_logs",),
         serves=lambda scheduler: scheduler == KUEUE,
         label="pod logs",
-        fixes={
-            "no Loki stream": (
-                "Ship pods' logs to Loki, and run `attribution sweep --watch`: a deleted pod's log is gone."
-            ),
-            "pods/log": "Grant `get` on pods/log.",
-        },
+        fixes={"no Loki stream": _SHIP_TO_LOKI, "pods/log": "Grant `get` on pods/log."},
     )
 
     def __init__(self, settings: KueueSettings, loki: LokiSettings | None) -> None:
@@ -149,14 +144,12 @@ def _as_coverage(problem: _Problem, pods: Sequence[Pod], detail: str | None) -> 
 
 def _last_bytes(chunks: Iterable[bytes], limit: int) -> tuple[bytes, bool]:
     """Keeps the end of a log. The API's own limitBytes would keep the beginning, and the failure is at the end."""
-    buffered: deque[bytes] = deque()
-    size = total = 0
+    tail, total = bytearray(), 0
     for chunk in chunks:
-        buffered.append(chunk)
-        size, total = size + len(chunk), total + len(chunk)
-        while size - len(buffered[0]) >= limit:
-            size -= len(buffered.popleft())
-    return b"".join(buffered)[-limit:], total > limit
+        tail += chunk
+        total += len(chunk)
+        del tail[:-limit]
+    return bytes(tail), total > limit
 
 
 def _entries(text: str, time: datetime) -> Iterator[tuple[datetime, str]]:

@@ -124,12 +124,11 @@ class _CollectorThread:
             missing_nodes=tuple(dict.fromkeys(node for note in general for node in note.missing_nodes)),
             error="; ".join(dict.fromkeys(note.error for note in general if note.error)) or None,
         )
-        entries = [summary, *(note for note in notes if note.source is not None)]
-        return evidence, [self._printable(entry) for entry in entries]
-
-    def _printable(self, entry: Coverage) -> Coverage:
-        source, error = (text and shorten(printable(text), 1000) for text in (entry.source, entry.error))
-        return replace(entry, collector=self._name, source=source, error=error)
+        entries = []
+        for entry in (summary, *(note for note in notes if note.source is not None)):
+            source, error = (text and shorten(printable(text), 1000) for text in (entry.source, entry.error))
+            entries.append(replace(entry, collector=self._name, source=source, error=error))
+        return evidence, entries
 
     def _collect(self) -> None:
         try:

@@ -1,16 +1,18 @@
-"""What all backends share: the base classes of their settings, and the result of checking one."""
+"""What all backends share: the base classes of their settings, and what is needed to check one."""
 
 import ssl
+import time
 from base64 import b64encode
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr
 
-from gpu_attribution.blueprint.core.connectors import BackendError
-from gpu_attribution.engine.errors import InputError
+from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Request
+from gpu_attribution.engine import InputError, Workload
 from gpu_attribution.engine.text.clock import parse_zone
 
 
@@ -34,6 +36,13 @@ class RetrySettings(Section):
     # Seconds for all the calls that are made for one job, retries included.
     timeout: Annotated[float, Field(gt=0, le=86400)] = 60
     retries: Annotated[int, Field(ge=0, le=20)] = 2
+
+
+def standalone_request(settings: RetrySettings, workload: Workload | None = None) -> Request:
+    """A Request for calls outside a diagnosis, over the workload's time if there is one."""
+    workload, now, deadline = workload or Workload(), datetime.now(UTC), time.monotonic() + settings.timeout
+    attempt, start, end = Attempt(workload=workload), workload.start or now, workload.end or now
+    return Request(attempt=attempt, start=start, end=end, timezone="UTC", deadline=deadline, retries=settings.retries)
 
 
 def _validate_base_url(url: str) -> str:

@@ -72,16 +72,9 @@ class Config(BaseSettings):
     collectors: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")], backends.CollectorSettings] = {}
 
     @classmethod
-    def settings_customise_sources(
-        cls,
-        settings_cls: type[BaseSettings],
-        init_settings: PydanticBaseSettingsSource,
-        env_settings: PydanticBaseSettingsSource,
-        dotenv_settings: PydanticBaseSettingsSource,
-        file_secret_settings: PydanticBaseSettingsSource,
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
+    def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[PydanticBaseSettingsSource, ...]:
         """Makes variables override the file, whose values are passed as arguments."""
-        return env_settings, init_settings
+        return sources["env_settings"], sources["init_settings"]
 
     def database(self) -> str:
         """The database's URL; by default, a SQLite file in the user's data folder."""

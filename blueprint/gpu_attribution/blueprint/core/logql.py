@@ -10,10 +10,8 @@ LABEL_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _STRING = r'`[^`]*`|"(?:[^"\\\n]|\\[abfnrtv\\"]|\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4})*"'
 _MATCHER = re.compile(rf"\s*({LABEL_NAME})\s*(=~|!~|!=|=)\s*({_STRING})\s*(?:,|$)")
 # Quoted text, escapes and classes come first, because nothing inside them is syntax.
-_REGEX_TOKEN = re.compile(
-    r"\\Q.*?(?:\\E|$)|\\.|\[\^?\]?(?:\[:\^?\w+:\]|\\.|[^\]\\])*\]|\(\?<?[=!]|\.\*|.",
-    re.DOTALL,
-)
+_REGEX_TOKEN = re.compile(r"\\Q.*?(?:\\E|$)|\\.|\[\^?\]?(?:\[:\^?\w+:\]|\\.|[^\]\\])*\]|\(\?<?[=!]|\.\*|.", re.DOTALL)
+_SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$]")
 _NOT_RE2 = re.compile(r"\(\?<?[=!]|\\[1-9]")
 
 
@@ -50,9 +48,14 @@ def quote(text: str) -> str:
     return f"`{text}`" if text.isprintable() and "`" not in text else json.dumps(text, ensure_ascii=False)
 
 
+def escape_regex(text: str) -> str:
+    """Escapes text for RE2, which both Loki and Prometheus use."""
+    return _SPECIAL.sub(r"\\\g<0>", text)
+
+
 def any_of(texts: Iterable[str]) -> str:
     """An RE2 group that matches exactly these texts."""
-    return "(?:" + "|".join(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text) for text in sorted(set(texts))) + ")"
+    return "(?:" + "|".join(map(escape_regex, sorted(set(texts)))) + ")"
 
 
 def check_line_regex(regex: str) -> str:

@@ -11,21 +11,14 @@ from typing import Any
 import httpx
 from logging_loki.emitter import LokiEmitterV1
 
-from gpu_attribution.blueprint.collectors.loki.client import (
-    FIRST_SLICE,
-    PUSH_PATH,
-    LokiClient,
-    LokiError,
-    PagedReader,
-    TimeSpan,
-    standalone_request,
-)
+from gpu_attribution.blueprint.collectors.loki.client import FIRST_SLICE, LokiClient, LokiError, PagedReader, TimeSpan
 from gpu_attribution.blueprint.collectors.loki.times import SECOND, nanoseconds
-from gpu_attribution.blueprint.core.backend import Check
+from gpu_attribution.blueprint.core.backend import Check, standalone_request
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.logql import quote
 from gpu_attribution.blueprint.core.settings.loki import LokiOutputSettings
 
+_PUSH_PATH = "/loki/api/v1/push"
 _TOO_LATE = re.compile("timestamp too old|too far behind|out of order")
 _LATE_STAMP_STEP = 600 * SECOND
 # Limits on the items in a list and the characters in a text, which are tried in turn until the line fits.
@@ -39,7 +32,7 @@ class _Emitter(LokiEmitterV1):  # type: ignore[misc]
     """
 
     def __init__(self, settings: LokiOutputSettings, client: LokiClient) -> None:
-        super().__init__(PUSH_PATH)
+        super().__init__(_PUSH_PATH)
         self._settings, self._client = settings, client
         # The library posts through `_session`. Its own supports no tenant, token, timeout or private CA.
         self._session = self
@@ -80,7 +73,7 @@ class LokiOutput:
 
     def check(self) -> Iterator[Check]:
         try:
-            self._emit.post(PUSH_PATH, json={"streams": []})
+            self._emit.post(_PUSH_PATH, json={"streams": []})
         except BackendError as error:
             # Newer versions of Loki refuse an empty push, but only after it has passed authentication.
             if not (isinstance(error, LokiError) and "at least one valid stream" in error.text):

@@ -194,9 +194,8 @@ def _group_problems(results: Iterable[Collected], kinds: Collection[str]) -> dic
 
 def _check_outputs(pipeline: Pipeline) -> Iterator[Check]:
     for name, output in build_outputs(pipeline.config).items():
-        own = getattr(output, "check", None)
-        if own:
-            yield from own()
+        if hasattr(output, "check"):
+            yield from output.check()
         else:
             yield Check(f"output {name}", "ok", "loaded; nothing was sent to it")
 
@@ -252,12 +251,10 @@ def _report_offsets(subject: str, offsets: Iterable[_Offset], zone: str) -> Iter
         yield Check(subject, "ok", f"the dates in {plural(len(worst), 'log')} agree with the scheduler's")
     if zoned := {log: seconds for log, seconds in wrong.items() if _is_zone_difference(seconds)}:
         fix = f"Set `timezone` (now {zone}) to the zone of the nodes' logs, or have them logged with an offset."
-        yield Check(subject, "warning", f"in another time zone than the scheduler's: {_describe_offsets(zoned)}", fix)
+        yield Check(subject, "warning", f"in another time zone than the scheduler's: {_describe(zoned)}", fix)
     if skewed := {log: seconds for log, seconds in wrong.items() if not _is_zone_difference(seconds)}:
         fix = "Synchronise those nodes' clocks (NTP). A log that is behind may also just arrive that late."
-        yield Check(
-            subject, "warning", f"on a clock that disagrees with the scheduler's: {_describe_offsets(skewed)}", fix
-        )
+        yield Check(subject, "warning", f"on a clock that disagrees with the scheduler's: {_describe(skewed)}", fix)
 
 
 def _is_zone_difference(seconds: float) -> bool:
@@ -265,7 +262,7 @@ def _is_zone_difference(seconds: float) -> bool:
     return abs(whole) >= _MIN_ZONE_GAP_SECONDS and abs(seconds - whole) <= _CLOCK_TOLERANCE_SECONDS
 
 
-def _describe_offsets(offsets: dict[str, float]) -> str:
+def _describe(offsets: dict[str, float]) -> str:
     phrases = []
     for log, seconds in offsets.items():
         phrases.append(f"{printable(log)} is {duration(abs(seconds))} {'ahead' if seconds > 0 else 'behind'}")

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from datetime import timedelta, timezone
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog, UndatedGap
+from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog
 from gpu_attribution.blueprint.core.connectors import Attempt, Request
 from gpu_attribution.engine.correlate.tolerances import MAX_ZONE_DIFFERENCE
+from gpu_attribution.engine.text.clock import fixed_zone
 from gpu_attribution.engine.text.patterns import MASK_DIGITS
 
 _SLURM_LINES = re.compile(rb"(?:(?: *\d+: )?(?:srun|slurmstepd)\b.*\n)*")
@@ -25,7 +25,7 @@ _TAIL_BYTES = 2**20
 
 
 class LogPart(NamedTuple):
-    """The byte range of a file to read, and what is known about it."""
+    """The byte range of a file to read."""
 
     start: int
     end: int
@@ -117,7 +117,7 @@ def _infer_zone(log: DatedLog, starts: list[float], modified: float, appends: bo
     offset = (ahead + CLOCK_SLACK_SECONDS) // _ZONE_STEP_SECONDS * _ZONE_STEP_SECONDS
     if abs(offset) > MAX_ZONE_DIFFERENCE / 2 or ahead - offset > _MAX_STARTUP_SECONDS:
         return None
-    zone = str(timezone(timedelta(seconds=offset)))
+    zone = str(fixed_zone(offset))
     return zone if fits(log.in_zone(zone), writer_start) else None
 
 
@@ -130,7 +130,7 @@ def _find_boundary(log: DatedLog, time: float, starts: Sequence[float], appends:
         return Boundary(0, 0)
     # A batch script begins each run with the same line.
     restarts = _find_repeats_of_first_line(log, low, gap.after.end if gap.after else log.size, len(starts))
-    starts_in_gap = [start for start in starts[1:] if _gap_contains(gap, start)]
+    starts_in_gap = [start for start in starts[1:] if gap.contains(start)]
     if len(restarts) == len(starts_in_gap) and time in starts_in_gap:
         return Boundary(restarts[starts_in_gap.index(time)], restarts[starts_in_gap.index(time)])
     if gap.before is None:
@@ -139,10 +139,6 @@ def _find_boundary(log: DatedLog, time: float, starts: Sequence[float], appends:
     high = min(low + _MAX_TEARDOWN_BYTES, gap.after.start if gap.after else log.size)
     teardown = _SLURM_LINES.match(log.read(low, high))
     return Boundary(low + (teardown.end() if teardown else 0), gap.before.start)
-
-
-def _gap_contains(gap: UndatedGap, time: float) -> bool:
-    return (gap.before is None or gap.before.time < time) and (gap.after is None or time <= gap.after.time)
 
 
 def _find_repeats_of_first_line(log: DatedLog, start: int, end: int, max_repeats: int) -> list[int]:

@@ -22,8 +22,6 @@ TimeReader = Callable[[bytes], float | None]
 
 
 class DatedLine(NamedTuple):
-    """A line's offsets and its time."""
-
     start: int
     end: int
     time: float
@@ -34,6 +32,9 @@ class UndatedGap(NamedTuple):
 
     before: DatedLine | None
     after: DatedLine | None
+
+    def contains(self, time: float) -> bool:
+        return (self.before is None or self.before.time < time) and (self.after is None or time <= self.after.time)
 
 
 class DatedLog:

@@ -14,20 +14,10 @@ from functools import partial
 from os.path import realpath
 from pathlib import Path
 
-from gpu_attribution.blueprint.collectors.local.attempt_part import (
-    CLOCK_SLACK_SECONDS,
-    LogPart,
-    find_attempt_part,
-    path_has_job_id,
-)
+from gpu_attribution.blueprint.collectors.local import attempt_part
+from gpu_attribution.blueprint.collectors.local.attempt_part import CLOCK_SLACK_SECONDS, LogPart
 from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog
-from gpu_attribution.blueprint.collectors.local.reader import (
-    FILE_FIXES,
-    LARGE_LOG_END_SUFFIX,
-    FileReader,
-    find_unmounted,
-    folder_may_exist,
-)
+from gpu_attribution.blueprint.collectors.local.reader import FILE_FIXES, LARGE_LOG_END_SUFFIX, FileReader, check_mounts
 from gpu_attribution.blueprint.core import path_templates
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, CollectorTraits, Request, Scheduler
 from gpu_attribution.blueprint.core.file_access import FileAccess
@@ -62,16 +52,18 @@ class JobFiles:
         )
 
     def collect(self, request: Request) -> Iterator[Observation | Coverage]:
-        attempt = request.attempt
+        attempt, uid = request.attempt, _owner_uid(request.attempt)
         named = [each for each in attempt.logs if each != os.devnull]
-        access = FileAccess(_owner_uid(attempt), [root.resolve() for root in self.settings.roots])
+        access = FileAccess(uid, [root.resolve() for root in self.settings.roots])
         reader = FileReader(self.settings, self.ruleset, request, access, _supply_advice(attempt))
         found = dumped = False
 
         def choose(match: PathMatch, log: DatedLog, modified: float, *, appends: bool) -> LogPart | str:
             nonlocal dumped
-            part = find_attempt_part(request, match.path, log, modified, appends)
-            dumped = dumped or (isinstance(part, LogPart) and _mentions_dump(log, part))
+            part = attempt_part.find_attempt_part(request, match.path, log, modified, appends)
+            if isinstance(part, LogPart) and not dumped:
+                tail = log.read(max(part.start, part.end - _TAIL_BYTES), part.end)
+                dumped = any(message in tail for message in _DUMP_MESSAGES)
             return part
 
         # A log that the program writes itself (`job_logs`) may be appended to by every attempt.
@@ -82,23 +74,16 @@ class JobFiles:
         if reader.last_write and request.workload.end is None:
             stream = io.BytesIO(last_write.as_text(reader.last_write).encode())
             yield Observation(source="last write to a log", stream=stream, kind="fact", first_line=None)
-        patterns = (*self.settings.artifacts, *_default_artifact_templates(_owner_uid(attempt), dumped=dumped))
+        patterns = (*self.settings.artifacts, *_ARTIFACT_TEMPLATES)
+        if dumped and uid is not None:
+            with contextlib.suppress(KeyError):
+                patterns += tuple(escape_template(pwd.getpwuid(uid).pw_dir) + name for name in _HOME_DUMP_TEMPLATES)
         for item in reader.read(reader.matches(patterns), partial(_choose_artifact, request)):
             yield replace(item, kind="artifact") if isinstance(item, Observation) else item
         if not found:
-            work_dir = attempt.placeholders.get("work_dir")
-            unmounted = list(find_unmounted([work_dir])) if named and work_dir else []
-            unmounted += find_unmounted(sorted(set(_mount_points(named, work_dir))), may_be_empty=False)
+            unmounted = check_mounts(named, attempt.placeholders.get("work_dir"))
             reason = _explain_missing_log(attempt, [*named, *self.settings.job_logs])
             yield from unmounted or [Coverage(collector="", status="empty", error=reason)]
-
-
-def _mount_points(patterns: Iterable[str], work_dir: str | None) -> Iterator[str]:
-    """The deepest existing folder on the way to each log. Those in the working folder share its mount."""
-    for folder in (Path(path_templates.fixed_folder(each)) for each in patterns if each.startswith("/")):
-        existing = next(each for each in (folder, *folder.parents) if folder_may_exist(str(each)))
-        if not (work_dir and existing.is_relative_to(work_dir)):
-            yield str(existing)
 
 
 def _supply_advice(attempt: Attempt) -> str:
@@ -124,18 +109,6 @@ def _explain_missing_log(attempt: Attempt, patterns: list[str]) -> str:
     return "no log file is known, as for an interactive job; name one in files.job_logs"
 
 
-def _mentions_dump(log: DatedLog, part: LogPart) -> bool:
-    tail = log.read(max(part.start, part.end - _TAIL_BYTES), part.end)
-    return any(message in tail for message in _DUMP_MESSAGES)
-
-
-def _default_artifact_templates(uid: int | None, *, dumped: bool) -> Iterator[str]:
-    yield from _ARTIFACT_TEMPLATES
-    if dumped and uid is not None:
-        with contextlib.suppress(KeyError):
-            yield from (escape_template(pwd.getpwuid(uid).pw_dir) + name for name in _HOME_DUMP_TEMPLATES)
-
-
 def _choose_artifact(request: Request, _: PathMatch, file: DatedLog, modified: float) -> LogPart | str:
     """An artifact is read whole, if it was written during the attempt."""
     if modified < request.start.timestamp() - CLOCK_SLACK_SECONDS:
@@ -158,7 +131,7 @@ def mark_shared_logs(
         for item in items
         if item.header.collector == "job_files" and item.header.kind == "log"
     }
-    candidates = {path for path in paths.values() if not path_has_job_id(attempt, path)}
+    candidates = {path for path in paths.values() if not attempt_part.path_has_job_id(attempt, path)}
     if by_anyone:
         candidates = {path for path in candidates if _others_can_write(path, attempt)}
     alongside = getattr(scheduler, "alongside", None)

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from math import inf
 from pathlib import Path, PurePosixPath
 
@@ -58,7 +58,7 @@ class NodeFiles:
             stale[match.node] = max(stale.get(match.node, 0), modified)
             return ""
 
-        yield from find_unmounted(self._folders, may_be_empty=False)
+        yield from find_unmounted(self._folders)
         reader, found = self._reader(request), set()
         for item in reader.read(_with_rotated(reader.matches(self.settings.node_logs)), choose):
             found.add(item.node if isinstance(item, Observation) else "")
@@ -102,14 +102,12 @@ class NodeFiles:
 
 def _with_rotated(matches: Iterable[PathMatch]) -> Iterator[PathMatch]:
     """Yields each log and then its rotated files, which are found even if the log itself does not exist."""
-    listings: dict[str, dict[str, list[str]]] = {}
+    rotated_in = cache(_rotated_in)
     for match in matches:
         yield match
         if not match.error:
             path = PurePosixPath(match.path)
-            if (folder := str(path.parent)) not in listings:
-                listings[folder] = _rotated_in(folder)
-            yield from (match._replace(path=each) for each in listings[folder].get(path.name, ()))
+            yield from (match._replace(path=each) for each in rotated_in(str(path.parent)).get(path.name, ()))
 
 
 def _rotated_in(folder: str, *, is_olddir: bool = False) -> dict[str, list[str]]:

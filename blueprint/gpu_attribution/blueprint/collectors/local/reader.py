@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cache
@@ -143,8 +143,7 @@ class FileRegion:
     inode: int
     start: int
     end: int
-    # Seconds for one read.
-    timeout: float
+    seconds_per_read: float
     position: int = 0
 
     def read(self, size: int, /) -> bytes:
@@ -155,9 +154,9 @@ class FileRegion:
         # Nothing can end a read that is stuck on a dead mount, so each read gets a thread that can be abandoned.
         threading.Thread(target=self._read, args=(self.start + self.position, size, result), daemon=True).start()
         try:
-            offset, data = result.result(self.timeout)
+            offset, data = result.result(self.seconds_per_read)
         except TimeoutError as error:
-            raise OSError(errno.ETIMEDOUT, f"a read took more than {self.timeout:g} s") from error
+            raise OSError(errno.ETIMEDOUT, f"a read took more than {self.seconds_per_read:g} s") from error
         self.position = offset + len(data) - self.start
         return data
 
@@ -176,10 +175,21 @@ class FileRegion:
             result.set_exception(error)
 
 
-def find_unmounted(folders: Iterable[str], *, may_be_empty: bool = True) -> Iterator[Coverage]:
+def check_mounts(templates: Sequence[str], work_dir: str | None) -> list[Coverage]:
+    """Looks at the working folder, and at the deepest existing folder on the way to each log outside it."""
+    mount_points = set()
+    for folder in (Path(path_templates.fixed_folder(each)) for each in templates if each.startswith("/")):
+        existing = next(each for each in (folder, *folder.parents) if _may_exist(each))
+        if not (work_dir and existing.is_relative_to(work_dir)):
+            mount_points.add(str(existing))
+    unmounted = list(find_unmounted([work_dir], may_be_empty=True)) if templates and work_dir else []
+    return [*unmounted, *find_unmounted(sorted(mount_points))]
+
+
+def find_unmounted(folders: Iterable[str], *, may_be_empty: bool = False) -> Iterator[Coverage]:
     """Reports the folders that seem not to be mounted. Unlike a missing file, they may be back for a later try."""
     for folder in folders:
-        if not folder_may_exist(folder):
+        if not _may_exist(Path(folder)):
             yield Coverage(collector="", status="error", source=folder, error="no such folder; is it mounted here?")
         elif not may_be_empty and _is_empty(Path(folder)):
             yield Coverage(collector="", status="error", source=folder, error="an empty folder; is it mounted here?")
@@ -193,9 +203,9 @@ def _is_empty(folder: Path) -> bool:
         return False
 
 
-def folder_may_exist(folder: str) -> bool:
+def _may_exist(folder: Path) -> bool:
     try:
-        return Path(folder).is_dir()
+        return folder.is_dir()
     except PermissionError:
         return True
     except OSError:

@@ -8,13 +8,11 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from gpu_attribution.blueprint.collectors import clusters, search_patterns
 from gpu_attribution.blueprint.collectors.local.central_log import CentralLog
 from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog
 from gpu_attribution.blueprint.collectors.local.reader import MAX_COVERAGE_NOTES, SMALL_FILE_BYTES, FileReader
-from gpu_attribution.blueprint.collectors.search_patterns import LOOK_BACK_SECONDS
 from gpu_attribution.blueprint.core.connectors import Question, Request
 from gpu_attribution.blueprint.core.path_templates import PathMatch
 from gpu_attribution.blueprint.evidence.files.streams import describe_error
@@ -34,15 +32,7 @@ _CONTEXT_BYTES = 4096
 _MAX_CONDITION_LINES = 2000
 
 Span = tuple[int, int]
-
 Blocks = Iterable[tuple[int, bytes]]
-
-
-class _LineFilter(NamedTuple):
-    since: float
-    until: float
-    # Decides on a line from before `since` that begins or ends a lasting fault. None rejects them all.
-    accepts_earlier: Callable[[bytes], bool] | None
 
 
 class FaultSearch:
@@ -55,8 +45,10 @@ class FaultSearch:
         self._signatures = finder(search_patterns.system_triggers(ruleset))
         self._conditions = finder(search_patterns.condition_triggers(ruleset))
 
-    def spans(self, log: DatedLog, blocks: Blocks, wanted: _LineFilter) -> list[Span]:
-        """The wanted lines with their context, as sorted byte ranges of whole lines."""
+    def spans(
+        self, log: DatedLog, blocks: Blocks, since: float, until: float, keeps_earlier: Callable[[bytes], bool] | None
+    ) -> list[Span]:
+        """The period's lines, and the lasting faults that `keeps_earlier` accepts, as sorted ranges with context."""
         current: list[Span] = []
         earlier: deque[Span] = deque(maxlen=_MAX_CONDITION_LINES)
         block_starts: list[Span] = []
@@ -64,9 +56,9 @@ class FaultSearch:
             block_starts.append((offset, offset + (block.find(b"\n") + 1 or len(block))))
             for start, end, dated in self._dated_hits(log, block):
                 line = block[start : block.find(b"\n", start) + 1 or len(block)]
-                if wanted.since <= dated <= wanted.until:
+                if since <= dated <= until:
                     found: list[Span] | deque[Span] = current
-                elif wanted.accepts_earlier and wanted.accepts_earlier(line) and self._conditions.finds(line):
+                elif keeps_earlier and keeps_earlier(line) and self._conditions.finds(line):
                     found = earlier
                 else:
                     continue
@@ -129,7 +121,6 @@ class SecondLook:
         if unsearched and time.monotonic() > self._search_until:
             why = f"this and {len(unsearched) - 1:,} more were not searched beyond the job's days (files.timeout)"
             yield Coverage(collector="", status="empty", source=unsearched[0], error=why)
-
         yield from self._copy_own_lines(files)
 
     def _copy_own_lines(self, files: Sequence[_File]) -> Iterator[Observation | Coverage]:
@@ -152,7 +143,7 @@ class SecondLook:
         yield from report_late_logs(late, source="files.node_logs")
 
     def _latest_first(self, matches: Iterable[PathMatch]) -> list[PathMatch]:
-        look_back = LOOK_BACK_SECONDS if self._question.earlier else MAX_ZONE_DIFFERENCE
+        look_back = search_patterns.LOOK_BACK_SECONDS if self._question.earlier else MAX_ZONE_DIFFERENCE
         oldest = self._request.start.timestamp() - look_back
         found: dict[tuple[int, int], tuple[float, PathMatch]] = {}
         for match in matches:
@@ -177,11 +168,11 @@ class SecondLook:
             earlier = earlier and (match.node is None or match.node in self._question.earlier)
             if whole or not (earlier or status.st_mtime >= since):
                 return
-            accepts_earlier = (lambda _: True) if match.node else self._central.is_from_job_node
+            keeps_earlier = (lambda _: True) if match.node else self._central.is_from_job_node
             rest = self._until_deadline(_blocks(log, [(0, file.first_look[0]), (file.first_look[1], _END_OF_FILE)]))
             # Earlier faults are skipped in a file without dates, where the engine could not see that they are old.
-            wanted = _LineFilter(since, until, accepts_earlier if earlier and log.has_dates else None)
-            file.added = self._search.spans(log, rest, wanted)
+            earlier = earlier and log.has_dates
+            file.added = self._search.spans(log, rest, since, until, keeps_earlier if earlier else None)
             if file.added:
                 scan_hosts(_read_spans(log, file.added))
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from gpu_attribution.blueprint.collectors.clusters import CLUSTER_LABELS, Domains, domain_of
-from gpu_attribution.blueprint.collectors.loki.client import LokiClient, LokiEntry, LokiError, standalone_request
+from gpu_attribution.blueprint.collectors.loki.client import LokiClient, LokiEntry, LokiError
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries, build_query
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, SECOND, nanoseconds
-from gpu_attribution.blueprint.core.backend import Check
+from gpu_attribution.blueprint.core.backend import Check, standalone_request
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
 from gpu_attribution.blueprint.core.logql import LabelMatcher
 from gpu_attribution.blueprint.core.settings.loki import DEFAULT_STREAMS, LokiSettings, LokiStream

@@ -3,30 +3,19 @@
 import heapq
 import json
 import re
-import time
 from collections.abc import Iterable, Iterator, Mapping
-from datetime import UTC, datetime
 from functools import partial
 from operator import attrgetter, itemgetter
 from typing import Any, Literal, NamedTuple
 
 import httpx
 
-from gpu_attribution.blueprint.collectors.http import (
-    HttpClient,
-    fix_for_status,
-    is_transient_status,
-    partial_answer_warnings,
-)
+from gpu_attribution.blueprint.collectors import http
 from gpu_attribution.blueprint.collectors.loki.times import HOUR
-from gpu_attribution.blueprint.core.backend import HttpBackend
-from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Request
-from gpu_attribution.engine import Workload
+from gpu_attribution.blueprint.core.connectors import BackendError, Request
 from gpu_attribution.engine.text.wording import printable, shorten
 
 QUERY_PATH = "/loki/api/v1/query_range"
-PUSH_PATH = "/loki/api/v1/push"
-
 DEFAULT_LIMIT = 5000
 _SERVER_LIMIT_MESSAGE = re.compile(r"max entries limit per query exceeded.*?\(\d+ > (\d+)\)")
 # Loki's components pass an answer to each other in one message, which may hold only a few megabytes.
@@ -71,21 +60,14 @@ class LokiError(BackendError):
         message = f"Loki answered {status}"
         if text.strip() and not text.lstrip().startswith("<"):  # a proxy's HTML page is not worth quoting
             message += f" ({shorten(printable(' '.join(text.split())), 300)})"
-        fix = "set `tenant`" if "no org id" in text else fix_for_status(status, _FIXES)
+        fix = "set `tenant`" if "no org id" in text else http.fix_for_status(status, _FIXES)
         if fix:
             message += f": {fix}"
-        super().__init__(message, transient=is_transient_status(status) and _TOO_LARGE_MESSAGE not in text)
+        super().__init__(message, transient=http.is_transient_status(status) and _TOO_LARGE_MESSAGE not in text)
         self.status, self.text = status, text
 
 
-def standalone_request(settings: HttpBackend) -> Request:
-    """A Request that carries only a deadline and retries, for calls that are not about any one job."""
-    now, deadline = datetime.now(UTC), time.monotonic() + settings.timeout
-    nobody = Attempt(workload=Workload())
-    return Request(attempt=nobody, start=now, end=now, timezone="UTC", deadline=deadline, retries=settings.retries)
-
-
-class LokiClient(HttpClient):
+class LokiClient(http.HttpClient):
     server_name = "Loki"
     # The server's limit on entries per query, which is lowered when an error states it.
     _server_limit = DEFAULT_LIMIT
@@ -142,7 +124,7 @@ def _parse_answer(answer: httpx.Response) -> tuple[list[LokiEntry], tuple[str, .
                 entries.append(LokiEntry(int(stamp), line, stream["stream"], metadata or {}))
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise BackendError("the answer is not Loki's: check that `url` is not a login page or Grafana") from error
-    return sorted(entries, key=attrgetter("time")), partial_answer_warnings(answer.status_code, document)
+    return sorted(entries, key=attrgetter("time")), http.partial_answer_warnings(answer.status_code, document)
 
 
 class TimeSpan(NamedTuple):

@@ -10,17 +10,12 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-from gpu_attribution.blueprint.collectors import clusters
+from gpu_attribution.blueprint.collectors.clusters import Domains, SourceOrigin, exclusion_coverage
 from gpu_attribution.blueprint.collectors.loki import node_search
 from gpu_attribution.blueprint.collectors.loki.checks import check_streams
 from gpu_attribution.blueprint.collectors.loki.client import FIRST_SLICE, LokiClient, PagedReader, TimeSpan
-from gpu_attribution.blueprint.collectors.loki.log_builder import LogBuilder
-from gpu_attribution.blueprint.collectors.loki.origins import (
-    SECOND_LOOK_SUFFIX,
-    EntryOrigins,
-    drop_excluded,
-    find_excluded_origins,
-)
+from gpu_attribution.blueprint.collectors.loki.log_builder import SECOND_LOOK_SUFFIX, LogBuilder
+from gpu_attribution.blueprint.collectors.loki.origins import EntryOrigins, drop_excluded, find_excluded_origins
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.times import SECOND, nanoseconds, rfc3339
 from gpu_attribution.blueprint.core.backend import Check
@@ -43,14 +38,12 @@ _note = partial(Coverage, collector="loki")
 
 class _StreamResult(NamedTuple):
     logs: LogBuilder
-    origins: set[clusters.SourceOrigin]
+    origins: set[SourceOrigin]
     notes: list[Coverage]
 
 
 class LokiCollector:
-    def __init__(
-        self, settings: LokiSettings, ruleset: Ruleset | None = None, domains: clusters.Domains = None
-    ) -> None:
+    def __init__(self, settings: LokiSettings, ruleset: Ruleset | None = None, domains: Domains = None) -> None:
         """Without a ruleset, it neither looks for faults from before a job nor measures clocks."""
         self._settings, self._ruleset, self._domains = settings, ruleset, domains
         self._client = LokiClient(settings)
@@ -122,10 +115,7 @@ class LokiCollector:
                 yield from node_search.measure_clock_offsets(self._client, stream, request, prefixes)
 
     def _read_all(
-        self,
-        request: Request,
-        streams: Sequence[LokiStream],
-        read: Callable[[Request, Spool, LokiStream], _StreamResult],
+        self, request: Request, streams: Sequence[LokiStream], read: Callable[..., _StreamResult]
     ) -> Iterator[tuple[LokiStream, list[Observation], list[Coverage]]]:
         # Streams are read in parallel, so that a slow one does not use up the time of those after it.
         with ThreadPoolExecutor(_MAX_PARALLEL_STREAMS, "loki") as pool:
@@ -136,7 +126,7 @@ class LokiCollector:
         excluded = find_excluded_origins(seen, self._client, self._settings.streams, request, self._domains)
         for stream, (logs, _, notes) in zip(streams, results, strict=True):
             own_exclusions = (excluded[origin] for origin in logs.origins if origin in excluded)
-            notes += clusters.exclusion_coverage(own_exclusions, f"loki/{stream.name}")
+            notes += exclusion_coverage(own_exclusions, f"loki/{stream.name}")
             yield stream, list(logs.finish(excluded)), notes
 
     def _read(self, request: Request, spool: Spool, stream: LokiStream, ahead: int = 0) -> _StreamResult:
@@ -148,7 +138,6 @@ class LokiCollector:
         for entry in islice(entries, self._settings.max_lines):
             logs.prepend(entry, origins.of(entry))
         first_dropped, notes = next(entries, None), _warning_notes(reader)
-
         if reader.failure:
             progress = f"{stream.name} is complete only from {rfc3339(reader.complete_from)}"
             extent = f" ({progress})" if logs.origins and reader.complete_from < window.end else ""

@@ -16,7 +16,6 @@ from gpu_attribution.rules.parsers.timestamps import TIME_READERS
 
 # Fabric Manager and IMEX share one line format, and slurmd and slurmctld another. The engine recognises them by it.
 Daemon = Literal["nvidia", "slurm"]
-
 _DAEMON_STAMPS: dict[Daemon, re.Pattern[str]] = {
     "nvidia": re.compile(NVIDIA_DAEMON_PREFIX),
     "slurm": re.compile(SLURM_DAEMON_PREFIX),
@@ -43,8 +42,11 @@ def unwrap(line: str, keys: Sequence[str]) -> EntryMessage:
     """Takes the message out of the JSON around it. A line that is not JSON, or has none of the keys, is the message."""
     program = None
     for _ in range(_MAX_JSON_LAYERS):
-        record = _parse_object(line)
-        if not record:
+        if not line.startswith("{"):
+            break
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
             break
         values = (journal_text(_look_up(record, key)) for key in keys)
         texts = [text.rstrip("\r\n") for text in values if text is not None]
@@ -61,16 +63,6 @@ def journal_program(record: dict[str, Any]) -> str | None:
     if not sender:
         return None
     return "user" if sender.startswith("kernel[") else sender.removesuffix("[0]")
-
-
-def _parse_object(line: str) -> dict[str, Any] | None:
-    if not line.startswith("{"):
-        return None
-    try:
-        record: dict[str, Any] = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return record
 
 
 def _look_up(record: dict[str, Any], key: str) -> object:
@@ -120,9 +112,8 @@ def format_as_syslog(time: int, node: str, message: EntryMessage, hosts: Hosts) 
     # A relay's log holds other nodes' lines, and their faults are not the relay's.
     if host and hosts.is_named_like_a_node(host):
         node = hosts.canonical_name(host) or node
-    program = program or message.program or ""
     # A systemd unit's name is used as the name of the daemon that it runs.
-    program = program.removesuffix(".service")
+    program = (program or sender).removesuffix(".service")
     if not _PROGRAM.fullmatch(program):
         program = re.sub(r"^[^a-z]+|[^\w./@-]", "", program.lower()) or "unknown"
     return _prefix_lines(f"{rfc3339(time, '+00:00')} {node} {program}: ", text)

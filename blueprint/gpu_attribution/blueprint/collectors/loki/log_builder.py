@@ -10,13 +10,14 @@ from typing import NamedTuple
 from gpu_attribution.blueprint.collectors.clusters import SourceOrigin
 from gpu_attribution.blueprint.collectors.loki import lines
 from gpu_attribution.blueprint.collectors.loki.client import LokiEntry
-from gpu_attribution.blueprint.collectors.loki.lines import EntryMessage, JobLineDater, journal_program, unwrap
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.core.settings.loki import LokiStream
 from gpu_attribution.blueprint.evidence.spool import Segment, Spool
 from gpu_attribution.engine import Observation
 from gpu_attribution.engine.text.clock import parse_zone
 
+# Ends the source names of the lines that a second look adds.
+SECOND_LOOK_SUFFIX = "+further"
 _MAX_BUFFERED_BYTES = 4 * 2**20
 _MAX_NAME_LENGTH = 160
 _NO_ORIGIN = SourceOrigin("", "", "")
@@ -36,7 +37,7 @@ class _Log:
     # Both lists are newest first.
     buffered: list[str] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
-    dater: JobLineDater = field(default_factory=JobLineDater)
+    dater: lines.JobLineDater = field(default_factory=lines.JobLineDater)
 
 
 class LogBuilder:
@@ -59,7 +60,7 @@ class LogBuilder:
         names = tuple(filter(None, map(entry.get, stream.log_labels)))
         pod, rank = self._job.pod_of(entry), _as_rank(entry.get(stream.rank_label))
         key = _LogKey(self._job.node_of(entry), pod.rank if pod and rank is None else rank, names, origin)
-        message = unwrap(entry.line, stream.message_keys)
+        message = lines.unwrap(entry.line, stream.message_keys)
         if stream.kind == "job":
             log = self._logs[key]
             text = log.dater.render(entry.time, message.text)
@@ -70,8 +71,8 @@ class LogBuilder:
             log = self._logs[key]
             program = message.program or next(filter(None, map(entry.get, stream.program_label)), None)
             if program == "kernel":
-                program = journal_program({"SYSLOG_IDENTIFIER": program, "_TRANSPORT": entry.get("transport")})
-            message = EntryMessage(message.text, program)
+                program = lines.journal_program({"SYSLOG_IDENTIFIER": program, "_TRANSPORT": entry.get("transport")})
+            message = lines.EntryMessage(message.text, program)
             text = lines.format_as_syslog(entry.time, key.node or "", message, self._job.hosts)
         log.buffered.append(text)
         self._buffered_bytes += len(text)
@@ -96,7 +97,7 @@ class LogBuilder:
                 first_line=None,
             )
 
-    def _daemon(self, key: _LogKey, message: EntryMessage) -> lines.Daemon | None:
+    def _daemon(self, key: _LogKey, message: lines.EntryMessage) -> lines.Daemon | None:
         if self._stream.kind == "slurmctld":
             return "slurm"
         daemon = lines.daemon_of(message.text)

@@ -6,17 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from gpu_attribution.blueprint.collectors import clusters
-from gpu_attribution.blueprint.collectors.clusters import Exclusion, SourceOrigin
-from gpu_attribution.blueprint.collectors.loki.client import (
-    LokiClient,
-    LokiEntry,
-    PagedReader,
-    TimeSpan,
-    standalone_request,
-)
+from gpu_attribution.blueprint.collectors.clusters import Domains, Exclusion, SourceOrigin
+from gpu_attribution.blueprint.collectors.loki.client import LokiClient, LokiEntry, PagedReader, TimeSpan
+from gpu_attribution.blueprint.collectors.loki.log_builder import SECOND_LOOK_SUFFIX
 from gpu_attribution.blueprint.collectors.loki.queries import JobQueries, build_query
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, nanoseconds
 from gpu_attribution.blueprint.core import logql
+from gpu_attribution.blueprint.core.backend import standalone_request
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Request, with_nodes
 from gpu_attribution.blueprint.core.logql import LabelMatcher
 from gpu_attribution.blueprint.core.settings.loki import LokiSettings, LokiStream
@@ -25,10 +21,7 @@ from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence
 from gpu_attribution.engine.model.hosts import short_name
 from gpu_attribution.rules.parsers.prefixes import split_system_prefix
 
-# Ends the source names of the lines that a second look adds.
-SECOND_LOOK_SUFFIX = "+further"
 _CLUSTER_SETTING = "each stream's `cluster_label`, or its `selector`"
-
 _HOST_LABELS = ("host", "hostname", "node")
 # A host name in a line's prefix starts within this many characters.
 _PREFIX_LENGTH = 48
@@ -83,11 +76,7 @@ class EntryOrigins:
 
 
 def find_excluded_origins(
-    seen: set[SourceOrigin],
-    client: LokiClient,
-    streams: Sequence[LokiStream],
-    request: Request,
-    domains: clusters.Domains,
+    seen: set[SourceOrigin], client: LokiClient, streams: Sequence[LokiStream], request: Request, domains: Domains
 ) -> dict[SourceOrigin, Exclusion]:
     """The origins not to read. Loki is also asked for other clusters, since all lines in the window may be theirs."""
     workload = request.workload

@@ -4,15 +4,15 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from datetime import UTC, datetime
+from operator import attrgetter
 
 from gpu_attribution.blueprint.collectors.http import QueryRejected
 from gpu_attribution.blueprint.collectors.prometheus import promql
 from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient
 from gpu_attribution.blueprint.collectors.prometheus.queries import MetricQuery
 from gpu_attribution.blueprint.collectors.prometheus.search import MetricInventory, MetricSearch
-from gpu_attribution.blueprint.core.backend import Check
-from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, Request
+from gpu_attribution.blueprint.core.backend import Check, standalone_request
+from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
 from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.text.wording import listed, plural
@@ -25,6 +25,7 @@ _MAX_NODES_PER_JOB = 64
 def check_server(
     settings: PrometheusSettings, queries: Sequence[MetricQuery], recent: Sequence[Attempt]
 ) -> Iterator[Check]:
+    settings = settings.model_copy(update={"retries": 0})
     try:
         with closing(PrometheusClient(settings)) as client:
             answer = client.query("vector(1)", time.time(), lambda: settings.timeout)
@@ -46,7 +47,7 @@ def _check_syntax(
 ) -> Iterator[Check]:
     """Only the server can parse PromQL, so each query runs once, for a node that does not exist."""
     workload = Workload(cluster="none", nodes=("no-such-node",))
-    search = MetricSearch(client, settings, _request(settings, Attempt(workload=workload)))
+    search = MetricSearch(client, settings, standalone_request(settings, workload))
     for query in queries:
         inventory = MetricInventory(set(), {query.metrics[0]: {settings.node_labels[0]}})
         try:
@@ -70,16 +71,16 @@ def _check_nodes(
     client: PrometheusClient, settings: PrometheusSettings, queries: Sequence[MetricQuery], recent: Sequence[Attempt]
 ) -> Iterator[Check]:
     subject = "prometheus nodes"
-    ran = [attempt for attempt in recent if attempt.workload.start and attempt.workload.nodes]
+    ran = [attempt.workload for attempt in recent if attempt.workload.start and attempt.workload.nodes]
     if not ran:
         yield Check(subject, "warning", "no recent job to compare the node labels with", "check again after a job")
         return
     asked: set[str] = set()
     found: set[str] = set()
     found_metrics: set[str] = set()
-    for attempt in sorted(ran, key=lambda each: each.workload.start or datetime.now(UTC))[-_MAX_JOBS:]:
-        workload = replace(attempt.workload, nodes=attempt.workload.nodes[:_MAX_NODES_PER_JOB])
-        search = MetricSearch(client, settings, _request(settings, replace(attempt, workload=workload)))
+    for job in sorted(ran, key=attrgetter("start"))[-_MAX_JOBS:]:
+        workload = replace(job, nodes=job.nodes[:_MAX_NODES_PER_JOB])
+        search = MetricSearch(client, settings, standalone_request(settings, workload))
         inventory = search.take_inventory(workload.nodes, queries)
         asked.update(workload.nodes)
         found |= inventory.nodes
@@ -109,9 +110,3 @@ def _example_labels(client: PrometheusClient, settings: PrometheusSettings, quer
 def _any_series(settings: PrometheusSettings, queries: Sequence[MetricQuery]) -> str:
     names = promql.one_of("__name__", (name for query in queries for name in query.names))
     return f"{{{','.join((names, *promql.equal_to(settings.matchers)))}}}"
-
-
-def _request(settings: PrometheusSettings, attempt: Attempt) -> Request:
-    now, deadline = datetime.now(UTC), time.monotonic() + settings.timeout
-    start, end = attempt.workload.start or now, attempt.workload.end or now
-    return Request(attempt=attempt, start=start, end=end, timezone="UTC", deadline=deadline)

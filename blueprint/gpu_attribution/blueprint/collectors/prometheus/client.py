@@ -7,18 +7,11 @@ import json
 import ssl
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 
-from gpu_attribution.blueprint.collectors.http import (
-    HttpClient,
-    QueryRejected,
-    fix_for_status,
-    is_transient_status,
-    partial_answer_warnings,
-)
+from gpu_attribution.blueprint.collectors import http
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.engine.text.wording import shorten
 
@@ -29,15 +22,14 @@ _FIXES = {
 }
 
 
-@dataclass(frozen=True)
-class QueryResult:
+class QueryResult(NamedTuple):
     # Each entry has its labels in a dict under "metric".
     result: list[dict[str, Any]]
     # Why the result may lack series that the server holds.
     warnings: tuple[str, ...]
 
 
-class PrometheusClient(HttpClient):
+class PrometheusClient(http.HttpClient):
     max_connect_seconds = 10
     max_answer_bytes = 256 * 2**20
 
@@ -83,14 +75,14 @@ def _parse_answer(response: httpx.Response) -> QueryResult:
         detail = response.headers.get("location") or document.get("error") or body[:1000].decode(errors="replace")
         message = f"HTTP {status}: {shorten(' '.join(str(detail).split()), 300) or response.reason_phrase}"
         if status in (400, 413, 422):
-            raise QueryRejected(message)
-        fix = fix_for_status(status, _FIXES)
-        raise BackendError(f"{message}; {fix}" if fix else message, transient=is_transient_status(status))
+            raise http.QueryRejected(message)
+        fix = http.fix_for_status(status, _FIXES)
+        raise BackendError(f"{message}; {fix}" if fix else message, transient=http.is_transient_status(status))
     data = document.get("data")
     result = data.get("result") if isinstance(data, dict) else None
     if not isinstance(result, list) or not all(map(_has_labels, result)):
         raise BackendError("the answer is not that of a Prometheus query; check `url`")
-    return QueryResult(result, partial_answer_warnings(status, document))
+    return QueryResult(result, http.partial_answer_warnings(status, document))
 
 
 def _has_labels(entry: object) -> bool:

@@ -2,13 +2,12 @@
 
 import json
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from gpu_attribution.blueprint.core.logql import escape_regex
 from gpu_attribution.engine.model.hosts import short_name
 
-_SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$]")
 _MAX_LISTED_NODES = 64
 
 
@@ -22,13 +21,13 @@ def equal_to(labels: Mapping[str, str]) -> list[str]:
 
 
 def one_of(label: str, values: Iterable[str]) -> str:
-    return f"{label}=~{literal('|'.join(map(_escape, sorted(set(values)))))}"
+    return f"{label}=~{literal('|'.join(map(escape_regex, sorted(set(values)))))}"
 
 
 def any_node(nodes: Iterable[str]) -> str:
     """A quoted regular expression for these nodes, in any case, with or without a domain and a port."""
     names = sorted({short_name(node).lower() for node in nodes})
-    choice = "|".join(map(_escape, names)) if len(names) <= _MAX_LISTED_NODES else _factored(names)
+    choice = "|".join(map(escape_regex, names)) if len(names) <= _MAX_LISTED_NODES else _factored(names)
     return literal(rf"(?i:{choice})(?:\.[^:]*)?(?::\d+)?")
 
 
@@ -43,10 +42,6 @@ def tagged(expression: str, tags: Mapping[str, str]) -> str:
     for label, value in tags.items():
         expression = f'label_replace({expression}\n, "{label}", {literal(value.replace("$", "$$"))}, "", "")'
     return expression
-
-
-def _escape(text: str) -> str:
-    return _SPECIAL.sub(r"\\\g<0>", text)
 
 
 def _factored(names: Iterable[str]) -> str:
@@ -66,5 +61,5 @@ def _factored(names: Iterable[str]) -> str:
 
 def _any_character(characters: list[str]) -> str:
     if len(characters) == 1:
-        return _escape(characters[0])
-    return "[" + _escape("".join(characters)).replace("-", r"\-") + "]"
+        return escape_regex(characters[0])
+    return "[" + escape_regex("".join(characters)).replace("-", r"\-") + "]"

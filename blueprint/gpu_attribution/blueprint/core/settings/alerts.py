@@ -14,7 +14,6 @@ from gpu_attribution.engine import Diagnosis, Workload
 from gpu_attribution.engine.model.diagnosis import Confidence, SubDomain
 
 _CONFIDENCES = ("low", "medium", "high")
-
 Count = Annotated[int, Field(ge=0)]
 
 
@@ -78,10 +77,7 @@ class WebhookSettings(Section):
         )
 
     def wants(self, diagnosis: Diagnosis, *, for_operators: bool) -> bool:
-        """Whether to alert on a failure.
-
-        Unless causes or sub-domains are set, only on those that operators must fix.
-        """
+        """Whether to alert on a failure. Without `causes` or `sub_domains`, only if operators must fix it."""
         return (
             self.failures
             and (for_operators or bool(self.causes or self.sub_domains))

@@ -68,18 +68,17 @@ class LokiStream(Section):
 
     @model_validator(mode="after")
     def _validate_labels(self) -> Self:
-        if self.kind != "slurmctld" and not self.tying_labels:
-            raise ValueError(
-                f"a {self.kind} stream needs `{self.kind}_label`, or it would read every {self.kind}'s log"
-            )
+        kind = self.kind
+        if kind != "slurmctld" and not self.tying_labels:
+            raise ValueError(f"a {kind} stream needs `{kind}_label`, or it would read every {kind}'s log")
         for setting in ("job_label", "pod_label", "rank_label", "namespace_label"):
-            if self.kind != "job" and getattr(self, setting):
+            if kind != "job" and getattr(self, setting):
                 raise ValueError(f'`{setting}` applies only where kind = "job"')
         if self.pod_label and (self.job_label or not self.namespace_label):
             raise ValueError(
                 "`pod_label` takes the place of `job_label`, and needs `namespace_label`: pods' names repeat"
             )
-        if self.kind == "slurmctld" and self.node_label:
+        if kind == "slurmctld" and self.node_label:
             raise ValueError('`node_label` does not apply where kind = "slurmctld"')
         if misplaced := [each.label for each in self.matchers if each.label in self.structured_metadata]:
             raise ValueError(f"{misplaced[0]} is structured metadata, which matches nothing in `selector`")

@@ -12,7 +12,6 @@ from gpu_attribution.blueprint.core.periods import Duration
 from gpu_attribution.blueprint.core.settings.backends import NAMESPACE
 
 USER_NAME = r"[\w][\w.@+\\$-]{0,199}"
-
 _MIN_TOKEN_LENGTH = 16
 
 
@@ -31,11 +30,8 @@ def as_list(value: object) -> object:
 
 
 _Secret = Annotated[SecretStr, AfterValidator(_validate_token)]
-
 _Tokens = Annotated[tuple[_Secret, ...], NoDecode, BeforeValidator(as_list)]
-
 _Users = Annotated[tuple[Annotated[str, Field(pattern=f"^{USER_NAME}$")], ...], NoDecode, BeforeValidator(as_list)]
-
 _HeaderName = Annotated[str, Field(pattern=r"^[A-Za-z0-9-]{1,100}$")]
 
 
