@@ -13,9 +13,9 @@ from gpu_attribution.blueprint.core.periods import parse_duration
 from gpu_attribution.blueprint.core.settings.backends import KueueSettings, SlurmSettings
 from gpu_attribution.blueprint.core.settings.fleet import RackSettings
 from gpu_attribution.blueprint.evidence.sacct import read_time
+from gpu_attribution.blueprint.schedulers.kueue import api as kube
 from gpu_attribution.blueprint.schedulers.kueue import nodes as kueue_nodes
 from gpu_attribution.blueprint.schedulers.kueue.api import KubeObject, KubernetesApi, clean_word, dig, parse_time
-from gpu_attribution.blueprint.schedulers.kueue.nodes import gpu_pods, pod_gpus
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, Controller, node_states
 from gpu_attribution.engine.model.inputs import NodeState
 from gpu_attribution.engine.text.hostlist import expand
@@ -188,7 +188,7 @@ class KubernetesRacks:
 
     def jobs(self) -> list[RunningJob]:
         groups: defaultdict[str, list[KubeObject]] = defaultdict(list)
-        for pod in gpu_pods(self._api):
+        for pod in kueue_nodes.gpu_pods(self._api):
             workload = clean_word(dig(pod, "metadata", "annotations", _WORKLOAD_ANNOTATION))
             groups[f"{pod['metadata']['namespace']}/{workload or 'pod/' + pod['metadata']['name']}"].append(pod)
         return [self._running_job(name, pods) for name, pods in groups.items()]
@@ -203,7 +203,7 @@ class KubernetesRacks:
             id=name,
             nodes=tuple(sorted({pod["spec"]["nodeName"] for pod in pods})),
             kind=kind,
-            cost=_preemption_cost(self._settings, sum(pod_gpus(pod) or 1 for pod in pods), ran, max(intervals)),
+            cost=_preemption_cost(self._settings, sum(kube.pod_gpus(pod) or 1 for pod in pods), ran, max(intervals)),
         )
 
     def _classify_pod(self, name: str, pod: KubeObject) -> tuple[JobKind, timedelta]:

@@ -1,14 +1,7 @@
 """The present state of Kubernetes nodes."""
 
-from gpu_attribution.blueprint.schedulers.kueue.api import (
-    KubeObject,
-    KubernetesApi,
-    KubernetesError,
-    clean_message,
-    clean_word,
-    dig,
-    pod_gpus,
-)
+from gpu_attribution.blueprint.schedulers.kueue import api as kube
+from gpu_attribution.blueprint.schedulers.kueue.api import KubeObject, KubernetesApi, KubernetesError, dig
 from gpu_attribution.engine.model.inputs import NodeState
 
 # Only these NoSchedule taints count. Most others reserve GPU nodes for GPU jobs, which tolerate them.
@@ -38,7 +31,7 @@ def gpu_pods(api: KubernetesApi) -> list[KubeObject]:
     return [
         pod
         for pod in api.items("/api/v1/pods", fieldSelector="status.phase!=Succeeded,status.phase!=Failed")
-        if dig(pod, "spec", "nodeName") and (pod_gpus(pod) or dig(pod, "spec", "resourceClaims"))
+        if dig(pod, "spec", "nodeName") and (kube.pod_gpus(pod) or dig(pod, "spec", "resourceClaims"))
     ]
 
 
@@ -46,7 +39,7 @@ def _out_of_service(node: KubeObject) -> NodeState | None:
     conditions = {each.get("type"): each for each in dig(node, "status", "conditions") or ()}
     ready = conditions.get("Ready", {})
     if ready.get("status") != "True":
-        return NodeState("down", clean_message(ready.get("message") or ready.get("reason")) or "not ready")
+        return NodeState("down", kube.clean_message(ready.get("message") or ready.get("reason")) or "not ready")
     if dig(node, "spec", "unschedulable"):
         return NodeState("drained", "cordoned")
     if pressure := next((name for name in _PRESSURES if dig(conditions, name, "status") == "True"), None):
@@ -54,9 +47,9 @@ def _out_of_service(node: KubeObject) -> NodeState | None:
     for taint in dig(node, "spec", "taints") or ():
         key, effect = taint.get("key", ""), taint.get("effect")
         if effect == "NoExecute" or (effect == "NoSchedule" and key.startswith(_BLOCKING_TAINTS)):
-            return NodeState("drained", f"tainted {clean_message(key)}")
-    capacity = clean_word(dig(node, "status", "capacity", "nvidia.com/gpu"))
-    usable = clean_word(dig(node, "status", "allocatable", "nvidia.com/gpu"))
+            return NodeState("drained", f"tainted {kube.clean_message(key)}")
+    capacity = kube.clean_word(dig(node, "status", "capacity", "nvidia.com/gpu"))
+    usable = kube.clean_word(dig(node, "status", "allocatable", "nvidia.com/gpu"))
     if capacity and usable and (capacity != usable or usable == "0"):
         return NodeState("drained", f"{usable} of {capacity} GPUs are allocatable")
     return None
