@@ -11,7 +11,6 @@ from typing import Any
 
 from gpu_attribution.blueprint.core.periods import DAY, FIRST_YEAR, LAST_YEAR
 from gpu_attribution.blueprint.core.written_dates import AmbiguousDate, DateOrder, find_date_order, parse_date
-from gpu_attribution.blueprint.schedulers.slurm.node_history import is_outage
 from gpu_attribution.blueprint.store.reliability.ledger import as_label
 from gpu_attribution.blueprint.store.reliability.node_events import NodeStateEvent, WatchedPeriod, remove_duplicates
 from gpu_attribution.engine import InputError
@@ -261,3 +260,8 @@ def _pair_up(starts_and_ends: Mapping[tuple[NodeStateEvent, bool], str]) -> Iter
             raise InputError(f"{place}: a fault of {event.node} ends that never started; export from earlier on")
     for open_faults in open_by_node.values():
         yield from open_faults
+
+
+def is_outage(state: str, reason: str) -> bool:
+    """Whether a node event is an outage. Power saving, and nodes that are not yet installed, also leave events."""
+    return reason.lower() not in ("powered down", "future") and not state.upper().startswith("FUT")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from gpu_attribution.blueprint.evidence.sacct import read_time
+from gpu_attribution.blueprint.fleet.reliability.outage_files import is_outage
 from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, format_time_argument
 from gpu_attribution.blueprint.store.reliability.ledger import as_label
 from gpu_attribution.blueprint.store.reliability.node_events import NodeStateEvent, WatchedPeriod
@@ -12,11 +13,6 @@ from gpu_attribution.engine import InputError
 from gpu_attribution.engine.text import hostlist
 
 _FIELDS = ("Cluster", "NodeName", "ClusterNodes", "TimeStart", "TimeEnd", "State", "Reason")
-
-
-def is_outage(state: str, reason: str) -> bool:
-    """Whether a node event is an outage. Power saving, and nodes that are not yet installed, also leave events."""
-    return reason.lower() not in ("powered down", "future") and not state.upper().startswith("FUT")
 
 
 def node_history(
