@@ -1,23 +1,34 @@
 """Brings node outages into the store, from a file or from Slurm's accounting."""
 
+import contextlib
 import logging
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from pathlib import Path
 
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.periods import DAY, Period
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
+from gpu_attribution.blueprint.evidence.sacct import read_time
 from gpu_attribution.blueprint.fleet.reliability.availability import Availability, OutageHistory
-from gpu_attribution.blueprint.fleet.reliability.outage_files import ImportOptions, read_events, watched_periods
+from gpu_attribution.blueprint.fleet.reliability.outage_files import (
+    ImportOptions,
+    is_outage,
+    read_events,
+    watched_periods,
+)
 from gpu_attribution.blueprint.fleet.reliability.report import known_clusters
-from gpu_attribution.blueprint.schedulers.slurm.node_history import node_history
+from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, format_time_argument
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore
+from gpu_attribution.blueprint.store.reliability.ledger import as_label
+from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore, NodeStateEvent, WatchedPeriod
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.errors import WrongCall
+from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.wording import listed
 
 log = logging.getLogger(__name__)
@@ -96,3 +107,32 @@ def import_slurm_node_events(database: Database, slurm: Slurm, looked_from: int,
         store.add(*node_history(slurm.commands, slurm.clusters, min(looked_from, resume_at), int(time.time())))
     except BackendError as error:
         log.warning("node events were not read, and the next sweep will make up for it: %s", error)
+
+
+_FIELDS = ("Cluster", "NodeName", "ClusterNodes", "TimeStart", "TimeEnd", "State", "Reason")
+
+
+def node_history(
+    commands: Commands, clusters: Sequence[str], since: int, until: int
+) -> tuple[list[NodeStateEvent], list[WatchedPeriod]]:
+    """The outages that overlap a period, and each cluster's size. Slurm records the size as events without a node."""
+    start, end = (format_time_argument(datetime.fromtimestamp(time, UTC)) for time in (since, until + 1))
+    named = [f"clusters={','.join(clusters)}"] if clusters else []
+    rows = commands.show_events(_FIELDS, *named, f"start={start}", f"end={end}")
+    events, watches = [], []
+    for cluster, node, members, start, end, state, reason in rows:
+        began, ended = _timestamp(start), _timestamp(end)
+        if began and node and is_outage(state, reason):
+            ended = ended and max(began, ended)
+            events.append(NodeStateEvent(cluster, node, began, False, ended, state, as_label(reason)))
+        elif began and not node:
+            opens, closes = max(began, since), min(ended or until, until)
+            if opens < closes:
+                with contextlib.suppress(InputError):  # a cluster lists no nodes while its controller is down
+                    watches.append(WatchedPeriod(cluster, False, opens, closes, len(hostlist.expand(members))))
+    return events, sorted(watches)
+
+
+def _timestamp(text: str) -> int | None:
+    time = read_time(text, UTC)
+    return int(time.timestamp()) if time else None
