@@ -89,6 +89,7 @@ class _TarInput:
 
     def __init__(self, stream: FileStream) -> None:
         self._stream = stream
+        self._buffer = io.BytesIO()
         self._position = 0
         self.expect_header()
 
@@ -102,14 +103,13 @@ class _TarInput:
     def seek(self, position: int) -> None:
         if position < self._position:
             raise OSError("a file's size is negative")
-        while self._position < position and (skipped := self._stream.read(min(position - self._position, BLOCK_BYTES))):
-            self._position += len(skipped)
+        while self._position < position and self._take(min(position - self._position, BLOCK_BYTES)):
+            pass
 
     def read(self, size: int) -> bytes:
         if size < 0:
             raise OSError("a file's size is negative")
-        data = self._stream.read(size if self.in_content else min(size, _MAX_PADDING_BYTES + 1))
-        self._position += len(data)
+        data = self._take(size if self.in_content else min(size, _MAX_PADDING_BYTES + 1))
         if self.in_content:
             return data
         self._header_bytes += len(data) - data.count(0)
@@ -118,6 +118,15 @@ class _TarInput:
             raise LimitExceeded(f"more than the limit of {_MAX_HEADER_BYTES >> 10} KiB lies between two of its files")
         if self._header_and_padding_bytes > _MAX_PADDING_BYTES:
             raise LimitExceeded(f"it has more than the limit of {_MAX_PADDING_BYTES >> 20} MiB of padding")
+        return data
+
+    def _take(self, size: int) -> bytes:
+        """Reads ahead, because tarfile's many small reads would each be a call of the decompressor."""
+        data = self._buffer.read(size)
+        if missing := size - len(data):
+            self._buffer = io.BytesIO(self._stream.read(max(missing, BLOCK_BYTES)))
+            data += self._buffer.read(missing)
+        self._position += len(data)
         return data
 
 
