@@ -98,6 +98,13 @@ def test_a_broken_rule_is_named_with_its_line(tmp_path, name, content, message):
         diagnose(EXAMPLE, rules=write(tmp_path, {name: content}))
 
 
+def test_a_review_that_a_sites_note_breaks_is_named(tmp_path):
+    note = "[[signature]]\nid = 'nccl-setting'\nrole = 'note'\npattern = 'INFO (?P<name>NCCL_\\w+) is(?P<value> .+)?'"
+    write(tmp_path, {"out.log": "gpu-1:70:91 [0] NCCL INFO NCCL_P2P_DISABLE is\n"})
+    with pytest.raises(RuleError, match=r"review \w+ failed: KeyError: 'value'"):
+        diagnose(tmp_path / "out.log", rules=write(tmp_path / "rules", {"a.toml": note}))
+
+
 def test_list_and_show():
     listing = attribution("rules", "list")[1]
     assert all(name in listing for name in ("HandleXidBurstEvents", "cuda-out-of-memory", *ruleset().causes))

@@ -103,7 +103,10 @@ def correlate(scope: Scope, extraction: Extraction, ruleset: Ruleset) -> Analysi
         findings += inferred_zone_findings(scope, reading)
         diagnosis = conclude(timeline, ruleset, fired, dated.unknown_lines, findings)
         for review in ruleset.reviews:
-            diagnosis = review.function(timeline, diagnosis)
+            try:
+                diagnosis = review.function(timeline, diagnosis)
+            except Exception as error:  # a site's signature may give a field that the review cannot use
+                raise RuleError(f"review {review.name} failed: {type(error).__name__}: {error}") from error
         return Analysis(diagnosis, timeline)
 
     analyses = list(map(analyse_reading, readings))
