@@ -235,7 +235,7 @@ class ReportForms:
     traceback_start: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class LogFormat:
     """A kind of log, recognised by the lines at its start."""
 
@@ -243,7 +243,7 @@ class LogFormat:
     log: LogClass
     pattern: str
     # The share of those lines that must match; at zero, the pattern is matched once, against the start of the log.
-    share: float = 0.5
+    share: float = 0
     # Turns wrapped lines (JSON) into plain ones, one for one, so that line numbers hold.
     unwrap: Callable[[Iterable[bytes]], Iterator[bytes]] | None = None
 

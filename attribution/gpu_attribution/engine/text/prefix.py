@@ -54,7 +54,7 @@ class PrefixReader:
     hint: bytes = b""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class PrefixPart:
     """One part of a line's prefix. Its pattern must treat all digits alike.
 

@@ -36,6 +36,6 @@ def check_rules(
 ) -> None:
     """Check the tags, patterns and examples of every signature and metric."""
     report = check_ruleset(load_ruleset([*(folders or []), *(rules or [])]))
-    for line in report.lines():
+    for line in (*report.warnings, *report.problems, report.summary):
         print(printable(line))
     raise typer.Exit(int(bool(report.problems)))

@@ -80,7 +80,7 @@ def way_back_into_service(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
 
 def repair_actions(cause: Cause, causes: Mapping[str, Cause], drain: Action, workload: Workload) -> Iterator[Action]:
     """The steps after a drain for a cause that an operator named, where there are no events to refine them."""
-    return _as_actions(_steps_for(cause, causes), cause, "", drain, workload)
+    return _as_actions(cause.steps or causes["unknown"].steps, cause, "", drain, workload)
 
 
 def _ask_who_set_it_down(drain: Action, event: Event, workload: Workload) -> Action:
@@ -95,18 +95,14 @@ def _repair_from_events(job: Timeline, root: Event, drain: Action, workload: Wor
     on_node = [event for event in job.events if event.node == root.node and in_window(event.last, job.scope)]
     # The driver may ask for a reset without saying why. The GPU is then repaired as for a fault of no specific kind.
     asks_for_reset = "needs-reset" in root.tags or root.name == "gpu-needs-reset"
-    steps = _steps_for(job.causes["gpu.fault"] if asks_for_reset else cause, job.causes)
+    steps = (job.causes["gpu.fault"] if asks_for_reset else cause).steps or job.causes["unknown"].steps
     if any(map(_needs_reboot, on_node)):
-        steps = [step.fallback_step or step for step in steps]
+        steps = tuple(step.fallback_step or step for step in steps)
     # Resetting the wrong GPU fixes nothing, so all are reset where several have failed.
     faults = [event for event in on_node if event is root or job.is_node_fault(event)]
     failed_gpus = {event.device for event in faults if event.device and "gpu" in event.tags}
     gpu_option = f"-i {root.device}.0" if failed_gpus == {root.device} else ""
     return _as_actions(steps, cause, gpu_option, drain, workload)
-
-
-def _steps_for(cause: Cause, causes: Mapping[str, Cause]) -> Sequence[RepairStep]:
-    return cause.steps or causes["unknown"].steps
 
 
 def _needs_reboot(event: Event) -> bool:

@@ -20,22 +20,16 @@ from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.model.definitions import Cause, Definition, Metric, RepairStep, Signature, Tag
 from gpu_attribution.rules.advice.commands import advise
 from gpu_attribution.rules.order import REVIEWS, RULES
-from gpu_attribution.rules.parsers import history
+from gpu_attribution.rules.parsers import formats, history, platforms, prefixes, report_forms, timestamps
 from gpu_attribution.rules.parsers.decoders.registry import DECODERS
 from gpu_attribution.rules.parsers.dumps.reader import FLIGHT_RECORDER
-from gpu_attribution.rules.parsers.formats import ERROR_LIKE, FORMATS, NOT_AN_ERROR
 from gpu_attribution.rules.parsers.last_write import LAST_WRITE_READER
-from gpu_attribution.rules.parsers.platforms import PLATFORMS
-from gpu_attribution.rules.parsers.prefixes import PREFIX_PARTS
-from gpu_attribution.rules.parsers.report_forms import REPORT_FORMS
-from gpu_attribution.rules.parsers.timestamps import TIME_READERS
-from gpu_attribution.rules.parsers.tools import capture_script, ibstat, nvidia_smi, perf_report, port_counters
-from gpu_attribution.rules.parsers.tools.nccl import NCCL_TESTS_READER, TOPOLOGY_XML_READER
+from gpu_attribution.rules.parsers.tools import capture_script, ibstat, nccl, nvidia_smi, perf_report, port_counters
 from gpu_attribution.rules.parsers.tools.turbostat import READER as TURBOSTAT_READER
-from gpu_attribution.rules.parsers.topology import formats
+from gpu_attribution.rules.parsers.topology.formats import READER as TOPOLOGY_READER
 
 BUILT_IN = Path(__file__).parent.parent
-_ARTIFACT_READERS = (FLIGHT_RECORDER, LAST_WRITE_READER, TOPOLOGY_XML_READER, history.READER, formats.READER)
+_ARTIFACT_READERS = (FLIGHT_RECORDER, LAST_WRITE_READER, nccl.TOPOLOGY_XML_READER, history.READER, TOPOLOGY_READER)
 _PRINTOUT_READERS = (
     capture_script.READER,
     nvidia_smi.GPU_QUERY_READER,
@@ -45,7 +39,7 @@ _PRINTOUT_READERS = (
     port_counters.READER,
     TURBOSTAT_READER,
     perf_report.READER,
-    NCCL_TESTS_READER,
+    nccl.NCCL_TESTS_READER,
 )
 
 Files = Sequence[tuple[Path, bytes]]
@@ -67,10 +61,10 @@ def load_ruleset_once(*site_folders: Path) -> Ruleset:
 
 @functools.cache
 def _built_in_files() -> tuple[Files, str]:
-    """The built-in TOML files, and a digest of all the code and data that decide a verdict."""
+    """The built-in files, and a digest of all the code and data that decide a verdict."""
     rules = _read_files(BUILT_IN.rglob("*"), ".py", ".toml", ".csv")
     engine_code = _read_files(Path(engine.__file__).parent.rglob("*"), ".py")
-    return _toml_only(rules), cache.digest(*(content for _, content in (*rules, *engine_code)))
+    return rules, cache.digest(*(content for _, content in (*rules, *engine_code)))
 
 
 @functools.lru_cache(maxsize=8)
@@ -79,8 +73,8 @@ def _assemble(site: Files, folder: Path) -> Ruleset:
     built_in, built_in_digest = _built_in_files()
     digest = cache.digest(built_in_digest.encode(), *(content for _, content in site))
     defined = _load_definitions(built_in, {}, built_in_digest, folder)
-    if site_tables := _toml_only(site):
-        added = _load_definitions(site_tables, defined, digest, folder)
+    if any(path.suffix == ".toml" for path, _ in site):
+        added = _load_definitions(site, defined, digest, folder)
         defined = {kind: defined[kind] | added[kind] for kind in defined}
     signatures = {name: Signature(**values) for name, values in defined["signature"].items()}
     metrics = {name: Metric(**values) for name, values in defined["metric"].items()}
@@ -110,14 +104,14 @@ def _assemble(site: Files, folder: Path) -> Ruleset:
         signatures=tuple(_link(signature, causes, tags) for signature in signatures.values()),
         rules=tuple(sorted((each for each in rules.values() if isinstance(each, Rule)), key=lambda rule: rule.phase)),
         decoders=DECODERS,
-        time_readers=TIME_READERS,
-        prefix_parts=PREFIX_PARTS,
-        report_forms=REPORT_FORMS,
-        formats=FORMATS,
-        error_like=ERROR_LIKE,
-        not_an_error=NOT_AN_ERROR,
+        time_readers=timestamps.TIME_READERS,
+        prefix_parts=prefixes.PREFIX_PARTS,
+        report_forms=report_forms.REPORT_FORMS,
+        formats=formats.FORMATS,
+        error_like=formats.ERROR_LIKE,
+        not_an_error=formats.NOT_AN_ERROR,
         advisor=advise,
-        platforms=PLATFORMS,
+        platforms=platforms.PLATFORMS,
         tags=tags,
         metrics=tuple(_link(metric, causes, tags) for metric in metrics.values()),
         artifact_readers=_ARTIFACT_READERS,
@@ -133,10 +127,7 @@ def _list_files(folder: Path) -> Iterator[Path]:
     except OSError as error:
         raise RuleError(f"{folder}: cannot read the rules folder: {error.strerror}") from error
     for path in paths:
-        if path.is_dir():
-            yield from _list_files(path)
-        else:
-            yield path
+        yield from _list_files(path) if path.is_dir() else [path]
 
 
 def _read_files(paths: Iterable[Path], *suffixes: str) -> Files:
@@ -144,10 +135,6 @@ def _read_files(paths: Iterable[Path], *suffixes: str) -> Files:
         return [(path, path.read_bytes()) for path in sorted(path for path in paths if path.suffix in suffixes)]
     except OSError as error:
         raise RuleError(f"{error.filename}: {error.strerror}") from error
-
-
-def _toml_only(files: Files) -> Files:
-    return [(path, content) for path, content in files if path.suffix == ".toml"]
 
 
 def _load_definitions(files: Files, built_in: dict[str, Any], digest: str, cache_folder: Path) -> dict[str, Any]:
@@ -158,7 +145,8 @@ def _load_definitions(files: Files, built_in: dict[str, Any], digest: str, cache
         # This imports pydantic, which a diagnosis with a warm cache does without.
         from gpu_attribution.rules.loading.definitions import read_definitions
 
-        stored = json.dumps(read_definitions(files, built_in)).encode()
+        toml_files = [(path, content) for path, content in files if path.suffix == ".toml"]
+        stored = json.dumps(read_definitions(toml_files, built_in)).encode()
         cache.store(cache_folder, name, stored)
     definitions: dict[str, Any] = json.loads(stored, object_hook=_lists_to_tuples)
     return definitions

@@ -32,9 +32,6 @@ class CheckReport(NamedTuple):
     problems: list[str]
     summary: str
 
-    def lines(self) -> list[str]:
-        return [*self.warnings, *self.problems, self.summary]
-
 
 def check_ruleset(ruleset: Ruleset) -> CheckReport:
     definitions: list[Signature | Metric] = [*ruleset.signatures, *ruleset.metrics]
@@ -43,7 +40,8 @@ def check_ruleset(ruleset: Ruleset) -> CheckReport:
     warnings: list[str] = []
     for definition in definitions:
         subject = f"{definition.place}: {definition.id}"
-        available = _available_fields(definition) if definition.tags else set()
+        own_fields = definition.fields if isinstance(definition, Metric) else pattern_groups(definition)
+        available = {*own_fields, *DECODER_FIELDS.get(definition.decoder or "", ())}
         for tag in definition.tags:
             if tag in ruleset.tags:
                 missing = sorted(set(ruleset.tags[tag].requires) - available)
@@ -68,11 +66,6 @@ def check_ruleset(ruleset: Ruleset) -> CheckReport:
 def _unknown_tag(tag: str, ruleset: Ruleset) -> str:
     similar = difflib.get_close_matches(tag, ruleset.tags, n=1)
     return f"unknown tag {tag!r}; " + (f"did you mean {similar[0]!r}?" if similar else "declare it under [[tag]]")
-
-
-def _available_fields(definition: Signature | Metric) -> set[str]:
-    own = set(definition.fields) if isinstance(definition, Metric) else pattern_groups(definition)
-    return own.union(DECODER_FIELDS.get(definition.decoder or "", ()))
 
 
 class _ExampleRunner:

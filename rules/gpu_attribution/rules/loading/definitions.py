@@ -96,8 +96,7 @@ class _File:
             raise self._error_at(name, f"write each {name} under [[{name}]]")
         numbered = enumerate(self._text.split("\n"), 1)
         starts = (number for number, line in numbered if line.strip().startswith(f"[[{name}]]"))
-        for table in tables:
-            yield next(starts, 1), table
+        return ((next(starts, 1), table) for table in tables)
 
     def with_defaults(self, kind: type[Signature | Metric], table: Table) -> Table:
         """Adds the file's [defaults], except for the keys that only the other of signatures and metrics has."""
@@ -129,10 +128,8 @@ def _keys_of(kind: type[Definition]) -> set[str]:
 
 def _read_file(file: _File, found: _Found) -> None:
     for line, table in file.tables(Cause):
-        if replaced := found["cause"].get(str(table.get("id"))):
-            defaults = {key: replaced[key] for key in INHERITED_KEYS}
-        else:
-            defaults = default_attributes(table)
+        replaced = found["cause"].get(str(table.get("id")))
+        defaults = {key: replaced[key] for key in INHERITED_KEYS} if replaced else default_attributes(table)
         cause = file.validate(Cause, line, defaults | table)
         found["cause"][cause.id] = vars(cause)
     for line, table in file.tables(RepairStep):

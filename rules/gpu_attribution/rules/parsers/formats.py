@@ -9,14 +9,7 @@ from typing import Any
 
 from gpu_attribution.engine.model.definitions import LogFormat
 from gpu_attribution.engine.text.prefix import KERNEL
-from gpu_attribution.rules.parsers.prefixes import (
-    DMESG_FACILITY,
-    DMESG_PREFIX,
-    NVIDIA_DAEMON_PREFIX,
-    RFC_5424_PREFIX,
-    SLURM_DAEMON_PREFIX,
-    SYSLOG_PREFIX,
-)
+from gpu_attribution.rules.parsers import prefixes
 
 _MAX_RECORD_LINES = 10_000
 _VERBOSE_HEAD = re.compile(rb"(?P<time>[A-Z][a-z]{2} [\d-]{10} [\d:.]{8,15} [A-Z]{1,5}) \[s=")
@@ -120,79 +113,41 @@ def _as_line(prefix: str, message: object) -> bytes:
     return "\r".join(prefix + part for part in parts).encode(errors="replace")
 
 
-def _log_start(first: str, later: str) -> str:
+def _log_start(first: str, later: str = "") -> str:
     """A pattern for a log in which one of the first four lines starts with `first`, and `later` follows anywhere."""
     return rf"(?:.*\n){{0,3}}?{first}[\s\S]*?(?:{later})"
 
 
 _KERNEL_LINE = (
-    rf"(?:[\w.-]+: )?(?:{DMESG_PREFIX}|{DMESG_FACILITY}"
+    rf"(?:[\w.-]+: )?(?:{prefixes.DMESG_PREFIX}|{prefixes.DMESG_FACILITY}"
     r"|(?:<\d+>)? *(?:kernel: |NVRM: |nvidia-nvswitch\d|mlx\d_core |pcieport |Lustre(?:Error)?: ))"
+)
+_JSON_JOURNAL = r'[\s\x1e\[]*\{[\s\S]*?"(?:__REALTIME_TIMESTAMP|__CURSOR|_TRANSPORT)" ?:'
+_FIELD_JOURNAL = rf"(?:-- .*\n)?(?:__CURSOR=|__REALTIME_TIMESTAMP=|{_VERBOSE_HEAD.pattern.decode()})"
+_IMEX_WORDS = "IMEX version|nvidia-imex|Node disconnect|unimport"
+_SLURMD_WORDS = r"slurmd version|aunch(?:ing)? (?:task|batch job)|\[\d+\.(?:\d+|batch|extern)\] |\[job \d+\]"
+_SLURMCTLD_WORDS = r"Job(?:Id|ID)=|slurmctld|_slurm_rpc|sched: |update_node|Nodes? \S+ (?:no[tw]|unexp)"
+_HEALTH_CHECK_LINE = (
+    r"(?:[^\sa-z]{0,40}+ {1,40}+|(?=\S{0,80}\d)\S{1,80}+ {1,8}+|[A-Z][a-z]{2} ){0,10}?"
+    r"(?:Node Health Check|nhc: +Health|Running check: |Successfully ran diagnostic|Health Monitor Report)"
 )
 
 # The first format that fits is used.
 FORMATS = (
-    LogFormat(name="kubernetes", log="controller", share=0, pattern=r"Kubernetes record of Workload/"),
-    LogFormat(
-        name="journal",
-        log="node",
-        share=0,
-        pattern=r'[\s\x1e\[]*\{[\s\S]*?"(?:__REALTIME_TIMESTAMP|__CURSOR|_TRANSPORT)" ?:',
-        unwrap=partial(_unwrap_journal, read=_json_records),
-    ),
-    LogFormat(
-        name="journal",
-        log="node",
-        share=0,
-        pattern=rf"(?:-- .*\n)?(?:__CURSOR=|__REALTIME_TIMESTAMP=|{_VERBOSE_HEAD.pattern.decode()})",
-        unwrap=partial(_unwrap_journal, read=_field_records),
-    ),
-    LogFormat(name="job", log="job", share=0, pattern=r'\{"log": ?"', unwrap=_unwrap_docker),
-    LogFormat(name="journal", log="node", share=0, pattern=r"-- (?:Logs begin|Journal begins|Boot \w+ --|No entries)"),
-    LogFormat(name="syslog", log="node", pattern=SYSLOG_PREFIX),
-    LogFormat(name="syslog", log="node", pattern=RFC_5424_PREFIX),
-    LogFormat(name="dmesg", log="node", pattern=_KERNEL_LINE),
-    LogFormat(
-        name="imex",
-        log="node",
-        share=0,
-        pattern="IMEX Log initializing|"
-        + _log_start(NVIDIA_DAEMON_PREFIX, "IMEX version|nvidia-imex|Node disconnect|unimport"),
-    ),
-    LogFormat(
-        name="fabric_manager",
-        log="node",
-        share=0,
-        pattern="Fabric Manager Log init|" + _log_start(NVIDIA_DAEMON_PREFIX, ""),
-    ),
-    LogFormat(
-        name="slurmd",
-        log="node",
-        share=0,
-        pattern=_log_start(
-            SLURM_DAEMON_PREFIX,
-            r"slurmd version|aunch(?:ing)? (?:task|batch job)|\[\d+\.(?:\d+|batch|extern)\] |\[job \d+\]",
-        ),
-    ),
-    LogFormat(
-        name="slurmctld",
-        log="controller",
-        share=0,
-        pattern=_log_start(
-            SLURM_DAEMON_PREFIX, r"Job(?:Id|ID)=|slurmctld|_slurm_rpc|sched: |update_node|Nodes? \S+ (?:no[tw]|unexp)"
-        ),
-    ),
-    LogFormat(name="node_events", log="controller", share=0, pattern=r" *NodeName[ |]+TimeStart\b"),
-    LogFormat(
-        name="health_check",
-        log="node",
-        share=0,
-        pattern=_log_start(
-            r"(?:[^\sa-z]{0,40}+ {1,40}+|(?=\S{0,80}\d)\S{1,80}+ {1,8}+|[A-Z][a-z]{2} ){0,10}?"
-            r"(?:Node Health Check|nhc: +Health|Running check: |Successfully ran diagnostic|Health Monitor Report)",
-            "",
-        ),
-    ),
+    LogFormat("kubernetes", "controller", r"Kubernetes record of Workload/"),
+    LogFormat("journal", "node", _JSON_JOURNAL, unwrap=partial(_unwrap_journal, read=_json_records)),
+    LogFormat("journal", "node", _FIELD_JOURNAL, unwrap=partial(_unwrap_journal, read=_field_records)),
+    LogFormat("job", "job", r'\{"log": ?"', unwrap=_unwrap_docker),
+    LogFormat("journal", "node", r"-- (?:Logs begin|Journal begins|Boot \w+ --|No entries)"),
+    LogFormat("syslog", "node", prefixes.SYSLOG_PREFIX, share=0.5),
+    LogFormat("syslog", "node", prefixes.RFC_5424_PREFIX, share=0.5),
+    LogFormat("dmesg", "node", _KERNEL_LINE, share=0.5),
+    LogFormat("imex", "node", "IMEX Log initializing|" + _log_start(prefixes.NVIDIA_DAEMON_PREFIX, _IMEX_WORDS)),
+    LogFormat("fabric_manager", "node", "Fabric Manager Log init|" + _log_start(prefixes.NVIDIA_DAEMON_PREFIX)),
+    LogFormat("slurmd", "node", _log_start(prefixes.SLURM_DAEMON_PREFIX, _SLURMD_WORDS)),
+    LogFormat("slurmctld", "controller", _log_start(prefixes.SLURM_DAEMON_PREFIX, _SLURMCTLD_WORDS)),
+    LogFormat("node_events", "controller", r" *NodeName[ |]+TimeStart\b"),
+    LogFormat("health_check", "node", _log_start(_HEALTH_CHECK_LINE)),
 )
 
 # When the cause is unknown, the lines that match ERROR_LIKE in any case are shown, unless they match NOT_AN_ERROR.

@@ -4,10 +4,10 @@ It holds raw events rather than verdicts, and names no user.
 """
 
 import json
-import math
 import re
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from types import GenericAlias
+from typing import Any, TypeVar, get_args
 
 from gpu_attribution.engine.model.artifacts import ArtifactReader
 from gpu_attribution.engine.model.diagnosis import to_json
@@ -77,38 +77,27 @@ def _read(data: bytes, source: Source, shared: dict[Any, Any]) -> HardwareHistor
         document = json.loads(data)
         if document["attribution_history"] != 1:
             raise ValueError("it is from a later release")
-        gpus = tuple(
-            _build(
-                GpuRecord,
-                gpu,
-                events=tuple(_build(EarlierError, each) for each in gpu.get("events", ())),
-                background=tuple(_build(XidBaseRate, each) for each in gpu.get("background", ())),
-            )
-            for gpu in document.get("gpus", ())
-        )
-        return _build(
-            HardwareHistory,
-            document,
-            gpus=gpus,
-            nodes=tuple(_build(NodeFailures, node) for node in document.get("nodes", ())),
-        )
+        return _build(HardwareHistory, document)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise ValueError(f"not a usable history: {error}") from error
 
 
-def _build(kind: type[T], values: dict[str, Any], **parts: object) -> T:
+def _build(kind: type[T], values: dict[str, Any]) -> T:
     """Builds a dataclass from checked JSON values. Importing pydantic would double the time of a small diagnosis."""
     fields: dict[str, object] = {}
     for name, wanted in kind.__annotations__.items():
-        if name in parts or name not in values:
+        if name not in values:
             continue
         value = values[name]
+        if isinstance(wanted, GenericAlias):  # a tuple of further records
+            fields[name] = tuple(_build(get_args(wanted)[0], each) for each in value)
+            continue
         if not isinstance(value, int | float if wanted is float else wanted):
             raise TypeError(f"{name} is not of the right type")
-        if isinstance(value, int | float) and not (0 <= value < _MAX_NUMBER and math.isfinite(value)):
+        if isinstance(value, int | float) and not 0 <= value < _MAX_NUMBER:
             raise ValueError(f"{name} is out of range")
         fields[name] = shorten(printable(value), 300) if isinstance(value, str) else value
-    return kind(**fields, **parts)
+    return kind(**fields)
 
 
 READER = ArtifactReader(name="history", recognises=lambda head: bool(_START.match(head)), read=_read, max_bytes=2**22)

@@ -58,71 +58,64 @@ _SOURCE_FILE = r"[\w./<>+-]{1,200}\.(?:py|cc|cpp|cxx|cuh?|c|hpp|h|go|rs)"
 
 # What the kernel, a syslog daemon or a log shipper puts before another program's line.
 _SYSTEM_LOGS = (
-    PrefixPart(name="syslog", pattern=SYSLOG_PREFIX, label=True),
-    PrefixPart(name="rfc-5424", pattern=RFC_5424_PREFIX, label=True),
+    PrefixPart("syslog", SYSLOG_PREFIX, label=True),
+    PrefixPart("rfc-5424", RFC_5424_PREFIX, label=True),
     PrefixPart(
-        name="grep",
-        pattern=rf"^[\w./-]*[a-z][\w./-]*:(?:\d+:)?(?={_SYSLOG_TIME} \S+ \S+: |{_KERNEL_PREFIX})"
+        "grep",
+        rf"^[\w./-]*[a-z][\w./-]*:(?:\d+:)?(?={_SYSLOG_TIME} \S+ \S+: |{_KERNEL_PREFIX})"
         rf"|^\d+:(?={_SYSLOG_TIME})",
     ),
+    PrefixPart("pdsh-kernel-log", rf"^(?P<tag>(?P<node>(?!kern)[\w.-]+): )(?={_KERNEL_PREFIX})", label=True),
+    PrefixPart("dmesg-facility", DMESG_FACILITY),
     PrefixPart(
-        name="pdsh-kernel-log", pattern=rf"^(?P<tag>(?P<node>(?!kern)[\w.-]+): )(?={_KERNEL_PREFIX})", label=True
+        "dmesg", r"(?:<\d+>)?\[ *(?P<uptime>\d{1,9}\.\d{6})\](?:\[ *[TC]\d+\])?", anywhere=b".000000]", dmesg=True
     ),
-    PrefixPart(name="dmesg-facility", pattern=DMESG_FACILITY),
-    PrefixPart(
-        name="dmesg",
-        pattern=r"(?:<\d+>)?\[ *(?P<uptime>\d{1,9}\.\d{6})\](?:\[ *[TC]\d+\])?",
-        anywhere=b".000000]",
-        dmesg=True,
-    ),
-    PrefixPart(name="dmesg-other", pattern=DMESG_PREFIX, dmesg=True),
+    PrefixPart("dmesg-other", DMESG_PREFIX, dmesg=True),
     # Exports from log stores: a JSON record that names its sender, Loki's labels, and a whole line in a CSV field.
     PrefixPart(
-        name="shipped-record",
-        pattern=r'(?:[\w.]{1,80}\t)?\{.{0,400}?"(?:ident|program|app_?name|process": ?\{"name)": ?'
+        "shipped-record",
+        r'(?:[\w.]{1,80}\t)?\{.{0,400}?"(?:ident|program|app_?name|process": ?\{"name)": ?'
         r'"(?P<writer>[^"]{1,80})".{0,400}?"message": ?"',
     ),
     PrefixPart(
-        name="loki-labels",
-        pattern=r'\{(?:\w{1,80}="[^"]{0,200}", ){0,20}?(?:syslog_identifier|app_?name)="(?P<writer>[^"]{1,80})"'
+        "loki-labels",
+        r'\{(?:\w{1,80}="[^"]{0,200}", ){0,20}?(?:syslog_identifier|app_?name)="(?P<writer>[^"]{1,80})"'
         r'[^{}]{0,400}\}|\{(?:\w{1,80}="[^"]{0,200}"(?:, )?){0,20}\}',
     ),
-    PrefixPart(
-        name="csv-fields", pattern=rf'^(?:"[^"]{{0,200}}",|[^",\s]{{0,200}},){{1,12}}"(?={_SYSLOG_TIME} \S+ \S+: )'
-    ),
+    PrefixPart("csv-fields", rf'^(?:"[^"]{{0,200}}",|[^",\s]{{0,200}},){{1,12}}"(?={_SYSLOG_TIME} \S+ \S+: )'),
     # Any other export of a system log, in which at most a host and a facility come before `kernel:`.
     PrefixPart(
-        name="kernel",
-        pattern=r"(?:(?:(?<=[\dZ\]] )[\w.-]+|[A-Za-z_.-]*\d[\w.-]*) )?(?:[<\[]?kern\.\w+[>\]]? )?"
+        "kernel",
+        r"(?:(?:(?<=[\dZ\]] )[\w.-]+|[A-Za-z_.-]*\d[\w.-]*) )?(?:[<\[]?kern\.\w+[>\]]? )?"
         r"(?P<writer>kernel)(?:\[-?\])?: ",
     ),
 )
 
 # What a launcher or a communication library puts before a rank's line.
 _LAUNCHERS = (
-    PrefixPart(name="pytorch", pattern=r"(?P<tag>\[rank(?P<rank>\d+)\]:)", anywhere=b"[rank0", label=True),
-    PrefixPart(name="mpirun", pattern=r"^(?P<tag>\[(?:\d+,)?(?P<rank>\d+)\]<std)\w+>:?", label=True),
-    PrefixPart(name="torchrun-tee", pattern=r"(?P<tag>\[(?!rank)[a-z]+\d+\]:)", anywhere=b"0]:", label=True),
-    PrefixPart(name="srun-label", pattern=r"^ *(?P<tag>(?P<task>\d{1,7}):)(?= |$)", label=True),
-    PrefixPart(name="rank-in-brackets", pattern=r"\[(?:rank|RANK)[ :=]+(?P<rank>\d+)\]:?", label=True),
-    PrefixPart(name="nccl", pattern=r"(?<![\w.-])(?P<node>[\w.-]+):(?P<pid>\d+):\d+ \[\d+\] ", anywhere=b"0 [0"),
-    PrefixPart(name="ucx", pattern=r"\[(?P<node>[A-Za-z][\w.-]*):(?P<pid>\d{3,}) *(?::\d+)+\]", anywhere=b":0"),
-    PrefixPart(name="slurmstepd", pattern=r"slurmstepd-(?P<node>[\w.-]+): ", anywhere=b"slurmstepd-"),
-    PrefixPart(name="pdsh", pattern=rf"^{_NOT_A_HOST}(?P<tag>(?P<node>{_NUMBERED_HOST}):)(?= |$)", label=True),
+    PrefixPart("pytorch", r"(?P<tag>\[rank(?P<rank>\d+)\]:)", anywhere=b"[rank0", label=True),
+    PrefixPart("mpirun", r"^(?P<tag>\[(?:\d+,)?(?P<rank>\d+)\]<std)\w+>:?", label=True),
+    PrefixPart("torchrun-tee", r"(?P<tag>\[(?!rank)[a-z]+\d+\]:)", anywhere=b"0]:", label=True),
+    PrefixPart("srun-label", r"^ *(?P<tag>(?P<task>\d{1,7}):)(?= |$)", label=True),
+    PrefixPart("rank-in-brackets", r"\[(?:rank|RANK)[ :=]+(?P<rank>\d+)\]:?", label=True),
+    PrefixPart("nccl", r"(?<![\w.-])(?P<node>[\w.-]+):(?P<pid>\d+):\d+ \[\d+\] ", anywhere=b"0 [0"),
+    PrefixPart("ucx", r"\[(?P<node>[A-Za-z][\w.-]*):(?P<pid>\d{3,}) *(?::\d+)+\]", anywhere=b":0"),
+    PrefixPart("slurmstepd", r"slurmstepd-(?P<node>[\w.-]+): ", anywhere=b"slurmstepd-"),
+    PrefixPart("pdsh", rf"^{_NOT_A_HOST}(?P<tag>(?P<node>{_NUMBERED_HOST}):)(?= |$)", label=True),
     # With pipeline or data parallelism the name has more parts, and the number after TP is no global rank.
     PrefixPart(
-        name="vllm",
-        pattern=r"(?P<tag>\((?:VllmWorker rank=|VllmWorker TP|Worker_TP)(?P<rank>\d+)(?:_EP\d+)? pid=(?P<pid>\d+))\)",
+        "vllm",
+        r"(?P<tag>\((?:VllmWorker rank=|VllmWorker TP|Worker_TP)(?P<rank>\d+)(?:_EP\d+)? pid=(?P<pid>\d+))\)",
         anywhere=b" pid=0",
         label=True,
     ),
-    PrefixPart(name="ray", pattern=r"(?P<tag>\([\w =]*pid=(?P<pid>\d+))[^()]{0,80}\)", label=True),
-    PrefixPart(name="kubectl", pattern=r"^(?P<tag>\[pod/[\w./-]+\])", label=True),
-    PrefixPart(name="timestamp", pattern=rf"(?:\[{_STAMP}\]|{_STAMP}|\d{{10}}\.\d+):?(?![\w.])", label=True),
-    PrefixPart(name="container-stream", pattern=r"std(?:out|err) [FP](?= |$)", label=True),
+    PrefixPart("ray", r"(?P<tag>\([\w =]*pid=(?P<pid>\d+))[^()]{0,80}\)", label=True),
+    PrefixPart("kubectl", r"^(?P<tag>\[pod/[\w./-]+\])", label=True),
+    PrefixPart("timestamp", rf"(?:\[{_STAMP}\]|{_STAMP}|\d{{10}}\.\d+):?(?![\w.])", label=True),
+    PrefixPart("container-stream", r"std(?:out|err) [FP](?= |$)", label=True),
     PrefixPart(
-        name="other-label",
-        pattern=r"(?:\d{1,7}|(?:[Rr]ank|RANK) ?\d+"
+        "other-label",
+        r"(?:\d{1,7}|(?:[Rr]ank|RANK) ?\d+"
         rf"|(?!{_FILE_NAME})(?P<host>(?:[a-z][\w-]*|[A-Z][A-Za-z-]*)\d[\w.-]*"
         r"(?<!Error)(?<!Exception)|\d+(?:\.\d+){3})):(?= |$)"
         r"|\[[\d,]+\]<std\w+>:?|\([\w =.,:<>-]*pid=[\w =.,]+\)|\(raylet[^()]{0,40}\)|[\w.-]+ +\|(?= )(?<=\d \||  \|)",
@@ -132,38 +125,32 @@ _LAUNCHERS = (
 
 # What a logging library puts before a message.
 _HEADERS = (
-    PrefixPart(name="c10", pattern=r"\[(?P<level>[IWEF])(?:\d{3,4} [\d:.]+)? \S+:\d+\]"),
-    PrefixPart(name="glog", pattern=r"(?P<level>[IWEF])(?:\d{4,8} [\d:.]+ +\d+)? \S+:\d+\]"),
-    PrefixPart(name="python-logging", pattern=r"(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL):[\w.-]+:"),
-    PrefixPart(name="python-warning", pattern=rf"(?:{_SOURCE_FILE}:\d+: )?(?:[A-Z]\w*)(?P<level>Warning): "),
+    PrefixPart("c10", r"\[(?P<level>[IWEF])(?:\d{3,4} [\d:.]+)? \S+:\d+\]"),
+    PrefixPart("glog", r"(?P<level>[IWEF])(?:\d{4,8} [\d:.]+ +\d+)? \S+:\d+\]"),
+    PrefixPart("python-logging", r"(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL):[\w.-]+:"),
+    PrefixPart("python-warning", rf"(?:{_SOURCE_FILE}:\d+: )?(?:[A-Z]\w*)(?P<level>Warning): "),
     PrefixPart(
-        name="json-record",
-        pattern=rf'\{{.{{0,300}}?"(?:level|levelname|severity|lvl)": ?"{_LEVEL}".{{0,300}}?'
+        "json-record",
+        rf'\{{.{{0,300}}?"(?:level|levelname|severity|lvl)": ?"{_LEVEL}".{{0,300}}?'
         r'"(?:message|msg|text|log|event|error|exception)": ?"'
         r'|\{(?=.*"(?:level|levelname|severity|lvl|time|timestamp|ts)":).{0,300}?"(?:message|msg|log|line)": ?"',
     ),
-    PrefixPart(
-        name="logfmt",
-        pattern=rf'(?:\w+=(?>"[^"]*"|\S+) ){{0,8}}?level={_LEVEL} (?:\w+=\S+ ){{0,8}}?(?:msg|err|error)="',
-    ),
+    PrefixPart("logfmt", rf'(?:\w+=(?>"[^"]*"|\S+) ){{0,8}}?level={_LEVEL} (?:\w+=\S+ ){{0,8}}?(?:msg|err|error)="'),
     # A name before the level is the logger's.
-    PrefixPart(name="level", pattern=rf"(?:[\w.]+ [-|] )?(?:{_LEVEL}(?:(?<=[A-Z])\b(?![\w=.-])|(?= *[:|]))[:!]*)"),
+    PrefixPart("level", rf"(?:[\w.]+ [-|] )?(?:{_LEVEL}(?:(?<=[A-Z])\b(?![\w=.-])|(?= *[:|]))[:!]*)"),
     PrefixPart(
-        name="level-in-brackets",
-        pattern=rf"\[(?:[^\[\]]{{0,60}}[ :|])?(?P<level>{_LEVELS}|[IWEF](?= |\]))\b[^\[\]]{{0,100}}\]:?",
+        "level-in-brackets", rf"\[(?:[^\[\]]{{0,60}}[ :|])?(?P<level>{_LEVELS}|[IWEF](?= |\]))\b[^\[\]]{{0,100}}\]:?"
     ),
-    PrefixPart(
-        name="tag-with-a-number", pattern=r"\[[^\[\]'\"]{0,200}\d[^\[\]'\"]{0,200}\](?:<std\w+>)?:?", label=True
-    ),
-    PrefixPart(name="compose-service", pattern=r"^(?P<topic>[a-z][a-z_-]{1,60}) \|(?= )"),
-    PrefixPart(name="tag", pattern=r"\[(?P<topic>[\w./()@:-]{1,80})\]:?", label=True),
-    PrefixPart(name="source-location", pattern=rf"{_SOURCE_FILE}(?::\w+)?:\d+(?:\]|:(?= )|(?= ))(?: \(\w+\))?"),
-    PrefixPart(name="logger", pattern=r"[\w.]+:[\w<>]+:\d+ -(?= )|(?<=[-|] )[\w.]+ +[-|](?= )|\([\d ,:-]{19,23}\)"),
-    PrefixPart(name="separator", pattern=r"(?<=\S )(?:--?|\||::?|>>)(?= )|(?<=  )\|(?= )"),
-    PrefixPart(name="program-with-pid", pattern=r"(?P<program>[\w./-]+\[\d+\]):(?= )", label=True),
+    PrefixPart("tag-with-a-number", r"\[[^\[\]'\"]{0,200}\d[^\[\]'\"]{0,200}\](?:<std\w+>)?:?", label=True),
+    PrefixPart("compose-service", r"^(?P<topic>[a-z][a-z_-]{1,60}) \|(?= )"),
+    PrefixPart("tag", r"\[(?P<topic>[\w./()@:-]{1,80})\]:?", label=True),
+    PrefixPart("source-location", rf"{_SOURCE_FILE}(?::\w+)?:\d+(?:\]|:(?= )|(?= ))(?: \(\w+\))?"),
+    PrefixPart("logger", r"[\w.]+:[\w<>]+:\d+ -(?= )|(?<=[-|] )[\w.]+ +[-|](?= )|\([\d ,:-]{19,23}\)"),
+    PrefixPart("separator", r"(?<=\S )(?:--?|\||::?|>>)(?= )|(?<=  )\|(?= )"),
+    PrefixPart("program-with-pid", r"(?P<program>[\w./-]+\[\d+\]):(?= )", label=True),
     # pdsh labels a line in the same way, with a host's name.
-    PrefixPart(name="program", pattern=r"(?P<program>(?P<host>[a-z][a-z._-]*)):(?= |$)", label=True),
-    PrefixPart(name="heading", pattern=r"(?P<program>(?!Exception|Fail)[A-Z][a-z]+|NOTE|TODO):(?= |$)"),
+    PrefixPart("program", r"(?P<program>(?P<host>[a-z][a-z._-]*)):(?= |$)", label=True),
+    PrefixPart("heading", r"(?P<program>(?!Exception|Fail)[A-Z][a-z]+|NOTE|TODO):(?= |$)"),
 )
 
 PREFIX_PARTS = (*_SYSTEM_LOGS, *_LAUNCHERS, *_HEADERS)

@@ -109,7 +109,6 @@ _FAILED_CALLS = (
     rf"(?=.{{0,600}}?\b{_FAILURE}\b)(?=.{{0,600}}?\b{_GPU_SOFTWARE})"
     rf"(?![A-Za-z]{{1,20}}(?: [\w-]{{1,20}}){{1,12}} [\w.]{{1,100}}Error: ).{{0,600}}{_THEN_A_REASON}",
 )
-_FAILED_CALL = rf"{_DECORATION}(?:{'|'.join(_FAILED_CALLS)})?"
 _NAMES_ONLY = (
     rf"{_DECORATION}(?:(?:{_WORD}|[^\w\s'\"=+#]{{1,8}}\s{{1,8}}+){{1,40}}{_NO_PREPOSITION}"
     r"|[Ee]rror (?:while|in|from) .{0,280}: |The |Out )"
@@ -174,7 +173,6 @@ _PART_OF_A_FAILURE = (
     r"0x[\da-f]{4}|\.so\b|frame #|\A\W*+\Z",
 )
 _CHAINED = r"(?s:(?!Traceback \(most recent).)*?(?:During handling of the above exception|The above exception was the)"
-_RAISED_LITERAL = r"  raise [\w.]{1,80}\(f?[\"'](.{1,400})"
 
 REPORT_FORMS = ReportForms(
     traceback_start=r"Traceback \(most recent call last\)",
@@ -182,7 +180,7 @@ REPORT_FORMS = ReportForms(
     from_a_server=_FROM_A_SERVER,
     job_opener="|".join(_JOB_OPENERS),
     kernel_opener="|".join(_KERNEL_OPENERS),
-    failed_call=_FAILED_CALL,
+    failed_call=rf"{_DECORATION}(?:{'|'.join(_FAILED_CALLS)})?",
     names_only=_NAMES_ONLY,
     about_a_failure=_ABOUT_A_FAILURE,
     before_own_quote=f"(?:{'|'.join(_BEFORE_OWN_QUOTE)})$",
@@ -190,5 +188,5 @@ REPORT_FORMS = ReportForms(
     before_new_message="|".join(_BEFORE_NEW_MESSAGE),
     part_of_a_failure="|".join(_PART_OF_A_FAILURE),
     chained=_CHAINED,
-    raised_literal=_RAISED_LITERAL,
+    raised_literal=r"  raise [\w.]{1,80}\(f?[\"'](.{1,400})",
 )

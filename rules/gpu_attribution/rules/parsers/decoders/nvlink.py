@@ -7,8 +7,6 @@ from gpu_attribution.rules.parsers.decoders.tables import Row, rows
 
 
 class LinkError(NamedTuple):
-    """What an NVLink error means."""
-
     cause: str
     # `cause`, `follows` or `info`, as in the tables.
     role: str
@@ -58,10 +56,7 @@ def decode_nvlink5(code: int, detail: str) -> LinkError | None:
 
 
 def _find_row(code: int, unit: str, intrinfo: int, status: int) -> Row | None:
-    """The row of nvlink5.csv that fits.
-
-    Driver R575 changed the layout of the bits. The two layouts never conflict, so both are tried.
-    """
+    """The row of nvlink5.csv that fits. Driver R575 changed the layout of the bits; the two never conflict."""
     bits = f"{intrinfo:032b}"
 
     def fits(row: Row) -> bool:

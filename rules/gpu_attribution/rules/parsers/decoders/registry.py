@@ -5,34 +5,26 @@ from collections.abc import Mapping
 from gpu_attribution.engine.model.definitions import Decoded, Decoder, Signature
 from gpu_attribution.rules.parsers.decoders import xid
 
+# By number: a signal's name, and the shell's word for it.
 _SIGNALS = {
-    "SIGHUP": 1,
-    "Hangup": 1,
-    "SIGINT": 2,
-    "Interrupt": 2,
-    "SIGILL": 4,
-    "Illegal instruction": 4,
-    "SIGABRT": 6,
-    "Aborted": 6,
-    "SIGBUS": 7,
-    "Bus error": 7,
-    "SIGFPE": 8,
-    "Floating point exception": 8,
-    "SIGKILL": 9,
-    "Killed": 9,
-    "SIGSEGV": 11,
-    "Segmentation fault": 11,
-    "SIGTERM": 15,
-    "Terminated": 15,
+    1: ("SIGHUP", "Hangup"),
+    2: ("SIGINT", "Interrupt"),
+    4: ("SIGILL", "Illegal instruction"),
+    6: ("SIGABRT", "Aborted"),
+    7: ("SIGBUS", "Bus error"),
+    8: ("SIGFPE", "Floating point exception"),
+    9: ("SIGKILL", "Killed"),
+    11: ("SIGSEGV", "Segmentation fault"),
+    15: ("SIGTERM", "Terminated"),
 }
-_SIGNAL_NAMES = {number: name for name, number in _SIGNALS.items() if name.startswith("SIG")}
+_SIGNAL_NUMBERS = {name: number for number, names in _SIGNALS.items() for name in names}
 
 
 def decode_exit(signature: Signature, fields: Mapping[str, str]) -> Decoded:
     """Says in `ended` how a worker ended, and gives the number of its `signal` if it died of one."""
     printed_signal, code = fields.get("signal", ""), int(fields.get("exit_code", "0")[:6])
     if signal := _find_signal(printed_signal, code):
-        name = _SIGNAL_NAMES.get(signal, f"signal {signal}")
+        name = _SIGNALS[signal][0] if signal in _SIGNALS else f"signal {signal}"
         return signature, {**fields, "signal": str(signal), "ended": f"died of {name}"}
     if code:
         return signature, {**fields, "ended": f"exited with code {code}"}
@@ -41,12 +33,12 @@ def decode_exit(signature: Signature, fields: Mapping[str, str]) -> Decoded:
 
 def _find_signal(printed: str, exit_code: int) -> int | None:
     """Launchers give a signal by name, by number, as a negative exit code, or as the shell's 128 + n."""
-    signal = int(printed[:3]) if printed.isdecimal() else _SIGNALS.get(printed)
+    signal = int(printed[:3]) if printed.isdecimal() else _SIGNAL_NUMBERS.get(printed)
     if signal:
         return signal
     if exit_code < 0:
         return -exit_code
-    return exit_code - 128 if exit_code - 128 in _SIGNAL_NAMES else None
+    return exit_code - 128 if exit_code - 128 in _SIGNALS else None
 
 
 DECODERS: dict[str, Decoder] = {

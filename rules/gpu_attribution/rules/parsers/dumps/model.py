@@ -64,8 +64,6 @@ class Position:
 
 @dataclass(frozen=True, slots=True)
 class Dump:
-    """What the rules need from one rank's dump."""
-
     rank: int
     # By group name. Gloo lists only the group that was made last, and without its name.
     members: Mapping[str, Sequence[int]]

@@ -7,12 +7,8 @@ import re
 from functools import cache
 from typing import NoReturn
 
-_CALLING_OPCODES = {
-    op.code.encode("latin-1") for op in pickletools.opcodes if op.name.startswith(("EXT", "NEWOBJ"))
-} | {
-    *(pickle.GLOBAL, pickle.STACK_GLOBAL, pickle.REDUCE, pickle.BUILD, pickle.INST, pickle.OBJ),
-    *(pickle.PERSID, pickle.BINPERSID),
-}
+_CALLING_NAMES = ("EXT", "NEWOBJ", "GLOBAL", "STACK_GLOBAL", "REDUCE", "BUILD", "INST", "OBJ", "PERSID", "BINPERSID")
+_CALLING_OPCODES = {op.code.encode("latin-1") for op in pickletools.opcodes if op.name.startswith(_CALLING_NAMES)}
 # Hashing tuples nested in tuples can overflow the stack or never end, so none is built. A dump's only tuple is a
 # group's name and description, of which the name is kept.
 _REPLACED = {

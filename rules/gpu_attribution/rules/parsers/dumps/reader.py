@@ -5,14 +5,16 @@ The file comes from a job, so any value in it may be huge or of the wrong type.
 
 import json
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from math import prod
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
 from gpu_attribution.engine.model.artifacts import ArtifactReader
 from gpu_attribution.engine.model.events import Source
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text.reading import decode
 from gpu_attribution.rules.parsers.dumps.model import Call, Dump, Operation, Position, ProcessGroup
 
@@ -83,9 +85,7 @@ def rank_in(name: str) -> int | None:
 def _summarise(values: Any, rank: int, shared: _Interned) -> Dump:
     config, entries = values.get("pg_config") or {}, (values.get("entries") or [])[-_MAX_ENTRIES:]
     counts = {str(pg_id): _counts(status) for pg_id, status in (values.get("pg_status") or {}).items()}
-    by_id: defaultdict[object, list[_Entry]] = defaultdict(list)
-    for entry in entries:
-        by_id[entry["pg_id"]].append(entry)
+    by_id = group_by(entries, lambda entry: entry["pg_id"])
     if max(len(config), len(by_id), len(counts)) > _MAX_GROUPS:
         raise ValueError(f"more than {_MAX_GROUPS} process groups")
     positions: dict[ProcessGroup, Position] = {}
@@ -119,11 +119,8 @@ def _position(entries: Sequence[_Entry], counted: int | None, has_transfers: boo
     completed = max(seen, counted or -1) if tracks_completion else -1
     if completed >= 0 or (tracks_completion and counted is not None):
         # Collectives finish in order. One that is retired but not completed has timed out.
-        unfinished = None
-        for entry in reversed(entries):
-            if _sequence(entry) <= completed:
-                break
-            unfinished = entry
+        pending = list(takewhile(lambda entry: _sequence(entry) > completed, reversed(entries)))
+        unfinished = pending[-1] if pending else None
     else:
         unfinished = next((entry for entry in entries if not entry.get("retired")), None)
     # The calls of one batch share a number, and the last stands for them all.
