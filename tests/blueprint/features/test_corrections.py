@@ -91,11 +91,11 @@ def test_a_node_that_was_only_ever_blamed_in_error_is_no_suspect(site):
         fleet.run(30 * number + 5, user, "gpu-3", state="NODE_FAIL", log=["step 1 loss 2.0"])
         blamed.append(say(site, fleet.answer.record, cause="host.down", nodes="gpu-3"))
     assert [
-        each.name for each in latest_survey(site.database, load_config(site.path), None, cheap_seconds=0).suspects
+        each.name for each in latest_survey(site.database, load_config(site.path), None, may_lag=True).suspects
     ] == ["gpu-3"]
     for record in site.stored(cause="host.down"):
         say(site, record, cause="scheduler.cancelled")
-    assert not latest_survey(site.database, load_config(site.path), None, cheap_seconds=0).suspects
+    assert not latest_survey(site.database, load_config(site.path), None, may_lag=True).suspects
 
 
 @pytest.mark.parametrize("statement", [{}, {"cause": "app.crash", "ranks": [2]}], ids=["confirmed", "corrected"])

@@ -51,7 +51,7 @@ class Cabling:
         spelled = {name: hosts.allocated(name) for name in {each.node for each in cables}}
         in_cluster = [each._replace(node=spelled[each.node] or "") for each in cables if spelled[each.node]]
         self.cables = [each for each in in_cluster if each.switch]
-        self._by_address = {each.address: each.node for each in in_cluster if each.address}
+        self.node_by_address = {each.address: each.node for each in in_cluster if each.address}
         self._by_guid = {each.guid: each for each in in_cluster if each.guid}
         self.of_node: defaultdict[str, dict[str, Cable]] = defaultdict(dict)
         for cable in self.cables:
@@ -60,14 +60,9 @@ class Cabling:
     def at(self, node: str, port: str | None) -> Cable | None:
         """The cable at a port. A node's only cable also fits if either the caller or the file names no port."""
         ports = self.of_node.get(node, {})
-        if len(ports) == 1:
-            [only] = ports.values()
-            if not (port and only.port):
-                return only
+        if len(ports) == 1 and (not port or "" in ports):
+            return next(iter(ports.values()))
         return ports.get(port or "")
-
-    def node_at(self, address: str) -> str | None:
-        return self._by_address.get(address)
 
     def with_gid(self, gid: str | None) -> Cable | None:
         """The cable at the port with this GID. An InfiniBand port's GID ends in its GUID."""
@@ -99,7 +94,7 @@ def _read(path: Path, *version: int) -> Sequence[Cable]:
     text = decode(path.read_bytes())
     lines = [line.strip() for line in text.splitlines()]
     if any(_DEVICE.match(line) or _PORTS.match(line) for line in lines):
-        cables = _from_ibnetdiscover(lines)
+        cables = list(_from_ibnetdiscover(lines))
     else:
         cables = list(_from_csv(text)) if any(lines) else []
     if not cables:
@@ -107,7 +102,7 @@ def _read(path: Path, *version: int) -> Sequence[Cable]:
     return cables
 
 
-def _from_ibnetdiscover(lines: Sequence[str]) -> list[Cable]:
+def _from_ibnetdiscover(lines: Sequence[str]) -> Iterator[Cable]:
     names: dict[str, str] = {}
     found: list[tuple[str, ...]] = []
     switch = None
@@ -125,12 +120,10 @@ def _from_ibnetdiscover(lines: Sequence[str]) -> list[Cable]:
     # Unmanaged switches all have their maker's name, so a name that repeats is replaced by the GUID.
     name_counts = Counter(names.values())
     names = {guid: printable(name) if name and name_counts[name] == 1 else f"S-{guid}" for guid, name in names.items()}
-    cables = []
     for switch, switch_port, number, guid, description in found:
         node, _, adapter = printable(description).strip().partition(" ")
         port = port_name(f"{adapter}:{number}") if adapter or number != "1" else ""
-        cables.append(Cable(node, port, names[switch], switch_port, int(guid, 16)))
-    return cables
+        yield Cable(node, port, names[switch], switch_port, int(guid, 16))
 
 
 def _columns(header: Sequence[str]) -> dict[str, int]:

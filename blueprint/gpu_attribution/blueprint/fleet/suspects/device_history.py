@@ -21,6 +21,7 @@ from gpu_attribution.engine import Gpu
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
 
 MAX_NODE_EVENTS = 50
+MAX_GPU_EVENTS = 2000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,9 +79,6 @@ def _node_event(row: Row[Any], slots: GpuSlots, repair_times: RepairTimes) -> No
         void = "repaired"
     columns = {name: row._mapping[name] for name in ("kind", "name", "summary", "count", "job_id")}
     return NodeEvent(time=as_datetime(row.time), gpu=gpu, diagnosis_id=str(row.diagnosis_id), void=void, **columns)
-
-
-MAX_GPU_EVENTS = 2000
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ its errors have in common. With a single error that is both ends, and other jobs
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from gpu_attribution.blueprint.fleet.suspects import outliers
@@ -131,9 +131,8 @@ def _suspect_ports(
             rest = [each._replace(units=(host,)) for each in outlier.failures if address not in each.units]
             if not any(outliers.find_outliers(rest, exposure, len(hosts))):
                 outlier = outlier._replace(units=tuple(dict.fromkeys((*outlier.units, address))))
-        ports: Counter[str] = Counter()
-        for each in outlier.failures:
-            ports.update(end.port for end in jobs[each.attempt].endpoints if end.host == host and end.port)
+        ends = [end for each in outlier.failures for end in jobs[each.attempt].endpoints]
+        ports = Counter(end.port for end in ends if end.host == host and end.port)
         yield _port_detection(records, cabling, outlier, ports, expected[host])
 
 
@@ -182,13 +181,10 @@ def _network_errors(records: ClusterRecords, cabling: Cabling) -> Iterator[_JobE
     failures = {each.attempt_id: each for each in records.failures}
     by_job: defaultdict[int, list[StoredDeviceEvent]] = defaultdict(list)
     for event in records.events:
-        if event.kind == "port":
+        # With most causes, an RDMA peer stopped answering because its process or its node had died.
+        failure = failures.get(event.attempt_id) if event.kind == "rdma" and event.own else None
+        if event.kind == "port" or (failure and records.cause_of(failure).may_be_fabric_fault):
             by_job[event.attempt_id].append(event)
-        elif event.kind == "rdma" and event.own:
-            # With most causes, the peer stopped answering because its process or its node had died.
-            failure = failures.get(event.attempt_id)
-            if failure and records.cause_of(failure).may_be_fabric_fault:
-                by_job[event.attempt_id].append(event)
     owners = _owners_of_addresses(records, cabling, failures, [each for events in by_job.values() for each in events])
 
     def endpoints(event: StoredDeviceEvent) -> tuple[_Endpoint, ...]:
@@ -198,7 +194,7 @@ def _network_errors(records: ClusterRecords, cabling: Cabling) -> Iterator[_JobE
         if cable := cabling.with_gid(event.peer_gid):
             return near, _Endpoint(cable.node, cable.port)
         # NCCL connects the adapters of one rail, so the peer's port has the same name as the reporter's.
-        return near, _Endpoint(cabling.node_at(event.peer) or owners.get(event.peer, event.peer), near.port)
+        return near, _Endpoint(owners.get(event.peer, event.peer), near.port)
 
     for attempt, events in by_job.items():
         # A port that went down explains the retries, which then say nothing more.
@@ -209,14 +205,11 @@ def _network_errors(records: ClusterRecords, cabling: Cabling) -> Iterator[_JobE
 
 
 def _owners_of_addresses(
-    records: ClusterRecords,
-    cabling: Cabling,
-    failures: Mapping[int, StoredFailure],
-    events: Sequence[StoredDeviceEvent],
+    records: ClusterRecords, cabling: Cabling, failures: Mapping[int, StoredFailure], events: list[StoredDeviceEvent]
 ) -> dict[str, str]:
     """The node behind each peer address, where that can be worked out.
 
-    A GID in the cabling settles it. Otherwise it is the only node, reporters aside, that was in every job naming it.
+    The cabling settles it, by address or GID. Else it is the only node, reporters aside, in every job that names it.
     """
     candidates: dict[str, set[str]] = {}
     by_gid = {}
@@ -228,7 +221,8 @@ def _owners_of_addresses(
         if event.peer not in records.nodes:
             nodes = set(failures[event.attempt_id].nodes.split(",")) - {event.node}
             candidates[event.peer] = candidates.get(event.peer, nodes) & nodes
-    return {address: nodes.pop() for address, nodes in candidates.items() if len(nodes) == 1} | by_gid
+    by_jobs = {address: nodes.pop() for address, nodes in candidates.items() if len(nodes) == 1}
+    return by_jobs | by_gid | cabling.node_by_address
 
 
 def _last_repair(records: ClusterRecords, cabling: Cabling, end: _Endpoint) -> int:

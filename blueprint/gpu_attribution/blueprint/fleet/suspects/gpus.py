@@ -20,6 +20,8 @@ from gpu_attribution.rules.parsers.decoders.tables import xid_names
 _MAX_GPUS_PER_NODE = 8
 _GPU_ADVICE = "Drain the node and test the GPU; `attribution fleet gpu` exports its history for the vendor."
 
+_Events = Sequence[StoredDeviceEvent]
+
 
 def find_suspect_gpus(records: ClusterRecords) -> list[Detection]:
     found: dict[tuple[str, str], Detection] = {}
@@ -50,8 +52,7 @@ def _by_error_rate(records: ClusterRecords, kind: SuspectKind) -> Iterator[Detec
         expected = rates.expected(key, usage[key])
         names = listed([xid_label(name) for name, _ in Counter(each.name for each in events[key]).most_common()])
         reason = f"{outlier.describe('error', expected)} ({names})"
-        if found := _detection(records, kind, outlier, events[key], reason, expected):
-            yield found
+        yield from _unless_replaced(records, kind, outlier, events[key], reason, expected)
 
 
 def _by_user_count(records: ClusterRecords) -> Iterator[Detection]:
@@ -68,8 +69,7 @@ def _by_user_count(records: ClusterRecords) -> Iterator[Detection]:
             place = f" on {unit}" if unit else ""
             reason = f"{xid_label(name)}{place} for {len(one_per_user)} users, who do not keep raising it elsewhere"
             outlier = Outlier((key,), one_per_user, failures)
-            if found := _detection(records, "gpu", outlier, events, reason, base_rate.expected):
-                yield found
+            yield from _unless_replaced(records, "gpu", outlier, events, reason, base_rate.expected)
 
 
 def _hardware_only_names(ruleset: Ruleset) -> set[str]:
@@ -88,23 +88,18 @@ def _as_failure(event: StoredDeviceEvent, key: str, rate: float, *, may_be_progr
     return UnitFailure(event.attempt_id, event.time, event.user_name, family, (key,), NAMED, rate, confounders)
 
 
-def _detection(
-    records: ClusterRecords,
-    kind: SuspectKind,
-    outlier: Outlier,
-    events: Sequence[StoredDeviceEvent],
-    reason: str,
-    expected: float,
-) -> Detection | None:
-    """None if the GPU has been replaced."""
+def _unless_replaced(
+    records: ClusterRecords, kind: SuspectKind, outlier: Outlier, events: _Events, reason: str, expected: float
+) -> Iterator[Detection]:
+    """Yields the outlier as a suspect, unless the GPU has been replaced."""
     key = outlier.units[0]
     if not (slot := records.slots.current_slot(key, events[-1])):
-        return None
+        return
     node, address = slot
     links = {each.link for each in events}
     link = links.pop() if len(links) == 1 else None
     serial = next((each.serial for each in reversed(events) if each.serial), None)
-    return outlier.detection(
+    yield outlier.detection(
         records.cluster,
         expected,
         kind=kind,

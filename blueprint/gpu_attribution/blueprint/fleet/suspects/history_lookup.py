@@ -20,7 +20,7 @@ from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.rules.correlation.bursts import BURST_SILENCE
 from gpu_attribution.rules.loading.causes import find_cause
-from gpu_attribution.rules.parsers.history import EarlierError, GpuRecord, HardwareHistory, NodeFailures
+from gpu_attribution.rules.parsers.history import EarlierError, GpuRecord, HardwareHistory, NodeFailures, XidBaseRate
 
 _HEADER = Header(source="history.json", kind="fact", first_line=None)
 _MAX_GPUS = 16
@@ -90,14 +90,12 @@ class HistoryLookup:
             of_gpu = [each for each in of_gpu if not repair_times.is_repaired_since(each, key)][-_MAX_EVENTS_PER_GPU:]
             if not of_gpu:
                 continue
-            base_rates = []
+            base_rates: tuple[XidBaseRate, ...] = ()
             if compare and user:
                 names = sorted({each.name for each in of_gpu if each.kind == "program"})
-                base_rates = [faults.base_rate(name, key, node, gpu.pci_address, user) for name in names]
+                base_rates = tuple(faults.base_rate(name, key, node, gpu.pci_address, user) for name in names)
             errors = tuple(_anonymised(of_gpu, set(faults.against_gpu(key)), user))
-            yield GpuRecord(
-                node=node, pci_address=gpu.pci_address, uuid=uuid, events=errors, background=tuple(base_rates)
-            )
+            yield GpuRecord(node=node, pci_address=gpu.pci_address, uuid=uuid, events=errors, background=base_rates)
 
     def _node_records(
         self, connection: Connection, wanted: Collection[str], cluster: str, start: int

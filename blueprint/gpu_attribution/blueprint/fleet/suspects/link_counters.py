@@ -38,8 +38,7 @@ def read_link_counters(database: Database, config: Config, now: float | None = N
     since = end - int(config.history.window.total_seconds())
     with database.reading() as connection:
         stored = links.readings(connection, end - LOOK_BACK_SECONDS, end)
-        starts = reversed(range(end - LOOK_BACK_SECONDS, end, READING_SECONDS))
-        missing = [start for start in starts if start not in stored]
+        missing = sorted(set(range(end - LOOK_BACK_SECONDS, end, READING_SECONDS)) - set(stored), reverse=True)
         if not missing:
             return
         usage = reading.usage_in(connection, since, end + 2 * READING_SECONDS, None, ())

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from gpu_attribution.engine import Gpu
 
@@ -11,19 +11,8 @@ LINK_ADVICE = "Drain the node, reseat the tray or its cables, and test the link.
 SuspectKind = Literal["node", "gpu", "nvlink", "host_port", "switch_port", "switch"]
 IncidentKind = Literal["rack", "power", "file_system", "network", "cluster"]
 # What each kind of suspect or incident is called in the terminal and on pages.
-KINDS = {
-    "node": "node",
-    "gpu": "GPU",
-    "nvlink": "NVLink",
-    "host_port": "host port",
-    "switch_port": "switch port",
-    "switch": "switch",
-    "rack": "rack",
-    "power": "power",
-    "file_system": "file system",
-    "network": "network",
-    "cluster": "cluster",
-}
+KINDS = {kind: kind.replace("_", " ") for kind in get_args(SuspectKind) + get_args(IncidentKind)}
+KINDS |= {"gpu": "GPU", "nvlink": "NVLink"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +38,7 @@ class Suspect:
     kind: SuspectKind
     cluster: str | None
     name: str
-    # The node itself, or the node that holds the part.
-    # For a switch, the nodes cabled to it. If undecided, all candidates.
+    # The node itself, or the one that holds the part. For a switch, those cabled to it. If undecided, all candidates.
     nodes: tuple[str, ...]
     reason: str
     advice: str

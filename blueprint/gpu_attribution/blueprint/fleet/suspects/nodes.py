@@ -22,7 +22,7 @@ _Group = tuple[str, str]
 
 
 def find_suspect_nodes(records: ClusterRecords) -> Iterator[Detection]:
-    named = _named_failures(records)
+    named = list(_named_failures(records))
     failures = [*named, *unexplained_failures(records)]
     rate = mean_failure_rate(records, failures)
     causes = {each.attempt_id: each.cause for each in records.failures}
@@ -38,10 +38,8 @@ def find_suspect_nodes(records: ClusterRecords) -> Iterator[Detection]:
 
 def find_node_outliers(records: ClusterRecords, failures: Sequence[UnitFailure]) -> Iterator[Outlier]:
     """A repaired node still competes for its earlier failures, or its neighbours would be blamed for them."""
-    exposure = {node: outliers.exposure_of(usage) for node, usage in records.nodes.items()}
-    exposure |= {
-        _BEFORE_REPAIR + node: outliers.exposure_of(usage) for node, usage in records.usage_before_repair.items()
-    }
+    former = {_BEFORE_REPAIR + node: usage for node, usage in records.usage_before_repair.items()}
+    exposure = {unit: outliers.exposure_of(usage) for unit, usage in {**records.nodes, **former}.items()}
     for outlier in outliers.find_outliers(failures, exposure, len(records.nodes)):
         if not any(unit.startswith(_BEFORE_REPAIR) for unit in outlier.units):
             yield outlier
@@ -99,7 +97,7 @@ def _group_rate(records: ClusterRecords, group: _Group, early: bool, failures: S
     return min(rate, (len(failures) - its_failures + 1) / other_work) if other_work >= min_work else rate
 
 
-def _named_failures(records: ClusterRecords) -> list[UnitFailure]:
+def _named_failures(records: ClusterRecords) -> Iterator[UnitFailure]:
     """One failure for each node that a diagnosis blamed."""
     faults: list[tuple[StoredFailure, str]] = []
     for failure in records.failures:
@@ -113,7 +111,6 @@ def _named_failures(records: ClusterRecords) -> list[UnitFailure]:
     of_partition = Counter(failure.partition_name for failure, _ in faults)
     of_node = Counter((failure.partition_name, node) for failure, node in faults)
 
-    found = []
     for failure, node in faults:
         usage, partition, user = records.nodes[node], failure.partition_name, failure.owner
         of_others = of_partition[partition] - of_node[partition, node]
@@ -122,10 +119,7 @@ def _named_failures(records: ClusterRecords) -> list[UnitFailure]:
         # A job can exhaust a node's memory or wedge its driver, so most faults may be one user's doing.
         confounders = () if records.cause_of(failure).hardware_only else (user,)
         unit = _BEFORE_REPAIR + node if _is_fixed(records, failure, node) else node
-        found.append(
-            UnitFailure(failure.attempt_id, failure.onset, user, failure.family, (unit,), NAMED, rate, confounders)
-        )
-    return found
+        yield UnitFailure(failure.attempt_id, failure.onset, user, failure.family, (unit,), NAMED, rate, confounders)
 
 
 def _is_fixed(records: ClusterRecords, fault: StoredFailure, node: str) -> bool:
@@ -136,9 +130,8 @@ def _is_fixed(records: ClusterRecords, fault: StoredFailure, node: str) -> bool:
             return fault.onset < records.repairs.last_of_any_part(cluster, node)
         return fault.onset < records.repairs.last(cluster, node)
     uuid = fault.uuid or records.slots.uuid_in(cluster, node, fault.address, fault.onset)
-    if fault.onset < records.repairs.last(cluster, node, fault.address, uuid):
-        return True
-    return records.slots.has_left(cluster, node, fault.address, uuid, fault.onset)
+    is_repaired = fault.onset < records.repairs.last(cluster, node, fault.address, uuid)
+    return is_repaired or records.slots.has_left(cluster, node, fault.address, uuid, fault.onset)
 
 
 def _detection(

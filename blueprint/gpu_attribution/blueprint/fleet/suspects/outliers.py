@@ -100,10 +100,7 @@ class PeerRates:
     def __init__(
         self, failures: Iterable[tuple[Sequence[str], bool]], usage: Mapping[str, Usage], units_per_entry: int = 1
     ) -> None:
-        """Each failure is the units that it names, and whether it was early.
-
-        `units_per_entry` is how many units each entry of `usage` stands for, such as the GPUs of a node.
-        """
+        """A failure is its units and whether it was early. An entry of `usage` stands for `units_per_entry` units."""
         self._of_unit: Counter[str] = Counter()
         self._early_of_unit: Counter[str] = Counter()
         self._total = self._total_early = 0

@@ -12,7 +12,6 @@ from gpu_attribution.rules.parsers.history import XidBaseRate
 
 # A low estimate makes each GPU's expected share of the errors high, which errs in the GPU's favour.
 MIN_GPUS_PER_NODE = 4
-
 # A program that raised an Xid on this many other GPUs would raise it on any.
 _MIN_OTHER_GPUS = 2
 

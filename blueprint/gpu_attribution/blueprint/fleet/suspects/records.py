@@ -176,5 +176,4 @@ def _usage_since_repair(
     for day in set(days.values()):
         repaired = [node for node in days if days[node] == day]
         usage = reading.usage_in(connection, day, until, cluster, repaired)[cluster][NODE]
-        for node in repaired:
-            yield node, usage.get(node, Usage())
+        yield from ((node, usage.get(node, Usage())) for node in repaired)

@@ -117,9 +117,7 @@ def _gpu_name(connection: Connection, node: str, gpu: str) -> str:
 def _clusters_of_switch(database: Database, config: Config, switch: str) -> list[str]:
     def has_switch(cluster: str) -> bool:
         path = config.history.cabling_of(cluster)
-        if path is None:
-            return False
-        nodes = [each.node for each in read_cables(path) if each.switch == switch]
+        nodes = [each.node for each in read_cables(path) if each.switch == switch] if path else []
         with database.reading() as connection:
             known = {each for node in nodes for each in repairs.clusters_of(connection, node)}
         return bool(nodes) and (cluster in known or not known)

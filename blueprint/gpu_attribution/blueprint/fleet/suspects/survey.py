@@ -70,20 +70,16 @@ def find_nodes_to_avoid(database: Database, config: Config, cluster: str | None)
         for repair in repairs.list_repairs(connection, since):
             back_at.setdefault((repair.cluster, repair.name), []).append(repair.time)
     unrepaired = {key for key, fault in blamed_at.items() if max(back_at.get(key, ()), default=0) <= fault}
-    suspects = latest_survey(database, config, cluster, cheap_seconds=0).excluded
+    suspects = latest_survey(database, config, cluster, may_lag=True).excluded
     return frozenset(node for _, node in suspects | unrepaired)
 
 
 def latest_survey(
-    database: Database,
-    config: Config,
-    cluster: str | None,
-    length: timedelta | None = None,
-    cheap_seconds: float = _CHEAP_SECONDS,
+    database: Database, config: Config, cluster: str | None, length: timedelta | None = None, may_lag: bool = False
 ) -> Survey:
     """A cached survey up to now. It reflects every repair and correction, but may lack the last minute's jobs.
 
-    It has those jobs too if it can be made within `cheap_seconds`.
+    It has those jobs too if it is cheap to make, unless `may_lag` is set.
     """
     length = length or config.history.window
     with database.reading() as connection:
@@ -97,7 +93,7 @@ def latest_survey(
             if each.inputs == inputs and now - each.made_at < _CACHE_SECONDS
         }
         cached = valid.get((cluster, length))
-        if cached and (cached.newest_diagnosis == newest_diagnosis or cached.cpu_seconds >= cheap_seconds):
+        if cached and (may_lag or cached.newest_diagnosis == newest_diagnosis or cached.cpu_seconds >= _CHEAP_SECONDS):
             return cached.survey
         began = time.thread_time()
         found = survey(database, config, parse_period(None, None, length), cluster, _RACK_WAIT_SECONDS)
@@ -137,8 +133,7 @@ def survey(
         else:
             # A link that both its counters and the logs point to is listed once, with its counters.
             by_counters = {each.place for each in weak_links if each.decided}
-            detections = [each for each in detections if each.place not in by_counters]
-            detections += weak_links
+            detections = [each for each in detections if each.place not in by_counters] + weak_links
 
         detections.sort(key=lambda each: (-each.suspect.last_time.timestamp(), each.suspect.name))
         incidents.sort(key=lambda each: each[0].start, reverse=True)

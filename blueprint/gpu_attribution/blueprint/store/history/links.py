@@ -37,12 +37,8 @@ class LinkCount(NamedTuple):
 def readings(connection: Connection, since: int, until: int) -> dict[int, int]:
     """For the start of each reading, how many GPUs had counters."""
     column = link_readings.c
-    query = (
-        select(column.time, column.gpus)
-        .where(column.time >= since, column.time <= until - READING_SECONDS)
-        .order_by(column.time)
-    )
-    return {row.time: row.gpus for row in connection.execute(query)}
+    query = select(link_readings).where(column.time >= since, column.time <= until - READING_SECONDS)
+    return {row.time: row.gpus for row in connection.execute(query.order_by(column.time))}
 
 
 def counts(connection: Connection, since: int, until: int, links: Sequence[NvLink] | None = None) -> list[LinkCount]:
@@ -67,15 +63,10 @@ def save(database: Database, time: int, gpus: int, found: Sequence[LinkCount], s
         if connection.scalar(reading, {"time": time, "gpus": gpus}) is None:
             return
         if found:
-            rows = [each._asdict() | each.link._asdict() for each in found]
-            connection.execute(link_counts.insert(), rows)
+            connection.execute(link_counts.insert(), [each._asdict() | each.link._asdict() for each in found])
         if slots:
-            new_slot = database.insert(gpu_slots)
-            upsert = new_slot.on_conflict_do_update(
-                index_elements=list(gpu_slots.primary_key),
-                set_={name: new_slot.excluded[name] for name in ("uuid", "time")},
-                where=(gpu_slots.c.uuid != new_slot.excluded.uuid) & (gpu_slots.c.time < new_slot.excluded.time),
-            )
+            old, new = gpu_slots.c, database.insert(gpu_slots).excluded
+            upsert = database.upsert(gpu_slots, ("uuid", "time"), where=(old.uuid != new.uuid) & (old.time < new.time))
             connection.execute(upsert, [each._asdict() for each in sorted(slots)])
 
 

@@ -34,8 +34,6 @@ class Usage(NamedTuple):
 
 
 class StoredFailure(NamedTuple):
-    """A row of `failures`."""
-
     attempt_id: int
     cluster: str
     time: int
@@ -58,8 +56,6 @@ class StoredFailure(NamedTuple):
 
 
 class StoredDeviceEvent(NamedTuple):
-    """A row of `device_events`."""
-
     attempt_id: int
     cluster: str
     time: int
@@ -104,8 +100,7 @@ def first_day(connection: Connection, since: int, until: int, cluster: str | Non
 
 def newest_ids(connection: Connection) -> tuple[int | None, int | None]:
     """The ids of the newest diagnosis and the newest correction, which show whether a cached result is stale."""
-    diagnosis_id = connection.scalar(select(func.max(diagnoses.c.id)))
-    return diagnosis_id, connection.scalar(select(func.max(corrections.c.id)))
+    return connection.scalar(select(func.max(diagnoses.c.id))), connection.scalar(select(func.max(corrections.c.id)))
 
 
 def has_failures(connection: Connection, since: int, until: int, cluster: str, at_least: int) -> bool:
@@ -154,9 +149,7 @@ def events_on(
 ) -> list[StoredDeviceEvent]:
     """The events of these nodes, and those of these GPUs in whichever node they were. Oldest first."""
     on_nodes = and_(_event.node.in_(nodes), equals_if_given(_event.cluster, cluster))
-    return _read_events(
-        connection, or_(on_nodes, _event.uuid.in_(uuids)), _in_period(device_events, since, until, None)
-    )
+    return _read_events(connection, on_nodes | _event.uuid.in_(uuids), _in_period(device_events, since, until, None))
 
 
 def gpu_placements(

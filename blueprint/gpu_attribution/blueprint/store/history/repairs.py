@@ -27,8 +27,7 @@ def add(database: Database, cluster: str, name: str, part: str, moment: int, not
 
 
 def remove(database: Database, repair_id: int) -> bool:
-    with database.writing() as connection:
-        return bool(connection.execute(delete(repairs).where(repairs.c.id == repair_id)).rowcount)
+    return bool(database.execute(delete(repairs).where(repairs.c.id == repair_id)))
 
 
 def list_repairs(

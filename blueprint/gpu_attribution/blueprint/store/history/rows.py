@@ -19,6 +19,7 @@ from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.rules.loading.causes import find_cause
 
 Row = dict[str, Any]
+Causes = Mapping[str, Cause]
 # A row of `attempts`, or the values that will become one.
 AttemptRow = Mapping[Any, Any]
 # For each day, cluster, kind and name: jobs, seconds, seconds in multi-node jobs, and node-seconds.
@@ -42,12 +43,7 @@ class HistoryTables:
         self._insert_failure = failures.insert()
 
     def record(
-        self,
-        connection: Connection,
-        attempt_id: int,
-        diagnosis: Diagnosis,
-        attempt: AttemptRow,
-        causes: Mapping[str, Cause],
+        self, connection: Connection, attempt_id: int, diagnosis: Diagnosis, attempt: AttemptRow, causes: Causes
     ) -> None:
         # These must be the nodes of `attempt_nodes`, because `forget` reads them from there.
         nodes = [row["node"] for row in node_values(diagnosis, attempt["time"])]
@@ -77,8 +73,7 @@ class DeviceEventTable:
     A migrated store also holds events that could not be rebuilt from its diagnoses.
     """
 
-    def __init__(self) -> None:
-        self._insert_events = device_events.insert()
+    _insert_events = device_events.insert()
 
     def record(self, connection: Connection, attempt_id: int, diagnosis: Diagnosis, attempt: AttemptRow) -> None:
         if rows := event_rows(diagnosis, attempt):
@@ -98,7 +93,7 @@ def group_names(user: str | None, account: str | None, partition: str | None, no
     }
 
 
-def failure_row(diagnosis: Diagnosis, attempt: AttemptRow, causes: Mapping[str, Cause]) -> Row | None:
+def failure_row(diagnosis: Diagnosis, attempt: AttemptRow, causes: Causes) -> Row | None:
     """The attempt's row in `failures`. None if it failed for a reason of its own, or did not fail."""
     cause = find_cause(causes, diagnosis.cause, diagnosis.sub_domain)
     was_braked = diagnosis.terminal_state == "fail" and any(each.kind == "power" for each in diagnosis.device_events)
@@ -157,8 +152,7 @@ def _exposure_of(attempt: AttemptRow, nodes: Iterable[str]) -> _Sums:
     groups = group_names(attempt["user_name"], attempt["account"], attempt["partition_name"], node_count)
     day, cluster = attempt["time"] - attempt["time"] % DAY, attempt["cluster"]
     of_groups = {(day, cluster, kind, name): (*amounts, seconds * node_count) for kind, name in groups.items()}
-    of_nodes = {(day, cluster, NODE, node): (*amounts, seconds) for node in nodes}
-    return {**of_groups, **of_nodes}
+    return of_groups | {(day, cluster, NODE, node): (*amounts, seconds) for node in nodes}
 
 
 def _exposure_rows(parts: Iterable[_Sums], *, withdrawn: bool) -> list[Row]:
