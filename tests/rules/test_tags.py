@@ -136,13 +136,13 @@ def test_a_sites_unknown_tag_warns_and_a_declared_one_does_not(tmp_path):
 
 
 def test_a_tag_without_its_field_is_a_problem(tmp_path):
-    declared = (
-        "[[tag]]\nid = 'ours'\nmeaning = 'x'\nrequires = ['ended', 'part']\n[[tag]]\nid = 'relays'\nmeaning = 'x'\n"
+    declared = "[[tag]]\nid = 'ours'\nmeaning = 'x'\nrequires = ['ended', 'part']\n[[tag]]\nid = 'names-failed'\nmeaning = 'x'\n"
+    site = load_ruleset(
+        [write(tmp_path, {"site.toml": signature(["names-failed", "ours"], decoder="exit") + declared})]
     )
-    site = load_ruleset([write(tmp_path, {"site.toml": signature(["relays", "ours"], decoder="exit") + declared})])
     report = check_ruleset(replace(site, signatures=site.signatures[-1:], metrics=()))
     assert [each.removeprefix(f"{tmp_path}/") for each in report.problems] == [
-        "site.toml:1: widget: the tag 'relays' requires a field named 'failed'",
+        "site.toml:1: widget: the tag 'names-failed' requires a field named 'failed'",
         "site.toml:1: widget: the tag 'ours' requires a field named 'part'",
     ]
 
@@ -154,7 +154,9 @@ def test_an_unknown_tag_in_a_built_in_file_is_a_problem():
 
 
 def test_a_tag_counts_only_on_the_lines_that_have_its_field(tmp_path):
-    rules = write(tmp_path / "rules", {"site.toml": signature(["relays"], r"widget failed(?: for (?P<failed>\d+))?")})
+    rules = write(
+        tmp_path / "rules", {"site.toml": signature(["names-failed"], r"widget failed(?: for (?P<failed>\d+))?")}
+    )
     for ending, ranks in (("", (1,)), (" for 5", (5,))):
         log = write(tmp_path / "job", {"out.log": f"[rank1]: widget failed{ending}\n"})
         assert diagnose(log, rules=rules).responsible_ranks == ranks
@@ -176,6 +178,6 @@ def test_no_tag_or_decoder_makes_a_signature_without_groups_abort_a_diagnosis(tm
 
 
 def test_list_and_show_give_the_tags():
-    assert "relays " in attribution("rules", "list")[1]
-    shown = " ".join(attribution("rules", "show", "relays")[1].split())
+    assert "names-failed " in attribution("rules", "list")[1]
+    shown = " ".join(attribution("rules", "show", "names-failed")[1].split())
     assert "requires failed" in shown and "checkpoint-errors-relayed" in shown

@@ -16,7 +16,7 @@ from gpu_attribution.engine.model.inputs import Platforms
 
 V = TypeVar("V")
 # A line with this tag is about some other node than the one that printed it.
-ELSEWHERE = "elsewhere"
+WHOLE_JOB = "whole-job"
 
 
 class Placement:
@@ -109,7 +109,7 @@ def place(
     placement = Placement(workload, current, platforms)
     node_of = cache(placement.node_of)
     for event in current:
-        if ELSEWHERE in event.tags:
+        if WHOLE_JOB in event.tags:
             event.node = event.rank = event.task = None
         if event.node is None and event.source.log_class != "controller":
             event.node, event.node_assumed = node_of(event.rank, event.task)

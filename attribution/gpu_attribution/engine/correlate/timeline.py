@@ -20,6 +20,8 @@ from gpu_attribution.engine.model.inputs import Scope
 T = TypeVar("T")
 
 _INITIAL_STANDING: Mapping[str, Standing] = {"cause": "candidate", "downstream": "downstream", "context": "unrelated"}
+# Thousands of ranks may each log the same steps, so an event is compared with only the latest steps of other logs.
+_MAX_STEPS_OF_OTHER_LOGS = 24
 
 
 @dataclass(slots=True)
@@ -87,7 +89,7 @@ class Timeline:
                 self._add(event)
             elif in_window(event.first, scope) or event.signature.log == "node":
                 self.facts.append(event)
-        self._progress_index = ProgressIndex([mark for mark in marks if in_window(mark.at, scope)], self._status)
+        self._progress_index = _ProgressIndex([mark for mark in marks if in_window(mark.at, scope)], self._status)
         self.progress = self._progress_index.marks
 
     @property
@@ -195,7 +197,7 @@ class Timeline:
     def progress_after(self, event: Event, until: Event | None = None) -> Progress | None:
         """The last progress, if it shows that the job survived the event."""
         marks = self.progress_since(event, until)
-        if not shows_survival(marks, event.last):
+        if not _shows_survival(marks, event.last):
             return None
         return max(marks, key=lambda mark: (mark.at.earliest or 0, mark.source.part, mark.at.line))
 
@@ -204,9 +206,8 @@ class Timeline:
         if event.first is event.last or not self.progress:
             return event.first
         if event not in self._onsets:
-            unsurvived = (
-                at for at in event.occurrences if not shows_survival(self._progress_index.since(event.source, at), at)
-            )
+            since = self._progress_index.since
+            unsurvived = (at for at in event.occurrences if not _shows_survival(since(event.source, at), at))
             self._onsets[event] = next(unsurvived, event.first)
         return self._onsets[event]
 
@@ -343,11 +344,7 @@ def may_be_equal(one: object, other: object) -> bool:
     return one is None or other is None or one == other
 
 
-# Thousands of ranks may each log the same steps, so an event is compared with only the latest steps of other logs.
-_MAX_STEPS_OF_OTHER_LOGS = 24
-
-
-class ProgressIndex:
+class _ProgressIndex:
     """Finds the progress lines that follow a given line, in its own log or in another."""
 
     def __init__(self, marks: Sequence[Progress], events: Iterable[Event]) -> None:
@@ -370,7 +367,7 @@ class ProgressIndex:
         return [mark for mark in marks if until is None or not _follows(mark, until.source, until.first)]
 
 
-def shows_survival(marks: Sequence[Progress], at: Occurrence) -> bool:
+def _shows_survival(marks: Sequence[Progress], at: Occurrence) -> bool:
     """Whether the progress after a line shows that the job survived it.
 
     One more step in the same log is not enough, nor are undated steps that all appear within moments of the line.

@@ -50,14 +50,14 @@ class _FailureTime(NamedTuple):
 
 def is_gpu_error(event: Event) -> bool:
     """Whether the job says that a call to one of the rank's own GPUs failed."""
-    return event.from_job and ("local" in event.tags or (event.cause is not None and "gpu" in event.tags))
+    return event.from_job and ("own-gpu" in event.tags or (event.cause is not None and "gpu" in event.tags))
 
 
 def can_produce(job: Timeline, fault: Event, error: Event) -> bool:
     """A fault that ends only one process may be another job's, so for such a fault the error must name it too."""
     if fault.cause == error.cause:
         return True
-    reaches_error = "local" in error.tags or "node" in job.reaches(fault.cause or "", error)
+    reaches_error = "own-gpu" in error.tags or "node" in job.reaches(fault.cause or "", error)
     return reaches_error and "per-process" not in fault.tags
 
 

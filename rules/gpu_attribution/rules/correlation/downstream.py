@@ -72,11 +72,11 @@ def worker_died_of_a_signal(job: Timeline) -> Iterator[Ruling]:
 def abort_after_an_error(job: Timeline) -> Iterator[Ruling]:
     """PyTorch aborts a process whose collective failed, so an abort is a crash only on a rank with no such error."""
     aborts = [event for event in job.candidates if "abort" in event.tags]
-    errors = job.tagged("timeout", "watchdog", "peer", "local") if aborts else []
+    errors = job.tagged("timeout", "watchdog", "peer", "own-gpu") if aborts else []
     if not errors:
         return
     reporters = ranks_of(errors)
-    only_lost_a_peer = bool(reporters) and not job.tagged("timeout", "watchdog", "local")
+    only_lost_a_peer = bool(reporters) and not job.tagged("timeout", "watchdog", "own-gpu")
     for event in aborts:
         ranks = job.status(event).ranks
         if only_lost_a_peer and ranks and reporters.isdisjoint(ranks):
@@ -136,7 +136,7 @@ def raised_while_failing(job: Timeline) -> Iterator[Ruling]:
     errors = [event for event in job.candidates if event.cause in ("app.exception", "app.crash")]
     if not errors:
         return
-    losses = (event for event in job.tagged("peer", "local") if event.rank is not None and not event.cause)
+    losses = (event for event in job.tagged("peer", "own-gpu") if event.rank is not None and not event.cause)
     first_loss = {event.rank: event for event in reversed(job.in_order(losses))}
     for event in errors:
         loss = first_loss.get(event.rank)
@@ -147,7 +147,7 @@ def raised_while_failing(job: Timeline) -> Iterator[Ruling]:
 @rule(Phase.DOWNSTREAM)
 def error_of_another_rank(job: Timeline) -> Iterator[Ruling]:
     """When a distributed checkpoint fails, every rank prints the errors of the ranks that failed, and names them."""
-    relays = {(event.source, event.rank, event.task): event for event in job.tagged("relays")}
+    relays = {(event.source, event.rank, event.task): event for event in job.tagged("names-failed")}
     if not relays:
         return
     for event in job.candidates:

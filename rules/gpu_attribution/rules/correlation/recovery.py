@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from math import inf
 from operator import attrgetter
 from signal import SIGABRT
@@ -298,8 +299,7 @@ class _EventsByLog:
 
     def after(self, event: Event) -> Iterator[Event]:
         """The events below this one, and then those in the scheduler's record of how the job ended."""
-        yield from self.below(event)
-        yield from self._records
+        return chain(self.below(event), self._records)
 
 
 class _Endings:

@@ -69,14 +69,14 @@ def earliest_fault(job: Timeline) -> Iterator[Ruling]:
         same_cause = (each for each in winners[:_MAX_WINNERS_COMPARED] if event.cause == each.cause != "app.exception")
         repeats_a_winner = (may_be_equal(event.node, winner.node) for winner in same_cause)
         if incident_key(job, event) not in incidents and not any(repeats_a_winner):
-            yield _rule_on_loser(job, event, winners[0])
+            yield _rule_on_outranked(job, event, winners[0])
         elif is_tied:
             yield upheld(event, "no clock separates it from another fault")
         elif job.status(event).decided_by is None:
             yield upheld(event, "nothing earlier or deeper explains it")
 
 
-def _rule_on_loser(job: Timeline, event: Event, winner: Event) -> Ruling:
+def _rule_on_outranked(job: Timeline, event: Event, winner: Event) -> Ruling:
     title = job.causes[winner.cause or ""].title
     if job.weight(event) == "weak" and job.weight(winner) != "weak":
         return dismiss(job, event, f"jobs often survive it, and there is a firmer cause: {title}", NOT_THE_CAUSE)
@@ -308,7 +308,7 @@ def ranks_on_the_faulty_node(job: Timeline) -> Iterator[Ruling]:
     if not roots:
         return
     ranks_by_node: defaultdict[str | None, set[int]] = defaultdict(set)
-    for event in job.tagged("local", "gpu", "died", "awaited"):
+    for event in job.tagged("own-gpu", "gpu", "died", "awaited"):
         ranks_by_node[event.node].update(job.status(event).ranks)
     for root in roots:
         if ranks := ranks_by_node[root.node]:

@@ -33,7 +33,7 @@ def absent_ranks_named(job: Timeline) -> Iterator[Ruling]:
 @rule(Phase.DOWNSTREAM)
 def kernel_gave_up_waiting(job: Timeline) -> Iterator[Ruling]:
     """A GPU kernel that times out waiting for other ranks traps, which CUDA reports as a launch failure."""
-    traps = job.in_order(job.tagged("traps"))
+    traps = job.in_order(job.tagged("kernel-trap"))
     if not traps:
         return
     for event in job.candidates:

@@ -22,28 +22,28 @@ def names_another_pod(job: Timeline, event: Event) -> Iterator[Ruling]:
     """An OOM kill in the cgroup of a pod that is not one of the job's pods on that node is a neighbour's."""
     if not pod_of(event) or not job.is_candidate(event):
         return
-    stays = _records(job, "stay", event.node)
-    if stays and pod_of(event) not in map(pod_of, stays):
+    pods = _records(job, "pod-on-node", event.node)
+    if pods and pod_of(event) not in map(pod_of, pods):
         yield unrelated(event, "it happened in a pod that is not the job's")
 
 
 @neighbours.fault_of_a_neighbour.case
 def while_no_pod_was_there(job: Timeline, event: Event) -> Iterator[Ruling]:
     """A node's logs and metrics count only for the time that the job had a pod there."""
-    if event.source.log_class != "node" or not neighbours.kubernetes_records(job)["stay"]:
+    if event.source.log_class != "node" or not neighbours.kubernetes_records(job)["pod-on-node"]:
         return
-    stays = _records(job, "stay", event.node)
-    if stays and not any(_is_during(stay, event) for stay in stays):
+    pods = _records(job, "pod-on-node", event.node)
+    if pods and not any(_is_while_pod_ran(pod, event) for pod in pods):
         yield dismiss(job, event, f"the job had no pod on {event.node} then", OUT_OF_SCOPE)
-    elif _records(job, "stay-unknown", event.node) and job.is_candidate(event):
+    elif _records(job, "pod-times-unknown", event.node) and job.is_candidate(event):
         reason = f"nothing shows that the job still had a pod on {event.node}"
         yield without_blame(event, reason)
         yield doubtful(event, reason, weight="weak")
 
 
-def _is_during(stay: Event, event: Event) -> bool:
-    start, end = (stay.last.time or 0) - REPORTING_DELAY, inf
-    if until := stay.fields.get("until"):
+def _is_while_pod_ran(pod: Event, event: Event) -> bool:
+    start, end = (pod.last.time or 0) - REPORTING_DELAY, inf
+    if until := pod.fields.get("until"):
         # A node may log a fault a little after the pod that it ended.
         end = datetime.fromisoformat(until).timestamp() + REPORTING_SLACK + event.signature.lag
     return any((at.latest or inf) >= start and (at.earliest or 0) <= end for at in event.occurrences)
@@ -109,18 +109,18 @@ def node_left_for_no_fault_of_its_own(job: Timeline, loss: Event) -> Iterator[Ru
     if not job.has_kind(loss, "node_lost") or not is_recorded or not job.status(loss).blames_node:
         return
     returns = times_of(_records(job, "node-ready", loss.node))
-    silences = [each for each in _records(job, "silent-together", loss.node) if _began_with(loss, each, returns)]
+    silences = [each for each in _records(job, "silent-together", loss.node) if _is_at_onset(loss, each, returns)]
     silent_nodes = max((each.number("count") or 0 for each in silences), default=0)
     if any(_is_in_same_outage(loss, time, returns) for time in times_of(_records(job, "removed", loss.node))):
         yield without_blame(loss, "the node was removed from the cluster, and nothing is left to drain")
-    elif any(_began_with(loss, shutdown, returns) for shutdown in _records(job, "shutting-down", loss.node)):
+    elif any(_is_at_onset(loss, shutdown, returns) for shutdown in _records(job, "shutting-down", loss.node)):
         yield without_blame(loss, "the node had announced its shutdown")
     elif silent_nodes >= MIN_NODES_FOR_SHARED_FAULT:
         reason = f"{silent_nodes} of the cluster's nodes went silent together, which points at what they share"
         yield without_blame(loss, reason)
 
 
-def _began_with(loss: Event, record: Event, returns: Sequence[float]) -> bool:
+def _is_at_onset(loss: Event, record: Event, returns: Sequence[float]) -> bool:
     """Whether the record is from the start of the outage. A node shut down after it failed is still at fault."""
     latest = (loss.last.estimate or 0) + REPORTING_SLACK
     return any(time <= latest and _is_in_same_outage(loss, time, returns) for time in times_of([record]))

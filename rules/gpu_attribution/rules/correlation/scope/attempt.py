@@ -94,7 +94,7 @@ def taken_out_after_the_job(job: Timeline) -> Iterator[Ruling]:
     # Slurm sets a lost node down and closes its jobs in one go, so the two may be logged in either order.
     if cause_of_state(job.workload.state) == "host.down":
         end += REPORTING_DELAY
-    for event in job.tagged("taken-out"):
+    for event in job.tagged("out-of-service"):
         if event.first.time is not None and event.first.time >= end:
             yield dismiss(job, event, "the job had already ended", OUT_OF_SCOPE)
 
@@ -148,9 +148,9 @@ def left_by_an_earlier_attempt(job: Timeline) -> Iterator[Ruling]:
 @rule(Phase.SCOPE)
 def outside_the_allocation(job: Timeline) -> Iterator[Ruling]:
     """A node that the job did not have cannot have ended it, but a switch that the job used can."""
-    if not job.workload.nodes:
-        return
     allocation = set(job.workload.nodes)
+    if not allocation:
+        return
     for event in job.events:
         if event.node is None or event.node in allocation or job.is_dismissed(event):
             continue

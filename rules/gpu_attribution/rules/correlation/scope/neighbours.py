@@ -97,7 +97,7 @@ class _JobProcesses:
         # A process in the job's pod may be a sidecar's, so the pod counts only if the job has no log to go by.
         self._pods: set[str] = set()
         if not job.has_job_log:
-            self._pods = {pod_of(stay) for stays in kubernetes_records(job)["stay"].values() for stay in stays}
+            self._pods = {pod_of(pod) for pods in kubernetes_records(job)["pod-on-node"].values() for pod in pods}
 
     def includes(self, fault: Event) -> bool:
         """Whether the process that a fault ended is the job's. A line that names no node may be from any of them."""
@@ -115,7 +115,7 @@ _job_processes = cached_between_rulings(_JobProcesses)
 def _failures_shown(event: Event) -> Iterator[str]:
     """The kinds of process fault that a line of the job agrees with: a cause, or "gpu" for any GPU error."""
     signal = event.number("signal") if "exit" in event.tags or "record" in event.tags else None
-    if "local" in event.tags or (event.cause and "gpu" in event.tags and event.cause != "app.gpu_oom"):
+    if "own-gpu" in event.tags or (event.cause and "gpu" in event.tags and event.cause != "app.gpu_oom"):
         yield "gpu"
     if signal == SIGKILL or "sigkill" in event.tags or event.cause == "app.host_oom":
         yield "app.host_oom"

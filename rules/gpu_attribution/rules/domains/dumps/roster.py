@@ -27,7 +27,7 @@ class Roster:
                 self.stale.append(each)
             else:
                 self.files[dump.rank] = each
-                self.dumps[dump.rank] = _merged(self.dumps[dump.rank], dump) if dump.rank in self.dumps else dump
+                self.dumps[dump.rank] = _merge_dumps(self.dumps[dump.rank], dump) if dump.rank in self.dumps else dump
         self.dumps = dict(sorted(self.dumps.items()))
         self._listed = {name: ranks for dump in self.dumps.values() for name, ranks in dump.members.items() if ranks}
         self._described = {name: text for dump in self.dumps.values() for name, text in dump.descriptions.items()}
@@ -108,7 +108,7 @@ def _recency(dump: Dump) -> tuple[float, int]:
     return (dump.last and dump.last.time) or 0, sum(enqueued for enqueued, _ in dump.nameless_counts)
 
 
-def _merged(older: Dump, newer: Dump) -> Dump:
+def _merge_dumps(older: Dump, newer: Dump) -> Dump:
     """Combine a rank's Gloo dump with its GPU dump. Of two dumps from the same recorder, only the newer counts."""
     if not (older.last and newer.last) or older.last.group.is_gloo in {group.is_gloo for group in newer.positions}:
         return newer
@@ -155,7 +155,7 @@ def operations_at(positions: dict[int, Position], sequence: int) -> dict[Operati
 def _pending_collective(roster: Roster, group: ProcessGroup) -> PendingCall | None:
     positions = roster.positions_in(group)
     calls = [position.unfinished for position in positions.values() if position.unfinished]
-    calls += _failed_and_retired(roster, group, positions)
+    calls += _calls_that_a_member_missed(roster, group, positions)
     calls = calls or _last_calls(roster, group, positions)
     if not calls:
         return None
@@ -185,7 +185,7 @@ def _pending_collective(roster: Roster, group: ProcessGroup) -> PendingCall | No
     return pending
 
 
-def _failed_and_retired(roster: Roster, group: ProcessGroup, positions: dict[int, Position]) -> list[Call]:
+def _calls_that_a_member_missed(roster: Roster, group: ProcessGroup, positions: dict[int, Position]) -> list[Call]:
     """The first call that some member never made. It cannot have succeeded, although no entry shows it waiting."""
     if not positions or any(position.has_transfers for position in positions.values()):
         return []

@@ -52,7 +52,7 @@ class WaitGraph:
 
     def find_blockers(self) -> list[Blocker]:
         """The blockers of the most informative kind that the dumps show."""
-        return self._mismatch() or list(self._stuck()) or self._blockers_of_entered_calls() or self._circle()
+        return self._mismatch() or list(self._stuck_ranks()) or self._blockers_of_entered_calls() or self._deadlock()
 
     def _mismatch(self) -> list[Blocker]:
         stalled = {pending.call.group: pending.call.sequence for pending in self._pending if pending.call.peer is None}
@@ -82,7 +82,7 @@ class WaitGraph:
         call = Call(group, sequence, operation, latest.time, latest.timeout)
         return Blocker("mismatch", call, _minority([ranks for _, ranks in sides]), majority, sides)
 
-    def _stuck(self) -> Iterator[Blocker]:
+    def _stuck_ranks(self) -> Iterator[Blocker]:
         """Ranks that never entered a call, or whose GPU stopped. If most ranks are idle, the callers are at fault."""
         idle = {rank for pending in self._pending for rank in pending.absent if rank not in self.oldest_calls}
         idle = idle.difference(self._timed_out) or idle
@@ -125,7 +125,7 @@ class WaitGraph:
             all_inside.append(Blocker("all_inside", pending.call, (), inside))
         return no_dump or unfinished or all_inside[:1]
 
-    def _circle(self) -> list[Blocker]:
+    def _deadlock(self) -> list[Blocker]:
         # The dict is an ordered set of the calls visited so far.
         path: dict[PendingCall, None] = {}
         pending = next(iter(self._waits_in.values()), None)
