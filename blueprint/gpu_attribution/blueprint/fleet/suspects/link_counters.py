@@ -10,6 +10,7 @@ from gpu_attribution.blueprint.collectors.clusters import Domains, find_exclusio
 from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient
 from gpu_attribution.blueprint.collectors.prometheus.link_counters import Device, LinkCounters
 from gpu_attribution.blueprint.collectors.prometheus.search import CLUSTER_SETTING, SeriesOrigins
+from gpu_attribution.blueprint.core.backend import standalone_request
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.settings.backends import PrometheusSettings
@@ -43,16 +44,10 @@ def read_link_counters(database: Database, config: Config, now: float | None = N
             return
         usage = reading.usage_in(connection, since, end + 2 * READING_SECONDS, None, ())
     matcher = _NodeMatcher({cluster: list(usage[cluster][NODE]) for cluster in usage}, settings, config.node_domains)
-    deadline = time.monotonic() + settings.timeout
-
-    def seconds_left() -> float:
-        if (left := deadline - time.monotonic()) <= 0:
-            raise BackendError("timed out")
-        return left
 
     try:
         with closing(PrometheusClient(settings)) as client:
-            counters = LinkCounters(client, settings, seconds_left)
+            counters = LinkCounters(client, settings, standalone_request(settings).seconds_left)
             if counters.metrics:
                 for start in missing:
                     _store_reading(database, counters, matcher, start, with_slots=start == end - READING_SECONDS)
