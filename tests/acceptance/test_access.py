@@ -13,6 +13,7 @@ from sqlalchemy import select
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.records import Filters
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
+from gpu_attribution.blueprint.store.requests import Requests
 from gpu_attribution.blueprint.store.search import DiagnosisSearch
 from gpu_attribution.blueprint.store.tables import personal_tokens
 from gpu_attribution.engine import Workload
@@ -96,6 +97,18 @@ def test_an_id_that_another_user_had_before_shows_only_ones_own_job(site, slurm)
         assert post(client, "7").json()["supersedes"] is None
         page = client.get("/find?q=7")
         assert "GPU" in page.text and f'/diagnoses/{earlier}"' not in page.text and "secret" not in page.text
+
+
+def test_a_request_whose_job_has_become_another_users_is_refused(site, slurm):
+    slurm.add("7", User="bo", JobName="secret-model")
+    requests = Requests(site.configure(server=SERVER).database)
+    request = requests.add({"job_id": "7"}, "ana")
+    requests.finish(request.id, site.answer("7").record.id, None)
+    with client_of(site, "ana") as client:
+        response = client.get(f"/v1/requests/{request.id}")
+        assert (response.status_code, response.json()["detail"]) == (404, "you have no such job")
+        as_operator = client.get(f"/v1/requests/{request.id}", headers=bearer(READ))
+        assert as_operator.json()["diagnosis"]["workload"]["name"] == "secret-model"
 
 
 def test_a_user_is_shown_only_their_jobs_node_lines_and_those_redacted(site, slurm):

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from gpu_attribution.api.context import AppState, CallerJobs, CurrentCaller, State, json_response, may_write
 from gpu_attribution.api.problems import Problem, documented, redact
 from gpu_attribution.api.schemas import DiagnosisPage, ParkedJobs, RequestStatus, StoredDiagnosis
-from gpu_attribution.blueprint.core.callers import Caller
+from gpu_attribution.blueprint.core.callers import OPERATOR, Caller
 from gpu_attribution.blueprint.core.records import CURSOR_PATTERN, Filters, Record, StoredRequest
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup, Name
 from gpu_attribution.blueprint.features.access.visibility import FIELDS_FOR_USERS, find_visible_attempt
@@ -103,8 +103,8 @@ def get_request(id: str, state: State, caller: CurrentCaller, jobs: CallerJobs) 
     request = state.runner.find(id, caller)
     if request is None:
         raise HTTPException(404, "no request of the last week has this id")
-    record = jobs.record(request.diagnosis_id) if request.diagnosis_id else None
-    return _request_status(request, jobs.as_json(record) if record else None, caller)
+    record = jobs.seen_by(OPERATOR).record(request.diagnosis_id) if request.diagnosis_id else None
+    return _request_status(request, _own_diagnosis(jobs, record) if record else None, caller)
 
 
 @router.get("/parked")
@@ -115,12 +115,15 @@ def list_parked(jobs: CallerJobs) -> ParkedJobs:
 
 def stored_response(jobs: JobViews, stored: StoredResult) -> Response:
     """The response to a POST that stored a diagnosis (201), or found it stored (200)."""
-    # The scheduler may have given the id to another user's job since ownership was checked.
-    record = jobs.visible(stored.record)
-    if record is None:
-        raise HTTPException(404, "you have no such job")
-    status = 201 if stored.is_new else 200
-    return json_response(jobs.as_json(record), status, {"Location": f"/v1/diagnoses/{record.id}"})
+    location = {"Location": f"/v1/diagnoses/{stored.record.id}"}
+    return json_response(_own_diagnosis(jobs, stored.record), 201 if stored.is_new else 200, location)
+
+
+def _own_diagnosis(jobs: JobViews, record: Record) -> dict[str, Any]:
+    """Checks ownership again, because the scheduler may have given the job's id to another user's job meanwhile."""
+    if visible := jobs.visible(record):
+        return jobs.as_json(visible)
+    raise HTTPException(404, "you have no such job")
 
 
 def _require_own_job(state: AppState, user: Caller, lookup: Lookup) -> None:
