@@ -1,11 +1,8 @@
 import json
-import re
 import stat
 from datetime import UTC, datetime
 
 import pytest
-import sqlalchemy
-from alembic import command, config
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
@@ -19,27 +16,6 @@ from gpu_attribution.blueprint.store.database import HEAD, MIGRATIONS, Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from helpers.sites import NO_MODULE, OUT_OF_MEMORY
 from helpers.support import CASES, EXAMPLE, diagnose_paths, ruleset
-
-
-def describe_schema(file):
-    """The SQL of each index, and the clauses of each table's. The order of a table's columns does not matter."""
-    engine = sqlalchemy.create_engine(f"sqlite:///{file}")
-    with engine.connect() as connection:
-        rows = connection.exec_driver_sql("SELECT name, sql FROM sqlite_master WHERE sql IS NOT NULL").all()
-    engine.dispose()
-    texts = {name: re.sub(r"\s", "", sql) for name, sql in rows}
-    return {name: sorted(text.split(",")) if text.startswith("CREATETABLE") else text for name, text in texts.items()}
-
-
-def test_a_new_sqlite_store_is_what_the_migrations_would_make(tmp_path):
-    Database(f"sqlite:///{tmp_path}/new.db").close()
-    settings, engine = config.Config(), sqlalchemy.create_engine(f"sqlite:///{tmp_path}/migrated.db")
-    settings.set_main_option("script_location", str(MIGRATIONS))
-    with engine.begin() as connection:
-        settings.attributes["connection"] = connection
-        command.upgrade(settings, "head")
-    engine.dispose()
-    assert describe_schema(tmp_path / "new.db") == describe_schema(tmp_path / "migrated.db")
 
 
 def test_the_migrations_make_the_schema(any_site):

@@ -14,11 +14,8 @@ import sqlalchemy
 from sqlalchemy import ColumnElement, Connection, Executable, Row, Table, event, func, select, text, true
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, DBAPIError, SQLAlchemyError
-from sqlalchemy.schema import CreateIndex, CreateTable
 
 from gpu_attribution.blueprint.core.errors import ConfigError, StoreError
-from gpu_attribution.blueprint.store import fleet_tables  # noqa: F401 (adds its tables to `metadata`)
-from gpu_attribution.blueprint.store.tables import metadata
 from gpu_attribution.engine.text.wording import shorten
 
 # The latest migration. Naming it here spares an up-to-date store the slow import of Alembic.
@@ -29,11 +26,6 @@ MIGRATIONS = Path(__file__).with_name("migrations")
 MAX_PARAMETERS = 5000
 
 _BUSY_SECONDS = 60
-# As Alembic creates it.
-_CREATE_VERSION_TABLE = (
-    "CREATE TABLE IF NOT EXISTS alembic_version "
-    "(version_num VARCHAR(32) NOT NULL, CONSTRAINT alembic_version_pkc PRIMARY KEY (version_num))"
-)
 
 T = TypeVar("T")
 # The parameters of a statement. With a list, it is executed once for each.
@@ -171,45 +163,20 @@ class Database:
     def _migrate(self) -> None:
         if self.revision() == HEAD:
             return
-        with self.lock("migration", wait=True):
-            revision = self.revision()
-            if revision == HEAD:  # another process was quicker
-                return
-            if self._file and revision is None:
-                self._create_schema()
-            else:
-                self._upgrade_schema(revision)
-
-    def _create_schema(self) -> None:
-        """Creates a new SQLite store directly, which is much faster than running migrations."""
-        self._use_write_ahead_log()
-        with self.writing() as connection:
-            for table in metadata.sorted_tables:
-                connection.execute(CreateTable(table))
-                # The order is fixed, because SQLite's planner breaks ties between indexes by it.
-                for index in sorted(table.indexes, key=lambda index: str(index.name)):
-                    connection.execute(CreateIndex(index))
-            connection.execute(text(_CREATE_VERSION_TABLE))
-            connection.execute(text("INSERT INTO alembic_version VALUES (:head)"), {"head": HEAD})
-
-    def _upgrade_schema(self, revision: str | None) -> None:
         from alembic import command, config, script
 
         settings = config.Config()
         settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
         known = {each.revision for each in script.ScriptDirectory.from_config(settings).walk_revisions()}
-        if revision and revision not in known:
-            raise StoreError(f"{self.name} has schema {revision}, from a later release; upgrade Attribution")
-        if self._file:
-            self._use_write_ahead_log()
-        with self.writing() as connection:
-            settings.attributes["connection"] = connection
-            command.upgrade(settings, "head")
-
-    def _use_write_ahead_log(self) -> None:
-        """SQLite's readers then do not wait for its writer. The file keeps the setting."""
-        with self.reading() as connection:
-            connection.exec_driver_sql("PRAGMA journal_mode=WAL")
+        with self.lock("migration", wait=True):
+            if (revision := self.revision()) and revision not in known:
+                raise StoreError(f"{self.name} has schema {revision}, from a later release; upgrade Attribution")
+            if self._file:
+                # With a write-ahead log, readers do not wait for the writer. The file keeps the setting.
+                self.first(text("PRAGMA journal_mode=WAL"))
+            with self.writing() as connection:
+                settings.attributes["connection"] = connection
+                command.upgrade(settings, "head")
 
     def revision(self) -> str | None:
         with self.reading() as connection:
