@@ -22,8 +22,6 @@ from gpu_attribution.engine.model.diagnosis import (
 from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, printable, shorten, to_ranges
 from gpu_attribution.rules.parsers.decoders.tables import is_xid
 
-CorrectionKind = Literal["confirmed", "corrected", "withdrawn"]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
@@ -37,13 +35,9 @@ class Verdict:
 
     @classmethod
     def of(cls, diagnosis: Diagnosis) -> Self:
-        drains = {action.node for action in diagnosis.actions if action.is_drain_or_escalation and action.node}
-        return cls(
-            cause=diagnosis.cause,
-            nodes=diagnosis.responsible_nodes,
-            ranks=diagnosis.responsible_ranks,
-            drains=tuple(sorted(drains, key=natural_order)),
-        )
+        drained = {action.node for action in diagnosis.actions if action.is_drain_or_escalation and action.node}
+        nodes, ranks = diagnosis.responsible_nodes, diagnosis.responsible_ranks
+        return cls(cause=diagnosis.cause, nodes=nodes, ranks=ranks, drains=tuple(sorted(drained, key=natural_order)))
 
     @property
     def blamed_nodes(self) -> set[str]:
@@ -85,7 +79,7 @@ class Correction:
     """A confirmation, a correction, or the withdrawal of either."""
 
     id: str
-    kind: CorrectionKind
+    kind: Literal["confirmed", "corrected", "withdrawn"]
     created_at: datetime
     author: str
     reason: str | None
@@ -147,6 +141,7 @@ def apply_correction(diagnosis: Diagnosis, correction: Correction | None) -> Dia
     if racks and (cause_family(old.cause), old.nodes, old.drains) != (cause_family(new.cause), new.nodes, new.drains):
         racks = replace(racks, blast_radius=(), replacements=())
     blamed_program = diagnosis.sub_domain == "application"
+    symptoms = [_corrected_symptom(each, old, new, correction.author, blamed_program) for each in diagnosis.symptoms]
     return replace(
         diagnosis,
         terminal_state=ruling.terminal_state,
@@ -159,9 +154,7 @@ def apply_correction(diagnosis: Diagnosis, correction: Correction | None) -> Dia
         responsible_ranks=new.ranks,
         origin=_corrected_origin(diagnosis.origin, old, new),
         affected_nodes=() if new.cause == "none" else diagnosis.affected_nodes,
-        symptoms=tuple(
-            _corrected_symptom(each, old, new, correction.author, blamed_program) for each in diagnosis.symptoms
-        ),
+        symptoms=tuple(symptoms),
         alternatives=(Alternative(cause=old.cause, origin=None, reason=f"overruled; the engine said {old}"),),
         restart=ruling.restart,
         actions=ruling.actions,

@@ -147,7 +147,6 @@ class StallWatch:
         return [name for name, each in self._settings.webhooks.items() if each.stalls and each.covers(job)]
 
     def _check_job(self, attempt: Attempt, last: WatchState | None) -> WatchState:
-        """Checks one job, and returns its new state."""
         now, interval = int(time.time()), int(self._settings.stalls.interval.total_seconds())
         seen = last._replace(looked=now) if last else WatchState(now, None, now, now)
         try:

@@ -144,8 +144,6 @@ def _diagnose_in_child(batch: Sequence[Attempt]) -> list[PoolResult]:
 
 @dataclass
 class SweepReport:
-    """What one sweep did."""
-
     # The diagnoses that were stored, counted by `sub_domain`.
     stored: Counter[str] = field(default_factory=Counter)
     provisional: int = 0
@@ -186,7 +184,9 @@ class Sweep:
 
     def watch(self, since: timedelta | None, on_report: Callable[[SweepReport | None], None]) -> None:
         """Sweeps until `stop` is set. A backend that is down fails only that round."""
-        last_full_look_back, stalls = -float("inf"), self._stall_watch()
+        wants_stalls = any(each.stalls for each in self._service.config.alerts.webhooks.values())
+        stalls = StallWatch(self._service, self.stop) if wants_stalls else None
+        last_full_look_back = -float("inf")
         while not self.stop.is_set():
             is_full = time.monotonic() - last_full_look_back > HOUR
             try:
@@ -204,10 +204,6 @@ class Sweep:
             except StoreError as error:
                 log.warning("running jobs were not checked for stalls: %s", error)
             self.stop.wait(self._settings.interval.total_seconds())
-
-    def _stall_watch(self) -> StallWatch | None:
-        wanted = any(each.stalls for each in self._service.config.alerts.webhooks.values())
-        return StallWatch(self._service, self.stop) if wanted else None
 
     def _sweep_schedulers(
         self, since: timedelta | None, look_back: timedelta, due: dict[Key, int], report: SweepReport

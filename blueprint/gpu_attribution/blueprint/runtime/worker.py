@@ -33,10 +33,9 @@ from gpu_attribution.engine.text.wording import printable
 # A StoreError is usually no fault of the job, so it gets many tries. But the job's own rows may be what is refused.
 _MAX_TRIES_AFTER_STORE_ERROR = 50
 _RECONNECT_SECONDS = 2
+_POLL_SECONDS = 0.1
 
 log = logging.getLogger(__name__)
-
-_POLL_SECONDS = 0.1
 
 
 class Worker:

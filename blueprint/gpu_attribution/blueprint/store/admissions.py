@@ -55,10 +55,8 @@ class Admissions:
 
     def ended(self, since: int, until: int, namespaces: Sequence[str]) -> list[AdmissionRow]:
         """The admissions that ended in a period, with empty bodies."""
-        found = self._read(
-            [*_COLUMNS[:-1], literal(b"")], admissions.c.ended.between(since, until) & _in_namespaces(namespaces)
-        )
-        return [AdmissionRow(*row) for row in found]
+        has_ended = admissions.c.ended.between(since, until) & _in_namespaces(namespaces)
+        return [AdmissionRow(*row) for row in self._read([*_COLUMNS[:-1], literal(b"")], has_ended)]
 
     def running(self, namespaces: Sequence[str]) -> list[AdmissionRow]:
         is_running = ~admissions.c.settled & admissions.c.ended.is_(None) & (admissions.c.started > 0)

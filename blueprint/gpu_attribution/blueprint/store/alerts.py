@@ -4,27 +4,16 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Select, and_, delete, exists, func, or_, select, update
+from sqlalchemy import Connection, Select, and_, delete, exists, func, or_, select, update
 
 from gpu_attribution.blueprint.core.records import Key, Record
+from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.attempt_rows import select_records
 from gpu_attribution.blueprint.store.database import MAX_PARAMETERS, Database, Repository, batched
 from gpu_attribution.blueprint.store.history import repairs
 from gpu_attribution.blueprint.store.outbox import FOR_WEBHOOK
 from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore
-from gpu_attribution.blueprint.store.tables import (
-    RESPONSIBLE,
-    alert_jobs,
-    alerts,
-    attempt_nodes,
-    attempts,
-    counters,
-    diagnoses,
-    first_sweeps,
-    outbox,
-    watched_jobs,
-    webhooks,
-)
+from gpu_attribution.blueprint.store.tables import alert_jobs, alerts, attempts, diagnoses, outbox, webhooks
 
 PENDING, SENT, REJECTED, EXPIRED, OVERRULED = STATES = ("pending", "sent", "rejected", "expired", "overruled")
 # An alert's subject is one of these prefixes, followed by the name of a node or a cause.
@@ -38,8 +27,6 @@ _MAX_OUTAGE_GAP_SECONDS = 1
 
 
 class Alert(NamedTuple):
-    """A row of `alerts`."""
-
     id: int
     webhook: str
     uid: str
@@ -89,7 +76,7 @@ class Deliveries(Repository):
         count = {"name": _SENT_COUNT if state == SENT else _FAILURE_COUNT, "label": alert.webhook, "value": 1}
         with self._database.writing() as connection:
             connection.execute(update(alerts).filter_by(id=alert.id).values(values))
-            connection.execute(self._database.add_to(counters), count)
+            connection.execute(self._database.add_to(tables.counters), count)
 
     def mark_overruled(self, alert: Alert) -> None:
         self._database.execute(update(alerts).filter_by(id=alert.id).values(state=OVERRULED, error=None))
@@ -114,15 +101,12 @@ class Deliveries(Repository):
 
     def status(self, webhook: str) -> WebhookStatus:
         by_state = select(alerts.c.state, func.count(), func.min(alerts.c.queued)).filter_by(webhook=webhook)
-        counted = select(counters.c.name, counters.c.value).filter_by(label=webhook)
+        counted = select(tables.counters.c.name, tables.counters.c.value).filter_by(label=webhook)
         rows = self._database.rows(by_state.group_by(alerts.c.state))
         counts = {name: int(value) for name, value in self._database.rows(counted)}
-        return WebhookStatus(
-            dict.fromkeys(STATES, 0) | {state: count for state, count, _ in rows},
-            next((since for state, _, since in rows if state == PENDING), None),
-            counts.get(_SENT_COUNT, 0),
-            counts.get(_FAILURE_COUNT, 0),
-        )
+        states = dict.fromkeys(STATES, 0) | {state: count for state, count, _ in rows}
+        waiting_since = next((since for state, _, since in rows if state == PENDING), None)
+        return WebhookStatus(states, waiting_since, counts.get(_SENT_COUNT, 0), counts.get(_FAILURE_COUNT, 0))
 
     def prune(self, before: int, webhooks_in_use: Collection[str], *, dry_run: bool) -> int:
         """Deletes old alerts, unless they are unsent or their incident has hit a job since."""
@@ -144,15 +128,9 @@ def _pending(webhook: str) -> Select[Any]:
 
 
 _subject = alert_jobs.c.subject
-_STILL_BLAMED = (
-    exists()
-    .where(
-        attempt_nodes.c.attempt_id == attempts.c.id,
-        attempt_nodes.c.role == RESPONSIBLE,
-        _subject == NODE + attempt_nodes.c.node,
-    )
-    .correlate(attempts, alert_jobs)
-)
+_nodes = tables.attempt_nodes.c
+_IS_BLAMED = (_nodes.attempt_id == attempts.c.id, _nodes.role == tables.RESPONSIBLE, _subject == NODE + _nodes.node)
+_STILL_BLAMED = exists().where(*_IS_BLAMED).correlate(attempts, alert_jobs)
 # Whether a correction has cleared the subject. A false alarm must not silence a later true one.
 _IS_OVERRULED = exists().where(
     *(attempts.c[name] == alert_jobs.c[name] for name in Key._fields),
@@ -193,18 +171,21 @@ class Incidents:
     def __init__(self, database: Database, webhook: str) -> None:
         self._database, self._webhook = database, webhook
 
-    def for_attempt(self, key: Key) -> list[AlertedJob]:
-        return self._select_jobs(*(alert_jobs.c[name] == value for name, value in key._asdict().items()))
+    def for_attempt(self, key: Key) -> dict[str, int]:
+        """The alerts that already cover an attempt, by subject."""
+        is_attempt = (alert_jobs.c[name] == value for name, value in key._asdict().items())
+        return {row.subject: row.alert_id for row in self._database.rows(self._jobs().where(*is_attempt))}
 
     def near(self, job: AffectedJob, subjects: Sequence[str], seconds: int) -> list[AlertedJob]:
         """The jobs with these subjects that failed within `seconds` of this, nearest first."""
         distance = func.abs(alert_jobs.c.onset - job.onset)
         is_close = alert_jobs.c.onset.between(job.onset - seconds, job.onset + seconds)
-        same_cluster = alert_jobs.c.cluster == job.cluster
-        found = []
+        query = self._jobs().where(alert_jobs.c.cluster == job.cluster, is_close, ~_IS_OVERRULED)
+        query = query.order_by(distance, alerts.c.id).limit(_MAX_NEAR_JOBS)
+        rows: list[Any] = []
         for batch in batched(subjects, MAX_PARAMETERS):
-            found += self._select_jobs(_subject.in_(batch), same_cluster, is_close, ~_IS_OVERRULED, nearest=distance)
-        return found
+            rows += self._database.rows(query.where(_subject.in_(batch)))
+        return [AlertedJob(alert_id, subject, AffectedJob(*rest)) for alert_id, subject, *rest in rows]
 
     def recovery_times(self, cluster: str, node: str, since: int) -> list[int]:
         """When the node was repaired, or came back into service."""
@@ -242,14 +223,9 @@ class Incidents:
         rows = [{"alert_id": each, "subject": subject, **job._asdict()} for subject, each in alert_ids.items()]
         connection.execute(self._database.insert(alert_jobs).on_conflict_do_nothing(), rows)
 
-    def _select_jobs(
-        self, *conditions: ColumnElement[bool], nearest: ColumnElement[Any] | None = None
-    ) -> list[AlertedJob]:
-        columns = [alert_jobs.c[name] for name in ("alert_id", "subject", *AffectedJob._fields)]
-        query = select(*columns).join(alerts).where(alerts.c.webhook == self._webhook, *conditions)
-        if nearest is not None:
-            query = query.order_by(nearest, alerts.c.id).limit(_MAX_NEAR_JOBS)
-        return [AlertedJob(each, subject, AffectedJob(*rest)) for each, subject, *rest in self._database.rows(query)]
+    def _jobs(self) -> Select[Any]:
+        columns = alert_jobs.c["alert_id", "subject", *AffectedJob._fields]
+        return select(*columns).join(alerts).where(alerts.c.webhook == self._webhook)
 
 
 class AlertInbox(Repository):
@@ -266,11 +242,11 @@ class AlertInbox(Repository):
 
     def record_first_sweep(self, cursor: str) -> None:
         if cursor not in self.first_sweeps():
-            first = self._database.insert(first_sweeps).values(name=cursor, time=int(time.time()))
+            first = self._database.insert(tables.first_sweeps).values(name=cursor, time=int(time.time()))
             self._database.execute(first.on_conflict_do_nothing())
 
     def first_sweeps(self) -> dict[str, int]:
-        return {row.name: row.time for row in self._database.rows(select(first_sweeps))}
+        return {row.name: row.time for row in self._database.rows(select(tables.first_sweeps))}
 
     def waiting(self, webhook: str, settled_before: int) -> list[tuple[int, Record, bool]]:
         """The oldest failures that are final, or that ended before `settled_before`.
@@ -310,10 +286,11 @@ class WatchState(NamedTuple):
 
 class WatchedJobs(Repository):
     def all(self) -> dict[Key, WatchState]:
-        return {Key(*row[:3]): WatchState(*row[3:]) for row in self._database.rows(select(watched_jobs))}
+        return {Key(*row[:3]): WatchState(*row[3:]) for row in self._database.rows(select(tables.watched_jobs))}
 
     def save(self, key: Key, state: WatchState) -> None:
-        self._database.execute(self._database.upsert(watched_jobs, WatchState._fields), key._asdict() | state._asdict())
+        upsert = self._database.upsert(tables.watched_jobs, WatchState._fields)
+        self._database.execute(upsert, key._asdict() | state._asdict())
 
     def forget(self, looked_before: int) -> None:
-        self._database.execute(delete(watched_jobs).where(watched_jobs.c.looked < looked_before))
+        self._database.execute(delete(tables.watched_jobs).where(tables.watched_jobs.c.looked < looked_before))

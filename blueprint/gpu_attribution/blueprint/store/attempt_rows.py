@@ -1,6 +1,7 @@
 """How a diagnosis is written to its attempt's rows, and the SQL clauses that find them."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Select, and_, bindparam, false, select
@@ -13,10 +14,11 @@ from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.conclude.coverage import find_gaps
 from gpu_attribution.engine.text.wording import printable, shorten
 
-Values = dict[str, Any]
+# A row, or some of its columns, by name.
+Values = Mapping[Any, Any]
 
 
-def attempt_values(diagnosis: Diagnosis, provisional: bool, submitted: float | None) -> Values:
+def attempt_values(diagnosis: Diagnosis, provisional: bool, submitted: float | None) -> dict[str, Any]:
     """The columns of `attempts` that are copied from the current diagnosis."""
     workload = diagnosis.workload
     moment = workload.end or workload.start
@@ -41,7 +43,7 @@ def attempt_values(diagnosis: Diagnosis, provisional: bool, submitted: float | N
     }
 
 
-def correction_values(engine_diagnosis: Diagnosis, correction: Correction | None) -> Values:
+def correction_values(engine_diagnosis: Diagnosis, correction: Correction | None) -> dict[str, Any]:
     """The columns of `attempts` that name the correction in force, and the engine's own verdict."""
     return {
         "correction_id": correction and int(correction.id),
@@ -51,7 +53,7 @@ def correction_values(engine_diagnosis: Diagnosis, correction: Correction | None
     }
 
 
-def node_values(diagnosis: Diagnosis, when: int) -> list[Values]:
+def node_values(diagnosis: Diagnosis, when: int) -> list[dict[str, Any]]:
     """The attempt's rows of `attempt_nodes`."""
     drained = set(Verdict.of(diagnosis).drains)
     # Each candidate of an ambiguous verdict is to be drained, though none is named as responsible.

@@ -6,17 +6,10 @@ from typing import Any
 
 from sqlalchemy import Connection, Select, exists, insert, select
 
-from gpu_attribution.blueprint.core.corrections import (
-    Correction,
-    CorrectionKind,
-    Entry,
-    OperatorVerdict,
-    Signed,
-    Verdict,
-)
+from gpu_attribution.blueprint.core.corrections import Correction, Entry, OperatorVerdict, Signed, Verdict
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.core.records import Record, parse_correction
-from gpu_attribution.blueprint.store.attempt_rows import read_record
+from gpu_attribution.blueprint.store.attempt_rows import Values, read_record
 from gpu_attribution.blueprint.store.database import Repository, equals_if_given
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.tables import attempts, corrections, diagnoses
@@ -30,21 +23,14 @@ _IS_WITHDRAWN = exists().where(_later.c.attempt_id == corrections.c.attempt_id, 
 
 
 class Corrections(Repository):
-    def add(
-        self,
-        diagnosis_id: int,
-        signed: Signed,
-        decide: Callable[[Record], tuple[CorrectionKind, OperatorVerdict]],
-        causes: Mapping[str, Cause],
-    ) -> Correction:
-        """Adds the entry that `decide` returns, which is called with the attempt locked."""
+    def add(self, diagnosis_id: int, describe: Callable[[Record], str], causes: Mapping[str, Cause]) -> Correction:
+        """`describe` is called with the attempt locked, and returns the new entry's `entry_body`."""
         with self._database.writing() as connection:
             attempt = _lock_attempt(connection, select(diagnoses.c.attempt_id).where(diagnoses.c.id == diagnosis_id))
             record = read_record(connection, diagnosis_id) if attempt else None
             if not (attempt and record):
                 raise UnknownJob(f"no diagnosis has the id {diagnosis_id}")
-            kind, ruling = decide(record)
-            return self._append(connection, attempt, record, signed, kind, causes, ruling=ruling)
+            return self._append(connection, attempt, describe(record), None, causes)
 
     def withdraw(self, correction_id: int, signed: Signed, causes: Mapping[str, Cause]) -> Correction:
         """The entry before it is in force again, or else the engine's verdict."""
@@ -58,7 +44,8 @@ class Corrections(Repository):
             if withdraws or withdrawn:
                 problem = "is a withdrawal; state the verdict again instead" if withdraws else "is withdrawn already"
                 raise WrongCall(f"entry {correction_id} {problem}")
-            return self._append(connection, attempt, record, signed, "withdrawn", causes, withdraws=correction_id)
+            body = entry_body(record, signed, "withdrawn", withdraws=correction_id)
+            return self._append(connection, attempt, body, correction_id, causes)
 
     def for_attempt(self, attempt_id: int) -> list[Entry]:
         return self.entries(_MAX_ENTRIES_PER_ATTEMPT, attempt_id=attempt_id)
@@ -90,47 +77,43 @@ class Corrections(Repository):
             equals_if_given(attempts.c.cluster, cluster),
             attempts.c.correction_id.is_not(None),
         )
-        return list(self._database.scalars(query.order_by(attempts.c.id)))
+        return self._database.scalars(query.order_by(attempts.c.id))
 
     def _append(
-        self,
-        connection: Connection,
-        attempt: Mapping[Any, Any],
-        record: Record,
-        signed: Signed,
-        kind: CorrectionKind,
-        causes: Mapping[str, Cause],
-        *,
-        ruling: OperatorVerdict | None = None,
-        withdraws: int | None = None,
+        self, connection: Connection, attempt: Values, body: str, withdraws: int | None, causes: Mapping[str, Cause]
     ) -> Correction:
-        workload = record.engine_diagnosis.workload
-        fields = {
-            "kind": kind,
-            "created_at": int(time.time()),
-            **signed.model_dump(include={*Signed.model_fields}),
-            "cluster": workload.cluster,
-            "job_id": workload.id,
-            "attempt": workload.attempt,
-            "diagnosis_id": str(record.id),
-            "engine_said": Verdict.of(record.engine_diagnosis),
-            "ruling": ruling,
-            "withdraws": withdraws and str(withdraws),
-        }
-        body = to_json(fields, indent=None)
         row = {"attempt_id": attempt["id"], "withdraws": withdraws, "body": body}
         new_id = connection.execute(insert(corrections).returning(corrections.c.id), row).scalar_one()
         standing = select(corrections.c.id, corrections.c.body).where(
             corrections.c.attempt_id == attempt["id"], corrections.c.withdraws.is_(None), ~_IS_WITHDRAWN
         )
-        in_force = connection.execute(standing.order_by(corrections.c.id.desc()).limit(1)).first()
-        Diagnoses(self._database).recount(
-            connection, attempt, parse_correction(*in_force) if in_force else None, causes
-        )
+        latest = connection.execute(standing.order_by(corrections.c.id.desc()).limit(1)).first()
+        in_force = parse_correction(*latest) if latest else None
+        Diagnoses(self._database).recount(connection, attempt, in_force, causes)
         return parse_correction(new_id, body)
 
 
-def _lock_attempt(connection: Connection, attempt_id: Select[Any]) -> Mapping[Any, Any] | None:
+def entry_body(
+    record: Record, signed: Signed, kind: str, ruling: OperatorVerdict | None = None, withdraws: int | None = None
+) -> str:
+    """A `Correction` as it is stored: in JSON, without its id."""
+    workload = record.engine_diagnosis.workload
+    fields = {
+        "kind": kind,
+        "created_at": int(time.time()),
+        **signed.model_dump(include={*Signed.model_fields}),
+        "cluster": workload.cluster,
+        "job_id": workload.id,
+        "attempt": workload.attempt,
+        "diagnosis_id": str(record.id),
+        "engine_said": Verdict.of(record.engine_diagnosis),
+        "ruling": ruling,
+        "withdraws": withdraws and str(withdraws),
+    }
+    return to_json(fields, indent=None)
+
+
+def _lock_attempt(connection: Connection, attempt_id: Select[Any]) -> Values | None:
     query = select(attempts).where(attempts.c.id == attempt_id.scalar_subquery()).with_for_update()
     return connection.execute(query).mappings().first()
 

@@ -21,7 +21,7 @@ class PersonalTokens(Repository):
         """Returns the token and its text. The text cannot be recovered later."""
         token_id, now = secrets.token_hex(6), int(time.time())
         text = f"attr_{token_id}_{secrets.token_hex(24)}"
-        token = PersonalToken(token_id, user, label, _digest(text), now, now + int(seconds))
+        token = PersonalToken(token_id, user, label, digest(text), now, now + int(seconds))
         self._database.execute(insert(personal_tokens), vars(token))
         return token, text
 
@@ -44,12 +44,12 @@ class PersonalTokens(Repository):
         """The valid token that has this text, if there is one."""
         match = _TOKEN.fullmatch(text)
         token = self.find_valid(match["id"]) if match else None
-        return token if token and hmac.compare_digest(token.digest, _digest(text)) else None
+        return token if token and hmac.compare_digest(token.digest, digest(text)) else None
 
 
-def _digest(text: str) -> str:
-    """A token is 192 random bits, so it needs neither a salt nor a slow hash."""
-    return hashlib.sha256(text.encode()).hexdigest()
+def digest(text: str) -> str:
+    """A token or a cookie is at least 192 random bits, so it needs neither a salt nor a slow hash."""
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
 @dataclass(frozen=True)

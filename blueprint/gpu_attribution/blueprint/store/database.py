@@ -5,7 +5,7 @@ import os
 import threading
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -51,7 +51,7 @@ class Database:
         self.conninfo = parsed.set(drivername="postgresql").render_as_string(hide_password=False)
         self._file = Path(parsed.database or "") if backend == "sqlite" else None
         # Threads queue here, because SQLite waits for its lock by sleeping, which starves some.
-        self._one_writer = threading.Lock()
+        self._one_writer = threading.Lock() if self._file else nullcontext()
         with self._as_store_error():
             self.engine = self._open_sqlite(self._file) if self._file else self._open_postgresql(parsed)
         self._migrate()
@@ -63,13 +63,10 @@ class Database:
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
-        if self._file is None:
-            with self._as_store_error(), self.engine.begin() as connection:
-                yield connection
-            return
         with self._one_writer, self._as_store_error(), self.engine.begin() as connection:
-            # Take the write lock first. A transaction that reads and then writes fails if another wrote in between.
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
+            if self._file:
+                # Take the write lock first: a transaction that reads and then writes fails if another wrote between.
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
 
     def rows(self, query: Executable, parameters: Parameters = None) -> Sequence[Row[*tuple[Any, ...]]]:
@@ -180,10 +177,8 @@ class Database:
 
     def revision(self) -> str | None:
         with self.reading() as connection:
-            if not sqlalchemy.inspect(connection).has_table("alembic_version"):
-                return None
-            revision: str | None = connection.scalar(text("SELECT version_num FROM alembic_version"))
-            return revision
+            has_version = sqlalchemy.inspect(connection).has_table("alembic_version")
+            return connection.scalar(text("SELECT version_num FROM alembic_version")) if has_version else None
 
     @contextmanager
     def _as_store_error(self) -> Iterator[None]:

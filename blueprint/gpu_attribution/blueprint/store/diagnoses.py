@@ -11,16 +11,8 @@ from gpu_attribution.blueprint.core.corrections import Correction, apply_correct
 from gpu_attribution.blueprint.core.records import Key, Record, key_of, pack_diagnosis
 from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.evidence.stored_evidence import REPLAY_MANIFEST, StoredEvidence
-from gpu_attribution.blueprint.store import tables
-from gpu_attribution.blueprint.store.attempt_rows import (
-    attempt_values,
-    correction_values,
-    key_parameters,
-    matches_key,
-    node_values,
-    read_record,
-    select_records,
-)
+from gpu_attribution.blueprint.store import attempt_rows, tables
+from gpu_attribution.blueprint.store.attempt_rows import Values, key_parameters, matches_key, select_records
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.history.rows import DeviceEventTable, HistoryTables
 from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
@@ -32,6 +24,7 @@ from gpu_attribution.engine.model.definitions import Cause
 # The prefix of uploaded files' keys. Other keys are hexadecimal, so they never begin with it.
 _SUPPLIED_KEY = "supplied"
 _IS_SUPPLIED = evidence.c.source_key.startswith(_SUPPLIED_KEY)
+_EVIDENCE = select(evidence).join(attempts).where(matches_key(attempts)).order_by(evidence.c.source_key)
 _ANY_SUPPLIED = select(evidence.c.source_key).join(attempts).where(matches_key(attempts), _IS_SUPPLIED).limit(1)
 
 
@@ -47,9 +40,6 @@ class Diagnoses:
         self._change_attempt = update(attempts).where(attempts.c.id == bindparam("attempt"))
         self._new_diagnosis = insert(diagnoses).returning(diagnoses.c.id)
         self._delete_retry = delete(retries).where(matches_key(retries))
-        self._select_evidence = (
-            select(evidence).join(attempts).where(matches_key(attempts)).order_by(evidence.c.source_key)
-        )
         self._add_totals, self._add_counters = database.add_to(totals), database.add_to(tables.counters)
         self._reliability_tables = ReliabilityLedger(database)
         self._history_tables = HistoryTables(database)
@@ -60,7 +50,7 @@ class Diagnoses:
 
     def get(self, diagnosis_id: int) -> Record | None:
         with self._database.reading() as connection:
-            return read_record(connection, diagnosis_id)
+            return attempt_rows.read_record(connection, diagnosis_id)
 
     def current(self, key: Key) -> Record | None:
         row = self._database.first(self._select_current, key_parameters(key))
@@ -68,13 +58,11 @@ class Diagnoses:
 
     def stored_evidence(self, key: Key, *, with_manifest: bool = False) -> list[StoredEvidence]:
         """`with_manifest` includes the manifest that says how to replay the evidence."""
-        rows = self._database.rows(self._select_evidence, key_parameters(key))
+        rows = self._database.rows(_EVIDENCE, key_parameters(key))
         return [
-            StoredEvidence(
-                Header(**row.about["header"]), frozenset(row.about["shows"]), tuple(row.about["quotes"]), row.content
-            )
-            for row in rows
-            if with_manifest or row.about["header"]["collector"] != REPLAY_MANIFEST
+            StoredEvidence(Header(**about["header"]), frozenset(about["shows"]), tuple(about["quotes"]), content)
+            for _, _, about, content in rows
+            if with_manifest or about["header"]["collector"] != REPLAY_MANIFEST
         ]
 
     def save(
@@ -98,7 +86,7 @@ class Diagnoses:
         current diagnosis, and whether it is the new one.
         """
         key, body, now = key_of(diagnosis.workload), pack_diagnosis(diagnosis), int(time.time())
-        values = attempt_values(diagnosis, provisional is not None, submitted) | key._asdict()
+        values = attempt_rows.attempt_values(diagnosis, provisional is not None, submitted) | key._asdict()
         with self._database.writing() as connection:
             attempt_id, before = self._lock_or_create_attempt(connection, key, values)
             earlier = _current_record(connection, before) if before else None
@@ -114,8 +102,8 @@ class Diagnoses:
                     return earlier, False
                 if earlier.correction:
                     corrected = apply_correction(diagnosis, earlier.correction)
-                    values |= attempt_values(corrected, provisional is not None, submitted)
-                    values |= correction_values(diagnosis, earlier.correction)
+                    values |= attempt_rows.attempt_values(corrected, provisional is not None, submitted)
+                    values |= attempt_rows.correction_values(diagnosis, earlier.correction)
 
             new: dict[str, Any] = {
                 "attempt_id": attempt_id,
@@ -148,17 +136,13 @@ class Diagnoses:
         return record, True
 
     def recount(
-        self,
-        connection: Connection,
-        attempt: Mapping[Any, Any],
-        correction: Correction | None,
-        causes: Mapping[str, Cause],
+        self, connection: Connection, attempt: Values, correction: Correction | None, causes: Mapping[str, Cause]
     ) -> None:
         """Updates a locked attempt's rows and sums for the correction now in force."""
         engine_diagnosis = _current_record(connection, attempt).engine_diagnosis
         diagnosis = apply_correction(engine_diagnosis, correction)
-        changes = attempt_values(diagnosis, attempt["provisional"], attempt["time"])
-        changes |= correction_values(engine_diagnosis, correction)
+        changes = attempt_rows.attempt_values(diagnosis, attempt["provisional"], attempt["time"])
+        changes |= attempt_rows.correction_values(engine_diagnosis, correction)
         self._remove_derived_rows(connection, attempt["id"])
         connection.execute(self._change_attempt, {"attempt": attempt["id"], **changes})
         self._add_derived_rows(connection, attempt["id"], diagnosis, attempt, {**attempt, **changes}, causes)
@@ -178,19 +162,17 @@ class Diagnoses:
         connection: Connection,
         attempt_id: int,
         diagnosis: Diagnosis,
-        before: Mapping[Any, Any] | None,
-        values: Mapping[str, Any],
+        before: Values | None,
+        values: Values,
         causes: Mapping[str, Cause],
     ) -> None:
-        if nodes := node_values(diagnosis, values["time"]):
+        if nodes := attempt_rows.node_values(diagnosis, values["time"]):
             connection.execute(attempt_nodes.insert(), [row | {"attempt_id": attempt_id} for row in nodes])
         connection.execute(self._add_totals, changes_to_totals(before, values))
         self._reliability_tables.record(connection, attempt_id, diagnosis, values)
         self._history_tables.record(connection, attempt_id, diagnosis, values, causes)
 
-    def _lock_or_create_attempt(
-        self, connection: Connection, key: Key, values: Mapping[str, Any]
-    ) -> tuple[int, Mapping[Any, Any] | None]:
+    def _lock_or_create_attempt(self, connection: Connection, key: Key, values: Values) -> tuple[int, Values | None]:
         """Returns the attempt's id, and its row unless it is new. The row stays locked."""
         # A job diagnosed while it waited has `started` 0. Its first attempt takes that row.
         for candidate in (key, key._replace(started=0)):
@@ -217,7 +199,7 @@ def replace_supply(database: Database, attempt_id: int, copies: Sequence[StoredE
             connection.execute(insert(evidence), [_evidence_row(attempt_id, each, _SUPPLIED_KEY) for each in copies])
 
 
-def _current_record(connection: Connection, attempt: Mapping[Any, Any]) -> Record:
+def _current_record(connection: Connection, attempt: Values) -> Record:
     return Record(*connection.execute(select_records().where(diagnoses.c.id == attempt["diagnosis_id"])).one())
 
 

@@ -1,7 +1,4 @@
-"""The tables of node history and of reliability figures. A change here needs a migration.
-
-Times are whole seconds since the epoch.
-"""
+"""The tables of node history and reliability figures. The notes in `tables` apply here too."""
 
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Float, ForeignKey, Index, Integer, Table, Text
 

@@ -74,11 +74,10 @@ class Retention:
 
     def _delete_attempts(self, connection: Connection, ids: Sequence[int]) -> None:
         # Without the lock, a concurrent correction would be subtracted under its old verdict.
-        connection.execute(
-            select(attempts.c.id).where(attempts.c.id.in_(ids)).order_by(attempts.c.id).with_for_update()
-        )
+        is_chosen = attempts.c.id.in_(ids)
+        connection.execute(select(attempts.c.id).where(is_chosen).order_by(attempts.c.id).with_for_update())
         Diagnoses(self._database).forget(connection, ids)
-        gone = connection.execute(delete(attempts).where(attempts.c.id.in_(ids)).returning(attempts)).mappings()
+        gone = connection.execute(delete(attempts).where(is_chosen).returning(attempts)).mappings()
         names = [column.name for column in totals.primary_key]
         jobs, seconds = Counter[tuple[Any, ...]](), Counter[tuple[Any, ...]]()
         for row in gone.all():

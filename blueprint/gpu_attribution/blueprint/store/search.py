@@ -91,8 +91,7 @@ def with_engine_diagnoses(database: Database, rows: Sequence[AttemptRow]) -> Ite
     for batch in batched(rows, _RECORDS_PER_QUERY):
         by_id = {row.diagnosis_id: row for row in batch}
         query = select(diagnoses).where(diagnoses.c.id.in_(by_id)).order_by(diagnoses.c.id.desc())
-        found = database.rows(query)
-        for stored in found:
+        for stored in database.rows(query):
             yield by_id[stored.id], Record(*stored).engine_diagnosis
 
 

@@ -4,14 +4,13 @@ The counters are in the database because every process adds to them. Rows are so
 that all writers lock them in the same order and cannot deadlock.
 """
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, cast, func, select
 
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.periods import DAY, HOUR
-from gpu_attribution.blueprint.store.attempt_rows import owned_by
+from gpu_attribution.blueprint.store.attempt_rows import Values, owned_by
 from gpu_attribution.blueprint.store.database import Database, equals_if_given
 from gpu_attribution.blueprint.store.tables import attempts, counters, totals
 from gpu_attribution.engine import Diagnosis
@@ -35,7 +34,7 @@ class Total(NamedTuple):
     gpu_seconds: float
 
 
-def changes_to_totals(before: Mapping[Any, Any] | None, after: Mapping[Any, Any] | None) -> list[dict[str, Any]]:
+def changes_to_totals(before: Values | None, after: Values | None) -> list[dict[str, Any]]:
     """The rows to add to `totals` when an attempt's row changes from `before` to `after`."""
     changes = []
     for row, sign in ((before, -1), (after, 1)):

@@ -1,8 +1,6 @@
 """Identifies callers by token, session, local account or proxy, and manages personal tokens."""
 
-import hashlib
 import hmac
-import ipaddress
 import os
 import pwd
 import re
@@ -15,7 +13,8 @@ from gpu_attribution.blueprint.core.callers import OPERATOR, READER, Caller, cal
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.records import PersonalToken
 from gpu_attribution.blueprint.core.settings.service import USER_NAME, ServerSettings
-from gpu_attribution.blueprint.store.credentials import PersonalTokens, Session, Sessions
+from gpu_attribution.blueprint.features.access.peers import parse_address
+from gpu_attribution.blueprint.store.credentials import PersonalTokens, Session, Sessions, digest
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import printable, shorten
@@ -45,9 +44,9 @@ class Credentials:
         """Returns the session's cookie, which opens only pages and is not valid as a token."""
         cookie, expires = secrets.token_hex(32), int(time.time()) + seconds
         if personal := self._personal.verify(token):
-            self._sessions.add(Session(_session_id(cookie), personal.id, None, expires))
+            self._sessions.add(Session(digest(cookie), personal.id, None, expires))
         else:
-            self._sessions.add(Session(_session_id(cookie), None, _hmac(cookie, token), expires))
+            self._sessions.add(Session(digest(cookie), None, _hmac(cookie, token), expires))
         return cookie
 
     def end_session(self, cookie: str) -> None:
@@ -79,10 +78,9 @@ class Credentials:
         if not (proxy := self._settings.proxy):
             return None
         try:
-            address = ipaddress.ip_address(peer)
+            address = parse_address(peer)
         except ValueError:
             return None
-        address = getattr(address, "ipv4_mapped", None) or address
         # If a header has two values, one came from the browser, and the proxy failed to replace it.
         names, proxy_secrets = header_values(proxy.user_header), header_values(proxy.secret_header)
         if not any(address in network for network in proxy.addresses) or len(names) != 1 or len(proxy_secrets) != 1:
@@ -94,15 +92,11 @@ class Credentials:
         return None
 
     def _find_session(self, cookie: str) -> Session | None:
-        return self._sessions.find_valid(_session_id(cookie)) if cookie else None
+        return self._sessions.find_valid(digest(cookie)) if cookie else None
 
 
 def _equal_secrets(given: str, expected: str) -> bool:
     return hmac.compare_digest(given.encode(errors="replace"), expected.encode())
-
-
-def _session_id(cookie: str) -> str:
-    return hashlib.sha256(cookie.encode(errors="replace")).hexdigest()
 
 
 def _hmac(cookie: str, token: str) -> str:

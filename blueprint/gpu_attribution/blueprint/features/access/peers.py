@@ -51,18 +51,18 @@ def can_identify_peers(host: str) -> bool:
 
 def is_loopback(host: str) -> bool:
     try:
-        return host == "localhost" or _address(host).is_loopback
+        return host == "localhost" or parse_address(host).is_loopback
     except ValueError:
         return False
 
 
-def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+def parse_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
     address = ipaddress.ip_address(host)
     return getattr(address, "ipv4_mapped", None) or address
 
 
 def _owner_of(client: tuple[str, int], server: tuple[str, int]) -> int | None:
-    source, destination = _address(client[0]), _address(server[0])
+    source, destination = parse_address(client[0]), parse_address(server[0])
     if not source.is_loopback:
         return None
     family = socket.AF_INET if source.version == 4 else socket.AF_INET6

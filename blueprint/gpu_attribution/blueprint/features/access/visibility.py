@@ -122,7 +122,8 @@ class _Redactor:
         self._replacements: list[tuple[str, str]] = []
         for symptom in diagnosis.symptoms:
             if symptom.summary and symptom.evidence and not self._is_own(symptom.evidence[0], symptom.name):
-                redacted = self._redact_summary(symptom)
+                is_output = self._is_program_output(symptom.name)
+                redacted = _HIDDEN_PROGRAM_ERROR if is_output else redact(symptom.summary, self._job_ids)
                 for length in (10**6, 200, 100):
                     self._replacements.append((shorten(symptom.summary, length), shorten(redacted, length)))
 
@@ -205,11 +206,6 @@ class _Redactor:
     def _is_program_output(self, signature: str | None) -> bool:
         """Program output in a shared log may be another user's, and may hold anything."""
         return self._view.log_by_signature.get(signature or "") == "job"
-
-    def _redact_summary(self, symptom: Symptom) -> str:
-        if self._is_program_output(symptom.name):
-            return _HIDDEN_PROGRAM_ERROR
-        return redact(symptom.summary, self._job_ids)
 
     def _redact_own_text(self, text: str) -> str:
         for before, after in self._replacements:

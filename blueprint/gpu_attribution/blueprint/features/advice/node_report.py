@@ -22,24 +22,11 @@ from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, format
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.search import DiagnosisSearch
-from gpu_attribution.engine import (
-    Coverage,
-    Diagnosis,
-    Event,
-    Finding,
-    InputError,
-    Phase,
-    Ruling,
-    Symptom,
-    Timeline,
-    Workload,
-    rule,
-    unrelated,
-)
+from gpu_attribution.engine import Coverage, Diagnosis, Event, Phase, Ruling, Timeline, Workload, rule, unrelated
 from gpu_attribution.engine.correlate.ruleset import Rule
-from gpu_attribution.engine.errors import WrongCall
+from gpu_attribution.engine.errors import InputError, WrongCall
 from gpu_attribution.engine.model.definitions import Cause
-from gpu_attribution.engine.model.diagnosis import Action
+from gpu_attribution.engine.model.diagnosis import Action, Finding, Symptom
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.text.wording import printable, shorten
 from gpu_attribution.rules.advice.repairs import NODE_WARNING_PREFIXES, SET_DOWN
@@ -48,9 +35,9 @@ from gpu_attribution.rules.parsers.job_states import terminal_state
 
 _MAX_JOBS = 200
 _MAX_DIAGNOSED = 5
+_MAX_WINDOW = timedelta(days=366)
 
 Health = Literal["faulty", "doubtful", "out_of_service", "healthy", "unknown"]
-_MAX_WINDOW = timedelta(days=366)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,10 +96,9 @@ def find_node_jobs(pipeline: Pipeline, database: Database | None, window: Worklo
         if diagnosis and at_fault:
             jobs.failed_by_it.append(diagnosis)
         facts = {name: getattr(workload, name) for name in ("id", "user", "state", "start", "end")}
-        cause, summary = (diagnosis.cause, diagnosis.summary) if diagnosis else (None, None)
-        jobs.listed.append(
-            JobOnNode(**facts, cause=cause, summary=summary, at_fault=at_fault, diagnosis_id=diagnosis_id)
-        )
+        if diagnosis:
+            facts |= {"cause": diagnosis.cause, "summary": diagnosis.summary}
+        jobs.listed.append(JobOnNode(**facts, at_fault=at_fault, diagnosis_id=diagnosis_id))
     return jobs
 
 

@@ -147,10 +147,9 @@ def find_node(database: Database | None, config: Config, node: str, cluster: str
 def _clusters_to_search(config: Config, name: str | None) -> list[tuple[str, str | None]]:
     """Pairs of scheduler and cluster: the named cluster, or else all that are configured."""
     known = get_topology_cache(config).clusters()
-    if name is None:
-        return [(each.scheduler, each.cluster) for each in known]
-    if named := [each for each in known if each.is_named(name, COMMAND_WAIT_SECONDS)]:
-        return [(each.scheduler, each.cluster) for each in named]
+    chosen = [each for each in known if name is None or each.is_named(name, COMMAND_WAIT_SECONDS)]
+    if chosen or name is None:
+        return [(each.scheduler, each.cluster) for each in chosen]
     if config.slurm.clusters or not _NAME.fullmatch(name) or all(each.scheduler != "slurm" for each in known):
         raise WrongCall(f"no cluster {shorten(name, 80)!r}, but {listed([each.name for each in known], 20)}")
     return [("slurm", name)]

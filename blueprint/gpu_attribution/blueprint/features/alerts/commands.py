@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
 from typing import NamedTuple
 
 from gpu_attribution.blueprint.core.backend import Check
@@ -14,6 +13,7 @@ from gpu_attribution.blueprint.features.alerts.webhook import NotDelivered, Webh
 from gpu_attribution.blueprint.store.alerts import EXPIRED, PENDING, REJECTED, SENT, STATES, Deliveries
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.engine.errors import WrongCall
+from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import duration, plural
 
 
@@ -43,7 +43,7 @@ def list_alerts(config: Config, limit: int, webhook: str | None, state: str | No
     for alert in deliveries.recent(limit, webhook and select_webhooks(config, webhook)[0], state):
         next_try = deliveries.backoff(alert.webhook)[1] if alert.state == PENDING else None
         delivery = {name: getattr(alert, name) for name in ("webhook", "state", "tries", "error")}
-        delivery |= {"last_try_at": _as_datetime(alert.tried), "next_try_at": _as_datetime(next_try)}
+        delivery |= {"last_try_at": to_datetime(alert.tried), "next_try_at": to_datetime(next_try or None)}
         items.append(with_links(alert.content, deliveries.jobs(alert), config) | {"delivery": delivery})
     return items
 
@@ -104,7 +104,3 @@ def _check_webhook(name: str, webhook: Webhook, deliveries: Deliveries) -> Check
         summary = f"{plural(lost, 'alert')} never arrived"
         return Check(subject, "warning", summary, "`attribution alerts list` says why.")
     return Check(subject, "ok", f"{states[SENT]:,} sent, {states[PENDING]:,} waiting; {test} tries it")
-
-
-def _as_datetime(seconds: int | None) -> datetime | None:
-    return datetime.fromtimestamp(seconds, UTC) if seconds else None

@@ -6,7 +6,7 @@ from gpu_attribution.blueprint.core.corrections import Verdict
 from gpu_attribution.blueprint.core.records import Record, key_of
 from gpu_attribution.blueprint.core.settings.alerts import AlertSettings
 from gpu_attribution.blueprint.features.alerts.content import Content, alert_content, alert_id
-from gpu_attribution.blueprint.store.alerts import CAUSE, NODE, AffectedJob, AlertedJob, Incidents
+from gpu_attribution.blueprint.store.alerts import CAUSE, NODE, AffectedJob, Incidents
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.engine.text.wording import listed, natural_order
@@ -35,7 +35,6 @@ def is_for_operators(diagnosis: Diagnosis, causes: Mapping[str, Cause]) -> bool:
 
 
 def as_affected_job(record: Record) -> AffectedJob:
-
     diagnosis, job = record.diagnosis, record.diagnosis.workload
     end = int(job.end.timestamp()) if job.end else record.created
     start = int(job.start.timestamp()) if job.start else end
@@ -53,19 +52,16 @@ class IncidentGrouper:
 
     def add(self, record: Record) -> None:
         job = as_affected_job(record)
-        already_alerted = self._incidents.for_attempt(job.key)
+        alerted = self._incidents.for_attempt(job.key)
         if nodes := blamed_nodes(record.diagnosis):
-            self._add_node_fault(record, job, nodes, already_alerted)
-        elif all(each.subject == STALL for each in already_alerted):
+            self._add_node_fault(record, job, nodes, alerted)
+        elif all(subject == STALL for subject in alerted):
             self._add_other_failure(record, job)
 
-    def _add_node_fault(
-        self, record: Record, job: AffectedJob, nodes: list[str], already_alerted: list[AlertedJob]
-    ) -> None:
-        by_subject = {each.subject: each.alert_id for each in already_alerted}
+    def _add_node_fault(self, record: Record, job: AffectedJob, nodes: list[str], alerted: dict[str, int]) -> None:
         known = {}
         for node in nodes:
-            if alert := by_subject.get(NODE + node) or self._find_open_incident(node, job):
+            if alert := alerted.get(NODE + node) or self._find_open_incident(node, job):
                 known[NODE + node] = alert
         new_nodes = [node for node in nodes if NODE + node not in known]
         # A known fault on one candidate explains an ambiguous verdict, so none is alerted.
@@ -86,7 +82,6 @@ class IncidentGrouper:
         return next((each.alert_id for each in near if not recovered_between(each.job)), None)
 
     def _add_other_failure(self, record: Record, job: AffectedJob) -> None:
-
         diagnosis = record.diagnosis
         is_storage = find_cause(self._causes, diagnosis.cause).component == "storage"
         if diagnosis.sub_domain not in _JOB_DOMAINS and not is_storage:

@@ -30,8 +30,6 @@ _IGNORED_COLLECTORS = ("topology",)
 
 @dataclass(frozen=True)
 class RecollectedEvidence:
-    """The result of collecting a stored attempt's evidence again."""
-
     outcome: Outcome
     # Whether each collector gave exactly as much as before, and whether at least as much.
     is_the_same: bool

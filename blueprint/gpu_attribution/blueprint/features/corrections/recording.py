@@ -7,17 +7,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from gpu_attribution.blueprint.core.corrections import (
-    Correction,
-    CorrectionKind,
-    OperatorVerdict,
-    Signed,
-    Verdict,
-    cause_family,
-)
+from gpu_attribution.blueprint.core.corrections import Correction, OperatorVerdict, Signed, Verdict, cause_family
 from gpu_attribution.blueprint.core.errors import UnknownJob
 from gpu_attribution.blueprint.core.records import Filters, Record
-from gpu_attribution.blueprint.store.corrections import Corrections
+from gpu_attribution.blueprint.store.corrections import Corrections, entry_body
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from gpu_attribution.blueprint.store.search import MAX_ATTEMPTS_PER_JOB, DiagnosisSearch
@@ -34,7 +27,6 @@ from gpu_attribution.rules.advice.repairs import repair_actions, why_too_many
 from gpu_attribution.rules.parsers.job_states import terminal_state
 
 MAX_RANKS = 100_000
-
 
 _Rank = Annotated[int, Field(ge=0, lt=10**9, strict=True)]
 _Nodes = Annotated[list[str] | str | None, Field(description="Those at fault: names or a hostlist; [] for none.")]
@@ -76,8 +68,10 @@ def _corrected_verdict(
         nodes = _inherited_nodes(diagnosis, cause)
     else:
         nodes = _checked_nodes(statement.nodes, workload, cause)
+    if statement.ranks and cause.id in ("none", "ambiguous"):
+        raise WrongCall(f"ranks: {cause.id} singles out no rank")
     if statement.ranks is not None:
-        ranks = _checked_ranks(statement.ranks, cause)
+        ranks = tuple(sorted(set(statement.ranks)))
     elif (cause_family(cause.id), nodes) == (cause_family(diagnosis.cause), diagnosis.responsible_nodes):
         ranks = diagnosis.responsible_ranks
     else:
@@ -156,12 +150,6 @@ def _checked_nodes(given: Sequence[str] | str, workload: Workload, cause: Cause)
     return tuple(sorted(names, key=natural_order))
 
 
-def _checked_ranks(given: Sequence[int], cause: Cause) -> tuple[int, ...]:
-    if given and cause.id in ("none", "ambiguous"):
-        raise WrongCall(f"ranks: {cause.id} singles out no rank")
-    return tuple(sorted(set(given)))
-
-
 def _terminal_state(diagnosis: Diagnosis, cause: Cause) -> TerminalState:
     """A job that the scheduler calls complete has failed if it has a cause."""
     stated = terminal_state(diagnosis.workload.state)
@@ -200,25 +188,26 @@ def stored_diagnosis(database: Database, diagnosis_id: int) -> Record:
 def record_statement(
     database: Database, ruleset: Ruleset, diagnosis_id: int, statement: Statement, max_drains: int | None = None
 ) -> Correction:
-    def decide(record: Record) -> tuple[CorrectionKind, OperatorVerdict]:
+    def describe(record: Record) -> str:
         job = f"job {record.diagnosis.workload.id}"
         if record.engine_diagnosis.terminal_state == "running":
             raise WrongCall(f"{job} had not ended at this diagnosis; confirm or correct it once it has ended")
         if not statement.confirms:
-            return "corrected", _corrected_verdict(record.diagnosis, statement, ruleset, max_drains)
+            ruling = _corrected_verdict(record.diagnosis, statement, ruleset, max_drains)
+            return entry_body(record, statement, "corrected", ruling)
         if record.overruled and (in_force := record.correction):
             # Either verdict could be meant, and a wrong guess could blame a healthy node.
             raise WrongCall(
                 f"the engine's verdict on {job} is overruled by entry {in_force.id} ({shorten(in_force.byline, 120)}); "
                 "withdraw that first, or state the verdict as a correction"
             )
-        return "confirmed", _confirmed_verdict(record.engine_diagnosis, ruleset)
+        return entry_body(record, statement, "confirmed", _confirmed_verdict(record.engine_diagnosis, ruleset))
 
     if not statement.author:
         raise WrongCall("author: is missing")
     if not (statement.confirms or statement.reason):
         raise WrongCall("reason: is missing")
-    return Corrections(database).add(diagnosis_id, statement, decide, ruleset.causes)
+    return Corrections(database).add(diagnosis_id, describe, ruleset.causes)
 
 
 def withdraw(database: Database, ruleset: Ruleset, correction_id: int, signed: Signed) -> Correction:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.corrections import Correction, Verdict
@@ -94,12 +94,12 @@ class Rediagnosis:
             old = record.engine_diagnosis
             result = None if old.ruleset == self._rules.digest else self._rediagnose(old)
             if isinstance(result, str):
-                found.not_judged.append(NotJudged(**vars(_job(record)), reason=result))
+                found.not_judged.append(NotJudged(**_job_fields(record), reason=result))
             elif result is None or Verdict.of(result.diagnosis) == Verdict.of(old):
                 found.unchanged += 1
             else:
                 stored_as = None if dry_run else self._save(record, result, list(outputs))
-                found.flips.append(replace(_describe_change(record, result), stored_as=stored_as))
+                found.flips.append(_describe_change(record, result, stored_as))
                 on_flip(found.flips[-1])
         outbox.deliver(self._database, outputs)
         return found
@@ -176,24 +176,23 @@ def _merge_device_events(new: Diagnosis, old: Diagnosis) -> tuple[DeviceEvent, .
     return (*new.device_events, *(each for each in old.device_events if (each.name, each.node) not in in_new))
 
 
-def _job(record: Record) -> RediagnosedJob:
-    workload = record.engine_diagnosis.workload
-    return RediagnosedJob(
-        cluster=workload.cluster, job_id=workload.id, attempt=workload.attempt, diagnosis_id=str(record.id)
-    )
+def _job_fields(record: Record) -> dict[str, Any]:
+    job = record.engine_diagnosis.workload
+    return {"cluster": job.cluster, "job_id": job.id, "attempt": job.attempt, "diagnosis_id": str(record.id)}
 
 
-def _describe_change(record: Record, result: _NewDiagnosis) -> VerdictChange:
+def _describe_change(record: Record, result: _NewDiagnosis, stored_as: str | None) -> VerdictChange:
     new, ruling = Verdict.of(result.diagnosis), record.correction.ruling if record.correction else None
     operator: Literal["agrees", "contradicts"] | None = None
     if ruling:
         operator = "agrees" if ruling.agrees_with(new) else "contradicts"
     return VerdictChange(
-        **vars(_job(record)),
+        **_job_fields(record),
         old=Verdict.of(record.engine_diagnosis),
         new=new,
         summary=result.diagnosis.summary,
         evidence=result.evidence,
         operator=operator,
         correction=record.correction,
+        stored_as=stored_as,
     )

@@ -3,12 +3,13 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from dataclasses import dataclass
+from datetime import datetime
 from typing import NamedTuple
 
 import tomli_w
 
+from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.search import AttemptRow, unexplained_attempts, with_engine_diagnoses
 from gpu_attribution.engine import cache
@@ -116,28 +117,6 @@ class Unrecognised:
     items: list[Candidate]
 
 
-@dataclass
-class _Tally:
-    jobs: set[tuple[str, str]] = field(default_factory=set)
-    users: set[str] = field(default_factory=set)
-    times: list[int] = field(default_factory=list)
-    causes: Counter[str] = field(default_factory=Counter)
-    examples: dict[str, Example] = field(default_factory=dict)
-
-    def add(self, row: AttemptRow, text: str) -> None:
-        self.jobs.add((row.cluster, row.job_id))
-        if row.user_name:
-            self.users.add(row.user_name)
-        self.times.append(row.time)
-        if row.cause != "unknown":
-            self.causes[row.cause] += 1
-        if len(self.examples) < _MAX_EXAMPLES:
-            example = Example(
-                cluster=row.cluster or None, job_id=row.job_id, diagnosis_id=str(row.diagnosis_id), text=text
-            )
-            self.examples.setdefault(text, example)
-
-
 def find_unrecognised(
     database: Database,
     since: float,
@@ -149,7 +128,7 @@ def find_unrecognised(
 ) -> Unrecognised:
     """The unrecognised lines that ended the most jobs."""
     rows = unexplained_attempts(database, int(since), cluster, max_attempts + 1)
-    tallies: defaultdict[Shape, _Tally] = defaultdict(_Tally)
+    printed: defaultdict[Shape, list[tuple[AttemptRow, str]]] = defaultdict(list)
     without_lines = 0
     for row, diagnosis in with_engine_diagnoses(database, rows[:max_attempts]):
         symptoms = [each for each in diagnosis.symptoms if each.name == "unrecognised-error"]
@@ -157,26 +136,34 @@ def find_unrecognised(
         if not lines:
             without_lines += 1
         for shape, text in {line_shape(text): text for text in lines}.items():
-            tallies[shape].add(row, text)
-    recurring = [(shape, tally) for shape, tally in tallies.items() if len(tally.jobs) >= min_jobs]
-    recurring.sort(key=lambda pair: (-len(pair[1].jobs), -len(pair[1].users), pair[0]))
+            printed[shape].append((row, text))
+    jobs = {shape: len({(row.cluster, row.job_id) for row, _ in lines}) for shape, lines in printed.items()}
+    users = {shape: len({row.user_name for row, _ in lines if row.user_name}) for shape, lines in printed.items()}
+    recurring = [shape for shape in printed if jobs[shape] >= min_jobs]
+    recurring.sort(key=lambda shape: (-jobs[shape], -users[shape], shape))
     return Unrecognised(
         attempts_read=min(len(rows), max_attempts),
         attempts_without_lines=without_lines,
         truncated=len(rows) > max_attempts,
-        items=[_candidate(*pair) for pair in recurring[:limit]],
+        items=[_candidate(shape, printed[shape], jobs[shape], users[shape]) for shape in recurring[:limit]],
     )
 
 
-def _candidate(shape: Shape, tally: _Tally) -> Candidate:
-    agreed = next(iter(tally.causes)) if len(tally.causes) == 1 else None
+def _candidate(shape: Shape, lines: Sequence[tuple[AttemptRow, str]], jobs: int, users: int) -> Candidate:
+    causes = Counter(row.cause for row, _ in lines if row.cause != "unknown")
+    agreed = next(iter(causes)) if len(causes) == 1 else None
+    examples: dict[str, Example] = {}
+    for row, text in lines:
+        if text not in examples and len(examples) < _MAX_EXAMPLES:
+            cluster, diagnosis_id = row.cluster or None, str(row.diagnosis_id)
+            examples[text] = Example(cluster=cluster, job_id=row.job_id, diagnosis_id=diagnosis_id, text=text)
     return Candidate(
         line=str(shape),
-        jobs=len(tally.jobs),
-        users=len(tally.users),
-        first_time=datetime.fromtimestamp(min(tally.times), UTC),
-        last_time=datetime.fromtimestamp(max(tally.times), UTC),
-        corrected_to=dict(tally.causes.most_common()),
-        examples=list(tally.examples.values()),
-        signature=draft_signature(shape, list(tally.examples), agreed),
+        jobs=jobs,
+        users=users,
+        first_time=as_datetime(min(row.time for row, _ in lines)),
+        last_time=as_datetime(max(row.time for row, _ in lines)),
+        corrected_to=dict(causes.most_common()),
+        examples=list(examples.values()),
+        signature=draft_signature(shape, list(examples), agreed),
     )

@@ -22,7 +22,6 @@ from gpu_attribution.engine.text.wording import shorten
 from gpu_attribution.rules.loading.catalog import load_ruleset_once
 
 _JOURNAL_RETENTION_SECONDS = 90 * 86400
-
 _POLL_SECONDS = 1
 _REQUEST_POLL_SECONDS = 0.5
 _MAX_REQUEST_WAIT_SECONDS = 20
