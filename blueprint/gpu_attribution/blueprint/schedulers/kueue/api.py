@@ -92,7 +92,7 @@ class KubernetesApi:
         while True:
             page = self.get(path, limit=PAGE_SIZE, **query)
             yield from page.get("items") or ()
-            token = (page.get("metadata") or {}).get("continue")
+            token = dig(page, "metadata", "continue")
             if not token:
                 return
             query["continue"] = token

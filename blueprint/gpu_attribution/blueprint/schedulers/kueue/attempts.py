@@ -34,7 +34,6 @@ _SUCCESSES = {"Complete=True", "Completed=True", "Succeeded=True", "Completed", 
 _FAILURES = {"Failed=True", "BackoffLimitExceeded", "DeadlineExceeded", "FailedJobs", "ReachedMaxRestarts"}
 # Events this recent have surely not expired, since they are kept for an hour.
 _EVENTS_COMPLETE_SECONDS = 1800
-_RECORD_NAME = "kubernetes"
 # The default of the API server's --event-ttl.
 _EVENT_TTL_SECONDS = 3600
 _note = partial(Coverage, collector=KUEUE)
@@ -66,7 +65,7 @@ def to_attempt(admissions: Sequence[Admission], index: int, cluster: str, *, ask
         next_start=next(filter(None, starts[index + 1 :]), None),
         all_starts=tuple(filter(None, starts)),
         placeholders={"raw_job_id": admission.workload},
-        records={_RECORD_NAME: format_record(admission)},
+        records={"kubernetes": format_record(admission)},
         coverage=() if state == "PENDING" else tuple(_coverage(admissions, admission, state)),
         pods=tuple(_to_pod(admission, pod, ask_kubelets, state) for pod in sorted(pods, key=_failure_order)),
         segment=_slice_in_nodes(admission),

@@ -3,11 +3,13 @@
 It is stored as JSON, so a field cannot be renamed, and a new one needs a default.
 """
 
+import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 # With these reasons, the kubelet says only that it found the container gone.
 _UNOBSERVED_REASONS = ("Unknown", "ContainerStatusUnknown")
+_UNHEALTHY = re.compile(r"(?:unhealthy node\(s\)|node failures, including): ([\w., -]+)", re.ASCII)
 
 
 class StatusNote(NamedTuple):
@@ -134,6 +136,12 @@ class Admission:
     @property
     def time(self) -> int:
         return self.start or self.end or 0
+
+    @property
+    def unhealthy_nodes(self) -> list[str]:
+        """The nodes that an eviction for NodeFailures names."""
+        match = self.ending and self.ending.reason == "NodeFailures" and _UNHEALTHY.search(self.ending.message)
+        return re.findall(r"[a-z0-9][a-z0-9.-]*", match[1]) if match else []
 
     @property
     def nodes(self) -> list[str]:

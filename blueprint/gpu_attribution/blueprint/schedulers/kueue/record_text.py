@@ -12,7 +12,6 @@ from datetime import UTC, datetime
 
 from gpu_attribution.blueprint.schedulers.kueue.api import clean_word
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission, ContainerRun, PodRecord, StatusNote
-from gpu_attribution.blueprint.schedulers.kueue.workloads import unhealthy_nodes_in
 
 # A container's start and the Event that reports it may be dated a moment apart.
 _SAME_MOMENT_SECONDS = 2
@@ -26,7 +25,7 @@ def format_record(admission: Admission) -> str:
     on_node = defaultdict(list)
     for pod in admission.pods.values():
         on_node[pod.node].append(pod)
-        notes += (*_placement_notes(admission, pod), *_pod_notes(admission, pod))
+        notes += _pod_notes(admission, pod)
     unknown = _nodes_without_known_pod(admission)
     for note in admission.notes:
         kind, _, node = note.subject.partition("/")
@@ -52,31 +51,24 @@ def _format_time(time: int) -> str:
     return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
-def _placement_notes(admission: Admission, pod: PodRecord) -> Iterator[StatusNote]:
-    if pod.node:
-        left = pod.finished or _last_stop(pod) or (pod.gone and pod.gone[1])
-        subject = f"Pod/{pod.name} node={pod.node} uid={clean_word(pod.uid)}"
-        if left:
-            subject += f" until={_format_time(left)}"
-        yield StatusNote(max(pod.began, admission.time), subject, "Placed", "", "")
-
-
 def _last_stop(pod: PodRecord) -> int | None:
     return pod.stopped if pod.stopped and pod.stopped >= (pod.started or 0) else None
 
 
 def _nodes_without_known_pod(admission: Admission) -> set[str]:
     """The assigned nodes with no recorded pod. If other pods are known, theirs left earlier, at an unknown time."""
-    known, ending = {pod.node for pod in admission.pods.values() if pod.node}, admission.ending
+    known = {pod.node for pod in admission.pods.values() if pod.node}
     # Kueue evicts a job only for a node that the job still needed.
-    needed = unhealthy_nodes_in(ending.message) if ending and ending.reason == "NodeFailures" else ()
-    return set(admission.assigned).difference(known, needed) if known else set()
+    return set(admission.assigned).difference(known, admission.unhealthy_nodes) if known else set()
 
 
 def _pod_notes(admission: Admission, pod: PodRecord) -> Iterator[StatusNote]:
     subject = f"Pod/{pod.name}"
     if pod.node:
         subject += f" node={pod.node}"
+        left = pod.finished or _last_stop(pod) or (pod.gone and pod.gone[1])
+        placement = f"{subject} uid={clean_word(pod.uid)}" + (f" until={_format_time(left)}" if left else "")
+        yield StatusNote(max(pod.began, admission.time), placement, "Placed", "", "")
     if pod.rank is not None:
         subject += f" rank={pod.rank}"
     last_start = max(filter(None, (pod.started, *(run.started for run in pod.runs))), default=0)

@@ -72,7 +72,7 @@ class Kueue:
             tracked = track(snapshot, workload, recorded, int(time.time()), asked=True)
             if not problem:  # without the stored rows, this look would overwrite what earlier ones saw
                 try:
-                    self._store.save(_to_rows(tracked, workload))
+                    self._store.save([_to_row(each, workload) for each in tracked])
                 except StoreError as error:
                     log.warning("the job's placement is not recorded: %s", error)
             found += tracked
@@ -107,8 +107,7 @@ class Kueue:
         for row in chosen:
             needed[row.job_uid].add((row.workload_uid, row.started))
         for job_uids in batched(list(needed), _BATCH_SIZE):
-            by_job = group_by(self._store.for_jobs(job_uids), lambda row: row.job_uid)
-            for job_uid, rows in by_job.items():
+            for job_uid, rows in group_by(self._store.for_jobs(job_uids), lambda row: row.job_uid).items():
                 found = _from_rows(rows)
                 for index, each in enumerate(found):
                     if (each.workload_uid, each.start or -each.time) in needed[job_uid]:
@@ -179,7 +178,7 @@ def _record_admissions(api: KubernetesApi, store: Admissions, since: int) -> Non
                 except (ValueError, TypeError, LookupError, AttributeError) as error:
                     log.warning("the Workload %s in %s could not be read: %r", uid, namespace, error)
                     continue
-                rows += _to_rows(found, current)
+                rows += [_to_row(each, current) for each in found]
             store.save(rows)
 
 
@@ -204,23 +203,20 @@ def _list_workloads(
     return candidates, present
 
 
-def _to_rows(admissions: Sequence[Admission], workload: KueueWorkload | None) -> list[AdmissionRow]:
-    return [
-        AdmissionRow(
-            workload_uid=each.workload_uid,
-            started=each.start or -each.time,
-            namespace=each.namespace,
-            workload=each.workload,
-            job=each.owner.name,
-            job_uid=each.owner.uid,
-            ended=each.end,
-            seen=each.seen,
-            version=workload.version if workload else "",
-            settled=is_settled(each),
-            body=zstd.compress(_ADMISSION.dump_json(each, exclude_defaults=True)),
-        )
-        for each in admissions
-    ]
+def _to_row(admission: Admission, workload: KueueWorkload | None) -> AdmissionRow:
+    return AdmissionRow(
+        workload_uid=admission.workload_uid,
+        started=admission.start or -admission.time,
+        namespace=admission.namespace,
+        workload=admission.workload,
+        job=admission.owner.name,
+        job_uid=admission.owner.uid,
+        ended=admission.end,
+        seen=admission.seen,
+        version=workload.version if workload else "",
+        settled=is_settled(admission),
+        body=zstd.compress(_ADMISSION.dump_json(admission, exclude_defaults=True)),
+    )
 
 
 def _from_rows(rows: Iterable[AdmissionRow]) -> list[Admission]:

@@ -10,7 +10,7 @@ from gpu_attribution.blueprint.schedulers.kueue.attempts import SUCCEEDED, endin
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission, Ending, PodRecord, StatusNote
 from gpu_attribution.blueprint.schedulers.kueue.pods import add_events, drop_repeats, merge_pod, read_pod
 from gpu_attribution.blueprint.schedulers.kueue.snapshot import ClusterSnapshot
-from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, Selector, may_own, unhealthy_nodes_in
+from gpu_attribution.blueprint.schedulers.kueue.workloads import KueueWorkload, Selector, may_own
 
 # An Event is dated a moment after the condition that it announces.
 _EVENT_DELAY_SECONDS = 10
@@ -136,11 +136,7 @@ def _first_release(workload: KueueWorkload) -> int | None:
 
 
 def _find_endings(workload: KueueWorkload, events: Sequence[StatusNote]) -> list[Ending]:
-    stated = [
-        Ending(condition.time, name, condition.reason, condition.message)
-        for name in ("Evicted", "Finished")
-        if (condition := workload.true_condition(name))
-    ]
+    stated = filter(None, map(workload.ending, ("Evicted", "Finished")))
     from_events = [
         Ending(each.time, "Evicted", each.reason.removeprefix(_EVICTED_EVENT), each.message)
         for each in events
@@ -175,14 +171,12 @@ def _earlier_eviction_reasons(workload: KueueWorkload, start: int, next_start: i
 
 
 def _ending_with_no_start(workload: KueueWorkload, found: Sequence[Admission]) -> Ending | None:
-    admitted, evicted = workload.conditions.get("Admitted"), workload.true_condition("Evicted")
+    admitted, evicted = workload.conditions.get("Admitted"), workload.ending("Evicted")
     # Reserved quota can also be evicted before anything has run, and that is no attempt.
     ran = evicted and admitted and not admitted.is_true and workload.past_seconds and admitted.time >= evicted.time
     if ran and evicted and all((each.end or 0) < evicted.time - _EVENT_DELAY_SECONDS for each in found):
-        return Ending(evicted.time, "Evicted", evicted.reason, evicted.message)
-    if not found and (finished := workload.true_condition("Finished")):
-        return Ending(finished.time, "Finished", finished.reason, finished.message)
-    return None
+        return evicted
+    return None if found else workload.ending("Finished")
 
 
 def _list_pods(
@@ -204,11 +198,10 @@ def _copy_workload_fields(admission: Admission, workload: KueueWorkload, *, is_l
     admission.queue, admission.priority_class = workload.queue, workload.priority_class
     admission.gpus = admission.gpus or sum(count * gpus for count, gpus in workload.pod_sets)
     admission.evictions = sum(workload.evictions.values())
-    admitted, ending = workload.true_condition("Admitted"), admission.ending
+    admitted = workload.true_condition("Admitted")
     # After an eviction, the assignment is cleared, or is that of the next admission.
     current = workload.nodes if is_latest and admitted and admitted.time == admission.start else ()
-    named = unhealthy_nodes_in(ending.message) if ending and ending.reason == "NodeFailures" else ()
-    admission.assigned = list(dict.fromkeys([*admission.assigned, *current, *named]))
+    admission.assigned = list(dict.fromkeys([*admission.assigned, *current, *admission.unhealthy_nodes]))
 
 
 def _began_in(admission: Admission, pod: PodRecord) -> bool:

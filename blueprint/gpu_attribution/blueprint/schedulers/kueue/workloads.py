@@ -1,7 +1,6 @@
 """Finds and reads Workloads, in either version of Kueue's API, and selects the pods of the jobs that own them."""
 
 import logging
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from typing import NamedTuple
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.schedulers.kueue import api as kube
 from gpu_attribution.blueprint.schedulers.kueue.api import KubeObject, KubernetesApi, clean_word, dig
-from gpu_attribution.blueprint.schedulers.kueue.model import Owner, StatusNote
+from gpu_attribution.blueprint.schedulers.kueue.model import Ending, Owner, StatusNote
 from gpu_attribution.engine.text.wording import listed
 
 POD_GROUP = "PodGroup"
@@ -21,7 +20,6 @@ RAY_CLUSTER = "ray.io/cluster"
 POD_NAME = "metadata.name"
 _MAX_LABEL_LENGTH = 63
 _HOSTNAME = "kubernetes.io/hostname"
-_UNHEALTHY = re.compile(r"(?:unhealthy node\(s\)|node failures, including): ([\w., -]+)", re.ASCII)
 _API_GROUP = "kueue.x-k8s.io"
 _VERSIONS = ("v1beta2", "v1beta1")
 log = logging.getLogger(__name__)
@@ -93,6 +91,11 @@ class KueueWorkload:
     def true_condition(self, name: str) -> kube.Condition | None:
         condition = self.conditions.get(name)
         return condition if condition and condition.is_true else None
+
+    def ending(self, name: str) -> Ending | None:
+        """The ending that the condition Evicted or Finished states, if it is true."""
+        condition = self.true_condition(name)
+        return Ending(condition.time, name, condition.reason, condition.message) if condition else None
 
 
 class WorkloadFinder:
@@ -182,12 +185,6 @@ def owner_notes(owner: Owner, resource: KubeObject) -> list[StatusNote]:
         what = "Failed=True" if "FAILED" in states else "Complete=True"
         notes.append(StatusNote(end, subject, what, *kube.reason_and_message(status)))
     return notes
-
-
-def unhealthy_nodes_in(message: str) -> list[str]:
-    """The nodes in the message of an eviction for NodeFailures."""
-    match = _UNHEALTHY.search(message)
-    return re.findall(r"[a-z0-9][a-z0-9.-]*", match[1]) if match else []
 
 
 def _parse_workload(resource: KubeObject) -> KueueWorkload:

@@ -54,12 +54,9 @@ def _check_visibility(slurm: Slurm) -> Check:
     if not hidden or os.geteuid() == 0 or user in owners or {"Operator", "Administrator"} & set(level.split()):
         return Check("slurm visibility", "ok", f"{user} sees every user's jobs")
     what = " and ".join({"jobs": "other users' jobs", "events": "node events"}[name] for name in hidden)
-    return Check(
-        "slurm visibility",
-        "failed" if "jobs" in hidden else "warning",
-        f"PrivateData={','.join(hidden)} hides {what} from {user}",
-        f"Make this user an operator: sacctmgr modify user {user} set AdminLevel=Operator",
-    )
+    summary = f"PrivateData={','.join(hidden)} hides {what} from {user}"
+    fix = f"Make this user an operator: sacctmgr modify user {user} set AdminLevel=Operator"
+    return Check("slurm visibility", "failed" if "jobs" in hidden else "warning", summary, fix)
 
 
 def _check_log_settings(subject: str, settings: Mapping[str, str], has_stdout: bool) -> Iterator[Check]:

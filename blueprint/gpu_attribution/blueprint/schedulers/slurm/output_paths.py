@@ -4,7 +4,8 @@ import contextlib
 import re
 import shlex
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate, takewhile
 from pathlib import PurePosixPath
 
 from gpu_attribution.blueprint.core.file_access import FileAccess
@@ -137,14 +138,10 @@ def _output_options(words: Sequence[str]) -> Iterator[tuple[int, str, list[str]]
                 yield index, (option["long"] or option["short"])[0], rest[:_MAX_WORDS_PER_PATH]
 
 
-def _possible_paths(words: Iterable[str]) -> Iterator[str]:
-    """A path may hold spaces, so this yields the first word, then the first two, and so on."""
-    path = ""
-    for word in words:
-        if path and word.startswith("-"):
-            return
-        path = f"{path} {word}" if path else word
-        yield path
+def _possible_paths(words: Sequence[str]) -> Iterator[str]:
+    """A path may hold spaces, so this yields the first word, then the first two, and so on up to the next option."""
+    following = takewhile(lambda word: not word.startswith("-"), words[1:])
+    return accumulate(following, lambda path, word: f"{path} {word}", initial=words[0])
 
 
 def _raw_id(row: SacctRow) -> str:
@@ -163,17 +160,15 @@ def _to_template(pattern: str, row: SacctRow, values: Mapping[str, str]) -> str:
     folder = "" if pattern.startswith("/") else escape_template((row.get("workdir") or "").rstrip("/") + "/")
     if "\\" in pattern:  # a backslash turns every symbol off
         return folder + escape_template(pattern.replace("\\", ""))
-    parts, position = [], 0
-    for symbol in _SYMBOL.finditer(pattern):
+
+    def expand(symbol: re.Match[str]) -> str:
         letter, width = symbol["letter"], min(int(symbol["width"] or 0), 10)
-        if letter in values:
-            number, dot, rest = values[letter].partition(".")
-            value = escape_template(number.zfill(width) + dot + rest if letter in "AaJjnst" else values[letter])
-        else:
-            value = {"N": "{short_node}", "S": "*"}.get(letter, "{number}")
-        parts += [escape_template(pattern[position : symbol.start()]), value]
-        position = symbol.end()
-    return folder + "".join(parts) + escape_template(pattern[position:])
+        if letter not in values:
+            return {"N": "{short_node}", "S": "*"}.get(letter, "{number}")
+        number, dot, rest = values[letter].partition(".")
+        return escape_template(number.zfill(width) + dot + rest if letter in "AaJjnst" else values[letter])
+
+    return folder + _SYMBOL.sub(expand, escape_template(pattern))
 
 
 def read_script(paths: Sequence[str], uid: int | None) -> str | None:
