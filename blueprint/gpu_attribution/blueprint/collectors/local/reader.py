@@ -191,22 +191,18 @@ def find_unmounted(folders: Iterable[str], *, may_be_empty: bool = False) -> Ite
     for folder in folders:
         if not _may_exist(Path(folder)):
             yield Coverage(collector="", status="error", source=folder, error="no such folder; is it mounted here?")
-        elif not may_be_empty and _is_empty(Path(folder)):
+        elif not may_be_empty and _is_empty(folder):
             yield Coverage(collector="", status="error", source=folder, error="an empty folder; is it mounted here?")
 
 
-def _is_empty(folder: Path) -> bool:
-    try:
-        with os.scandir(folder) as entries:
-            return next(entries, None) is None
-    except OSError:
-        return False
+def _is_empty(folder: str) -> bool:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        return next(entries, None) is None
+    return False
 
 
 def _may_exist(folder: Path) -> bool:
     try:
         return folder.is_dir()
-    except PermissionError:
-        return True
-    except OSError:
-        return False
+    except OSError as error:
+        return isinstance(error, PermissionError)

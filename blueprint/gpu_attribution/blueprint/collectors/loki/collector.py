@@ -1,4 +1,4 @@
-"""The collector `loki`: reads an attempt's logs from every configured stream, and reports what it could not read."""
+"""The collector `loki`: reads an attempt's logs from every stream, takes second looks, and measures the clocks."""
 
 import io
 import time
@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from operator import attrgetter
 from statistics import median
 from typing import NamedTuple
@@ -40,6 +40,17 @@ from gpu_attribution.engine.text.wording import listed, plural
 _MAX_PARALLEL_STREAMS = 8
 # A node's window is widened by this much, because a shipper stamps its lines by the node's own clock.
 _CLOCK_SKEW = 30 * 60 * SECOND
+# The period around now, or around a job's start, in which a node's clock is measured.
+_HOURS_BACK = 24
+_HOURS_AHEAD = 15
+_SAMPLE_LINES = 2000
+_MAX_LAUNCH_LINES = 50_000
+# The longest time from a job's start to its launch on a node.
+_MAX_LAUNCH_SECONDS = 180
+# The latest lines are kept, so that no fault is given without the boot that ended it.
+_MAX_EARLIER_LINES = 5000
+_MAX_LATER_LINES = 1000
+_FLAG = "(?i)"
 _note = partial(Coverage, collector="loki")
 
 
@@ -79,7 +90,12 @@ class LokiCollector:
         """For the nodes in doubt, reads lasting faults from before the job, and any line from after it."""
         for stream in self._node_streams:
             in_doubt = _for_nodes(request, question.nodes | question.earlier)
-            errors = find_zone_errors(self._client, stream, in_doubt)
+            # A launch that is off by a zone's offset shows that a shipper read the node's dates in the wrong zone.
+            errors: dict[str, int] = {}
+            for node, offset in _measure_launch_offsets(self._client, stream, in_doubt).items():
+                for zone in OFFSETS:
+                    if zone and abs(offset - zone) <= _MAX_LAUNCH_SECONDS:
+                        errors[node] = zone
             # The nodes are read in groups, by how many seconds Loki's stamps are off for them.
             for error in sorted({0, *errors.values()}):
                 own = _for_nodes(request, {node for node in request.workload.nodes if errors.get(node, 0) == error})
@@ -104,7 +120,7 @@ class LokiCollector:
 
     def launch_offsets(self, request: Request) -> Iterator[tuple[str, float]]:
         for stream in self._node_streams:
-            for node, seconds in measure_launch_offsets(self._client, stream, request).items():
+            for node, seconds in _measure_launch_offsets(self._client, stream, request).items():
                 yield f"loki/{stream.name}/{node}", seconds
 
     def check(self, recent: Sequence[Attempt]) -> Iterable[Check]:
@@ -116,10 +132,25 @@ class LokiCollector:
         return drop_excluded(self._settings, stored, fresh, attempt)
 
     def clock_offsets(self, request: Request) -> Iterator[tuple[str, float]]:
-        if self._ruleset:
-            prefixes = Prefixes(self._ruleset, Clock(parse_zone(request.timezone), request.start.timestamp()))
-            for stream in self._node_streams:
-                yield from measure_clock_offsets(self._client, stream, request, prefixes)
+        """Yields by how many seconds each node's dates are ahead of Loki's stamps, and those stamps ahead of now."""
+        if not self._ruleset:
+            return
+        prefixes = Prefixes(self._ruleset, Clock(parse_zone(request.timezone), request.start.timestamp()))
+        read_latest = partial(self._client.query, request, direction="backward", limit=_SAMPLE_LINES)
+        for stream in self._node_streams:
+            job, now = JobQueries(stream, request.attempt), time.time_ns()
+            period = now - _HOURS_BACK * HOUR, now + _HOURS_AHEAD * HOUR
+            pages = (read_latest(query, *period) for query in job)
+            differences: defaultdict[str, list[float]] = defaultdict(list)
+            latest: dict[str, int] = {}
+            for entry in chain.from_iterable(page.entries for page in pages):
+                if node := job.node_of(entry):
+                    name, text = f"loki/{stream.name}/{node}", unwrap(entry.line, stream.message_keys).text
+                    latest[name] = max(latest.get(name, 0), entry.time)
+                    if stated := prefixes.time_of(text.encode(errors="replace")):
+                        differences[name].append(stated - entry.time / SECOND)
+            yield from ((name, median(each)) for name, each in differences.items())
+            yield from ((name, (last - now) / SECOND) for name, last in latest.items() if last > now)
 
     def _read_all(
         self, request: Request, streams: Sequence[LokiStream], read: Callable[..., _StreamResult]
@@ -137,8 +168,7 @@ class LokiCollector:
             yield stream, list(logs.finish(excluded)), notes
 
     def _read(self, request: Request, spool: Spool, stream: LokiStream, ahead: int = 0) -> _StreamResult:
-        window = _window(request, stream)
-        job = JobQueries(stream, request.attempt)
+        window, job = _window(request, stream), JobQueries(stream, request.attempt)
         reader = PagedReader(self._client, request, window, FIRST_SLICE + window.end - nanoseconds(request.end))
         logs, origins = LogBuilder(stream, job, request.timezone, spool, ahead), EntryOrigins(stream, job, request)
         entries = filter(job.owns, reader.newest_first(job))
@@ -165,12 +195,12 @@ class LokiCollector:
         logs, origins = LogBuilder(stream, job, request.timezone, spool, ahead), EntryOrigins(stream, job, request)
         # The search gets half of the time that is left.
         bounded = replace(request, deadline=time.monotonic() + request.seconds_left() / 2)
-        found = [later_lines(self._client, bounded, stream, window.end, question.quiet)]
+        found = [_later_lines(self._client, bounded, stream, window.end, question.quiet)]
         if question.earlier and self._ruleset:
             # The stream's own filter may have dropped a boot from just before the job.
             before = nanoseconds(request.start) if stream.line_regex else window.start
             of_earlier_nodes = _for_nodes(bounded, question.earlier)
-            found.append(earlier_lines(self._client, of_earlier_nodes, stream, before, self._ruleset))
+            found.append(_earlier_lines(self._client, of_earlier_nodes, stream, before, self._ruleset))
         notes = []
         for entries, reader in found:
             for entry in entries:
@@ -205,26 +235,17 @@ def _warning_notes(reader: PagedReader) -> list[Coverage]:
     return [_note(status="partial", error=f"{PARTIAL_ANSWER}: {each}") for each in sorted(reader.warnings)[:3]]
 
 
-_HOURS_BACK = 24
-_HOURS_AHEAD = 15
-_SAMPLE_LINES = 2000
-_MAX_LAUNCH_LINES = 50_000
-# The longest time from a job's start to its launch on a node.
-_MAX_LAUNCH_SECONDS = 180
-# The latest lines are kept, so that no fault is given without the boot that ended it.
-_MAX_EARLIER_LINES = 5000
-_MAX_LATER_LINES = 1000
-_FLAG = "(?i)"
-
-
-def earlier_lines(
+def _earlier_lines(
     client: LokiClient, request: Request, stream: LokiStream, before: int, ruleset: Ruleset
 ) -> tuple[list[LokiEntry], PagedReader]:
     """The lines that begin or end a lasting fault, newest first, back to each node's last boot."""
     job = JobQueries(stream, request.attempt)
     boots = [signature for signature in ruleset.signatures if "boot" in signature.tags]
+    # Each regex's ignore-case flag is limited to that regex.
+    triggers = search_patterns.condition_triggers(ruleset)
+    flagged = (f"(?i:{each.removeprefix(_FLAG)})" if each.startswith(_FLAG) else each for each in triggers)
     # The stream's own filter is replaced, since it could pass a fault and drop the boot after it.
-    queries = job.queries(line_regex=_any_of(search_patterns.condition_triggers(ruleset)))
+    queries = job.queries(line_regex=logql.check_line_regex("|".join(flagged)))
     span = TimeSpan(before - search_patterns.LOOK_BACK_SECONDS * SECOND, before)
     reader = PagedReader(client, request, span, first_slice=3 * HOUR)
     found, without_boot = [], set(request.workload.nodes)
@@ -239,7 +260,7 @@ def earlier_lines(
     return [entry for entry in found if entry.time >= reader.complete_from and not reader.warnings], reader
 
 
-def later_lines(
+def _later_lines(
     client: LokiClient, request: Request, stream: LokiStream, after: int, quiet: Collection[str]
 ) -> tuple[list[LokiEntry], PagedReader]:
     """One line of each quiet node from after the window, newest first. It shows that the node's log is not late."""
@@ -256,32 +277,7 @@ def later_lines(
     return sorted(found.values(), key=attrgetter("time"), reverse=True), reader
 
 
-def _any_of(triggers: Sequence[str]) -> str:
-    """Joins regexes, limiting each one's ignore-case flag to itself."""
-    flagged = (f"(?i:{each.removeprefix(_FLAG)})" if each.startswith(_FLAG) else each for each in triggers)
-    return logql.check_line_regex("|".join(flagged))
-
-
-def measure_clock_offsets(
-    client: LokiClient, stream: LokiStream, request: Request, prefixes: Prefixes
-) -> Iterator[tuple[str, float]]:
-    """Yields by how many seconds each node's own dates are ahead of Loki's stamps, and those stamps ahead of now."""
-    job, now = JobQueries(stream, request.attempt), time.time_ns()
-    differences: defaultdict[str, list[float]] = defaultdict(list)
-    latest: dict[str, int] = {}
-    for query in job:
-        period = now - _HOURS_BACK * HOUR, now + _HOURS_AHEAD * HOUR
-        for entry in client.query(request, query, *period, direction="backward", limit=_SAMPLE_LINES).entries:
-            if node := job.node_of(entry):
-                latest[node] = max(latest.get(node, 0), entry.time)
-                text = unwrap(entry.line, stream.message_keys).text
-                if stated := prefixes.time_of(text.encode(errors="replace")):
-                    differences[node].append(stated - entry.time / SECOND)
-    yield from ((f"loki/{stream.name}/{node}", median(each)) for node, each in differences.items())
-    yield from ((f"loki/{stream.name}/{node}", (last - now) / SECOND) for node, last in latest.items() if last > now)
-
-
-def measure_launch_offsets(client: LokiClient, stream: LokiStream, request: Request) -> dict[str, float]:
+def _measure_launch_offsets(client: LokiClient, stream: LokiStream, request: Request) -> dict[str, float]:
     """For each node that seems to have launched the job while it was not running: how long after its start."""
     pattern = search_patterns.launch_pattern(request.attempt)
     if not pattern:
@@ -297,13 +293,3 @@ def measure_launch_offsets(client: LokiClient, stream: LokiStream, request: Requ
         raise reader.failure
     outside = {node: min(own) for node, own in launches.items() if not any(start <= each <= end for each in own)}
     return {node: (first - start) / SECOND for node, first in outside.items()}
-
-
-def find_zone_errors(client: LokiClient, stream: LokiStream, request: Request) -> dict[str, int]:
-    """By how many seconds Loki's stamps are ahead, for each node whose dates a shipper read in the wrong zone."""
-    errors: dict[str, int] = {}
-    for node, offset in measure_launch_offsets(client, stream, request).items():
-        for zone in OFFSETS:
-            if zone and abs(offset - zone) <= _MAX_LAUNCH_SECONDS:
-                errors[node] = zone
-    return errors

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from urllib.parse import quote
 
 from gpu_attribution.blueprint.collectors.clusters import Domains, Exclusion, SourceOrigin, exclusion_coverage
@@ -65,21 +66,21 @@ class PrometheusCollector:
             mark = [MetricSample(request.start.timestamp(), 1)]
             searched = [Series({"__name__": NODE_SEARCHED, "node": node}, mark) for node in found.searched_nodes]
             yield _observation("nodes-searched", searched)
-        yield from self._coverage(found, tuple(node for node in nodes if node not in found.searched_nodes))
+
+        missing = tuple(node for node in nodes if node not in found.searched_nodes)
+        note = partial(Coverage, collector=_NAME, missing_nodes=missing)
+        yield from (note(status=status, error=problem) for status, problem in sorted(found.problems))
+        yield from exclusion_coverage(found.excluded.values(), _NAME)
+        if found.problems or not missing:
+            return
+        if found.searched_nodes or found.excluded:
+            yield note(status="partial")
+        else:
+            labels = ", ".join(self._settings.node_labels)
+            yield note(status="empty", error=f"no series names the job's nodes in {labels}; run `attribution check`")
 
     def check(self, recent: Sequence[Attempt]) -> Iterable[Check]:
         return check_server(self._settings, self._queries, recent)
-
-    def _coverage(self, found: "MetricCollection", missing: tuple[str, ...]) -> Iterator[Coverage]:
-        for status, problem in sorted(found.problems):
-            yield Coverage(collector=_NAME, status=status, missing_nodes=missing, error=problem)
-        yield from exclusion_coverage(found.excluded.values(), _NAME)
-        if missing and not found.problems:
-            labels = ", ".join(self._settings.node_labels)
-            why = None
-            if not (found.searched_nodes or found.excluded):
-                why = f"no series names the job's nodes in {labels}; run `attribution check`"
-            yield Coverage(collector=_NAME, status="empty" if why else "partial", missing_nodes=missing, error=why)
 
 
 class MetricCollection:

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import sys
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,15 +12,11 @@ from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.periods import DAY, Period
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.evidence.sacct import read_time
+from gpu_attribution.blueprint.fleet.reliability import outage_files
 from gpu_attribution.blueprint.fleet.reliability.availability import Availability, OutageHistory
-from gpu_attribution.blueprint.fleet.reliability.outage_files import (
-    ImportOptions,
-    is_outage,
-    read_events,
-    watched_periods,
-)
+from gpu_attribution.blueprint.fleet.reliability.outage_files import ImportOptions, read_events
 from gpu_attribution.blueprint.fleet.reliability.report import known_clusters
-from gpu_attribution.blueprint.schedulers.slurm.commands import Commands, format_time_argument
+from gpu_attribution.blueprint.schedulers.slurm.commands import format_time_argument
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.reliability.ledger import as_label
@@ -35,6 +30,7 @@ log = logging.getLogger(__name__)
 
 # A dry run stores nothing, so any date will do for day 0 of a trace. This one is 2000-01-01.
 _ARBITRARY_DAY_ZERO = 946684800
+_EVENT_FIELDS = ("Cluster", "NodeName", "ClusterNodes", "TimeStart", "TimeEnd", "State", "Reason")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +63,7 @@ def import_file(
             cluster = _only_cluster(database)
             options = replace(options, cluster=cluster)
             events = [event._replace(cluster=event.cluster or cluster) for event in events]
-        watches = watched_periods(events, day_zero, options, sizes | settings.nodes)
+        watches = outage_files.watched_periods(events, day_zero, options, sizes | settings.nodes)
         since, until = watches[0].since, watches[0].until
         if store and until > time.time() + DAY:
             raise InputError("its period ends in the future; check its dates, or end it with --until")
@@ -104,25 +100,20 @@ def import_slurm_node_events(database: Database, slurm: Slurm, looked_from: int,
     else:
         resume_at = max(read_until.values(), default=swept_from)
     try:
-        store.add(*node_history(slurm.commands, slurm.clusters, min(looked_from, resume_at), int(time.time())))
+        store.add(*_node_history(slurm, min(looked_from, resume_at), int(time.time())))
     except BackendError as error:
         log.warning("node events were not read, and the next sweep will make up for it: %s", error)
 
 
-_FIELDS = ("Cluster", "NodeName", "ClusterNodes", "TimeStart", "TimeEnd", "State", "Reason")
-
-
-def node_history(
-    commands: Commands, clusters: Sequence[str], since: int, until: int
-) -> tuple[list[NodeStateEvent], list[WatchedPeriod]]:
+def _node_history(slurm: Slurm, since: int, until: int) -> tuple[list[NodeStateEvent], list[WatchedPeriod]]:
     """The outages that overlap a period, and each cluster's size. Slurm records the size as events without a node."""
     start, end = (format_time_argument(datetime.fromtimestamp(time, UTC)) for time in (since, until + 1))
-    named = [f"clusters={','.join(clusters)}"] if clusters else []
-    rows = commands.show_events(_FIELDS, *named, f"start={start}", f"end={end}")
+    named = [f"clusters={','.join(slurm.clusters)}"] if slurm.clusters else []
+    rows = slurm.commands.show_events(_EVENT_FIELDS, *named, f"start={start}", f"end={end}")
     events, watches = [], []
     for cluster, node, members, start, end, state, reason in rows:
         began, ended = _timestamp(start), _timestamp(end)
-        if began and node and is_outage(state, reason):
+        if began and node and outage_files.is_outage(state, reason):
             ended = ended and max(began, ended)
             events.append(NodeStateEvent(cluster, node, began, False, ended, state, as_label(reason)))
         elif began and not node:
