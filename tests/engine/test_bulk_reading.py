@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from gpu_attribution.engine.extract.bulk.columns import ColumnReader
+from gpu_attribution.engine.extract.bulk.storms import ColumnReader
 from gpu_attribution.engine.model.inputs import Tuning
 from helpers.support import DAY, events_in, ruleset, timeouts
 

@@ -16,7 +16,6 @@ from gpu_attribution.blueprint.evidence.files import limits
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.extract import scanner
 from gpu_attribution.engine.extract.metrics import events as metric_events
-from gpu_attribution.engine.extract.metrics import series
 from gpu_attribution.engine.model.inputs import Tuning
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.reading import MAX_LINE_BYTES
@@ -287,7 +286,7 @@ def xid_series(nodes):
 def test_large_metrics_are_read_a_series_at_a_time(monkeypatch):
     files = {"job.toml": job(end="12:01:00"), "metrics.json": xid_series(4)}
     at_once = diagnose(files)
-    monkeypatch.setattr(series, "MAX_SERIES_BYTES", 300)
+    monkeypatch.setattr(metric_events, "MAX_SERIES_BYTES", 300)
     assert at_once.cause == "gpu.off_bus"
     assert diagnose(files) == at_once
 
@@ -295,8 +294,8 @@ def test_large_metrics_are_read_a_series_at_a_time(monkeypatch):
 @pytest.mark.parametrize(
     ("module", "limit", "value", "said"),
     [
-        (series, "MAX_SERIES_BYTES", 100, "a series is damaged, or larger than the limit"),
-        (series, "MAX_SERIES", 3, "limit of 3 series"),
+        (metric_events, "MAX_SERIES_BYTES", 100, "a series is damaged, or larger than the limit"),
+        (metric_events, "MAX_SERIES", 3, "limit of 3 series"),
         (metric_events, "MAX_SAMPLES_HELD", 10, "limit of 10 samples"),
     ],
 )

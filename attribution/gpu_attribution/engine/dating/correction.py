@@ -10,8 +10,8 @@ from datetime import datetime
 from itertools import groupby
 
 from gpu_attribution.engine.dating.readings import SourceClock, TimeReading
-from gpu_attribution.engine.dating.repeated_hour import ALL_FIRST
 from gpu_attribution.engine.dating.years import YEAR
+from gpu_attribution.engine.dating.zones import ALL_FIRST
 from gpu_attribution.engine.extract.folding import Folds
 from gpu_attribution.engine.extract.logs import Extraction
 from gpu_attribution.engine.extract.stamps import stamp_of
@@ -80,9 +80,8 @@ def split_at_window(event: Event, scope: Scope) -> list[Event]:
 
 def _needs_correction(source: Source, clock: SourceClock, near: float) -> bool:
     stamps = source.stamps
-    if clock.second_pass_from != ALL_FIRST or any(years for _, years in clock.years):
-        return True
-    if clock.zone != source.zone and not all(stamp.has_zone for stamp in stamps):
+    zone_changed = clock.zone != source.zone and not all(stamp.has_zone for stamp in stamps)
+    if zone_changed or clock.second_pass_from != ALL_FIRST or any(years for _, years in clock.years):
         return True
     times = (source.first_time, source.last_time, *(stamp.time for stamp in stamps))
     return not clock.years and any(time and is_yearless(time) and abs(time - near) > YEAR / 2 for time in times)

@@ -13,14 +13,13 @@ from datetime import UTC, datetime, timezone, tzinfo
 from itertools import islice, product
 from typing import Literal, NamedTuple
 
-from gpu_attribution.engine.dating.repeated_hour import ALL_FIRST, ALL_SECOND, second_pass_from
 from gpu_attribution.engine.dating.years import BOOT, Years, plausible_years, reference_time
-from gpu_attribution.engine.dating.zones import Zones, plausible_zones
+from gpu_attribution.engine.dating.zones import ALL_FIRST, ALL_SECOND, Zones, plausible_zones, second_pass_from
 from gpu_attribution.engine.extract.logs import Extraction
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.model.inputs import Scope
-from gpu_attribution.engine.text.clock import HOUR, offset_at
+from gpu_attribution.engine.text.clock import DAY, offset_at
 
 Question = Literal["zone", "year", "hour"]
 
@@ -54,13 +53,13 @@ def plausible_readings(scope: Scope, found: Extraction) -> list[TimeReading]:
 
 
 def _all_readings(scope: Scope, found: Extraction) -> Iterator[TimeReading]:
-    near = reference_time(scope, found.sources, found.events, found.progress)
+    near = reference_time(scope, found)
     opens = scope.workload.start.timestamp() if scope.workload.start else near
     year_choices = _year_choices(found, opens, near)
     zone_choices = plausible_zones(scope, found.sources, found.events, near)
     for (zone_index, zones), (year_index, years) in product(enumerate(zone_choices), enumerate(year_choices)):
         for window_index, moved in enumerate(_window_choices(scope, zones.scheduler)):
-            for pass_index, passes in enumerate(_pass_choices(found, zones, moved.window, near)):
+            for pass_index, passes in enumerate(_pass_choices(found, zones, moved, near)):
                 clocks = {
                     source: SourceClock(zones.of(source), years.get(source, ()), passes.get(source, ALL_FIRST))
                     for source in found.sources
@@ -95,9 +94,8 @@ def _window_choices(scope: Scope, zone: tzinfo) -> Iterator[Scope]:
         return moved.timestamp() if moved else None
 
     # `fold` is 1 in the second pass. Outside a repeated hour, all three pairs give the same window.
-    windows = {
-        (move(workload.start, first), move(workload.end, last)): last for first, last in ((1, 1), (0, 1), (0, 0))
-    }
+    folds = (1, 1), (0, 1), (0, 0)
+    windows = {(move(workload.start, first), move(workload.end, last)): last for first, last in folds}
     valid = [(start, end) for start, end in reversed(windows) if not (start and end and end < start)]
     for start, end in valid or list(windows)[:1]:
         fold = windows[start, end]
@@ -114,21 +112,20 @@ def _window_choices(scope: Scope, zone: tzinfo) -> Iterator[Scope]:
         )
 
 
-def _pass_choices(
-    found: Extraction, zones: Zones, window: tuple[float, float], near: float
-) -> list[dict[Source, float]]:
+def _pass_choices(found: Extraction, zones: Zones, scope: Scope, near: float) -> list[dict[Source, float]]:
     """Each log's `second_pass_from`. The job logs that do not show it share one guess, and the system logs another."""
-    changing = {zone for zone in set(map(zones.of, found.sources)) if _goes_back_around(zone, near)}
-    if not changing:
+    named = {zone for zone in map(zones.of, found.sources) if not isinstance(zone, timezone)}
+    going_back = {zone for zone in named if offset_at(zone, near - 2 * DAY) > offset_at(zone, near + 2 * DAY)}
+    if not going_back:
         return [{}]
     lines = [(event.source, at) for event in found.events for at in event.occurrences]
     lines += [(step.source, step.at) for step in found.progress]
     minutes: defaultdict[Source, set[float]] = defaultdict(set)
     for source, at in lines:
-        if zones.of(source) in changing and not all(stamp.has_zone for stamp in source.stamps):
+        if zones.of(source) in going_back and not all(stamp.has_zone for stamp in source.stamps):
             minutes[source].update(time // 60 * 60 for time in (at.earliest, at.latest) if time)
     known = {
-        source: second_pass_from(source, zones.of(source), sorted(times), window, near)
+        source: second_pass_from(source, zones.of(source), sorted(times), scope.window, near)
         for source, times in minutes.items()
     }
     open_kinds = sorted({source.log_class == "job" for source, line in known.items() if line is None})
@@ -137,7 +134,3 @@ def _pass_choices(
         guess = dict(zip(open_kinds, passes, strict=True))
         choices.append({log: guess[log.log_class == "job"] if line is None else line for log, line in known.items()})
     return choices
-
-
-def _goes_back_around(zone: tzinfo, time: float) -> bool:
-    return not isinstance(zone, timezone) and offset_at(zone, time - 48 * HOUR) > offset_at(zone, time + 48 * HOUR)

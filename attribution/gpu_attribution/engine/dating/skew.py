@@ -70,9 +70,7 @@ def find_skews(job: Timeline) -> Skews:
     errors, stall = _fatal_gpu_errors(job), _stall_time(job)
     skews = {node: _node_skew(job, events, errors, stall) for node, events in by_node.items()}
     # A fault that is on time explains the failure, so there is no reason to move the others.
-    if any(skew == 0 for skew in skews.values()):
-        return {}
-    return {node: skew for node, skew in skews.items() if skew}
+    return {} if 0 in skews.values() else {node: skew for node, skew in skews.items() if skew}
 
 
 def find_skewed_ranks(job: Timeline) -> Skews:

@@ -46,10 +46,8 @@ def report_disagreement(shown: Diagnosis, readings: Sequence[TimeReading], diagn
         return shown
     verdicts = [(each.cause, blamed_nodes(each)) for each in diagnoses]
     rival = next(reading for reading, verdict in zip(readings, verdicts, strict=True) if verdict != verdicts[0])
-    question_text = next(
-        text for question, text in _OPEN_QUESTIONS.items() if rival.answers[question] != readings[0].answers[question]
-    )
-    sentence = f"The verdict depends on {question_text}."
+    question = next(each for each in _OPEN_QUESTIONS if rival.answers[each] != readings[0].answers[each])
+    sentence = f"The verdict depends on {_OPEN_QUESTIONS[question]}."
     nodes = {node for each in others for node in blamed_nodes(each) - blamed_nodes(shown) if node}
     roots = [symptom for each in others for symptom in each.symptoms[:1] if symptom.role == "root"]
     finding = Finding(

@@ -8,8 +8,9 @@ from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from gpu_attribution.engine.extract.logs import Extraction
 from gpu_attribution.engine.extract.stamps import JUMP
-from gpu_attribution.engine.model.events import Event, Progress, Source, Stretch
+from gpu_attribution.engine.model.events import Source, Stretch
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.text.clock import DAY, HOUR, is_yearless
 
@@ -32,15 +33,14 @@ class _CountedStretch(NamedTuple):
     turns: int
 
 
-def reference_time(
-    scope: Scope, sources: Sequence[Source], events: Sequence[Event], progress: Sequence[Progress]
-) -> float:
+def reference_time(scope: Scope, found: Extraction) -> float:
     """Roughly when the job ran: by its window, else by its progress, else by the latest time that has a year."""
     if bound := scope.workload.end or scope.workload.start:
         return bound.timestamp()
+    sources = found.sources
     ends = [time for source in sources for time in (source.first_time, source.last_time) if time is not None]
-    times = [*ends, *(event.last.time for event in events if event.last.time is not None)]
-    for known in ([step.at.time for step in progress if step.at.time is not None], times):
+    times = [*ends, *(event.last.time for event in found.events if event.last.time is not None)]
+    for known in ([step.at.time for step in found.progress if step.at.time is not None], times):
         if known and not is_yearless(max(known)):
             return max(known)
     job_ends = [source.last_time for source in sources if source.log_class == "job" and source.last_time is not None]

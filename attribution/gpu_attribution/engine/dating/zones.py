@@ -4,27 +4,33 @@
 2. `_WindowFit` finds the offsets of the scheduler and of the job's logs that put those logs inside the job's window.
 3. An offset holds only until summer time begins or ends. Where the evidence shows such a change, `_NamedZones` replaces
    the offset with a named zone that changes then.
+4. When summer time ends, one hour is written twice. `second_pass_from` works out which pass a log's lines are in.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime, tzinfo
-from functools import cache, partial
+from functools import cache
 from itertools import pairwise
 from math import inf
 from typing import NamedTuple
 from zoneinfo import ZoneInfo, available_timezones
 
 from gpu_attribution.engine.correlate.tolerances import MAX_ZONE_DIFFERENCE
-from gpu_attribution.engine.dating.repeated_hour import SOON_SECONDS, is_repeated, steps_back
 from gpu_attribution.engine.extract.lines import ENDS_ATTEMPT
 from gpu_attribution.engine.model.events import Event, Source
 from gpu_attribution.engine.model.inputs import Scope
-from gpu_attribution.engine.text.clock import DAY, OFFSETS, fixed_zone, in_nearest_year, offset_at
+from gpu_attribution.engine.text.clock import DAY, HOUR, OFFSETS, fixed_zone, in_nearest_year, offset_at
 
 # A fact with this tag is a node's record that it started the job named in the field `job`.
 JOB_LAUNCHED = "job-launched"
+# The values of `second_pass_from` for a log that is wholly in one pass.
+ALL_FIRST, ALL_SECOND = inf, 0.0
 
+# Lines of different hosts or ranks can be this far out of order, through skewed clocks and buffered output.
+_MAX_DISORDER_SECONDS = 900
+# A job's last line comes this soon before its end, and its first line or its launch this soon after its start.
+_SOON_SECONDS = 180
 # How far outside the window a line may lie in a zone that other evidence shows, and in a zone that is only guessed.
 _SKEW_SLACK, _ROUNDING_SLACK = 900, 60
 _MAX_GUESSES = 3
@@ -71,20 +77,16 @@ def plausible_zones(scope: Scope, sources: Sequence[Source], events: Sequence[Ev
     choices = []
     for site in sites or [None]:
         for scheduler, job in fit.best(site or 0):
-            nodes = site
-            if nodes is None:
-                # Nodes keep the scheduler's time if that writes local times, and otherwise the time of their jobs.
-                nodes = scheduler if scope.window_is_zoneless else job
+            # Nodes keep the scheduler's time if that writes local times, and otherwise the time of their jobs.
+            usual = scheduler if scope.window_is_zoneless else job
+            nodes = usual if site is None else site
             is_unknown = site is None and scope.window_is_zoneless and scheduler == job == 0
             for site_zone in named_zones.with_offset(None if is_unknown else nodes):
-                zone = partial(_zone_for_offset, site_zone, nodes)
-                own_zones = {source: zone(offset) for source, offset in by_source.items()}
-                choices.append(Zones(zone(scheduler), zone(job), zone(nodes), own_zones))
+                zones = {offset: fixed_zone(offset) for offset in (scheduler, job, *by_source.values())}
+                zones[nodes] = site_zone
+                own_zones = {source: zones[offset] for source, offset in by_source.items()}
+                choices.append(Zones(zones[scheduler], zones[job], site_zone, own_zones))
     return choices
-
-
-def _zone_for_offset(site_zone: tzinfo, site_offset: int, offset: int) -> tzinfo:
-    return site_zone if offset == site_offset else fixed_zone(offset)
 
 
 def _written_offset(source: Source, near: float) -> int | None:
@@ -122,7 +124,7 @@ def _offsets_by_launch(scope: Scope, events: Sequence[Event]) -> dict[Source, in
             source, time = event.source, event.first.time
             if time is not None and not source.zone_stated and not any(stamp.has_zone for stamp in source.stamps):
                 difference = _as_written(time, source.zone) - start.timestamp()
-                found.update((source, offset) for offset in OFFSETS if abs(difference - offset) <= SOON_SECONDS)
+                found.update((source, offset) for offset in OFFSETS if abs(difference - offset) <= _SOON_SECONDS)
     return found
 
 
@@ -174,7 +176,7 @@ class _WindowFit:
         if self._is_zoneless:
             guesses = [(offset, site) for offset in OFFSETS] + guesses + [(offset, offset) for offset in OFFSETS]
         inside = [pair for pair in dict.fromkeys(guesses) if self._is_inside(pair, _ROUNDING_SLACK)]
-        fits_start = [pair for pair in inside if min(self._times(pair)) - self._start <= SOON_SECONDS]
+        fits_start = [pair for pair in inside if min(self._times(pair)) - self._start <= _SOON_SECONDS]
         fits_end = list(filter(self._ends_with_job, inside))
         fits_both = [pair for pair in fits_end if pair in fits_start]
         # A log that other runs append to is not inside the window either, but it has a line at the job's end.
@@ -201,7 +203,7 @@ class _WindowFit:
         return all(self._start - slack <= time <= self._end + slack for time in self._times(pair))
 
     def _ends_with_job(self, pair: _OffsetPair) -> bool:
-        return any(-_ROUNDING_SLACK <= self._end - time <= SOON_SECONDS for time in self._times(pair))
+        return any(-_ROUNDING_SLACK <= self._end - time <= _SOON_SECONDS for time in self._times(pair))
 
 
 class _NamedZones:
@@ -215,7 +217,7 @@ class _NamedZones:
             for (_, before), (after, _) in pairwise(source.stretches):
                 if before.host == after.host and abs(after.time - near) < _AROUND_THE_JOB:
                     pairs.append([(before.time, before.offset), (after.time, after.offset)])
-            repeated.update(in_nearest_year(wall.replace(tzinfo=UTC), near) for _, wall in steps_back(source))
+            repeated.update(in_nearest_year(wall.replace(tzinfo=UTC), near) for _, wall in _steps_back(source))
         # Where the written offset changes, and the wall-clock times at which a log without offsets steps back.
         self._changes = [pair for pair in pairs if len({offset for _, offset in pair} - {None}) == 2]
         self._repeated = sorted(wall for wall in repeated if abs(wall.timestamp() - near) < 2 * DAY)
@@ -244,7 +246,7 @@ class _NamedZones:
         by_rule: defaultdict[int, list[tzinfo]] = defaultdict(list)
         for zone in _all_named_zones():
             fits = all(offset_at(zone, time) == offset for time, offset in offsets)
-            if fits and (repeated is None or is_repeated(repeated.replace(tzinfo=zone))):
+            if fits and (repeated is None or _is_repeated(repeated.replace(tzinfo=zone))):
                 by_rule[offset_at(zone, self._near + _AROUND_THE_JOB)].append(zone)
         groups = sorted(by_rule.values(), key=len, reverse=True)
         return [zones[0] for zones in groups if len(zones) * _RARITY_FACTOR >= len(groups[0])]
@@ -253,3 +255,44 @@ class _NamedZones:
 @cache
 def _all_named_zones() -> list[ZoneInfo]:
     return [ZoneInfo(name) for name in sorted(available_timezones()) if name.startswith(_INHABITED)]
+
+
+def _is_repeated(time: datetime) -> bool:
+    return time.replace(fold=0).timestamp() < time.replace(fold=1).timestamp()
+
+
+def _steps_back(source: Source) -> Iterator[tuple[int, datetime]]:
+    """The lines at which the log's clock goes back by at most an hour, with their times as written."""
+    for (_, before), (after, _) in pairwise(source.stretches):
+        has_one_writer = before.host == after.host and source.log_class != "job"
+        back = (_wall_time(source, before.time) - _wall_time(source, after.time)).total_seconds()
+        if not (before.has_zone or after.has_zone) and (0 if has_one_writer else _MAX_DISORDER_SECONDS) < back <= HOUR:
+            yield after.line, _wall_time(source, after.time)
+
+
+def second_pass_from(
+    source: Source, zone: tzinfo, times: Sequence[float], window: tuple[float, float], near: float
+) -> float | None:
+    """The line at which the second pass starts. None if one of the log's `times` is repeated and nothing shows that."""
+
+    def in_zone(wall: datetime) -> datetime:
+        return in_nearest_year(wall.replace(tzinfo=zone), near)
+
+    repeated = list(filter(_is_repeated, (in_zone(_wall_time(source, time)) for time in times)))
+    if not repeated:
+        return ALL_FIRST
+    if line := next((line for line, wall in _steps_back(source) if _is_repeated(in_zone(wall))), None):
+        return line
+    if source.log_class != "job":
+        return None
+    # A job's own log must lie in its window.
+    opens, closes = window
+    first, second = ([time.replace(fold=fold).timestamp() for time in repeated] for fold in (0, 1))
+    if min(second) > closes:
+        return ALL_FIRST
+    return ALL_SECOND if max(first) < opens or abs(closes - max(second)) <= _SOON_SECONDS else None
+
+
+def _wall_time(source: Source, time: float) -> datetime:
+    """A time as the log wrote it."""
+    return datetime.fromtimestamp(time, source.zone).replace(tzinfo=None, fold=0)

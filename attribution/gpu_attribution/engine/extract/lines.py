@@ -15,15 +15,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
+from gpu_attribution.engine.extract import reports
 from gpu_attribution.engine.extract.matcher import matcher_for
-from gpu_attribution.engine.extract.reports import (
-    Form,
-    ReportClassifier,
-    Wording,
-    as_mention,
-    as_unclear,
-    is_continuation,
-)
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
@@ -60,9 +53,9 @@ class SignatureMatch(NamedTuple):
     fields: dict[str, str]
     # The fields that hold digits. Only these differ in another line of the same shape.
     varying: list[tuple[str, slice]]
-    wording: Wording
+    wording: reports.Wording
     # This is set once the kind of log is known.
-    form: Form = "report"
+    form: reports.Form = "report"
 
 
 @dataclass(eq=False, slots=True)
@@ -88,7 +81,7 @@ class LineReader:
         self.matcher = matcher_for(ruleset)
         self.prefixes = Prefixes(ruleset, clock)
         self.crowded_lines = 0
-        self._classifier = ReportClassifier(ruleset, self.prefixes)
+        self._classifier = reports.ReportClassifier(ruleset, self.prefixes)
         # A plan is keyed by the shape but built from the line itself, which `lru_cache` cannot do.
         self._plans: dict[bytes, ShapePlan] = {}
 
@@ -110,7 +103,7 @@ class LineReader:
         events: list[tuple[Event, Hashable]] = []
         explained, layout = False, plan.layout
         line_time = self.prefixes.time_of(line, layout)
-        above = around.lines_before(bounds[0], b"") if is_continuation(line, source) else b""
+        above = around.lines_before(bounds[0], b"") if reports.is_continuation(line, source) else b""
         for match in self.effective_matches(plan, line, source, above):
             signature, form = match.signature, match.form
             if explained and signature.role != "fact":
@@ -130,9 +123,9 @@ class LineReader:
             if form == "mention":
                 if not signature.cause:
                     continue
-                signature, fields = as_mention(signature, fields)
+                signature, fields = reports.as_mention(signature, fields)
             elif form == "unclear":
-                signature = as_unclear(signature)
+                signature = reports.as_unclear(signature)
             # A `time` group outranks the time in the line's prefix.
             stamp = nearby.get("time") or (line[match.groups["time"]] if "time" in match.groups else None)
             stated_time = self.prefixes.time_of(stamp) if stamp else None

@@ -12,7 +12,7 @@ from typing import Any
 from gpu_attribution.engine.extract.fork import run_in_fork
 from gpu_attribution.engine.extract.lines import MAX_QUOTE_BYTES, LineReader
 from gpu_attribution.engine.extract.metrics.events import MetricReader
-from gpu_attribution.engine.extract.progress.sampling import SampleBudget
+from gpu_attribution.engine.extract.progress import SampleBudget
 from gpu_attribution.engine.extract.scanner import Scanner
 from gpu_attribution.engine.extract.stamps import job_log_stretches
 from gpu_attribution.engine.extract.surroundings import Surroundings
@@ -23,18 +23,12 @@ from gpu_attribution.engine.model.extraction_rules import ExtractionRules
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Observation, Scope, Tuning
 from gpu_attribution.engine.model.signature_search import match_line
+from gpu_attribution.engine.text import reading
 from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, line_at, split_into_chunks
 from gpu_attribution.engine.text.clock import Clock, parse_zone
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, compiled
 from gpu_attribution.engine.text.prefix import Prefixes
-from gpu_attribution.engine.text.reading import (
-    PeekableStream,
-    join_lines,
-    peek_head,
-    read_all,
-    read_blocks,
-    split_lines,
-)
+from gpu_attribution.engine.text.reading import PeekableStream, peek_head
 from gpu_attribution.engine.text.wording import printable, shorten
 
 # How many lines at the start of a log show its format.
@@ -143,7 +137,7 @@ class Extractor:
         """Reads a file such as a dump whole. An unusable file gives no content, and its source says why."""
         source.format, source.log_class = reader.name, "node"
         try:
-            data = read_all(stream, reader.max_bytes)
+            data = reading.read_all(stream, reader.max_bytes)
             content = reader.read(data, source, self._shared.setdefault(reader.name, {}))
         except (OSError, ValueError) as error:
             source.error = printable(shorten(getattr(error, "strerror", None) or str(error), 300))
@@ -165,7 +159,7 @@ class Extractor:
         return self._line_readers[zone_name]
 
     def _scan_log(self, stream: PeekableStream, source: Source, reader: LineReader) -> Extraction:
-        blocks = read_blocks(stream, source, self._tuning.chunk_bytes)
+        blocks = reading.read_blocks(stream, source, self._tuning.chunk_bytes)
         head, blocks = peek_head(self._detect_format(source, blocks, reader.prefixes))
         with self._samples.samplers_for(source) as samplers:
             scanner = Scanner(source, reader, self._scope, self._tuning, samplers)
@@ -196,7 +190,7 @@ class Extractor:
         if log_format := next((each for each in self._ruleset.formats if _has_format(each, head, lines)), None):
             source.format, source.log_class = log_format.name, log_format.log
             if log_format.unwrap:
-                plain = join_lines(log_format.unwrap(split_lines(blocks)), self._tuning.chunk_bytes)
+                plain = reading.join_lines(log_format.unwrap(reading.split_lines(blocks)), self._tuning.chunk_bytes)
                 head, blocks = peek_head(plain)
                 lines = _first_lines(head)
         if source.log_class == "node":

@@ -34,10 +34,12 @@ class ReprintDetector:
         """Keeps the text around each report's last occurrence. In a storm, that is known only after `flush_storm`."""
         if len(self._reports) > _MAX_REPORTS:
             return
-        new = [event for event in self._events[self._events_seen :] if self._is_node_fault(event)]
+        causes = self._reader.ruleset.causes
+        new = [each for each in self._events[self._events_seen :] if each.cause and causes[each.cause].blames_node]
         self._events_seen = len(self._events)
         for event in new[: _MAX_REPORTS - len(self._reports)]:
-            if self._is_raised_as_literal(event, _text_around(chunk, chunk.buffer.find, event.first)[0]):
+            above, _ = _text_around(chunk, chunk.buffer.find, event.first)
+            if any(search_line(event.signature, text) for text in compiled(self._forms.raised_literal).findall(above)):
                 self._source.raised_literals |= {event.name}
         self._reports += new
         if len(self._reports) > _MAX_REPORTS:
@@ -56,13 +58,6 @@ class ReprintDetector:
             # The first element is the end of the report's own line, and the last may be cut short.
             lines = enumerate(below.split(b"\n")[1:-1], event.last.line + 1)
             event.next_output = self._first_other_line(lines, looks_quoted=self._looks_quoted(event.last.raw, heading))
-
-    def _is_node_fault(self, event: Event) -> bool:
-        return event.cause is not None and self._reader.ruleset.causes[event.cause].blames_node
-
-    def _is_raised_as_literal(self, event: Event, above: bytes) -> bool:
-        statements = compiled(self._forms.raised_literal).findall(above)
-        return any(search_line(event.signature, text) for text in statements)
 
     def _heading(self, above: bytes) -> bytes:
         """The nearest line above a report that is neither its traceback nor another known error."""

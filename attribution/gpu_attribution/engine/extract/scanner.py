@@ -1,23 +1,24 @@
 """Scans one log, chunk by chunk.
 
-`Prefetcher` has already found each chunk's triggers. The scanner passes the chunk to the readers of printouts, progress
+`Prefetcher` first finds each chunk's triggers. The scanner passes the chunk to the readers of printouts, progress
 samples, notes and timestamps. Then it cuts the chunk at its last few progress lines, so that each event knows whether
 the job advanced after it. The lines with triggers in each part are read and folded one by one or, in a storm, in bulk.
 """
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from gpu_attribution.engine.extract import progress
 from gpu_attribution.engine.extract.folding import Folds
+from gpu_attribution.engine.extract.fork import available_cores
 from gpu_attribution.engine.extract.lines import ENDS_ATTEMPT, MAX_TRIGGERS_PER_LINE, LineReader
+from gpu_attribution.engine.extract.matcher import NoteHit, SignatureMatcher
 from gpu_attribution.engine.extract.notes import NoteCollector
-from gpu_attribution.engine.extract.prefetch import Prefetcher, ScannedChunk
 from gpu_attribution.engine.extract.printouts import PrintoutCollector
-from gpu_attribution.engine.extract.progress.sampling import Sampler
-from gpu_attribution.engine.extract.progress.seek import STEPS_KEPT, PlacedChunk, Probe, ProgressLine, find_last_steps
 from gpu_attribution.engine.extract.reprints import ReprintDetector
 from gpu_attribution.engine.extract.stamps import StampSampler
 from gpu_attribution.engine.extract.surroundings import Surroundings
@@ -33,10 +34,90 @@ if TYPE_CHECKING:
 MAX_ORIGINS = 400_000
 MAX_CROWDED_LINES = 200
 
+_MIN_BYTES_FOR_THREADS = 256 * 1024
+
+
+class ScannedChunk(NamedTuple):
+    """What can be known about a chunk without those before it."""
+
+    chunk: Chunk
+    counter: LineCounter
+    notes: list[NoteHit]
+    # The offset of the last byte of each trigger. In a storm this is None, and the lines are sorted by shape instead.
+    hits: list[int] | None
+    storm: "SortedLines | None" = None
+    may_show_progress: bool = True
+    may_open_printout: bool = True
+
+
+class Prefetcher:
+    """Searches each chunk for triggers. A search needs nothing from earlier chunks and releases the GIL.
+
+    So for a large log, one thread reads ahead and several search, while the calling thread scans the results in order.
+    """
+
+    def __init__(self, matcher: SignatureMatcher, notes: NoteCollector, tuning: Tuning) -> None:
+        self._matcher, self._notes, self._tuning = matcher, notes, tuning
+        self._in_storm = False
+
+    def search(self, chunks: Iterator[Chunk]) -> Generator[ScannedChunk, None, None]:
+        for chunk in chunks:
+            if self._tuning.max_search_threads and chunk.end - chunk.start >= _MIN_BYTES_FOR_THREADS:
+                yield from self._search_in_threads(chunk, chunks)
+                return
+            yield self._search_chunk(chunk)
+
+    def _search_in_threads(self, first: Chunk, rest: Iterator[Chunk]) -> Iterator[ScannedChunk]:
+        count = min(available_cores(), self._tuning.max_search_threads)
+        searchers, reader = ThreadPoolExecutor(count, "search"), ThreadPoolExecutor(1, "read")
+
+        def read_next() -> Future[ScannedChunk] | None:
+            chunk = next(rest, None)
+            return searchers.submit(self._search_chunk, chunk) if chunk else None
+
+        try:
+            search: Future[ScannedChunk] | None = searchers.submit(self._search_chunk, first)
+            reads = deque(reader.submit(read_next) for _ in range(count + 1))
+            while search:
+                yield search.result()
+                search = reads.popleft().result()
+                reads.append(reader.submit(read_next))
+        finally:
+            for pool in (reader, searchers):
+                pool.shutdown(cancel_futures=True)
+
+    def _search_chunk(self, chunk: Chunk) -> ScannedChunk:
+        text, skipped = memoryview(chunk.buffer)[chunk.start : chunk.end], self._notes.skipped
+        counter = LineCounter(chunk.buffer, chunk.start)
+        # After one chunk of a storm, the next is likely to be one too.
+        hits = None if self._in_storm else self._matcher.search(text, skipped, self._tuning.storm_hits)
+        if hits is None or len(hits.triggers) >= max(1, self._tuning.storm_hits):
+            if scanned := self._search_storm(chunk, counter, skipped):
+                return scanned
+            hits = self._matcher.search(text, skipped)
+        counter.count_ahead(chunk.end)
+        return ScannedChunk(chunk, counter, hits.notes, [chunk.start + hit for hit in hits.triggers])
+
+    def _search_storm(self, chunk: Chunk, counter: LineCounter, skipped: frozenset[str]) -> ScannedChunk | None:
+        """Sorts the lines by shape, and then searches only one line of each shape."""
+        from gpu_attribution.engine.extract.bulk.shapes import sort_by_shape  # NumPy is slow to import
+
+        matcher = self._matcher
+        lines = sort_by_shape(chunk, matcher.triggers)
+        if lines is None:
+            return None
+        self._in_storm = len(lines.rare) + sum(len(each.indexes) for each in lines.common) >= self._tuning.storm_hits
+        counter.record(chunk.end, int(lines.newlines_before[-1]))
+        notes = []
+        if matcher.find_notes(lines.digest, skipped):
+            notes = matcher.find_notes(memoryview(chunk.buffer)[chunk.start : chunk.end], skipped)
+        has_steps = matcher.progress_tests_digits or matcher.progress.finds(lines.digest)
+        return ScannedChunk(chunk, counter, notes, None, lines, has_steps, matcher.printouts.finds(lines.digest))
+
 
 class Scanner:
     def __init__(
-        self, source: Source, reader: LineReader, scope: Scope, tuning: Tuning, samplers: Sequence[Sampler]
+        self, source: Source, reader: LineReader, scope: Scope, tuning: Tuning, samplers: Sequence[progress.Sampler]
     ) -> None:
         self._source, self._reader, self._tuning, self._samplers = source, reader, tuning, samplers
         self.printouts = PrintoutCollector(source, reader)
@@ -83,9 +164,9 @@ class Scanner:
         self.printouts.read(chunk, first_line, scanned.hits if scanned.may_open_printout else [])
         steps = self._last_steps(chunk) if is_job_log and scanned.may_show_progress else []
         if steps:
-            placed = PlacedChunk(chunk, self._bytes_scanned - chunk.start, counter, self._reader)
+            placed = progress.PlacedChunk(chunk, self._bytes_scanned - chunk.start, counter, self._reader)
             for sampler in self._samplers:
-                sampler.read(placed, Probe(placed, steps[0]))
+                sampler.read(placed, progress.Probe(placed, steps[0]))
         self._notes.read(chunk, scanned.notes, counter)
         if self._stamps:
             self._stamps.read(chunk, counter)
@@ -139,7 +220,7 @@ class Scanner:
     def _end_attempt(self, so_far: Chunk, number: int) -> None:
         """Records the last steps of the attempt that ends at line `number`, and starts the next attempt."""
         around = Surroundings(so_far.buffer, self._reader.prefixes)
-        for step in reversed(find_last_steps(self._reader.matcher, so_far, every=False)):
+        for step in reversed(progress.find_last_steps(self._reader.matcher, so_far, every=False)):
             line = number - so_far.buffer.count(b"\n", step.start, so_far.end)
             if line > self._folds.progress_line:
                 self._record_step(step, line, around)
@@ -147,16 +228,16 @@ class Scanner:
         self._storm = None
         self._attempt += 1
 
-    def _last_steps(self, chunk: Chunk) -> list[ProgressLine]:
+    def _last_steps(self, chunk: Chunk) -> list[progress.ProgressLine]:
         around = Surroundings(chunk.buffer, self._reader.prefixes)
         times = (around.time_before(chunk.start), around.time_after(chunk.start), around.time_before(chunk.end))
         # If the window opens or closes inside the chunk, the last steps of each side may be anywhere in it.
-        return find_last_steps(self._reader.matcher, chunk, every=self._folds.common_side(times) is None)
+        return progress.find_last_steps(self._reader.matcher, chunk, every=self._folds.common_side(times) is None)
 
-    def _record_step(self, step: ProgressLine, number: int, around: Surroundings) -> None:
+    def _record_step(self, step: progress.ProgressLine, number: int, around: Surroundings) -> None:
         self._flush_storm()
         at = self._reader.locate(step.line, number, (step.start, step.end), around)
-        kept = self._progress.setdefault((self._attempt, self._folds.side(at)), deque(maxlen=STEPS_KEPT))
+        kept = self._progress.setdefault((self._attempt, self._folds.side(at)), deque(maxlen=progress.STEPS_KEPT))
         if not kept or kept[-1].step != step.step:
             kept.append(Progress(self._source, at, step.step))
             self._folds.progress_line = number

@@ -9,6 +9,7 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import cache, lru_cache
 from itertools import product
+from typing import NamedTuple
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from gpu_attribution.engine.errors import InputError
@@ -43,9 +44,8 @@ def parse_zone(name: str) -> tzinfo:
     try:
         return ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, OSError) as error:
-        raise InputError(
-            f"unknown time zone {name!r}; use a name such as Europe/Paris, or an offset such as +02:00"
-        ) from error
+        advice = "use a name such as Europe/Paris, or an offset such as +02:00"
+        raise InputError(f"unknown time zone {name!r}; {advice}") from error
 
 
 def fixed_zone(offset: float) -> tzinfo:
@@ -85,12 +85,11 @@ def in_nearest_year(stamp: datetime, near: float) -> datetime:
     return min(choices, key=lambda choice: abs(choice.timestamp() - near), default=stamp)
 
 
-class Clock:
+class Clock(NamedTuple):
     """Reads times without a zone in `zone`, and takes a missing year from `near`."""
 
-    def __init__(self, zone: tzinfo, near: float | None = None) -> None:
-        self._zone = zone
-        self._near = near
+    zone: tzinfo
+    near: float | None = None
 
     def read(self, parts: Mapping[str, bytes | None]) -> float | None:
         """The time in a timestamp's named groups; None for an impossible or ambiguous date, or an unset clock."""
@@ -101,10 +100,10 @@ class Clock:
             hour = hour % 12 + (12 if half == b"PM" else 0)
         written_zone, year = parts.get("zone"), parts.get("year")
         try:
-            zone = fixed_zone(written_offset(written_zone) or 0) if written_zone else self._zone
+            zone = fixed_zone(written_offset(written_zone) or 0) if written_zone else self.zone
             stamp = datetime(_PLACEHOLDER_YEAR, *_month_and_day(parts), hour, minute, second, tzinfo=zone)
             if not year:
-                return (stamp if self._near is None else in_nearest_year(stamp, self._near)).timestamp()
+                return (stamp if self.near is None else in_nearest_year(stamp, self.near)).timestamp()
             full_year = int(year) + (2000 if len(year) == 2 else 0)
             return stamp.replace(year=full_year).timestamp() if 1980 < full_year < 2200 else None
         except ValueError:

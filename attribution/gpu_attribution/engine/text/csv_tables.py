@@ -45,13 +45,11 @@ def csv_rows(text: str, columns_in: Callable[[Sequence[str]], Mapping[str, int]]
                     if reader.line_num > _MAX_LINES_ABOVE_HEADER:
                         break
                 elif not all(map(_FILLER.fullmatch, cells)) and not cells[0].startswith("#"):
+                    place = f"line {reader.line_num}"
                     if delimiter != "|" and any(cell.strip() for cell in cells[width:]):
-                        raise InputError(
-                            f"line {reader.line_num}: has more cells than the header; quote any {delimiter!r}"
-                        )
+                        raise InputError(f"{place}: has more cells than the header; quote any {delimiter!r}")
                     cells += [""] * (width - len(cells))
-                    wanted = {name: _clean_cell(cells[index]) for name, index in columns.items()}
-                    yield CsvRow(f"line {reader.line_num}", wanted)
+                    yield CsvRow(place, {name: _clean_cell(cells[index]) for name, index in columns.items()})
         except csv.Error as error:
             if columns:
                 raise InputError(f"line {reader.line_num}: a quote is out of place: {error}") from error

@@ -6,14 +6,10 @@ The finders in `secrets` are slow, so each has a *cue*: a cheap pattern that the
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from gpu_attribution.engine.text.finder import Finder
 from gpu_attribution.engine.text.secrets import NAME_SUFFIX, SECRET_NAME
 
 MASK = "[masked]"
-
 
 # One cue for each of `_secret_finders`, for lower-cased text. Both `re` and Hyperscan must be able to compile them.
 _CUES = (
@@ -35,9 +31,7 @@ _MAX_HELD_LINE_LENGTH = 8192
 def mask(text: str) -> str:
     lowered = text.lower() + "\n"
     cues = [index for index, cue in enumerate(_CUES) if re.search(cue, lowered)]
-    if not cues:
-        return text
-    return _mask_private_keys(_mask_secrets(text, cues), 0)[0]
+    return _mask_private_keys(_mask_secrets(text, cues), 0)[0] if cues else text
 
 
 def mask_blocks(blocks: Iterable[bytes]) -> Iterator[bytes]:
@@ -60,7 +54,8 @@ def _mask_near_cues(text: str) -> Iterator[str]:
     # text[:done] has been yielded, and text[start:end] is the run of lines to search next.
     done = start = end = line_end = 0
     cues: set[int] = set()
-    for position, index in _cue_finder().ends_and_ids(f"{text}\n".encode("latin-1")):
+    find_cues = _cue_finder()
+    for position, index in find_cues(f"{text}\n".encode("latin-1")):
         if position > line_end:
             before = text.rfind("\n", 0, max(0, text.rfind("\n", 0, position - 1))) + 1
             if before > end:
@@ -113,9 +108,9 @@ def _secret_finders() -> Sequence[Callable[[str], Iterable[tuple[int, int]]]]:
 
 
 @cache
-def _cue_finder() -> "Finder":
+def _cue_finder() -> Callable[[bytes], list[tuple[int, int]]]:
     from hyperscan import HS_FLAG_CASELESS
 
     from gpu_attribution.engine.text.finder import Finder
 
-    return Finder(list(enumerate(_CUES)), HS_FLAG_CASELESS, None)
+    return Finder(list(enumerate(_CUES)), HS_FLAG_CASELESS, None).ends_and_ids

@@ -83,11 +83,9 @@ def required_texts(pattern: str) -> frozenset[Text]:
 def tests_digits(pattern: str) -> bool:
     """Whether the pattern can match one line and not another of the same shape."""
     for operation, argument in _walk(_parser.parse(pattern.encode())):
-        if operation in ("LITERAL", "NOT_LITERAL") and _ZERO <= argument <= _NINE:
-            return True
-        if operation == "RANGE" and (_ZERO < argument[0] <= _NINE or _ZERO <= argument[1] < _NINE):
-            return True
-        if operation == "GROUPREF":
+        names_a_digit = operation in ("LITERAL", "NOT_LITERAL") and _ZERO <= argument <= _NINE
+        splits_digits = operation == "RANGE" and (_ZERO < argument[0] <= _NINE or _ZERO <= argument[1] < _NINE)
+        if names_a_digit or splits_digits or operation == "GROUPREF":
             return True
     return False
 

@@ -8,9 +8,8 @@ A prefix is a sequence of parts, which are matched from left to right. The rules
     |  rank
     task
 
-There are two results. A `Prefix` holds values, which decide whether a match is a report. A `Layout`
-holds only slices. The patterns treat all digits alike, so one layout fits all lines of a shape, and reading the rank or
-the time of another such line takes a cache look-up and a slice.
+There are two results. A `Prefix` holds values, which decide whether a match is a report. A `Layout` holds only slices.
+The patterns treat all digits alike, so one cached layout gives the rank and the time of all lines of a shape.
 """
 
 import re
@@ -19,15 +18,9 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Literal, NamedTuple, Protocol
 
+from gpu_attribution.engine.text import patterns
 from gpu_attribution.engine.text.clock import Clock
-from gpu_attribution.engine.text.patterns import (
-    MASK_DIGITS,
-    MAX_CACHED_SHAPES,
-    compile_any,
-    compiled,
-    group_spans,
-    matched_index,
-)
+from gpu_attribution.engine.text.patterns import MASK_DIGITS, MAX_CACHED_SHAPES, compiled, group_spans
 
 # A line's origin and time are looked for in its head. Its message may start further in.
 LINE_HEAD_BYTES = 192
@@ -139,7 +132,7 @@ class PrefixParser:
 
     def __init__(self, parts: tuple[PrefixPart, ...]) -> None:
         self._parts = parts
-        self._any_part = compile_any(tuple(part.pattern for part in parts))
+        self._any_part = patterns.compile_any(tuple(part.pattern for part in parts))
 
     def prefix(self, line: bytes) -> Prefix:
         return self.partial_prefixes(line)[-1]
@@ -212,7 +205,7 @@ class PrefixParser:
             found = found or self._any_part.match(shape, _skip_spaces(shape, position))
             if not found:
                 return
-            part = self._parts[matched_index(found)]
+            part = self._parts[patterns.matched_index(found)]
             match = compiled(part.pattern).match(shape, found.start()) or found
             # After a program's name, anything but a level is that program's message, even if it looks like a prefix.
             if after_program and "<level>" not in part.pattern:
@@ -227,7 +220,7 @@ class Prefixes(PrefixParser):
     def __init__(self, ruleset: PrefixRules, clock: Clock) -> None:
         super().__init__(ruleset.prefix_parts)
         self._clock = clock
-        self._layout_of_shape = _cached_layout_finder(ruleset.prefix_parts, ruleset.time_readers)
+        self._layout_of_shape = _layout_finder(ruleset.prefix_parts, ruleset.time_readers)
         # The time at the start of each minute, by its text. `lru_cache` would have to take the layout as a key too.
         self._minutes: dict[bytes, float | None] = {}
 
@@ -279,8 +272,6 @@ def _skip_spaces(shape: bytes, position: int, until: int = MAX_PREFIX_BYTES) -> 
 
 
 @lru_cache(maxsize=4)
-def _cached_layout_finder(
-    parts: tuple[PrefixPart, ...], readers: tuple[PrefixReader, ...]
-) -> Callable[[bytes], Layout]:
+def _layout_finder(parts: tuple[PrefixPart, ...], readers: tuple[PrefixReader, ...]) -> Callable[[bytes], Layout]:
     """A layout depends only on the patterns, so all jobs share one cache."""
     return lru_cache(MAX_CACHED_SHAPES)(partial(PrefixParser(parts).find_layout, readers))

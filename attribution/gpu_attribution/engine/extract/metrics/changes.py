@@ -63,8 +63,7 @@ def find_changes(
         # Where two series overlap, the later one's samples count.
         with_ends = zip(chain, [*starts[1:], inf], strict=True)
         samples = [sample for each, end in with_ends for sample in each.samples if sample.time < end]
-        for change in _changes_in(metric, samples):
-            found.append((change, chain[bisect_right(starts, change.after.time) - 1]))
+        found += [(each, chain[bisect_right(starts, each.after.time) - 1]) for each in _changes_in(metric, samples)]
     if metric.kind == "code":
         found += _first_appearances(ordered, heartbeats)
     found.sort(key=lambda each: (each[0].after, each[0].before is None))

@@ -1,11 +1,12 @@
-"""Turns the changes in metric series into events, by what the ruleset says each metric means.
+"""Turns saved answers of the Prometheus HTTP API into events, by what the ruleset says each metric means.
 
 Changes of one device that follow each other closely are an *episode*, and each episode is one event.
 """
 
+import json
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -13,26 +14,31 @@ from typing import TypeVar
 
 from gpu_attribution.engine.extract.folding import MAX_RESUMPTIONS
 from gpu_attribution.engine.extract.metrics.changes import DeviceSeries, MetricChange, SeriesChange, find_changes
-from gpu_attribution.engine.extract.metrics.series import read_series
 from gpu_attribution.engine.model.definitions import NODE_LABELS, Metric, Signature
 from gpu_attribution.engine.model.events import METRICS, Event, Occurrence, Source
 from gpu_attribution.engine.model.extraction_rules import ExtractionRules
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import Scope
-from gpu_attribution.engine.model.series import Series, node_from_labels
-from gpu_attribution.engine.text.reading import Readable
-from gpu_attribution.engine.text.wording import printable, shorten
+from gpu_attribution.engine.model.series import Series, node_from_labels, to_series
+from gpu_attribution.engine.text.reading import Readable, as_utf8, read_raw
+from gpu_attribution.engine.text.wording import plural, printable, shorten
 
 T = TypeVar("T")
 
 # The limit is for all sources together. Each sample takes over a hundred bytes.
 MAX_SAMPLES_HELD = 10_000_000
+MAX_SOURCE_BYTES = 256 * 2**20
+# Parsed JSON takes twenty times the memory of its text, so a larger source is parsed one series at a time.
+MAX_SERIES_BYTES = 16 * 2**20
+MAX_SERIES = 1_000_000
 LABEL_IN_TEMPLATE = re.compile(r"\{(\w+)\}")
 
 # A longer gap between two changes starts a new episode.
 _MAX_GAP_SECONDS = 300
 _MAX_EPISODES = 8
 _MAX_LABEL_LENGTH = 100
+_LIST = re.compile(r'\A\s*+\[|"result"\s*+:\s*+\[')
+_BETWEEN = re.compile(r"[\s,]*")
 # The attributes of a metric that its events' signature takes over.
 _SIGNATURE_FIELDS = "id role summary cause weight tags tag_fields blames_node drain finding file line"
 
@@ -60,7 +66,7 @@ class MetricReader:
         stated_node = source.stated_node and self._hosts.canonical_name(source.stated_node)
         nodes: set[str | None] = set()
         sampled_in_window: set[str | None] = set()
-        for series in read_series(stream, source):
+        for series in _read_series(stream, source):
             metrics = self._by_name.get(series.name, [])
             self._samples_held += len(series.samples) if metrics else 0
             if self._samples_held > MAX_SAMPLES_HELD:
@@ -207,3 +213,69 @@ def _number(value: float) -> str:
 
 def _iso_time(time: float) -> str:
     return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def _read_series(stream: Readable, source: Source) -> Iterator[Series]:
+    """Yields the valid series that hold samples, trusting nothing. What is wrong is recorded on `source`."""
+    problems: Counter[str] = Counter()
+    count = 0
+    try:
+        text = _read_text(stream, source)
+        entries = _find_result(json.loads(text)) if len(text) <= MAX_SERIES_BYTES else _decode_in_windows(text)
+        for count, entry in enumerate(entries, 1):
+            if count > MAX_SERIES:
+                raise ValueError(f"it holds more than the limit of {MAX_SERIES:,} series")
+            try:
+                series = to_series(entry)
+            except ValueError as error:
+                problems[str(error)] += 1
+                continue
+            if series.samples:
+                yield series
+    except (ValueError, RecursionError) as error:
+        source.error = source.error or shorten(printable(f"not readable as series: {error}"), 300)
+        return
+    if problems:
+        source.error = f"{plural(problems.total(), 'result')} of {count:,} not read: {min(problems)}"
+
+
+def _read_text(stream: Readable, source: Source) -> str:
+    content = bytearray()
+    for block in as_utf8(read_raw(stream, source, 2**20), source):
+        content += block
+        if len(content) > MAX_SOURCE_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_SOURCE_BYTES >> 20} MiB")
+    return content.decode("utf-8-sig", errors="replace").rstrip("\0")
+
+
+def _decode_in_windows(text: str) -> Iterator[object]:
+    """Decodes each series from a window of the text. A streaming parser would put no limit on a series' size."""
+    if not (opening := _LIST.search(text, 0, MAX_SERIES_BYTES)):
+        raise ValueError("it holds no list under data.result")
+    decoder, start, used = json.JSONDecoder(), opening.end(), 0
+    window = text[start : start + MAX_SERIES_BYTES]
+    while True:
+        used = _BETWEEN.match(window, used).end()  # type: ignore[union-attr]
+        if window.startswith("]", used):
+            return
+        try:
+            entry, used = decoder.raw_decode(window, used)
+        except json.JSONDecodeError:
+            if not used:
+                limit = f"{MAX_SERIES_BYTES >> 20} MiB"
+                raise ValueError(f"a series is damaged, or larger than the limit of {limit}") from None
+            start, used = start + used, 0
+            window = text[start : start + MAX_SERIES_BYTES]
+        else:
+            yield entry
+
+
+def _find_result(document: object) -> list[object]:
+    if isinstance(document, dict) and document.get("status") == "error":
+        raise ValueError(f"the query failed: {document.get('error')}")
+    for key in ("data", "result"):
+        if isinstance(document, dict):
+            document = document.get(key, document)
+    if not isinstance(document, list):
+        raise ValueError("it holds no list under data.result")
+    return document

@@ -3,15 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from gpu_attribution.engine.text.secrets.values import (
-    NEXT_ARGUMENT,
-    QUOTE,
-    Span,
-    is_random,
-    line_before,
-    user_and_password,
-    value_at,
-)
+from gpu_attribution.engine.text.secrets import NEXT_ARGUMENT, QUOTE, Span
+from gpu_attribution.engine.text.secrets.values import is_random, line_before, user_and_password, value_at
 
 _NEXT_WORD = f"(?:{NEXT_ARGUMENT}|, )(?:[bu]?{QUOTE})?"
 _LOGIN = (

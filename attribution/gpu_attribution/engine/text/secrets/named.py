@@ -3,19 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from gpu_attribution.engine.text.secrets import NAME_SUFFIX, SECRET_NAME
-from gpu_attribution.engine.text.secrets.values import (
-    LINE_BREAK,
-    NEXT_ARGUMENT,
-    QUOTE,
-    Span,
-    Value,
-    is_generated,
-    is_random,
-    line_before,
-    quoted_at,
-    value_at,
-)
+from gpu_attribution.engine.text.secrets import LINE_BREAK, NAME_SUFFIX, NEXT_ARGUMENT, QUOTE, SECRET_NAME, Span
+from gpu_attribution.engine.text.secrets.values import Value, is_generated, is_random, line_before, quoted_at, value_at
 
 _NAME = re.compile(
     rf"(?P<word>{SECRET_NAME}){NAME_SUFFIX}"
@@ -152,9 +141,8 @@ def _is_secret_after_space(name: str, before: str, value: Value) -> bool:
         return is_alone or is_quoted or bool(_NETRC_BEFORE.search(before)) or _is_unlike_a_word(value.text)
     if _PASSWORD.search(name) and name.lower() != "secret":  # which Kubernetes follows with a secret's name
         return _mixes_letters_and_digits(value)
-    if name.lower() == "bearer" or _CREDENTIAL.search(name) or _VARIABLE.search(name):
-        return len(value.text) >= 12 and is_generated(value.text) and not value.is_path
-    return False
+    names_a_token = name.lower() == "bearer" or bool(_CREDENTIAL.search(name) or _VARIABLE.search(name))
+    return names_a_token and len(value.text) >= 12 and is_generated(value.text) and not value.is_path
 
 
 def _mixes_letters_and_digits(value: Value) -> bool:

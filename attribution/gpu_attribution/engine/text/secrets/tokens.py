@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 from functools import cache, lru_cache
 
-from gpu_attribution.engine.text.secrets.values import Span, is_random
+from gpu_attribution.engine.text.secrets import Span
+from gpu_attribution.engine.text.secrets.values import is_random
 
 # These also match a token that was cut short at the end of a quoted line.
 _PREFIXED = re.compile(

@@ -4,14 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-Span = tuple[int, int]
-
-# A quote, which may be escaped because the text is itself inside a string.
-QUOTE = r"""\\{0,3}["']"""
-# What a launcher or a logger puts before each line, such as "3: " or "[rank3]: ".
-LINE_BREAK = r"\r?\n(?:[^\n\"']{0,80}?[:\]] )?[ \t]{0,40}"
-# Between two arguments: of a command line, or of a printed list, on one line or several.
-NEXT_ARGUMENT = rf"(?:[ \t]{{1,40}}(?:\\{LINE_BREAK})?|{QUOTE},(?: |{LINE_BREAK})?(?=[bu]?{QUOTE}))"
+from gpu_attribution.engine.text.secrets import QUOTE, Span
 
 # A value is judged by this much of its start, so that a line full of names takes linear time.
 _JUDGED_LENGTH = 200
