@@ -41,8 +41,10 @@ def postgres_server():
 
 
 @pytest.fixture
-def slurm(tmp_path):
-    return FakeSlurm(tmp_path / "slurm")
+def slurm(tmp_path, monkeypatch):
+    fake = FakeSlurm(tmp_path / "slurm")
+    fake.answer_in_process(monkeypatch)
+    return fake
 
 
 @pytest.fixture

@@ -66,11 +66,13 @@ def _become_the_command(arguments, environment, cwd, out, err):
 
 
 def _serve():
+    from gpu_attribution.blueprint import diagnose
     from gpu_attribution.cli.main import main
-    from gpu_attribution.rules.loading.catalog import load_ruleset
 
     _import_everything()
-    load_ruleset()
+    diagnose(
+        Path(__file__).parents[2] / "examples" / "nvlink-signal-integrity"
+    )  # loads the rules and compiles patterns
     gc.freeze()  # or each fork's garbage collector walks, and so copies, all that was imported
     for request in sys.stdin:
         child = os.fork()

@@ -5,10 +5,14 @@ import json
 import marshal
 import os
 import shlex
+import subprocess
 import sys
 import time
 from datetime import datetime
 from pathlib import Path
+from subprocess import CompletedProcess
+
+from helpers.fakes.slurm_programs import answer
 
 FIELDS_OF_22_05 = "JobID JobIDRaw Cluster JobName User UID Account Partition State ExitCode Submit Start End NodeList AllocTRES WorkDir SubmitLine"
 
@@ -25,7 +29,7 @@ class FakeSlurm:
         self.bin.mkdir(parents=True)
         self.work.mkdir()
         for name in ("sacct", "scontrol", "sacctmgr", "sinfo", "squeue"):
-            (self.bin / name).write_text(f'#!/bin/sh\nexec {_RUN} "{self.bin}" {name} "$@"\n')
+            (self.bin / name).write_text(self._script(name))
             (self.bin / name).chmod(0o755)
         self.state = {
             "fields": FIELDS_OF_22_05,
@@ -41,6 +45,26 @@ class FakeSlurm:
             "queue": [],
         }
         self.save()
+
+    def _script(self, name):
+        return f'#!/bin/sh\nexec {_RUN} "{self.bin}" {name} "$@"\n'
+
+    def answer_in_process(self, monkeypatch):
+        """Spares this process the start of a program for each call. Other processes still run the programs."""
+        start_program = subprocess.run
+
+        def run(command, **options):
+            program, arguments = Path(command[0]), list(map(str, command[1:]))
+            if not (
+                program.parent == self.bin and program.exists() and program.read_text() == self._script(program.name)
+            ):
+                return start_program(command, **options)
+            try:
+                return CompletedProcess(command, 0, answer(self.bin, program.name, arguments, options["env"]), b"")
+            except SystemExit as failure:
+                return CompletedProcess(command, 1, b"", str(failure).encode())
+
+        monkeypatch.setattr(subprocess, "run", run)
 
     def set(self, **values):
         self.state |= values

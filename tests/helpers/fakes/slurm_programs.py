@@ -1,6 +1,6 @@
 """The fake sacct, scontrol, sacctmgr, sinfo and squeue. Each answers from the state that `FakeSlurm` saved, and notes its call.
 
-The tests start these programs thousands of times, so they avoid the imports of json and pathlib, which would double their time.
+The tests start these programs hundreds of times, so they avoid the imports of json and pathlib, which would double their time.
 """
 
 # ruff: noqa: PTH123
@@ -81,15 +81,19 @@ def _squeue(state, arguments):
     return "".join("".join(f"{row.get(name, '')}{suffix}" for name, _, suffix in fields) + "\n" for row in rows)
 
 
-def main():
-    folder, program, *arguments = sys.argv[1:]
+def answer(folder, program, arguments, environment):
+    """What the program prints. It fails by raising SystemExit."""
     with open(f"{folder}/calls", "a") as calls:
         calls.write(ascii([program, *arguments]) + "\n")
     with open(f"{folder}/state", "rb") as state:
         known = marshal.loads(state.read())
     if program in known["broken"]:
         sys.exit(f"{program}: error: slurm_persist_conn_open_without_init: failed to open persistent connection")
-    assert (os.environ["TZ"], os.environ["SLURM_TIME_FORMAT"]) == ("UTC", "%s")
-    sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    assert (environment["TZ"], environment["SLURM_TIME_FORMAT"]) == ("UTC", "%s")
     programs = {"sacct": _sacct, "scontrol": _scontrol, "sacctmgr": _sacctmgr, "sinfo": _sinfo, "squeue": _squeue}
-    sys.stdout.write(programs[program](known, arguments))
+    return programs[program](known, arguments).encode(errors="surrogateescape")
+
+
+def main():
+    folder, program, *arguments = sys.argv[1:]
+    sys.stdout.buffer.write(answer(folder, program, arguments, os.environ))
