@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+PYTEST_ON_ALL_CORES := $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: install demo test test-live servers lint format docs benchmark benchmark-bad-input benchmark-dumps benchmark-slow-jobs benchmark-suspects benchmark-dashboard benchmark-sweep pins
+.PHONY: install demo test test-slow test-live servers lint format docs screenshots benchmark benchmark-bad-input benchmark-dumps benchmark-slow-jobs benchmark-suspects benchmark-dashboard benchmark-sweep pins
 
 install: $(INSTALLED)
 
@@ -18,7 +19,10 @@ demo: install
 	$(BIN)/attribution demo
 
 test: install
-	$(BIN)/pytest --numprocesses auto --dist worksteal
+	$(PYTEST_ON_ALL_CORES) -m 'not live and not slow'
+
+test-slow: install
+	$(PYTEST_ON_ALL_CORES) -m 'slow and not live'
 
 # Needs root on Debian 12, and micromamba. It starts each server on loopback, and stops it again.
 test-live: install servers
@@ -39,6 +43,11 @@ format: install
 
 docs: install
 	$(BIN)/attribution rules list --markdown > docs/reference/rule-catalog.md
+	RENEW=1 $(BIN)/pytest tests/api/test_api.py -k openapi_document
+
+# Needs Chromium.
+screenshots: install
+	$(BIN)/python docs/images/renew.py
 
 benchmark: install
 	$(BIN)/python benchmarks/speed.py

@@ -9,17 +9,19 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 HERE = Path(__file__).parent
-PAGES = {"overview": "/?period=30d", "reliability": "/fleet", "suspects": "/fleet/suspects", "racks": "/fleet/racks"}
+PAGES = {
+    "overview": "/",
+    "job": "/find?q=75641",
+    "reliability": "/fleet",
+    "suspects": "/fleet/suspects",
+    "racks": "/fleet/racks",
+}
 
 
 def take_screenshots(address: str) -> None:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1200, "height": 1100})
-        page.goto(f"{address}/jobs?cause=nvlink.signal_integrity")
-        page.get_by_role("link", name="75641").first.click()
-        page.wait_for_load_state()
-        page.screenshot(path=HERE / "job.png")
         for name, path in PAGES.items():
             page.goto(address + path)
             page.screenshot(path=HERE / f"{name}.png")
@@ -27,9 +29,9 @@ def take_screenshots(address: str) -> None:
 
 def main() -> None:
     command = [str(Path(sys.executable).with_name("attribution")), "demo", "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as demo:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as demo:
         try:
-            for line in demo.stdout or ():
+            for line in demo.stdout:
                 if address := re.search(r"http://127\.0\.0\.1:\d+", line):
                     return take_screenshots(address[0])
             sys.exit("the demo ended without serving")

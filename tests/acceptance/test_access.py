@@ -208,6 +208,7 @@ def test_a_proxy_is_believed_only_from_its_address_and_with_its_secret(site, pee
             assert forged.status_code == 403
 
 
+@pytest.mark.slow
 def test_a_local_user_cannot_claim_the_proxys_address(site):
     headers = {"X-Forwarded-User": "olga", "X-Proxy-Secret": SECRET, "X-Forwarded-For": "192.0.2.5"}
     with site.configure(server=SERVER | {"proxy": {"addresses": ["192.0.2.5"], "secret": SECRET}}).serving() as client:

@@ -128,6 +128,7 @@ def test_what_loki_has_since_dropped_is_kept(site, example, loki):
     assert after.symptoms == before.symptoms
 
 
+@pytest.mark.slow
 def test_a_remote_engine_and_a_bundle_give_the_same_bytes(site, example, loki, tmp_path):
     here = site.configure(loki=loki, timezone="Etc/UTC").diagnose("75641").to_json()
     assert site.run("bundle", "--job", "75641", tmp_path / "case")[0] == 0

@@ -26,7 +26,9 @@ def utf16(files):
     return files | {name: data.decode(errors="replace").encode("utf-16") for name, data in texts(files).items()}
 
 
-@pytest.mark.parametrize("saved_as", [dict, gzipped, windows, utf16])
+@pytest.mark.parametrize(
+    "saved_as", [dict, *(pytest.param(form, marks=pytest.mark.slow) for form in (gzipped, windows, utf16))]
+)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_case_gets_its_label(case, saved_as):
     diagnosis = diagnose(saved_as(read(case / "input")))

@@ -24,6 +24,8 @@ from helpers.builders.clock_jobs import (
 )
 from helpers.support import CASES, diagnose, raised, read, verdict
 
+pytestmark = pytest.mark.slow
+
 ZONES = [ZoneInfo(name) for name in sorted(available_timezones()) if "/" in name]
 RECORDS = ("named", "named utc", "offset", "utc", "zoneless", "sacct", "none")
 EARLY = (-3 * HOUR, ROUTINE)

@@ -135,6 +135,7 @@ def test_nodes_that_one_job_escalated_are_shown_so_and_count_toward_the_limit_ac
     assert served(site, site.answer("2").record, "gpu-4")[0]["status"] == "escalate"
 
 
+@pytest.mark.slow
 def test_a_bundle_a_remote_engine_and_files_keep_to_the_configured_limit(site, slurm, tmp_path):
     lose(slurm)
     with site.serving() as server:

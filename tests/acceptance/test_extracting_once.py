@@ -60,6 +60,7 @@ def test_a_job_with_history_and_a_supplied_file_reads_each_source_once(site, rea
     assert diagnose_paths(tmp_path / "bundle" / "input").to_json() == outcome.diagnosis.to_json()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES[::5], ids=lambda case: case.name)
 def test_a_case_gives_the_same_as_its_files_come_and_go(case):
     paths = sorted(path for path in (case / "input").rglob("*") if path.is_file())

@@ -42,6 +42,8 @@ from helpers.builders.dump_jobs import data_parallel, three_dimensional
 from helpers.builders.mutation import chances, fuzzing, mutate, mutate_file, mutate_value
 from helpers.support import CASES, DAY, OFF_THE_BUS, ROOT, job, kernel, progress, read, ruleset, timeouts
 
+pytestmark = pytest.mark.slow
+
 PREFIXES = [
     *("", "", "12: ", "[rank3]: ", "[1,3]<stderr>:", "[default1]:", "gpu-2: ", "(Worker pid=77) ", "[pod/a-0/main] "),
     *(

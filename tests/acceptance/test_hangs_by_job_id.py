@@ -45,6 +45,7 @@ def test_a_jobs_dumps_are_found_by_its_id_and_shown_on_its_page(hung):
     assert "16 Flight Recorder dumps" in " ".join(hung.run("diagnose", "--job", "77")[1].split())
 
 
+@pytest.mark.slow
 def test_a_bundle_and_a_remote_engine_give_the_same_verdict(hung, tmp_path):
     assert hung.run("bundle", "--job", "77", tmp_path / "case")[0] == 0
     assert verdict(diagnose_paths(tmp_path / "case" / "input")) == HANG

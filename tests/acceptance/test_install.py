@@ -4,8 +4,12 @@ import subprocess
 import sys
 import sysconfig
 
+import pytest
+
 from gpu_attribution import blueprint, engine
 from helpers.support import EXAMPLE, ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_wheel_diagnoses_a_job_outside_the_checkout(tmp_path):

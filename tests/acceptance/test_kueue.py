@@ -72,6 +72,7 @@ def test_a_bundle_gives_the_same_verdict(kube_stand_in, kueue_site, scenario, tm
     assert (verdict(offline), offline.summary, offline.symptoms) == (expected, online.summary, online.symptoms)
 
 
+@pytest.mark.slow
 def test_a_remote_engine_gives_the_same_verdict(kube_stand_in, kueue_site, site):
     expected, _ = lost_node(kube_stand_in, kueue_site)
     with site.serving() as engine:

@@ -115,6 +115,7 @@ def test_the_token_stays_out_of_a_log_that_others_can_read(site):
     assert not file.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lacking", ["is_loopback", "can_identify_peers"], ids=["beyond loopback", "no lookup"])
 def test_where_accounts_cannot_be_identified_the_services_own_needs_the_token_too(site, tmp_path, lacking):
     patch = f"import {server.__name__} as server; server.{lacking} = lambda host: False"

@@ -18,6 +18,8 @@ from gpu_attribution.engine.text.chunks import Chunk
 from gpu_attribution.rules.parsers.dumps.reader import is_dump
 from helpers.support import CASES, diagnose, job, read, ruleset, verdict
 
+pytestmark = pytest.mark.slow
+
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
 ROUTINE_JOB_LINES = [

@@ -8,6 +8,8 @@ import pytest
 
 from helpers.support import DAY, OFF_THE_BUS, diagnose, job, kernel, progress, raised, ruleset, timeouts, verdict
 
+pytestmark = pytest.mark.slow
+
 PREFIXES = [
     "",
     " 3: ",

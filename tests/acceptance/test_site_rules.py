@@ -137,17 +137,20 @@ BACKTRACKS = r"site\.toml:1: signature slow: a pattern backtracks, and took more
 POLYNOMIAL = r"lease .* .* .*l.*[s-u]$"
 
 
+@pytest.mark.slow
 def test_a_pattern_that_explodes_is_refused_as_it_is_loaded(tmp_path):
     with pytest.raises(RuleError, match=BACKTRACKS):
         diagnose(EXAMPLE, rules=slow_site(tmp_path, r"lease (\w|\w\w)+$"))
 
 
+@pytest.mark.slow
 def test_check_finds_a_pattern_that_is_slow_only_on_long_lines(tmp_path):
     code, out, _ = attribution("rules", "check", "--rules", slow_site(tmp_path, POLYNOMIAL))
     assert code == 1
     assert re.search(BACKTRACKS, out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("pattern", "more"), [(POLYNOMIAL, ""), ("is lost", f"before = '{POLYNOMIAL}'")])
 def test_a_pattern_that_backtracks_on_a_log_is_stopped(pattern, more, tmp_path):
     write(tmp_path, {"out.log": "lease " * 600 + "\nit is lost!\n"})

@@ -146,6 +146,7 @@ def test_an_upload_cannot_describe_the_job(site, slurm):
         assert client.post("/v1/supplies?job_id=1", json=body).status_code == 422
 
 
+@pytest.mark.slow
 def test_the_command_sends_files_and_dumps_and_links_to_the_page(site, slurm, tmp_path):
     case = next(each / "input" for each in CASES if each.name == "stuck-rank-flight-recorder-pickle")
     folder, token = tmp_path / "dumps", tmp_path / "token"

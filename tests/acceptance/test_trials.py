@@ -70,6 +70,7 @@ def test_no_other_command_stores_what_it_tries(lab, rules, tmp_path, slurm):
         assert (contents_of(lab.database), published(lab)) == before, call
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("in_file", "variable", "value", "is_trial"),
     [
@@ -98,6 +99,7 @@ def test_with_no_file_the_variables_are_the_configuration(lab, slurm, rules):
     assert [each.diagnosis.cause for each in lab.stored()] == ["app.environment"]
 
 
+@pytest.mark.slow
 def test_what_the_sites_remote_engine_did_not_judge_is_a_trial(lab, rules):
     with lab.serving() as remote:
         lab.configure(engine={"url": str(remote.base_url)})

@@ -138,6 +138,7 @@ def test_a_slow_job_is_answered_202_shares_one_run_and_stalls_nothing(site, slur
     assert (failed["state"], failed["error"]["status"], gate.reached.acquire(blocking=False)) == ("failed", 404, False)
 
 
+@pytest.mark.slow
 def test_a_request_answered_202_outlasts_sigkill(any_site, slurm):
     slurm.add("1", log=[OUT_OF_MEMORY])
     slurm.set(broken=["sacct"])
@@ -149,6 +150,7 @@ def test_a_request_answered_202_outlasts_sigkill(any_site, slurm):
         assert wait_for(lambda: client.get(place).json()["diagnosis"], "the request")["cause"] == "app.gpu_oom"
 
 
+@pytest.mark.slow
 def test_evidence_means_the_same_as_json_as_multipart_and_as_files(site):
     with site.client() as client:
         for folder in (EXAMPLE, *(case / "input" for case in CASES)):

@@ -105,6 +105,7 @@ def test_a_refusal_is_one_line(tmp_path, files, flags, code, message):
     assert message in result[2] and result[2].count("\n") == 1
 
 
+@pytest.mark.slow
 def test_a_cache_that_cannot_be_written_or_is_damaged_only_costs_time(tmp_path):
     (tmp_path / "file").touch()
     assert (
@@ -198,6 +199,7 @@ def test_planning_slices_from_given_figures_opens_no_store():
     assert "sqlalchemy" not in imported_packages(PROGRAM, "plan", "slices", *figures)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_listed_command_has_its_help(command):
     code, out, _ = attribution(*command.split(), "--help")

@@ -121,6 +121,7 @@ def test_a_jobs_page_links_its_other_attempts_and_says_when_it_is_superseded(any
     assert "All 2 attempts" in words(pages[1])
 
 
+@pytest.mark.slow
 def test_every_case_has_a_page_with_its_verdict_rules_and_quotes():
     for diagnosis in (diagnose_paths(case / "input") for case in CASES):
         page = html.unescape(standalone_page(JobReport(diagnosis, ruleset().causes)))
@@ -240,6 +241,7 @@ def test_the_page_as_a_file_never_replaces_a_log(tmp_path):
     assert (tmp_path / "slurm-1.out").read_text() == "my log"
 
 
+@pytest.mark.slow
 def test_the_demo_prints_the_example_serves_labelled_pages_and_leaves_nothing(site, tmp_path):
     (tmp_path / "scratch").mkdir()
     environment = site.environment() | {

@@ -24,6 +24,7 @@ def terminal_text(report):
     return " ".join(" ".join("".join(text for text, _ in line) for line in render_report(report, 10_000)).split())
 
 
+@pytest.mark.slow
 def test_every_case_has_the_same_title_drains_and_doubts_in_the_terminal_and_on_its_page():
     for case in CASES:
         report = JobReport(diagnose_paths(case / "input"), ruleset().causes)

@@ -33,6 +33,7 @@ def rows(site):
         return connection.execute(select(sessions)).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("personal", [False, True])
 def test_signing_out_ends_that_session_in_every_process_and_no_other_session(any_site, personal):
     site = any_site.configure(server={"read_tokens": [SHARED]})

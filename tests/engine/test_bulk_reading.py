@@ -43,6 +43,7 @@ def assert_read_alike(log):
     assert whole(storm_hits=1) == whole(storm_hits=1, chunk_bytes=70_001) == whole(storm_hits=10**9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prefix", PREFIXES)
 def test_every_signatures_first_example(prefix, read_in_bulk):
     examples = [each.matches[0] for each in ruleset().signatures if each.role != "progress" and each.matches]

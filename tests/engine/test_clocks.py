@@ -278,6 +278,7 @@ class TestRepeatedHour:
         expected = ("gpu.memory", ["gpu-2"]) if job_pass == fault_pass else SPARED
         assert outcome(job.files(job.stall(), *lines, record=record, form=form)) == expected
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("job_pass", [0, 1])
     def test_the_order_of_lines_shows_the_pass_in_a_busy_log(self, first_pass, record, job_pass):
         job = self.job(first_pass, job_pass)

@@ -73,6 +73,7 @@ def test_tracebacks_are_reassembled_per_rank():
     assert [(event.rank, event.cause) for event in events] == [(1, "app.checkpoint"), (2, "app.exception")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line_end", ["\n", "\n 5%|\r 6%|\r"])
 def test_a_storm_folds_to_the_same_events_however_it_is_cut(line_end):
     rng = random.Random(1)
@@ -118,6 +119,7 @@ def test_patterns_that_tell_digits_apart_are_known(pattern, tests):
     assert patterns.tests_digits(pattern) == tests
 
 
+@pytest.mark.slow
 def test_prefix_readers_treat_all_digits_alike():
     readers = (*ruleset().time_readers, *ruleset().prefix_parts)
     assert [reader.name for reader in readers if patterns.tests_digits(reader.pattern)] == []
@@ -137,6 +139,7 @@ def test_routine_lines_never_reach_python(line):
     assert SignatureMatcher(ruleset()).triggered(line.encode()) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_a_storm_among_progress_pauses_and_redraws_is_counted_exactly(seed):
     choose, lines, second, step = random.Random(seed), [], 0, 0

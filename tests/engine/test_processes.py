@@ -51,6 +51,7 @@ def folder(tmp_path):
     return write(tmp_path, files)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", OF_SEVERAL_FILES, ids=lambda case: case.name)
 def test_a_case_gives_the_same_bytes(case, read_here):
     shared = diagnose_paths(case / "input", processes=3).to_json()

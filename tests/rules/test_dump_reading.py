@@ -26,6 +26,7 @@ def errors(diagnosis):
     return {entry.source: entry.error for entry in diagnosis.coverage if entry.error}
 
 
+@pytest.mark.slow
 @given(PLAIN, st.integers(2, 5))
 def test_plain_values_load_as_they_were_saved(value, protocol):
     assert load_plain(pickle.dumps(value, protocol)) == value

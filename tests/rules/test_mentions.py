@@ -144,6 +144,7 @@ def test_a_mention_blames_no_node_and_hides_no_error(line, label):
     assert on_one_node(label + line, raised(2, "KeyError: 'tokens'")) == ("app.exception", [], [2], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("label", LABELS)
 @pytest.mark.parametrize(("line", "cause"), REPORTS)
 def test_a_report_still_counts_among_mentions(line, cause, label):

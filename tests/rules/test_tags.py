@@ -162,6 +162,7 @@ def test_a_tag_counts_only_on_the_lines_that_have_its_field(tmp_path):
         assert diagnose(log, rules=rules).responsible_ranks == ranks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("role", "log"), [("cause", "job"), ("cause", "node"), ("downstream", "job"), ("fact", "job")])
 def test_no_tag_or_decoder_makes_a_signature_without_groups_abort_a_diagnosis(tmp_path, role, log):
     tagged = [signature([tag], f"widget {tag} failed", role, tag + "-widget", log=log) for tag in ruleset().tags]

@@ -66,6 +66,7 @@ def as_shipped(path, scope, in_order):
 
 
 # The reported cases have no window, and dumps do not go through Loki.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case", [case for case in CASES if case.parent.name in ("composed", "injected")], ids=lambda case: case.name
 )

@@ -64,6 +64,7 @@ def report(diagnosis, ruleset):
     return ["".join(text for text, _ in line).replace(" -M pebble", "") for line in lines]
 
 
+@pytest.mark.slow
 def test_the_engine_finds_each_planted_cause_and_blames_no_other_node(stored):
     planted, found = {}, {}
     for job, diagnosis in stored:

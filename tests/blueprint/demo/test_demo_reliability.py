@@ -2,6 +2,8 @@
 
 from datetime import UTC, datetime
 
+import pytest
+
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.demo import schedule
 from gpu_attribution.blueprint.demo.clusters import PRETRAINING
@@ -11,6 +13,8 @@ from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.fleet.reliability.report import build_report, last_days
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses
 from helpers.support import ruleset
+
+pytestmark = pytest.mark.slow
 
 
 def test_every_part_of_the_report_is_filled(site):

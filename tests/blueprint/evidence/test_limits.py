@@ -87,6 +87,7 @@ def test_an_error_glued_to_a_long_line_is_found(filler):
     assert (diagnosis.cause, problems(diagnosis)) == ("app.gpu_oom", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limit", "line", "said"),
     [
@@ -192,6 +193,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REFUSED, ids=lambda name: name[-20:])
 def test_a_file_beyond_a_limit_is_named(name):
     make, said = REFUSED[name]

@@ -40,6 +40,7 @@ def rounds(fleet, monkeypatch, count, seconds=301):
         service.deliver()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", [None, 500, 503, 404, 302])
 def test_a_receiver_that_was_down_gets_each_once_and_in_order(three, receiver, monkeypatch, status):
     receiver.answer = lambda _: status

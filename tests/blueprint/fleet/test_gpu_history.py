@@ -115,6 +115,7 @@ def test_only_what_came_before_the_attempt_counts_so_blame_cannot_feed_itself(fl
     assert [(each.kind, each.name) for each in before.device_events] == [("program", "xid-31")]
 
 
+@pytest.mark.slow
 def test_it_names_no_one_and_gives_the_same_bytes_in_a_bundle_and_a_remote_engine(fleet, tmp_path):
     fleet.bad_address(90, "annika", job="555001"), fleet.bad_address(50, "roberto", job="555002")
     here = fleet.bad_address(10, "cy").to_json()

@@ -52,6 +52,7 @@ def test_a_node_that_was_blamed_is_no_spare_until_it_works_or_is_repaired(any_si
     assert site.diagnose("7", refresh=True).racks.replacements[0].spares == ("gpu-4",)
 
 
+@pytest.mark.slow
 def test_a_remote_engine_gives_the_same_racks(site, racks, tmp_path):
     racks.add("7", "NODE_FAIL", log=[LOST])
     with site.serving() as server:

@@ -10,6 +10,8 @@ sys.path.insert(0, str(ROOT / "benchmarks"))
 from fleet_simulation.trial import in_memory, planted, through_the_store
 from fleet_simulation.world import Plan, World
 
+pytestmark = pytest.mark.slow
+
 
 def test_what_is_planted_among_2000_nodes_is_found():
     world = World(Plan(bad_nodes=10, bad_ports=1, weak_links=1, bad_switches=1), seed=0)

@@ -159,6 +159,7 @@ def test_sweeps_and_requests_that_overlap_store_each_attempt_once(any_site, slur
     assert (len(any_site.stored()), count(any_site, tables.diagnoses)) == (30, 30)
 
 
+@pytest.mark.slow
 def test_sigkill_loses_nothing_and_duplicates_nothing(any_site, slurm, tmp_path):
     jobs, lines = 300, tmp_path / "out.jsonl"
     many(slurm, jobs)
@@ -179,6 +180,7 @@ def test_sigkill_loses_nothing_and_duplicates_nothing(any_site, slurm, tmp_path)
         assert connection.scalar(select(func.sum(tables.totals.c.jobs)).where(tables.totals.c.span == HOUR)) == jobs
 
 
+@pytest.mark.slow
 def test_watch_outlasts_an_outage_and_stops_when_asked(site, slurm):
     site.configure(sweep={"interval": "0.1s"})
     slurm.set(broken=["sacct"])

@@ -23,6 +23,7 @@ def oom_killed(kube, name="train"):
     return kube.started(name=name).exit(1, -900, 137, "OOMKilled").finish(-890)
 
 
+@pytest.mark.slow
 def test_lists_are_paged(kube, kueue_site, monkeypatch):
     monkeypatch.setattr(api, "PAGE_SIZE", 2)
     for number in range(7):

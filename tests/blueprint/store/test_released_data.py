@@ -157,6 +157,7 @@ def test_an_output_gets_what_it_was_owed_and_a_parked_job_stays_parked(released,
         assert [each["job_id"] for each in client.get("/v1/parked").json()["items"]] == ["8"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("any_site", [pytest.param("postgresql", marks=pytest.mark.live)], indirect=True)
 def test_a_queued_job_runs(released, slurm):
     slurm.write("gpu-3.log", [f"2026-03-04T11:58:00+00:00 gpu-3 kernel: {OFF_THE_BUS}"])
