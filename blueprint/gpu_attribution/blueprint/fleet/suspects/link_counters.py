@@ -1,14 +1,17 @@
 """Copies the NVLink counters from Prometheus to the store, so that no page has to wait for Prometheus."""
 
 import logging
+import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from typing import NamedTuple
 
 from gpu_attribution.blueprint.collectors.clusters import Domains, find_exclusions
+from gpu_attribution.blueprint.collectors.prometheus import promql
 from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient
-from gpu_attribution.blueprint.collectors.prometheus.link_counters import Device, LinkCounters
+from gpu_attribution.blueprint.collectors.prometheus.queries import load_queries
 from gpu_attribution.blueprint.collectors.prometheus.search import CLUSTER_SETTING, SeriesOrigins
 from gpu_attribution.blueprint.core.backend import standalone_request
 from gpu_attribution.blueprint.core.config import Config
@@ -22,9 +25,21 @@ from gpu_attribution.blueprint.store.history.rows import NODE
 from gpu_attribution.engine import Workload
 from gpu_attribution.engine.model.hosts import Hosts, short_name
 from gpu_attribution.engine.model.series import node_from_labels
+from gpu_attribution.engine.text.wording import printable
 
 # Samples may reach Prometheus this late.
 _SAMPLE_DELAY_SECONDS = 120
+_QUERY_ID = "nvlink-errors"
+# How many links are read for each counter. A link that is not among the worst of them does not stand out.
+_MAX_LINKS = 500
+_GPU_LABELS = ("UUID", "uuid", "pci_bus_id", "gpu")
+_LINK_LABEL = "nvlink"
+_TAG = "attribution_metric"
+# DCGM's "no data" is a number from 2^31 - 16 up.
+_MAX_RISE = 2e9
+# Gauges that every dcgm-exporter has, which show where each GPU is.
+_HEARTBEATS = ("DCGM_FI_DEV_GPU_TEMP", "DCGM_FI_DEV_GPU_TEMP_CELSIUS")
+_BUS_ID = re.compile(r"[0-9a-f]{0,4}([0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2})(?:\.\d)?")
 
 log = logging.getLogger(__name__)
 
@@ -47,13 +62,73 @@ def read_link_counters(database: Database, config: Config, now: float | None = N
 
     try:
         with closing(PrometheusClient(settings)) as client:
-            counters = LinkCounters(client, settings, standalone_request(settings).seconds_left)
+            counters = LinkCounters(client, settings)
             if counters.metrics:
                 for start in missing:
                     _store_reading(database, counters, matcher, start, with_slots=start == end - READING_SECONDS)
     except BackendError as error:
         log.warning("the fleet's NVLink counters are not all read: %s", error)
     links.forget(database, min(since, end - LOOK_BACK_SECONDS))
+
+
+class Device(NamedTuple):
+    labels: Mapping[str, str]
+    # These are empty where the series lacks them. Without a bus id, `address` is the GPU's index.
+    cluster: str
+    address: str
+    uuid: str
+    link: str
+
+
+class LinkCounters:
+    """The fleet-wide queries for the counters. They share one deadline."""
+
+    def __init__(self, client: PrometheusClient, settings: PrometheusSettings) -> None:
+        self._client, self._settings, self._request = client, settings, standalone_request(settings)
+        self.metrics = next((each.metrics for each in load_queries(settings.queries) if each.id == _QUERY_ID), ())
+        self._matchers = promql.equal_to(settings.matchers)
+        labels = (*settings.node_labels, *_GPU_LABELS, settings.cluster_label, *SeriesOrigins(settings).labels)
+        self._by_gpu = ",".join(dict.fromkeys(filter(None, labels)))
+
+    def rises(self, end: int, seconds: int) -> Iterator[tuple[Device, str, float]]:
+        """Yields each link, metric and rise. It uses `delta`, since `increase` takes a brief zero for a reset."""
+        parts = []
+        for metric in self.metrics:
+            samples = promql.selector((f'__name__="{metric}"', *self._matchers), seconds)
+            rise = f"sum by ({self._by_gpu},{_LINK_LABEL}) (delta({samples}) > 0 < {_MAX_RISE:.0f})"
+            parts.append(promql.tagged(f"topk({_MAX_LINKS}, {rise})", {_TAG: metric}))
+        for labels, value in self._query(" or ".join(parts), end):
+            yield self._device(labels), labels.get(_TAG, ""), value
+
+    def gpus_counted(self, end: int, seconds: int) -> int:
+        """How many GPUs have any of the counters."""
+        found = self._query(f"count({self._present(self.metrics, seconds)})", end)
+        return int(sum(value for _, value in found))
+
+    def gpus(self, end: int) -> list[Device]:
+        query = self._present((*self.metrics, *_HEARTBEATS), 300)
+        return [self._device(labels) for labels, _ in self._query(query, end)]
+
+    def _present(self, metrics: tuple[str, ...], seconds: int) -> str:
+        samples = promql.selector((promql.one_of("__name__", metrics), *self._matchers), seconds)
+        return f"count by ({self._by_gpu}) (last_over_time({samples}))"
+
+    def _query(self, expression: str, at: int) -> list[tuple[Mapping[str, str], float]]:
+        answer = self._client.query(expression, at, self._request.seconds_left)
+        if answer.warnings:  # in a partial answer, a part of the fleet would seem to have had no errors
+            raise BackendError(f"the server warns: {answer.warnings[0]}")
+        try:
+            return [(entry["metric"], float(entry["value"][1])) for entry in answer.result]
+        except (LookupError, TypeError, ValueError) as error:
+            raise BackendError("the answer is not to the query that was asked") from error
+
+    def _device(self, labels: Mapping[str, str]) -> Device:
+        def text(*names: str | None) -> str:
+            return printable(next((labels[name] for name in names if name and name in labels), ""))[:100]
+
+        bus = _BUS_ID.fullmatch(text("pci_bus_id").lower())
+        address = bus[1] if bus else text("gpu")
+        return Device(labels, text(self._settings.cluster_label), address, text("UUID", "uuid"), text(_LINK_LABEL))
 
 
 class _NodeMatcher:
