@@ -22,7 +22,7 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.search import DiagnosisSearch
 
 PROGRAM = Path(sys.executable).with_name("attribution")
-MOST_MILLISECONDS, MOST_FOR_FLEET_PAGES = 300, 1000
+MAX_MILLISECONDS, MAX_FOR_FLEET_PAGES = 300, 1000
 FLEET_PAGES = [*big_reliability.PAGES, *big_suspects.PAGES, *big_racks.PAGES]
 ROUNDS = 7
 
@@ -69,7 +69,7 @@ def measure(url: str, jobs: int) -> bool:
                 time.sleep(0.2)
             with httpx.Client(base_url=address[0], follow_redirects=True, timeout=120) as client:
                 slowest = [max(timed(client, page) for page in each) for each in (pages(database, jobs), FLEET_PAGES)]
-                return slowest[0] < MOST_MILLISECONDS and slowest[1] < MOST_FOR_FLEET_PAGES
+                return slowest[0] < MAX_MILLISECONDS and slowest[1] < MAX_FOR_FLEET_PAGES
         finally:
             server.terminate()
             server.wait()
@@ -92,7 +92,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         quick = measure(arguments.database_url or f"sqlite:///{folder}/store.db", arguments.jobs)
-    sys.exit(0 if quick else f"a page took {MOST_MILLISECONDS} ms or more, or a fleet page {MOST_FOR_FLEET_PAGES}")
+    sys.exit(0 if quick else f"a page took {MAX_MILLISECONDS} ms or more, or a fleet page {MAX_FOR_FLEET_PAGES}")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from speed import ATTRIBUTION, MOST_MEGABYTES, run
+from speed import ATTRIBUTION, MAX_MEGABYTES, run
 
 NODES, GPUS_PER_NODE, SLOW_NODE = 512, 8, 77
 CHANNEL_LINES, STEPS = 4_000_000, 200
@@ -51,7 +51,7 @@ def measure(make: Callable[[Path], None], finding: str, scratch: Path) -> bool:
     print(
         f"{make.__name__}: {result.seconds:.1f} s, {result.megabytes:.0f} MB; finding {'right' if right else 'WRONG'}"
     )
-    return right and result.megabytes < MOST_MEGABYTES
+    return right and result.megabytes < MAX_MEGABYTES
 
 
 def main() -> int:

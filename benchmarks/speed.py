@@ -23,11 +23,11 @@ ATTRIBUTION = str(Path(sys.executable).with_name("attribution"))
 GREP = ["grep", "-cE", "Xid|NCCL WARN|Traceback|Error|CANCELLED|timeout"]
 SMALL_JOB = HERE.parent / "examples" / "nvlink-signal-integrity"
 
-MOST_TIMES_GREP = {"quiet": 3, "storm": 8}
-MOST_MEGABYTES, MOST_MEGABYTES_WIDE = 400, 1000
+MAX_TIMES_GREP = {"quiet": 3, "storm": 8}
+MAX_MEGABYTES, MAX_MEGABYTES_WIDE = 400, 1000
 # How many chunks the threads hold at once differs from run to run.
 MEMORY_NOISE = 1.15
-MOST_SECONDS_SMALL = 0.5
+MAX_SECONDS_SMALL = 0.5
 WATCHED_RUNS = 3
 NODES, WIDE_NODES = 1024, 12_500
 
@@ -92,18 +92,18 @@ def big_job(shape: str, scratch: Path, megabytes: int, repeats: int) -> bool:
         grep, ours = map(median, zip(*pairs, strict=True))
         runs = [run(job.command, job.cache) for _ in range(WATCHED_RUNS)]
         memory = max(diagnosed.megabytes for diagnosed in runs)
-        print(f"{shape}: {ours:.2f} s, grep {grep:.2f} s, {ours / grep:.2f}x (at most {MOST_TIMES_GREP[shape]}x)")
-        print(f"  {memory:.0f} MB (under {MOST_MEGABYTES}); {tenth:.0f} MB for a tenth of the log")
-        fits = memory < min(MOST_MEGABYTES, tenth * MEMORY_NOISE)
-        return is_right(job, runs[0]) and fits and ours <= MOST_TIMES_GREP[shape] * grep
+        print(f"{shape}: {ours:.2f} s, grep {grep:.2f} s, {ours / grep:.2f}x (at most {MAX_TIMES_GREP[shape]}x)")
+        print(f"  {memory:.0f} MB (under {MAX_MEGABYTES}); {tenth:.0f} MB for a tenth of the log")
+        fits = memory < min(MAX_MEGABYTES, tenth * MEMORY_NOISE)
+        return is_right(job, runs[0]) and fits and ours <= MAX_TIMES_GREP[shape] * grep
 
 
 def wide_job(shape: str, scratch: Path, megabytes: int) -> bool:
     with written_job(scratch, shape, megabytes, WIDE_NODES) as job:
         diagnosed = run(job.command, job.cache)
-        figures = f"{diagnosed.seconds:.1f} s, {diagnosed.megabytes:.0f} MB (under {MOST_MEGABYTES_WIDE})"
+        figures = f"{diagnosed.seconds:.1f} s, {diagnosed.megabytes:.0f} MB (under {MAX_MEGABYTES_WIDE})"
         print(f"{shape} on {WIDE_NODES} nodes: {figures}")
-        return is_right(job, diagnosed) and diagnosed.megabytes < MOST_MEGABYTES_WIDE
+        return is_right(job, diagnosed) and diagnosed.megabytes < MAX_MEGABYTES_WIDE
 
 
 def small_job(scratch: Path, repeats: int) -> bool:
@@ -113,8 +113,8 @@ def small_job(scratch: Path, repeats: int) -> bool:
     # Not even root can make a folder under a file.
     (scratch / "file").touch()
     uncached = median(seconds(command, scratch / "file" / "cache") for _ in range(repeats))
-    print(f"small: {warm:.2f} s with a warm cache (under {MOST_SECONDS_SMALL}), {uncached:.2f} s with none writable")
-    return warm < MOST_SECONDS_SMALL
+    print(f"small: {warm:.2f} s with a warm cache (under {MAX_SECONDS_SMALL}), {uncached:.2f} s with none writable")
+    return warm < MAX_SECONDS_SMALL
 
 
 def main() -> int:
@@ -125,8 +125,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         met = [small_job(scratch, args.repeats)]
-        met += [big_job(shape, scratch, args.megabytes, args.repeats) for shape in MOST_TIMES_GREP]
-        met += [wide_job(shape, scratch, args.megabytes) for shape in MOST_TIMES_GREP]
+        met += [big_job(shape, scratch, args.megabytes, args.repeats) for shape in MAX_TIMES_GREP]
+        met += [wide_job(shape, scratch, args.megabytes) for shape in MAX_TIMES_GREP]
     return int(not all(met))
 
 

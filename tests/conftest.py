@@ -69,22 +69,22 @@ def kube_server():
 
 
 @pytest.fixture
-def kube_stand_in(tmp_path):
+def fake_kube(tmp_path):
     with FakeKubernetes(tmp_path / "kubeconfig") as server:
         yield Cluster(server)
 
 
-@pytest.fixture(params=["stand-in", pytest.param("apiserver", marks=pytest.mark.live)])
+@pytest.fixture(params=["fake", pytest.param("apiserver", marks=pytest.mark.live)])
 def kube(request):
-    """Once with the stand-in, and once with a real API server and only the shipped role."""
-    if request.param == "stand-in":
-        return request.getfixturevalue("kube_stand_in")
+    """Once with the fake, and once with a real API server and only the shipped role."""
+    if request.param == "fake":
+        return request.getfixturevalue("fake_kube")
     return Cluster(request.getfixturevalue("kube_server").emptied())
 
 
 @pytest.fixture
 def kueue_site(tmp_path, request):
-    cluster = request.getfixturevalue("kube" if "kube" in request.fixturenames else "kube_stand_in")
+    cluster = request.getfixturevalue("kube" if "kube" in request.fixturenames else "fake_kube")
     made = Site(tmp_path / "site", scheduler="kueue", settle="0s", kueue=cluster.settings())
     yield made
     made.close()

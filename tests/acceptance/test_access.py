@@ -160,10 +160,10 @@ def test_a_kueue_job_belongs_to_the_users_of_its_namespace(any_site):
     assert [row.job_id for row in DiagnosisSearch(any_site.database, ana).page(Filters(), 9).rows] == ["ml/train"]
 
 
-def test_a_user_may_submit_only_the_kueue_jobs_of_their_namespaces(kueue_site, kube_stand_in):
+def test_a_user_may_submit_only_the_kueue_jobs_of_their_namespaces(kueue_site, fake_kube):
     with client_of(kueue_site.configure(server={"namespaces": {"ml": ["ana"]}}), "ana") as client:
-        assert "ana has no job" in post(client, "other/train").text and not kube_stand_in.server.calls
-        assert "ana has no job" not in post(client, "ml/train").text and kube_stand_in.server.calls
+        assert "ana has no job" in post(client, "other/train").text and not fake_kube.server.calls
+        assert "ana has no job" not in post(client, "ml/train").text and fake_kube.server.calls
 
 
 def test_a_token_is_made_listed_and_revoked_and_only_its_digest_is_stored(site):

@@ -64,8 +64,8 @@ def test_a_failure_is_diagnosed_by_sweep_and_only_once(kube, kueue_site, scenari
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_a_bundle_gives_the_same_verdict(kube_stand_in, kueue_site, scenario, tmp_path):
-    expected, _ = scenario(kube_stand_in, kueue_site)
+def test_a_bundle_gives_the_same_verdict(fake_kube, kueue_site, scenario, tmp_path):
+    expected, _ = scenario(fake_kube, kueue_site)
     code, _, problems = kueue_site.run("bundle", "--job", "ml/train", tmp_path / "case")
     assert code == 0, problems
     offline, online = diagnose_paths(tmp_path / "case" / "input"), kueue_site.diagnose("ml/train")
@@ -73,8 +73,8 @@ def test_a_bundle_gives_the_same_verdict(kube_stand_in, kueue_site, scenario, tm
 
 
 @pytest.mark.slow
-def test_a_remote_engine_gives_the_same_verdict(kube_stand_in, kueue_site, site):
-    expected, _ = lost_node(kube_stand_in, kueue_site)
+def test_a_remote_engine_gives_the_same_verdict(fake_kube, kueue_site, site):
+    expected, _ = lost_node(fake_kube, kueue_site)
     with site.serving() as engine:
         answer = kueue_site.configure(engine={"url": str(engine.base_url)}).answer("ml/train")
     assert (verdict(answer.record.diagnosis), answer.outcome.timeline) == (expected, None)

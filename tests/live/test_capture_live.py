@@ -15,10 +15,10 @@ pytestmark = pytest.mark.live
 def test_one_srun_line_captures_every_node():
     script = files("gpu_attribution.cli").joinpath("capture.sh").read_text()
     line = re.search(r"srun .* sh capture\.sh", script)[0]
-    stand_in = '#!/bin/sh\nif [ "$SLURMD_NODENAME" = node-02 ]; then cat ill; else cat well; fi\n'
+    fake = '#!/bin/sh\nif [ "$SLURMD_NODENAME" = node-02 ]; then cat ill; else cat well; fi\n'
     outputs = {"well": ibstat(port(), port(), port()), "ill": ibstat(port(), port(0), port())}
     with cluster() as slurm:
-        write(slurm.work, {"capture.sh": script, "bin/ibstat": stand_in, **outputs})
+        write(slurm.work, {"capture.sh": script, "bin/ibstat": fake, **outputs})
         (slurm.work / "bin" / "ibstat").chmod(0o755)
         batch = f"export PATH=$PWD/bin:$PATH CAPTURE_SECONDS=1\n(sleep 1; {line}) &\nsrun sleep 4\nwait"
         job = slurm.submit(batch, "--nodes=3", "--ntasks-per-node=2")

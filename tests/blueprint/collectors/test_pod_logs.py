@@ -36,11 +36,11 @@ def test_every_container_is_read_with_its_instance_before(kube, kueue_site):
     assert (diagnosis.cause, coverage(diagnosis, "pod_logs").error) == ("app.environment", None)
 
 
-def test_a_container_that_waits_to_be_restarted_has_only_its_last_instances_log(kube_stand_in, kueue_site):
-    job = kube_stand_in.started(count=1)
+def test_a_container_that_waits_to_be_restarted_has_only_its_last_instances_log(fake_kube, kueue_site):
+    job = fake_kube.started(count=1)
     waiting = {"waiting": {"reason": "CrashLoopBackOff"}}
     job.pods[0]["status"]["containerStatuses"] = [container_status("main", waiting, ended(START + 5, -900, 1))]
-    kube_stand_in.server.put(job.pods[0])
+    fake_kube.server.put(job.pods[0])
     assert list(logs_of(kueue_site.answer(job.id))) == ["main.log"]
 
 
@@ -61,8 +61,8 @@ def test_a_long_log_keeps_its_end(kube, kueue_site):
     assert len(logs_of(answer)["main.log"]) < 310 * 1024
 
 
-def test_a_log_that_may_have_been_rotated_says_so(kube_stand_in, kueue_site):
-    job = kube_stand_in.started(count=1)
+def test_a_log_that_may_have_been_rotated_says_so(fake_kube, kueue_site):
+    job = fake_kube.started(count=1)
     job.log(job.pods[0], [(-1000, "the first line of the newest file")])
     assert "only its newest file" in errors(kueue_site.diagnose(job.finish(-890).id))
 
@@ -115,34 +115,34 @@ def test_a_pod_that_was_never_scheduled_is_not_asked_for(kube, kueue_site):
     assert "Insufficient nvidia.com/gpu" in quoted(diagnosis)
 
 
-def test_logs_need_their_own_grant(kube_stand_in, kueue_site):
-    kube_stand_in.server.refuse["/log$"] = 403
-    diagnosis = kueue_site.diagnose(kube_stand_in.started().exit(0, -900, 137, "OOMKilled").finish(-890).id)
+def test_logs_need_their_own_grant(fake_kube, kueue_site):
+    fake_kube.server.refuse["/log$"] = 403
+    diagnosis = kueue_site.diagnose(fake_kube.started().exit(0, -900, 137, "OOMKilled").finish(-890).id)
     assert diagnosis.cause == "app.host_oom" and "pods/log needs a grant" in errors(diagnosis)
 
 
-def test_of_very_many_pods_those_that_failed_first_are_read(kube_stand_in, kueue_site):
-    job = kube_stand_in.started(count=1200).exit(1100, -900, says=raised(None, "KeyError: 'x'")).finish(-890)
-    diagnosis = kueue_site.configure(kueue=kube_stand_in.settings(max_logs=50)).diagnose(job.id)
+def test_of_very_many_pods_those_that_failed_first_are_read(fake_kube, kueue_site):
+    job = fake_kube.started(count=1200).exit(1100, -900, says=raised(None, "KeyError: 'x'")).finish(-890)
+    diagnosis = kueue_site.configure(kueue=fake_kube.settings(max_logs=50)).diagnose(job.id)
     assert (verdict(diagnosis), len(diagnosis.workload.nodes)) == (("app.exception", [], [1100], []), 1200)
-    assert "1,150 pods" in errors(diagnosis) and len(kube_stand_in.server.calls) < 70
+    assert "1,150 pods" in errors(diagnosis) and len(fake_kube.server.calls) < 70
 
 
-def test_what_was_read_is_kept_for_when_the_pod_is_gone(kube_stand_in, kueue_site):
-    job = kube_stand_in.started().exit(0, -900, says=[NO_MODULE]).finish(-890)
+def test_what_was_read_is_kept_for_when_the_pod_is_gone(fake_kube, kueue_site):
+    job = fake_kube.started().exit(0, -900, says=[NO_MODULE]).finish(-890)
     kueue_site.sweep()
     assert kueue_site.diagnose(job.delete().id, refresh=True).cause == "app.environment"
 
 
 @pytest.mark.parametrize(("pod_logs", "sources"), [(True, (1, 1)), (False, (0, 2))])
-def test_loki_gives_only_what_the_kubelets_do_not(kube_stand_in, kueue_site, pod_logs, sources):
-    job = kube_stand_in.started("PyTorchJob", count=1)
+def test_loki_gives_only_what_the_kubelets_do_not(fake_kube, kueue_site, pod_logs, sources):
+    job = fake_kube.started("PyTorchJob", count=1)
     kueue_site.sweep()
     job.delete_pods().start_pods(-1000, first_node=5).finish(-890)
     with FakeLoki(backfill=True, auth=False) as loki:
         lines = [(moment(-1010), NO_MODULE), (moment(-1000), "starting")]
         push(loki.url, None, {"namespace": "ml", "pod": "train-worker-0"}, lines)
-        kueue_site.configure(loki={"url": loki.url}, kueue=kube_stand_in.settings(pod_logs=pod_logs))
+        kueue_site.configure(loki={"url": loki.url}, kueue=fake_kube.settings(pod_logs=pod_logs))
         diagnosis = kueue_site.diagnose(job.id)
     assert tuple(coverage(diagnosis, name).sources_read for name in ("pod_logs", "loki")) == sources
     assert (diagnosis.cause, diagnosis.origin.node) == ("app.environment", "gpu-1")

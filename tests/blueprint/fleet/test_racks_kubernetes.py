@@ -53,10 +53,10 @@ def test_node_states(kube):
     ]
 
 
-def test_no_node_is_idle_if_pods_cannot_be_listed(kube_stand_in):
-    add_nodes(kube_stand_in, 1)
-    kube_stand_in.server.refuse["^/api/v1/pods"] = 403
-    assert node_states(KubernetesApi(KueueSettings(**kube_stand_in.settings())))["gpu-1"].state == "unknown"
+def test_no_node_is_idle_if_pods_cannot_be_listed(fake_kube):
+    add_nodes(fake_kube, 1)
+    fake_kube.server.refuse["^/api/v1/pods"] = 403
+    assert node_states(KubernetesApi(KueueSettings(**fake_kube.settings())))["gpu-1"].state == "unknown"
 
 
 @pytest.mark.parametrize("slice_size", [None, 1])

@@ -71,15 +71,15 @@ def test_without_events_one_earlier_admission_is_worked_out_from_the_conditions(
     assert kueue_site.diagnose(job.id).cause == "app.host_oom"
 
 
-def test_an_admission_in_the_second_of_an_eviction_is_not_ended_by_it(kube_stand_in, kueue_site):
-    job = kube_stand_in.started()
+def test_an_admission_in_the_second_of_an_eviction_is_not_ended_by_it(fake_kube, kueue_site):
+    job = fake_kube.started()
     kueue_site.sweep()
     job.evict(-2000).admit(-2000)
     assert [each[0] for each in attempts(kueue_site)] == ["PREEMPTED", "RUNNING"]
 
 
-def test_pods_that_were_seen_before_their_admission_was_go_to_that_admission(kube_stand_in, kueue_site):
-    job = kube_stand_in.started()
+def test_pods_that_were_seen_before_their_admission_was_go_to_that_admission(fake_kube, kueue_site):
+    job = fake_kube.started()
     kueue_site.sweep()
     later = job.delete_pods().start_pods(-1495, first_node=3).pods
     kueue_site.sweep()
@@ -91,17 +91,17 @@ def test_pods_that_were_seen_before_their_admission_was_go_to_that_admission(kub
     ]
 
 
-def test_evictions_that_left_no_trace_are_counted_in_coverage(kube_stand_in, kueue_site):
-    job = kube_stand_in.started().evict(-2500).admit(-2400).evict(-2000).admit(-1500).evict(-900)
-    kube_stand_in.expire_events()
+def test_evictions_that_left_no_trace_are_counted_in_coverage(fake_kube, kueue_site):
+    job = fake_kube.started().evict(-2500).admit(-2400).evict(-2000).admit(-1500).evict(-900)
+    fake_kube.expire_events()
     assert [kueue_site.sweep().stored.total() for _ in range(2)] == [1, 0]
     diagnosis = kueue_site.diagnose(job.id)
     assert (diagnosis.cause, diagnosis.workload.start, len(kueue_site.stored())) == ("scheduler.preempted", None, 1)
     assert "2 evictions with no record left" in errors(diagnosis) and "its start" in errors(diagnosis)
 
 
-def test_a_job_first_seen_hours_later_says_that_its_events_are_gone(kube_stand_in, kueue_site):
-    assert "Events last an hour" in errors(kueue_site.diagnose(kube_stand_in.started(at=-9000).finish(-8000).id))
+def test_a_job_first_seen_hours_later_says_that_its_events_are_gone(fake_kube, kueue_site):
+    assert "Events last an hour" in errors(kueue_site.diagnose(fake_kube.started(at=-9000).finish(-8000).id))
 
 
 @pytest.mark.parametrize("database", ["sqlite", pytest.param("postgresql", marks=pytest.mark.live)])
@@ -128,11 +128,11 @@ def test_attempts_outlive_their_workload_until_they_are_pruned(kube, kueue_site,
     ("reason", "expected"),
     [("Completed", "none"), ("BackoffLimitExceeded", "unknown"), ("Killing", "scheduler.cancelled"), (None, "unknown")],
 )
-def test_a_job_that_went_between_two_sweeps_is_closed(kube_stand_in, kueue_site, reason, expected):
-    job = kube_stand_in.started()
+def test_a_job_that_went_between_two_sweeps_is_closed(fake_kube, kueue_site, reason, expected):
+    job = fake_kube.started()
     kueue_site.sweep()
     if reason:
-        kube_stand_in.event(
+        fake_kube.event(
             job.pods[0] if reason == "Killing" else job.owner, int(time.time() - moment(0).timestamp()), reason, ""
         )
     job.delete()
@@ -142,8 +142,8 @@ def test_a_job_that_went_between_two_sweeps_is_closed(kube_stand_in, kueue_site,
     assert ("last seen running" in errors(record.diagnosis)) == (reason is None)
 
 
-def test_a_group_whose_pods_failed_is_closed_when_it_is_deleted(kube_stand_in, kueue_site):
-    job = kube_stand_in.started("PodGroup").exit(0, -900, 137, "OOMKilled").exit(1, -880)
+def test_a_group_whose_pods_failed_is_closed_when_it_is_deleted(fake_kube, kueue_site):
+    job = fake_kube.started("PodGroup").exit(0, -900, 137, "OOMKilled").exit(1, -880)
     assert not kueue_site.sweep().stored
     job.delete()
     assert attempts(kueue_site)[0][:3] == ("FAILED", moment(START), moment(-880))
@@ -160,9 +160,9 @@ def test_a_name_that_is_used_again_is_another_job(kube, kueue_site, kind):
 
 
 @pytest.mark.parametrize("kind", ["Job", "JobSet"])
-def test_a_namesakes_pod_is_told_by_uid_where_its_time_would_fit(kube_stand_in, kueue_site, kind):
-    kube_stand_in.started(kind).delete(pods=False)
-    kube_stand_in.job(kind).admit(START).start_pods(START + 5, first_node=3)
+def test_a_namesakes_pod_is_told_by_uid_where_its_time_would_fit(fake_kube, kueue_site, kind):
+    fake_kube.started(kind).delete(pods=False)
+    fake_kube.job(kind).admit(START).start_pods(START + 5, first_node=3)
     assert attempts(kueue_site)[0][3] == ("gpu-3", "gpu-4")
 
 
@@ -192,9 +192,9 @@ def test_a_job_that_waits_has_not_started_and_one_that_lost_only_its_quota_has_n
 
 
 @pytest.mark.parametrize(("version", "topology"), [("v1beta1", DOMAINS), ("v1beta2", SLICES)])
-def test_the_topology_assignment_names_nodes_and_is_remembered(kube_stand_in, kueue_site, version, topology):
-    kube_stand_in.server.versions = [version]
-    job = kube_stand_in.job(version=version).admit(START, topology)
+def test_the_topology_assignment_names_nodes_and_is_remembered(fake_kube, kueue_site, version, topology):
+    fake_kube.server.versions = [version]
+    job = fake_kube.job(version=version).admit(START, topology)
     kueue_site.sweep()
     job.evict(-900)
     assert attempts(kueue_site) == [("PREEMPTED", moment(START), moment(-900), ("gpu-1.a", "gpu-2.a", "big"))]
@@ -202,28 +202,26 @@ def test_the_topology_assignment_names_nodes_and_is_remembered(kube_stand_in, ku
     assert "priority class low" in attempt.records["kubernetes"]
 
 
-def test_a_level_other_than_the_hostname_names_no_node(kube_stand_in, kueue_site):
-    kube_stand_in.job().admit(START, {"levels": LEVELS[:1], "domains": [{"values": ["r1"], "count": 2}]})
+def test_a_level_other_than_the_hostname_names_no_node(fake_kube, kueue_site):
+    fake_kube.job().admit(START, {"levels": LEVELS[:1], "domains": [{"values": ["r1"], "count": 2}]})
     assert attempts(kueue_site)[0][3] == ()
 
 
-def test_pods_that_cannot_be_listed_are_not_taken_for_gone(kube_stand_in, kueue_site):
-    job = kube_stand_in.started()
+def test_pods_that_cannot_be_listed_are_not_taken_for_gone(fake_kube, kueue_site):
+    job = fake_kube.started()
     kueue_site.sweep()
     job.exit(0, -900, 137, "OOMKilled").finish(-890)
-    kube_stand_in.server.refuse["/pods$"] = 500
+    fake_kube.server.refuse["/pods$"] = 500
     kueue_site.sweep()
     [record] = kueue_site.stored()
     assert (record.provisional, coverage(record.diagnosis, "pod_logs").sources_read) == ("kueue failed", 2)
-    kube_stand_in.server.refuse.clear()
+    fake_kube.server.refuse.clear()
     kueue_site.sweep()
     assert [(each.provisional, each.diagnosis.cause) for each in kueue_site.stored()] == [(None, "app.host_oom")]
 
 
-def test_attempts_keep_their_numbers_when_the_first_is_old_and_a_workloads_name_finds_their_page(
-    kube_stand_in, kueue_site
-):
-    job = preempted_and_failed(kube_stand_in, kueue_site.sweep)
+def test_attempts_keep_their_numbers_when_the_first_is_old_and_a_workloads_name_finds_their_page(fake_kube, kueue_site):
+    job = preempted_and_failed(fake_kube, kueue_site.sweep)
     kueue_site.sweep()
     assert delete_old_admissions(kueue_site.database, int(moment(-1700).timestamp())) == 0
     with kueue_site.client() as client:

@@ -24,8 +24,8 @@ def lost(node):
 
 
 @pytest.fixture
-def cluster(kube_stand_in):
-    return kube_stand_in
+def cluster(fake_kube):
+    return fake_kube
 
 
 @pytest.fixture

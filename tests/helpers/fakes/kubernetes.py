@@ -1,4 +1,4 @@
-"""Stand-ins on loopback: a kubelet that serves logs, and as much of an API server as is read.
+"""Fakes on loopback: a kubelet that serves logs, and as much of an API server as is read.
 
 Tests that take the `kube` fixture run against this API server and against a real one, which keeps it honest.
 """
@@ -55,7 +55,7 @@ class FakeKubernetes:
             "current-context": "here",
             "contexts": [{"name": "here", "context": {"cluster": "lab", "user": "me"}}],
             "clusters": [{"name": "lab", "cluster": {"server": self.url}}],
-            "users": [{"name": "me", "user": {"token": "stand-in"}}],
+            "users": [{"name": "me", "user": {"token": "fake"}}],
         }
         self.kubeconfig.write_text(json.dumps(settings))
         return self
