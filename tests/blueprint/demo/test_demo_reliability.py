@@ -6,9 +6,9 @@ import pytest
 
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.demo import schedule
-from gpu_attribution.blueprint.demo.clusters import PRETRAINING
 from gpu_attribution.blueprint.demo.evidence import make_evidence
 from gpu_attribution.blueprint.demo.fleet import record_gpu_models, record_outages
+from gpu_attribution.blueprint.demo.submissions import PRETRAINING
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.fleet.reliability.report import build_report, last_days
 from gpu_attribution.blueprint.store.diagnoses import Diagnoses

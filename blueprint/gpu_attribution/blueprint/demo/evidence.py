@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from random import Random
 
-from gpu_attribution.blueprint.demo import job_faults
+from gpu_attribution.blueprint.demo import scenarios
 from gpu_attribution.blueprint.demo.clusters import SEGMENT, Cluster
 from gpu_attribution.blueprint.demo.jobs import DemoJob, LogWriter
 from gpu_attribution.blueprint.diagnosis.pipeline import NOT_READ
@@ -49,7 +49,7 @@ class DemoRacks:
 
 def make_evidence(job: DemoJob) -> EvidenceSet:
     # The sweep reads no logs of a small success. One that survived a fault stands for a job that somebody asked about.
-    plain_success = job.scenario is job_faults.SUCCESS and not job.survived
+    plain_success = job.scenario is scenarios.SUCCESS and not job.survived
     if plain_success and len(job.nodes) < _MIN_NODES_TO_READ_SUCCESS:
         return EvidenceSet(job.to_job_file(), (), (NOT_READ,))
     logs = LogWriter(job)
@@ -60,7 +60,7 @@ def make_evidence(job: DemoJob) -> EvidenceSet:
 
     items, coverage = [], []
     path = f"/lustre/logs/{job.user}/slurm-{job.id}.out"
-    if job.scenario is job_faults.NO_LOG:
+    if job.scenario is scenarios.NO_LOG:
         coverage.append(Coverage(collector="job_files", status="empty", error=f"no log at {path}"))
     else:
         items.append(EvidenceItem.of_text(Header(source=path, collector="job_files"), logs.output_text()))
@@ -77,7 +77,7 @@ def make_evidence(job: DemoJob) -> EvidenceSet:
 
 def with_racks(evidence: EvidenceSet, job: DemoJob) -> EvidenceSet:
     """Adds the state of the job's racks just after it failed."""
-    if job.scenario is job_faults.SUCCESS:
+    if job.scenario is scenarios.SUCCESS:
         return evidence
     cluster, own = job.project.cluster, set(job.nodes)
     states = _random_states((rack for rack in cluster.racks if own.intersection(rack)), Random(job.id))

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
-from gpu_attribution.blueprint.demo.clusters import DEVELOPMENT
 from gpu_attribution.blueprint.demo.jobs import DemoJob, c10_time, syslog_time
-from gpu_attribution.blueprint.demo.node_faults import NVLINK
+from gpu_attribution.blueprint.demo.scenarios import NVLINK
+from gpu_attribution.blueprint.demo.submissions import DEVELOPMENT
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
 from gpu_attribution.blueprint.evidence.manifest import Header
 

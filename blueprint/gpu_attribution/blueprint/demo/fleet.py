@@ -11,7 +11,7 @@ from pydantic import SecretStr
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.periods import DAY, HOUR
 from gpu_attribution.blueprint.core.records import Record
-from gpu_attribution.blueprint.demo import example, job_faults, node_faults, schedule
+from gpu_attribution.blueprint.demo import example, scenarios, schedule
 from gpu_attribution.blueprint.demo.clusters import CLUSTERS, GPU_ADDRESSES, GPUS_PER_TRAY, LARGE, Calendar, Cluster
 from gpu_attribution.blueprint.demo.evidence import DemoRacks, make_evidence, with_racks
 from gpu_attribution.blueprint.demo.jobs import DemoJob, Scenario
@@ -32,9 +32,9 @@ from gpu_attribution.engine.correlate.ruleset import Ruleset
 
 # Faults that only the whole month reveals: a node, how its jobs fail, their size, and how many days ago each began.
 _SUSPECTS: Sequence[tuple[str, Scenario, int, tuple[float, ...]]] = (
-    ("r29-t17", job_faults.NO_LOG, 1, (26, 23.5, 19, 17.6, 15.2, 11, 9.3, 6.1, 4.2, 2.5)),
-    ("r64-t18", job_faults.BAD_POINTER, 1, (20.3, 14.4, 9.7, 3.3)),
-    ("r58-t09", node_faults.INFINIBAND, 32, (20.4, 17.3, 6.2, 3.5)),
+    ("r29-t17", scenarios.NO_LOG, 1, (26, 23.5, 19, 17.6, 15.2, 11, 9.3, 6.1, 4.2, 2.5)),
+    ("r64-t18", scenarios.BAD_POINTER, 1, (20.3, 14.4, 9.7, 3.3)),
+    ("r58-t09", scenarios.INFINIBAND, 32, (20.4, 17.3, 6.2, 3.5)),
 )
 # The node and GPU whose NVLink errors keep growing.
 _WEAK_LINK = ("r36-t05", 2)
@@ -91,7 +91,7 @@ def _jobs_on_suspects(now: datetime, month: Sequence[DemoJob]) -> Iterator[DemoJ
     for job in others:
         calendar.book(job.nodes, job.start, job.end)
     # Users whose own programs raise Xid 31 come last, since their errors would not count against a GPU.
-    buggy = {job.user for job in others if job.scenario is job_faults.BAD_POINTER}
+    buggy = {job.user for job in others if job.scenario is scenarios.BAD_POINTER}
     ids = count(max(job.id for job in others) + 1001)
     for node, scenario, size, days_ago in _SUSPECTS:
         by_user = {job.user: job for job in others if len(job.nodes) == size}

@@ -16,8 +16,6 @@ Writer = Callable[["LogWriter"], None]
 
 NCCL_VERSION = "2.27.3"
 DRIVER_VERSION = "580.82.07"
-# The seconds for which a job outlives its fault if it waits for the NCCL watchdog.
-AFTER_WATCHDOG = 660
 
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _SECONDS_PER_STEP = 4
@@ -27,7 +25,7 @@ _STEPS_LOST_IN_RESTART = 240
 _STEPS_BETWEEN_SAVES = {"foundation": 500, "post-training": 1000}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Scenario:
     """How a job ends. Only `write` and the scheduler's record reach the engine; the rest is what it should find."""
 

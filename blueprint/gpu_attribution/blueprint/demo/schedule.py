@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from random import Random
 
 from gpu_attribution.blueprint.core.periods import DAY
-from gpu_attribution.blueprint.demo import example, job_faults, node_faults, submissions
+from gpu_attribution.blueprint.demo import example, scenarios, submissions
 from gpu_attribution.blueprint.demo.clusters import GPUS_PER_TRAY, LARGE, SMALL, Calendar
 from gpu_attribution.blueprint.demo.jobs import DemoJob
 from gpu_attribution.blueprint.demo.submissions import RunPlan, Submission
@@ -92,9 +92,8 @@ class _Scheduler:
             return None
         # A node that breaks must not be promised to a job that starts before its repair ends.
         until = end + _REPAIR if run.scenario.broken_nodes else end
-        nodes = self._calendar.find(
-            submission.project.cluster, submission.size, start, until, near=rack, including=run.node
-        )
+        cluster = submission.project.cluster
+        nodes = self._calendar.find(cluster, submission.size, start, until, near=rack, including=run.node)
         return (nodes, start, end) if nodes else None
 
     def _apply_logging_outages(self, job: DemoJob) -> DemoJob:
@@ -102,6 +101,6 @@ class _Scheduler:
         began, ended = (self._now - ago for ago in submissions.LOKI_OUTAGE)
         without_syslog = submissions.NODES_WITHOUT_SYSLOG.intersection(job.nodes)
         job = replace(job, without_syslog=without_syslog, loki_down=began <= job.end <= ended)
-        if job.loki_down and job.scenario in node_faults.HARDWARE_FAULTS:
-            job = replace(job, scenario=job_faults.UNEXPLAINED_STALL)
+        if job.loki_down and job.scenario in scenarios.HARDWARE_FAULTS:
+            job = replace(job, scenario=scenarios.UNEXPLAINED_STALL)
         return replace(job, survived=None) if job.loki_down or job.distant_node in job.without_syslog else job
