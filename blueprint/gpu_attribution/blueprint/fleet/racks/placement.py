@@ -6,13 +6,13 @@ It also writes the result as flags and commands for the scheduler. They are only
 import json
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from itertools import count, pairwise
 from typing import Any
 
 from gpu_attribution.blueprint.core.settings.backends import KUEUE
-from gpu_attribution.blueprint.fleet.racks.preemption import DomainCapacity, cheapest_preemption
 from gpu_attribution.engine.errors import InputError, WrongCall
 from gpu_attribution.engine.text.hostlist import fold
 from gpu_attribution.engine.text.wording import listed, natural_order, plural, shorten
@@ -57,6 +57,17 @@ class SchedulerRequest:
     release_commands: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class _DomainCapacity:
+    """The free nodes of one domain, and how many further nodes each set of jobs holds together."""
+
+    free: int
+    held: Counter[frozenset[str]]
+
+    def free_without(self, jobs: Collection[str]) -> int:
+        return self.free + sum(nodes for holders, nodes in self.held.items() if all(job in jobs for job in holders))
+
+
 def place_job(
     topology: Topology, nodes: int, size: int | None = None, partition: str | None = None, seconds: float = 20
 ) -> JobPlacement:
@@ -73,22 +84,23 @@ def place_job(
         suspects_avoided=tuple(sorted(topology.suspects & topology.node_domains.keys(), key=natural_order)),
         summary="",
     )
-    capacities = [_capacity(members, occupants) for members in topology.domains.values()]
+    holders = [Counter(occupants[node] for node in own if node in occupants) for own in topology.domains.values()]
+    capacities = [_DomainCapacity(free=held.pop(frozenset(), 0), held=held) for held in holders]
     free_slices = sum(each.free // size for each in capacities)
     if free_slices < slices:
         costs = {job.id: job.cost for job in topology.jobs if job.kind == "checkpointing"}
-        choice = cheapest_preemption(capacities, costs, slices, size, seconds)
-        if not choice:
-            max_slices = sum(each.free_without(costs) // size for each in capacities)
+        max_slices = sum(each.free_without(costs) // size for each in capacities)
+        if max_slices < slices:
             summary = (
                 f"No place for {plural(slices, 'slice')} of {size}: there is room for {free_slices:,} on healthy idle "
                 f"nodes, and for {max_slices:,} if every checkpointing job were preempted."
             )
             return replace(plan, summary=summary)
-        jobs = tuple(job for job in topology.jobs if job.id in choice.jobs)
+        ids, optimal, lower_bound = _cheapest_preemption(capacities, costs, slices, size, seconds)
+        jobs = tuple(job for job in topology.jobs if job.id in ids)
         cost = round(sum(job.cost for job in jobs), 2)
-        least_cost = cost if choice.optimal else round(min(cost, choice.lower_bound), 2)
-        plan = replace(plan, preempt=jobs, cost=cost, optimal=choice.optimal, least_cost=least_cost)
+        least_cost = cost if optimal else round(min(cost, lower_bound), 2)
+        plan = replace(plan, preempt=jobs, cost=cost, optimal=optimal, least_cost=least_cost)
     domains = _pack(topology, occupants, {job.id for job in plan.preempt}, slices, size)
     summary = f"{plural(nodes, 'node')} as {plural(slices, 'slice')} of {size}, in {plural(len(domains), 'domain')}"
     if plan.preempt:
@@ -139,9 +151,77 @@ def _usable_nodes(topology: Topology, partition: str | None) -> dict[str, frozen
     return occupants
 
 
-def _capacity(nodes: Collection[str], occupants: Mapping[str, frozenset[str]]) -> DomainCapacity:
-    held = Counter(occupants[node] for node in nodes if node in occupants)
-    return DomainCapacity(held.pop(frozenset(), 0), held)
+def _cheapest_preemption(
+    domains: Sequence[_DomainCapacity], costs: Mapping[str, float], slices: int, size: int, seconds: float
+) -> tuple[set[str], bool, float]:
+    """Returns the jobs to preempt, whether that is optimal, and a lower bound on the cost.
+
+    Preempting every job in `costs` must make room.
+    """
+
+    def makes_room(jobs: Collection[str]) -> bool:
+        return sum(domain.free_without(jobs) // size for domain in domains) >= slices
+
+    missing = slices - sum(domain.free // size for domain in domains)
+    useful = [domain for domain in domains if domain.free_without(costs) // size > domain.free // size]
+    jobs = sorted(set[str]().union(*(holders for domain in useful for holders in domain.held)))
+    chosen, optimal, lower_bound = _solve(useful, {job: costs[job] for job in jobs}, missing, size, seconds)
+    if not makes_room(chosen):  # time ran out before the solver had any plan
+        chosen, optimal = set(jobs), False
+    # Spare any job that the plan can do without, the costliest first.
+    for job in sorted(chosen, key=lambda job: (-costs[job], job)):
+        chosen.remove(job)
+        if not makes_room(chosen):
+            chosen.add(job)
+    return chosen, optimal, lower_bound
+
+
+def _solve(
+    domains: Sequence[_DomainCapacity], costs: Mapping[str, float], missing: int, size: int, seconds: float
+) -> tuple[set[str], bool, float]:
+    """Solves a mixed-integer program with three kinds of binary variable: a job is preempted; all the jobs on a shared
+    node are preempted (`freed`); a domain gains one more slice (`gains`)."""
+    from scipy.optimize import Bounds, LinearConstraint, milp
+    from scipy.sparse import coo_array
+
+    new_variable = count()
+    preempted = {job: next(new_variable) for job in costs}
+    # Each constraint maps variables to coefficients, and their sum may not be negative.
+    constraints: list[dict[int, int]] = []
+    all_gains: list[int] = []
+    for domain in domains:
+        max_gains = min(missing, domain.free_without(costs) // size - domain.free // size)
+        nodes_needed = [size - domain.free % size, *[size] * (max_gains - 1)]
+        gains = [next(new_variable) for _ in nodes_needed]
+        supply = {gain: -nodes for gain, nodes in zip(gains, nodes_needed, strict=True)}
+        for holders, nodes in sorted(domain.held.items(), key=lambda item: sorted(item[0])):
+            if len(holders) == 1:
+                freed = preempted[min(holders)]
+            else:
+                freed = next(new_variable)
+                constraints += [{preempted[job]: 1, freed: -1} for job in sorted(holders)]
+            # Capping the supply at what the domain can use tightens the linear relaxation.
+            supply[freed] = min(nodes, sum(nodes_needed))
+            if domain.free_without(costs) - nodes < domain.free + nodes_needed[0]:  # no slice without these nodes
+                constraints.append({freed: 1, gains[0]: -1})
+        constraints.append(supply)
+        constraints += [{earlier: 1, later: -1} for earlier, later in pairwise(gains)]
+        all_gains += gains
+    # The last constraint alone has another bound: the gains must add up to the missing slices.
+    minimums = [*[0] * len(constraints), missing]
+    constraints.append(dict.fromkeys(all_gains, 1))
+    variables = next(new_variable)
+    cells = [(row, column, value) for row, terms in enumerate(constraints) for column, value in terms.items()]
+    rows, columns, values = zip(*cells, strict=True)
+    result = milp(
+        [*costs.values(), *[0] * (variables - len(costs))],
+        constraints=LinearConstraint(coo_array((values, (rows, columns)), shape=(len(minimums), variables)), minimums),
+        integrality=1,
+        bounds=Bounds(0, 1),
+        options={"time_limit": seconds, "mip_rel_gap": 0},
+    )
+    chosen = set() if result.x is None else {job for job, column in preempted.items() if result.x[column] > 0.5}
+    return chosen, result.status == 0, max(0.0, result.mip_dual_bound or 0.0)
 
 
 def _pack(

@@ -17,13 +17,9 @@ from gpu_attribution.blueprint.core.periods import DAY, HOUR, Period, as_datetim
 from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.fleet.reliability import rates
 from gpu_attribution.blueprint.store.database import Database
+from gpu_attribution.blueprint.store.reliability import node_events
 from gpu_attribution.blueprint.store.reliability.ledger import split_by_day
-from gpu_attribution.blueprint.store.reliability.node_events import (
-    EVENT_KEY,
-    NodeEventStore,
-    NodeStateEvent,
-    WatchedPeriod,
-)
+from gpu_attribution.blueprint.store.reliability.node_events import NodeEventStore, NodeStateEvent, WatchedPeriod
 from gpu_attribution.engine.model.grouping import group_by
 
 _RECENT_SECONDS = 90 * DAY
@@ -182,11 +178,11 @@ def returns_to_service(
 
 
 def _merge_into_outages(events: Iterable[NodeStateEvent]) -> Iterator[_Outage]:
-    ordered = sorted(events, key=EVENT_KEY)
-    for (cluster, node), node_events in groupby(ordered, attrgetter("cluster", "node")):
+    ordered = sorted(events, key=node_events.EVENT_KEY)
+    for (cluster, node), own_events in groupby(ordered, attrgetter("cluster", "node")):
         stages: list[NodeStateEvent] = []
         end = -inf
-        for event in node_events:
+        for event in own_events:
             if stages and event.started > end + _MAX_GAP_IN_OUTAGE_SECONDS:
                 yield _Outage(cluster, node, stages[0].started, end, stages)
                 stages = []

@@ -7,7 +7,6 @@ from math import sqrt
 from typing import Literal
 
 from gpu_attribution.blueprint.core.periods import DAY, HOUR
-from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.fleet.reliability import rates
 from gpu_attribution.blueprint.fleet.reliability.rates import Estimate, rounded, share
 from gpu_attribution.blueprint.store.fleet_tables import LAST_SECONDS
@@ -28,14 +27,6 @@ class Assumptions:
     checkpoint_interval_seconds: float
     checkpoint_stall_seconds: float
     restart_seconds: float
-
-    @classmethod
-    def from_settings(cls, settings: FleetSettings) -> "Assumptions":
-        return cls(
-            checkpoint_interval_seconds=settings.checkpoint_interval.total_seconds(),
-            checkpoint_stall_seconds=settings.checkpoint_stall.total_seconds(),
-            restart_seconds=settings.restart_time.total_seconds(),
-        )
 
     def assumed_loss(self, sums: Measures) -> float:
         """The GPU-seconds lost: a restart and half an interval for each attempt, or all of a shorter attempt."""

@@ -14,7 +14,7 @@ from gpu_attribution.blueprint.core.settings.fleet import FleetSettings
 from gpu_attribution.blueprint.evidence.sacct import read_time
 from gpu_attribution.blueprint.fleet.reliability import outage_files
 from gpu_attribution.blueprint.fleet.reliability.availability import Availability, OutageHistory
-from gpu_attribution.blueprint.fleet.reliability.outage_files import ImportOptions, read_events
+from gpu_attribution.blueprint.fleet.reliability.outage_files import ImportOptions
 from gpu_attribution.blueprint.fleet.reliability.report import known_clusters
 from gpu_attribution.blueprint.schedulers.slurm.commands import format_time_argument
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
@@ -58,7 +58,9 @@ def import_file(
     fallback_day_zero = None if store or options.since or options.until else _ARBITRARY_DAY_ZERO
     try:
         data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
-        events, day_zero = read_events(data, replace(options, day_zero=options.day_zero or fallback_day_zero))
+        events, day_zero = outage_files.read_events(
+            data, replace(options, day_zero=options.day_zero or fallback_day_zero)
+        )
         if database and options.cluster is None and not (events and all(event.cluster for event in events)):
             cluster = _only_cluster(database)
             options = replace(options, cluster=cluster)

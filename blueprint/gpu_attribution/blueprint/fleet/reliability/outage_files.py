@@ -105,7 +105,9 @@ def read_events(data: bytes, options: ImportOptions) -> tuple[list[NodeStateEven
 
     An event's cluster is empty unless the file or the options name one.
     """
-    rows = [row for row in _read_rows(data) if not (row.is_footer or _is_cluster_event(row.cells))]
+    rows = [row for row in _read_rows(data) if not row.is_footer]
+    # sacctmgr, whose rows have a state, also lists events of a whole cluster. They name no node.
+    rows = [row for row in rows if "state" not in row.cells or row.cells["node"]]
     times = _TimeParser((row.cells.get(name, "") for row in rows for name in ("start", "end", "time")), options)
     events: list[NodeStateEvent] = []
     # Maps an event, and whether it starts a fault, to its place in the file.
@@ -204,11 +206,6 @@ def _as_text(value: object) -> str:
     if isinstance(value, dict):
         return ": ".join(str(value[key]) for key in sorted(value))
     return "" if value is None else str(value).strip()
-
-
-def _is_cluster_event(cells: Mapping[str, str]) -> bool:
-    """sacctmgr also lists events of a whole cluster, which name no node."""
-    return "state" in cells and not cells["node"]
 
 
 def _read_outages(cells: Mapping[str, str], times: _TimeParser, options: ImportOptions) -> Iterator[NodeStateEvent]:

@@ -10,17 +10,9 @@ from typing import Literal
 
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.periods import DAY, HOUR, Period, as_datetime
+from gpu_attribution.blueprint.fleet.reliability import figures
 from gpu_attribution.blueprint.fleet.reliability.availability import Availability, OutageHistory
-from gpu_attribution.blueprint.fleet.reliability.figures import (
-    Assumptions,
-    BestInterval,
-    Change,
-    Figures,
-    best_intervals,
-    compare_rates,
-    compute_figures,
-    to_hours,
-)
+from gpu_attribution.blueprint.fleet.reliability.figures import Assumptions, BestInterval, Change, Figures
 from gpu_attribution.blueprint.fleet.reliability.rates import Estimate
 from gpu_attribution.blueprint.schedulers.routing import cursor_name, swept_schedulers
 from gpu_attribution.blueprint.store import totals
@@ -196,7 +188,11 @@ def build_report(
         all_days = Period(max(watched.since, watched.until - _MAX_PERIOD_SECONDS + 1), watched.until + 1)
         return build_report(database, config, all_days, cluster, by=by, sizes=sizes, stall_is_given=stall_is_given)
 
-    assumptions = Assumptions.from_settings(config.fleet)
+    assumptions = Assumptions(
+        checkpoint_interval_seconds=config.fleet.checkpoint_interval.total_seconds(),
+        checkpoint_stall_seconds=config.fleet.checkpoint_stall.total_seconds(),
+        restart_seconds=config.fleet.restart_time.total_seconds(),
+    )
     total, earlier = _total(daily), _total(sums.by("size", before))
     completeness = _completeness(database, config, so_far, before, cluster)
     # A period that was not swept holds only the first days of jobs that ended later, so it would look flawless.
@@ -211,13 +207,13 @@ def build_report(
         until=as_datetime(so_far.until),
         previous_since=as_datetime(before.since),
         cluster=cluster,
-        total=compute_figures(total, assumptions),
-        previous=compute_figures(earlier, assumptions) if earlier else None,
-        change=compare_rates(earlier, total),
+        total=figures.compute_figures(total, assumptions),
+        previous=figures.compute_figures(earlier, assumptions) if earlier else None,
+        change=figures.compare_rates(earlier, total),
         jobs_left_out=left_out["jobs"],
         by={name: _groups(name, *both_periods(name), assumptions) for name in by},
         losses=_losses(*both_periods(CAUSE), assumptions),
-        best_intervals=best_intervals(total, sizes, assumptions, stall_is_given=stall_is_given),
+        best_intervals=figures.best_intervals(total, sizes, assumptions, stall_is_given=stall_is_given),
         nodes=Nodes(
             total=outages.availability(days),
             previous=outages.availability(before),
@@ -243,9 +239,9 @@ def _groups(
     return [
         Group(
             name=_SIZE_NAMES[int(key)] if key and dimension == "size" else key or None,
-            figures=compute_figures(now[key], assumptions),
-            previous=compute_figures(before[key], assumptions) if key in before else None,
-            change=compare_rates(before.get(key, Counter()), now[key]),
+            figures=figures.compute_figures(now[key], assumptions),
+            previous=figures.compute_figures(before[key], assumptions) if key in before else None,
+            change=figures.compare_rates(before.get(key, Counter()), now[key]),
         )
         for key in order
     ]
@@ -253,16 +249,16 @@ def _groups(
 
 def _losses(now: dict[str, Measures], before: dict[str, Measures], assumptions: Assumptions) -> list[Loss]:
     def hours_lost(sums: Measures) -> float:
-        return to_hours(sums["lost"] + assumptions.assumed_loss(sums))
+        return figures.to_hours(sums["lost"] + assumptions.assumed_loss(sums))
 
     losses = [
         Loss(
             cause=cause,
             attempts=sums["jobs"],
             gpu_hours_lost=hours_lost(sums),
-            gpu_hours_assumed=to_hours(assumptions.assumed_loss(sums)),
+            gpu_hours_assumed=figures.to_hours(assumptions.assumed_loss(sums)),
             previous_gpu_hours_lost=hours_lost(before.get(cause, Counter())),
-            gpu_hours_held=to_hours(sums["held"]),
+            gpu_hours_held=figures.to_hours(sums["held"]),
         )
         for cause, sums in now.items()
         if sums["jobs"] or hours_lost(sums)
@@ -272,18 +268,19 @@ def _losses(now: dict[str, Measures], before: dict[str, Measures], assumptions: 
 
 def _days(daily: dict[int, Measures], unavailability: dict[int, float], assumptions: Assumptions) -> list[Day]:
     """Leaves out the days with neither jobs nor node events."""
-    by_day = {day: compute_figures(daily.get(day, Counter()), assumptions) for day in sorted({*daily, *unavailability})}
+    days = sorted({*daily, *unavailability})
+    by_day = {day: figures.compute_figures(daily.get(day, Counter()), assumptions) for day in days}
     return [
         Day(
             time=as_datetime(day),
-            gpu_hours=figures.gpu_hours,
-            interruptions=figures.interruptions,
-            infrastructure_interruptions=figures.infrastructure_interruptions,
-            unknown_interruptions=figures.unknown_interruptions,
-            goodput=figures.goodput,
+            gpu_hours=own.gpu_hours,
+            interruptions=own.interruptions,
+            infrastructure_interruptions=own.infrastructure_interruptions,
+            unknown_interruptions=own.unknown_interruptions,
+            goodput=own.goodput,
             unavailability=unavailability.get(day),
         )
-        for day, figures in by_day.items()
+        for day, own in by_day.items()
     ]
 
 

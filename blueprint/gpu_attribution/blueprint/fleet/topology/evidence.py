@@ -1,5 +1,6 @@
 """Turns what is known of a job's racks into an item of its evidence."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
@@ -42,19 +43,11 @@ def make_topology_item(
 
     wanted = {domain for node in nodes if (domain := topology.domain_of(node))}
     if topology.states:
-        wanted.update(_emptiest_other_domains(topology, wanted, partition))
+        others = {node: name for node, name in topology.node_domains.items() if name not in wanted}
+        free = Counter(name for node, name in others.items() if topology.is_free(node, partition))
+        wanted.update(name for name, _ in free.most_common(_MAX_OTHER_DOMAINS))
     domains = {name: members for name, members in topology.domains.items() if name in wanted}
     kept = {node for members in domains.values() for node in members}
     states = {node: topology.states[node] for node in kept & topology.states.keys()}
     part = replace(topology, domains=domains, states=states, suspects=topology.suspects & kept, segment=segment)
     return EvidenceItem.of_text(_HEADER, state_file.dump(part))
-
-
-def _emptiest_other_domains(topology: Topology, own: Collection[str], partition: str | None) -> list[str]:
-    free = {
-        name: sum(topology.is_free(node, partition) for node in nodes)
-        for name, nodes in topology.domains.items()
-        if name not in own
-    }
-    with_room = [name for name in free if free[name]]
-    return sorted(with_room, key=lambda name: -free[name])[:_MAX_OTHER_DOMAINS]

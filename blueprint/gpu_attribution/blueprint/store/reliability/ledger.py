@@ -23,7 +23,6 @@ CAUSE = "cause"
 SIZES = (8, 64, 512, 4096)
 KEY = ("dimension", "day", "cluster", "value", "with_gpus", "withdrawn")
 
-_SURVIVED = "fault.survived"
 # These limit the damage that a mistyped time or GPU count can do to the sums.
 _MAX_RUN_SECONDS, _MAX_GPUS = 732 * DAY, 10**7
 Measures = Counter[str]
@@ -78,7 +77,7 @@ def make_entry(diagnosis: Diagnosis) -> AttemptEntry | None:
         interrupted=interrupted,
         infrastructure=interrupted and (drains or diagnosis.sub_domain in ("hardware", "system_software")),
         cut_short=is_cut_short(diagnosis.sub_domain, diagnosis.terminal_state),
-        recovered=training.recovered or int(any(finding.id == _SURVIVED for finding in diagnosis.findings)),
+        recovered=training.recovered or int(any(finding.id == "fault.survived" for finding in diagnosis.findings)),
         startup=round(training.startup_seconds or 0),
         recovering=round(training.recovery_seconds or 0),
         idle=round(training.idle_seconds or 0),
