@@ -10,17 +10,15 @@ from gpu_attribution.rules.correlation import bursts, depth, downstream, recover
 from gpu_attribution.rules.correlation.scope import attempt, clocks, neighbours
 from gpu_attribution.rules.domains import hangs, kubernetes, megatron, metrics, nvlink
 from gpu_attribution.rules.domains.dumps import rules as dumps
-from gpu_attribution.rules.findings import goodput, racks, stalls
+from gpu_attribution.rules.findings import goodput, history, racks, stalls
 from gpu_attribution.rules.findings.hardware import causes as captures
-from gpu_attribution.rules.findings.hardware import gpu_links, gpus, host_cpu, network
-from gpu_attribution.rules.findings.history import device_events, earlier_errors
+from gpu_attribution.rules.findings.hardware import gpus, host_cpu, network
 from gpu_attribution.rules.findings.speed import (
     equipment,
+    nccl_settings,
     performance,
-    queue_pairs,
     regression,
     stragglers,
-    topology_file,
     transports,
 )
 
@@ -80,7 +78,7 @@ RULES = (
     bursts.one_unit_keeps_faulting,
     nvlink.switch_tray,
     nvlink.nvlink_origin,
-    earlier_errors.one_gpu_fails_different_users,
+    history.one_gpu_fails_different_users,
     # DOWNSTREAM: who only reports the failure, and who is being waited for?
     downstream.worker_died_of_a_signal,
     # After worker_died_of_a_signal, which derives the aborts that this judges.
@@ -142,8 +140,8 @@ REVIEWS = (
     equipment.gpu_model_from_captures,
     gpus.gpu_throttled,
     gpus.gpu_needs_service,
-    gpu_links.nvlink_degraded,
-    gpu_links.gpu_far_from_nic,
+    gpus.nvlink_degraded,
+    gpus.gpu_far_from_nic,
     network.ib_port_down,
     network.fabric_congestion,
     host_cpu.smmu_command_queue,
@@ -153,16 +151,16 @@ REVIEWS = (
     transports.gpudirect_off,
     transports.shared_memory_despite_nvlink,
     transports.nvlink_unused_in_rack,
-    topology_file.topology_file_missing,
+    nccl_settings.topology_file_missing,
     stragglers.straggler_by_steps,
     stragglers.straggler_by_megatron,
     stragglers.straggler_by_nccl_tests,
     regression.step_time_regression,
-    queue_pairs.too_few_queue_pairs,
+    nccl_settings.too_few_queue_pairs,
     goodput.useful_work,
-    device_events.device_events,
-    earlier_errors.earlier_errors_of_the_gpu,
-    earlier_errors.node_with_a_record,
+    history.device_events,
+    history.earlier_errors_of_the_gpu,
+    history.node_with_a_record,
     racks.nvlink_domains,
     racks.scattered_job,
     racks.blast_radius,

@@ -9,7 +9,7 @@ from gpu_attribution.blueprint.fleet.suspects.records import GpuSlots, RepairTim
 from gpu_attribution.blueprint.store.history.links import READING_SECONDS, LinkCount, NvLink
 from gpu_attribution.blueprint.store.history.reading import GpuPlacement
 from gpu_attribution.blueprint.store.history.repairs import StoredRepair
-from gpu_attribution.rules.findings.history.earlier_errors import poisson_tail
+from gpu_attribution.rules.findings.history import poisson_tail
 
 TIMES = [READING_SECONDS * number for number in range(28)]
 RISING = [0] * 18 + [10 * 2**number for number in range(10)]

@@ -179,9 +179,8 @@ def _find_recoveries(job: Timeline, steps: _Steps, succeeded: bool) -> list[tupl
             for line in _event_lines(job, event):
                 before = line.count_steps_before(steps)
                 if _training_went_on(line, steps, before, succeeded):
-                    key = (
-                        before if steps and before is not None else event.fields.get("left") or event.fields.get("step")
-                    )
+                    counter = event.fields.get("left") or event.fields.get("step")
+                    key = before if steps and before is not None else counter
                     signs.setdefault(key, (before or 0, line))
     step_seconds = median_step_seconds(steps) if signs else None
     recoveries = []

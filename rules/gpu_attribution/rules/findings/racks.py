@@ -223,11 +223,7 @@ def _describe_radius(radius: BlastRadius, size: int, job: Timeline, diagnosis: D
 
 
 def _find_replacement(
-    radius: BlastRadius,
-    topology: Topology,
-    faulty: Collection[str],
-    other_domains: Sequence[str],
-    partition: str | None,
+    radius: BlastRadius, topology: Topology, faulty: Collection[str], other_domains: list[str], partition: str | None
 ) -> Replacement:
     """Finds spares in the failed nodes' own domain, or else one of `other_domains` that the slice could move to."""
 

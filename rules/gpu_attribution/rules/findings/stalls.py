@@ -27,7 +27,6 @@ _NOT_EXECUTING_STATES = ("PENDING", "SUSPENDED", "CONFIGURING")
 
 
 class _Stall(NamedTuple):
-    last: Progress
     since: float
     sentence: str
 
@@ -36,9 +35,10 @@ class _Stall(NamedTuple):
 def stopped_making_progress(job: Timeline) -> Iterator[Ruling]:
     """A running job has stalled when it has been silent for five minutes, for five of its usual reports,
     and for twice its longest pause."""
-    if not job.candidates and (stall := _find_stall(job)):
-        at = stall.last.at._replace(earliest=stall.since, latest=stall.since)
-        basis = Event(Signature(id="progress", pattern="", role="progress"), stall.last.source, at, at)
+    last = None if job.candidates else _last_progress(job)
+    if last and (stall := _find_stall(job, last)):
+        at = last.at._replace(earliest=stall.since, latest=stall.since)
+        basis = Event(Signature(id="progress", pattern="", role="progress"), last.source, at, at)
         reason = "nothing shows why"
         yield derived(basis, reason, name="no-progress", cause="unknown", summary=stall.sentence, weight="weak")
 
@@ -49,7 +49,7 @@ def progress_so_far(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
     last = _last_progress(job)
     if not last:
         return diagnosis
-    stall = _find_stall(job)
+    stall = _find_stall(job, last)
     if not stall:
         when = f"was logged at {_format_time(last.at.time)}" if last.at.time else "has no date"
         return replace(diagnosis, summary=f"{diagnosis.summary} Its last progress, step {last.step}, {when}.")
@@ -62,9 +62,8 @@ def progress_so_far(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
         "TORCH_NCCL_DEBUG_INFO_PIPE_FILE, and diagnose again.",
     )
     summary = diagnosis.summary if stall.sentence in diagnosis.summary else f"{diagnosis.summary} {finding.summary}"
-    return replace(
-        diagnosis, summary=summary, stalled_since=to_datetime(stall.since), findings=(finding, *diagnosis.findings)
-    )
+    findings = (finding, *diagnosis.findings)
+    return replace(diagnosis, summary=summary, stalled_since=to_datetime(stall.since), findings=findings)
 
 
 def _last_progress(job: Timeline) -> Progress | None:
@@ -73,21 +72,16 @@ def _last_progress(job: Timeline) -> Progress | None:
     return max(job.progress, key=lambda mark: (mark.at.earliest or 0, mark.source.part, mark.at.line), default=None)
 
 
-def _find_stall(job: Timeline) -> _Stall | None:
-    last = _last_progress(job)
-    if not last:
-        return None
+def _find_stall(job: Timeline, last: Progress) -> _Stall | None:
     # For saved files, the latest line of any log stands for the present.
     now = job.scope.as_of or max((source.last_time or 0 for source in job.sources), default=0)
     if last.at.time is not None:
         usual_gap, longest_pause = _reporting_gaps(job)
-        if now - last.at.time <= max(
-            _MIN_STALL_SECONDS, _MIN_MISSED_REPORTS * usual_gap, _PAUSE_MARGIN * longest_pause
-        ):
+        limit = max(_MIN_STALL_SECONDS, _MIN_MISSED_REPORTS * usual_gap, _PAUSE_MARGIN * longest_pause)
+        if now - last.at.time <= limit:
             return None
         cadence = f"; it had reported every {duration(usual_gap)}" if usual_gap >= 1 else ""
-        sentence = f"no progress since {_format_time(last.at.time)}, at step {last.step}{cadence}"
-        return _Stall(last, last.at.time, sentence)
+        return _Stall(last.at.time, f"no progress since {_format_time(last.at.time)}, at step {last.step}{cadence}")
     # An undated step was logged before the next dated line, and before the last write to any log.
     last_write = max((each.content.time for each in job.artifacts(LastWrite)), default=None)
     since = min(filter(None, (last.at.latest, last_write)), default=None)
@@ -99,7 +93,7 @@ def _find_stall(job: Timeline) -> _Stall | None:
     buffering = min(ran, _PAUSE_MARGIN * seconds_to_fill_buffer)
     if now - since <= max(_MIN_STALL_SECONDS, _MIN_MISSED_REPORTS * usual_gap, buffering):
         return None
-    return _Stall(last, since, f"no progress since {_format_time(since)} or before, at step {last.step}")
+    return _Stall(since, f"no progress since {_format_time(since)} or before, at step {last.step}")
 
 
 def _reporting_gaps(job: Timeline) -> tuple[float, float]:

@@ -13,7 +13,7 @@ from gpu_attribution.engine import Gpu
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text.wording import listed
-from gpu_attribution.rules.findings.history.earlier_errors import too_many_users, xid_label
+from gpu_attribution.rules.findings.history import too_many_users, xid_label
 from gpu_attribution.rules.parsers.decoders.tables import xid_names
 
 # A high estimate of the number of GPUs raises the threshold, which errs in the GPU's favour.

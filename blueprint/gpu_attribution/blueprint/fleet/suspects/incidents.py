@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.store.history.reading import StoredFailure
 from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.wording import duration, plural, shorten
-from gpu_attribution.rules.findings.history.earlier_errors import poisson_tail
+from gpu_attribution.rules.findings.history import poisson_tail
 
 # Failures this close together may have one cause, because a watchdog waits this long.
 _WINDOW_SECONDS = 600

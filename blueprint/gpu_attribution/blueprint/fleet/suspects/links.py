@@ -14,7 +14,7 @@ from gpu_attribution.blueprint.store.history import links, reading, repairs
 from gpu_attribution.blueprint.store.history.links import LOOK_BACK_SECONDS, READING_SECONDS, LinkCount, NvLink
 from gpu_attribution.engine import Gpu
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules.findings.history.earlier_errors import poisson_tail
+from gpu_attribution.rules.findings.history import poisson_tail
 
 _MIN_READINGS = 4
 _RECENT_READINGS = 8

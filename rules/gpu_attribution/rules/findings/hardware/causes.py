@@ -1,10 +1,11 @@
 """Decides whether a fault that a capture shows is the cause of a job's failure, and whether to drain its node."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from gpu_attribution.engine import Diagnosis, Event, Phase, Ruling, Timeline, doubtful, rule, upheld
+from gpu_attribution.engine import Diagnosis, Event, Finding, Phase, Ruling, Timeline, doubtful, rule, upheld
+from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.ruleset import review
 from gpu_attribution.engine.correlate.tolerances import MAX_ZONE_DIFFERENCE
 from gpu_attribution.engine.extract.printouts import CAPTURES
@@ -12,11 +13,7 @@ from gpu_attribution.engine.model.artifacts import PrintoutLine
 from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.rules.correlation.failure_window import Span, failure_window
 from gpu_attribution.rules.findings.hardware.network import find_degraded_ports
-from gpu_attribution.rules.findings.hardware.problems import (
-    CAPTURE_SLACK_SECONDS,
-    describe_time_outside_job,
-    without_generic_findings,
-)
+from gpu_attribution.rules.findings.hardware.problems import CAPTURE_SLACK_SECONDS, describe_time_outside_job
 from gpu_attribution.rules.findings.hardware.tool_outputs import ToolOutput, tool_outputs
 from gpu_attribution.rules.findings.nodes import is_outside_allocation
 from gpu_attribution.rules.parsers.tools.nvidia_smi import GpuQuery, GpuState
@@ -81,6 +78,16 @@ def fault_in_a_capture(job: Timeline) -> Iterator[Ruling]:
 def capture_told_once(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
     """A fault in a capture that was not the cause is reported only once, by the specific finding that has a fix."""
     return replace(diagnosis, findings=without_generic_findings(diagnosis, job.ever_tagged(_CAPTURED_TAG)))
+
+
+def without_generic_findings(diagnosis: Diagnosis, events: Iterable[Event]) -> tuple[Finding, ...]:
+    """The diagnosis's findings, less the generic `fault.*` ones on these events, which a specific finding replaces."""
+    replaced = {quote(event.source, event.first) for event in events}
+    return tuple(
+        finding
+        for finding in diagnosis.findings
+        if not (finding.id.startswith("fault.") and finding.evidence and replaced.issuperset(finding.evidence))
+    )
 
 
 def _has_only_captures(job: Timeline) -> bool:

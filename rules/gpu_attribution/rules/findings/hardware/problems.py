@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gpu_attribution.engine import Diagnosis, Event, Evidence, Finding, Timeline
-from gpu_attribution.engine.conclude.symptoms import quote
+from gpu_attribution.engine import Evidence, Finding, Timeline
 from gpu_attribution.engine.model.artifacts import PrintoutLine
 from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text.wording import duration, listed, natural_order, printable, shorten
@@ -89,17 +88,3 @@ def _summarise(problems: Sequence[NodeProblem]) -> str:
 
 def _list_places(problems: Iterable[NodeProblem]) -> str:
     return shorten(listed(list(dict.fromkeys(each.place for each in problems))), 200)
-
-
-def without_generic_findings(diagnosis: Diagnosis, events: Iterable[Event]) -> tuple[Finding, ...]:
-    """The diagnosis's findings, less the generic `fault.*` ones on these events, which a specific finding replaces."""
-    replaced = {quote(event.source, event.first) for event in events}
-    return tuple(
-        finding
-        for finding in diagnosis.findings
-        if not (finding.id.startswith("fault.") and finding.evidence and replaced.issuperset(finding.evidence))
-    )
-
-
-def name_gpus(names: Sequence[str] | Sequence[int]) -> str:
-    return f"GPU{'s' if len(names) > 1 else ''} {listed(list(map(str, names)), 4)}"

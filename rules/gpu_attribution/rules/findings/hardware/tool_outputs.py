@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from gpu_attribution.engine import Evidence, Timeline
 from gpu_attribution.engine.conclude.symptoms import quote
@@ -59,12 +59,6 @@ class ToolOutput(Generic[T]):
         return quote(self.printout.log, self.occurrence(line))
 
 
-class _Heading(NamedTuple):
-    """A prompt or heading above a printout. `host` is None unless it names exactly one host."""
-
-    host: str | None
-
-
 def tool_outputs(job: Timeline, kind: type[T]) -> list[ToolOutput[T]]:
     """The job's outputs whose parsed content is of the given class."""
     return [output for output in _all_outputs(job) if isinstance(output.content, kind)]
@@ -89,14 +83,14 @@ def _all_outputs(job: Timeline) -> list[ToolOutput[Any]]:
             capture = run.content if run and isinstance(run.content, Capture) else None
             own_heading = None if label else _heading_above(job.hosts, printout)
             # A heading also covers later printouts, except in a job's log, where any node may print next.
-            if own_heading or log.log_class == "job":
+            if own_heading is not None or log.log_class == "job":
                 heading = own_heading
-            claims = (capture and capture.values.get("node"), printout.host, heading and heading.host)
+            claims = (capture and capture.values.get("node"), printout.host, heading)
             names = [name for name in claims if name]
             node = _node_from_names(job, names, log)
             if node is None and (printout.task is not None or printout.rank is not None):
                 node = _node_from_label(job, printout, tasks[log, type(printout.content)])
-            elif node is None and (heading is None or heading.host):
+            elif node is None and heading != "":
                 node = path_nodes[log]
             if node is None and len(job.workload.nodes) == 1 and not names:
                 node = job.workload.nodes[0]
@@ -174,17 +168,18 @@ def _is_plausible_node(job: Timeline, name: str, log: Source) -> bool:
     return job.hosts.is_named_like_a_node(name) if job.workload.nodes else any(map(str.isdigit, name))
 
 
-def _heading_above(hosts: Hosts, printout: Printout) -> _Heading | None:
+def _heading_above(hosts: Hosts, printout: Printout) -> str | None:
+    """The host in the prompt or heading above a printout: empty unless it names just one, and None without either."""
     above = [line.strip() for line in printout.above]
     *_, before, last = "", "", *(line for line in above if not _SEPARATOR_LINE.fullmatch(line))
     if prompt := _PROMPT.search(last):
-        return _Heading(None if _SHOWS_ANOTHER_HOST.search(prompt["command"]) else prompt["host"])
+        return "" if _SHOWS_ANOTHER_HOST.search(prompt["command"]) else prompt["host"]
     underlined = any(line.startswith("-----") for line in above[-3:])
     heading = _HOST_HEADING.fullmatch(last)
     if heading and _may_be_a_host(hosts, heading["host"], decorated=underlined or heading["host"] != last):
         # Two host names in a row are the output of `srun hostname`, and not a heading for what follows.
-        return _Heading(None if _may_be_a_host(hosts, before, decorated=False) else heading["host"])
-    return _Heading(None) if underlined and _HOSTLIST_HEADING.fullmatch(last) else None
+        return "" if _may_be_a_host(hosts, before, decorated=False) else heading["host"]
+    return "" if underlined and _HOSTLIST_HEADING.fullmatch(last) else None
 
 
 def _may_be_a_host(hosts: Hosts, name: str, *, decorated: bool) -> bool:

@@ -4,19 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
+from gpu_attribution.engine import Diagnosis, Finding
 from gpu_attribution.engine.model.sections import Aspect, Bandwidth, Comparison, Difference, Gap, NcclSetup, Performance
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.wording import printable, shorten
+from gpu_attribution.rules.findings.speed import nccl_settings
 from gpu_attribution.rules.findings.speed.formatting import describe_test, format_bandwidth, format_seconds
-from gpu_attribution.rules.findings.speed.queue_pairs import (
-    QUEUE_PAIRS_VARIABLE,
-    evidence_of_one_queue_pair,
-    find_setting,
-    has_another_reason,
-    queue_pair_finding,
-)
-from gpu_attribution.rules.findings.speed.topology_file import TOPOLOGY_VARIABLE, topology_file_finding
+from gpu_attribution.rules.findings.speed.nccl_settings import QUEUE_PAIRS_VARIABLE, TOPOLOGY_VARIABLE, find_setting
 
 # Two runs of the same job differ by about this much.
 _NOISE_PERCENT = 3
@@ -164,16 +158,16 @@ def _lost_topology_file(own: NcclSetup, good: NcclSetup) -> Finding | None:
     if not (theirs and own.logged) or find_setting(own, TOPOLOGY_VARIABLE):
         return None
     symptom = f"{TOPOLOGY_VARIABLE} is {theirs.value} in the baseline, but NCCL started without it here"
-    return topology_file_finding(symptom, theirs.value, (), (own.logged, theirs.evidence))
+    return nccl_settings.topology_file_finding(symptom, theirs.value, (), (own.logged, theirs.evidence))
 
 
 def _fewer_queue_pairs(diagnosis: Diagnosis, good: NcclSetup, gaps: tuple[Gap, ...]) -> Finding | None:
     own, theirs = _setup(diagnosis), find_setting(good, QUEUE_PAIRS_VARIABLE)
-    one_queue_pair = evidence_of_one_queue_pair(own)
-    if not (one_queue_pair and theirs and theirs.value != "1") or own.nodes == 1 or has_another_reason(diagnosis):
+    one_queue_pair = nccl_settings.evidence_of_one_queue_pair(own)
+    if not (one_queue_pair and theirs and theirs.value != "1") or own.nodes == 1:
         return None
     gap = max(gaps, key=lambda each: each.slower_percent, default=None)
-    if not gap or gap.slower_percent < _MIN_PERCENT_FOR_QUEUE_PAIR_TRIAL:
+    if not gap or gap.slower_percent < _MIN_PERCENT_FOR_QUEUE_PAIR_TRIAL or nccl_settings.has_another_reason(diagnosis):
         return None
     symptom = f"{describe_gap(gap)} in the baseline, which has {theirs.value} queue pairs"
-    return queue_pair_finding(symptom, theirs.value, (one_queue_pair, theirs.evidence))
+    return nccl_settings.queue_pair_finding(symptom, theirs.value, (one_queue_pair, theirs.evidence))

@@ -117,10 +117,7 @@ class Equipment:
         self._captured = collect_node_facts(job)
         models = (diagnosis.workload.gpu_model, *(each.gpu_model for each in self._captured))
         self.gpu_model = next(filter(None, models), "")
-
-    @property
-    def in_nvlink_racks(self) -> bool:
-        return bool(_IN_NVLINK_RACKS.search(self.gpu_model))
+        self.in_nvlink_racks = bool(_IN_NVLINK_RACKS.search(self.gpu_model))
 
     def nvlink(self, node: str | None) -> Presence:
         """Whether NVLink joins all of the node's GPUs."""
@@ -131,9 +128,8 @@ class Equipment:
         if informative := [each for each in captures if each.has_nvlink is not None]:
             # Bridges join PCIe cards in pairs, and NCCL then rightly uses shared memory between the pairs.
             bridged = not fully_meshed and self._uses_p2p(node)
-            return Presence(
-                all(each.has_nvlink for each in informative) and not bridged, informative[0].nvlink_evidence
-            )
+            linked = all(each.has_nvlink for each in informative)
+            return Presence(linked and not bridged, informative[0].nvlink_evidence)
         return Presence(fully_meshed or None, nvswitch_lines[0].evidence if nvswitch_lines else None)
 
     def rdma(self) -> Presence:

@@ -1,18 +1,25 @@
-"""Indexes the attempt's notes: the lines that signatures with the role `note` matched, mostly NCCL's INFO lines."""
+"""Gathers what NCCL printed in an attempt: its INFO lines, and the runs of nccl-tests.
+
+The INFO lines are *notes*, which signatures with the role `note` matched. A few other lines are notes too.
+"""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from gpu_attribution.engine import Evidence
 from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.timeline import Timeline, cached_between_rulings, in_window
 from gpu_attribution.engine.extract.lines import ENDS_ATTEMPT
-from gpu_attribution.engine.model.events import Note, Occurrence, Source
+from gpu_attribution.engine.model.artifacts import Printout
+from gpu_attribution.engine.model.events import Occurrence, Source
 from gpu_attribution.engine.model.grouping import group_by
-from gpu_attribution.engine.model.sections import Evidence
 from gpu_attribution.engine.text.wording import natural_order
 from gpu_attribution.rules.findings.nodes import node_of_line
+from gpu_attribution.rules.findings.speed.formatting import describe_test, format_bandwidth
+from gpu_attribution.rules.parsers.tools.nccl import HeaderLine, NcclTestsOutput, RankLine, ResultRow
 
 _NCCL_PREFIX = re.compile(rb":\d+:\d+ \[\d+\] NCCL ")
 _MAX_QUOTES = 3
@@ -38,8 +45,10 @@ class NoteIndex:
         for source in job.sources:
             for note in source.notes:
                 if note.at.line > earlier_attempt_ends.get(source, 0) and in_window(note.at, job.scope):
-                    line = NoteLine(source, note.at, note.fields, _node_of_note(job, source, note))
-                    self._by_signature[note.name].append(line)
+                    # If two ranks' lines ran together, the prefix may be either's.
+                    garbled = len(_NCCL_PREFIX.findall(note.at.raw)) > 1
+                    node = None if garbled else node_of_line(job, source, note.node, note.rank, note.task)
+                    self._by_signature[note.name].append(NoteLine(source, note.at, note.fields, node))
 
     def find(self, signature: str, /, **fields: str) -> list[NoteLine]:
         """The lines of a signature whose fields have the given values."""
@@ -81,14 +90,80 @@ def pick_quotes(*groups: Iterable[NoteLine | Evidence | None]) -> tuple[Evidence
     return tuple(dict.fromkeys(each.evidence if isinstance(each, NoteLine) else each for each in chosen))
 
 
-def _node_of_note(job: Timeline, source: Source, note: Note) -> str | None:
-    if len(_NCCL_PREFIX.findall(note.at.raw)) > 1:  # two ranks' lines ran together, so the prefix may be either's
-        return None
-    return node_of_line(job, source, note.node, note.rank, note.task)
-
-
 def _last_lines_of_earlier_attempts(job: Timeline) -> dict[Source, int]:
     """NCCL's lines are undated, so in a log of several attempts only their position shows which attempt wrote them."""
     start = job.workload.start.timestamp() if job.workload.start else 0
     kills = [event for event in job.ever_tagged(ENDS_ATTEMPT) if (event.last.time or start) < start]
     return {event.source: event.last.line for event in sorted(kills, key=lambda event: event.last.line)}
+
+
+@dataclass
+class NcclTestRun:
+    log: Source
+    name: str | None = None
+    # The node of each rank.
+    hosts: dict[int, str | None] = field(default_factory=dict)
+    gpu_model: str | None = None
+    results: list[ResultRow] = field(default_factory=list)
+
+    @property
+    def nodes(self) -> frozenset[str]:
+        return frozenset(filter(None, self.hosts.values()))
+
+    @property
+    def largest(self) -> ResultRow:
+        """The result for the largest message, by which a run is judged."""
+        return max(self.results, key=lambda row: (row.message_bytes, row.bus))
+
+    @property
+    def collective(self) -> str | None:
+        """Older versions do not name the test, but each test has its own ratio of bus to algorithm bandwidth."""
+        row, ranks = self.largest, len(self.hosts)
+        if self.name or ranks < 2 or row.algorithm < 1:
+            return self.name
+        factor = row.bus / row.algorithm * ranks / (ranks - 1)
+        if row.reduces and abs(factor - 2) < 0.03:
+            return "all_reduce"
+        return "reduce_scatter" if row.reduces and abs(factor - 1) < 0.015 else None
+
+    def describe(self) -> str:
+        test = describe_test(self.collective, len(self.hosts), self.largest.message_bytes)
+        return f"{test} reaches {format_bandwidth(self.largest.bus)}"
+
+    def quote(self, row: ResultRow) -> Evidence:
+        return quote(self.log, Occurrence(row.line.number, " ".join(row.line.text.split()).encode()))
+
+
+@cached_between_rulings
+def nccl_test_runs(job: Timeline) -> list[NcclTestRun]:
+    runs: list[NcclTestRun] = []
+    open_runs: dict[Hashable, NcclTestRun] = {}
+    for artifact in job.artifacts(Printout):
+        printout = artifact.content
+        if not isinstance(printout.content, NcclTestsOutput):
+            continue
+        # A test in a job's log must be from this attempt. One that was saved separately counts whenever it ran.
+        if printout.log.log_class == "job" and not in_window(printout.at, job.scope):
+            continue
+        stream = printout.log, printout.label
+        for line in printout.content.lines:
+            if stream not in open_runs or _starts_next_run(open_runs[stream], line):
+                open_runs[stream] = NcclTestRun(printout.log)
+                runs.append(open_runs[stream])
+            run = open_runs[stream]
+            if isinstance(line, HeaderLine):
+                run.name = line.test_name or run.name
+            elif isinstance(line, RankLine):
+                node = job.hosts.canonical_name(line.host)
+                run.hosts[line.rank] = node or node_of_line(job, printout.log, printout.host, None, printout.task)
+                run.gpu_model = line.gpu_model
+            else:
+                run.results.append(line)
+    return [run for run in runs if run.results]
+
+
+def _starts_next_run(run: NcclTestRun, line: HeaderLine | RankLine | ResultRow) -> bool:
+    """A run prints its header lines, then its ranks, then its results."""
+    if isinstance(line, HeaderLine):
+        return bool(run.hosts or run.results)
+    return isinstance(line, RankLine) and bool(run.results)

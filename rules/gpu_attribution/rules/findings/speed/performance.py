@@ -6,16 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import median, mode
 
+from gpu_attribution.engine import Diagnosis, Timeline
 from gpu_attribution.engine.correlate.ruleset import review
-from gpu_attribution.engine.correlate.timeline import Timeline
-from gpu_attribution.engine.model.diagnosis import Diagnosis
 from gpu_attribution.engine.model.sections import Bandwidth, Evidence, NcclSetup, Pace, Performance, Setting
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import natural_order, printable, shorten
 from gpu_attribution.rules.findings.speed.equipment import NcclSettings, collect_node_facts
-from gpu_attribution.rules.findings.speed.nccl_log import NoteIndex, index_notes, nodes_in
-from gpu_attribution.rules.findings.speed.nccl_tests import NcclTestRun, nccl_test_runs
+from gpu_attribution.rules.findings.speed.nccl_log import NcclTestRun, NoteIndex, index_notes, nccl_test_runs, nodes_in
 from gpu_attribution.rules.findings.speed.regression import find_slowdown
 from gpu_attribution.rules.findings.steps import TrainingStep, median_step_seconds, step_times, training_steps
 from gpu_attribution.rules.parsers import progress_lines
@@ -39,12 +37,11 @@ def measure_performance(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
     )
     if performance == Performance():
         return diagnosis
-    return replace(diagnosis, performance=replace(performance, hosts=None if job.workload.nodes else _hosts(job)))
-
-
-def _hosts(job: Timeline) -> str | None:
-    named = set(nodes_in(index_notes(job).find("nccl-network"))).union(*(run.nodes for run in nccl_test_runs(job)))
-    return printable(shorten(hostlist.fold(sorted(named, key=natural_order)), 1000)) if named else None
+    if not job.workload.nodes:
+        named = set(nodes_in(index_notes(job).find("nccl-network"))).union(*(run.nodes for run in nccl_test_runs(job)))
+        hosts = printable(shorten(hostlist.fold(sorted(named, key=natural_order)), 1000)) if named else None
+        performance = replace(performance, hosts=hosts)
+    return replace(diagnosis, performance=performance)
 
 
 def _summarise_steps(steps: Sequence[TrainingStep]) -> Performance:
@@ -102,7 +99,7 @@ def _nccl_setup(job: Timeline) -> NcclSetup | None:
     driver = max(map(int, notes.values("nccl-cuda-driver", "version")), default=None)
     tested_nodes = max((len(run.nodes) for run in nccl_test_runs(job)), default=0)
     setup = NcclSetup(
-        settings=_settings(notes, containers),
+        settings=tuple(_settings(notes, containers)),
         networks=tuple(map(printable, notes.values("nccl-network", "network")[:_MAX_VALUES])),
         transports=_transports(notes),
         cuda_driver=f"{driver // 1000}.{driver % 1000 // 10}" if driver else None,
@@ -114,7 +111,7 @@ def _nccl_setup(job: Timeline) -> NcclSetup | None:
     return None if setup == NcclSetup(nodes=setup.nodes) else setup
 
 
-def _settings(notes: NoteIndex, containers: Sequence[NcclSettings]) -> tuple[Setting, ...]:
+def _settings(notes: NoteIndex, containers: Sequence[NcclSettings]) -> Iterator[Setting]:
     """Takes each variable from NCCL's own log, or else from the environment that was captured in the container."""
     found: dict[str, dict[str, Evidence]] = {}
     for line in (*notes.find("nccl-setting"), *notes.find("nccl-ib-devices-chosen")):
@@ -125,14 +122,11 @@ def _settings(notes: NoteIndex, containers: Sequence[NcclSettings]) -> tuple[Set
     for container in containers:
         for name in container.variables.keys() - logged:
             found.setdefault(name, {}).setdefault(container.variables[name], container.evidence)
-    names = sorted(name for name in found if not name.startswith(_IGNORED_SETTINGS))[:_MAX_SETTINGS]
-    return tuple(_make_setting(name, found[name]) for name in names)
-
-
-def _make_setting(name: str, values: dict[str, Evidence]) -> Setting:
-    # Each value is masked together with its name, since the name is what marks it as a secret.
-    shown = (printable(f"{name}={value}").partition("=")[2] for value in sorted(values, key=natural_order))
-    return Setting(name=printable(name), value=shorten(" | ".join(shown), 300), evidence=next(iter(values.values())))
+    for name in sorted(name for name in found if not name.startswith(_IGNORED_SETTINGS))[:_MAX_SETTINGS]:
+        values = found[name]
+        # Each value is masked together with its name, since the name is what marks it as a secret.
+        shown = (printable(f"{name}={value}").partition("=")[2] for value in sorted(values, key=natural_order))
+        yield Setting(name=printable(name), value=shorten(" | ".join(shown), 300), evidence=next(iter(values.values())))
 
 
 def _transports(notes: NoteIndex) -> tuple[str, ...]:

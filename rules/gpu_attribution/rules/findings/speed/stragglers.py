@@ -8,15 +8,18 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from statistics import median, median_high
 from typing import NamedTuple
 
+from gpu_attribution.engine import Diagnosis, Evidence, Finding, Timeline
 from gpu_attribution.engine.correlate.ruleset import check
-from gpu_attribution.engine.correlate.timeline import Timeline
-from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.model.grouping import group_by
-from gpu_attribution.engine.model.sections import Evidence
 from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, printable, to_ranges
 from gpu_attribution.rules.findings.speed.formatting import format_bandwidth, format_seconds
-from gpu_attribution.rules.findings.speed.nccl_log import NoteLine, index_notes, pick_quotes
-from gpu_attribution.rules.findings.speed.nccl_tests import NcclTestRun, nccl_test_runs
+from gpu_attribution.rules.findings.speed.nccl_log import (
+    NcclTestRun,
+    NoteLine,
+    index_notes,
+    nccl_test_runs,
+    pick_quotes,
+)
 from gpu_attribution.rules.findings.steps import TimedStep, TrainingStep, make_step
 from gpu_attribution.rules.parsers import progress_lines
 

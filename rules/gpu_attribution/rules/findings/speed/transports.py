@@ -3,10 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
+from gpu_attribution.engine import Diagnosis, Evidence, Finding, Timeline
 from gpu_attribution.engine.correlate.ruleset import check
-from gpu_attribution.engine.correlate.timeline import Timeline
-from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
-from gpu_attribution.engine.model.sections import Evidence
 from gpu_attribution.engine.text.wording import printable
 from gpu_attribution.rules.findings.racks import find_topology, job_slices
 from gpu_attribution.rules.findings.speed.equipment import Equipment
@@ -16,8 +14,15 @@ from gpu_attribution.rules.findings.speed.nccl_log import NoteIndex, NoteLine, i
 @check
 def socket_fallback(job: Timeline, diagnosis: Diagnosis) -> Iterator[Finding]:
     """Reports that NCCL connects nodes over TCP sockets, unless something shows that they have no RDMA."""
-    notes, sockets = index_notes(job), _socket_lines(job)
-    if not sockets:
+    notes = index_notes(job)
+    channels = notes.find("nccl-via-host-memory", network="Socket")
+    sockets = notes.find("nccl-network", network="Socket") + channels
+    if not (sockets and _may_span_nodes(job)):
+        return
+    # NCCL also picks a network when the job will never send over it.
+    logging_nodes = nodes_in(notes.find("nccl-network"))
+    nodes = notes.largest_communicator("nodes") or max(len(job.workload.nodes), len(logging_nodes))
+    if not channels and (nodes <= 1 or notes.uses_multi_node_nvlink()):
         return
     rdma = Equipment(job, diagnosis).rdma()
     if rdma.present is False:
@@ -122,19 +127,6 @@ def nvlink_unused_in_rack(job: Timeline, diagnosis: Diagnosis) -> Iterator[Findi
         "every GPU's fabric state as Completed.",
         expect="it should say MNNVL 1, and channels between trays should go via P2P/MNNVL.",
     )
-
-
-def _socket_lines(job: Timeline) -> list[NoteLine]:
-    """The lines that show traffic over sockets. NCCL also picks a network when the job will never send over it."""
-    if not _may_span_nodes(job):
-        return []
-    notes = index_notes(job)
-    chosen = notes.find("nccl-network", network="Socket")
-    channels = notes.find("nccl-via-host-memory", network="Socket")
-    nodes = notes.largest_communicator("nodes") or max(
-        len(job.workload.nodes), len(nodes_in(notes.find("nccl-network")))
-    )
-    return chosen + channels if channels or (nodes > 1 and not notes.uses_multi_node_nvlink()) else []
 
 
 def _may_span_nodes(job: Timeline) -> bool:

@@ -1,1 +1,0 @@
-"""Records the errors that a job's devices reported, and compares them with their earlier errors."""
