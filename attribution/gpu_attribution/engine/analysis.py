@@ -10,16 +10,11 @@ from gpu_attribution.engine.correlate.ruleset import Rule, Ruleset
 from gpu_attribution.engine.correlate.rulings import Ruling
 from gpu_attribution.engine.correlate.scoping import narrow_scope
 from gpu_attribution.engine.correlate.timeline import Timeline, in_window
+from gpu_attribution.engine.dating import verdicts
 from gpu_attribution.engine.dating.correction import apply_reading
 from gpu_attribution.engine.dating.kernel_times import date_by_uptime, date_continuation_lines
 from gpu_attribution.engine.dating.readings import TimeReading, plausible_readings
 from gpu_attribution.engine.dating.skew import correct_job_logs, correct_node_logs, find_skewed_ranks, find_skews
-from gpu_attribution.engine.dating.verdicts import (
-    blamed_nodes,
-    depends_on_a_clock,
-    inferred_zone_findings,
-    report_disagreement,
-)
 from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.extract.logs import Extraction, Extractor
 from gpu_attribution.engine.model.definitions import Signature
@@ -100,7 +95,7 @@ def correlate(scope: Scope, extraction: Extraction, ruleset: Ruleset) -> Analysi
         narrowed, findings = narrow_scope(reading.scope, dated, ruleset.platforms)
         timeline = _build_timeline(narrowed, dated, ruleset)
         fired = [rule.name for rule in rules if _run_rule(rule, timeline)]
-        findings += inferred_zone_findings(scope, reading)
+        findings += verdicts.inferred_zone_findings(scope, reading)
         diagnosis = conclude(timeline, ruleset, fired, dated.unknown_lines, findings)
         for review in ruleset.reviews:
             try:
@@ -111,10 +106,10 @@ def correlate(scope: Scope, extraction: Extraction, ruleset: Ruleset) -> Analysi
 
     analyses = list(map(analyse_reading, readings))
     # A node is blamed only if every plausible reading of the times blames it.
-    certain = frozenset.intersection(*(blamed_nodes(each.diagnosis) for each in analyses))
-    chosen = next((each for each in analyses if blamed_nodes(each.diagnosis) == certain), None)
-    chosen = chosen or analyse_reading(readings[0], (depends_on_a_clock, *ruleset.rules))
-    diagnosis = report_disagreement(chosen.diagnosis, readings, [each.diagnosis for each in analyses])
+    certain = frozenset.intersection(*(verdicts.blamed_nodes(each.diagnosis) for each in analyses))
+    chosen = next((each for each in analyses if verdicts.blamed_nodes(each.diagnosis) == certain), None)
+    chosen = chosen or analyse_reading(readings[0], (verdicts.depends_on_a_clock, *ruleset.rules))
+    diagnosis = verdicts.report_disagreement(chosen.diagnosis, readings, [each.diagnosis for each in analyses])
     return Analysis(diagnosis, chosen.timeline)
 
 

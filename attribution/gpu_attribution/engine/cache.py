@@ -7,17 +7,12 @@ from pathlib import Path
 
 
 def digest(*parts: bytes) -> str:
-    total = hashlib.sha256()
-    for part in parts:
-        total.update(len(part).to_bytes(8) + part)
-    return total.hexdigest()[:16]
+    return hashlib.sha256(b"".join(len(part).to_bytes(8) + part for part in parts)).hexdigest()[:16]
 
 
 def load(folder: Path | None, name: str) -> bytes | None:
-    if folder is None:
-        return None
     try:
-        stored = (folder / name).read_bytes()
+        stored = (folder / name).read_bytes() if folder else b""
     except OSError:
         return None
     checksum, _, content = stored.partition(b"\n")

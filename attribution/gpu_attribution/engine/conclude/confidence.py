@@ -20,10 +20,8 @@ def rate_confidence(
         return "low", ("the evidence does not show a cause",)
     if cause == "ambiguous":
         return "low", ("several causes fit, and the evidence does not show which came first",)
-    doubts = [
-        *_doubts_about_roots(job, cause, roots, coverage),
-        *_doubts_about_coverage(job, cause, coverage, platforms),
-    ]
+    doubts = list(_doubts_about_roots(job, cause, roots, coverage))
+    doubts += _doubts_about_coverage(job, cause, coverage, platforms)
     reasons = list(dict.fromkeys(reason for _, reason in doubts))
     steps_down = len({kind for kind, _ in doubts})
     if roots and job.weight(roots[0]) == "weak":
@@ -90,6 +88,5 @@ def _needs_missing_kernel_log(job: Timeline, root: Event, coverage: Sequence[Cov
     """Whether a node's fault can produce the job's error, and the log that would show such a fault was not read."""
     if not root.from_job or job.is_node_fault(root):
         return False
-    if not any(cause.blames_node and "node" in job.reaches(cause.id, root) for cause in job.causes.values()):
-        return False
-    return not has_kernel_log(coverage, root.node)
+    may_be_fault = any(cause.blames_node and "node" in job.reaches(cause.id, root) for cause in job.causes.values())
+    return may_be_fault and not has_kernel_log(coverage, root.node)

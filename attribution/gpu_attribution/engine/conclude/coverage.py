@@ -8,6 +8,7 @@ from math import inf
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Coverage, CoverageStatus, Diagnosis
 from gpu_attribution.engine.model.events import METRICS, Event, Source
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text.wording import listed, natural_order
 
 KERNEL_FORMATS = frozenset({"syslog", "dmesg", "journal"})
@@ -37,7 +38,8 @@ def build_coverage(job: Timeline) -> tuple[Coverage, ...]:
     coverage += _summarise_by_format({source.format for source in artifacts}, artifacts)
 
     all_sources = [*job.sources, *artifacts]
-    reported = [_with_amounts(entry, all_sources) for entry in job.scope.coverage]
+    by_collector = group_by(all_sources, lambda source: source.collector)
+    reported = [_with_amounts(entry, by_collector.get(entry.collector, [])) for entry in job.scope.coverage]
     for source in all_sources:
         if source.error:
             status: CoverageStatus = "partial" if source.bytes_read else "error"
@@ -65,22 +67,17 @@ def late_nodes(coverage: Sequence[Coverage]) -> set[str]:
 def report_late_logs(last_times: Mapping[str, float | None], source: str | None = None) -> Iterator[Coverage]:
     """The entry for nodes whose log ends before the failure, given the time of each one's last line."""
     nodes = tuple(sorted(last_times, key=natural_order))
-    ends = []
-    for node in nodes:
-        time = last_times[node]
-        ends.append(f"{node} reaches {_format_time(time)}" if time else f"{node} has none")
+    reaches = {node: f"reaches {_format_time(time)}" if time else "has none" for node, time in last_times.items()}
     if nodes:
-        error = f"{_ENDS_EARLY}: {listed(ends)}"
+        error = f"{_ENDS_EARLY}: {listed([f'{node} {reaches[node]}' for node in nodes])}"
         yield Coverage(collector=_LOG_REACH, status="empty", source=source, missing_nodes=nodes, error=error)
 
 
 def find_gaps(diagnosis: Diagnosis) -> list[str]:
     """The collectors that failed, and the kinds of log that were missing for some node."""
-
-    def is_gap(entry: Coverage) -> bool:
-        return entry.status in ("error", "partial") or (entry.status == "empty" and entry.collector.endswith("_logs"))
-
-    return sorted({entry.collector for entry in diagnosis.coverage if is_gap(entry)})
+    failed = {entry.collector for entry in diagnosis.coverage if entry.status in ("error", "partial")}
+    empty = {entry.collector for entry in diagnosis.coverage if entry.status == "empty"}
+    return sorted(failed | {collector for collector in empty if collector.endswith("_logs")})
 
 
 def _nodes_with_problem(coverage: Sequence[Coverage], problem: str) -> set[str]:
@@ -132,9 +129,8 @@ def _report_logs_that_miss_the_failure(job: Timeline, kernel_logs: Sequence[Sour
             first_times[node] = min(first_times.get(node, inf), first)
             last_times[node] = max(last_times.get(node, -inf), *times)
     reported = late_nodes(job.scope.coverage)
-    yield from report_late_logs(
-        {node: last for node, last in last_times.items() if last < failure and node not in reported}
-    )
+    late = {node: last for node, last in last_times.items() if last < failure and node not in reported}
+    yield from report_late_logs(late)
     if nodes := tuple(node for node in job.workload.nodes if first_times.get(node, -inf) > job.scope.window[1]):
         starts = listed([f"{node} from {_format_time(first_times[node])}" for node in nodes])
         yield Coverage(collector=_LOG_REACH, status="empty", missing_nodes=nodes, error=f"{_BEGINS_LATE}: {starts}")
@@ -146,12 +142,9 @@ def _format_time(time: float) -> str:
 
 def _with_amounts(entry: Coverage, sources: Sequence[Source]) -> Coverage:
     """Fills in how much a collector gave, which is known only once its streams have been read."""
-    if entry.source is not None:
+    if entry.source is not None or not sources:
         return entry
-    own = [source for source in sources if source.collector == entry.collector]
-    if not own:
-        return entry
-    read = _summarise(entry.collector, own)
+    read = _summarise(entry.collector, sources)
     return replace(entry, sources_read=read.sources_read, bytes_read=read.bytes_read, lines_read=read.lines_read)
 
 

@@ -17,6 +17,8 @@ ROLES: dict[str, Role] = {"candidate": "root", "downstream": "downstream", "unre
 _MAX_QUOTES = 3
 _MAX_UNKNOWN_LINES = 8
 
+Lines = Sequence[tuple[Source, Occurrence]]
+
 
 def quote(source: Source, at: Occurrence) -> Evidence:
     return Evidence(
@@ -63,7 +65,7 @@ def summarise_symptoms(job: Timeline, roots: Sequence[Event]) -> list[Symptom]:
     return [symptom for same_role in by_role.values() for symptom in same_role]
 
 
-def summarise_unknown_lines(job: Timeline, lines: Sequence[tuple[Source, Occurrence]]) -> list[Symptom]:
+def summarise_unknown_lines(job: Timeline, lines: Lines) -> list[Symptom]:
     """The last error-like lines that no signature matched, as one symptom. The job's own lines are preferred."""
     lines = [(source, at) for source, at in lines if in_window(at, job.scope)]
     lines = [(source, at) for source, at in lines if source.log_class == "job"] or lines

@@ -3,16 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gpu_attribution.engine.conclude import symptoms
 from gpu_attribution.engine.conclude.confidence import rate_confidence
 from gpu_attribution.engine.conclude.coverage import build_coverage
-from gpu_attribution.engine.conclude.symptoms import (
-    deciding_rule,
-    sorted_nodes,
-    summarise_findings,
-    summarise_symptoms,
-    summarise_unknown_lines,
-    time_of_root,
-)
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.extract.reports import MENTION
@@ -28,7 +21,7 @@ from gpu_attribution.engine.model.diagnosis import (
     TerminalState,
     Workload,
 )
-from gpu_attribution.engine.model.events import Event, Occurrence, Source
+from gpu_attribution.engine.model.events import Event
 from gpu_attribution.engine.model.sections import Gpu
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.masking import mask
@@ -47,11 +40,7 @@ _OUTCOMES: dict[TerminalState, str] = {
 
 
 def conclude(
-    job: Timeline,
-    ruleset: Ruleset,
-    fired: Sequence[str],
-    unknown_lines: Sequence[tuple[Source, Occurrence]],
-    findings: Sequence[Finding],
+    job: Timeline, ruleset: Ruleset, fired: Sequence[str], unknown_lines: symptoms.Lines, findings: Sequence[Finding]
 ) -> Diagnosis:
     roots = sorted(job.in_order(job.candidates), key=lambda event: _quoting_order(job, event))
     cause = job.causes[_find_cause(job, roots)]
@@ -60,7 +49,7 @@ def conclude(
     confidence, reasons = rate_confidence(job, cause.id, roots, coverage, ruleset.platforms)
 
     blamed = {job.status(root).node if job.status(root).blames_node else None for root in roots}
-    nodes = () if is_ambiguous and len(blamed) > 1 else sorted_nodes(blamed)
+    nodes = () if is_ambiguous and len(blamed) > 1 else symptoms.sorted_nodes(blamed)
     ranks: tuple[int, ...] = ()
     origin, detail = None, ""
     if is_ambiguous:
@@ -77,11 +66,11 @@ def conclude(
     title = headline(workload, state, cause, nodes, ranks)
     actions = _actions(job, ruleset, cause, roots, confidence, workload)
     drains = any(action.is_drain for action in actions)
-    symptoms = summarise_symptoms(job, roots)
+    all_symptoms = symptoms.summarise_symptoms(job, roots)
     if cause.id == "unknown":
-        symptoms += summarise_unknown_lines(job, unknown_lines)
-    related = [symptom for symptom in symptoms if symptom.role != "unrelated"]
-    affected = () if cause.id == "none" else sorted_nodes(node for symptom in related for node in symptom.nodes)
+        all_symptoms += symptoms.summarise_unknown_lines(job, unknown_lines)
+    related = [symptom for symptom in all_symptoms if symptom.role != "unrelated"]
+    affected = symptoms.sorted_nodes(node for symptom in related for node in symptom.nodes)
     return Diagnosis(
         ruleset=ruleset.digest,
         workload=workload,
@@ -94,12 +83,12 @@ def conclude(
         responsible_nodes=nodes,
         responsible_ranks=ranks,
         origin=origin,
-        affected_nodes=affected,
-        symptoms=tuple(symptoms),
+        affected_nodes=() if cause.id == "none" else affected,
+        symptoms=tuple(all_symptoms),
         alternatives=_alternatives(job, roots if is_ambiguous else [], cause.id),
         restart="other_nodes" if drains and cause.restart == "unknown" else cause.restart,
         actions=actions,
-        findings=(*findings, *summarise_findings(job)),
+        findings=(*findings, *symptoms.summarise_findings(job)),
         coverage=coverage,
         rules_fired=tuple(fired),
     )
@@ -173,7 +162,7 @@ def _origin(job: Timeline, event: Event) -> Origin:
         link=link if link is not None and link >= 0 else None,
         port=fields.get("port"),
         switch=fields.get("switch"),
-        time=to_datetime(time_of_root(job, event)),
+        time=to_datetime(symptoms.time_of_root(job, event)),
     )
 
 
@@ -183,10 +172,9 @@ def _complete_workload(job: Timeline, scheduler_tags: frozenset[str]) -> Workloa
     own = [event for event in job.related if event.from_job]
     tags = (tag for event in own for tag in event.tags)
     ids = {event.fields["job"] for event in own if "job" in event.fields}
-    logged_id = ids.pop() if len(ids) == 1 else None
     return replace(
         workload,
-        id=workload.id or logged_id,
+        id=workload.id or (ids.pop() if len(ids) == 1 else None),
         name=workload.name and mask(workload.name),
         gpu_count=workload.gpu_count or job.placement.stated_world_size,
         gpu_model=workload.gpu_model or stated.get("gpu_model"),
@@ -218,7 +206,7 @@ def _alternatives(job: Timeline, tied: Sequence[Event], cause: str) -> tuple[Alt
             break
         node = event.node if job.is_node_fault(event) else None
         if event.cause and (event.cause != cause or node) and (event.cause, node) not in chosen:
-            reason = printable(f"{shorten(event.summary, 200)}: {deciding_rule(job, event)[1]}")
+            reason = printable(f"{shorten(event.summary, 200)}: {symptoms.deciding_rule(job, event)[1]}")
             chosen[event.cause, node] = Alternative(cause=event.cause, origin=_origin(job, event), reason=reason)
     return tuple(chosen.values())
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import combinations, starmap
 from operator import attrgetter
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from gpu_attribution.engine.model.artifacts import Artifact
 from gpu_attribution.engine.model.diagnosis import Workload
@@ -29,7 +29,7 @@ class Placement:
         writers = dict.fromkeys(map(attrgetter("rank", "task", "node"), reports))
         self._task_nodes = _consistent((task, node) for _, task, node in writers)
         self._rank_tasks = _consistent((rank, task) for rank, task, _ in writers)
-        self._rank_nodes = _consistent((rank, node or _get(self._task_nodes, task)) for rank, task, node in writers)
+        self._rank_nodes = _consistent((rank, node or self._task_nodes.get(task)) for rank, task, node in writers)
 
         sizes = (event.number("world_size") for event in events if event.signature.role == "fact")
         self.stated_world_size = max(filter(None, sizes), default=None)
@@ -62,8 +62,8 @@ class Placement:
         """The node, and whether it is only assumed."""
         if len(self._nodes) == 1:
             return self._nodes[0], False
-        task = _get(self._rank_tasks, rank) if task is None else task
-        if node := _get(self._rank_nodes, rank) or _get(self._task_nodes, task):
+        task = self._rank_tasks.get(rank) if task is None else task
+        if node := self._rank_nodes.get(rank) or self._task_nodes.get(task):
             return node, False
         if self._has_one_task_per_node and task is not None and task < len(self._nodes):
             return self._nodes[task], False
@@ -77,11 +77,7 @@ class Placement:
 
 
 def place(
-    workload: Workload,
-    sources: Sequence[Source],
-    events: Sequence[Event],
-    current: Sequence[Event],
-    platforms: Platforms,
+    workload: Workload, sources: Sequence[Source], events: Sequence[Event], current: list[Event], platforms: Platforms
 ) -> Placement:
     """Sets the node of each source and event. Only the `current` events, this attempt's, show where its ranks ran."""
     hosts = Hosts(workload.nodes, _find_namesakes(workload, sources, events))
@@ -197,12 +193,8 @@ def _may_be_one_log_of_many_nodes(workload: Workload, sources: Sequence[Source],
     return len({event.task for event in own} - {None}) > 1 or len({event.node for event in own} - {None}) > 1
 
 
-def _consistent(pairs: Iterable[tuple[int | None, V | None]]) -> dict[int, V]:
-    """The keys that always came with the same value."""
+def _consistent(pairs: Iterable[tuple[int | None, V | None]]) -> dict[Any, V]:
+    """The numbers that always came with the same value. None may be looked up too, and is never found."""
     distinct = [(key, value) for key, value in dict.fromkeys(pairs) if key is not None and value is not None]
     counts = Counter(key for key, _ in distinct)
     return {key: value for key, value in distinct if counts[key] == 1}
-
-
-def _get(known: dict[int, V], key: int | None) -> V | None:
-    return None if key is None else known.get(key)

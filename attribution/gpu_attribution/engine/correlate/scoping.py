@@ -89,9 +89,8 @@ def _narrow_to_attempt(scope: Scope, extraction: Extraction, platforms: Platform
 
     count = len(ends) + 1
     attempt = workload.attempt or count
-    listing = "; ".join(
-        f"{number} ended {to_datetime(end):%Y-%m-%d %H:%M:%S} UTC" for number, end in enumerate(ends, 1)
-    )
+    endings = [f"{number} ended {to_datetime(end):%Y-%m-%d %H:%M:%S} UTC" for number, end in enumerate(ends, 1)]
+    listing = "; ".join(endings)
     if attempt > count:
         raise WrongCall(f"no attempt {attempt}: the logs show {count}" + (f" ({listing})" if ends else ""))
     if not ends:

@@ -16,7 +16,7 @@ _SMALL_NUMBER = re.compile(r"(?<!\d)(?<!\d{4}-)(?<!\d{4}-\d\d-)\d{1,3}(?!\d)")
 _GPU_WORDS = ("gpu", "dgx", "hgx")
 _CONTAINER_ID = re.compile(r"[0-9a-f]{12}")
 # Kubernetes draws a generated suffix from these characters.
-_POD_SUFFIX = re.compile(r"-(?!\d{5})[bcdfghjklmnpqrstvwxz24-9]{5}$(?<!\d{3})")
+_GENERATED_POD_SUFFIX = re.compile(r"-(?!\d{5})[bcdfghjklmnpqrstvwxz24-9]{5}$(?<!\d{3})")
 # A pod's index is never padded with zeros. A JobSet gives each pod two.
 _POD_INDEX, _TWO_POD_INDEXES = re.compile(r"-(?:0|[1-9]\d{0,3})$"), re.compile(r"[a-z]-0-(?:0|[1-9]\d{0,3})$")
 _WORKLOAD_WORD = re.compile(
@@ -61,7 +61,7 @@ def is_named_like_a_machine(host: str) -> bool:
     Kubernetes ends a pod's name with its index or with five random characters.
     """
     name = short_name(host)
-    if ".svc" in host or is_generated_pod_name(name):
+    if ".svc" in host or _GENERATED_POD_SUFFIX.search(name):
         return False
     if _USUAL_HOST_NAME.fullmatch(name) or _ADDRESS.fullmatch(name) or name != name.lower():
         return True
@@ -70,10 +70,6 @@ def is_named_like_a_machine(host: str) -> bool:
     if _POD_INDEX.search(name):
         return name != host or bool(_MACHINE_WORD.search(name) and not _TWO_POD_INDEXES.search(name))
     return name != host or "-" not in name or bool(_DIGITS.search(name))
-
-
-def is_generated_pod_name(name: str) -> bool:
-    return bool(_POD_SUFFIX.search(name))
 
 
 class Hosts:
@@ -130,7 +126,7 @@ class Hosts:
             name = _LOG_WORD.sub("", part).strip("-_.")
             if not _HOST_NAME.fullmatch(name) or _NOT_A_HOST.fullmatch(name) or _GPU_MODEL.fullmatch(name):
                 continue
-            if is_generated_pod_name(name):
+            if _GENERATED_POD_SUFFIX.search(name):
                 continue
             name = short_name(name)
             # Beside a job's own log, "gpu8" more likely counts GPUs.

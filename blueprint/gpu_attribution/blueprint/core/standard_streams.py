@@ -12,11 +12,7 @@ class _Guarded(io.TextIOWrapper):
         # A log may hold what the locale cannot print.
         stream.reconfigure(errors="replace", write_through=True)
         super().__init__(
-            stream.buffer,
-            stream.encoding,
-            "replace",
-            line_buffering=stream.line_buffering,
-            write_through=True,
+            stream.buffer, stream.encoding, "replace", line_buffering=stream.line_buffering, write_through=True
         )
         self.plain = stream
 

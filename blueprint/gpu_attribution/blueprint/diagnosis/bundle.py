@@ -14,7 +14,7 @@ import tomli_w
 from gpu_attribution.blueprint.core.corrections import Correction
 from gpu_attribution.blueprint.diagnosis.pipeline import Outcome
 from gpu_attribution.blueprint.evidence import excerpts
-from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.files.survey import MANIFEST, is_job_file, without_compression
 from gpu_attribution.blueprint.evidence.manifest import Header, Manifest
 from gpu_attribution.engine import Diagnosis, InputError
@@ -67,7 +67,12 @@ def write_case(evidence: EvidenceSet, label: Mapping[str, Any], folder: Path) ->
         for item in evidence.items:
             name = next(name for name in _candidate_paths(item.header) if name not in files)
             files[name] = item.header
-            _copy(item, draft / name)
+            (draft / name).parent.mkdir(exist_ok=True)
+            result = excerpts.ReadResult()
+            with (draft / name).open("wb") as file:
+                file.writelines(excerpts.read_masked(item, result))
+            if result.error and not result.bytes_read:
+                raise InputError(f"{item.header.source}: {result.error}")
         manifest = Manifest(version=1, files=files, coverage=list(evidence.coverage))
         (draft / MANIFEST).write_text(manifest.model_dump_json(indent=2, exclude_defaults=True) + "\n", "utf-8")
         job = replace(evidence.job, name=evidence.job.name and mask(evidence.job.name))
@@ -94,12 +99,3 @@ def _candidate_paths(header: Header) -> Iterator[str]:
     folder = f"{header.collector.strip('.')}/" if header.collector else ""
     yield folder + name
     yield from (f"{folder}{number}-{name}" for number in count(2))
-
-
-def _copy(item: EvidenceItem, path: Path) -> None:
-    result = excerpts.ReadResult()
-    path.parent.mkdir(exist_ok=True)
-    with path.open("wb") as file:
-        file.writelines(excerpts.read_masked(item, result))
-    if result.error and not result.bytes_read:
-        raise InputError(f"{item.header.source}: {result.error}")

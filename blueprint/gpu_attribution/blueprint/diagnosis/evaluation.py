@@ -99,7 +99,7 @@ def read_label(case: Path, ruleset: Ruleset) -> Label:
 def score_diagnosis(name: str, label: Label, diagnosis: Diagnosis) -> Score:
     """A false blame is a responsible node, or advice to drain, that the label rules out."""
     blamed = set(diagnosis.responsible_nodes)
-    drains = diagnosis.drains
+    drains = bool(diagnosis.drains)
     innocent = set() if label.nodes is None else blamed.union(diagnosis.drained_nodes).difference(label.nodes)
     faults = []
     if diagnosis.cause not in label.causes:
@@ -108,9 +108,9 @@ def score_diagnosis(name: str, label: Label, diagnosis: Diagnosis) -> Score:
         faults.append(f"nodes {sorted(blamed)}, expected {label.nodes}")
     if label.ranks is not None and set(diagnosis.responsible_ranks) != set(label.ranks):
         faults.append(f"ranks {list(diagnosis.responsible_ranks)}, expected {label.ranks}")
-    if label.drain is not None and bool(drains) != label.drain:
+    if label.drain is not None and drains != label.drain:
         faults.append("advises a drain" if drains else "advises no drain")
     if innocent - blamed:
         faults.append(f"would drain {sorted(innocent - blamed)}")
-    false_blame = bool(innocent) or (bool(drains) and label.drain is False)
+    false_blame = bool(innocent) or (drains and label.drain is False)
     return Score(name, tuple(faults), false_blame=false_blame, confidence=diagnosis.confidence)

@@ -61,14 +61,13 @@ def analyse_files(
         survey = survey_files(files.walk(), ruleset.artifact_readers)
         if not (survey.logs or survey.artifacts or survey.sacct or survey.job_files or survey.not_read):
             raise InputError(f"{', '.join(names) or 'no path was given'}: there are no files to read")
-        selection = select(survey, job, attempt, zone)
-        scope = selection.scope
+        scope, selected = select(survey, job, attempt, zone)
         if scope.max_drain_nodes is None:
             scope = replace(scope, max_drain_nodes=max_drain_nodes)
-        shares = split_among_processes(survey, selection.names, processes)
+        shares = split_among_processes(survey, selected, processes)
         own_bytes = files.bytes_on_disk - sum(file.size for share in shares for file in share)
         walks = [files.walk(watcher(own_bytes) if watcher else None), *map(files.hand_over, shares)]
-        own, *others = (to_observations(walk, selection.names, survey) for walk in walks)
+        own, *others = (to_observations(walk, selected, survey) for walk in walks)
         return analyse(scope, own, ruleset, tuning=tuning, shares=others)
 
 
@@ -81,9 +80,9 @@ def analyse_evidence(evidence: "EvidenceSet", ruleset: Ruleset, cache: Extractio
     if evidence.job != JobFile():
         survey.job_files["."] = evidence.job
     survey.not_read += evidence.coverage
-    selection = select(survey)
-    observations = to_observations(evidence.walk(), selection.names, survey)
+    scope, selected = select(survey)
+    observations = to_observations(evidence.walk(), selected, survey)
     if cache is None:
-        return analyse(selection.scope, observations, ruleset)
-    contents = [item.content for item in evidence.items if item.header.source in selection.names]
-    return correlate(selection.scope, cache.extract(selection.scope, observations, contents), ruleset)
+        return analyse(scope, observations, ruleset)
+    contents = [item.content for item in evidence.items if item.header.source in selected]
+    return correlate(scope, cache.extract(scope, observations, contents), ruleset)

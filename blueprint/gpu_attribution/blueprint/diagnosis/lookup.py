@@ -47,15 +47,14 @@ class Lookup(BaseModel):
         except ValueError as error:
             raise WrongCall(str(error)) from error
         start, end = job.window(parse_zone(zone))
-        return Attempt(
-            workload=Workload(
-                id=self.job_id,
-                attempt=self.attempt,
-                cluster=self.cluster,
-                scheduler=STATIC,
-                state=self.state,
-                start=start,
-                end=end,
-                nodes=job.nodes,
-            )
+        workload = Workload(
+            id=self.job_id,
+            attempt=self.attempt,
+            cluster=self.cluster,
+            scheduler=STATIC,
+            state=self.state,
+            start=start,
+            end=end,
+            nodes=job.nodes,
         )
+        return Attempt(workload=workload)

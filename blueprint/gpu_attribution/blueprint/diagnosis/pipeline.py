@@ -260,10 +260,9 @@ class Pipeline:
 
     def _expects_node_logs(self, diagnosis: Diagnosis) -> bool:
         loki = self.config.loki
-        if self.config.files.node_logs or (loki and any(stream.kind == "node" for stream in loki.streams)):
-            return True
+        is_configured = self.config.files.node_logs or (loki and any(stream.kind == "node" for stream in loki.streams))
         # A site's own collector shows that it gives node logs only by having given some.
-        return bool(late_nodes(diagnosis.coverage))
+        return bool(is_configured or late_nodes(diagnosis.coverage))
 
     def _mark_shared_logs(
         self, items: Sequence[EvidenceItem], attempt: Attempt, *, by_anyone: bool = False

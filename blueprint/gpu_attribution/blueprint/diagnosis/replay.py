@@ -1,6 +1,7 @@
 """Stores enough of an attempt's evidence to diagnose it again later, with no log and no scheduler."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from pydantic import BaseModel
@@ -68,7 +69,8 @@ def evidence_to_store(evidence: EvidenceSet, diagnosis: Diagnosis, ruleset: Rule
     if len(manifest.facts) == len(others) and _are_whole_logs(stored, diagnosis, ruleset):
         manifest.gave = Verdict.of(diagnosis)
     elif ruleset.digest == diagnosis.ruleset:  # a remote engine may have other rules
-        manifest.gave = _try_replay(manifest.to_evidence_set(stored), ruleset)
+        with suppress(InputError, RuleError):  # a failed replay must not keep the diagnosis from being stored
+            manifest.gave = Verdict.of(analyse_evidence(manifest.to_evidence_set(stored), ruleset).diagnosis)
     return [*stored, manifest.to_stored()]
 
 
@@ -88,11 +90,3 @@ def _are_whole_logs(stored: Sequence[StoredEvidence], diagnosis: Diagnosis, rule
     """An excerpt keeps a log's tail, so that of a short log is all of it. That of a node's file has no tail."""
     is_short = sum(entry.bytes_read for entry in diagnosis.coverage) <= excerpts.TAIL_BYTES
     return is_short and not any(each.header.collector in ruleset.platforms.node_file_collectors for each in stored)
-
-
-def _try_replay(evidence: EvidenceSet, ruleset: Ruleset) -> Verdict | None:
-    """None if the replay fails, which must not keep the diagnosis from being stored."""
-    try:
-        return Verdict.of(analyse_evidence(evidence, ruleset).diagnosis)
-    except (InputError, RuleError):
-        return None

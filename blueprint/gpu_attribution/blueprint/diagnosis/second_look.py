@@ -65,9 +65,8 @@ def _find_nodes_in_doubt(diagnosis: Diagnosis, blamed: frozenset[str], ruleset: 
     if blamed:
         # The log of a node that is only known to be lost may yet show why.
         return blamed if cause and cause.kind == "node_lost" else frozenset()
-    if cause and (cause.may_hide_fault or cause.blames_node):
-        return all_nodes
-    if any(finding.id == UNCONFIRMED for finding in diagnosis.findings):
+    is_unconfirmed = any(finding.id == UNCONFIRMED for finding in diagnosis.findings)
+    if is_unconfirmed or (cause and (cause.may_hide_fault or cause.blames_node)):
         return all_nodes
     roots = diagnosis.roots
     effects = (diagnosis.cause, *(root.name for root in roots))

@@ -21,7 +21,9 @@ _MAX_QUOTES = 6
 
 def limit_trust(combined: Diagnosis, own: Diagnosis, causes: Mapping[str, Cause]) -> Diagnosis:
     """The diagnosis to give out: `combined` read the supplied files, and `own` did not."""
-    if _blames_hardware(combined, causes) and not _is_confirmed(combined, own):
+    switch = combined.origin and combined.origin.switch
+    blames_hardware = _blamed_nodes(combined) or switch or causes[combined.cause].blames_node
+    if blames_hardware and not _is_confirmed(combined, own):
         return _with_unconfirmed_finding(combined, own, causes)
     own_kernel_logs = kernel_log_coverage(own.coverage)
     # History and the fleet's figures are made from these fields, so they must come from the service's own evidence.
@@ -53,18 +55,11 @@ def _blamed_nodes(diagnosis: Diagnosis) -> set[str | None]:
     return {*diagnosis.responsible_nodes, *advised}
 
 
-def _blames_hardware(diagnosis: Diagnosis, causes: Mapping[str, Cause]) -> bool:
-    switch = diagnosis.origin and diagnosis.origin.switch
-    return bool(_blamed_nodes(diagnosis) or switch or causes[diagnosis.cause].blames_node)
-
-
 def _is_confirmed(combined: Diagnosis, own: Diagnosis) -> bool:
     """Whether the service's own evidence shows the same fault of the same device, if only as one of its candidates."""
     if not _blamed_nodes(combined) <= _blamed_nodes(own):
         return False
-    if combined.cause == own.cause == "ambiguous":
-        return True
-    return _fault_key(combined) in map(_fault_key, _candidates(own))
+    return combined.cause == own.cause == "ambiguous" or _fault_key(combined) in map(_fault_key, _candidates(own))
 
 
 def _candidates(diagnosis: Diagnosis) -> Sequence[Diagnosis | Alternative]:

@@ -31,7 +31,6 @@ class EvidenceItem(NamedTuple):
         """The content from its start, decompressed."""
         meter = UnpackMeter(budget or ReadBudget())
         stream = decompress(FileStream(meter.stored(self.content.again().read)), meter)
-        meter.start_file(stream.head)
         deadline = self.deadline
         if deadline is None:
             return stream

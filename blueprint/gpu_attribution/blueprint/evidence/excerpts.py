@@ -1,7 +1,7 @@
 """Cuts a log down to what a diagnosis rests on: its ends, and the lines around each quoted line."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gpu_attribution.blueprint.core.compression import zstd
@@ -32,9 +32,15 @@ def compress_excerpt(item: EvidenceItem, quotes: Sequence[Evidence], *, with_end
     if item.header.kind == "series":
         content = item._replace(deadline=None).open().read(_MAX_SERIES_BYTES + 1)
         return zstd.compress(b"".join(mask_blocks([content]))) if len(content) <= _MAX_SERIES_BYTES else None
-    result, compressor = ReadResult(), zstd.ZstdCompressor()
-    parts = [compressor.compress(block) for block in mask_blocks(_excerpt(item, result, quotes, with_ends))]
-    return b"".join([*parts, compressor.flush()]) if result.bytes_read else None
+    result = ReadResult()
+    excerpt = b"".join(_compress(mask_blocks(_excerpt(item, result, quotes, with_ends))))
+    return excerpt if result.bytes_read else None
+
+
+def _compress(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    compressor = zstd.ZstdCompressor()
+    yield from map(compressor.compress, blocks)
+    yield compressor.flush()
 
 
 def read_masked(item: EvidenceItem, result: ReadStatus | None = None) -> Iterator[bytes]:
@@ -48,10 +54,11 @@ def read_masked(item: EvidenceItem, result: ReadStatus | None = None) -> Iterato
     return mask_blocks(_read_lines(item, result))
 
 
-def read_whole(item: EvidenceItem, max_bytes: int) -> bytes | None:
-    """What `read_masked` gives, or None if that is more than `max_bytes`."""
+def read_whole(item: EvidenceItem, max_bytes: int, *, compressed: bool = False) -> bytes | None:
+    """What `read_masked` gives, or None if that is more than `max_bytes` (after compression, if it is asked for)."""
+    blocks = _compress(read_masked(item)) if compressed else read_masked(item)
     content = bytearray()
-    for block in read_masked(item):
+    for block in blocks:
         content += block
         if len(content) > max_bytes:
             return None

@@ -44,11 +44,8 @@ class InvalidKey(ValueError):
     """A key is unknown, or its value cannot be used."""
 
     def __init__(self, key: str, problem: str) -> None:
-        super().__init__(key, problem)
+        super().__init__(f"{key}: {problem}")
         self.key, self.problem = key, problem
-
-    def __str__(self) -> str:
-        return f"{self.key}: {self.problem}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +77,10 @@ class JobFile:
     @classmethod
     def parse(cls, document: Mapping[str, Any]) -> Self:
         """Converts and checks every value. Raises ValueError, which is an InvalidKey if one key is at fault."""
-        document = _split_exit_code(document)
+        # An exit code may be written as sacct prints it, "code:signal".
+        code = document.get("exit_code")
+        if isinstance(code, str) and (match := re.fullmatch(_CODE_AND_SIGNAL, code.strip())):
+            document = {"signal": int(match[2]) or None, **document, "exit_code": int(match[1])}
         values = {}
         for key in filter(document.__contains__, _KEYS):
             try:
@@ -198,17 +198,8 @@ def _quote_invalid_line(text: str, problem: str) -> str:
     if not position:
         return ""
     line = shorten(printable(text.split("\n")[int(position[1]) - 1].strip()), 80)
-    if "=" in line and '"' not in line:
-        return f': {line}; text needs straight quotes, as in exit_code = "1:0"'
-    return f": {line}"
-
-
-def _split_exit_code(document: Mapping[str, Any]) -> Mapping[str, Any]:
-    """An exit code may be written as sacct prints it, "code:signal"."""
-    code = document.get("exit_code")
-    if isinstance(code, str) and (match := re.fullmatch(_CODE_AND_SIGNAL, code.strip())):
-        return {"signal": int(match[2]) or None, **document, "exit_code": int(match[1])}
-    return document
+    advice = '; text needs straight quotes, as in exit_code = "1:0"' if "=" in line and '"' not in line else ""
+    return f": {line}{advice}"
 
 
 def _parse_value(key: str, value: object) -> Any:

@@ -146,8 +146,19 @@ def is_sacct(head: str) -> bool:
 def parse_sacct(source: str, text: str) -> tuple[list[SacctRow], list[int]]:
     """The rows, and the numbers of the lines that are not rows."""
     lines = _LINE_END.split(text)
-    parse = _parse_with_header if any(map(_HEADER.match, lines)) else _parse_without_header
-    rows, invalid_lines = parse(source, lines)
+    if any(map(_HEADER.match, lines)):
+        parsed = _parse_with_header(source, lines)
+    elif all(map(_has_documented_columns, filter(str.strip, lines))):
+        parsed = _parse_with_header(source, [_DOCUMENTED_HEADER, *lines], first_number=0)
+    else:
+        filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+        parsed = (SacctRow(source, number, _recognise_values(line), _NO_HEADER) for number, line in filled)
+    rows, invalid_lines = [], []
+    for row in parsed:
+        if row.values:
+            rows.append(row)
+        else:
+            invalid_lines.append(row.line)
     return _with_standard_times(rows), invalid_lines
 
 
@@ -199,24 +210,20 @@ def _merge_resizes(runs: list[SacctRun]) -> list[SacctRun]:
     return merged
 
 
-def _parse_with_header(source: str, lines: list[str]) -> tuple[list[SacctRow], list[int]]:
+def _parse_with_header(source: str, lines: list[str], first_number: int = 1) -> Iterator[SacctRow]:
+    """A line that does not fit the header gives a row without values."""
     top = next((index for index, line in enumerate(lines) if _HEADER.match(line)), 0)
     delimiter = next((each for each in "\x1f|;\t," if each in lines[top]), None)
     columns = [re.sub(r'[ _"]', "", name).lower() for name in lines[top].split(delimiter)]
     body = []
-    for number, line in enumerate(lines[top + 1 :], top + 2):
+    for number, line in enumerate(lines[top + 1 :], first_number + top + 1):
         is_ruler = not delimiter and line.strip() and _RULER.fullmatch(line)
         if line != lines[top] and (is_ruler or not _FILLER.fullmatch(line)):
             body.append((number, line))
     records = _split_delimited(body, delimiter, columns) if delimiter else _split_table(body)
-    rows, invalid_lines = [], []
     for number, values in records:
         row = SacctRow(source, number, dict(zip(columns, map(str.strip, values), strict=False)))
-        if len(values) == len(columns) and _JOB_ID.fullmatch(row.id):
-            rows.append(row)
-        else:
-            invalid_lines.append(number)
-    return rows, invalid_lines
+        yield row if len(values) == len(columns) and _JOB_ID.fullmatch(row.id) else SacctRow(source, number, {})
 
 
 def _split_delimited(
@@ -262,19 +269,6 @@ def _split_table(lines: list[tuple[int, str]]) -> Iterator[tuple[int, list[str]]
         yield number, [line[span] for span in spans] if spans and len(words) != len(spans) else words
 
 
-def _parse_without_header(source: str, lines: list[str]) -> tuple[list[SacctRow], list[int]]:
-    if all(map(_has_documented_columns, filter(str.strip, lines))):
-        rows, invalid_lines = _parse_with_header(source, [_DOCUMENTED_HEADER, *lines])
-        return [row._replace(line=row.line - 1) for row in rows], [number - 1 for number in invalid_lines]
-    rows, invalid_lines = [], []
-    for number, line in enumerate(lines, 1):
-        if _looks_like_a_row(line):
-            rows.append(SacctRow(source, number, _recognise_values(line), _NO_HEADER))
-        elif line.strip():
-            invalid_lines.append(number)
-    return rows, invalid_lines
-
-
 def _looks_like_a_row(line: str) -> bool:
     """Whether a line has a job's id and a state, and also bars, an exit code or a time."""
     cells = _split_cells(line)
@@ -305,6 +299,8 @@ def _has_documented_columns(line: str) -> bool:
 
 def _recognise_values(line: str) -> dict[str, str]:
     """The values that no other column can hold. Start cannot be told from Submit, nor a node from a name."""
+    if not _looks_like_a_row(line):
+        return {}
     cells = _split_cells(line)
     states = list(filter(_STATE_CELL.fullmatch, cells))
     codes = list(filter(_EXIT_CODE_CELL.fullmatch, cells))

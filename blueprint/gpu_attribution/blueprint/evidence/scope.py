@@ -1,7 +1,6 @@
 """Builds the scope of a diagnosis from job.toml and the scheduler's record. Where they differ, job.toml wins."""
 
 import re
-from collections.abc import Sequence
 from datetime import datetime, tzinfo
 
 from gpu_attribution.blueprint.evidence.job_file import JobFile
@@ -12,14 +11,7 @@ from gpu_attribution.engine.model.inputs import SchedulerRecord, Scope
 from gpu_attribution.rules.parsers.job_states import terminal_state
 
 
-def build_scope(
-    job: str | None,
-    job_file: JobFile,
-    run: SacctRun | None,
-    later_runs: Sequence[SacctRun],
-    attempt: int | None,
-    zone: tzinfo,
-) -> Scope:
+def build_scope(job: str | None, job_file: JobFile, run: SacctRun | None, attempt: int | None, zone: tzinfo) -> Scope:
     """`run` is the attempt as sacct lists it, if it does. Times that state no zone are read in `zone`."""
     workload = _build_workload(job, job_file, run, attempt, zone)
     last_step = _find_last_step(run, zone) if run else None
@@ -35,7 +27,6 @@ def build_scope(
     else:
         window_is_zoneless = run is not None and run.row.is_zoneless
     offsets = [(time, time.utcoffset()) for time in stated_times]
-    next_start = later_runs[0].start if later_runs else None
     as_of = job_file.as_of
     return Scope(
         workload=workload,
@@ -43,7 +34,6 @@ def build_scope(
         records=tuple(records),
         steps_known=last_step is not None,
         job_aliases=frozenset(run.aliases if run else ()),
-        next_attempt_start=next_start.timestamp() if next_start else None,
         as_of=as_of.replace(tzinfo=as_of.tzinfo or zone).timestamp() if as_of else None,
         timezone=zone,
         window_unread=_explain_missing_window(workload, job_file, run),
@@ -95,9 +85,8 @@ def _find_terminal_state(
     # The steps of a requeued job fail only because they are killed.
     if state not in ("pass", "unknown") or workload.state == "REQUEUED":
         return state
-    if workload.exit_code or job_file.signal or (last_step and _has_failed(last_step)):
-        return "fail"
-    return "fail" if run and any(map(_has_failed, run.components)) else state
+    part_failed = (last_step and _has_failed(last_step)) or (run and any(map(_has_failed, run.components)))
+    return "fail" if workload.exit_code or job_file.signal or part_failed else state
 
 
 def _job_records(workload: Workload, job_file: JobFile, run: SacctRun | None) -> list[SchedulerRecord]:
@@ -108,13 +97,9 @@ def _job_records(workload: Workload, job_file: JobFile, run: SacctRun | None) ->
         return []
     keys = {"state": workload.state or "unknown", "exit_code": workload.exit_code, "signal": job_file.signal}
     text = ", ".join(f"{key} = {value}" for key, value in keys.items() if value)
-    record = SchedulerRecord(
-        state=workload.state or "",
-        exit_code=workload.exit_code,
-        signal=job_file.signal or None,
-        evidence=Evidence(source="job.toml", line=None, time=workload.end, text=text),
-    )
-    return [record]
+    evidence = Evidence(source="job.toml", line=None, time=workload.end, text=text)
+    state, signal = workload.state or "", job_file.signal or None
+    return [SchedulerRecord(state=state, exit_code=workload.exit_code, signal=signal, evidence=evidence)]
 
 
 def _sacct_coverage(workload: Workload, run: SacctRun) -> Coverage:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.evidence import excerpts
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem, EvidenceSet, fit_within
 from gpu_attribution.blueprint.evidence.stored_evidence import StoredEvidence, quotes_by_source
@@ -28,13 +27,6 @@ class Supply:
     # The sources that may lack their end, because the job was still running.
     unfinished: frozenset[str] = frozenset()
 
-    @property
-    def coverage(self) -> Coverage:
-        if self.unfinished:
-            advice = f"{_UNFINISHED}; supply them again once it ends"
-            return Coverage(collector=SUPPLIED, status="partial", error=advice)
-        return Coverage(collector=SUPPLIED, status="ok")
-
     def add_to(
         self, evidence: EvidenceSet, prepare: Callable[[EvidenceItem], EvidenceItem] = lambda item: item
     ) -> EvidenceSet | None:
@@ -43,7 +35,9 @@ class Supply:
         added = [prepare(item) for item in self.items if item.header.source not in already_read]
         if not added:
             return None
-        return EvidenceSet(evidence.job, [*evidence.items, *added], [*evidence.coverage, self.coverage])
+        advice = f"{_UNFINISHED}; supply them again once it ends" if self.unfinished else None
+        coverage = Coverage(collector=SUPPLIED, status="partial" if advice else "ok", error=advice)
+        return EvidenceSet(evidence.job, [*evidence.items, *added], [*evidence.coverage, coverage])
 
 
 def is_supplied(source: str) -> bool:
@@ -77,19 +71,10 @@ def to_stored(supply: Supply, diagnosis: Diagnosis) -> Iterator[StoredEvidence]:
     for item in sorted(supply.items, key=lambda item: item.header.source not in quoted):
         source = item.header.source
         if logs_are_small or item.header.kind == "artifact":
-            content = _compress_whole(item, room)
+            content = excerpts.read_whole(item, room, compressed=True)
         else:
             content = excerpts.compress_excerpt(item, [quote for _, quote in quoted.get(source, ())], with_ends=True)
         if content and len(content) <= room:
             room -= len(content)
             labels = frozenset([_UNFINISHED] if source in supply.unfinished else ())
             yield StoredEvidence(item.header, labels, (), content)
-
-
-def _compress_whole(item: EvidenceItem, max_bytes: int) -> bytes | None:
-    compressor, content = zstd.ZstdCompressor(), bytearray()
-    for block in excerpts.read_masked(item):
-        content += compressor.compress(block)
-        if len(content) > max_bytes:
-            return None
-    return bytes(content) + compressor.flush()

@@ -94,7 +94,6 @@ class DatedLog:
         self._file.seek(0)
         meter = UnpackMeter(ReadBudget())
         stream = decompress(FileStream(meter.stored(self._file.read)), meter)
-        meter.start_file(stream.head)
         offset, rest = 0, b""
         while block := rest + stream.read(size):
             end = block.rfind(b"\n") + 1 or len(block)

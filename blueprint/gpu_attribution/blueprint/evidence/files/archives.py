@@ -109,9 +109,9 @@ class _TarInput:
     def read(self, size: int) -> bytes:
         if size < 0:
             raise OSError("a file's size is negative")
-        data = self._take(size if self.in_content else min(size, _MAX_PADDING_BYTES + 1))
         if self.in_content:
-            return data
+            return self._take(size)
+        data = self._take(min(size, _MAX_PADDING_BYTES + 1))
         self._header_bytes += len(data) - data.count(0)
         self._header_and_padding_bytes += len(data)
         if self._header_bytes > _MAX_HEADER_BYTES:

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, tzinfo
 from math import inf
 from pathlib import PurePosixPath
@@ -31,27 +31,23 @@ _COUNTS_SOMETHING_ELSE = re.compile(
     r"(?:\b|_)(?:rank|node|worker|task|gpu|host|pid|step|part|shard)s?(?:\b|_)", re.IGNORECASE
 )
 _NUMBER = re.compile(r"(?<![\dA-Za-z])\d+(?:_\d+)?(?![\dA-Za-z])")
-_DATE = re.compile(r"20\d\d[01]\d[0-3]\d")
 _RESTART_FOLDER = re.compile(r"(?P<run>(?:.*/)?)(?P<folder>attempt_(?P<number>\d{1,6}))/")
 # A shorter number in a name more likely counts something else.
 _MIN_ID_DIGITS = 4
+# Nor is a number an id if it is padded with zeros, or begins with a date.
+_PLAUSIBLE_ID = re.compile(rf"(?!0|20\d\d[01]\d[0-3]\d)\d{{{_MIN_ID_DIGITS}}}")
 _MAX_NAME_PATTERNS = 64
 
 RunsByJob = dict[str, list[SacctRun]]
 
 
-@dataclass(frozen=True)
-class Selection:
-    # Its coverage names every file that is not read.
-    scope: Scope
-    # The files to read.
-    names: set[str]
-
-
 def select(
     survey: FileSurvey, job: str | None = None, attempt: int | None = None, zone: tzinfo | None = None
-) -> Selection:
-    """The last three arguments are the user's flags. Raises WrongCall unless there is a single job and attempt."""
+) -> tuple[Scope, set[str]]:
+    """The scope, whose coverage names every file that is left out, and the names of the files to read.
+
+    The last three arguments are the user's flags. Raises WrongCall unless there is a single job and attempt.
+    """
     folder, job_file = _pick_job_file(survey.job_files, job)
     job = job or job_file.id
     in_other_folders = _find_files_in_other_folders(survey, folder)
@@ -82,7 +78,7 @@ def select(
     skipped = [not_read(name, skipped=f"belongs to {owner}") for name, owner in left_out.items()]
     coverage = (*scope.coverage, *warnings, *bundle_coverage, *survey.not_read, *skipped)
     names = {*survey.logs, *survey.collected, *survey.artifacts}.difference(left_out)
-    return Selection(replace(scope, timezone_stated=zone_is_stated, coverage=coverage), names)
+    return replace(scope, timezone_stated=zone_is_stated, coverage=coverage), names
 
 
 def _pick_job_file(job_files: dict[str, JobFile], job: str | None) -> tuple[str | None, JobFile]:
@@ -190,8 +186,9 @@ def _scope_attempt(
     run = _pick_run(job, runs, attempt or job_file.attempt, job_file, zone)
     if run and job_file.start and run is not _find_run(runs, job_file, zone):
         job_file = job_file.without_outcome()
-    later_runs = runs[runs.index(run) + 1 :] if run else []
-    return build_scope(job, job_file, run, later_runs, attempt, zone)
+    next_start = runs[run.number].start if run and run.number < len(runs) else None  # numbers count from 1
+    scope = build_scope(job, job_file, run, attempt, zone)
+    return replace(scope, next_attempt_start=next_start.timestamp()) if next_start else scope
 
 
 def _narrow_whole_days(job_file: JobFile, runs: list[SacctRun], zone: tzinfo) -> JobFile:
@@ -260,14 +257,9 @@ def _find_job_ids(names: Sequence[str], known: Collection[str], *, guess: bool) 
             if match and not _COUNTS_SOMETHING_ELSE.search(match["stem"]):
                 guesses_by_stem[match["stem"]][name] = match["id"]
     for guesses in guesses_by_stem.values():
-        if all(map(_looks_like_a_job_id, guesses.values())):
+        if all(map(_PLAUSIBLE_ID.match, guesses.values())):
             jobs |= guesses
     return jobs
-
-
-def _looks_like_a_job_id(text: str) -> bool:
-    number = text.partition("_")[0]
-    return len(number) >= _MIN_ID_DIGITS and number[0] != "0" and not _DATE.match(number)
 
 
 def _find_ids_in_similar_names(names: Sequence[str], job: str) -> dict[str, str]:
@@ -283,9 +275,7 @@ def _find_ids_in_similar_names(names: Sequence[str], job: str) -> dict[str, str]
 def _find_earlier_restarts(names: Sequence[str]) -> dict[str, str]:
     """The files in any but the last of the attempt_N folders of `torchrun --log-dir`, each with its folder."""
     matches = list(filter(None, map(_RESTART_FOLDER.match, names)))
-    last: dict[str, int] = {}
-    for match in matches:
-        last[match["run"]] = max(last.get(match["run"], 0), int(match["number"]))
+    last = dict(sorted((match["run"], int(match["number"])) for match in matches))
     return {match.string: match["folder"] for match in matches if int(match["number"]) < last[match["run"]]}
 
 

@@ -19,6 +19,7 @@ _MAX_LAYERS = 4
 # A window takes memory only as it fills.
 _MAX_ZSTD_WINDOW_BYTES = 128 * 2**20
 _MAX_XZ_WINDOW_BYTES = 1536 * 2**20
+_MAX_XZ_MEMORY_BYTES = _MAX_XZ_WINDOW_BYTES + 2**20
 _MAX_GZIP_PADDING_BYTES = 2**20
 _XZ_MAGIC = b"\xfd7zXZ\0"
 
@@ -60,9 +61,12 @@ def decompress(stream: FileStream, meter: UnpackMeter) -> FileStream:
     for _ in range(_MAX_LAYERS):
         decompressor = _find_decompressor(stream.head)
         if not decompressor:
-            return stream
+            break
         stream = FileStream(meter.unpacked(decompressor(stream)))
-    return FileStream(_refuse_more_layers) if is_compressed(stream.head) else stream
+    else:
+        stream = FileStream(_refuse_more_layers) if is_compressed(stream.head) else stream
+    meter.start_file(stream.head)
+    return stream
 
 
 def _refuse_more_layers(_size: int) -> bytes:
@@ -94,14 +98,14 @@ class _XzReader:
         self._stream = stream
         self._unused = b""
         self._ended = False
-        self._decoder = self._new_decoder()
+        self._decoder = lzma.LZMADecompressor(memlimit=_MAX_XZ_MEMORY_BYTES)
 
     def read(self, size: int) -> bytes:
         while True:
             if self._decoder.eof:
                 if not self._find_next_stream():
                     return b""
-                self._decoder = self._new_decoder()
+                self._decoder = lzma.LZMADecompressor(memlimit=_MAX_XZ_MEMORY_BYTES)
             compressed, self._unused = self._unused, b""
             if self._decoder.needs_input and not compressed:
                 compressed = self._stream.read(BLOCK_BYTES)
@@ -127,10 +131,6 @@ class _XzReader:
         self._unused = rest
         self._ended = not (rest and _XZ_MAGIC.startswith(rest[: len(_XZ_MAGIC)]))
         return not self._ended
-
-    @staticmethod
-    def _new_decoder() -> lzma.LZMADecompressor:
-        return lzma.LZMADecompressor(memlimit=_MAX_XZ_WINDOW_BYTES + 2**20)
 
 
 def _open_zstd(stream: Readable) -> Read:

@@ -78,11 +78,10 @@ def survey_files(files: Iterable[FoundFile], readers: Sequence[ArtifactReader]) 
     for file in files:
         if file.plain:
             survey.plain[file.name] = file.plain
-        if file.stream is None:
-            survey.not_read.append(not_read(file.name, error=file.error, skipped=file.skipped))
-            continue
         try:
-            if reason := _classify(file, file.stream, survey, readers):
+            if file.stream is None:
+                survey.not_read.append(not_read(file.name, error=file.error, skipped=file.skipped))
+            elif reason := _classify(file, file.stream, survey, readers):
                 survey.not_read.append(not_read(file.name, skipped=reason))
         except OSError as error:
             survey.not_read.append(not_read(file.name, error=describe_error(error)))

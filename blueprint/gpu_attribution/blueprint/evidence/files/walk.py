@@ -138,7 +138,8 @@ class Paths:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
             size = self._largest_sizes[path] = max(size, self._largest_sizes.get(path, 0))
             stream = FileStream(meter.stored(_read_unless_shrunk(file, size)), self._on_read)
-            yield from _unpack(name, depth, stream, meter, is_only, plain=plain)
+            for found in _unpack(name, depth, stream, meter, is_only):
+                yield FoundFile(name, depth, stream, plain=plain) if found.stream is stream else found
 
     def _visit_pipe(self, name: str, open_pipe: Callable[[], Read]) -> Iterator[FoundFile]:
         if name not in self._pipes:
@@ -156,7 +157,6 @@ class Paths:
         """A pipe can be read only once. An archive must be read twice, so it is copied to a nameless temporary file."""
         meter = UnpackMeter(self._budget)
         stream = decompress(FileStream(meter.stored(read)), meter)
-        meter.start_file(stream.head)
         if not is_tar(stream.head):
             return stream
         copy = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -181,19 +181,12 @@ def _read_unless_shrunk(file: io.FileIO, size: int) -> Read:
 
 
 def _unpack(
-    name: str,
-    depth: int,
-    stored: FileStream,
-    meter: UnpackMeter,
-    is_only: bool = False,
-    nesting: int = 0,
-    plain: PlainFile | None = None,
+    name: str, depth: int, stored: FileStream, meter: UnpackMeter, is_only: bool = False, nesting: int = 0
 ) -> Iterator[FoundFile]:
     """Yields the file, decompressed, or its members if it is a tar archive."""
     stream = decompress(stored, meter)
-    meter.start_file(stream.head)
     if not is_tar(stream.head):
-        yield FoundFile(name, depth, stream, plain=plain if stream is stored else None)
+        yield FoundFile(name, depth, stream)
     elif nesting == _MAX_ARCHIVE_DEPTH:
         yield FoundFile(name, depth, error=f"archives are nested more than the limit of {_MAX_ARCHIVE_DEPTH} deep")
     else:
@@ -225,9 +218,7 @@ def _walk_member(archive: str, member: "Member", depth: int, meter: UnpackMeter,
     elif not _CODE_FOLDERS.isdisjoint(parts):
         yield FoundFile(name, depth + len(parts), skipped="in a folder of code")
     else:
-        member_depth = depth + len(parts)
-        if depth == 0:
-            # The top folder of an archive that the user named is usually named for the job, and not for a node.
-            top_folders = 0 if member.path.startswith("./") else 1
-            member_depth = max(1, len(parts) - top_folders)
+        # The top folder of an archive that the user named is usually named for the job, and not for a node.
+        top_folders = 0 if member.path.startswith("./") else 1
+        member_depth = depth + len(parts) if depth else max(1, len(parts) - top_folders)
         yield from _unpack(name, member_depth, FileStream(member.read), meter, nesting=nesting)

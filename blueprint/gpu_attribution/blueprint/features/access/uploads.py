@@ -35,7 +35,8 @@ def prepare_upload(paths: Sequence[str], job_id: str | None, ruleset: Ruleset) -
             is_folder = Path(absolute).is_dir()
             wanted = {*found.logs, *found.artifacts}
             if is_folder and found.logs:
-                wanted = select(found, job_id).names.difference(found.collected)
+                _, selected = select(found, job_id)
+                wanted = selected.difference(found.collected)
             collected.coverage += [each for each in found.not_read if each.status == "error" or not is_folder]
             for entry in files.walk():
                 if entry.stream is None or entry.name not in wanted:

@@ -169,7 +169,7 @@ def as_attempt(job: SlurmJob, run: SacctRun) -> Attempt:
     if task:
         placeholders |= {"array_job_id": array, "array_task_id": task}
     return Attempt(
-        workload=build_scope(job.id, JobFile(), described, (), None, UTC).workload,
+        workload=build_scope(job.id, JobFile(), described, None, UTC).workload,
         submitted=read_time(row.get("submit"), UTC),
         next_start=later[0].start if later else None,
         all_starts=tuple(each.start for each in job.runs if each.start),
