@@ -6,9 +6,8 @@ import time
 
 import pytest
 
-from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
+from gpu_attribution.blueprint.diagnosis.from_files import analyse_files, split_among_processes
 from gpu_attribution.blueprint.evidence.files import observations
-from gpu_attribution.blueprint.evidence.files.observations import split_among_processes
 from gpu_attribution.blueprint.evidence.files.survey import FileSurvey
 from gpu_attribution.blueprint.evidence.files.walk import PlainFile
 from gpu_attribution.engine import RuleError
