@@ -14,7 +14,7 @@ from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.definitions import Tag
 from gpu_attribution.engine.model.diagnosis import Action, Confidence, Diagnosis, Finding, Workload
 from gpu_attribution.engine.model.events import Event
-from gpu_attribution.engine.model.extraction_rules import ExtractionRules
+from gpu_attribution.engine.model.inputs import ExtractionRules
 
 RuleFunction = Callable[[Timeline], Iterable[Ruling]]
 EventSelector = Callable[[Timeline], Iterable[Event]]

@@ -20,7 +20,7 @@ from gpu_attribution.engine.extract.matcher import matcher_for
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
-from gpu_attribution.engine.model.extraction_rules import ExtractionRules
+from gpu_attribution.engine.model.inputs import ExtractionRules
 from gpu_attribution.engine.model.signature_search import SEARCH_WINDOW_BYTES, match_line
 from gpu_attribution.engine.text.clock import Clock
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, MAX_CACHED_SHAPES, group_spans

@@ -19,9 +19,8 @@ from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.artifacts import Artifact, ArtifactReader, Printout
 from gpu_attribution.engine.model.definitions import LogFormat
 from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
-from gpu_attribution.engine.model.extraction_rules import ExtractionRules
 from gpu_attribution.engine.model.hosts import Hosts
-from gpu_attribution.engine.model.inputs import Observation, Scope, Tuning
+from gpu_attribution.engine.model.inputs import ExtractionRules, Observation, Scope, Tuning
 from gpu_attribution.engine.model.signature_search import match_line
 from gpu_attribution.engine.text import reading
 from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, line_at, split_into_chunks

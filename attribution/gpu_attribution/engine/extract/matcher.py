@@ -9,7 +9,7 @@ from typing import NamedTuple
 import hyperscan
 
 from gpu_attribution.engine.model.definitions import Signature
-from gpu_attribution.engine.model.extraction_rules import ExtractionRules
+from gpu_attribution.engine.model.inputs import ExtractionRules
 from gpu_attribution.engine.model.signature_search import search_line
 from gpu_attribution.engine.text.finder import Finder
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, MAX_CACHED_SHAPES, without_group_names

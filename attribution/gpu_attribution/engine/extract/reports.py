@@ -20,7 +20,7 @@ from typing import Literal, NamedTuple
 
 from gpu_attribution.engine.model.definitions import ReportForms, Signature
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
-from gpu_attribution.engine.model.extraction_rules import ExtractionRules
+from gpu_attribution.engine.model.inputs import ExtractionRules
 from gpu_attribution.engine.model.signature_search import search_line
 from gpu_attribution.engine.text.patterns import compiled
 from gpu_attribution.engine.text.prefix import KERNEL, Prefix, Prefixes, PrefixParser

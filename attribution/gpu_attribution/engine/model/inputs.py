@@ -1,12 +1,17 @@
 """What the engine is given: the attempt to explain, the streams to read, and facts about the cluster."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, tzinfo
 from functools import cached_property
+from pathlib import Path
 from typing import Literal, NamedTuple
 
+from gpu_attribution.engine.model.artifacts import ArtifactReader, PrintoutReader
+from gpu_attribution.engine.model.definitions import Cause, Decoder, LogFormat, Metric, ReportForms, Signature
 from gpu_attribution.engine.model.diagnosis import Coverage, TerminalState, Workload
 from gpu_attribution.engine.model.sections import Evidence
+from gpu_attribution.engine.text.prefix import PrefixPart, PrefixReader
 from gpu_attribution.engine.text.reading import Readable
 
 # A node may log a job's last errors a little after the scheduler has closed it.
@@ -142,3 +147,26 @@ class Tuning(NamedTuple):
     storm_hits: int = 1000
     # More would not help, because one thread reads and one scans.
     max_search_threads: int = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtractionRules:
+    """Everything that turns logs, metrics and other files into events."""
+
+    # A hash of the rules and of the engine's code. A diagnosis records it, and caches are keyed by it.
+    digest: str
+    causes: Mapping[str, Cause]
+    signatures: tuple[Signature, ...]
+    decoders: Mapping[str, Decoder]
+    time_readers: tuple[PrefixReader, ...]
+    prefix_parts: tuple[PrefixPart, ...]
+    report_forms: ReportForms
+    formats: tuple[LogFormat, ...]
+    platforms: Platforms
+    # Patterns for the words that make a lower-cased line look like an error, and for those that show it is not one.
+    error_like: str
+    not_an_error: str
+    metrics: tuple[Metric, ...] = ()
+    artifact_readers: tuple[ArtifactReader, ...] = ()
+    printout_readers: tuple[PrintoutReader, ...] = ()
+    cache_folder: Path | None = None

@@ -16,9 +16,8 @@ from gpu_attribution.engine.extract.folding import MAX_RESUMPTIONS
 from gpu_attribution.engine.extract.metrics.changes import DeviceSeries, MetricChange, SeriesChange, find_changes
 from gpu_attribution.engine.model.definitions import NODE_LABELS, Metric, Signature
 from gpu_attribution.engine.model.events import METRICS, Event, Occurrence, Source
-from gpu_attribution.engine.model.extraction_rules import ExtractionRules
 from gpu_attribution.engine.model.hosts import Hosts
-from gpu_attribution.engine.model.inputs import Scope
+from gpu_attribution.engine.model.inputs import ExtractionRules, Scope
 from gpu_attribution.engine.model.series import Series, node_from_labels, to_series
 from gpu_attribution.engine.text.reading import Readable, as_utf8, read_raw
 from gpu_attribution.engine.text.wording import plural, printable, shorten
