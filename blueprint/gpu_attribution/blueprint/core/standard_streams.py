@@ -1,7 +1,9 @@
 """Replaces terminal control characters in all that is written to standard output and error, by any command."""
 
 import io
+import os
 import sys
+from pathlib import Path
 from typing import TextIO
 
 from gpu_attribution.engine.text.wording import terminal_safe
@@ -29,3 +31,8 @@ def guard() -> None:
 def unguarded(stream: TextIO) -> TextIO:
     """The stream underneath, for the command's own colours and progress bars."""
     return stream.plain if isinstance(stream, _Guarded) else stream
+
+
+def private_opener(path: str | Path, flags: int) -> int:
+    """An `opener` for `open`. Only its owner can read a new file; an existing file keeps its mode."""
+    return os.open(path, flags, 0o600)
