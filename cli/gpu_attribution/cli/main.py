@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from gpu_attribution.blueprint import BackendError
-from gpu_attribution.blueprint.core import standard_streams
+from gpu_attribution.blueprint.core import safe_output
 from gpu_attribution.cli.options import ConfigFile
 from gpu_attribution.engine.errors import InputError, RuleError, WrongCall
 from gpu_attribution.engine.text.wording import printable
@@ -106,7 +106,7 @@ def _build_root() -> TyperGroup:
 
 
 def main() -> None:
-    standard_streams.guard()
+    safe_output.guard()
     try:
         try:
             _build_root().main()

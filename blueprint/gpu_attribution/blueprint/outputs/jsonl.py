@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.core.connectors import BackendError
-from gpu_attribution.blueprint.core.standard_streams import private_opener
+from gpu_attribution.blueprint.core.safe_output import private_opener
 
 _LINE_START = b'{"id":"'
 _IDENTITY = re.compile(rb'\{"id":"\d+","created_at":"[^"]*"')

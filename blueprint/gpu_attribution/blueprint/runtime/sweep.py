@@ -22,7 +22,7 @@ from itertools import chain, islice, takewhile
 from typing import TYPE_CHECKING
 
 from gpu_attribution.blueprint.collectors.runner import with_breakers
-from gpu_attribution.blueprint.core import standard_streams
+from gpu_attribution.blueprint.core import safe_output
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError
 from gpu_attribution.blueprint.core.errors import StoreError
@@ -131,7 +131,7 @@ def _start_child(config: Config) -> None:
 
     threading.Thread(target=end_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles it, and shuts the pool down
-    standard_streams.guard()
+    safe_output.guard()
     sys.stdout = sys.stderr  # a site's rule may print
     _child_pool.append(SweepPool(Service.of(config)))
     gc.freeze()

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpu_attribution.blueprint.core.standard_streams import private_opener
+from gpu_attribution.blueprint.core.safe_output import private_opener
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
 from gpu_attribution.blueprint.views.job_report import JobReport
 from gpu_attribution.cli import options

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import TextIO, TypeVar
 
-from gpu_attribution.blueprint.core.standard_streams import unguarded
+from gpu_attribution.blueprint.core.safe_output import unguarded
 from gpu_attribution.blueprint.diagnosis.from_files import Watcher
 from gpu_attribution.engine.model.diagnosis import to_json
 from gpu_attribution.engine.text.wording import printable, terminal_safe
