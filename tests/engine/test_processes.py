@@ -6,8 +6,8 @@ import time
 
 import pytest
 
+from gpu_attribution.blueprint.diagnosis import from_files
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_files, split_among_processes
-from gpu_attribution.blueprint.evidence.files import observations
 from gpu_attribution.blueprint.evidence.files.survey import FileSurvey
 from gpu_attribution.blueprint.evidence.files.walk import PlainFile
 from gpu_attribution.engine import RuleError
@@ -26,7 +26,7 @@ OF_SEVERAL_FILES = [case for case in CASES if sum(path.is_file() for path in (ca
 @pytest.fixture
 def read_here(monkeypatch):
     """The files that this process reads. Even a few are shared out."""
-    monkeypatch.setattr(observations, "MIN_COST_PER_PROCESS", 1)
+    monkeypatch.setattr(from_files, "MIN_COST_PER_PROCESS", 1)
     names, read = [], logs.Extractor.read
 
     def noting(self, observation):

@@ -1,4 +1,4 @@
-"""What the engine is given: the attempt to explain, the streams to read, and facts about the cluster."""
+"""What the engine is given: the attempt to explain, the streams to read, their rules, and facts about the cluster."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -151,7 +151,7 @@ class Tuning(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ExtractionRules:
-    """Everything that turns logs, metrics and other files into events."""
+    """Everything that turns logs, metrics and other files into events. `Ruleset` adds the rules and reviews."""
 
     # A hash of the rules and of the engine's code. A diagnosis records it, and caches are keyed by it.
     digest: str

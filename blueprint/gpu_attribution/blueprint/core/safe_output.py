@@ -1,4 +1,4 @@
-"""Replaces terminal control characters in all that is written to standard output and error, by any command."""
+"""Guards output that quotes logs: no control characters reach a terminal, and other users cannot read new files."""
 
 import io
 import os
@@ -23,6 +23,7 @@ class _Guarded(io.TextIOWrapper):
 
 
 def guard() -> None:
+    """Replaces control characters in all that is written to standard output and error from now on."""
     for name in ("stdout", "stderr"):
         if type(stream := getattr(sys, name)) is io.TextIOWrapper:
             setattr(sys, name, _Guarded(stream))

@@ -1,16 +1,18 @@
 """Diagnoses a job from the files that it left, or from an evidence set, which is read like a folder."""
 
+import heapq
 import os
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gpu_attribution.blueprint.evidence.files.selection import select
-from gpu_attribution.blueprint.evidence.files.survey import survey_files
-from gpu_attribution.blueprint.evidence.files.walk import Paths
+from gpu_attribution.blueprint.evidence.files.survey import FileSurvey, survey_files, without_compression
+from gpu_attribution.blueprint.evidence.files.walk import FoundFile, Paths, PlainFile
 from gpu_attribution.blueprint.evidence.job_file import JobFile
-from gpu_attribution.engine import Diagnosis, InputError
+from gpu_attribution.engine import Diagnosis, InputError, Observation
 from gpu_attribution.engine.analysis import Analysis, ExtractionCache, analyse, correlate
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.inputs import Tuning
@@ -19,13 +21,19 @@ from gpu_attribution.rules.loading.catalog import load_ruleset
 
 if TYPE_CHECKING:  # it imports pydantic, which diagnosing files does not need
     from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
-import heapq
-import re
-from collections.abc import Collection, Iterable, Iterator
 
-from gpu_attribution.blueprint.evidence.files.survey import FileSurvey, without_compression
-from gpu_attribution.blueprint.evidence.files.walk import FoundFile, PlainFile
-from gpu_attribution.engine import Observation
+# Each process costs as much memory as the first.
+MAX_PROCESSES = 8
+# A cost is the number of bytes of a large log that take as long to read.
+MIN_COST_PER_PROCESS = 48 * 2**20
+_COST_PER_FILE = 128 * 1024
+_COST_PER_ARTIFACT_BYTE = 25
+# A larger log keeps the cores busy by itself, with threads.
+_MAX_SHARED_FILE_BYTES = 32 * 2**20
+_ROTATED = re.compile(
+    r"(?P<log>.*(?:\.(?:log|out|err|txt)|syslog|messages))"
+    r"(?:\.(?P<age>\d{1,3})|[-.](?P<date>20\d\d-?\d\d-?\d\d[-\d]{0,12}))"
+)
 
 StrPath = str | os.PathLike[str]
 # Is given the number of bytes to read, and returns a function to call with the size of each read.
@@ -73,7 +81,7 @@ def analyse_files(
         shares = split_among_processes(survey, selected, processes)
         own_bytes = files.bytes_on_disk - sum(file.size for share in shares for file in share)
         walks = [files.walk(watcher(own_bytes) if watcher else None), *map(files.hand_over, shares)]
-        own, *others = (to_observations(walk, selected, survey) for walk in walks)
+        own, *others = (_to_observations(walk, selected, survey) for walk in walks)
         return analyse(scope, own, ruleset, tuning=tuning, shares=others)
 
 
@@ -87,28 +95,14 @@ def analyse_evidence(evidence: "EvidenceSet", ruleset: Ruleset, cache: Extractio
         survey.job_files["."] = evidence.job
     survey.not_read += evidence.coverage
     scope, selected = select(survey)
-    observations = to_observations(evidence.walk(), selected, survey)
+    observations = _to_observations(evidence.walk(), selected, survey)
     if cache is None:
         return analyse(scope, observations, ruleset)
     contents = [item.content for item in evidence.items if item.header.source in selected]
     return correlate(scope, cache.extract(scope, observations, contents), ruleset)
 
 
-# Each process costs as much memory as the first.
-MAX_PROCESSES = 8
-# A cost is the number of bytes of a large log that take as long to read.
-MIN_COST_PER_PROCESS = 48 * 2**20
-_COST_PER_FILE = 128 * 1024
-_COST_PER_ARTIFACT_BYTE = 25
-# A larger log keeps the cores busy by itself, with threads.
-_MAX_SHARED_FILE_BYTES = 32 * 2**20
-_ROTATED = re.compile(
-    r"(?P<log>.*(?:\.(?:log|out|err|txt)|syslog|messages))"
-    r"(?:\.(?P<age>\d{1,3})|[-.](?P<date>20\d\d-?\d\d-?\d\d[-\d]{0,12}))"
-)
-
-
-def to_observations(files: Iterable[FoundFile], names: Collection[str], survey: FileSurvey) -> Iterator[Observation]:
+def _to_observations(files: Iterable[FoundFile], names: Collection[str], survey: FileSurvey) -> Iterator[Observation]:
     """One observation for each file whose name is among `names`."""
     for file in files:
         if file.stream is None or file.name not in names:
