@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from sqlalchemy import func, select
 
+from gpu_attribution.blueprint.core.callers import OPERATOR
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.core.periods import DAY
 from gpu_attribution.blueprint.core.records import key_of
@@ -28,7 +29,7 @@ def figures(site):
         reliability = tuple(connection.execute(sums.where(fleet_sums.c.dimension == "account")).one())
         history = [tuple(row) for row in connection.execute(select(failures.c.cause, failures.c.origins))]
     return {
-        "totals": {each.cause: each.jobs for each in totals.totals_since(site.database, DAY, 0, None)},
+        "totals": {each.cause: each.jobs for each in totals.totals_since(site.database, OPERATOR, DAY, 0, None)},
         "blamed": [each.node for each in nodes.recently_blamed(site.database, 0, None, 8)],
         "avoided": set(find_nodes_to_avoid(site.database, load_config(site.path), None)),
         "jobs and interruptions by the infrastructure": reliability,

@@ -1,5 +1,6 @@
 import pytest
 
+from gpu_attribution.blueprint.features.corrections import unrecognised
 from gpu_attribution.blueprint.features.corrections.unrecognised import draft_signature, find_unrecognised, line_shape
 from gpu_attribution.rules.loading.catalog import load_ruleset
 from gpu_attribution.rules.loading.check import check_ruleset
@@ -31,7 +32,7 @@ def test_drafts_pass_the_check_once_they_have_a_cause(tmp_path):
     assert draft_signature(line_shape("error0 12"), ["error0 12"], None) is None
 
 
-def test_lines_are_counted_by_jobs_and_users(any_site, slurm):
+def test_lines_are_counted_by_jobs_and_users(monkeypatch, any_site, slurm):
     for job, user in enumerate(("u1", "u1", "u2"), 1):
         slurm.add(str(job), log=[NO_SEAT.format(rank, job, 2 * job) for rank in range(4)], User=user)
     slurm.add("4", log=["fatal: the kettle is empty"])
@@ -47,6 +48,7 @@ def test_lines_are_counted_by_jobs_and_users(any_site, slurm):
     assert (found.attempts_read, found.attempts_without_lines, found.truncated) == (5, 1, False)
     assert 'cause = "app.environment"' in found.items[0].signature
     assert len(find_unrecognised(any_site.database, 0, None, limit=9, min_jobs=2).items) == 1
-    bounded = find_unrecognised(any_site.database, 0, None, limit=9, min_jobs=1, max_attempts=2)
+    monkeypatch.setattr(unrecognised, "_MAX_ATTEMPTS", 2)
+    bounded = find_unrecognised(any_site.database, 0, None, limit=9, min_jobs=1)
     assert (bounded.attempts_read, bounded.truncated) == (2, True)
     assert find_unrecognised(any_site.database, 0, "other", limit=9, min_jobs=1).attempts_read == 0

@@ -9,16 +9,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from gpu_attribution.engine import Diagnosis, Symptom
-from gpu_attribution.engine.model.diagnosis import (
-    Action,
-    Alternative,
-    Confidence,
-    Origin,
-    Restart,
-    SubDomain,
-    TerminalState,
-)
+from gpu_attribution.engine import Action, Alternative, Diagnosis, Origin, Symptom
+from gpu_attribution.engine.model.diagnosis import Confidence, Restart, SubDomain, TerminalState
 from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, printable, shorten, to_ranges
 from gpu_attribution.rules.parsers.decoders.tables import is_xid
 

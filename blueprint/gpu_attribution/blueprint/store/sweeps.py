@@ -85,9 +85,8 @@ class Sweeps(Repository):
 
     def backlog(self) -> tuple[int, int]:
         """How many attempts wait for another try, and how many are parked."""
-        query = select(func.count(retries.c.due), func.count() - func.count(retries.c.due))
-        waiting, parked = self._database.rows(query)[0]
-        return waiting, parked
+        waiting, every = self._database.rows(select(func.count(retries.c.due), func.count()))[0]
+        return waiting, every - waiting
 
     def unsettled(self, since: int, until: int, cluster: str | None) -> tuple[int, int]:
         """Counts a period's attempts that await a retry: without a diagnosis, and with one."""

@@ -6,7 +6,7 @@ that all writers lock them in the same order and cannot deadlock.
 
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, cast, func, select
+from sqlalchemy import BigInteger, ColumnElement, cast, func, select
 
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.periods import DAY, HOUR
@@ -47,23 +47,21 @@ def changes_to_totals(before: Values | None, after: Values | None) -> list[dict[
     return sorted(changes, key=lambda change: tuple(change.values()))
 
 
-def totals_since(database: Database, span: int, since: int, cluster: str | None) -> list[Total]:
-    """`span` is HOUR or DAY."""
-    keys = totals.c["time", "sub_domain", "cause", "gaps"]
-    query = select(*keys, cast(func.sum(totals.c.jobs), BigInteger), func.sum(totals.c.gpu_seconds)).where(
-        totals.c.span == span, totals.c.time >= since, totals.c.jobs > 0, equals_if_given(totals.c.cluster, cluster)
-    )
-    return list(map(Total._make, database.rows(query.group_by(*keys))))
-
-
-def user_totals_since(database: Database, user: Caller, span: int, since: int, cluster: str | None) -> list[Total]:
-    """No sums are stored for each user, so a user's are computed from `attempts`."""
-    period = (attempts.c.time - attempts.c.time % span).label("span_start")
-    keys = [period, *attempts.c["sub_domain", "cause", "gaps"]]
-    query = select(*keys, func.count(), func.sum(attempts.c.gpu_seconds)).where(
-        owned_by(user), attempts.c.time >= since, equals_if_given(attempts.c.cluster, cluster)
-    )
-    return list(map(Total._make, database.rows(query.group_by(*keys))))
+def totals_since(database: Database, caller: Caller, span: int, since: int, cluster: str | None) -> list[Total]:
+    """`span` is HOUR or DAY. No sums are stored for each user, so a user's are computed from `attempts`."""
+    start: ColumnElement[int]
+    jobs: ColumnElement[int]
+    is_counted: ColumnElement[bool]
+    if caller.is_operator:
+        table, start, jobs = totals, totals.c.time, cast(func.sum(totals.c.jobs), BigInteger)
+        is_counted = (totals.c.span == span) & (totals.c.jobs > 0)
+    else:
+        table, start, jobs = attempts, (attempts.c.time - attempts.c.time % span).label("span_start"), func.count()
+        is_counted = owned_by(caller)
+    keys = [start, *table.c["sub_domain", "cause", "gaps"]]
+    query = select(*keys, jobs, func.sum(table.c.gpu_seconds)).group_by(*keys)
+    query = query.where(is_counted, table.c.time >= since, equals_if_given(table.c.cluster, cluster))
+    return list(map(Total._make, database.rows(query)))
 
 
 def clusters(database: Database) -> list[str]:

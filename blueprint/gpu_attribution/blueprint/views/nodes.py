@@ -5,7 +5,7 @@ from typing import Any
 
 from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.core.records import Filters
-from gpu_attribution.blueprint.features.advice.current import NodeNow, as_json_with_advice, nodes_now
+from gpu_attribution.blueprint.features.advice.current import NodeNow, as_json_with_advice, node_now
 from gpu_attribution.blueprint.fleet.suspects.device_history import NodeRecord, node_record
 from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.store import nodes
@@ -34,8 +34,8 @@ def find_node(deployment: Deployment, name: str, cluster: str | None = None) -> 
     history = nodes.node_history(database, name, cluster) if name.isprintable() else None
     if history is None:
         return None
-    now = nodes_now(database, config, [(each, name) for each in history.clusters if cluster in (None, each)])
-    return NodeView(name, cluster, history, node_record(database, config, name, cluster), list(now.values()))
+    now = [node_now(database, config, name, each) for each in history.clusters if cluster in (None, each)]
+    return NodeView(name, cluster, history, node_record(database, config, name, cluster), now)
 
 
 def is_known_node(deployment: Deployment, name: str) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.periods import DAY, HOUR
-from gpu_attribution.blueprint.features.advice.current import NodeNow, nodes_now
+from gpu_attribution.blueprint.features.advice.current import NodeNow, node_now
 from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.store import nodes, totals
 
@@ -52,10 +52,7 @@ class Overview:
         # The last bar is the hour or day that is under way.
         span = period.bar_seconds
         self.since = (int(time.time()) // span - period.bar_count + 1) * span
-        if caller.is_operator:
-            rows = totals.totals_since(deployment.database, span, self.since, cluster)
-        else:
-            rows = totals.user_totals_since(deployment.database, caller, span, self.since, cluster)
+        rows = totals.totals_since(deployment.database, caller, span, self.since, cluster)
 
         self.jobs = sum(row.jobs for row in rows)
         self.gpu_hours = sum(row.gpu_seconds for row in rows) / HOUR
@@ -88,5 +85,4 @@ def recently_blamed(
 ) -> list[tuple[nodes.BlamedNode, NodeNow]]:
     """The nodes that were blamed most recently, each with its current state."""
     blamed = nodes.recently_blamed(deployment.database, since, cluster, limit)
-    now = nodes_now(deployment.database, deployment.config, [(each.cluster, each.node) for each in blamed])
-    return [(each, now[each.cluster, each.node]) for each in blamed]
+    return [(each, node_now(deployment.database, deployment.config, each.node, each.cluster)) for each in blamed]

@@ -162,12 +162,8 @@ class NodeNow:
     diagnosis_id: str | None = None
 
 
-def nodes_now(database: Database, config: Config, nodes: Iterable[tuple[str, str]]) -> dict[tuple[str, str], NodeNow]:
-    """Takes and returns pairs of cluster and node. The cluster is empty for jobs that name none."""
-    return {(cluster, node): _node_now(database, config, node, cluster) for cluster, node in nodes}
-
-
-def _node_now(database: Database, config: Config, node: str, cluster: str) -> NodeNow:
+def node_now(database: Database, config: Config, node: str, cluster: str) -> NodeNow:
+    """`cluster` is empty for jobs that name none."""
     latest = latest_drain_diagnosis(database, node, cluster)
     if latest and (record := Diagnoses(database).get(latest)):
         workload = record.diagnosis.workload

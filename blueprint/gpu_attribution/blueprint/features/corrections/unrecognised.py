@@ -117,20 +117,12 @@ class Unrecognised:
     items: list[Candidate]
 
 
-def find_unrecognised(
-    database: Database,
-    since: float,
-    cluster: str | None,
-    *,
-    limit: int,
-    min_jobs: int,
-    max_attempts: int = _MAX_ATTEMPTS,
-) -> Unrecognised:
+def find_unrecognised(database: Database, since: float, cluster: str | None, limit: int, min_jobs: int) -> Unrecognised:
     """The unrecognised lines that ended the most jobs."""
-    rows = unexplained_attempts(database, int(since), cluster, max_attempts + 1)
+    rows = unexplained_attempts(database, int(since), cluster, _MAX_ATTEMPTS + 1)
     printed: defaultdict[Shape, list[tuple[AttemptRow, str]]] = defaultdict(list)
     without_lines = 0
-    for row, diagnosis in with_engine_diagnoses(database, rows[:max_attempts]):
+    for row, diagnosis in with_engine_diagnoses(database, rows[:_MAX_ATTEMPTS]):
         symptoms = [each for each in diagnosis.symptoms if each.name == "unrecognised-error"]
         lines = [evidence.text for each in symptoms for evidence in each.evidence]
         if not lines:
@@ -142,9 +134,9 @@ def find_unrecognised(
     recurring = [shape for shape in printed if jobs[shape] >= min_jobs]
     recurring.sort(key=lambda shape: (-jobs[shape], -users[shape], shape))
     return Unrecognised(
-        attempts_read=min(len(rows), max_attempts),
+        attempts_read=min(len(rows), _MAX_ATTEMPTS),
         attempts_without_lines=without_lines,
-        truncated=len(rows) > max_attempts,
+        truncated=len(rows) > _MAX_ATTEMPTS,
         items=[_candidate(shape, printed[shape], jobs[shape], users[shape]) for shape in recurring[:limit]],
     )
 
