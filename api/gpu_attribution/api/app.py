@@ -17,7 +17,6 @@ from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.runtime.request_runner import RequestRunner
 from gpu_attribution.blueprint.runtime.service import Service
 from gpu_attribution.blueprint.views.jobs import JobViews
-from gpu_attribution.blueprint.views.metrics import create_registry
 from gpu_attribution.dashboard.app import mount
 from gpu_attribution.dashboard.site import Site
 
@@ -39,12 +38,10 @@ def create_app(service: Service, *, demo: bool = False, startup_token: str | Non
     deployment, ruleset = Deployment.sharing(service), service.pipeline.ruleset
     site = Site(deployment, ruleset, JobViews(deployment, ruleset), demo, startup_token)
     runner = RequestRunner(service, lambda error: problems.to_problem(error).model_dump())
-    metrics = create_registry(service, runner)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        upload_threads = CapacityLimiter(service.config.server.parallel)
-        app.state.api = AppState(service, deployment, runner, metrics, upload_threads)
+        app.state.api = AppState(service, deployment, runner, CapacityLimiter(service.config.server.parallel))
         runner.start()
         yield
         await to_thread.run_sync(runner.stop)

@@ -7,7 +7,6 @@ from typing import Annotated
 from anyio import CapacityLimiter
 from fastapi import Depends, HTTPException, Request, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from prometheus_client import CollectorRegistry
 
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.runtime.deployment import Deployment
@@ -24,7 +23,6 @@ class AppState:
     service: Service
     deployment: Deployment
     runner: RequestRunner
-    metrics: CollectorRegistry
     # Uploads are diagnosed on threads of their own, so that reads never wait behind them.
     upload_threads: CapacityLimiter
     # How many uploads each user has under way.
@@ -60,6 +58,9 @@ async def may_write(caller: CurrentCaller) -> Caller:
     if not caller.may_write:
         raise HTTPException(403, "the token may only read; use one of server.write_tokens")
     return caller
+
+
+Writer = Annotated[Caller, Depends(may_write)]
 
 
 async def _get_jobs(site: PublicSite, caller: CurrentCaller) -> JobViews:

@@ -1,7 +1,6 @@
 """Turns every error into application/problem+json (RFC 9457), or into a page for a browser."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import replace
 from http import HTTPStatus
 from typing import Any
@@ -15,12 +14,12 @@ from starlette.requests import ClientDisconnect
 from gpu_attribution.blueprint import BackendError
 from gpu_attribution.blueprint.core.callers import Caller
 from gpu_attribution.blueprint.core.errors import ConfigError, Parked, StoreError, UnknownJob, describe_problem
-from gpu_attribution.dashboard.admission import known_caller
 from gpu_attribution.dashboard.site import get_site
 from gpu_attribution.engine import InputError, RuleError
 from gpu_attribution.engine.text.wording import printable, shorten
 
 MEDIA_TYPE = "application/problem+json"
+Responses = dict[int | str, dict[str, Any]]
 
 # An error gets the status of the first of these classes that it belongs to.
 _STATUSES = {
@@ -74,13 +73,13 @@ def redact(problem: Problem, caller: Caller) -> Problem:
 
 def respond(error: BaseException, caller: Caller = _ANONYMOUS) -> Response:
     problem = to_problem(error)
-    headers: Mapping[str, str] | None = error.headers if isinstance(error, HTTPException) else None
+    headers = error.headers if isinstance(error, HTTPException) else None
     if problem.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
         log.error("%s", problem.detail)
     return Response(redact(problem, caller).model_dump_json(), problem.status, headers, MEDIA_TYPE)
 
 
-def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
+def documented(*statuses: int) -> Responses:
     """The OpenAPI description of a route's errors."""
     content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
     return {status: {"description": HTTPStatus(status).phrase, "content": content} for status in statuses}
@@ -89,7 +88,8 @@ def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
 def install(app: FastAPI) -> None:
     async def handle(request: Request, error: Exception) -> Response:
         site = await get_site(request)
-        caller = known_caller(request) or (site.caller if site.server.is_open else _ANONYMOUS)
+        # `admit` records the caller, unless the request failed before that.
+        caller = getattr(request.state, "caller", site.caller if site.server.is_open else _ANONYMOUS)
         response, problem = respond(error, caller), redact(to_problem(error), caller)
         in_a_browser = "text/html" in request.headers.get("accept", "") and not request.url.path.startswith("/v1/")
         if in_a_browser and problem.status >= HTTPStatus.BAD_REQUEST:

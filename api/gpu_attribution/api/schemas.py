@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from gpu_attribution.api.problems import Problem
 from gpu_attribution.blueprint.core.corrections import Correction, EngineVerdict
@@ -55,9 +55,7 @@ def _printable_coverage(entry: Coverage) -> Coverage:
     return replace(entry, source=entry.source and printable(entry.source), error=entry.error and printable(entry.error))
 
 
-class AttributionRequest(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class AttributionRequest(BaseModel, extra="forbid"):
     workload: JobFile = JobFile()
     observations: Annotated[list[Observation], Field(max_length=MAX_OBSERVATIONS)] = []
     coverage: Annotated[list[Annotated[Coverage, AfterValidator(_printable_coverage)]], Field(max_length=10_000)] = []

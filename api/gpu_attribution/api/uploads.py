@@ -1,7 +1,6 @@
 """Reads the body of an upload: JSON, or a multipart manifest and its streams."""
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -91,7 +90,10 @@ class _Form:
             head = item.open().head
             if is_tar(head) or head.startswith(b"PK\x03\x04"):
                 raise HTTPException(422, f"{item.header.source} is an archive; send each of its files as a part")
-        _check_unpacked_size(evidence.items, self._settings.max_upload_mib)
+        limit = self._settings.max_upload_mib
+        compressed = (item for item in evidence.items if is_compressed(item.content.again().read(16)))
+        if not fit_within(compressed, limit * MIB):
+            raise HTTPException(413, f"it unpacks to more than {limit} MiB (server.max_upload_mib)")
         return evidence
 
     def _on_header(self, data: bytes, start: int, end: int) -> None:
@@ -120,12 +122,6 @@ class _Form:
 
     def _on_part_end(self) -> None:
         self.manifest = self.manifest or _parse_manifest(bytes(self._manifest_bytes))
-
-
-def _check_unpacked_size(items: Sequence[EvidenceItem], max_mib: int) -> None:
-    compressed = (item for item in items if is_compressed(item.content.again().read(16)))
-    if not fit_within(compressed, max_mib * MIB):
-        raise HTTPException(413, f"it unpacks to more than {max_mib} MiB (server.max_upload_mib)")
 
 
 def _parse_manifest(body: bytes) -> AttributionRequest:

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from gpu_attribution.blueprint.core.config import Config, load_config
 from gpu_attribution.blueprint.core.errors import first_problem
-from gpu_attribution.blueprint.core.periods import Period, parse_duration, parse_period
+from gpu_attribution.blueprint.core.periods import DEFAULT_LENGTH, Period, parse_duration, parse_period
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC, Lookup
 from gpu_attribution.cli.options import check_zone
 from gpu_attribution.engine.errors import WrongCall
@@ -37,7 +37,7 @@ def duration_option(flag: str, text: str) -> timedelta:
         raise WrongCall(f"{flag}: {error}") from error
 
 
-def period_option(since: str | None, until: str | None, default_length: timedelta = timedelta(days=30)) -> Period:
+def period_option(since: str | None, until: str | None, default_length: timedelta = DEFAULT_LENGTH) -> Period:
     try:
         return parse_period(since, until, default_length)
     except WrongCall as error:

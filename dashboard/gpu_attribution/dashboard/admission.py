@@ -58,11 +58,6 @@ def admit(request: Request, caller: Caller) -> Caller:
     return caller
 
 
-def known_caller(request: Request) -> Caller | None:
-    """None if the request failed before its caller was identified."""
-    return getattr(request.state, "caller", None)
-
-
 def require_sign_in(request: Request, site: PublicSite) -> Caller:
     """Admits the caller of a page, or redirects to the sign-in form."""
     if caller := identify(request, site, by_cookie=True):

@@ -1,11 +1,11 @@
 """The map of a job's nodes, each coloured by its role in the failure."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpu_attribution.engine import Diagnosis
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text.wording import natural_order
 
 _ROLE_LABELS = {"responsible": "Responsible", "affected": "Affected", "quiet": "Quiet", "unread": "Not heard from"}
@@ -56,9 +56,7 @@ class Allocation:
 
 def _split_into_rows(nodes: Sequence[str]) -> list[tuple[str, Sequence[str]]]:
     """Names that differ only in their last number are often one rack, so they share a row where that looks right."""
-    racks = defaultdict(list)
-    for node in nodes:
-        racks[node.rstrip("0123456789")].append(node)
+    racks = group_by(nodes, lambda node: node.rstrip("0123456789"))
     if 1 < len(racks) <= len(nodes) / 4 and max(map(len, racks.values())) <= _MAX_RACK_NODES:
         return [(re.sub(r"(?<=\d)\D+$", "", stem), members) for stem, members in racks.items()]
     return [(nodes[first], nodes[first : first + _NODES_PER_ROW]) for first in range(0, len(nodes), _NODES_PER_ROW)]

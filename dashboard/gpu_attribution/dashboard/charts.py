@@ -1,6 +1,7 @@
 """The geometry of the charts, in percent of each plot. The templates draw it as SVG."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from math import ceil, floor, log10
 from typing import NamedTuple
@@ -22,23 +23,20 @@ class ChartBar(NamedTuple):
     link: str | None = None
 
 
+@dataclass
 class BarChart:
     """Stacked bars over time. `series` maps each CSS class to its name, from the bottom of a bar up."""
 
-    def __init__(
-        self,
-        title: str,
-        series: Mapping[str, str],
-        bars: list[ChartBar],
-        *,
-        in_percent: bool = False,
-        totals: bool = False,
-    ) -> None:
-        self.title, self.series, self.bars = title, series, bars
-        self.unit = "%" if in_percent else ""
-        self.top = _round_up(max((sum(bar.values) for bar in bars), default=0), whole=not in_percent)
-        self.label_every = ceil(len(bars) / _MAX_AXIS_LABELS)
-        self.totals = [sum(values) for values in zip(*(bar.values for bar in bars), strict=True)] if totals else None
+    title: str
+    series: Mapping[str, str]
+    bars: list[ChartBar]
+    unit: str = ""
+    # The sum of each series, if the legend shows it.
+    totals: list[float] | None = None
+
+    def __post_init__(self) -> None:
+        self.top = _round_up(max((sum(bar.values) for bar in self.bars), default=0), whole=not self.unit)
+        self.label_every = ceil(len(self.bars) / _MAX_AXIS_LABELS)
 
     def format(self, value: float) -> str:
         return reliability_text.format_number(value) + self.unit if self.unit else amount(value)
@@ -67,7 +65,8 @@ def failures_by_owner(figures: Overview, cluster: str | None) -> list[BarChart]:
             label = f"{start:%H}:00" if span == HOUR else _day_label(start)
             values = [tally.by_bar[time, owner] / unit for owner in series]
             bars.append(ChartBar(label, values, url("/jobs", state="not-succeeded", cluster=cluster, **period)))
-        return BarChart(title, series, bars, totals=True)
+        totals = [sum(values) for values in zip(*(bar.values for bar in bars), strict=True)]
+        return BarChart(title, series, bars, totals=totals)
 
     return [
         chart("Failed jobs, by owner", figures.failures, 1),
@@ -86,12 +85,12 @@ def interruptions(report: Report) -> BarChart:
 
 def unproductive(report: Report) -> BarChart:
     bars = _daily_bars(report, lambda day: [] if day.goodput is None else [100 - 100 * day.goodput])
-    return BarChart("What goodput leaves out, by day", {"out": "Unproductive"}, bars, in_percent=True)
+    return BarChart("What goodput leaves out, by day", {"out": "Unproductive"}, bars, unit="%")
 
 
 def unavailability(report: Report) -> BarChart:
     bars = _daily_bars(report, lambda day: [] if day.unavailability is None else [100 * day.unavailability])
-    return BarChart("Node time out of service, by day", {"out": "Unavailable"}, bars, in_percent=True)
+    return BarChart("Node time out of service, by day", {"out": "Unavailable"}, bars, unit="%")
 
 
 class RateAxis:

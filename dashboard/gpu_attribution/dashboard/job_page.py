@@ -6,11 +6,12 @@ from typing import Any
 
 from markupsafe import Markup
 
-from gpu_attribution.blueprint.views.coverage import missing_evidence
+from gpu_attribution.blueprint.views.coverage import coverage_label
 from gpu_attribution.blueprint.views.job_report import JobReport
 from gpu_attribution.dashboard.allocation import Allocation
 from gpu_attribution.dashboard.rendering import STATIC, render
 from gpu_attribution.dashboard.timeline import NodeTimeline
+from gpu_attribution.engine.conclude.coverage import find_gaps
 
 _RESTART_ADVICE = {
     "same_nodes": "Can be resubmitted as it is",
@@ -29,7 +30,8 @@ def job_page_values(report: JobReport) -> dict[str, Any]:
         "causes": report.causes,
         "steps": report.steps,
         "restart": _RESTART_ADVICE.get(diagnosis.restart),
-        "gaps": missing_evidence(diagnosis),
+        # Missing or incomplete evidence may explain an unknown cause.
+        "gaps": [coverage_label(name) for name in find_gaps(diagnosis)] if diagnosis.cause == "unknown" else [],
         "timeline": NodeTimeline(diagnosis),
         "allocation": Allocation(diagnosis),
     }

@@ -8,6 +8,7 @@ from math import copysign, inf, log1p
 
 from gpu_attribution.blueprint.views.job_report import failure_start, format_offset
 from gpu_attribution.engine import Diagnosis, Symptom
+from gpu_attribution.engine.model.grouping import group_by
 
 # Up to this many nodes get a lane each. With more, the nodes that have the same symptoms share a lane.
 _MAX_SINGLE_LANES = 8
@@ -104,9 +105,7 @@ class NodeTimeline:
         if len(nodes) <= _MAX_SINGLE_LANES:
             groups = [[node] for node in nodes]
         else:
-            by_symptoms = defaultdict(list)
-            for node in nodes:
-                by_symptoms[frozenset(self._offsets[node])].append(node)
+            by_symptoms = group_by(nodes, lambda node: frozenset(self._offsets[node]))
             groups = sorted(by_symptoms.values(), key=lambda group: _lane_order(self._lane(group)))
             if len(groups) > _MAX_SHARED_LANES:
                 groups[_MAX_SHARED_LANES:] = [[node for group in groups[_MAX_SHARED_LANES:] for node in group]]

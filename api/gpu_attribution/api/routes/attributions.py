@@ -5,9 +5,9 @@ from typing import Annotated
 
 from anyio import to_thread
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
-from gpu_attribution.api.context import CallerJobs, CurrentCaller, State, may_write
+from gpu_attribution.api.context import CallerJobs, CurrentCaller, State, Writer, may_write
 from gpu_attribution.api.problems import documented
 from gpu_attribution.api.routes.diagnoses import stored_response
 from gpu_attribution.api.schemas import StoredDiagnosis
@@ -26,18 +26,12 @@ log = logging.getLogger(__name__)
 _MAX_UPLOADS_PER_USER = 2
 _MANIFEST = {"$ref": "#/components/schemas/AttributionRequest"}
 _STREAMS = {"type": "array", "items": {"type": "string", "format": "binary"}}
+_FORM = {"type": "object", "required": ["manifest"], "properties": {"manifest": _MANIFEST, "stream": _STREAMS}}
 _UPLOAD_BODY = {
     "required": True,
     "content": {
         "application/json": {"schema": _MANIFEST},
-        "multipart/form-data": {
-            "schema": {
-                "type": "object",
-                "required": ["manifest"],
-                "properties": {"manifest": _MANIFEST, "stream": _STREAMS},
-            },
-            "encoding": {"manifest": {"contentType": "application/json"}},
-        },
+        "multipart/form-data": {"schema": _FORM, "encoding": {"manifest": {"contentType": "application/json"}}},
     },
 }
 
@@ -59,9 +53,7 @@ async def attribute(request: Request, state: State) -> Response:
     return Response(await to_thread.run_sync(diagnose, limiter=state.upload_threads), media_type="application/json")
 
 
-class AttemptQuery(BaseModel):
-    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
-
+class AttemptQuery(BaseModel, extra="forbid", str_strip_whitespace=True):
     job_id: Name
     cluster: Name | None = None
     attempt: Annotated[int, Field(ge=1, le=10**6)] | None = None
@@ -85,7 +77,6 @@ def get_whereabouts(query: Annotated[AttemptQuery, Query()], state: State, calle
 
 @router.post(
     "/supplies",
-    dependencies=[Depends(may_write)],
     status_code=201,
     response_model=StoredDiagnosis,
     responses={200: {"model": StoredDiagnosis, "description": "The stored diagnosis says the same"}}
@@ -94,12 +85,11 @@ def get_whereabouts(query: Annotated[AttemptQuery, Query()], state: State, calle
 )
 @for_users
 async def supply(
-    query: Annotated[SupplyQuery, Query()], request: Request, state: State, caller: CurrentCaller, jobs: CallerJobs
+    query: Annotated[SupplyQuery, Query()], request: Request, state: State, caller: Writer, jobs: CallerJobs
 ) -> Response:
     """Diagnose a job with these logs, dumps and captures too, and store the diagnosis. They cannot blame a node."""
-    service = state.service
+    service, uploads = state.service, state.uploads
     attempt = await to_thread.run_sync(find_visible_attempt, caller, service.pipeline, query.lookup())
-    uploads = state.uploads
     if not caller.is_operator and uploads[caller.name] >= _MAX_UPLOADS_PER_USER:
         raise HTTPException(429, "two of your uploads are under way; wait for one to end", {"Retry-After": "30"})
     uploads[caller.name] += 1

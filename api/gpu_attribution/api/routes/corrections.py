@@ -2,10 +2,10 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Path, Query, Response
-from pydantic import BaseModel, ConfigDict, Field
+from fastapi import APIRouter, Path, Query, Response
+from pydantic import BaseModel, Field
 
-from gpu_attribution.api.context import CurrentCaller, State, json_response, may_write
+from gpu_attribution.api.context import State, Writer, json_response
 from gpu_attribution.api.problems import documented
 from gpu_attribution.blueprint.core.corrections import Correction, Entry, Signed
 from gpu_attribution.blueprint.core.periods import parse_duration
@@ -22,9 +22,7 @@ router = APIRouter(prefix="/v1", responses=documented(401, 403, 422, 503))
 _Id = Annotated[int, Path(ge=0, lt=10**18)]
 
 
-class CorrectionListing(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class CorrectionListing(BaseModel, extra="forbid"):
     job_id: Name | None = None
     cluster: Name | None = None
     limit: Annotated[int, Field(ge=1, le=1000)] = 50
@@ -36,36 +34,22 @@ class CorrectionPage(BaseModel):
     next: str | None
 
 
-class LineListing(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class LineListing(BaseModel, extra="forbid"):
     since: Annotated[str, Field(max_length=40, description="Jobs that ended within this time.")] = "30d"
     cluster: Name | None = None
     limit: Annotated[int, Field(ge=1, le=1000)] = 20
     min_jobs: Annotated[int, Field(ge=1, description="The fewest jobs that a line must be in.")] = 2
 
 
-@router.post(
-    "/diagnoses/{id}/corrections",
-    dependencies=[Depends(may_write)],
-    status_code=201,
-    response_model=Correction,
-    responses=documented(400, 404),
-)
-def correct(id: _Id, statement: Statement, state: State, caller: CurrentCaller) -> Response:
+@router.post("/diagnoses/{id}/corrections", status_code=201, response_model=Correction, responses=documented(400, 404))
+def correct(id: _Id, statement: Statement, state: State, caller: Writer) -> Response:
     """Confirm a verdict, or correct its `cause`, `nodes` or `ranks`. It applies to every diagnosis of the attempt."""
     entry = Verdicts(state.deployment).record(id, statement.by(caller.name), state.service.pipeline.ruleset)
     return json_response(entry, 201)
 
 
-@router.post(
-    "/corrections/{id}/withdrawal",
-    dependencies=[Depends(may_write)],
-    status_code=201,
-    response_model=Correction,
-    responses=documented(400, 404),
-)
-def withdraw_correction(id: _Id, signed: Signed, state: State, caller: CurrentCaller) -> Response:
+@router.post("/corrections/{id}/withdrawal", status_code=201, response_model=Correction, responses=documented(400, 404))
+def withdraw_correction(id: _Id, signed: Signed, state: State, caller: Writer) -> Response:
     """Take an entry back. It stays on record, and the entry before it applies again, or else the engine's verdict."""
     entry = Verdicts(state.deployment).withdraw(id, signed.by(caller.name), state.service.pipeline.ruleset)
     return json_response(entry, 201)

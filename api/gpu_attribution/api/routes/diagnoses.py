@@ -5,11 +5,11 @@ from datetime import datetime
 from typing import Annotated, Any
 
 from anyio import to_thread
-from fastapi import APIRouter, Depends, HTTPException, Query, Response
-from pydantic import BaseModel, ConfigDict, Field
+from fastapi import APIRouter, HTTPException, Query, Response
+from pydantic import BaseModel, Field
 
-from gpu_attribution.api.context import AppState, CallerJobs, CurrentCaller, State, json_response, may_write
-from gpu_attribution.api.problems import Problem, documented, redact
+from gpu_attribution.api.context import AppState, CallerJobs, CurrentCaller, State, Writer, json_response
+from gpu_attribution.api.problems import Problem, Responses, documented, redact
 from gpu_attribution.api.schemas import DiagnosisPage, ParkedJobs, RequestStatus, StoredDiagnosis
 from gpu_attribution.blueprint.core.callers import OPERATOR, Caller
 from gpu_attribution.blueprint.core.records import CURSOR_PATTERN, Filters, Record, StoredRequest
@@ -21,13 +21,14 @@ from gpu_attribution.dashboard.admission import for_users
 
 router = APIRouter(prefix="/v1", responses=documented(401, 403, 422, 503))
 
-_STILL_PENDING: dict[int | str, dict[str, Any]] = {202: {"model": RequestStatus, "description": "Still under way"}}
+_Wait = Annotated[float, Query(ge=0, le=600, description="Seconds.")]
+_Baseline = Annotated[str | None, Query(description="The id of a good run's diagnosis, to compare with.")]
+_ALREADY_STORED: Responses = {200: {"model": StoredDiagnosis, "description": "A final diagnosis was stored already"}}
+_STILL_PENDING: Responses = {202: {"model": RequestStatus, "description": "Still under way"}}
 
 
-class Listing(BaseModel):
-    # A misspelt filter would otherwise list everything.
-    model_config = ConfigDict(extra="forbid")
-
+# A misspelt filter would otherwise list everything.
+class Listing(BaseModel, extra="forbid"):
     job_id: Name | None = None
     cluster: Name | None = None
     node: Annotated[Name | None, Field(description="Jobs that ran on this node.")] = None
@@ -44,21 +45,12 @@ class Listing(BaseModel):
 
 @router.post(
     "/diagnoses",
-    dependencies=[Depends(may_write)],
     status_code=201,
     response_model=StoredDiagnosis,
-    responses={200: {"model": StoredDiagnosis, "description": "A final diagnosis was stored already"}}
-    | _STILL_PENDING
-    | documented(400, 404, 413, 429),
+    responses=_ALREADY_STORED | _STILL_PENDING | documented(400, 404, 413, 429),
 )
 @for_users
-async def diagnose(
-    lookup: Lookup,
-    state: State,
-    caller: CurrentCaller,
-    jobs: CallerJobs,
-    wait: Annotated[float, Query(ge=0, le=600, description="Seconds.")] = 30,
-) -> Response:
+async def diagnose(lookup: Lookup, state: State, caller: Writer, jobs: CallerJobs, wait: _Wait = 30) -> Response:
     """Collect a job's evidence, diagnose it, and store the diagnosis."""
     if not caller.is_operator:
         await to_thread.run_sync(_require_own_job, state, caller, lookup)
@@ -85,11 +77,7 @@ def list_diagnoses(listing: Annotated[Listing, Query()], jobs: CallerJobs) -> Re
 
 @router.get("/diagnoses/{id}", response_model=StoredDiagnosis, responses=documented(404))
 @for_users
-def get_diagnosis(
-    id: str,
-    jobs: CallerJobs,
-    baseline: Annotated[str | None, Query(description="The id of a good run's diagnosis, to compare with.")] = None,
-) -> Response:
+def get_diagnosis(id: str, jobs: CallerJobs, baseline: _Baseline = None) -> Response:
     """One diagnosis, also one that has been superseded. A comparison is made for the answer, and is not stored."""
     record = _require_record(jobs, id, "this id")
     good = None if baseline is None else _require_record(jobs, baseline, "the id in `baseline`")

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Response
 from fastapi.responses import PlainTextResponse
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+from pydantic import AwareDatetime, BaseModel, Field
 
 from gpu_attribution.api.context import State, json_response, may_write
 from gpu_attribution.api.problems import documented
@@ -16,7 +16,7 @@ from gpu_attribution.blueprint.fleet.suspects.device_history import GpuHistory
 from gpu_attribution.blueprint.fleet.suspects.model import Survey
 from gpu_attribution.blueprint.fleet.suspects.repairs import RecordedRepair
 from gpu_attribution.blueprint.views.fleet import FleetViews, exclude_hostlist
-from gpu_attribution.blueprint.views.racks import plan_fleet_slices, survey_racks
+from gpu_attribution.blueprint.views.racks import RackViews
 
 _TOPOLOGY_WAIT_SECONDS = 0.3
 _When = Annotated[str | None, Query(max_length=40, description="An age such as 7d, or an ISO date or time.")]
@@ -26,10 +26,8 @@ router = APIRouter(prefix="/v1/fleet", responses=documented(401, 403, 422, 503))
 racks_router = APIRouter(prefix="/v1/fleet", responses=documented(401, 403, 422))
 
 
-class FleetPeriod(BaseModel):
-    # A misspelt filter would otherwise report on everything.
-    model_config = ConfigDict(extra="forbid")
-
+# A misspelt filter would otherwise report on everything.
+class FleetPeriod(BaseModel, extra="forbid"):
     since: Annotated[
         Name | None, Field(description="An age or a date, widened to whole UTC days.", examples=["30d"])
     ] = None
@@ -62,9 +60,7 @@ def _report(state: State, query: FleetPeriod, by: list[Dimension], sizes: list[i
     return FleetViews(state.deployment, query.cluster).reliability(period, by, sizes)
 
 
-class NewRepair(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class NewRepair(BaseModel, extra="forbid"):
     name: Annotated[Name, Field(description="A node, a switch, or a GPU's UUID.")]
     cluster: Name | None = None
     gpu: Annotated[Name | None, Field(description="Only this GPU: a UUID or a PCI address.")] = None
@@ -134,7 +130,7 @@ class FleetRacks(BaseModel):
 @racks_router.get("/racks")
 def get_fleet_racks(state: State, cluster: Name | None = None) -> FleetRacks:
     """Each NVLink domain with its nodes' states. If the scheduler is down, these are the last known states."""
-    return FleetRacks(clusters=survey_racks(state.deployment, cluster, state.deployment.config.racks.timeout))
+    return FleetRacks(clusters=RackViews(state.deployment, cluster).surveys())
 
 
 @racks_router.get("/slices", responses=documented(503))
@@ -146,5 +142,4 @@ def get_fleet_slices(
     unavailable: Annotated[float | None, Query(ge=0, le=1)] = None,
 ) -> slices.SlicePlan:
     """The nodes that each slice size leaves usable; by default for this fleet's racks and measured unavailability."""
-    wait_seconds = state.deployment.config.racks.timeout
-    return plan_fleet_slices(state.deployment, cluster, racks, nodes_per_rack, unavailable, wait_seconds)
+    return RackViews(state.deployment, cluster).plan_slices(racks, nodes_per_rack, unavailable)

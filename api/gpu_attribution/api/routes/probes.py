@@ -9,7 +9,7 @@ from prometheus_client import generate_latest
 from gpu_attribution.api.context import Bearer, State, may_read
 from gpu_attribution.api.problems import documented
 from gpu_attribution.blueprint.core.errors import StoreError
-from gpu_attribution.blueprint.views.metrics import WithoutVerdicts
+from gpu_attribution.blueprint.views.metrics import ServiceMetrics
 from gpu_attribution.dashboard.admission import identify
 from gpu_attribution.dashboard.site import PublicSite
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 def metrics(request: Request, state: State, site: PublicSite, bearer: Bearer) -> Response:
     """In Prometheus's text format. Until access is configured, anyone may read all but the counts of verdicts."""
     caller = may_read(request, site, bearer) if site.server.is_configured else identify(request, site, by_cookie=False)
-    shown = state.metrics if caller and caller.is_operator else WithoutVerdicts(state.metrics)
+    shown = ServiceMetrics(state.service, state.runner, with_verdicts=bool(caller and caller.is_operator))
     return Response(generate_latest(shown), media_type="text/plain; version=0.0.4; charset=utf-8")
 
 

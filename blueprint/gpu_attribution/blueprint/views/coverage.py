@@ -1,7 +1,6 @@
 """The words for a diagnosis's coverage: what was read, and what was missing."""
 
 from gpu_attribution.engine import Coverage, Diagnosis
-from gpu_attribution.engine.conclude.coverage import find_gaps
 from gpu_attribution.engine.text.wording import listed, plural
 from gpu_attribution.rules.parsers.formats import FORMATS
 
@@ -33,11 +32,6 @@ _UNCOUNTED_KINDS = {"sacct": "sacct", "node_events": "node events", "store": "ev
 
 def coverage_label(collector: str) -> str:
     return _LABELS.get(collector) or collector.replace("_", " ").capitalize()
-
-
-def missing_evidence(diagnosis: Diagnosis) -> list[str]:
-    """The labels of the missing or incomplete evidence that may explain an unknown cause."""
-    return [coverage_label(name) for name in find_gaps(diagnosis)] if diagnosis.cause == "unknown" else []
 
 
 def summarise_coverage(diagnosis: Diagnosis) -> str:

@@ -40,15 +40,10 @@ class FleetViews:
         return known_clusters(self._database)
 
     def reliability(
-        self,
-        period: Period | None,
-        by: Sequence[Dimension],
-        job_sizes: Sequence[int] = (),
-        *,
-        stall_is_given: bool = False,
+        self, period: Period | None, by: Sequence[Dimension], sizes: Sequence[int] = (), *, stall_is_given: bool = False
     ) -> Report:
-        """The report, grouped by each of `by`, with the best checkpoint interval for each of `job_sizes`."""
-        sizes = sorted(set(job_sizes))
+        """The report, grouped by each of `by`, with the best checkpoint interval for jobs of each of `sizes` GPUs."""
+        sizes = sorted(set(sizes))
         return build_report(
             self._database, self._config, period, self._cluster, by=by, sizes=sizes, stall_is_given=stall_is_given
         )

@@ -5,10 +5,9 @@ import re
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from gpu_attribution.blueprint.core.callers import OPERATOR, Caller
-from gpu_attribution.blueprint.core.corrections import Entry
 from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.core.records import Filters, ParkedJob, Record
 from gpu_attribution.blueprint.features.access.visibility import UserView
@@ -33,18 +32,6 @@ EXPORT_COLUMNS = (
     *("correction", "engine_cause", "engine_nodes"),
 )
 _EXPORT_BATCH_ROWS = 1000
-
-
-class StoredJob(NamedTuple):
-    """A stored diagnosis with the rest of what the store knows of its job."""
-
-    record: Record
-    report: JobReport
-    # The job's attempts, oldest first.
-    attempts: list[Any]
-    # This attempt's diagnoses, newest first.
-    history: list[Any]
-    corrections: list[Entry]
 
 
 class JobViews:
@@ -106,16 +93,16 @@ class JobViews:
             body |= json.loads(compare_with_baseline(record.diagnosis, good, f"job {good.workload.id}").to_json())
         return body
 
-    def stored_job(self, record: Record, baseline_job_id: str | None = None) -> StoredJob:
+    def stored_job(self, record: Record, baseline_job_id: str | None) -> tuple[JobReport, dict[str, Any]]:
+        """A record's report, and its job's attempts (oldest first), diagnoses (newest first) and corrections."""
         diagnosis = self._compared(record.diagnosis, baseline_job_id) if baseline_job_id else record.diagnosis
         advice = current_advice(self._database, self._config, record.diagnosis) if self._caller.is_operator else []
-        return StoredJob(
-            record,
-            JobReport(diagnosis, self._causes, {"provisional_reason": record.provisional, "current_advice": advice}),
-            attempts=self._search.attempts_of(diagnosis.workload, record.attempt_id),
-            history=self._search.history(record.attempt_id),
-            corrections=Corrections(self._database).for_attempt(record.attempt_id),
-        )
+        status = {"provisional_reason": record.provisional, "current_advice": advice}
+        return JobReport(diagnosis, self._causes, status), {
+            "attempts": self._search.attempts_of(diagnosis.workload, record.attempt_id),
+            "history": self._search.history(record.attempt_id),
+            "corrections": Corrections(self._database).for_attempt(record.attempt_id),
+        }
 
     def export(self, filters: Filters) -> Iterator[list[list[object]]]:
         """Every matching job as a row of EXPORT_COLUMNS, in batches."""

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector
+from prometheus_client import PROCESS_COLLECTOR, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
@@ -17,31 +17,15 @@ from gpu_attribution.blueprint.store.outbox import undelivered
 from gpu_attribution.blueprint.store.sweeps import Sweeps
 from gpu_attribution.blueprint.store.totals import BUCKETS, COLLECTOR_ERRORS, DURATIONS, SECONDS, VERDICTS, read_counts
 
-_VERDICTS_METRIC = "attribution_diagnoses"
 
+class ServiceMetrics(Collector):
+    """The counts of verdicts are optional, because they would tell an unknown caller about the site's jobs."""
 
-def create_registry(service: Service, runner: RequestRunner) -> CollectorRegistry:
-    registry = CollectorRegistry()
-    ProcessCollector(registry=registry)
-    registry.register(_StoreCollector(service, runner))
-    return registry
-
-
-class WithoutVerdicts(Collector):
-    """Every metric but the counts of verdicts, which would tell an unknown caller about the site's jobs."""
-
-    def __init__(self, registry: CollectorRegistry) -> None:
-        self._registry = registry
+    def __init__(self, service: Service, runner: RequestRunner, *, with_verdicts: bool) -> None:
+        self._service, self._workers_client, self._with_verdicts = service, runner.workers, with_verdicts
 
     def collect(self) -> Iterator[Metric]:
-        return (metric for metric in self._registry.collect() if metric.name != _VERDICTS_METRIC)
-
-
-class _StoreCollector(Collector):
-    def __init__(self, service: Service, runner: RequestRunner) -> None:
-        self._service, self._workers_client = service, runner.workers
-
-    def collect(self) -> Iterator[Metric]:
+        yield from PROCESS_COLLECTOR.collect()
         try:
             found = [*self._diagnoses(), *self._backlog(), *self._workers(), *self._alerts()]
         except StoreError:
@@ -51,16 +35,18 @@ class _StoreCollector(Collector):
 
     def _diagnoses(self) -> Iterator[Metric]:
         counts = read_counts(self._service.database)
-        verdicts = CounterMetricFamily(_VERDICTS_METRIC, "Diagnoses stored.", labels=["sub_domain", "cause"])
+        verdicts = CounterMetricFamily("attribution_diagnoses", "Diagnoses stored.", labels=["sub_domain", "cause"])
         for label, count in counts[VERDICTS].items():
             verdicts.add_metric(label.split(" ", 1), count)
+        if self._with_verdicts:
+            yield verdicts
         errors = CounterMetricFamily(
             "attribution_collector_errors", "Diagnoses in which a collector failed.", labels=["collector"]
         )
         for name, count in (dict.fromkeys(self._service.pipeline.collectors, 0.0) | counts[COLLECTOR_ERRORS]).items():
             errors.add_metric([name], count)
+        yield errors
         cumulative = accumulate(counts[DURATIONS].get(bucket, 0) for bucket in BUCKETS)
-        yield from (verdicts, errors)
         yield HistogramMetricFamily(
             "attribution_diagnosis_seconds",
             "Time to collect and diagnose; a swept success is not counted.",

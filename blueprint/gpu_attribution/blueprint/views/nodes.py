@@ -1,7 +1,7 @@
 """One node: its jobs, its faults, its history and its current state."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.core.records import Filters
@@ -15,8 +15,7 @@ from gpu_attribution.blueprint.views.jobs import PAGE_SIZE
 _MAX_DIAGNOSES_IN_JSON = 10
 
 
-@dataclass(frozen=True)
-class NodeView:
+class NodeView(NamedTuple):
     name: str
     # None for every cluster that has a node of this name.
     cluster: str | None

@@ -48,7 +48,7 @@ class Overview:
     """Sums over the jobs of a period that the caller may see."""
 
     def __init__(self, deployment: Deployment, caller: Caller, period: OverviewPeriod, cluster: str | None) -> None:
-        self.period = period
+        self.period, self._deployment, self._cluster = period, deployment, cluster
         # The last bar is the hour or day that is under way.
         span = period.bar_seconds
         self.since = (int(time.time()) // span - period.bar_count + 1) * span
@@ -79,10 +79,8 @@ class Overview:
         leading = sorted(list(interleaved)[:_MAX_CAUSES], key=lambda cause: (-seconds[cause], -jobs[cause]))
         return [(cause, jobs[cause], seconds[cause] / HOUR) for cause in leading]
 
-
-def recently_blamed(
-    deployment: Deployment, since: int, cluster: str | None, limit: int
-) -> list[tuple[nodes.BlamedNode, NodeNow]]:
-    """The nodes that were blamed most recently, each with its current state."""
-    blamed = nodes.recently_blamed(deployment.database, since, cluster, limit)
-    return [(each, node_now(deployment.database, deployment.config, each.node, each.cluster)) for each in blamed]
+    def recently_blamed(self, limit: int) -> list[tuple[nodes.BlamedNode, NodeNow]]:
+        """The nodes that were blamed most recently, each with its current state. It is for operators only."""
+        database = self._deployment.database
+        blamed = nodes.recently_blamed(database, self.since, self._cluster, limit)
+        return [(each, node_now(database, self._deployment.config, each.node, each.cluster)) for each in blamed]

@@ -9,47 +9,37 @@ from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.rules.parsers.topology.model import Topology
 
 
-def command_wait_seconds(deployment: Deployment) -> float:
-    """A command waits longer for the scheduler than a diagnosis or an API call does."""
-    return 4 * deployment.config.racks.timeout
+class RackViews:
+    """Queries on one cluster's racks. A command waits longer for the scheduler than an API call does."""
 
+    def __init__(self, deployment: Deployment, cluster: str | None, *, for_command: bool = False) -> None:
+        self._deployment, self._config, self._cluster = deployment, deployment.config, cluster
+        self._wait_seconds = self._config.racks.timeout * (4 if for_command else 1)
 
-def survey_racks(deployment: Deployment, cluster: str | None, wait_seconds: float) -> list[RackSurvey]:
-    """The racks of one cluster, or of all. A scheduler that is slower than `wait_seconds` is reported as a problem."""
-    config = deployment.config
-    cache = get_topology_cache(config)
-    chosen = [cache.find(cluster)] if cluster else cache.clusters()
-    return [
-        status.describe_racks(each.name, *status.current_topology(each, config, deployment.database, wait_seconds))
-        for each in chosen
-    ]
+    def surveys(self) -> list[RackSurvey]:
+        """The racks of the cluster, or else of all. A scheduler that is too slow is reported as a problem."""
+        cache, database = get_topology_cache(self._config), self._deployment.database
+        chosen = [cache.find(self._cluster)] if self._cluster else cache.clusters()
+        return [
+            status.describe_racks(each.name, *status.current_topology(each, self._config, database, self._wait_seconds))
+            for each in chosen
+        ]
 
+    def topology_with_jobs(self) -> Topology:
+        """The racks, node states and running jobs: all that a placement needs."""
+        chosen = get_topology_cache(self._config).find(self._cluster)
+        return status.topology_with_jobs(chosen, self._config, self._deployment.database)
 
-def topology_with_jobs(deployment: Deployment, cluster: str | None) -> Topology:
-    """A cluster's racks, node states and running jobs: all that a placement needs."""
-    return status.topology_with_jobs(
-        get_topology_cache(deployment.config).find(cluster), deployment.config, deployment.database
-    )
-
-
-def plan_fleet_slices(
-    deployment: Deployment,
-    cluster: str | None,
-    racks: int | None,
-    nodes_per_rack: int | None,
-    unavailable: float | None,
-    wait_seconds: float,
-) -> slices.SlicePlan:
-    """Plans slice sizes. Each figure that is None is taken from the fleet."""
-    topology = None
-    if not (racks and nodes_per_rack):
-        topology = get_topology_cache(deployment.config).find(cluster).require_domains(wait_seconds)
-    sizes = slices.rack_sizes(topology, racks, nodes_per_rack)
-    if unavailable is None:
-        return slices.plan_slices(
-            sizes, *status.estimate_unavailability(deployment.config, deployment.database, cluster)
-        )
-    return slices.plan_slices(sizes, unavailable)
+    def plan_slices(self, racks: int | None, nodes_per_rack: int | None, unavailable: float | None) -> slices.SlicePlan:
+        """Each figure that is None is taken from the fleet."""
+        topology = None
+        if not (racks and nodes_per_rack):
+            topology = get_topology_cache(self._config).find(self._cluster).require_domains(self._wait_seconds)
+        sizes = slices.rack_sizes(topology, racks, nodes_per_rack)
+        if unavailable is not None:
+            return slices.plan_slices(sizes, unavailable)
+        estimate = status.estimate_unavailability(self._config, self._deployment.database, self._cluster)
+        return slices.plan_slices(sizes, *estimate)
 
 
 def is_out_of_service(node: RackNode) -> bool:

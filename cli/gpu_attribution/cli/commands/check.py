@@ -1,8 +1,7 @@
 """`check`."""
 
-import typer
+from typer import Exit
 
-from gpu_attribution.blueprint.core.backend import Check
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.runtime.checks import run_checks
 from gpu_attribution.cli import options
@@ -18,19 +17,14 @@ def check(
     as_json: options.AsJson = False, rules: options.RuleFolders = None, config: options.ConfigFile = None
 ) -> None:
     """Test each configured backend, and say what to fix. Exits 1 if any check failed."""
-    results = []
+    results, room = [], terminal.width() - _STATUS_WIDTH
     for result in run_checks(Pipeline(read_settings(config, rules))):
         results.append(result)
         if not as_json:
-            _print_check(result)
+            rows = terminal.note(f"{result.subject}: {result.summary}", room=room)
+            if result.fix:
+                rows += terminal.note(f"Fix: {result.fix}", room=room)
+            terminal.show(terminal.labelled({result.status: rows}, _STATUS_WIDTH, _COLOURS[result.status]))
     if as_json:
         print(to_json({"checks": results}))
-    raise typer.Exit(int(any(result.status == "failed" for result in results)))
-
-
-def _print_check(result: Check) -> None:
-    room = terminal.width() - _STATUS_WIDTH
-    rows = terminal.note(f"{result.subject}: {result.summary}", room=room)
-    if result.fix:
-        rows += terminal.note(f"Fix: {result.fix}", room=room)
-    terminal.show(terminal.labelled({result.status: rows}, _STATUS_WIDTH, _COLOURS[result.status]))
+    raise Exit(int(any(result.status == "failed" for result in results)))

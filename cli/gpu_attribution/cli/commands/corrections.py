@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
 from pydantic import ValidationError
+from typer import Argument, Exit, Option
 
 from gpu_attribution.blueprint.core.corrections import Correction
 from gpu_attribution.blueprint.core.errors import first_problem
@@ -31,14 +31,14 @@ from gpu_attribution.rules.loading.catalog import load_ruleset
 
 _MAX_ID = 10**18
 
-_Job = Annotated[str | None, typer.Option("--job", metavar="ID", help="A stored job.")]
+_Job = Annotated[str | None, Option("--job", metavar="ID", help="A stored job.")]
 _DiagnosisId = Annotated[
-    int | None, typer.Option("--diagnosis", metavar="ID", min=1, max=_MAX_ID, help="A diagnosis, instead of --job.")
+    int | None, Option("--diagnosis", metavar="ID", min=1, max=_MAX_ID, help="A diagnosis, instead of --job.")
 ]
-_Author = Annotated[str | None, typer.Option("--author", metavar="NAME", help="By default, your login name.")]
-_Reason = Annotated[str | None, typer.Option("--reason", metavar="TEXT", help="How you know.")]
-_Ticket = Annotated[str | None, typer.Option("--ticket", metavar="ID", help="The ticket that has the details.")]
-_CaseFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A new or an empty folder.")]
+_Author = Annotated[str | None, Option("--author", metavar="NAME", help="By default, your login name.")]
+_Reason = Annotated[str | None, Option("--reason", metavar="TEXT", help="How you know.")]
+_Ticket = Annotated[str | None, Option("--ticket", metavar="ID", help="The ticket that has the details.")]
+_CaseFolder = Annotated[Path, Argument(metavar="DIR", help="A new or an empty folder.")]
 
 log = logging.getLogger(__name__)
 
@@ -64,9 +64,9 @@ def correct(
     attempt: options.AttemptNumber = None,
     cluster: options.Cluster = None,
     diagnosis: _DiagnosisId = None,
-    cause: Annotated[str | None, typer.Option(metavar="ID", help="The true cause; see `rules list`.")] = None,
-    nodes: Annotated[str | None, typer.Option(metavar="HOSTLIST", help="The nodes at fault; '' for none.")] = None,
-    ranks: Annotated[str | None, typer.Option(metavar="3,8-11", help="Where it began; '' for none.")] = None,
+    cause: Annotated[str | None, Option(metavar="ID", help="The true cause; see `rules list`.")] = None,
+    nodes: Annotated[str | None, Option(metavar="HOSTLIST", help="The nodes at fault; '' for none.")] = None,
+    ranks: Annotated[str | None, Option(metavar="3,8-11", help="Where it began; '' for none.")] = None,
     reason: _Reason = None,
     ticket: _Ticket = None,
     author: _Author = None,
@@ -84,7 +84,7 @@ def correct(
 def list_entries(
     job: _Job = None,
     cluster: options.Cluster = None,
-    limit: Annotated[int, typer.Option(metavar="N", min=1, max=10**6, help="The most entries to list.")] = 100,
+    limit: Annotated[int, Option(metavar="N", min=1, max=10**6, help="The most entries to list.")] = 100,
     as_json: options.AsJson = False,
     config: options.ConfigFile = None,
 ) -> None:
@@ -98,7 +98,7 @@ def list_entries(
 
 
 def withdraw(
-    entry: Annotated[int, typer.Argument(metavar="ID", min=1, max=_MAX_ID, help="As `corrections list` shows it.")],
+    entry: Annotated[int, Argument(metavar="ID", min=1, max=_MAX_ID, help="As `corrections list` shows it.")],
     reason: _Reason = None,
     ticket: _Ticket = None,
     author: _Author = None,
@@ -137,12 +137,12 @@ def export(
                 failed = True
             else:
                 print(printable(f"{case}, from {outcome}"), file=stdout)
-    raise typer.Exit(int(failed))
+    raise Exit(int(failed))
 
 
 def bundle(
     folder: _CaseFolder,
-    job: Annotated[str | None, typer.Option(metavar="ID", help="The job to look up.")] = None,
+    job: Annotated[str | None, Option(metavar="ID", help="The job to look up.")] = None,
     attempt: options.AttemptNumber = None,
     cluster: options.Cluster = None,
     nodes: options.Nodes = None,
@@ -167,11 +167,11 @@ def bundle(
 
 
 def unrecognised(
-    since: Annotated[str, typer.Option(metavar="30d", help="Jobs that ended within this time.")] = "30d",
+    since: Annotated[str, Option(metavar="30d", help="Jobs that ended within this time.")] = "30d",
     cluster: options.OnlyCluster = None,
-    limit: Annotated[int, typer.Option(metavar="N", min=1, max=1000, help="The most lines to list.")] = 20,
-    min_jobs: Annotated[int, typer.Option(metavar="N", min=1, help="The fewest jobs that a line must be in.")] = 2,
-    signatures: Annotated[bool, typer.Option("--signatures", help="Print a draft signature for each.")] = False,
+    limit: Annotated[int, Option(metavar="N", min=1, max=1000, help="The most lines to list.")] = 20,
+    min_jobs: Annotated[int, Option(metavar="N", min=1, help="The fewest jobs that a line must be in.")] = 2,
+    signatures: Annotated[bool, Option("--signatures", help="Print a draft signature for each.")] = False,
     as_json: options.AsJson = False,
     config: options.ConfigFile = None,
 ) -> None:

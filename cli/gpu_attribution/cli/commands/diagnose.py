@@ -11,9 +11,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Argument, Option
 
 from gpu_attribution.blueprint.core.safe_output import private_opener
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
@@ -37,36 +37,32 @@ _JOB_ID = re.compile(r"\d+(?:[_+]\d+)?|[a-z0-9-]+/[a-z0-9.-]+(?<!\.log)(?<!\.out
 
 def diagnose(
     paths: Annotated[
-        list[str] | None, typer.Argument(metavar="PATH", help="Files, folders or archives; - reads standard input.")
+        list[str] | None, Argument(metavar="PATH", help="Files, folders or archives; - reads standard input.")
     ] = None,
     job: Annotated[
-        str | None, typer.Option(metavar="ID", help="The job to look up; with paths, the job to pick among them.")
+        str | None, Option(metavar="ID", help="The job to look up; with paths, the job to pick among them.")
     ] = None,
     attempt: options.AttemptNumber = None,
     cluster: options.Cluster = None,
     nodes: options.Nodes = None,
     start: options.Start = None,
     end: options.End = None,
-    refresh: Annotated[bool, typer.Option("--refresh", help="Diagnose again, although the job is stored.")] = False,
+    refresh: Annotated[bool, Option("--refresh", help="Diagnose again, although the job is stored.")] = False,
     store: Annotated[
-        bool, typer.Option("--store", help="Store a trial, such as one with --timezone or --rules, for everyone.")
+        bool, Option("--store", help="Store a trial, such as one with --timezone or --rules, for everyone.")
     ] = False,
-    node: Annotated[str | None, typer.Option(metavar="NAME", help="Diagnose a node instead of a job.")] = None,
-    since: Annotated[str | None, typer.Option(metavar="1h", help="With --node: how far back to look.")] = None,
+    node: Annotated[str | None, Option(metavar="NAME", help="Diagnose a node instead of a job.")] = None,
+    since: Annotated[str | None, Option(metavar="1h", help="With --node: how far back to look.")] = None,
     server: Annotated[
-        str | None, typer.Option(metavar="URL", help="Send your job's files to this service, which adds node evidence.")
+        str | None, Option(metavar="URL", help="Send your job's files to this service, which adds node evidence.")
     ] = None,
-    replace_files: Annotated[
-        bool, typer.Option("--replace", help="With --server: drop the files sent before.")
-    ] = False,
+    replace_files: Annotated[bool, Option("--replace", help="With --server: drop the files sent before.")] = False,
     baseline: Annotated[
-        str | None, typer.Option(metavar="PATH|JOB", help="A good run to compare speed and set-up with.")
+        str | None, Option(metavar="PATH|JOB", help="A good run to compare speed and set-up with.")
     ] = None,
     as_json: options.AsJson = False,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the job's page, as one file.")] = None,
-    explain: Annotated[
-        bool, typer.Option("--explain", help="Show each event, and the rule that gave it its role.")
-    ] = False,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Also write the job's page, as one file.")] = None,
+    explain: Annotated[bool, Option("--explain", help="Show each event, and the rule that gave it its role.")] = False,
     timezone: options.Zone = None,
     rules: options.RuleFolders = None,
     config: options.ConfigFile = None,
@@ -108,7 +104,7 @@ def diagnose(
         if server is not None:
             report = lookups().job_at_server(job, lookup_fields | {"attempt": attempt}, paths or [], replace_files)
         elif paths:
-            report = from_files(paths, job, attempt)
+            report = from_files(paths, job=job, attempt=attempt)
         else:
             report = lookups().job(job, lookup_fields | {"attempt": attempt}, explain=explain, store=store)
         if baseline is not None:
@@ -120,13 +116,9 @@ def diagnose(
 
 
 def _diagnose_files(
-    config: Path | None,
-    rules: list[Path] | None,
-    timezone: str | None,
-    paths: list[str],
-    job: str | None = None,
-    attempt: int | None = None,
+    config: Path | None, rules: list[Path] | None, timezone: str | None, paths: list[str], **selection: Any
 ) -> JobReport:
+    """`selection` has the `job` and the `attempt` to pick among the files."""
     max_drains = None
     if config:
         from gpu_attribution.cli.settings import read_settings
@@ -138,16 +130,9 @@ def _diagnose_files(
     # After glibc has freed a block this large, it keeps freed memory instead of faulting it in for every chunk.
     bytes(30 * 2**20)
     with terminal.progress_bar() as watcher:
-        ruleset = load_ruleset(rules or [])
+        ruleset, cores = load_ruleset(rules or []), available_cores()
         analysis = analyse_files(
-            paths,
-            ruleset,
-            job=job,
-            attempt=attempt,
-            timezone=timezone,
-            watcher=watcher,
-            max_drain_nodes=max_drains,
-            processes=available_cores(),
+            paths, ruleset, timezone=timezone, watcher=watcher, max_drain_nodes=max_drains, processes=cores, **selection
         )
     return JobReport(analysis.diagnosis, ruleset.causes, timeline=analysis.timeline)
 
@@ -173,14 +158,10 @@ def _print_report(report: JobReport, as_json: bool, explain: bool) -> None:
     events = explain_events(report.timeline) if explain and report.timeline else None
     if as_json:
         body = {**report.status, **vars(report.diagnosis)}
-        if events is not None:
-            body["events"] = events
-        print(to_json(body))
-        return
-    lines = render_report(report, terminal.width())
-    if events is not None:
-        lines += render_events(events, terminal.width())
-    terminal.show(lines)
+        print(to_json(body if events is None else body | {"events": events}))
+    else:
+        lines = render_report(report, terminal.width())
+        terminal.show(lines if events is None else lines + render_events(events, terminal.width()))
 
 
 def _write_page(report: JobReport, path: Path) -> None:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
-from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.features.access.client import ServiceClient, read_token
 from gpu_attribution.blueprint.features.access.uploads import prepare_upload
 from gpu_attribution.blueprint.runtime.trials import overriding_variables
@@ -87,7 +86,7 @@ def _send(
     if paths and not named.items:
         raise InputError(f"{', '.join(paths)}: there is no log, dump or capture to send")
     # A log that was found is cut to this attempt's part, so it replaces the same log named on the command line.
-    items: dict[str, EvidenceItem] = {item.header.source: item for item in (*named.items, *found.items)}
+    items = {item.header.source: item for item in (*named.items, *found.items)}
     # The attempt is fixed now, in case the job is requeued in the meantime.
     pinned = lookup.model_copy(update={"attempt": lookup.attempt or workload.attempt})
     if not (items or replace):

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Exit, Option
 
 from gpu_attribution.blueprint.diagnosis.evaluation import find_cases, score_by_confidence, score_case
 from gpu_attribution.cli import options
@@ -13,8 +13,8 @@ from gpu_attribution.rules.loading.catalog import load_ruleset
 
 
 def evaluate(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Searched for cases: input/ and expected.toml.")],
-    at_least: Annotated[float, typer.Option(min=0, max=1, metavar="SHARE", help="The share that must be right.")] = 1.0,
+    folder: Annotated[Path, Argument(metavar="DIR", help="Searched for cases: input/ and expected.toml.")],
+    at_least: Annotated[float, Option(min=0, max=1, metavar="SHARE", help="The share that must be right.")] = 1.0,
     as_json: options.AsJson = False,
     rules: options.RuleFolders = None,
 ) -> None:
@@ -44,7 +44,7 @@ def evaluate(
             if level.total:
                 print(f"{level.confidence} confidence: {_format_score(level.right, level.total, level.false_blames)}")
         print(f"{_format_score(right, len(scores), false_blames)}, {not_diagnosed} not diagnosed")
-    raise typer.Exit(int(right < at_least * len(scores) or false_blames > 0 or not_diagnosed > 0))
+    raise Exit(int(right < at_least * len(scores) or false_blames > 0 or not_diagnosed > 0))
 
 
 def _format_score(right: int, total: int, false_blames: int) -> str:

@@ -10,7 +10,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Option
 
 from gpu_attribution.blueprint.runtime.requeue.hook import RequeueHook
 from gpu_attribution.cli import options
@@ -21,16 +21,16 @@ from gpu_attribution.engine.text.wording import printable
 _DEFAULT_FOLDER = Path("/var/lib/attribution-hook")
 _DEFAULT_DEADLINE = "90s"
 
-_Folder = Annotated[Path, typer.Option(metavar="DIR", help="Where the hook counts failures. SlurmUser must own it.")]
-_Deadline = Annotated[str, typer.Option(metavar="90s", help="After this long, leave the job as Slurm has it.")]
-_DryRun = Annotated[bool, typer.Option("--dry-run", help="Diagnose and say what would be done, but change no job.")]
+_Folder = Annotated[Path, Option(metavar="DIR", help="Where the hook counts failures. SlurmUser must own it.")]
+_Deadline = Annotated[str, Option(metavar="90s", help="After this long, leave the job as Slurm has it.")]
+_DryRun = Annotated[bool, Option("--dry-run", help="Diagnose and say what would be done, but change no job.")]
 
 
 def hook_script(
     folder: _Folder = _DEFAULT_FOLDER,
     deadline: _Deadline = _DEFAULT_DEADLINE,
-    parallel: Annotated[int, typer.Option(min=1, max=256, metavar="N", help="Jobs to diagnose at one time.")] = 8,
-    log: Annotated[Path | None, typer.Option(metavar="FILE", help="Report here, instead of to syslog.")] = None,
+    parallel: Annotated[int, Option(min=1, max=256, metavar="N", help="Jobs to diagnose at one time.")] = 8,
+    log: Annotated[Path | None, Option(metavar="FILE", help="Report here, instead of to syslog.")] = None,
     dry_run: _DryRun = False,
     config: options.ConfigFile = None,
 ) -> None:
@@ -60,7 +60,7 @@ def hook_script(
 
 
 def hook(
-    job: Annotated[str, typer.Option(metavar="ID", help="A Slurm job that has just ended: 4711 or 4711_2.")],
+    job: Annotated[str, Option(metavar="ID", help="A Slurm job that has just ended: 4711 or 4711_2.")],
     folder: _Folder = _DEFAULT_FOLDER,
     deadline: _Deadline = _DEFAULT_DEADLINE,
     dry_run: _DryRun = False,

@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, cast
 
-import typer
 from pydantic import ValidationError
+from typer import Argument, Option
 
 from gpu_attribution.blueprint.core.errors import first_problem
 from gpu_attribution.blueprint.core.periods import parse_time_bound
@@ -33,18 +33,18 @@ def report(
     since: options.Since = None,
     until: options.Until = None,
     cluster: options.OnlyCluster = None,
-    by: Annotated[list[_Grouping] | None, typer.Option(help="Group only by this, and list every group.")] = None,
+    by: Annotated[list[_Grouping] | None, Option(help="Group only by this, and list every group.")] = None,
     gpus: Annotated[
-        list[int] | None, typer.Option(min=1, max=10**7, metavar="N", help="A job size to advise an interval for.")
+        list[int] | None, Option(min=1, max=10**7, metavar="N", help="A job size to advise an interval for.")
     ] = None,
     interval: Annotated[
-        str | None, typer.Option("--checkpoint-interval", metavar="1h", help="The interval to assume.")
+        str | None, Option("--checkpoint-interval", metavar="1h", help="The interval to assume.")
     ] = None,
     stall: Annotated[
-        str | None, typer.Option("--checkpoint-stall", metavar="60s", help="The time to assume for a save.")
+        str | None, Option("--checkpoint-stall", metavar="60s", help="The time to assume for a save.")
     ] = None,
     restart: Annotated[
-        str | None, typer.Option("--restart-time", metavar="10m", help="The time to assume for a restart.")
+        str | None, Option("--restart-time", metavar="10m", help="The time to assume for a restart.")
     ] = None,
     as_json: options.AsJson = False,
     config: options.ConfigFile = None,
@@ -68,23 +68,21 @@ def report(
 
 
 def import_outages(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="CSV or JSON; - for standard input.")],
+    file: Annotated[Path, Argument(metavar="FILE", help="CSV or JSON; - for standard input.")],
     nodes: Annotated[
-        int | None, typer.Option(min=1, max=10**7, metavar="N", help="The cluster's size, healthy nodes included.")
+        int | None, Option(min=1, max=10**7, metavar="N", help="The cluster's size, healthy nodes included.")
     ] = None,
     since: Annotated[
-        str | None, typer.Option(metavar="WHEN", help="When the record begins; by default at its first event.")
+        str | None, Option(metavar="WHEN", help="When the record begins; by default at its first event.")
     ] = None,
-    until: Annotated[
-        str | None, typer.Option(metavar="WHEN", help="When it ends; by default at its last event.")
-    ] = None,
-    days: Annotated[float | None, typer.Option(min=0.01, max=3660, metavar="N", help="How long it is.")] = None,
-    start: Annotated[str | None, typer.Option(metavar="DATE", help="Day 0, if its times count days.")] = None,
-    cluster: Annotated[str | None, typer.Option(metavar="NAME", help="The cluster of these nodes.")] = None,
-    dates: Annotated[_Dates | None, typer.Option(help="The order in a date such as 01/02/2026.")] = None,
+    until: Annotated[str | None, Option(metavar="WHEN", help="When it ends; by default at its last event.")] = None,
+    days: Annotated[float | None, Option(min=0.01, max=3660, metavar="N", help="How long it is.")] = None,
+    start: Annotated[str | None, Option(metavar="DATE", help="Day 0, if its times count days.")] = None,
+    cluster: Annotated[str | None, Option(metavar="NAME", help="The cluster of these nodes.")] = None,
+    dates: Annotated[_Dates | None, Option(help="The order in a date such as 01/02/2026.")] = None,
     timezone: options.Zone = None,
-    replace: Annotated[bool, typer.Option("--replace", help="Drop what was imported for the cluster before.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the file's figures, and store nothing.")] = False,
+    replace: Annotated[bool, Option("--replace", help="Drop what was imported for the cluster before.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the file's figures, and store nothing.")] = False,
     as_json: options.AsJson = False,
     config: options.ConfigFile = None,
 ) -> None:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Exit, Option
 
 from gpu_attribution.cli.options import RuleFolders
 from gpu_attribution.cli.render import catalog
@@ -13,7 +13,7 @@ from gpu_attribution.rules.loading.check import check_ruleset
 
 
 def list_rules(
-    markdown: Annotated[bool, typer.Option("--markdown", help="Print the catalog as a Markdown page.")] = False,
+    markdown: Annotated[bool, Option("--markdown", help="Print the catalog as a Markdown page.")] = False,
     rules: RuleFolders = None,
 ) -> None:
     """List every rule, cause, tag and signature."""
@@ -21,9 +21,7 @@ def list_rules(
 
 
 def show_rule(
-    name: Annotated[
-        str, typer.Argument(metavar="NAME", help="A rule, cause, tag or signature, or a code such as xid-79.")
-    ],
+    name: Annotated[str, Argument(metavar="NAME", help="A rule, cause, tag or signature, or a code such as xid-79.")],
     rules: RuleFolders = None,
 ) -> None:
     """Show one rule, cause, tag, signature or Xid."""
@@ -31,11 +29,11 @@ def show_rule(
 
 
 def check_rules(
-    folders: Annotated[list[Path] | None, typer.Argument(metavar="DIR", help="The same as --rules.")] = None,
+    folders: Annotated[list[Path] | None, Argument(metavar="DIR", help="The same as --rules.")] = None,
     rules: RuleFolders = None,
 ) -> None:
     """Check the tags, patterns and examples of every signature and metric."""
     report = check_ruleset(load_ruleset([*(folders or []), *(rules or [])]))
     for line in (*report.warnings, *report.problems, report.summary):
         print(printable(line))
-    raise typer.Exit(int(bool(report.problems)))
+    raise Exit(int(bool(report.problems)))

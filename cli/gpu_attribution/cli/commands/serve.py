@@ -5,7 +5,7 @@ import sys
 import tempfile
 from typing import Annotated
 
-import typer
+from typer import Option
 
 from gpu_attribution.api import server
 from gpu_attribution.blueprint.core.settings.service import ServerSettings
@@ -20,12 +20,10 @@ from gpu_attribution.engine import InputError
 
 
 def serve(
-    host: Annotated[
-        str | None, typer.Option(metavar="H", help="The address to listen on; by default 127.0.0.1.")
-    ] = None,
-    port: Annotated[int | None, typer.Option(metavar="P", min=0, max=65535, help="By default 8000.")] = None,
+    host: Annotated[str | None, Option(metavar="H", help="The address to listen on; by default 127.0.0.1.")] = None,
+    port: Annotated[int | None, Option(metavar="P", min=0, max=65535, help="By default 8000.")] = None,
     allow_unauthenticated: Annotated[
-        bool, typer.Option("--allow-unauthenticated", help="With no access configured, make every caller an operator.")
+        bool, Option("--allow-unauthenticated", help="With no access configured, make every caller an operator.")
     ] = False,
     rules: options.RuleFolders = None,
     config: options.ConfigFile = None,
@@ -41,9 +39,7 @@ def serve(
 
 
 def demo(
-    port: Annotated[
-        int | None, typer.Option(metavar="P", min=0, max=65535, help="By default 8000, or any free one.")
-    ] = None,
+    port: Annotated[int | None, Option(metavar="P", min=0, max=65535, help="By default 8000, or any free one.")] = None,
 ) -> None:
     """Serve the dashboard on a month of a fictional fleet."""
     start_logging(quiet=True)

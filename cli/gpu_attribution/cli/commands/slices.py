@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-import typer
+from typer import Option
 
 from gpu_attribution.blueprint.fleet.racks.slices import SlicePlan, plan_slices, rack_sizes
 from gpu_attribution.cli import options
@@ -14,10 +14,10 @@ _BAR_WIDTH = 40
 
 
 def slices(
-    racks: Annotated[int | None, typer.Option(min=1, max=10**6, metavar="R", help="By default the fleet's.")] = None,
-    nodes_per_rack: Annotated[int | None, typer.Option(min=1, metavar="N", help="By default the fleet's.")] = None,
+    racks: Annotated[int | None, Option(min=1, max=10**6, metavar="R", help="By default the fleet's.")] = None,
+    nodes_per_rack: Annotated[int | None, Option(min=1, metavar="N", help="By default the fleet's.")] = None,
     unavailable: Annotated[
-        float | None, typer.Option(metavar="SHARE", help="Of node time, such as 0.02; by default as measured.")
+        float | None, Option(metavar="SHARE", help="Of node time, such as 0.02; by default as measured.")
     ] = None,
     cluster: options.OnlyCluster = None,
     as_json: options.AsJson = False,
@@ -28,12 +28,11 @@ def slices(
         plan = plan_slices(rack_sizes(None, racks, nodes_per_rack), unavailable)
     else:  # only this case needs the configuration and the store, which are slow to import
         from gpu_attribution.blueprint.runtime.deployment import Deployment
-        from gpu_attribution.blueprint.views.racks import command_wait_seconds, plan_fleet_slices
+        from gpu_attribution.blueprint.views.racks import RackViews
         from gpu_attribution.cli.settings import read_settings
 
-        deployment = Deployment(read_settings(config))
-        wait_seconds = command_wait_seconds(deployment)
-        plan = plan_fleet_slices(deployment, cluster, racks, nodes_per_rack, unavailable, wait_seconds)
+        views = RackViews(Deployment(read_settings(config)), cluster, for_command=True)
+        plan = views.plan_slices(racks, nodes_per_rack, unavailable)
     show_result(plan, _render_slices, as_json)
 
 

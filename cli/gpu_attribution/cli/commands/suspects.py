@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from gpu_attribution.blueprint.core.periods import parse_time_bound
 from gpu_attribution.blueprint.fleet.suspects.cabling import read_cables
@@ -26,11 +26,11 @@ def suspects(
     cluster: options.OnlyCluster = None,
     as_json: options.AsJson = False,
     exclude: Annotated[
-        bool, typer.Option("--exclude", "--hostlist", help="Print only a hostlist, for sbatch --exclude.")
+        bool, Option("--exclude", "--hostlist", help="Print only a hostlist, for sbatch --exclude.")
     ] = False,
     cabling: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="The output of ibnetdiscover, or CSV; by default history.cabling."),
+        Option(metavar="FILE", help="The output of ibnetdiscover, or CSV; by default history.cabling."),
     ] = None,
     config: options.ConfigFile = None,
 ) -> None:
@@ -59,16 +59,12 @@ def suspects(
 
 
 def repaired(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="A node, a switch, or a GPU's UUID.")],
-    gpu: Annotated[
-        str | None, typer.Option("--gpu", metavar="GPU", help="Only this GPU: a UUID or a PCI address.")
-    ] = None,
-    port: Annotated[str | None, typer.Option("--port", metavar="PORT", help="Only this port.")] = None,
-    at: Annotated[
-        str | None, typer.Option(metavar="WHEN", help="An age such as 2h, or a time; by default now.")
-    ] = None,
-    note: Annotated[str | None, typer.Option(metavar="TEXT", help="What was done.")] = None,
-    cluster: Annotated[str | None, typer.Option(metavar="NAME", help="Its cluster, if the name is in several.")] = None,
+    name: Annotated[str, Argument(metavar="NAME", help="A node, a switch, or a GPU's UUID.")],
+    gpu: Annotated[str | None, Option("--gpu", metavar="GPU", help="Only this GPU: a UUID or a PCI address.")] = None,
+    port: Annotated[str | None, Option("--port", metavar="PORT", help="Only this port.")] = None,
+    at: Annotated[str | None, Option(metavar="WHEN", help="An age such as 2h, or a time; by default now.")] = None,
+    note: Annotated[str | None, Option(metavar="TEXT", help="What was done.")] = None,
+    cluster: Annotated[str | None, Option(metavar="NAME", help="Its cluster, if the name is in several.")] = None,
     as_json: options.AsJson = False,
     config: options.ConfigFile = None,
 ) -> None:
@@ -85,8 +81,8 @@ def repaired(
 
 
 def repairs(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Only this node or switch.")] = None,
-    undo: Annotated[str | None, typer.Option(metavar="ID", help="Take back one that was recorded in error.")] = None,
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="Only this node or switch.")] = None,
+    undo: Annotated[str | None, Option(metavar="ID", help="Take back one that was recorded in error.")] = None,
     cluster: options.OnlyCluster = None,
     as_json: options.AsJson = False,
     config: options.ConfigFile = None,
@@ -101,7 +97,7 @@ def repairs(
 
 
 def gpu(
-    uuid: Annotated[str, typer.Argument(metavar="UUID", help="The GPU's UUID, or its serial number.")],
+    uuid: Annotated[str, Argument(metavar="UUID", help="The GPU's UUID, or its serial number.")],
     as_json: options.AsJson = False,
     config: options.ConfigFile = None,
 ) -> None:

@@ -3,15 +3,14 @@
 import json
 import logging
 import signal
-from collections import defaultdict
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Exit, Option
 
 from gpu_attribution.blueprint.core.config import Config
-from gpu_attribution.blueprint.features.corrections.rediagnosis import RediagnosisReport, VerdictChange
+from gpu_attribution.blueprint.features.corrections.rediagnosis import VerdictChange
 from gpu_attribution.blueprint.runtime.service import Service, StoredResult
 from gpu_attribution.blueprint.runtime.sweep import Sweep, SweepReport
 from gpu_attribution.blueprint.runtime.verdicts import rediagnose_stored
@@ -21,6 +20,7 @@ from gpu_attribution.cli.render.corrections import format_change
 from gpu_attribution.cli.settings import duration_option, read_settings, start_logging
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.diagnosis import to_json
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text.wording import listed, plural, printable
 
 _DEFAULT_REDIAGNOSIS_AGE = timedelta(days=7)
@@ -31,15 +31,15 @@ log = logging.getLogger(__name__)
 
 def sweep(
     since: Annotated[
-        str | None, typer.Option(metavar="24h", help="Reach back at least this far. A first sweep takes 24h.")
+        str | None, Option(metavar="24h", help="Reach back at least this far. A first sweep takes 24h.")
     ] = None,
-    watch: Annotated[bool, typer.Option("--watch", help="Keep sweeping, and alert on stalls.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print each new diagnosis as a line of JSON.")] = False,
-    quiet: Annotated[bool, typer.Option("--quiet", help="Print only problems, as suits cron.")] = False,
+    watch: Annotated[bool, Option("--watch", help="Keep sweeping, and alert on stalls.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print each new diagnosis as a line of JSON.")] = False,
+    quiet: Annotated[bool, Option("--quiet", help="Print only problems, as suits cron.")] = False,
     rediagnose: Annotated[
-        bool, typer.Option("--rediagnose", help="Diagnose the stored jobs again, and list the verdicts that change.")
+        bool, Option("--rediagnose", help="Diagnose the stored jobs again, and list the verdicts that change.")
     ] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="With --rediagnose: store nothing.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="With --rediagnose: store nothing.")] = False,
     rules: options.RuleFolders = None,
     config: options.ConfigFile = None,
 ) -> None:
@@ -69,7 +69,7 @@ def sweep(
         if not watch:
             report = sweeper.run(age)
             _log_sweep(report)
-            raise typer.Exit(int(bool(report and report.not_diagnosed)))
+            raise Exit(int(bool(report and report.not_diagnosed)))
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: sweeper.stop.set())
         sweeper.watch(age, _log_sweep_if_busy)
@@ -109,15 +109,9 @@ def _rediagnose(
                 print(format_change(change), file=stdout, flush=True)
 
         report = rediagnose_stored(settings, rules, since, print_change, dry_run=dry_run)
-    _log_rediagnosis(report, since)
-
-
-def _log_rediagnosis(report: RediagnosisReport, since: datetime) -> None:
-    jobs_by_reason = defaultdict(list)
-    for job in report.not_judged:
-        jobs_by_reason[job.reason].append(str(job.job_id))
-    for reason, jobs in jobs_by_reason.items():
-        log.warning("%s", printable(f"{plural(len(jobs), 'job')} not judged ({listed(jobs, 5)}): {reason}"))
+    for reason, jobs in group_by(report.not_judged, lambda job: job.reason).items():
+        ids = listed([str(job.job_id) for job in jobs], 5)
+        log.warning("%s", printable(f"{plural(len(jobs), 'job')} not judged ({ids}): {reason}"))
     changed = f"{plural(len(report.flips), 'verdict')} {'would flip' if report.dry_run else 'flipped'}"
     if stances := [change.operator for change in report.flips if change.operator]:
         changed += f" ({stances.count('agrees')} with operators, {stances.count('contradicts')} against)"

@@ -3,7 +3,7 @@
 import sys
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.features.access.credentials import create_token, list_tokens, revoke_tokens
@@ -12,13 +12,13 @@ from gpu_attribution.cli.render import terminal
 from gpu_attribution.cli.settings import duration_option, read_settings
 from gpu_attribution.engine.model.diagnosis import to_json
 
-_User = Annotated[str | None, typer.Option("--user", metavar="USER", help="All of this user's tokens.")]
+_User = Annotated[str | None, Option("--user", metavar="USER", help="All of this user's tokens.")]
 
 
 def create(
-    user: Annotated[str, typer.Argument(metavar="USER", help="As the scheduler spells it.")],
-    expires: Annotated[str, typer.Option(metavar="DURATION", help="How long it is valid.")] = "90d",
-    label: Annotated[str, typer.Option(metavar="TEXT", help="What it is for.")] = "",
+    user: Annotated[str, Argument(metavar="USER", help="As the scheduler spells it.")],
+    expires: Annotated[str, Option(metavar="DURATION", help="How long it is valid.")] = "90d",
+    label: Annotated[str, Option(metavar="TEXT", help="What it is for.")] = "",
     config: options.ConfigFile = None,
 ) -> None:
     """Print a new token for a user. It is shown only this once."""
@@ -46,7 +46,7 @@ def print_tokens(user: _User = None, as_json: options.AsJson = False, config: op
 
 
 def revoke(
-    token_id: Annotated[str | None, typer.Argument(metavar="ID", help="As `token list` shows it.")] = None,
+    token_id: Annotated[str | None, Argument(metavar="ID", help="As `token list` shows it.")] = None,
     user: _User = None,
     config: options.ConfigFile = None,
 ) -> None:

@@ -10,19 +10,12 @@ from gpu_attribution.engine.text.wording import plural, printable, shorten
 
 
 def render_entries(entries: Sequence[Entry]) -> list[Line]:
-    rows = [
-        (
-            entry.id,
-            f"{entry.created_at:%Y-%m-%d %H:%M}",
-            _job_name(entry.job_id, entry.attempt, entry.cluster),
-            f"{entry.kind}: {entry.ruling.verdict}" if entry.ruling else f"withdrew entry {entry.withdraws}",
-            entry.status if entry.ruling else None,
-            entry.author,
-            entry.ticket,
-            entry.reason and shorten(entry.reason, 80),
-        )
-        for entry in entries
-    ]
+    rows = []
+    for entry in entries:
+        created, job = f"{entry.created_at:%Y-%m-%d %H:%M}", _job_name(entry.job_id, entry.attempt, entry.cluster)
+        what = f"{entry.kind}: {entry.ruling.verdict}" if entry.ruling else f"withdrew entry {entry.withdraws}"
+        status, reason = entry.status if entry.ruling else None, entry.reason and shorten(entry.reason, 80)
+        rows.append((entry.id, created, job, what, status, entry.author, entry.ticket, reason))
     return table((">Id", "UTC", "Job", "Entry", "Now", "Author", "Ticket", "Reason"), rows)
 
 

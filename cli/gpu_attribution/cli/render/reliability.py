@@ -7,12 +7,7 @@ from gpu_attribution.blueprint.fleet.reliability.figures import Figures
 from gpu_attribution.blueprint.fleet.reliability.importing import ImportResult
 from gpu_attribution.blueprint.fleet.reliability.report import Group, Report
 from gpu_attribution.blueprint.views import reliability_text as words
-from gpu_attribution.blueprint.views.reliability_text import (
-    format_estimate,
-    format_number,
-    format_percent,
-    format_with_interval,
-)
+from gpu_attribution.blueprint.views.reliability_text import format_number, format_percent, format_with_interval
 from gpu_attribution.cli.render.terminal import Line, heading, note, table
 from gpu_attribution.engine.text.wording import listed, plural, shorten
 
@@ -39,11 +34,8 @@ _JOB_ROWS: Mapping[str, Callable[[Figures], str]] = {
 
 def render_reliability(report: Report, *, all_groups: bool) -> Iterator[Line]:
     subject = "all clusters" if report.cluster is None else report.cluster
-    period, before = (
-        words.format_dates(report.since, report.until),
-        words.format_dates(report.previous_since, report.since),
-    )
-    yield from note(f"Reliability of {subject}, {period} (UTC)", "bold")
+    yield from note(f"Reliability of {subject}, {words.format_dates(report.since, report.until)} (UTC)", "bold")
+    before = words.format_dates(report.previous_since, report.since)
     yield from note(f"Against {before}. In brackets, exact 95% intervals.")
     for warning in words.warnings(report):
         yield from note(f"Note: {warning}", "yellow")
@@ -91,57 +83,38 @@ def _jobs(report: Report, max_groups: int | None) -> Iterator[Line]:
         yield from _groups(words.GROUP_HEADINGS[dimension], groups[:max_groups])
         if max_groups and len(groups) > max_groups:
             yield from note(f"and {len(groups) - max_groups:,} more; --by {dimension} lists all", "dim")
-    yield from _losses(report)
-    yield from _intervals(report)
-    yield from _published(report)
-
-
-def _losses(report: Report) -> Iterator[Line]:
     if report.losses:
-        yield from heading("GPU-hours lost, by cause")
-        losses = (
-            [
-                each.cause,
-                f"{each.attempts:,}",
-                format_number(each.gpu_hours_lost),
-                format_number(each.gpu_hours_assumed),
-                format_number(each.previous_gpu_hours_lost) if report.previous else None,
-            ]
-            for each in report.losses
-        )
-        yield from table(["Cause", ">Attempts", ">Lost", ">Of it assumed", ">Before"], losses)
-
-
-def _intervals(report: Report) -> Iterator[Line]:
+        yield from heading("GPU-hours lost, by cause") + _losses(report)
     if report.best_intervals:
-        yield from heading("Best checkpoint interval")
-        intervals = (
-            [
-                f"{each.gpus:,}",
-                format_with_interval(each.mttf_hours),
-                format_with_interval(each.interval_minutes),
-                format_percent(each.goodput),
-            ]
-            for each in report.best_intervals
-        )
-        yield from table([">GPUs", ">Hours between failures", ">Save every, minutes", ">Goodput"], intervals)
+        yield from heading("Best checkpoint interval") + _intervals(report)
         yield from note(f"From infrastructure interruptions, and {words.describe_stall(report)}.")
-
-
-def _published(report: Report) -> Iterator[Line]:
-    yield from heading("Published interruptions a day per 8,000 GPUs")
-    published = (
-        [
-            each.name,
-            words.COUNTED[each.counts],
-            f"{each.per_day_per_8000_gpus:g}",
-            format_estimate(report.comparable_rate(each)),
-            f"{each.source}; {each.caveat}",
-        ]
-        for each in report.published
-    )
-    yield from table(["Fleet", "Counts", ">Theirs", ">Ours", "Source"], published)
+    yield from heading("Published interruptions a day per 8,000 GPUs") + _published(report)
     yield from note(words.PUBLISHED_CAVEAT)
+
+
+def _losses(report: Report) -> list[Line]:
+    rows = []
+    for each in report.losses:
+        lost, assumed = format_number(each.gpu_hours_lost), format_number(each.gpu_hours_assumed)
+        before = format_number(each.previous_gpu_hours_lost) if report.previous else None
+        rows.append([each.cause, f"{each.attempts:,}", lost, assumed, before])
+    return table(["Cause", ">Attempts", ">Lost", ">Of it assumed", ">Before"], rows)
+
+
+def _intervals(report: Report) -> list[Line]:
+    rows = []
+    for each in report.best_intervals:
+        between_failures, interval = format_with_interval(each.mttf_hours), format_with_interval(each.interval_minutes)
+        rows.append([f"{each.gpus:,}", between_failures, interval, format_percent(each.goodput)])
+    return table([">GPUs", ">Hours between failures", ">Save every, minutes", ">Goodput"], rows)
+
+
+def _published(report: Report) -> list[Line]:
+    rows = []
+    for each in report.published:
+        theirs, ours = f"{each.per_day_per_8000_gpus:g}", words.format_estimate(report.comparable_rate(each))
+        rows.append([each.name, words.COUNTED[each.counts], theirs, ours, f"{each.source}; {each.caveat}"])
+    return table(["Fleet", "Counts", ">Theirs", ">Ours", "Source"], rows)
 
 
 def _groups(name: str, groups: list[Group]) -> list[Line]:
@@ -158,10 +131,10 @@ def _group_row(group: Group) -> list[str | None]:
         format_number(figures.gpu_hours),
         f"{figures.interruptions:,}",
         format_percent(figures.unknown_share, 0),
-        format_estimate(figures.mtbi_job_hours),
+        words.format_estimate(figures.mtbi_job_hours),
         format_with_interval(figures.per_day_per_8000_gpus),
-        format_estimate(group.previous.per_day_per_8000_gpus) if group.previous else None,
-        format_estimate(figures.infrastructure_per_day_per_8000_gpus),
+        words.format_estimate(group.previous.per_day_per_8000_gpus) if group.previous else None,
+        words.format_estimate(figures.infrastructure_per_day_per_8000_gpus),
         format_percent(figures.goodput),
         group.change if group.change in ("better", "worse") else "",
     ]

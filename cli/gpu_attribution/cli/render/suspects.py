@@ -1,7 +1,7 @@
 """Suspects, repairs and a GPU's history."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from gpu_attribution.blueprint.fleet.suspects.device_history import GpuHistory
 from gpu_attribution.blueprint.fleet.suspects.model import KINDS, Incident, Survey, Suspect
@@ -62,34 +62,22 @@ def render_gpu(gpu: GpuHistory) -> list[Line]:
     return lines
 
 
-def _suspect_table(suspects: Sequence[Suspect], name_clusters: bool) -> Iterator[Line]:
-    rows = [
-        (
-            f"{suspect.name} ({suspect.cluster})" if name_clusters else suspect.name,
-            KINDS[suspect.kind],
-            f"{suspect.count:,}",
-            f"{suspect.expected:,.1f}",
-            suspect.users,
-            f"{suspect.last_time:{_MINUTE}}",
-        )
-        for suspect in suspects
-    ]
-    header, *lines = table(["What", "Kind", ">Seen", ">Usual", ">Users", "Last"], rows)
-    yield header
-    for line, suspect in zip(lines, suspects, strict=True):
+def _suspect_table(suspects: Sequence[Suspect], name_clusters: bool) -> list[Line]:
+    rows, notes = [], []
+    for suspect in suspects:
+        name = f"{suspect.name} ({suspect.cluster})" if name_clusters else suspect.name
+        seen, usual, last = f"{suspect.count:,}", f"{suspect.expected:,.1f}", f"{suspect.last_time:{_MINUTE}}"
+        rows.append((name, KINDS[suspect.kind], seen, usual, suspect.users, last))
         uuid = f" {suspect.gpu.uuid}." if suspect.gpu and suspect.gpu.uuid else ""
-        yield line
-        yield from note(f"{suspect.reason}.{uuid} {_name_jobs(suspect)}", "dim", indent=4)
-        yield from note(suspect.advice, "dim", indent=4)
+        reason = f"{suspect.reason}.{uuid} {_name_jobs(suspect)}"
+        notes.append(note(reason, "dim", indent=4) + note(suspect.advice, "dim", indent=4))
+    return table(["What", "Kind", ">Seen", ">Usual", ">Users", "Last"], rows, notes)
 
 
-def _incident_table(incidents: Sequence[Incident]) -> Iterator[Line]:
+def _incident_table(incidents: Sequence[Incident]) -> list[Line]:
     rows = [(f"{each.start:{_MINUTE}}", KINDS[each.kind], each.cluster, each.job_count) for each in incidents]
-    header, *lines = table(["Began", "Kind", "Cluster", ">Jobs"], rows)
-    yield header
-    for line, incident in zip(lines, incidents, strict=True):
-        yield line
-        yield from note(f"{incident.summary}. {_name_jobs(incident)}", "dim", indent=4)
+    notes = [note(f"{each.summary}. {_name_jobs(each)}", "dim", indent=4) for each in incidents]
+    return table(["Began", "Kind", "Cluster", ">Jobs"], rows, notes)
 
 
 def _name_jobs(subject: Suspect | Incident) -> str:

@@ -8,6 +8,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from itertools import zip_longest
 from typing import TextIO, TypeVar
 
 from gpu_attribution.blueprint.core.safe_output import unguarded
@@ -77,8 +78,8 @@ def labelled(sections: Mapping[str, list[Line]], label_width: int = LABEL_WIDTH,
     return lines
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> list[Line]:
-    """One line for each row, never wrapped. A header that begins with `>` aligns right, and None shows as a dash."""
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], notes: Iterable[list[Line]] = ()) -> list[Line]:
+    """Unwrapped rows, each above its notes. A header that begins with `>` aligns right, and None shows as a dash."""
     from rich.cells import cell_len
 
     cells = [[header.removeprefix(">") for header in headers]]
@@ -91,7 +92,9 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> list[Line
 
     header, *body = ("  ".join(map(pad, row, headers, widths)).rstrip() for row in cells)
     lines: list[Line] = [[(header, "dim")]] if header else []
-    return lines + [[(text, "")] for text in body]
+    for text, below in zip_longest(body, notes):
+        lines += [[(text, "")], *(below or [])]
+    return lines
 
 
 @contextmanager

@@ -96,8 +96,8 @@ def job(site: CallerSite, id: str, baseline: OptionalName = None) -> Response:
     record = site.jobs.record(id)
     if record is None:
         raise HTTPException(404, "No diagnosis has this id. Search for the job by its own id.")
-    stored = site.jobs.stored_job(record, baseline)
-    return site.page("job.html", **stored._asdict() | job_page_values(stored.report))
+    report, related = site.jobs.stored_job(record, baseline)
+    return site.page("job.html", record=record, **related, **job_page_values(report))
 
 
 def _as_csv(jobs: JobViews, filters: Filters) -> Iterator[str]:

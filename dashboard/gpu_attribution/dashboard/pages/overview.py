@@ -6,7 +6,7 @@ from fastapi import APIRouter, Response
 
 from gpu_attribution.blueprint.core.records import Filters
 from gpu_attribution.blueprint.views.fleet import FleetViews
-from gpu_attribution.blueprint.views.overview import PERIODS, Overview, recently_blamed
+from gpu_attribution.blueprint.views.overview import PERIODS, Overview
 from gpu_attribution.dashboard import charts
 from gpu_attribution.dashboard.admission import CallerSite, for_users
 from gpu_attribution.dashboard.site import OptionalName
@@ -36,6 +36,6 @@ def overview(
     if not clusters:
         return site.page("empty.html")
     values["clusters"] = clusters
-    values["blamed"] = recently_blamed(site.deployment, figures.since, cluster, _MAX_ROWS)
+    values["blamed"] = figures.recently_blamed(_MAX_ROWS)
     values["survey"] = FleetViews(site.deployment, cluster).recent_suspects()
     return site.page("overview.html", 200, **values)

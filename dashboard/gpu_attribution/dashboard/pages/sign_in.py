@@ -50,6 +50,5 @@ def sign_out(request: Request, site: PublicSite) -> Response:
 
 def _form(site: Site, next: str, *, refused: bool) -> Response:
     status = 401 if refused else 200
-    return site.page(
-        "sign_in.html", status, next=next, refused=refused, has_startup_token=bool(site.startup_token), signed_in=False
-    )
+    has_token = bool(site.startup_token)
+    return site.page("sign_in.html", status, next=next, refused=refused, has_startup_token=has_token, signed_in=False)
