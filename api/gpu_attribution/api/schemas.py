@@ -47,7 +47,7 @@ class RequestStatus(BaseModel):
     error: Problem | None
 
 
-class Observation(Header):
+class UploadedObservation(Header):
     text: Annotated[str | None, Field(description="Left out where the content follows as a part of its own.")] = None
 
 
@@ -57,7 +57,7 @@ def _printable_coverage(entry: Coverage) -> Coverage:
 
 class AttributionRequest(BaseModel, extra="forbid"):
     workload: JobFile = JobFile()
-    observations: Annotated[list[Observation], Field(max_length=MAX_OBSERVATIONS)] = []
+    observations: Annotated[list[UploadedObservation], Field(max_length=MAX_OBSERVATIONS)] = []
     coverage: Annotated[list[Annotated[Coverage, AfterValidator(_printable_coverage)]], Field(max_length=10_000)] = []
 
 
