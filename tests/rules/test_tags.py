@@ -21,10 +21,8 @@ class TagUses:
     """The tags that the Python source sets and reads, written as literals or as module constants."""
 
     def __init__(self):
-        # PromQL and Loki have tags of their own.
-        paths = [
-            path for root in SOURCES for path in root.rglob("*.py") if {"prometheus", "outputs"}.isdisjoint(path.parts)
-        ]
+        # The Loki output has tags of its own.
+        paths = [path for root in SOURCES for path in root.rglob("*.py") if "outputs" not in path.parts]
         modules = [ast.parse(path.read_text()) for path in paths]
         self.set, self.read = set(), set()
         self._constants = defaultdict(list)

@@ -37,9 +37,9 @@ def selector(matchers: Iterable[str], seconds: float, offset: float = 0) -> str:
     return f"{{{','.join(matchers)}}}[{max(1, math.ceil(seconds))}s]{shift}"
 
 
-def tagged(expression: str, tags: Mapping[str, str]) -> str:
+def labelled(expression: str, labels: Mapping[str, str]) -> str:
     """Adds labels to a result, since functions drop a metric's name and `or` merges results with equal labels."""
-    for label, value in tags.items():
+    for label, value in labels.items():
         expression = f'label_replace({expression}\n, "{label}", {literal(value.replace("$", "$$"))}, "", "")'
     return expression
 

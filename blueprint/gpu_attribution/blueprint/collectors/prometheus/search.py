@@ -20,7 +20,7 @@ from gpu_attribution.engine.model.series import Series, node_from_labels, to_ser
 # How long before the job a series' normal value is read.
 _BASELINE_SECONDS = 900
 # Labels that are added to results, to tell which part of a combined query each came from.
-_QUERY_TAG, _METRIC_TAG, _LABEL_TAG = "attribution_query", "attribution_metric", "attribution_label"
+_QUERY_KEY, METRIC_KEY, _LABEL_KEY = "attribution_query", "attribution_metric", "attribution_label"
 # The inventory only asks which nodes have metrics, so for a large job its last hour is enough.
 _MAX_INVENTORY_NODE_SECONDS = 2000 * 3600
 _MIN_INVENTORY_SECONDS = 3600
@@ -97,13 +97,13 @@ class MetricSearch:
         for index, label in enumerate(self._node_labels):
             not_earlier = (f"{earlier}!~{pattern}" for earlier in self._node_labels[:index])
             samples = promql.selector((names, *self._matchers, f"{label}=~{pattern}", *not_earlier), seconds)
-            series = f'label_replace(last_over_time({samples}), "{_METRIC_TAG}", "$1", "__name__", "(.+)")'
+            series = f'label_replace(last_over_time({samples}), "{METRIC_KEY}", "$1", "__name__", "(.+)")'
             parts.append(f"count by ({','.join((*self._node_labels, *self.origins.labels))}) ({series})")
-            parts.append(promql.tagged(f"count by ({_METRIC_TAG}) ({series})", {_LABEL_TAG: label}))
+            parts.append(promql.labelled(f"count by ({METRIC_KEY}) ({series})", {_LABEL_KEY: label}))
         found = MetricInventory(set(), {})
         for labels in (entry["metric"] for entry in self._query(" or ".join(parts), self._end)):
-            if _METRIC_TAG in labels and labels.get(_LABEL_TAG) in self._node_labels:
-                found.labels.setdefault(labels[_METRIC_TAG], set()).add(labels[_LABEL_TAG])
+            if METRIC_KEY in labels and labels.get(_LABEL_KEY) in self._node_labels:
+                found.labels.setdefault(labels[METRIC_KEY], set()).add(labels[_LABEL_KEY])
             elif node := self.node_of(labels):
                 found.nodes.add(node)
                 self.seen.add(self.origins.of(labels, node))
@@ -138,7 +138,7 @@ class MetricSearch:
                     before=promql.selector(matchers, _BASELINE_SECONDS, self._end + furthest - self._start),
                     by=",".join(dict.fromkeys((label, *query.by, *self.origins.labels))),
                 )
-                parts.append(promql.tagged(expression, {_QUERY_TAG: query.id, _METRIC_TAG: metric, _LABEL_TAG: label}))
+                parts.append(promql.labelled(expression, {_QUERY_KEY: query.id, METRIC_KEY: metric, _LABEL_KEY: label}))
         return list(map(_parse_changed, self._query(" or ".join(parts), self._end + furthest))) if parts else []
 
     def samples(self, query: MetricQuery, changed: Sequence[ChangedSeries], seconds: float) -> dict[str, list[Series]]:
@@ -169,8 +169,8 @@ def _parse_changed(entry: Mapping[str, Any]) -> ChangedSeries:
     labels = entry["metric"]
     try:
         value = float(entry["value"][1])
-        tags = labels[_QUERY_TAG], labels[_METRIC_TAG], labels[_LABEL_TAG]
+        added = labels[_QUERY_KEY], labels[METRIC_KEY], labels[_LABEL_KEY]
     except (LookupError, TypeError, ValueError) as error:
         raise BackendError("the answer is not to the query that was asked") from error
     # DCGM reports "no data" as a huge number. Such a change is ranked last, so that it is the first to be left out.
-    return ChangedSeries(*tags, labels, value if math.isfinite(value) and value < 1e18 else 0)
+    return ChangedSeries(*added, labels, value if math.isfinite(value) and value < 1e18 else 0)

@@ -12,7 +12,7 @@ from gpu_attribution.blueprint.collectors.clusters import Domains, find_exclusio
 from gpu_attribution.blueprint.collectors.prometheus import promql
 from gpu_attribution.blueprint.collectors.prometheus.client import PrometheusClient
 from gpu_attribution.blueprint.collectors.prometheus.queries import load_queries
-from gpu_attribution.blueprint.collectors.prometheus.search import CLUSTER_SETTING, SeriesOrigins
+from gpu_attribution.blueprint.collectors.prometheus.search import CLUSTER_SETTING, METRIC_KEY, SeriesOrigins
 from gpu_attribution.blueprint.core.backend import standalone_request
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import BackendError
@@ -34,7 +34,6 @@ _QUERY_ID = "nvlink-errors"
 _MAX_LINKS = 500
 _GPU_LABELS = ("UUID", "uuid", "pci_bus_id", "gpu")
 _LINK_LABEL = "nvlink"
-_TAG = "attribution_metric"
 # DCGM's "no data" is a number from 2^31 - 16 up.
 _MAX_RISE = 2e9
 # Gauges that every dcgm-exporter has, which show where each GPU is.
@@ -96,9 +95,9 @@ class LinkCounters:
         for metric in self.metrics:
             samples = promql.selector((f'__name__="{metric}"', *self._matchers), seconds)
             rise = f"sum by ({self._by_gpu},{_LINK_LABEL}) (delta({samples}) > 0 < {_MAX_RISE:.0f})"
-            parts.append(promql.tagged(f"topk({_MAX_LINKS}, {rise})", {_TAG: metric}))
+            parts.append(promql.labelled(f"topk({_MAX_LINKS}, {rise})", {METRIC_KEY: metric}))
         for labels, value in self._query(" or ".join(parts), end):
-            yield self._device(labels), labels.get(_TAG, ""), value
+            yield self._device(labels), labels.get(METRIC_KEY, ""), value
 
     def gpus_counted(self, end: int, seconds: int) -> int:
         """How many GPUs have any of the counters."""
