@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
 from math import inf
 
 from gpu_attribution.engine.correlate.timeline import Timeline
 from gpu_attribution.engine.model.diagnosis import Coverage, CoverageStatus, Diagnosis
 from gpu_attribution.engine.model.events import METRICS, Event, Source
 from gpu_attribution.engine.model.grouping import group_by
+from gpu_attribution.engine.text.clock import iso_time
 from gpu_attribution.engine.text.wording import listed, natural_order
 
 KERNEL_FORMATS = frozenset({"syslog", "dmesg", "journal"})
@@ -67,7 +67,7 @@ def late_nodes(coverage: Sequence[Coverage]) -> set[str]:
 def report_late_logs(last_times: Mapping[str, float | None], source: str | None = None) -> Iterator[Coverage]:
     """The entry for nodes whose log ends before the failure, given the time of each one's last line."""
     nodes = tuple(sorted(last_times, key=natural_order))
-    reaches = {node: f"reaches {_format_time(time)}" if time else "has none" for node, time in last_times.items()}
+    reaches = {node: f"reaches {iso_time(time)}" if time else "has none" for node, time in last_times.items()}
     if nodes:
         error = f"{_ENDS_EARLY}: {listed([f'{node} {reaches[node]}' for node in nodes])}"
         yield Coverage(collector=_LOG_REACH, status="empty", source=source, missing_nodes=nodes, error=error)
@@ -132,12 +132,8 @@ def _report_logs_that_miss_the_failure(job: Timeline, kernel_logs: Sequence[Sour
     late = {node: last for node, last in last_times.items() if last < failure and node not in reported}
     yield from report_late_logs(late)
     if nodes := tuple(node for node in job.workload.nodes if first_times.get(node, -inf) > job.scope.window[1]):
-        starts = listed([f"{node} from {_format_time(first_times[node])}" for node in nodes])
+        starts = listed([f"{node} from {iso_time(first_times[node])}" for node in nodes])
         yield Coverage(collector=_LOG_REACH, status="empty", missing_nodes=nodes, error=f"{_BEGINS_LATE}: {starts}")
-
-
-def _format_time(time: float) -> str:
-    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def _with_amounts(entry: Coverage, sources: Sequence[Source]) -> Coverage:

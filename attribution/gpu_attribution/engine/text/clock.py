@@ -75,6 +75,10 @@ def to_datetime(time: float | None) -> datetime | None:
     return None if time is None or is_yearless(time) else datetime.fromtimestamp(time, UTC)
 
 
+def iso_time(time: float) -> str:
+    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
 def in_nearest_year(stamp: datetime, near: float) -> datetime:
     """The same date and time of day, in the year that brings it closest to `near`."""
     year = datetime.fromtimestamp(near, UTC).year

@@ -9,7 +9,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import TypeVar
 
 from gpu_attribution.engine.extract.folding import MAX_RESUMPTIONS
@@ -19,6 +18,7 @@ from gpu_attribution.engine.model.events import METRICS, Event, Occurrence, Sour
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import ExtractionRules, Scope
 from gpu_attribution.engine.model.series import Series, node_from_labels, to_series
+from gpu_attribution.engine.text.clock import iso_time
 from gpu_attribution.engine.text.reading import Readable, as_utf8, read_raw
 from gpu_attribution.engine.text.wording import plural, printable, shorten
 
@@ -189,17 +189,17 @@ def _describe(metric: Metric, change: MetricChange, labels: Mapping[str, str]) -
 
     def shown(value: float) -> str:
         if metric.kind == "start_time":
-            return _iso_time(value)
+            return iso_time(value)
         if math.isnan(value):
             return "absent"
         return hex(int(value)) if metric.bits else _number(value)
 
     before, after = change.before, change.after
     if before is None:
-        text = f"was already {shown(after.value)} at {_iso_time(after.time)}"
+        text = f"was already {shown(after.value)} at {iso_time(after.time)}"
     else:
         text = f"went from {shown(before.value)} to {shown(after.value)}"
-        text += f" between {_iso_time(before.time)} and {_iso_time(after.time)}"
+        text += f" between {iso_time(before.time)} and {iso_time(after.time)}"
     templates = "".join(template for each in metric.fields.values() for template in each)
     used = labels.keys() & {*metric.node_labels, *LABEL_IN_TEMPLATE.findall(templates)}
     pairs = ", ".join(f'{name}="{shorten(labels[name], _MAX_LABEL_LENGTH)}"' for name in sorted(used))
@@ -208,10 +208,6 @@ def _describe(metric: Metric, change: MetricChange, labels: Mapping[str, str]) -
 
 def _number(value: float) -> str:
     return f"{value:.15g}"
-
-
-def _iso_time(time: float) -> str:
-    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def _read_series(stream: Readable, source: Source) -> Iterator[Series]:

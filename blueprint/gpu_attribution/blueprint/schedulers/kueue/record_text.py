@@ -8,10 +8,10 @@ The signatures in the rules' kueue.toml say what each line means. Only MESSAGE i
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
 
 from gpu_attribution.blueprint.schedulers.kueue.api import clean_word
 from gpu_attribution.blueprint.schedulers.kueue.model import Admission, ContainerRun, PodRecord, StatusNote
+from gpu_attribution.engine.text.clock import iso_time
 
 # A container's start and the Event that reports it may be dated a moment apart.
 _SAME_MOMENT_SECONDS = 2
@@ -43,12 +43,8 @@ def format_record(admission: Admission) -> str:
 
 
 def _format_line(note: StatusNote) -> str:
-    time, reason = _format_time(note.time), note.reason or "-"
+    time, reason = iso_time(note.time), note.reason or "-"
     return f"{time} kubernetes {note.subject} {note.what} {reason}: {note.message}".rstrip()
-
-
-def _format_time(time: int) -> str:
-    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
 def _last_stop(pod: PodRecord) -> int | None:
@@ -67,7 +63,7 @@ def _pod_notes(admission: Admission, pod: PodRecord) -> Iterator[StatusNote]:
     if pod.node:
         subject += f" node={pod.node}"
         left = pod.finished or _last_stop(pod) or (pod.gone and pod.gone[1])
-        placement = f"{subject} uid={clean_word(pod.uid)}" + (f" until={_format_time(left)}" if left else "")
+        placement = f"{subject} uid={clean_word(pod.uid)}" + (f" until={iso_time(left)}" if left else "")
         yield StatusNote(max(pod.began, admission.time), placement, "Placed", "", "")
     if pod.rank is not None:
         subject += f" rank={pod.rank}"
