@@ -21,8 +21,6 @@ from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.model.diagnosis import Diagnosis
 from gpu_attribution.engine.model.events import METRICS, Event, Occurrence, Source
 from gpu_attribution.engine.model.inputs import Observation, SchedulerRecord, Scope, Tuning
-from gpu_attribution.engine.text.clock import Clock
-from gpu_attribution.engine.text.prefix import Prefixes
 
 SCHEDULER_RECORD = Signature(id="scheduler-record", pattern="", role="fact", tags=("record",))
 
@@ -87,7 +85,7 @@ def _affects_other_sources(part: Extraction) -> bool:
 def correlate(scope: Scope, extraction: Extraction, ruleset: Ruleset) -> Analysis:
     """Everything after extraction. It changes the extraction's events and sources in place."""
     readings = plausible_readings(scope, extraction)
-    prefixes = Prefixes(ruleset, Clock(UTC))
+    prefixes = ruleset.prefixes(UTC)
 
     def analyse_reading(reading: TimeReading, rules: Sequence[Rule] = ruleset.rules) -> Analysis:
         dated = extraction.copy() if len(readings) > 1 else extraction

@@ -16,8 +16,6 @@ from gpu_attribution.blueprint.diagnosis.from_files import analyse_files
 from gpu_attribution.engine import Coverage, Observation, Workload
 from gpu_attribution.engine.analysis import analyse
 from gpu_attribution.engine.model.inputs import Scope
-from gpu_attribution.engine.text.clock import Clock
-from gpu_attribution.engine.text.prefix import Prefixes
 from helpers.fakes.loki import SECOND, FakeLoki, nanoseconds, push, push_streams
 from helpers.support import BAD_ADDRESS, CASES, OFF_THE_BUS, raised, ruleset, verdict
 
@@ -55,7 +53,7 @@ def through_loki(loki, tenant, scope, timezone="UTC"):
 
 def as_shipped(path, scope, in_order):
     """A line reaches Loki at its own time, or else just before the next dated line or the job's end."""
-    prefixes = Prefixes(ruleset(), Clock(scope.timezone, scope.workload.start.timestamp()))
+    prefixes = ruleset().prefixes(scope.timezone, scope.workload.start.timestamp())
     lines = path.read_bytes().removesuffix(b"\n").split(b"\n")
     times = [nanoseconds(scope.workload.end)]
     for own in map(prefixes.time_of, reversed(lines)):

@@ -22,7 +22,6 @@ from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.inputs import ExtractionRules
 from gpu_attribution.engine.model.signature_search import SEARCH_WINDOW_BYTES, match_line
-from gpu_attribution.engine.text.clock import Clock
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, MAX_CACHED_SHAPES, group_spans
 from gpu_attribution.engine.text.prefix import Layout, Prefixes
 from gpu_attribution.engine.text.wording import to_ranges
@@ -76,10 +75,10 @@ class ShapePlan:
 
 
 class LineReader:
-    def __init__(self, ruleset: ExtractionRules, clock: Clock) -> None:
+    def __init__(self, ruleset: ExtractionRules, prefixes: Prefixes) -> None:
         self.ruleset = ruleset
         self.matcher = matcher_for(ruleset)
-        self.prefixes = Prefixes(ruleset, clock)
+        self.prefixes = prefixes
         self.crowded_lines = 0
         self._classifier = reports.ReportClassifier(ruleset, self.prefixes)
         # A plan is keyed by the shape but built from the line itself, which `lru_cache` cannot do.

@@ -24,7 +24,7 @@ from gpu_attribution.engine.model.inputs import ExtractionRules, Observation, Sc
 from gpu_attribution.engine.model.signature_search import match_line
 from gpu_attribution.engine.text import reading
 from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, line_at, split_into_chunks
-from gpu_attribution.engine.text.clock import Clock, parse_zone
+from gpu_attribution.engine.text.clock import parse_zone
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, compiled
 from gpu_attribution.engine.text.prefix import Prefixes
 from gpu_attribution.engine.text.reading import PeekableStream, peek_head
@@ -154,7 +154,7 @@ class Extractor:
             bounds = [time.timestamp() for time in (workload.start, workload.end) if time]
             # A date without a year is given the year that puts it nearest to the middle of the job.
             middle = sum(bounds) / len(bounds) if bounds else None
-            self._line_readers[zone_name] = LineReader(self._ruleset, Clock(zone, middle))
+            self._line_readers[zone_name] = LineReader(self._ruleset, self._ruleset.prefixes(zone, middle))
         return self._line_readers[zone_name]
 
     def _scan_log(self, stream: PeekableStream, source: Source, reader: LineReader) -> Extraction:

@@ -11,7 +11,8 @@ from gpu_attribution.engine.model.artifacts import ArtifactReader, PrintoutReade
 from gpu_attribution.engine.model.definitions import Cause, Decoder, LogFormat, Metric, ReportForms, Signature
 from gpu_attribution.engine.model.diagnosis import Coverage, TerminalState, Workload
 from gpu_attribution.engine.model.sections import Evidence
-from gpu_attribution.engine.text.prefix import PrefixPart, PrefixReader
+from gpu_attribution.engine.text.clock import Clock
+from gpu_attribution.engine.text.prefix import Prefixes, PrefixPart, PrefixReader
 from gpu_attribution.engine.text.reading import Readable
 
 # A node may log a job's last errors a little after the scheduler has closed it.
@@ -170,3 +171,7 @@ class ExtractionRules:
     artifact_readers: tuple[ArtifactReader, ...] = ()
     printout_readers: tuple[PrintoutReader, ...] = ()
     cache_folder: Path | None = None
+
+    def prefixes(self, zone: tzinfo, near: float | None = None) -> Prefixes:
+        """A parser that reads times without a zone in `zone`, and takes a missing year from `near`."""
+        return Prefixes(self.prefix_parts, self.time_readers, Clock(zone, near))

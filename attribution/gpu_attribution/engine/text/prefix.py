@@ -16,7 +16,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 from gpu_attribution.engine.text import patterns
 from gpu_attribution.engine.text.clock import Clock
@@ -64,16 +64,6 @@ class PrefixPart:
     dmesg: bool = False
     # If set, the origin is also read from the middle of a line that holds these bytes.
     anywhere: bytes = b""
-
-
-class PrefixRules(Protocol):
-    """The part of a ruleset that describes prefixes."""
-
-    @property
-    def prefix_parts(self) -> tuple[PrefixPart, ...]: ...
-
-    @property
-    def time_readers(self) -> tuple[PrefixReader, ...]: ...
 
 
 class Layout(NamedTuple):
@@ -217,10 +207,10 @@ class PrefixParser:
 class Prefixes(PrefixParser):
     """Adds cached layouts, and the values of timestamps."""
 
-    def __init__(self, ruleset: PrefixRules, clock: Clock) -> None:
-        super().__init__(ruleset.prefix_parts)
+    def __init__(self, parts: tuple[PrefixPart, ...], time_readers: tuple[PrefixReader, ...], clock: Clock) -> None:
+        super().__init__(parts)
         self._clock = clock
-        self._layout_of_shape = _layout_finder(ruleset.prefix_parts, ruleset.time_readers)
+        self._layout_of_shape = _layout_finder(parts, time_readers)
         # The time at the start of each minute, by its text. `lru_cache` would have to take the layout as a key too.
         self._minutes: dict[bytes, float | None] = {}
 

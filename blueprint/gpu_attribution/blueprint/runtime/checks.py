@@ -29,8 +29,7 @@ from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.outbox import undelivered
 from gpu_attribution.blueprint.store.sweeps import Sweeps
 from gpu_attribution.engine import Coverage, Workload
-from gpu_attribution.engine.text.clock import Clock, parse_zone
-from gpu_attribution.engine.text.prefix import Prefixes
+from gpu_attribution.engine.text.clock import parse_zone
 from gpu_attribution.engine.text.wording import duration, listed, natural_order, plural, printable
 
 _MAX_RECENT_JOBS = 50
@@ -235,7 +234,7 @@ def _launch_offsets(pipeline: Pipeline, name: str, attempt: Attempt) -> Iterator
     for item in collect({name: pipeline.collectors[name]}, few, zone).items:
         if not item.header.node:
             continue
-        prefixes = Prefixes(pipeline.ruleset, Clock(parse_zone(item.header.timezone or zone), start))
+        prefixes = pipeline.ruleset.prefixes(parse_zone(item.header.timezone or zone), start)
         for block in excerpts.read_masked(item):
             if found := launch.search(block):
                 dated = prefixes.time_of(block[block.rfind(b"\n", 0, found.start()) + 1 : found.end()])

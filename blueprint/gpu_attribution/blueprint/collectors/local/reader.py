@@ -23,7 +23,7 @@ from gpu_attribution.blueprint.evidence.spool import Rereadable, Spool
 from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.diagnosis import CoverageStatus
-from gpu_attribution.engine.text.clock import Clock, parse_zone
+from gpu_attribution.engine.text.clock import parse_zone
 from gpu_attribution.engine.text.prefix import Prefixes
 
 DENIED = "permission denied"
@@ -60,7 +60,7 @@ class FileReader:
 
         @cache
         def prefixes_in(zone: str) -> Prefixes:
-            return Prefixes(ruleset, Clock(parse_zone(zone), request.start.timestamp()))
+            return ruleset.prefixes(parse_zone(zone), request.start.timestamp())
 
         self.prefixes_in = prefixes_in
 

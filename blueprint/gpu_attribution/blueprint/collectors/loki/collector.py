@@ -33,8 +33,7 @@ from gpu_attribution.engine import Coverage, Observation
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.correlate.tolerances import MAX_ZONE_DIFFERENCE
 from gpu_attribution.engine.model.signature_search import match_line
-from gpu_attribution.engine.text.clock import OFFSETS, Clock, parse_zone
-from gpu_attribution.engine.text.prefix import Prefixes
+from gpu_attribution.engine.text.clock import OFFSETS, parse_zone
 from gpu_attribution.engine.text.wording import listed, plural
 
 _MAX_PARALLEL_STREAMS = 8
@@ -135,7 +134,7 @@ class LokiCollector:
         """Yields by how many seconds each node's dates are ahead of Loki's stamps, and those stamps ahead of now."""
         if not self._ruleset:
             return
-        prefixes = Prefixes(self._ruleset, Clock(parse_zone(request.timezone), request.start.timestamp()))
+        prefixes = self._ruleset.prefixes(parse_zone(request.timezone), request.start.timestamp())
         read_latest = partial(self._client.query, request, direction="backward", limit=_SAMPLE_LINES)
         for stream in self._node_streams:
             job, now = JobQueries(stream, request.attempt), time.time_ns()
