@@ -78,7 +78,7 @@ class Timeline:
         self._cached: dict[Callable[..., Any], Any] = {}
         # The events of a standing, and the related ones with given tags, until a standing changes.
         self._selections: dict[Standing | tuple[str, ...], list[Event]] = {}
-        self._reaches: dict[tuple[str, str, str], list[Reach]] = {}
+        self._reaches = cache(lambda cause, effects: self.causes[cause].reaches(effects))
         self._tagged: dict[tuple[str, ...], list[Event]] = {}
         self._kinds: dict[tuple[int, str, str], _Kind] = {}
         self._noteworthy: set[Event] = set()
@@ -247,10 +247,7 @@ class Timeline:
 
     def reaches(self, cause: str, effect: Event) -> list[Reach]:
         """How far away a cause can produce an event of this kind."""
-        key = (cause, effect.cause or "", effect.name)
-        if key not in self._reaches:
-            self._reaches[key] = self.causes[cause].reaches(key[1:])
-        return self._reaches[key]
+        return self._reaches(cause, (effect.cause or "", effect.name))
 
     def apply(self, rulings: Iterable[Ruling]) -> None:
         """Record what one rule returned. Only the engine calls this."""

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from datetime import tzinfo
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from math import ceil
 from typing import Any
@@ -76,7 +75,10 @@ class Extractor:
         self._ruleset = ruleset
         self._scope = scope
         self._tuning = tuning or Tuning()
-        self._line_readers: dict[str | None, LineReader] = {}
+        bounds = [time.timestamp() for time in (scope.workload.start, scope.workload.end) if time]
+        # A date without a year is given the year that puts it nearest to the middle of the job.
+        middle = sum(bounds) / len(bounds) if bounds else None
+        self._line_reader = cache(lambda zone: LineReader(ruleset, ruleset.prefixes(zone, middle)))
         # For each artifact reader: a dict in which it shares what its files repeat.
         self._shared: dict[str, dict[Any, Any]] = {}
         self._metrics = MetricReader(ruleset, scope)
@@ -119,7 +121,7 @@ class Extractor:
         for reader in self._ruleset.artifact_readers:
             if reader.recognises(stream.head):
                 return Extraction(artifacts=[self._read_artifact(stream, source, reader)])
-        return self._scan_log(stream, source, self._line_reader(observation.timezone, source.zone))
+        return self._scan_log(stream, source, self._line_reader(source.zone))
 
     def combine(self, parts: Sequence[Extraction]) -> Extraction:
         logs = sorted((part for part in parts if part.sources), key=lambda log: log.sources[0].sort_key)
@@ -147,15 +149,6 @@ class Extractor:
     def _read_in_fork(self, share: Iterator[Observation]) -> tuple[list[Extraction], SampleBudget]:
         self._tuning = self._tuning._replace(max_search_threads=0)
         return list(map(self.read, share)), self._samples
-
-    def _line_reader(self, zone_name: str | None, zone: tzinfo) -> LineReader:
-        if zone_name not in self._line_readers:
-            workload = self._scope.workload
-            bounds = [time.timestamp() for time in (workload.start, workload.end) if time]
-            # A date without a year is given the year that puts it nearest to the middle of the job.
-            middle = sum(bounds) / len(bounds) if bounds else None
-            self._line_readers[zone_name] = LineReader(self._ruleset, self._ruleset.prefixes(zone, middle))
-        return self._line_readers[zone_name]
 
     def _scan_log(self, stream: PeekableStream, source: Source, reader: LineReader) -> Extraction:
         blocks = reading.read_blocks(stream, source, self._tuning.chunk_bytes)
