@@ -1,6 +1,7 @@
 """What extraction finds: sources, and the events in them. One event stands for all repeats of a line by one writer."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, tzinfo
@@ -164,7 +165,7 @@ class Event:
 
     @property
     def summary(self) -> str:
-        return mask(" ".join(self.signature.summary.format_map(_BlankIfMissing(self.fields)).split()).rstrip(":,"))
+        return mask(" ".join(self.signature.summary.format_map(defaultdict(str, self.fields)).split()).rstrip(":,"))
 
     @property
     def from_metrics(self) -> bool:
@@ -223,8 +224,3 @@ class Note(NamedTuple):
 def parse_step(step: str) -> tuple[float, ...]:
     """The numbers in a step such as "2/40", which is step 40 of epoch 2."""
     return tuple(map(float, _NUMBER.findall(step)))
-
-
-class _BlankIfMissing(dict[str, str]):
-    def __missing__(self, key: str) -> str:
-        return ""
