@@ -72,12 +72,11 @@ def _blames_without_confirmation(job: Timeline, root: Event) -> bool:
 
     Another kind confirms it by showing the failure too. If the first is the job's log, the other must name the node.
     """
-    status = job.status(root)
-    if not (status.blames_node or status.drain):
+    if not job.blames_or_drains(root):
         return False
     kind = _kind_of_evidence(root)
     others = job.related_of_kind(lambda event: _kind_of_evidence(event) != kind)
-    return not any(kind != "job" or job.status(other).node == status.node for other in others)
+    return not any(kind != "job" or job.status(other).node == job.status(root).node for other in others)
 
 
 def _kind_of_evidence(event: Event) -> str:

@@ -1,6 +1,6 @@
 """Puts every event on its node, and maps ranks to nodes."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from gpu_attribution.engine.model.artifacts import Artifact
 from gpu_attribution.engine.model.diagnosis import Workload
 from gpu_attribution.engine.model.events import Event, Source
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.model.hosts import Hosts, is_named_like_a_machine, may_be_one_host, short_name
 from gpu_attribution.engine.model.inputs import Platforms
 
@@ -150,10 +151,8 @@ def _forget_pod_names(
 def _find_namesakes(workload: Workload, sources: Sequence[Source], events: Sequence[Event]) -> set[str]:
     """System logs may show one short name in several domains. These are the hosts that are not the job's."""
     logged = {event.node for event in events if event.node and event.source.log_class == "node"}
-    by_short_name: defaultdict[str, set[str]] = defaultdict(set)
-    for name in logged.union(*(source.hosts for source in sources if source.log_class == "node")):
-        if short_name(name) != name:
-            by_short_name[short_name(name).lower()].add(name.lower())
+    logged.update(*(source.hosts for source in sources if source.log_class == "node"))
+    by_short_name = group_by({name.lower() for name in logged if short_name(name) != name}, short_name)
     clashes = [names for names in by_short_name.values() if not all(starmap(may_be_one_host, combinations(names, 2)))]
     if not clashes:
         return set()

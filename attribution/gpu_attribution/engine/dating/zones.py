@@ -7,7 +7,6 @@
 4. When summer time ends, one hour is written twice. `second_pass_from` works out which pass a log's lines are in.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime, tzinfo
 from functools import cache
@@ -19,6 +18,7 @@ from zoneinfo import ZoneInfo, available_timezones
 from gpu_attribution.engine.correlate.tolerances import MAX_ZONE_DIFFERENCE
 from gpu_attribution.engine.extract.lines import ENDS_ATTEMPT
 from gpu_attribution.engine.model.events import Event, Source
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.text.clock import DAY, HOUR, OFFSETS, fixed_zone, in_nearest_year, offset_at
 
@@ -243,13 +243,12 @@ class _NamedZones:
 
     def _matching(self, offsets: _KnownOffsets, repeated: datetime | None) -> list[tzinfo]:
         """One zone for each common rule that has those offsets, and in which that time occurs twice."""
-        by_rule: defaultdict[int, list[tzinfo]] = defaultdict(list)
-        for zone in _all_named_zones():
-            fits = all(offset_at(zone, time) == offset for time, offset in offsets)
-            if fits and (repeated is None or _is_repeated(repeated.replace(tzinfo=zone))):
-                by_rule[offset_at(zone, self._near + _AROUND_THE_JOB)].append(zone)
+        zones = [zone for zone in _all_named_zones() if all(offset_at(zone, time) == ahead for time, ahead in offsets)]
+        if repeated:
+            zones = [zone for zone in zones if _is_repeated(repeated.replace(tzinfo=zone))]
+        by_rule = group_by(zones, lambda zone: offset_at(zone, self._near + _AROUND_THE_JOB))
         groups = sorted(by_rule.values(), key=len, reverse=True)
-        return [zones[0] for zones in groups if len(zones) * _RARITY_FACTOR >= len(groups[0])]
+        return [group[0] for group in groups if len(group) * _RARITY_FACTOR >= len(groups[0])]
 
 
 @cache

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.text.patterns import compiled, required_texts
 
@@ -48,9 +47,9 @@ def search(signature: Signature, pattern: str, text: bytes, *bounds: int) -> re.
         )
     except TimeoutError:
         start = text[:40].decode(errors="replace")
-        raise RuleError(
-            f"{signature.file}:{signature.line}: signature {signature.id}: a pattern backtracks, and took more than "
-            f"the limit of {MAX_SEARCH_SECONDS:g} s on {len(text):,} bytes that begin {start!r}; "
+        raise signature.error(
+            f"a pattern backtracks, and took more than the limit of {MAX_SEARCH_SECONDS:g} s "
+            f"on {len(text):,} bytes that begin {start!r}; "
             "bound its repeats, and let no two of them match the same text"
         ) from None
     return match
