@@ -160,10 +160,10 @@ def _find_namesakes(workload: Workload, sources: Sequence[Source], events: Seque
     full_names = {name for name in job_hosts if short_name(name) != name}
     cluster = (workload.cluster or "").lower()
 
-    def is_the_jobs(name: str) -> bool:
+    def belongs_to_the_job(name: str) -> bool:
         return cluster in name.split(".")[1:] or any(may_be_one_host(name, own) for own in full_names)
 
-    return {name for name in set().union(*clashes) if not is_the_jobs(name)}
+    return {name for name in set().union(*clashes) if not belongs_to_the_job(name)}
 
 
 def _place_sources(workload: Workload, hosts: Hosts, sources: Sequence[Source], named_in_logs: set[str]) -> None:

@@ -173,8 +173,8 @@ def _skew_to_align(
     for time in sorted(time for time in times if abs(time - failure.likeliest) <= MAX_SKEW_SECONDS):
         skew = time - failure.likeliest
         if skew > 0:
-            may_be_next_attempts = time >= (job.scope.next_attempt_start or inf)
-            return skew if may_be_fast and not may_be_next_attempts else None
+            may_be_in_next_attempt = time >= (job.scope.next_attempt_start or inf)
+            return skew if may_be_fast and not may_be_in_next_attempt else None
         # A fault that seems to precede a job which never trained may really precede it.
         is_during_job = time >= job.scope.window[0] or job.progress
         if is_during_job and not any(boot and time < boot <= failure.earliest for boot in boots):

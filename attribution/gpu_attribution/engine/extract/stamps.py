@@ -79,7 +79,7 @@ class StampSampler:
         self._stretches: list[Stretch] = []
         source.stretches = self._stretches
         # The job's end, if summer time may end around then.
-        self._risky_time = job_end if job_end and _summer_time_may_end(job_end) else None
+        self._possible_clock_change = job_end if job_end and _summer_time_may_end(job_end) else None
         self._reads_left = self._steps_back = 0
 
     def read(self, chunk: Chunk, counter: LineCounter) -> None:
@@ -125,7 +125,7 @@ class StampSampler:
         """Takes enough samples between two others to put each break between neighbouring lines."""
         is_suspect = self._may_hide_break(low.stamp, high.stamp)
         # Two samples that seem close may have the whole repeated hour between them. Halving once more shows that.
-        must_halve = is_suspect or (not halved and self._is_near_risky_time(low.stamp, high.stamp))
+        must_halve = is_suspect or (not halved and self._is_near_clock_change(low.stamp, high.stamp))
         if self._reads_left <= 0 or not must_halve:
             return []
         start = buffer.rfind(b"\n", low.offset, (low.offset + high.offset) // 2) + 1
@@ -150,10 +150,10 @@ class StampSampler:
         if not after.has_year and step < -HOUR and len(self._stretches) < _MAX_STRETCHES:
             self._steps_back += 1
             return self._steps_back <= _MAX_READS_PER_CHUNK
-        return step > _CLOSE_SECONDS and self._is_near_risky_time(before, after)
+        return step > _CLOSE_SECONDS and self._is_near_clock_change(before, after)
 
-    def _is_near_risky_time(self, before: Stamp, after: Stamp) -> bool:
-        time = self._risky_time
+    def _is_near_clock_change(self, before: Stamp, after: Stamp) -> bool:
+        time = self._possible_clock_change
         return time is not None and not after.has_zone and before.time - DAY < time < after.time + DAY
 
     def _add(self, sample: _Sample, counter: LineCounter) -> None:

@@ -96,9 +96,9 @@ class MetricReader:
                 continue
             # A job's label comes and goes a little late, so a device is another job's only if it never had this one's.
             jobs = {fields_of(metric, each.labels).get("job") for each in (*series, *heartbeats)}
-            is_other_jobs = bool(self._scope.job_ids) and self._scope.job_ids.isdisjoint(jobs)
+            of_another_job = bool(self._scope.job_ids) and self._scope.job_ids.isdisjoint(jobs)
             for episode in _first_and_last(episodes, _MAX_EPISODES):
-                yield self._event(metric, episode, device[0] or None, is_other_jobs)
+                yield self._event(metric, episode, device[0] or None, of_another_job)
 
     def _add(self, metric: Metric, series: Series, node: str | None, source: Source) -> None:
         samples = [
@@ -129,14 +129,14 @@ class MetricReader:
             until, previous_kind = max(until, change.until), kind
         return episodes
 
-    def _event(self, metric: Metric, episode: Sequence[SeriesChange], node: str | None, is_other_jobs: bool) -> Event:
+    def _event(self, metric: Metric, episode: Sequence[SeriesChange], node: str | None, of_another_job: bool) -> Event:
         change, series = episode[0]
         rise = sum(each.after.value - each.before.value for each, _ in episode if each.before)
         values = {"value": _number(change.after.value), "rise": _number(rise) if metric.kind == "counter" else ""}
         if metric.kind == "flag":
             values["until"] = _number(max(each.until for each, _ in episode))
         labelled = {name: printable(text) for name, text in fields_of(metric, series.labels).items()}
-        if not is_other_jobs:
+        if not of_another_job:
             labelled.pop("job", None)
         fields: Mapping[str, str] = labelled | values
         attributes = {name: getattr(metric, name) for name in _SIGNATURE_FIELDS.split()}
