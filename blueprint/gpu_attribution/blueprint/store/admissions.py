@@ -36,13 +36,9 @@ class Admissions:
         """An older observation neither replaces a newer one nor reopens an ended admission."""
         if not rows:
             return
-        new = self._database.insert(admissions)
-        statement = new.on_conflict_do_update(
-            index_elements=list(admissions.primary_key),
-            set_={name: new.excluded[name] for name in ("ended", "seen", "version", "settled", "body")},
-            where=(admissions.c.seen <= new.excluded.seen)
-            & or_(admissions.c.ended.is_(None), new.excluded.ended.is_not(None)),
-        )
+        old, new = admissions.c, self._database.insert(admissions).excluded
+        may_replace = (old.seen <= new.seen) & or_(old.ended.is_(None), new.ended.is_not(None))
+        statement = self._database.upsert(admissions, ("ended", "seen", "version", "settled", "body"), may_replace)
         # All writers lock rows in the same order, which prevents deadlocks.
         ordered = sorted(rows, key=lambda row: (row.workload_uid, row.started))
         self._database.execute(statement, [row._asdict() | {"cluster": self._cluster} for row in ordered])

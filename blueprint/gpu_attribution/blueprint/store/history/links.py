@@ -45,7 +45,7 @@ def counts(connection: Connection, since: int, until: int, links: Sequence[NvLin
     column = link_counts.c
     query = select(link_counts).where(column.time >= since, column.time <= until - READING_SECONDS)
     if links is not None:
-        query = query.where(tuple_(*(column[name] for name in NvLink._fields)).in_(links))
+        query = query.where(tuple_(*column[NvLink._fields]).in_(links))
     return [LinkCount(row[0], NvLink._make(row[1:6]), row[6], row[7]) for row in connection.execute(query).all()]
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Row, Table, and_, func, or_, select, true
 
 from gpu_attribution.blueprint.core.periods import DAY
-from gpu_attribution.blueprint.store.database import batched, equals_if_given
+from gpu_attribution.blueprint.store.database import MAX_PARAMETERS, batched, equals_if_given
 from gpu_attribution.blueprint.store.fleet_tables import device_events, exposure, failures, gpu_slots
 from gpu_attribution.blueprint.store.history.rows import NODE
 from gpu_attribution.blueprint.store.tables import attempt_nodes, attempts, corrections, diagnoses
@@ -16,7 +16,6 @@ from gpu_attribution.blueprint.store.tables import attempt_nodes, attempts, corr
 COUNTED_KINDS = ("gpu", "program", "nvlink", "power", "port", "rdma")
 
 MAX_JOBS_SHOWN = 20
-_IDS_PER_QUERY = 5000
 _event = device_events.c
 
 # A cluster, a node and a PCI address.
@@ -132,7 +131,7 @@ def usage_in(
 
 def failures_in(connection: Connection, since: int, until: int, cluster: str | None) -> list[StoredFailure]:
     """In order of onset."""
-    columns = (failures.c[name] for name in StoredFailure._fields)
+    columns = failures.c[StoredFailure._fields]
     rows = connection.execute(select(*columns).where(_in_period(failures, since, until, cluster))).all()
     return sorted(map(StoredFailure._make, rows), key=lambda each: (each.onset, each.attempt_id))
 
@@ -161,7 +160,7 @@ def gpu_placements(
     # Naming every kind lets the database use the index on kind and time.
     logged = logged.where(_event.kind.in_((*COUNTED_KINDS, "notice")), _event.uuid.is_not(None))
     logged = logged.where(_in_period(device_events, since, until, None))
-    scraped = select(*(gpu_slots.c[name] for name in GpuPlacement._fields)).where(gpu_slots.c.time < until)
+    scraped = select(*gpu_slots.c[GpuPlacement._fields]).where(gpu_slots.c.time < until)
     if nodes is not None:
         logged = logged.where(_event.node.in_(nodes))
         scraped = scraped.where(gpu_slots.c.node.in_(nodes))
@@ -175,7 +174,7 @@ def gpu_placements(
 def attempts_by_id(connection: Connection, attempt_ids: Collection[int]) -> dict[int, Row[Any]]:
     """The columns of `attempts` that a list of jobs shows."""
     columns = attempts.c["id", "job_id", "number", "diagnosis_id", "time", "user_name", "cause", "node_count"]
-    queries = (select(*columns).where(attempts.c.id.in_(ids)) for ids in batched(sorted(attempt_ids), _IDS_PER_QUERY))
+    queries = (select(*columns).where(attempts.c.id.in_(ids)) for ids in batched(sorted(attempt_ids), MAX_PARAMETERS))
     return {row.id: row for query in queries for row in connection.execute(query)}
 
 

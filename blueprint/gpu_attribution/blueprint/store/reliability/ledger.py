@@ -166,10 +166,7 @@ class ReliabilityLedger:
         own = fleet_entries.c.attempt_id.in_(bindparam("ids", expanding=True))
         self._delete_entries = delete(fleet_entries).where(own).returning(fleet_entries.c.entry)
         self._select_model = select(node_models.c.model).filter_by(cluster=bindparam("cluster"), node=bindparam("node"))
-        insert = database.insert(node_models)
-        self._upsert_model = insert.on_conflict_do_update(
-            index_elements=list(node_models.primary_key), set_={"model": insert.excluded.model}
-        )
+        self._upsert_model = database.upsert(node_models, ["model"])
 
     def record(self, connection: Connection, attempt_id: int, diagnosis: Diagnosis, values: Mapping[str, Any]) -> None:
         if entry := make_entry(diagnosis):
@@ -225,6 +222,5 @@ class DailySums:
         query = select(table[column], *(func.sum(table[name]) for name in MEASURES)).group_by(table[column])
         query = query.where(table.dimension == dimension, table.day >= period.since, table.day < period.until)
         query = query.where(table.with_gpus == self.with_gpus, equals_if_given(table.cluster, self.cluster))
-        with self.database.reading() as connection:
-            rows = connection.execute(query).all()
+        rows = self.database.rows(query)
         return {key: Counter(dict(zip(MEASURES, map(round, sums), strict=True))) for key, *sums in rows if any(sums)}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, case, delete, func, or_, select
 
-from gpu_attribution.blueprint.store.database import Database, equals_if_given
+from gpu_attribution.blueprint.store.database import Repository, equals_if_given
 from gpu_attribution.blueprint.store.fleet_tables import node_events, node_watches
 
 # The primary key of `node_events`.
@@ -38,10 +38,7 @@ class WatchedPeriod(NamedTuple):
     guessed: bool = False
 
 
-class NodeEventStore:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
+class NodeEventStore(Repository):
     def since(self, time: int, cluster: str | None, nodes: Collection[str] | None = None) -> list[NodeStateEvent]:
         """Returns the events that had not ended by that time."""
         query = select(node_events).where(or_(node_events.c.ended.is_(None), node_events.c.ended >= time))
@@ -49,14 +46,12 @@ class NodeEventStore:
         wanted = None if nodes is None else set(nodes)
         if wanted is not None and len(wanted) <= _MAX_NODES_IN_QUERY:
             query = query.where(node_events.c.node.in_(wanted))
-        with self._database.reading() as connection:
-            found = map(NodeStateEvent._make, connection.execute(query).all())
+        found = map(NodeStateEvent._make, self._database.rows(query))
         return [event for event in found if wanted is None or event.node in wanted]
 
     def watches(self, cluster: str | None = None) -> list[WatchedPeriod]:
         query = select(node_watches).where(equals_if_given(node_watches.c.cluster, cluster))
-        with self._database.reading() as connection:
-            return list(map(WatchedPeriod._make, connection.execute(query.order_by(node_watches.c.since))))
+        return list(map(WatchedPeriod._make, self._database.rows(query.order_by(node_watches.c.since))))
 
     def add(self, events: Iterable[NodeStateEvent], watches: Sequence[WatchedPeriod], *, replace: bool = False) -> int:
         """Returns how many events are new. `replace` first deletes all that was imported for these clusters."""
