@@ -14,7 +14,8 @@ from gpu_attribution.blueprint.evidence.stored_evidence import REPLAY_MANIFEST, 
 from gpu_attribution.blueprint.store import attempt_rows, tables
 from gpu_attribution.blueprint.store.attempt_rows import Values, key_parameters, matches_key, select_records
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.history.rows import DeviceEventTable, HistoryTables
+from gpu_attribution.blueprint.store.fleet_tables import device_events
+from gpu_attribution.blueprint.store.history.rows import HistoryTables, event_rows
 from gpu_attribution.blueprint.store.reliability.ledger import ReliabilityLedger
 from gpu_attribution.blueprint.store.tables import attempt_nodes, attempts, diagnoses, evidence, outbox, retries, totals
 from gpu_attribution.blueprint.store.totals import changes_to_totals, counter_increments
@@ -43,7 +44,7 @@ class Diagnoses:
         self._add_totals, self._add_counters = database.add_to(totals), database.add_to(tables.counters)
         self._reliability_tables = ReliabilityLedger(database)
         self._history_tables = HistoryTables(database)
-        self._device_tables = DeviceEventTable()
+        self._insert_events = insert(device_events)
         self._save_evidence = database.upsert(evidence, ("about", "content"))
         # An attempt that already waits for a retry keeps its schedule. A parked one starts again.
         self._save_retry = database.upsert(retries, ("ended", "tries", "due", "reason"), where=retries.c.due.is_(None))
@@ -118,7 +119,7 @@ class Diagnoses:
                 record = replace(record, correction_id=earlier.correction_id, correction_body=earlier.correction_body)
                 changes |= values
                 self._remove_derived_rows(connection, attempt_id)
-                self._device_tables.forget(connection, [attempt_id])
+                connection.execute(delete(device_events).where(device_events.c.attempt_id == attempt_id))
             connection.execute(self._change_attempt, changes)
 
             if rows := {each.header.source: _evidence_row(attempt_id, each) for each in evidence}:
@@ -131,14 +132,18 @@ class Diagnoses:
             else:
                 connection.execute(self._delete_retry, key_parameters(key))
             self._add_derived_rows(connection, attempt_id, corrected, before, values, causes)
-            self._device_tables.record(connection, attempt_id, diagnosis, values)
+            if events := event_rows(diagnosis, values):
+                connection.execute(self._insert_events, [row | {"attempt_id": attempt_id} for row in events])
             connection.execute(self._add_counters, counter_increments(diagnosis, seconds))
         return record, True
 
     def recount(
         self, connection: Connection, attempt: Values, correction: Correction | None, causes: Mapping[str, Cause]
     ) -> None:
-        """Updates a locked attempt's rows and sums for the correction now in force."""
+        """Updates a locked attempt's rows and sums for the correction now in force.
+
+        `device_events` is left alone: what was logged has not changed, and a migrated store could not rebuild it.
+        """
         engine_diagnosis = _current_record(connection, attempt).engine_diagnosis
         diagnosis = apply_correction(engine_diagnosis, correction)
         changes = attempt_rows.attempt_values(diagnosis, attempt["provisional"], attempt["time"])
@@ -148,13 +153,12 @@ class Diagnoses:
         self._add_derived_rows(connection, attempt["id"], diagnosis, attempt, {**attempt, **changes}, causes)
 
     def forget(self, connection: Connection, attempt_ids: Sequence[int]) -> None:
-        """Takes attempts out of the fleet's tables. Call it before their rows are deleted."""
-        for derived in (self._reliability_tables, self._history_tables, self._device_tables):
-            derived.forget(connection, attempt_ids)
+        """Takes attempts out of the fleet's sums and failures. Call it before their rows change or are deleted."""
+        self._reliability_tables.forget(connection, attempt_ids)
+        self._history_tables.forget(connection, attempt_ids)
 
     def _remove_derived_rows(self, connection: Connection, attempt_id: int) -> None:
-        self._reliability_tables.forget(connection, [attempt_id])
-        self._history_tables.forget(connection, [attempt_id])
+        self.forget(connection, [attempt_id])
         connection.execute(delete(attempt_nodes).where(attempt_nodes.c.attempt_id == attempt_id))
 
     def _add_derived_rows(
@@ -169,7 +173,7 @@ class Diagnoses:
         if nodes := attempt_rows.node_values(diagnosis, values["time"]):
             connection.execute(attempt_nodes.insert(), [row | {"attempt_id": attempt_id} for row in nodes])
         connection.execute(self._add_totals, changes_to_totals(before, values))
-        self._reliability_tables.record(connection, attempt_id, diagnosis, values)
+        self._reliability_tables.record(connection, attempt_id, diagnosis)
         self._history_tables.record(connection, attempt_id, diagnosis, values, causes)
 
     def _lock_or_create_attempt(self, connection: Connection, key: Key, values: Values) -> tuple[int, Values | None]:

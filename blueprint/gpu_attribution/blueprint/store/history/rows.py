@@ -10,9 +10,9 @@ from typing import Any
 from sqlalchemy import Connection, delete, func, select
 
 from gpu_attribution.blueprint.core.periods import DAY
-from gpu_attribution.blueprint.store.attempt_rows import node_values
+from gpu_attribution.blueprint.store.attempt_rows import Values, node_values
 from gpu_attribution.blueprint.store.database import Database
-from gpu_attribution.blueprint.store.fleet_tables import device_events, exposure, failures
+from gpu_attribution.blueprint.store.fleet_tables import exposure, failures
 from gpu_attribution.blueprint.store.tables import attempt_nodes, attempts
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.definitions import Cause
@@ -20,8 +20,6 @@ from gpu_attribution.rules.loading.causes import find_cause
 
 Row = dict[str, Any]
 Causes = Mapping[str, Cause]
-# A row of `attempts`, or the values that will become one.
-AttemptRow = Mapping[Any, Any]
 # For each day, cluster, kind and name: jobs, seconds, seconds in multi-node jobs, and node-seconds.
 _Sums = dict[tuple[int, str, str, str], tuple[int, ...]]
 
@@ -43,7 +41,7 @@ class HistoryTables:
         self._insert_failure = failures.insert()
 
     def record(
-        self, connection: Connection, attempt_id: int, diagnosis: Diagnosis, attempt: AttemptRow, causes: Causes
+        self, connection: Connection, attempt_id: int, diagnosis: Diagnosis, attempt: Values, causes: Causes
     ) -> None:
         # These must be the nodes of `attempt_nodes`, because `forget` reads them from there.
         nodes = [row["node"] for row in node_values(diagnosis, attempt["time"])]
@@ -67,22 +65,6 @@ class HistoryTables:
             connection.execute(delete(exposure).where(exposure.c.day <= oldest - DAY))
 
 
-class DeviceEventTable:
-    """Keeps `device_events`. A correction leaves this table alone, because it does not change what was logged.
-
-    A migrated store also holds events that could not be rebuilt from its diagnoses.
-    """
-
-    _insert_events = device_events.insert()
-
-    def record(self, connection: Connection, attempt_id: int, diagnosis: Diagnosis, attempt: AttemptRow) -> None:
-        if rows := event_rows(diagnosis, attempt):
-            connection.execute(self._insert_events, [row | {"attempt_id": attempt_id} for row in rows])
-
-    def forget(self, connection: Connection, attempt_ids: Sequence[int]) -> None:
-        connection.execute(delete(device_events).where(device_events.c.attempt_id.in_(attempt_ids)))
-
-
 def group_names(user: str | None, account: str | None, partition: str | None, nodes: int) -> dict[str, str]:
     """The groups that a job is compared with: its user's jobs, and its account's and partition's of similar size."""
     size = bisect_left(_SIZE_CLASSES, nodes)
@@ -93,7 +75,7 @@ def group_names(user: str | None, account: str | None, partition: str | None, no
     }
 
 
-def failure_row(diagnosis: Diagnosis, attempt: AttemptRow, causes: Causes) -> Row | None:
+def failure_row(diagnosis: Diagnosis, attempt: Values, causes: Causes) -> Row | None:
     """The attempt's row in `failures`. None if it failed for a reason of its own, or did not fail."""
     cause = find_cause(causes, diagnosis.cause, diagnosis.sub_domain)
     was_braked = diagnosis.terminal_state == "fail" and any(each.kind == "power" for each in diagnosis.device_events)
@@ -117,7 +99,7 @@ def failure_row(diagnosis: Diagnosis, attempt: AttemptRow, causes: Causes) -> Ro
     }
 
 
-def event_rows(diagnosis: Diagnosis, attempt: AttemptRow) -> list[Row]:
+def event_rows(diagnosis: Diagnosis, attempt: Values) -> list[Row]:
     """The attempt's rows in `device_events`."""
     if attempt["started"] <= 0:
         return []
@@ -140,11 +122,11 @@ def event_rows(diagnosis: Diagnosis, attempt: AttemptRow) -> list[Row]:
     ]
 
 
-def _has_run(attempt: AttemptRow) -> bool:
+def _has_run(attempt: Values) -> bool:
     return bool(attempt["started"] > 0 and attempt["state"] != "running" and attempt["node_count"])
 
 
-def _exposure_of(attempt: AttemptRow, nodes: Iterable[str]) -> _Sums:
+def _exposure_of(attempt: Values, nodes: Iterable[str]) -> _Sums:
     if not _has_run(attempt):
         return {}
     seconds, node_count = max(0, attempt["time"] - attempt["started"]), attempt["node_count"]

@@ -4,7 +4,7 @@ The sums depend on no setting, so a change to the configured assumptions also ap
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -168,7 +168,7 @@ class ReliabilityLedger:
         self._select_model = select(node_models.c.model).filter_by(cluster=bindparam("cluster"), node=bindparam("node"))
         self._upsert_model = database.upsert(node_models, ["model"])
 
-    def record(self, connection: Connection, attempt_id: int, diagnosis: Diagnosis, values: Mapping[str, Any]) -> None:
+    def record(self, connection: Connection, attempt_id: int, diagnosis: Diagnosis) -> None:
         if entry := make_entry(diagnosis):
             entry = self._with_gpu_model(connection, entry, diagnosis.workload.nodes)
             connection.execute(self._insert_entry, {"attempt_id": attempt_id, "entry": entry})
