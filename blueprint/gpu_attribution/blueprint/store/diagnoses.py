@@ -172,7 +172,7 @@ class Diagnoses:
     ) -> None:
         if nodes := attempt_rows.node_values(diagnosis, values["time"]):
             connection.execute(attempt_nodes.insert(), [row | {"attempt_id": attempt_id} for row in nodes])
-        connection.execute(self._add_totals, changes_to_totals(before, values))
+        connection.execute(self._add_totals, changes_to_totals([before] if before else [], [values]))
         self._reliability_tables.record(connection, attempt_id, diagnosis)
         self._history_tables.record(connection, attempt_id, diagnosis, values, causes)
 

@@ -1,6 +1,5 @@
 """Deletes old rows in small transactions, so that other writers never wait for long."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -78,13 +77,5 @@ class Retention:
         connection.execute(select(attempts.c.id).where(is_chosen).order_by(attempts.c.id).with_for_update())
         Diagnoses(self._database).forget(connection, ids)
         gone = connection.execute(delete(attempts).where(is_chosen).returning(attempts)).mappings()
-        names = [column.name for column in totals.primary_key]
-        jobs, seconds = Counter[tuple[Any, ...]](), Counter[tuple[Any, ...]]()
-        for row in gone.all():
-            for change in changes_to_totals(row, None):
-                key = tuple(change[name] for name in names)
-                jobs[key] += change["jobs"]
-                seconds[key] += change["gpu_seconds"]
-        changes = [dict(zip(names, key, strict=True), jobs=jobs[key], gpu_seconds=seconds[key]) for key in sorted(jobs)]
-        if changes:
+        if changes := changes_to_totals(gone.all(), []):
             connection.execute(self._database.add_to(totals), changes)

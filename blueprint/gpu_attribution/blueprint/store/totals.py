@@ -4,6 +4,8 @@ The counters are in the database because every process adds to them. Rows are so
 that all writers lock them in the same order and cannot deadlock.
 """
 
+from collections.abc import Iterable
+from itertools import product
 from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, ColumnElement, cast, func, select
@@ -34,13 +36,11 @@ class Total(NamedTuple):
     gpu_seconds: float
 
 
-def changes_to_totals(before: Values | None, after: Values | None) -> list[dict[str, Any]]:
-    """The rows to add to `totals` when an attempt's row changes from `before` to `after`."""
+def changes_to_totals(removed: Iterable[Values], added: Iterable[Values]) -> list[dict[str, Any]]:
+    """The rows to add to `totals` when these rows of `attempts` are removed and added."""
     changes = []
-    for row, sign in ((before, -1), (after, 1)):
-        if not row:
-            continue
-        for span in (HOUR, DAY):
+    for rows, sign in ((removed, -1), (added, 1)):
+        for row, span in product(rows, (HOUR, DAY)):
             period = {"span": span, "time": row["time"] - row["time"] % span}
             amounts = {"jobs": sign, "gpu_seconds": sign * row["gpu_seconds"]}
             changes.append(period | {name: row[name] for name in _TOTALLED_BY} | amounts)
