@@ -130,14 +130,12 @@ def watched_periods(
 ) -> list[WatchedPeriod]:
     """Returns the period that the file covers and the cluster's size, once for each cluster in it."""
     since, until = _covered_period(events, day_zero, options)
-    listed_nodes: dict[str, set[str]] = {} if events else {options.cluster or "": set()}
-    for event in events:
-        listed_nodes.setdefault(event.cluster, set()).add(event.node)
-    if options.nodes and len(listed_nodes) > 1:
-        names = listed(sorted(listed_nodes))
-        raise WrongCall(f"--nodes is one cluster's size, and the file has {names}; see fleet.nodes")
+    clusters = sorted({event.cluster for event in events}) or [options.cluster or ""]
+    if options.nodes and len(clusters) > 1:
+        raise WrongCall(f"--nodes is one cluster's size, and the file has {listed(clusters)}; see fleet.nodes")
     watches = []
-    for cluster, nodes in sorted(listed_nodes.items()):
+    for cluster in clusters:
+        nodes = {event.node for event in events if event.cluster == cluster}
         if options.nodes and options.nodes < len(nodes):
             raise WrongCall(f"--nodes: the file alone names {len(nodes):,} nodes")
         size = options.nodes or sizes.get(cluster)

@@ -82,12 +82,10 @@ def find_fabric_suspects(records: ClusterRecords, cabling: Cabling) -> Iterator[
 def _suspect_switches(
     records: ClusterRecords, cabling: Cabling, jobs: Mapping[int, _JobErrors], hosts: Mapping[str, Usage]
 ) -> Iterator[Detection]:
-    nodes: defaultdict[str, list[str]] = defaultdict(list)
     # A node's usage is divided among its cables.
     shares: defaultdict[str, list[list[float]]] = defaultdict(list)
     for cable in cabling.cables:
         cables = len(cabling.of_node[cable.node])
-        nodes[cable.switch].append(cable.node)
         shares[cable.switch].append([amount / cables for amount in hosts.get(cable.node, Usage())])
     usage = {switch: Usage(*map(sum, zip(*shares[switch], strict=True))) for switch in shares}
 
@@ -103,13 +101,14 @@ def _suspect_switches(
     ]
     for outlier in outliers.find_outliers(failures, exposure, _SWITCH_THRESHOLD_FACTOR * max(len(hosts), 1000)):
         switch, decided = outlier.units[0], len(outlier.units) == 1
+        nodes = {cable.node for cable in cabling.cables if cable.switch in outlier.units}
         yield outlier.detection(
             records.cluster,
             expected[switch],
             decided=decided,
             kind="switch",
             name=" or ".join(outlier.units),
-            nodes=tuple(sorted({node for each in outlier.units for node in nodes[each]}, key=natural_order)),
+            nodes=tuple(sorted(nodes, key=natural_order)),
             reason=f"{outlier.describe('RDMA failure', expected[switch])}, on several of its ports",
             advice="Check the switch and its uplinks; its nodes are not at fault.",
             switch=switch if decided else None,

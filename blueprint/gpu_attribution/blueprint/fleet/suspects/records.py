@@ -1,8 +1,7 @@
 """A cluster's stored history: its usage, failures and events, where each GPU was, and what was repaired when."""
 
 import math
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import sub
 from typing import Self
@@ -16,6 +15,7 @@ from gpu_attribution.blueprint.store.history.repairs import StoredRepair
 from gpu_attribution.blueprint.store.history.rows import NODE
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.model.definitions import Cause
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.rules.loading.causes import find_cause
 
 # The limit for failures, and for events. With more, a page would take over a second, and would learn little from them.
@@ -39,13 +39,11 @@ def port_name(port: str) -> str:
 class GpuSlots:
     """The driver names a GPU only before its first Xid, so a slot is assumed to hold the last GPU named there."""
 
-    def __init__(self, placements: Iterable[GpuPlacement]) -> None:
+    def __init__(self, placements: Sequence[GpuPlacement]) -> None:
         """The placements must come oldest first."""
-        self._of_slot: defaultdict[tuple[str, str | None], list[GpuPlacement]] = defaultdict(list)
-        self._latest: dict[str, GpuPlacement] = {}
-        for each in placements:
-            self._of_slot[each.node, each.address].append(each)
-            self._latest[each.uuid] = each
+        self._of_slot: dict[tuple[str, str | None], list[GpuPlacement]]
+        self._of_slot = group_by(placements, lambda each: (each.node, each.address))
+        self._latest = {each.uuid: each for each in placements}
 
     def uuid_in(self, cluster: str, node: str, address: str | None, time: float = math.inf) -> str | None:
         """The GPU that was in a slot at a time; by default, the one that is there now."""
