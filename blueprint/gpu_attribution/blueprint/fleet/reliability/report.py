@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import pairwise
-from typing import Literal
+from typing import Literal, get_args
 
 from gpu_attribution.blueprint.core.config import Config
-from gpu_attribution.blueprint.core.periods import DAY, HOUR, Period, as_datetime
+from gpu_attribution.blueprint.core.periods import DAY, DEFAULT_LENGTH, HOUR, Period, as_datetime
 from gpu_attribution.blueprint.fleet.reliability import figures
 from gpu_attribution.blueprint.fleet.reliability.availability import Availability, OutageHistory
 from gpu_attribution.blueprint.fleet.reliability.figures import Assumptions, BestInterval, Change, Figures
@@ -24,8 +24,7 @@ from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.text.wording import listed, shorten
 
 Dimension = Literal["cluster", "account", "partition", "gpu_model", "size"]
-DIMENSIONS: tuple[Dimension, ...] = ("cluster", "account", "partition", "gpu_model", "size")
-DEFAULT_DAYS = 30
+DIMENSIONS: tuple[Dimension, ...] = get_args(Dimension)
 _MAX_PERIOD_SECONDS = 3662 * DAY
 # A sweep that runs every hour lags by up to this much without leaving a gap.
 _MAX_SWEEP_LAG_SECONDS = 2 * HOUR
@@ -143,7 +142,7 @@ class Report:
         return total.per_day_per_8000_gpus if other.counts == "all" else total.infrastructure_per_day_per_8000_gpus
 
 
-def last_days(days: int = DEFAULT_DAYS) -> Period:
+def last_days(days: int = DEFAULT_LENGTH.days) -> Period:
     """The period of so many UTC days that ends with today."""
     now = int(time.time())
     return Period(now - now % DAY - (days - 1) * DAY, now + 1)

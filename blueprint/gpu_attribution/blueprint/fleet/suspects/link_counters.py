@@ -43,12 +43,12 @@ _BUS_ID = re.compile(r"[0-9a-f]{0,4}([0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2})(?:\.\d
 log = logging.getLogger(__name__)
 
 
-def read_link_counters(database: Database, config: Config, now: float | None = None) -> None:
+def read_link_counters(database: Database, config: Config) -> None:
     """Stores the readings that are missing, the latest first. A failure is logged, and the next call tries again."""
     settings = config.prometheus
     if not (settings and config.history.link_counters):
         return
-    end = int(time.time() if now is None else now) - _SAMPLE_DELAY_SECONDS
+    end = int(time.time()) - _SAMPLE_DELAY_SECONDS
     end -= end % READING_SECONDS
     since = end - int(config.history.window.total_seconds())
     with database.reading() as connection:
@@ -89,19 +89,19 @@ class LinkCounters:
         labels = (*settings.node_labels, *_GPU_LABELS, settings.cluster_label, *SeriesOrigins(settings).labels)
         self._by_gpu = ",".join(dict.fromkeys(filter(None, labels)))
 
-    def rises(self, end: int, seconds: int) -> Iterator[tuple[Device, str, float]]:
+    def rises(self, end: int) -> Iterator[tuple[Device, str, float]]:
         """Yields each link, metric and rise. It uses `delta`, since `increase` takes a brief zero for a reset."""
         parts = []
         for metric in self.metrics:
-            samples = promql.selector((f'__name__="{metric}"', *self._matchers), seconds)
+            samples = promql.selector((f'__name__="{metric}"', *self._matchers), READING_SECONDS)
             rise = f"sum by ({self._by_gpu},{_LINK_LABEL}) (delta({samples}) > 0 < {_MAX_RISE:.0f})"
             parts.append(promql.labelled(f"topk({_MAX_LINKS}, {rise})", {METRIC_KEY: metric}))
         for labels, value in self._query(" or ".join(parts), end):
             yield self._device(labels), labels.get(METRIC_KEY, ""), value
 
-    def gpus_counted(self, end: int, seconds: int) -> int:
+    def gpus_counted(self, end: int) -> int:
         """How many GPUs have any of the counters."""
-        found = self._query(f"count({self._present(self.metrics, seconds)})", end)
+        found = self._query(f"count({self._present(self.metrics, READING_SECONDS)})", end)
         return int(sum(value for _, value in found))
 
     def gpus(self, end: int) -> list[Device]:
@@ -174,8 +174,8 @@ def _store_reading(
     database: Database, counters: LinkCounters, matcher: _NodeMatcher, start: int, with_slots: bool
 ) -> None:
     end = start + READING_SECONDS
-    gpus = counters.gpus_counted(end, READING_SECONDS)
-    rises = list(counters.rises(end, READING_SECONDS)) if gpus else []
+    gpus = counters.gpus_counted(end)
+    rises = list(counters.rises(end)) if gpus else []
     # GPUs whose counters stood still are needed too, to show whether two clusters use the same node name.
     present = counters.gpus(end) if rises or with_slots else []
     ours = set(map(id, matcher.in_our_clusters([*(device for device, _, _ in rises), *present])))
