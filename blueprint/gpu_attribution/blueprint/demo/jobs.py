@@ -17,7 +17,6 @@ Writer = Callable[["LogWriter"], None]
 NCCL_VERSION = "2.27.3"
 DRIVER_VERSION = "580.82.07"
 
-_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _SECONDS_PER_STEP = 4
 _PROGRESS_LINES = 6
 _STEPS_LOST_IN_RESTART = 240
@@ -109,8 +108,8 @@ class DemoJob:
 
 
 def syslog_time(time: datetime) -> str:
-    """The month is in English, whatever the locale."""
-    return f"{_MONTHS[time.month - 1]} {time.day:2} {time:%H:%M:%S}"
+    """`ctime` without its weekday and year, because its month is in English whatever the locale."""
+    return time.ctime()[4:19]
 
 
 def c10_time(time: datetime) -> str:

@@ -43,6 +43,11 @@ def _ring_neighbours(logs: LogWriter) -> list[str]:
     return sorted({nodes[(index + side * step) % len(nodes)] for step in steps for side in (-1, 1)} - {logs.job.node})
 
 
+def _xid_in_worker(logs: LogWriter, code: int, text: str) -> None:
+    node, gpu = logs.job.node, logs.job.gpu
+    logs.xid(0, node, gpu, code, f"pid={logs.pid(node, gpu)}, name=python, {text}")
+
+
 def _cuda_fails(logs: LogWriter, at: float, rank: int, error: str) -> None:
     logs.nccl(at, rank, "enqueue.cc:1556", f"Cuda failure '{error}'")
     logs.raised(at, rank, f"torch.AcceleratorError: CUDA error: {error}")
@@ -52,8 +57,7 @@ def _peers_lose_connection(logs: LogWriter) -> None:
     for node in _ring_neighbours(logs):
         at, rank = logs.random.uniform(4, 20), logs.job.ranks_on(node)[logs.job.gpu]
         closed = f"socketProgress: Connection closed by remote peer {logs.job.node}<{_port(logs)}>"
-        logs.nccl(at, rank, "misc/socket.cc:50", closed)
-        _remote_error(logs, at, rank)
+        _remote_error(logs, at, rank, "misc/socket.cc:50", closed)
 
 
 def _peers_exhaust_retries(logs: LogWriter) -> None:
@@ -64,8 +68,7 @@ def _peers_exhaust_retries(logs: LogWriter) -> None:
             f"NET/IB: Got completion from peer {logs.job.node}<{_port(logs)}> with status=12 opcode=0 len=0 "
             f"vendor err 129 (Recv) hca mlx5_{logs.job.gpu}"
         )
-        logs.nccl(at, rank, "transport/net_ib.cc:2453", completion)
-        _remote_error(logs, at, rank)
+        _remote_error(logs, at, rank, "transport/net_ib.cc:2453", completion)
 
 
 def _time_out(logs: LogWriter, ranks: Iterable[int]) -> None:
@@ -93,9 +96,8 @@ def _others_time_out(logs: LogWriter) -> None:
     _time_out(logs, [job.ranks_on(node)[job.gpu] for node in waiting])
 
 
-def _task_exits(logs: LogWriter, at: float) -> None:
-    job = logs.job
-    logs.slurm(at, f"srun: error: {job.node}: task {job.nodes.index(job.node)}: Exited with exit code 1")
+def _task_exits(logs: LogWriter, at: float, node: str, how: str = "Exited with exit code 1") -> None:
+    logs.slurm(at, f"srun: error: {node}: task {logs.job.nodes.index(node)}: {how}")
 
 
 def _slurm_kills(logs: LogWriter, at: float, why: str = "") -> None:
@@ -105,7 +107,8 @@ def _slurm_kills(logs: LogWriter, at: float, why: str = "") -> None:
     logs.slurm(at, "srun: Job step aborted: Waiting up to 32 seconds for job step to finish.")
 
 
-def _remote_error(logs: LogWriter, at: float, rank: int) -> None:
+def _remote_error(logs: LogWriter, at: float, rank: int, file: str, warning: str) -> None:
+    logs.nccl(at, rank, file, warning)
     error = f"NCCL error: remote process exited or there was a network error, NCCL version {jobs.NCCL_VERSION}"
     logs.raised(at, rank, f"torch.distributed.DistBackendError: {error}", "reduce_gradients")
 
@@ -118,13 +121,13 @@ def _port(logs: LogWriter) -> int:
 def _rank_raises(logs: LogWriter, exception: str, where: str) -> None:
     logs.raised(0, logs.job.rank, exception, where)
     _peers_lose_connection(logs)
-    _task_exits(logs, 25)
+    _task_exits(logs, 25, logs.job.node)
 
 
 def _first_ranks_raise(logs: LogWriter, exception: str, where: str) -> None:
     for rank in range(min(len(logs.job.nodes), 2) * GPUS_PER_TRAY):
         logs.raised(logs.random.random(), rank, exception, where)
-    logs.slurm(5, f"srun: error: {logs.job.nodes[0]}: task 0: Exited with exit code 1")
+    _task_exits(logs, 5, logs.job.nodes[0])
 
 
 def _bug(logs: LogWriter) -> None:
@@ -143,9 +146,8 @@ def _loss_diverges(logs: LogWriter) -> None:
 
 
 def _bad_pointer(logs: LogWriter) -> None:
-    job = logs.job
     fault = "Ch 00000008, intr 00000000. MMU Fault: ENGINE GRAPHICS GPC2 faulted. Fault is of type FAULT_PDE"
-    logs.xid(0, job.node, job.gpu, 31, f"pid={logs.pid(job.node, job.gpu)}, name=python, {fault}")
+    _xid_in_worker(logs, 31, fault)
     _rank_raises(logs, "RuntimeError: CUDA error: an illegal memory access was encountered", "backward")
 
 
@@ -154,7 +156,7 @@ def _host_memory_runs_out(logs: LogWriter) -> None:
     killed = f"Killed process {logs.pid(job.node, job.gpu)} (python) total-vm:1210483200kB, anon-rss:871203840kB"
     logs.kernel(0, job.node, f"Memory cgroup out of memory: {killed}")
     _peers_lose_connection(logs)
-    logs.slurm(25, f"srun: error: {job.node}: task {job.nodes.index(job.node)}: Out Of Memory")
+    _task_exits(logs, 25, job.node, "Out Of Memory")
 
 
 def _one_rank_stalls(logs: LogWriter) -> None:
@@ -251,16 +253,14 @@ def _falls_off_the_bus(logs: LogWriter) -> None:
 
 
 def _double_bit_error(logs: LogWriter) -> None:
-    job = logs.job
-    logs.xid(0, job.node, job.gpu, 48, f"pid={logs.pid(job.node, job.gpu)}, name=python, {_DOUBLE_BIT_ERROR}")
-    logs.xid(0, job.node, job.gpu, 63, _ROW_MARKED)
+    _xid_in_worker(logs, 48, _DOUBLE_BIT_ERROR)
+    logs.xid(0, logs.job.node, logs.job.gpu, 63, _ROW_MARKED)
     _gpu_dies(logs, "uncorrectable ECC error encountered")
 
 
 def _firmware_hangs(logs: LogWriter) -> None:
-    job = logs.job
-    timeout = f"Timeout after 6s of waiting for RPC response from GPU{job.gpu} GSP! Expected function 76"
-    logs.xid(0, job.node, job.gpu, 119, f"pid={logs.pid(job.node, job.gpu)}, name=python, {timeout}")
+    timeout = f"Timeout after 6s of waiting for RPC response from GPU{logs.job.gpu} GSP! Expected function 76"
+    _xid_in_worker(logs, 119, timeout)
     _gpu_dies(logs, "unspecified launch failure")
 
 
@@ -308,7 +308,7 @@ def _fabric_manager_dies(logs: LogWriter) -> None:
     error = "RuntimeError: Unexpected error from cudaGetDeviceCount(). Error 802: system not yet initialized"
     for rank in job.ranks_on(job.node):
         logs.raised(8, rank, error, "select_device")
-    _task_exits(logs, 12)
+    _task_exits(logs, 12, job.node)
 
 
 def _driver_half_upgraded(logs: LogWriter) -> None:
@@ -316,7 +316,7 @@ def _driver_half_upgraded(logs: LogWriter) -> None:
     logs.kernel(0, node, "NVRM: API mismatch: the client has the version 580.95.05, but")
     logs.kernel(0, node, f"NVRM: this kernel module has the version {jobs.DRIVER_VERSION}.")
     logs.task(0, node, "Failed to initialize NVML: Driver/library version mismatch")
-    _task_exits(logs, 3)
+    _task_exits(logs, 3, node)
 
 
 _stalling_fault = partial(_stall, broken_nodes=1)
