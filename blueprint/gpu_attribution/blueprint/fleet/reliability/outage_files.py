@@ -15,6 +15,7 @@ from gpu_attribution.blueprint.store.reliability.ledger import as_label
 from gpu_attribution.blueprint.store.reliability.node_events import NodeStateEvent, WatchedPeriod, remove_duplicates
 from gpu_attribution.engine import InputError
 from gpu_attribution.engine.errors import WrongCall
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.csv_tables import CsvRow, NoHeader, csv_rows
 from gpu_attribution.engine.text.reading import decode, is_binary
@@ -130,12 +131,13 @@ def watched_periods(
 ) -> list[WatchedPeriod]:
     """Returns the period that the file covers and the cluster's size, once for each cluster in it."""
     since, until = _covered_period(events, day_zero, options)
-    clusters = sorted({event.cluster for event in events}) or [options.cluster or ""]
+    by_cluster = group_by(events, lambda event: event.cluster)
+    clusters = sorted(by_cluster) or [options.cluster or ""]
     if options.nodes and len(clusters) > 1:
         raise WrongCall(f"--nodes is one cluster's size, and the file has {listed(clusters)}; see fleet.nodes")
     watches = []
     for cluster in clusters:
-        nodes = {event.node for event in events if event.cluster == cluster}
+        nodes = {event.node for event in by_cluster.get(cluster, ())}
         if options.nodes and options.nodes < len(nodes):
             raise WrongCall(f"--nodes: the file alone names {len(nodes):,} nodes")
         size = options.nodes or sizes.get(cluster)
