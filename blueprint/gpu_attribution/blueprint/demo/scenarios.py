@@ -29,7 +29,7 @@ _WATCHDOG_SECONDS = 600
 _REPORTING_SHARE = 0.3
 
 
-def _rack_mates(logs: LogWriter) -> list[str]:
+def _other_nodes_in_rack(logs: LogWriter) -> list[str]:
     """The job's other nodes in the faulty node's NVLink domain."""
     job = logs.job
     first = job.nodes.index(job.node) // SEGMENT * SEGMENT
@@ -166,7 +166,7 @@ def _one_rank_stalls(logs: LogWriter) -> None:
 def _lustre_evicts(logs: LogWriter) -> None:
     target = f"scratch-OST{logs.random.randrange(48):04x}"
     evicted = f"This client was evicted by {target}; in progress operations using this service will fail."
-    for node in (logs.job.node, *_rack_mates(logs)[:5]):
+    for node in (logs.job.node, *_other_nodes_in_rack(logs)[:5]):
         logs.kernel(logs.random.uniform(-3, -1), node, f"LustreError: 167-0: {target}-osc-ffff0000c1a2: {evicted}")
     _rank_raises(logs, "OSError: [Errno 5] Input/output error: '/lustre/data/shard-01982.bin'", "next_shard")
 
@@ -240,7 +240,7 @@ def _gpu_dies(logs: LogWriter, cuda_error: str) -> None:
 
 def _rack_loses_a_peer(logs: LogWriter) -> None:
     job = logs.job
-    for node in _rack_mates(logs):
+    for node in _other_nodes_in_rack(logs):
         at = logs.random.uniform(1, 3)
         logs.xid(at, node, job.gpu, 145, f"RLW_SRC_TRACK Nonfatal XC1 i0 Link 00 (0x00000007{' 0x00000000' * 5})")
         _cuda_fails(logs, at + 1, job.ranks_on(node)[job.gpu - 1], _PEER_ACCESS)
@@ -273,7 +273,7 @@ def _nvlink_degrades(logs: LogWriter) -> None:
 
 def _switch_tray_fails(logs: LogWriter) -> None:
     job, link = logs.job, logs.random.randrange(18)
-    for node in (job.node, *_rack_mates(logs)):
+    for node in (job.node, *_other_nodes_in_rack(logs)):
         at = logs.random.uniform(0, 2)
         logs.xid(at, node, job.gpu, 149, _link_down(link, _PEER_DISABLED))
         _cuda_fails(logs, at + 2, job.ranks_on(node)[job.gpu], _PEER_ACCESS)

@@ -90,7 +90,7 @@ class _Scheduler:
         end = start + healthy + timedelta(seconds=run.scenario.seconds_after_fault)
         if end > self._now:
             return None
-        # A node that breaks must not be promised to a job that starts before its repair ends.
+        # A node that breaks must not be booked for a job that starts before its repair ends.
         until = end + _REPAIR if run.scenario.broken_nodes else end
         cluster = submission.project.cluster
         nodes = self._calendar.find(cluster, submission.size, start, until, near=rack, including=run.node)

@@ -36,7 +36,7 @@ class Retention:
             delete_old_admissions(self._database, before)
             self._database.execute(delete(totals).where(totals.c.jobs == 0, totals.c.time < before))
             with self._database.writing() as connection:
-                ReliabilityLedger(self._database).tidy(connection, before)
+                ReliabilityLedger(self._database).compact(connection, before)
         return count
 
     def evidence(self, before: int) -> int:

@@ -168,7 +168,7 @@ def _cheapest_preemption(
     chosen, optimal, lower_bound = _solve(useful, {job: costs[job] for job in jobs}, missing, size, seconds)
     if not makes_room(chosen):  # time ran out before the solver had any plan
         chosen, optimal = set(jobs), False
-    # Spare any job that the plan can do without, the costliest first.
+    # Leave running any job that need not be preempted, the costliest first.
     for job in sorted(chosen, key=lambda job: (-costs[job], job)):
         chosen.remove(job)
         if not makes_room(chosen):

@@ -99,7 +99,7 @@ def _describe_rack(topology: Topology, domain: str) -> Rack:
 def estimate_unavailability(config: Config, database: Database, cluster: str | None) -> tuple[float, slices.Basis]:
     """Returns the share of node time out of service, and whether it is measured or assumed."""
     measured = measured_unavailability(database, cluster, settings=config.fleet)
-    return (slices.ASSUMED_UNAVAILABLE, "assumed") if measured is None else (min(measured, 1.0), "measured")
+    return (slices.ASSUMED_UNAVAILABLE, "assumed") if measured is None else (measured, "measured")
 
 
 def check_racks(config: Config) -> Iterator[Check]:

@@ -94,7 +94,7 @@ def _suspect_switches(
         return cable.switch if cable else None
 
     failures, exposure, expected = _compare(jobs.values(), switch_of, usage, Usage())
-    # Each host is a confounder, so that one bad cable does not condemn its switch.
+    # Each host is a confounder, so that one bad cable does not make its switch a suspect.
     failures = [
         each._replace(confounders=each.confounders + jobs[each.attempt].common_units(lambda end: end.host))
         for each in failures

@@ -114,7 +114,7 @@ class HistoryLookup:
         return tuple(each for each in found if not repair_times.last_of_any_part(cluster, each.node))
 
     def _outlier_nodes(self, connection: Connection, cluster: str, until: int) -> Iterator[NodeFailures]:
-        """Only failures that blamed no node are used, so that one verdict cannot feed the next."""
+        """Only failures that blamed no node are used, so that one verdict cannot become evidence for the next."""
         since = until - self._window_seconds
         if not reading.has_failures(connection, since, until, cluster, _MIN_FAILURES):
             return

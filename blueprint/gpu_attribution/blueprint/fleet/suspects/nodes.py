@@ -37,7 +37,7 @@ def find_suspect_nodes(records: ClusterRecords) -> Iterator[Detection]:
 
 
 def find_node_outliers(records: ClusterRecords, failures: Sequence[UnitFailure]) -> Iterator[Outlier]:
-    """A repaired node still competes for its earlier failures, or its neighbours would be blamed for them."""
+    """Failures from before a repair count against the node as it was, or its neighbours would be blamed for them."""
     former = {_BEFORE_REPAIR + node: usage for node, usage in records.usage_before_repair.items()}
     exposure = {unit: outliers.exposure_of(usage) for unit, usage in {**records.nodes, **former}.items()}
     for outlier in outliers.find_outliers(failures, exposure, len(records.nodes)):
@@ -89,7 +89,7 @@ def _group_rate(records: ClusterRecords, group: _Group, early: bool, failures: S
     rate = count / max(work, min_work)
     if kind == USER or len(failures) > _FEW_FAILURES:
         return rate
-    # With few failures, one bad node would raise the rate enough to excuse itself. So the rate is also computed
+    # With few failures, one bad node would raise the rate enough to look normal. So the rate is also computed
     # without the worst node, as if all of that node's work had been in this group.
     [(worst_node, its_failures)] = Counter(node for each in failures for node in each.nodes.split(",")).most_common(1)
     its_usage = records.nodes.get(worst_node, Usage())
@@ -99,10 +99,8 @@ def _group_rate(records: ClusterRecords, group: _Group, early: bool, failures: S
 
 def _named_failures(records: ClusterRecords) -> Iterator[UnitFailure]:
     """One failure for each node that a diagnosis blamed."""
-    faults: list[tuple[StoredFailure, str]] = []
-    for failure in records.failures:
-        if failure.blamed:
-            faults += ((failure, node) for node in failure.blamed.split(",") if node in records.nodes)
+    blaming = (failure for failure in records.failures if failure.blamed)
+    faults = [(failure, node) for failure in blaming for node in failure.blamed.split(",") if node in records.nodes]
     rates = PeerRates((((node,), outliers.is_early(failure)) for failure, node in faults), records.nodes)
     # A partition of newer hardware may fail far more often than the rest, so its own rate counts if that is higher.
     partition_seconds: Counter[str] = Counter()
@@ -116,7 +114,7 @@ def _named_failures(records: ClusterRecords) -> Iterator[UnitFailure]:
         of_others = of_partition[partition] - of_node[partition, node]
         partition_rate = of_others / max(partition_seconds[partition] - usage.seconds, DAY)
         rate = max(rates.rate(node, usage, outliers.is_early(failure)), partition_rate)
-        # A job can exhaust a node's memory or wedge its driver, so most faults may be one user's doing.
+        # A job can exhaust a node's memory or hang its driver, so most faults may be one user's doing.
         confounders = () if records.cause_of(failure).hardware_only else (user,)
         unit = _BEFORE_REPAIR + node if _is_fixed(records, failure, node) else node
         yield UnitFailure(failure.attempt_id, failure.onset, user, failure.family, (unit,), NAMED, rate, confounders)

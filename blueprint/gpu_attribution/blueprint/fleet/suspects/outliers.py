@@ -95,7 +95,7 @@ class Outlier(NamedTuple):
 
 
 class PeerRates:
-    """How often failures name a healthy unit. A unit is compared with all others, so that it cannot excuse itself."""
+    """How often failures name a healthy unit. A unit's own are left out, or they would raise its expected rate."""
 
     def __init__(
         self, failures: Iterable[tuple[Sequence[str], bool]], usage: Mapping[str, Usage], units_per_entry: int = 1

@@ -178,7 +178,7 @@ class ReliabilityLedger:
         if removed := connection.scalars(self._delete_entries, {"ids": list(attempt_ids)}).all():
             connection.execute(self._add_to_sums, sum_rows(map(AttemptEntry._make, removed), withdrawn=True))
 
-    def tidy(self, connection: Connection, before: int) -> None:
+    def compact(self, connection: Connection, before: int) -> None:
         """Folds the subtractions of earlier days into their sums, and deletes the rows that this leaves empty."""
         old = delete(fleet_sums).where(fleet_sums.c.day < before)
         withdrawn = connection.execute(old.where(fleet_sums.c.withdrawn).returning(fleet_sums)).mappings().all()
