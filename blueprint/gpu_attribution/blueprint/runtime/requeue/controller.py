@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from dataclasses import replace
+from datetime import UTC
 
 from gpu_attribution.blueprint.core.connectors import BackendError
 from gpu_attribution.blueprint.core.errors import UnknownJob
@@ -27,25 +27,11 @@ _EARLIER_NOTE = re.compile(rf"(?:^|; ){_NOTE_PREFIX}[^;]*")
 _FRAGILE = re.compile(r"""["'\\\n]""")
 
 
-@dataclass(frozen=True)
-class JobListing:
-    """What squeue lists of a job."""
-
-    job: ControllerJob
-    # This time identifies the attempt. A requeue overwrites the start at once, but this only after COMPLETING.
-    submitted: datetime | None
-    # Whether any of its nodes is still ending its processes.
-    is_ending: bool
-    admin_comment: str
-    # Each component's reservation and constraint.
-    constraints: tuple[tuple[str, str], ...]
-
-
 class JobControl:
     def __init__(self, commands: Commands) -> None:
         self._commands = commands
 
-    def read(self, job_id: str) -> JobListing:
+    def read(self, job_id: str) -> ControllerJob:
         if not _JOB_ID.fullmatch(job_id):
             raise UnknownJob(f"{shorten(job_id, 80)!r} is not a Slurm job id, such as 4711 or 4711_2")
         rows = [line.split("|", 9) for line in self._squeue(job_id, f"--format={_PLACEMENT}").splitlines()]
@@ -61,37 +47,33 @@ class JobControl:
         if not leader:
             raise BackendError(f"squeue no longer lists job {job_id}")
         _, batch, requeue, restarts, comment = leader
-        job = ControllerJob(
+        return ControllerJob(
             id=job_id,
             state=state,
             components=tuple(map(_component, rows)),
             restarts=int(restarts),
             is_batch=batch != "0",
             may_requeue=requeue != "0",
-        )
-        return JobListing(
-            job,
             submitted=read_time(submitted, UTC),
             is_ending=any(row[1] == "COMPLETING" and row[3] for row in rows),
             admin_comment="" if comment in _UNSET else comment,
-            constraints=tuple((row[8], row[9]) for row in rows),
         )
 
-    def with_eligible_nodes(self, listing: JobListing, used: Sequence[str]) -> ControllerJob:
+    def with_eligible_nodes(self, job: ControllerJob, used: Sequence[str]) -> ControllerJob:
         """Adds the nodes of the job's partition and reservation that have the features it got."""
         output = self._commands.run("sinfo", "--all", "--Node", "--noheader", "--format=%N|%R|%f")
         rows = [line.split("|", 2) for line in output.splitlines() if line.count("|") >= 2]
         features = {node: set(listed.split(",")) for node, _, listed in rows}
         parts = []
-        for part, (reservation, constraint) in zip(listing.job.components, listing.constraints, strict=True):
+        for part in job.components:
             nodes = {node for node, partition, _ in rows if partition in part.partition.split(",")}
-            if reservation not in _UNSET:
-                nodes &= self._reserved_nodes(reservation)
-            asked = set(re.findall(r"[\w.=-]+", constraint))
+            if part.reservation not in _UNSET:
+                nodes &= self._reserved_nodes(part.reservation)
+            asked = set(re.findall(r"[\w.=-]+", part.constraint))
             got = {frozenset(asked & features[node]) for node in nodes.intersection(used)}
             eligible = (node for node in nodes if any(each <= features[node] for each in got))
             parts.append(replace(part, eligible=frozenset(eligible)))
-        return replace(listing.job, components=tuple(parts))
+        return replace(job, components=tuple(parts))
 
     def apply(self, job: ControllerJob, decision: Decision) -> None:
         """No hold is needed, since the job stays COMPLETING until the hook returns."""
@@ -121,9 +103,16 @@ class JobControl:
 
 
 def _component(row: Sequence[str]) -> Component:
-    name, _, _, _, partition, size, required, excluded, *_ = row
-    min_size = int(size.partition("-")[0])
-    return Component(id=name, partition=partition, size=min_size, required=_nodes(required), excluded=_nodes(excluded))
+    name, _, _, _, partition, size, required, excluded, reservation, constraint = row
+    return Component(
+        id=name,
+        partition=partition,
+        size=int(size.partition("-")[0]),
+        required=_nodes(required),
+        excluded=_nodes(excluded),
+        reservation=reservation,
+        constraint=constraint,
+    )
 
 
 def _nodes(hostlist: str) -> frozenset[str]:

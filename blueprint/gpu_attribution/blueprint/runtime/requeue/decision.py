@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Literal, Self
 
 from gpu_attribution.blueprint.core.corrections import Verdict
@@ -81,6 +81,8 @@ class Component:
     size: int
     required: frozenset[str] = frozenset()
     excluded: frozenset[str] = frozenset()
+    reservation: str = ""
+    constraint: str = ""
     # The nodes that could ever run it, whatever their present state.
     eligible: frozenset[str] = frozenset()
 
@@ -95,6 +97,11 @@ class ControllerJob:
     restarts: int = 0
     is_batch: bool = True
     may_requeue: bool = True
+    # This time identifies the attempt. A requeue overwrites the start at once, but this only after COMPLETING.
+    submitted: datetime | None = None
+    # Whether any of its nodes is still ending its processes.
+    is_ending: bool = False
+    admin_comment: str = ""
 
 
 @dataclass(frozen=True)

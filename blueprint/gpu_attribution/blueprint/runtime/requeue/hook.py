@@ -13,8 +13,14 @@ from pydantic import TypeAdapter, ValidationError
 from gpu_attribution.blueprint.core.backend import HttpBackend
 from gpu_attribution.blueprint.core.config import Config
 from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, call_with_retries
-from gpu_attribution.blueprint.runtime.requeue.controller import JobControl, JobListing, with_note, write_comment
-from gpu_attribution.blueprint.runtime.requeue.decision import AttemptFailure, Decision, decide, why_ineligible
+from gpu_attribution.blueprint.runtime.requeue.controller import JobControl, with_note, write_comment
+from gpu_attribution.blueprint.runtime.requeue.decision import (
+    AttemptFailure,
+    ControllerJob,
+    Decision,
+    decide,
+    why_ineligible,
+)
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.engine import Diagnosis, Workload
 from gpu_attribution.engine.errors import InputError
@@ -74,7 +80,7 @@ class Journal:
 @dataclass(frozen=True)
 class RequeuePlan:
     decision: Decision
-    listing: JobListing
+    job: ControllerJob
     attempt: Attempt
     # The text for the job's comment and the hook's log.
     note: str
@@ -95,16 +101,16 @@ class RequeueHook:
 
     def plan(self, job_id: str) -> RequeuePlan | str:
         """Returns the plan, or a sentence that says why there is nothing to decide."""
-        listing = self._control.read(job_id)
-        if listing.job.state in _RUNNING_STATES:
+        job = self._control.read(job_id)
+        if job.state in _RUNNING_STATES:
             return "left alone: it is running"
-        while listing.is_ending and time.monotonic() < self._stop_waiting_at:
+        while job.is_ending and time.monotonic() < self._stop_waiting_at:
             time.sleep(_POLL_SECONDS)
-            listing = self._control.read(job_id)
+            job = self._control.read(job_id)
         cluster = self._slurm.controller.settings(None).get("ClusterName", "")
-        attempt = self._ended_attempt(listing, cluster)
+        attempt = self._ended_attempt(job, cluster)
         workload = attempt.workload
-        if reason := why_ineligible(listing.job, workload, self._config.hook):
+        if reason := why_ineligible(job, workload, self._config.hook):
             return f"left alone: {reason}"
         if not (workload.start and workload.end):
             return "left alone: it has not run"
@@ -119,19 +125,19 @@ class RequeueHook:
         diagnosis = diagnose_and_store(self._config, attempt)
 
         self.waiting_for = "Slurm's controller"
-        before, listing = listing, self._control.read(job_id)
-        if listing.job.restarts != before.job.restarts:
+        before, job = job, self._control.read(job_id)
+        if job.restarts != before.restarts:
             return "left alone: someone else requeued it meanwhile"
         earlier = [each for each in entries if each.start != workload.start]
-        job = self._control.with_eligible_nodes(listing, workload.nodes)
+        job = self._control.with_eligible_nodes(job, workload.nodes)
         failures = [each.failure for each in earlier if each.failure]
         decision = decide(job, diagnosis, failures, self._config.hook, load_ruleset_once(*self._config.rules).causes)
         # The summary is left out: it quotes the job's log, and other users can read a comment.
         note = f"attempt {workload.attempt} ended with {diagnosis.cause}, {decision.reason}"
-        return RequeuePlan(decision, listing, attempt, note, journal, earlier)
+        return RequeuePlan(decision, job, attempt, note, journal, earlier)
 
     def apply(self, plan: RequeuePlan) -> None:
-        decision, job, start = plan.decision, plan.listing.job, plan.attempt.workload.start
+        decision, job, start = plan.decision, plan.job, plan.attempt.workload.start
         if start and (decision.failure or decision.step != "leave"):
             # The journal is written first, so that no requeued failure goes uncounted.
             entry = JournalEntry(start, decision.failure)
@@ -139,34 +145,34 @@ class RequeueHook:
             self._control.apply(job, decision)
             plan.journal.write([*plan.earlier, replace(entry, note=plan.note)])
             plan.journal.forget_old_jobs()
-        comment = with_note(plan.listing.admin_comment, plan.note)
+        comment = with_note(plan.job.admin_comment, plan.note)
         if comment and self._config.hook.admin_comment:
             try:
                 write_comment(self._slurm.commands, job.id, plan.attempt.workload.cluster or "", comment)
             except BackendError as error:
                 log.warning("job %s: its AdminComment could not be set: %s", job.id, error)
 
-    def _ended_attempt(self, listing: JobListing, cluster: str) -> Attempt:
+    def _ended_attempt(self, job: ControllerJob, cluster: str) -> Attempt:
         """Waits for accounting, which learns of an end some seconds after the hook does."""
         self.waiting_for = "Slurm's accounting"
         while True:
             try:
-                attempts = self._slurm.attempts(listing.job.id, cluster)
+                attempts = self._slurm.attempts(job.id, cluster)
             except BackendError as error:
                 self.waiting_for, attempts = f"Slurm's accounting ({error})", ()
-            if attempts and _is_recorded(attempts[-1], listing):
+            if attempts and _is_recorded(attempts[-1], job):
                 return attempts[-1]
             if time.monotonic() > self._deadline:
                 raise BackendError(f"gave up waiting for {self.waiting_for}")
             time.sleep(_POLL_SECONDS)
 
 
-def _is_recorded(last: Attempt, listing: JobListing) -> bool:
+def _is_recorded(last: Attempt, job: ControllerJob) -> bool:
     """After a short run, accounting's last attempt may still be the one before."""
-    if listing.job.state == "PENDING":
+    if job.state == "PENDING":
         return bool(last.workload.end or not last.workload.start)
-    is_older = last.submitted and listing.submitted and last.submitted < listing.submitted
-    return bool(last.workload.end) and not (is_older and listing.job.state == "COMPLETING")
+    is_older = last.submitted and job.submitted and last.submitted < job.submitted
+    return bool(last.workload.end) and not (is_older and job.state == "COMPLETING")
 
 
 def diagnose_and_store(config: Config, attempt: Attempt) -> Diagnosis:
