@@ -32,7 +32,7 @@ def rules(tmp_path_factory):
 
 
 def rediagnose(site, *more_rules, dry_run=True):
-    return Rediagnosis(load_config(site.path), more_rules, site.database).run(None, dry_run=dry_run)
+    return Rediagnosis(load_config(site.path), more_rules).run(None, dry_run=dry_run)
 
 
 def forget_everything(slurm):

@@ -1,9 +1,8 @@
 """Operations on stored verdicts: confirming, correcting and withdrawing them, and saving them as case folders."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from datetime import datetime
 from pathlib import Path
 
 from gpu_attribution.blueprint.core.config import Config
@@ -16,7 +15,6 @@ from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.features.corrections import recording
 from gpu_attribution.blueprint.features.corrections.evidence import case_name, export_case
 from gpu_attribution.blueprint.features.corrections.recording import Statement
-from gpu_attribution.blueprint.features.corrections.rediagnosis import Rediagnosis, RediagnosisReport, VerdictChange
 from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.store.corrections import Corrections
 from gpu_attribution.blueprint.store.database import Database
@@ -69,13 +67,6 @@ class Verdicts:
         pipeline = Pipeline(self._config)
         pipeline.use_store(self._database)
         return pipeline
-
-
-def rediagnose_stored(
-    config: Config, rules: list[Path], since: datetime, on_change: Callable[[VerdictChange], None], *, dry_run: bool
-) -> RediagnosisReport:
-    """Diagnoses the jobs that ended after `since` again, with the extra rule folders."""
-    return Rediagnosis(config, rules, Database(config.database())).run(since, dry_run=dry_run, on_flip=on_change)
 
 
 def save_bundle(config: Config, lookup: Lookup, folder: Path) -> tuple[Diagnosis, int]:

@@ -10,10 +10,9 @@ from typing import Annotated
 from typer import Exit, Option
 
 from gpu_attribution.blueprint.core.config import Config
-from gpu_attribution.blueprint.features.corrections.rediagnosis import VerdictChange
+from gpu_attribution.blueprint.features.corrections.rediagnosis import Rediagnosis, VerdictChange
 from gpu_attribution.blueprint.runtime.service import Service, StoredResult
 from gpu_attribution.blueprint.runtime.sweep import Sweep, SweepReport
-from gpu_attribution.blueprint.runtime.verdicts import rediagnose_stored
 from gpu_attribution.cli import options
 from gpu_attribution.cli.render import terminal
 from gpu_attribution.cli.render.corrections import format_change
@@ -108,12 +107,12 @@ def _rediagnose(
             elif not quiet:
                 print(format_change(change), file=stdout, flush=True)
 
-        report = rediagnose_stored(settings, rules, since, print_change, dry_run=dry_run)
+        report = Rediagnosis(settings, rules).run(since, dry_run=dry_run, on_flip=print_change)
     for reason, jobs in group_by(report.not_judged, lambda job: job.reason).items():
         ids = listed([str(job.job_id) for job in jobs], 5)
         log.warning("%s", printable(f"{plural(len(jobs), 'job')} not judged ({ids}): {reason}"))
-    changed = f"{plural(len(report.flips), 'verdict')} {'would flip' if report.dry_run else 'flipped'}"
+    changed = f"{plural(len(report.flips), 'verdict')} {'would flip' if dry_run else 'flipped'}"
     if stances := [change.operator for change in report.flips if change.operator]:
         changed += f" ({stances.count('agrees')} with operators, {stances.count('contradicts')} against)"
-    stored = "nothing" if report.dry_run else f"{sum(change.stored_as is not None for change in report.flips):,}"
+    stored = "nothing" if dry_run else f"{sum(change.stored_as is not None for change in report.flips):,}"
     log.info("since %s UTC, %s and %s stayed; stored %s", f"{since:%Y-%m-%d %H:%M}", changed, report.unchanged, stored)

@@ -29,8 +29,6 @@ from gpu_attribution.engine.model.sections import DeviceEvent
 from gpu_attribution.rules.loading.catalog import load_ruleset
 
 _PAGE_SIZE = 100
-_GONE = "its logs have changed or are gone, and no evidence is kept"
-_TOO_LITTLE = "its logs have changed or are gone, and what is kept is not known to give the stored verdict"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +59,6 @@ class NotJudged(RediagnosedJob):
 
 @dataclass(kw_only=True)
 class RediagnosisReport:
-    ruleset: str
-    dry_run: bool
     unchanged: int = 0
     flips: list[VerdictChange] = field(default_factory=list)
     not_judged: list[NotJudged] = field(default_factory=list)
@@ -77,7 +73,8 @@ class _NewDiagnosis(NamedTuple):
 class Rediagnosis:
     """Diagnoses stored attempts with the site's rules and `more_rules`."""
 
-    def __init__(self, config: Config, more_rules: Sequence[Path], database: Database) -> None:
+    def __init__(self, config: Config, more_rules: Sequence[Path]) -> None:
+        database = Database(config.database())
         # A remote engine would use its own rules, so it is turned off.
         self._pipeline = Pipeline(config.model_copy(update={"rules": (*config.rules, *more_rules), "engine": None}))
         self._pipeline.use_store(database)
@@ -88,7 +85,7 @@ class Rediagnosis:
     def run(
         self, since: datetime | None, *, dry_run: bool, on_flip: Callable[[VerdictChange], None] = lambda _: None
     ) -> RediagnosisReport:
-        found = RediagnosisReport(ruleset=self._rules.digest, dry_run=dry_run)
+        found = RediagnosisReport()
         outputs = {} if dry_run else build_outputs(self._config)
         for record in self._records(since):
             old = record.engine_diagnosis
@@ -138,11 +135,11 @@ class Rediagnosis:
     def _from_stored(self, old: Diagnosis, evidence: PastEvidence) -> _NewDiagnosis | str:
         evidence_set, manifest = evidence.stored, evidence.manifest
         if not (evidence_set and manifest):
-            return _GONE
+            return "its logs have changed or are gone, and no evidence is kept"
         new = evidence.diagnose(evidence_set, self._rules)
         same_verdict = Verdict.of(new) == Verdict.of(old)
         if not (same_verdict or manifest.reproduces(old) or self._site_rules_reproduce(old, evidence, evidence_set)):
-            return _TOO_LITTLE
+            return "its logs have changed or are gone, and what is kept is not known to give the stored verdict"
         manifest = manifest.model_copy(update={"ruleset": new.ruleset, "gave": Verdict.of(new)})
         # These fields are kept, because they were measured on the whole logs.
         measured = {name: getattr(old, name) for name in ("workload", "training", "performance")}
