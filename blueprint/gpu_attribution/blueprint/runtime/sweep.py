@@ -29,6 +29,7 @@ from gpu_attribution.blueprint.core.errors import StoreError
 from gpu_attribution.blueprint.core.periods import DAY, HOUR
 from gpu_attribution.blueprint.core.records import Key, key_of
 from gpu_attribution.blueprint.fleet.reliability.importing import import_slurm_node_events
+from gpu_attribution.blueprint.runtime.deployment import Deployment
 from gpu_attribution.blueprint.runtime.service import Service, StoredResult
 from gpu_attribution.blueprint.runtime.stall_watch import StallWatch
 from gpu_attribution.blueprint.schedulers.routing import cursor_name, swept_schedulers
@@ -177,7 +178,8 @@ class Sweep:
             due = {key: ended for key, ended in self._state.due().items() if key not in queued}
             try:
                 self._sweep_schedulers(since, look_back or self._settings.late_records, due, report)
-                self._read_link_counters()
+                if not self.stop.is_set():
+                    Deployment.sharing(self._service).update_link_counters()
             finally:
                 self._service.deliver()
             return report
@@ -214,16 +216,15 @@ class Sweep:
             self._scheduler = name
             self._service.alerts.record_first_sweep(name)
             try:
-                begin = self._catch_up(since, look_back, report)
-                self._store_node_events(begin)
+                self._catch_up(since, look_back, report)
                 self._retry({key: end for key, end in due.items() if schedulers.name_for(key.job_id) == name}, report)
             except BackendError as error:
                 failures.append(str(error))
         if failures:
             raise BackendError("; ".join(failures))
 
-    def _catch_up(self, since: timedelta | None, look_back: timedelta, report: SweepReport) -> int:
-        """Sweeps from the cursor to now. Returns the time from which it looked."""
+    def _catch_up(self, since: timedelta | None, look_back: timedelta, report: SweepReport) -> None:
+        """Diagnoses the jobs, and stores the node events, from the cursor to now."""
         name, now = cursor_name(self._service.config, self._scheduler), int(time.time())
         requested = now - int((FIRST_SWEEP if since is None else since).total_seconds())
         cursor = self._state.cursor(name) or Cursor(requested, requested)
@@ -241,22 +242,12 @@ class Sweep:
             end = min(start + _MAX_LISTING_SECONDS, now)
             self._diagnose(self._unhandled(start, end), report)
             if self.stop.is_set():
-                break
+                return
             cursor = cursor._replace(swept_until=max(cursor.swept_until, end))
             self._state.save_cursor(name, cursor)
-        return begin
-
-    def _store_node_events(self, begin: int) -> None:
-        config, scheduler = self._service.config, self._service.pipeline.scheduler[self._scheduler]
-        if config.fleet.node_events and isinstance(scheduler, Slurm) and not self.stop.is_set():
-            cursor = self._state.cursor(cursor_name(config, self._scheduler)) or Cursor(begin, begin)
+        scheduler = self._service.pipeline.scheduler[self._scheduler]
+        if self._service.config.fleet.node_events and isinstance(scheduler, Slurm) and not self.stop.is_set():
             import_slurm_node_events(self._service.database, scheduler, begin, cursor.swept_from)
-
-    def _read_link_counters(self) -> None:
-        if self._service.config.prometheus and not self.stop.is_set():
-            from gpu_attribution.blueprint.fleet.suspects.link_counters import read_link_counters
-
-            read_link_counters(self._service.database, self._service.config)
 
     def _retry(self, due: dict[Key, int], report: SweepReport) -> None:
         for start, end in _covering_periods(due.values()):
