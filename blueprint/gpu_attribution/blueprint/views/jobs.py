@@ -85,7 +85,7 @@ class JobViews:
     def as_json(self, record: Record, baseline: Record | None = None) -> dict[str, Any]:
         """The API's form of a record that `visible` returned. Only operators get the nodes' current state."""
         if self._caller.is_operator:
-            [body] = as_json_with_advice(self._database, self._config, [record])
+            body = as_json_with_advice(self._database, self._config, record)
         else:
             body = record.as_dict() | {"current_advice": []}
         if baseline:

@@ -51,7 +51,8 @@ def jobs_on_node(
 
 def node_as_json(deployment: Deployment, node: NodeView) -> dict[str, Any]:
     """The API's form, which includes the latest diagnoses that blame the node."""
-    search, history = DiagnosisSearch(deployment.database), node.history
+    database, history = deployment.database, node.history
+    search = DiagnosisSearch(database)
     blamed = search.page(Filters(node=node.name, cluster=node.cluster, responsible=True), _MAX_DIAGNOSES_IN_JSON)
     return {
         "name": node.name,
@@ -62,7 +63,7 @@ def node_as_json(deployment: Deployment, node: NodeView) -> dict[str, Any]:
         ],
         "first_time": as_datetime(history.first),
         "last_time": as_datetime(history.last),
-        "diagnoses": as_json_with_advice(deployment.database, deployment.config, search.records_of(blamed)),
+        "diagnoses": [as_json_with_advice(database, deployment.config, each) for each in search.records_of(blamed)],
         "history": node.record,
         "now": node.now,
     }

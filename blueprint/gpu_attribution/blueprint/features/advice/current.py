@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
@@ -75,15 +74,12 @@ def current_advice(
     return found
 
 
-def as_json_with_advice(database: Database, config: Config, records: Iterable[Record]) -> list[dict[str, Any]]:
-    """Stored diagnoses as JSON, each with its `current_advice`."""
-    bodies = []
-    for record in records:
-        body = record.as_dict()
-        advises = any(action["kind"] in (DRAIN, ESCALATE) for action in body["actions"])
-        current = current_advice(database, config, record.diagnosis) if advises else []
-        bodies.append(body | {"current_advice": json.loads(to_json(current))})
-    return bodies
+def as_json_with_advice(database: Database, config: Config, record: Record) -> dict[str, Any]:
+    """A stored diagnosis as JSON, with its `current_advice`."""
+    body = record.as_dict()
+    advises = any(action["kind"] in (DRAIN, ESCALATE) for action in body["actions"])
+    current = current_advice(database, config, record.diagnosis) if advises else []
+    return body | {"current_advice": json.loads(to_json(current))}
 
 
 def _decide_status(
