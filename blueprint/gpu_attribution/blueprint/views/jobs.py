@@ -77,10 +77,9 @@ class JobViews:
 
     def visible(self, record: Record) -> Record | None:
         """The record as the caller may see it, or None if it is another user's."""
-        # Operators are checked first, because reading the workload decompresses the diagnosis.
-        if self._caller.is_operator or self._caller.may_see(record.diagnosis.workload):
-            return self._user_view.for_caller(record, self._caller)
-        return None
+        if self._caller.is_operator:
+            return record
+        return self._user_view.redacted(record) if self._caller.may_see(record.diagnosis.workload) else None
 
     def as_json(self, record: Record, baseline: Record | None = None) -> dict[str, Any]:
         """The API's form of a record that `visible` returned. Only operators get the nodes' current state."""
@@ -134,7 +133,7 @@ class JobViews:
         redacted = {}
         if not self._caller.is_operator:
             for record in self._search.records_of(page):
-                redacted[record.id] = self._user_view.for_caller(record, self._caller).diagnosis.summary
+                redacted[record.id] = self._user_view.redacted(record).diagnosis.summary
         for row in page.rows:
             values = row._asdict() | {
                 "time_utc": f"{as_datetime(row.time):%Y-%m-%dT%H:%M:%SZ}",

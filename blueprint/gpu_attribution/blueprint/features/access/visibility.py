@@ -86,9 +86,7 @@ class UserView:
         wordings = {each.summary.partition("{process}") for each in ruleset.signatures if "{process}" in each.summary}
         self._process_patterns = [_process_pattern(before, after) for before, _, after in sorted(wordings)]
 
-    def for_caller(self, record: Record, caller: Caller) -> Record:
-        if caller.is_operator:
-            return record
+    def redacted(self, record: Record) -> Record:
         return replace(record, body=pack_diagnosis(_Redactor(self, record.engine_diagnosis).result()))
 
     def is_own(self, source: str) -> bool:
