@@ -93,7 +93,8 @@ def install(app: FastAPI) -> None:
         response, problem = respond(error, caller), redact(to_problem(error), caller)
         in_a_browser = "text/html" in request.headers.get("accept", "") and not request.url.path.startswith("/v1/")
         if in_a_browser and problem.status >= HTTPStatus.BAD_REQUEST:
-            return replace(site, caller=caller).error_page(problem.status, problem.detail)
+            values = {"title": problem.title, "detail": problem.detail, "signed_in": False}
+            return replace(site, caller=caller).page("error.html", problem.status, **values)
         return response
 
     for kind in (HTTPException, RequestValidationError, ClientDisconnect, *_STATUSES, Exception):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from http import HTTPStatus
 from typing import Annotated, Any, NamedTuple
 
 from fastapi import Depends, Request
@@ -75,9 +74,6 @@ class Site:
             "causes": self.ruleset.causes,
         }
         return HTMLResponse(render(template, operator=is_operator, **common | values), status, HEADERS)
-
-    def error_page(self, status: int, detail: str) -> HTMLResponse:
-        return self.page("error.html", status, title=HTTPStatus(status).phrase, detail=detail, signed_in=False)
 
 
 async def get_site(request: Request) -> Site:
