@@ -110,6 +110,9 @@ def test_eligible_nodes_are_in_its_partition_and_reservation_and_have_its_featur
     assert queue.with_eligible_nodes(queue.read("12"), ["n1"]).components[0].eligible == {"n1", "n2"}
 
 
+PENDING = (202, {"id": "a", "state": "pending"})
+
+
 def diagnose_at_service(monkeypatch, *answers):
     responses = (httpx.Response(status, json=body) for status, body in answers)
     transport = httpx.MockTransport(lambda request: next(responses))
@@ -119,18 +122,33 @@ def diagnose_at_service(monkeypatch, *answers):
 
 def test_a_slow_service_is_followed(monkeypatch):
     diagnosis = diagnose_paths(ROOT / "examples/nvlink-signal-integrity")
-    done = {"id": "a", "diagnosis": {"id": "3", **json.loads(diagnosis.to_json())}}
-    assert diagnose_at_service(monkeypatch, (202, {"id": "a"}), (200, done)) == diagnosis
+    done = {"id": "a", "state": "done", "diagnosis": {"id": "3", **json.loads(diagnosis.to_json())}}
+    assert diagnose_at_service(monkeypatch, PENDING, (200, done)) == diagnosis
 
 
 @pytest.mark.parametrize(
     ("answers", "problem"),
     [
         ([(401, {"detail": "no token"})], "401.*no token"),
-        ([(200, {"hello": 1})], "did not answer with a diagnosis"),
-        ([(202, {"id": "a"}), (200, {"diagnosis": None, "error": {"detail": "sacct failed"}})], "sacct failed"),
+        ([(200, {"hello": 1})], "not understood"),
+        ([PENDING, (200, {"state": "failed", "error": {"status": 503, "detail": "sacct failed"}})], "sacct failed"),
     ],
 )
 def test_a_services_refusal_is_named(monkeypatch, answers, problem):
     with pytest.raises(BackendError, match=problem):
         diagnose_at_service(monkeypatch, *answers)
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "transient"),
+    [
+        (502, "Bad Gateway", True),
+        (503, {"detail": "store down"}, True),
+        (403, {"detail": "no"}, False),
+        (200, "", False),
+    ],
+)
+def test_only_a_busy_or_absent_service_is_asked_again(monkeypatch, status, body, transient):
+    with pytest.raises(BackendError) as raised:
+        diagnose_at_service(monkeypatch, (status, body))
+    assert raised.value.transient == transient

@@ -64,7 +64,7 @@ class Record:
     @cached_property
     def engine_diagnosis(self) -> Diagnosis:
         """The diagnosis as it was stored, without any correction."""
-        return cast(Diagnosis, _adapter(Diagnosis).validate_json(zstd.decompress(self.body)))
+        return cast(Diagnosis, adapter_for(Diagnosis).validate_json(zstd.decompress(self.body)))
 
     @cached_property
     def diagnosis(self) -> Diagnosis:
@@ -91,7 +91,7 @@ class Record:
 
 
 def parse_correction(correction_id: int, body: str) -> Correction:
-    return cast(Correction, _adapter(Correction).validate_python(json.loads(body) | {"id": str(correction_id)}))
+    return cast(Correction, adapter_for(Correction).validate_python(json.loads(body) | {"id": str(correction_id)}))
 
 
 def status_fields(record: Record | None, provisional: str | None) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def status_fields(record: Record | None, provisional: str | None) -> dict[str, A
 
 
 @cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
+def adapter_for(kind: type) -> TypeAdapter[Any]:
     """Building an adapter is slow, so it is done once, on first use."""
     return TypeAdapter(kind)
 

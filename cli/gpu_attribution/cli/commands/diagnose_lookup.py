@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
-from gpu_attribution.blueprint.features.access.client import ServiceClient, read_token
+from gpu_attribution.blueprint.features.access.client import UserClient, read_token
 from gpu_attribution.blueprint.features.access.uploads import prepare_upload
 from gpu_attribution.blueprint.runtime.trials import overriding_variables
 from gpu_attribution.blueprint.views.job_report import JobReport
@@ -58,7 +58,7 @@ class Lookups:
         lookup = make_lookup(job, **fields)
         start_logging()
         ruleset = load_ruleset([])
-        diagnosis, status = _send(ServiceClient(self.server or "", read_token()), lookup, paths, ruleset, replace)
+        diagnosis, status = _send(UserClient(self.server or "", read_token()), lookup, paths, ruleset, replace)
         return JobReport(diagnosis, ruleset.causes, status)
 
     def show_node(self, node: str, since: str | None, cluster: str | None, as_json: bool) -> None:
@@ -71,7 +71,7 @@ class Lookups:
 
 
 def _send(
-    client: ServiceClient, lookup: Lookup, paths: Sequence[str], ruleset: Ruleset, replace: bool
+    client: UserClient, lookup: Lookup, paths: Sequence[str], ruleset: Ruleset, replace: bool
 ) -> tuple[Diagnosis, dict[str, Any]]:
     if lookup.start and not paths:
         return client.diagnose(lookup)

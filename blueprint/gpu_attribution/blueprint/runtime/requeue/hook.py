@@ -24,13 +24,10 @@ from gpu_attribution.blueprint.runtime.requeue.decision import (
 from gpu_attribution.blueprint.schedulers.slurm.scheduler import Slurm
 from gpu_attribution.engine import Diagnosis, Workload
 from gpu_attribution.engine.errors import InputError
-from gpu_attribution.engine.text.wording import shorten
 from gpu_attribution.rules.loading.catalog import load_ruleset_once
 
 _JOURNAL_RETENTION_SECONDS = 90 * 86400
 _POLL_SECONDS = 1
-_REQUEST_POLL_SECONDS = 0.5
-_MAX_REQUEST_WAIT_SECONDS = 20
 _RUNNING_STATES = ("RUNNING", "SUSPENDED", "CONFIGURING")
 log = logging.getLogger(__name__)
 
@@ -186,26 +183,8 @@ def diagnose_and_store(config: Config, attempt: Attempt) -> Diagnosis:
 
 def ask_service(server: HttpBackend, workload: Workload) -> Diagnosis:
     """Only the hook's deadline ends the wait for a request that stays pending."""
-    import httpx
+    from gpu_attribution.blueprint.diagnosis.service_client import ServiceClient  # httpx is slow to import
 
+    client = ServiceClient(server)
     lookup = {"job_id": workload.id, "cluster": workload.cluster, "attempt": workload.attempt}
-    wait = {"wait": min(_MAX_REQUEST_WAIT_SECONDS, server.timeout / 2)}
-    try:
-        with httpx.Client(
-            base_url=server.url, headers=server.headers(), verify=server.tls(), timeout=server.timeout
-        ) as client:
-            response = client.post("/v1/diagnoses", json=lookup, params=wait)
-            was_pending = response.status_code == httpx.codes.ACCEPTED
-            while response.status_code == httpx.codes.ACCEPTED:
-                time.sleep(_REQUEST_POLL_SECONDS)
-                response = client.get(f"/v1/requests/{response.json()['id']}")
-        if response.is_success:
-            body = response.json()["diagnosis"] if was_pending else response.json()
-            if body:
-                return TypeAdapter(Diagnosis).validate_python(body)
-    except httpx.HTTPError as error:
-        raise BackendError(f"{server.url}: {error or type(error).__name__}", transient=True) from error
-    except (ValueError, LookupError, TypeError) as error:
-        raise BackendError(f"{server.url} did not answer with a diagnosis") from error
-    problem = f"{server.url} answered {response.status_code}: {shorten(response.text, 300)}"
-    raise BackendError(problem, transient=response.status_code in (429, 502, 503, 504))
+    return client.parse(Diagnosis, client.diagnose_job(lookup))
