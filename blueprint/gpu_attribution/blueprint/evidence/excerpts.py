@@ -33,12 +33,12 @@ def compress_excerpt(item: EvidenceItem, quotes: Sequence[Evidence], *, with_end
         content = item._replace(deadline=None).open().read(_MAX_SERIES_BYTES + 1)
         return zstd.compress(b"".join(mask_blocks([content]))) if len(content) <= _MAX_SERIES_BYTES else None
     result = ReadResult()
-    excerpt = b"".join(_compress(mask_blocks(_excerpt(item, result, quotes, with_ends))))
+    excerpt = b"".join(compress(mask_blocks(_excerpt(item, result, quotes, with_ends))))
     return excerpt if result.bytes_read else None
 
 
-def _compress(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    compressor = zstd.ZstdCompressor()
+def compress(blocks: Iterable[bytes], level: int | None = None) -> Iterator[bytes]:
+    compressor = zstd.ZstdCompressor(level)
     yield from map(compressor.compress, blocks)
     yield compressor.flush()
 
@@ -56,7 +56,7 @@ def read_masked(item: EvidenceItem, result: ReadStatus | None = None) -> Iterato
 
 def read_whole(item: EvidenceItem, max_bytes: int, *, compressed: bool = False) -> bytes | None:
     """What `read_masked` gives, or None if that is more than `max_bytes` (after compression, if it is asked for)."""
-    blocks = _compress(read_masked(item)) if compressed else read_masked(item)
+    blocks = compress(read_masked(item)) if compressed else read_masked(item)
     content = bytearray()
     for block in blocks:
         content += block

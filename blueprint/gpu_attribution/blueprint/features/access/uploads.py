@@ -4,16 +4,17 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from gpu_attribution.blueprint.collectors.local.job_files import JobFiles
 from gpu_attribution.blueprint.collectors.runner import Collected, collect
-from gpu_attribution.blueprint.core.compression import zstd
 from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.settings.backends import FileSettings
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
+from gpu_attribution.blueprint.evidence.excerpts import compress
 from gpu_attribution.blueprint.evidence.files.selection import select
-from gpu_attribution.blueprint.evidence.files.streams import FileStream, describe_error
+from gpu_attribution.blueprint.evidence.files.streams import describe_error
 from gpu_attribution.blueprint.evidence.files.survey import not_read, survey_files
 from gpu_attribution.blueprint.evidence.files.walk import Paths
 from gpu_attribution.blueprint.evidence.manifest import Header
@@ -44,17 +45,11 @@ def prepare_upload(paths: Sequence[str], job_id: str | None, ruleset: Ruleset) -
                 source = entry.name if path == "-" else str(Path(absolute, entry.name))
                 header = Header(source=source[-4000:], kind="artifact" if entry.name in found.artifacts else "log")
                 try:
-                    collected.items.append(_compress(header, entry.stream, spool))
+                    blocks = compress(iter(partial(entry.stream.read, 2**20), b""), level=1)
+                    collected.items.append(EvidenceItem(header, spool.stream(map(spool.add, blocks))))
                 except OSError as error:
                     collected.coverage.append(not_read(source, error=describe_error(error)))
     return collected
-
-
-def _compress(header: Header, stream: FileStream, spool: Spool) -> EvidenceItem:
-    compressor, segments = zstd.ZstdCompressor(1), []
-    while block := stream.read(2**20):
-        segments.append(spool.add(compressor.compress(block)))
-    return EvidenceItem(header, spool.stream([*segments, spool.add(compressor.flush())]))
 
 
 @dataclass(frozen=True, kw_only=True)

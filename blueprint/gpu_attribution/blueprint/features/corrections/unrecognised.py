@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import tomli_w
 
+from gpu_attribution.blueprint.core.logql import escape_regex
 from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.search import AttemptRow, unexplained_attempts, with_engine_diagnoses
@@ -63,7 +64,7 @@ def draft_signature(shape: Shape, examples: Sequence[str], cause: str | None) ->
         return None
     parts = [part for part in shape.parts if part.strip()]
     spaces = r"\s+" if any(re.search(r"\s\s|\t", each) for each in examples) else " "
-    pattern = ".+?".join(spaces.join(map(_escape_regex, part.split())) for part in parts)
+    pattern = ".+?".join(spaces.join(map(escape_regex, part.split())) for part in parts)
     signature: dict[str, object] = {
         "id": f"site-{'-'.join(words[:5]).lower()[:50]}-{cache.digest(repr(shape).encode())[:4]}",
         "pattern": pattern,
@@ -75,10 +76,6 @@ def draft_signature(shape: Shape, examples: Sequence[str], cause: str | None) ->
     signature["summary"] = "...".join(shape.parts)[:160].replace("{", "{{").replace("}", "}}")
     signature["matches"] = list(examples)
     return f"[[signature]]\n{tomli_w.dumps(signature)}"
-
-
-def _escape_regex(word: str) -> str:
-    return re.sub(r"[\\.^$*+?{}\[\]|()]", r"\\\g<0>", word)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from gpu_attribution.engine.model.definitions import Cause
 from gpu_attribution.engine.text.hostlist import fold
 from gpu_attribution.engine.text.wording import plural
 from gpu_attribution.rules.loading.causes import find_cause
+from gpu_attribution.rules.parsers.job_states import state_word
 
 # leave: change nothing. requeue: the hook requeues the job. steer: Slurm has requeued it, and the hook excludes nodes.
 # stop: Slurm has requeued it, and the hook cancels it.
@@ -120,7 +121,7 @@ def decide(
     settings: HookSettings,
     causes: Mapping[str, Cause],
 ) -> Decision:
-    ending = _ending(diagnosis.workload)
+    ending = state_word(diagnosis.workload.state)
     already_requeued = (
         job.state in ("COMPLETING", "PENDING")
         and ending in _REQUEUED_BY_OTHERS
@@ -151,7 +152,7 @@ def decide(
 
 def why_ineligible(job: ControllerJob, attempt: Workload, settings: HookSettings) -> str | None:
     """Why the hook must not touch the job at all, whatever its diagnosis."""
-    ending = _ending(attempt)
+    ending = state_word(attempt.state)
     if ending == "COMPLETED":
         return "it succeeded"
     if "CANCELLED" in (ending, job.state):
@@ -167,12 +168,8 @@ def why_ineligible(job: ControllerJob, attempt: Workload, settings: HookSettings
     return None
 
 
-def _ending(attempt: Workload) -> str:
-    return (attempt.state or "").partition(" ")[0]
-
-
 def _why_no_rerun(diagnosis: Diagnosis, settings: HookSettings, causes: Mapping[str, Cause]) -> str | None:
-    ending = _ending(diagnosis.workload)
+    ending = state_word(diagnosis.workload.state)
     if ending not in _FAILED:
         return f"Slurm ended it as {ending}"
     if diagnosis.restart not in ("other_nodes", "same_nodes"):
