@@ -18,6 +18,7 @@ from gpu_attribution.engine.model.events import Occurrence
 from gpu_attribution.engine.model.sections import Recovery, Training, is_cut_short
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import duration, plural
+from gpu_attribution.rules.correlation.failure_window import failure_window
 from gpu_attribution.rules.findings.steps import TrainingStep, median_step_seconds, training_steps
 
 _MAX_RECOVERIES_LISTED, _MAX_RECOVERIES_QUOTED = 20, 3
@@ -99,7 +100,7 @@ def _training_start(steps: _Steps) -> float | None:
 
 
 def _next_step_due(job: Timeline) -> float | None:
-    times = sorted({mark.at.time for mark in job.progress if mark.at.time})
+    times = failure_window(job).step_times
     return 2 * times[-1] - times[-2] if len(times) > 1 else None
 
 

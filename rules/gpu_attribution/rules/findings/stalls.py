@@ -12,6 +12,7 @@ from gpu_attribution.engine.correlate.ruleset import review
 from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.wording import duration
+from gpu_attribution.rules.correlation.failure_window import failure_window
 from gpu_attribution.rules.findings.steps import training_steps
 from gpu_attribution.rules.parsers.last_write import LastWrite
 
@@ -98,7 +99,7 @@ def _find_stall(job: Timeline, last: Progress) -> _Stall | None:
 
 def _reporting_gaps(job: Timeline) -> tuple[float, float]:
     """Returns the usual seconds between two progress lines, and the most by which one was ever late."""
-    times = sorted({mark.at.time for mark in job.progress if mark.at.time is not None})
+    times = failure_window(job).step_times
     gaps = [later - earlier for earlier, later in pairwise(times)]
     if not gaps and job.workload.start:
         gaps = [times[0] - job.workload.start.timestamp()]
