@@ -46,18 +46,21 @@ def why_too_many(diagnosis: Diagnosis, limit: int | None) -> str | None:
     return f"{plural(count, 'node')} would be drained, and the limit is {limit}: first {SHARED_CAUSES}."
 
 
+def escalate(drains: Sequence[Action], reason: str, workload: Workload) -> Iterator[Action]:
+    for drain in drains:
+        yield replace(drain, kind=ESCALATE, reason=reason, command=commands.show(drain.node or "", workload))
+
+
 @review
 def too_many_to_drain(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
     """Many nodes seldom break at once, and draining them all is costly, so a person must decide."""
     if not (reason := why_too_many(diagnosis, job.scope.max_drain_nodes)):
         return diagnosis
-    escalations = [
-        replace(drain, kind=ESCALATE, reason=reason, command=commands.show(drain.node or "", diagnosis.workload))
-        for drain in diagnosis.drains
-    ]
     others = [action for action in diagnosis.actions if not action.is_drain]
     fired = (*diagnosis.rules_fired, "too_many_to_drain")
-    return replace(diagnosis, actions=(*escalations, *others), rules_fired=fired)
+    return replace(
+        diagnosis, actions=(*escalate(diagnosis.drains, reason, diagnosis.workload), *others), rules_fired=fired
+    )
 
 
 @review

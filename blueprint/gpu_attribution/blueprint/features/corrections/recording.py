@@ -19,11 +19,10 @@ from gpu_attribution.engine.conclude.verdict import headline
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.errors import WrongCall
 from gpu_attribution.engine.model.definitions import Cause
-from gpu_attribution.engine.model.diagnosis import DRAIN, ESCALATE, Action, TerminalState
+from gpu_attribution.engine.model.diagnosis import DRAIN, Action, TerminalState
 from gpu_attribution.engine.text import hostlist
 from gpu_attribution.engine.text.wording import listed, natural_order, printable, shorten
-from gpu_attribution.rules.advice import commands
-from gpu_attribution.rules.advice.repairs import repair_actions, why_too_many
+from gpu_attribution.rules.advice.repairs import escalate, repair_actions, why_too_many
 from gpu_attribution.rules.parsers.job_states import terminal_state
 
 MAX_RANKS = 100_000
@@ -97,11 +96,7 @@ def _actions(
     drains = tuple(ruleset.advisor(DRAIN, node, reason, cause.title, "high", workload) for node in nodes)
     general = () if cause.id == "none" else (ruleset.advisor(cause.action, None, cause.advice, "", "high", workload),)
     if too_many := why_too_many(replace(diagnosis, actions=drains), max_drains):
-        escalations = [
-            replace(each, kind=ESCALATE, reason=too_many, command=commands.show(each.node or "", workload))
-            for each in drains
-        ]
-        return (*escalations, *general)
+        return (*escalate(drains, too_many, workload), *general)
     # If the cause is unchanged, the engine's steps still hold for each node that is still blamed.
     already_drained = {each.node for each in diagnosis.drains} if cause.id == diagnosis.cause else set()
     kept = [each for each in diagnosis.actions if each.node in already_drained and each.node in nodes]
