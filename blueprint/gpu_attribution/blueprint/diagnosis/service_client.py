@@ -69,7 +69,7 @@ class ServiceClient:
 
     def parse(self, kind: type[T], body: object) -> T:
         try:
-            return cast(T, adapter_for(kind).validate_python(body))
+            return cast(T, adapter_for(cast(type, kind)).validate_python(body))
         except ValidationError as error:
             problem = f"gave an answer that is not understood: {first_problem(error)}"
             raise BackendError(f"{self.server.url} {problem}") from error
