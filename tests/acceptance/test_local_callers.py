@@ -18,6 +18,8 @@ from helpers.sites import NO_MODULE, OUT_OF_MEMORY, local_client
 from helpers.support import EXAMPLE
 from helpers.users import PUBLIC, assert_refused, bearer, filled, routes_of, token_for
 
+pytestmark = pytest.mark.slow
+
 OTHER = next(each for each in pwd.getpwall() if each.pw_uid not in (0, os.geteuid()))
 NAMELESS = 3_999_999_999
 TOKEN = "[0-9a-f]{48}"
@@ -115,7 +117,6 @@ def test_the_token_stays_out_of_a_log_that_others_can_read(site):
     assert not file.exists()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("lacking", ["is_loopback", "can_identify_peers"], ids=["beyond loopback", "no lookup"])
 def test_where_accounts_cannot_be_identified_the_services_own_needs_the_token_too(site, tmp_path, lacking):
     patch = f"import {server.__name__} as server; server.{lacking} = lambda host: False"

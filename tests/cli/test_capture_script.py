@@ -21,6 +21,8 @@ from helpers.builders.printouts import (
 from helpers.command import attribution
 from helpers.support import diagnose, diagnose_paths, write
 
+pytestmark = pytest.mark.slow
+
 BASICS = "awk cat cut date grep mkdir mktemp rm sleep sort tail tr uname".split()  # noqa: SIM905
 PORT = "sys/class/infiniband/mlx5_{}/ports/1/"
 

@@ -23,6 +23,8 @@ from gpu_attribution.engine.text.secrets import commands, named, tokens, values
 from gpu_attribution.rules.loading.backtracking import hostile_lines
 from helpers.support import ruleset
 
+pytestmark = pytest.mark.slow
+
 GUARD_SECONDS = 2
 
 
@@ -68,7 +70,6 @@ def test_signatures():
     assert blow_ups(((each.id, each.pattern) for each in ruleset().signatures), SEARCH_WINDOW_BYTES) == {}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "size"),
     [("before", SEARCH_WINDOW_BYTES), ("after", 4 * SEARCH_WINDOW_BYTES), ("traceback", 4 * SEARCH_WINDOW_BYTES)],
@@ -79,13 +80,11 @@ def test_conditions_on_other_lines(key, size, length):
     assert blow_ups(((name, pattern) for pattern, name in patterns.items()), length, lines=size // length) == {}
 
 
-@pytest.mark.slow
 def test_prefix_readers():
     assert blow_ups(((each.name, each.pattern) for each in ruleset().time_readers), LINE_HEAD_BYTES) == {}
     assert blow_ups(((each.name, each.pattern) for each in ruleset().prefix_parts), MAX_PREFIX_BYTES) == {}
 
 
-@pytest.mark.slow
 def test_forms_of_report():
     forms = [
         *vars(ruleset().report_forms).items(),
@@ -125,7 +124,6 @@ def test_secrets():
                 masking.mask(line.decode("latin-1"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("package", ["engine", "rules", "blueprint"])
 def test_every_other_compiled_pattern(package):
     root = importlib.import_module(f"gpu_attribution.{package}")

@@ -22,6 +22,8 @@ from gpu_attribution.engine.conclude.coverage import find_gaps
 from gpu_attribution.rules.loading.catalog import load_ruleset
 from helpers.support import EXAMPLE
 
+pytestmark = pytest.mark.slow
+
 # The month crosses a new year, which syslog and PyTorch leave out of their times.
 NOW = datetime(2027, 1, 14, 9, 41, 7, tzinfo=UTC)
 OTHER_TIMES = [
@@ -64,7 +66,6 @@ def report(diagnosis, ruleset):
     return ["".join(text for text, _ in line).replace(" -M pebble", "") for line in lines]
 
 
-@pytest.mark.slow
 def test_the_engine_finds_each_planted_cause_and_blames_no_other_node(stored):
     planted, found = {}, {}
     for job, diagnosis in stored:
