@@ -132,6 +132,9 @@ def test_a_slow_service_is_followed(monkeypatch):
         ([(401, {"detail": "no token"})], "401.*no token"),
         ([(200, {"hello": 1})], "not understood"),
         ([PENDING, (200, {"state": "failed", "error": {"status": 503, "detail": "sacct failed"}})], "sacct failed"),
+        ([PENDING, (200, {"state": "failed", "error": {"detail": "sacct failed"}})], "not understood.*status"),
+        ([PENDING, (200, {"state": "failed", "error": None})], "not understood"),
+        ([(403, {"message": "blocked by the proxy"})], "403.*blocked by the proxy"),
     ],
 )
 def test_a_services_refusal_is_named(monkeypatch, answers, problem):

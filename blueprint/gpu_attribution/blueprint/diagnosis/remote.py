@@ -24,5 +24,5 @@ class RemoteEngine(ServiceClient):
             yield Check("engine", "ok", f"{self.server.url} diagnoses, with the rules {rules}")
 
     def _post(self, evidence: EvidenceSet) -> Diagnosis:
-        about = {"workload": evidence.job.to_dict(), "coverage": [vars(entry) for entry in evidence.coverage]}
-        return self.parse(Diagnosis, self.upload("/v1/attributions", evidence.items, about))
+        manifest = {"workload": evidence.job.to_dict(), "coverage": [vars(entry) for entry in evidence.coverage]}
+        return self.parse(Diagnosis, self.upload("/v1/attributions", evidence.items, manifest))

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, TypeVar, cast
 
@@ -25,6 +26,14 @@ _MAX_WAIT_SECONDS = 20
 _TRANSIENT_STATUSES = (429, 502, 503, 504)
 
 
+@dataclass(frozen=True)
+class _RequestError:
+    """Why a request that was pending has failed."""
+
+    status: int
+    detail: str
+
+
 class ServiceClient:
     def __init__(self, server: HttpBackend) -> None:
         self.server = server
@@ -39,12 +48,13 @@ class ServiceClient:
             time.sleep(_POLL_SECONDS)
             body = self.call("GET", f"/v1/requests/{body.get('id')}")
         if body.get("state") == "failed":
-            raise self.error_for(body["error"]["status"], body["error"]["detail"])
+            error = self.parse(_RequestError, body.get("error"))
+            raise self.error_for(error.status, error.detail)
         return body.get("diagnosis") or body
 
-    def upload(self, path: str, items: Sequence[EvidenceItem], about: Body, query: Body | None = None) -> Body:
-        """`about` holds the manifest's keys besides `observations`."""
-        manifest = about | {"observations": [item.header.model_dump(exclude_defaults=True) for item in items]}
+    def upload(self, path: str, items: Sequence[EvidenceItem], manifest: Body, query: Body | None = None) -> Body:
+        """Posts the items' contents, and `manifest` with their headers added as `observations`."""
+        manifest = manifest | {"observations": [item.header.model_dump(exclude_defaults=True) for item in items]}
         parts: list[Any] = [("manifest", (None, json.dumps(manifest, default=datetime.isoformat), "application/json"))]
         parts += [("stream", (None, item.content.again(), "application/octet-stream")) for item in items]
         return self.call("POST", path, params=query, files=parts)
@@ -64,7 +74,7 @@ class ServiceClient:
             problem = f"answered {response.status_code}, but not with JSON from Attribution; check that address"
             raise BackendError(f"{self.server.url} {problem}", transient=response.status_code in _TRANSIENT_STATUSES)
         if not response.is_success:
-            raise self.error_for(response.status_code, str(body.get("detail")))
+            raise self.error_for(response.status_code, str(body.get("detail") or response.text))
         return body
 
     def parse(self, kind: type[T], body: object) -> T:
