@@ -194,7 +194,9 @@ def _by_day(entry: _Entry) -> dict[int, Counter[str]]:
         growth += [(f"last_{span}", max(entry.start, entry.end - span), entry.gpus) for span in _LAST_SECONDS]
     days: defaultdict[int, Counter[str]] = defaultdict(Counter)
     for name, start, per_second in growth:
-        for day in range(start - start % _DAY, entry.end, _DAY) if per_second else ():
+        if not per_second:
+            continue
+        for day in range(start - start % _DAY, entry.end, _DAY):
             days[day][name] += per_second * (min(entry.end, day + _DAY) - max(start, day))
     days[entry.end - entry.end % _DAY].update(
         jobs=1,
