@@ -58,9 +58,8 @@ def too_many_to_drain(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
         return diagnosis
     others = [action for action in diagnosis.actions if not action.is_drain]
     fired = (*diagnosis.rules_fired, "too_many_to_drain")
-    return replace(
-        diagnosis, actions=(*escalate(diagnosis.drains, reason, diagnosis.workload), *others), rules_fired=fired
-    )
+    escalations = escalate(diagnosis.drains, reason, diagnosis.workload)
+    return replace(diagnosis, actions=(*escalations, *others), rules_fired=fired)
 
 
 @review
