@@ -3,26 +3,30 @@
 import json
 import logging
 import time
+from datetime import timedelta
 
 import pytest
 
 from gpu_attribution.blueprint.core.config import load_config
 from gpu_attribution.blueprint.fleet.suspects.link_counters import read_link_counters
 from gpu_attribution.blueprint.store.history import links
-from helpers.builders.history_jobs import Fleet, ago
+from helpers.builders.history_jobs import NOW, Fleet
 from helpers.servers.processes import free_port
 from helpers.servers.prometheus import gpu, prometheus, series
 
 pytestmark = pytest.mark.live
 
 ERRORS, RECOVERIES = "DCGM_FI_DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL", "DCGM_FI_DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL"
-HOURS = 96
+# The counters step on the half hour, so that no rise falls between two readings. They go on to the end of the current
+# reading, because that one may be complete by the time these tests run.
+HOURS = 102
+END = NOW + timedelta(seconds=-NOW.timestamp() % links.READING_SECONDS)
 
 
 def counter(name, node, value_at, index=0, **labels):
     """`value_at` is given the hours since the first sample."""
-    steps = {ago(HOURS - hour): value_at(hour) for hour in range(HOURS)}
-    return series(name, gpu(node, index, **labels), steps, until=ago(0), every=240)
+    steps = {END - timedelta(hours=HOURS - hour - 0.5): value_at(hour) for hour in range(HOURS)}
+    return series(name, gpu(node, index, **labels), steps, until=END, every=240)
 
 
 @pytest.fixture(scope="module")
