@@ -9,7 +9,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from gpu_attribution.engine.correlate.placement import Placement
 from gpu_attribution.engine.correlate.rulings import Ruling, Standing
-from gpu_attribution.engine.correlate.tolerances import CLOCK_SKEW, REPORTING_DELAY, REPORTING_SLACK, STEP_IN_FLIGHT
+from gpu_attribution.engine.correlate.tolerances import (
+    CLOCK_SKEW,
+    REPORTING_DELAY,
+    REPORTING_SLACK,
+    STEP_IN_FLIGHT,
+    USUAL_SHUTDOWN,
+)
 from gpu_attribution.engine.model.artifacts import Artifact
 from gpu_attribution.engine.model.definitions import Cause, CauseKind, Component, Reach, Signature, Weight
 from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
@@ -22,6 +28,8 @@ T = TypeVar("T")
 _INITIAL_STANDING: Mapping[str, Standing] = {"cause": "candidate", "downstream": "downstream", "context": "unrelated"}
 # Thousands of ranks may each log the same steps, so an event is compared with only the latest steps of other logs.
 _MAX_STEPS_OF_OTHER_LOGS = 24
+# The watchdogs of all ranks fire together, so a few of them show when.
+_MAX_TIMEOUTS_TRIED = 8
 
 
 @dataclass(slots=True)
@@ -89,7 +97,10 @@ class Timeline:
                 self._add(event)
             elif in_window(event.first, scope) or event.signature.log == "node":
                 self.facts.append(event)
-        self._progress_index = _ProgressIndex([mark for mark in marks if in_window(mark.at, scope)], self._status)
+        marks = [mark for mark in marks if in_window(mark.at, scope)]
+        # These steps are not in `progress`, because their collectives never completed.
+        self.aborted_steps = _aborted_steps(marks, self.ever_tagged("timeout"), self.ever_tagged("restart"))
+        self._progress_index = _ProgressIndex([mark for mark in marks if mark not in self.aborted_steps], self._status)
         self.progress = self._progress_index.marks
 
     @property
@@ -362,6 +373,19 @@ class _ProgressIndex:
         elsewhere = (mark for mark in self._latest if mark.source.log != source.log)
         marks = [mark for mark in (*self._by_log.get(source.log, ()), *elsewhere) if _follows(mark, source, at)]
         return [mark for mark in marks if until is None or not _follows(mark, until.source, until.first)]
+
+
+def _aborted_steps(marks: list[Progress], timeouts: list[Event], restarts: list[Event]) -> set[Progress]:
+    """When a watchdog aborts a stuck collective, the call returns, and the program may log that step as it dies."""
+    for timeout in timeouts[:_MAX_TIMEOUTS_TRIED] if marks else ():
+        for at in timeout.occurrences:
+            if any(each.source is timeout.source and each.last.line > at.line for each in restarts):
+                continue
+            later = [mark for mark in marks if _follows(mark, timeout.source, at)]
+            in_time = all((mark.at.time or 0) - (at.time or inf) <= USUAL_SHUTDOWN for mark in later)
+            if len({mark.step for mark in later}) == 1 and in_time:
+                return set(later)
+    return set()
 
 
 def _shows_survival(marks: Sequence[Progress], at: Occurrence) -> bool:
