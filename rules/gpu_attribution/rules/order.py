@@ -6,11 +6,23 @@ place. A site's own rules run at the end of their phase.
 """
 
 from gpu_attribution.rules.advice import repairs
-from gpu_attribution.rules.correlation import bursts, depth, downstream, recovery, root_cause, teardown
+from gpu_attribution.rules.correlation import (
+    bursts,
+    depth,
+    downstream,
+    handled,
+    last_line,
+    launches,
+    recovery,
+    reprints,
+    root_cause,
+    success,
+    teardown,
+)
 from gpu_attribution.rules.correlation.scope import attempt, clocks, neighbours
 from gpu_attribution.rules.domains import hangs, kubernetes, megatron, metrics, nvlink
 from gpu_attribution.rules.domains.dumps import rules as dumps
-from gpu_attribution.rules.findings import goodput, history, racks, stalls
+from gpu_attribution.rules.findings import ending, goodput, history, racks, stalls
 from gpu_attribution.rules.findings.hardware import causes as captures
 from gpu_attribution.rules.findings.hardware import gpus, host_cpu, network
 from gpu_attribution.rules.findings.speed import (
@@ -49,20 +61,20 @@ RULES = (
     kubernetes.while_no_pod_was_there,
     metrics.moved_outside_the_job,
     # RECOVERY: did the job survive the event, or only print it?
+    # First, because it finds the launches by their endings, which the other rules may dismiss.
+    launches.earlier_launch,
+    handled.handled_errors,
     recovery.survived_errors,
-    recovery.restarted_since,
-    recovery.only_a_warning,
-    recovery.script_went_on,
     recovery.cleared_faults,
     recovery.port_was_never_up,
     recovery.long_before_the_failure,
     recovery.an_earlier_program,
     kubernetes.node_came_back,
     kubernetes.pods_were_restarted,
-    recovery.job_succeeded,
-    recovery.ended_another_run,
-    recovery.raised_by_the_program,
-    recovery.job_ended_another_way,
+    success.job_succeeded,
+    reprints.ended_another_run,
+    reprints.raised_by_the_program,
+    reprints.job_ended_another_way,
     recovery.unclear_wording,
     # TEARDOWN: did the event follow a kill, or a failure that was already under way?
     teardown.another_process_before_a_kill,
@@ -121,6 +133,8 @@ RULES = (
     # The rules below this one work on the root cause that it leaves.
     root_cause.earliest_fault,
     root_cause.lost_before_the_job,
+    # After lost_before_the_job, which may know why the program gave up.
+    last_line.exited_after_its_last_line,
     root_cause.fault_of_something_shared,
     kubernetes.node_left_for_no_fault_of_its_own,
     root_cause.ranks_on_the_faulty_node,
@@ -136,6 +150,8 @@ RULES = (
 REVIEWS = (
     dumps.incomplete_dumps,
     stalls.progress_so_far,
+    ending.log_stops,
+    ending.environment_never_set_up,
     captures.capture_told_once,
     equipment.gpu_model_from_captures,
     gpus.gpu_throttled,

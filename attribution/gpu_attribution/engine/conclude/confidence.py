@@ -24,7 +24,7 @@ def rate_confidence(
     doubts += _doubts_about_coverage(job, cause, coverage, platforms)
     reasons = list(dict.fromkeys(reason for _, reason in doubts))
     steps_down = len({kind for kind, _ in doubts})
-    if roots and job.weight(roots[0]) == "weak":
+    if roots and cause != "none" and job.weight(roots[0]) == "weak":
         steps_down += 1
     if any(_blames_without_confirmation(job, root) for root in roots):
         reasons.append("only one kind of evidence points at the node")
@@ -39,6 +39,8 @@ def _doubts_about_roots(
         return
     first, status = roots[0], job.status(roots[0])
     yield from ((ruling.doubt, ruling.reason) for ruling in status.rulings if ruling.doubt)
+    if cause == "none":
+        return
     if all(root.from_metrics for root in roots):
         yield "cause", "only metrics show the fault, and no log line confirms it"
     elif status.weight == "vague" and not (first.from_job and job.causes[cause].sub_domain == "application"):

@@ -1,16 +1,16 @@
 """Folds the repeats of a line into one event, so that memory grows with the number of ranks and not of bytes.
 
 Two lines are repeats if they agree in signature, node, rank, task, device and variant (the values of the signature's
-key), and lie on the same side of the job's window. If rank 3 logs one timeout 10,000 times, the result is one event
-with a count of 10,000, its first and last line, and its *resumptions*: the repeats that followed a pause or a progress
-line, and so may belong to a new incident.
+key), had the same fate if they are exceptions, and lie in one launch and on the same side of the job's window. If rank
+3 logs one timeout 10,000 times, the result is one event with a count of 10,000, its first and last line, and its
+*resumptions*: the repeats that followed a pause or a progress line, and so may belong to a new incident.
 """
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-from gpu_attribution.engine.extract.lines import LineEvents
+from gpu_attribution.engine.extract.lines import OUTCOME_ROLES, STARTS_LAUNCH, LineEvents
 from gpu_attribution.engine.model.events import Event, Occurrence
 from gpu_attribution.engine.model.inputs import Scope
 
@@ -52,6 +52,8 @@ class Folds:
         self.events: list[Event] = []
         # The number of the last progress line so far.
         self.progress_line = 0
+        # Whether an error, an exit or a success has been logged since the last `close`.
+        self.has_outcome = False
         self._job_ids = scope.job_ids
         self._opens, self._closes = scope.window
         self._open: dict[Hashable, Fold] = {}
@@ -68,10 +70,13 @@ class Folds:
                     known.add(variant)
                 else:
                     variant = None
+            if traceback := event.traceback:
+                variant = variant, traceback.fate, traceback.link
             key = (event.name, event.node, event.rank, event.task, event.device, variant, self.side(event.first))
             fold = self._open.setdefault(key, Fold(event, self.progress_line))
             if fold.event is event:
                 self.events.append(event)
+                self.has_outcome = self.has_outcome or event.signature.role in OUTCOME_ROLES
             else:
                 fold.add(event.first, self.progress_line)
             folds.append(fold)
@@ -98,6 +103,11 @@ class Folds:
         self._events_counted = len(self.events)
         return len(self._origins)
 
-    def close(self) -> None:
-        """Later lines start new events, even if they repeat earlier ones."""
-        self._open.clear()
+    def close(self, *, keep_facts: bool) -> None:
+        """Later lines start new events, even if they repeat earlier ones. Kept facts go on counting."""
+        kept = {key: fold for key, fold in self._open.items() if _spans_launches(fold.event)} if keep_facts else {}
+        self._open, self.has_outcome = kept, False
+
+
+def _spans_launches(event: Event) -> bool:
+    return event.signature.role == "fact" and STARTS_LAUNCH not in event.tags

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from gpu_attribution.engine.extract import reports
 from gpu_attribution.engine.extract.matcher import matcher_for
 from gpu_attribution.engine.extract.surroundings import Surroundings
+from gpu_attribution.engine.extract.tracebacks import TracebackReader
 from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.inputs import ExtractionRules
@@ -28,12 +29,17 @@ from gpu_attribution.engine.text.wording import to_ranges
 
 # A signature with this tag closes an attempt: later lines of the log never fold into earlier events.
 ENDS_ATTEMPT = "ends-attempt"
+# A signature with this tag matches a line that a program or its launcher prints only as it starts.
+STARTS_LAUNCH = "starts-launch"
+# The roles of errors, exits and successes.
+OUTCOME_ROLES = frozenset({"cause", "downstream"})
 MAX_QUOTE_BYTES = 2000
 MAX_FIELD_BYTES = 300
 # A long line with more triggers than this is "crowded", and costs as much as a thousand others.
 MAX_TRIGGERS_PER_LINE = 256
 
 _IDENTIFYING_FIELDS = ("node", "rank", "task", "device", "time")
+_INDENTED_AFTER_PREFIX = re.compile(rb"\] {5,}\S")
 _MASK_DIGITS = str.maketrans("123456789", "0" * 9)
 _DIGITS = re.compile(rb"\d+")
 _NUMBERS = re.compile(r"\b\w*?\d\w*")
@@ -56,6 +62,11 @@ class SignatureMatch(NamedTuple):
     # This is set once the kind of log is known.
     form: reports.Form = "report"
 
+    @property
+    def has_traceback(self) -> bool:
+        """Whether the line is an error in the form of an exception, so that a traceback may stand above it."""
+        return self.signature.role in OUTCOME_ROLES and (self.wording.exception or "exception" in self.signature.tags)
+
 
 @dataclass(eq=False, slots=True)
 class ShapePlan:
@@ -68,6 +79,9 @@ class ShapePlan:
     # False where equal lines can give different events, because fields come from other lines.
     repeatable: bool
     ends_attempt: bool
+    starts_launch: bool
+    # Whether the line is indented like a traceback's source line.
+    may_be_source: bool
     # None if a pattern tests digits, so that each line must be matched on its own.
     matches: list[SignatureMatch] | None
     # The result of `effective_matches`, for each format of log.
@@ -83,24 +97,35 @@ class LineReader:
         self._classifier = reports.ReportClassifier(ruleset, self.prefixes)
         # A plan is keyed by the shape but built from the line itself, which `lru_cache` cannot do.
         self._plans: dict[bytes, ShapePlan] = {}
+        self._at_end_signatures = lru_cache(MAX_CACHED_SHAPES)(self.matcher.matching_at_end)
+        self.tracebacks = TracebackReader(ruleset.report_forms.tracebacks)
 
     def plan(self, line: bytes) -> ShapePlan:
         shape = line.translate(MASK_DIGITS)
         if plan := self._plans.get(shape):
             return plan
-        plan = self._build_plan(line)
+        plan = self._build_plan(line, self.matcher.triggered(line))
         if len(line) <= MAX_QUOTE_BYTES:
             if len(self._plans) > MAX_CACHED_SHAPES:
                 self._plans.clear()
             self._plans[shape] = plan
         return plan
 
+    def plan_at_end(self, line: bytes) -> ShapePlan | None:
+        """The plan for a line at the end of a log, if it matches an `at_end` signature and no other."""
+        signatures = self._at_end_signatures(line if self.matcher.at_end_tests_digits else line.translate(MASK_DIGITS))
+        if not signatures or any(each.role != "fact" for each, _ in match_line(self.plan(line).signatures, line)):
+            return None
+        return self._build_plan(line, signatures)
+
     def read(
         self, plan: ShapePlan, line: bytes, number: int, bounds: Bounds, around: Surroundings, source: Source
     ) -> LineEvents:
         """The line's most specific event, and all its facts."""
         events: list[tuple[Event, Hashable]] = []
-        explained, layout = False, plan.layout
+        layout, tag = plan.layout, plan.layout.tag_of(line)
+        # A traceback's source line is never a message, so it gives only facts.
+        explained = plan.may_be_source and self.tracebacks.is_source_line(around, line, bounds[0], tag)
         line_time = self.prefixes.time_of(line, layout)
         above = around.lines_before(bounds[0], b"") if reports.is_continuation(line, source) else b""
         for match in self.effective_matches(plan, line, source, above):
@@ -112,7 +137,7 @@ class LineReader:
                 continue
             nearby: dict[str, bytes] | None = {}
             if signature.has_conditions:
-                nearby = around.check_conditions(signature, line[layout.tag] if layout.tag else b"", bounds)
+                nearby = around.check_conditions(signature, tag, bounds)
             if nearby is None:
                 continue
             explained = explained or signature.role != "fact"
@@ -133,8 +158,10 @@ class LineReader:
             at = _occurrence(quote, number, bounds, stated_time or line_time, around)
             if layout.uptime:
                 at = at._replace(uptime=layout.uptime_of(line))
-            variant = variant_of(signature, fields)
-            events.append((_event(signature, source, at, fields), variant if form == "report" else (form, variant)))
+            event, variant = _event(signature, source, at, fields), variant_of(signature, fields)
+            if match.has_traceback:
+                event.traceback = self.tracebacks.read(around, bounds, tag)
+            events.append((event, variant if form == "report" else (form, variant)))
         return events
 
     def effective_matches(
@@ -164,10 +191,10 @@ class LineReader:
         rank, task = layout.origin.get("rank"), layout.origin.get("task")
         return layout.node_of(line), int(line[rank]) if rank else None, int(line[task]) if task else None
 
-    def _build_plan(self, line: bytes) -> ShapePlan:
+    def _build_plan(self, line: bytes, triggered: list[Signature]) -> ShapePlan:
         if len(line) > SEARCH_WINDOW_BYTES and len(self.matcher.triggers.ends(line)) > MAX_TRIGGERS_PER_LINE:
             self.crowded_lines += 1
-        layout, triggered = self.prefixes.layout(line), self.matcher.triggered(line)
+        layout = self.prefixes.layout(line)
         identity = [span for name, span in layout.origin.items() if name != "pid"]
         # For these signatures any digit may change the match or its meaning, so repeats may differ only in their time.
         digit_sensitive = [signature for signature in triggered if signature.tests_digits or signature.decoder]
@@ -196,8 +223,15 @@ class LineReader:
             identity=_digits_within(identity, line),
             repeatable=not any(map(_takes_time_or_other_lines, signatures)),
             ends_attempt=any(ENDS_ATTEMPT in signature.tags for signature in signatures),
+            starts_launch=any(STARTS_LAUNCH in signature.tags for signature in signatures),
+            may_be_source=bool(signatures) and self._is_indented(line),
             matches=None if tests_digits else matches,
         )
+
+    def _is_indented(self, line: bytes) -> bool:
+        if b"    " not in line:
+            return False
+        return self.prefixes.split_label(line)[2].startswith(b"    ") or bool(_INDENTED_AFTER_PREFIX.search(line))
 
     def _match(self, signatures: list[Signature], line: bytes, layout: Layout) -> list[SignatureMatch]:
         matches = []

@@ -34,12 +34,14 @@ class SignatureMatcher:
         self._noise = [signature for signature in ruleset.signatures if signature.role == "noise"]
         self._progress = [signature for signature in ruleset.signatures if signature.role == "progress"]
         self._notes = [signature for signature in ruleset.signatures if signature.role == "note"]
+        self._at_end = [signature for signature in ruleset.signatures if signature.at_end]
+        self.at_end_tests_digits = any(signature.tests_digits for signature in self._at_end)
         self.note_ids = frozenset(each.id for each in self._notes)
         self.progress_tests_digits = any(signature.tests_digits for signature in self._progress)
 
         by_trigger: dict[str, list[Signature]] = {}
         for signature in ruleset.signatures:
-            if signature.role != "note":
+            if signature.role != "note" and not signature.at_end:
                 for trigger in signature.triggers:
                     by_trigger.setdefault(trigger, []).append(signature)
         # The openings of printouts are triggers too, so that one search of a chunk finds both.
@@ -61,6 +63,11 @@ class SignatureMatcher:
         ids = sorted({index for _, index in self.triggers.ends_and_ids(line + b"\n")})
         signatures = list({each.id: each for index in ids for each in self._signatures_by_id[index]}.values())
         return signatures + self._noise if any(each.role != "fact" for each in signatures) else signatures
+
+    def matching_at_end(self, line: bytes) -> list[Signature]:
+        """The `at_end` signatures whose pattern is in the line, and the `noise` signatures that may silence them."""
+        signatures = [signature for signature in self._at_end if search_line(signature, line)]
+        return signatures and signatures + self._noise
 
     def search(self, text: bytes | memoryview, skipped_notes: frozenset[str], max_triggers: float = inf) -> ChunkHits:
         """Finds triggers and notes in one pass. It stops early once it has found `max_triggers` triggers."""

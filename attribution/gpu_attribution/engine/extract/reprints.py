@@ -1,8 +1,7 @@
-"""Looks for signs that a job only reprinted a node's fault, from an old log, a sample or a test.
+"""Looks for a sign that a job only reprinted a node's fault, from an old log, a sample or a test.
 
 A real fault ends the process, so little follows it but its traceback and the launcher's lines. A reprinted fault has
-the job's other output on both sides. A fault that a drill raises has its text in the traceback's `raise` statement.
-This module only records the signs, and the rules judge them.
+the job's other output on both sides. This module only records where that output resumes, and the rules judge it.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +9,6 @@ from collections.abc import Callable, Iterable, Sequence
 from gpu_attribution.engine.extract.lines import LineReader
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
-from gpu_attribution.engine.model.signature_search import search_line
 from gpu_attribution.engine.text.chunks import Chunk, line_at
 from gpu_attribution.engine.text.patterns import compiled
 
@@ -21,7 +19,7 @@ _BYTES_AROUND = 16 * 1024
 
 
 class ReprintDetector:
-    """Sets `Event.next_output` and `Source.raised_literals` for one job log."""
+    """Sets `Event.next_output` for one job log."""
 
     def __init__(self, source: Source, reader: LineReader, events: Sequence[Event]) -> None:
         self._source, self._reader, self._forms = source, reader, reader.ruleset.report_forms
@@ -37,10 +35,6 @@ class ReprintDetector:
         causes = self._reader.ruleset.causes
         new = [each for each in self._events[self._events_seen :] if each.cause and causes[each.cause].blames_node]
         self._events_seen = len(self._events)
-        for event in new[: _MAX_REPORTS - len(self._reports)]:
-            above, _ = _text_around(chunk, chunk.buffer.find, event.first)
-            if any(search_line(event.signature, text) for text in compiled(self._forms.raised_literal).findall(above)):
-                self._source.raised_literals |= {event.name}
         self._reports += new
         if len(self._reports) > _MAX_REPORTS:
             self._text_around.clear()
@@ -48,12 +42,12 @@ class ReprintDetector:
             flush_storm()
             for event in self._reports:
                 if event.last.line >= first_line:
-                    self._text_around[event] = _text_around(chunk, chunk.buffer.rfind, event.last)
+                    self._text_around[event] = _text_around(chunk, event.last)
 
     def finish(self) -> None:
         for event, (above, below) in self._text_around.items():
             heading = self._heading(above)
-            if self._is_genuine(event.last.raw, heading) or compiled(self._forms.chained).match(below):
+            if self._is_genuine(event.last.raw, heading) or (event.traceback and event.traceback.link):
                 continue
             # The first element is the end of the report's own line, and the last may be cut short.
             lines = enumerate(below.split(b"\n")[1:-1], event.last.line + 1)
@@ -96,7 +90,7 @@ class ReprintDetector:
         return None
 
     def _starts_traceback(self, text: bytes) -> bool:
-        return bool(compiled(self._forms.traceback_start).search(text))
+        return bool(compiled(self._forms.tracebacks.start).search(text))
 
     def _is_error_level(self, line: bytes) -> bool:
         return self._reader.prefixes.prefix(line).level == "error"
@@ -110,6 +104,6 @@ class ReprintDetector:
         return self._reader.prefixes.split_label(line)[2]
 
 
-def _text_around(chunk: Chunk, find: Callable[[bytes, int, int], int], at: Occurrence) -> tuple[bytes, bytes]:
-    start, end = line_at(chunk.buffer, max(chunk.start, find(at.raw, chunk.start, chunk.end)))
+def _text_around(chunk: Chunk, at: Occurrence) -> tuple[bytes, bytes]:
+    start, end = line_at(chunk.buffer, max(chunk.start, chunk.buffer.rfind(at.raw, chunk.start, chunk.end)))
     return chunk.buffer[max(0, start - _BYTES_AROUND) : start], chunk.buffer[end : end + _BYTES_AROUND]

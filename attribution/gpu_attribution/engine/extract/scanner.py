@@ -16,6 +16,7 @@ from gpu_attribution.engine.extract import progress
 from gpu_attribution.engine.extract.folding import Folds
 from gpu_attribution.engine.extract.fork import available_cores
 from gpu_attribution.engine.extract.lines import ENDS_ATTEMPT, MAX_TRIGGERS_PER_LINE, LineReader
+from gpu_attribution.engine.extract.log_end import LogEnd
 from gpu_attribution.engine.extract.matcher import NoteHit, SignatureMatcher
 from gpu_attribution.engine.extract.notes import NoteCollector
 from gpu_attribution.engine.extract.printouts import PrintoutCollector
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 # Limits for one log. Memory and time grow with these, and not with its size.
 MAX_ORIGINS = 400_000
 MAX_CROWDED_LINES = 200
+# The events of any further launches fold together.
+MAX_LAUNCHES = 1000
 
 _MIN_BYTES_FOR_THREADS = 256 * 1024
 
@@ -129,9 +132,11 @@ class Scanner:
         if source.log_class != "job":
             end = scope.workload.end or scope.workload.start
             self._stamps = StampSampler(source, reader.prefixes, end.timestamp() if end else None)
-        # The last few steps, for each attempt in the log and each side of the window.
+        # The last few steps, for each launch in the log and each side of the window.
         self._progress: dict[tuple[int, int], deque[Progress]] = {}
-        self._attempt = self._bytes_scanned = 0
+        self._launch = self._bytes_scanned = 0
+        # The index of the latest launch's first event.
+        self._first_of_launch = 0
         # The buffer of the last chunk.
         self.tail = b""
 
@@ -148,6 +153,11 @@ class Scanner:
         self._source.notes = self._notes.finish()
         self._flush_storm()
         self._reprints.finish()
+        if self._source.log_class == "job" and not self._source.error:
+            end = LogEnd(self._source, self._reader, self.tail)
+            for events in end.events():
+                self._folds.add(events)
+            self._source.last_lines = end.last_lines(self._folds.events[self._first_of_launch :])
         return self._folds.events, [step for steps in self._progress.values() for step in steps]
 
     def _exceeded_limit(self) -> str | None:
@@ -159,7 +169,7 @@ class Scanner:
 
     def _scan_chunk(self, scanned: ScannedChunk) -> None:
         chunk, counter, is_job_log = scanned.chunk, scanned.counter, self._source.log_class == "job"
-        around = Surroundings(chunk.buffer, self._reader.prefixes, self._reader.ruleset.report_forms.traceback_start)
+        around = Surroundings(chunk.buffer, self._reader.prefixes, self._reader.ruleset.report_forms.tracebacks.start)
         first_line = counter.first_line = self._source.lines_read + 1
         self.printouts.read(chunk, first_line, scanned.hits if scanned.may_open_printout else [])
         steps = self._last_steps(chunk) if is_job_log and scanned.may_show_progress else []
@@ -203,9 +213,13 @@ class Scanner:
             if not plan.signatures:
                 continue
             number = counter.number_at(start)
-            folds = self._folds.add(self._reader.read(plan, line, number, (start, end), around, self._source))
+            events = self._reader.read(plan, line, number, (start, end), around, self._source)
+            if plan.starts_launch and self._folds.has_outcome and self._launch < MAX_LAUNCHES:
+                self._end_launch(Chunk(buffer, part.start, start), number, keep_facts=True)
+                self._first_of_launch = len(self._folds.events)
+            folds = self._folds.add(events)
             if plan.ends_attempt and any(ENDS_ATTEMPT in fold.event.tags for fold in folds):
-                self._end_attempt(Chunk(buffer, part.start, start), number)
+                self._end_launch(Chunk(buffer, part.start, start), number, keep_facts=False)
 
     def _fold_in_bulk(self, part: Chunk, lines: "SortedLines", first_line: int, around: Surroundings) -> bool:
         from gpu_attribution.engine.extract.bulk.storms import Storm  # NumPy is slow to import
@@ -217,16 +231,16 @@ class Scanner:
         if self._storm:
             self._storm.flush()
 
-    def _end_attempt(self, so_far: Chunk, number: int) -> None:
-        """Records the last steps of the attempt that ends at line `number`, and starts the next attempt."""
+    def _end_launch(self, so_far: Chunk, number: int, *, keep_facts: bool) -> None:
+        """Records the last steps above line `number`, and keeps the events below it apart from those above."""
         around = Surroundings(so_far.buffer, self._reader.prefixes)
         for step in reversed(progress.find_last_steps(self._reader.matcher, so_far, every=False)):
             line = number - so_far.buffer.count(b"\n", step.start, so_far.end)
             if line > self._folds.progress_line:
                 self._record_step(step, line, around)
-        self._folds.close()
+        self._folds.close(keep_facts=keep_facts)
         self._storm = None
-        self._attempt += 1
+        self._launch += 1
 
     def _last_steps(self, chunk: Chunk) -> list[progress.ProgressLine]:
         around = Surroundings(chunk.buffer, self._reader.prefixes)
@@ -237,7 +251,7 @@ class Scanner:
     def _record_step(self, step: progress.ProgressLine, number: int, around: Surroundings) -> None:
         self._flush_storm()
         at = self._reader.locate(step.line, number, (step.start, step.end), around)
-        kept = self._progress.setdefault((self._attempt, self._folds.side(at)), deque(maxlen=progress.STEPS_KEPT))
+        kept = self._progress.setdefault((self._launch, self._folds.side(at)), deque(maxlen=progress.STEPS_KEPT))
         if not kept or kept[-1].step != step.step:
             kept.append(Progress(self._source, at, step.step))
             self._folds.progress_line = number

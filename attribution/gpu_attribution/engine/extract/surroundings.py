@@ -16,7 +16,7 @@ from gpu_attribution.engine.text.prefix import LINE_HEAD_BYTES, Prefixes
 
 _LINES_BEFORE = 12
 _LINES_AFTER = 40
-_MAX_TRACEBACK_LINES = 300
+MAX_TRACEBACK_LINES = 300
 # `before` patterns are anchored at the end, so their time may be quadratic in this.
 _MAX_BYTES_BEFORE = 2 * SEARCH_WINDOW_BYTES
 # Only a line that holds something like `10:14` is parsed for a timestamp.
@@ -106,17 +106,17 @@ class Surroundings:
         return self._buffer[begin : min(start, begin + LINE_HEAD_BYTES)] if start - begin < CONTEXT_BYTES else b""
 
     def lines_before(self, start: int, tag: bytes) -> bytes:
-        lines = list(islice(self._backwards(start, tag), _LINES_BEFORE))
+        lines = list(islice(self.backwards(start, tag), _LINES_BEFORE))
         return b"\n".join(reversed(lines))[-_MAX_BYTES_BEFORE:]
 
     def _lines_after(self, end: int, tag: bytes) -> bytes:
-        return b"\n".join(islice(self._forwards(end, tag), _LINES_AFTER))
+        return b"\n".join(line for _, line in islice(self.forwards(end, tag), _LINES_AFTER))
 
     def _traceback(self, start: int, tag: bytes) -> bytes:
         """The frames above an exception, with the traceback's heading and the last line with any text before that."""
         if self._last_traceback[0] != start:
             lines, heading = [], compiled(self._traceback_start)
-            earlier = islice(self._backwards(start, tag), _MAX_TRACEBACK_LINES)
+            earlier = islice(self.backwards(start, tag), MAX_TRACEBACK_LINES)
             for line in earlier:
                 lines.append(line)
                 if heading.search(line):
@@ -138,20 +138,21 @@ class Surroundings:
                 return position, time
         return None
 
-    def _backwards(self, start: int, tag: bytes) -> Iterator[bytes]:
+    def backwards(self, start: int, tag: bytes) -> Iterator[bytes]:
+        """The origin's lines above the offset, the nearest first."""
         buffer, floor = self._buffer, max(0, start - CONTEXT_BYTES)
         while start > floor and (found := buffer.rfind(tag, floor, start - 1)) >= 0:
             start, end = line_at(buffer, found)
             if self._has_tag(line := buffer[start:end], tag):
                 yield line[:SEARCH_WINDOW_BYTES]
 
-    def _forwards(self, end: int, tag: bytes) -> Iterator[bytes]:
+    def forwards(self, end: int, tag: bytes) -> Iterator[tuple[int, bytes]]:
+        """The origin's lines below the offset, each with its own offset."""
         buffer, ceiling = self._buffer, min(len(self._buffer), end + CONTEXT_BYTES)
         while end + 1 < ceiling and (found := buffer.find(tag, end + 1, ceiling)) >= 0:
             start, end = line_at(buffer, found)
             if not tag or self._has_tag(buffer[start:end], tag):
-                yield buffer[start : min(end, start + SEARCH_WINDOW_BYTES)]
+                yield start, buffer[start : min(end, start + SEARCH_WINDOW_BYTES)]
 
     def _has_tag(self, line: bytes, tag: bytes) -> bool:
-        span = self._prefixes.layout(line).tag
-        return tag == (line[span] if span else b"")
+        return tag == self._prefixes.layout(line).tag_of(line)

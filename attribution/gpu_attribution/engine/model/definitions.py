@@ -8,6 +8,7 @@ from typing import Literal
 
 from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.model.diagnosis import Restart, SubDomain, TerminalState
+from gpu_attribution.engine.model.tracebacks import TracebackForms
 
 SignatureRole = Literal["cause", "downstream", "context", "fact", "progress", "note", "noise"]
 # firm: ends a job and says why. vague: ends a job, but a deeper fault can also produce it. weak: jobs often survive it.
@@ -142,6 +143,8 @@ class Signature(Definition):
     traceback: str | None = None
     before: str | None = None
     after: str | None = None
+    # Whether it counts only at the end of a job's log, and only in a line that no other signature knows.
+    at_end: bool = False
     lag: float = 0
     blames_node: bool | None = None
     drain: bool | None = None
@@ -227,12 +230,7 @@ class ReportForms:
     before_new_message: str
     # Text that marks a line as part of a failure's own output, such as a stack frame or a library's advice.
     part_of_a_failure: str
-    # The lines below an exception, if they lead on to the next exception of a chain.
-    chained: str
-    # A traceback's source line that raises a fixed text, which its one group captures.
-    raised_literal: str
-    # Found in the line that opens a traceback.
-    traceback_start: str
+    tracebacks: TracebackForms
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from datetime import UTC, datetime, tzinfo
 from typing import NamedTuple
 
 from gpu_attribution.engine.model.definitions import LogClass, Signature
+from gpu_attribution.engine.model.tracebacks import Traceback
 from gpu_attribution.engine.text.clock import to_datetime
 from gpu_attribution.engine.text.masking import mask
 
@@ -86,8 +87,8 @@ class Source:
     notes: Sequence["Note"] = ()
     # The note signatures that reached their limit, so that not all of their lines were read.
     notes_cut: frozenset[str] = frozenset()
-    # The signatures of node faults whose text a traceback shows in a `raise` statement.
-    raised_literals: frozenset[str] = frozenset()
+    # The program's last few lines, undated, without what the launcher and the scheduler print below them.
+    last_lines: Sequence["Occurrence"] = ()
 
     @property
     def sort_key(self) -> tuple[str, int, str]:
@@ -144,6 +145,8 @@ class Event:
     device: str | None = None
     # For a node's fault that a job printed amid its other output: the line at which that output resumes.
     next_output: int | None = None
+    # For an exception: the traceback above its first line. Its repeats had the same fate.
+    traceback: Traceback | None = None
     # These three are copied from the signature, because rules read them for every event.
     name: str = field(init=False)
     cause: str | None = field(init=False)

@@ -88,6 +88,9 @@ class Layout(NamedTuple):
     def uptime_of(self, line: bytes) -> float | None:
         return float(line[self.uptime]) * self.uptime_unit if self.uptime else None
 
+    def tag_of(self, line: bytes) -> bytes:
+        return line[self.tag] if self.tag else b""
+
     def node_of(self, line: bytes) -> str | None:
         span = self.origin.get("node")
         return line[span].decode(errors="replace") if span else None

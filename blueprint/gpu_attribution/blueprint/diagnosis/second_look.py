@@ -8,7 +8,7 @@ from gpu_attribution.engine import Coverage, Diagnosis, Timeline
 from gpu_attribution.engine.conclude.coverage import kernel_log_coverage, late_nodes
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.text.wording import listed
-from gpu_attribution.rules.correlation.recovery import UNCONFIRMED
+from gpu_attribution.rules.correlation.reprints import UNCONFIRMED
 from gpu_attribution.rules.correlation.root_cause import missing_gpu_errors
 
 

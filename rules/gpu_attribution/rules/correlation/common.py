@@ -3,13 +3,21 @@
 from collections.abc import Iterable
 
 from gpu_attribution.engine import Event, Ruling, Timeline, unrelated, upheld
-from gpu_attribution.engine.model.events import Occurrence
+from gpu_attribution.engine.model.definitions import Signature
+from gpu_attribution.engine.model.events import Occurrence, Progress, Source
 
 # The findings that a node's fault becomes when it is not the cause.
 OUT_OF_SCOPE = "fault.out_of_scope"
 SURVIVED = "fault.survived"
 AFTER_THE_FAILURE = "fault.after_failure"
 NOT_THE_CAUSE = "fault.not_the_cause"
+
+# A program that an error ends may still print a summary of about this length.
+MAX_CLOSING_LINES = 50
+_PROCESS_ENDED = frozenset({"exit", "kill", "crash", "sigkill"})
+
+# The part of a log, and the line in that part.
+Position = tuple[int, int]
 
 
 def dismiss(job: Timeline, event: Event, reason: str, finding: str, *, alternative: bool = False) -> Ruling:
@@ -30,8 +38,33 @@ def follows_kill(job: Timeline, event: Event) -> bool:
 
 
 def is_uncaught(event: Event) -> bool:
-    """Whether an exception ended its process. PyTorch puts `[rankN]:` before a traceback only in that case."""
+    """Whether an exception ended its process. Where its frames are missing, PyTorch's `[rankN]:` still shows that."""
+    if event.traceback:
+        return event.from_job and event.traceback.is_fatal
     return event.from_job and f"[rank{event.rank}]: ".encode() in event.last.raw and b"Error" in event.last.raw
+
+
+def ends_a_process(event: Event) -> bool:
+    """Whether the line shows that a process failed or was killed, and not only that it met an error."""
+    return is_uncaught(event) or not _PROCESS_ENDED.isdisjoint(event.tags)
+
+
+def exit_code(job: Timeline) -> int | None:
+    """The code with which the job exited, or else its first worker. None if it died of a signal, or nothing says."""
+    records = (fact for fact in job.facts if "record" in fact.tags)
+    ends = [*job.in_order(job.tagged("exit")), *records]
+    end = next((each for each in ends if each.number("exit_code") or each.number("signal")), None)
+    return None if end is None or end.number("signal") else end.number("exit_code")
+
+
+def position(line: Event | Progress) -> Position:
+    """Where a progress line, or an event's last line, lies in its log."""
+    return line.source.part, (line.at if isinstance(line, Progress) else line.last).line
+
+
+def event_at(source: Source, at: Occurrence) -> Event:
+    """A line that matched no error's signature, as the basis for a derived event."""
+    return Event(Signature(id="line", pattern="", role="fact"), source, at, at)
 
 
 def timeout_of(event: Event) -> float | None:

@@ -170,7 +170,7 @@ def _check_signature(signature: Signature, replaced: Table | None) -> Signature:
     if signature.search and signature.role != "note":
         raise signature.error('`search` is only for role = "note"')
     triggers: tuple[str, ...] = ()
-    if signature.role not in ("progress", "noise"):
+    if signature.role not in ("progress", "noise") and not signature.at_end:
         triggers = (signature.search,) if signature.search else find_triggers(signature.pattern)
         if not triggers:
             needed = f"{MIN_TRIGGER_BYTES} or more characters of fixed text"

@@ -6,6 +6,7 @@ bounded, because the patterns run on text from any job.
 
 from gpu_attribution.engine.model.definitions import ReportForms
 from gpu_attribution.rules.parsers.formats import ERROR_LIKE
+from gpu_attribution.rules.parsers.traceback_forms import TRACEBACK_FORMS
 
 # Exceptions: "torch.OutOfMemoryError: ...".
 
@@ -172,10 +173,8 @@ _PART_OF_A_FAILURE = (
     # A native frame, and a blank line or a separator.
     r"0x[\da-f]{4}|\.so\b|frame #|\A\W*+\Z",
 )
-_CHAINED = r"(?s:(?!Traceback \(most recent).)*?(?:During handling of the above exception|The above exception was the)"
 
 REPORT_FORMS = ReportForms(
-    traceback_start=r"Traceback \(most recent call last\)",
     exception=_EXCEPTION,
     from_a_server=_FROM_A_SERVER,
     job_opener="|".join(_JOB_OPENERS),
@@ -187,6 +186,5 @@ REPORT_FORMS = ReportForms(
     code_or_data="|".join(_CODE_OR_DATA),
     before_new_message="|".join(_BEFORE_NEW_MESSAGE),
     part_of_a_failure="|".join(_PART_OF_A_FAILURE),
-    chained=_CHAINED,
-    raised_literal=r"  raise [\w.]{1,80}\(f?[\"'](.{1,400})",
+    tracebacks=TRACEBACK_FORMS,
 )

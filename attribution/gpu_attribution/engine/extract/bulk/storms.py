@@ -9,8 +9,8 @@ read in full. Its repeats are only counted, in NumPy arrays that also keep the l
 to the events. A *batch*, the lines between two flushes, spans no pause, no progress line and no edge of the job's
 window, so that no counted repeat can be a resumption (see `folding`).
 
-Counts stay exact. Two things are approximate: a repeat is taken to have the same traceback as the line that it repeats,
-and an undated repeat is dated by the lines around its whole part of the chunk.
+Counts stay exact. Two things are approximate: lines of one shape are taken to have the same traceback, and an
+undated repeat is dated by the lines around its whole part of the chunk.
 """
 
 from collections import Counter
@@ -27,6 +27,7 @@ from gpu_attribution.engine.extract.bulk.shapes import MIN_LINES_IN_BULK, LineGr
 from gpu_attribution.engine.extract.folding import PAUSE_SECONDS, Fold, Folds
 from gpu_attribution.engine.extract.lines import (
     MAX_QUOTE_BYTES,
+    OUTCOME_ROLES,
     LineEvents,
     LineReader,
     ShapePlan,
@@ -37,6 +38,7 @@ from gpu_attribution.engine.extract.lines import (
 from gpu_attribution.engine.extract.reports import is_continuation
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
+from gpu_attribution.engine.model.tracebacks import Traceback
 from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, Chunk
 
 _MAX_IDENTITIES = 500_000
@@ -103,10 +105,11 @@ class ColumnReader:
         """The events of each line. None, for the whole group or for one line, means that `LineReader` must read it."""
         matches = self._simple_matches(plan)
         has_redraws = (self._array[self._lines.starts[group.indexes] - 1] == ord("\r")).any()
-        if not matches or has_redraws or is_continuation(group.rows[0].tobytes(), self._source):
+        if not matches or plan.may_be_source or has_redraws or is_continuation(group.rows[0].tobytes(), self._source):
             return None
         occurrences = self._occurrences(plan, group)
-        by_match = [self._events(match, group.rows, occurrences) for match in matches]
+        traceback = self._first_traceback(plan, group) if any(match.has_traceback for match in matches) else None
+        by_match = [self._events(match, group.rows, occurrences, traceback) for match in matches]
         return [
             None if at.earliest == _UNKNOWN_TIME or at.latest == _UNKNOWN_TIME else events
             for at, events in zip(occurrences, zip(*by_match, strict=True), strict=True)
@@ -129,6 +132,12 @@ class ColumnReader:
                 chosen.append(match)
             explained = explained or signature.role != "fact"
         return chosen
+
+    def _first_traceback(self, plan: ShapePlan, group: LineGroup) -> Traceback | None:
+        start, end = int(self._lines.starts[group.indexes[0]]), int(self._lines.ends[group.indexes[0]])
+        return self._reader.tracebacks.read(
+            self._around, (start, end), plan.layout.tag_of(self._lines.buffer[start:end])
+        )
 
     def _occurrences(self, plan: ShapePlan, group: LineGroup) -> list[Occurrence]:
         texts, layout = shapes.texts_in(group.rows, slice(-1)), plan.layout
@@ -168,7 +177,9 @@ class ColumnReader:
         times, too_far = map(self._time_by_index.get, indexes.tolist()), (distances > CONTEXT_BYTES).tolist()
         return [None if far else time or _UNKNOWN_TIME for time, far in zip(times, too_far, strict=True)]
 
-    def _events(self, match: SignatureMatch, rows: Rows, places: list[Occurrence]) -> Iterator[tuple[Event, Hashable]]:
+    def _events(
+        self, match: SignatureMatch, rows: Rows, places: list[Occurrence], traceback: Traceback | None
+    ) -> Iterator[tuple[Event, Hashable]]:
         signature, count = match.signature, len(places)
         shared, columns = dict(match.fields), dict[str, list[str]]()
         for name, span in match.varying:
@@ -189,9 +200,10 @@ class ColumnReader:
             is_number = shared.get(name, "").isdecimal()
             return list(map(int, columns.get(name) or [shared[name]] * count)) if is_number else [None] * count
 
+        traceback = traceback if match.has_traceback else None
         origins = zip(texts("node"), numbers("rank"), numbers("task"), numbers("pid"), texts("device"), strict=True)
         events = [
-            Event(signature, self._source, at, at, fields, 1, (), node, False, rank, task, pid, device)
+            Event(signature, self._source, at, at, fields, 1, (), node, False, rank, task, pid, device, None, traceback)
             for at, fields, (node, rank, task, pid, device) in zip(places, all_fields, origins, strict=True)
         ]
         if signature.key and "message" not in signature.key:
@@ -227,7 +239,7 @@ class Storm:
             return False
         rare = [(self._reader.plan(text), text) for text in texts]
         plans = {plan for plan, _ in (*common, *rare)}
-        if any(plan.ends_attempt for plan in plans):
+        if any(plan.ends_attempt for plan in plans) or self._may_start_a_launch(plans):
             return False
         samples = [(plan, text) for plan, group in common for text in _one_line_per_second(plan, group.rows)]
         has_no_pause = self._extend_batch(part, [(plan, text) for plan, text in (*samples, *rare) if plan.signatures])
@@ -270,6 +282,11 @@ class Storm:
         self._batch.clear()
         self._time_range = []
 
+    def _may_start_a_launch(self, plans: set[ShapePlan]) -> bool:
+        roles = (signature.role for plan in plans for signature in plan.signatures)
+        has_outcome = self._folds.has_outcome or not OUTCOME_ROLES.isdisjoint(roles)
+        return has_outcome and any(plan.starts_launch for plan in plans)
+
     def _common_groups(self, lines: SortedLines, low: int, high: int) -> Iterator[tuple[ShapePlan, LineGroup]]:
         """The lines with indexes from `low` to `high`, of each common shape that matches a signature."""
         for indexes, rows in lines.common:
@@ -299,11 +316,13 @@ class Storm:
         return not _spans_a_pause(times)
 
     def _find_chained(self, part: Chunk, lines: SortedLines, plans: set[ShapePlan]) -> None:
-        """Notes the shapes that have a `before` or `after` condition which some line of this chunk may meet."""
+        """Notes the shapes that this chunk may put in a chain of exceptions, or in a `before` or `after` condition."""
         context = part.buffer[: lines.starts[0]], part.buffer[lines.ends[-1] :]
         around = Surroundings(b"".join([lines.digest, *context]), self._reader.prefixes)
         for plan in plans - self._chained:
             conditions = [pattern for each in plan.signatures for pattern in (each.before, each.after) if pattern]
+            if any(match.has_traceback for match in plan.matches or ()):
+                conditions.append(self._reader.tracebacks.links)
             if any(map(around.may_contain, conditions)):
                 self._chained.add(plan)
 

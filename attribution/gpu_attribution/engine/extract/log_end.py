@@ -1,0 +1,75 @@
+"""Reads the end of a job's log: the signatures that count only there, and the program's last lines.
+
+Words such as "Done" are too common to search a whole log for, and mean that a job finished only when little follows.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from gpu_attribution.engine.extract.lines import MAX_QUOTE_BYTES, LineEvents, LineReader
+from gpu_attribution.engine.extract.surroundings import Surroundings
+from gpu_attribution.engine.model.events import Event, Occurrence, Source
+from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, line_at
+from gpu_attribution.engine.text.patterns import compiled
+
+# A scheduler's report on a job, or an experiment tracker's summary, may put this many lines below the program's last.
+END_LINES = 60
+_LAST_TRACEBACKS = 8
+_LAST_LINES_KEPT = 6
+_MAX_KEPT_BYTES = 400
+# A launcher's or a scheduler's lines about the job's end.
+_LAUNCHER_TAGS = frozenset({"exit", "stop", "kill", "summary"})
+
+
+class LogEnd:
+    def __init__(self, source: Source, reader: LineReader, buffer: bytes) -> None:
+        self._source, self._reader = source, reader
+        self._text = buffer[-CONTEXT_BYTES:]
+        self._last_number = source.lines_read + self._text.endswith(b"\n")
+
+    def events(self) -> Iterator[LineEvents]:
+        """The events of the `at_end` signatures: in the last lines, and in the last tracebacks' exceptions."""
+        reader = self._reader
+        around = Surroundings(self._text, reader.prefixes, reader.ruleset.report_forms.tracebacks.start)
+        lines = {*islice(self._backwards(), END_LINES), *self._exception_lines(around)}
+        for start, end in sorted(lines):
+            line = self._text[start:end]
+            if plan := reader.plan_at_end(line):
+                yield reader.read(plan, line, self._number_at(start), (start, end), around, self._source)
+
+    def last_lines(self, events: Sequence[Event]) -> tuple[Occurrence, ...]:
+        """The last few lines above whatever the launcher and the scheduler print about the job's end."""
+        reports = [each.last.line for each in events if not _LAUNCHER_TAGS.isdisjoint(each.tags)]
+        first_report = min(reports, default=None)
+        lines = self._backwards()
+        if first_report and first_report > self._number_at(0):
+            above = self._text.rsplit(b"\n", self._last_number - first_report + 1)[0]
+            lines = self._backwards(len(above))
+        kept = [(start, min(end, start + _MAX_KEPT_BYTES)) for start, end in islice(lines, _LAST_LINES_KEPT)]
+        return tuple(Occurrence(self._number_at(start), self._text[start:end]) for start, end in reversed(kept))
+
+    def _backwards(self, end: int | None = None) -> Iterator[tuple[int, int]]:
+        """The bounds of each line with any text, from the last. Of a line that was redrawn, only the last drawing."""
+        text = self._text
+        end = len(text) if end is None else end
+        while end > 0:
+            start = text.rfind(b"\n", 0, end) + 1
+            if line := text[start:end].rstrip():
+                begin = start + line.rfind(b"\r") + 1
+                yield begin, min(start + len(line), begin + MAX_QUOTE_BYTES)
+            end = start - 1
+
+    def _exception_lines(self, around: Surroundings) -> Iterator[tuple[int, int]]:
+        reader = self._reader
+        start_pattern = reader.ruleset.report_forms.tracebacks.start
+        if not around.may_contain(start_pattern):
+            return
+        for match in list(compiled(start_pattern).finditer(self._text))[-_LAST_TRACEBACKS:]:
+            start, end = line_at(self._text, match.start())
+            first_line = self._text[start:end]
+            tag = reader.prefixes.layout(first_line).tag_of(first_line)
+            if offset := reader.tracebacks.find_exception_line(around.forwards(end, tag), tag):
+                yield line_at(self._text, offset)
+
+    def _number_at(self, offset: int) -> int:
+        return self._last_number - self._text.count(b"\n", offset)

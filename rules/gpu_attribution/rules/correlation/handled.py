@@ -1,0 +1,157 @@
+"""An error that the program or its shell handled did not end the job, even if no training step follows it."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from functools import cached_property
+
+from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, downstream, rule, unrelated, upheld
+from gpu_attribution.engine.model.grouping import group_by
+from gpu_attribution.rules.correlation.common import MAX_CLOSING_LINES, exit_code, is_uncaught, position
+from gpu_attribution.rules.correlation.ranking import is_program_bug
+from gpu_attribution.rules.parsers.prefixes import find_low_level
+
+# Programs often try something optional that fails with one of these causes.
+_OFTEN_HARMLESS = ("app.environment", "app.exception", "app.launch", "app.checkpoint")
+_EXIT_CODES_OF_THE_SHELL = (126, 127)
+# A frame takes its own line, its source, and the marks under that.
+_LINES_PER_FRAME = 3
+# A script that stops at a command which only prepares the job prints no more than this afterwards. Lmod prints 8.
+_MAX_LINES_AFTER_SET_UP = 10
+
+
+@rule(Phase.RECOVERY)
+def handled_errors(job: Timeline) -> Iterator[Ruling]:
+    """An error did not end the job if it was caught and the program went on, if Python ignored it at shutdown, if it is
+    only a warning, or if the shell went on to run the program. Of a chain of exceptions, the last is the fatal one."""
+    context = _Context(job)
+    for event in job.related:
+        traceback = event.traceback
+        if not event.from_job:
+            continue
+        if traceback and traceback.fate == "shutdown":
+            yield unrelated(event, "Python ignored it, as the process was shutting down")
+        elif not job.is_candidate(event) or event.cause == "none":
+            continue
+        elif "script-goes-on" in event.tags:
+            if context.script_went_on(event):
+                yield unrelated(event, "the script went on after it")
+            elif "runs-the-program" not in event.tags and not exit_code(job):
+                yield doubtful(event, "a script usually goes on after such an error")
+        elif traceback and traceback.link and (last := context.last_of_chain(event)):
+            yield from _rule_on_chain(job, event, last)
+        elif not is_uncaught(event):
+            yield from _rule_on_caught(job, event, context)
+        elif "interrupt" in event.tags:
+            yield upheld(event, "it reached the top of the program", weight="vague")
+
+
+def _rule_on_chain(job: Timeline, event: Event, last: Event) -> Iterator[Ruling]:
+    """`event` is an earlier exception of the chain that `last` ends."""
+    assert event.traceback
+    is_raised_from = event.traceback.link == "cause"
+    is_deliberate = is_raised_from or bool(last.traceback and last.traceback.frames[-1].code.startswith("raise"))
+    if "interrupt" in event.tags:
+        yield upheld(event, "the program's next exception came from handling it", weight="vague")
+    elif "wrapper" in last.tags:
+        return
+    elif event.cause == "app.exception" and is_raised_from:
+        yield downstream(event, "it was raised again as another exception", of=last)
+    elif last.cause is None or (is_deliberate and last.cause == "app.exception" != event.cause):
+        # The last exception only passes this one on, or is the clean-up losing its peers.
+        return
+    elif event.cause in _OFTEN_HARMLESS or (event.cause == "app.gpu_oom" and is_program_bug(job, last)):
+        yield unrelated(event, f"it was caught, and its handler raised: {last.summary}", alternative=True)
+
+
+def _rule_on_caught(job: Timeline, event: Event, context: "_Context") -> Iterator[Ruling]:
+    """`event` is an error that is not known to have ended its process."""
+    is_often_harmless = event.cause in _OFTEN_HARMLESS
+    level = None if "counts-as-warning" in event.tags else find_low_level(event.last.text)
+    if level == "warning" or (level == "info" and job.weight(event) == "weak"):
+        if is_often_harmless:
+            yield unrelated(event, "the program logged it and carried on")
+        else:
+            yield doubtful(event, "the error was logged only as a warning", weight="weak")
+    elif not is_often_harmless:
+        return
+    elif context.output_went_on(event):
+        yield unrelated(event, "the program's output went on long after it", alternative=job.weight(event) != "weak")
+    elif event.traceback and event.traceback.fate == "handled":
+        yield doubtful(event, "a handler or a side thread logged it", weight="weak")
+    elif event.traceback and context.raised_another_later(event):
+        yield doubtful(event, "it was caught, and a later exception was not", weight="weak")
+
+
+class _Context:
+    """What follows an event in its log."""
+
+    def __init__(self, job: Timeline) -> None:
+        self._job = job
+
+    def last_of_chain(self, event: Event) -> Event | None:
+        exceptions = self._chain_ends.get((event.source, event.rank, event.task), [])
+        return next(iter(exceptions[bisect_right(exceptions, position(event), key=position) :][:1]), None)
+
+    def output_went_on(self, event: Event) -> bool:
+        """Whether much output that shows no failure follows the event, up to the next error or the end of its log."""
+        following = self._next_error(event)
+        if following is None:
+            return event.source.lines_read - event.last.line > MAX_CLOSING_LINES and not self._has_failed
+        frames = len(following.traceback.frames) if following.traceback else 0
+        gap = following.first.line - event.last.line - _LINES_PER_FRAME * frames
+        return gap > MAX_CLOSING_LINES and (is_uncaught(following) or "kill" in following.tags)
+
+    def raised_another_later(self, event: Event) -> bool:
+        """Whether an uncaught exception follows that is more than a report that some worker had failed."""
+        last = self._last_specific_exception.get(event.source.log)
+        return last is not None and position(event) < position(last)
+
+    def script_went_on(self, command: Event) -> bool:
+        job, following = self._job, self._next_error(command)
+        if following and {"exit", "stop"}.isdisjoint(following.tags):
+            return True
+        if exit_code(job) in _EXIT_CODES_OF_THE_SHELL and command is self._last_command:
+            return False
+        lines_after = (following.first.line if following else command.source.lines_read) - command.last.line
+        if "runs-the-program" in command.tags:
+            return lines_after > MAX_CLOSING_LINES
+        # Standard output and standard error are often two files, so the program's lines may be in the other.
+        others = (log for log in job.job_logs if log is not command.source)
+        ran = any(mark.source is not command.source for mark in job.progress) or any(
+            log.lines_read > MAX_CLOSING_LINES for log in others
+        )
+        return lines_after > _MAX_LINES_AFTER_SET_UP or ran
+
+    def _next_error(self, event: Event) -> Event | None:
+        errors = self._errors.get(event.source, [])
+        return next(iter(errors[bisect_right(errors, event.last.line, key=_first_line) :][:1]), None)
+
+    @cached_property
+    def _errors(self) -> dict[object, list[Event]]:
+        errors = (each for each in self._job.related if each.cause != "none" and "script-goes-on" not in each.tags)
+        return group_by(sorted(errors, key=_first_line), lambda event: event.source)
+
+    @cached_property
+    def _chain_ends(self) -> dict[object, list[Event]]:
+        ends = (each for each in self._job.related if each.traceback and not each.traceback.link)
+        return group_by(sorted(ends, key=position), lambda event: (event.source, event.rank, event.task))
+
+    @cached_property
+    def _last_specific_exception(self) -> dict[str, Event]:
+        job = self._job
+        uncaught = (each for each in job.candidates if is_uncaught(each) and "interrupt" not in each.tags)
+        specific = (each for each in uncaught if each.cause != "app.exception" or is_program_bug(job, each))
+        return {event.source.log: event for event in sorted(specific, key=position)}
+
+    @cached_property
+    def _last_command(self) -> Event:
+        return max(self._job.tagged("script-goes-on"), key=position)
+
+    @cached_property
+    def _has_failed(self) -> bool:
+        """Whether the job is known to have failed, so that its last error may be the reason after all."""
+        return self._job.scope.terminal_state == "fail" or bool(self._job.tagged("exit"))
+
+
+def _first_line(event: Event) -> int:
+    return event.first.line

@@ -1,0 +1,65 @@
+"""Reads what a program's last lines say in its own words: how far it got, what it was about to do, why it gave up."""
+
+import re
+from typing import NamedTuple
+
+from gpu_attribution.rules.parsers.prefixes import find_low_level, split_prefix
+
+# "step 20/24", "Epoch [3/10]", "iteration 7 of 50", and a progress bar's "| 120/1000 [" or "12/100 [==>".
+_COUNTER = re.compile(
+    r"(?i)(?:(?P<epoch>epoch)|step|iter(?:ation)?|batch|update|\||\]\s?\[|(?:^|\[) ?)s?[\s:=\[(#]{0,12}"
+    r"(?P<done>\d{1,12})(?: {0,12}/ {0,12}| of )(?P<total>\d{1,12})(?![\d/]|\.\d)"
+)
+_MORE_WORK = re.compile(
+    r"(?i)\W{0,80}(?:now |re-?)?(?:start(?:ing)?|begin(?:ning)?|loading|running|initiali[sz]ing|building|preparing"
+    r"|training(?= on| for|\W*$)|evaluating|validating|generating|processing|computing|launching|waiting)\b"
+    r"|.{0,200}[a-z] ?\.\.\.\s*$"
+)
+_COMPLAINT = re.compile(
+    r"(?i)(?<![\w/.=-])(?:error(?=\W*$|[:!\]]| [a-z])|fatal|fail(?:s|ed|ure)?|abort(?:ed|ing)|exiting|invalid|illegal"
+    r"|cannot|can't|could(?: not|n't)|unable to|missing|must|required|refus(?:ed|ing)|denied|unknown|unsupported"
+    r"|unrecogni[sz]ed|no such|not (?:found|exist|set|supported|available|a valid|enough)|does(?: not|n't)|is empty"
+    r"|already exists|usage:|please|expected"
+    r"|no (?!error)[a-z]+ (?:[a-z]+ )?(?:found|matched|given|specified|available))"
+    r"(?![\w/]|[:=] ?(?:0|None|False)\b)"
+)
+# A driver, a fabric or a C library may be passing on a fault of the machine.
+_FROM_THE_SYSTEM = re.compile(
+    r"(?i)0x[\da-f]{2}|\.(?:c|cc|cpp|cu|h)\b[:(]|\b(?:cuda|gpus?|hip|rocm|nvml|nvidia|nvlink|nccl|rccl|ucx|ofi|mpi\w*"
+    r"|fabric|rdma|verbs|driver|device|hardware|ecc|link|nodes?|timed out|timeout|i/o|signal)\b"
+)
+_SENTENCE = re.compile(r"[A-Za-z'\"-]\S*(?: +\S+){2,}")
+_MEASUREMENT = re.compile(r"\d\.\d|\d:\d\d|\d%|=")
+
+
+class Counter(NamedTuple):
+    done: int
+    total: int
+    is_epoch: bool
+
+
+def counters_in(line: str) -> list[Counter]:
+    """The counters of a progress line that state their total, the outermost first."""
+    found = (Counter(int(each["done"]), int(each["total"]), bool(each["epoch"])) for each in _COUNTER.finditer(line))
+    return [counter for counter in found if counter.done <= counter.total]
+
+
+def announces_more_work(line: str) -> bool:
+    """Whether the line says that the program is about to do something, as "Loading the test set..." does."""
+    return bool(_MORE_WORK.match(split_prefix(line)[1]))
+
+
+def is_complaint(line: str) -> bool:
+    """Whether the line says in a program's plain words that something is wrong."""
+    return _is_plain(line) and bool(_COMPLAINT.search(line))
+
+
+def is_statement(line: str) -> bool:
+    """Whether the line is a bare sentence, as `sys.exit` prints it, and not a log record or a result."""
+    prefix, message = split_prefix(line)
+    is_bare = prefix.level is None and not _MEASUREMENT.search(line)
+    return is_bare and _is_plain(line) and bool(_SENTENCE.fullmatch(message)) and not announces_more_work(line)
+
+
+def _is_plain(line: str) -> bool:
+    return find_low_level(line) is None and not line.startswith(("+ ", "  ")) and not _FROM_THE_SYSTEM.search(line)
