@@ -17,6 +17,10 @@ END_LINES = 60
 _LAST_TRACEBACKS = 8
 _LAST_LINES_KEPT = 6
 _MAX_KEPT_BYTES = 400
+# Two lines are of one kind if their messages begin with the same letters.
+_MIN_LETTERS, _COMPARED_LETTERS = 4, 20
+_MIN_REPEATS = 3
+_NOT_LETTERS = bytes(byte for byte in range(256) if not bytes([byte]).isalpha() and byte != ord("\n"))
 # A launcher's or a scheduler's lines about the job's end.
 _LAUNCHER_TAGS = frozenset({"exit", "stop", "kill", "summary"})
 
@@ -40,13 +44,31 @@ class LogEnd:
     def last_lines(self, events: Sequence[Event]) -> tuple[Occurrence, ...]:
         """The last few lines above whatever the launcher and the scheduler print about the job's end."""
         reports = [each.last.line for each in events if not _LAUNCHER_TAGS.isdisjoint(each.tags)]
-        first_report = min(reports, default=None)
-        lines = self._backwards()
-        if first_report and first_report > self._number_at(0):
-            above = self._text.rsplit(b"\n", self._last_number - first_report + 1)[0]
-            lines = self._backwards(len(above))
+        below = self._last_number - min(reports) + 1 if reports else 0
+        above = self._text.rsplit(b"\n", below)
+        lines = self._backwards(len(above[0]) if len(above) > below else 0)
         kept = [(start, min(end, start + _MAX_KEPT_BYTES)) for start, end in islice(lines, _LAST_LINES_KEPT)]
         return tuple(Occurrence(self._number_at(start), self._text[start:end]) for start, end in reversed(kept))
+
+    def last_routine_line(self) -> int:
+        """The number of the last line of a kind that the program kept printing; 0 if none is near the end.
+
+        A log that is cut short stops among such lines. A program that leaves its loop prints lines of a new kind.
+        """
+        letters = self._text.translate(None, _NOT_LETTERS)
+        for start, end in islice(self._backwards(), END_LINES):
+            line = self._text[start:end]
+            words = line[self._reader.prefixes.prefix(line).message :].translate(None, _NOT_LETTERS)
+            wording = words[:_COMPARED_LETTERS] if len(words) > _COMPARED_LETTERS else words + b"\n"
+            if len(words) < _MIN_LETTERS or letters.count(wording) < _MIN_REPEATS:
+                continue
+            # Every rank may print one line at the same moment, which is no loop.
+            first_start = len(self._text.rsplit(b"\n", letters.count(b"\n", letters.find(wording)) + 1)[0])
+            between = memoryview(self._text)[first_start:start]
+            is_spread = self._text.count(b"\n", first_start, start) > END_LINES
+            if (is_spread or self._reader.matcher.progress.finds(between)) and not self._reader.matcher.find_step(line):
+                return self._number_at(start)
+        return 0
 
     def _backwards(self, end: int | None = None) -> Iterator[tuple[int, int]]:
         """The bounds of each line with any text, from the last. Of a line that was redrawn, only the last drawing."""

@@ -89,6 +89,8 @@ class Source:
     notes_cut: frozenset[str] = frozenset()
     # The program's last few lines, undated, without what the launcher and the scheduler print below them.
     last_lines: Sequence["Occurrence"] = ()
+    # The last line, other than a progress line, of a kind that the program kept printing. 0 if none is near the end.
+    last_routine_line: int = 0
 
     @property
     def sort_key(self) -> tuple[str, int, str]:

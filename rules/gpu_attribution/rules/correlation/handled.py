@@ -1,22 +1,25 @@
 """An error that the program or its shell handled did not end the job, even if no training step follows it."""
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, downstream, rule, unrelated, upheld
 from gpu_attribution.engine.model.grouping import group_by
-from gpu_attribution.rules.correlation.common import MAX_CLOSING_LINES, exit_code, is_uncaught, position
+from gpu_attribution.rules.correlation.common import MAX_CLOSING_LINES, ends_a_process, exit_code, is_uncaught, position
 from gpu_attribution.rules.correlation.ranking import is_program_bug
+from gpu_attribution.rules.parsers.closing_lines import says_it_goes_on
 from gpu_attribution.rules.parsers.prefixes import find_low_level
 
 # Programs often try something optional that fails with one of these causes.
 _OFTEN_HARMLESS = ("app.environment", "app.exception", "app.launch", "app.checkpoint")
+_MIN_ROUTINE_REPEATS = 8
 _EXIT_CODES_OF_THE_SHELL = (126, 127)
 # A frame takes its own line, its source, and the marks under that.
 _LINES_PER_FRAME = 3
-# A script that stops at a command which only prepares the job prints no more than this afterwards. Lmod prints 8.
-_MAX_LINES_AFTER_SET_UP = 10
+# A command that only prepares the job prints no more than this below its error, as Lmod does with its advice.
+_MAX_LINES_AFTER_SET_UP = 12
 
 
 @rule(Phase.RECOVERY)
@@ -67,13 +70,19 @@ def _rule_on_caught(job: Timeline, event: Event, context: "_Context") -> Iterato
     """`event` is an error that is not known to have ended its process."""
     is_often_harmless = event.cause in _OFTEN_HARMLESS
     level = None if "counts-as-warning" in event.tags else find_low_level(event.last.text)
-    if level == "warning" or (level == "info" and job.weight(event) == "weak"):
+    if (
+        level == "warning"
+        or (not event.traceback and says_it_goes_on(event.last.text))
+        or (level == "info" and job.weight(event) == "weak")
+    ):
         if is_often_harmless:
             yield unrelated(event, "the program logged it and carried on")
         else:
             yield doubtful(event, "the error was logged only as a warning", weight="weak")
     elif not is_often_harmless:
         return
+    elif context.is_routine(event):
+        yield unrelated(event, "the program met it again and again, and no process ended")
     elif context.output_went_on(event):
         yield unrelated(event, "the program's output went on long after it", alternative=job.weight(event) != "weak")
     elif event.traceback and event.traceback.fate == "handled":
@@ -100,6 +109,10 @@ class _Context:
         frames = len(following.traceback.frames) if following.traceback else 0
         gap = following.first.line - event.last.line - _LINES_PER_FRAME * frames
         return gap > MAX_CLOSING_LINES and (is_uncaught(following) or "kill" in following.tags)
+
+    def is_routine(self, event: Event) -> bool:
+        """Whether one process printed this kind of exception so often that it must be catching it."""
+        return event.fields.get("exception") in self._routine_exceptions and not self._has_failed
 
     def raised_another_later(self, event: Event) -> bool:
         """Whether an uncaught exception follows that is more than a report that some worker had failed."""
@@ -142,6 +155,19 @@ class _Context:
         uncaught = (each for each in job.candidates if is_uncaught(each) and "interrupt" not in each.tags)
         specific = (each for each in uncaught if each.cause != "app.exception" or is_program_bug(job, each))
         return {event.source.log: event for event in sorted(specific, key=position)}
+
+    @cached_property
+    def _routine_exceptions(self) -> set[str]:
+        related = self._job.related
+        if any(map(ends_a_process, related)):
+            return set()
+        counts: Counter[tuple[str, object]] = Counter()
+        for event in related:
+            # Without a label, the repeats may each be another rank's.
+            process = event.source, event.rank, event.task, event.pid
+            if "exception" in event.fields and process[1:] != (None, None, None):
+                counts[event.fields["exception"], process] += event.count
+        return {name for (name, _), count in counts.items() if count >= _MIN_ROUTINE_REPEATS}
 
     @cached_property
     def _last_command(self) -> Event:

@@ -14,6 +14,7 @@ from typing import Literal
 from gpu_attribution.engine import Event, Phase, Progress, Ruling, Timeline, noted, rule
 from gpu_attribution.engine.extract.lines import STARTS_LAUNCH
 from gpu_attribution.engine.model.grouping import group_by
+from gpu_attribution.engine.text.wording import shorten
 from gpu_attribution.rules.correlation.common import SURVIVED, Position, dismiss, ends_a_process, is_uncaught, position
 from gpu_attribution.rules.correlation.ranking import is_program_bug
 
@@ -26,6 +27,7 @@ Start = Literal["job", "rerun", "restart", "possible", "unmarked"]
 # A dying process flushes up to 8 KiB of output below its traceback.
 _MAX_FLUSHED_LINES = 200
 _MAX_ERRORS_COMPARED = 32
+_OF_SEVERAL = frozenset({"exit", "stop", "summary", "peer", "timeout"})
 # A command fails like this when it lacks what an earlier command should have written.
 _MISSING_INPUT = ("app.exception", "app.checkpoint")
 
@@ -90,8 +92,10 @@ def _judge_one(job: Timeline, launches: list[Launch]) -> Iterator[Ruling]:
             if not (is_same_job and _still_stands(job, event, judged)):
                 yield dismiss(job, event, f"it belongs to launch {number} of {count} in this log", SURVIVED)
     which = "the last" if first == count - 1 else f"number {first + 1}"
-    ending = next(launch.events[-1] for launch in (*reversed(launches[:first]), *launches) if launch.events)
+    errors = next((launch.errors for launch in reversed(launches[:first]) if launch.errors), [])
+    ending = errors[0] if errors else next(launch.events[-1] for launch in launches if launch.events)
     sentence = f"{ending.source.name} holds at least {count} launches of a program. This diagnosis is of {which}."
+    sentence += f" An earlier one met an error: {shorten(ending.summary, 200)}" if errors else ""
     yield noted(ending, sentence, finding=SEVERAL_LAUNCHES)
 
 
@@ -155,7 +159,7 @@ def _describe(errors: list[Event]) -> set[tuple[str, str | None, str | None]]:
 def _possible_launches(events: list[Event], marks: list[Event]) -> Iterator[Launch]:
     """One at the first mark after each ending, and one after each ending that leaves nothing of its launch running."""
     # With a launcher or several ranks, one process's end is not the end of the launch.
-    is_one_process = all(each.cause and each.rank is None and each.task is None for each in events)
+    is_one_process = all(_OF_SEVERAL.isdisjoint(each.tags) and each.rank is each.task is None for each in events)
     kills = sorted((each for each in events if "whole-job" in each.tags and "job" in each.fields), key=position)
     last_of_a_job = {one for one, other in pairwise(kills) if one.fields["job"] != other.fields["job"]}
     if not (marks or is_one_process or last_of_a_job):

@@ -9,12 +9,13 @@ from collections.abc import Iterator
 
 from gpu_attribution.engine import Event, Phase, Progress, Ruling, Timeline, derived, doubtful, rule, unrelated, upheld
 from gpu_attribution.engine.extract.lines import STARTS_LAUNCH
-from gpu_attribution.engine.model.events import parse_step
+from gpu_attribution.engine.model.events import Source, parse_step
 from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.rules.correlation.common import SURVIVED, dismiss, ends_a_process, event_at, position
 from gpu_attribution.rules.parsers.closing_lines import announces_more_work, counters_in
 
 _EPOCH = re.compile(r"(?i)epoch")
+_NUMBERED_EPOCH = re.compile(r"(?i)epoch[ :=\[]{0,8}\d{1,9}(?![\d.])")
 
 
 @rule(Phase.RECOVERY)
@@ -38,14 +39,24 @@ def job_succeeded(job: Timeline) -> Iterator[Ruling]:
     yield from (dismiss(job, event, "the job succeeded", SURVIVED) for event in others)
     if state == "pass":
         return
+    roots = list(final)
     if last_step and all(job.weight(event) == "weak" for event in final):
         basis = event_at(last_step.source, last_step.at)
         ruling = derived(basis, "nothing failed after it", name="last-step", cause="none", summary="the last step")
+        roots.append(ruling.event)
         yield ruling
-        if not final:
-            yield doubtful(ruling.event, "the log shows the last step, but no closing line")
-    elif not last_step and all(job.weight(event) != "firm" for event in final):
-        yield from (doubtful(event, "only the program's or its script's own words say so") for event in final)
+    if doubt := _doubt_about(job, final, last_step):
+        yield from (doubtful(event, doubt) for event in roots)
+
+
+def _doubt_about(job: Timeline, closings: list[Event], last_step: Progress | None) -> str | None:
+    if any(event.cause and event.traceback and event.traceback.fate != "shutdown" for event in job.events):
+        return "the log also holds a traceback, which the job seems to have got over"
+    if not closings:
+        return "the log shows the last step, but no closing line"
+    if not last_step and all(job.weight(event) != "firm" for event in closings):
+        return "only the program's or its script's own words say so"
+    return None
 
 
 def _is_failure_despite_exit_code(event: Event) -> bool:
@@ -69,45 +80,70 @@ def _has_failed(job: Timeline, others: list[Event], closings: list[Event], last_
 
 
 def _final_closings(job: Timeline, closings: list[Event]) -> list[Event]:
-    """The closing lines after which their log begins no work that it leaves unfinished."""
+    """The closing lines after which the job begins no work that it leaves unfinished."""
     if not closings:
         return []
-    unfinished = [marks[-1] for marks in _steps_by_log(job) if not _is_final(marks)]
-    begun = {each.source.log: position(each) for each in sorted([*unfinished, *_starts(job)], key=position)}
-    steps = group_by(job.progress, lambda mark: mark.source.log)
+    steps = _steps_by_log(job)
+    starts = {start.source.log: position(start) for start in _starts(job)}
+    unfinished = {log for log, marks in steps.items() if counters_in(marks[-1].at.text) and not _is_final(marks)}
 
     def is_final(closing: Event) -> bool:
         log, at = closing.source.log, position(closing)
-        if "whole-job" in closing.tags or at >= begun.get(log, at):
+        if "whole-job" in closing.tags:
             return True
-        # A progress bar is drawn once more as it closes.
         later = {mark.step for mark in steps.get(log, ()) if position(mark) > at}
-        return len(later) == 1 and not any(start.source.log == log and position(start) > at for start in _starts(job))
+        if at < starts.get(log, at):
+            return False
+        if job.weight(closing) != "weak":
+            # A progress bar is drawn once more as it closes.
+            return len(later) < 2 or _is_final(steps[log])
+        routine = closing.source.last_routine_line
+        if "results" in closing.tags and (closing.last.line == routine or _epochs_left(job)):
+            return False
+        is_in_the_loop = closing.last.line < routine or (later and not _is_final(steps[log]))
+        return not (is_in_the_loop or unfinished - {log} or _is_about_to_work(closing.source, closing.last.line))
 
     return list(filter(is_final, closings))
 
 
 def _last_step(job: Timeline) -> Progress | None:
     """The progress line that shows all the work done, unless any log shows more to come."""
-    logs = _steps_by_log(job)
-    if not logs or not any(map(_is_final, logs)):
+    logs = list(_steps_by_log(job).values())
+    # A line may count only epochs, while another log's bar counts the steps of each.
+    counted = [marks for marks in logs if counters_in(marks[-1].at.text)]
+    if not counted or not all(map(_is_final, counted)):
         return None
-    if any(not _is_final(marks) and counters_in(marks[-1].at.text) for marks in logs):
-        return None
-    last = next(marks[-1] for marks in logs if _is_final(marks))
-    epochs = {fact.source: fact for fact in sorted(job.facts, key=position) if "epoch-counter" in fact.tags}
-    if any(
-        (fact.number("epoch") or 0) + _first_number(last) < (fact.number("epochs") or 0) for fact in epochs.values()
-    ):
-        return None
-    # Without the number of epochs, the end of one of them is not known to be the end of training.
-    if not epochs and _EPOCH.search(last.at.text) and not any(each.is_epoch for each in counters_in(last.at.text)):
-        return None
+    last = counted[0][-1]
     if any(start.source is last.source and position(start) > position(last) for start in _starts(job)):
         return None
+    if (left := _epochs_left(job)) is not None:
+        return None if left else last
+    # The end of an epoch, or of one pass of many, is not known to be the end of the job.
+    if any(_EPOCH.search(mark.at.text) for marks in logs for mark in marks[-2:]) and not _is_one_pass(last.source):
+        return None
+    if last.source.last_routine_line > last.at.line:
+        return None
     return (
-        None if any(log.last_lines and announces_more_work(log.last_lines[-1].text) for log in job.job_logs) else last
+        None if any(_is_about_to_work(log, last.at.line if log is last.source else 0) for log in job.job_logs) else last
     )
+
+
+def _epochs_left(job: Timeline) -> int | None:
+    """By the last line of each log that gives the number of epochs; None if none does."""
+    counters = sorted((fact for fact in job.facts if "epoch-counter" in fact.tags), key=position)
+    left = {each.source: (each.number("epochs") or 0) - (each.number("epoch") or 0) for each in counters}
+    return max((max(0, count - _offset(log)) for log, count in left.items()), default=None)
+
+
+def _is_one_pass(log: Source) -> bool:
+    """Whether one counter runs through the whole log, and its lines do not name an epoch of which it is a part."""
+    positions = [parse_step(each.step) for each in log.samples if each.kind == log.samples[-1].kind]
+    return positions == sorted(positions) and not _NUMBERED_EPOCH.search(log.samples[-1].at.text if positions else "")
+
+
+def _is_about_to_work(log: Source, after_line: int) -> bool:
+    last = log.last_lines[-1:]
+    return any(at.line > after_line and announces_more_work(at.text) and not counters_in(at.text) for at in last)
 
 
 def _is_final(marks: list[Progress]) -> bool:
@@ -116,23 +152,24 @@ def _is_final(marks: list[Progress]) -> bool:
     if not counters:
         return False
     *outer, inner = counters
-    is_bar = "|" in marks[-1].at.text and "it" in marks[-1].at.text and "%" in marks[-1].at.text
-    stride = inner.done - before[-1].done if before and not is_bar and not inner.is_epoch else 1
-    offset = _first_number(marks[-1])
-    return inner.done + max(1, stride) + (offset and not is_bar) > inner.total and all(
-        each.done + offset >= each.total for each in outer
-    )
+    offset = _offset(marks[-1].source)
+    if marks[-1].at.text.count("|") > 1 and "%|" in marks[-1].at.text:
+        is_complete = inner.done == inner.total
+    else:
+        stride = inner.done - before[-1].done if before and not inner.is_epoch else 1
+        is_complete = inner.done + offset + max(1, stride) > inner.total
+    return is_complete and inner.total > 1 and all(each.done + offset >= each.total for each in outer)
 
 
-def _first_number(mark: Progress) -> int:
+def _offset(log: Source) -> int:
     """1 if the log counts from zero, which is then to be added to its counters."""
-    samples = mark.source.samples
-    return int(bool(samples) and samples[0].kind != "progress-bar" and parse_step(samples[0].step)[:1] == (0,))
+    first = next((each for each in log.samples if each.kind != "progress-bar"), None)
+    return int(first is not None and parse_step(first.step)[:1] == (0,))
 
 
-def _steps_by_log(job: Timeline) -> list[list[Progress]]:
-    return list(group_by(sorted(job.progress, key=position), lambda mark: mark.source.log).values())
+def _steps_by_log(job: Timeline) -> dict[str, list[Progress]]:
+    return group_by(sorted(job.progress, key=position), lambda mark: mark.source.log)
 
 
 def _starts(job: Timeline) -> list[Event]:
-    return [fact for fact in job.facts if STARTS_LAUNCH in fact.tags]
+    return sorted((fact for fact in job.facts if STARTS_LAUNCH in fact.tags), key=position)

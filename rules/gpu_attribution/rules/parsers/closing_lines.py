@@ -15,6 +15,7 @@ _MORE_WORK = re.compile(
     r"|training(?= on| for|\W*$)|evaluating|validating|generating|processing|computing|launching|waiting)\b"
     r"|.{0,200}[a-z] ?\.\.\.\s*$"
 )
+_GOES_ON = re.compile(r"(?i)^\W{0,8}skip(?:ping|ped)?\b|[,.;] (?:skipping|falling back to|continuing with)\b")
 _COMPLAINT = re.compile(
     r"(?i)(?<![\w/.=-])(?:error(?=\W*$|[:!\]]| [a-z])|fatal|fail(?:s|ed|ure)?|abort(?:ed|ing)|exiting|invalid|illegal"
     r"|cannot|can't|could(?: not|n't)|unable to|missing|must|required|refus(?:ed|ing)|denied|unknown|unsupported"
@@ -47,6 +48,11 @@ def counters_in(line: str) -> list[Counter]:
 def announces_more_work(line: str) -> bool:
     """Whether the line says that the program is about to do something, as "Loading the test set..." does."""
     return bool(_MORE_WORK.match(split_prefix(line)[1]))
+
+
+def says_it_goes_on(line: str) -> bool:
+    """Whether the program reports an error as one that it has dealt with."""
+    return bool(_GOES_ON.search(line))
 
 
 def is_complaint(line: str) -> bool:

@@ -162,7 +162,7 @@ _BEFORE_NEW_MESSAGE = (
     rf"\A{_UNKNOWN_PREFIX}(?=NCCL WARN |UC[XC] |CUDA error: |[\w.]{{1,100}}Error: )",
     r", stderr: (?=nvidia-container-cli)",
     # Another rank's unfinished line. A sentence that quotes a line ends in a space, a colon or a quotation mark.
-    r"(?:[\w\]).%^|]|[\]|] )(?=\[rank\d{1,7}\]:|\[[EWF]\d{0,4} \S|(?:srun|slurmstepd): error: )",
+    r"(?:[\w\]).%^|]|[\]|] )(?=\[rank\d{1,7}\]:|\[[EWF]\d{0,4} \S|(?:srun|slurmstepd[\w.-]{0,80}): error: )",
     r"(?:[\d\])%^|]|Error)(?=(?:Runtime|Value|Key|Type|Index|Assertion|OS)Error: )",
 )
 
