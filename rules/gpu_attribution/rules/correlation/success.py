@@ -50,7 +50,10 @@ def job_succeeded(job: Timeline) -> Iterator[Ruling]:
 
 
 def _doubt_about(job: Timeline, closings: list[Event], last_step: Progress | None) -> str | None:
-    if any(event.cause and event.traceback and event.traceback.fate != "shutdown" for event in job.events):
+    raised = (
+        each for each in job.events if each.traceback or ("exception" in each.tags and job.weight(each) != "weak")
+    )
+    if any(not each.traceback or each.traceback.fate != "shutdown" for each in raised):
         return "the log also holds a traceback, which the job seems to have got over"
     if not closings:
         return "the log shows the last step, but no closing line"
