@@ -17,8 +17,8 @@ END_LINES = 60
 _LAST_TRACEBACKS = 8
 _LAST_LINES_KEPT = 6
 _MAX_KEPT_BYTES = 400
-# Two lines are of one kind if their messages begin with the same letters.
-_MIN_LETTERS, _COMPARED_LETTERS = 4, 20
+# Two lines are of one kind if they have the same letters. Fewer than this say nothing, as in a table's row.
+_MIN_LETTERS = 4
 _MIN_REPEATS = 3
 _NOT_LETTERS = bytes(byte for byte in range(256) if not bytes([byte]).isalpha() and byte != ord("\n"))
 # A launcher's or a scheduler's lines about the job's end.
@@ -58,9 +58,8 @@ class LogEnd:
         letters = self._text.translate(None, _NOT_LETTERS)
         for start, end in islice(self._backwards(), END_LINES):
             line = self._text[start:end]
-            words = line[self._reader.prefixes.prefix(line).message :].translate(None, _NOT_LETTERS)
-            wording = words[:_COMPARED_LETTERS] if len(words) > _COMPARED_LETTERS else words + b"\n"
-            if len(words) < _MIN_LETTERS or letters.count(wording) < _MIN_REPEATS:
+            wording = line.translate(None, _NOT_LETTERS) + b"\n"
+            if len(wording) <= _MIN_LETTERS or letters.count(wording) < _MIN_REPEATS:
                 continue
             # Every rank may print one line at the same moment, which is no loop.
             first_start = len(self._text.rsplit(b"\n", letters.count(b"\n", letters.find(wording)) + 1)[0])

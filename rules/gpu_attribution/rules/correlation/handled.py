@@ -57,6 +57,8 @@ def _rule_on_chain(job: Timeline, event: Event, last: Event) -> Iterator[Ruling]
         yield upheld(event, "the program's next exception came from handling it", weight="vague")
     elif "wrapper" in last.tags:
         return
+    elif "stop" in last.tags and event.cause == "app.exception":
+        yield unrelated(event, "it had been caught when the signal came")
     elif event.cause == "app.exception" and is_raised_from:
         yield downstream(event, "it was raised again as another exception", of=last)
     elif last.cause is None or (is_deliberate and last.cause == "app.exception" != event.cause):
@@ -79,7 +81,7 @@ def _rule_on_caught(job: Timeline, event: Event, context: "_Context") -> Iterato
             yield unrelated(event, "the program logged it and carried on")
         else:
             yield doubtful(event, "the error was logged only as a warning", weight="weak")
-    elif not is_often_harmless:
+    elif not (is_often_harmless or "interrupt" in event.tags):
         return
     elif context.is_routine(event):
         yield unrelated(event, "the program met it again and again, and no process ended")
@@ -111,7 +113,7 @@ class _Context:
         return gap > MAX_CLOSING_LINES and (is_uncaught(following) or "kill" in following.tags)
 
     def is_routine(self, event: Event) -> bool:
-        """Whether one process printed this kind of exception so often that it must be catching it."""
+        """Whether the program met this kind of exception often, and had trained on after it before."""
         return event.fields.get("exception") in self._routine_exceptions and not self._has_failed
 
     def raised_another_later(self, event: Event) -> bool:
@@ -161,13 +163,13 @@ class _Context:
         related = self._job.related
         if any(map(ends_a_process, related)):
             return set()
-        counts: Counter[tuple[str, object]] = Counter()
-        for event in related:
-            # Without a label, the repeats may each be another rank's.
-            process = event.source, event.rank, event.task, event.pid
-            if "exception" in event.fields and process[1:] != (None, None, None):
-                counts[event.fields["exception"], process] += event.count
-        return {name for (name, _), count in counts.items() if count >= _MIN_ROUTINE_REPEATS}
+        exceptions = [event for event in related if "exception" in event.fields]
+        last_step = {mark.source: mark.at.line for mark in sorted(self._job.progress, key=position)}
+        counts: Counter[str] = Counter()
+        for event in exceptions:
+            counts[event.fields["exception"]] += event.count
+        survived = {each.fields["exception"] for each in exceptions if each.first.line < last_step.get(each.source, 0)}
+        return {name for name in survived if counts[name] >= _MIN_ROUTINE_REPEATS}
 
     @cached_property
     def _last_command(self) -> Event:

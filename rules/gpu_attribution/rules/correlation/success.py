@@ -14,7 +14,10 @@ from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.rules.correlation.common import SURVIVED, dismiss, ends_a_process, event_at, position
 from gpu_attribution.rules.parsers.closing_lines import announces_more_work, counters_in
 
+# A script that runs a program several times repeats the program's closing line, and a few lines below it.
+_MAX_LINES_AFTER_CLOSING = 2
 _EPOCH = re.compile(r"(?i)epoch")
+_INSTANT_BAR = re.compile(r"\[00:0[01]<")
 _NUMBERED_EPOCH = re.compile(r"(?i)epoch[ :=\[]{0,8}\d{1,9}(?![\d.])")
 
 
@@ -101,10 +104,12 @@ def _final_closings(job: Timeline, closings: list[Event]) -> list[Event]:
             # A progress bar is drawn once more as it closes.
             return len(later) < 2 or _is_final(steps[log])
         routine = closing.source.last_routine_line
-        if "results" in closing.tags and (closing.last.line == routine or _epochs_left(job)):
-            return False
-        is_in_the_loop = closing.last.line < routine or (later and not _is_final(steps[log]))
-        return not (is_in_the_loop or unfinished - {log} or _is_about_to_work(closing.source, closing.last.line))
+        if "results" in closing.tags:
+            is_in_the_loop = closing.last.line <= routine or bool(unfinished or _epochs_left(job))
+        else:
+            is_in_the_loop = closing.last.line + _MAX_LINES_AFTER_CLOSING < routine or bool(unfinished - {log})
+        goes_on = (later and not _is_final(steps[log])) or _is_about_to_work(closing.source, closing.last.line)
+        return not (is_in_the_loop or goes_on)
 
     return list(filter(is_final, closings))
 
@@ -124,7 +129,8 @@ def _last_step(job: Timeline) -> Progress | None:
     # The end of an epoch, or of one pass of many, is not known to be the end of the job.
     if any(_EPOCH.search(mark.at.text) for marks in logs for mark in marks[-2:]) and not _is_one_pass(last.source):
         return None
-    if last.source.last_routine_line > last.at.line:
+    # A bar that was full at once only prepared the work.
+    if last.source.last_routine_line > last.at.line or _INSTANT_BAR.search(last.at.text):
         return None
     return (
         None if any(_is_about_to_work(log, last.at.line if log is last.source else 0) for log in job.job_logs) else last

@@ -13,7 +13,7 @@ _COUNTER = re.compile(
 _MORE_WORK = re.compile(
     r"(?i)\W{0,80}(?:now |re-?)?(?:start(?:ing)?|begin(?:ning)?|loading|running|initiali[sz]ing|building|preparing"
     r"|training(?= on| for|\W*$)|evaluating|validating|generating|processing|computing|launching|waiting)\b"
-    r"|.{0,200}[a-z] ?\.\.\.\s*$"
+    r"|(?!.{0,200}[a-z]ed\b).{0,200}[a-z] ?\.\.\.\s*$"
 )
 _GOES_ON = re.compile(r"(?i)^\W{0,8}skip(?:ping|ped)?\b|[,.;] (?:skipping|falling back to|continuing with)\b")
 _COMPLAINT = re.compile(
