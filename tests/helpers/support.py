@@ -133,3 +133,17 @@ def launcher_summary(time, node, rank, code):
         f"  rank      : {rank} (local_rank: 0)",
         f"  exitcode  : {code} (pid: 900)",
     ]
+
+
+def uncaught(exception, script="train.py", code="main()"):
+    """A traceback that reaches the top of the program."""
+    return ["Traceback (most recent call last):", f'  File "{script}", line 90, in <module>', f"    {code}", exception]
+
+
+def caught(exception, code="load()"):
+    """A traceback as `traceback.print_exc()` prints it inside a function."""
+    return ["Traceback (most recent call last):", '  File "train.py", line 20, in set_up', f"    {code}", exception]
+
+
+def steps(first, last, total=100):
+    return [f"step {number}/{total} | loss 2.5" for number in range(first, last + 1)]

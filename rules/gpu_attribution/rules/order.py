@@ -121,6 +121,7 @@ RULES = (
     nvlink.fabric_outranks_symptoms,
     depth.fault_beneath_the_awaited,
     dumps.errors_of_ranks_in_the_dumps,
+    depth.nothing_followed_from_it,
     # After errors_of_ranks_in_the_dumps, which needs the ranks' errors while they are still candidates.
     depth.explained_by_a_deeper_fault,
     racks.rack_echoes,

@@ -6,7 +6,13 @@ from collections.abc import Iterator
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, downstream, rule
 from gpu_attribution.engine.text.wording import listed, natural_order
 from gpu_attribution.rules.correlation.common import NOT_THE_CAUSE, dismiss
-from gpu_attribution.rules.correlation.ranking import is_deeper_fault, loses_to_awaited_node
+from gpu_attribution.rules.correlation.failure_window import failure_window
+from gpu_attribution.rules.correlation.ranking import (
+    can_produce,
+    is_deeper_fault,
+    is_self_explanatory,
+    loses_to_awaited_node,
+)
 
 # The earliest faults of one cause in one place explain whatever later ones would, so only this many are tried.
 _MAX_FAULTS_TRIED = 32
@@ -32,6 +38,28 @@ def fault_beneath_the_awaited(job: Timeline) -> Iterator[Ruling]:
             yield dismiss(job, event, f"{reason}, and not for {event.node}", NOT_THE_CAUSE, alternative=True)
         elif not has_firm_fault:
             yield doubtful(event, f"{reason}, which shows no fault")
+
+
+@rule(Phase.DEPTH)
+def nothing_followed_from_it(job: Timeline) -> Iterator[Ruling]:
+    """A cause must account for the ending. If the job's first failure is an exception that says what went wrong, a
+    fault in a system log that can produce none of the job's errors is only a finding."""
+    faults = [event for event in job.candidates if event.source.log_class == "node"][:_MAX_FAULTS_TRIED]
+    signs = job.in_order(failure_window(job).signs) if faults else []
+    if not signs or not is_self_explanatory(job, signs[0]):
+        return
+    errors = list({(each.name, each.node): each for each in reversed(signs)}.values())
+    accounted = [each for each in faults if any(_accounts_for(job, each, error) for error in errors)]
+    for fault in faults:
+        # No job outlives the loss of its GPU or its node.
+        is_fatal = job.has_kind(fault, "gpu_lost") or job.has_kind(fault, "node_lost")
+        if not is_fatal and not any(each is fault or job.explains(fault, each) for each in accounted):
+            reason = f"it cannot produce the error that ended the job: {signs[0].summary}"
+            yield dismiss(job, fault, reason, NOT_THE_CAUSE, alternative=True)
+
+
+def _accounts_for(job: Timeline, fault: Event, error: Event) -> bool:
+    return fault.cause == error.cause or can_produce(job, fault, error)
 
 
 @rule(Phase.DEPTH)

@@ -26,11 +26,25 @@ _PROGRAM_BUGS = (
     "ZeroDivisionError",
     "SyntaxError",
 )
+_WRONG_PATHS = ("FileNotFoundError", "FileExistsError", "IsADirectoryError", "NotADirectoryError")
+# A torn read can raise this, but a lost link or a GPU cannot.
+_BAD_DATA = "ValueError"
 
 
 def is_program_bug(job: Timeline, event: Event) -> bool:
     """Whether the event is an exception that no hardware fault can raise, and so ranks as a firm cause."""
-    return job.weight(event) == "vague" and event.fields.get("exception", "").rstrip(": ") in _PROGRAM_BUGS
+    return job.weight(event) == "vague" and _exception_of(event) in _PROGRAM_BUGS
+
+
+def _exception_of(event: Event) -> str:
+    return event.fields.get("exception", "").rstrip(": ")
+
+
+def is_self_explanatory(job: Timeline, event: Event) -> bool:
+    """Whether the program died of an exception that says what went wrong, unlike one that any fault may be behind."""
+    is_named = _exception_of(event) in (*_WRONG_PATHS, _BAD_DATA)
+    is_specific = event.cause not in ("app.exception", "app.crash", "unknown", None)
+    return is_uncaught(event) and (is_program_bug(job, event) or is_named or is_specific)
 
 
 # Within one burst of Xids
@@ -96,7 +110,19 @@ def is_deeper_fault(job: Timeline, fault: Event, effect: Event) -> bool:
     if job.weight(fault) == "weak" and not _weak_fault_may_explain(job, fault, effect):
         return False
     # A preemption's grace time begins with a plain cancellation of the steps.
-    return job.explains(fault, effect) or ("step" in effect.tags and "kill" in fault.tags)
+    return can_produce(job, fault, effect) or ("step" in effect.tags and "kill" in fault.tags)
+
+
+def can_produce(job: Timeline, fault: Event, effect: Event) -> bool:
+    """Like `Timeline.explains`. But what a system log shows cannot give a program a bug or a wrong path."""
+    if not job.explains(fault, effect):
+        return False
+    if fault.from_job or effect.cause != "app.exception" or not is_self_explanatory(job, effect):
+        return True
+    # Only a file system that has gone altogether takes its paths with it.
+    if _exception_of(effect) == _BAD_DATA or ("unmounted" in fault.tags and _exception_of(effect) in _WRONG_PATHS):
+        return True
+    return job.reaches(fault.cause or "", effect) != ["process"]
 
 
 def _weak_fault_may_explain(job: Timeline, fault: Event, effect: Event) -> bool:
