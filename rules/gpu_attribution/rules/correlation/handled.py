@@ -81,14 +81,19 @@ def _rule_on_caught(job: Timeline, event: Event, context: "_Context") -> Iterato
             yield unrelated(event, "the program logged it and carried on")
         else:
             yield doubtful(event, "the error was logged only as a warning", weight="weak")
-    elif not (is_often_harmless or "interrupt" in event.tags):
+    elif not (
+        is_often_harmless or "interrupt" in event.tags or (job.weight(event) == "weak" and not job.is_node_fault(event))
+    ):
         return
     elif context.is_routine(event):
         yield unrelated(event, "the program met it again and again, and no process ended")
     elif context.output_went_on(event):
         yield unrelated(event, "the program's output went on long after it", alternative=job.weight(event) != "weak")
     elif event.traceback and event.traceback.fate == "handled":
-        yield doubtful(event, "a handler or a side thread logged it", weight="weak")
+        reason = "a handler or a side thread logged it"
+        yield (
+            doubtful(event, reason, weight="weak") if context.has_failed else unrelated(event, reason, alternative=True)
+        )
     elif event.traceback and context.raised_another_later(event):
         yield doubtful(event, "it was caught, and a later exception was not", weight="weak")
 
@@ -107,14 +112,14 @@ class _Context:
         """Whether much output that shows no failure follows the event, up to the next error or the end of its log."""
         following = self._next_error(event)
         if following is None:
-            return event.source.lines_read - event.last.line > MAX_CLOSING_LINES and not self._has_failed
+            return event.source.lines_read - event.last.line > MAX_CLOSING_LINES and not self.has_failed
         frames = len(following.traceback.frames) if following.traceback else 0
         gap = following.first.line - event.last.line - _LINES_PER_FRAME * frames
         return gap > MAX_CLOSING_LINES and (is_uncaught(following) or "kill" in following.tags)
 
     def is_routine(self, event: Event) -> bool:
         """Whether the program met this kind of exception often, and had trained on after it before."""
-        return event.fields.get("exception") in self._routine_exceptions and not self._has_failed
+        return event.fields.get("exception") in self._routine_exceptions and not self.has_failed
 
     def raised_another_later(self, event: Event) -> bool:
         """Whether an uncaught exception follows that is more than a report that some worker had failed."""
@@ -176,9 +181,9 @@ class _Context:
         return max(self._job.tagged("script-goes-on"), key=position)
 
     @cached_property
-    def _has_failed(self) -> bool:
+    def has_failed(self) -> bool:
         """Whether the job is known to have failed, so that its last error may be the reason after all."""
-        return self._job.scope.terminal_state == "fail" or bool(self._job.tagged("exit"))
+        return self._job.scope.terminal_state == "fail" or any(map(ends_a_process, self._job.related))
 
 
 def _first_line(event: Event) -> int:

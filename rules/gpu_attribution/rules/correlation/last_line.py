@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from gpu_attribution.engine import Phase, Ruling, Timeline, derived, doubtful, rule
+from gpu_attribution.engine.model.definitions import Weight
 from gpu_attribution.engine.model.events import Occurrence, Source
 from gpu_attribution.rules.correlation.common import event_at, exit_code
 from gpu_attribution.rules.parsers.closing_lines import is_complaint, is_statement
@@ -31,7 +32,8 @@ def exited_after_its_last_line(job: Timeline) -> Iterator[Ruling]:
         return
     log, at = (complaints or statements)[0]
     reason = f"the job exited with code {code} after it, and shows no other error"
-    summary, weight = split_prefix(at.text)[1], "vague" if complaints else "weak"
+    summary = split_prefix(at.text)[1]
+    weight: Weight = "vague" if complaints else "weak"
     ruling = derived(event_at(log, at), reason, name="last-line", cause="app.exception", summary=summary, weight=weight)
     yield ruling
     yield doubtful(ruling.event, "only its place at the end of the log ties the line to the failure")

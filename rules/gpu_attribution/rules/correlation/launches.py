@@ -17,6 +17,7 @@ from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text.wording import shorten
 from gpu_attribution.rules.correlation.common import SURVIVED, Position, dismiss, ends_a_process, is_uncaught, position
 from gpu_attribution.rules.correlation.ranking import is_program_bug
+from gpu_attribution.rules.parsers.closing_lines import is_bar
 
 SEVERAL_LAUNCHES = "scope.several_launches"
 
@@ -55,13 +56,17 @@ class Launch:
     @property
     def did_work(self) -> bool:
         """Whether it trained or finished. Without a line that shows its start, flushed output must be ruled out."""
-        is_unmarked = self.start == "unmarked"
-        closings = ("firm",) if is_unmarked else ("firm", "vague")
-        if any(each.cause == "none" and each.signature.weight in closings for each in self.events):
+        steps = {mark.step for mark in self.steps}
+        if self.start != "unmarked":
+            return len(steps) > 1 or any(
+                each.cause == "none" and each.signature.weight != "weak" for each in self.events
+            )
+        # A progress bar goes to standard error, which is not buffered.
+        if len({mark.step for mark in self.steps if is_bar(mark.at.text)}) > 1:
             return True
-        if len({mark.step for mark in self.steps}) < 2:
-            return False
-        return not is_unmarked or position(self.steps[-1])[1] - self.after[1] > _MAX_FLUSHED_LINES
+        closings = [each for each in self.events if each.cause == "none" and each.signature.weight == "firm"]
+        lines = [position(each)[1] for each in (*closings, *(self.steps if len(steps) > 1 else ()))]
+        return max(lines, default=0) - self.after[1] > _MAX_FLUSHED_LINES
 
 
 @rule(Phase.RECOVERY)

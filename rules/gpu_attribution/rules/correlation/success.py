@@ -12,7 +12,7 @@ from gpu_attribution.engine.extract.lines import STARTS_LAUNCH
 from gpu_attribution.engine.model.events import Source, parse_step
 from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.rules.correlation.common import SURVIVED, dismiss, ends_a_process, event_at, position
-from gpu_attribution.rules.parsers.closing_lines import announces_more_work, counters_in
+from gpu_attribution.rules.parsers.closing_lines import announces_more_work, counters_in, is_bar
 
 # A script that runs a program several times repeats the program's closing line, and a few lines below it.
 _MAX_LINES_AFTER_CLOSING = 2
@@ -162,12 +162,12 @@ def _is_final(marks: list[Progress]) -> bool:
         return False
     *outer, inner = counters
     offset = _offset(marks[-1].source)
-    if marks[-1].at.text.count("|") > 1 and "%|" in marks[-1].at.text:
+    if is_bar(marks[-1].at.text):
         is_complete = inner.done == inner.total
     else:
         stride = inner.done - before[-1].done if before and not inner.is_epoch else 1
-        is_complete = inner.done + offset + max(1, stride) > inner.total
-    return is_complete and inner.total > 1 and all(each.done + offset >= each.total for each in outer)
+        is_complete = inner.done + offset + max(1, stride) > inner.total > 1
+    return is_complete and all(each.done + offset >= each.total for each in outer)
 
 
 def _offset(log: Source) -> int:

@@ -7,9 +7,10 @@ from gpu_attribution.rules.parsers.prefixes import find_low_level, split_prefix
 
 # "step 20/24", "Epoch [3/10]", "iteration 7 of 50", and a progress bar's "| 120/1000 [" or "12/100 [==>".
 _COUNTER = re.compile(
-    r"(?i)(?:(?P<epoch>epoch)|step|iter(?:ation)?|batch|update|\||\]\s?\[|(?:^|\[) ?)s?[\s:=\[(#]{0,12}"
+    r"(?i)(?:(?P<epoch>epoch)|step|iter(?:ation)?|batch|update|[|%]|\]\s?\[|(?:^|\[) ?)s?[\s:=\[(#]{0,12}"
     r"(?P<done>\d{1,12})(?: {0,12}/ {0,12}| of )(?P<total>\d{1,12})(?![\d/]|\.\d)"
 )
+_BAR = re.compile(r"\d/\d{1,12} \[[\d:]{5,12}<")
 _MORE_WORK = re.compile(
     r"(?i)\W{0,80}(?:now |re-?)?(?:start(?:ing)?|begin(?:ning)?|loading|running|initiali[sz]ing|building|preparing"
     r"|training(?= on| for|\W*$)|evaluating|validating|generating|processing|computing|launching|waiting)\b"
@@ -43,6 +44,11 @@ def counters_in(line: str) -> list[Counter]:
     """The counters of a progress line that state their total, the outermost first."""
     found = (Counter(int(each["done"]), int(each["total"]), bool(each["epoch"])) for each in _COUNTER.finditer(line))
     return [counter for counter in found if counter.done <= counter.total]
+
+
+def is_bar(line: str) -> bool:
+    """Whether the line is a drawing of tqdm's progress bar."""
+    return bool(_BAR.search(line))
 
 
 def announces_more_work(line: str) -> bool:
