@@ -35,8 +35,11 @@ class Placement:
         sizes = (event.number("world_size") for event in events if event.signature.role == "fact")
         self.stated_world_size = max(filter(None, sizes), default=None)
         self.world_size = self.stated_world_size or workload.gpu_count
-        if self.world_size and max((rank or 0 for rank, _, _ in writers), default=0) >= self.world_size:
+        # The job has at least this many ranks, by the highest that a label or a launcher's summary shows.
+        self.known_ranks = 1 + max((rank for rank, _, _ in writers if rank is not None), default=-1)
+        if self.world_size and self.known_ranks > self.world_size:
             self.world_size = None
+        self.known_ranks = self.world_size or self.known_ranks
 
         # It is 0 unless the ranks may lie in equal blocks, and no line contradicts that.
         self._ranks_per_node = 0
@@ -70,6 +73,11 @@ class Placement:
             return self._nodes[task], False
         node = self._node_by_block(rank)
         return node, node is not None
+
+    def common_node(self, ranks: Iterable[int]) -> str | None:
+        """The node that all the ranks ran on, if there is one."""
+        nodes = {self.node_of(rank)[0] for rank in ranks}
+        return nodes.pop() if len(nodes) == 1 else None
 
     def _node_by_block(self, rank: int | None) -> str | None:
         if rank is None or not self._ranks_per_node or rank // self._ranks_per_node >= len(self._nodes):

@@ -7,17 +7,18 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
-from signal import SIGABRT, SIGFPE, SIGHUP, SIGILL, SIGINT, SIGKILL, SIGSEGV, SIGTERM
+from signal import SIGABRT, SIGKILL
 
-from gpu_attribution.engine import Phase, Ruling, Timeline, derived, downstream, located, noted, rule, unrelated, upheld
+from gpu_attribution.engine import Phase, Ruling, Timeline, derived, downstream, noted, rule, unrelated
 from gpu_attribution.engine.model.events import Event
 from gpu_attribution.engine.text.wording import listed, natural_order, plural
-from gpu_attribution.rules.correlation.common import follows_kill, parse_ranks, ranks_of
-from gpu_attribution.rules.correlation.failure_window import failure_window
+from gpu_attribution.rules.correlation.common import follows_kill, ranks_of
+from gpu_attribution.rules.correlation.endings import endings
+from gpu_attribution.rules.correlation.ranking import is_program_bug
 
-# 7 is SIGBUS on Linux, where the job ran. Other systems number it differently.
-_FATAL_SIGNALS = (7, SIGILL, SIGFPE, SIGSEGV, SIGABRT, SIGKILL)
-_SIGNALS_SENT_BY_LAUNCHERS = (SIGHUP, SIGINT, SIGKILL, SIGTERM)
+# A rank may print an error of one of these causes once its collective has failed, or while it waits in one.
+_CAUSES_OF_CLEANING_UP = ("app.exception", "app.crash")
+_CAUSES_AFTER_WAITING = (*_CAUSES_OF_CLEANING_UP, "app.launch", "unknown")
 _REASONS_BY_TAG = {
     "timeout": "a rank that times out is waiting for another",
     "peer": "the reporter lost a peer, and is a victim",
@@ -35,126 +36,78 @@ _LOOPBACK = ("127.", "::1", "localhost")
 
 
 @rule(Phase.DOWNSTREAM)
-def worker_died_of_a_signal(job: Timeline) -> Iterator[Ruling]:
-    """A worker that died of SIGSEGV or the like crashed. SIGKILL alone shows where the failure began, but not why."""
-    reports = job.tagged("exit")
-    # A summary's later entries are workers that the launcher stopped. They count only if the first entry is missing.
-    if not any(event.number("signal") or "summary" in event.tags for event in reports):
-        reports += job.tagged("summary")
-    deaths = [event for event in reports if event.number("signal") in _FATAL_SIGNALS and "ended" in event.fields]
-    if not deaths:
+def rank_ended_by_itself(job: Timeline) -> Iterator[Ruling]:
+    """The failure began at a rank that neither waited for another nor was stopped, even if it printed no error.
+
+    SIGSEGV or the like is a crash. SIGKILL, or an exit that the other ranks lost it by, shows where but not why.
+    """
+    deaths = [ending for ending in endings(job).reported if ending.kind == "signalled"]
+    yield from (_derive_death(ending.event, ending.rank) for ending in deaths if ending.event)
+    if deaths or is_failure_explained(job) or not ranks_of(job.tagged("peer")):
         return
-    timeout = failure_window(job).first_timeout
-    slurm_stops = job.in_order(event for event in job.tagged("exit", "stop") if "slurm" in event.tags)
-    for event in job.in_order(deaths):
-        # After a collective has timed out, or one task has failed, the other workers abort or are killed.
-        if follows_kill(job, event) or (timeout and job.precedes(timeout, event)):
-            continue
-        if "task" in event.tags and slurm_stops and job.precedes(slurm_stops[0], event):
-            continue
-        signal, rank = event.number("signal"), rank_of(job, event)
-        worker = "a worker" if rank is None else f"rank {rank}"
-        was_killed = signal == SIGKILL
+    failed = endings(job).failed_first
+    if len({ending.rank for ending in failed}) != 1:
+        return
+    _, rank, report = failed[0]
+    if rank is not None and report:
         yield derived(
-            event,
-            "nothing says who sent the signal" if was_killed else "a launcher does not send this signal",
-            name="worker-killed" if was_killed else "worker-crashed",
-            cause="unknown" if was_killed else "app.crash",
-            summary=f"{worker} {event.fields['ended']}",
-            weight="weak" if signal == SIGABRT else "vague",
-            node=event.node,
-            ranks=() if rank is None else (rank,),
-            tags=("died", "abort") if signal == SIGABRT else ("died",),
-        )
-
-
-@rule(Phase.DOWNSTREAM)
-def abort_after_an_error(job: Timeline) -> Iterator[Ruling]:
-    """PyTorch aborts a process whose collective failed, so an abort is a crash only on a rank with no such error."""
-    aborts = [event for event in job.candidates if "abort" in event.tags]
-    errors = job.tagged("timeout", "watchdog", "peer", "own-gpu") if aborts else []
-    if not errors:
-        return
-    reporters = ranks_of(errors)
-    only_lost_a_peer = bool(reporters) and not job.tagged("timeout", "watchdog", "own-gpu")
-    for event in aborts:
-        ranks = job.status(event).ranks
-        if only_lost_a_peer and ranks and reporters.isdisjoint(ranks):
-            yield upheld(event, "the other ranks lost this one, which reported nothing itself")
-        else:
-            yield downstream(event, "the process was aborted after a communication error", of=errors[0])
-
-
-@rule(Phase.DOWNSTREAM)
-def worker_left_without_a_word(job: Timeline) -> Iterator[Ruling]:
-    """If other ranks lose a peer and just one worker ended by itself, the failure began there, whatever it was."""
-    is_explained = any(not event.from_metrics or job.weight(event) != "weak" for event in job.candidates)
-    if is_explained or not ranks_of(job.tagged("peer")):
-        return
-    failed = [event for event in failed_workers(job) if not follows_kill(job, event)]
-    ranks = {rank_of(job, event) for event in failed}
-    rank = ranks.pop() if len(ranks) == 1 else None
-    if rank is not None:
-        yield derived(
-            failed[0],
+            report,
             "every other worker that failed had lost a peer",
             name="worker-left",
             cause="unknown",
             summary=f"rank {rank} ended without an error message",
             weight="weak",
-            node=failed[0].node,
+            node=report.node,
             ranks=(rank,),
         )
 
 
-def failed_workers(job: Timeline) -> list[Event]:
-    """The launcher's reports of workers that failed by themselves: not killed by it, and not after losing a peer."""
-    victims = ranks_of(job.tagged("timeout", "peer"))
-    reports = job.tagged("summary") or job.in_order(job.tagged("task"))[:1]
-    return [
-        event
-        for event in reports
-        if event.number("signal") not in _SIGNALS_SENT_BY_LAUNCHERS and rank_of(job, event) not in victims
-    ]
+def _derive_death(report: Event, rank: int | None) -> Ruling:
+    signal, worker = report.number("signal"), "a worker" if rank is None else f"rank {rank}"
+    was_killed = signal == SIGKILL
+    return derived(
+        report,
+        "nothing says who sent the signal" if was_killed else "a launcher does not send this signal",
+        name="worker-killed" if was_killed else "worker-crashed",
+        cause="unknown" if was_killed else "app.crash",
+        summary=f"{worker} {report.fields.get('ended', 'died')}",
+        weight="weak" if signal == SIGABRT else "vague",
+        node=report.node,
+        ranks=() if rank is None else (rank,),
+        tags=("died",),
+    )
 
 
-def rank_of(job: Timeline, event: Event) -> int | None:
-    """The global rank that a launcher's line is about. An srun task is a rank only if srun started the ranks."""
-    if event.rank is not None:
-        return event.rank
-    if len(job.workload.nodes) == 1 and "local_rank" in event.fields:
-        return event.number("local_rank")
-    return event.task if "task" in event.tags and job.placement.tasks_are_ranks else None
+def is_failure_explained(job: Timeline) -> bool:
+    """Whether some candidate says more than that a rank is gone."""
+    return any(not event.from_metrics or job.weight(event) != "weak" for event in job.candidates)
 
 
 # What victims report
 
 
 @rule(Phase.DOWNSTREAM)
-def raised_while_failing(job: Timeline) -> Iterator[Ruling]:
-    """An exception that a rank raises after it has lost a peer is its clean-up going wrong."""
-    errors = [event for event in job.candidates if event.cause in ("app.exception", "app.crash")]
-    if not errors:
-        return
-    losses = (event for event in job.tagged("peer", "own-gpu") if event.rank is not None and not event.cause)
-    first_loss = {event.rank: event for event in reversed(job.in_order(losses))}
-    for event in errors:
-        loss = first_loss.get(event.rank)
-        if loss and job.logged_before(loss, event):
-            yield downstream(event, f"rank {event.rank} had already reported: {loss.summary}", of=loss)
-
-
-@rule(Phase.DOWNSTREAM)
-def error_of_another_rank(job: Timeline) -> Iterator[Ruling]:
-    """When a distributed checkpoint fails, every rank prints the errors of the ranks that failed, and names them."""
-    relays = {(event.source, event.rank, event.task): event for event in job.tagged("names-failed")}
-    if not relays:
-        return
+def error_of_a_waiting_rank(job: Timeline) -> Iterator[Ruling]:
+    """A rank whose collective fails aborts, or raises while it cleans up. That follows from the wait."""
+    from_dumps = job.tagged("from-dumps")
+    blockers = (event for event in from_dumps if event.cause not in (None, "unknown") and job.weight(event) != "weak")
+    blocker = next(blockers, None)
+    in_dumps = {rank for event in from_dumps if blocker and not event.cause for rank in job.status(event).ranks}
     for event in job.candidates:
-        relay = relays.get((event.source, event.rank, event.task))
-        if relay and (event is relay or job.logged_before(relay, event)):
-            failed = parse_ranks(relay.fields["failed"])
-            yield located(event, "the line above it names the ranks that failed", ranks=failed)
+        if not event.from_job or event.cause not in _CAUSES_AFTER_WAITING or "from-dumps" in event.tags:
+            continue
+        rank = endings(job).rank_of(event)
+        error = None if rank is None else endings(job).communication_errors.get(rank)
+        if "abort" in event.tags and (reason := endings(job).reason_to_abort(event)):
+            yield downstream(event, "the process was aborted after a communication error", of=reason)
+        elif error and event.cause in _CAUSES_OF_CLEANING_UP and job.logged_before(error, event):
+            yield downstream(event, f"rank {rank} had already reported: {error.summary}", of=error)
+        elif blocker and rank in in_dumps and _is_vague(job, event) and not job.precedes(event, blocker):
+            yield downstream(event, "the dumps show this rank waiting for another", of=blocker)
+
+
+def _is_vague(job: Timeline, event: Event) -> bool:
+    return job.weight(event) != "firm" and not is_program_bug(job, event)
 
 
 @rule(Phase.DOWNSTREAM)

@@ -11,10 +11,11 @@ from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK
 from gpu_attribution.engine.dating.verdicts import CLOCK_UNDECIDED
 from gpu_attribution.engine.extract.reports import MENTION
 from gpu_attribution.engine.model.definitions import Cause
+from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.text.clock import DAY, OFFSETS, fixed_zone, offset_at
 from gpu_attribution.engine.text.wording import duration
-from gpu_attribution.rules.correlation.common import NOT_THE_CAUSE, OUT_OF_SCOPE, dismiss, without_blame
-from gpu_attribution.rules.correlation.downstream import failed_workers, rank_of
+from gpu_attribution.rules.correlation.common import NOT_THE_CAUSE, OUT_OF_SCOPE, dismiss, parse_ranks, without_blame
+from gpu_attribution.rules.correlation.endings import endings
 from gpu_attribution.rules.correlation.failure_window import Span, failure_window
 from gpu_attribution.rules.correlation.gpu_state import cannot_use_a_gpu, is_still_lost
 from gpu_attribution.rules.correlation.ranking import first_faults, incident_key, is_program_bug, outranks_kill
@@ -29,10 +30,12 @@ _MAX_WINNERS_COMPARED = 8
 _RULES_THAT_JUDGE_AGE = (outside_the_window.name, far_from_the_jobs_log.name, older_than_the_job.name)
 # A program that prints why it gives up, and raises nothing, does so this near to the end of its log.
 _MAX_LINES_FROM_END = 100
+# A worker that a launcher saw fail later than this after an error's last line failed of something else.
+_MAX_ERROR_TO_EXIT_SECONDS = 15
 # When this many nodes lose a link or power at once, the fault is in their switch or their rack.
 MIN_NODES_FOR_SHARED_FAULT = 3
 # An event with one of these tags has already been given every rank that can be named.
-_RANKS_ALREADY_DECIDED = frozenset({"symmetric", "from-dumps"})
+_RANKS_ALREADY_DECIDED = frozenset({"symmetric", "from-dumps", "names-absent"})
 
 
 @rule(Phase.ORDER)
@@ -250,7 +253,7 @@ def _failed_nodes(job: Timeline, errors: list[Event]) -> set[str]:
     """The nodes that the errors' own lines name, or else those on which the launcher saw tasks fail."""
     if nodes := {error.node for error in errors if error.node}:
         return nodes
-    exits = failed_workers(job)
+    exits = [ending.event for ending in endings(job).failed_first if ending.event]
     # Unless some task says that it was waiting for another, every task that exited lacked a GPU too.
     if not job.tagged("timeout", "peer") and not any(map(_can_follow_from_absent_rank, job.related)):
         exits += [event for event in job.tagged("task") if event.number("signal") is None]
@@ -316,16 +319,41 @@ def ranks_on_the_faulty_node(job: Timeline) -> Iterator[Ruling]:
 
 
 @rule(Phase.ORDER)
-def worker_named_by_the_launcher(job: Timeline) -> Iterator[Ruling]:
-    """An error that names no rank belongs to the one worker that the launcher saw fail, and that is not a victim."""
+def ranks_of_the_error(job: Timeline) -> Iterator[Ruling]:
+    """An error belongs to the ranks that raised it: those that its lines name, or the one that the launcher saw fail.
+
+    If most ranks raised it, none is singled out. If only one node's ranks did, it began on that node.
+    """
     roots = [event for event in job.candidates if event.from_job and "kill" not in event.tags]
-    if not roots or any(job.status(root).ranks or _RANKS_ALREADY_DECIDED.intersection(root.tags) for root in roots):
+    if not roots or any(_RANKS_ALREADY_DECIDED.intersection(root.tags) for root in roots):
         return
+    relays = {(event.source, event.rank, event.task): event for event in job.tagged("names-failed")}
+    rulings = [ruling for root in roots if (ruling := _relayed(job, root, relays))] if relays else []
+    if not rulings and not any(job.status(root).ranks for root in roots):
+        rulings = list(_named_by_the_launcher(job, roots))
+    yield from rulings
+    ranks = {root: job.status(root).ranks for root in roots}
+    ranks |= {ruling.event: ruling.ranks for ruling in rulings if ruling.ranks}
+    if _are_most_ranks(job, set().union(*ranks.values())):
+        yield from (located(root, "most ranks raised it, so none stands out", ranks=()) for root in roots)
+
+
+def _relayed(job: Timeline, root: Event, relays: dict[tuple[Source, int | None, int | None], Event]) -> Ruling | None:
+    """When a distributed checkpoint fails, every rank prints the errors of the ranks that failed, and names them."""
+    relay = relays.get((root.source, root.rank, root.task))
+    if not relay or not (root is relay or job.logged_before(relay, root)):
+        return None
+    failed = parse_ranks(relay.fields["failed"])
+    node = job.placement.common_node(failed)
+    return located(root, "the line above it names the ranks that failed", ranks=failed, node=node)
+
+
+def _named_by_the_launcher(job: Timeline, roots: list[Event]) -> Iterator[Ruling]:
     if job.placement.tasks_are_ranks and all(root.task is not None for root in roots):
         yield from (located(root, "srun's tasks are the ranks", ranks=(root.task or 0,)) for root in roots)
         return
-    failed = failed_workers(job)
-    ranks, nodes = {rank_of(job, event) for event in failed}, {event.node for event in failed}
+    failed = _failed_of(job, roots)
+    ranks, nodes = set(map(endings(job).rank_of, failed)), {report.node for report in failed}
     rank = ranks.pop() if len(ranks) == 1 else None
     node = nodes.pop() if len(nodes) == 1 else None
     printed_once = all(root.count == 1 for root in roots) and len({(root.task, root.node) for root in roots}) == 1
@@ -338,3 +366,22 @@ def worker_named_by_the_launcher(job: Timeline) -> Iterator[Ruling]:
             yield located(root, f"the launcher saw a worker fail only on {node}", node=node)
             if job.status(root).blames_node:
                 yield doubtful(root, "the node is taken from the launcher's summary", kind="place")
+
+
+def _failed_of(job: Timeline, errors: list[Event]) -> list[Event]:
+    """The launchers' reports of the workers that the errors may have ended."""
+    reports = [ending.event for ending in endings(job).failed_first if ending.event]
+    # A worker with a broken GPU may be slow to exit, so the order of the reports must not decide which node is blamed.
+    if any(error.last.latest is None or job.blames_or_drains(error) for error in errors):
+        return reports
+    deadline = max(error.last.latest or 0 for error in errors) + _MAX_ERROR_TO_EXIT_SECONDS
+    return [report for report in reports if (report.first.earliest or 0) <= deadline] or reports
+
+
+def _are_most_ranks(job: Timeline, raisers: set[int]) -> bool:
+    """Whether the error is every rank's. The launcher stops the slower ranks before they can print it."""
+    world = job.placement.known_ranks
+    if len(raisers) < 2 or 2 * len(raisers) <= world:
+        return False
+    others = (endings(job).of(rank) for rank in range(world) if rank not in raisers)
+    return all(ending.kind != "aborted" for ending in others)

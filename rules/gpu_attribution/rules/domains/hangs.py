@@ -1,33 +1,26 @@
-"""Rules that find, from watchdogs' lines, the rank that the others were waiting for. `dumps` does it from dumps."""
+"""Rules that find, from the ranks' lines, the rank that the others were waiting for. `dumps` does it from dumps."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Iterator
+from math import inf
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, doubtful, downstream, noted, rule, upheld
 from gpu_attribution.engine.text.wording import name_ranks, to_ranges
-from gpu_attribution.rules.correlation.common import follows_kill, parse_ranks, ranks_of
+from gpu_attribution.rules.correlation.common import follows_kill, timeout_of
+from gpu_attribution.rules.correlation.downstream import is_failure_explained
+from gpu_attribution.rules.correlation.endings import endings
+from gpu_attribution.rules.correlation.failure_window import failure_window
+from gpu_attribution.rules.domains.watchdogs import CountsByRank, do_dumps_show_a_cause, listed_ranks, watchdogs
 
 # Silence points at ranks only if they are at most this share of all, or the larger share if they are on one node.
 _MAX_SILENT_SHARE = 0.1
 _MAX_SILENT_SHARE_ON_ONE_NODE = 0.25
+# A rank that waits says so within this time of the first. If the silent ranks had that long, more of them may be named.
+_MAX_REPORTING_SPREAD_SECONDS = 20
+_USUAL_RANKS_PER_NODE = 8
 # What a GPU kernel prints is buffered, and may reach the log this long after the error that it led to.
 _MAX_FLUSH_SECONDS = 30
-_POINT_TO_POINT = ("SEND", "RECV", "COALESCED")
 _LAUNCH_FAILURES = ("cuda-launch-failure", "fused-kernel-launch-failure")
-_DEFAULT_GROUP = "0"
 _NEVER_JOINED = "never joined the collective that the others timed out in"
-
-
-@rule(Phase.DOWNSTREAM)
-def absent_ranks_named(job: Timeline) -> Iterator[Ruling]:
-    """A barrier that names the ranks it waited for points at them, not at the rank that printed the line."""
-    for event in job.candidates:
-        if "names-absent" in event.tags:
-            absent = parse_ranks(event.fields.get("absent", ""))
-            yield upheld(event, "the line names the ranks that were missing", ranks=absent)
-        elif "symmetric" in event.tags:
-            yield upheld(event, "each rank reports the mismatch, whichever of them is wrong", ranks=())
 
 
 @rule(Phase.DOWNSTREAM)
@@ -42,96 +35,73 @@ def kernel_gave_up_waiting(job: Timeline) -> Iterator[Ruling]:
 
 
 @rule(Phase.DOWNSTREAM)
-def ranks_wait_in_different_collectives(job: Timeline) -> Iterator[Ruling]:
-    """Ranks of one group that time out at the same sequence number, but in different operations, have diverged.
+def rank_that_did_not_wait(job: Timeline) -> Iterator[Ruling]:
+    """Ranks that time out or lose a peer are waiting, so the failure began at the few that are not.
 
-    If the watchdogs print no sequence number, different operations count too, with low confidence.
+    The evidence, best first: a line that lists the absent ranks, the watchdogs' counts of work, and silence.
     """
-    if job.tagged("from-dumps"):
-        return
-    by_sequence: defaultdict[str, list[Event]] = defaultdict(list)
-    for event in _timeouts(job):
-        in_default_group = event.rank in (None, event.number("group_rank"))
-        if "operation" in event.fields and in_default_group and event.fields["operation"] not in _POINT_TO_POINT:
-            by_sequence[event.fields.get("sequence", "")].append(event)
-    for sequence, events in by_sequence.items():
-        calls = Counter(map(_describe_call, events))
-        # If a group rank repeats, the lines come from several groups, whose calls may differ.
-        if len(calls) < 2 or len({event.fields.get("group_rank") for event in events}) < len(events):
-            continue
-        (usual, usual_count), (_, next_count) = calls.most_common(2)
-        minority = [event.rank for event in events if _describe_call(event) != usual and event.rank is not None]
-        place = f"at collective {sequence}, " if sequence else ""
-        yield derived(
-            events[0],
-            "the watchdogs show different calls" + (" at one sequence number" if sequence else ""),
-            name="watchdogs-disagree",
-            cause="app.collective_mismatch",
-            summary=f"{place}ranks wait in {' and '.join(sorted(calls)[:3])}",
-            # Old watchdogs print no sequence number, so one rank may only be further behind.
-            weight="vague" if sequence else "weak",
-            ranks=minority if usual_count > next_count else (),
-        )
-        return
-
-
-def _describe_call(event: Event) -> str:
-    operation = event.fields["operation"]
-    if operation == "ALLREDUCE" and "size" in event.fields:
-        return f"{operation} of {event.fields['size']}"
-    return operation
-
-
-class _WorkCount(NamedTuple):
-    """How many collectives of one group a rank's watchdog has seen enqueued and completed."""
-
-    event: Event
-    enqueued: int
-    completed: int
-
-    @property
-    def is_waiting(self) -> bool:
-        return self.enqueued > self.completed
-
-
-_CountsByRank = dict[int, _WorkCount]
-
-
-@rule(Phase.DOWNSTREAM)
-def behind_in_work_counts(job: Timeline) -> Iterator[Ruling]:
-    """Without dumps, the watchdogs' counts of enqueued and completed work show who never entered a collective."""
-    groups = [] if _is_awaited_rank_known(job) else _work_counts_by_group(job)
-    if not groups:
-        return
-    timeouts = _timeouts(job)
-    idle = _never_entered(groups, ranks_of(timeouts))
-    counts = [count for group in groups for count in group.values()]
-    if behind := idle or _fell_behind(groups):
-        count = behind[min(behind)]
-        problem = _NEVER_JOINED if idle else "fell behind on its GPU"
-        reason = f"its watchdog shows {count.enqueued} enqueued and {count.completed} completed, behind its peers"
-        yield _derive_hang(job, timeouts[0] if timeouts else count.event, sorted(behind), problem, reason, ("awaited",))
-    elif all(count.completed == -1 for count in counts):
+    absent = {event: _absent_ranks(job, event) for event in job.candidates if "names-absent" in event.tags}
+    is_known = any(absent.values()) or do_dumps_show_a_cause(job) or bool(job.tagged("awaited"))
+    if not is_known:
+        found = _by_work_counts(job) or _by_silence(job)
+        is_known = bool(found)
+        yield from found and (_late_errors(job, found[0].ranks or ()) or found)
+    for event, ranks in absent.items():
+        if ranks:
+            node = job.placement.common_node(ranks)
+            yield upheld(event, "the line names the ranks that were missing", ranks=ranks, node=node)
+        else:
+            reason = "the ranks that it names are numbered within a group, or were waiting too"
+            yield downstream(event, reason) if is_known else upheld(event, reason, ranks=())
+    counts = [count for group in watchdogs(job).counts for count in group.values()]
+    if counts and not is_known and all(count.completed == -1 for count in counts):
         sentence = "No collective ever finished in the groups that report: suspect the network's set-up or the launch."
         yield noted(counts[0].event, sentence, finding="job.stalled_at_start")
 
 
-def _work_counts_by_group(job: Timeline) -> list[_CountsByRank]:
-    """Each rank's latest counts. They can be compared only within one process group."""
-    groups: defaultdict[str, _CountsByRank] = defaultdict(dict)
-    for event in job.in_order(job.tagged("work-counts")):
-        group = event.fields.get("group", _DEFAULT_GROUP)
-        rank = event.number("group_rank") if event.rank is None and group == _DEFAULT_GROUP else event.rank
-        enqueued, completed = event.number("enqueued"), event.number("completed")
-        if rank is not None and enqueued is not None and completed is not None:
-            groups[group][rank] = _WorkCount(event, enqueued, completed)
-    return list(groups.values())
+def _absent_ranks(job: Timeline, event: Event) -> list[int]:
+    """The ranks that a line lists, without those that timed out themselves. Empty if its numbers may not be global."""
+    if watchdogs(job).have_subgroups:
+        return []
+    waits = endings(job).waits
+    return [rank for rank in listed_ranks(event, "absent") if rank not in waits or "peer" in waits[rank].tags]
 
 
-def _never_entered(groups: list[_CountsByRank], timed_out: set[int]) -> _CountsByRank:
+def _late_errors(job: Timeline, ranks: Collection[int]) -> list[Ruling]:
+    """A rank that raises may block in its clean-up, so that its traceback comes only after the others' timeouts."""
+    stop = failure_window(job).first_stop
+    raised = (ending.event for ending in map(endings(job).of, ranks) if ending.kind == "raised")
+    errors = (event for event in raised if event and event.cause and not job.is_candidate(event))
+    reason = "the others were waiting for this rank, and its error says why"
+    return [upheld(event, reason) for event in errors if not (stop and job.precedes(stop, event))]
+
+
+# The watchdogs' counts
+
+
+def _by_work_counts(job: Timeline) -> list[Ruling]:
+    groups, timeouts = watchdogs(job).counts, watchdogs(job).timeouts
+    idle = _never_entered(groups, _timed_out(job)) if groups else {}
+    behind = idle or _fell_behind(groups)
+    if not behind:
+        return []
+    count = behind[min(behind)]
+    problem = _NEVER_JOINED if idle else "fell behind on its GPU"
+    reason = f"its watchdog shows {count.enqueued} enqueued and {count.completed} completed, behind its peers"
+    return [_derive(job, timeouts[0] if timeouts else count.event, behind, problem, reason, tags=("awaited",))]
+
+
+def _timed_out(job: Timeline) -> set[int | None]:
+    """The ranks that timed out, without those whose wait began only when the others had already given up."""
+    timeouts = watchdogs(job).timeouts
+    in_time = (each for each in timeouts if (job.gap(timeouts[0], each) or 0) <= (timeout_of(each) or inf))
+    return set(map(endings(job).rank_of, in_time))
+
+
+def _never_entered(groups: list[CountsByRank], timed_out: set[int | None]) -> CountsByRank:
     """The ranks that have not enqueued the collective that their peers wait in, and that wait in no other group."""
     waiting = {rank for group in groups for rank, count in group.items() if count.is_waiting}
-    idle: _CountsByRank = {}
+    idle: CountsByRank = {}
     for group in groups:
         completed = min((count.completed for count in group.values() if count.is_waiting), default=None)
         if completed is not None:
@@ -140,9 +110,9 @@ def _never_entered(groups: list[_CountsByRank], timed_out: set[int]) -> _CountsB
     return idle if len(idle) <= len(waiting) else {}
 
 
-def _fell_behind(groups: list[_CountsByRank]) -> _CountsByRank:
+def _fell_behind(groups: list[CountsByRank]) -> CountsByRank:
     """The ranks that have not seen collectives finish which their peers finished, and could finish only with them."""
-    found: _CountsByRank = {}
+    found: CountsByRank = {}
     for group in groups:
         furthest = max(count.completed for count in group.values())
         waiting = {rank: count for rank, count in group.items() if count.is_waiting}
@@ -152,63 +122,95 @@ def _fell_behind(groups: list[_CountsByRank]) -> _CountsByRank:
     return found
 
 
-@rule(Phase.DOWNSTREAM)
-def silent_rank(job: Timeline) -> Iterator[Ruling]:
-    """If the world size is known and nearly all ranks time out, they are waiting for the ranks that do not."""
-    timeouts, world = _timeouts(job), job.placement.world_size
-    if not timeouts or not world or _is_awaited_rank_known(job):
-        return
-    waiting = ranks_of(timeouts)
-    # If no line gives a global rank, the ranks of a group that is nearly as large as the world are global ranks.
-    waiting = waiting or {rank for event in timeouts if (rank := event.number("group_rank")) is not None}
-    if not waiting or max(waiting) >= world:
-        return
-    waiting.update(_other_waiting_ranks(job))
-    if len(waiting) < world * (1 - _MAX_SILENT_SHARE_ON_ONE_NODE) and len(waiting) < world - 1:
-        return
-    silent = sorted(set(range(world)) - waiting)
-    nodes = {job.placement.node_of(rank)[0] for rank in silent}
-    if silent and (len(silent) <= max(1, _MAX_SILENT_SHARE * world) or (len(nodes) == 1 and None not in nodes)):
-        reason = f"{len(waiting):,} of {world:,} ranks wait, and the rest are silent"
-        hang = _derive_hang(job, timeouts[0], silent, _NEVER_JOINED, reason)
-        yield hang
+# Silence
+
+
+def _by_silence(job: Timeline) -> list[Ruling]:
+    """If the others timed out, the silent ranks hang. If the others first lost a peer, the silent ranks are gone."""
+    first, world = _first_wait(job), job.placement.known_ranks
+    waiting = _waiting_ranks(job) if first else set()
+    if not first or not waiting or max(waiting) >= world or 2 * len(waiting) < world:
+        return []
+    ends = endings(job)
+    others = {rank: ends.of(rank).kind for rank in range(world) if rank not in waiting}
+    # A rank that was aborted, and of whose watchdog no line is seen, waited too: only its output is missing.
+    silent = [rank for rank, kind in others.items() if kind != "aborted" or rank in ends.watchdog_lines]
+    if not silent or "signalled" in others.values() or not _is_silence_telling(job, silent, first):
+        return []
+    reason = f"{world - len(silent):,} of {world:,} ranks wait, and the rest do not"
+    if "peer" not in first.tags:
+        hang = _derive(job, first, silent, _NEVER_JOINED, reason)
         doubt = f"only silence points at {name_ranks(to_ranges(silent))}: check that no output is missing"
-        yield doubtful(hang.event, doubt)
+        return [hang, doubtful(hang.event, doubt)]
+    if is_failure_explained(job):
+        return []
+    has_finished = all(others[rank] == "finished" for rank in silent)
+    problem = "finished before the other ranks did" if has_finished else "left the job without an error message"
+    return [_derive(job, first, silent, problem, reason, is_gone=True)]
 
 
-def _other_waiting_ranks(job: Timeline) -> set[int]:
-    """The ranks that lost a peer, or whose dumps or work counts show them waiting."""
-    # A background thread reports the loss of the TCPStore, also on a rank that is stuck.
-    lost_a_peer = ranks_of(event for event in job.tagged("peer") if b"TCPStore" not in event.first.raw)
-    unfinished = (each for each in job.tagged("work-counts") if each.fields["enqueued"] != each.fields["completed"])
-    in_dumps = {rank for event in job.tagged("from-dumps") if not event.cause for rank in job.status(event).ranks}
-    return lost_a_peer | ranks_of(unfinished) | in_dumps
+def _first_wait(job: Timeline) -> Event | None:
+    """The first line of a rank that waited in vain. Peers that are lost once the job is being stopped do not count."""
+    timeouts = watchdogs(job).timeouts
+    waits = (event for event in endings(job).waits.values() if not follows_kill(job, event))
+    # A transport's error may follow a stall as well as a peer's exit, so a timeout says more.
+    waits = (event for event in waits if not (timeouts and event.cause and "peer" in event.tags))
+    first = next(iter(job.in_order([*timeouts[:1], *waits])), None)
+    stop = failure_window(job).first_stop
+    if first and "peer" in first.tags and stop and job.precedes(stop, first):
+        return next(iter(timeouts), None)
+    return first
 
 
-def _timeouts(job: Timeline) -> list[Event]:
-    """The timeouts that no kill brought about, earliest first."""
-    timeouts = job.in_order(job.tagged("timeout"))
-    return [event for event in timeouts if not follows_kill(job, event)] if job.ever_tagged("kill") else timeouts
+def _waiting_ranks(job: Timeline) -> set[int]:
+    """The ranks that timed out or lost a peer, or whose dumps or work counts show them waiting.
+
+    A rank that only observed a dump signal was not waiting: a thread of its own prints that, whatever the rank does.
+    """
+    waiting = {rank for rank, event in endings(job).waits.items() if not follows_kill(job, event)}
+    # If no line gives a global rank, the ranks of a group that is nearly as large as the world are global ranks.
+    members = (event.number("group_rank") for event in watchdogs(job).timeouts)
+    waiting = waiting or {member for member in members if member is not None}
+    if not waiting:
+        return waiting
+    waiting.update(rank for group in watchdogs(job).counts for rank, count in group.items() if count.is_waiting)
+    return waiting.union(*(job.status(event).ranks for event in job.tagged("from-dumps") if not event.cause))
 
 
-def _is_awaited_rank_known(job: Timeline) -> bool:
-    """Whether better evidence than a watchdog's line already says who was waited for."""
-    dumps_show_a_cause = any(event.cause not in (None, "unknown") for event in job.tagged("from-dumps"))
-    return dumps_show_a_cause or bool(job.tagged("names-absent", "awaited"))
+def _is_silence_telling(job: Timeline, silent: Collection[int], first: Event) -> bool:
+    """Whether so few ranks are silent, or their silence is so certain, that they cannot have been waiting too."""
+    ends, placement = endings(job), job.placement
+    are_on_one_node = placement.common_node(silent) is not None
+    limit = placement.known_ranks * (_MAX_SILENT_SHARE_ON_ONE_NODE if are_on_one_node else _MAX_SILENT_SHARE)
+    if placement.world_size and len(silent) <= max(1, limit):
+        return True
+    stop = failure_window(job).first_stop
+    had_time = stop is not None and (job.gap(first, stop) or 0) >= _MAX_REPORTING_SPREAD_SECONDS
+    if not had_time or len(silent) > max(_USUAL_RANKS_PER_NODE, limit) or not ends.heard_from.issuperset(silent):
+        return False
+    # Ranks stop for one reason: they are all alive and busy, or they froze or died together with their node.
+    alive = sum(rank in ends.watchdog_lines for rank in silent)
+    return alive == len(silent) or (not alive and (are_on_one_node or len(silent) == 1))
 
 
-def _derive_hang(
-    job: Timeline, timeout: Event, ranks: list[int], problem: str, reason: str, tags: tuple[str, ...] = ()
+def _derive(
+    job: Timeline,
+    basis: Event,
+    ranks: Collection[int],
+    problem: str,
+    reason: str,
+    *,
+    tags: tuple[str, ...] = (),
+    is_gone: bool = False,
 ) -> Ruling:
-    nodes = {job.placement.node_of(rank)[0] for rank in ranks}
     return derived(
-        timeout,
+        basis,
         reason,
-        name="silent-rank",
-        cause="app.hang",
+        name="worker-left" if is_gone else "silent-rank",
+        cause="unknown" if is_gone else "app.hang",
         summary=f"{name_ranks(to_ranges(ranks))} {problem}",
         tags=tags,
-        weight="vague",
-        node=nodes.pop() if len(nodes) == 1 else None,
+        weight="weak" if is_gone else "vague",
+        node=job.placement.common_node(ranks),
         ranks=ranks,
     )

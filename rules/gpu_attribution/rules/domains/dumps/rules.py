@@ -7,7 +7,7 @@ from functools import cached_property
 from math import inf
 from weakref import WeakKeyDictionary
 
-from gpu_attribution.engine import Diagnosis, Finding, Phase, Ruling, Timeline, derived, doubtful, downstream, rule
+from gpu_attribution.engine import Diagnosis, Finding, Phase, Ruling, Timeline, derived, doubtful, rule
 from gpu_attribution.engine.correlate.ruleset import check
 from gpu_attribution.engine.correlate.timeline import in_window
 from gpu_attribution.engine.correlate.tolerances import COLLECTIVE_TIMEOUT, REPORTING_SLACK
@@ -16,25 +16,19 @@ from gpu_attribution.engine.model.events import Event, Occurrence
 from gpu_attribution.engine.text.wording import listed, name_ranks, plural, printable, to_ranges
 from gpu_attribution.rules.correlation.common import ranks_of
 from gpu_attribution.rules.correlation.failure_window import failure_window
-from gpu_attribution.rules.correlation.ranking import is_program_bug
 from gpu_attribution.rules.domains.dumps.roster import Roster
-from gpu_attribution.rules.domains.dumps.waits import Blocker, WaitGraph, describe_blocker, describe_rank
+from gpu_attribution.rules.domains.dumps.waits import MISMATCH, Blocker, WaitGraph, describe_blocker, describe_rank
 from gpu_attribution.rules.parsers.dumps.model import Dump
 
 # If more than this share of the dumps is missing, on more than one node, they were probably just not collected.
 _MAX_MISSING_SHARE = 0.1
-_MISMATCH = "app.collective_mismatch"
 # Every other kind of blocker is a hang.
-_CAUSES = dict.fromkeys(("mismatch", "alone", "circle"), _MISMATCH) | {"no_dump": "unknown", "all_inside": "unknown"}
+_CAUSES = dict.fromkeys(("mismatch", "alone", "circle"), MISMATCH) | {"no_dump": "unknown", "all_inside": "unknown"}
 _DOUBTS = {
     "unfinished": "a rank that is one collective behind may only lack its peers' last data",
     "alone": "the other ranks may instead all be stuck outside any collective",
     "circle": "only the order of the unfinished calls shows the deadlock",
 }
-# A rank may print an error of one of these causes when the collective that it waits in fails.
-_CAUSES_AFTER_WAITING = ("app.exception", "app.crash", "app.launch", "unknown")
-# An error of one of these causes does not explain why a rank left the common order of collectives.
-_CAUSES_AFTER_MISMATCH = (_MISMATCH, "app.hang", "app.crash", "unknown")
 
 # A roster is slow to build, and both a rule and a review need it.
 _rosters: WeakKeyDictionary[Timeline, Roster] = WeakKeyDictionary()
@@ -138,7 +132,7 @@ class _Stall:
         """The blocking ranks by node. A mismatch is the program's, so it has no node."""
         by_node: defaultdict[str | None, list[int]] = defaultdict(list)
         for rank in blocker.ranks:
-            by_node[None if cause == _MISMATCH else self._node_of(rank)].append(rank)
+            by_node[None if cause == MISMATCH else self._node_of(rank)].append(rank)
         are_few = len(blocker.ranks) <= max(1, _MAX_MISSING_SHARE * self._roster.world_size)
         are_on_one_node = len(by_node) == 1 and None not in by_node
         if not by_node or (blocker.kind == "no_dump" and not are_few and not are_on_one_node):
@@ -171,30 +165,6 @@ class _Stall:
     def _is_spread_over_nodes(self) -> bool:
         """Whether the dumps lie in several nodes' folders. If all are in one, they may only have been copied there."""
         return len({file.source.node for file in self._roster.files.values()} - {None}) > 1
-
-
-@rule(Phase.DEPTH)
-def errors_of_ranks_in_the_dumps(job: Timeline) -> Iterator[Ruling]:
-    """The error of a rank that the dumps show waiting follows from that wait. A rank that left the common order of
-    collectives, and has an error of its own, was cleaning up after that error."""
-    from_dumps = job.tagged("from-dumps")
-    roots = [event for event in from_dumps if event.cause not in (None, "unknown") and job.weight(event) != "weak"]
-    if not roots:
-        return
-    waiting = {rank for event in from_dumps if not event.cause for rank in job.status(event).ranks}
-    blocking = {rank for event in roots for rank in job.status(event).ranks}
-    for event in job.candidates:
-        ranks = set(job.status(event).ranks)
-        if not ranks or not event.from_job or "from-dumps" in event.tags:
-            continue
-        is_vague_error = job.weight(event) != "firm" and not is_program_bug(job, event)
-        can_follow_from_waiting = is_vague_error and event.cause in _CAUSES_AFTER_WAITING
-        is_own_error = job.weight(event) != "weak" and event.cause not in _CAUSES_AFTER_MISMATCH
-        if ranks <= waiting and can_follow_from_waiting and not job.precedes(event, roots[0]):
-            yield downstream(event, "the dumps show this rank waiting for another", of=roots[0])
-        elif ranks & blocking and roots[0].cause == _MISMATCH and is_own_error:
-            reason = f"the rank had failed, and may have been cleaning up: {event.summary}"
-            yield from (downstream(root, reason, of=event, alternative=True) for root in roots)
 
 
 @check

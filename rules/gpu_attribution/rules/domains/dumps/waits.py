@@ -1,13 +1,18 @@
 """Follows who waits for whom across process groups, to find what blocks the job, and words the result."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from gpu_attribution.engine.text.wording import name_ranks, to_ranges
 from gpu_attribution.rules.domains.dumps.roster import PendingCall, Roster, find_pending_calls, operations_at
-from gpu_attribution.rules.parsers.dumps.model import Call, Dump, Operation, ProcessGroup
+from gpu_attribution.rules.parsers.dumps.model import Call, Dump, Operation, Position, ProcessGroup
 
+K = TypeVar("K")
+T = TypeVar("T")
+
+MISMATCH = "app.collective_mismatch"
 BlockerKind = Literal["absent", "frozen", "unfinished", "mismatch", "alone", "circle", "no_dump", "all_inside"]
 
 # A mismatch and a circle (a deadlock between groups) are worded from their sides instead.
@@ -44,6 +49,7 @@ class WaitGraph:
         self._by_time = sorted(self._pending, key=lambda pending: pending.call.time or 0)
         # The oldest unfinished call of each waiting rank. Its later calls are queued behind that one.
         self.oldest_calls = {rank: dump.waits[0] for rank, dump in roster.dumps.items() if dump.waits}
+        self._calls_by_previous: dict[int, defaultdict[Operation | None, Counter[Operation]]] = {}
         self._waits_in: dict[int, PendingCall] = {}
         for pending in self._by_time:
             for rank, call in pending.inside.items():
@@ -76,11 +82,23 @@ class WaitGraph:
             return None
         while len(operations_at(positions, sequence - 1)) > 1:
             sequence -= 1
-        sides = sorted(operations_at(positions, sequence).items(), key=lambda side: (-len(side[1]), side[1]))
+        callers = operations_at(positions, sequence)
+        minority = find_minority(callers, self._calls_after(next(iter(positions.values())), sequence))
+        odd = set(minority)
+        sides = sorted(callers.items(), key=lambda side: (-len(side[1]), side[1][0] in odd, side[1]))
         operation, majority = sides[0]
         latest = positions[majority[0]].unfinished or positions[majority[0]].last
         call = Call(group, sequence, operation, latest.time, latest.timeout)
-        return Blocker("mismatch", call, _minority([ranks for _, ranks in sides]), majority, sides)
+        return Blocker("mismatch", call, sorted(minority), majority, sides)
+
+    def _calls_after(self, position: Position, sequence: int) -> Counter[Operation]:
+        """How many ranks made each call at a sequence number, in all the groups that had made the same call before."""
+        if sequence not in self._calls_by_previous:
+            calls = self._calls_by_previous[sequence] = defaultdict(Counter)
+            for each in (each for dump in self._roster.dumps.values() for each in dump.positions.values()):
+                if operation := each.operation_at(sequence):
+                    calls[each.operation_at(sequence - 1)][operation] += 1
+        return self._calls_by_previous[sequence][position.operation_at(sequence - 1)]
 
     def _stuck_ranks(self) -> Iterator[Blocker]:
         """Ranks that never entered a call, or whose GPU stopped. If most ranks are idle, the callers are at fault."""
@@ -139,12 +157,18 @@ class WaitGraph:
         sides = [(each.call, [rank for rank in each.inside if self._waits_in.get(rank) is each]) for each in circle]
         sides.sort(key=lambda side: (-len(side[1]), side[1]))
         call, majority = sides[0]
-        return [Blocker("circle", call, _minority([ranks for _, ranks in sides]), majority, sides)]
+        minority = find_minority({index: ranks for index, (_, ranks) in enumerate(sides)}, {})
+        return [Blocker("circle", call, sorted(minority), majority, sides)]
 
 
-def _minority(sides: Sequence[Sequence[int]]) -> list[int]:
-    """The ranks outside the first side, if that is the largest. In a tie nothing says who is right, so none."""
-    return sorted(rank for side in sides[1:] for rank in side) if len(sides[0]) > len(sides[1]) else []
+def find_minority(sides: Mapping[K, Sequence[T]], elsewhere: Mapping[K, int]) -> list[T]:
+    """The members outside the largest side. In a tie, the call that more ranks made `elsewhere` is the usual one.
+
+    If that is a tie too, nothing says who is right, and the result is empty.
+    """
+    votes = {call: (len(members), elsewhere.get(call, 0)) for call, members in sides.items()}
+    usual, *others = sorted(sides, key=votes.__getitem__, reverse=True)
+    return [member for call in others for member in sides[call]] if votes[usual] > votes[others[0]] else []
 
 
 # A dump has no lines to quote, so the functions below word its evidence from its values.

@@ -91,13 +91,14 @@ def _summarise(values: Any, rank: int, shared: _Interned) -> Dump:
     positions: dict[ProcessGroup, Position] = {}
     waits: list[Call] = []
     for pg_id, of_group in by_id.items():
-        completed = counts.pop(str(pg_id), (None, None))[1]
+        enqueued, completed = counts.pop(str(pg_id), (None, None))
         transfers = [entry for entry in of_group if entry.get("is_p2p")]
         collectives = [entry for entry in of_group if not entry.get("is_p2p")] if transfers else of_group
         waits += _unfinished_transfers(transfers, completed, shared)
         if collectives:
             # A group has a single counter for both kinds of call, so it is of no use once they are mixed.
-            position = _position(collectives, None if transfers else completed, bool(transfers), shared)
+            counted = (None, None) if transfers else (enqueued, completed)
+            position = _position(collectives, *counted, bool(transfers), shared)
             positions[position.last.group] = position
             if position.unfinished:
                 waits.append(position.unfinished)
@@ -112,10 +113,12 @@ def _summarise(values: Any, rank: int, shared: _Interned) -> Dump:
     )
 
 
-def _position(entries: Sequence[_Entry], counted: int | None, has_transfers: bool, shared: _Interned) -> Position:
+def _position(
+    entries: Sequence[_Entry], enqueued: int | None, counted: int | None, has_transfers: bool, shared: _Interned
+) -> Position:
     last = _call(entries[-1], shared)
     tracks_completion = not last.group.is_gloo
-    seen = next((_sequence(entry) for entry in reversed(entries) if entry.get("state") == "completed"), -1)
+    seen = next((_sequence(entry) for entry in reversed(entries) if _has_completed(entry, enqueued)), -1)
     completed = max(seen, counted or -1) if tracks_completion else -1
     if completed >= 0 or (tracks_completion and counted is not None):
         # Collectives finish in order. One that is retired but not completed has timed out.
@@ -129,6 +132,12 @@ def _position(entries: Sequence[_Entry], counted: int | None, has_transfers: boo
     numbers = range(max(min(recent), last.sequence - _RECENT_CALLS + 1), last.sequence + 1)
     operations = tuple(_operation(recent[number], shared) if number in recent else None for number in numbers)
     return Position(last, waiting, completed, _intern(operations, shared), has_transfers)
+
+
+def _has_completed(entry: _Entry, enqueued: int | None) -> bool:
+    """A call that blocks in NCCL before it is enqueued, as while it connects to a peer, is shown as completed too."""
+    is_blocked = enqueued is not None and _sequence(entry) > enqueued and not entry.get("retired")
+    return entry.get("state") == "completed" and not is_blocked
 
 
 def _unfinished_transfers(entries: Sequence[_Entry], counted: int | None, shared: _Interned) -> Iterator[Call]:
