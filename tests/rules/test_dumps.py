@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from helpers.builders.dump_jobs import NOON, Call, data_parallel, three_dimensional
+from helpers.builders.dump_jobs import NOON, Call, World, data_parallel, three_dimensional
 from helpers.builders.scenarios import ECC, UNKNOWN, blames
 from helpers.servers.prometheus import gpu, response, series
 from helpers.support import (
@@ -285,3 +285,10 @@ def test_a_stuck_rank_whose_last_call_was_a_transfer_in_an_unlisted_group_is_nam
     world.run()
     dumps = {f"traces/rank_{rank}": json.dumps(world.dump(rank) | {"pg_config": {}}) for rank in range(4)}
     assert verdict(diagnose(dumps)) == hang(2)
+
+
+def test_a_tie_within_a_group_is_broken_by_the_groups_that_made_the_same_calls():
+    groups = {"1": [0, 1], "2": [2, 3]}
+    programs = {rank: [Call(str(1 + rank // 2), "all_reduce") for _ in range(9)] for rank in range(4)}
+    programs[2][5] = Call("2", "all_reduce", size=8)
+    assert verdict(diagnose(World(groups, programs).run().files())) == mismatch(2)

@@ -73,6 +73,12 @@ class TestLaunchersSummaries:
         summaries = [launcher_summary("12:00:01", "gpu-2", 5, -9), launcher_summary("12:01:01", "gpu-1", 0, -6)]
         assert verdict(run([lost(0), *order(summaries)])) == ("unknown", [], [5], [])
 
+    def test_a_rank_that_alone_got_sigterm_is_named_unless_a_launcher_was_told_to_stop(self):
+        out = [lost(0), launcher_summary("12:00:01", "gpu-2", 5, -15)]
+        assert verdict(run(out)) == ("unknown", [], [5], [])
+        assert verdict(run([*out, "Received 15 death signal, shutting down workers"])) == UNKNOWN
+        assert verdict(run([*out, launcher_summary("12:00:01", "gpu-3", 9, -15)])) == UNKNOWN
+
     def test_an_abort_before_any_timeout_is_a_crash(self):
         out = [lost(0), launcher_summary("12:00:01", "gpu-2", 5, -6), timeouts([1])]
         assert verdict(run(out)) == ("app.crash", [], [5], [])
@@ -109,6 +115,8 @@ class TestRanksThatDidNotWait:
 
     def test_a_node_that_froze(self):
         assert ranks_in(started(4), timeouts([0, 1]), self.STOP) == [2, 3]
+        assert ranks_in(started(4), timeouts([0, 1]), f"{DAY} 12:11:00 still waiting") == [2, 3]
+        assert ranks_in(started(4), timeouts([0, 1])) == []
         assert ranks_in("world_size=4", timeouts([0, 1]), self.STOP) == []
 
     def test_a_rank_that_arrives_after_the_others_gave_up(self):
@@ -131,6 +139,24 @@ class TestRanksThatDidNotWait:
         stop = "W0304 11:59:55.100000 41 api.py:1] Received 15 death signal, shutting down workers"
         assert ranks_in(started(4), [lost(rank) for rank in range(3)]) == [3]
         assert ranks_in(started(4), stop, [lost(rank) for rank in range(3)]) == []
+
+    def test_a_rank_that_had_to_be_stopped_is_not_the_peer_that_was_lost(self):
+        summary = [entry("12:00:01", "gpu-1", 1, -15), launcher_summary("12:00:01", "gpu-1", 0, 1)]
+        assert ranks_in(started(4), lost(0), lost(2), *summary) == [3]
+
+    def test_an_allocation_by_the_garbage_of_an_aborted_collective_is_not_the_cause(self):
+        error = raised(1, "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 131072.00 GiB.")
+        assert verdict(diagnose({"out": [started(4), timeouts([1, 2, 3]), error]})) == ("app.hang", [], [0], [])
+        assert verdict(diagnose({"out": [started(4), error, timeouts([0, 2, 3])]})) == ("app.gpu_oom", [], [1], [])
+
+    def test_the_rank_that_holds_the_debug_barrier_never_arrives(self):
+        error = [
+            "RuntimeError: ProcessGroupWrapper: Monitored Barrier encountered error running collective: x. Error: ",
+            "Rank 1 successfully reached monitoredBarrier, but received errors while waiting for send/recv from rank 0.",
+            "[gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 600000ms for recv operation to complete",
+        ]
+        out = [[*raised(rank, error[0]), *(f"[rank{rank}]: {line}" for line in error[1:])] for rank in (1, 2, 3)]
+        assert verdict(diagnose({"out": [started(4), *out]})) == ("app.hang", [], [0], [])
 
     def test_a_barrier_in_a_subgroup_numbers_the_absent_rank_within_it(self):
         error = "RuntimeError: [Rank 0]: Ranks 1 failed to pass monitoredBarrier in 600000 ms"

@@ -7,18 +7,20 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
-from signal import SIGABRT, SIGKILL
+from signal import SIGABRT
 
 from gpu_attribution.engine import Phase, Ruling, Timeline, derived, downstream, noted, rule, unrelated
 from gpu_attribution.engine.model.events import Event
 from gpu_attribution.engine.text.wording import listed, natural_order, plural
 from gpu_attribution.rules.correlation.common import follows_kill, ranks_of
-from gpu_attribution.rules.correlation.endings import endings
+from gpu_attribution.rules.correlation.endings import CRASH_SIGNALS, FATAL_SIGNALS, endings
 from gpu_attribution.rules.correlation.ranking import is_program_bug
 
-# A rank may print an error of one of these causes once its collective has failed, or while it waits in one.
+# A rank may print an error of one of these causes once its collective has failed.
 _CAUSES_OF_CLEANING_UP = ("app.exception", "app.crash")
-_CAUSES_AFTER_WAITING = (*_CAUSES_OF_CLEANING_UP, "app.launch", "unknown")
+# An aborted collective returns garbage, which the program may take for a size, a pickle or a loss.
+_CAUSES_OF_GARBAGE = ("app.gpu_oom", "app.host_oom", "app.checkpoint", "app.numerics")
+_CAUSES_AFTER_WAITING = (*_CAUSES_OF_CLEANING_UP, *_CAUSES_OF_GARBAGE, "app.launch", "unknown")
 _REASONS_BY_TAG = {
     "timeout": "a rank that times out is waiting for another",
     "peer": "the reporter lost a peer, and is a victim",
@@ -39,7 +41,7 @@ _LOOPBACK = ("127.", "::1", "localhost")
 def rank_ended_by_itself(job: Timeline) -> Iterator[Ruling]:
     """The failure began at a rank that neither waited for another nor was stopped, even if it printed no error.
 
-    SIGSEGV or the like is a crash. SIGKILL, or an exit that the other ranks lost it by, shows where but not why.
+    SIGSEGV or the like is a crash. A signal from outside, or a bare exit, shows where but not why.
     """
     deaths = [ending for ending in endings(job).reported if ending.kind == "signalled"]
     yield from (_derive_death(ending.event, ending.rank) for ending in deaths if ending.event)
@@ -64,14 +66,14 @@ def rank_ended_by_itself(job: Timeline) -> Iterator[Ruling]:
 
 def _derive_death(report: Event, rank: int | None) -> Ruling:
     signal, worker = report.number("signal"), "a worker" if rank is None else f"rank {rank}"
-    was_killed = signal == SIGKILL
+    was_killed = signal not in CRASH_SIGNALS
     return derived(
         report,
         "nothing says who sent the signal" if was_killed else "a launcher does not send this signal",
         name="worker-killed" if was_killed else "worker-crashed",
         cause="unknown" if was_killed else "app.crash",
         summary=f"{worker} {report.fields.get('ended', 'died')}",
-        weight="weak" if signal == SIGABRT else "vague",
+        weight="vague" if signal in FATAL_SIGNALS and signal != SIGABRT else "weak",
         node=report.node,
         ranks=() if rank is None else (rank,),
         tags=("died",),
@@ -88,7 +90,10 @@ def is_failure_explained(job: Timeline) -> bool:
 
 @rule(Phase.DOWNSTREAM)
 def error_of_a_waiting_rank(job: Timeline) -> Iterator[Ruling]:
-    """A rank whose collective fails aborts, or raises while it cleans up. That follows from the wait."""
+    """A rank whose collective fails aborts, raises while it cleans up, or computes with the garbage that it is left.
+
+    Such an error follows from the wait.
+    """
     from_dumps = job.tagged("from-dumps")
     blockers = (event for event in from_dumps if event.cause not in (None, "unknown") and job.weight(event) != "weak")
     blocker = next(blockers, None)
@@ -100,14 +105,18 @@ def error_of_a_waiting_rank(job: Timeline) -> Iterator[Ruling]:
         error = None if rank is None else endings(job).communication_errors.get(rank)
         if "abort" in event.tags and (reason := endings(job).reason_to_abort(event)):
             yield downstream(event, "the process was aborted after a communication error", of=reason)
-        elif error and event.cause in _CAUSES_OF_CLEANING_UP and job.logged_before(error, event):
+        elif error and _may_follow_from(error, event) and job.logged_before(error, event):
             yield downstream(event, f"rank {rank} had already reported: {error.summary}", of=error)
         elif blocker and rank in in_dumps and _is_vague(job, event) and not job.precedes(event, blocker):
             yield downstream(event, "the dumps show this rank waiting for another", of=blocker)
 
 
+def _may_follow_from(error: Event, event: Event) -> bool:
+    return event.cause in _CAUSES_OF_CLEANING_UP or (event.cause in _CAUSES_OF_GARBAGE and "timeout" in error.tags)
+
+
 def _is_vague(job: Timeline, event: Event) -> bool:
-    return job.weight(event) != "firm" and not is_program_bug(job, event)
+    return job.weight(event) != "firm" and not is_program_bug(job, event) and event.cause not in _CAUSES_OF_GARBAGE
 
 
 @rule(Phase.DOWNSTREAM)

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from gpu_attribution.engine import Event, Timeline
 from gpu_attribution.engine.correlate.timeline import cached_between_rulings
 from gpu_attribution.engine.correlate.tolerances import REPORTING_DELAY
+from gpu_attribution.engine.model.events import Source
 from gpu_attribution.rules.correlation.common import follows_kill, is_uncaught, ranks_of
 from gpu_attribution.rules.correlation.failure_window import failure_window
 
@@ -20,7 +21,9 @@ from gpu_attribution.rules.correlation.failure_window import failure_window
 EndingKind = Literal["finished", "raised", "signalled", "aborted", "stopped", "silent"]
 
 # 7 is SIGBUS on Linux, where the job ran. Other systems number it differently.
-_FATAL_SIGNALS = (7, SIGILL, SIGFPE, SIGSEGV, SIGABRT, SIGKILL)
+CRASH_SIGNALS = (7, SIGILL, SIGFPE, SIGSEGV, SIGABRT)
+# A launcher stops its workers with any other signal.
+FATAL_SIGNALS = (*CRASH_SIGNALS, SIGKILL)
 _ABOUT_OTHER_RANKS = frozenset({"peer", "names-absent"})
 # torchrun sends SIGKILL to a worker that has ignored SIGTERM for 30 seconds.
 _MIN_STOP_TO_SIGKILL_SECONDS = 20
@@ -115,7 +118,9 @@ class Endings:
 
     def _kind_reported(self, rank: int | None, report: Event) -> EndingKind:
         signal = report.number("signal")
-        if follows_kill(self._job, report) or (signal and signal not in _FATAL_SIGNALS):
+        if follows_kill(self._job, report):
+            return "stopped"
+        if signal and signal not in FATAL_SIGNALS and report is not self._only_one_told_to_stop:
             return "stopped"
         if not signal:
             return "aborted" if rank in self.waits or rank in self.communication_errors else "raised"
@@ -139,9 +144,18 @@ class Endings:
         return is_late or first.rank not in self.communication_errors or death.rank in self.communication_errors
 
     @cached_property
-    def _first_entries(self) -> dict[tuple[object, str | None], Event]:
+    def _first_entries(self) -> dict[tuple[Source, str | None], Event]:
         """The first failed worker of each launcher."""
         return {(each.source, each.node): each for each in self._job.tagged("exit") if "summary" in each.tags}
+
+    @cached_property
+    def _only_one_told_to_stop(self) -> Event | None:
+        """The one worker that died of SIGTERM or the like while no launcher was stopping, and that its peers lost."""
+        job = self._job
+        if failure_window(job).kills or any("signal" in stop.fields for stop in job.tagged("stop")):
+            return None
+        told = [each for each in self._first_entries.values() if each.number("signal") not in (None, *FATAL_SIGNALS)]
+        return told[0] if len(told) == 1 and self.waits and told[0].rank not in self.waits else None
 
     @cached_property
     def _first_slurm_stop(self) -> Event | None:

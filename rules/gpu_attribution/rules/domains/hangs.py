@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from math import inf
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, doubtful, downstream, noted, rule, upheld
+from gpu_attribution.engine.correlate.tolerances import REPORTING_DELAY
 from gpu_attribution.engine.text.wording import name_ranks, to_ranges
 from gpu_attribution.rules.correlation.common import follows_kill, timeout_of
 from gpu_attribution.rules.correlation.downstream import is_failure_explained
@@ -135,6 +136,9 @@ def _by_silence(job: Timeline) -> list[Ruling]:
     others = {rank: ends.of(rank).kind for rank in range(world) if rank not in waiting}
     # A rank that was aborted, and of whose watchdog no line is seen, waited too: only its output is missing.
     silent = [rank for rank, kind in others.items() if kind != "aborted" or rank in ends.watchdog_lines]
+    if "peer" in first.tags:
+        # A rank that its launcher had to stop was still there.
+        silent = [rank for rank in silent if others[rank] != "stopped"] or silent
     if not silent or "signalled" in others.values() or not _is_silence_telling(job, silent, first):
         return []
     reason = f"{world - len(silent):,} of {world:,} ranks wait, and the rest do not"
@@ -150,16 +154,15 @@ def _by_silence(job: Timeline) -> list[Ruling]:
 
 
 def _first_wait(job: Timeline) -> Event | None:
-    """The first line of a rank that waited in vain. Peers that are lost once the job is being stopped do not count."""
-    timeouts = watchdogs(job).timeouts
-    waits = (event for event in endings(job).waits.values() if not follows_kill(job, event))
-    # A transport's error may follow a stall as well as a peer's exit, so a timeout says more.
-    waits = (event for event in waits if not (timeouts and event.cause and "peer" in event.tags))
-    first = next(iter(job.in_order([*timeouts[:1], *waits])), None)
-    stop = failure_window(job).first_stop
-    if first and "peer" in first.tags and stop and job.precedes(stop, first):
-        return next(iter(timeouts), None)
-    return first
+    """The first timeout, unless a peer was lost well before it, and before the job was being stopped."""
+    waits = job.in_order(event for event in endings(job).waits.values() if not follows_kill(job, event))
+    timeout = next(iter(watchdogs(job).timeouts), None)
+    if not waits or "peer" not in waits[0].tags:
+        return timeout or next(iter(waits), None)
+    loss, stop = waits[0], failure_window(job).first_stop
+    # A rank that times out closes its connections, and a transport's error may follow from a stall too.
+    follows_stall = timeout and (loss.cause or (job.gap(loss, timeout) or 0) <= REPORTING_DELAY)
+    return timeout if follows_stall or (stop and job.precedes(stop, loss)) else loss
 
 
 def _waiting_ranks(job: Timeline) -> set[int]:
@@ -184,13 +187,20 @@ def _is_silence_telling(job: Timeline, silent: Collection[int], first: Event) ->
     limit = placement.known_ranks * (_MAX_SILENT_SHARE_ON_ONE_NODE if are_on_one_node else _MAX_SILENT_SHARE)
     if placement.world_size and len(silent) <= max(1, limit):
         return True
-    stop = failure_window(job).first_stop
-    had_time = stop is not None and (job.gap(first, stop) or 0) >= _MAX_REPORTING_SPREAD_SECONDS
+    had_time = _seconds_until_stopped(job, first) >= _MAX_REPORTING_SPREAD_SECONDS
     if not had_time or len(silent) > max(_USUAL_RANKS_PER_NODE, limit) or not ends.heard_from.issuperset(silent):
         return False
     # Ranks stop for one reason: they are all alive and busy, or they froze or died together with their node.
     alive = sum(rank in ends.watchdog_lines for rank in silent)
     return alive == len(silent) or (not alive and (are_on_one_node or len(silent) == 1))
+
+
+def _seconds_until_stopped(job: Timeline, event: Event) -> float:
+    """For how long the ranks could still log after the event."""
+    window = failure_window(job)
+    if stops := [stop for stop in (window.first_stop, *window.kills[:1]) if stop]:
+        return min(job.gap(event, stop) or 0 for stop in stops)
+    return (window.log_end or 0) - (job.onset(event).latest or inf)
 
 
 def _derive(
