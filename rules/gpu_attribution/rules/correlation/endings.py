@@ -80,6 +80,8 @@ class Endings:
     def waits(self) -> dict[int, Event]:
         """For each rank that waited for another in vain: the first line in which it timed out or lost a peer."""
         lines = self._job.tagged("timeout", "peer", "names-absent")
+        if self._job.ever_tagged("kill"):
+            lines = [event for event in lines if not follows_kill(self._job, event)]
         return self._first_by_rank(event for event in lines if not _is_from_a_side_thread(event))
 
     @cached_property

@@ -6,7 +6,7 @@ from math import inf
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, derived, doubtful, downstream, noted, rule, upheld
 from gpu_attribution.engine.correlate.tolerances import REPORTING_DELAY
 from gpu_attribution.engine.text.wording import name_ranks, to_ranges
-from gpu_attribution.rules.correlation.common import follows_kill, timeout_of
+from gpu_attribution.rules.correlation.common import timeout_of
 from gpu_attribution.rules.correlation.downstream import is_failure_explained
 from gpu_attribution.rules.correlation.endings import endings
 from gpu_attribution.rules.correlation.failure_window import failure_window
@@ -43,10 +43,9 @@ def rank_that_did_not_wait(job: Timeline) -> Iterator[Ruling]:
     """
     absent = {event: _absent_ranks(job, event) for event in job.candidates if "names-absent" in event.tags}
     is_known = any(absent.values()) or do_dumps_show_a_cause(job) or bool(job.tagged("awaited"))
-    if not is_known:
-        found = _by_work_counts(job) or _by_silence(job)
-        is_known = bool(found)
-        yield from found and (_late_errors(job, found[0].ranks or ()) or found)
+    if not is_known and (found := _by_work_counts(job) or _by_silence(job)):
+        is_known = True
+        yield from _late_errors(job, found[0].ranks or ()) or found
     for event, ranks in absent.items():
         if ranks:
             node = job.placement.common_node(ranks)
@@ -72,9 +71,11 @@ def _late_errors(job: Timeline, ranks: Collection[int]) -> list[Ruling]:
     """A rank that raises may block in its clean-up, so that its traceback comes only after the others' timeouts."""
     stop = failure_window(job).first_stop
     raised = (ending.event for ending in map(endings(job).of, ranks) if ending.kind == "raised")
-    errors = (event for event in raised if event and event.cause and not job.is_candidate(event))
+    # A line that comes so late is not enough to blame a node.
+    errors = (event for event in raised if event and event.cause and not job.blames_or_drains(event))
     reason = "the others were waiting for this rank, and its error says why"
-    return [upheld(event, reason) for event in errors if not (stop and job.precedes(stop, event))]
+    late = (event for event in errors if not job.is_candidate(event))
+    return [upheld(event, reason) for event in late if not (stop and job.precedes(stop, event))]
 
 
 # The watchdogs' counts
@@ -82,7 +83,7 @@ def _late_errors(job: Timeline, ranks: Collection[int]) -> list[Ruling]:
 
 def _by_work_counts(job: Timeline) -> list[Ruling]:
     groups, timeouts = watchdogs(job).counts, watchdogs(job).timeouts
-    idle = _never_entered(groups, _timed_out(job)) if groups else {}
+    idle = _never_entered(job, groups)
     behind = idle or _fell_behind(groups)
     if not behind:
         return []
@@ -92,14 +93,7 @@ def _by_work_counts(job: Timeline) -> list[Ruling]:
     return [_derive(job, timeouts[0] if timeouts else count.event, behind, problem, reason, tags=("awaited",))]
 
 
-def _timed_out(job: Timeline) -> set[int | None]:
-    """The ranks that timed out, without those whose wait began only when the others had already given up."""
-    timeouts = watchdogs(job).timeouts
-    in_time = (each for each in timeouts if (job.gap(timeouts[0], each) or 0) <= (timeout_of(each) or inf))
-    return set(map(endings(job).rank_of, in_time))
-
-
-def _never_entered(groups: list[CountsByRank], timed_out: set[int | None]) -> CountsByRank:
+def _never_entered(job: Timeline, groups: list[CountsByRank]) -> CountsByRank:
     """The ranks that have not enqueued the collective that their peers wait in, and that wait in no other group."""
     waiting = {rank for group in groups for rank, count in group.items() if count.is_waiting}
     idle: CountsByRank = {}
@@ -107,8 +101,16 @@ def _never_entered(groups: list[CountsByRank], timed_out: set[int | None]) -> Co
         completed = min((count.completed for count in group.values() if count.is_waiting), default=None)
         if completed is not None:
             idle |= {rank: count for rank, count in group.items() if count.enqueued <= completed}
-    idle = {rank: count for rank, count in idle.items() if rank not in waiting and rank not in timed_out}
+    idle = {rank: count for rank, count in idle.items() if rank not in waiting and not _timed_out(job, rank)}
     return idle if len(idle) <= len(waiting) else {}
+
+
+def _timed_out(job: Timeline, rank: int) -> bool:
+    """Whether the rank timed out, in a wait that began before the others had given up."""
+    wait, timeouts = endings(job).waits.get(rank), watchdogs(job).timeouts
+    if not (wait and timeouts and "timeout" in wait.tags):
+        return False
+    return (job.gap(timeouts[0], wait) or 0) <= (timeout_of(wait) or inf)
 
 
 def _fell_behind(groups: list[CountsByRank]) -> CountsByRank:
@@ -155,7 +157,7 @@ def _by_silence(job: Timeline) -> list[Ruling]:
 
 def _first_wait(job: Timeline) -> Event | None:
     """The first timeout, unless a peer was lost well before it, and before the job was being stopped."""
-    waits = job.in_order(event for event in endings(job).waits.values() if not follows_kill(job, event))
+    waits = job.in_order(endings(job).waits.values())
     timeout = next(iter(watchdogs(job).timeouts), None)
     if not waits or "peer" not in waits[0].tags:
         return timeout or next(iter(waits), None)
@@ -170,7 +172,7 @@ def _waiting_ranks(job: Timeline) -> set[int]:
 
     A rank that only observed a dump signal was not waiting: a thread of its own prints that, whatever the rank does.
     """
-    waiting = {rank for rank, event in endings(job).waits.items() if not follows_kill(job, event)}
+    waiting = set(endings(job).waits)
     # If no line gives a global rank, the ranks of a group that is nearly as large as the world are global ranks.
     members = (event.number("group_rank") for event in watchdogs(job).timeouts)
     waiting = waiting or {member for member in members if member is not None}

@@ -1,6 +1,7 @@
 """What the watchdogs' lines show together: the timeouts, and each rank's counts of work in each process group."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -46,8 +47,9 @@ class Watchdogs:
     def counts(self) -> list[CountsByRank]:
         """For each group, each rank's first counts. A rank that arrives late does not undo that it was waited for."""
         groups: defaultdict[str, CountsByRank] = defaultdict(dict)
+        rank_of = endings(self._job).rank_of
         for event in self._job.in_order(self._job.tagged("work-counts")):
-            group, rank = event.fields.get("group", DEFAULT_GROUP), endings(self._job).rank_of(event)
+            group, rank = event.fields.get("group", DEFAULT_GROUP), rank_of(event)
             rank = event.number("group_rank") if rank is None and group == DEFAULT_GROUP else rank
             enqueued, completed = event.number("enqueued"), event.number("completed")
             if rank is not None and enqueued is not None and completed is not None:
@@ -66,15 +68,18 @@ class Watchdogs:
 
     def group_of(self, failure: Event) -> str | None:
         """The group of a collective that failed. Its line does not say, but the counts that follow it do."""
-        for counts in self._counts_by_member.get((failure.rank, failure.fields.get("group_rank")), ()):
-            if counts.source is failure.source and counts.first.line > failure.first.line:
+        for counts in self._counts_by_member.get(_member(failure), ()):
+            if counts.first.line > failure.first.line:
                 return counts.fields.get("group", DEFAULT_GROUP)
         return DEFAULT_GROUP if failure.rank in (None, failure.number("group_rank")) else None
 
     @cached_property
-    def _counts_by_member(self) -> dict[tuple[int | None, str | None], list[Event]]:
-        lines = self._job.in_order(self._job.tagged("work-counts"))
-        return group_by(lines, lambda event: (event.rank, event.fields.get("group_rank")))
+    def _counts_by_member(self) -> dict[Hashable, list[Event]]:
+        return group_by(self._job.in_order(self._job.tagged("work-counts")), _member)
+
+
+def _member(event: Event) -> Hashable:
+    return event.source, event.rank, event.task, event.fields.get("group_rank")
 
 
 watchdogs = cached_between_rulings(Watchdogs)
