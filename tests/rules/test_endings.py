@@ -8,6 +8,10 @@ from helpers.builders.scenarios import UNKNOWN, run
 from helpers.support import DAY, diagnose, launcher_summary, raised, ruleset, timeouts, verdict, write
 
 LOST = "torch.distributed.DistBackendError: NCCL error: remote process exited or there was a network error"
+NO_ID = (
+    "torch.distributed.DistBackendError: [1] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via "
+    "c10d key-value store by key '0', but store->get('0') got error: wait timeout after 600000ms"
+)
 MISMATCH = "app.collective_mismatch"
 
 
@@ -128,11 +132,7 @@ class TestRanksThatDidNotWait:
         assert verdict(diagnosis) == ("app.exception", [], [1], [])
 
     def test_the_first_rank_of_a_group_never_sets_up_its_communicator(self):
-        error = (
-            "torch.distributed.DistBackendError: [1] is setting up NCCL communicator and retrieving ncclUniqueId from "
-            "[0] via c10d key-value store by key '0', but store->get('0') got error: wait timeout after 600000ms"
-        )
-        diagnosis = diagnose({"out": [started(4), *(raised(rank, error) for rank in (1, 2, 3))]})
+        diagnosis = diagnose({"out": [started(4), *(raised(rank, NO_ID) for rank in (1, 2, 3))]})
         assert verdict(diagnosis) == ("app.hang", [], [0], [])
 
     def test_peers_that_are_lost_while_the_job_is_stopped_name_nobody(self):
@@ -203,6 +203,11 @@ class TestMismatches:
         pair = [timed_out(2, 2, 0), timed_out(3, 2, 1, size=8)]
         assert verdict(diagnose({"out": pair})) == (MISMATCH, [], [], [])
         assert verdict(diagnose({"out": [*pair, timed_out(0, 3, 0), timed_out(1, 4, 0)]})) == (MISMATCH, [], [3], [])
+
+    def test_one_rank_calls_a_group_that_the_others_never_use(self):
+        out = [started(4), raised(2, NO_ID), timed_out(0, 3, 0), timed_out(1, 4, 0)]
+        assert verdict(diagnose({"out": [*out, timed_out(3, 2, 1)]})) == (MISMATCH, [], [2], [])
+        assert verdict(diagnose({"out": out})) == ("app.hang", [], [3], [])
 
     def test_a_few_of_many_ranks_are_no_majority(self):
         assert verdict(run([timeouts([0, 1]), timeouts([2], operation="BROADCAST")])) == (MISMATCH, [], [], [])

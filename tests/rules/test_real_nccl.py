@@ -140,6 +140,13 @@ def test_the_dumps_alone_name_the_rank(name, cause):
     assert verdict(diagnose(dumps)) == (cause, [], [JOBS[name][1]], [])
 
 
+@pytest.mark.parametrize("rank", range(4))
+@pytest.mark.parametrize("name", ["one-rank-broadcasts", "one-rank-reduces-more", "read-blocks-in-a-mesh"])
+def test_the_log_makes_up_for_a_missing_dump(name, rank):
+    files = {path: data for path, data in files_of(name).items() if path != f"traces/rank_{rank}"}
+    assert diagnose(files).responsible_ranks == (JOBS[name][1],)
+
+
 def test_a_node_whose_processes_all_died_is_the_origin_and_is_not_blamed():
     diagnosis = diagnose(files_of("node-loses-power"))
     assert (verdict(diagnosis), diagnosis.origin.node) == (("unknown", [], [2, 3], []), "node-02")

@@ -16,6 +16,7 @@ from gpu_attribution.rules.domains.watchdogs import DEFAULT_GROUP, do_dumps_show
 _POINT_TO_POINT = ("SEND", "RECV", "COALESCED")
 _SAME_SIZE_EVERYWHERE = ("ALLREDUCE", "BROADCAST", "REDUCE", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE")
 _FINGERPRINT_KEY = re.compile(r"(?:^|, )[A-Za-z]+=")
+_SET_UP_TIMEOUT = "communicator-set-up-timeout"
 _MAX_SIDES_SHOWN = 3
 # An error of one of these causes does not explain why a rank left the common order of collectives.
 _CAUSES_AFTER_MISMATCH = (MISMATCH, "app.hang", "app.crash", "unknown")
@@ -71,7 +72,7 @@ def _own_error(job: Timeline, mismatch: Event, ranks: set[int]) -> Event | None:
 def _find_mismatch(job: Timeline, *, is_reported: bool) -> Ruling | None:
     """The first mismatch that names a rank, or else the first of any kind, if no line has reported one already."""
     found = []
-    for calls in (_fingerprints(job), _failed_calls(job), _desync_snapshot(job)):
+    for calls in (_fingerprints(job), _failed_calls(job), _desync_snapshot(job), _new_and_running_groups(job)):
         # In a tie within a group, the other groups' calls at the same sequence number show which one is usual.
         usual: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for (_, sequence), of_place in calls.items():
@@ -98,7 +99,7 @@ def _derive_mismatch(
         name="calls-differ",
         cause=MISMATCH,
         summary=f"at collective {sequence}, {calls}" if sequence else calls,
-        # Old watchdogs print no sequence number, so one rank may only be further behind.
+        # Without a sequence number, which old watchdogs do not print, one rank may only be further behind.
         weight="firm" if is_reported else "vague" if sequence else "weak",
         node=job.placement.common_node(ranks),
         ranks=ranks,
@@ -174,3 +175,15 @@ def _desync_snapshot(job: Timeline) -> _CallsByPlace:
             ranks = listed_ranks(event, "started")
             places["", sequence] += (_Call(rank, rank, event.fields["operation"], event) for rank in ranks)
     return {place: calls for place, calls in places.items() if _is_one_group(calls)}
+
+
+def _new_and_running_groups(job: Timeline) -> _CallsByPlace:
+    """If every rank timed out, those that waited to set up a group called one that the others did not."""
+    if not any(event.name == _SET_UP_TIMEOUT for event in watchdogs(job).timeouts):
+        return {}
+    calls = [
+        _Call(rank, rank, "a new group" if wait.name == _SET_UP_TIMEOUT else "a group already in use", wait)
+        for rank, wait in endings(job).waits.items()
+        if wait.name == _SET_UP_TIMEOUT or "sequence" in wait.fields
+    ]
+    return {(DEFAULT_GROUP, ""): calls} if len(calls) == job.placement.world_size else {}
