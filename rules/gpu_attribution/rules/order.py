@@ -20,7 +20,7 @@ from gpu_attribution.rules.correlation import (
     teardown,
 )
 from gpu_attribution.rules.correlation.scope import attempt, clocks, neighbours
-from gpu_attribution.rules.domains import hangs, kubernetes, megatron, metrics, nvlink
+from gpu_attribution.rules.domains import hangs, kubernetes, megatron, metrics, mismatches, nvlink
 from gpu_attribution.rules.domains.dumps import rules as dumps
 from gpu_attribution.rules.findings import ending, goodput, history, racks, stalls
 from gpu_attribution.rules.findings.hardware import causes as captures
@@ -92,22 +92,16 @@ RULES = (
     nvlink.nvlink_origin,
     history.one_gpu_fails_different_users,
     # DOWNSTREAM: who only reports the failure, and who is being waited for?
-    downstream.worker_died_of_a_signal,
-    # After worker_died_of_a_signal, which derives the aborts that this judges.
-    downstream.abort_after_an_error,
-    downstream.worker_left_without_a_word,
-    hangs.absent_ranks_named,
+    downstream.rank_ended_by_itself,
     hangs.kernel_gave_up_waiting,
-    hangs.ranks_wait_in_different_collectives,
-    hangs.behind_in_work_counts,
-    # After the other hang rules: silence counts only if none of them has named a rank.
-    hangs.silent_rank,
+    mismatches.ranks_made_different_calls,
+    downstream.error_of_a_waiting_rank,
+    # After the rules above: silence counts only if none of them has shown where the failure began.
+    hangs.rank_that_did_not_wait,
     megatron.rerun_was_bad_too,
     megatron.where_the_bad_result_was_computed,
     # After where_the_bad_result_was_computed, whose derived faults become leads here.
     megatron.nodes_whose_rerun_differed,
-    downstream.raised_while_failing,
-    downstream.error_of_another_rank,
     # After the rules that give a consequence a more specific reason.
     downstream.never_a_cause,
     downstream.harmless_lines,
@@ -120,9 +114,7 @@ RULES = (
     metrics.moved_at_the_failure,
     nvlink.fabric_outranks_symptoms,
     depth.fault_beneath_the_awaited,
-    dumps.errors_of_ranks_in_the_dumps,
     depth.nothing_followed_from_it,
-    # After errors_of_ranks_in_the_dumps, which needs the ranks' errors while they are still candidates.
     depth.explained_by_a_deeper_fault,
     racks.rack_echoes,
     # ORDER: which candidate came first, and which ranks and nodes does it blame?
@@ -139,8 +131,8 @@ RULES = (
     root_cause.fault_of_something_shared,
     kubernetes.node_left_for_no_fault_of_its_own,
     root_cause.ranks_on_the_faulty_node,
-    root_cause.worker_named_by_the_launcher,
-    # After worker_named_by_the_launcher, which may find the node.
+    root_cause.ranks_of_the_error,
+    # After ranks_of_the_error, which may find the node.
     kubernetes.node_behind_a_pod,
     root_cause.line_of_a_shared_log,
     root_cause.mentioned_fault,

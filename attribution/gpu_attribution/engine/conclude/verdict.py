@@ -59,6 +59,9 @@ def conclude(
         origin = _origin(job, roots[0])
         if origin.rank not in ranks:
             origin = replace(origin, rank=ranks[0] if len(ranks) == 1 else None)
+        # An error that several nodes' ranks raised alike began on none of them in particular.
+        if not nodes and not ranks and len({job.status(root).node for root in roots if root.from_job} - {None}) > 1:
+            origin = replace(origin, node=None)
         detail = shorten(roots[0].summary, 200)
 
     workload = _complete_workload(job, ruleset.platforms.scheduler_tags)

@@ -99,7 +99,9 @@ class Timeline:
                 self.facts.append(event)
         marks = [mark for mark in marks if in_window(mark.at, scope)]
         # These steps are not in `progress`, because their collectives never completed.
-        self.aborted_steps = _aborted_steps(marks, self.ever_tagged("timeout"), self.ever_tagged("restart"))
+        # A watchdog also aborts a collective that lost a peer, and then prints its counts but no timeout.
+        failures = self.ever_tagged("timeout", "work-counts")
+        self.aborted_steps = _aborted_steps(marks, failures, self.ever_tagged("restart"))
         self._progress_index = _ProgressIndex([mark for mark in marks if mark not in self.aborted_steps], self._status)
         self.progress = self._progress_index.marks
 

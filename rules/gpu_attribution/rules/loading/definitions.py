@@ -167,8 +167,8 @@ def _check_signature(signature: Signature, replaced: Table | None) -> Signature:
         own = re.compile(signature.pattern.encode()).groupindex
         if lost := [name for name in re.compile(replaced["pattern"].encode()).groupindex if name not in own]:
             raise signature.error(f"the pattern needs a group named {lost[0]!r}, as in the note that it replaces")
-    if signature.search and signature.role != "note":
-        raise signature.error('`search` is only for role = "note"')
+    if signature.search and signature.role not in ("note", "fact"):
+        raise signature.error('`search` is only for role = "note" or "fact"')
     triggers: tuple[str, ...] = ()
     if signature.role not in ("progress", "noise") and not signature.at_end:
         triggers = (signature.search,) if signature.search else find_triggers(signature.pattern)
