@@ -29,7 +29,7 @@ test-live: install servers
 	$(BIN)/pytest -m live
 
 servers:
-	tests/live/install-servers
+	PYTHON=$(PYTHON) tests/live/install-servers
 
 lint: install
 	$(BIN)/ruff check .

@@ -7,7 +7,9 @@ from datetime import datetime, timedelta
 
 import pytest
 
+from helpers.builders.hung_jobs import ALL_REDUCE, LOADER, behind, dump, ras
 from helpers.builders.printouts import (
+    BASIC_TOOLS,
     BRAKE,
     findings_with_nodes,
     ibstat,
@@ -23,7 +25,6 @@ from helpers.support import diagnose, diagnose_paths, write
 
 pytestmark = pytest.mark.slow
 
-BASICS = "awk cat cut date grep mkdir mktemp rm sleep sort tail tr uname".split()  # noqa: SIM905
 PORT = "sys/class/infiniband/mlx5_{}/ports/1/"
 
 
@@ -39,7 +40,7 @@ class Node:
         self.folder, self.script = folder, script
         for name in ("bin", "root", "work", "scratch"):
             (folder / name).mkdir()
-        for name in BASICS:
+        for name in BASIC_TOOLS:
             (folder / "bin" / name).symlink_to(shutil.which(name))
 
     def tool(self, name, body="", **outputs):
@@ -80,7 +81,7 @@ def test_what_it_saves_gives_every_finding(node):
     node.tool(
         "ps", psr=["3 90.0 0::/system.slice/a.service telegraf", "4 99.0 0::/system.slice/slurmstepd.scope python"]
     )
-    assert "not captured" not in node.run().stderr
+    assert re.findall(r"not captured: (\S+)", node.run().stderr) == ["py-spy", "ncclras"]
     diagnosis = diagnose_paths(node.folder / "work" / "captures-77")
     names = "gpu_throttled nvlink_degraded gpu_nic_distance ib_port_down fabric_congestion smmu_command_queue cpu_idle_states"
     assert findings_with_nodes(diagnosis) == [(f"perf.{name}", ["gpu-2"]) for name in names.split()]
@@ -135,3 +136,60 @@ def test_where_it_cannot_write_it_prints(node):
 @pytest.mark.skipif(not shutil.which("shellcheck"), reason="shellcheck is not installed")
 def test_it_is_posix_sh(script):
     assert subprocess.run(["shellcheck", "--shell=sh", script], capture_output=True, text=True).stdout == ""
+
+
+def python_process(node, pid, parent=400, program="/usr/bin/python3.11", uid=1000, **variables):
+    files = {
+        "maps": f"00400000-0041f000 r--p 00000000 08:01 12 {program}\n",
+        "status": f"Name:\tpt_main_thread\nPPid:\t{parent}\nUid:\t{uid}\t{uid}\n",
+        "environ": "".join(f"{name}={value}\0" for name, value in variables.items()),
+    }
+    write(
+        node.folder / "root" / "proc",
+        {f"{pid}/{name}": text for name, text in files.items()} | {"self/status": "Uid:\t1000\n"},
+    )
+
+
+def dumped(saved):
+    return re.findall(r"### py-spy dump: pid (\d+), parent 400, rank (\d+)", saved)
+
+
+def test_it_dumps_only_the_jobs_ranks_twice_and_saves_nothing_else_of_them(node):
+    task = {"SLURM_JOB_ID": 77, "SLURM_PROCID": 1, "HF_TOKEN": "s3cret", "NOTE": "s3cret\nRANK=9"}
+    python_process(node, 400, 1, **task, RANK=1)
+    python_process(node, 501, **task, RANK=4, LOCAL_RANK=0)
+    python_process(node, 502, **task, RANK=5, LOCAL_RANK=1)
+    python_process(node, 503, program="/usr/bin/sleep", **task, RANK=5, LOCAL_RANK=1)
+    python_process(node, 600, SLURM_JOB_ID=78, RANK=0, LOCAL_RANK=0)
+    outputs = {"501": dump(ALL_REDUCE, 501), "502": ["Process 502: python --key s3cret", *dump(LOADER, 502)[1:]]}
+    node.tool("py-spy", **outputs)
+    saved = node.run("-").stdout
+    assert dumped(saved) == [("501", "4"), ("502", "5")] * 2
+    assert "s3cret" not in saved
+    diagnosis = diagnose({"out.txt": saved})
+    assert (diagnosis.cause, diagnosis.origin.rank, diagnosis.origin.node) == ("app.hang", 5, "gpu-2")
+
+
+def test_outside_a_slurm_job_it_dumps_the_users_own_ranks_unless_they_are_of_several_jobs(node):
+    python_process(node, 501, OMPI_COMM_WORLD_RANK=3)
+    python_process(node, 502, uid=1001, OMPI_COMM_WORLD_RANK=4)
+    node.tool("py-spy", dump=dump(ALL_REDUCE))
+    assert dumped(node.run("-", SLURM_JOB_ID="").stdout) == [("501", "3")] * 2
+    python_process(node, 503, SLURM_JOB_ID=78, SLURM_PROCID=0)
+    saved = node.run("-", SLURM_JOB_ID="").stdout
+    assert (dumped(saved), "several jobs run here; set SLURM_JOB_ID" in saved) == ([], True)
+
+
+def test_it_says_why_py_spy_failed(node):
+    python_process(node, 501, SLURM_JOB_ID=77, SLURM_PROCID=3)
+    node.tool("py-spy", "echo 'Permission Denied: Try running again with elevated permissions' >&2; exit 1")
+    assert "not captured: py-spy of rank 3 (exit 1: Permission Denied" in node.run("-").stdout
+
+
+def test_only_the_first_two_nodes_ask_for_the_ras_report(node):
+    node.tool("ncclras", 'echo "$*" >>asked', v=ras(warnings=behind(6)))
+    node.tool("hostname", I="10.0.0.2 \n")
+    assert "### ncclras" not in node.run("-", SLURM_NODEID="2").stdout
+    diagnosis = diagnose({"out.txt": node.run("-", SLURM_NODEID="1", NCCL_RAS_ADDR="[::1]:5").stdout})
+    assert (node.folder / "work" / "asked").read_text() == "-v -h ::1 -p 5\n" * 2
+    assert (diagnosis.cause, diagnosis.origin.rank, diagnosis.origin.node) == ("app.hang", 6, "gpu-2")

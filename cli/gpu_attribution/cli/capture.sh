@@ -4,6 +4,10 @@
 #
 #   (sleep 300; srun --overlap --mem=0 --ntasks="$SLURM_NNODES" --ntasks-per-node=1 sh capture.sh [FOLDER | -]) &
 #
+# For a job that hangs, from a login node:
+#
+#   srun --jobid=JOB --overlap --mem=0 --nodes=NODES --ntasks-per-node=1 sh capture.sh
+#
 # It writes one file a node to FOLDER (default: captures-JOB), or with - to standard output.
 #   CAPTURE_SECONDS  how long to sample for (10)
 #   CAPTURE_TIMEOUT  how long to wait for each tool, beyond that (20)
@@ -79,6 +83,8 @@ section() {
 
 settings() {
     printf '%s\n' "### attribution capture" "node=$node" "job=$job" "date $(now)" "place=$place"
+    # NCCL's RAS report names nodes by address.
+    if has ncclras && has hostname; then echo "addresses=$(hostname -I 2>/dev/null)"; fi
     # In a container, or on Arm, little shows a hypervisor for certain.
     if grep -qw hypervisor "$root/proc/cpuinfo" 2>/dev/null ||
         grep -Eqi 'qemu|kvm|vmware|virtual' "$root/sys/class/dmi/id/sys_vendor" "$root/sys/class/dmi/id/product_name" 2>/dev/null; then
@@ -143,8 +149,81 @@ profile() {
     fi
 }
 
+# Prints the pid, parent and rank of the job's Python processes; outside a Slurm job, of the user's own.
+# Of their environment, only the job's id and the rank are used, and only if they are numbers.
+read_ranks() {
+    user=$(awk '/^Uid:/ { print $2 }' "$root/proc/self/status")
+    grep -lsE '/(lib)?python[0-9.]*[a-z]?(\.so[0-9.]*)?( \(deleted\))?$' "$root"/proc/[0-9]*/maps | while read -r maps; do
+        process=${maps%/maps}
+        tr '\n\000' ' \n' <"$process/environ" | awk -F '[=\t]' -v pid="${process##*/}" -v job="$job" -v user="$user" '
+            FILENAME ~ /status$/ { status[$1] = $2; next }
+            /^[A-Z_]+=[0-9]+$/ { value[$1] = $2 }
+            END {
+                if (job == "" ? status["Uid:"] != user : value["SLURM_JOB_ID"] != job) exit
+                count = split("RANK OMPI_COMM_WORLD_RANK PMIX_RANK PMI_RANK SLURM_PROCID", names, " ")
+                for (level = 1; level <= count; level++)
+                    if (names[level] in value) {
+                        rank = value[names[level]]
+                        if (level == 1 && "LOCAL_RANK" in value) level = 0
+                        print level, pid, status["PPid:"] + 0, rank, value["SLURM_JOB_ID"]
+                        exit
+                    }
+            }' "$process/status" -
+    done 2>/dev/null | sort -k 1,1n -k 2,2n | awk '
+        # A launcher has a number of its own, so only the processes with the most specific variable count.
+        NR == 1 { level = $1; job = $5 }
+        $5 != job { several = 1 }
+        $1 == level && NR <= 256 { found = found $2 " " $3 " " $4 "\n" }
+        END { if (several) { print "several jobs run here; set SLURM_JOB_ID"; exit 1 } printf "%s", found }'
+}
+
+stacks() {
+    if ! has py-spy; then
+        missed py-spy "not installed here"
+    elif ! bounded "$timeout" read_ranks; then
+        missed py-spy "$why"
+    elif [ ! -s "$scratch/out" ]; then
+        missed py-spy "no Python process of the job is visible here"
+    else
+        cat "$scratch/out" >"$scratch/ranks"
+        stop=$(($(date +%s) + 3 * timeout))
+        while read -r process parent rank; do
+            if [ "$(date +%s)" -gt "$stop" ]; then
+                missed "py-spy from pid $process on" "out of time"
+                break
+            # With --nonblocking, py-spy does not pause the process.
+            elif bounded "$timeout" py-spy dump --nonblocking --pid "$process"; then
+                echo "### py-spy dump: pid $process, parent $parent, rank $rank, at $(now)"
+                # The command line above the version is left out, because it may hold a secret.
+                awk 'shown; !shown && /^Python v[0-9]/ { shown = 1; print $1, $2 }' "$scratch/out"
+            else
+                missed "py-spy of rank $rank" "$why"
+            fi
+        done <"$scratch/ranks"
+    fi
+}
+
+# One report covers the whole job, so only two nodes ask: the process that would answer on one may be the stuck one.
+ras() {
+    case ${SLURM_NODEID:-0} in 0 | 1) ;; *) return ;; esac
+    set -- ncclras -v
+    case ${NCCL_RAS_ADDR:-} in
+    *:*) set -- "$@" -h "$(printf %s "${NCCL_RAS_ADDR%:*}" | tr -d '[]')" -p "${NCCL_RAS_ADDR##*:}" ;;
+    esac
+    if ! has ncclras; then
+        missed ncclras "not installed here"
+    elif bounded "$timeout" "$@"; then
+        echo "### ncclras at $(now)"
+        cat "$scratch/out"
+    else
+        missed ncclras "$why"
+    fi
+}
+
 capture() {
     settings
+    stacks
+    ras
     set -- "$root"/sys/class/infiniband/*/ports/*
     if [ -d "$1" ] && bounded "$timeout" read_counters; then counters; else missed "port counters" "no RDMA port shows any"; fi
     # The clock starts after the first reading of the counters, so that the two are the full sample time apart.
@@ -162,11 +241,14 @@ capture() {
     if has ibstat || [ ! -d "$1" ]; then section "$timeout" ibstat; else section "$timeout" read_ports; fi
     section $((seconds + timeout)) turbostat --quiet --interval "$seconds" --num_iterations 1
     profile
-    if [ -d "$1" ]; then
+    # A second sample shows what the ports counted meanwhile, and whether the ranks moved.
+    if [ -d "$1" ] || [ -s "$scratch/ranks" ] || has ncclras; then
         left=$((began + seconds - $(date +%s)))
         [ "$left" -le 0 ] || sleep "$left"
-        if bounded "$timeout" read_counters; then counters; fi
     fi
+    if [ -d "$1" ] && bounded "$timeout" read_counters; then counters; fi
+    if [ -s "$scratch/ranks" ]; then stacks; fi
+    if has ncclras; then ras; fi
     echo "### end of attribution capture"
 }
 

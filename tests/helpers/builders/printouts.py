@@ -2,6 +2,8 @@
 
 from helpers.support import DAY, diagnose, job, progress
 
+# The utilities that the capture script needs.
+BASIC_TOOLS = "awk cat cut date grep mkdir mktemp rm sleep sort tail tr uname".split()  # noqa: SIM905
 BRAKE = {"HW Slowdown": "Active", "HW Power Brake Slowdown": "Active"}
 HOT = {"HW Slowdown": "Active", "HW Thermal Slowdown": "Active"}
 H100 = "NVIDIA H100 80GB HBM3"

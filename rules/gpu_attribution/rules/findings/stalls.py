@@ -18,7 +18,7 @@ from gpu_attribution.rules.parsers.last_write import LastWrite
 
 STALLED = "job.stalled"
 
-_MIN_STALL_SECONDS = 300
+MIN_STALL_SECONDS = 300
 _MIN_MISSED_REPORTS = 5
 # A checkpoint or an evaluation may take this many times as long as the longest one before it.
 _PAUSE_MARGIN = 2
@@ -59,26 +59,38 @@ def progress_so_far(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
         summary=f"The job has logged {stall.sentence}.",
         evidence=(quote(last.source, last.at),),
         fix="Find the rank that the others wait for before you cancel the job: cancelling destroys the evidence.",
-        confirm="Run `py-spy dump` on each rank, or have Flight Recorder dumps written by writing to the pipes of "
-        "TORCH_NCCL_DEBUG_INFO_PIPE_FILE, and diagnose again.",
+        confirm="Run `attribution capture-script` on the job's nodes, to save `py-spy dump` of each rank and NCCL's "
+        "RAS report, or have Flight Recorder dumps written through TORCH_NCCL_DEBUG_INFO_PIPE_FILE. Diagnose again.",
     )
     summary = diagnosis.summary if stall.sentence in diagnosis.summary else f"{diagnosis.summary} {finding.summary}"
     findings = (finding, *diagnosis.findings)
     return replace(diagnosis, summary=summary, stalled_since=to_datetime(stall.since), findings=findings)
 
 
+def has_stalled(job: Timeline) -> bool:
+    """Whether the job's progress stopped long before the present or, if the job has ended, before its end."""
+    last = _latest_mark(job)
+    return bool(last and _find_stall(job, last))
+
+
 def _last_progress(job: Timeline) -> Progress | None:
     if job.scope.terminal_state != "running" or (job.workload.state or "").upper() in _NOT_EXECUTING_STATES:
         return None
+    return _latest_mark(job)
+
+
+def _latest_mark(job: Timeline) -> Progress | None:
     return max(job.progress, key=lambda mark: (mark.at.earliest or 0, mark.source.part, mark.at.line), default=None)
 
 
 def _find_stall(job: Timeline, last: Progress) -> _Stall | None:
     # For saved files, the latest line of any log stands for the present.
     now = job.scope.as_of or max((source.last_time or 0 for source in job.sources), default=0)
+    if job.workload.end and job.scope.terminal_state != "running":
+        now = job.workload.end.timestamp()
     if last.at.time is not None:
         usual_gap, longest_pause = _reporting_gaps(job)
-        limit = max(_MIN_STALL_SECONDS, _MIN_MISSED_REPORTS * usual_gap, _PAUSE_MARGIN * longest_pause)
+        limit = max(MIN_STALL_SECONDS, _MIN_MISSED_REPORTS * usual_gap, _PAUSE_MARGIN * longest_pause)
         if now - last.at.time <= limit:
             return None
         cadence = f"; it had reported every {duration(usual_gap)}" if usual_gap >= 1 else ""
@@ -92,7 +104,7 @@ def _find_stall(job: Timeline, last: Progress) -> _Stall | None:
     usual_gap = ran / max(1, len(training_steps(job)))
     seconds_to_fill_buffer = ran * _BUFFER_BYTES / max(1, last.source.bytes_read)
     buffering = min(ran, _PAUSE_MARGIN * seconds_to_fill_buffer)
-    if now - since <= max(_MIN_STALL_SECONDS, _MIN_MISSED_REPORTS * usual_gap, buffering):
+    if now - since <= max(MIN_STALL_SECONDS, _MIN_MISSED_REPORTS * usual_gap, buffering):
         return None
     return _Stall(since, f"no progress since {_format_time(since)} or before, at step {last.step}")
 

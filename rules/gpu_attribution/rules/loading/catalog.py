@@ -24,12 +24,29 @@ from gpu_attribution.rules.parsers import formats, history, platforms, prefixes,
 from gpu_attribution.rules.parsers.decoders.registry import DECODERS
 from gpu_attribution.rules.parsers.dumps.reader import FLIGHT_RECORDER
 from gpu_attribution.rules.parsers.last_write import LAST_WRITE_READER
-from gpu_attribution.rules.parsers.tools import capture_script, ibstat, nccl, nvidia_smi, perf_report, port_counters
+from gpu_attribution.rules.parsers.tools import (
+    capture_script,
+    ibstat,
+    nccl,
+    nccl_ras,
+    nvidia_smi,
+    perf_report,
+    port_counters,
+    py_spy,
+)
 from gpu_attribution.rules.parsers.tools.turbostat import READER as TURBOSTAT_READER
 from gpu_attribution.rules.parsers.topology.formats import READER as TOPOLOGY_READER
 
 BUILT_IN = Path(__file__).parent.parent
-_ARTIFACT_READERS = (FLIGHT_RECORDER, LAST_WRITE_READER, nccl.TOPOLOGY_XML_READER, history.READER, TOPOLOGY_READER)
+_ARTIFACT_READERS = (
+    FLIGHT_RECORDER,
+    LAST_WRITE_READER,
+    nccl.TOPOLOGY_XML_READER,
+    history.READER,
+    TOPOLOGY_READER,
+    py_spy.JSON_READER,
+    nccl_ras.JSON_READER,
+)
 _PRINTOUT_READERS = (
     capture_script.READER,
     nvidia_smi.GPU_QUERY_READER,
@@ -40,6 +57,8 @@ _PRINTOUT_READERS = (
     TURBOSTAT_READER,
     perf_report.READER,
     nccl.NCCL_TESTS_READER,
+    py_spy.READER,
+    nccl_ras.READER,
 )
 
 Files = Sequence[tuple[Path, bytes]]

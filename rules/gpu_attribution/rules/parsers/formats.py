@@ -10,6 +10,7 @@ from typing import Any
 from gpu_attribution.engine.model.definitions import LogFormat
 from gpu_attribution.engine.text.prefix import KERNEL
 from gpu_attribution.rules.parsers import prefixes
+from gpu_attribution.rules.parsers.tools import py_spy
 
 _MAX_RECORD_LINES = 10_000
 _VERBOSE_HEAD = re.compile(rb"(?P<time>[A-Z][a-z]{2} [\d-]{10} [\d:.]{8,15} [A-Z]{1,5}) \[s=")
@@ -138,6 +139,7 @@ FORMATS = (
     LogFormat("journal", "node", _JSON_JOURNAL, unwrap=partial(_unwrap_journal, read=_json_records)),
     LogFormat("journal", "node", _FIELD_JOURNAL, unwrap=partial(_unwrap_journal, read=_field_records)),
     LogFormat("job", "job", r'\{"log": ?"', unwrap=_unwrap_docker),
+    LogFormat("job", "job", _log_start(py_spy.DUMP_START), unwrap=py_spy.without_values),
     LogFormat("journal", "node", r"-- (?:Logs begin|Journal begins|Boot \w+ --|No entries)"),
     LogFormat("syslog", "node", prefixes.SYSLOG_PREFIX, share=0.5),
     LogFormat("syslog", "node", prefixes.RFC_5424_PREFIX, share=0.5),

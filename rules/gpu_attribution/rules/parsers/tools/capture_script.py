@@ -57,7 +57,7 @@ READER = PrintoutReader(
     name="capture_script",
     triggers=("attribution capture",),
     opens=r"(?P<unit>###) (?:end of )?attribution capture$",
-    holds=r"date \d|(?:node|job|place|virtual_machine|job_cpus|(?:default_)?topology_file|service|NCCL_\w+)=",
+    holds=r"date \d|(?:node|job|place|addresses|virtual_machine|job_cpus|(?:default_)?topology_file|service|NCCL_\w+)=",
     dated_by=r"^date ",
     read=_read,
 )
