@@ -1,4 +1,4 @@
-"""Times `attribution sweep` into SQLite, over small failed jobs on a real Slurm. See docs/internals/performance.md."""
+"""Times `attribution sweep` into SQLite, over small jobs on a real Slurm. See docs/internals/performance.md."""
 
 import argparse
 import os
@@ -24,8 +24,14 @@ sed -E "s/20[0-9]{2}-[0-9]{2}-[0-9]{2}/$(date +%F)/; s/([IWE])[0-9]{4} /\1$(date
 """
 
 
+# A success prints 2,000 steps, which is more than the sweep reads of it.
+SUCCESS = r"""#!/bin/bash
+seq -f "[$(date '+%F %T')] iteration %g | elapsed time per iteration (ms): 412.5 | lm loss: 2.5" 2000
+"""
+
+
 def run_jobs(folder: Path, jobs: int, exit_code: int = 1) -> None:
-    (folder / "job.sh").write_text(f"{SCRIPT}exit {exit_code}\n")
+    (folder / "job.sh").write_text(f"{SCRIPT if exit_code else SUCCESS}exit {exit_code}\n")
     for first in range(0, jobs, 1000):
         array = f"--array=0-{min(1000, jobs - first) - 1}"
         subprocess.run(["sbatch", "--quiet", array, "--mem=10M", "job.sh", *LOGS], cwd=folder, check=True)
@@ -66,13 +72,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=1000)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--succeed", action="store_true", help="run jobs that succeed")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="sweep-", dir="/tmp") as name:
         folder = Path(name)
         os.environ["SLURM_CONF"] = f"{folder}/lab/etc/slurm.conf"
         try:
             subprocess.run([LAB, "up", folder / "lab"], check=True)
-            run_jobs(folder, arguments.jobs)
+            run_jobs(folder, arguments.jobs, 0 if arguments.succeed else 1)
             measure(folder, arguments.jobs, arguments.rounds)
         finally:
             subprocess.run([LAB, "down", folder / "lab"], check=True)

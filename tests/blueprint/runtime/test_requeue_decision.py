@@ -157,3 +157,7 @@ def test_a_note_replaces_the_last_one_and_keeps_the_sites_text():
     assert with_note(with_note("", "first; one"), "it's second") == "attribution: it s second"
     assert with_note(with_note("project 7", "first") + "; later", "second") == "project 7; later; attribution: second"
     assert with_note('{"project": 7}', "first") is None
+
+
+def test_a_job_that_failed_behind_an_exit_code_of_0_is_left_alone():
+    assert decided(ended("COMPLETED")) == ("leave", ())

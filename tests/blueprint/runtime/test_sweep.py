@@ -19,7 +19,7 @@ from gpu_attribution.blueprint.store.sweeps import BACKOFF, Sweeps
 from helpers.command import PROGRAM
 from helpers.fakes.slurm import NOW
 from helpers.servers.processes import wait_for
-from helpers.sites import NO_MODULE, OUT_OF_MEMORY, coverage
+from helpers.sites import OUT_OF_MEMORY, coverage
 
 KEPT_OF_A_FAILURE = 2  # its log, and the scheduler's record
 HOUR = 3600
@@ -40,9 +40,9 @@ def many(slurm, jobs):
     slurm.save()
 
 
-def test_every_ended_job_is_stored_once_and_a_success_without_its_log(any_site, slurm):
+def test_every_ended_job_is_stored_once_and_a_success_without_evidence(any_site, slurm):
     slurm.add("1", log=[OUT_OF_MEMORY])
-    slurm.add("2", "COMPLETED", log=[NO_MODULE])
+    slurm.add("2", "COMPLETED", log=["step 9 loss 0.5"])
     slurm.add("3", "RUNNING")
     slurm.add("4", end=NOW - 30 * HOUR)
     assert any_site.sweep().stored == {"application": 1, "none": 1}

@@ -10,7 +10,15 @@ from typing import NamedTuple
 
 from gpu_attribution.blueprint.collectors.loki.lines import JobLineDater
 from gpu_attribution.blueprint.collectors.loki.times import nanoseconds
-from gpu_attribution.blueprint.core.connectors import BackendError, CollectorTraits, Pod, PodLog, Request
+from gpu_attribution.blueprint.core.connectors import (
+    ENDING_LINES,
+    ENDING_LOGS,
+    BackendError,
+    CollectorTraits,
+    Pod,
+    PodLog,
+    Request,
+)
 from gpu_attribution.blueprint.core.settings.backends import KUEUE, KueueSettings
 from gpu_attribution.blueprint.core.settings.loki import LokiSettings
 from gpu_attribution.blueprint.evidence.spool import Spool
@@ -49,6 +57,7 @@ class _Result(NamedTuple):
 class PodLogs:
     traits = CollectorTraits(
         reads=("job_logs",),
+        reads_endings=True,
         serves=lambda scheduler: scheduler == KUEUE,
         label="pod logs",
         fixes={"no Loki stream": _SHIP_TO_LOKI, "pods/log": "Grant `get` on pods/log."},
@@ -68,10 +77,14 @@ class PodLogs:
                 problems[_Problem("partial", f"{pod.missing}, and no Loki stream has a pod_label")].append(pod)
         logs = [(pod, log) for pod in request.attempt.pods if not pod.missing for log in pod.logs]
         limit = self._settings.max_logs
+        if request.only_ending:
+            logs = logs[:ENDING_LOGS]
         for pod, _ in logs[limit:]:
             problems[_Problem("partial", f"beyond the first {plural(limit, 'log')} (kueue.max_logs)")].append(pod)
         logs = logs[:limit]
         lines = max(min(_MIN_LINES, self._settings.max_lines), self._settings.max_lines // (len(logs) or 1))
+        if request.only_ending:
+            lines = min(lines, ENDING_LINES)
         with ThreadPoolExecutor(self._settings.parallel, _NAME) as pool:
             results = pool.map(partial(self._read_or_explain, request, Spool(), lines), logs)
             for (pod, _), (observation, problem, detail) in zip(logs, results, strict=True):

@@ -42,7 +42,7 @@ def serving(collectors: Collectors, scheduler: str | None) -> Collectors:
     return {name: entry for name, entry in collectors.items() if traits_of(entry[0]).serves(scheduler)}
 
 
-def collect(collectors: Collectors, attempt: Attempt, timezone: str) -> Collected:
+def collect(collectors: Collectors, attempt: Attempt, timezone: str, *, only_ending: bool = False) -> Collected:
     """Runs the collectors. Each gets one coverage entry under its name, followed by its entries for single sources."""
     workload, collected = attempt.workload, Collected()
     if workload.start is None:
@@ -53,13 +53,27 @@ def collect(collectors: Collectors, attempt: Attempt, timezone: str) -> Collecte
     runs = []
     for name, (collector, settings) in collectors.items():
         deadline, retries = time.monotonic() + settings.timeout, settings.retries
-        request = Request(attempt=attempt, start=start, end=end, timezone=timezone, deadline=deadline, retries=retries)
+        request = Request(
+            attempt=attempt,
+            start=start,
+            end=end,
+            timezone=timezone,
+            deadline=deadline,
+            retries=retries,
+            only_ending=only_ending,
+        )
         runs.append(_CollectorThread(name, collector, request, settings.timeout))
     for run in runs:
         evidence, coverage = run.result()
         collected.items += evidence
         collected.coverage += coverage
     return collected
+
+
+def collect_endings(collectors: Collectors, attempt: Attempt, timezone: str) -> Collected:
+    """The last lines of the job's own logs, from the collectors that can read just those."""
+    capable = {name: entry for name, entry in collectors.items() if traits_of(entry[0]).reads_endings}
+    return collect(serving(capable, attempt.workload.scheduler), attempt, timezone, only_ending=True)
 
 
 def collect_second_look(

@@ -12,6 +12,10 @@ T = TypeVar("T")
 
 # Starts the error of a Coverage whose backend answered with only part of its data, so that a later try may get it all.
 PARTIAL_ANSWER = "the server warns"
+# With `Request.only_ending`, a collector reads at most this many logs, and this much from the end of each.
+ENDING_LOGS = 16
+ENDING_BYTES = 64 * 2**10
+ENDING_LINES = 500
 
 
 class BackendError(Exception):
@@ -88,6 +92,8 @@ class Request:
     # When collecting must stop, as a value of `time.monotonic`.
     deadline: float
     retries: int = 0
+    # Whether only the last lines of the job's own logs are wanted. It is set only for a collector that `reads_endings`.
+    only_ending: bool = False
 
     @property
     def workload(self) -> Workload:
@@ -160,6 +166,8 @@ class CollectorTraits:
 
     # The kinds of evidence that the collector may give.
     reads: tuple[Literal["job_logs", "node_logs", "metrics"], ...] = ("job_logs", "node_logs")
+    # Whether the collector honours `Request.only_ending`. If not, the sweep does not ask it about a small success.
+    reads_endings: bool = False
     # Tells from a scheduler's name whether the collector has anything to read for that scheduler's jobs.
     serves: Callable[[str | None], bool] = lambda _: True
     # `attribution check` tries a collector that has no `check()` on recent jobs. It calls the evidence by `label`,

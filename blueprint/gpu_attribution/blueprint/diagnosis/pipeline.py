@@ -47,6 +47,8 @@ if TYPE_CHECKING:  # these import httpx and SQLAlchemy, which are loaded only if
 
 _JOB_FILES = "job_files"
 NOT_READ = Coverage(collector=_JOB_FILES, status="empty", error="skipped: the job succeeded")
+_ENDING_READ = replace(NOT_READ, error=f"{NOT_READ.error}, and the end of its log shows no failure")
+_MAY_GROW = "its logs may still grow"
 
 log = logging.getLogger(__name__)
 
@@ -108,13 +110,44 @@ class Pipeline:
             raise UnknownJob(f"job {lookup.job_id} has no attempt {lookup.attempt}, but: {states}")
         return attempts[(lookup.attempt or 0) - 1]
 
-    def diagnose_success(self, attempt: Attempt) -> Outcome | None:
-        """Diagnoses an attempt from the scheduler's record alone. None unless that shows that it succeeded."""
-        if terminal_state(attempt.workload.state) != "pass" or self._has_supply(attempt):
+    def diagnose_success(self, attempt: Attempt, collectors: runner.Collectors) -> Outcome | None:
+        """Diagnoses an attempt from the scheduler's record and the end of its logs. None unless both show a success.
+
+        A log that cannot be read changes nothing, and is not tried again.
+        """
+        workload = attempt.workload
+        if terminal_state(workload.state) != "pass" or self._has_supply(attempt):
             return None
-        evidence = self._assemble(attempt, topology_evidence(self.config, attempt), [NOT_READ])
+        began = attempt.as_of or datetime.now(UTC)
+        endings = runner.collect_endings(collectors, attempt, self._zone)
+        if self._shows_failure(attempt, endings.items):
+            return None
+        # The endings are left out of the diagnosis, since figures such as the number of checkpoints need a whole log.
+        problem = next((entry.error for entry in endings.coverage if entry.error), "no log is known")
+        unread = replace(NOT_READ, error=f"{NOT_READ.error}, and the end of its log could not be read: {problem}")
+        coverage = [_ENDING_READ if endings.items else unread]
+        evidence = self._assemble(attempt, topology_evidence(self.config, attempt), coverage)
         diagnosis = analyse_evidence(evidence, self.ruleset).diagnosis
-        return Outcome(attempt, diagnosis, evidence) if diagnosis.cause == "none" else None
+        may_grow = workload.start and workload.end and began < workload.end + self.config.settle
+        return (
+            Outcome(attempt, diagnosis, evidence, _MAY_GROW if may_grow else None)
+            if diagnosis.cause == "none"
+            else None
+        )
+
+    def _shows_failure(self, attempt: Attempt, endings: Sequence[EvidenceItem]) -> bool:
+        """Whether the end of a log shows a failure. In a log that another job wrote to, it may be that job's."""
+
+        def any_failure(items: Sequence[EvidenceItem]) -> bool:
+            own = [item for item in items if not item.header.shared]
+            return (
+                bool(own) and analyse_evidence(self._assemble(attempt, own, []), self.ruleset).diagnosis.cause != "none"
+            )
+
+        if not any_failure(endings):
+            return False
+        marked = self._mark_shared_logs(endings, attempt)  # this may ask the scheduler, so it is done last
+        return marked == list(endings) or any_failure(marked)
 
     def diagnose(
         self,
@@ -251,7 +284,7 @@ class Pipeline:
         if failed := {entry.collector for entry in outcome.diagnosis.coverage if _is_worth_retrying(entry)}:
             return f"{listed(sorted(failed), 8)} failed"
         if workload.start and began < workload.end + self.config.settle:
-            return "its logs may still grow"
+            return _MAY_GROW
         if began < workload.end + self.config.late_logs and self._expects_node_logs(outcome.diagnosis):
             question = second_look.find_question(outcome.diagnosis, outcome.timeline, self.ruleset)
             if question and question.quiet:
@@ -291,6 +324,11 @@ class Pipeline:
 
     def _localise(self, moment: datetime | None) -> datetime | None:
         return moment and moment.astimezone(fixed_zone(offset_at(parse_zone(self._zone), moment.timestamp())))
+
+
+def logs_were_skipped(diagnosis: Diagnosis) -> bool:
+    """Whether the diagnosis is of a success whose logs the sweep did not read in full."""
+    return any((entry.error or "").startswith(str(NOT_READ.error)) for entry in diagnosis.coverage)
 
 
 def _is_worth_retrying(entry: Coverage) -> bool:

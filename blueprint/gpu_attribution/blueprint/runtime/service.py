@@ -11,7 +11,7 @@ from gpu_attribution.blueprint.core.connectors import Attempt
 from gpu_attribution.blueprint.core.records import Record, key_of
 from gpu_attribution.blueprint.diagnosis import replay
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC
-from gpu_attribution.blueprint.diagnosis.pipeline import NOT_READ, Outcome, Pipeline
+from gpu_attribution.blueprint.diagnosis.pipeline import Outcome, Pipeline, logs_were_skipped
 from gpu_attribution.blueprint.evidence import supplies
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.features.alerts.dispatcher import AlertDispatcher
@@ -88,18 +88,17 @@ class Service:
     def diagnose_with_logs(self, attempt: Attempt, *, refresh: bool = False) -> StoredResult:
         """Diagnoses a success again if the sweep skipped its logs, to measure its speed."""
         stored = self.find_final(attempt, refresh=refresh)
-        logs_unread = stored is not None and NOT_READ in stored.diagnosis.coverage
+        logs_unread = stored is not None and logs_were_skipped(stored.diagnosis)
         return self.diagnose(attempt, refresh=refresh or logs_unread)
 
     def diagnose_swept(self, attempt: Attempt, collectors: Collectors) -> StoredResult:
-        """The sweep reads no log of a small success, and replaces no final diagnosis."""
+        """The sweep reads only the end of a small success's logs, and replaces no final diagnosis."""
+        stored_evidence = self.diagnoses.stored_evidence(key_of(attempt.workload))
         outcome = None
-        if not self.config.fleet.reads_success(attempt.workload):
-            outcome = self.pipeline.diagnose_success(attempt)
-        if outcome is None:
-            stored_evidence = self.diagnoses.stored_evidence(key_of(attempt.workload))
-            outcome = self.pipeline.diagnose(attempt, stored_evidence, collectors)
-        return self.save(outcome)
+        # Stored evidence shows a failure that an earlier look found, in a log that may be gone by now.
+        if not (stored_evidence or self.config.fleet.reads_success(attempt.workload)):
+            outcome = self.pipeline.diagnose_success(attempt, collectors)
+        return self.save(outcome or self.pipeline.diagnose(attempt, stored_evidence, collectors))
 
     def deliver(self) -> list[str]:
         """Sends what waits. Returns the outputs that failed; webhooks retry by themselves."""

@@ -5,12 +5,14 @@ import grp
 import io
 import os
 import pwd
+import re
 import shlex
 import stat
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from os.path import realpath
 from pathlib import Path
 
@@ -19,7 +21,15 @@ from gpu_attribution.blueprint.collectors.local.attempt_part import CLOCK_SLACK_
 from gpu_attribution.blueprint.collectors.local.dated_log import DatedLog
 from gpu_attribution.blueprint.collectors.local.reader import FILE_FIXES, LARGE_LOG_END_SUFFIX, FileReader, check_mounts
 from gpu_attribution.blueprint.core import path_templates
-from gpu_attribution.blueprint.core.connectors import Attempt, BackendError, CollectorTraits, Request, Scheduler
+from gpu_attribution.blueprint.core.connectors import (
+    ENDING_BYTES,
+    ENDING_LOGS,
+    Attempt,
+    BackendError,
+    CollectorTraits,
+    Request,
+    Scheduler,
+)
 from gpu_attribution.blueprint.core.file_access import FileAccess
 from gpu_attribution.blueprint.core.path_templates import PathMatch, escape_template
 from gpu_attribution.blueprint.core.settings.backends import KUEUE, FileSettings
@@ -45,6 +55,7 @@ class JobFiles:
     def traits(self) -> CollectorTraits:
         return CollectorTraits(
             reads=("job_logs",),
+            reads_endings=True,
             # Kubernetes names no log files, so only a configured template can find one.
             serves=lambda scheduler: scheduler != KUEUE or bool(self.settings.job_logs),
             label="logs",
@@ -61,6 +72,8 @@ class JobFiles:
         def choose(match: PathMatch, log: DatedLog, modified: float, *, appends: bool) -> LogPart | str:
             nonlocal dumped
             part = attempt_part.find_attempt_part(request, match.path, log, modified, appends)
+            if isinstance(part, LogPart) and request.only_ending:
+                return _ending_of(part, log)
             if isinstance(part, LogPart) and not dumped:
                 tail = log.read(max(part.start, part.end - _TAIL_BYTES), part.end)
                 dumped = any(message in tail for message in _DUMP_MESSAGES)
@@ -68,7 +81,8 @@ class JobFiles:
 
         # A log that the program writes itself (`job_logs`) may be appended to by every attempt.
         for patterns, appends in ((named, attempt.appends), (self.settings.job_logs, True)):
-            for item in reader.read(reader.matches(patterns), partial(choose, appends=appends)):
+            matches = islice(reader.matches(patterns), ENDING_LOGS if request.only_ending else None)
+            for item in reader.read(matches, partial(choose, appends=appends)):
                 found = True
                 yield item
         if reader.last_write and request.workload.end is None:
@@ -78,12 +92,25 @@ class JobFiles:
         if dumped and uid is not None:
             with contextlib.suppress(KeyError):
                 patterns += tuple(escape_template(pwd.getpwuid(uid).pw_dir) + name for name in _HOME_DUMP_TEMPLATES)
-        for item in reader.read(reader.matches(patterns), partial(_choose_artifact, request)):
+        for item in reader.read(
+            reader.matches(() if request.only_ending else patterns), partial(_choose_artifact, request)
+        ):
             yield replace(item, kind="artifact") if isinstance(item, Observation) else item
         if not found:
             unmounted = check_mounts(named, attempt.placeholders.get("work_dir"))
             reason = _explain_missing_log(attempt, [*named, *self.settings.job_logs])
             yield from unmounted or [Coverage(collector="", status="empty", error=reason)]
+
+
+def _ending_of(part: LogPart, log: DatedLog) -> LogPart | str:
+    """The last whole lines of a part. A line that is cut could lose the prefix that makes it a mere quote."""
+    start = part.end - ENDING_BYTES
+    if start <= part.start:
+        return part
+    if log.is_compressed:
+        return "compressed, so its end cannot be read alone"
+    line_end = re.search(rb"[\r\n]", log.read(start, part.end))
+    return part._replace(start=start + line_end.end() if line_end else part.end)
 
 
 def _supply_advice(attempt: Attempt) -> str:

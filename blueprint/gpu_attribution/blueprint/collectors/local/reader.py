@@ -117,13 +117,15 @@ class FileReader:
                     stream = self._spool.stream([self._spool.add(log.read(start, end))])
                 else:
                     stream = FileRegion(self._access, match.path, status.st_ino, start, end, self._settings.timeout)
+                # Numbering the lines means reading all that lies before them.
+                is_numbered = start <= (0 if self._request.only_ending else _MAX_OFFSET_FOR_LINE_NUMBERS)
                 yield Observation(
                     source=source,
                     stream=stream,
                     node=match.node,
                     rank=match.rank,
                     timezone=part.timezone,
-                    first_line=1 + log.lines_before(start) if start <= _MAX_OFFSET_FOR_LINE_NUMBERS else None,
+                    first_line=1 + log.lines_before(start) if is_numbered else None,
                     uncertain=part.uncertain,
                     shared=part.shared,
                 )

@@ -32,6 +32,8 @@ _SLICE_GROWTH = 8
 _MAX_SLICE = 168 * HOUR
 _RANGE_TOO_LONG = "query time range exceeds the limit"
 
+Direction = Literal["forward", "backward"]
+
 
 class LokiEntry(NamedTuple):
     # Nanoseconds since the epoch.
@@ -79,7 +81,7 @@ class LokiClient(http.HttpClient):
         start: int,
         end: int,
         *,
-        direction: Literal["forward", "backward"] = "forward",
+        direction: Direction = "forward",
         limit: int = DEFAULT_LIMIT,
     ) -> LokiPage:
         """One page from `start` up to, but not including, `end`. The limit is lowered until Loki accepts it."""
@@ -159,14 +161,14 @@ class PagedReader:
         merged = heapq.merge(*map(self._read, queries), key=itemgetter(0), reverse=True)
         return (entry for _, entry in merged if entry)
 
-    def samples(self, queries: Iterable[str], limit: int) -> Iterator[LokiEntry]:
-        """One small page of each query, from the latest period in which it has any entry."""
+    def samples(self, queries: Iterable[str], limit: int, direction: Direction = "forward") -> Iterator[LokiEntry]:
+        """One small page of each query, from the start or the end of the latest period in which it has any entry."""
         for query in queries:
             stack = [self._window] if self._window.start < self._window.end else []
             while stack and self.failure is None:
                 span = stack.pop()
                 try:
-                    page = self._page(query, span, limit)
+                    page = self._page(query, span, limit, direction)
                 except BackendError as error:
                     self.failure, self.complete_from = error, span.end
                     return
@@ -176,12 +178,14 @@ class PagedReader:
                     yield from page.entries
                     break
 
-    def _page(self, query: str, span: TimeSpan, limit: int = DEFAULT_LIMIT) -> LokiPage | None:
+    def _page(
+        self, query: str, span: TimeSpan, limit: int = DEFAULT_LIMIT, direction: Direction = "forward"
+    ) -> LokiPage | None:
         """Fetches one page; None if the span is longer than Loki allows."""
         if span.end - span.start > self._max_slice:
             return None
         try:
-            page = self._client.query(self._request, query, *span, limit=limit)
+            page = self._client.query(self._request, query, *span, limit=limit, direction=direction)
         except LokiError as error:
             if _RANGE_TOO_LONG not in error.text or span.end - span.start < HOUR // 60:
                 raise

@@ -24,7 +24,15 @@ from gpu_attribution.blueprint.collectors.loki.queries import JobQueries
 from gpu_attribution.blueprint.collectors.loki.times import HOUR, SECOND, nanoseconds, rfc3339
 from gpu_attribution.blueprint.core import logql
 from gpu_attribution.blueprint.core.backend import Check
-from gpu_attribution.blueprint.core.connectors import PARTIAL_ANSWER, Attempt, Question, Request, with_nodes
+from gpu_attribution.blueprint.core.connectors import (
+    ENDING_LINES,
+    PARTIAL_ANSWER,
+    Attempt,
+    CollectorTraits,
+    Question,
+    Request,
+    with_nodes,
+)
 from gpu_attribution.blueprint.core.settings.loki import LokiSettings, LokiStream
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceSet
 from gpu_attribution.blueprint.evidence.spool import Spool
@@ -60,6 +68,8 @@ class _StreamResult(NamedTuple):
 
 
 class LokiCollector:
+    traits = CollectorTraits(reads_endings=True)
+
     def __init__(self, settings: LokiSettings, ruleset: Ruleset | None = None, domains: Domains = None) -> None:
         """Without a ruleset, it neither looks for faults from before a job nor measures clocks."""
         self._settings, self._ruleset, self._domains = settings, ruleset, domains
@@ -69,6 +79,12 @@ class LokiCollector:
     def collect(self, request: Request) -> Iterator[Observation | Coverage]:
         has_missing_pods = any(pod.missing for pod in request.attempt.pods)
         streams = [stream for stream in self._settings.streams if has_missing_pods or not stream.pod_label]
+        if request.only_ending:
+            job_streams = [stream for stream in streams if stream.kind == "job"]
+            for _, observations, notes in self._read_all(request, job_streams, self._read_ending):
+                yield from observations
+                yield from notes
+            return
         silent_nodes, all_read = set(request.workload.nodes), True
         for stream, observations, notes in self._read_all(request, streams, self._read):
             if not observations and not notes:
@@ -185,6 +201,15 @@ class LokiCollector:
             times = listed([rfc3339(time) for time in sorted(set(reader.overfull))])
             problem = f"more lines share a timestamp than Loki gives at once, so some may be missing at {times}"
             notes.append(_note(status="partial", error=f"{stream.name}: {problem}; raise max_entries_limit_per_query"))
+        return _StreamResult(logs, origins.seen, notes)
+
+    def _read_ending(self, request: Request, spool: Spool, stream: LokiStream) -> _StreamResult:
+        job, reader = JobQueries(stream, request.attempt), PagedReader(self._client, request, _window(request, stream))
+        logs, origins = LogBuilder(stream, job, request.timezone, spool, 0), EntryOrigins(stream, job, request)
+        entries = filter(job.owns, reader.samples(job, ENDING_LINES, "backward"))
+        for entry in sorted(entries, key=attrgetter("time"), reverse=True)[:ENDING_LINES]:
+            logs.prepend(entry, origins.of(entry))
+        notes = [_note(status="error", error=str(reader.failure))] if reader.failure else []
         return _StreamResult(logs, origins.seen, notes)
 
     def _read_second_look(

@@ -31,7 +31,7 @@ class FleetSettings(Section):
     checkpoint_interval: Annotated[Duration, _duration_between(1, 16)] = timedelta(hours=1)
     checkpoint_stall: Annotated[Duration, _duration_between(0, 2)] = timedelta(seconds=60)
     restart_time: Annotated[Duration, _duration_between(0, 2)] = timedelta(minutes=10)
-    # The GPU-hours from which the sweep reads a successful job's logs, to see its checkpoints and recoveries.
+    # The GPU-hours from which the sweep reads all of a successful job's logs, to see its checkpoints and recoveries.
     read_successes_from: Annotated[float, Field(ge=0)] = 256
     node_events: bool = True
     # The number of nodes in each cluster. It overrides the count from the scheduler or from an import.

@@ -154,7 +154,8 @@ def why_ineligible(job: ControllerJob, attempt: Workload, settings: HookSettings
     """Why the hook must not touch the job at all, whatever its diagnosis."""
     ending = state_word(attempt.state)
     if ending == "COMPLETED":
-        return "it succeeded"
+        # Its program may have failed, but its script reported success, so the jobs that depend on it may have started.
+        return "Slurm ended it as COMPLETED"
     if "CANCELLED" in (ending, job.state):
         return "it was cancelled"
     if job.state not in ("COMPLETING", "PENDING", ending):
