@@ -1,4 +1,4 @@
-"""The job that these captures show. At step 3, rank 2 waits for a sample that its data loader never returns."""
+"""The job that py-spy 0.4.2 dumped here, with paths shortened. At step 3, rank 2 waits for its data loader."""
 
 import os
 import time

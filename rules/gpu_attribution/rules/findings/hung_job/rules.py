@@ -66,7 +66,7 @@ def rank_that_stands_still(job: Timeline) -> Iterator[Ruling]:
         )
         if lead.unchanged_for is None:
             yield doubtful(
-                hang.event, "no second snapshot shows the same, and the ranks of a healthy job differ by chance"
+                hang.event, "no second snapshot agrees, and a healthy job's ranks differ by chance"
             )
         elif job.progress:
             yield doubtful(hang.event, "the job's next step is not yet overdue, so it may be writing a checkpoint")
