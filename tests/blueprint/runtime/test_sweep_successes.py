@@ -17,10 +17,10 @@ from helpers.builders.kube_jobs import START
 from helpers.fakes.loki import FakeLoki, push
 from helpers.fakes.slurm import NOW
 from helpers.sites import errors
-from helpers.support import LINK_DOWN, raised
+from helpers.support import LINK_DOWN
 
 STEPS = [f"step {step} loss 0.5 {'.' * 60}" for step in range(5000)]
-CRASH = [*raised(None, "KeyError: 'label'"), "Done"]
+CRASH = ["Traceback (most recent call last):", '  File "train.py", line 9, in <module>', "KeyError: 'label'", "Done"]
 FAILED, SUCCEEDED = ("fail", "app.exception"), ("pass", "none")
 
 

@@ -167,6 +167,11 @@ def test_a_single_stack_is_a_lead_only_if_it_is_blocked_on_the_host(frames, expe
     assert (verdict(diagnosis), diagnosis.confidence) == (expected, "low")
 
 
+def test_if_all_ranks_wait_a_finding_says_where():
+    [finding] = [each for each in diagnose(STALLED | captures(stacks())).findings if each.id == "job.no_stuck_rank"]
+    assert "16 of 16 dumped ranks in all_reduce, called at train.py:40" in finding.summary
+
+
 def test_a_rank_in_an_endless_loop_moves_while_the_others_do_not():
     assert verdict(diagnose(STALLED | captures(stacks(rank6=ITEM), stacks(rank6=FORWARD)))) == hang(6)
 

@@ -8,6 +8,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from gpu_attribution.engine.extract.lines import LineReader
 from gpu_attribution.engine.extract.surroundings import Surroundings
@@ -15,6 +16,7 @@ from gpu_attribution.engine.model.artifacts import Artifact, Printout, PrintoutL
 from gpu_attribution.engine.model.events import Event, Source
 from gpu_attribution.engine.text.chunks import Chunk, line_at
 from gpu_attribution.engine.text.patterns import compile_any, compiled, matched_index
+from gpu_attribution.engine.text.prefix import Prefixes
 
 # The format of a file that holds printouts and little else.
 CAPTURES = "captures"
@@ -50,6 +52,12 @@ class _OpenPrintout:
     line_count: int = 0
     byte_count: int = 0
     stray_lines: int = 0
+
+
+@lru_cache(maxsize=4096)
+def _split_label(prefixes: Prefixes, line: bytes) -> tuple[bytes, bytes | None, bytes]:
+    """It is cached because every node's and every rank's printout has mostly the same lines."""
+    return prefixes.split_label(line.replace(_NO_BREAK_SPACE, b" "))
 
 
 class PrintoutCollector:
@@ -110,7 +118,7 @@ class PrintoutCollector:
         return self._openings.finds(b"\n".join(texts))
 
     def _read_line(self, buffer: bytes, start: int, end: int, number: int) -> None:
-        label, host, text = self._prefixes.split_label(buffer[start:end].replace(_NO_BREAK_SPACE, b" "))
+        label, host, text = _split_label(self._prefixes, buffer[start:end])
         stripped, current = text.strip(), self._open.get(label)
         self._lines_read += 1
         self._idle_lines += 1

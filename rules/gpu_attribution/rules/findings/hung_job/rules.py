@@ -9,6 +9,7 @@ from gpu_attribution.engine.correlate.tolerances import COLLECTIVE_TIMEOUT
 from gpu_attribution.engine.extract.lines import MAX_QUOTE_BYTES
 from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.model.events import Occurrence
+from gpu_attribution.engine.model.tracebacks import Frame, Traceback
 from gpu_attribution.rules.correlation.common import timeout_of
 from gpu_attribution.rules.findings.hung_job.ras import read_reports
 from gpu_attribution.rules.findings.hung_job.snapshots import Lead, ras_snapshots, stack_snapshots
@@ -30,16 +31,22 @@ def rank_that_stands_still(job: Timeline) -> Iterator[Ruling]:
     Ranks of a healthy job differ too, so the hang is sure only once the job is seen to stand still. Any other cause
     wins, and no node is blamed.
     """
-    lead = None if job.scope.terminal_state == "pass" else _find_lead(job)
+    if job.scope.terminal_state == "pass":
+        return
+    stacks = stack_snapshots(job)
+    readings = read_stacks(stacks), read_reports(job, ras_snapshots(job), stacks)
+    if any(reading.is_advancing for reading in readings):
+        return
+    lead = _best_lead([reading.lead for reading in readings if reading.lead])
     if not lead:
+        if (majority := readings[0].majority) and has_stalled(job):
+            sentence = f"While the job stood still, {majority.summary}. Dump every rank, and check GPUs and network."
+            yield noted(_as_event(job, majority), sentence, finding="job.no_stuck_rank")
         return
     is_confirmed = has_stalled(job) or _precedes_a_timeout(job, lead) or (lead.unchanged_for or 0) >= MIN_STALL_SECONDS
     if not is_confirmed and _may_be_healthy(job, lead):
         return
-    at = Occurrence(lead.line, lead.text.strip().encode(errors="replace")[:MAX_QUOTE_BYTES], *[lead.snapshot.time] * 3)
-    # Snapshots alone do not say whether the job has ended, which the engine infers from an event in a job's log.
-    is_job_known = job.has_job_log or job.scope.terminal_state != "unknown"
-    basis = Event(_SNAPSHOT, replace(lead.snapshot.source, log_class="job" if is_job_known else "node"), at, at)
+    basis = _as_event(job, lead)
     rivals = [event for event in job.candidates if not _agrees(job, event, lead)]
     if any(_outranks_a_hang(job, event, is_confirmed=is_confirmed) for event in rivals):
         if is_confirmed:
@@ -55,7 +62,6 @@ def rank_that_stands_still(job: Timeline) -> Iterator[Ruling]:
         summary=lead.summary,
         node=nodes.pop() if len(nodes) == 1 else None,
         ranks=lead.ranks,
-        fields=lead.fields,
     )
     yield hang
     if lead.doubt:
@@ -65,20 +71,26 @@ def rank_that_stands_still(job: Timeline) -> Iterator[Ruling]:
             hang.event, "the job is not seen to stand still for long: capture again in five minutes", kind="time"
         )
         if lead.unchanged_for is None:
-            yield doubtful(
-                hang.event, "no second snapshot agrees, and a healthy job's ranks differ by chance"
-            )
+            yield doubtful(hang.event, "no second snapshot agrees, and a healthy job's ranks differ by chance")
         elif job.progress:
             yield doubtful(hang.event, "the job's next step is not yet overdue, so it may be writing a checkpoint")
     yield from (downstream(event, "the job was already hung", of=hang.event) for event in rivals)
 
 
-def _find_lead(job: Timeline) -> Lead | None:
-    stacks = stack_snapshots(job)
-    readings = read_stacks(stacks), read_reports(job, ras_snapshots(job), stacks)
-    leads = sorted((each.lead for each in readings if each.lead), key=lambda lead: (bool(lead.doubt), not lead.ranks))
-    if not leads or any(each.is_advancing for each in readings):
+def _as_event(job: Timeline, lead: Lead) -> Event:
+    time, frame = lead.snapshot.time, lead.frame
+    at = Occurrence(lead.line, lead.text.strip().encode(errors="replace")[:MAX_QUOTE_BYTES], time, time, time)
+    # Snapshots alone do not say whether the job has ended, which the engine infers from an event in a job's log.
+    is_job_known = job.has_job_log or job.scope.terminal_state != "unknown"
+    source = replace(lead.snapshot.source, log_class="job" if is_job_known else "node")
+    traceback = Traceback((Frame(frame.file, frame.line or 0, frame.name, ""),), "caught") if frame else None
+    return Event(_SNAPSHOT, source, at, at, traceback=traceback)
+
+
+def _best_lead(leads: list[Lead]) -> Lead | None:
+    if not leads:
         return None
+    leads = sorted(leads, key=lambda lead: (bool(lead.doubt), not lead.ranks))
     best, other = leads[0], leads[-1]
     if best.ranks and other.ranks and best.ranks.isdisjoint(other.ranks):
         return replace(best, doubt=best.doubt or f"other evidence differs: {other.summary}")

@@ -1,8 +1,8 @@
 """Lists the stacks and RAS reports that may show a job's present state, and defines what they can point at."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -12,7 +12,7 @@ from gpu_attribution.engine.text.wording import listed, name_ranks, natural_orde
 from gpu_attribution.rules.findings.hardware.tool_outputs import tool_outputs
 from gpu_attribution.rules.findings.nodes import is_outside_allocation
 from gpu_attribution.rules.parsers.tools.nccl_ras import RasFile, RasReport
-from gpu_attribution.rules.parsers.tools.py_spy import ProcessStack, StackFile
+from gpu_attribution.rules.parsers.tools.py_spy import Frame, ProcessStack, StackFile
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class Process(NamedTuple):
 class Lead:
     """The processes that differ from the rest, and how sure it is that they are stuck."""
 
-    processes: tuple[Process, ...]
+    processes: tuple[Process, ...] = ()
     # What they do, as the rest of a sentence that begins with their names.
     problem: str
     snapshot: Snapshot[Any]
@@ -51,9 +51,10 @@ class Lead:
     line: int
     text: str
     # For how many seconds it was seen unchanged: 0 if that is not known, and None unless it was seen twice.
-    unchanged_for: float | None
+    unchanged_for: float | None = None
     doubt: str | None = None
-    fields: Mapping[str, str] = field(default_factory=dict)
+    # Where it stands in the program.
+    frame: Frame | None = None
 
     @property
     def ranks(self) -> set[int]:
@@ -75,6 +76,8 @@ class Reading(NamedTuple):
 
     lead: Lead | None = None
     is_advancing: bool = False
+    # Where most ranks are, if none stands apart.
+    majority: Lead | None = None
 
 
 def stack_snapshots(job: Timeline) -> list[Snapshot[ProcessStack]]:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import takewhile
 
 from gpu_attribution.engine.model.grouping import group_by
@@ -58,12 +59,13 @@ def read_stacks(snapshots: Sequence[Snapshot[ProcessStack]]) -> Reading:
     witnesses = waiting or stuck
     if left_the_others or sum(map(_has_moved, witnesses)) > _MAX_MOVING_SHARE * len(witnesses):
         return Reading(is_advancing=True)
-    if not stuck:
+    if not groups:
         return Reading()
+    if not stuck:
+        place = f"{len(groups[0]):,} of {plural(len(ranks), 'dumped rank')} in {_describe(_stack(groups[0][0]))}"
+        return Reading(majority=_lead_at(groups[0][0], f"no rank stands apart: the stacks show {place}"))
 
-    snapshot, stack = stuck[0][-1], _stack(stuck[0])
-    index = _own_frame(stack)
-    frame = stack.frames[index]
+    stack = _stack(stuck[0])
     claims = Counter(_stack(history).rank for history in ranks)
     processes = tuple(_process(history, claims) for history in stuck)
     problem = f"{'stands' if len(stuck) == 1 else 'stand'} in {_describe(stack)}"
@@ -77,17 +79,16 @@ def read_stacks(snapshots: Sequence[Snapshot[ProcessStack]]) -> Reading:
         processes, problem = (), f"all {len(stuck):,} dumped ranks {problem}"
     durations = [duration for duration in map(_unchanged_for, witnesses) if duration is not None]
     is_frozen = 2 * len(durations) > len(witnesses) and not any(map(_has_moved, ranks))
-    lead = Lead(
-        processes=processes,
-        problem=problem,
-        snapshot=snapshot,
-        line=stack.lines[index],
-        text=str(frame),
-        unchanged_for=min(durations) if is_frozen else None,
-        doubt=doubt,
-        fields={"file": frame.file, "line": str(frame.line), "function": frame.name},
-    )
-    return Reading(lead)
+    unchanged_for = min(durations) if is_frozen else None
+    return Reading(replace(_lead_at(stuck[0], problem), processes=processes, unchanged_for=unchanged_for, doubt=doubt))
+
+
+def _lead_at(history: _History, problem: str) -> Lead:
+    """A lead that quotes the process's innermost frame in the program."""
+    stack = _stack(history)
+    index = _own_frame(stack)
+    frame = stack.frames[index]
+    return Lead(problem=problem, snapshot=history[-1], line=stack.lines[index], text=str(frame), frame=frame)
 
 
 def _groups_apart(groups: list[_Group]) -> tuple[list[_Group], str | None]:

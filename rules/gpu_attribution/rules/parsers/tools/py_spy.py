@@ -118,7 +118,7 @@ def _read_text(lines: Sequence[PrintoutLine]) -> ProcessStack | None:
 READER = PrintoutReader(
     name="py_spy",
     triggers=("### py-spy dump", r"Process \d+: \S*python", r"Python v\d\.", r"Thread \w+ \((?:idle|active)"),
-    opens=rf'(?:(?=.*?(?P<unit>^###|^Process|^Python|"{_MAIN_THREAD}"$)))?'
+    opens=rf'(?=[#PT])(?:(?=.*?(?P<unit>^###|^Process|^Python|"{_MAIN_THREAD}"$)))?'
     rf"(?:### py-spy dump: |Process \d+: \S{{0,200}}python|{_VERSION}|{_THREAD})",
     holds=rf"$|-{{10}}|{_PARENT}|{_FRAME}|{_VALUE}",
     keeps=rf"{_PARENT}|{_FRAME}",
