@@ -1,7 +1,6 @@
 """The sweep looks at the end of the log of a job that its scheduler calls successful."""
 
 import os
-import time
 from datetime import UTC, datetime
 
 import pytest
@@ -9,7 +8,10 @@ from sqlalchemy import update
 
 from gpu_attribution.blueprint.collectors import runner
 from gpu_attribution.blueprint.core.connectors import ENDING_BYTES, ENDING_LINES, ENDING_LOGS
+from gpu_attribution.blueprint.diagnosis.endings import may_show_failure
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
+from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
+from gpu_attribution.blueprint.evidence.manifest import Header
 from gpu_attribution.blueprint.store import tables
 from gpu_attribution.blueprint.store.reliability.ledger import make_entry
 from gpu_attribution.blueprint.store.sweeps import Sweeps
@@ -17,7 +19,7 @@ from helpers.builders.kube_jobs import START
 from helpers.fakes.loki import FakeLoki, push
 from helpers.fakes.slurm import NOW
 from helpers.sites import errors
-from helpers.support import LINK_DOWN
+from helpers.support import CASES, LINK_DOWN, diagnose, ruleset
 
 STEPS = [f"step {step} loss 0.5 {'.' * 60}" for step in range(5000)]
 CRASH = ["Traceback (most recent call last):", '  File "train.py", line 9, in <module>', "KeyError: 'label'", "Done"]
@@ -50,14 +52,14 @@ def test_a_completed_job_that_ends_with_an_exception_is_diagnosed_in_full(site, 
     assert site.diagnose("1", refresh=True).terminal_state == "fail"
 
 
-def test_it_is_no_interruption_by_hardware(site, slurm):
+def test_a_node_fault_that_only_coincides_makes_it_no_interruption_by_hardware(site, slurm):
     slurm.add("1", "COMPLETED", log=[*STEPS, *CRASH])
     syslog = slurm.write(
         "gpu-1.syslog", [f"{datetime.fromtimestamp(NOW - 605, UTC).isoformat()} gpu-1 kernel: {LINK_DOWN}"]
     )
     site.configure(files={"node_logs": [f"{syslog.parent}/{{node}}.syslog"]}).sweep()
     [record] = site.stored()
-    assert (record.diagnosis.restart, record.diagnosis.responsible_nodes) == ("fix_first", ())
+    assert (record.diagnosis.terminal_state, record.diagnosis.responsible_nodes) == ("fail", ())
     assert not make_entry(record.diagnosis).infrastructure
 
 
@@ -82,7 +84,7 @@ def test_a_success_whose_log_cannot_be_read_is_final(site, slurm, problem):
 
 
 def test_a_traceback_that_arrives_late_is_found_and_then_kept(site, slurm):
-    slurm.add("1", "COMPLETED", end=time.time() - 5, log=STEPS[:9])
+    slurm.add("1", "COMPLETED", end=NOW - 5, log=STEPS[:9])
     site.configure(settle="1h").sweep()
     assert outcomes(site) == {"1": SUCCEEDED}
     log = slurm.write("slurm-1.out", [*STEPS[:9], *CRASH])
@@ -120,7 +122,7 @@ def test_from_loki_the_last_lines_are_read_and_an_outage_fails_no_success(site, 
         slurm.add("3", "COMPLETED")
         site.configure(loki={"url": f"{loki.url}/wrong", "streams": streams, "retries": 0}).sweep()
     assert outcomes(site) == {"1": FAILED, "2": SUCCEEDED, "3": SUCCEEDED}
-    assert Sweeps(site.database).backlog() == (0, 0)
+    assert [record.provisional for record in site.stored(job_id="3")] == [None]
 
 
 @pytest.mark.parametrize(("last", "expected"), [(CRASH, FAILED), (["Done"], SUCCEEDED)])
@@ -132,3 +134,15 @@ def test_a_kueue_job_that_succeeded_is_judged_by_the_end_of_its_pods_log(fake_ku
     assert outcomes(kueue_site) == {job.id: expected}
     [text] = endings(kueue_site, job.id)
     assert text.count(b"step ") == ENDING_LINES - len(last)
+
+
+def test_the_quick_look_misses_no_case_that_would_fail_despite_exit_code_0():
+    logs = [log for case in CASES if case.parent.name == "injected" for log in case.glob("input/*.out")]
+    texts = [log.read_text(errors="replace") for log in logs]
+    texts += [
+        "\n".join([*CRASH[:2], last, "Done\n"]) for last in ("mylib.Oops: no", "KeyboardInterrupt", "StopIteration")
+    ]
+    failed = [text for text in texts if diagnose({"job.toml": 'state = "COMPLETED"', "job.out": text}).cause != "none"]
+    assert len(failed) > 3
+    assert all(may_show_failure(EvidenceItem.of_text(Header(source="log"), text), ruleset()) for text in failed)
+    assert not may_show_failure(EvidenceItem.of_text(Header(source="log"), "\n".join([*STEPS, "Done"])), ruleset())

@@ -21,6 +21,7 @@ from gpu_attribution.blueprint.core.errors import StoreError, UnknownJob
 from gpu_attribution.blueprint.core.path_templates import escape_template
 from gpu_attribution.blueprint.core.settings.backends import KUEUE
 from gpu_attribution.blueprint.diagnosis import second_look
+from gpu_attribution.blueprint.diagnosis.endings import may_show_failure
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC, Lookup
 from gpu_attribution.blueprint.diagnosis.upload_trust import UNCONFIRMED, limit_trust
@@ -144,7 +145,7 @@ class Pipeline:
                 bool(own) and analyse_evidence(self._assemble(attempt, own, []), self.ruleset).diagnosis.cause != "none"
             )
 
-        if not any_failure(endings):
+        if not (any(may_show_failure(item, self.ruleset) for item in endings) and any_failure(endings)):
             return False
         marked = self._mark_shared_logs(endings, attempt)  # this may ask the scheduler, so it is done last
         return marked == list(endings) or any_failure(marked)

@@ -22,6 +22,7 @@ CAUSE = "cause"
 # The upper bounds of the classes of job size, in GPUs. One more class holds all larger jobs.
 SIZES = (8, 64, 512, 4096)
 KEY = ("dimension", "day", "cluster", "value", "with_gpus", "withdrawn")
+from gpu_attribution.rules.parsers.job_states import terminal_state
 
 # These limit the damage that a mistyped time or GPU count can do to the sums.
 _MAX_RUN_SECONDS, _MAX_GPUS = 732 * DAY, 10**7
@@ -63,6 +64,8 @@ def make_entry(diagnosis: Diagnosis) -> AttemptEntry | None:
     end = int(workload.end.timestamp())
     interrupted = is_interrupted(diagnosis.sub_domain, diagnosis.terminal_state)
     drains = any(action.is_drain_or_escalation for action in diagnosis.actions)
+    # A job that its scheduler calls successful failed in its program, unless a fault beneath is the one cause.
+    drains = drains and terminal_state(workload.state) != "pass"
     stall = training.checkpoint_stall_seconds
     return AttemptEntry(
         cluster=workload.cluster or "",
