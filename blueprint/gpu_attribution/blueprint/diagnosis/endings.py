@@ -1,18 +1,18 @@
 """Tells quickly whether the end of a log is worth a run of the engine."""
 
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
-from gpu_attribution.blueprint.evidence.excerpts import read_whole
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.extract.matcher import matcher_for
-from gpu_attribution.engine.text.reading import decode
+from gpu_attribution.engine.text.reading import decode, read_all
 
 _MAX_BYTES = 2**20
 
 
 def may_show_failure(item: EvidenceItem, ruleset: Ruleset) -> bool:
-    """False if the text has no trigger of a failure's signature. Most successes are then spared the reading of their steps."""
-    content = read_whole(item, _MAX_BYTES)
-    if content is None:
+    """False if the text has no trigger of a failure's signature. The engine would spend its time on the steps."""
+    try:
+        content = read_all(item.open(), _MAX_BYTES)
+    except OSError:  # the engine reads what it can of a large or damaged log
         return True
     triggered = matcher_for(ruleset).triggered(decode(content).encode(errors="replace"))
     return any(

@@ -16,13 +16,13 @@ from gpu_attribution.blueprint.store.fleet_tables import LAST_SECONDS, MEASURES,
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.sections import Training, is_cut_short, is_interrupted
 from gpu_attribution.engine.text.wording import printable, shorten
+from gpu_attribution.rules.parsers.job_states import terminal_state
 
 DIMENSIONS = ("account", "partition", "gpu_model", "size")
 CAUSE = "cause"
 # The upper bounds of the classes of job size, in GPUs. One more class holds all larger jobs.
 SIZES = (8, 64, 512, 4096)
 KEY = ("dimension", "day", "cluster", "value", "with_gpus", "withdrawn")
-from gpu_attribution.rules.parsers.job_states import terminal_state
 
 # These limit the damage that a mistyped time or GPU count can do to the sums.
 _MAX_RUN_SECONDS, _MAX_GPUS = 732 * DAY, 10**7
