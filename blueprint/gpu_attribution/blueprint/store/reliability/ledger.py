@@ -16,6 +16,7 @@ from gpu_attribution.blueprint.store.fleet_tables import LAST_SECONDS, MEASURES,
 from gpu_attribution.engine import Diagnosis
 from gpu_attribution.engine.model.sections import Training, is_cut_short, is_interrupted
 from gpu_attribution.engine.text.wording import printable, shorten
+from gpu_attribution.rules.parsers.job_states import terminal_state
 
 DIMENSIONS = ("account", "partition", "gpu_model", "size")
 CAUSE = "cause"
@@ -63,6 +64,8 @@ def make_entry(diagnosis: Diagnosis) -> AttemptEntry | None:
     end = int(workload.end.timestamp())
     interrupted = is_interrupted(diagnosis.sub_domain, diagnosis.terminal_state)
     drains = any(action.is_drain_or_escalation for action in diagnosis.actions)
+    # A job that its scheduler calls successful failed in its program, unless a fault beneath is the one cause.
+    drains = drains and terminal_state(workload.state) != "pass"
     stall = training.checkpoint_stall_seconds
     return AttemptEntry(
         cluster=workload.cluster or "",
