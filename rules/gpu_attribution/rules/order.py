@@ -25,6 +25,7 @@ from gpu_attribution.rules.domains.dumps import rules as dumps
 from gpu_attribution.rules.findings import ending, goodput, history, racks, stalls
 from gpu_attribution.rules.findings.hardware import causes as captures
 from gpu_attribution.rules.findings.hardware import gpus, host_cpu, network
+from gpu_attribution.rules.findings.hung_job import rules as hung_job
 from gpu_attribution.rules.findings.speed import (
     equipment,
     nccl_settings,
@@ -136,6 +137,8 @@ RULES = (
     kubernetes.node_behind_a_pod,
     root_cause.line_of_a_shared_log,
     root_cause.mentioned_fault,
+    # After the rules that choose the root cause: it acts only if they found none, so that it changes no node's blame.
+    hung_job.rank_that_stands_still,
     stalls.stopped_making_progress,
 )
 

@@ -14,6 +14,8 @@ from gpu_attribution.rules.parsers.prefixes import find_low_level
 
 # Programs often try something optional that fails with one of these causes.
 _OFTEN_HARMLESS = ("app.environment", "app.exception", "app.launch", "app.checkpoint")
+# An error that recurs makes the further lines of its own message look routine.
+_MAX_MESSAGE_LINES = 8
 _MIN_ROUTINE_REPEATS = 8
 _EXIT_CODES_OF_THE_SHELL = (126, 127)
 # A frame takes its own line, its source, and the marks under that.
@@ -89,6 +91,8 @@ def _rule_on_caught(job: Timeline, event: Event, context: "_Context") -> Iterato
         yield unrelated(event, "the program met it again and again, and no process ended")
     elif context.output_went_on(event):
         yield unrelated(event, "the program's output went on long after it", alternative=job.weight(event) != "weak")
+    elif level == "info" and is_often_harmless and not event.traceback:
+        yield doubtful(event, "the error was logged only as information", weight="weak")
     elif event.traceback and event.traceback.fate == "handled":
         reason = "a handler or a side thread logged it"
         yield (
@@ -112,7 +116,9 @@ class _Context:
         """Whether much output that shows no failure follows the event, up to the next error or the end of its log."""
         following = self._next_error(event)
         if following is None:
-            return event.source.lines_read - event.last.line > MAX_CLOSING_LINES and not self.has_failed
+            log, line = event.source, event.last.line
+            is_back_in_its_loop = log.last_routine_line - line > _MAX_MESSAGE_LINES
+            return (is_back_in_its_loop or log.lines_read - line > MAX_CLOSING_LINES) and not self.has_failed
         frames = len(following.traceback.frames) if following.traceback else 0
         gap = following.first.line - event.last.line - _LINES_PER_FRAME * frames
         return gap > MAX_CLOSING_LINES and (is_uncaught(following) or "kill" in following.tags)

@@ -27,6 +27,8 @@ Start = Literal["job", "rerun", "restart", "possible", "unmarked"]
 
 # A dying process flushes up to 8 KiB of output below its traceback.
 _MAX_FLUSHED_LINES = 200
+# Its open progress bars are each drawn once more.
+_MAX_CLOSING_BARS = 2
 _MAX_ERRORS_COMPARED = 32
 _OF_SEVERAL = frozenset({"exit", "stop", "summary", "peer", "timeout"})
 # A command fails like this when it lacks what an earlier command should have written.
@@ -62,7 +64,7 @@ class Launch:
                 each.cause == "none" and each.signature.weight != "weak" for each in self.events
             )
         # A progress bar goes to standard error, which is not buffered.
-        if len({mark.step for mark in self.steps if is_bar(mark.at.text)}) > 1:
+        if len({mark.step for mark in self.steps if is_bar(mark.at.text)}) > _MAX_CLOSING_BARS:
             return True
         closings = [each for each in self.events if each.cause == "none" and each.signature.weight == "firm"]
         lines = [position(each)[1] for each in (*closings, *(self.steps if len(steps) > 1 else ()))]

@@ -35,7 +35,7 @@ def survived_errors(job: Timeline) -> Iterator[Ruling]:
     for event in job.tagged("exception"):
         exceptions[event.rank] += event.count
     for event in job.related:
-        if event in final_kills or not job.progress_since(event, first_kill):
+        if event.cause == "none" or event in final_kills or not job.progress_since(event, first_kill):
             continue
         progress = job.progress_after(event, first_kill)
         ended_its_rank = event.cause and is_uncaught(event) and exceptions[event.rank] <= _MAX_CHAINED_EXCEPTIONS

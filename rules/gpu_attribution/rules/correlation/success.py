@@ -4,21 +4,16 @@ The weight of a success's signature says who speaks. firm: a framework or a laun
 work. vague: the program, in its own words. weak: the batch script or the scheduler, which say so whatever happened.
 """
 
-import re
 from collections.abc import Iterator
 
 from gpu_attribution.engine import Event, Phase, Progress, Ruling, Timeline, derived, doubtful, rule, unrelated, upheld
+from gpu_attribution.engine.correlate.timeline import cached_between_rulings
 from gpu_attribution.engine.extract.lines import STARTS_LAUNCH
-from gpu_attribution.engine.model.events import Source, parse_step
-from gpu_attribution.engine.model.grouping import group_by
-from gpu_attribution.rules.correlation.common import SURVIVED, dismiss, ends_a_process, event_at, position
-from gpu_attribution.rules.parsers.closing_lines import announces_more_work, counters_in, is_bar
+from gpu_attribution.rules.correlation.common import SURVIVED, Position, dismiss, ends_a_process, event_at, position
+from gpu_attribution.rules.correlation.last_step import Work, is_about_to_work
 
 # A script that runs a program several times repeats the program's closing line, and a few lines below it.
 _MAX_LINES_AFTER_CLOSING = 2
-_EPOCH = re.compile(r"(?i)epoch")
-_INSTANT_BAR = re.compile(r"\[00:0[01]<")
-_NUMBERED_EPOCH = re.compile(r"(?i)epoch[ :=\[]{0,8}\d{1,9}(?![\d.])")
 
 
 @rule(Phase.RECOVERY)
@@ -28,8 +23,12 @@ def job_succeeded(job: Timeline) -> Iterator[Ruling]:
     state = job.scope.terminal_state
     closings = [event for event in job.candidates if event.cause == "none"]
     others = [event for event in job.related if event.cause != "none"]
-    final = _final_closings(job, closings) if state in ("pass", "unknown") else []
-    last_step = _last_step(job) if state in ("pass", "unknown") else None
+    final: list[Event] = []
+    last_step = None
+    if state in ("pass", "unknown"):
+        work = Work(job)
+        final = _final_closings(job, closings, work)
+        last_step = work.last_step if work.last_step and not _starts_again(job, work.last_step) else None
     if state == "pass":
         succeeded = not any(map(_is_failure_despite_exit_code, others))
     else:
@@ -37,8 +36,9 @@ def job_succeeded(job: Timeline) -> Iterator[Ruling]:
     if not succeeded:
         yield from (unrelated(event, "one part of the job finished, but not all of it") for event in closings)
         return
+    final_set = set(final)
     yield from (upheld(event, "nothing failed after it") for event in final)
-    yield from (unrelated(event, "the job went on after it") for event in set(closings).difference(final))
+    yield from (unrelated(event, "the job went on after it") for event in closings if event not in final_set)
     yield from (dismiss(job, event, "the job succeeded", SURVIVED) for event in others)
     if state == "pass":
         return
@@ -75,7 +75,11 @@ def _has_failed(job: Timeline, others: list[Event], closings: list[Event], last_
     done_at = {proof.source.log: position(proof) for proof in sorted(proofs, key=position)}
     for event in others:
         is_before_the_end = position(event) < done_at.get(event.source.log, (-1, 0))
-        if ends_a_process(event) or "stop" in event.tags or ("timeout" in event.tags and not is_before_the_end):
+        if (
+            ends_a_process(event)
+            or not {"stop", "interrupt"}.isdisjoint(event.tags)
+            or ("timeout" in event.tags and not is_before_the_end)
+        ):
             return True
         if event.cause and job.weight(event) != "weak" and not is_before_the_end:
             # An error in another log cannot be put in order, and the finished work shows that it was survived.
@@ -85,100 +89,33 @@ def _has_failed(job: Timeline, others: list[Event], closings: list[Event], last_
     return False
 
 
-def _final_closings(job: Timeline, closings: list[Event]) -> list[Event]:
+def _final_closings(job: Timeline, closings: list[Event], work: Work) -> list[Event]:
     """The closing lines after which the job begins no work that it leaves unfinished."""
-    if not closings:
-        return []
-    steps = _steps_by_log(job)
-    starts = {start.source.log: position(start) for start in _starts(job)}
-    unfinished = {log for log, marks in steps.items() if counters_in(marks[-1].at.text) and not _is_final(marks)}
-
-    def is_final(closing: Event) -> bool:
-        log, at = closing.source.log, position(closing)
-        if "whole-job" in closing.tags:
-            return True
-        later = {mark.step for mark in steps.get(log, ()) if position(mark) > at}
-        if at < starts.get(log, at):
-            return False
-        if job.weight(closing) != "weak":
-            # A progress bar is drawn once more as it closes.
-            return len(later) < 2 or _is_final(steps[log])
-        routine = closing.source.last_routine_line
-        if "results" in closing.tags:
-            is_in_the_loop = closing.last.line <= routine or bool(unfinished or _epochs_left(job))
-        else:
-            is_in_the_loop = closing.last.line + _MAX_LINES_AFTER_CLOSING < routine or bool(unfinished - {log})
-        goes_on = (later and not _is_final(steps[log])) or _is_about_to_work(closing.source, closing.last.line)
-        return not (is_in_the_loop or goes_on)
-
-    return list(filter(is_final, closings))
+    return [each for each in closings if "whole-job" in each.tags or not _goes_on_after(job, each, work)]
 
 
-def _last_step(job: Timeline) -> Progress | None:
-    """The progress line that shows all the work done, unless any log shows more to come."""
-    logs = list(_steps_by_log(job).values())
-    # A line may count only epochs, while another log's bar counts the steps of each.
-    counted = [marks for marks in logs if counters_in(marks[-1].at.text)]
-    if not counted or not all(map(_is_final, counted)):
-        return None
-    last = counted[0][-1]
-    if any(start.source is last.source and position(start) > position(last) for start in _starts(job)):
-        return None
-    if (left := _epochs_left(job)) is not None:
-        return None if left else last
-    # The end of an epoch, or of one pass of many, is not known to be the end of the job.
-    if any(_EPOCH.search(mark.at.text) for marks in logs for mark in marks[-2:]) and not _is_one_pass(last.source):
-        return None
-    # A bar that was full at once only prepared the work.
-    if last.source.last_routine_line > last.at.line or _INSTANT_BAR.search(last.at.text):
-        return None
-    return (
-        None if any(_is_about_to_work(log, last.at.line if log is last.source else 0) for log in job.job_logs) else last
-    )
-
-
-def _epochs_left(job: Timeline) -> int | None:
-    """By the last line of each log that gives the number of epochs; None if none does."""
-    counters = sorted((fact for fact in job.facts if "epoch-counter" in fact.tags), key=position)
-    left = {each.source: (each.number("epochs") or 0) - (each.number("epoch") or 0) for each in counters}
-    return max((max(0, count - _offset(log)) for log, count in left.items()), default=None)
-
-
-def _is_one_pass(log: Source) -> bool:
-    """Whether one counter runs through the whole log, and its lines do not name an epoch of which it is a part."""
-    positions = [parse_step(each.step) for each in log.samples if each.kind == log.samples[-1].kind]
-    return positions == sorted(positions) and not _NUMBERED_EPOCH.search(log.samples[-1].at.text if positions else "")
-
-
-def _is_about_to_work(log: Source, after_line: int) -> bool:
-    last = log.last_lines[-1:]
-    return any(at.line > after_line and announces_more_work(at.text) and not counters_in(at.text) for at in last)
-
-
-def _is_final(marks: list[Progress]) -> bool:
-    """Whether each counter in the last of a log's progress lines has reached its total, or will before another line."""
-    counters, before = counters_in(marks[-1].at.text), counters_in(marks[-2].at.text) if len(marks) > 1 else []
-    if not counters:
+def _goes_on_after(job: Timeline, closing: Event, work: Work) -> bool:
+    log, line, routine = closing.source.log, closing.last.line, closing.source.last_routine_line
+    steps = {mark.step for mark in work.steps.get(log, ()) if position(mark) > position(closing)}
+    # A progress bar is drawn once more as it closes.
+    allowed_steps = 0 if job.weight(closing) == "weak" else 1
+    if _starts_again(job, closing) or (len(steps) > allowed_steps and log not in work.complete):
+        return True
+    if job.weight(closing) != "weak":
         return False
-    *outer, inner = counters
-    offset = _offset(marks[-1].source)
-    if is_bar(marks[-1].at.text):
-        is_complete = inner.done == inner.total
+    if "results" in closing.tags:
+        is_in_the_loop = line <= routine or bool(work.unfinished or work.epochs_left)
     else:
-        stride = inner.done - before[-1].done if before and not inner.is_epoch else 1
-        is_complete = inner.done + offset + max(1, stride) > inner.total > 1
-    return is_complete and all(each.done + offset >= each.total for each in outer)
+        is_in_the_loop = line + _MAX_LINES_AFTER_CLOSING < routine or bool(work.unfinished - {log})
+    return is_in_the_loop or is_about_to_work(closing.source, line)
 
 
-def _offset(log: Source) -> int:
-    """1 if the log counts from zero, which is then to be added to its counters."""
-    first = next((each for each in log.samples if each.kind != "progress-bar"), None)
-    return int(first is not None and parse_step(first.step)[:1] == (0,))
+def _starts_again(job: Timeline, line: Event | Progress) -> bool:
+    start = _last_starts(job).get(line.source.log)
+    return start is not None and start > position(line)
 
 
-def _steps_by_log(job: Timeline) -> dict[str, list[Progress]]:
-    return group_by(sorted(job.progress, key=position), lambda mark: mark.source.log)
-
-
-def _starts(job: Timeline) -> list[Event]:
-    return sorted((fact for fact in job.facts if STARTS_LAUNCH in fact.tags), key=position)
+@cached_between_rulings
+def _last_starts(job: Timeline) -> dict[str, Position]:
+    starts = sorted((fact for fact in job.facts if STARTS_LAUNCH in fact.tags), key=position)
+    return {start.source.log: position(start) for start in starts}

@@ -10,6 +10,7 @@ _COUNTER = re.compile(
     r"(?i)(?:(?P<epoch>epoch)|step|iter(?:ation)?|batch|update|[|%]|\]\s?\[|(?:^|\[) ?)s?[\s:=\[(#]{0,12}"
     r"(?P<done>\d{1,12})(?: {0,12}/ {0,12}| of )(?P<total>\d{1,12})(?![\d/]|\.\d)"
 )
+_EPOCH = re.compile(r"(?i)\bepoch[ :=\[]{0,8}(\d{1,9})(?![\d.])")
 _BAR = re.compile(r"\d/\d{1,12} \[[\d:]{5,12}<")
 _MORE_WORK = re.compile(
     r"(?i)\W{0,80}(?:now |re-?)?(?:start(?:ing)?|begin(?:ning)?|loading|running|initiali[sz]ing|building|preparing"
@@ -44,6 +45,12 @@ def counters_in(line: str) -> list[Counter]:
     """The counters of a progress line that state their total, the outermost first."""
     found = (Counter(int(each["done"]), int(each["total"]), bool(each["epoch"])) for each in _COUNTER.finditer(line))
     return [counter for counter in found if counter.done <= counter.total]
+
+
+def epoch_in(line: str) -> int | None:
+    """The whole number of the epoch that a line names."""
+    match = _EPOCH.search(line)
+    return int(match[1]) if match else None
 
 
 def is_bar(line: str) -> bool:
