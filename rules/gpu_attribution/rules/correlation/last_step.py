@@ -57,7 +57,8 @@ class Work:
             begun = (each for each in self._job.facts if "epoch-counter" in each.tags and each.source is last.source)
             # An epoch's number may be printed as it begins.
             return last if max(map(position, begun), default=(0, 0)) <= position(last) or self._counted else None
-        if not self._counted or _INSTANT_BAR.search(last.at.text):
+        uncounted = (marks[-1] for log, marks in self.steps.items() if log not in self._counted)
+        if not self._counted or _INSTANT_BAR.search(last.at.text) or any(map(_is_last_line, uncounted)):
             return None
         counter, epoch = counters_in(last.at.text)[-1], epoch_in(last.at.text)
         # The end of an epoch is not the end of the job, unless the counter is the epochs' own.
@@ -73,7 +74,9 @@ class Work:
             return last if routine <= last.at.line + _MAX_LINES_ABOUT_A_PASS else None
         # After one pass of many, only lines of a new kind show that no other was to follow.
         has_epochs = any(epoch_in(mark.at.text) is not None for marks in self.steps.values() for mark in marks)
-        has_news = any(at.line > max(routine, last.at.line) for at in last.source.last_lines)
+        has_news = any(
+            at.line > max(routine, last.at.line) and not counters_in(at.text) for at in last.source.last_lines
+        )
         return last if has_news and routine <= last.at.line and not has_epochs else None
 
 
@@ -93,8 +96,12 @@ def _is_complete(marks: list[Progress]) -> bool:
     else:
         before = counters_in(marks[-2].at.text) if len(marks) > 1 else []
         stride = inner.done - before[-1].done if before and not inner.is_epoch else 1
-        is_complete = inner.done + from_zero + max(1, stride) > inner.total > 1
+        is_complete = inner.done + (stride if stride > 1 else 1 + from_zero) > inner.total > 1
     return is_complete and all(each.done + from_zero >= each.total for each in outer)
+
+
+def _is_last_line(mark: Progress) -> bool:
+    return all(at.line <= mark.at.line for at in mark.source.last_lines)
 
 
 def _is_nearly_full(mark: Progress) -> bool:

@@ -104,7 +104,9 @@ def _goes_on_after(job: Timeline, closing: Event, work: Work) -> bool:
     if job.weight(closing) != "weak":
         return False
     if "results" in closing.tags:
-        is_in_the_loop = line <= routine or bool(work.unfinished or work.epochs_left)
+        # In a short log, no line has come often enough to count as routine.
+        may_be_first_round = not (routine or work.steps) and closing.count > 1
+        is_in_the_loop = line <= routine or may_be_first_round or bool(work.unfinished or work.epochs_left)
     else:
         is_in_the_loop = line + _MAX_LINES_AFTER_CLOSING < routine or bool(work.unfinished - {log})
     return is_in_the_loop or is_about_to_work(closing.source, line)

@@ -1,6 +1,7 @@
 """The teardown phase: an event that follows a kill, or a failure already under way, is not the cause."""
 
 from collections.abc import Iterator
+from signal import SIGTERM
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, downstream, noted, rule
 from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK, STALL_UNCERTAINTY
@@ -33,7 +34,8 @@ def step_cancelled_by_srun(job: Timeline) -> Iterator[Ruling]:
     cancellations = [kill for kill in failure_window(job).kills if "step" in kill.tags]
     if not cancellations or state == "cancelled":
         return
-    exits = job.in_order(job.tagged("exit"))
+    # A task that died of SIGTERM was itself being cancelled.
+    exits = job.in_order(event for event in job.tagged("exit") if event.number("signal") != SIGTERM)
     for event in cancellations:
         if state != "unknown":
             yield downstream(event, "only the step was cancelled, not the job")
