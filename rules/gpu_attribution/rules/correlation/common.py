@@ -14,7 +14,7 @@ NOT_THE_CAUSE = "fault.not_the_cause"
 
 # A program that an error ends may still print a summary of about this length.
 MAX_CLOSING_LINES = 50
-_PROCESS_ENDED = frozenset({"exit", "kill", "crash", "sigkill"})
+_PROCESS_ENDED = frozenset({"exit", "kill", "crash", "sigkill", "refusal"})
 
 # The part of a log, and the line in that part.
 Position = tuple[int, int]

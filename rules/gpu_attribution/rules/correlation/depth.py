@@ -49,7 +49,10 @@ def nothing_followed_from_it(job: Timeline) -> Iterator[Ruling]:
     if not signs or not is_self_explanatory(job, signs[0]):
         return
     errors = list({(each.name, each.node): each for each in reversed(signs)}.values())
-    accounted = [each for each in faults if any(_accounts_for(job, each, error) for error in errors)]
+    followed = {ruling.follows for sign in errors if (ruling := job.status(sign).decided_by)}
+    accounted = [
+        each for each in faults if each in followed or any(_accounts_for(job, each, error) for error in errors)
+    ]
     for fault in faults:
         # No job outlives the loss of its GPU or its node.
         is_fatal = job.has_kind(fault, "gpu_lost") or job.has_kind(fault, "node_lost")

@@ -14,7 +14,7 @@ from gpu_attribution.rules.parsers.prefixes import find_low_level
 
 # Programs often try something optional that fails with one of these causes.
 _OFTEN_HARMLESS = ("app.environment", "app.exception", "app.launch", "app.checkpoint")
-# An error that recurs makes the further lines of its own message look routine.
+# An error's message may go on for this many lines.
 _MAX_MESSAGE_LINES = 8
 _MIN_ROUTINE_REPEATS = 8
 _EXIT_CODES_OF_THE_SHELL = (126, 127)
@@ -42,6 +42,8 @@ def handled_errors(job: Timeline) -> Iterator[Ruling]:
                 yield unrelated(event, "the script went on after it")
             elif "runs-the-program" not in event.tags and not exit_code(job):
                 yield doubtful(event, "a script usually goes on after such an error")
+        elif "wrapper" in event.tags and (inner := context.wrapped_by(event)):
+            yield downstream(event, "it only passes on the error inside it", of=inner)
         elif traceback and traceback.link and (last := context.last_of_chain(event)):
             yield from _rule_on_chain(job, event, last)
         elif not is_uncaught(event):
@@ -100,6 +102,8 @@ def _rule_on_caught(job: Timeline, event: Event, context: "_Context") -> Iterato
         )
     elif event.traceback and context.raised_another_later(event):
         yield doubtful(event, "it was caught, and a later exception was not", weight="weak")
+    elif not context.has_failed and event.source.lines_read - event.last.line > _MAX_MESSAGE_LINES:
+        yield doubtful(event, "the log goes on after it, and does not show that the job failed")
 
 
 class _Context:
@@ -111,6 +115,16 @@ class _Context:
     def last_of_chain(self, event: Event) -> Event | None:
         exceptions = self._chain_ends.get((event.source, event.rank, event.task), [])
         return next(iter(exceptions[bisect_right(exceptions, position(event), key=position) :][:1]), None)
+
+    def wrapped_by(self, wrapper: Event) -> Event | None:
+        """The exception whose frames follow the wrapper's line."""
+        inner = self._next_error(wrapper)
+        if inner is None or inner.traceback is None or inner.rank != wrapper.rank:
+            return None
+        gap = inner.first.line - wrapper.last.line - _LINES_PER_FRAME * len(inner.traceback.frames)
+        return (
+            inner if gap <= _MAX_MESSAGE_LINES and (inner.cause is None or inner.traceback.fate == "wrapped") else None
+        )
 
     def output_went_on(self, event: Event) -> bool:
         """Whether much output that shows no failure follows the event, up to the next error or the end of its log."""

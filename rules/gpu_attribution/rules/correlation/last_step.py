@@ -35,14 +35,12 @@ class Work:
     @cached_property
     def epochs_left(self) -> int | None:
         """None if no line gives the number of epochs, whether with an epoch or among the program's settings."""
-        job = self._job
-        settings = (note for log in job.job_logs for note in log.notes if note.name == "epochs-configured")
-        configured = {int(note.fields["epochs"]) for note in settings}
+        job, configured = self._job, self._configured("epochs")
         counters = {each.source: each for each in sorted(job.facts, key=position) if "epoch-counter" in each.tags}
         left = []
         for log, counter in counters.items():
             epoch = counter.number("epoch") or 0
-            total = counter.number("epochs") or (min(configured) if len(configured) == 1 else None)
+            total = counter.number("epochs") or configured
             if total and epoch <= total:
                 left.append(max(0, total - epoch - (total >= _MIN_EPOCHS_TO_ASSUME_ZERO or _first_number(log) == 0)))
         return max(left, default=None)
@@ -53,6 +51,10 @@ class Work:
         if not self.steps or self.complete != self._counted.keys() or self.epochs_left:
             return None
         last = next(iter((self._counted or self.steps).values()))[-1]
+        # The line of the settings may itself look like a step.
+        has_advanced = len(self.steps[last.source.log]) > 2 and not is_bar(last.at.text)
+        if has_advanced and parse_step(last.step)[-1:] == (self._configured("steps"),):
+            return last
         if self.epochs_left == 0:
             begun = (each for each in self._job.facts if "epoch-counter" in each.tags and each.source is last.source)
             # An epoch's number may be printed as it begins.
@@ -78,6 +80,12 @@ class Work:
             at.line > max(routine, last.at.line) and not counters_in(at.text) for at in last.source.last_lines
         )
         return last if has_news and routine <= last.at.line and not has_epochs else None
+
+    def _configured(self, unit: str) -> int | None:
+        """The number of epochs or steps in the program's settings, if they give just one."""
+        notes = (note for log in self._job.job_logs for note in log.notes if note.name == f"{unit}-configured")
+        totals = {int(note.fields[unit]) for note in notes}
+        return totals.pop() if len(totals) == 1 else None
 
 
 def is_about_to_work(log: Source, after_line: int) -> bool:

@@ -47,7 +47,8 @@ class Launch:
     def errors(self) -> list[Event]:
         """Its errors, but for those that an earlier failure of some rank also produces."""
         own = (each for each in self.events if {"start-up", "peer", "kill", "script-goes-on"}.isdisjoint(each.tags))
-        return [each for each in own if each.cause not in (None, "none") and each.signature.weight != "weak"]
+        errors = (each for each in own if each.cause not in (None, "none"))
+        return [each for each in errors if each.signature.weight != "weak" or is_uncaught(each)]
 
     @property
     def program(self) -> str | None:
@@ -187,7 +188,7 @@ def _possible_launches(events: list[Event], marks: list[Event]) -> Iterator[Laun
         if event in last_of_a_job:
             yield Launch("job", position(event))
             endings = []
-        elif is_one_process and is_uncaught(event):
+        elif is_one_process and (is_uncaught(event) or "refusal" in event.tags):
             yield Launch("unmarked", position(event))
             endings = []
 

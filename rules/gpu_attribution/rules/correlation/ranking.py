@@ -44,7 +44,7 @@ def is_self_explanatory(job: Timeline, event: Event) -> bool:
     """Whether the program died of an exception that says what went wrong, unlike one that any fault may be behind."""
     is_named = _exception_of(event) in (*_WRONG_PATHS, _BAD_DATA)
     is_specific = event.cause not in ("app.exception", "app.crash", "unknown", None)
-    return is_uncaught(event) and (is_program_bug(job, event) or is_named or is_specific)
+    return bool(event.traceback or is_uncaught(event)) and (is_program_bug(job, event) or is_named or is_specific)
 
 
 # Within one burst of Xids

@@ -51,6 +51,8 @@ def stalled_before_the_kill(job: Timeline) -> Iterator[Ruling]:
     if faults or signs:
         first = (faults or signs)[0]
         yield from (downstream(each, f"the job had already failed: {first.summary}", of=first) for each in window.kills)
+        if not signs and first.traceback and first.rank is None and not job.tagged("peer"):
+            yield doubtful(first, "the job ran on after it, until it was killed")
         return
     reason = "training was under way until the kill" if silence == 0 else "nothing had stopped the job before it"
     yield from (upheld(each, reason, ranks=()) for each in window.kills)
@@ -85,7 +87,9 @@ def _rule_on_outranked(job: Timeline, event: Event, winner: Event) -> Ruling:
         return dismiss(job, event, f"jobs often survive it, and there is a firmer cause: {title}", NOT_THE_CAUSE)
     is_later = job.precedes(winner, event)
     reason = f"it came after the first failure: {title}" if is_later else f"there is firmer evidence for: {title}"
-    if is_later and (event.from_job or event.node == winner.node):
+    # A system log shows a fault of its own. Had the winner been able to produce it, it would not be a candidate.
+    is_same_part = event.node == winner.node and job.component_of(event) == job.component_of(winner)
+    if is_later and (event.from_job or is_same_part):
         return downstream(event, reason, of=winner, alternative=job.weight(event) == "firm")
     return dismiss(job, event, reason, NOT_THE_CAUSE, alternative=True)
 

@@ -9,7 +9,15 @@ from collections.abc import Iterator
 from gpu_attribution.engine import Event, Phase, Progress, Ruling, Timeline, derived, doubtful, rule, unrelated, upheld
 from gpu_attribution.engine.correlate.timeline import cached_between_rulings
 from gpu_attribution.engine.extract.lines import STARTS_LAUNCH
-from gpu_attribution.rules.correlation.common import SURVIVED, Position, dismiss, ends_a_process, event_at, position
+from gpu_attribution.rules.correlation.common import (
+    MAX_CLOSING_LINES,
+    SURVIVED,
+    Position,
+    dismiss,
+    ends_a_process,
+    event_at,
+    position,
+)
 from gpu_attribution.rules.correlation.last_step import Work, is_about_to_work
 
 # A script that runs a program several times repeats the program's closing line, and a few lines below it.
@@ -71,22 +79,23 @@ def _is_failure_despite_exit_code(event: Event) -> bool:
 
 def _has_failed(job: Timeline, others: list[Event], closings: list[Event], last_step: Progress | None) -> bool:
     """Each worker and each node reports its own success, so no success makes up for a process that failed."""
-    proofs = [event for event in closings if job.weight(event) == "firm"] + ([last_step] if last_step else [])
+    firm = [event for event in closings if job.weight(event) == "firm"]
+    proofs: list[Event | Progress] = [*firm, *([last_step] if last_step else [])]
     done_at = {proof.source.log: position(proof) for proof in sorted(proofs, key=position)}
-    for event in others:
-        is_before_the_end = position(event) < done_at.get(event.source.log, (-1, 0))
-        if (
-            ends_a_process(event)
-            or not {"stop", "interrupt"}.isdisjoint(event.tags)
-            or ("timeout" in event.tags and not is_before_the_end)
-        ):
+
+    def is_failure(event: Event) -> bool:
+        if ends_a_process(event) or not {"stop", "interrupt"}.isdisjoint(event.tags):
             return True
-        if event.cause and job.weight(event) != "weak" and not is_before_the_end:
-            # An error in another log cannot be put in order, and the finished work shows that it was survived.
-            is_survived = proofs and event.source.log not in done_at and job.weight(event) != "firm"
-            if not (is_survived or (proofs and (not event.from_job or event.traceback))):
-                return True
-    return False
+        is_serious = "timeout" in event.tags or (event.cause is not None and job.weight(event) != "weak")
+        if not is_serious or not proofs:
+            return is_serious
+        if event.source.log in done_at:
+            return position(event) > done_at[event.source.log]
+        # An error in another log cannot be put in order. It stands if the job printed nothing much after it.
+        is_last = event.source.lines_read - event.last.line <= MAX_CLOSING_LINES
+        return event.from_job and is_last and not (firm and event.traceback)
+
+    return any(map(is_failure, others))
 
 
 def _final_closings(job: Timeline, closings: list[Event], work: Work) -> list[Event]:
@@ -101,11 +110,11 @@ def _goes_on_after(job: Timeline, closing: Event, work: Work) -> bool:
     allowed_steps = 0 if job.weight(closing) == "weak" else 1
     if _starts_again(job, closing) or (len(steps) > allowed_steps and log not in work.complete):
         return True
-    if job.weight(closing) != "weak":
+    if job.weight(closing) != "weak" or "at-exit" in closing.tags:
         return False
     if "results" in closing.tags:
         # In a short log, no line has come often enough to count as routine.
-        may_be_first_round = not (routine or work.steps) and closing.count > 1
+        may_be_first_round = not (routine or work.steps) and line - closing.first.line > _MAX_LINES_AFTER_CLOSING
         is_in_the_loop = line <= routine or may_be_first_round or bool(work.unfinished or work.epochs_left)
     else:
         is_in_the_loop = line + _MAX_LINES_AFTER_CLOSING < routine or bool(work.unfinished - {log})
