@@ -13,6 +13,7 @@ from typing import Literal
 
 from gpu_attribution.engine import Event, Phase, Progress, Ruling, Timeline, noted, rule
 from gpu_attribution.engine.extract.lines import STARTS_LAUNCH
+from gpu_attribution.engine.model.events import parse_step
 from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text.wording import shorten
 from gpu_attribution.rules.correlation.common import SURVIVED, Position, dismiss, ends_a_process, is_uncaught, position
@@ -67,9 +68,22 @@ class Launch:
         # A progress bar goes to standard error, which is not buffered.
         if len({mark.step for mark in self.steps if is_bar(mark.at.text)}) > _MAX_CLOSING_BARS:
             return True
+        if len(steps) > 1 and self._counts_again():
+            return True
         closings = [each for each in self.events if each.cause == "none" and each.signature.weight == "firm"]
         lines = [position(each)[1] for each in (*closings, *(self.steps if len(steps) > 1 else ()))]
         return max(lines, default=0) - self.after[1] > _MAX_FLUSHED_LINES
+
+    def _counts_again(self) -> bool:
+        """Whether its first step is lower than the last one above it, which flushed output never is."""
+        samples = self.steps[0].source.samples
+        index = bisect_left(samples, self.after[1], key=lambda sample: sample.at.line)
+        if not 0 < index < len(samples):
+            return False
+        above, below = samples[index - 1 : index + 1]
+        return (
+            above.kind == below.kind and not is_bar(below.at.text) and parse_step(below.step) < parse_step(above.step)
+        )
 
 
 @rule(Phase.RECOVERY)

@@ -43,6 +43,8 @@ def survived_errors(job: Timeline) -> Iterator[Ruling]:
             # The steps below a dead rank's traceback are another rank's, flushed late, unless they go on for long.
             if progress and (progress.at.earliest or 0) > (event.last.latest or inf) + MAX_SHUTDOWN:
                 yield doubtful(event, f"training went on until {progress.when}", weight="weak")
+            elif progress and event.rank is None and not job.tagged("exit"):
+                yield doubtful(event, "steps follow it, which may be another run's and not only flushed late")
         elif progress:
             yield dismiss(job, event, f"training went on until {progress.when}", SURVIVED)
         elif event.cause == "app.exception":

@@ -66,7 +66,7 @@ def _doubt_about(job: Timeline, closings: list[Event], last_step: Progress | Non
     )
     if any(not each.traceback or each.traceback.fate != "shutdown" for each in raised):
         return "the log also holds a traceback, which the job seems to have got over"
-    if not closings:
+    if last_step and all("results" in event.tags for event in closings):
         return "the log shows the last step, but no closing line"
     if not last_step and all(job.weight(event) != "firm" for event in closings):
         return "only the program's or its script's own words say so"
@@ -115,7 +115,8 @@ def _goes_on_after(job: Timeline, closing: Event, work: Work) -> bool:
     if "results" in closing.tags:
         # In a short log, no line has come often enough to count as routine.
         may_be_first_round = not (routine or work.steps) and line - closing.first.line > _MAX_LINES_AFTER_CLOSING
-        is_in_the_loop = line <= routine or may_be_first_round or bool(work.unfinished or work.epochs_left)
+        is_a_step = any(position(mark) == position(closing) for mark in work.steps.get(log, ()))
+        is_in_the_loop = is_a_step or line <= routine or may_be_first_round or bool(work.unfinished or work.epochs_left)
     else:
         is_in_the_loop = line + _MAX_LINES_AFTER_CLOSING < routine or bool(work.unfinished - {log})
     return is_in_the_loop or is_about_to_work(closing.source, line)

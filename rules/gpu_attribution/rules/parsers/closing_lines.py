@@ -13,8 +13,9 @@ _COUNTER = re.compile(
 _EPOCH = re.compile(r"(?i)\bepoch[ :=\[]{0,8}(\d{1,9})(?![\d.])")
 _BAR = re.compile(r"\d/\d{1,12} \[[\d:]{5,12}<")
 _MORE_WORK = re.compile(
-    r"(?i)\W{0,80}(?:now |re-?)?(?:start(?:ing)?|begin(?:ning)?|loading|running|initiali[sz]ing|building|preparing"
-    r"|training(?= on| for|\W*$)|evaluating|validating|generating|processing|computing|launching|waiting)\b"
+    r"(?i)(?:.{0,200}: )?\W{0,80}(?:now |re-?)?(?:start(?:ing)?|begin(?:ning)?|loading|running|initiali[sz]ing"
+    r"|building|preparing|training(?= on| for|\W*$)|evaluating|validating|generating|processing|computing"
+    r"|launching|waiting)\b"
     r"|(?!.{0,200}[a-z]ed\b).{0,200}[a-z] ?\.\.\.\s*$"
 )
 _GOES_ON = re.compile(r"(?i)^\W{0,8}skip(?:ping|ped)?\b|[,.;] (?:skipping|falling back to|continuing with)\b")
