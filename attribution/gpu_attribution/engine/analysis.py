@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC
 
+from gpu_attribution.engine.conclude import leads
 from gpu_attribution.engine.conclude.verdict import conclude
 from gpu_attribution.engine.correlate.placement import place, place_artifacts
 from gpu_attribution.engine.correlate.ruleset import Rule, Ruleset
@@ -94,7 +95,9 @@ def correlate(scope: Scope, extraction: Extraction, ruleset: Ruleset) -> Analysi
         timeline = _build_timeline(narrowed, dated, ruleset)
         fired = [rule.name for rule in rules if _run_rule(rule, timeline)]
         findings += verdicts.inferred_zone_findings(scope, reading)
-        diagnosis = conclude(timeline, ruleset, fired, dated.unknown_lines, findings)
+        unknown_lines = leads.rank_unknown_lines(timeline, dated.endings)
+        diagnosis = conclude(timeline, ruleset, fired, leads.error_like(unknown_lines), findings)
+        diagnosis = leads.add_leads(timeline, diagnosis, unknown_lines)
         for review in ruleset.reviews:
             try:
                 diagnosis = review.function(timeline, diagnosis)

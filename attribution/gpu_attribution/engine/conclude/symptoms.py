@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from gpu_attribution.engine.correlate.rulings import Ruling
-from gpu_attribution.engine.correlate.timeline import Timeline, in_window
-from gpu_attribution.engine.model.diagnosis import Finding, Role, Symptom
+from gpu_attribution.engine.correlate.timeline import Timeline
+from gpu_attribution.engine.model.diagnosis import UNRECOGNISED, Finding, Role, Symptom
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.sections import Evidence
 from gpu_attribution.engine.text.clock import to_datetime
@@ -66,15 +66,12 @@ def summarise_symptoms(job: Timeline, roots: Sequence[Event]) -> list[Symptom]:
 
 
 def summarise_unknown_lines(job: Timeline, lines: Lines) -> list[Symptom]:
-    """The last error-like lines that no signature matched, as one symptom. The job's own lines are preferred."""
-    lines = [(source, at) for source, at in lines if in_window(at, job.scope)]
-    lines = [(source, at) for source, at in lines if source.log_class == "job"] or lines
-    distinct = {at.text: (source, at) for source, at in sorted(lines, key=lambda line: line[0].last_time or 0)}
-    last = list(distinct.values())[-_MAX_UNKNOWN_LINES:]
+    """The first few of the ranked error-like lines that no signature matched, as one symptom, in the order logged."""
+    last = sorted(lines[:_MAX_UNKNOWN_LINES], key=lambda line: (line[0].last_time or 0, line[0].sort_key, line[1].line))
     times = [time for _, at in last if (time := to_datetime(at.time))]
     nodes = sorted_nodes(source.node for source, _ in last)
     symptom = Symptom(
-        name="unrecognised-error",
+        name=UNRECOGNISED,
         role="unrelated",
         summary="lines that look like errors, but match no known signature",
         count=len(last),

@@ -48,7 +48,10 @@ def apply_reading(found: Extraction, scanned: Scope, reading: TimeReading, prefi
             events += split_at_window(event, reading.scope) if window_moved else [event]
     found.events = events
     found.progress = [each._replace(at=move(each.source, each.at)) for each in found.progress]
-    found.unknown_lines = [(source, move(source, at)) for source, at in found.unknown_lines]
+    found.endings = [
+        ending._replace(lines=[line._replace(at=move(ending.source, line.at)) for line in ending.lines])
+        for ending in found.endings
+    ]
     for index, artifact in enumerate(found.artifacts):
         if isinstance(printout := artifact.content, Printout):
             found.artifacts[index] = Artifact(artifact.source, replace(printout, at=move(printout.log, printout.at)))

@@ -8,6 +8,7 @@ from itertools import islice
 from math import ceil
 from typing import Any
 
+from gpu_attribution.engine.extract.endings import Ending, EndingReader, Severity
 from gpu_attribution.engine.extract.fork import run_in_fork
 from gpu_attribution.engine.extract.lines import MAX_QUOTE_BYTES, LineReader
 from gpu_attribution.engine.extract.metrics.events import MetricReader
@@ -15,24 +16,22 @@ from gpu_attribution.engine.extract.progress import SampleBudget
 from gpu_attribution.engine.extract.scanner import Scanner
 from gpu_attribution.engine.extract.stamps import job_log_stretches
 from gpu_attribution.engine.extract.surroundings import Surroundings
+from gpu_attribution.engine.extract.tails import TailKeeper
 from gpu_attribution.engine.model.artifacts import Artifact, ArtifactReader, Printout
 from gpu_attribution.engine.model.definitions import LogFormat
 from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
 from gpu_attribution.engine.model.hosts import Hosts
 from gpu_attribution.engine.model.inputs import ExtractionRules, Observation, Scope, Tuning
-from gpu_attribution.engine.model.signature_search import match_line
 from gpu_attribution.engine.text import reading
-from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, line_at, split_into_chunks
+from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, split_into_chunks
 from gpu_attribution.engine.text.clock import parse_zone
-from gpu_attribution.engine.text.patterns import MASK_DIGITS, compiled
+from gpu_attribution.engine.text.patterns import compiled
 from gpu_attribution.engine.text.prefix import Prefixes
 from gpu_attribution.engine.text.reading import PeekableStream, peek_head
 from gpu_attribution.engine.text.wording import printable, shorten
 
 # How many lines at the start of a log show its format.
 _FORMAT_SAMPLE_LINES = 20
-_MAX_UNKNOWN_LINES = 5
-_MAX_ERROR_LINES_TRIED = 200
 # A job log's zone is inferred from a sample of its dated lines. These bound the sample.
 _MAX_DATED_EVENTS_TRIED, _MAX_DATED_LINES = 64, 18
 
@@ -44,8 +43,7 @@ class Extraction:
     sources: list[Source] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     progress: list[Progress] = field(default_factory=list)
-    # The last error-like lines of each log that no signature matched.
-    unknown_lines: list[tuple[Source, Occurrence]] = field(default_factory=list)
+    endings: list[Ending] = field(default_factory=list)
     artifacts: list[Artifact[object]] = field(default_factory=list)
 
     def copy(self) -> "Extraction":
@@ -63,7 +61,7 @@ class Extraction:
             [copies[source] for source in self.sources],
             [replace(event, source=copies[event.source]) for event in self.events],
             [mark._replace(source=copies[mark.source]) for mark in self.progress],
-            [(copies[source], at) for source, at in self.unknown_lines],
+            [ending._replace(source=copies[ending.source]) for ending in self.endings],
             list(map(copy_artifact, self.artifacts)),
         )
 
@@ -79,6 +77,7 @@ class Extractor:
         # A date without a year is given the year that puts it nearest to the middle of the job.
         middle = sum(bounds) / len(bounds) if bounds else None
         self._line_reader = cache(lambda zone: LineReader(ruleset, ruleset.prefixes(zone, middle)))
+        self._ending_reader = cache(EndingReader)
         # For each artifact reader: a dict in which it shares what its files repeat.
         self._shared: dict[str, dict[Any, Any]] = {}
         self._metrics = MetricReader(ruleset, scope)
@@ -130,7 +129,7 @@ class Extractor:
             [source for log in logs for source in log.sources],
             [*(event for log in logs for event in log.events), *self._metrics.events()],
             [mark for log in logs for mark in log.progress],
-            [line for log in logs for line in log.unknown_lines],
+            [ending for log in logs for ending in log.endings],
             sorted(artifacts, key=lambda artifact: artifact.source.sort_key),
         )
 
@@ -153,27 +152,32 @@ class Extractor:
     def _scan_log(self, stream: PeekableStream, source: Source, reader: LineReader) -> Extraction:
         blocks = reading.read_blocks(stream, source, self._tuning.chunk_bytes)
         head, blocks = peek_head(self._detect_format(source, blocks, reader.prefixes))
+        keeper = TailKeeper()
         with self._samples.samplers_for(source) as samplers:
-            scanner = Scanner(source, reader, self._scope, self._tuning, samplers)
-            scanner.scan(split_into_chunks(blocks))
+            scanner = Scanner(source, reader, self._scope, self._tuning, [*samplers, keeper.last_step])
+            scanner.scan(split_into_chunks(keeper.watch(blocks)))
         tail = scanner.tail[-CONTEXT_BYTES:]
+        if source.error:
+            keeper.end_at(tail)
         opening, ending = Surroundings(head, reader.prefixes), Surroundings(tail, reader.prefixes)
         source.first_time, source.last_time = opening.time_after(0), ending.time_before(len(tail))
-        lines = self._find_unknown_lines(tail, source.lines_read, reader)
-        unknown = [(source, at) for at in lines if not scanner.printouts.covers(at.line)]
         events, progress = scanner.finish()
+        errors = sum(event.count for event in events if event.from_job and event.signature.role != "fact")
+        last_lines = keeper.finish(head, source.lines_read, errors)
+        end = self._ending_reader(reader).read(source, last_lines, events, scanner.printouts.covers)
         if source.log_class == "job":
             dated = [Occurrence(1, line) for line in opening.dated_lines()]
             dated += [mark.at for mark in progress[-_MAX_DATED_LINES:]]
             dated += _one_line_per_minute(events[:_MAX_DATED_EVENTS_TRIED] + events[-_MAX_DATED_EVENTS_TRIED:])
             dated += [Occurrence(source.lines_read, line) for line in ending.dated_lines()]
             source.stretches = job_log_stretches(dated, reader.prefixes)
-        events, artifacts = scanner.printouts.finish(events, has_more=bool(progress or unknown))
+        has_errors = any(line.severity > Severity.PLAIN for line in end.lines)
+        events, artifacts = scanner.printouts.finish(events, has_more=bool(progress) or has_errors)
         if source.stated_rank is not None:
             for event in events:
                 if event.rank is None and event.signature.log == "job":
                     event.rank = source.stated_rank
-        return Extraction([source], events, progress, unknown, artifacts)
+        return Extraction([source], events, progress, [end], artifacts)
 
     def _detect_format(self, source: Source, blocks: Iterator[bytes], prefixes: Prefixes) -> Iterator[bytes]:
         """Sets the source's format and hosts from its first lines. Returns its blocks, unwrapped if they are JSON."""
@@ -205,24 +209,6 @@ class Extractor:
                 unseen -= seen
                 source.nodes_seen |= seen
             yield block
-
-    def _find_unknown_lines(self, tail: bytes, last_line: int, reader: LineReader) -> list[Occurrence]:
-        """The last few lines that look like errors but match no signature, without those that differ only in digits."""
-        hits = [end - 1 for end in reader.matcher.error_words.ends(tail)]
-        unknown: dict[bytes, tuple[int, int]] = {}
-        for position in reversed(hits[-_MAX_ERROR_LINES_TRIED:]):
-            start, end = line_at(tail, position)
-            line = tail[start:end]
-            is_routine = compiled(self._ruleset.not_an_error).search(line[:MAX_QUOTE_BYTES])
-            if not is_routine and not match_line(reader.matcher.triggered(line), line):
-                unknown.setdefault(line[:MAX_QUOTE_BYTES].translate(MASK_DIGITS, b"0"), (start, end))
-            if len(unknown) == _MAX_UNKNOWN_LINES:
-                break
-        around = Surroundings(tail, reader.prefixes)
-        return [
-            reader.locate(tail[start:end], last_line + 1 - tail.count(b"\n", start), (start, end), around)
-            for start, end in sorted(unknown.values())
-        ]
 
 
 def _one_line_per_minute(events: list[Event]) -> list[Occurrence]:

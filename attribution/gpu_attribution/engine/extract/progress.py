@@ -298,7 +298,17 @@ class RankSampler:
         self._group, self._steps = [], set()
 
 
-Sampler = SeriesSampler | RankSampler
+class LastStepSampler:
+    """Keeps the log's last progress line, with its chunk, so that the lines around it can be read at the end."""
+
+    def __init__(self) -> None:
+        self.found: tuple[PlacedChunk, Probe] | None = None
+
+    def read(self, chunk: PlacedChunk, last: Probe) -> None:
+        self.found = chunk, last
+
+
+Sampler = SeriesSampler | RankSampler | LastStepSampler
 
 
 class SampleBudget:

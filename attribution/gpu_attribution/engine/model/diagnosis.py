@@ -5,7 +5,16 @@ from dataclasses import dataclass, is_dataclass
 from datetime import UTC, datetime
 from typing import Literal
 
-from gpu_attribution.engine.model.sections import Comparison, DeviceEvent, Evidence, Gpu, Performance, Racks, Training
+from gpu_attribution.engine.model.sections import (
+    Comparison,
+    DeviceEvent,
+    Evidence,
+    Gpu,
+    Lead,
+    Performance,
+    Racks,
+    Training,
+)
 
 TerminalState = Literal["pass", "fail", "cancelled", "timeout", "preempted", "running", "unknown"]
 SubDomain = Literal["hardware", "system_software", "application", "scheduler", "ambiguous", "unattributed", "none"]
@@ -17,6 +26,8 @@ CoverageStatus = Literal["ok", "empty", "partial", "error"]
 # The kinds of action that the code acts on.
 DRAIN = "drain_node"
 ESCALATE = "escalate"
+# The symptom that quotes the error-like lines which no signature matched.
+UNRECOGNISED = "unrecognised-error"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,6 +153,7 @@ class Diagnosis:
     findings: tuple[Finding, ...]
     coverage: tuple[Coverage, ...]
     rules_fired: tuple[str, ...]
+    leads: tuple[Lead, ...] = ()
     # Set for a running job that has stopped making progress.
     stalled_since: datetime | None = None
     performance: Performance | None = None

@@ -167,6 +167,8 @@ class ExtractionRules:
     # Patterns for the words that make a lower-cased line look like an error, and for those that show it is not one.
     error_like: str
     not_an_error: str
+    # A pattern for the lines that are never leads, such as a traceback's frames. The default matches none.
+    boilerplate: str = "(?!)"
     metrics: tuple[Metric, ...] = ()
     artifact_readers: tuple[ArtifactReader, ...] = ()
     printout_readers: tuple[PrintoutReader, ...] = ()

@@ -14,6 +14,13 @@ class Evidence:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Lead(Evidence):
+    """A line near the end that no signature knows, and why it is worth reading."""
+
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Gpu:
     pci_address: str | None = None
     uuid: str | None = None

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from gpu_attribution.engine import Diagnosis, Symptom, Timeline, Workload
 from gpu_attribution.engine.conclude.verdict import headline
 from gpu_attribution.engine.model.definitions import Cause
-from gpu_attribution.engine.model.diagnosis import ESCALATE, Action, Alternative
+from gpu_attribution.engine.model.diagnosis import ESCALATE, UNRECOGNISED, Action, Alternative
+from gpu_attribution.engine.model.sections import Lead
 from gpu_attribution.engine.text.wording import duration, printable
 from gpu_attribution.rules.advice.commands import safe_command
 from gpu_attribution.rules.advice.repairs import REPAIR_LABELS
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from gpu_attribution.blueprint.features.advice.current import CurrentAdvice
 
 _ROOT_HEADINGS = {"ambiguous": "Candidates", "unknown": "Began", "none": "Success"}
+# Below a cause that is known, more leads than this would distract from it.
+_MAX_LEADS_WITH_A_CAUSE = 2
 
 
 class Drain(NamedTuple):
@@ -105,6 +108,15 @@ class JobReport:
     def alternatives(self) -> Sequence[Alternative]:
         """The other causes that fit. An ambiguous verdict already shows them as its candidates."""
         return () if self.diagnosis.cause == "ambiguous" else self.diagnosis.alternatives
+
+    @property
+    def leads(self) -> Sequence[Lead]:
+        """Unrecognised errors stand in where there are no leads: those of a node's log, or of an older diagnosis."""
+        diagnosis = self.diagnosis
+        if diagnosis.cause != "unknown":
+            return diagnosis.leads[:_MAX_LEADS_WITH_A_CAUSE]
+        quotes = (quote for each in diagnosis.symptoms if each.name == UNRECOGNISED for quote in each.evidence)
+        return diagnosis.leads or [Lead(**vars(quote), reason="it looks like an error") for quote in quotes]
 
     @property
     def provisional_reason(self) -> str | None:

@@ -4,23 +4,29 @@ import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
 
 from gpu_attribution.blueprint.views.coverage import has_only_captures, summarise_coverage
 from gpu_attribution.blueprint.views.job_report import JobReport, NextSteps, failure_start, format_offset
 from gpu_attribution.cli.render.terminal import LABEL_WIDTH, Line, labelled
 from gpu_attribution.engine import Diagnosis, Evidence, Finding, Symptom
 from gpu_attribution.engine.conclude.symptoms import ExplainedEvent
+from gpu_attribution.engine.model.diagnosis import UNRECOGNISED
 from gpu_attribution.engine.model.grouping import group_by
+from gpu_attribution.engine.model.sections import Lead
 from gpu_attribution.engine.text.hostlist import fold
 from gpu_attribution.engine.text.wording import listed, name_ranks, plural, printable, shorten
 from gpu_attribution.rules.advice.repairs import REPAIR_LABELS
 from gpu_attribution.rules.findings.speed.baseline import describe_gap
 from gpu_attribution.rules.findings.speed.formatting import describe_test, format_bandwidth, format_seconds
-from gpu_attribution.rules.parsers.prefixes import split_system_prefix
+from gpu_attribution.rules.parsers.prefixes import split_prefix, split_system_prefix
 
 _MAX_ROWS = 8
 _MAX_ROOTS = 3
 _MAX_DETAIL_ROWS = 24
+_LINE_NUMBER_WIDTH = 10
+_MIN_LEAD_WIDTH = 200
 _COLOURS = {"hardware": "red", "system_software": "magenta", "application": "yellow", "none": "green"}
 # An NVLink Xid's register values are cut from a quote, because the row above it says what they mean.
 _NVLINK_REGISTERS = re.compile(r"(?<=[Ff]atal) +XC\d i\d Link .*")
@@ -33,17 +39,16 @@ def render_report(report: JobReport, width: int) -> list[Line]:
         [symptom for symptom in diagnosis.symptoms if symptom.role == role]
         for role in ("root", "downstream", "unrelated")
     )
-    unrecognised = [symptom for symptom in unrelated if symptom.name == "unrecognised-error"]
     # An unrelated symptom that a finding quotes is shown only there.
     quoted = {evidence for finding in diagnosis.findings for evidence in finding.evidence}
-    unrelated = [each for each in unrelated if each not in unrecognised and quoted.isdisjoint(each.evidence)]
+    unrelated = [each for each in unrelated if each.name != UNRECOGNISED and quoted.isdisjoint(each.evidence)]
     symptoms = SymptomTable(roots, downstream[:_MAX_ROWS], room)
     racks = diagnosis.racks
 
     sections = {
         report.root_heading: symptoms.roots(),
         "Downstream" if roots else "Symptoms": _with_remainder(symptoms.downstream(), len(downstream)),
-        "Unrecognised": [_quote(evidence, room) for symptom in unrecognised for evidence in symptom.evidence],
+        "Leads": list(_lead_rows(report.leads, room)),
         "Alternatives": wrap((f"{each.cause}: {each.reason}" for each in report.alternatives), room),
         "Progress": wrap(_progress(diagnosis), room),
         "Also found" if has_job else "Found": _findings(diagnosis, has_job, room),
@@ -186,6 +191,16 @@ def _findings(diagnosis: Diagnosis, has_job: bool, room: int) -> list[Line]:
     return _with_remainder(rows, len(findings))
 
 
+def _lead_rows(leads: Sequence[Lead], room: int) -> Iterator[Line]:
+    """Each reason, above the lines that share it. No summary repeats a lead, so a long one loses its prefix first."""
+    for reason, same in groupby(leads, key=lambda lead: lead.reason):
+        yield from wrap([f"{reason[:1].upper()}{reason[1:]}:"], room)
+        for lead in same:
+            fits = len(lead.source) + len(lead.text) + _LINE_NUMBER_WIDTH <= room
+            text = lead.text if fits else split_prefix(lead.text)[1]
+            yield [("  ", ""), *_quote(replace(lead, text=text), room - 2, _MIN_LEAD_WIDTH)]
+
+
 def _progress(diagnosis: Diagnosis) -> Iterator[str]:
     """The last step of a running job. A stalled job has a finding that says this instead."""
     run = diagnosis.performance
@@ -264,10 +279,10 @@ def _name_nodes(nodes: Sequence[str]) -> str:
     return f"{len(nodes):,} nodes" if len(nodes) > 1 else "".join(nodes)
 
 
-def _quote(evidence: Evidence, room: int) -> Line:
+def _quote(evidence: Evidence, room: int, min_width: int = 60) -> Line:
     place = f"{evidence.source}:{evidence.line}" if evidence.line else evidence.source
     text = _NVLINK_REGISTERS.sub(" ...", _strip_kernel_prefix(evidence.text))
-    return [(place + "  ", "dim"), (shorten(text.expandtabs(1), max(60, room - len(place) - 2)), "italic")]
+    return [(place + "  ", "dim"), (shorten(text.expandtabs(1), max(min_width, room - len(place) - 2)), "italic")]
 
 
 def _strip_kernel_prefix(line: str) -> str:

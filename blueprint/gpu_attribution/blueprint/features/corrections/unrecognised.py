@@ -14,6 +14,7 @@ from gpu_attribution.blueprint.core.periods import as_datetime
 from gpu_attribution.blueprint.store.database import Database
 from gpu_attribution.blueprint.store.search import AttemptRow, unexplained_attempts, with_engine_diagnoses
 from gpu_attribution.engine import cache
+from gpu_attribution.engine.model.diagnosis import UNRECOGNISED
 from gpu_attribution.engine.text.masking import MASK
 from gpu_attribution.engine.text.patterns import MIN_TRIGGER_BYTES
 from gpu_attribution.rules.parsers.prefixes import split_prefix
@@ -120,7 +121,7 @@ def find_unrecognised(database: Database, since: float, cluster: str | None, lim
     printed: defaultdict[Shape, list[tuple[AttemptRow, str]]] = defaultdict(list)
     without_lines = 0
     for row, diagnosis in with_engine_diagnoses(database, rows[:_MAX_ATTEMPTS]):
-        symptoms = [each for each in diagnosis.symptoms if each.name == "unrecognised-error"]
+        symptoms = [each for each in diagnosis.symptoms if each.name == UNRECOGNISED]
         lines = [evidence.text for each in symptoms for evidence in each.evidence]
         if not lines:
             without_lines += 1

@@ -1,0 +1,130 @@
+"""Ranks the lines that no signature knows, by comparing how all of the job's logs end."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpu_attribution.engine.conclude.symptoms import Lines, quote
+from gpu_attribution.engine.correlate.timeline import Timeline, in_window
+from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK
+from gpu_attribution.engine.extract.endings import Ending, Minority, Severity, UnknownLine, is_few, templates_of
+from gpu_attribution.engine.model.diagnosis import Diagnosis
+from gpu_attribution.engine.model.events import Source
+from gpu_attribution.engine.model.grouping import group_by
+from gpu_attribution.engine.model.sections import Lead
+from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, printable, to_ranges
+
+_MAX_LEADS = 6
+# Errors that every rank printed leave room for the lines that only a few did.
+_MAX_COMMON_LEADS = 4
+
+
+class RankedLine(NamedTuple):
+    source: Source
+    line: UnknownLine
+    # Who printed it, if only a few did.
+    rarity: str | None
+
+
+def rank_unknown_lines(job: Timeline, endings: Sequence[Ending]) -> list[RankedLine]:
+    """The distinct new lines that look like errors or that only a few ranks printed, the likeliest cause first."""
+    wanted = {line.template for ending in endings for line in ending.lines}
+    for ending in endings:
+        if ending.source.log_class == "job":
+            wanted.difference_update(ending.healthy)
+    healthy_until = _healthy_until(job)
+    found = [
+        each
+        for peers in group_by(_last_parts(job, endings), lambda ending: _family(ending.source)).values()
+        for each in _compare(peers, wanted)
+        if in_window(each.line.at, job.scope) and (each.line.at.time or healthy_until) >= healthy_until
+    ]
+    found.sort(key=lambda each: (each.source.last_time or 0, each.source.sort_key, each.line.at.line), reverse=True)
+    found.sort(key=lambda each: (each.source.log_class != "job", -each.line.severity, not each.rarity))
+    return [same[0] for same in group_by(found, lambda each: each.line.message).values()]
+
+
+def error_like(ranked: Sequence[RankedLine]) -> Lines:
+    """The lines for the symptom `unrecognised-error`. A node's are given only if the job's own logs have none."""
+    errors = [each for each in ranked if each.line.severity > Severity.PLAIN]
+    own = [each for each in errors if each.source.log_class == "job"]
+    return [(each.source, each.line.at) for each in own or errors]
+
+
+def add_leads(job: Timeline, diagnosis: Diagnosis, ranked: Sequence[RankedLine]) -> Diagnosis:
+    """Where a specific signature gives the cause with high confidence, errors that all ranks share add nothing."""
+    if diagnosis.cause == "none":
+        return diagnosis
+    is_explained = diagnosis.confidence == "high" and any(job.weight(root) == "firm" for root in job.candidates)
+    room_for_common = 0 if is_explained else _MAX_COMMON_LEADS
+    leads: list[Lead] = []
+    for each in ranked:
+        if len(leads) < _MAX_LEADS and each.source.log_class == "job" and (each.rarity or room_for_common):
+            room_for_common -= not each.rarity
+            leads.append(Lead(**vars(quote(each.source, each.line.at)), reason=printable(_reason(each))))
+    return replace(diagnosis, leads=tuple(leads))
+
+
+def _healthy_until(job: Timeline) -> float:
+    """When the last step but one was logged. It dates the healthy part of a log that has no steps, such as stderr."""
+    times = {mark.step: mark.at.time for mark in job.progress if mark.at.time is not None}
+    return sorted(times.values())[-2] - REPORTING_SLACK if len(times) > 1 else 0
+
+
+def _last_parts(job: Timeline, endings: Sequence[Ending]) -> list[Ending]:
+    """Leaves out the rotated parts of a log that has steps in a later part."""
+    last_with_steps = {mark.source.log: mark.source.part for mark in job.progress}
+    return [each for each in endings if each.source.part >= last_with_steps.get(each.source.log, each.source.part)]
+
+
+def _family(source: Source) -> tuple[str, bytes]:
+    """Equal for the logs that each rank or node writes, such as rank-3.err and rank-12.err."""
+    name = source.log.replace(source.node, "") if source.node else source.log
+    return source.log_class, templates_of(name.replace("/", " ").encode(errors="replace"))[0]
+
+
+def _compare(peers: Sequence[Ending], wanted: set[int]) -> Iterator[RankedLine]:
+    """The wanted lines of one family of logs that look like errors, or that few ranks printed."""
+    printed: defaultdict[str, set[int]] = defaultdict(set)
+    for ending in peers:
+        printed[ending.source.log] |= wanted.intersection(ending.templates)
+    counts = Counter(template for templates in printed.values() for template in templates)
+    # The first rank logs much that the others do not.
+    routine = printed[min(printed, key=natural_order)]
+
+    def rarity(line: UnknownLine) -> str | None:
+        count = counts[line.template]
+        if line.minority and count == 1:
+            return _describe(line.minority)
+        if is_few(count, len(printed)) and line.template not in routine:
+            return f"of {len(printed):,} logs like this, only {'this one has' if count == 1 else f'{count:,} have'} it"
+        return None
+
+    found = [
+        RankedLine(ending.source, line, rarity(line) if ending.source.log_class == "job" else None)
+        for ending in peers
+        for line in ending.lines
+        if line.template in wanted
+    ]
+    # Where most logs have lines of their own, such as samples of text, being rare says nothing.
+    with_own_lines = len({each.source.log for each in found if each.rarity})
+    is_telling = with_own_lines <= max(1, len(printed) // 2)
+    for each in found:
+        if each.line.severity > Severity.PLAIN or (each.rarity and is_telling):
+            yield each
+
+
+def _describe(minority: Minority) -> str:
+    kind, names, total = minority
+    plural = "processes" if kind == "process" else f"{kind}s"
+    who = listed(names)
+    if kind in ("rank", "task"):
+        who = name_ranks(to_ranges(map(int, names))).replace("rank", kind)
+    return f"of {total:,} {plural}, only {who} printed it"
+
+
+def _reason(each: RankedLine) -> str:
+    if each.line.severity is Severity.PLAIN:
+        return each.rarity or ""
+    return f"it looks like an error, and {each.rarity or 'is new near the end of the log'}"
