@@ -3,12 +3,21 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from gpu_attribution.engine.conclude.symptoms import Lines, quote
-from gpu_attribution.engine.correlate.timeline import Timeline, in_window
+from gpu_attribution.engine.correlate.timeline import Timeline, cached_between_rulings, in_window
 from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK
-from gpu_attribution.engine.extract.endings import Ending, Minority, Severity, UnknownLine, is_few, templates_of
+from gpu_attribution.engine.extract.endings import (
+    Ending,
+    Minority,
+    Severity,
+    UnknownLine,
+    is_few,
+    is_rarity_telling,
+    templates_of,
+)
 from gpu_attribution.engine.model.diagnosis import Diagnosis
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.model.grouping import group_by
@@ -18,6 +27,7 @@ from gpu_attribution.engine.text.wording import listed, name_ranks, natural_orde
 _MAX_LEADS = 6
 # Errors that every rank printed leave room for the lines that only a few did.
 _MAX_COMMON_LEADS = 4
+_LINES_NEAR_A_ROOT = 40
 
 
 class RankedLine(NamedTuple):
@@ -53,17 +63,35 @@ def error_like(ranked: Sequence[RankedLine]) -> Lines:
 
 
 def add_leads(job: Timeline, diagnosis: Diagnosis, ranked: Sequence[RankedLine]) -> Diagnosis:
-    """Where a specific signature gives the cause with high confidence, errors that all ranks share add nothing."""
     if diagnosis.cause == "none":
         return diagnosis
-    is_explained = diagnosis.confidence == "high" and any(job.weight(root) == "firm" for root in job.candidates)
-    room_for_common = 0 if is_explained else _MAX_COMMON_LEADS
-    leads: list[Lead] = []
-    for each in ranked:
-        if len(leads) < _MAX_LEADS and each.source.log_class == "job" and (each.rarity or room_for_common):
-            room_for_common -= not each.rarity
-            leads.append(Lead(**vars(quote(each.source, each.line.at)), reason=printable(_reason(each))))
+    own = [each for each in ranked if each.source.log_class == "job"]
+    common = (each for each in own if not each.rarity and _adds_to_the_cause(job, diagnosis, each))
+    wanted = {each.line.message for each in islice(common, _MAX_COMMON_LEADS)}
+    chosen = islice((each for each in own if each.rarity or each.line.message in wanted), _MAX_LEADS)
+    leads = (Lead(**vars(quote(each.source, each.line.at)), reason=printable(_reason(each))) for each in chosen)
     return replace(diagnosis, leads=tuple(leads))
+
+
+def _adds_to_the_cause(job: Timeline, diagnosis: Diagnosis, error: RankedLine) -> bool:
+    """The surer the cause is, the more it takes for an error that is not rare to be worth reading."""
+    at, severity = error.line.at, error.line.severity
+    if diagnosis.cause == "unknown":
+        return True
+    if diagnosis.confidence != "high":
+        return severity >= Severity.ERROR
+    root = diagnosis.roots[0].evidence[0] if diagnosis.roots else None
+    if not root or _has_firm_root(job):
+        return False
+    distance = abs((root.line or 0) - (error.source.line_number(at.line) or 0))
+    is_near = root.source == error.source.name and distance <= _LINES_NEAR_A_ROOT
+    return severity >= (Severity.ERROR if is_near else Severity.EXCEPTION)
+
+
+@cached_between_rulings
+def _has_firm_root(job: Timeline) -> bool:
+    """Whether a specific signature gives the cause, and not only one for any exception."""
+    return any(job.weight(root) == "firm" for root in job.candidates)
 
 
 def _healthy_until(job: Timeline) -> float:
@@ -90,8 +118,9 @@ def _compare(peers: Sequence[Ending], wanted: set[int]) -> Iterator[RankedLine]:
     for ending in peers:
         printed[ending.source.log] |= wanted.intersection(ending.templates)
     counts = Counter(template for templates in printed.values() for template in templates)
-    # The first rank logs much that the others do not.
-    routine = printed[min(printed, key=natural_order)]
+    # The first rank logs much that the others do not, and so does a rank that logs the steps for all.
+    with_steps = {ending.source.log for ending in peers if ending.source.samples}
+    routine = printed[min(printed, key=natural_order)] | (printed[with_steps.pop()] if len(with_steps) == 1 else set())
 
     def rarity(line: UnknownLine) -> str | None:
         count = counts[line.template]
@@ -107,9 +136,7 @@ def _compare(peers: Sequence[Ending], wanted: set[int]) -> Iterator[RankedLine]:
         for line in ending.lines
         if line.template in wanted
     ]
-    # Where most logs have lines of their own, such as samples of text, being rare says nothing.
-    with_own_lines = len({each.source.log for each in found if each.rarity})
-    is_telling = with_own_lines <= max(1, len(printed) // 2)
+    is_telling = is_rarity_telling(len({each.source.log for each in found if each.rarity}), len(printed))
     for each in found:
         if each.line.severity > Severity.PLAIN or (each.rarity and is_telling):
             yield each

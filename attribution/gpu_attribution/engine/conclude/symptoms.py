@@ -139,6 +139,7 @@ def _symptom(job: Timeline, role: Role, events: list[Event], root_time: float | 
         reason=printable(reason),
         evidence=tuple(quote(source, at) for source, at in quoted),
         node_times=tuple(first_time(first_on_node[node]) for node in nodes),
+        cause=first.cause,
     )
 
 

@@ -19,6 +19,7 @@ from gpu_attribution.engine.extract.lines import MAX_QUOTE_BYTES, LineReader
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.extract.tails import Passage, Tail
 from gpu_attribution.engine.model.events import Event, Occurrence, Source
+from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.model.signature_search import match_line
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, MAX_CACHED_SHAPES, compiled
 from gpu_attribution.engine.text.wording import natural_order
@@ -26,6 +27,8 @@ from gpu_attribution.engine.text.wording import natural_order
 # The limits for one log: how many lines of each sort are kept, and how many are examined to find them.
 _MAX_KEPT, _MAX_EXAMINED = 8, 400
 _MAX_EVENTS_COMPARED = 200
+# A program that printed this many other new lines after an error probably survived it.
+_LINES_THAT_OUTLIVE = 20
 # This many lines show whether several ranks share a log.
 _WRITER_SAMPLE_LINES = 24
 # Addresses and ids are hexadecimal, and lines that differ only in a to f are otherwise rare.
@@ -35,13 +38,20 @@ _PATH = re.compile(rb"/[^\s:,'\"]*")
 _WORD = re.compile(rb"[A-Za-z]{3}|[\xe3-\xed]")
 
 WriterKind = Literal["rank", "task", "node", "process"]
-# Who printed a line, as its prefix says: a kind, and a number or a name.
-_Writer = tuple[WriterKind, str]
+
+
+class _Writer(NamedTuple):
+    """Who printed a line, as its prefix says."""
+
+    kind: WriterKind
+    name: str
 
 
 class Severity(IntEnum):
+    """How much a line looks like what ended a job. It is one less if much ordinary output followed."""
+
     PLAIN = 0
-    # It has an error's words, but was logged as a warning or less, or it goes on with an error's message.
+    # It has an error's words, but was logged as a warning or less.
     DOUBTFUL = 1
     ERROR = 2
     EXCEPTION = 3
@@ -57,10 +67,11 @@ class Minority(NamedTuple):
 
 class UnknownLine(NamedTuple):
     at: Occurrence
-    # The checksums of its template, and of its message's template.
+    # The checksum of its template.
     template: int
-    message: int
     severity: Severity
+    # The checksum of its message's template, which is the same whatever the prefix.
+    message: int
     minority: Minority | None
 
 
@@ -78,6 +89,11 @@ def is_few(count: int, total: int) -> bool:
     return count < total and count <= max(1, total // 4)
 
 
+def is_rarity_telling(with_own_lines: int, total: int) -> bool:
+    """Where most writers have lines of their own, such as samples of text, being rare says nothing."""
+    return with_own_lines <= max(1, min(total // 2, _MAX_EXAMINED // 2))
+
+
 def templates_of(text: bytes) -> list[bytes]:
     """One for each line. Each redraw of a progress bar counts as a line."""
     return _PATH.sub(b"", text.translate(_REDRAWS_AS_LINES, _NUMBER_BYTES)).translate(None, b" \t").split(b"\n")
@@ -85,7 +101,6 @@ def templates_of(text: bytes) -> list[bytes]:
 
 class _Wording(NamedTuple):
     severity: Severity
-    # The checksum of the message's template.
     message: int
 
 
@@ -102,43 +117,62 @@ class EndingReader:
         text = b"".join(passage.text for passage in tail.passages)
         lines, templates = text.translate(_REDRAWS_AS_LINES).split(b"\n"), templates_of(text)
         last_index = dict(zip(templates, range(len(lines)), strict=True))
-        new = last_index.keys() - healthy - _templates_of_events(events)
-        indexes = sorted(map(last_index.__getitem__, new), reverse=True)
+        unhealthy = sorted(map(last_index.__getitem__, last_index.keys() - healthy), reverse=True)
+        of_events = _templates_of_events(events)
+        new = [index for index in unhealthy if templates[index] not in of_events]
 
-        with_error_words = self._with_error_words(lines, indexes)
-        chosen = dict(self._unknown(lines, with_error_words))
-        minorities: dict[bytes, Minority | None] = {}
-        if source.log_class == "job" and indexes:
+        chosen = self._find_errors(lines, unhealthy, new)
+        minorities: dict[bytes, Minority] = {}
+        if source.log_class == "job" and new:
             minorities = self._find_minorities(lines, templates, new, tail.healthy)
-            # A line with no writer's name, or with the only one in its log, may still be rare among the job's logs.
-            others = [index for index in indexes if index not in chosen]
-            rare = [index for index in others if minorities.get(templates[index])]
-            chosen |= self._unknown(lines, rare)
-            chosen |= self._unknown(lines, (index for index in others if not minorities.get(templates[index])))
+            others = [index for index in new if index not in chosen]
+            chosen |= self._first_unknown(lines, (index for index in others if templates[index] in minorities))
+            # A line that is not rare in this log may still be rare among the job's logs.
+            chosen |= self._first_unknown(lines, (index for index in others if templates[index] not in minorities))
 
-        located = self._locate(tail.passages, text, lines, sorted(chosen))
         unknown = [
-            UnknownLine(at, crc32(templates[index]), chosen[index].message, chosen[index].severity, minority)
-            for index, at in located
-            for minority in [minorities.get(templates[index])]
+            UnknownLine(at, crc32(templates[index]), *chosen[index], minorities.get(templates[index]))
+            for index, at in self._locate(tail.passages, text, lines, sorted(chosen))
             if not is_printout(at.line)
         ]
         return Ending(source, unknown, _checksums(last_index), _checksums(healthy))
 
-    def _with_error_words(self, lines: Sequence[bytes], indexes: Sequence[int]) -> list[int]:
-        heads = [lines[index][:MAX_QUOTE_BYTES] for index in indexes]
+    def _find_errors(self, lines: Sequence[bytes], unhealthy: Sequence[int], new: Sequence[int]) -> dict[int, _Wording]:
+        """The new lines that look like errors, by their indexes. Both lists of indexes begin with the latest."""
+        heads = [lines[index][:MAX_QUOTE_BYTES] for index in unhealthy]
         ends = list(accumulate(len(head) + 1 for head in heads))
         hits = self._reader.matcher.error_words.ends(b"\n".join(heads))
-        return list(dict.fromkeys(indexes[bisect_left(ends, hit)] for hit in hits))
+        with_words = {unhealthy[bisect_left(ends, hit)] for hit in hits}
+        # A heading such as "Last error:" leaves the error itself to the next line.
+        announced = {index + 1 for index in with_words if lines[index].rstrip().endswith(b":")}
+        errors = {}
+        for index in islice(filter((with_words | announced).__contains__, new), _MAX_EXAMINED):
+            wording = self._judge(lines[index])
+            if wording and index in announced and wording.severity is Severity.PLAIN:
+                wording = wording._replace(severity=Severity.ERROR)
+            if wording and wording.severity > Severity.PLAIN:
+                errors[index] = wording
+        if errors:
+            wordings = ((index, self._wording(lines[index])) for index in new[:_MAX_EXAMINED] if index > min(errors))
+            ordinary = (index for index, wording in wordings if wording and wording.severity is Severity.PLAIN)
+            outlived_above = next(islice(ordinary, _LINES_THAT_OUTLIVE, None), 0)
+            for index, wording in errors.items():
+                if index < outlived_above:
+                    errors[index] = wording._replace(severity=Severity(wording.severity - 1))
+        return dict(sorted(errors.items(), key=lambda error: -error[1].severity)[:_MAX_KEPT])
 
-    def _unknown(self, lines: Sequence[bytes], indexes: Iterable[int]) -> Iterator[tuple[int, _Wording]]:
-        """The first few of these lines that can be leads."""
+    def _first_unknown(self, lines: Sequence[bytes], indexes: Iterable[int]) -> Iterator[tuple[int, _Wording]]:
+        """The first few of these lines that have no error's words, but can be leads."""
         judged = ((index, self._judge(lines[index])) for index in islice(indexes, _MAX_EXAMINED))
-        return islice(((index, wording) for index, wording in judged if wording), _MAX_KEPT)
+        plain = ((index, wording) for index, wording in judged if wording and wording.severity is Severity.PLAIN)
+        return islice(plain, _MAX_KEPT)
+
+    def _wording(self, line: bytes) -> _Wording | None:
+        return self._wording_of_shape(line[:MAX_QUOTE_BYTES].translate(MASK_DIGITS))
 
     def _judge(self, line: bytes) -> _Wording | None:
-        line = line[:MAX_QUOTE_BYTES]
-        wording = self._wording_of_shape(line.translate(MASK_DIGITS))
+        """None also for a line that a signature knows."""
+        line, wording = line[:MAX_QUOTE_BYTES], self._wording(line)
         if wording is None:
             return None
         # A signature with conditions knows a line only where they hold, and then the line is an event's.
@@ -166,41 +200,46 @@ class EndingReader:
         return _Wording(severity, crc32(templates_of(message)[0]))
 
     def _find_minorities(
-        self, lines: Sequence[bytes], templates: Sequence[bytes], wanted: set[bytes], healthy: bytes
-    ) -> dict[bytes, Minority | None]:
-        """The wanted templates that only a few of the log's writers printed. Empty unless the log is shared."""
-        earlier = healthy.rsplit(b"\n", _WRITER_SAMPLE_LINES)[1:]
-        sample = (*lines[:: len(lines) // _WRITER_SAMPLE_LINES + 1], *earlier)
-        if len({kind_and_name for line in sample if (kind_and_name := self._writer(line))}) < 2:
+        self, lines: Sequence[bytes], templates: Sequence[bytes], new: Sequence[int], healthy: bytes
+    ) -> dict[bytes, Minority]:
+        """The templates of the new lines that only a few of the log's writers printed."""
+        sample = (*lines[:: len(lines) // _WRITER_SAMPLE_LINES + 1], *healthy.rsplit(b"\n", _WRITER_SAMPLE_LINES)[1:])
+        if len(set(filter(None, map(self._writer, sample)))) < 2:
             return {}
         printers: defaultdict[bytes, set[_Writer]] = defaultdict(set)
-        writers = set(filter(None, map(self._writer, healthy.split(b"\n"))))
         for template, writer in zip(templates, map(self._writer, lines), strict=True):
             if writer:
-                writers.add(writer)
                 printers[template].add(writer)
-        found: dict[bytes, Minority | None] = {}
-        for kind in {kind for kind, _ in writers}:
-            names = {name for each, name in writers if each == kind}
-            # The first rank logs much that the others do not.
-            first = "0" if kind in ("rank", "task") else min(names, key=natural_order)
-            for template in wanted:
-                own = [name for each, name in printers.get(template, ()) if each == kind]
-                if own and len(own) == len(printers[template]) and is_few(len(own), len(names)) and first not in own:
-                    found[template] = Minority(kind, tuple(sorted(own, key=natural_order)), len(names))
-        return found
+        earlier = [(line, writer) for line in healthy.split(b"\n") if (writer := self._writer(line))]
+        writers = group_by({writer for _, writer in earlier}.union(*printers.values()), lambda writer: writer.kind)
+        # The first rank logs much that the others do not, and so does a rank that logs the steps for all.
+        loggers = {_Writer("rank", "0"), _Writer("task", "0")}
+        loggers |= {min(writers[kind], key=_by_name) for kind in ("node", "process") if kind in writers}
+        with_steps = {writer for line, writer in earlier if self._reader.matcher.find_step(line[:MAX_QUOTE_BYTES])}
+        loggers |= with_steps if len(with_steps) == 1 else set()
+
+        found: dict[bytes, Minority] = {}
+        for index in new[:_MAX_EXAMINED]:
+            own = printers.get(templates[index])
+            if own and loggers.isdisjoint(own) and self._wording(lines[index]):
+                kind = min(writer.kind for writer in own)
+                if is_few(len(own), len(writers[kind])):
+                    names = tuple(writer.name for writer in sorted(own, key=_by_name) if writer.kind == kind)
+                    found[templates[index]] = Minority(kind, names, len(writers[kind]))
+        with_own_lines = {writer for template in found for writer in printers[template]}
+        return found if is_rarity_telling(len(with_own_lines), max(map(len, writers.values()))) else {}
 
     def _writer(self, line: bytes) -> _Writer | None:
         layout = self._reader.prefixes.layout(line)
         if span := layout.origin.get("rank"):
-            return "rank", str(int(line[span]))
+            return _Writer("rank", str(int(line[span])))
         if span := layout.origin.get("task"):
-            return "task", str(int(line[span]))
+            return _Writer("task", str(int(line[span])))
         if node := layout.node_of(line):
-            return "node", node
+            return _Writer("node", node)
         # The processes that are labelled with a pid have different jobs to do, so they cannot be compared.
         if layout.tag and "pid" not in layout.origin:
-            return "process", line[layout.tag].decode(errors="replace").strip("[]:")
+            return _Writer("process", line[layout.tag].decode(errors="replace").strip("[]:"))
         return None
 
     def _locate(
@@ -218,6 +257,10 @@ class EndingReader:
                 counted, number, passage_end = passage_end, passage.first_line, passage_end + len(passage.text)
             counted, number = start, number + text.count(b"\n", counted, start)
             yield index, self._reader.locate(lines[index], number, (start, start + len(lines[index])), around)
+
+
+def _by_name(writer: _Writer) -> tuple[tuple[int, str], ...]:
+    return natural_order(writer.name)
 
 
 def _templates_of_events(events: Sequence[Event]) -> set[bytes]:

@@ -81,6 +81,8 @@ class Symptom:
     evidence: tuple[Evidence, ...]
     # When each of `nodes` first showed it.
     node_times: tuple[datetime | None, ...] = ()
+    # The cause that it would point to on its own. None for a line that only ever reports a failure.
+    cause: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

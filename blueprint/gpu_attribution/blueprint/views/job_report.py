@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _ROOT_HEADINGS = {"ambiguous": "Candidates", "unknown": "Began", "none": "Success"}
 # Below a cause that is known, more leads than this would distract from it.
 _MAX_LEADS_WITH_A_CAUSE = 2
+_MAX_RIVAL_ERRORS = 2
 
 
 class Drain(NamedTuple):
@@ -117,6 +118,17 @@ class JobReport:
             return diagnosis.leads[:_MAX_LEADS_WITH_A_CAUSE]
         quotes = (quote for each in diagnosis.symptoms if each.name == UNRECOGNISED for quote in each.evidence)
         return diagnosis.leads or [Lead(**vars(quote), reason="it looks like an error") for quote in quotes]
+
+    @property
+    def rival_errors(self) -> Sequence[Symptom]:
+        """The program's other errors, where one of them may say more than the root does, or there is no root."""
+        diagnosis = self.diagnosis
+        if diagnosis.cause != "unknown" and diagnosis.sub_domain != "application":
+            return ()
+        said = {root.summary for root in diagnosis.roots}
+        errors = [each for each in diagnosis.symptoms if each.role == "downstream" and each.cause and each.evidence]
+        rivals = [each for each in errors if diagnosis.cause in ("unknown", each.cause) and each.summary not in said]
+        return rivals[:_MAX_RIVAL_ERRORS]
 
     @property
     def provisional_reason(self) -> str | None:

@@ -43,12 +43,15 @@ def render_report(report: JobReport, width: int) -> list[Line]:
     quoted = {evidence for finding in diagnosis.findings for evidence in finding.evidence}
     unrelated = [each for each in unrelated if each.name != UNRECOGNISED and quoted.isdisjoint(each.evidence)]
     symptoms = SymptomTable(roots, downstream[:_MAX_ROWS], room)
-    racks = diagnosis.racks
+    racks, rivals = diagnosis.racks, report.rival_errors
+    # Without a root or another error, the leads say most, and the first symptom shows where to look in the log.
+    rows = symptoms.downstream(quoted=rivals or ([] if roots else downstream[:1]))
+    follow_on = {"Downstream" if roots else "Symptoms": _with_remainder(rows, len(downstream))}
+    leads = {"Leads": list(_lead_rows(report.leads, room))}
 
     sections = {
         report.root_heading: symptoms.roots(),
-        "Downstream" if roots else "Symptoms": _with_remainder(symptoms.downstream(), len(downstream)),
-        "Leads": list(_lead_rows(report.leads, room)),
+        **(follow_on | leads if roots or rivals else leads | follow_on),
         "Alternatives": wrap((f"{each.cause}: {each.reason}" for each in report.alternatives), room),
         "Progress": wrap(_progress(diagnosis), room),
         "Also found" if has_job else "Found": _findings(diagnosis, has_job, room),
@@ -103,8 +106,13 @@ class SymptomTable:
             lines += [*self._rows(symptom, is_root=True), _quote(symptom.evidence[0], self._room)]
         return lines
 
-    def downstream(self) -> list[Line]:
-        return [self._rows(symptom, is_root=False)[0] for symptom in self._downstream]
+    def downstream(self, quoted: Sequence[Symptom]) -> list[Line]:
+        lines = []
+        for symptom in self._downstream:
+            lines.append(self._rows(symptom, is_root=False)[0])
+            if symptom in quoted:
+                lines += [_quote(evidence, self._room) for evidence in symptom.evidence[:1]]
+        return lines
 
     def _rows(self, symptom: Symptom, *, is_root: bool) -> list[Line]:
         time = ""

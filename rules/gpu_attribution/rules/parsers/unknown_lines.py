@@ -17,7 +17,9 @@ ERROR_WORDS = "|".join(
 # A line with one of these has an error's words, but reports none.
 NOT_AN_ERROR = "|".join(
     (
-        r"\b(?:INFO|DEBUG)\b|Warning: ",
+        r"\b(?:INFO|DEBUG)\b|Warning: |^W\d{4} ",
+        # The name of a metric or a column.
+        r"""['"]\w{0,40}(?:error|fail)\w{0,40}['"][,\]]""",
         # A counter or a setting.
         r"(?i:error|failure|fault|failed)s?\w{0,40}['\"]? {0,40}[:=] {0,40}(?:0|No|N/A|None|False|True),?$",
         r"\b0 (?:errors|failures|failed)\b|\bno errors?\b|\.{8} |^\s{0,40}(?:#|\w{1,40} Errors$)",
@@ -28,7 +30,7 @@ NOT_AN_ERROR = "|".join(
 BOILERPLATE = "|".join(
     (
         # Tracebacks and native stacks.
-        r'Traceback \(most recent|File "|frame #|Exception raised from|above exception|\bStack \(most recent',
+        r'Traceback \(most recent|File "|frame #|(?:^|: )#\d{1,3} |Exception raised from|above exception|\bStack \(most recent',
         r"[Tt]hread 0x[\da-f]|Extension modules: |\.so[.\d]{0,12}\(|\) \[0x[\da-f]{4}|\[Previous line repeated",
         r"Original Traceback|Exception ignored in|[Bb]acktrace|(?:Process|End of error) [Rr]?\w{0,12} ?\*\*\*",
         r"(?:^|[:\])] )  ?warnings\.warn\(|\xe2\x94[\x82\x80]|terminate called ",
@@ -38,6 +40,11 @@ BOILERPLATE = "|".join(
         # Advice that a library adds to every error.
         r"errors might be async|CUDA_LAUNCH_BLOCKING|TORCH_USE_CUDA_DSA|HYDRA_FULL_ERROR|Error executing job with",
         r"Search for `cuda|Last error:$|For simplicity, JAX|TORCHDYNAMO_VERBOSE|destroy_process_group\(\) was not called",
+        # What every rank prints when NCCL is torn down.
+        r"Stack trace of the failed collective|First PG on this rank to signal|preparing to dump debug info|NCCL INFO ",
+        r"waiting for future Flight recorder|may indicate a possible application crash",
+        # Weights & Biases, which one rank runs, and LSF's report.
+        r"\bwandb: (?!ERROR)|^Terminated at ",
         # A shell's trace.
         r"^\+{1,3} ",
     )
