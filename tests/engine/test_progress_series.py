@@ -68,7 +68,7 @@ def test_a_rank_whose_output_comes_late_is_no_restart():
     ],
 )
 def test_evaluation_is_told_from_training(line, evaluates):
-    assert progress_lines.is_evaluation(line) == evaluates
+    assert progress_lines.is_other_work(line) == evaluates
 
 
 def test_the_diagnosis_holds_the_pace_and_the_last_step():

@@ -112,6 +112,90 @@ def test_what_is_no_regression(log):
     assert on_speed(passed(log)) == []
 
 
+def mlperf(name, seconds, step):
+    return f':::MLLOG {{"key": "tracked_stats", "value": {{"{name}": {seconds}}}, "metadata": {{"step": {step}, "samples_count": 64}}}}'
+
+
+@pytest.mark.parametrize("seconds", [0.5, 9])
+@pytest.mark.parametrize(
+    "evaluation",
+    [
+        lambda step, seconds: mlperf("validation_step_time", seconds, step),
+        lambda step, seconds: f"step {step} val_loss 2.0 eval/step_time={seconds}",
+        lambda step, seconds: f"2026-03-04 | INFO | Validation | step {step} loss 2.0 | time {seconds}",
+        lambda step, seconds: f"INFO train: eval step {step} loss 2.0 time {seconds}",
+    ],
+)
+def test_the_time_of_a_validation_step_is_no_step_time(evaluation, seconds):
+    log = [mlperf("train_step_time", 2.0, step) for step in range(40)]
+    log += [evaluation(step, seconds) for step in range(60)]
+    log += [mlperf("train_step_time", 2.0, step) for step in range(40, 60)]
+    diagnosis = passed(log)
+    assert (on_speed(diagnosis), diagnosis.performance.step_seconds, diagnosis.performance.last_step) == ([], 2, 59)
+
+
+def test_a_training_line_may_also_give_the_last_evaluation():
+    log = [f"step {step} val_step_time=9.0 val_loss 3.0 loss 2.1 step_time=2.0" for step in range(20)]
+    assert passed(log).performance.step_seconds == 2
+
+
+def bar(label, done, total, seconds):
+    return (
+        f"{label}{100 * done // total:3}%|###| {done}/{total} [{seconds // 60:02}:{seconds % 60:02}<01:00,  1.00it/s]"
+    )
+
+
+@pytest.mark.parametrize("other", [None, "", "Validation: ", "Writing model shards: "])
+def test_pauses_that_begin_halfway_are_no_part_of_a_bars_step_time(other):
+    log, seconds = [], 0
+    for step in range(1, 401):
+        seconds += 1
+        log.append(bar("", step, 400, seconds))
+        if step > 150 and step % 20 == 0:
+            seconds += 15
+            log += [] if other is None else [bar(other, 7, 7, 15)]
+    diagnosis = passed(log)
+    assert (on_speed(diagnosis), diagnosis.performance.step_seconds) == ([], 1)
+
+
+def test_an_evaluation_between_two_reports_is_no_part_of_their_step_time():
+    log, seconds = [], 0
+    for step in range(100, 4001, 100):
+        seconds += 100
+        log.append(f"{stamp(seconds)} step {step} loss 2.1")
+        if step > 2000:
+            seconds += 40
+            log.append(f"{stamp(seconds)} step {step} val_loss 2.3")
+    diagnosis = passed(log)
+    assert (on_speed(diagnosis), diagnosis.performance.step_seconds) == ([], 1)
+
+
+def test_a_slowdown_is_found_between_evaluations():
+    log, seconds = [], 0
+    for step in range(1, 201):
+        seconds += (10 if step <= 100 else 50) + (300 if step % 20 == 1 else 0)
+        log += [f"{stamp(seconds)} step {step} loss 2.1"] + [f"step {step} val_loss 2.3"] * (step % 20 == 0)
+    assert "from 10 s to 50 s" in the_finding(passed(log), "perf.step_time_regression").summary
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        [bar("Calculating FID activations: ", done, 9, 10 * done) for done in range(10)],
+        [bar("", 45, 100, 0), bar("", 100, 100, 0)],
+        [f"saved /ckpt/run-step={step}-consumed_samples=9.0.ckpt" for step in (500, 1000)],
+        ["Namespace(a=None, b=False, c=True, d=None, e=None, train_iters=9000, lr=0.1)"],
+    ],
+)
+def test_what_is_no_training_step(log):
+    assert passed(log).performance is None
+
+
+def test_a_rise_that_lasts_a_few_seconds_is_no_regression():
+    assert on_speed(passed(megatron([0.27] * 15 + [0.33] * 9))) == []
+    assert on_speed(passed(megatron([0.27] * 150 + [0.33] * 90))) == [("perf.step_time_regression",)]
+
+
 def test_one_slow_gpu_names_its_node():
     finding = the_finding(passed(by_rank(lambda rank, _: 1.9 if rank == 9 else 1.4)), "perf.straggler")
     assert finding.nodes == ("gpu-3",)

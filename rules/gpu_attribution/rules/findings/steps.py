@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from statistics import median
+from typing import NamedTuple
 
 from gpu_attribution.engine.conclude.symptoms import quote
 from gpu_attribution.engine.correlate.timeline import Timeline, cached_between_rulings, in_window
@@ -17,6 +18,10 @@ from gpu_attribution.rules.parsers import progress_lines
 _MIN_MEASURED_SECONDS = 30
 _MAX_STEP_SECONDS = 3600
 _MAX_LOGS_TRIED = 16
+# A gap between two lines is a pause if it is this many times, and this many seconds, longer than those around it.
+_PAUSE_RATIO, _MIN_PAUSE_SECONDS = 3, 3
+# Other work that comes between nearly all the steps is part of a step.
+_MAX_SHARE_OF_PAUSES = 0.75
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,11 +39,18 @@ class TrainingStep:
     rank: int | None
     node: str | None
     task: int | None
+    # How many lines about other work, such as evaluation, came before it. If that rises, the job paused its training.
+    other_work: int = 0
 
     @property
     def time(self) -> float | None:
         """The line's own time. For an undated line, `at.earliest` and `at.latest` give bounds."""
         return self.at.time
+
+    @property
+    def clock(self) -> float | None:
+        """The seconds by which its distance from other steps is measured."""
+        return self.time if self.elapsed is None else self.elapsed
 
     @property
     def position(self) -> tuple[int, int]:
@@ -51,6 +63,15 @@ class TrainingStep:
 
 # A step, and how many seconds it took.
 TimedStep = tuple[TrainingStep, float]
+
+
+class _Gap(NamedTuple):
+    """What lies between two progress lines, of which `last` is the later."""
+
+    last: TrainingStep
+    seconds: float
+    steps: int
+    has_other_work: bool
 
 
 @cached_between_rulings
@@ -86,9 +107,9 @@ def make_step(job: Timeline, source: Source, sample: Sample) -> TrainingStep | N
     """Returns None for a line that is outside the attempt, or that counts something other than training steps."""
     at, text, position = sample.at, sample.at.text, parse_step(sample.step)
     bar = progress_lines.progress_bar(text)
-    if not position or not in_window(at, job.scope) or progress_lines.is_evaluation(text):
+    if not position or not in_window(at, job.scope) or progress_lines.is_other_work(text):
         return None
-    if not bar and not position[-1].is_integer():
+    if not bar and (not position[-1].is_integer() or progress_lines.is_list_of_settings(text)):
         return None
     rank = source.stated_rank if sample.rank is None else sample.rank
     if rank is None and job.placement.tasks_are_ranks:
@@ -108,10 +129,13 @@ def make_step(job: Timeline, source: Source, sample: Sample) -> TrainingStep | N
 
 def _best_series_in(job: Timeline, log_parts: Sequence[Source]) -> tuple[TrainingStep, ...]:
     by_kind: dict[str, list[TrainingStep]] = {}
+    other_work = 0
     for source in log_parts:
         for sample in source.samples:
             if step := make_step(job, source, sample):
-                by_kind.setdefault(sample.kind, []).append(step)
+                by_kind.setdefault(sample.kind, []).append(replace(step, other_work=other_work) if other_work else step)
+            else:
+                other_work += progress_lines.is_other_work(sample.at.text)
     series = (_detect_running_clock(_drop_repeats(_drop_inner_bars(steps))) for steps in by_kind.values())
     return max(series, key=_usefulness, default=())
 
@@ -120,8 +144,16 @@ def _drop_inner_bars(steps: list[TrainingStep]) -> list[TrainingStep]:
     """The training's own progress bar is the one that runs longest. Bars with other totals run inside it."""
     bars = [progress_lines.progress_bar(step.at.text) for step in steps]
     longest = {bar.total: bar.elapsed for bar in sorted(filter(None, bars), key=lambda bar: bar.elapsed)}
-    total = max(longest, key=longest.__getitem__, default=None)
-    return [step for step, bar in zip(steps, bars, strict=True) if bar is None or bar.total == total]
+    # A bar that was full within a second counted something else, such as files.
+    instant = {bar.total for bar in bars if bar and bar.done == bar.total and not longest[bar.total]}
+    total = max((total for total in longest if total not in instant), key=longest.__getitem__, default=None)
+    kept, inner = [], 0
+    for step, bar in zip(steps, bars, strict=True):
+        if bar and bar.total != total:
+            inner += 1
+        else:
+            kept.append(replace(step, other_work=step.other_work + inner) if inner else step)
+    return kept
 
 
 def _drop_repeats(steps: list[TrainingStep]) -> tuple[TrainingStep, ...]:
@@ -163,14 +195,30 @@ def _usefulness(steps: tuple[TrainingStep, ...]) -> tuple[bool, int, int]:
 
 
 def _measure_step_times(steps: Sequence[TrainingStep], min_seconds: float) -> Iterator[TimedStep]:
-    previous, previous_time = None, 0.0
-    for step in steps:
-        time = step.time if step.elapsed is None else step.elapsed
-        if time is None:
+    """Divides the seconds between lines by the steps between them. Pauses count as neither."""
+    gaps = list(_gaps(steps))
+    seconds, count = 0.0, 0
+    for gap, is_pause in zip(gaps, _find_pauses(gaps), strict=True):
+        if is_pause:
             continue
-        if previous and step.epoch == previous.epoch and step.number > previous.number and time >= previous_time:
-            whole_seconds = time % 1 == 0 and previous_time % 1 == 0
-            if time - previous_time < (min_seconds if whole_seconds else min_seconds / 1000):
-                continue
-            yield step, (time - previous_time) / (step.number - previous.number)
-        previous, previous_time = step, time
+        seconds, count = seconds + gap.seconds, count + gap.steps
+        if seconds >= (min_seconds if gap.seconds % 1 == 0 else min_seconds / 1000):
+            yield gap.last, seconds / count
+            seconds, count = 0.0, 0
+
+
+def _gaps(steps: Sequence[TrainingStep]) -> Iterator[_Gap]:
+    clocked = [(step, step.clock) for step in steps if step.clock is not None]
+    for (first, start), (last, end) in pairwise(clocked):
+        if last.epoch == first.epoch and last.number > first.number and end >= start:
+            yield _Gap(last, end - start, last.number - first.number, last.other_work > first.other_work)
+
+
+def _find_pauses(gaps: Sequence[_Gap]) -> list[bool]:
+    """A pause shows as lines about other work, or as one long gap between two usual ones, such as a checkpoint's."""
+    is_part_of_a_step = sum(gap.has_other_work for gap in gaps) > _MAX_SHARE_OF_PAUSES * len(gaps)
+    pauses = [gap.has_other_work and not is_part_of_a_step for gap in gaps]
+    for index, (before, gap, after) in enumerate(zip(gaps, gaps[1:], gaps[2:], strict=False), 1):
+        usual = gap.steps * max(before.seconds / before.steps, after.seconds / after.steps)
+        pauses[index] |= gap.seconds > _PAUSE_RATIO * usual + _MIN_PAUSE_SECONDS
+    return pauses

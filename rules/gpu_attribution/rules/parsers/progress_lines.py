@@ -29,6 +29,21 @@ _EVALUATION = re.compile(
     r"|tokenizing)(?![\w./=-]| (?:acc|ppl))"
 )
 _TRAINING = re.compile(r"(?i)\btrain(?:ing)?\b(?!\.py)")
+# What comes before a bar, a step's number or a loss says what the line counts.
+_END_OF_LABEL = re.compile(r"%\||\| *\d+/\d+ \[|(?i:\b(?:step|iter|iteration)[ :=]+\d|loss)")
+# A measure of an evaluation with its value, such as `"validation_step_time": 0.7` or `val loss 2.1`.
+_EVALUATION_METRIC = re.compile(
+    r"(?i)(?<![a-z/.])(?:eval(?:uation)?|val(?:id(?:ation)?)?|test)(?:[_/-][\w/@-]{0,60}?| | step )"
+    r"""(?:loss|time|timing|throughput|acc|ppl|per_sec)\w{0,20}(?: in s| ?\(m?s\))?["']? ?[:= ] *\d[\d.]*(?: ?ms)?"""
+)
+# That, or a checkpoint's name, which often holds a step and a loss.
+_OTHER_FIELD = re.compile(rf"{_EVALUATION_METRIC.pattern}|(?<!\S)\S+\.(?:ckpt|pth?|safetensors)\b")
+_TRAINING_METRIC = re.compile(r"(?i)loss|train_|train/|\blr\b|learning.rate|grad.norm")
+# A bar that is labelled with another activity, such as "Writing model shards" or "Generating".
+_OTHER_ACTIVITY = re.compile(r"(?i)(?<![\w./-])(?!runn|learn|fitt|optimi|distill)[a-z]{2,20}ing\b(?<!warning)")
+_ABOUT_TRAINING = re.compile(r"(?i)train(?! split)|tuning|epoch|loss")
+_SETTING = re.compile(r"""[=:] ?(?:None|False|True),""")
+_MAX_SETTINGS = 4
 
 
 class ProgressBar(NamedTuple):
@@ -44,6 +59,7 @@ _cached = lru_cache(maxsize=2048)
 @_cached
 def step_seconds(line: str) -> float | None:
     """The step time that the line gives, as a field or as a rate such as `1.2it/s`."""
+    line = _EVALUATION_METRIC.sub("", line)
     for pattern in (*_STEP_TIMES, _PER_STEP):
         if match := re.search(pattern, line, re.IGNORECASE):
             return _to_seconds(match)
@@ -52,6 +68,7 @@ def step_seconds(line: str) -> float | None:
 
 
 def has_step_time_field(line: str) -> bool:
+    line = _EVALUATION_METRIC.sub("", line)
     return any(re.search(pattern, line, re.IGNORECASE) for pattern in _STEP_TIMES)
 
 
@@ -87,10 +104,21 @@ def progress_bar(line: str) -> ProgressBar | None:
 
 
 @_cached
-def is_evaluation(line: str) -> bool:
-    """Whether the line counts batches of evaluation or data preparation, rather than training steps."""
-    label = re.split(r"\||(?i:\b(?:step|iter|iteration)[ :=]+\d|loss)", line, maxsplit=1)[0]
-    return bool(_EVALUATION.search(label)) and not _TRAINING.search(label)
+def is_other_work(line: str) -> bool:
+    """Whether the line reports on evaluation, checkpointing or data preparation, rather than on a training step."""
+    label = _END_OF_LABEL.split(line, maxsplit=1)[0]
+    # A logger's name comes before the message, so the last such word decides.
+    if _EVALUATION.search(_TRAINING.split(label)[-1]):
+        return True
+    if progress_bar(line):
+        return bool(_OTHER_ACTIVITY.search(label)) and not _ABOUT_TRAINING.search(line)
+    rest, count = _OTHER_FIELD.subn("", line)
+    return bool(count) and not _TRAINING_METRIC.search(rest) and not has_step_time_field(rest)
+
+
+def is_list_of_settings(line: str) -> bool:
+    """A program's arguments may hold `train_iters=1000` and `lr=0.1`, which read like a step."""
+    return len(_SETTING.findall(line)) > _MAX_SETTINGS
 
 
 def _search(pattern: str, line: str, *words: str) -> re.Match[str] | None:

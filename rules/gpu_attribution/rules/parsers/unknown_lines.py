@@ -32,8 +32,8 @@ BOILERPLATE = "|".join(
         # Tracebacks and native stacks.
         r'Traceback \(most recent|File "|frame #|(?:^|: )#\d{1,3} |Exception raised from|above exception|\bStack \(most recent',
         r"[Tt]hread 0x[\da-f]|Extension modules: |\.so[.\d]{0,12}\(|\) \[0x[\da-f]{4}|\[Previous line repeated",
-        r"Original Traceback|Exception ignored in|[Bb]acktrace|(?:Process|End of error) [Rr]?\w{0,12} ?\*\*\*",
-        r"(?:^|[:\])] )  ?warnings\.warn\(|\xe2\x94[\x82\x80]|terminate called ",
+        r"Original (?:Traceback|exception:)|Exception ignored in|[Bb]acktrace|(?:Process|End of error) [Rr]?\w{0,12} ?\*\*\*",
+        r"(?:^|[:\])] )  ?warnings\.warn\(|\xe2\x94[\x82\x80]|terminate called |<omitting python frames>",
         # torchrun's summary.
         r"Root Cause \(|Failures:|NO_OTHER_FAILURES|\S FAILED$|elastic/errors",
         r"\b(?:time|host|rank|exitcode|error_file|traceback) {0,8}: (?<=.{9}: )(?:\d{4}-|\S+$|-?\d+ \((?:pid|local_rank))",

@@ -21,6 +21,8 @@ _MIN_SLOWDOWN_RATIO = 1.10
 _MIN_SAMPLES = 5
 # A slowdown must cover this share of the run's steps: less if it lasts to the end than if the job recovers.
 _MIN_SHARE_IF_LASTING, _MIN_SHARE_IF_RECOVERED = 0.03, 0.2
+# Step times drift over a few seconds in any run.
+_MIN_SECONDS = 20
 # A cause may be logged a little before the slowdown, and a counter is scraped a little after it.
 _SECONDS_BEFORE, _SECONDS_AFTER = 120, 60
 _MAX_EVENTS = 3
@@ -129,6 +131,8 @@ def _confirm_slowdown(series: Sequence[TimedStep], start: int, end: int) -> Slow
         return None
     recovered = series[end][0] if end < len(series) else None
     steps = _count_steps(series[start - 1 : end])
+    if steps * median(after) < _MIN_SECONDS:
+        return None
     if steps < (_MIN_SHARE_IF_RECOVERED if recovered else _MIN_SHARE_IF_LASTING) * _count_steps(series):
         return None
     # Warm-up is slow too, so only the later half of the earlier samples must be clearly faster.
