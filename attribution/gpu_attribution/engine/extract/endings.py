@@ -22,6 +22,7 @@ from gpu_attribution.engine.model.events import Event, Occurrence, Source
 from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.model.signature_search import match_line
 from gpu_attribution.engine.text.patterns import MASK_DIGITS, MAX_CACHED_SHAPES, compiled
+from gpu_attribution.engine.text.prefix import LINE_HEAD_BYTES
 from gpu_attribution.engine.text.wording import natural_order
 
 # The limits for one log: how many lines of each sort are kept, and how many are examined to find them.
@@ -35,6 +36,8 @@ _WRITER_SAMPLE_LINES = 24
 _NUMBER_BYTES = b"0123456789abcdef.+-"
 _REDRAWS_AS_LINES = bytes.maketrans(b"\r", b"\n")
 _PATH = re.compile(rb"/[^\s:,'\"]*")
+# A prefix has ended before two plain words, a path or an address. Without the rest, its layout is found in the cache.
+_SURELY_MESSAGE = re.compile(rb" (?:[a-z]+ [a-z]|/|\(?0x)")
 _WORD = re.compile(rb"[A-Za-z]{3}|[\xe3-\xed]")
 
 WriterKind = Literal["rank", "task", "node", "process"]
@@ -127,6 +130,8 @@ class EndingReader:
             minorities = self._find_minorities(lines, templates, new, tail.healthy)
             others = [index for index in new if index not in chosen]
             chosen |= self._first_unknown(lines, (index for index in others if templates[index] in minorities))
+            if len(new) > _MAX_EXAMINED:  # its lines hardly repeat, so only the very last can stand out
+                others = others[:1]
             # A line that is not rare in this log may still be rare among the job's logs.
             chosen |= self._first_unknown(lines, (index for index in others if templates[index] not in minorities))
 
@@ -230,6 +235,8 @@ class EndingReader:
         return found if is_rarity_telling(len(with_own_lines), max(map(len, writers.values()))) else {}
 
     def _writer(self, line: bytes) -> _Writer | None:
+        if message := _SURELY_MESSAGE.search(line, 0, LINE_HEAD_BYTES):
+            line = line[: message.start() + 1]
         layout = self._reader.prefixes.layout(line)
         if span := layout.origin.get("rank"):
             return _Writer("rank", str(int(line[span])))
