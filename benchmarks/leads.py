@@ -44,7 +44,8 @@ def matching_signatures(case: Path, decisive: str, ruleset: Ruleset) -> set[str]
 
 def quoted_lines(diagnosis: Diagnosis, ruleset: Ruleset) -> Iterator[str]:
     """The whole text of each line that the report quotes, in order. A quote is its place, then its text in italics."""
-    evidence = [quote for each in (*diagnosis.symptoms, *diagnosis.findings) for quote in each.evidence]
+    evidence = [quote for each in diagnosis.symptoms for quote in each.evidence]
+    evidence += [quote for each in diagnosis.findings for quote in each.evidence]
     for row in render_report(JobReport(diagnosis, ruleset.causes), WIDTH):
         if row and row[-1][1] == "italic":
             place, shown = row[-2][0].strip(), row[-1][0].removesuffix(" ...")

@@ -99,7 +99,10 @@ def test_the_steps_in_stdout_date_the_healthy_part_of_stderr():
         [f"[rank5]: {TIMEOUT}"],
         ["Root Cause (first observed failure):", "  error_file: <N/A>", "train.py FAILED"],
         ["errors: 0", "UserWarning: cannot use the fast path"],
-        [f"[rank{rank}]: sample: {word}" for rank, word in enumerate("cow pig hen owl fox yak elk ram".split())],
+        [
+            f"[rank{rank}]: sample: {word}"
+            for rank, word in enumerate(["cow", "pig", "hen", "owl", "fox", "yak", "elk", "ram"])
+        ],
     ],
     ids=["rank-0", "progress", "frames", "known", "launcher", "no-error", "all-differ"],
 )

@@ -28,10 +28,11 @@ from gpu_attribution.engine.text.wording import natural_order
 # The limits for one log: how many lines of each sort are kept, and how many are examined to find them.
 _MAX_KEPT, _MAX_EXAMINED = 8, 400
 _MAX_EVENTS_COMPARED = 200
+_MAX_PLAIN_TEMPLATES = 64
 # A program that printed this many other new lines after an error probably survived it.
 _LINES_THAT_OUTLIVE = 20
 # This many lines show whether several ranks share a log.
-_WRITER_SAMPLE_LINES = 24
+_WRITER_SAMPLE_LINES = 16
 # Addresses and ids are hexadecimal, and lines that differ only in a to f are otherwise rare.
 _NUMBER_BYTES = b"0123456789abcdef.+-"
 _REDRAWS_AS_LINES = bytes.maketrans(b"\r", b"\n")
@@ -130,7 +131,7 @@ class EndingReader:
             minorities = self._find_minorities(lines, templates, new, tail.healthy)
             others = [index for index in new if index not in chosen]
             chosen |= self._first_unknown(lines, (index for index in others if templates[index] in minorities))
-            if len(new) > _MAX_EXAMINED:  # its lines hardly repeat, so only the very last can stand out
+            if len(new) > _MAX_PLAIN_TEMPLATES and not chosen:  # its lines hardly repeat, so only the last stands out
                 others = others[:1]
             # A line that is not rare in this log may still be rare among the job's logs.
             chosen |= self._first_unknown(lines, (index for index in others if templates[index] not in minorities))
@@ -208,7 +209,10 @@ class EndingReader:
         self, lines: Sequence[bytes], templates: Sequence[bytes], new: Sequence[int], healthy: bytes
     ) -> dict[bytes, Minority]:
         """The templates of the new lines that only a few of the log's writers printed."""
-        sample = (*lines[:: len(lines) // _WRITER_SAMPLE_LINES + 1], *healthy.rsplit(b"\n", _WRITER_SAMPLE_LINES)[1:])
+        sample = (
+            *lines[:: len(lines) // _WRITER_SAMPLE_LINES + 1],
+            *healthy.rsplit(b"\n", _WRITER_SAMPLE_LINES // 2)[1:],
+        )
         if len(set(filter(None, map(self._writer, sample)))) < 2:
             return {}
         printers: defaultdict[bytes, set[_Writer]] = defaultdict(set)

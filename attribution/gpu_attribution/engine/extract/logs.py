@@ -152,7 +152,7 @@ class Extractor:
     def _scan_log(self, stream: PeekableStream, source: Source, reader: LineReader) -> Extraction:
         blocks = reading.read_blocks(stream, source, self._tuning.chunk_bytes)
         head, blocks = peek_head(self._detect_format(source, blocks, reader.prefixes))
-        keeper = TailKeeper()
+        keeper = TailKeeper(reader.matcher.error_words)
         with self._samples.samplers_for(source) as samplers:
             scanner = Scanner(source, reader, self._scope, self._tuning, [*samplers, keeper.last_step])
             scanner.scan(split_into_chunks(keeper.watch(blocks)))

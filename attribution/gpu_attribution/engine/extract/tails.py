@@ -11,12 +11,14 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gpu_attribution.engine.extract.progress import LastStepSampler, find_last_steps
-from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, Chunk
+from gpu_attribution.engine.text.chunks import CONTEXT_BYTES, Chunk, line_at
+from gpu_attribution.engine.text.finder import Finder
 
 _MAX_TAIL_BYTES = 2**20
 # Each error that a signature knows comes with about this much of frames and summaries, which the tail must reach past.
 _TAIL_BYTES_PER_ERROR = 8 * 1024
 _HEALTHY_BYTES = 32 * 1024
+_BYTES_BEFORE_ERRORS = 8 * 1024
 # One more step does not show that a job was healthy: it may have been under way, or have returned garbage.
 _STEPS_OF_ENDING = 2
 
@@ -38,7 +40,8 @@ class Tail(NamedTuple):
 class TailKeeper:
     """Holds the last blocks of a log by reference, so that it costs nothing until the log has ended."""
 
-    def __init__(self) -> None:
+    def __init__(self, error_words: Finder) -> None:
+        self._error_words = error_words
         self.last_step = LastStepSampler()
         self._blocks: deque[bytes] = deque()
         self._size = 0
@@ -59,7 +62,7 @@ class TailKeeper:
         """`head` is the start of the log, and `errors` is how many of its lines signatures matched."""
         size = min(_MAX_TAIL_BYTES, max(CONTEXT_BYTES, errors * _TAIL_BYTES_PER_ERROR))
         if not self.last_step.found:
-            return Tail(b"", [self._last_lines(size, last_line, after_line=0)])
+            return Tail(b"", [self._near_errors(self._last_lines(size, last_line, after_line=0))])
         placed, step = self.last_step.found
         buffer, start, end = placed.chunk.buffer, step.offset - placed.shift, step.end - placed.shift
         low, high = _next_line(buffer, start - _HEALTHY_BYTES, start), end - 1 + CONTEXT_BYTES
@@ -76,6 +79,13 @@ class TailKeeper:
         if is_cut:
             passages.append(self._last_lines(size, last_line, first_line + passages[0].text.count(b"\n") - 1))
         return Tail(healthy, passages)
+
+    def _near_errors(self, tail: Passage) -> Passage:
+        """Where no step shows when the job was last healthy, its end begins a little before the first error's word."""
+        first = self._error_words.ends_and_ids(tail.text, stop_at=lambda _: True)
+        offset = first[0][0] if first else len(tail.text)
+        start, _ = line_at(tail.text, max(0, offset - _BYTES_BEFORE_ERRORS))
+        return Passage(tail.text[start:], tail.first_line + tail.text.count(b"\n", 0, start))
 
     def _last_lines(self, size: int, last_line: int, after_line: int) -> Passage:
         text = b""

@@ -6,8 +6,10 @@ from gpu_attribution.rules.parsers.formats import ERROR_LIKE
 ERROR_WORDS = "|".join(
     (
         ERROR_LIKE,
-        r"\bfails?\b|crash|corrupt|\bkill\b|segfault|\bfault\b|core dumped|assert|critical|panick|\boom\b|out of memory",
-        r"could not|couldn't|can't|can not|not found|no such|does not exist|not (?:supported|permitted|allowed|available)",
+        r"\bfails?\b|crash|corrupt|\bkill\b|segfault|\bfault\b",
+        r"core dumped|assert|critical|panick|\boom\b|out of memory",
+        r"could not|couldn't|can't|can not|not found|no such",
+        r"does not exist|not (?:supported|permitted|allowed|available)",
         r"invalid|illegal|unsupported|unrecogni[sz]ed|unexpected|unavailable|unreachable|mismatch|missing",
         r"exceed|exhausted|insufficient|not enough|too (?:many|large|long)|no space|cancell?ed|terminated|interrupt",
         r"expired|rejected|giving up|gave up|\bstall(?:ed)?\b|\bstuck\b|\blost\b|\bdied\b|\bbroken\b|not responding",
@@ -30,16 +32,19 @@ NOT_AN_ERROR = "|".join(
 BOILERPLATE = "|".join(
     (
         # Tracebacks and native stacks.
-        r'Traceback \(most recent|File "|frame #|(?:^|: )#\d{1,3} |Exception raised from|above exception|\bStack \(most recent',
+        r"Traceback \(most recent|File "|frame #|(?:^|: )#\d{1,3} ",
+        r"Exception raised from|above exception|\bStack \(most recent",
         r"[Tt]hread 0x[\da-f]|Extension modules: |\.so[.\d]{0,12}\(|\) \[0x[\da-f]{4}|\[Previous line repeated",
-        r"Original (?:Traceback|exception:)|Exception ignored in|[Bb]acktrace|(?:Process|End of error) [Rr]?\w{0,12} ?\*\*\*",
+        r"Original (?:Traceback|exception:)|Exception ignored in",
+        r"[Bb]acktrace|(?:Process|End of error) [Rr]?\w{0,12} ?\*\*\*",
         r"(?:^|[:\])] )  ?warnings\.warn\(|\xe2\x94[\x82\x80]|terminate called |<omitting python frames>",
         # torchrun's summary.
         r"Root Cause \(|Failures:|NO_OTHER_FAILURES|\S FAILED$|elastic/errors",
-        r"\b(?:time|host|rank|exitcode|error_file|traceback) {0,8}: (?<=.{9}: )(?:\d{4}-|\S+$|-?\d+ \((?:pid|local_rank))",
+        r"  (?:time {6}|host {6}|rank {6}|exitcode  |error_file|traceback ): ",
         # Advice that a library adds to every error.
         r"errors might be async|CUDA_LAUNCH_BLOCKING|TORCH_USE_CUDA_DSA|HYDRA_FULL_ERROR|Error executing job with",
-        r"Search for `cuda|Last error:$|For simplicity, JAX|TORCHDYNAMO_VERBOSE|destroy_process_group\(\) was not called",
+        r"Search for `cuda|Last error:$|For simplicity, JAX",
+        r"TORCHDYNAMO_VERBOSE|destroy_process_group\(\) was not called",
         # What every rank prints when NCCL is torn down.
         r"Stack trace of the failed collective|First PG on this rank to signal|preparing to dump debug info|NCCL INFO ",
         r"waiting for future Flight recorder|may indicate a possible application crash",
