@@ -32,7 +32,7 @@ NOT_AN_ERROR = "|".join(
 BOILERPLATE = "|".join(
     (
         # Tracebacks and native stacks.
-        r"Traceback \(most recent|File "|frame #|(?:^|: )#\d{1,3} ",
+        r'Traceback \(most recent|File "|frame #|(?:^|: )#\d{1,3} ',
         r"Exception raised from|above exception|\bStack \(most recent",
         r"[Tt]hread 0x[\da-f]|Extension modules: |\.so[.\d]{0,12}\(|\) \[0x[\da-f]{4}|\[Previous line repeated",
         r"Original (?:Traceback|exception:)|Exception ignored in",
