@@ -32,7 +32,7 @@ def test_a_known_cause_comes_first_and_has_two_leads_at_most(tmp_path):
 
 
 def test_a_failure_without_a_root_quotes_its_first_symptom(tmp_path):
-    exit_line = "srun: error: gpu-1: task 0: Exited with exit code 3"
+    exit_line = "srun: Terminating StepId=77.0"
     write(tmp_path, {"train.log": ["gridfs: volume rejected the write", exit_line]})
     _, report, _ = attribution("diagnose", "train.log", cwd=tmp_path)
     assert report.index("train.log:1  gridfs") < report.index(f"train.log:2  {exit_line}")

@@ -136,6 +136,12 @@ def test_a_success_has_none():
     assert leads({"job.toml": job("COMPLETED"), "slurm-77.out": [*steps(), "cache: cannot renew the lease"]}) == []
 
 
+def test_a_success_that_only_the_script_claims_shows_the_error_before_it():
+    diagnosis = diagnose({"train.log": ["gridfs: volume rejected the write", "Done"]})
+    assert (diagnosis.cause, diagnosis.leads) == ("none", ())
+    assert [(each.id, each.evidence[0].line) for each in diagnosis.findings] == [("job.unrecognised_error", 1)]
+
+
 def test_a_sure_cause_keeps_only_the_rare_lines():
     error = "[rank0]: torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 8.00 GiB."
     log = [*steps(), f"[rank5]: {ODD}", *everyone("cache: cannot renew the lease"), error]

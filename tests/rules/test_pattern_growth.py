@@ -99,6 +99,7 @@ def test_formats():
     assert blow_ups(formats, HEAD_BYTES, "match") == {}
     assert blow_ups(formats, HEAD_BYTES // 4, "match", lines=4) == {}
     assert blow_ups([("error", ruleset().error_like), ("routine", ruleset().not_an_error)], SEARCH_WINDOW_BYTES) == {}
+    assert blow_ups([("boilerplate", ruleset().boilerplate)], SEARCH_WINDOW_BYTES) == {}
 
 
 def test_printouts():

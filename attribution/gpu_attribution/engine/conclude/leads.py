@@ -18,7 +18,7 @@ from gpu_attribution.engine.extract.endings import (
     is_rarity_telling,
     templates_of,
 )
-from gpu_attribution.engine.model.diagnosis import Diagnosis
+from gpu_attribution.engine.model.diagnosis import Diagnosis, Finding
 from gpu_attribution.engine.model.events import Source
 from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.model.sections import Lead
@@ -63,14 +63,28 @@ def error_like(ranked: Sequence[RankedLine]) -> Lines:
 
 
 def add_leads(job: Timeline, diagnosis: Diagnosis, ranked: Sequence[RankedLine]) -> Diagnosis:
-    if diagnosis.cause == "none":
-        return diagnosis
     own = [each for each in ranked if each.source.log_class == "job"]
+    if diagnosis.cause == "none":
+        return _point_out_errors(diagnosis, own)
     common = (each for each in own if not each.rarity and _adds_to_the_cause(job, diagnosis, each))
     wanted = {each.line.message for each in islice(common, _MAX_COMMON_LEADS)}
     chosen = islice((each for each in own if each.rarity or each.line.message in wanted), _MAX_LEADS)
     leads = (Lead(**vars(quote(each.source, each.line.at)), reason=printable(_reason(each))) for each in chosen)
     return replace(diagnosis, leads=tuple(leads))
+
+
+def _point_out_errors(diagnosis: Diagnosis, ranked: Sequence[RankedLine]) -> Diagnosis:
+    """A success has no leads. But a script prints "Done" after a failure too, so an unsure one shows its errors."""
+    errors = [each for each in ranked if each.line.severity >= Severity.ERROR][:_MAX_COMMON_LEADS]
+    if not errors or diagnosis.terminal_state != "pass" or diagnosis.confidence == "high":
+        return diagnosis
+    finding = Finding(
+        id="job.unrecognised_error",
+        summary="The job seems to have succeeded, but a line near its end looks like an error that no signature knows.",
+        evidence=tuple(quote(each.source, each.line.at) for each in errors),
+        fix="Check the job's results. With `set -eo pipefail`, a batch script stops at the first command that fails.",
+    )
+    return replace(diagnosis, findings=(*diagnosis.findings, finding))
 
 
 def _adds_to_the_cause(job: Timeline, diagnosis: Diagnosis, error: RankedLine) -> bool:
