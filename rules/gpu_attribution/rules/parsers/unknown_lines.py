@@ -13,6 +13,8 @@ ERROR_WORDS = "|".join(
         r"invalid|illegal|unsupported|unrecogni[sz]ed|unexpected|unavailable|unreachable|mismatch|missing",
         r"exceed|exhausted|insufficient|not enough|too (?:many|large|long)|no space|cancell?ed|terminated|interrupt",
         r"expired|rejected|giving up|gave up|\bstall(?:ed)?\b|\bstuck\b|\blost\b|\bdied\b|\bbroken\b|not responding",
+        # NCCL logs its errors as warnings.
+        r"no route to|[nr]ccl warn ",
     )
 )
 
