@@ -213,3 +213,13 @@ def test_a_local_user_cannot_claim_the_proxys_address(site):
     headers = {"X-Forwarded-User": "olga", "X-Proxy-Secret": SECRET, "X-Forwarded-For": "192.0.2.5"}
     with site.configure(server=SERVER | {"proxy": {"addresses": ["192.0.2.5"], "secret": SECRET}}).serving() as client:
         assert client.get("/metrics", headers=headers).status_code == 401
+
+
+def test_a_user_is_not_shown_leads_from_a_shared_log(site, slurm):
+    slurm.add("1", User="ana", end=END, log=["gridfs: volume rejected the write"], ExitCode="0:9")
+    with_syslog(site, f"{END - timedelta(seconds=5):%Y-%m-%d %H:%M:%S} cannot open /srv/private-notes for olga\n")
+    with client_of(site.configure(server=SERVER), "ana") as client:
+        seen = post(client, "1")
+        assert [lead["text"] for lead in seen.json()["leads"]] == ["gridfs: volume rejected the write"]
+        assert "private-notes" not in seen.text
+        assert "private-notes" in client.get("/v1/diagnoses", headers=bearer(READ)).text

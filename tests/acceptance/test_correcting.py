@@ -32,7 +32,7 @@ def test_from_unknown_lines_to_a_signature_that_flips_their_verdicts(site, slurm
     (rules / "site.toml").write_text(site.run("unrecognised", "--signatures")[1].replace("FILL-IN", "app.environment"))
     before = site.stored()
     code, output, log = site.run("sweep", "--rediagnose", "--dry-run", "--rules", rules, "--since", "1h")
-    assert (code, output.count("unknown -> app.environment"), site.stored()) == (0, 2, before)
+    assert (code, output.count("app.exception -> app.environment"), site.stored()) == (0, 2, before)
     assert "2 verdicts would flip" in log
     flips = map(json.loads, site.run("sweep", "--rediagnose", "--rules", rules, "--json")[1].splitlines())
     assert {each["stored_as"] for each in flips} == {str(each.id) for each in site.stored(cause="app.environment")}

@@ -56,7 +56,7 @@ def test_only_what_the_new_rule_explains_flips(site, slurm, rules, in_place, gon
     assert (rediagnose(site).flips, rediagnose(site).unchanged) == ([], 4)
     found = rediagnose(site.configure(rules=[rules])) if in_place else rediagnose(site, rules)
     flips = [(each.job_id, each.old.cause, each.new.cause, each.evidence) for each in found.flips]
-    assert flips == [("2", "unknown", "app.environment", "kept" if gone else "collected")]
+    assert flips == [("2", "app.exception", "app.environment", "kept" if gone else "collected")]
     assert (found.unchanged, found.not_judged, site.stored()) == (3, [], before)
 
 
@@ -73,7 +73,7 @@ def test_flips_are_stored_without_overriding_a_correction_and_can_flip_back(any_
     assert [str(each.id) for each in stored] == [each.stored_as for each in flips]
     assert [each.diagnosis.cause for each in stored] == ["app.environment", "app.crash", "app.environment"]
     assert rediagnose(any_site, rules).flips == []
-    assert [each.new.cause for each in rediagnose(any_site).flips] == ["unknown"] * 3
+    assert [each.new.cause for each in rediagnose(any_site).flips] == ["app.exception"] * 3
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -152,5 +152,5 @@ def test_a_correction_is_a_case_that_the_right_rule_passes(site, slurm, rules, t
     assert source == ("kept evidence" if gone else "its logs")
     assert not any(secret.encode() in content for content in read(tmp_path / "1").values())
     assert "operator: corrected by ana" in (tmp_path / "1" / "expected.toml").read_text()
-    assert score_case(tmp_path / "1", "", ruleset()).faults == ("cause unknown, expected app.environment",)
+    assert score_case(tmp_path / "1", "", ruleset()).faults == ("cause app.exception, expected app.environment",)
     assert [score_case(tmp_path / job, "", load_ruleset([rules])).faults for job in "12"] == [(), ()]

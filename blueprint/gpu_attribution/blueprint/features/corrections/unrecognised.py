@@ -1,4 +1,4 @@
-"""Finds the recurring error lines behind `unknown` verdicts, and drafts a signature for each."""
+"""Finds the recurring lines that ended jobs but that no signature knows, and drafts a signature for each."""
 
 import re
 from collections import Counter, defaultdict
@@ -20,6 +20,8 @@ from gpu_attribution.engine.text.patterns import MIN_TRIGGER_BYTES
 from gpu_attribution.rules.parsers.prefixes import split_prefix
 
 _WILDCARD = "<*>"
+# The root of a job that exited with an error code after a line that no signature knows.
+_LAST_LINE = "last-line"
 NO_CAUSE_YET = "FILL-IN"
 # Only the latest attempts are read, so that the cost does not grow with the store.
 _MAX_ATTEMPTS = 5000
@@ -121,7 +123,9 @@ def find_unrecognised(database: Database, since: float, cluster: str | None, lim
     printed: defaultdict[Shape, list[tuple[AttemptRow, str]]] = defaultdict(list)
     without_lines = 0
     for row, diagnosis in with_engine_diagnoses(database, rows[:_MAX_ATTEMPTS]):
-        symptoms = [each for each in diagnosis.symptoms if each.name == UNRECOGNISED]
+        # With low confidence, the last line does not even look like an error.
+        names = (UNRECOGNISED,) if diagnosis.confidence == "low" else (_LAST_LINE,)
+        symptoms = [each for each in diagnosis.symptoms if each.name in names]
         lines = [evidence.text for each in symptoms for evidence in each.evidence]
         if not lines:
             without_lines += 1
@@ -140,7 +144,9 @@ def find_unrecognised(database: Database, since: float, cluster: str | None, lim
 
 
 def _candidate(shape: Shape, lines: Sequence[tuple[AttemptRow, str]], jobs: int, users: int) -> Candidate:
-    causes = Counter(row.cause for row, _ in lines if row.cause != "unknown")
+    causes = Counter(
+        row.cause for row, _ in lines if row.engine_cause and row.cause not in ("unknown", row.engine_cause)
+    )
     agreed = next(iter(causes)) if len(causes) == 1 else None
     examples: dict[str, Example] = {}
     for row, text in lines:
