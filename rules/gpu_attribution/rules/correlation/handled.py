@@ -14,6 +14,8 @@ from gpu_attribution.rules.parsers.prefixes import find_low_level
 
 # Programs often try something optional that fails with one of these causes.
 _OFTEN_HARMLESS = ("app.environment", "app.exception", "app.launch", "app.checkpoint")
+# An error's message may go on for this many lines.
+_MAX_MESSAGE_LINES = 8
 _MIN_ROUTINE_REPEATS = 8
 _EXIT_CODES_OF_THE_SHELL = (126, 127)
 # A frame takes its own line, its source, and the marks under that.
@@ -40,6 +42,8 @@ def handled_errors(job: Timeline) -> Iterator[Ruling]:
                 yield unrelated(event, "the script went on after it")
             elif "runs-the-program" not in event.tags and not exit_code(job):
                 yield doubtful(event, "a script usually goes on after such an error")
+        elif "wrapper" in event.tags and (inner := context.wrapped_by(event)):
+            yield downstream(event, "it only passes on the error inside it", of=inner)
         elif traceback and traceback.link and (last := context.last_of_chain(event)):
             yield from _rule_on_chain(job, event, last)
         elif not is_uncaught(event):
@@ -81,16 +85,25 @@ def _rule_on_caught(job: Timeline, event: Event, context: "_Context") -> Iterato
             yield unrelated(event, "the program logged it and carried on")
         else:
             yield doubtful(event, "the error was logged only as a warning", weight="weak")
-    elif not (is_often_harmless or "interrupt" in event.tags):
+    elif not (
+        is_often_harmless or "interrupt" in event.tags or (job.weight(event) == "weak" and not job.is_node_fault(event))
+    ):
         return
     elif context.is_routine(event):
         yield unrelated(event, "the program met it again and again, and no process ended")
     elif context.output_went_on(event):
         yield unrelated(event, "the program's output went on long after it", alternative=job.weight(event) != "weak")
+    elif level == "info" and is_often_harmless and not event.traceback:
+        yield doubtful(event, "the error was logged only as information", weight="weak")
     elif event.traceback and event.traceback.fate == "handled":
-        yield doubtful(event, "a handler or a side thread logged it", weight="weak")
+        reason = "a handler or a side thread logged it"
+        yield (
+            doubtful(event, reason, weight="weak") if context.has_failed else unrelated(event, reason, alternative=True)
+        )
     elif event.traceback and context.raised_another_later(event):
         yield doubtful(event, "it was caught, and a later exception was not", weight="weak")
+    elif not context.has_failed and event.source.lines_read - event.last.line > _MAX_MESSAGE_LINES:
+        yield doubtful(event, "the log goes on after it, and does not show that the job failed")
 
 
 class _Context:
@@ -103,18 +116,30 @@ class _Context:
         exceptions = self._chain_ends.get((event.source, event.rank, event.task), [])
         return next(iter(exceptions[bisect_right(exceptions, position(event), key=position) :][:1]), None)
 
+    def wrapped_by(self, wrapper: Event) -> Event | None:
+        """The exception whose frames follow the wrapper's line."""
+        inner = self._next_error(wrapper)
+        if inner is None or inner.traceback is None or inner.rank != wrapper.rank:
+            return None
+        gap = inner.first.line - wrapper.last.line - _LINES_PER_FRAME * len(inner.traceback.frames)
+        return (
+            inner if gap <= _MAX_MESSAGE_LINES and (inner.cause is None or inner.traceback.fate == "wrapped") else None
+        )
+
     def output_went_on(self, event: Event) -> bool:
         """Whether much output that shows no failure follows the event, up to the next error or the end of its log."""
         following = self._next_error(event)
         if following is None:
-            return event.source.lines_read - event.last.line > MAX_CLOSING_LINES and not self._has_failed
+            log, line = event.source, event.last.line
+            is_back_in_its_loop = log.last_routine_line - line > _MAX_MESSAGE_LINES
+            return (is_back_in_its_loop or log.lines_read - line > MAX_CLOSING_LINES) and not self.has_failed
         frames = len(following.traceback.frames) if following.traceback else 0
         gap = following.first.line - event.last.line - _LINES_PER_FRAME * frames
         return gap > MAX_CLOSING_LINES and (is_uncaught(following) or "kill" in following.tags)
 
     def is_routine(self, event: Event) -> bool:
         """Whether the program met this kind of exception often, and had trained on after it before."""
-        return event.fields.get("exception") in self._routine_exceptions and not self._has_failed
+        return event.fields.get("exception") in self._routine_exceptions and not self.has_failed
 
     def raised_another_later(self, event: Event) -> bool:
         """Whether an uncaught exception follows that is more than a report that some worker had failed."""
@@ -176,9 +201,9 @@ class _Context:
         return max(self._job.tagged("script-goes-on"), key=position)
 
     @cached_property
-    def _has_failed(self) -> bool:
+    def has_failed(self) -> bool:
         """Whether the job is known to have failed, so that its last error may be the reason after all."""
-        return self._job.scope.terminal_state == "fail" or bool(self._job.tagged("exit"))
+        return self._job.scope.terminal_state == "fail" or any(map(ends_a_process, self._job.related))
 
 
 def _first_line(event: Event) -> int:

@@ -17,6 +17,7 @@ from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text.wording import shorten
 from gpu_attribution.rules.correlation.common import SURVIVED, Position, dismiss, ends_a_process, is_uncaught, position
 from gpu_attribution.rules.correlation.ranking import is_program_bug
+from gpu_attribution.rules.parsers.closing_lines import is_bar
 
 SEVERAL_LAUNCHES = "scope.several_launches"
 
@@ -26,6 +27,8 @@ Start = Literal["job", "rerun", "restart", "possible", "unmarked"]
 
 # A dying process flushes up to 8 KiB of output below its traceback.
 _MAX_FLUSHED_LINES = 200
+# Its open progress bars are each drawn once more.
+_MAX_CLOSING_BARS = 2
 _MAX_ERRORS_COMPARED = 32
 _OF_SEVERAL = frozenset({"exit", "stop", "summary", "peer", "timeout"})
 # A command fails like this when it lacks what an earlier command should have written.
@@ -44,7 +47,8 @@ class Launch:
     def errors(self) -> list[Event]:
         """Its errors, but for those that an earlier failure of some rank also produces."""
         own = (each for each in self.events if {"start-up", "peer", "kill", "script-goes-on"}.isdisjoint(each.tags))
-        return [each for each in own if each.cause not in (None, "none") and each.signature.weight != "weak"]
+        errors = (each for each in own if each.cause not in (None, "none"))
+        return [each for each in errors if each.signature.weight != "weak" or is_uncaught(each)]
 
     @property
     def program(self) -> str | None:
@@ -55,13 +59,17 @@ class Launch:
     @property
     def did_work(self) -> bool:
         """Whether it trained or finished. Without a line that shows its start, flushed output must be ruled out."""
-        is_unmarked = self.start == "unmarked"
-        closings = ("firm",) if is_unmarked else ("firm", "vague")
-        if any(each.cause == "none" and each.signature.weight in closings for each in self.events):
+        steps = {mark.step for mark in self.steps}
+        if self.start != "unmarked":
+            return len(steps) > 1 or any(
+                each.cause == "none" and each.signature.weight != "weak" for each in self.events
+            )
+        # A progress bar goes to standard error, which is not buffered.
+        if len({mark.step for mark in self.steps if is_bar(mark.at.text)}) > _MAX_CLOSING_BARS:
             return True
-        if len({mark.step for mark in self.steps}) < 2:
-            return False
-        return not is_unmarked or position(self.steps[-1])[1] - self.after[1] > _MAX_FLUSHED_LINES
+        closings = [each for each in self.events if each.cause == "none" and each.signature.weight == "firm"]
+        lines = [position(each)[1] for each in (*closings, *(self.steps if len(steps) > 1 else ()))]
+        return max(lines, default=0) - self.after[1] > _MAX_FLUSHED_LINES
 
 
 @rule(Phase.RECOVERY)
@@ -180,7 +188,7 @@ def _possible_launches(events: list[Event], marks: list[Event]) -> Iterator[Laun
         if event in last_of_a_job:
             yield Launch("job", position(event))
             endings = []
-        elif is_one_process and is_uncaught(event):
+        elif is_one_process and (is_uncaught(event) or "refusal" in event.tags):
             yield Launch("unmarked", position(event))
             endings = []
 
