@@ -20,7 +20,7 @@ from gpu_attribution.engine.errors import RuleError
 from gpu_attribution.engine.model.definitions import Cause, Definition, Metric, RepairStep, Signature, Tag
 from gpu_attribution.rules.advice.commands import advise
 from gpu_attribution.rules.order import REVIEWS, RULES
-from gpu_attribution.rules.parsers import formats, history, platforms, prefixes, report_forms, timestamps
+from gpu_attribution.rules.parsers import formats, history, platforms, prefixes, report_forms, timestamps, unknown_lines
 from gpu_attribution.rules.parsers.decoders.registry import DECODERS
 from gpu_attribution.rules.parsers.dumps.reader import FLIGHT_RECORDER
 from gpu_attribution.rules.parsers.last_write import LAST_WRITE_READER
@@ -127,8 +127,9 @@ def _assemble(site: Files, folder: Path) -> Ruleset:
         prefix_parts=prefixes.PREFIX_PARTS,
         report_forms=report_forms.REPORT_FORMS,
         formats=formats.FORMATS,
-        error_like=formats.ERROR_LIKE,
-        not_an_error=formats.NOT_AN_ERROR,
+        error_like=unknown_lines.ERROR_WORDS,
+        not_an_error=unknown_lines.NOT_AN_ERROR,
+        boilerplate=unknown_lines.BOILERPLATE,
         advisor=advise,
         platforms=platforms.PLATFORMS,
         tags=tags,

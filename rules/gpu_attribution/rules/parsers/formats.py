@@ -152,9 +152,5 @@ FORMATS = (
     LogFormat("health_check", "node", _log_start(_HEALTH_CHECK_LINE)),
 )
 
-# When the cause is unknown, the lines that match ERROR_LIKE in any case are shown, unless they match NOT_AN_ERROR.
+# The plainest words of an error, in any case.
 ERROR_LIKE = r"error|fatal|fail(?:ed|ure)|exception|panic|abort|denied|refused|timed out|killed|cannot|unable to"
-NOT_AN_ERROR = (
-    r"Root Cause \(|Failures:|NO_OTHER_FAILURES|\.py FAILED|Exception raised from|above exception|errors might be async"
-    r'|\b(?:INFO|DEBUG)\b|File "|frame #|error_file|elastic/errors|: +(?:0|No|N/A)$|  raise |^\s*(?:#|\w+ Errors$)'
-)

@@ -145,6 +145,7 @@ class _Redactor:
                 if each.node is None or each.node in self._nodes
             ),
             findings=tuple(self._findings()),
+            leads=tuple(each for each in original.leads if self._view.is_own(each.source)),
             coverage=tuple(self._coverage()),
             device_events=tuple(each for each in original.device_events if each.own),
             racks=racks and replace(racks, blast_radius=radii, replacements=()),
@@ -203,7 +204,7 @@ class _Redactor:
 
     def _is_program_output(self, signature: str | None) -> bool:
         """Program output in a shared log may be another user's, and may hold anything."""
-        return self._view.log_by_signature.get(signature or "") == "job"
+        return signature == "last-line" or self._view.log_by_signature.get(signature or "") == "job"
 
     def _redact_own_text(self, text: str) -> str:
         for before, after in self._replacements:
