@@ -95,7 +95,7 @@ def correlate(scope: Scope, extraction: Extraction, ruleset: Ruleset) -> Analysi
         timeline = _build_timeline(narrowed, dated, ruleset)
         fired = [rule.name for rule in rules if _run_rule(rule, timeline)]
         findings += verdicts.inferred_zone_findings(scope, reading)
-        unknown_lines = leads.rank_unknown_lines(timeline, dated.endings)
+        unknown_lines = leads.rank_unknown_lines(timeline, dated.unknown_lines)
         diagnosis = conclude(timeline, ruleset, fired, leads.error_like(unknown_lines), findings)
         diagnosis = leads.add_leads(timeline, diagnosis, unknown_lines)
         for review in ruleset.reviews:

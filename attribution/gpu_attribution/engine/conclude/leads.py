@@ -9,11 +9,11 @@ from typing import NamedTuple
 from gpu_attribution.engine.conclude.symptoms import Lines, quote
 from gpu_attribution.engine.correlate.timeline import Timeline, cached_between_rulings, in_window
 from gpu_attribution.engine.correlate.tolerances import REPORTING_SLACK
-from gpu_attribution.engine.extract.endings import (
-    Ending,
+from gpu_attribution.engine.extract.unknown_lines import (
     Minority,
     Severity,
     UnknownLine,
+    UnknownLines,
     is_few,
     is_rarity_telling,
     templates_of,
@@ -37,16 +37,16 @@ class RankedLine(NamedTuple):
     rarity: str | None
 
 
-def rank_unknown_lines(job: Timeline, endings: Sequence[Ending]) -> list[RankedLine]:
+def rank_unknown_lines(job: Timeline, logs: Sequence[UnknownLines]) -> list[RankedLine]:
     """The distinct new lines that look like errors or that only a few ranks printed, the likeliest cause first."""
-    wanted = {line.template for ending in endings for line in ending.lines}
-    for ending in endings:
-        if ending.source.log_class == "job":
-            wanted.difference_update(ending.healthy)
+    wanted = {line.template for log in logs for line in log.lines}
+    for log in logs:
+        if log.source.log_class == "job":
+            wanted.difference_update(log.healthy)
     healthy_until = _healthy_until(job)
     found = [
         each
-        for peers in group_by(_last_parts(job, endings), lambda ending: _family(ending.source)).values()
+        for peers in group_by(_last_parts(job, logs), lambda log: _family(log.source)).values()
         for each in _compare(peers, wanted)
         if in_window(each.line.at, job.scope) and (each.line.at.time or healthy_until) >= healthy_until
     ]
@@ -114,10 +114,10 @@ def _healthy_until(job: Timeline) -> float:
     return sorted(times.values())[-2] - REPORTING_SLACK if len(times) > 1 else 0
 
 
-def _last_parts(job: Timeline, endings: Sequence[Ending]) -> list[Ending]:
+def _last_parts(job: Timeline, logs: Sequence[UnknownLines]) -> list[UnknownLines]:
     """Leaves out the rotated parts of a log that has steps in a later part."""
     last_with_steps = {mark.source.log: mark.source.part for mark in job.progress}
-    return [each for each in endings if each.source.part >= last_with_steps.get(each.source.log, each.source.part)]
+    return [each for each in logs if each.source.part >= last_with_steps.get(each.source.log, each.source.part)]
 
 
 def _family(source: Source) -> tuple[str, bytes]:
@@ -126,14 +126,14 @@ def _family(source: Source) -> tuple[str, bytes]:
     return source.log_class, templates_of(name.replace("/", " ").encode(errors="replace"))[0]
 
 
-def _compare(peers: Sequence[Ending], wanted: set[int]) -> Iterator[RankedLine]:
+def _compare(peers: Sequence[UnknownLines], wanted: set[int]) -> Iterator[RankedLine]:
     """The wanted lines of one family of logs that look like errors, or that few ranks printed."""
     printed: defaultdict[str, set[int]] = defaultdict(set)
-    for ending in peers:
-        printed[ending.source.log] |= wanted.intersection(ending.templates)
+    for log in peers:
+        printed[log.source.log] |= wanted.intersection(log.templates)
     counts = Counter(template for templates in printed.values() for template in templates)
     # The first rank logs much that the others do not, and so does a rank that logs the steps for all.
-    with_steps = {ending.source.log for ending in peers if ending.source.samples}
+    with_steps = {log.source.log for log in peers if log.source.samples}
     routine = printed[min(printed, key=natural_order)] | (printed[with_steps.pop()] if len(with_steps) == 1 else set())
 
     def rarity(line: UnknownLine) -> str | None:
@@ -145,9 +145,9 @@ def _compare(peers: Sequence[Ending], wanted: set[int]) -> Iterator[RankedLine]:
         return None
 
     found = [
-        RankedLine(ending.source, line, rarity(line) if ending.source.log_class == "job" else None)
-        for ending in peers
-        for line in ending.lines
+        RankedLine(log.source, line, rarity(line) if log.source.log_class == "job" else None)
+        for log in peers
+        for line in log.lines
         if line.template in wanted
     ]
     is_telling = is_rarity_telling(len({each.source.log for each in found if each.rarity}), len(printed))

@@ -43,7 +43,7 @@ def _leave_out_other_jobs(scope: Scope, extraction: Extraction) -> Scope:
     extraction.sources = [source for source in extraction.sources if source not in others]
     extraction.events = [event for event in extraction.events if event.source not in others]
     extraction.progress = [mark for mark in extraction.progress if mark.source not in others]
-    extraction.endings = [ending for ending in extraction.endings if ending.source not in others]
+    extraction.unknown_lines = [each for each in extraction.unknown_lines if each.source not in others]
     skipped = [
         Coverage(collector="files", status="empty", source=source.name, error=f"skipped: belongs to job {job}")
         for source, job in others.items()

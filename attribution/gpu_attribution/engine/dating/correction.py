@@ -48,9 +48,9 @@ def apply_reading(found: Extraction, scanned: Scope, reading: TimeReading, prefi
             events += split_at_window(event, reading.scope) if window_moved else [event]
     found.events = events
     found.progress = [each._replace(at=move(each.source, each.at)) for each in found.progress]
-    found.endings = [
-        ending._replace(lines=[line._replace(at=move(ending.source, line.at)) for line in ending.lines])
-        for ending in found.endings
+    found.unknown_lines = [
+        log._replace(lines=[line._replace(at=move(log.source, line.at)) for line in log.lines])
+        for log in found.unknown_lines
     ]
     for index, artifact in enumerate(found.artifacts):
         if isinstance(printout := artifact.content, Printout):

@@ -10,7 +10,7 @@ checks any conditions on the lines around it. A line gives at most one event bes
 """
 
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
@@ -97,26 +97,19 @@ class LineReader:
         self._classifier = reports.ReportClassifier(ruleset, self.prefixes)
         # A plan is keyed by the shape but built from the line itself, which `lru_cache` cannot do.
         self._plans: dict[bytes, ShapePlan] = {}
-        self._at_end_signatures = lru_cache(MAX_CACHED_SHAPES)(self.matcher.matching_at_end)
+        self._plans_at_end: dict[bytes, ShapePlan] = {}
         self.tracebacks = TracebackReader(ruleset.report_forms.tracebacks)
 
     def plan(self, line: bytes) -> ShapePlan:
-        shape = line.translate(MASK_DIGITS)
-        if plan := self._plans.get(shape):
-            return plan
-        plan = self._build_plan(line, self.matcher.triggered(line))
-        if len(line) <= MAX_QUOTE_BYTES:
-            if len(self._plans) > MAX_CACHED_SHAPES:
-                self._plans.clear()
-            self._plans[shape] = plan
-        return plan
+        return self._plans.get(line.translate(MASK_DIGITS)) or self._add_plan(line, self._plans, self.matcher.triggered)
 
     def plan_at_end(self, line: bytes) -> ShapePlan | None:
-        """The plan for a line at the end of a log, if it matches an `at_end` signature and no other."""
-        signatures = self._at_end_signatures(line if self.matcher.at_end_tests_digits else line.translate(MASK_DIGITS))
-        if not signatures or any(each.role != "fact" for each, _ in match_line(self.plan(line).signatures, line)):
+        """The plan for a line at the end of a log, if it may match an `at_end` signature and matches no other."""
+        plan = self._plans_at_end.get(line.translate(MASK_DIGITS))
+        plan = plan or self._add_plan(line, self._plans_at_end, self.matcher.triggered_at_end)
+        if not plan.signatures or any(each.role != "fact" for each, _ in match_line(self.plan(line).signatures, line)):
             return None
-        return self._build_plan(line, signatures)
+        return plan
 
     def read(
         self, plan: ShapePlan, line: bytes, number: int, bounds: Bounds, around: Surroundings, source: Source
@@ -190,6 +183,16 @@ class LineReader:
         layout = self.prefixes.layout(line)
         rank, task = layout.origin.get("rank"), layout.origin.get("task")
         return layout.node_of(line), int(line[rank]) if rank else None, int(line[task]) if task else None
+
+    def _add_plan(
+        self, line: bytes, plans: dict[bytes, ShapePlan], triggered: Callable[[bytes], list[Signature]]
+    ) -> ShapePlan:
+        plan = self._build_plan(line, triggered(line))
+        if len(line) <= MAX_QUOTE_BYTES:
+            if len(plans) > MAX_CACHED_SHAPES:
+                plans.clear()
+            plans[line.translate(MASK_DIGITS)] = plan
+        return plan
 
     def _build_plan(self, line: bytes, triggered: list[Signature]) -> ShapePlan:
         if len(line) > SEARCH_WINDOW_BYTES and len(self.matcher.triggers.ends(line)) > MAX_TRIGGERS_PER_LINE:

@@ -3,8 +3,9 @@
 Words such as "Done" are too common to search a whole log for, and mean that a job finished only when little follows.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import accumulate, islice
 
 from gpu_attribution.engine.extract.lines import MAX_QUOTE_BYTES, LineEvents, LineReader
 from gpu_attribution.engine.extract.surroundings import Surroundings
@@ -35,7 +36,7 @@ class LogEnd:
         """The events of the `at_end` signatures: in the last lines, and in the last tracebacks' exceptions."""
         reader = self._reader
         around = Surroundings(self._text, reader.prefixes, reader.ruleset.report_forms.tracebacks.start)
-        lines = {*islice(self._backwards(), END_LINES), *self._exception_lines(around)}
+        lines = {*self._triggered_lines(), *self._exception_lines(around)}
         for start, end in sorted(lines):
             line = self._text[start:end]
             if plan := reader.plan_at_end(line):
@@ -55,10 +56,13 @@ class LogEnd:
 
         A log that is cut short stops among such lines. A program that leaves its loop prints lines of a new kind.
         """
-        letters = self._text.translate(None, _NOT_LETTERS)
+        letters, tried = self._text.translate(None, _NOT_LETTERS), set[bytes]()
         for start, end in islice(self._backwards(), END_LINES):
             line = self._text[start:end]
             wording = line.translate(None, _NOT_LETTERS) + b"\n"
+            if wording in tried:
+                continue
+            tried.add(wording)
             if len(wording) <= _MIN_LETTERS or letters.count(wording) < _MIN_REPEATS:
                 continue
             # Every rank may print one line at the same moment, which is no loop.
@@ -79,6 +83,12 @@ class LogEnd:
                 begin = start + line.rfind(b"\r") + 1
                 yield begin, min(start + len(line), begin + MAX_QUOTE_BYTES)
             end = start - 1
+
+    def _triggered_lines(self) -> list[tuple[int, int]]:
+        lines = list(islice(self._backwards(), END_LINES))
+        texts = [self._text[start:end] + b"\n" for start, end in lines]
+        ends = list(accumulate(map(len, texts)))
+        return [lines[bisect_left(ends, hit)] for hit in self._reader.matcher.at_end_triggers.ends(b"".join(texts))]
 
     def _exception_lines(self, around: Surroundings) -> Iterator[tuple[int, int]]:
         reader = self._reader

@@ -8,7 +8,6 @@ from itertools import islice
 from math import ceil
 from typing import Any
 
-from gpu_attribution.engine.extract.endings import Ending, EndingReader, Severity
 from gpu_attribution.engine.extract.fork import run_in_fork
 from gpu_attribution.engine.extract.lines import MAX_QUOTE_BYTES, LineReader
 from gpu_attribution.engine.extract.metrics.events import MetricReader
@@ -17,6 +16,7 @@ from gpu_attribution.engine.extract.scanner import Scanner
 from gpu_attribution.engine.extract.stamps import job_log_stretches
 from gpu_attribution.engine.extract.surroundings import Surroundings
 from gpu_attribution.engine.extract.tails import TailKeeper
+from gpu_attribution.engine.extract.unknown_lines import Severity, UnknownLineReader, UnknownLines
 from gpu_attribution.engine.model.artifacts import Artifact, ArtifactReader, Printout
 from gpu_attribution.engine.model.definitions import LogFormat
 from gpu_attribution.engine.model.events import Event, Occurrence, Progress, Source
@@ -43,7 +43,7 @@ class Extraction:
     sources: list[Source] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     progress: list[Progress] = field(default_factory=list)
-    endings: list[Ending] = field(default_factory=list)
+    unknown_lines: list[UnknownLines] = field(default_factory=list)
     artifacts: list[Artifact[object]] = field(default_factory=list)
 
     def copy(self) -> "Extraction":
@@ -61,7 +61,7 @@ class Extraction:
             [copies[source] for source in self.sources],
             [replace(event, source=copies[event.source]) for event in self.events],
             [mark._replace(source=copies[mark.source]) for mark in self.progress],
-            [ending._replace(source=copies[ending.source]) for ending in self.endings],
+            [each._replace(source=copies[each.source]) for each in self.unknown_lines],
             list(map(copy_artifact, self.artifacts)),
         )
 
@@ -77,7 +77,7 @@ class Extractor:
         # A date without a year is given the year that puts it nearest to the middle of the job.
         middle = sum(bounds) / len(bounds) if bounds else None
         self._line_reader = cache(lambda zone: LineReader(ruleset, ruleset.prefixes(zone, middle)))
-        self._ending_reader = cache(EndingReader)
+        self._unknown_line_reader = cache(UnknownLineReader)
         # For each artifact reader: a dict in which it shares what its files repeat.
         self._shared: dict[str, dict[Any, Any]] = {}
         self._metrics = MetricReader(ruleset, scope)
@@ -129,7 +129,7 @@ class Extractor:
             [source for log in logs for source in log.sources],
             [*(event for log in logs for event in log.events), *self._metrics.events()],
             [mark for log in logs for mark in log.progress],
-            [ending for log in logs for ending in log.endings],
+            [each for log in logs for each in log.unknown_lines],
             sorted(artifacts, key=lambda artifact: artifact.source.sort_key),
         )
 
@@ -164,7 +164,7 @@ class Extractor:
         events, progress = scanner.finish()
         errors = sum(event.count for event in events if event.from_job and event.signature.role != "fact")
         last_lines = keeper.finish(head, source.lines_read, errors)
-        end = self._ending_reader(reader).read(source, last_lines, events, scanner.printouts.covers)
+        end = self._unknown_line_reader(reader).read(source, last_lines, events, scanner.printouts.covers)
         if source.log_class == "job":
             dated = [Occurrence(1, line) for line in opening.dated_lines()]
             dated += [mark.at for mark in progress[-_MAX_DATED_LINES:]]

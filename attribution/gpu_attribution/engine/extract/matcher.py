@@ -35,7 +35,6 @@ class SignatureMatcher:
         self._progress = [signature for signature in ruleset.signatures if signature.role == "progress"]
         self._notes = [signature for signature in ruleset.signatures if signature.role == "note"]
         self._at_end = [signature for signature in ruleset.signatures if signature.at_end]
-        self.at_end_tests_digits = any(signature.tests_digits for signature in self._at_end)
         self.note_ids = frozenset(each.id for each in self._notes)
         self.progress_tests_digits = any(signature.tests_digits for signature in self._progress)
 
@@ -51,6 +50,8 @@ class SignatureMatcher:
 
         self.triggers = Finder(list(enumerate(self._expressions)), 0, folder)
         self.printouts = Finder(list(enumerate(openings)), 0, folder)
+        at_end = [(index, trigger) for index, each in enumerate(self._at_end) for trigger in each.triggers]
+        self.at_end_triggers = Finder(at_end, 0, folder)
         self.error_words = Finder([(0, ruleset.error_like)], hyperscan.HS_FLAG_CASELESS, folder)
         # Words such as "step" are in too many lines to serve as triggers, so progress patterns are compiled whole.
         patterns = list(enumerate(without_group_names(each.pattern) for each in self._progress))
@@ -64,10 +65,10 @@ class SignatureMatcher:
         signatures = list({each.id: each for index in ids for each in self._signatures_by_id[index]}.values())
         return signatures + self._noise if any(each.role != "fact" for each in signatures) else signatures
 
-    def matching_at_end(self, line: bytes) -> list[Signature]:
-        """The `at_end` signatures whose pattern is in the line, and the `noise` signatures that may silence them."""
-        signatures = [signature for signature in self._at_end if search_line(signature, line)]
-        return signatures and signatures + self._noise
+    def triggered_at_end(self, line: bytes) -> list[Signature]:
+        """The `at_end` signatures with a trigger in the line or without any, and the `noise` signatures."""
+        ids = {index for _, index in self.at_end_triggers.ends_and_ids(line + b"\n")}
+        return [each for index, each in enumerate(self._at_end) if index in ids or not each.triggers] + self._noise
 
     def search(self, text: bytes | memoryview, skipped_notes: frozenset[str], max_triggers: float = inf) -> ChunkHits:
         """Finds triggers and notes in one pass. It stops early once it has found `max_triggers` triggers."""

@@ -159,7 +159,7 @@ class Scanner:
                 self._folds.add(events)
             self._source.last_lines = end.last_lines(self._folds.events[self._first_of_launch :])
             # Only a job that may have finished needs this, and thousands of ranks' logs would each pay for it.
-            if all("exit" not in event.tags for event in self._folds.events[self._first_of_launch :]):
+            if all({"exit", "timeout"}.isdisjoint(event.tags) for event in self._folds.events[self._first_of_launch :]):
                 self._source.last_routine_line = end.last_routine_line()
         return self._folds.events, [step for steps in self._progress.values() for step in steps]
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 
 from gpu_attribution.engine import Event, Ruling, Timeline, unrelated, upheld
+from gpu_attribution.engine.correlate.timeline import cached_between_rulings
+from gpu_attribution.engine.extract.lines import STARTS_LAUNCH
 from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.model.events import Occurrence, Progress, Source
 
@@ -60,6 +62,18 @@ def exit_code(job: Timeline) -> int | None:
 def position(line: Event | Progress) -> Position:
     """Where a progress line, or an event's last line, lies in its log."""
     return line.source.part, (line.at if isinstance(line, Progress) else line.last).line
+
+
+def starts_again(job: Timeline, line: Event | Progress) -> bool:
+    """Whether a program starts below the line, in the same log."""
+    start = _last_starts(job).get(line.source.log)
+    return start is not None and start > position(line)
+
+
+@cached_between_rulings
+def _last_starts(job: Timeline) -> dict[str, Position]:
+    starts = sorted((fact for fact in job.facts if STARTS_LAUNCH in fact.tags), key=position)
+    return {start.source.log: position(start) for start in starts}
 
 
 def event_at(source: Source, at: Occurrence) -> Event:

@@ -7,7 +7,7 @@ from statistics import median
 from gpu_attribution.engine import Event, Timeline
 from gpu_attribution.engine.correlate.timeline import cached_between_rulings
 from gpu_attribution.engine.correlate.tolerances import COLLECTIVE_TIMEOUT, STALL_UNCERTAINTY
-from gpu_attribution.rules.correlation.common import follows_kill, timeout_of
+from gpu_attribution.rules.correlation.common import follows_kill, starts_again, timeout_of
 
 # The earliest and the latest time, in seconds since the epoch.
 Span = tuple[float, float]
@@ -95,8 +95,9 @@ class FailureWindow:
 
     @cached_property
     def step_times(self) -> list[float]:
-        """The distinct times of the dated progress lines, in order."""
-        return sorted({mark.at.time for mark in self._job.progress if mark.at.time is not None})
+        """The distinct times of the last launch's dated progress lines, in order."""
+        marks = (mark for mark in self._job.progress if not starts_again(self._job, mark))
+        return sorted({mark.at.time for mark in marks if mark.at.time is not None})
 
     @cached_property
     def step_interval(self) -> float:

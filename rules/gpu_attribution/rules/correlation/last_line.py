@@ -24,7 +24,7 @@ def exited_after_its_last_line(job: Timeline) -> Iterator[Ruling]:
         return
     if any({"exit", "stop", "summary"}.isdisjoint(event.tags) for event in job.consequences):
         return
-    logs = [log for log in job.job_logs if log.last_lines and not log.shared][:_MAX_LOGS_READ]
+    logs = [log for log in job.job_logs if log.last_lines and not (log.shared or log.is_node_file)][:_MAX_LOGS_READ]
     ends = {log: _lines_after_progress(job, log) for log in logs}
     complaints = [(log, at) for log, lines in ends.items() for at in reversed(lines) if is_complaint(at.text)]
     statements = [(log, lines[-1]) for log, lines in ends.items() if lines and is_statement(lines[-1].text)]

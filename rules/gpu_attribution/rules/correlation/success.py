@@ -7,16 +7,14 @@ work. vague: the program, in its own words. weak: the batch script or the schedu
 from collections.abc import Iterator
 
 from gpu_attribution.engine import Event, Phase, Progress, Ruling, Timeline, derived, doubtful, rule, unrelated, upheld
-from gpu_attribution.engine.correlate.timeline import cached_between_rulings
-from gpu_attribution.engine.extract.lines import STARTS_LAUNCH
 from gpu_attribution.rules.correlation.common import (
     MAX_CLOSING_LINES,
     SURVIVED,
-    Position,
     dismiss,
     ends_a_process,
     event_at,
     position,
+    starts_again,
 )
 from gpu_attribution.rules.correlation.last_step import Work, is_about_to_work
 
@@ -36,7 +34,7 @@ def job_succeeded(job: Timeline) -> Iterator[Ruling]:
     if state in ("pass", "unknown"):
         work = Work(job)
         final = _final_closings(job, closings, work)
-        last_step = work.last_step if work.last_step and not _starts_again(job, work.last_step) else None
+        last_step = work.last_step if work.last_step and not starts_again(job, work.last_step) else None
     if state == "pass":
         succeeded = not any(map(_is_failure_despite_exit_code, others))
     else:
@@ -86,7 +84,8 @@ def _has_failed(job: Timeline, others: list[Event], closings: list[Event], last_
     def is_failure(event: Event) -> bool:
         if ends_a_process(event) or not {"stop", "interrupt"}.isdisjoint(event.tags):
             return True
-        is_serious = "timeout" in event.tags or (event.cause is not None and job.weight(event) != "weak")
+        is_strong = job.weight(event) != "weak" or event.traceback is not None
+        is_serious = "timeout" in event.tags or (event.cause is not None and is_strong)
         if not is_serious or not proofs:
             return is_serious
         if event.source.log in done_at:
@@ -108,7 +107,7 @@ def _goes_on_after(job: Timeline, closing: Event, work: Work) -> bool:
     steps = {mark.step for mark in work.steps.get(log, ()) if position(mark) > position(closing)}
     # A progress bar is drawn once more as it closes.
     allowed_steps = 0 if job.weight(closing) == "weak" else 1
-    if _starts_again(job, closing) or (len(steps) > allowed_steps and log not in work.complete):
+    if starts_again(job, closing) or (len(steps) > allowed_steps and log not in work.complete):
         return True
     if job.weight(closing) != "weak" or "at-exit" in closing.tags:
         return False
@@ -120,14 +119,3 @@ def _goes_on_after(job: Timeline, closing: Event, work: Work) -> bool:
     else:
         is_in_the_loop = line + _MAX_LINES_AFTER_CLOSING < routine or bool(work.unfinished - {log})
     return is_in_the_loop or is_about_to_work(closing.source, line)
-
-
-def _starts_again(job: Timeline, line: Event | Progress) -> bool:
-    start = _last_starts(job).get(line.source.log)
-    return start is not None and start > position(line)
-
-
-@cached_between_rulings
-def _last_starts(job: Timeline) -> dict[str, Position]:
-    starts = sorted((fact for fact in job.facts if STARTS_LAUNCH in fact.tags), key=position)
-    return {start.source.log: position(start) for start in starts}

@@ -65,9 +65,7 @@ class _Checkpoints(NamedTuple):
 @review
 def useful_work(job: Timeline, diagnosis: Diagnosis) -> Diagnosis:
     """Counts an attempt's checkpoints and the faults that it recovered from, and what share of its time was kept."""
-    aborted = {(mark.source, mark.at.line) for mark in job.aborted_steps}
-    steps = [step for step in training_steps(job) if (step.source, step.at.line) not in aborted]
-    succeeded = diagnosis.terminal_state == "pass"
+    steps, succeeded = training_steps(job), diagnosis.terminal_state == "pass"
     checkpoints, recoveries = _find_checkpoints(job, steps, succeeded), _find_recoveries(job, steps, succeeded)
     start, end = (time.timestamp() if time else None for time in (diagnosis.workload.start, diagnosis.workload.end))
     costs = [seconds for _, seconds in recoveries if seconds is not None]

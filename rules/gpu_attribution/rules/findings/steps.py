@@ -109,6 +109,8 @@ def make_step(job: Timeline, source: Source, sample: Sample) -> TrainingStep | N
     bar = progress_lines.progress_bar(text)
     if not position or not in_window(at, job.scope) or progress_lines.is_other_work(text):
         return None
+    if any(mark.source is source and mark.at.line == at.line for mark in job.aborted_steps):
+        return None
     if not bar and (not position[-1].is_integer() or progress_lines.is_list_of_settings(text)):
         return None
     rank = source.stated_rank if sample.rank is None else sample.rank

@@ -170,9 +170,10 @@ def _check_signature(signature: Signature, replaced: Table | None) -> Signature:
     if signature.search and signature.role not in ("note", "fact"):
         raise signature.error('`search` is only for role = "note" or "fact"')
     triggers: tuple[str, ...] = ()
-    if signature.role not in ("progress", "noise") and not signature.at_end:
+    if signature.role not in ("progress", "noise"):
         triggers = (signature.search,) if signature.search else find_triggers(signature.pattern)
-        if not triggers:
+        # Without triggers, a signature is tried on the exceptions' lines of the log's last tracebacks.
+        if not triggers and not (signature.at_end and signature.traceback):
             needed = f"{MIN_TRIGGER_BYTES} or more characters of fixed text"
             raise signature.error(f"every alternative of the pattern needs {needed}")
     if signature.from_site:

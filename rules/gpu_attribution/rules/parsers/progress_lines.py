@@ -52,6 +52,7 @@ class ProgressBar(NamedTuple):
     elapsed: int
 
 
+_MASK_DIGITS = str.maketrans("023456789", "1" * 9)
 # Several checks parse the same few hundred lines.
 _cached = lru_cache(maxsize=2048)
 
@@ -59,7 +60,7 @@ _cached = lru_cache(maxsize=2048)
 @_cached
 def step_seconds(line: str) -> float | None:
     """The step time that the line gives, as a field or as a rate such as `1.2it/s`."""
-    line = _EVALUATION_METRIC.sub("", line)
+    line = _without_evaluation(line)
     for pattern in (*_STEP_TIMES, _PER_STEP):
         if match := re.search(pattern, line, re.IGNORECASE):
             return _to_seconds(match)
@@ -68,7 +69,7 @@ def step_seconds(line: str) -> float | None:
 
 
 def has_step_time_field(line: str) -> bool:
-    line = _EVALUATION_METRIC.sub("", line)
+    line = _without_evaluation(line)
     return any(re.search(pattern, line, re.IGNORECASE) for pattern in _STEP_TIMES)
 
 
@@ -103,9 +104,13 @@ def progress_bar(line: str) -> ProgressBar | None:
     return ProgressBar(done, total, 3600 * hours + 60 * minutes + seconds)
 
 
-@_cached
 def is_other_work(line: str) -> bool:
     """Whether the line reports on evaluation, checkpointing or data preparation, rather than on a training step."""
+    return _shape_is_other_work(line.translate(_MASK_DIGITS))
+
+
+@_cached
+def _shape_is_other_work(line: str) -> bool:
     label = _END_OF_LABEL.split(line, maxsplit=1)[0]
     # A logger's name comes before the message, so the last such word decides.
     if _EVALUATION.search(_TRAINING.split(label)[-1]):
@@ -119,6 +124,11 @@ def is_other_work(line: str) -> bool:
 def is_list_of_settings(line: str) -> bool:
     """A program's arguments may hold `train_iters=1000` and `lr=0.1`, which read like a step."""
     return len(_SETTING.findall(line)) > _MAX_SETTINGS
+
+
+def _without_evaluation(line: str) -> str:
+    lowered = line.lower()
+    return _EVALUATION_METRIC.sub("", line) if "val" in lowered or "test" in lowered else line
 
 
 def _search(pattern: str, line: str, *words: str) -> re.Match[str] | None:

@@ -79,8 +79,8 @@ class UnknownLine(NamedTuple):
     minority: Minority | None
 
 
-class Ending(NamedTuple):
-    """How one log ends."""
+class UnknownLines(NamedTuple):
+    """The lines near the end of one log that no signature knows."""
 
     source: Source
     lines: Sequence[UnknownLine]
@@ -108,12 +108,14 @@ class _Wording(NamedTuple):
     message: int
 
 
-class EndingReader:
+class UnknownLineReader:
     def __init__(self, reader: LineReader) -> None:
         self._reader = reader
         self._wording_of_shape = lru_cache(MAX_CACHED_SHAPES)(self._judge_wording)
 
-    def read(self, source: Source, tail: Tail, events: Sequence[Event], is_printout: Callable[[int], bool]) -> Ending:
+    def read(
+        self, source: Source, tail: Tail, events: Sequence[Event], is_printout: Callable[[int], bool]
+    ) -> UnknownLines:
         """`is_printout` says of a line's number whether it is part of a tool's output."""
         # Most healthy lines differ only in their numbers, so only the distinct ones are searched for paths.
         distinct = set(tail.healthy.translate(_REDRAWS_AS_LINES, _NUMBER_BYTES).split(b"\n"))
@@ -141,7 +143,7 @@ class EndingReader:
             for index, at in self._locate(tail.passages, text, lines, sorted(chosen))
             if not is_printout(at.line)
         ]
-        return Ending(source, unknown, _checksums(last_index), _checksums(healthy))
+        return UnknownLines(source, unknown, _checksums(last_index), _checksums(healthy))
 
     def _find_errors(self, lines: Sequence[bytes], unhealthy: Sequence[int], new: Sequence[int]) -> dict[int, _Wording]:
         """The new lines that look like errors, by their indexes. Both lists of indexes begin with the latest."""
