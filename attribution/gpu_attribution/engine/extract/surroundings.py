@@ -74,7 +74,7 @@ class Surroundings:
             return None
         captured: dict[str, bytes] = {}
         for pattern, gather_lines, position in (
-            (signature.traceback, self._traceback, bounds[0]),
+            (signature.traceback, self.traceback, bounds[0]),
             (signature.before, self.lines_before, bounds[0]),
             (signature.after, self._lines_after, bounds[1]),
         ):
@@ -112,7 +112,7 @@ class Surroundings:
     def _lines_after(self, end: int, tag: bytes) -> bytes:
         return b"\n".join(line for _, line in islice(self.forwards(end, tag), _LINES_AFTER))
 
-    def _traceback(self, start: int, tag: bytes) -> bytes:
+    def traceback(self, start: int, tag: bytes) -> bytes:
         """The frames above an exception, with the traceback's heading and the last line with any text before that."""
         if self._last_traceback[0] != start:
             lines, heading = [], compiled(self._traceback_start)

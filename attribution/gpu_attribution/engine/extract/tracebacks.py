@@ -17,7 +17,7 @@ from itertools import islice
 
 from gpu_attribution.engine.extract.surroundings import MAX_TRACEBACK_LINES, Surroundings
 from gpu_attribution.engine.model.tracebacks import Fate, Frame, Link, Traceback, TracebackForms
-from gpu_attribution.engine.text.patterns import compiled
+from gpu_attribution.engine.text.patterns import MASK_DIGITS, compiled
 
 # Other writers' lines may come between the frames, and so may the first lines of a message. More end the search.
 _MAX_OTHER_LINES = 4
@@ -32,33 +32,21 @@ class TracebackReader:
     def __init__(self, forms: TracebackForms) -> None:
         self._forms = forms
         self.links = f"(?P<cause>{forms.cause_link})|{forms.context_link}"
+        self._cached_parse = lru_cache(maxsize=256)(self._parse)
 
     def read(self, around: Surroundings, bounds: tuple[int, int], tag: bytes) -> Traceback | None:
         """The traceback that ends in this line, or None if no frames stand above it."""
         if not any(map(around.may_contain, self._forms.frames)):
             return None
-        frames: list[Frame] = []
-        top: list[bytes] = []
-        below, other_lines = b"", 0
-        above = around.backwards(bounds[0], tag)
-        for line in islice(above, MAX_TRACEBACK_LINES):
-            if match := self._frame_in(line):
-                frames.append(_frame(match, below))
-                top, other_lines = [line, *top[: _FRAMES_IN_TOP - 1]], 0
-            elif compiled(self._forms.start).search(line):
-                previous = (each for each in islice(above, _MAX_OTHER_LINES) if _after(tag, each).strip())
-                top = [next(previous, b""), line, *top]
-                break
-            elif not self._is_body(line, tag):
-                other_lines += 1
-                if other_lines > _MAX_OTHER_LINES:
-                    break
-                # Some tracebacks have no first line, so whatever stands above their frames is part of the top.
-                top = [line, *top] if frames else top
-            below = line
-        if not frames:
-            return None
-        return _shared(Traceback(tuple(reversed(frames)), self._fate(top), self._link(around, bounds[1], tag)))
+        # The ranks' tracebacks differ only in their tag, and in the numbers of the line above.
+        first, _, rest = around.traceback(bounds[0], tag).partition(b"\n")
+        if compiled(self._forms.start).search(rest):
+            first = first.translate(MASK_DIGITS)
+        shape = tag.translate(MASK_DIGITS)
+        traceback = self._cached_parse(b"\n".join((first, rest)).replace(tag, shape), shape)
+        if traceback and (link := self._link(around, bounds[1], tag)):
+            return traceback._replace(link=link)
+        return traceback
 
     def is_source_line(self, around: Surroundings, line: bytes, start: int, tag: bytes) -> bool:
         """Whether the line is indented below a frame, as its source is."""
@@ -78,6 +66,28 @@ class TracebackReader:
             elif frame and not _is_indented_below(frame, line) and not self._is_body(line, tag):
                 return offset
         return None
+
+    def _parse(self, text: bytes, tag: bytes) -> Traceback | None:
+        """Reads the lines above an exception's, from the last upwards."""
+        frames: list[Frame] = []
+        top: list[bytes] = []
+        below, other_lines = b"", 0
+        above = reversed(text.rstrip(b"\n").split(b"\n"))
+        for line in above:
+            if match := self._frame_in(line):
+                frames.append(_frame(match, below))
+                top, other_lines = [line, *top[: _FRAMES_IN_TOP - 1]], 0
+            elif compiled(self._forms.start).search(line):
+                top = [next(above, b""), line, *top]
+                break
+            elif not self._is_body(line, tag):
+                other_lines += 1
+                if other_lines > _MAX_OTHER_LINES:
+                    break
+                # Some tracebacks have no first line, so whatever stands above their frames is part of the top.
+                top = [line, *top] if frames else top
+            below = line
+        return Traceback(_shared(tuple(reversed(frames))), self._fate(top)) if frames else None
 
     def _frame_in(self, line: bytes) -> re.Match[bytes] | None:
         return next(filter(None, (compiled(pattern).search(line) for pattern in self._forms.frames)), None)
@@ -118,6 +128,6 @@ def _after(tag: bytes, line: bytes) -> bytes:
 
 
 @lru_cache(maxsize=1024)
-def _shared(traceback: Traceback) -> Traceback:
-    """This is cached so that a traceback which thousands of ranks print takes memory once."""
-    return traceback
+def _shared(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    """This is cached so that frames which thousands of ranks print take memory once, whatever their lines' times."""
+    return frames
