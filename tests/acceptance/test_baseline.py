@@ -57,7 +57,7 @@ def test_by_path_in_the_report_the_json_and_the_page(tmp_path):
         "NCCL": ("2.26.2", "2.27.3"),
         "Nodes": ("gpu-[1-2]", "gpu-[3-4]"),
     }
-    assert [finding["id"] for finding in answer["findings"]] == ["perf.nccl_queue_pairs"]
+    assert [finding["id"] for finding in answer["findings"]] == ["job.log_cut_short", "perf.nccl_queue_pairs"]
 
 
 def test_bus_bandwidth_is_compared_at_the_largest_size_that_both_have():

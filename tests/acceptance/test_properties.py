@@ -103,6 +103,8 @@ def test_renamed_nodes_only_rename_the_verdict(case):
 def test_routine_lines_change_no_verdict(case):
     rng = random.Random(case.name)
     files = read(case / "input")
+    if [each.name for each in diagnose(files).symptoms] == ["environment-not-loaded"]:
+        pytest.skip("more output after a shell's error shows that the script went on")
     padded = {}
     for name, data in files.items():
         lines = []

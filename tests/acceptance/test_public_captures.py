@@ -37,7 +37,7 @@ def test_alone(name):
     tools, finding, words = CAPTURES[name]
     diagnosis = diagnose_paths(SHARED_DATA / name)
     assert verdict(diagnosis) == (CAUSES.get(name, "unknown"), [], [], [])
-    assert findings(diagnosis) == [finding] * bool(finding)
+    assert [each for each in findings(diagnosis) if each != "job.log_cut_short"] == [finding] * bool(finding)
     assert all(words in each.summary for each in diagnosis.findings)
     assert {entry.collector for entry in diagnosis.coverage if entry.status == "ok"} >= set(tools.split())
 

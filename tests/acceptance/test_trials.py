@@ -50,7 +50,7 @@ def test_a_trial_of_rules_is_computed_and_changes_no_row_until_it_is_asked_to(la
         assert (tried["cause"], tried["id"], tried["supersedes"]) == ("app.environment", None, None)
         assert "a trial with --rules" in tried["log"] and "--store" in tried["log"]
     assert (contents_of(lab.database), published(lab)) == before
-    assert diagnose(lab, "1")["cause"] == "unknown"
+    assert diagnose(lab, "1")["cause"] == "app.exception"
     stored = diagnose(lab, "1", "--rules", rules, "--store", "--baseline", "2")
     assert (diagnose(lab, "1")["id"], published(lab)[-1]) == (stored["id"], "app.environment")
     assert len(lab.stored(job_id="2")) == swept

@@ -87,11 +87,18 @@ def test_prefix_readers():
 
 def test_forms_of_report():
     forms = [
-        *vars(ruleset().report_forms).items(),
+        *(each for each in vars(ruleset().report_forms).items() if each[0] != "tracebacks"),
         *((each.id, each.lead_in) for each in ruleset().signatures if each.lead_in),
     ]
     assert blow_ups(forms, 2 * MAX_LEAD_IN_BYTES) == {}
     assert blow_ups(forms, MAX_LEAD_IN_BYTES, "fullmatch") == {}
+
+
+def test_forms_of_traceback():
+    forms = ruleset().report_forms.tracebacks
+    of_a_line = (forms.start, *forms.frames, forms.decoration, forms.cause_link, forms.context_link)
+    assert blow_ups(enumerate(of_a_line), 4096) == {}
+    assert blow_ups(forms.fates, 4096, lines=6) == {}
 
 
 def test_formats():

@@ -8,7 +8,7 @@ from sqlalchemy import update
 
 from gpu_attribution.blueprint.collectors import runner
 from gpu_attribution.blueprint.core.connectors import ENDING_BYTES, ENDING_LINES, ENDING_LOGS
-from gpu_attribution.blueprint.diagnosis.endings import may_show_failure
+from gpu_attribution.blueprint.diagnosis.log_ends import may_show_failure
 from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.blueprint.evidence.manifest import Header
@@ -96,11 +96,11 @@ def test_a_traceback_that_arrives_late_is_found_and_then_kept(site, slurm):
 
 
 def test_another_jobs_exception_in_a_shared_log_fails_no_success(site, slurm):
-    for job, state in (("1", "COMPLETED"), ("2", "FAILED")):
+    for job, state in (("47101", "COMPLETED"), ("47102", "FAILED")):
         slurm.add(job, state, SubmitLine="sbatch -o all.log train.sh")
     slurm.write("all.log", CRASH, modified=NOW - 600)
     site.sweep()
-    assert outcomes(site) == {"1": SUCCEEDED, "2": FAILED}
+    assert outcomes(site) == {"47101": SUCCEEDED, "47102": FAILED}
 
 
 def test_from_loki_the_last_lines_are_read_and_an_outage_fails_no_success(site, slurm):

@@ -105,7 +105,9 @@ def test_kept_evidence_gives_the_stored_verdict_again(released, job):
     service, said = released.site.service(), current(released.site, job).engine_diagnosis
     evidence = PastEvidence(said, service.pipeline, service.diagnoses)
     again = evidence.diagnose(evidence.stored, ruleset())
-    assert (again.cause, again.responsible_nodes) == (said.cause, said.responsible_nodes)
+    # The release left a job that exits after a plain last line unexplained.
+    cause = "unknown" if "exited_after_its_last_line" in again.rules_fired else again.cause
+    assert (cause, again.responsible_nodes) == (said.cause, said.responsible_nodes)
     assert again.workload.start == said.workload.start
 
 

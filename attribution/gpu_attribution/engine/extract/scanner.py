@@ -156,7 +156,7 @@ class Scanner:
         if self._source.log_class == "job" and not self._source.error:
             end = LogEnd(self._source, self._reader, self.tail)
             for events in end.events():
-                self._folds.add(events)
+                self._folds.add([each for each in events if not self.printouts.covers(each[0].first.line)])
             self._source.last_lines = end.last_lines(self._folds.events[self._first_of_launch :])
             # Only a job that may have finished needs this, and thousands of ranks' logs would each pay for it.
             if all({"exit", "timeout"}.isdisjoint(event.tags) for event in self._folds.events[self._first_of_launch :]):

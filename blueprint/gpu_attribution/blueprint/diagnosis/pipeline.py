@@ -21,8 +21,8 @@ from gpu_attribution.blueprint.core.errors import StoreError, UnknownJob
 from gpu_attribution.blueprint.core.path_templates import escape_template
 from gpu_attribution.blueprint.core.settings.backends import KUEUE
 from gpu_attribution.blueprint.diagnosis import second_look
-from gpu_attribution.blueprint.diagnosis.endings import may_show_failure
 from gpu_attribution.blueprint.diagnosis.from_files import analyse_evidence
+from gpu_attribution.blueprint.diagnosis.log_ends import may_show_failure
 from gpu_attribution.blueprint.diagnosis.lookup import STATIC, Lookup
 from gpu_attribution.blueprint.diagnosis.upload_trust import UNCONFIRMED, limit_trust
 from gpu_attribution.blueprint.evidence import stored_evidence, supplies

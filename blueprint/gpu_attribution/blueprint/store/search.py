@@ -78,14 +78,12 @@ def unexplained_attempts(database: Database, since: int, cluster: str | None, li
     """The latest attempts whose cause the engine does not know, or may only guess, even if an operator knows it."""
     columns = ("time", "cluster", "job_id", "user_name", "cause", "diagnosis_id", "engine_cause")
     query = select(*attempts.c[columns]).where(equals_if_given(attempts.c.cluster, cluster))
-    # A plain last line gives `app.exception`, and never with high confidence.
-    is_guess = (attempts.c.cause == "app.exception") & (attempts.c.confidence != "high")
+    # A verdict from a plain last line is the application's, and never has high confidence.
+    is_guess = (attempts.c.sub_domain == "application") & (attempts.c.confidence != "high")
     unknown = query.where((attempts.c.cause == "unknown") | is_guess, attempts.c.time >= since)
     unknown = unknown.order_by(attempts.c.time.desc(), attempts.c.id.desc()).limit(limit)
-    causes = ("unknown", "app.exception")
-    corrected = query.where(attempts.c.id.in_(select(corrections.c.attempt_id)), attempts.c.engine_cause.in_(causes))
-    rows = {*database.rows(unknown), *database.rows(corrected)}
-    rows = {row for row in rows if row.time >= since and row.engine_cause in (None, *causes)}
+    corrected = query.where(attempts.c.id.in_(select(corrections.c.attempt_id)), attempts.c.engine_cause.is_not(None))
+    rows = {row for row in (*database.rows(unknown), *database.rows(corrected)) if row.time >= since}
     return sorted(rows, key=lambda row: (-row.time, -row.diagnosis_id))[:limit]
 
 

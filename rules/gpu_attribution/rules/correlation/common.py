@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from gpu_attribution.engine import Event, Ruling, Timeline, unrelated, upheld
 from gpu_attribution.engine.correlate.timeline import cached_between_rulings
 from gpu_attribution.engine.extract.lines import STARTS_LAUNCH
+from gpu_attribution.engine.extract.reports import UNCLEAR
 from gpu_attribution.engine.model.definitions import Signature
 from gpu_attribution.engine.model.events import Occurrence, Progress, Source
 
@@ -48,7 +49,7 @@ def is_uncaught(event: Event) -> bool:
 
 def ends_a_process(event: Event) -> bool:
     """Whether the line shows that a process failed or was killed, and not only that it met an error."""
-    return is_uncaught(event) or not _PROCESS_ENDED.isdisjoint(event.tags)
+    return is_uncaught(event) or (not _PROCESS_ENDED.isdisjoint(event.tags) and UNCLEAR not in event.tags)
 
 
 def exit_code(job: Timeline) -> int | None:

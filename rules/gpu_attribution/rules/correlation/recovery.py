@@ -128,5 +128,5 @@ def unclear_wording(job: Timeline) -> Iterator[Ruling]:
     for event in unclear:
         if not reported:
             yield doubtful(event, "the line is not worded like the real error, and may only mention it")
-        elif event.cause not in reported:
+        elif event.cause not in reported or event.cause == "app.exception":
             yield unrelated(event, "the line may only mention it, and another line reports a failure", alternative=True)

@@ -72,7 +72,8 @@ def _doubt_about(job: Timeline, closings: list[Event], last_step: Progress | Non
 
 
 def _is_failure_despite_exit_code(event: Event) -> bool:
-    return event.from_job and ends_a_process(event) and "kill" not in event.tags
+    # In a log that another job wrote to as well, the failure is more likely that job's.
+    return event.from_job and ends_a_process(event) and "kill" not in event.tags and not event.source.shared
 
 
 def _has_failed(job: Timeline, others: list[Event], closings: list[Event], last_step: Progress | None) -> bool:

@@ -121,8 +121,11 @@ def find_unrecognised(database: Database, since: float, cluster: str | None, lim
     """The unrecognised lines that ended the most jobs."""
     rows = unexplained_attempts(database, int(since), cluster, _MAX_ATTEMPTS + 1)
     printed: defaultdict[Shape, list[tuple[AttemptRow, str]]] = defaultdict(list)
-    without_lines = 0
+    read = without_lines = 0
     for row, diagnosis in with_engine_diagnoses(database, rows[:_MAX_ATTEMPTS]):
+        if diagnosis.cause != "unknown" and all(each.name != _LAST_LINE for each in diagnosis.symptoms):
+            continue
+        read += 1
         # With low confidence, the last line does not even look like an error.
         names = (UNRECOGNISED,) if diagnosis.confidence == "low" else (_LAST_LINE,)
         symptoms = [each for each in diagnosis.symptoms if each.name in names]
@@ -136,7 +139,7 @@ def find_unrecognised(database: Database, since: float, cluster: str | None, lim
     recurring = [shape for shape in printed if jobs[shape] >= min_jobs]
     recurring.sort(key=lambda shape: (-jobs[shape], -users[shape], shape))
     return Unrecognised(
-        attempts_read=min(len(rows), _MAX_ATTEMPTS),
+        attempts_read=read,
         attempts_without_lines=without_lines,
         truncated=len(rows) > _MAX_ATTEMPTS,
         items=[_candidate(shape, printed[shape], jobs[shape], users[shape]) for shape in recurring[:limit]],

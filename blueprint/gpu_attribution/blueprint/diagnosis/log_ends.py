@@ -3,6 +3,7 @@
 from gpu_attribution.blueprint.evidence.evidence_set import EvidenceItem
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.extract.matcher import matcher_for
+from gpu_attribution.engine.text.patterns import compiled
 from gpu_attribution.engine.text.reading import decode, read_all
 
 _MAX_BYTES = 2**20
@@ -14,7 +15,11 @@ def may_show_failure(item: EvidenceItem, ruleset: Ruleset) -> bool:
         content = read_all(item.open(), _MAX_BYTES)
     except OSError:  # the engine reads what it can of a large or damaged log
         return True
-    triggered = matcher_for(ruleset).triggered(decode(content).encode(errors="replace"))
+    text = decode(content).encode(errors="replace")
+    # An exception's class may have any name, and so no trigger.
+    if compiled(ruleset.report_forms.tracebacks.start).search(text):
+        return True
+    triggered = matcher_for(ruleset).triggered(text)
     return any(
         each.role in ("cause", "downstream") and each.cause != "none" and each.log == "job" for each in triggered
     )
