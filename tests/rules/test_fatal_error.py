@@ -180,3 +180,22 @@ def test_the_step_after_an_aborted_collective_is_no_recovery():
     diagnosis = diagnose({"job.toml": job(end="12:11:10"), "slurm-77.out": log, "messages": syslog})
     assert (diagnosis.cause, diagnosis.responsible_nodes) == ("gpu.off_bus", ("gpu-2",))
     assert "fault.recovered" not in findings(diagnosis)
+
+
+def test_a_syntax_error_after_the_environment_failed_to_load_is_the_environments():
+    refused = ['  File "train.py", line 98', '    f"{name}"', "            ^", "SyntaxError: invalid syntax"]
+    assert (root_of(NO_CONDA, refused)[0], root_of(refused)[0]) == ("app.environment", "app.exception")
+
+
+def test_a_chain_that_was_logged_as_a_warning_was_handled():
+    chain = [*caught(NO_MODULE), *FROM, *caught("RuntimeError: compiling failed")]
+    warned = [f"[rank0]:W0304 10:00:06.331000 41 torch/_dynamo/convert_frame.py:1125] {line}" for line in chain]
+    assert root_of(warned, uncaught(OUT_OF_MEMORY))[0] == "app.gpu_oom"
+
+
+def test_a_wrapper_around_a_lost_worker_blames_no_code():
+    wrapper = uncaught("ray.exceptions.RayTaskError(ActorUnavailableError): ray::Runner.run() (pid=812, ip=192.0.2.7)")
+    inner = caught(
+        "ray.exceptions.ActorUnavailableError: The actor d5a1 is unavailable: The actor is temporarily unavailable"
+    )
+    assert root_of(wrapper, inner[1:])[0] == "unknown"

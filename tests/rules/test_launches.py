@@ -87,3 +87,12 @@ def test_a_job_that_is_asked_for_is_judged_though_others_follow_it():
     lines = [steps(1, 9), killed(76, "11:00:00"), torchrun("KeyError: 'a'"), BANNER, killed(78, "13:00:00", "")]
     assert of_log(*lines).cause == "scheduler.cancelled"
     assert of_log(*lines, **{"job.toml": 'id = "76"\n'}).cause == "scheduler.time_limit"
+
+
+def test_steps_that_count_from_the_start_again_are_another_launch():
+    assert of_log(steps(1, 40), uncaught("KeyError: 'a'"), steps(1, 9)).cause == "unknown"
+
+
+def test_a_refused_command_line_ends_its_launch():
+    refused = "train.py: error: argument --workers: expected one argument"
+    assert of_log(refused, uncaught("KeyboardInterrupt")).cause == "scheduler.cancelled"

@@ -40,8 +40,10 @@ def test_a_closing_line_is_a_success_that_needs_no_evidence(closing):
         [f"Epoch 3/3 step {step}/938 loss 2.5" for step in range(100, 901, 100)],
         [bar(250), bar(500)],
         ["Epoch 1/2", bar(250), bar(500), "Epoch 2/2", bar(250), bar(500)],
+        ["Namespace(epochs=5)", *(f"epoch {epoch} loss 2.5" for epoch in range(1, 6))],
+        ["Namespace(max_iters=5)", *(f"iter {step} loss 2.5" for step in range(1, 6))],
     ],
-    ids=["counted", "from zero", "logged every 100", "a bar", "a bar for each epoch"],
+    ids=["counted", "from zero", "every 100", "a bar", "a bar for each epoch", "epochs set", "steps set"],
 )
 def test_the_last_step_is_a_success(lines):
     diagnosis = diagnose({"job.out": lines})
@@ -62,6 +64,9 @@ def test_the_last_step_is_a_success(lines):
         [*steps(1, 9), "Saved checkpoint", "Test accuracy: 0.93"],
         [line for epoch in range(5) for line in (f"epoch {epoch} loss 2.5", "Test accuracy: 0.93")],
         ["+ echo Training finished"],
+        ["Namespace(epochs=9)", *(f"epoch {epoch} loss 2.5" for epoch in range(1, 6))],
+        [f"Steps {step}, Total time 5.87, Loss 1.9" for step in range(10, 90, 10)],
+        ["Finished feature extraction", "Computing scores"],
     ],
 )
 def test_a_log_that_stops_is_cut_short_or_still_running(lines):

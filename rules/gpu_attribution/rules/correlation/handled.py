@@ -38,14 +38,20 @@ def handled_errors(job: Timeline) -> Iterator[Ruling]:
         elif not job.is_candidate(event) or event.cause == "none":
             continue
         elif "script-goes-on" in event.tags:
-            if context.script_went_on(event):
+            if "sets-up-environment" in event.tags and context.is_followed_by_a_syntax_error(event):
+                yield upheld(
+                    event, "the system's own Python ran instead, and is too old for the program", weight="firm"
+                )
+            elif context.script_went_on(event):
                 yield unrelated(event, "the script went on after it")
             elif "runs-the-program" not in event.tags and not exit_code(job):
                 yield doubtful(event, "a script usually goes on after such an error")
         elif "wrapper" in event.tags and (inner := context.wrapped_by(event)):
             yield downstream(event, "it only passes on the error inside it", of=inner)
         elif traceback and traceback.link and (last := context.last_of_chain(event)):
-            yield from _rule_on_chain(job, event, last)
+            rulings = list(_rule_on_chain(job, event, last))
+            # An error that its chain passes on was handled if the chain's last was.
+            yield from rulings if rulings or is_uncaught(last) else _rule_on_caught(job, event, context)
         elif not is_uncaught(event):
             yield from _rule_on_caught(job, event, context)
         elif "interrupt" in event.tags:
@@ -145,6 +151,10 @@ class _Context:
         """Whether an uncaught exception follows that is more than a report that some worker had failed."""
         last = self._last_specific_exception.get(event.source.log)
         return last is not None and position(event) < position(last)
+
+    def is_followed_by_a_syntax_error(self, event: Event) -> bool:
+        following = self._next_error(event)
+        return following is not None and following.fields.get("exception", "").startswith("SyntaxError")
 
     def script_went_on(self, command: Event) -> bool:
         job, following = self._job, self._next_error(command)

@@ -10,7 +10,8 @@ _COUNTER = re.compile(
     r"(?i)(?:(?P<epoch>epoch)|step|iter(?:ation)?|batch|update|[|%]|\]\s?\[|(?:^|\[) ?)s?[\s:=\[(#]{0,12}"
     r"(?P<done>\d{1,12})(?: {0,12}/ {0,12}| of )(?P<total>\d{1,12})(?![\d/]|\.\d)"
 )
-_EPOCH = re.compile(r"(?i)\bepoch[ :=\[]{0,8}(\d{1,9})(?![\d.])")
+_MIN_TOTAL_FOR_NO_LIMIT = 10**7
+_EPOCH = re.compile(r"(?i)\bepoch(?:\(\w{3,5}\))?[ :=\[]{0,8}(\d{1,9})(?![\d.])")
 _BAR = re.compile(r"\d/\d{1,12} \[[\d:]{5,12}<")
 _MORE_WORK = re.compile(
     r"(?i)(?:.{0,200}: )?\W{0,80}(?:now |re-?)?(?:start(?:ing)?|begin(?:ning)?|loading|running|initiali[sz]ing"
@@ -45,7 +46,12 @@ class Counter(NamedTuple):
 def counters_in(line: str) -> list[Counter]:
     """The counters of a progress line that state their total, the outermost first."""
     found = (Counter(int(each["done"]), int(each["total"]), bool(each["epoch"])) for each in _COUNTER.finditer(line))
-    return [counter for counter in found if counter.done <= counter.total]
+    return [counter for counter in found if counter.done <= counter.total and not _is_no_limit(counter.total)]
+
+
+def _is_no_limit(total: int) -> bool:
+    """A program that counts epochs sets its number of steps to a huge power of ten."""
+    return total >= _MIN_TOTAL_FOR_NO_LIMIT and str(total).rstrip("0") == "1"
 
 
 def epoch_in(line: str) -> int | None:

@@ -158,7 +158,7 @@ PREFIX_PARTS = (*_SYSTEM_LOGS, *_LAUNCHERS, *_HEADERS)
 # The level of a line is searched for, and not taken from its parsed prefix, because programs invent prefixes that no
 # part knows. A warning that was missed there would count as a fatal error.
 _LEVEL_SEARCH_LENGTH = 240
-_WARNING = re.compile(r"Warning: |(?<![=\w])WARN(?:ING)?\b|(?:^|[\[ ])W(?:\d{3,4})? |\[warning\]")
+_WARNING = re.compile(r"Warning: |(?<![=\w])WARN(?:ING)?\b|(?:^|[\[ ]|\]:)W(?:\d{3,4})? |\[warning\]")
 # NCCL and UCX log their errors as warnings.
 _LIBRARY_ERROR = re.compile(r"(?:NCCL|UCX|\.(?:cc|cu|h):\d+) +WARN ")
 _INFO = re.compile(r"(?<![=\w])(?:INFO|DEBUG)\b")

@@ -31,6 +31,8 @@ _UNCAUGHT = (
     # An installed package that prints a traceback from its own module does so while it is being imported.
     rf'{_FIRST_FRAME}(?![^"]*-packages/(?![^"]*(?:__main__|launch|run)\.py"))[^"]*", line \d+, in <module>',
     rf'{_FIRST_FRAME}[^"]*", line \d+, in _run_module_as_main',
+    # The script itself could not be compiled.
+    r'\A(?:(?!File "|Traceback )[\s\S])*+File "[^"]*\.py", line \d+$',
     # Rich's first frame.
     rf"{_START} ─.*\n.*:\d+ in (?:<module>|_run_module_as_main)",
 )
