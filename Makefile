@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST_ON_ALL_CORES := $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: install demo test test-slow test-live servers lint format docs screenshots benchmark benchmark-bad-input benchmark-dumps benchmark-slow-jobs benchmark-suspects benchmark-dashboard benchmark-sweep pins
+.PHONY: install demo test test-slow test-live servers lint format docs screenshots benchmark benchmark-bad-input benchmark-dumps benchmark-slow-jobs benchmark-suspects benchmark-dashboard benchmark-sweep benchmark-leads pins
 
 install: $(INSTALLED)
 
@@ -69,6 +69,10 @@ benchmark-dashboard: install
 
 benchmark-sweep: install servers
 	$(BIN)/python benchmarks/sweep.py
+
+CASES ?= ../shared/data/whole-logs ../shared/cases/gpu
+benchmark-leads: install
+	$(BIN)/python benchmarks/leads.py $(CASES)
 
 # Needs uv.
 pins:

@@ -3,8 +3,8 @@ import pickle
 
 import pytest
 
-from gpu_attribution.blueprint.diagnosis.evaluation import read_label, score_diagnosis
-from helpers.support import CASES, diagnose, read, ruleset
+from gpu_attribution.blueprint.diagnosis.evaluation import find_cases, read_label, score_case, score_diagnosis
+from helpers.support import CASES, SHARED_DATA, diagnose, needs_shared_data, read, ruleset
 
 
 def gzipped(files):
@@ -33,3 +33,13 @@ def utf16(files):
 def test_case_gets_its_label(case, saved_as):
     diagnosis = diagnose(saved_as(read(case / "input")))
     assert score_diagnosis(case.name, read_label(case, ruleset()), diagnosis).faults == ()
+
+
+@needs_shared_data
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", ["data/whole-logs", "data/successes", "cases/gpu"])
+def test_whole_logs_get_their_labels(folder):
+    cases = find_cases(SHARED_DATA.parent / folder)
+    faults = {case.name: score_case(case, case.name, ruleset()).faults for case in cases}
+    assert faults
+    assert {name: each for name, each in faults.items() if each} == {}

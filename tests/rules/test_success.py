@@ -37,13 +37,14 @@ def test_a_closing_line_is_a_success_that_needs_no_evidence(closing):
     [
         steps(1, 100),
         steps(0, 99),
+        [f"09/10 03:31:48 - INFO - {line}" for line in steps(1, 100)],
         [f"Epoch 3/3 step {step}/938 loss 2.5" for step in range(100, 901, 100)],
         [bar(250), bar(500)],
         ["Epoch 1/2", bar(250), bar(500), "Epoch 2/2", bar(250), bar(500)],
         ["Namespace(epochs=5)", *(f"epoch {epoch} loss 2.5" for epoch in range(1, 6))],
         ["Namespace(max_iters=5)", *(f"iter {step} loss 2.5" for step in range(1, 6))],
     ],
-    ids=["counted", "from zero", "every 100", "a bar", "a bar for each epoch", "epochs set", "steps set"],
+    ids=["counted", "from zero", "dated", "every 100", "a bar", "a bar for each epoch", "epochs set", "steps set"],
 )
 def test_the_last_step_is_a_success(lines):
     diagnosis = diagnose({"job.out": lines})

@@ -36,7 +36,7 @@ class LogEnd:
         """The events of the `at_end` signatures: in the last lines, and in the last tracebacks' exceptions."""
         reader = self._reader
         around = Surroundings(self._text, reader.prefixes, reader.ruleset.report_forms.tracebacks.start)
-        lines = {*self._triggered_lines(), *self._exception_lines(around)}
+        lines = {*self._triggered_lines(), *self._exception_lines(around), *islice(self._backwards(), 1)}
         for start, end in sorted(lines):
             line = self._text[start:end]
             if plan := reader.plan_at_end(line):

@@ -172,7 +172,7 @@ def _check_signature(signature: Signature, replaced: Table | None) -> Signature:
     triggers: tuple[str, ...] = ()
     if signature.role not in ("progress", "noise"):
         triggers = (signature.search,) if signature.search else find_triggers(signature.pattern)
-        # Without triggers, a signature is tried on the exceptions' lines of the log's last tracebacks.
+        # Without triggers, a signature is tried on the log's last line, and below its last tracebacks.
         if not triggers and not (signature.at_end and signature.traceback):
             needed = f"{MIN_TRIGGER_BYTES} or more characters of fixed text"
             raise signature.error(f"every alternative of the pattern needs {needed}")

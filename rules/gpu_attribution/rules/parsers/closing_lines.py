@@ -6,9 +6,10 @@ from typing import NamedTuple
 from gpu_attribution.rules.parsers.prefixes import find_low_level, split_prefix
 
 # "step 20/24", "Epoch [3/10]", "iteration 7 of 50", and a progress bar's "| 120/1000 [" or "12/100 [==>".
+# Before a time, such numbers are a date.
 _COUNTER = re.compile(
     r"(?i)(?:(?P<epoch>epoch)|step|iter(?:ation)?|batch|update|[|%]|\]\s?\[|(?:^|\[) ?)s?[\s:=\[(#]{0,12}"
-    r"(?P<done>\d{1,12})(?: {0,12}/ {0,12}| of )(?P<total>\d{1,12})(?![\d/]|\.\d)"
+    r"(?P<done>\d{1,12})(?: {0,12}/ {0,12}| of )(?P<total>\d{1,12})(?![\d/]|\.\d| \d\d:\d\d)"
 )
 _MIN_TOTAL_FOR_NO_LIMIT = 10**7
 _EPOCH = re.compile(r"(?i)\bepoch(?:\(\w{3,5}\))?[ :=\[]{0,8}(\d{1,9})(?![\d.])")
