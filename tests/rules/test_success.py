@@ -154,3 +154,9 @@ def test_a_fault_that_a_finished_job_outlived_is_a_finding():
 def test_the_endings_of_lsf_pbs_and_grid_engine(ending, cause, state):
     diagnosis = diagnose({"job.o48": [steps(1, 9), ending]})
     assert (diagnosis.cause, diagnosis.terminal_state) == (cause, state)
+
+
+def test_a_job_that_finishes_with_a_loss_of_nan_is_told_so():
+    lines = [steps(1, 9), "step 10/11 | loss nan", "step 11/11 | loss nan", "training finished"]
+    diagnosis = diagnose({"job.out": lines})
+    assert (diagnosis.cause, findings(diagnosis)) == ("none", ["job.bad_result"])

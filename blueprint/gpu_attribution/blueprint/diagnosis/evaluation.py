@@ -27,6 +27,7 @@ class Label(BaseModel):
     why: str | None = None
     basis: str | None = None
     source: str | None = None
+    licence: str | None = None
     # What the answer should tell its reader. These are kept with a case, and not scored.
     decisive: str | None = None
     location: str | None = None

@@ -17,6 +17,7 @@ from gpu_attribution.engine.model.sections import Lead
 from gpu_attribution.engine.text.wording import duration, printable
 from gpu_attribution.rules.advice.commands import safe_command
 from gpu_attribution.rules.advice.repairs import REPAIR_LABELS
+from gpu_attribution.rules.findings.ending import CUT_SHORT
 
 if TYPE_CHECKING:
     from gpu_attribution.blueprint.features.advice.current import CurrentAdvice
@@ -87,6 +88,8 @@ class JobReport:
         cause = self.causes.get(diagnosis.cause)
         if cause is None:  # the cause was retired, or is known only to the service that answered
             return printable(diagnosis.summary)
+        if cause.id == "unknown" and any(finding.id == CUT_SHORT for finding in diagnosis.findings):
+            return "The log is cut short, or the job is still running"
         nodes, ranks = diagnosis.responsible_nodes, diagnosis.responsible_ranks
         return printable(headline(diagnosis.workload, diagnosis.terminal_state, cause, nodes, ranks))
 

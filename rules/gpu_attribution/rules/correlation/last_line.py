@@ -27,6 +27,7 @@ def exited_after_its_last_line(job: Timeline) -> Iterator[Ruling]:
     logs = [log for log in job.job_logs if log.last_lines and not (log.shared or log.is_node_file)][:_MAX_LOGS_READ]
     ends = {log: _lines_after_progress(job, log) for log in logs}
     complaints = [(log, at) for log, lines in ends.items() for at in reversed(lines) if is_complaint(at.text)]
+    complaints.sort(key=lambda each: each[0].last_lines[-1].line - each[1].line)
     statements = [(log, lines[-1]) for log, lines in ends.items() if lines and is_statement(lines[-1].text)]
     if not (complaints or statements):
         return

@@ -6,7 +6,19 @@ work. vague: the program, in its own words. weak: the batch script or the schedu
 
 from collections.abc import Iterator
 
-from gpu_attribution.engine import Event, Phase, Progress, Ruling, Timeline, derived, doubtful, rule, unrelated, upheld
+from gpu_attribution.engine import (
+    Event,
+    Phase,
+    Progress,
+    Ruling,
+    Timeline,
+    derived,
+    doubtful,
+    noted,
+    rule,
+    unrelated,
+    upheld,
+)
 from gpu_attribution.rules.correlation.common import (
     MAX_CLOSING_LINES,
     SURVIVED,
@@ -17,6 +29,8 @@ from gpu_attribution.rules.correlation.common import (
     starts_again,
 )
 from gpu_attribution.rules.correlation.last_step import Work, is_about_to_work
+
+BAD_RESULT = "job.bad_result"
 
 # A script that runs a program several times repeats the program's closing line, and a few lines below it.
 _MAX_LINES_AFTER_CLOSING = 2
@@ -40,12 +54,19 @@ def job_succeeded(job: Timeline) -> Iterator[Ruling]:
     else:
         succeeded = bool(final or last_step) and not _has_failed(job, others, final, last_step)
     if not succeeded:
-        yield from (unrelated(event, "one part of the job finished, but not all of it") for event in closings)
+        for event in closings:
+            is_routine = job.weight(event) == "weak"
+            yield unrelated(event, "a failed job prints it too" if is_routine else "only a part of the job finished")
         return
     final_set = set(final)
     yield from (upheld(event, "nothing failed after it") for event in final)
     yield from (unrelated(event, "the job went on after it") for event in closings if event not in final_set)
     yield from (dismiss(job, event, "the job succeeded", SURVIVED) for event in others)
+    for event in job.of_kind(lambda event: event.cause == "app.numerics"):
+        if not job.progress_after(event):
+            yield noted(
+                event, f"The job finished, but its result may be worthless: {event.summary}.", finding=BAD_RESULT
+            )
     if state == "pass":
         return
     roots = list(final)

@@ -22,7 +22,7 @@ _MORE_WORK = re.compile(
 )
 _GOES_ON = re.compile(r"(?i)^\W{0,8}skip(?:ping|ped)?\b|[,.;] (?:skipping|falling back to|continuing with)\b")
 _COMPLAINT = re.compile(
-    r"(?i)(?<![\w/.=-])(?:error(?=\W*$|[:!\]]| [a-z])|fatal|fail(?:s|ed|ure)?|abort(?:ed|ing)|exiting|invalid|illegal"
+    r"(?i)(?<![\w/.=-])(?:error(?=\W*$|[:!\]]| [a-z])|fatal|fail(?:s|ed|ures?)?|abort(?:ed|ing)|exiting|invalid|illegal"
     r"|cannot|can't|could(?: not|n't)|unable to|missing|must|required|refus(?:ed|ing)|denied|unknown|unsupported"
     r"|unrecogni[sz]ed|no such|not (?:found|exist|set|supported|available|a valid|enough)|does(?: not|n't)|is empty"
     r"|already exists|usage:|please|expected"
@@ -34,6 +34,8 @@ _FROM_THE_SYSTEM = re.compile(
     r"(?i)0x[\da-f]{2}|\.(?:c|cc|cpp|cu|h)\b[:(]|\b(?:cuda|gpus?|hip|rocm|nvml|nvidia|nvlink|nccl|rccl|ucx|ofi|mpi\w*"
     r"|fabric|rdma|verbs|driver|device|hardware|ecc|link|nodes?|timed out|timeout|i/o|signal)\b"
 )
+# A longer line is a library's explanation, or data.
+_MAX_PLAIN_LENGTH = 240
 _SENTENCE = re.compile(r"[A-Za-z'\"-]\S*(?: +\S+){2,}")
 _MEASUREMENT = re.compile(r"\d\.\d|\d:\d\d|\d%|=")
 
@@ -89,4 +91,6 @@ def is_statement(line: str) -> bool:
 
 
 def _is_plain(line: str) -> bool:
-    return find_low_level(line) is None and not line.startswith(("+ ", "  ")) and not _FROM_THE_SYSTEM.search(line)
+    if len(line) > _MAX_PLAIN_LENGTH or line.startswith(("+ ", "  ")):
+        return False
+    return find_low_level(line) is None and not _FROM_THE_SYSTEM.search(line)
