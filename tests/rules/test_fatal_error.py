@@ -89,6 +89,12 @@ def test_the_fatal_exception(lines, cause, words):
     assert words in summary
 
 
+def test_spawn_prints_the_fatal_error_after_it_has_stopped_the_others():
+    stop = "W0304 12:00:00.092984 14 torch/multiprocessing/spawn.py:146] Terminating process 812 via signal SIGTERM"
+    error = caught("RuntimeError: The server socket has failed to listen on any local network address.")
+    assert root_of(stop, "-- Process 0 terminated with the following error:", error)[0] == "app.launch"
+
+
 def test_an_exception_that_the_program_went_on_after_is_no_cause():
     assert root_of(caught(NO_MODULE), OUTPUT) == ("unknown", None)
 

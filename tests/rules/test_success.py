@@ -105,6 +105,29 @@ def test_a_scripts_last_words_do_not_undo_an_uncaught_exception(words, described
         assert (diagnosis.cause, diagnosis.terminal_state) == ("app.exception", "fail")
 
 
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("x.sh: line 3: 123 Segmentation fault      (core dumped) python train.py", "app.crash"),
+        ("x.sh: line 3: python: command not found", "app.environment"),
+        ("x.sh: line 3: module: command not found", "none"),
+    ],
+)
+def test_a_completed_script_whose_program_did_not_run_to_its_end(line, cause):
+    assert cause_of(line, "Done", **{"job.toml": job("COMPLETED")}) == cause
+
+
+def test_a_traceback_from_the_programs_own_module_was_handled_if_training_then_finished():
+    printed = uncaught("ModuleNotFoundError: No module named 'apex'")
+    assert cause_of(printed, steps(1, 24, 24), "training finished") == "none"
+
+
+@pytest.mark.parametrize("last_step", [11, 24])
+def test_steps_that_tee_writes_below_the_traceback_do_not_undo_it(last_step):
+    lines = [uncaught("KeyError: 'a'"), steps(1, last_step, 24), "Training finished"]
+    assert cause_of(*lines, **{"job.toml": job("COMPLETED")}) == "app.exception"
+
+
 def test_a_rank_that_fails_after_the_closing_line_fails_the_job():
     assert cause_of(steps(1, 100), TRAINER, uncaught("KeyError: 'a'")) == "app.exception"
     assert cause_of(steps(1, 100), TRAINER, launcher_summary("12:00:05", "gpu-1", 1, -11)) == "app.crash"

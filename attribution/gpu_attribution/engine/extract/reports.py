@@ -214,7 +214,7 @@ class ReportClassifier:
 
     def _is_checked(self, signature: Signature) -> bool:
         """A site's pattern counts anywhere in a line, unless it blames a node or names its writer."""
-        if signature.role not in ("cause", "downstream", "context"):
+        if signature.role not in ("cause", "downstream", "context") or (signature.at_end and signature.cause == "none"):
             return False
         return not signature.from_site or bool(signature.writer) or self._is_node_fault(signature)
 

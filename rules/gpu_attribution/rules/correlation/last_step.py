@@ -7,7 +7,14 @@ from gpu_attribution.engine import Progress, Timeline
 from gpu_attribution.engine.model.events import Source, parse_step
 from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.rules.correlation.common import position
-from gpu_attribution.rules.parsers.closing_lines import Counter, announces_more_work, counters_in, epoch_in, is_bar
+from gpu_attribution.rules.parsers.closing_lines import (
+    Counter,
+    announces_more_work,
+    counters_in,
+    epoch_in,
+    is_bar,
+    is_own_output,
+)
 
 # A bar that was full at once only prepared the work.
 _INSTANT_BAR = re.compile(r"\[00:0[01]<")
@@ -76,9 +83,7 @@ class Work:
             return last if routine <= last.at.line + _MAX_LINES_ABOUT_A_PASS else None
         # After one pass of many, only lines of a new kind show that no other was to follow.
         has_epochs = any(epoch_in(mark.at.text) is not None for marks in self.steps.values() for mark in marks)
-        has_news = any(
-            at.line > max(routine, last.at.line) and not counters_in(at.text) for at in last.source.last_lines
-        )
+        has_news = any(at.line > max(routine, last.at.line) and is_own_output(at.text) for at in last.source.last_lines)
         return last if has_news and routine <= last.at.line and not has_epochs else None
 
     def _configured(self, unit: str) -> int | None:

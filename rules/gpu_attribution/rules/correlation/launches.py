@@ -18,7 +18,7 @@ from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.text.wording import shorten
 from gpu_attribution.rules.correlation.common import SURVIVED, Position, dismiss, ends_a_process, is_uncaught, position
 from gpu_attribution.rules.correlation.ranking import is_program_bug
-from gpu_attribution.rules.parsers.closing_lines import is_bar
+from gpu_attribution.rules.parsers.closing_lines import counters_in, is_bar
 
 SEVERAL_LAUNCHES = "scope.several_launches"
 
@@ -28,10 +28,14 @@ Start = Literal["job", "rerun", "restart", "possible", "unmarked"]
 
 # A dying process flushes up to 8 KiB of output below its traceback.
 _MAX_FLUSHED_LINES = 200
-# Its open progress bars are each drawn once more.
-_MAX_CLOSING_BARS = 2
+# Its helper processes may outlive it, and print this much.
+_MAX_LINES_OF_OTHER_PROCESSES = 1000
+# Its open progress bars are each drawn once more, and a pipe to `tee` may delay its last steps.
+_MAX_LATE_STEPS = 2
 _MAX_ERRORS_COMPARED = 32
 _OF_SEVERAL = frozenset({"exit", "stop", "summary", "peer", "timeout"})
+# These come before or during training. Another error may come after it, with all the steps flushed below.
+_BEFORE_THE_LAST_STEP = ("app.environment", "app.launch", "app.gpu_oom")
 # A command fails like this when it lacks what an earlier command should have written.
 _MISSING_INPUT = ("app.exception", "app.checkpoint")
 
@@ -41,6 +45,9 @@ class Launch:
     start: Start
     # Its lines lie below this one.
     after: Position
+    # For an unmarked launch: the cause of the error that it follows.
+    cause_above: str | None = None
+    lines: int = 0
     events: list[Event] = field(default_factory=list)
     steps: list[Progress] = field(default_factory=list)
 
@@ -61,18 +68,22 @@ class Launch:
     def did_work(self) -> bool:
         """Whether it trained or finished. Without a line that shows its start, flushed output must be ruled out."""
         steps = {mark.step for mark in self.steps}
+        has_closing = any(each.cause == "none" and each.signature.weight != "weak" for each in self.events)
         if self.start != "unmarked":
-            return len(steps) > 1 or any(
-                each.cause == "none" and each.signature.weight != "weak" for each in self.events
-            )
-        # A progress bar goes to standard error, which is not buffered.
-        if len({mark.step for mark in self.steps if is_bar(mark.at.text)}) > _MAX_CLOSING_BARS:
+            return len(steps) > 1 or has_closing
+        if self.lines > _MAX_FLUSHED_LINES and (steps or has_closing):
             return True
-        if len(steps) > 1 and self._counts_again():
+        if self.lines > _MAX_LINES_OF_OTHER_PROCESSES and not any("kill" in each.tags for each in self.events):
             return True
-        closings = [each for each in self.events if each.cause == "none" and each.signature.weight == "firm"]
-        lines = [position(each)[1] for each in (*closings, *(self.steps if len(steps) > 1 else ()))]
-        return max(lines, default=0) - self.after[1] > _MAX_FLUSHED_LINES
+        if len(steps) <= _MAX_LATE_STEPS:
+            return False
+        # A progress bar and a logger's dated line are written at once.
+        is_unbuffered = all(is_bar(mark.at.text) or mark.at.time for mark in self.steps[-_MAX_LATE_STEPS - 1 :])
+        is_complete = any(each.done == each.total for each in counters_in(self.steps[-1].at.text)[-1:])
+        is_finished = is_complete or any(
+            each.cause == "none" and each.signature.weight == "firm" for each in self.events
+        )
+        return is_unbuffered or self._counts_again() or (is_finished and self.cause_above in _BEFORE_THE_LAST_STEP)
 
     def _counts_again(self) -> bool:
         """Whether its first step is lower than the last one above it, which flushed output never is."""
@@ -152,6 +163,9 @@ def _divide(events: list[Event], marks: list[Event], steps: Sequence[Progress]) 
     if len(launches) == 1:
         return launches
     bounds = [launch.after for launch in launches]
+    ends = [*bounds[1:], max((each.source.part, each.source.lines_read) for each in events)]
+    for launch, (_, last_line) in zip(launches, ends, strict=True):
+        launch.lines = last_line - launch.after[1]
     for event in sorted(events, key=position):
         launches[bisect_left(bounds, position(event)) - 1].events.append(event)
     for mark in sorted(steps, key=position):
@@ -203,7 +217,7 @@ def _possible_launches(events: list[Event], marks: list[Event]) -> Iterator[Laun
             yield Launch("job", position(event))
             endings = []
         elif is_one_process and (is_uncaught(event) or "refusal" in event.tags):
-            yield Launch("unmarked", position(event))
+            yield Launch("unmarked", position(event), event.cause)
             endings = []
 
 

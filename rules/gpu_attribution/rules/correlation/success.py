@@ -50,7 +50,7 @@ def job_succeeded(job: Timeline) -> Iterator[Ruling]:
         final = _final_closings(job, closings, work)
         last_step = work.last_step if work.last_step and not starts_again(job, work.last_step) else None
     if state == "pass":
-        succeeded = not any(map(_is_failure_despite_exit_code, others))
+        succeeded = not any(_is_failure_despite_exit_code(job, event) for event in others)
     else:
         succeeded = bool(final or last_step) and not _has_failed(job, others, final, last_step)
     if not succeeded:
@@ -92,9 +92,10 @@ def _doubt_about(job: Timeline, closings: list[Event], last_step: Progress | Non
     return None
 
 
-def _is_failure_despite_exit_code(event: Event) -> bool:
+def _is_failure_despite_exit_code(job: Timeline, event: Event) -> bool:
     # In a log that another job wrote to as well, the failure is more likely that job's.
-    return event.from_job and ends_a_process(event) and "kill" not in event.tags and not event.source.shared
+    has_failed = ends_a_process(event) or ("runs-the-program" in event.tags and not job.progress)
+    return event.from_job and has_failed and "kill" not in event.tags and not event.source.shared
 
 
 def _has_failed(job: Timeline, others: list[Event], closings: list[Event], last_step: Progress | None) -> bool:

@@ -76,6 +76,8 @@ def after_the_launcher_gave_up(job: Timeline) -> Iterator[Ruling]:
     for event in job.candidates:
         if not _may_follow(job, stop, event) or not job.precedes(stop, event):
             continue
+        if event.traceback and event.traceback.fate == "wrapped":
+            continue  # `spawn` stops the other workers before it prints the first one's error
         if event.from_job:
             # A worker's error may be flushed after the launcher's line, so it stays unless there is an earlier one.
             is_teardown = "start-up" in event.tags or (bool(earlier) and job.weight(event) != "firm")

@@ -20,6 +20,8 @@ _MORE_WORK = re.compile(
     r"|launching|waiting)\b"
     r"|(?!.{0,200}[a-z]ed\b).{0,200}[a-z] ?\.\.\.\s*$"
 )
+# Python prints a warning's source line below it.
+_WARNING_SOURCE = re.compile(r"""warnings\.warn|f?["']""")
 _GOES_ON = re.compile(r"(?i)^\W{0,8}skip(?:ping|ped)?\b|[,.;] (?:skipping|falling back to|continuing with)\b")
 _COMPLAINT = re.compile(
     r"(?i)(?<![\w/.=-])(?:error(?=\W*$|[:!\]]| [a-z])|fatal|fail(?:s|ed|ures?)?|abort(?:ed|ing)|exiting|invalid|illegal"
@@ -71,6 +73,11 @@ def is_bar(line: str) -> bool:
 def announces_more_work(line: str) -> bool:
     """Whether the line says that the program is about to do something, as "Loading the test set..." does."""
     return bool(_MORE_WORK.match(split_prefix(line)[1]))
+
+
+def is_own_output(line: str) -> bool:
+    """Whether the line is neither a step's nor a part of a library's warning."""
+    return not (counters_in(line) or find_low_level(line) == "warning" or _WARNING_SOURCE.match(line))
 
 
 def says_it_goes_on(line: str) -> bool:

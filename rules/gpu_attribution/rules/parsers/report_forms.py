@@ -57,6 +57,8 @@ _JOB_OPENERS = (
     r"(?:INTERNAL|UNKNOWN|UNAVAILABLE|ABORTED|RESOURCE_EXHAUSTED|FAILED_PRECONDITION|DEADLINE_EXCEEDED): ",
     r"\(?(?:CUDA_ERROR|NVML_ERROR)_\w{1,60}\)?: ",
     r"=>> PBS: ",
+    # A shell reports a process that died of a signal.
+    r"\S{1,300}: line \d{1,9}: +\d{1,9} (?=Segmentation|Aborted|Killed|Bus error|Illegal|Floating)",
 )
 _KERNEL_OPENERS = (
     r"NVRM: |nvidia-(?:nvswitch\d*|uvm|modeset|nvlink): |mlx\d_core |pcieport |L(?:ustre|Net)(?:Error)?: |EDAC \w",
