@@ -79,6 +79,11 @@ def root_of(*lines, exit_code=None):
         ),
         # An exception that was caught, and a later one that was not.
         ([caught(NO_MODULE), "using the slow path", uncaught("KeyError: 'a'")], "app.exception", "KeyError"),
+        (
+            ["Installed CUDA version 12.2 does not match", OUTPUT[:20], uncaught("KeyError: 'a'")],
+            "app.exception",
+            "'a'",
+        ),
         ([caught(NO_MODULE), OUTPUT, uncaught("RuntimeError: bad shape")], "app.exception", "bad shape"),
         ([caught(NO_MODULE), uncaught("RuntimeError: a worker failed")], "app.environment", "flash_attn"),
     ],

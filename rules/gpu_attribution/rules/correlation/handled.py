@@ -106,7 +106,7 @@ def _rule_on_caught(job: Timeline, event: Event, context: "_Context") -> Iterato
         yield (
             doubtful(event, reason, weight="weak") if context.has_failed else unrelated(event, reason, alternative=True)
         )
-    elif event.traceback and context.raised_another_later(event):
+    elif context.raised_another_later(event):
         yield doubtful(event, "it was caught, and a later exception was not", weight="weak")
     elif not context.has_failed and event.source.lines_read - event.last.line > _MAX_MESSAGE_LINES:
         yield doubtful(event, "the log goes on after it, and does not show that the job failed")
@@ -150,7 +150,12 @@ class _Context:
     def raised_another_later(self, event: Event) -> bool:
         """Whether an uncaught exception follows that is more than a report that some worker had failed."""
         last = self._last_specific_exception.get(event.source.log)
-        return last is not None and position(event) < position(last)
+        if last is None or position(last) <= position(event):
+            return False
+        # A line without frames may be a part of that exception's own output.
+        frames = len(last.traceback.frames) if last.traceback else 0
+        gap = last.first.line - event.last.line - _LINES_PER_FRAME * frames
+        return event.traceback is not None or (gap > _MAX_MESSAGE_LINES and last.cause != event.cause)
 
     def is_followed_by_a_syntax_error(self, event: Event) -> bool:
         following = self._next_error(event)

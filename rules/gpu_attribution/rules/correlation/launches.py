@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
 
-from gpu_attribution.engine import Event, Phase, Progress, Ruling, Timeline, noted, rule
+from gpu_attribution.engine import Event, Phase, Progress, Ruling, Timeline, doubtful, noted, rule
 from gpu_attribution.engine.extract.lines import STARTS_LAUNCH
 from gpu_attribution.engine.model.events import parse_step
 from gpu_attribution.engine.model.grouping import group_by
@@ -124,6 +124,9 @@ def _judge_one(job: Timeline, launches: list[Launch]) -> Iterator[Ruling]:
         for event in launch.events:
             if not (is_same_job and _still_stands(job, event, judged)):
                 yield dismiss(job, event, f"it belongs to launch {number} of {count} in this log", SURVIVED)
+    fatal = [event for event in judged.errors if ends_a_process(event)]
+    if len({event.cause for event in fatal}) > 1:
+        yield from (doubtful(event, "its launch ends with several errors, and may be more than one") for event in fatal)
     which = "the last" if first == count - 1 else f"number {first + 1}"
     errors = next((launch.errors for launch in reversed(launches[:first]) if launch.errors), [])
     ending = errors[0] if errors else next(launch.events[-1] for launch in launches if launch.events)
