@@ -39,6 +39,7 @@ class RankedLine(NamedTuple):
 
 def rank_unknown_lines(job: Timeline, logs: Sequence[UnknownLines]) -> list[RankedLine]:
     """The distinct new lines that look like errors or that only a few ranks printed, the likeliest cause first."""
+    logs = [log for log in logs if log.lines or log.source.log_class == "job"]
     wanted = {line.template for log in logs for line in log.lines}
     for log in logs:
         if log.source.log_class == "job":

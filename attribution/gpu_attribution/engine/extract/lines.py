@@ -105,11 +105,11 @@ class LineReader:
 
     def plan_at_end(self, line: bytes) -> ShapePlan | None:
         """The plan for a line at the end of a log, if it may match an `at_end` signature and matches no other."""
+        if any(each.role != "fact" for each, _ in match_line(self.plan(line).signatures, line)):
+            return None
         plan = self._plans_at_end.get(line.translate(MASK_DIGITS))
         plan = plan or self._add_plan(line, self._plans_at_end, self.matcher.triggered_at_end)
-        if not plan.signatures or any(each.role != "fact" for each, _ in match_line(self.plan(line).signatures, line)):
-            return None
-        return plan
+        return plan if plan.signatures else None
 
     def read(
         self, plan: ShapePlan, line: bytes, number: int, bounds: Bounds, around: Surroundings, source: Source

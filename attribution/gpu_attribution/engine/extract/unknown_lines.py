@@ -117,10 +117,13 @@ class UnknownLineReader:
         self, source: Source, tail: Tail, events: Sequence[Event], is_printout: Callable[[int], bool]
     ) -> UnknownLines:
         """`is_printout` says of a line's number whether it is part of a tool's output."""
+        text = b"".join(passage.text for passage in tail.passages)
+        # Only errors are leads in a node's log, and thousands of nodes have none.
+        if source.log_class != "job" and not self._reader.matcher.error_words.finds(text):
+            return UnknownLines(source, (), (), ())
         # Most healthy lines differ only in their numbers, so only the distinct ones are searched for paths.
         distinct = set(tail.healthy.translate(_REDRAWS_AS_LINES, _NUMBER_BYTES).split(b"\n"))
         healthy = set(templates_of(b"\n".join(distinct)))
-        text = b"".join(passage.text for passage in tail.passages)
         lines, templates = text.translate(_REDRAWS_AS_LINES).split(b"\n"), templates_of(text)
         last_index = dict(zip(templates, range(len(lines)), strict=True))
         unhealthy = sorted(map(last_index.__getitem__, last_index.keys() - healthy), reverse=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gpu_attribution.engine import Event, Phase, Ruling, Timeline, doubtful, downstream, rule
 from gpu_attribution.engine.text.wording import listed, natural_order
-from gpu_attribution.rules.correlation.common import NOT_THE_CAUSE, dismiss
+from gpu_attribution.rules.correlation.common import NOT_THE_CAUSE, dismiss, is_uncaught
 from gpu_attribution.rules.correlation.failure_window import failure_window
 from gpu_attribution.rules.correlation.ranking import (
     can_produce,
@@ -45,7 +45,8 @@ def nothing_followed_from_it(job: Timeline) -> Iterator[Ruling]:
     """A cause must account for the ending. If the job's first failure is an exception that says what went wrong, a
     fault in a system log that can produce none of the job's errors is only a finding."""
     faults = [event for event in job.candidates if event.source.log_class == "node"][:_MAX_FAULTS_TRIED]
-    signs = job.in_order(failure_window(job).signs) if faults else []
+    has_exception = faults and any(event.traceback or is_uncaught(event) for event in job.related if event.cause)
+    signs = job.in_order(failure_window(job).signs) if has_exception else []
     if not signs or not is_self_explanatory(job, signs[0]):
         return
     errors = list({(each.name, each.node): each for each in reversed(signs)}.values())
