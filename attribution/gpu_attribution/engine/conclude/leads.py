@@ -24,6 +24,8 @@ from gpu_attribution.engine.model.grouping import group_by
 from gpu_attribution.engine.model.sections import Lead
 from gpu_attribution.engine.text.wording import listed, name_ranks, natural_order, printable, to_ranges
 
+ERROR_IN_SUCCESS = "job.unrecognised_error"
+
 _MAX_LEADS = 6
 # Errors that every rank printed leave room for the lines that only a few did.
 _MAX_COMMON_LEADS = 4
@@ -80,7 +82,7 @@ def _point_out_errors(diagnosis: Diagnosis, ranked: Sequence[RankedLine]) -> Dia
     if not errors or diagnosis.terminal_state != "pass" or diagnosis.confidence == "high":
         return diagnosis
     finding = Finding(
-        id="job.unrecognised_error",
+        id=ERROR_IN_SUCCESS,
         summary="The job seems to have succeeded, but a line near its end looks like an error that no signature knows.",
         evidence=tuple(quote(each.source, each.line.at) for each in errors),
         fix="Check the job's results. With `set -eo pipefail`, a batch script stops at the first command that fails.",

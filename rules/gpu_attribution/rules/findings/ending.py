@@ -10,6 +10,7 @@ from gpu_attribution.engine.text.wording import printable, shorten
 from gpu_attribution.rules.correlation.common import position
 
 CUT_SHORT = "job.log_cut_short"
+ENVIRONMENT_NOT_SET_UP = "job.environment_not_set_up"
 
 _ASK_THE_SCHEDULER = (
     "Ask the scheduler whether the job is still running. If it has ended, diagnose its whole output, standard error "
@@ -43,7 +44,7 @@ def environment_never_set_up(job: Timeline, diagnosis: Diagnosis) -> Iterator[Fi
     if diagnosis.cause == "app.environment" and roots and steps:
         line = shorten(printable(steps[0].first.text), 200)
         yield Finding(
-            id="job.environment_not_set_up",
+            id=ENVIRONMENT_NOT_SET_UP,
             summary=f"The job's environment was never activated, which may be why something is missing: {line}",
             evidence=(quote(steps[0].source, steps[0].first),),
             fix="Make that line work in a batch script; for conda, first source its etc/profile.d/conda.sh. "

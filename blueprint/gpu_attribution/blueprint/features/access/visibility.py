@@ -17,13 +17,17 @@ from gpu_attribution.blueprint.diagnosis.lookup import Lookup
 from gpu_attribution.blueprint.diagnosis.pipeline import Pipeline
 from gpu_attribution.blueprint.evidence.supplies import SUPPLIED, is_supplied
 from gpu_attribution.engine import Coverage, Diagnosis, Evidence
+from gpu_attribution.engine.conclude.leads import ERROR_IN_SUCCESS
 from gpu_attribution.engine.correlate.ruleset import Ruleset
 from gpu_attribution.engine.errors import InputError
 from gpu_attribution.engine.model.diagnosis import Alternative, Finding, Symptom
 from gpu_attribution.engine.model.inputs import Scope
 from gpu_attribution.engine.text.wording import shorten
 from gpu_attribution.rules.correlation.common import OUT_OF_SCOPE
+from gpu_attribution.rules.correlation.launches import SEVERAL_LAUNCHES
 from gpu_attribution.rules.correlation.root_cause import MENTIONED
+from gpu_attribution.rules.correlation.success import BAD_RESULT
+from gpu_attribution.rules.findings.ending import CUT_SHORT, ENVIRONMENT_NOT_SET_UP
 
 HIDDEN = "[hidden]"
 # The text that each capturing group matches is replaced with HIDDEN.
@@ -52,6 +56,10 @@ _JOB_ID = re.compile(r"\b(?:job|jobid|stepid|job_id)[ =_:#]+(\d+(?:[_+]\d+)?)", 
 # The lookup fields that a user may set. Others would let them choose the nodes or paths to read.
 FIELDS_FOR_USERS = frozenset({"job_id", "cluster", "attempt", "refresh"})
 _OWN_COLLECTORS = ("job_files", "pod_logs", SUPPLIED)
+# Findings that quote free text. In a shared log, that may be another user's output or an administrator's command.
+_ONLY_FROM_OWN_LOGS = frozenset(
+    {OUT_OF_SCOPE, MENTIONED, SEVERAL_LAUNCHES, BAD_RESULT, CUT_SHORT, ENVIRONMENT_NOT_SET_UP, ERROR_IN_SUCCESS}
+)
 _HIDDEN_PROGRAM_ERROR = "a program on the node logged an error"
 # A summary is recognised by its start, since other sentences may quote it in shortened form.
 _SUMMARY_PREFIX_LENGTH = 60
@@ -179,8 +187,7 @@ class _Redactor:
                 continue
             if not shared:
                 yield replace(finding, summary=self._redact_own_text(finding.summary))
-            # A mention in a shared log is left out: it may be an administrator's command.
-            elif finding.id not in (OUT_OF_SCOPE, MENTIONED) and all(self._in_window(each.time) for each in shared):
+            elif finding.id not in _ONLY_FROM_OWN_LOGS and all(self._in_window(each.time) for each in shared):
                 quotes = tuple(map(self._redact_quote, finding.evidence))
                 yield replace(finding, summary=self._redact_shared_text(finding.summary), evidence=quotes)
 

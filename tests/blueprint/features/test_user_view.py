@@ -1,0 +1,42 @@
+"""What a user sees of program output, in their own log and in a shared one."""
+
+import pytest
+
+from gpu_attribution.blueprint.core.config import Config
+from gpu_attribution.blueprint.core.records import Record, pack_diagnosis
+from gpu_attribution.blueprint.features.access.visibility import UserView
+from gpu_attribution.engine.model.diagnosis import to_json
+from helpers.support import DAY, diagnose_paths, findings, ruleset, uncaught, write
+
+LAUNCH = "W0304 {}.120000 41 torch/distributed/run.py:803] Setting OMP_NUM_THREADS environment variable for each process to be 1 in default"
+LOGS = {
+    "scope.several_launches": [
+        LAUNCH.format("10:00:02"),
+        f"{DAY} 10:00:03 starting",
+        *(f"{DAY} 10:00:04 {line}" for line in uncaught("KeyError: 'confidential'")),
+        LAUNCH.format("10:05:02"),
+        f"{DAY} 10:05:03 starting",
+        *uncaught("ValueError: bad shape"),
+    ],
+    "job.log_cut_short": [f"{DAY} 10:00:03 step 10 loss 2.1", f"{DAY} 10:00:04 step 20 loss 2.0 on confidential.csv"],
+    "job.environment_not_set_up": [
+        f"{DAY} 10:00:03 Could not find conda environment: confidential",
+        *uncaught("ModuleNotFoundError: No module named 'torch'"),
+    ],
+}
+
+
+def seen_by_user(diagnosis, config):
+    record = Record(id=1, attempt_id=1, supersedes=None, created=0, provisional=None, body=pack_diagnosis(diagnosis))
+    return UserView(config, ruleset()).redacted(record).engine_diagnosis
+
+
+@pytest.mark.parametrize("finding", LOGS)
+def test_a_finding_quotes_program_output_only_from_the_users_own_log(finding, tmp_path):
+    log = tmp_path / "job.out"
+    write(tmp_path, {log.name: LOGS[finding]})
+    diagnosis = diagnose_paths(log)
+    own = seen_by_user(diagnosis, Config())
+    shared = seen_by_user(diagnosis, Config(files={"node_logs": [str(log)]}))
+    assert finding in findings(own) and "confidential" in to_json(own)
+    assert finding not in findings(shared) and "confidential" not in to_json(shared)
